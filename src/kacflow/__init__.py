@@ -1,0 +1,52 @@
+"""State a PDE once. Get a fast neural solver, with no training data and an error you can trust."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from kacflow.errors import InputError, SolveError
+
+if TYPE_CHECKING:
+    from kacflow.api.check import check
+    from kacflow.api.model import Model, load
+    from kacflow.api.sample import sample
+    from kacflow.api.simulate import simulate
+    from kacflow.api.solution import Solution
+    from kacflow.api.train import train
+    from kacflow.problem.documents import examples
+    from kacflow.problem.problem import Problem
+
+# Imported on first use, so that `kacflow --help` does not wait for JAX.
+_HOMES = {
+    "Model": "api.model",
+    "Problem": "problem.problem",
+    "Solution": "api.solution",
+    "check": "api.check",
+    "examples": "problem.documents",
+    "load": "api.model",
+    "sample": "api.sample",
+    "simulate": "api.simulate",
+    "train": "api.train",
+}
+__all__ = [
+    "InputError",
+    "Model",
+    "Problem",
+    "Solution",
+    "SolveError",
+    "check",
+    "examples",
+    "load",
+    "sample",
+    "simulate",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kacflow' has no attribute '{name}'")
+    return getattr(import_module(f"kacflow.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

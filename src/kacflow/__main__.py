@@ -1,0 +1,3 @@
+from kacflow.cli.main import main
+
+main()

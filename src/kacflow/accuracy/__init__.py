@@ -1,0 +1,1 @@
+"""The promise about error: measuring it, calibrating it, and noticing outsiders."""

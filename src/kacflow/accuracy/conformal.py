@@ -1,0 +1,52 @@
+"""An error bound for each input and time: a fitted indicator, times a conformal quantile."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+COVERAGE = 0.975
+_FOLDS = 10
+_RIDGE = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """The logarithm of one field's error, as an affine function of clues to it."""
+
+    weights: np.ndarray
+    intercept: float  # includes the quantile
+    lowest: np.ndarray
+    highest: np.ndarray
+
+    @classmethod
+    def fit(cls, clues: np.ndarray, errors: np.ndarray) -> "Bound":
+        """From clues (N, times, clues) and positive errors (N, times).
+
+        The quantile is of cross-validated misfits, with all of an input's times in one fold.
+        """
+        logarithms, count = np.log(errors), len(errors)
+        misfits = np.empty_like(logarithms)
+        for fold in range(_FOLDS):
+            held = np.arange(count) % _FOLDS == fold
+            weights, intercept = _ridge(clues[~held], logarithms[~held])
+            misfits[held] = logarithms[held] - clues[held] @ weights - intercept
+        quantile = np.quantile(misfits, min(COVERAGE * (count + 1) / count, 1), method="higher")
+        weights, intercept = _ridge(clues, logarithms)
+        lowest, highest = clues.min(axis=(0, 1)), clues.max(axis=(0, 1))
+        return cls(weights, float(intercept + quantile), lowest, highest)
+
+    def __call__(self, clues: np.ndarray) -> np.ndarray:
+        # Beyond the clues that were seen, the bound may go on growing, and may not shrink.
+        within = np.clip(clues, self.lowest, self.highest)
+        terms = np.maximum(clues * self.weights, within * self.weights)
+        return np.asarray(np.exp(terms.sum(axis=-1) + self.intercept))
+
+
+def _ridge(clues: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, float]:
+    rows, values = clues.reshape(-1, clues.shape[-1]), targets.ravel()
+    # The floor keeps a clue that barely varies, as by rounding, from being given any weight.
+    centre, scale = rows.mean(axis=0), np.maximum(rows.std(axis=0), 0.05)
+    standard = (rows - centre) / scale
+    normal = standard.T @ standard / len(rows) + _RIDGE * np.eye(len(centre))
+    weights = np.linalg.solve(normal, standard.T @ (values - values.mean()) / len(rows)) / scale
+    return weights, float(values.mean() - centre @ weights)

@@ -1,0 +1,111 @@
+"""Fresh members of the family, solved by the spectral integrator, to measure a network against.
+
+The training targets come from another solver, so their own error counts too.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kacflow.errors import InputError, SolveError
+from kacflow.model.operator import Operator
+from kacflow.solvers import SPECTRAL
+from kacflow.solvers.bulk import Quota, Solved, solve_family
+from kacflow.solvers.survey import FRAMES, Survey, Tuned, graded_times, time_weights
+from kacflow.space import fourier
+from kacflow.space.measures import variation
+from kacflow.training.budget import Budget
+
+FEWEST_DRAWS, MOST_DRAWS = 50, 200
+_SHARE = 0.12  # of the effort; with the survey and the calibration itself, about a fifth
+_MOST_BYTES = 600 * 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """A network's answers beside the truth. Arrays are (N, times, fields) unless noted."""
+
+    times: np.ndarray  # (N, times)
+    error: np.ndarray
+    largest: np.ndarray
+    magnitude: np.ndarray  # the truth's root mean square
+    variation: np.ndarray  # (N, fields)
+    weights: np.ndarray  # (N, times): the share of the time span that each frame stands for
+
+    @classmethod
+    def of(cls, operator: Operator, solved: Solved, answer: np.ndarray) -> "Comparison":
+        shape, count = operator.shape, solved.inputs.count
+        truth, span = solved.values, solved.inputs.problem.domain.time
+        with np.errstate(all="ignore"):  # a network that diverged is measured too
+            between = fourier.resize(answer, truth.shape[3:]) - truth
+            # Users ask for the model's own grid and for finer ones. The error must hold on both.
+            at_points = fourier.sample(between, shape)
+            error = np.maximum(fourier.rms(between, len(shape)), fourier.rms(at_points, len(shape)))
+        largest = np.abs(between).reshape(*error.shape, -1).max(axis=-1)
+        weights = np.tile(time_weights(span, solved.times), (count, 1))
+        varies = variation(truth, solved.inputs.initial(shape), weights)
+        times = np.tile(solved.times, (count, 1))
+        return cls(times, error, largest, fourier.rms(truth, len(shape)), varies, weights)
+
+    @classmethod
+    def joined(cls, parts: list["Comparison"]) -> "Comparison":
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+    def _mean(self, values: np.ndarray) -> np.ndarray:
+        return np.asarray(np.sum(values * self.weights[..., None], axis=1).mean(axis=0))
+
+    def rms(self) -> np.ndarray:
+        """(fields,): over inputs, time and space, in each field's units."""
+        return np.sqrt(self._mean(self.error**2))
+
+    def typical_variation(self) -> np.ndarray:
+        return np.sqrt(np.mean(self.variation**2, axis=0)) + 1e-300
+
+    def share(self) -> np.ndarray:
+        return self.rms() / self.typical_variation()
+
+    def relative_l2(self) -> np.ndarray:
+        """The mean over inputs and times that papers report."""
+        return self._mean(self.error / (self.magnitude + 1e-300))
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    solver: Tuned
+    batches: list[Solved]
+
+    @property
+    def count(self) -> int:
+        return sum(batch.inputs.count for batch in self.batches)
+
+
+def answer(operator: Operator, solved: Solved) -> np.ndarray:
+    inputs = solved.inputs
+    return operator.on_host(inputs.channels(operator.shape), inputs.numbers(), solved.times)
+
+
+def compare(operator: Operator, batches: list[Solved]) -> Comparison:
+    return Comparison.joined([Comparison.of(operator, b, answer(operator, b)) for b in batches])
+
+
+def solve_reference(survey: Survey, budget: Budget, rng: np.random.Generator) -> Reference:
+    allowance = _SHARE * budget.effort
+    solver = survey.tune(SPECTRAL, survey.reach / 3, allowance / FEWEST_DRAWS)
+    if not solver.stable:
+        raise SolveError("The spectral solver finds no stable resolution for this problem.")
+    if budget.steps is None and (needed := FEWEST_DRAWS * solver.cost) > budget.seconds:
+        raise InputError(
+            f"{budget.seconds:g} seconds are too few: the {FEWEST_DRAWS} solves that calibrate "
+            f"the error take about {needed:.0f} alone. Try --seconds {5 * needed:.0f}."
+        )
+    size = 8 * FRAMES * len(survey.problem.fields) * np.prod(solver.resolution.shape)
+    count = int(np.clip(min(allowance / solver.cost, _MOST_BYTES / size), FEWEST_DRAWS, MOST_DRAWS))
+    span = survey.problem.domain.time
+    batches = solve_family(
+        survey,
+        solver,
+        lambda own: graded_times(span, FRAMES, own.uniform(0.1, 0.9)),
+        Quota(count, FEWEST_DRAWS, budget.deadline(0.45)),
+        rng,
+    )
+    return Reference(solver, list(batches))

@@ -1,0 +1,1 @@
+"""The verbs: check, sample, train, load, predict and simulate."""

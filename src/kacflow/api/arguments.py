@@ -1,0 +1,67 @@
+"""The arguments that several verbs share, checked and made uniform."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kacflow import limits
+from kacflow.errors import InputError, suggest
+from kacflow.files.arrays import read_arrays, real_array
+from kacflow.problem.problem import Problem
+from kacflow.space.grid import Grid, Shape
+from kacflow.space.points import Points, read_points
+
+ProblemLike = Problem | str | Path
+Arrays = Mapping[str, Any] | str | Path
+Times = Sequence[float] | np.ndarray | float | None
+
+_DEFAULT_TIMES = 11
+
+
+def as_problem(problem: ProblemLike) -> Problem:
+    return problem if isinstance(problem, Problem) else Problem.load(problem)
+
+
+def as_arrays(arrays: Arrays) -> Mapping[str, Any]:
+    if isinstance(arrays, str | Path):
+        return read_arrays(Path(arrays))
+    if not isinstance(arrays, Mapping):
+        raise InputError("Give arrays by name, as in {'x': x, 'u': u}, or the path of a .npz file.")
+    return arrays
+
+
+def as_times(times: Times, problem: Problem) -> np.ndarray:
+    span = problem.domain.time
+    if times is None:
+        return np.linspace(span.low, span.high, _DEFAULT_TIMES)
+    array = np.atleast_1d(real_array(times, "The list of times"))
+    if array.ndim > 1 or len(array) > limits.TIMES:
+        raise InputError(f"Give the times as one list, within the limit of {limits.TIMES}.")
+    if array.min() < span.low:
+        raise InputError(f"The time {array.min():g} is before the start, t = {span.low:g}.")
+    return array
+
+
+def as_points(
+    at: Arrays | None, given: Points | None, problem: Problem, shape: Callable[[], Shape]
+) -> Points:
+    """The scattered points asked for, or else the input's own, or else an even grid."""
+    domain = problem.domain
+    if at is None:
+        return given or Points(domain, Grid.on(domain, shape()).coordinates())
+    arrays = as_arrays(at)
+    for name in arrays:
+        if name not in domain.axes:
+            raise InputError(f"The points have '{name}', not an axis. {suggest(name, domain.axes)}")
+    return read_points(arrays, domain, scattered=True)
+
+
+def check_output_size(*sizes: int) -> None:
+    if (size := 8 * math.prod(sizes)) > limits.OUTPUT_BYTES:
+        raise InputError(
+            f"The result would take {size / 2**30:.1f} GiB, past the limit of "
+            f"{limits.OUTPUT_BYTES // 2**30} GiB. Ask for fewer inputs, times or points at once."
+        )

@@ -1,0 +1,143 @@
+"""A trained model, as users hold it."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kacflow.accuracy.novelty import Seen
+from kacflow.api.arguments import Arrays, Times, as_arrays, as_points, as_times, check_output_size
+from kacflow.api.solution import Solution
+from kacflow.errors import InputError
+from kacflow.problem.problem import Problem
+from kacflow.problem.settings import Tolerance
+from kacflow.runs import folder
+from kacflow.solvers import SPECTRAL
+from kacflow.solvers.solve import solve
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.given import Given, read_given, wanted_inputs
+from kacflow.space.grid import Grid, largest
+from kacflow.space.points import Points
+
+_VALUES_AT_ONCE = 2**22
+
+
+def load(run: str | Path) -> "Model":
+    """Open a run folder."""
+    return Model(folder.load(Path(run)))
+
+
+class Model:
+    """`model.predict` answers with an error. `model(inputs, t)` is the network alone."""
+
+    def __init__(self, run: folder.Run) -> None:
+        self._run = replace(run, operator=jax.device_put(run.operator))
+        self._grid = Grid.on(run.problem.domain, run.operator.shape)
+
+    @property
+    def problem(self) -> Problem:
+        return self._run.problem
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """What `result.json` holds: why training stopped, the measured error, and the choices."""
+        return self._run.result
+
+    @property
+    def coordinates(self) -> dict[str, np.ndarray]:
+        """The grid that `model(inputs, t)` takes and gives functions on."""
+        return self._grid.coordinates()
+
+    def save(self, run: str | Path, *, overwrite: bool = False) -> None:
+        folder.save(self._run, Path(run), overwrite)
+
+    def __call__(self, inputs: Mapping[str, Any], t: Any) -> dict[str, Array]:
+        """Each field, for one input on `model.coordinates`, at a time or a vector of times.
+
+        It is a pure function, for `jax.jit`, `vmap` and `grad`. It states no error, and does
+        not check that the input is like the family. Past the horizon it gives NaN.
+        """
+        problem, grid = self.problem, self._grid
+        sizes = dict(zip(grid.axes, grid.shape, strict=True))
+        values: dict[Any, Any] = {"t": problem.domain.time.low}
+        for name, of in wanted_inputs(problem, set(inputs)).items():
+            array, expected = jnp.asarray(inputs[name], float), tuple(sizes[axis] for axis in of)
+            if array.shape != expected:
+                raise InputError(
+                    f"'{name}' has shape {array.shape}, and the model takes {expected}. Use "
+                    "jax.vmap for a batch, or model.predict for another grid."
+                )
+            values[name] = array.reshape([sizes[axis] if axis in of else 1 for axis in grid.axes])
+        evaluate = Evaluator(grid, values, xp=jnp)
+        channels = [
+            jnp.broadcast_to(values[n] if n in values else evaluate(problem.initial[n]), grid.shape)
+            for n in (*problem.fields, *problem.coefficients)
+        ]
+        numbers = jnp.array([values[name].reshape(()) for name in problem.numbers])
+        times = jnp.asarray(t, float)
+        fields = self._run.operator(jnp.stack(channels)[None], numbers[None], times.ravel())[0]
+        shape = (*times.shape, *grid.shape)
+        return {name: fields[:, i].reshape(shape) for i, name in enumerate(problem.fields)}
+
+    def predict(
+        self,
+        inputs: Arrays,
+        *,
+        times: Times = None,
+        at: Arrays | None = None,
+        fallback: bool = True,
+    ) -> Solution:
+        """Solutions and their errors, for inputs on any grid.
+
+        An input unlike the family has `trusted` false, and the classical solver answers it. With
+        no `fallback` the network answers all the same, and the error is NaN.
+        """
+        problem, arrays = self.problem, as_arrays(inputs)
+        given = read_given(problem, arrays, fine_enough=self._grid.shape)
+        times = as_times(times, problem)
+        points = as_points(at, given.points, problem, lambda: self._grid.shape)
+        shape = (given.inputs.count, len(times), len(problem.fields), *points.shape)
+        check_output_size(*shape)
+        values, errors = np.empty(shape), np.empty(shape[:3])
+        trusted, reasons = np.empty(len(values), bool), Counter[str]()
+        widest = math.prod(largest(self._grid.shape, given.inputs.shape))
+        size = 2 ** int(np.log2(max(1, _VALUES_AT_ONCE // (widest * math.prod(shape[1:3])))))
+        for first in range(0, len(values), size):
+            rows = slice(first, first + size)
+            values[rows], errors[rows], objections = self._by_network(given[rows], times, points)
+            trusted[rows] = ~np.any(list(objections.values()), axis=0)
+            reasons.update({trait: int(unlike.sum()) for trait, unlike in objections.items()})
+        errors[~trusted] = np.nan
+        notes: dict[str, Any] = {"unlike_the_family": dict(+reasons)}
+        if fallback and not trusted.all():
+            # The family is no guide to an outsider, so an even grid is taken as it stands.
+            outsiders = read_given(problem, arrays)[~trusted]
+            answers = solve(SPECTRAL, outsiders, times, points, self._fallback_tolerance())
+            values[~trusted], errors[~trusted] = answers.values, answers.errors
+            notes["fallback"] = {"solver": SPECTRAL.name, "tolerance_met": answers.met}
+        return Solution(problem.fields, points, times, values, errors, trusted, notes)
+
+    def _by_network(
+        self, given: Given, times: np.ndarray, points: Points
+    ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        operator, calibration = self._run.operator, self._run.calibration
+        late = operator.scales.encode_times(times.max()) > 1 + 1e-6
+        with np.errstate(all="ignore"):  # an outsider may overflow; it is not trusted
+            seen = Seen.by(operator, given.inputs)
+            objections = calibration.novelty.objections(seen)
+            values = operator.on_host(seen.channels, seen.numbers, times)
+            errors = calibration.stated_error(operator, seen, given.doubt, times, values)
+            objections["time past the horizon"] = np.full(len(values), late)
+            objections["finite answer"] = ~np.isfinite(values.reshape(len(values), -1).sum(axis=1))
+            return points.values_of(values), errors, objections
+
+    def _fallback_tolerance(self) -> Tolerance:
+        shares = [share for share in self.result["error_share"].values() if share]
+        return Tolerance(max(1e-7, min([1e-2, *shares]) / 2), {})

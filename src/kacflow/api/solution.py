@@ -1,0 +1,48 @@
+"""What `predict` and `simulate` return."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kacflow.files.arrays import check_array_destination, write_arrays
+from kacflow.space.points import Points
+
+
+class Solution(Mapping[str, np.ndarray]):
+    """Arrays by name: the coordinates, `t`, each field, its `NAME_error`, and `trusted`.
+
+    `notes` says how they were found, as plain data.
+    """
+
+    def __init__(
+        self,
+        fields: tuple[str, ...],
+        points: Points,
+        times: np.ndarray,
+        values: np.ndarray,
+        errors: np.ndarray,
+        trusted: np.ndarray,
+        notes: dict[str, Any],
+    ) -> None:
+        self.fields, self.notes = fields, notes
+        self._arrays = {**points.coordinates, "t": times, "trusted": trusted}
+        for index, name in enumerate(fields):
+            self._arrays |= {name: values[:, :, index], f"{name}_error": errors[:, :, index]}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __repr__(self) -> str:
+        return f"Solution({', '.join(f'{name}: {self[name].shape}' for name in self)})"
+
+    def save(self, path: str | Path) -> None:
+        check_array_destination(Path(path))
+        write_arrays(Path(path), self)

@@ -1,0 +1,173 @@
+"""Results in words, and the progress bar. Users' text is printed as it is, never as markup."""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kacflow.api.solution import Solution
+    from kacflow.api.train import Progress
+
+Summary = Mapping[str, Any]
+
+_STOPPED = {
+    "seconds": "the time was up",
+    "steps": "the steps were done",
+    "tolerance": "the tolerance was met",
+    "interrupted": "it was interrupted",
+    "diverged": "it diverged",
+}
+
+
+def show(summary: Summary, words: str, as_json: bool) -> None:
+    print(json.dumps(summary, indent=2) if as_json else words)
+
+
+def columns(rows: Mapping[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(f"{key:{width}}  {text}" for key, text in rows.items())
+
+
+def check(summary: Summary) -> str:
+    spans = (f"{name} from {low:g} to {high:g}" for name, (low, high) in summary["domain"].items())
+    inputs = (f"{name}({', '.join(of)})" if of else name for name, of in summary["inputs"].items())
+    rows = {
+        f"Field {f}": text for f, text in zip(summary["fields"], summary["equations"], strict=True)
+    }
+    rows["Domain"] = f"{', '.join(spans)}; periodic in space"
+    rows["Inputs"] = ", ".join(inputs) or "none"
+    rows["Linear"] = "yes" if summary["linear"] else "no"
+    for kind in ("Method", "Solver"):
+        for name, objection in summary[f"{kind.lower()}s"].items():
+            rows[f"{kind} {name}"] = f"does not apply. {objection}" if objection else "applies"
+    if "training" in summary:
+        rows["Network"] = _network(summary["training"])
+    return columns(rows)
+
+
+def training(result: Summary, run: Path) -> str:
+    rows = {
+        "Trained": f"{result['steps']} steps in {result['seconds']:.0f} s, until {_STOPPED[result['status']]}",
+        "Network": _network(result),
+    }
+    for name, error in result["error"].items():
+        rows[f"Error of {name}"] = (
+            "not finite"
+            if error is None
+            else (
+                f"{error:.2g} root mean square, {_percent(result['error_share'][name])} of how it "
+                f"varies; largest {result['largest_error'][name]:.2g}; "
+                f"relative L2 {_percent(result['relative_l2'][name])}"
+            )
+        )
+    reference = result["calibration"]
+    rows["Measured on"] = (
+        f"{reference['draws']} fresh inputs, against the {reference['solver']} solver"
+    )
+    rows["Picture"] = str(run / "picture.png")
+    return columns(rows)
+
+
+def summarise(solution: "Solution", output: Path) -> dict[str, Any]:
+    import numpy as np
+
+    errors = {name: solution[f"{name}_error"] for name in solution.fields}
+    known = {name: error[np.isfinite(error)] for name, error in errors.items()}
+    return {
+        "output": str(output),
+        "shapes": {name: solution[name].shape for name in solution.fields},
+        "inputs": len(solution["trusted"]),
+        "trusted": int(solution["trusted"].sum()),
+        "stated_error": {
+            name: {"median": float(np.median(error)), "largest": float(error.max())}
+            if error.size
+            else None
+            for name, error in known.items()
+        },
+        **solution.notes,
+    }
+
+
+def written(summary: Summary) -> str:
+    shapes = ", ".join(f"{name} {shape}" for name, shape in summary["shapes"].items())
+    return f"Wrote {summary['output']}: {shapes}."
+
+
+def prediction(summary: Summary) -> str:
+    lines = [written(summary), *_stated_errors(summary)]
+    if outsiders := summary["inputs"] - summary["trusted"]:
+        traits = ", ".join(f"{trait}: {n}" for trait, n in summary["unlike_the_family"].items())
+        lines.append(f"{outsiders} of {summary['inputs']} inputs are unlike the family ({traits}).")
+        if "fallback" not in summary:
+            lines.append("The network's answers to them have no stated error.")
+        elif summary["fallback"]["tolerance_met"]:
+            lines.append("The classical solver answered them.")
+        else:
+            lines.append(
+                "The classical solver answered them, up to its limit on work: see the error."
+            )
+    return "\n".join(lines)
+
+
+def simulation(summary: Summary) -> str:
+    how = f"The {summary['solver']} solver took {summary['steps']} steps on {_grid(summary)} points"
+    how += "." if summary["tolerance_met"] else ", and then reached its limit on work."
+    return "\n".join([written(summary), how, *_stated_errors(summary)])
+
+
+def _stated_errors(summary: Summary) -> list[str]:
+    return [
+        f"Stated error of {name}: {error['median']:.2g} at the median, {error['largest']:.2g} at most."
+        for name, error in summary["stated_error"].items()
+        if error
+    ]
+
+
+def _network(choices: Summary) -> str:
+    return f"{choices['network']} on {_grid(choices)} points, since {choices['reason']}"
+
+
+def _grid(choices: Summary) -> str:
+    return "×".join(map(str, choices["grid"]))
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.995 else f"{share:.0%}"
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[["Progress"], None]]:
+    """A bar on a terminal, and a line now and then in a log. Both go to standard error."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    bar = bars.Progress(
+        bars.SpinnerColumn(),
+        bars.BarColumn(24),
+        bars.TimeElapsedColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        disable=not console.is_terminal,
+    )
+    task, logged = bar.add_task("starting", total=1), -float("inf")
+
+    def update(progress: "Progress") -> None:
+        nonlocal logged
+        budget, words = progress.budget, progress.activity
+        elapsed = time.monotonic() - budget.started
+        if progress.error is not None:
+            words += f", step {progress.steps}: measured error {_percent(progress.error)}"
+        done = elapsed / budget.seconds if budget.steps is None else progress.steps / budget.steps
+        bar.update(task, completed=min(done, 0.999), description=words)
+        if not console.is_terminal and progress.error is not None and elapsed > logged + 5:
+            console.out(f"{elapsed:.0f} s: {words}", highlight=False)
+            logged = elapsed
+
+    with bar:
+        yield update

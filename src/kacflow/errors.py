@@ -1,0 +1,21 @@
+"""The two ways that kacflow stops short, and help with wording them."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Something that the user gave cannot be used. The command line exits with 2."""
+
+
+class SolveError(RuntimeError):
+    """A sound problem was not solved: it blew up, or training failed. The command exits with 3."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of the `known` names, or else lists them."""
+    names = list(dict.fromkeys(known))
+    by_lower_case = {other.lower(): other for other in names}
+    if nearest := get_close_matches(name.lower(), by_lower_case, n=1):
+        return f"Did you mean '{by_lower_case[nearest[0]]}'?"
+    return f"Expected one of: {', '.join(names)}." if names else "None is expected here."

@@ -1,0 +1,1 @@
+"""Arrays and folders on disk. Nothing here knows of PDEs."""

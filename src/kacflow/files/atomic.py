@@ -1,0 +1,45 @@
+"""Writing so that a reader finds the old file or the new one, and never a part of either."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kacflow.errors import InputError
+
+
+@contextmanager
+def _scratch_beside(destination: Path) -> Iterator[Path]:
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".kacflow-", dir=destination.parent) as scratch:
+            yield Path(scratch)
+    except OSError as fault:
+        raise InputError(f"Cannot write {destination}: {fault.strerror or fault}.") from fault
+
+
+def check_writable(destination: Path) -> None:
+    """Fail now, rather than after the work, if nothing can be written at `destination`."""
+    with _scratch_beside(destination):
+        pass
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """Yield a path at which to make a file or a folder, and then move it to `destination`."""
+    with _scratch_beside(destination) as scratch:
+        draft, displaced = scratch / f"new{destination.suffix}", scratch / "old"
+        yield draft
+        for path in [draft, *draft.rglob("*")]:
+            if path.is_file():
+                with path.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+        if draft.is_dir() and destination.is_dir():  # a folder cannot be renamed over another
+            destination.rename(displaced)
+        try:
+            draft.replace(destination)
+        except BaseException:
+            if displaced.exists():
+                displaced.rename(destination)
+            raise

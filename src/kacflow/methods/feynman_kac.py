@@ -1,0 +1,141 @@
+"""Training by the Feynman-Kac formula, with no data from the user.
+
+The targets are the Feynman-Kac step, applied repeatedly to fresh draws from the problem's own
+family. So this is regression on a solver's output, and the solver is made for large steps.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from kacflow import solvers
+from kacflow.errors import InputError, SolveError
+from kacflow.methods import fit_fno, fit_reduced
+from kacflow.methods.fit_reduced import Compression
+from kacflow.methods.hops import choose_schedule
+from kacflow.methods.method import Method, Plan
+from kacflow.methods.trajectories import TrainingSet, most_in_memory
+from kacflow.model.scales import Scales
+from kacflow.problem.forms import feynman_kac_forms
+from kacflow.problem.problem import Problem
+from kacflow.solvers.bulk import Quota, solve_family
+from kacflow.solvers.stability import check_family
+from kacflow.solvers.survey import Survey, Tuned
+from kacflow.space import fourier
+from kacflow.training.budget import Budget
+
+_TARGET_SHARE = 0.15  # of the effort
+_FEWEST_TRAJECTORIES = 16
+_RANK_TRAJECTORIES = 256
+_MOST_TRAJECTORIES = 8192
+
+
+def _check(problem: Problem) -> None:
+    feynman_kac_forms(problem)
+    check_family(problem)
+    if not problem.random:
+        raise InputError(
+            "Nothing in the problem is random, so there is no operator to train. Make an initial "
+            "value or a parameter random, or get the one solution with `kacflow simulate`."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _Planner:
+    """Works out each choice when it is first needed, so that `check` pays only for its own."""
+
+    survey: Survey
+    budget: Budget
+    rng: np.random.Generator
+
+    @cached_property
+    def scales(self) -> Scales:
+        survey = self.survey
+        initial = survey.inputs.initial(survey.shape)[:, None]
+        solutions = np.concatenate([initial, fourier.sample(survey.best.values, survey.shape)], 1)
+        return Scales.fit(survey.problem, survey.inputs.channels(survey.shape), solutions)
+
+    @cached_property
+    def inputs(self) -> tuple[np.ndarray, Compression]:
+        return fit_reduced.compress_inputs(self.survey, self.scales, self.rng)
+
+    @cached_property
+    def solver(self) -> Tuned:
+        # One trajectory on a grid of two or three axes teaches as much as many on a line.
+        enough = 1000 if len(self.survey.shape) == 1 else 100
+        most_cost = _TARGET_SHARE * self.budget.effort / enough
+        tuned = self.survey.tune(solvers.FEYNMAN_KAC, self.survey.reach / 2, most_cost)
+        if not tuned.stable:
+            raise SolveError("The Feynman-Kac step finds no stable resolution for this problem.")
+        return tuned
+
+    @cached_property
+    def affordable(self) -> int:
+        count = int(_TARGET_SHARE * self.budget.effort / self.solver.cost)
+        return int(np.clip(count, _FEWEST_TRAJECTORIES, _MOST_TRAJECTORIES))
+
+    @cached_property
+    def reduced_count(self) -> int:
+        return min(self.affordable, most_in_memory(self.survey, fit_reduced.FRAMES))
+
+    @cached_property
+    def first_solutions(self) -> TrainingSet:
+        return self.solve_for_reduced(min(self.reduced_count, _RANK_TRAJECTORIES))
+
+    def solve_for_reduced(self, count: int) -> TrainingSet:
+        return self.solve(partial(fit_reduced.draw_times, self.survey.problem.domain.time), count)
+
+    def solve(
+        self, draw_times: Callable[[np.random.Generator], np.ndarray], count: int
+    ) -> TrainingSet:
+        quota = Quota(count, _FEWEST_TRAJECTORIES, self.budget.deadline(0.65))
+        batches = solve_family(self.survey, self.solver, draw_times, quota, self.rng)
+        return TrainingSet.collect(batches, self.survey, self.scales)
+
+    @cached_property
+    def network(self) -> tuple[str, str]:
+        """Its name, and the reason."""
+        if asked := self.survey.problem.settings.network:
+            return asked, "it was asked for"
+        reach, (_, inputs) = self.survey.reach, self.inputs
+        if inputs.lost > reach:
+            return "fno", f"{len(inputs.modes)} modes leave out {inputs.lost:.2%} of the inputs"
+        outputs = fit_reduced.compress_solutions(self.survey, self.first_solutions)
+        if outputs.lost > 3 * reach:
+            return (
+                "fno",
+                f"{len(outputs.modes)} modes leave out {outputs.lost:.2%} of the solutions",
+            )
+        ranks = f"{len(inputs.modes)} modes hold the inputs, and {len(outputs.modes)} the solutions"
+        return "reduced", ranks
+
+    def preview(self) -> dict[str, Any]:
+        name, reason = self.network
+        return {"network": name, "reason": reason, "grid": list(self.survey.shape)}
+
+    def plan(self) -> Plan:
+        survey, effort, preview = self.survey, self.budget.effort, self.preview()
+        if preview["network"] == "reduced":
+            data = self.first_solutions
+            if (more := self.reduced_count - len(data.times)) > 0:
+                data += self.solve_for_reduced(more)
+            plan = fit_reduced.plan(survey, self.scales, self.inputs, data, effort, self.rng)
+        else:
+            schedule = choose_schedule(survey)
+            count = min(self.affordable, most_in_memory(survey, schedule.frames))
+            data = self.solve(schedule.draw_times, count)
+            plan = fit_fno.plan(survey, self.scales, schedule, data, effort, self.rng)
+        targets = {"trajectories": len(data.times), **self.solver.summary()}
+        return replace(plan, choices=preview | plan.choices | {"targets": targets})
+
+
+FEYNMAN_KAC = Method(
+    name="feynman-kac",
+    networks=("reduced", "fno"),
+    check=_check,
+    preview=lambda survey, budget, rng: _Planner(survey, budget, rng).preview(),
+    plan=lambda survey, budget, rng: _Planner(survey, budget, rng).plan(),
+)

@@ -1,0 +1,132 @@
+"""What the equation and the survey say about hopping: how far, and with what in view."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import sympy
+from sympy import Expr
+from sympy.core.function import AppliedUndef
+
+from kacflow.methods.pace import turnovers, typical_size
+from kacflow.model.hopping import Senses
+from kacflow.model.scales import Scales
+from kacflow.problem.domain import Interval
+from kacflow.problem.forms import feynman_kac_forms, has_constant_coefficients
+from kacflow.problem.symbolic import names_in, quantities, underlying
+from kacflow.solvers.survey import Survey
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.features import closed_forms
+from kacflow.space.grid import Grid
+from kacflow.space.inputs import Inputs
+from kacflow.space.modes import leading_modes
+
+_HOPS_FOR_A_TURNOVER = 3.0
+_MOST_HOPS = 40
+_MOST_MAPS = 8
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Equal hops, each with frames at the same places, so that every frame can start a hop."""
+
+    span: Interval
+    hops: int
+
+    @property
+    def frames_a_hop(self) -> int:
+        return max(3, math.ceil(16 / self.hops))
+
+    @property
+    def frames(self) -> int:
+        return 1 + self.hops * self.frames_a_hop
+
+    def draw_times(self, rng: np.random.Generator) -> np.ndarray:
+        inner = self.frames_a_hop - 1
+        offsets = (np.arange(inner) + rng.uniform(0.1, 0.9)) / inner
+        offsets = np.append(offsets ** (2 if self.hops == 1 else 1), 1)
+        shares = np.append(0, np.arange(self.hops)[:, None] + offsets) / self.hops
+        return self.span.low + self.span.length * shares
+
+
+def choose_schedule(survey: Survey) -> Schedule:
+    """A few hops for each time that drift and source turn a solution over."""
+    problem, span = survey.problem, survey.problem.domain.time
+    if problem.settings.hops or has_constant_coefficients(problem):
+        return Schedule(span, problem.settings.hops or 1)
+    rates = [form.process.remaining_rate for form in feynman_kac_forms(problem)]
+    wanted = max(_HOPS_FOR_A_TURNOVER * turnovers(survey, rates), survey.solver.features.divisions)
+    return Schedule(span, int(np.clip(round(wanted), 1, _MOST_HOPS)))
+
+
+def choose_strides(survey: Survey, hops: int) -> tuple[tuple[float, ...], ...]:
+    """How far each field is typically carried along each axis in a hop, in periods."""
+    problem, domain = survey.problem, survey.problem.domain
+    hop = 0.0 if has_constant_coefficients(problem) else domain.time.length / hops
+    return tuple(
+        tuple(
+            hop * typical_size(survey, drift) / length
+            for drift, length in zip(form.whole_drift(domain.axes), domain.lengths, strict=True)
+        )
+        for form in feynman_kac_forms(problem)
+    )
+
+
+def choose_senses(survey: Survey, scales: Scales, rng: np.random.Generator) -> Senses:
+    problem, grid = survey.problem, Grid.on(survey.problem.domain, survey.shape)
+    names = survey.inputs.channel_names
+    parts = [part for form in feynman_kac_forms(problem) for part in (*form.drift, form.source)]
+    sources, filters = [], []
+    for quantity in sorted(set().union(*map(quantities, parts)), key=sympy.default_sort_key):
+        base = underlying(quantity)
+        if (
+            isinstance(base, AppliedUndef)
+            and base != quantity
+            and _needs_no_numbers(quantity, survey)
+        ):
+            size = typical_size(survey, quantity) or 1
+            sources.append(names.index(base.name))
+            filters.append(
+                Evaluator(grid, {}).fourier_symbol(quantity) * scales.sizes[sources[-1]] / size
+            )
+    modes = (*grid.shape[:-1], grid.shape[-1] // 2 + 1)
+    stacked = np.reshape([np.broadcast_to(f, modes) for f in filters], (-1, *modes))
+    maps = _maps(survey, [known for part in parts for known in _known_functions(part, survey)], rng)
+    timed = any("t" in names_in(known) for part in parts for known in closed_forms(part, problem))
+    harmonics = min(2 * survey.solver.features.divisions, _MOST_HOPS) if timed else 0
+    return Senses(tuple(sources), np.float32([stacked.real, stacked.imag]), maps, harmonics)
+
+
+def _needs_no_numbers(quantity: Expr, survey: Survey) -> bool:
+    return not names_in(quantity) & set(survey.problem.numbers)
+
+
+def _known_functions(expression: Expr, survey: Survey) -> Iterator[Expr]:
+    """The largest parts that vary in space, and depend on no channel."""
+    problem = survey.problem
+    if not names_in(expression) & {*problem.fields, *problem.coefficients}:
+        if names_in(expression) & set(problem.domain.axes):
+            yield expression
+    elif not isinstance(underlying(expression), AppliedUndef):
+        for part in expression.args:
+            yield from _known_functions(part, survey)
+
+
+def _maps(survey: Survey, known: list[Expr], rng: np.random.Generator) -> np.ndarray:
+    """A constant, and the leading shapes of the known functions over time and the parameters."""
+    problem, shape, span = survey.problem, survey.shape, survey.problem.domain.time
+    shapes = [np.ones((1, *shape))]
+    if known:
+        draws = Inputs.draw(problem, (4,) * len(shape), 32, rng).values
+        column = (-1, *[1] * len(shape))
+        values = {name: draws[name].reshape(column) for name in problem.numbers}
+        values["t"] = rng.uniform(span.low, span.high, 32).reshape(column)
+        evaluate = Evaluator(Grid.on(problem.domain, shape), {**values})
+        snapshots = [np.broadcast_to(evaluate(part), (32, *shape)) for part in known]
+        snapshots = [
+            np.nan_to_num(s / (np.abs(s).max() or 1), posinf=0, neginf=0) for s in snapshots
+        ]
+        modes, sizes = leading_modes(np.concatenate(snapshots), _MOST_MAPS)
+        shapes.append(modes[sizes > 1e-3 * sizes[0]].reshape(-1, *shape) * math.prod(shape) ** 0.5)
+    return np.concatenate(shapes).astype(np.float32)

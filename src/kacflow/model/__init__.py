@@ -1,0 +1,1 @@
+"""A network with its scales and hops: the pure function in physical units."""

@@ -1,0 +1,114 @@
+"""The `fno` network over a long time: it hops, and each hop starts where the last one ended.
+
+Over one hop the Feynman-Kac formula has three parts: the particles move, they spread, and they
+collect a source. The network learns all three, as a displacement, a damping and an added field.
+Fine detail is then carried along, and the network itself can work on a coarse grid.
+"""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kacflow.model.operator import Core
+from kacflow.networks.fno import Fno
+from kacflow.networks.layers import Weights
+from kacflow.networks.spectral import regridded
+from kacflow.space.grid import Grid, Shape, mode_numbers
+from kacflow.space.spline import look_up, spline_coefficients
+
+
+class Senses(eqx.Module):
+    """What the network is shown beside the channels, such as a flow's velocity and its forcing."""
+
+    sources: tuple[int, ...] = eqx.field(static=True)  # the channel that each filter acts on
+    filters: Weights  # (2, filters, *modes): real and imaginary parts
+    maps: Weights  # (maps, *grid): fixed functions of place
+    harmonics: int = eqx.field(static=True)  # of the time at which a hop starts
+
+    def functions(self, channels: Array, grid: Grid) -> Array:
+        parts = [channels, jnp.broadcast_to(self.maps, (len(channels), *self.maps.shape))]
+        if self.sources:
+            spectra = grid.to_spectrum(channels, jnp)[:, self.sources]
+            parts.append(grid.to_values(spectra * jax.lax.complex(*self.filters), jnp))
+        return jnp.concatenate(parts, axis=1)
+
+    def conditions(self, numbers: Array, start: Array) -> Array:
+        angles = start[:, None] * (np.pi * np.arange(1, self.harmonics + 1, dtype=np.float32))
+        return jnp.hstack([numbers, 2 * start[:, None] - 1, jnp.cos(angles), jnp.sin(angles)])
+
+
+class Hopping(Core):
+    network: Fno
+    senses: Senses
+    strides: tuple[tuple[float, ...], ...] = eqx.field(static=True)  # in periods, by field and axis
+    hops: int = eqx.field(static=True)
+    coarse: Shape = eqx.field(static=True)
+
+    def hop(self, channels: Array, numbers: Array, start: Array, share: Array) -> Array:
+        """The fields after this share (B,) of a hop, from the channels at the time `start`."""
+        count, grid = len(self.strides), unit_grid(channels.shape[2:])
+        shown = jnp.moveaxis(self.senses.functions(channels, grid), (0, 1), (-2, -1))
+        conditions = self.senses.conditions(numbers, start)
+        learnt, rates = self.network(regridded(shown, self.coarse), share, conditions)
+        learnt = regridded(learnt * share[:, None], grid.shape)
+        outputs = iter(jnp.moveaxis(learnt, (-1, -2), (0, 1)))
+        exponents = share[:, None, None] * jnp.exp(2 * rates.reshape(len(share), count, -1) - 2)
+        half_damping = jnp.exp(-jnp.tensordot(exponents, damping_shapes(grid.shape), 1))
+        spectra = grid.to_spectrum(channels[:, :count], jnp)
+        fields = []
+        for index, strides in enumerate(self.strides):
+            spectrum, half = spectra[:, index], half_damping[:, index]
+            if any(strides):
+                # A gradient through the look-up would be a slow scatter. The other half has one.
+                spline = spline_coefficients(spectrum * jax.lax.stop_gradient(half), grid)
+                moves = [stride * next(outputs) if stride else None for stride in strides]
+                spectrum = grid.to_spectrum(look_up(spline, moves, grid), jnp)
+            else:
+                spectrum = spectrum * half
+            fields.append(grid.to_values(spectrum * half, jnp) + next(outputs) / self.hops**0.5)
+        return jnp.stack(fields, axis=1).astype(channels.dtype)
+
+    def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
+        count, ones = len(self.strides), jnp.ones(len(channels), channels.dtype)
+
+        def from_hop(fields: Array, index: Array, share: Array | float) -> Array:
+            current = jnp.concatenate([fields, channels[:, count:]], axis=1)
+            return self.hop(current, numbers, ones * index / self.hops, ones * share)
+
+        # One loop makes the hops and then the answers, so that the network is compiled once.
+        def advance(states: Array, job: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            index, share, slot = job
+            return states.at[slot].set(from_hop(states[index], index, share)), None
+
+        within = jnp.clip(jnp.ceil(times * self.hops).astype(int) - 1, 0, self.hops - 1)
+        indices = jnp.concatenate([jnp.arange(self.hops - 1), within])
+        rests = jnp.clip(times * self.hops - within, 0, 1)
+        shares = jnp.concatenate([jnp.ones(self.hops - 1, rests.dtype), rests])
+        slots = 1 + jnp.arange(len(indices))
+        states = jnp.repeat(channels[None, :, :count], 1 + len(indices), axis=0)
+        return jax.lax.scan(advance, states, (indices, shares, slots))[0][self.hops :].swapaxes(
+            0, 1
+        )
+
+    def unseen(self, channels: np.ndarray) -> np.ndarray:
+        return np.zeros(len(channels))
+
+    def batch_size(self, shape: Shape) -> int:
+        return int(np.clip(2**13 // math.prod(shape), 1, 16))
+
+
+def unit_grid(shape: Shape) -> Grid:
+    count = len(shape)
+    return Grid(tuple("xyz"[:count]), (0.0,) * count, (1.0,) * count, shape)
+
+
+def damping_shapes(shape: Shape) -> np.ndarray:
+    """(shapes, *modes): the learnt damping is a positive sum of these."""
+    squares = [
+        (2 * mode / size) ** 2 for mode, size in zip(mode_numbers(shape), shape, strict=True)
+    ]
+    return np.stack(np.broadcast_arrays(*squares, sum(squares) ** 4)).astype(np.float32)

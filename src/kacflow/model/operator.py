@@ -1,0 +1,72 @@
+"""A trained operator: a core that works in numbers of order one, and its scales."""
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kacflow.model.scales import Scales
+from kacflow.space.grid import Shape
+
+
+class Core(eqx.Module):
+    """A network, and the fixed arrays that lie between it and a grid."""
+
+    network: eqx.AbstractVar[Any]
+
+    @abstractmethod
+    def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
+        """(B, channels, *grid), (B, numbers) and (T,) in [0, 1], to (B, T, fields, *grid)."""
+
+    @abstractmethod
+    def unseen(self, channels: np.ndarray) -> np.ndarray:
+        """(B,): the root mean square of what each input has that the network cannot see."""
+
+    @abstractmethod
+    def batch_size(self, shape: Shape) -> int:
+        """How many inputs it is quickest to take at once."""
+
+
+class Operator(eqx.Module):
+    core: Core
+    scales: Scales = eqx.field(static=True)
+    shape: Shape = eqx.field(static=True)
+
+    def with_network(self, network: Any) -> "Operator":
+        return Operator(
+            eqx.tree_at(lambda core: core.network, self.core, network), self.scales, self.shape
+        )
+
+    def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
+        """The core's map, in physical units: a pure function. NaN outside the span of time."""
+        scales, dimensions = self.scales, len(self.shape)
+        shares = scales.encode_times(times)
+        encoded = (scales.encode(channels, dimensions), scales.encode_numbers(numbers, jnp), shares)
+        values = _apply(self.core, *(part.astype(jnp.float32) for part in encoded))
+        within = (jnp.abs(shares - 0.5) <= 0.5 + 1e-6).reshape(-1, 1, *[1] * dimensions)
+        return jnp.where(within, scales.decode(values, dimensions), jnp.nan)
+
+    def on_host(self, channels: np.ndarray, numbers: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """The same for any number of inputs, with the scaling done in float64."""
+        scales, dimensions, count = self.scales, len(self.shape), len(channels)
+        size = self.core.batch_size(self.shape)
+        # The last batch is padded, since every new shape would be compiled anew.
+        rows = np.minimum(np.arange(size * math.ceil(count / size)), count - 1).reshape(-1, size)
+        with np.errstate(all="ignore"):  # an outsider may have no logarithm, or overflow
+            channels = scales.encode(channels, dimensions).astype(np.float32)
+            numbers = scales.encode_numbers(numbers).astype(np.float32)
+            shares = scales.encode_times(times).astype(np.float32)
+            parts = [_apply(self.core, channels[some], numbers[some], shares) for some in rows]
+            return np.asarray(scales.decode(np.concatenate(parts)[:count], dimensions))
+
+
+@jax.jit
+def _apply(core: Core, channels: Array, numbers: Array, times: Array) -> Array:
+    # A GPU would otherwise round products to ten bits, far above the errors that we state.
+    with jax.default_matmul_precision("highest"):
+        return core(channels, numbers, times)

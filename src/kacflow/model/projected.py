@@ -1,0 +1,59 @@
+"""The `reduced` network between its bases: project the input, map it, and expand the result."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kacflow.model.operator import Core
+from kacflow.networks.layers import Weights
+from kacflow.networks.reduced import Reduced
+from kacflow.space.grid import Shape
+
+
+class Basis(eqx.Module):
+    """Orthonormal modes (rank, values), and the typical size of each one's coefficient."""
+
+    modes: Weights
+    sizes: Weights
+
+    def project(self, values: Any) -> Any:
+        return values.reshape(len(values), -1) @ self.modes.T
+
+
+class Projected(Core):
+    network: Reduced
+    centre: Weights  # of the inputs; zero where the network is linear
+    inputs: Basis
+    outputs: Basis
+    envelope: Weights  # a polynomial in the root of time, for the logarithm of a solution's size
+    fields: int = eqx.field(static=True)
+    offset: float = eqx.field(static=True)  # a constant input, or zero if nothing needs one
+
+    def encode(self, channels: Any, xp: Any = jnp) -> Any:
+        coefficients = self.inputs.project(channels - self.centre) / self.inputs.sizes
+        return xp.pad(coefficients, [(0, 0), (0, 1)], constant_values=self.offset)
+
+    def coefficients(self, encoded: Array, numbers: Array, time: Array) -> Array:
+        """The solution in the output basis, at one time for each input."""
+        size = jnp.exp(jnp.polyval(self.envelope, jnp.sqrt(jnp.maximum(time, 0) + 1e-3)))
+        return self.network(encoded, time, numbers) * self.outputs.sizes * size[:, None]
+
+    def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
+        encoded, numbers = (part.repeat(len(times), 0) for part in (self.encode(channels), numbers))
+        values = (
+            self.coefficients(encoded, numbers, jnp.tile(times, len(channels))) @ self.outputs.modes
+        )
+        return values.reshape(len(channels), len(times), self.fields, *channels.shape[2:])
+
+    def unseen(self, channels: np.ndarray) -> np.ndarray:
+        centred = (channels - np.asarray(self.centre)).reshape(len(channels), -1)
+        modes = np.asarray(self.inputs.modes)
+        outside = centred - (centred @ modes.T) @ modes
+        return np.asarray(np.sqrt(np.mean(outside**2, axis=1) * channels.shape[1]))
+
+    def batch_size(self, shape: Shape) -> int:
+        return int(np.clip(2**14 // math.prod(shape), 1, 64))

@@ -1,0 +1,75 @@
+"""Between physical units and numbers of order one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kacflow.problem.families import Normal, Uniform
+from kacflow.problem.problem import Problem
+from kacflow.space.draws import centre_and_spread
+
+
+@dataclass(frozen=True)
+class NumberScale:
+    centre: float
+    spread: float
+    logarithmic: bool
+
+    def encode(self, value: Any, xp: Any = np) -> Any:
+        return ((xp.log(value) if self.logarithmic else value) - self.centre) / self.spread
+
+
+@dataclass(frozen=True)
+class Scales:
+    """A shift and a size for each channel, of which the first `fields` are the fields.
+
+    They are Python floats, applied in the caller's precision. The networks work in float32,
+    which would otherwise lose a millikelvin beside 300 K.
+    """
+
+    shifts: tuple[float, ...]
+    sizes: tuple[float, ...]
+    fields: int
+    numbers: tuple[NumberScale, ...]
+    start: float
+    duration: float
+
+    @classmethod
+    def fit(cls, problem: Problem, channels: np.ndarray, solutions: np.ndarray) -> "Scales":
+        """From some inputs (N, channels, *grid) and solutions (N, times, fields, *grid)."""
+        count = len(problem.fields)
+        samples = [solutions[:, :, index] for index in range(count)]
+        samples += [channels[:, index] for index in range(count, channels.shape[1])]
+        means, deviations = ([float(of(s)) for s in samples] for of in (np.mean, np.std))
+        # A shift is left out where it gains little, so that zero stays zero in linear problems.
+        shifts = [m if abs(m) > d else 0.0 for m, d in zip(means, deviations, strict=True)]
+        sizes = [max(d, 1e-9 * abs(m)) or 1.0 for m, d in zip(means, deviations, strict=True)]
+        families = [problem.random[name].family for name in problem.numbers]
+        numbers = tuple(
+            NumberScale(*map(float, centre_and_spread(family)), family.logarithmic)
+            for family in families
+            if isinstance(family, Uniform | Normal)
+        )
+        span = problem.domain.time
+        return cls(tuple(shifts), tuple(sizes), count, numbers, span.low, span.length)
+
+    def encode(self, values: Any, dimensions: int) -> Any:
+        """(..., channels or fields, *grid), in the precision given."""
+        shifts, sizes = self._columns(values.shape[-dimensions - 1], dimensions)
+        return (values - shifts) / sizes
+
+    def decode(self, values: Any, dimensions: int) -> Any:
+        shifts, sizes = self._columns(self.fields, dimensions)
+        return values * sizes + shifts
+
+    def encode_numbers(self, numbers: Any, xp: Any = np) -> Any:
+        columns = [scale.encode(numbers[:, i], xp) for i, scale in enumerate(self.numbers)]
+        return xp.stack(columns, axis=1) if columns else numbers
+
+    def encode_times(self, times: Any) -> Any:
+        return (times - self.start) / self.duration
+
+    def _columns(self, count: int, dimensions: int) -> tuple[np.ndarray, np.ndarray]:
+        shape = (count, *[1] * dimensions)
+        return np.reshape(self.shifts[:count], shape), np.reshape(self.sizes[:count], shape)

@@ -1,0 +1,1 @@
+"""Network architectures, one a file. They know bases, not equations."""

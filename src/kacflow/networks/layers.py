@@ -1,0 +1,48 @@
+"""Parts that the architectures share. Weights start in NumPy, which has nothing to compile."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Weights = Any  # a NumPy or a JAX array
+
+_EARLY = 3e-3  # the share of the time span below which the logarithm of time levels off
+
+
+def matrix(rng: np.random.Generator, rows: int, columns: int, gain: float = 1.0) -> Weights:
+    """Maps `rows` values of unit variance to `columns` values of variance `gain` squared."""
+    return (gain * rng.standard_normal((rows, columns)) / np.sqrt(rows)).astype(np.float32)
+
+
+class Embedding(eqx.Module):
+    """Features of a time in [0, 1] and of the parameters, to scale and shift channels by."""
+
+    first: Weights
+    second: Weights
+    harmonics: int = eqx.field(static=True)
+
+    @classmethod
+    def create(
+        cls, rng: np.random.Generator, conditions: int, width: int, harmonics: int
+    ) -> "Embedding":
+        features = 3 + conditions + 2 * harmonics
+        return cls(matrix(rng, features, width), matrix(rng, width, width), harmonics)
+
+    @property
+    def size(self) -> int:
+        return int(self.first.shape[0] + self.second.shape[1])
+
+    def __call__(self, time: Array, conditions: Array) -> Array:
+        """(B,) and (B, conditions), to (B, size)."""
+        time = time[:, None]
+        logarithm = jnp.log1p(time / _EARLY) / float(np.log1p(1 / _EARLY))
+        angles = time * (np.pi * np.arange(1, self.harmonics + 1, dtype=np.float32))
+        waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)
+        slow = [jnp.ones_like(time), 4 * time - 2, 4 * logarithm - 3, conditions]
+        features = jnp.concatenate([*slow, waves / max(1, self.harmonics) ** 0.5], axis=1)
+        hidden = jax.nn.silu(features @ self.first)
+        return jnp.concatenate([features, hidden + jax.nn.silu(hidden @ self.second)], axis=1)

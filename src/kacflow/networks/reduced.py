@@ -1,0 +1,65 @@
+"""A small dense network between the coefficients of two bases. No step touches a grid."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kacflow.networks.layers import Embedding, Weights, matrix
+
+
+class Block(eqx.Module):
+    gate: Weights
+    inner: Weights
+    outer: Weights
+
+
+class Reduced(eqx.Module):
+    """Residual blocks, scaled and shifted by time and the parameters.
+
+    If `linear`, nothing but those scales acts on the coefficients' path.
+    """
+
+    embedding: Embedding
+    lift: Weights
+    blocks: tuple[Block, ...]
+    gate: Weights
+    head: Weights
+    linear: bool = eqx.field(static=True)
+
+    @classmethod
+    def create(
+        cls,
+        rng: np.random.Generator,
+        ranks: tuple[int, int],
+        embedding: Embedding,
+        width: int,
+        depth: int,
+        linear: bool,
+    ) -> "Reduced":
+        blocks = tuple(
+            Block(
+                matrix(rng, embedding.size, width if linear else 2 * width, 0.3),
+                matrix(rng, width, width),
+                matrix(rng, width, width, 0.3),
+            )
+            for _ in range(depth)
+        )
+        gate = matrix(rng, embedding.size, width, 0.3)
+        lift, head = matrix(rng, ranks[0], width), matrix(rng, width, ranks[1], 0.1)
+        return cls(embedding, lift, blocks, gate, head, linear)
+
+    def __call__(self, coefficients: Array, time: Array, conditions: Array) -> Array:
+        """(B, input rank), (B,) and (B, conditions), to (B, output rank)."""
+        context = self.embedding(time, conditions)
+        hidden = coefficients @ self.lift
+        for block in self.blocks:
+            inner = hidden @ block.inner
+            if self.linear:
+                inner = inner * (context @ block.gate)
+            else:
+                scale, shift = jnp.split(context @ block.gate, 2, axis=1)
+                inner = jax.nn.silu(inner * (1 + scale) + shift)
+            hidden = hidden + inner @ block.outer
+        return (hidden * (1 + context @ self.gate)) @ self.head

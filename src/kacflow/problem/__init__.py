@@ -1,0 +1,1 @@
+"""From text to a `Problem`: expressions, the domain, random families and equation forms."""

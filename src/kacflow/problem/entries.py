@@ -1,0 +1,114 @@
+"""Reading one table of a problem file, with errors that name the key."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import sympy
+from sympy import Expr
+
+from kacflow.errors import InputError, suggest
+from kacflow.problem.expressions import Scope
+from kacflow.problem.syntax import Source
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table's entries, its place (such as `initial.u`), and the names that they may use."""
+
+    entries: Mapping[str, Any]
+    place: str = ""
+    scope: Scope = field(default_factory=lambda: Scope((), {}))
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.entries
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.entries:
+            raise self.error(key, "is missing.")
+        return self.entries[key]
+
+    def place_of(self, key: str) -> str:
+        return f"{self.place}.{key}" if self.place else key
+
+    def error(self, key: str, message: str) -> InputError:
+        return InputError(f"{self.place_of(key)} {message}")
+
+    def allow(self, keys: Collection[str], unsupported: Mapping[str, str] | None = None) -> None:
+        """Refuse every other key. `unsupported` says what those that are yet to work are for."""
+        unsupported = unsupported or {}
+        for key in self.entries:
+            if key in unsupported:
+                raise self.error(key, f"cannot be used: {unsupported[key]} are not supported yet.")
+            if key not in keys:
+                raise self.error(key, f"is not a known key. {suggest(str(key), keys)}")
+
+    def table(self, key: str) -> "Table":
+        entries = self.entries.get(key, {})
+        if not isinstance(entries, Mapping):
+            raise self.error(key, f"must be a table, and is {entries!r}.")
+        return Table(entries, self.place_of(key), self.scope)
+
+    def text(self, key: str) -> str:
+        if not isinstance(self[key], str):
+            raise self.error(key, f"must be text in quotes, and is {self[key]!r}.")
+        return str(self[key])
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        items = [self[key]] if isinstance(self[key], str) else self[key]
+        if not isinstance(items, list | tuple) or not all(isinstance(i, str) for i in items):
+            raise self.error(key, f"must be a list of texts in quotes, and is {items!r}.")
+        return tuple(items)
+
+    def choice(self, key: str, options: Collection[str]) -> str:
+        if (text := self.text(key)) not in options:
+            raise self.error(key, f"cannot be '{text}'. {suggest(text, options)}")
+        return text
+
+    def source(self, key: str) -> Source:
+        """A number or an expression, as text to parse."""
+        value = self[key]
+        if isinstance(value, str):
+            return Source(value, self.place_of(key))
+        if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < math.inf:
+            raise self.error(key, f"must be a finite number or an expression, and is {value!r}.")
+        return Source(str(value), self.place_of(key))
+
+    def expression(self, key: str) -> Expr:
+        return self.scope.scalar(self.source(key))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if default is not None and key not in self:
+            return default
+        value = self.expression(key)
+        if not isinstance(value, sympy.Number):
+            raise self.error(key, f"must be a constant, and '{self[key]}' varies.")
+        return float(value)
+
+    def positive(self, key: str) -> float:
+        if (value := self.number(key)) <= 0:
+            raise self.error(key, f"must be positive, and is {value:g}.")
+        return value
+
+    def count(self, key: str, least: int, most: int) -> int:
+        value = self.number(key)
+        if value != int(value) or not least <= value <= most:
+            raise self.error(
+                key,
+                f"must be a whole number from {least} to the limit of {most}, and is {value:g}.",
+            )
+        return int(value)
+
+    def labelled(self, key: str, labels: Collection[str]) -> "Table":
+        """An entry with one value for each label: given as a list, as a table, or once for all."""
+        value = self[key]
+        if not isinstance(value, Mapping):
+            values = value if isinstance(value, list | tuple) else [value] * len(labels)
+            if len(values) != len(labels):
+                raise self.error(key, f"needs one value for each of: {', '.join(labels)}.")
+            value = dict(zip(labels, values, strict=True))
+        table = Table(value, self.place_of(key), self.scope)
+        table.allow(labels)
+        return table

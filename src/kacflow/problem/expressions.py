@@ -1,0 +1,307 @@
+"""The meaning of expressions: a syntax tree to SymPy. No text is ever handed to SymPy."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+
+import sympy
+from sympy import Expr
+
+from kacflow import limits
+from kacflow.errors import InputError, suggest
+from kacflow.problem.symbolic import (
+    ONE,
+    FracLaplace,
+    Larger,
+    Step,
+    Where,
+    jumps_along,
+    measure,
+    names_in,
+    symbol,
+)
+from kacflow.problem.syntax import Node, Source, parse_equation, parse_expression
+
+Vector = tuple[Expr, ...]
+Value = Expr | Vector
+
+_ONE_ARGUMENT: dict[str, Callable[[Expr], Expr]] = {
+    **{
+        name: getattr(sympy, name)
+        for trigonometric in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+        for name in (trigonometric, f"a{trigonometric}")
+    },
+    "exp": sympy.exp,
+    "log": sympy.log,
+    "log10": lambda value: sympy.log(value) / math.log(10),
+    "sqrt": sympy.sqrt,
+    "sech": lambda value: 1 / sympy.cosh(value),
+    "erf": sympy.erf,
+    "erfc": lambda value: 1 - sympy.erf(value),
+    "abs": lambda value: Larger(value, -value),
+    "sign": lambda value: Step(value) - Step(-value),
+}
+_COMPARE: dict[str, Callable[[Expr], Expr]] = {  # each takes the left side less the right
+    "<": lambda excess: Step(-excess),
+    ">": Step,
+    "<=": lambda excess: 1 - Step(excess),
+    ">=": lambda excess: 1 - Step(-excess),
+    "!=": lambda excess: Step(excess) + Step(-excess),
+    "==": lambda excess: 1 - Step(excess) - Step(-excess),
+}
+_ARGUMENT_COUNTS = dict.fromkeys([*_ONE_ARGUMENT, "grad", "div", "laplace", "inv_laplace"], 1) | {
+    **dict.fromkeys(("atan2", "min", "max", "diff", "dot", "frac_laplace"), 2),
+    "where": 3,
+}
+_OPEN_ENDED = ("min", "max", "diff")
+
+
+@dataclass(frozen=True)
+class Term:
+    """One summand of an equation, moved to its left side, with the words that the user wrote."""
+
+    text: str
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Equation:
+    """The terms sum to zero."""
+
+    source: Source
+    terms: tuple[Term, ...]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What names mean: the axes of space, and everything declared, coordinates included."""
+
+    axes: tuple[str, ...]
+    names: Mapping[str, Value]
+
+    def value(self, source: Source) -> Value:
+        return _Meaning(self, source).of(parse_expression(source))
+
+    def scalar(self, source: Source) -> Expr:
+        return _Meaning(self, source).scalar(parse_expression(source))
+
+    def equation(self, source: Source) -> Equation:
+        left, right = parse_equation(source)
+        meaning = _Meaning(self, source)
+        terms = [
+            Term(source.text[node.start : node.end], sign * meaning.scalar(node))
+            for sign, node in [*_summands(left, 1), *_summands(right, -1)]
+        ]
+        return Equation(source, tuple(terms))
+
+    def split_suffix(self, name: str) -> tuple[str, str] | None:
+        """`u_xy` as ("u", "xy"), if what follows the last underscore spells coordinates."""
+        base, _, suffix = name.rpartition("_")
+        return (base, suffix) if base and suffix and set(suffix) <= {*self.axes, "t"} else None
+
+
+def _summands(node: Node, sign: int) -> Iterator[tuple[int, Node]]:
+    if node.kind != "sum":
+        yield sign, node
+        return
+    for label, child in zip(("+", *node.labels), node.children, strict=True):
+        yield from _summands(child, sign if label == "+" else -sign)
+
+
+def _number(value: float) -> Expr:
+    """Small whole numbers stay exact, so that `u^2` is a square and `u - u` is nothing."""
+    whole = abs(value) <= 1024 and value == int(value)
+    return sympy.Integer(int(value)) if whole else sympy.Float(value)
+
+
+@dataclass(frozen=True)
+class _Meaning:
+    scope: Scope
+    source: Source
+
+    def error(self, node: Node, message: str) -> InputError:
+        return self.source.error(message, node.start, node.end)
+
+    def of(self, node: Node) -> Value:
+        try:
+            value = getattr(self, f"_{node.kind}")(node)
+        except (ZeroDivisionError, OverflowError) as fault:
+            raise self.error(node, "this is not a finite real number.") from fault
+        if isinstance(value, tuple):
+            return tuple(self.checked(node, component) for component in value)
+        return self.checked(node, value)
+
+    def checked(self, node: Node, value: Expr) -> Expr:
+        """Bound each intermediate result, so that no later step can take long."""
+        nodes, depth = measure(value)
+        if nodes > limits.EXPRESSION_NODES or depth > 2 * limits.EXPRESSION_NESTING:
+            raise self.error(
+                node,
+                "with its parameters and derivatives written out, this is past the limit of "
+                f"{limits.EXPRESSION_NODES} operations or {2 * limits.EXPRESSION_NESTING} levels.",
+            )
+        unreal = value.has(sympy.I, sympy.zoo, sympy.nan)
+        if not unreal and not value.free_symbols:
+            constant = complex(value)
+            unreal = bool(constant.imag) or not math.isfinite(constant.real)
+            value = value if unreal else _number(constant.real)
+        if unreal or not all(math.isfinite(number) for number in value.atoms(sympy.Number)):
+            raise self.error(node, "this is not a finite real number.")
+        return value
+
+    def scalar(self, node: Node) -> Expr:
+        value = self.of(node)
+        if isinstance(value, tuple):
+            raise self.error(node, "this is a vector, and a scalar is needed. Use dot or div.")
+        return value
+
+    def vector(self, node: Node) -> Vector:
+        value = self.of(node)
+        if isinstance(value, tuple):
+            return value
+        if len(self.scope.axes) > 1:
+            raise self.error(node, "this is a scalar, and a vector is needed, such as grad(u).")
+        return (value,)
+
+    def derivative(self, node: Node, value: Expr, axes: str) -> Expr:
+        for axis in map(symbol, axes):
+            # The derivative of a jump is zero almost everywhere, which would lose the jump.
+            lazy = jumps_along(value, axis)
+            value = self.checked(node, sympy.Derivative(value, axis) if lazy else value.diff(axis))
+            orders = [part.derivative_count for part in value.atoms(sympy.Derivative)]
+            if max([len(axes), *orders]) > limits.DERIVATIVE_ORDER:
+                raise self.error(
+                    node, f"the limit is derivatives of order {limits.DERIVATIVE_ORDER}."
+                )
+        return value
+
+    def _number(self, node: Node) -> Value:
+        return _number(float(node.labels[0]))
+
+    def _name(self, node: Node) -> Value:
+        (name,) = node.labels
+        if name in self.scope.names:
+            return self.scope.names[name]
+        if name == "pi":
+            return _number(math.pi)
+        base, axes = self.scope.split_suffix(name) or ("", "")
+        if base not in self.scope.names:
+            raise self.error(node, f"'{name}' is not declared. {self.advice(name)}")
+        value = self.scope.names[base]
+        if isinstance(value, tuple) or not set(axes) <= names_in(value):
+            raise self.error(
+                node,
+                f"'{name}' is not declared, and '{base}' is no scalar function of "
+                f"{' and '.join(dict.fromkeys(axes))} to differentiate. Is a parameter missing?",
+            )
+        return self.derivative(node, value, axes)
+
+    def advice(self, name: str) -> str:
+        base, _, suffix = name.rpartition("_")
+        if base in self.scope.names and suffix and set(suffix) <= set("xyzt"):
+            return f"The domain's coordinates are {', '.join(self.scope.axes)} and t."
+        if name in _ARGUMENT_COUNTS:
+            return f"To call the function, write {name}(...)."
+        if self.scope.split_suffix(name):
+            return suggest(name, [*(f"{known}_{suffix}" for known in self.scope.names)])
+        return suggest(name, [*self.scope.names, "pi"])
+
+    def _vector(self, node: Node) -> Value:
+        if len(node.children) != len(self.scope.axes):
+            raise self.error(node, f"a vector needs {len(self.scope.axes)} components here.")
+        return tuple(map(self.scalar, node.children))
+
+    def _negate(self, node: Node) -> Value:
+        return _scaled(self.of(node.children[0]), -ONE)
+
+    def _power(self, node: Node) -> Value:
+        base, exponent = map(self.scalar, node.children)
+        if base.is_Number and exponent.is_Number:  # in floats, since 9^9^9 is vast when exact
+            result = float(base) ** float(exponent)
+            return sympy.I if isinstance(result, complex) else _number(result)
+        return base**exponent
+
+    def _sum(self, node: Node) -> Value:
+        values = [_scaled(self.of(child), sign * ONE) for sign, child in _summands(node, 1)]
+        vectors = [value for value in values if isinstance(value, tuple)]
+        if not vectors:
+            return sympy.Add(*values)
+        if len(vectors) < len(values):
+            raise self.error(node, "a scalar cannot be added to a vector.")
+        return tuple(sympy.Add(*components) for components in zip(*vectors, strict=True))
+
+    def _product(self, node: Node) -> Value:
+        values = [
+            self.of(child) if label == "*" else self.checked(child, 1 / self.scalar(child))
+            for label, child in zip(("*", *node.labels), node.children, strict=True)
+        ]
+        vectors = [value for value in values if isinstance(value, tuple)]
+        if len(vectors) > 1:
+            raise self.error(node, "to multiply two vectors, write dot(a, b).")
+        factor = sympy.Mul(*(value for value in values if not isinstance(value, tuple)))
+        return _scaled(vectors[0], factor) if vectors else factor
+
+    def _compare(self, node: Node) -> Value:
+        pairs = zip(node.labels, pairwise(map(self.scalar, node.children)), strict=True)
+        return sympy.Mul(*(_COMPARE[sign](left - right) for sign, (left, right) in pairs))
+
+    def _and(self, node: Node) -> Value:
+        return sympy.Mul(*(Where(self.scalar(child), 1, 0) for child in node.children))
+
+    def _or(self, node: Node) -> Value:
+        return 1 - sympy.Mul(*(Where(self.scalar(child), 0, 1) for child in node.children))
+
+    def _call(self, node: Node) -> Value:
+        (name,), given = node.labels, len(node.children)
+        if name in self.scope.names:
+            raise self.error(node, f"'{name}' is a value, and cannot be called. Is a '*' missing?")
+        if name == "dn":
+            raise self.error(node, "dn needs a wall, and a periodic domain has none.")
+        if name not in _ARGUMENT_COUNTS:
+            raise self.error(node, f"'{name}' is not a function. {suggest(name, _ARGUMENT_COUNTS)}")
+        count = _ARGUMENT_COUNTS[name]
+        if given < count or (given > count and name not in _OPEN_ENDED):
+            raise self.error(node, f"{name} takes {count} argument(s), and was given {given}.")
+        if name in ("div", "dot"):
+            return self.vector_call(node, name, *map(self.vector, node.children))
+        return self.scalar_call(node, name, *map(self.scalar, node.children))
+
+    def vector_call(self, node: Node, name: str, first: Vector, second: Vector = ()) -> Expr:
+        if name == "dot":
+            return sympy.Add(*(a * b for a, b in zip(first, second, strict=True)))
+        pairs = zip(first, self.scope.axes, strict=True)
+        return sympy.Add(*(self.derivative(node, component, axis) for component, axis in pairs))
+
+    def scalar_call(self, node: Node, name: str, first: Expr, *rest: Expr) -> Value:
+        axes = self.scope.axes
+        match name:
+            case "atan2":
+                return sympy.atan2(first, *rest)
+            case "where":
+                return Where(first, *rest)
+            case "max":
+                return reduce(Larger, rest, first)
+            case "min":
+                return -reduce(Larger, (-other for other in rest), -first)
+            case "grad":
+                gradient = tuple(self.derivative(node, first, axis) for axis in axes)
+                return gradient if len(axes) > 1 else gradient[0]
+            case "laplace":
+                return sympy.Add(*(self.derivative(node, first, 2 * axis) for axis in axes))
+            case "inv_laplace":
+                return -FracLaplace(first, -2)
+            case "frac_laplace":
+                if names_in(rest[0]) & {*axes, "t"}:
+                    raise self.error(node, "alpha must not vary in space or time.")
+                return FracLaplace(first, *rest)
+            case "diff":
+                if not set(rest) <= set(map(symbol, (*axes, "t"))):
+                    raise self.error(node, "diff takes an expression, and then coordinates.")
+                return self.derivative(node, first, "".join(axis.name for axis in rest))
+        return _ONE_ARGUMENT[name](first)
+
+
+def _scaled(value: Value, factor: Expr) -> Value:
+    return tuple(factor * part for part in value) if isinstance(value, tuple) else factor * value

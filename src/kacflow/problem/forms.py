@@ -1,0 +1,226 @@
+"""The forms that solvers take an equation in, all derived from its one parsed tree."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import sympy
+from sympy import Derivative, Expr
+from sympy.core.function import AppliedUndef
+
+from kacflow.errors import InputError
+from kacflow.problem.expressions import Equation, Term
+from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import (
+    ONE,
+    TIME,
+    ZERO,
+    FracLaplace,
+    affine_parts,
+    function,
+    names_in,
+    quantities,
+    show,
+    symbol,
+    underlying,
+)
+
+
+@dataclass(frozen=True)
+class LinearTerm:
+    """A constant times the field itself, a derivative of it, or a power of -Δ on it."""
+
+    text: str
+    coefficient: Expr
+    quantity: Expr
+
+
+@dataclass(frozen=True)
+class Semilinear:
+    """u_t = the linear terms, which are diagonal in Fourier modes, + the remainder."""
+
+    field: str
+    place: str
+    linear: tuple[LinearTerm, ...]
+    remainder: tuple[Term, ...]
+
+    @property
+    def linear_rate(self) -> Expr:
+        return sympy.Add(*(term.coefficient * term.quantity for term in self.linear))
+
+    @property
+    def remaining_rate(self) -> Expr:
+        return sympy.Add(*(term.value for term in self.remainder))
+
+
+@dataclass(frozen=True)
+class FeynmanKac:
+    """u_t = the generator of a Lévy process, on u, + drift·∇u + source.
+
+    The process has constant diffusion, jumps, velocity and rate of killing. The drift and the
+    source may depend on place, time and the fields.
+    """
+
+    process: Semilinear
+    drift: tuple[Expr, ...]
+    source: Expr
+
+    def whole_drift(self, axes: tuple[str, ...]) -> list[Expr]:
+        """The drift, with the process's constant velocity added."""
+        field = function(self.process.field, (*axes, "t"))
+        return [
+            sum(
+                (t.coefficient for t in self.process.linear if t.quantity == field.diff(axis)),
+                drift,
+            )
+            for axis, drift in zip(map(symbol, axes), self.drift, strict=True)
+        ]
+
+
+def order(expression: Expr, fields: set[str]) -> float:
+    """How many derivatives an expression takes of these fields; -inf if it has none of them."""
+    if isinstance(expression, AppliedUndef):
+        return 0 if expression.name in fields else -float("inf")
+    if isinstance(expression, Derivative):
+        return order(expression.expr, fields) + int(expression.derivative_count)
+    if isinstance(expression, FracLaplace):
+        operand, alpha = expression.args
+        return order(operand, fields) + (float(alpha) if alpha.is_Number else 2)
+    return max((order(part, fields) for part in expression.args), default=-float("inf"))
+
+
+@lru_cache(maxsize=32)
+def semilinear_forms(problem: Problem) -> tuple[Semilinear, ...]:
+    """One form for each field, in the fields' order."""
+    forms: dict[str, Semilinear] = {}
+    for equation in problem.equations:
+        field, rate = _solve_for_rate(equation, problem)
+        if field in forms:
+            raise InputError(f"{equation.source.place} is a second equation for {field}_t.")
+        forms[field] = _split_linear(field, equation.source.place, rate, problem)
+    return tuple(forms[field] for field in problem.fields)
+
+
+@lru_cache(maxsize=32)
+def feynman_kac_forms(problem: Problem) -> tuple[FeynmanKac, ...]:
+    return tuple(_feynman_kac(form, problem) for form in semilinear_forms(problem))
+
+
+def is_linear(problem: Problem) -> bool:
+    """Whether solutions are affine in the initial fields and the random functions together."""
+    names = {*problem.fields, *problem.coefficients}
+
+    def affine(expression: Expr) -> bool:
+        parts = affine_parts(expression, lambda quantity: bool(names_in(quantity) & names))
+        nested = [part.args[0] for part in parts or () if isinstance(part, FracLaplace)]
+        return parts is not None and all(map(affine, nested))
+
+    return all(affine(form.remaining_rate) for form in semilinear_forms(problem))
+
+
+def has_constant_coefficients(problem: Problem) -> bool:
+    """Whether the problem is linear, and each Fourier mode evolves by itself."""
+    names = {*problem.fields, *problem.coefficients}
+    for form in semilinear_forms(problem):
+        parts = affine_parts(form.remaining_rate, lambda part: bool(names_in(part) & names))
+        if parts is None or any(
+            names_in(factor) - set(problem.numbers)
+            or not isinstance(underlying(part), AppliedUndef)
+            for part, factor in parts.items()
+            if part != ONE
+        ):
+            return False
+    return True
+
+
+def has_source(problem: Problem) -> bool:
+    """For a linear problem: whether the solution can be anything but zero when its inputs are."""
+    names = {*problem.fields, *problem.coefficients}
+    for form in semilinear_forms(problem):
+        rate = form.remaining_rate
+        zeros = {
+            part: ZERO for part in rate.atoms(AppliedUndef, Derivative) if names_in(part) & names
+        }
+        if rate.xreplace(zeros) != 0:
+            return True
+    return False
+
+
+def _in_time(quantity: Expr) -> bool:
+    return any(TIME in derivative.variables for derivative in quantity.atoms(Derivative))
+
+
+def _solve_for_rate(equation: Equation, problem: Problem) -> tuple[str, list[Term]]:
+    """The field whose time derivative the equation gives, and the terms that sum to it."""
+    place, coordinates = equation.source.place, (*problem.domain.axes, "t")
+    rates = {function(field, coordinates).diff(TIME): field for field in problem.fields}
+    weights: dict[Expr, Expr] = {}
+    rest = []
+    for term in equation.terms:
+        if any(not isinstance(d.expr, AppliedUndef) for d in term.value.atoms(Derivative)):
+            raise InputError(
+                f"{place}: the term '{term.text}' differentiates a value that jumps, and "
+                "coefficients that jump are not supported yet. Smooth the jump, as with tanh."
+            )
+        parts = affine_parts(term.value, _in_time) or {term.value: ONE}
+        rest.append(Term(term.text, parts.pop(ONE, ZERO)))
+        for quantity, weight in parts.items():
+            weights[quantity] = weights.get(quantity, ZERO) + weight
+            if quantity not in rates or len(weights) > 1 or order(weight, set(problem.fields)) > 0:
+                raise InputError(
+                    f"{place}: the term '{term.text}' is not of Feynman-Kac form. Each equation "
+                    "must give the first time derivative of one field, as in u_t = ..."
+                )
+    if not any(weight != 0 for weight in weights.values()):
+        raise InputError(
+            f"{place} has no time derivative, so it is not of Feynman-Kac form. Write a "
+            'constraint as a parameter, as in psi = "-inv_laplace(w)".'
+        )
+    ((quantity, weight),) = weights.items()
+    return rates[quantity], [Term(term.text, -term.value / weight) for term in rest]
+
+
+def _split_linear(field: str, place: str, rate: list[Term], problem: Problem) -> Semilinear:
+    unknown = function(field, (*problem.domain.axes, "t"))
+    linear, remainder = [], []
+    for term in rate:
+        rest = term.value
+        for quantity in sorted(quantities(rest), key=sympy.default_sort_key):
+            parts = affine_parts(rest, quantity.__eq__) if underlying(quantity) == unknown else None
+            if parts and quantity in parts and names_in(parts[quantity]) <= set(problem.numbers):
+                linear.append(LinearTerm(term.text, parts[quantity], quantity))
+                rest = parts.get(ONE, ZERO)
+        if rest != 0:
+            remainder.append(Term(term.text, rest))
+    return Semilinear(field, place, tuple(linear), tuple(remainder))
+
+
+def _feynman_kac(form: Semilinear, problem: Problem) -> FeynmanKac:
+    axes, own, every = problem.domain.axes, {form.field}, set(problem.fields)
+    unknown = function(form.field, (*axes, "t"))
+    gradient = [unknown.diff(symbol(axis)) for axis in axes]
+
+    def refuse(text: str, reason: str) -> InputError:
+        return InputError(
+            f"{form.place}: the term '{text}' is not of Feynman-Kac form: {reason}. The form is "
+            f"{form.field}_t = drift·grad({form.field}) + diffusion + source, where the "
+            "diffusivity is constant, and drift and source depend on place, time and the fields."
+        )
+
+    for linear in form.linear:
+        if order(linear.quantity, own) > 2:
+            raise refuse(linear.text, f"{show(linear.quantity)} is above second order")
+    drift, source = [ZERO] * len(axes), ZERO
+    for term in form.remainder:
+        parts = affine_parts(term.value, gradient.__contains__)
+        if parts is None:
+            raise refuse(term.text, f"it is not linear in the gradient of {form.field}")
+        for part in parts.values():
+            if order(part, own) > 0:
+                raise refuse(term.text, "its diffusivity varies, which is not supported yet")
+            if order(part, every) > 1:
+                raise refuse(term.text, "it diffuses another field")
+        drift = [
+            total + parts.get(slope, ZERO) for total, slope in zip(drift, gradient, strict=True)
+        ]
+        source += parts.get(ONE, ZERO)
+    return FeynmanKac(form, tuple(drift), source)

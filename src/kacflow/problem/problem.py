@@ -1,0 +1,165 @@
+"""The problem: what a user states, parsed and checked."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Final
+
+import numpy as np
+from sympy import Expr
+
+from kacflow import limits
+from kacflow.errors import InputError, suggest
+from kacflow.problem.documents import changed, read_document
+from kacflow.problem.domain import read_axes, read_domain
+from kacflow.problem.entries import Table
+from kacflow.problem.expressions import Equation, Scope
+from kacflow.problem.families import RandomInput, read_random
+from kacflow.problem.parameters import check_name, mentioned, read_parameters
+from kacflow.problem.settings import read_settings
+from kacflow.problem.symbolic import function, names_in, symbol
+from kacflow.problem.syntax import Source
+
+_KEYS = ("fields", "equations", "domain", "parameters", "initial", "training")
+_UNSUPPORTED = {
+    "boundary": "walls and their conditions",
+    "observations": "observations",
+    "outputs": "derived outputs",
+}
+
+
+class Problem:
+    """Equations, their domain, their initial values, and what is random in them.
+
+    The keywords are the keys of a problem file, and `Problem.load` reads one. Files that the
+    problem names are looked for in `folder`.
+    """
+
+    def __init__(self, folder: str | Path = ".", /, **keys: Any) -> None:
+        self.folder: Final = Path(folder)
+        self.document: Final = _plain(keys)
+        top = Table(self.document)
+        top.allow(_KEYS, _UNSUPPORTED)
+        scope, fields = _read_fields(top, read_axes(top.table("domain")))
+        parameters = replace(top, scope=scope).table("parameters")
+        scope, random = read_parameters(parameters, fields, self.folder.joinpath)
+        top = replace(top, scope=scope)
+
+        self.fields: Final = fields
+        self.domain: Final = read_domain(top.table("domain"))
+        self.equations: Final = _read_equations(top, fields)
+        initial, random_fields = _read_initial(top.table("initial"), fields, self.folder.joinpath)
+        self.initial: Final = initial
+        self.random: Final = random_fields | random
+        self.settings: Final = read_settings(top.table("training"), fields)
+        self._refuse_ignored_inputs()
+
+    @classmethod
+    def load(cls, name: str | Path, changes: Mapping[str, Any] | None = None) -> "Problem":
+        """Read a file or a bundled example. `changes` maps dotted keys to new values."""
+        document, folder = read_document(name)
+        return cls._changed(folder, document, changes or {})
+
+    def with_changes(self, changes: Mapping[str, Any]) -> "Problem":
+        """A new problem, with dotted keys such as `parameters.kappa` set to new values."""
+        return self._changed(self.folder, self.document, changes)
+
+    @classmethod
+    def _changed(
+        cls, folder: Path, document: Mapping[str, Any], changes: Mapping[str, Any]
+    ) -> "Problem":
+        result = changed(document, changes)
+        # A misspelt parameter would otherwise be added, and silently change nothing.
+        used = set(mentioned(result))
+        used |= {name.rpartition("_")[0] for name in used}
+        declared = Table(document).table("parameters").entries
+        for name in Table(result).table("parameters").entries:
+            if name not in declared and name not in used:
+                raise InputError(
+                    f"Cannot set parameters.{name}: nothing uses it. {suggest(name, declared)}"
+                )
+        return cls(folder, **result)
+
+    @cached_property
+    def coefficients(self) -> tuple[str, ...]:
+        """The random functions that the equations use."""
+        return tuple(name for name in self._in_equations if self.random[name].of)
+
+    @cached_property
+    def numbers(self) -> tuple[str, ...]:
+        """The random numbers that the equations use."""
+        return tuple(name for name in self._in_equations if not self.random[name].of)
+
+    def shaping(self, field: str) -> tuple[str, ...]:
+        """The random values that make this field's initial value, and are in no equation."""
+        used = names_in(self.initial[field])
+        return tuple(n for n in self.random if n in used and n not in self._in_equations)
+
+    @cached_property
+    def _in_equations(self) -> tuple[str, ...]:
+        terms = [term for equation in self.equations for term in equation.terms]
+        used = set().union(*(names_in(term.value) for term in terms)) - set(self.fields)
+        return tuple(name for name in self.random if name in used)
+
+    def _refuse_ignored_inputs(self) -> None:
+        used = set(self._in_equations).union(*map(self.shaping, self.fields))
+        for name, declared in self.random.items():
+            if name not in used:
+                raise InputError(
+                    f"{declared.place} is random, but no equation or initial value depends on it."
+                )
+
+
+def _plain(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """A deep copy that holds only what a file can, so that a run can store it."""
+
+    def convert(value: object) -> object:
+        return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+    return dict(json.loads(json.dumps(keys, default=convert)))
+
+
+def _read_fields(top: Table, axes: tuple[str, ...]) -> tuple[Scope, tuple[str, ...]]:
+    fields = top.texts("fields")
+    if not 1 <= len(fields) <= limits.FIELDS:
+        raise top.error("fields", f"must name from 1 to the limit of {limits.FIELDS} fields.")
+    coordinates = (*axes, "t")
+    names = {name: symbol(name) for name in coordinates}
+    for name in fields:
+        check_name(name, "fields", fields, Scope(axes, names))
+        if name == "trusted" or name in [f"{other}_error" for other in fields]:
+            raise InputError(f"fields: '{name}' is a name that kacflow's output needs.")
+        names[name] = function(name, coordinates)
+    return Scope(axes, names), fields
+
+
+def _read_equations(top: Table, fields: tuple[str, ...]) -> tuple[Equation, ...]:
+    texts = top.texts("equations")
+    if len(texts) != len(fields):
+        raise top.error(
+            "equations", f"must have one for each field: it has {len(texts)} for {len(fields)}."
+        )
+    sources = [Source(text, f"equation {number}") for number, text in enumerate(texts, 1)]
+    return tuple(map(top.scope.equation, sources))
+
+
+def _read_initial(
+    table: Table, fields: tuple[str, ...], locate: Callable[[str], Path]
+) -> tuple[dict[str, Expr], dict[str, RandomInput]]:
+    table.allow(fields, {f"{name}_t": "equations of second order in time" for name in fields})
+    values, random = {}, {}
+    for name in fields:
+        if name not in table:
+            raise table.error(name, "is missing: every field needs an initial value.")
+        if isinstance(table[name], Mapping):
+            random[name] = read_random(table.table(name), name, locate)
+            values[name] = function(name, random[name].of)
+            continue
+        values[name] = table.expression(name)
+        if used := sorted(names_in(values[name]) & set(fields)):
+            raise table.error(
+                name, f"uses the field '{used[0]}'. Put what they share under [parameters]."
+            )
+    return values, random

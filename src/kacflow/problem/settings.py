@@ -1,0 +1,91 @@
+"""The `[training]` table. Whatever is left out is derived from the problem."""
+
+import math
+from dataclasses import dataclass
+
+from kacflow import limits
+from kacflow.errors import InputError, suggest
+from kacflow.problem.entries import Table
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The error allowed in each field: in its own units, or else as a share of how it varies."""
+
+    share: float | None
+    absolute: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str | None = None
+    network: str | None = None
+    seconds: float | None = None
+    steps: int | None = None
+    tolerance: Tolerance | None = None
+    seed: int = 0
+    grid: tuple[int, ...] | None = None
+    width: int | None = None
+    modes: int | None = None
+    hops: int | None = None
+
+
+_COUNTS = {
+    "steps": (1, 10**9),
+    "seed": (0, 2**31 - 1),
+    "width": (2, 512),
+    "modes": (1, 512),
+    "hops": (1, 100),
+}
+
+
+def read_settings(table: Table, fields: tuple[str, ...]) -> Settings:
+    table.allow(["method", "network", "seconds", "tolerance", "grid", *_COUNTS])
+    if "seconds" in table and "steps" in table:
+        raise InputError("Give either seconds or steps for training, and not both.")
+    counts = {key: table.count(key, *bounds) for key, bounds in _COUNTS.items() if key in table}
+    return Settings(
+        method=table.text("method") if "method" in table else None,
+        network=table.text("network") if "network" in table else None,
+        seconds=table.positive("seconds") if "seconds" in table else None,
+        tolerance=read_tolerance(table["tolerance"], fields) if "tolerance" in table else None,
+        grid=read_grid(table, limits.TRAINING_GRID_POINTS) if "grid" in table else None,
+        steps=counts.get("steps"),
+        seed=counts.get("seed", 0),
+        width=counts.get("width"),
+        modes=counts.get("modes"),
+        hops=counts.get("hops"),
+    )
+
+
+def read_grid(table: Table, most_points: int) -> tuple[int, ...]:
+    sizes = table.labelled("grid", table.scope.axes)
+    shape = tuple(sizes.count(axis, 4, limits.AXIS_POINTS) for axis in table.scope.axes)
+    if math.prod(shape) > most_points:
+        raise table.error(
+            "grid", f"has {math.prod(shape)} points, past the limit of {most_points}."
+        )
+    return shape
+
+
+def read_tolerance(written: object, fields: tuple[str, ...]) -> Tolerance:
+    """`1%` or `0.01` for a share, `T=0.5` for a field's own units, or several with commas."""
+    share, absolute = None, {}
+    for part in str(written).split(","):
+        name, _, amount = (piece.strip() for piece in part.rpartition("="))
+        if name and name not in fields:
+            raise InputError(f"The tolerance names '{name}', not a field. {suggest(name, fields)}")
+        try:
+            value = float(amount[:-1]) / 100 if amount.endswith("%") and not name else float(amount)
+        except ValueError:
+            value = math.nan
+        if not 0 < value < math.inf or (not name and share is not None):
+            raise InputError(
+                f"The tolerance '{written}' must be one positive share such as 1%, "
+                f"or errors in the fields' own units such as {fields[0]}=0.5."
+            )
+        if name:
+            absolute[name] = value
+        else:
+            share = value
+    return Tolerance(share, absolute)

@@ -1,0 +1,153 @@
+"""The SymPy vocabulary that equations are parsed into, and questions about its trees.
+
+Switches are opaque functions of our own, because SymPy's `Piecewise` and `Max` try to decide
+their conditions, which takes unbounded time.
+"""
+
+from collections.abc import Callable, Collection
+from functools import lru_cache
+from typing import Any
+
+import sympy
+from sympy import Expr
+from sympy.core.function import AppliedUndef
+from sympy.printing.str import StrPrinter
+
+ZERO, ONE = sympy.Integer(0), sympy.Integer(1)
+
+
+def symbol(name: str) -> sympy.Symbol:
+    return sympy.Symbol(name, real=True)
+
+
+def function(name: str, of: Collection[str]) -> Expr:
+    """A named function of the given coordinates, or a plain symbol if there are none."""
+    return sympy.Function(name, real=True)(*map(symbol, of)) if of else symbol(name)
+
+
+TIME = symbol("t")
+
+
+class Step(sympy.Function):
+    """1 where the argument is positive, else 0. Every condition is made of these."""
+
+    @classmethod
+    def eval(cls, level: Expr) -> Expr | None:
+        return (ONE if level > 0 else ZERO) if level.is_Number else None
+
+
+class Where(sympy.Function):
+    """The second argument where the first is not zero, else the third."""
+
+    @classmethod
+    def eval(cls, condition: Expr, chosen: Expr, otherwise: Expr) -> Expr | None:
+        return (otherwise if condition.is_zero else chosen) if condition.is_Number else None
+
+    def _eval_derivative(self, coordinate: Expr) -> Expr:
+        condition, chosen, otherwise = self.args
+        return Where(condition, chosen.diff(coordinate), otherwise.diff(coordinate))
+
+
+class Larger(sympy.Function):
+    """The larger of two values."""
+
+    @classmethod
+    def eval(cls, first: Expr, second: Expr) -> Expr | None:
+        return max(first, second) if first.is_Number and second.is_Number else None
+
+    def _eval_derivative(self, coordinate: Expr) -> Expr:
+        first, second = self.args
+        return Where(Step(first - second), first.diff(coordinate), second.diff(coordinate))
+
+
+class FracLaplace(sympy.Function):
+    """(-Δ)^(alpha/2) of the first argument, with zero mean. Inverse powers have alpha < 0."""
+
+    @classmethod
+    def eval(cls, operand: Expr, alpha: Expr) -> Expr | None:
+        if operand.is_Number:
+            return ZERO
+        factor, rest = operand.as_coeff_Mul()
+        return None if factor is ONE else factor * cls(rest, alpha)
+
+    def _eval_derivative(self, coordinate: Expr) -> Expr:
+        return FracLaplace(self.args[0].diff(coordinate), self.args[1])
+
+
+@lru_cache(maxsize=2**14)
+def measure(expression: Expr) -> tuple[int, int]:
+    """The nodes and the depth of a tree, in time that follows its distinct parts alone."""
+    parts = [] if isinstance(expression, AppliedUndef) else list(map(measure, expression.args))
+    return 1 + sum(nodes for nodes, _ in parts), 1 + max((depth for _, depth in parts), default=0)
+
+
+def names_in(expression: Expr) -> set[str]:
+    """Every coordinate, field and random parameter that an expression depends on."""
+    return {part.name for part in expression.atoms(sympy.Symbol, AppliedUndef)}
+
+
+def jumps_along(expression: Expr, coordinate: Expr) -> bool:
+    return any(switch.args[0].has(coordinate) for switch in expression.atoms(Step, Where))
+
+
+def quantities(expression: Expr) -> set[Expr]:
+    """The outermost functions, derivatives and nonlocal terms: what an equation is algebraic in."""
+    if isinstance(expression, AppliedUndef | sympy.Derivative | FracLaplace):
+        return {expression}
+    return set().union(*map(quantities, expression.args))
+
+
+def underlying(quantity: Expr) -> Expr:
+    """What a chain of derivatives and nonlocal operators acts on."""
+    while isinstance(quantity, sympy.Derivative | FracLaplace):
+        quantity = quantity.args[0]
+    return quantity
+
+
+def affine_parts(expression: Expr, chosen: Callable[[Expr], bool]) -> dict[Expr, Expr] | None:
+    """Each chosen quantity's coefficient, with the rest under the key 1. None if not affine."""
+    if not any(map(chosen, quantities(expression))):
+        return {ONE: expression}
+    if quantities(expression) == {expression}:
+        return {expression: ONE}
+    if not isinstance(expression, sympy.Add | sympy.Mul | Where):
+        return None
+    splits = [parts for item in expression.args if (parts := affine_parts(item, chosen))]
+    varying = [set(parts) != {ONE} for parts in splits]
+    if len(splits) < len(expression.args):
+        return None
+    keys = list(dict.fromkeys(key for parts in splits for key in parts))
+    if isinstance(expression, sympy.Add):
+        return {key: sympy.Add(*(parts.get(key, ZERO) for parts in splits)) for key in keys}
+    if isinstance(expression, Where):
+        condition, first, second = splits
+        branches = {key: (first.get(key, ZERO), second.get(key, ZERO)) for key in keys}
+        return None if varying[0] else {k: Where(condition[ONE], *b) for k, b in branches.items()}
+    if sum(varying) > 1:
+        return None
+    carrier = splits.pop(varying.index(True))
+    factor = sympy.Mul(*(parts[ONE] for parts in splits))
+    return {key: factor * coefficient for key, coefficient in carrier.items()}
+
+
+class _Printer(StrPrinter):
+    def _print_Float(self, number: Any) -> str:
+        return f"{float(number):.6g}"
+
+    def _print_Derivative(self, derivative: Any) -> str:
+        axes = [axis.name for axis in derivative.variables]
+        if isinstance(derivative.expr, AppliedUndef):
+            return f"{derivative.expr.name}_{''.join(axes)}"
+        return f"diff({self._print(derivative.expr)}, {', '.join(axes)})"
+
+    def _print_Function(self, call: Any) -> str:
+        if isinstance(call, AppliedUndef):
+            return str(call.name)
+        spelling = {Step: "step", Where: "where", Larger: "max", FracLaplace: "frac_laplace"}
+        name = spelling.get(type(call), type(call).__name__)
+        return f"{name}({self.stringify(call.args, ', ')})"
+
+
+def show(expression: Expr) -> str:
+    """An expression much as a user would write it."""
+    return str(_Printer().doprint(expression)).replace("**", "^")

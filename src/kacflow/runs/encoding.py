@@ -1,0 +1,67 @@
+"""Models as plain data: a JSON tree, and arrays by name. Only the classes listed can be built."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from kacflow.accuracy.calibration import Calibration
+from kacflow.accuracy.conformal import Bound
+from kacflow.accuracy.novelty import Novelty
+from kacflow.accuracy.sensitivity import Sensitivity
+from kacflow.model.hopping import Hopping, Senses
+from kacflow.model.operator import Operator
+from kacflow.model.projected import Basis, Projected
+from kacflow.model.scales import NumberScale, Scales
+from kacflow.networks import fno, reduced
+from kacflow.networks.layers import Embedding
+
+# These names and their classes' fields are the run format. Changing one needs a migration.
+_CLASSES: dict[str, type] = {
+    "operator": Operator,
+    "scales": Scales,
+    "number-scale": NumberScale,
+    "embedding": Embedding,
+    "projected": Projected,
+    "basis": Basis,
+    "reduced": reduced.Reduced,
+    "reduced-block": reduced.Block,
+    "hopping": Hopping,
+    "fno": fno.Fno,
+    "fno-block": fno.Block,
+    "senses": Senses,
+    "calibration": Calibration,
+    "bound": Bound,
+    "novelty": Novelty,
+    "sensitivity": Sensitivity,
+}
+_NAMES = {kind: name for name, kind in _CLASSES.items()}
+
+
+def encode(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
+    """The JSON tree for `value`. Its arrays are added to `arrays`, under names that start `path`."""
+    if isinstance(value, np.ndarray | jax.Array):
+        arrays[path] = np.array(value, order="C")  # safetensors scrambles any other order
+        return {"array": path}
+    if isinstance(value, tuple):
+        return [encode(item, f"{path}.{index}", arrays) for index, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {
+            "items": {key: encode(item, f"{path}.{key}", arrays) for key, item in value.items()}
+        }
+    if dataclasses.is_dataclass(value):
+        items = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {"class": _NAMES[type(value)]} | encode(items, path, arrays)
+    return value
+
+
+def decode(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(tree, list):
+        return tuple(decode(item, arrays) for item in tree)
+    if not isinstance(tree, dict):
+        return tree
+    if "array" in tree:
+        return arrays[tree["array"]]
+    items = {key: decode(item, arrays) for key, item in tree["items"].items()}
+    return _CLASSES[tree["class"]](**items) if "class" in tree else items

@@ -1,0 +1,162 @@
+"""Writing and reading a run folder: self-contained, versioned, and only data."""
+
+import hashlib
+import json
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import tomli_w
+
+from kacflow.accuracy.calibration import Calibration
+from kacflow.errors import InputError
+from kacflow.files.arrays import write_arrays
+from kacflow.files.atomic import check_writable, staged
+from kacflow.model.operator import Operator
+from kacflow.problem.documents import changed
+from kacflow.problem.families import Samples
+from kacflow.problem.problem import Problem
+from kacflow.runs.encoding import decode, encode
+
+FORMAT_VERSION = 1
+MANIFEST, PICTURE = "run.json", "picture.png"
+_PROBLEM, _MODEL, _WEIGHTS, _RESULT = (
+    "problem.toml",
+    "model.json",
+    "weights.safetensors",
+    "result.json",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    problem: Problem
+    operator: Operator
+    calibration: Calibration
+    result: dict[str, Any]
+    picture: bytes | None
+
+
+def check_destination(folder: Path, overwrite: bool) -> None:
+    """Refuse a place where saving would destroy anything but, on request, an earlier run."""
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        if not (folder / MANIFEST).is_file():
+            raise InputError(f"{folder} already exists, and is not a run. Choose another name.")
+        if not overwrite:
+            raise InputError(f"{folder} already holds a run. Choose another name, or --overwrite.")
+        for path in folder.iterdir():
+            own = path.name in (MANIFEST, PICTURE, _PROBLEM, _MODEL, _WEIGHTS, _RESULT)
+            if not own and not path.match("samples-*.npz"):
+                raise InputError(f"Overwriting {folder} would delete {path}. Move that first.")
+    if folder.resolve() == Path.cwd():
+        raise InputError("A run needs a folder of its own, not the current one.")
+    check_writable(folder)
+
+
+def save(run: Run, folder: Path, overwrite: bool) -> None:
+    check_destination(folder, overwrite)
+    with staged(folder.resolve()) as draft:
+        draft.mkdir()
+        _write_problem(run.problem, draft)
+        arrays: dict[str, np.ndarray] = {}
+        tree = {
+            name: encode(getattr(run, name), name, arrays) for name in ("operator", "calibration")
+        }
+        (draft / _MODEL).write_text(json.dumps(tree), "utf-8")
+        (draft / _WEIGHTS).write_bytes(safetensors.numpy.save(arrays))
+        (draft / _RESULT).write_text(json.dumps(run.result, indent=2) + "\n", "utf-8")
+        checksums = {path.name: _checksum(path) for path in sorted(draft.iterdir())}
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "kacflow": version("kacflow"),
+            "sha256": checksums,
+        }
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
+        if run.picture:
+            (draft / PICTURE).write_bytes(run.picture)
+
+
+def load(folder: Path) -> Run:
+    if not folder.is_dir():
+        raise InputError(f"There is no run folder at {folder}.")
+    try:
+        return _read(folder, _verified_files(folder))
+    except InputError:
+        raise
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        safetensors.SafetensorError,
+    ) as fault:
+        raise _damaged(folder, f"its contents cannot be read ({fault!r})") from fault
+
+
+def _damaged(folder: Path, how: str) -> InputError:
+    return InputError(f"The run folder {folder} is damaged: {how}. Restore it, or train again.")
+
+
+def _verified_files(folder: Path) -> set[str]:
+    if not (folder / MANIFEST).is_file():
+        raise InputError(f"{folder} is not a run folder, or is damaged: it has no {MANIFEST}.")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except ValueError as fault:
+        raise _damaged(folder, f"{MANIFEST} is not valid JSON") from fault
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"The run folder {folder} has format version {manifest['format_version']}, newer than "
+            f"this kacflow reads ({FORMAT_VERSION}). Upgrade kacflow."
+        )
+    present = {path.name for path in folder.iterdir() if path.is_file()}
+    for name in dict.fromkeys([_PROBLEM, _MODEL, _WEIGHTS, _RESULT, *manifest["sha256"]]):
+        if name not in present:
+            raise _damaged(folder, f"{name} is missing")
+        if _checksum(folder / name) != manifest["sha256"][name]:
+            raise _damaged(folder, f"{name} has changed since it was saved")
+    return set(manifest["sha256"])
+
+
+def _read(folder: Path, files: set[str]) -> Run:
+    document = tomllib.loads((folder / _PROBLEM).read_text("utf-8"))
+    if outside := set(_named_files(document)) - files:
+        raise _damaged(folder, f"its problem names '{outside.pop()}', which is not part of it")
+    arrays = safetensors.numpy.load((folder / _WEIGHTS).read_bytes())
+    tree = json.loads((folder / _MODEL).read_bytes())
+    return Run(
+        Problem(folder, **document),
+        decode(tree["operator"], arrays),
+        decode(tree["calibration"], arrays),
+        json.loads((folder / _RESULT).read_bytes()),
+        (folder / PICTURE).read_bytes() if (folder / PICTURE).is_file() else None,
+    )
+
+
+def _write_problem(problem: Problem, folder: Path) -> None:
+    """The problem as it was trained, with the data that it refers to copied in."""
+    moved = {}
+    for index, declared in enumerate(problem.random.values()):
+        if isinstance(samples := declared.family, Samples):
+            file = moved[f"{declared.place}.file"] = f"samples-{index}.npz"
+            write_arrays(folder / file, {samples.variable: samples.values, **samples.coordinates})
+    (folder / _PROBLEM).write_text(tomli_w.dumps(changed(problem.document, moved)), "utf-8")
+
+
+def _named_files(document: dict[str, Any]) -> Iterator[str]:
+    for table in ("parameters", "initial"):
+        for value in document.get(table, {}).values():
+            if isinstance(value, dict) and "file" in value:
+                yield value["file"]
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

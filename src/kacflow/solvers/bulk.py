@@ -1,0 +1,66 @@
+"""Solving many members of a family at one tuned resolution."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kacflow.solvers.march import batch_size, on_every_core
+from kacflow.solvers.refine import refine
+from kacflow.solvers.survey import Survey, Tuned
+from kacflow.space import fourier
+from kacflow.space.inputs import Inputs
+
+
+@dataclass(frozen=True, eq=False)
+class Solved:
+    """A batch that shares its times."""
+
+    inputs: Inputs
+    times: np.ndarray
+    values: np.ndarray  # (N, times, fields, *grid)
+
+
+@dataclass(frozen=True)
+class Quota:
+    """How many to solve. On a machine slower than nominal, the deadline cuts it to `fewest`."""
+
+    count: int
+    fewest: int
+    deadline: float
+
+
+def solve_family(
+    survey: Survey,
+    tuned: Tuned,
+    draw_times: Callable[[np.random.Generator], np.ndarray],
+    quota: Quota,
+    rng: np.random.Generator,
+) -> Iterator[Solved]:
+    size = batch_size(tuned.resolution.shape)
+
+    def batch_generators() -> Iterator[np.random.Generator]:
+        for index in range(math.ceil(quota.count / size)):
+            if index * size >= quota.fewest and time.monotonic() > quota.deadline:
+                return
+            yield rng.spawn(1)[0]
+
+    def solve(own: np.random.Generator) -> Solved:
+        inputs, times = survey.draw(size, own), draw_times(own)
+        return Solved(inputs, times, solve_stably(tuned, inputs, times))
+
+    return on_every_core(solve, batch_generators())
+
+
+def solve_stably(tuned: Tuned, inputs: Inputs, times: np.ndarray) -> np.ndarray:
+    """A member that is harder than the survey's gets more steps, and then refining of its own."""
+    solver, resolution = tuned.solver, tuned.resolution
+    for _ in range(2):
+        solved = solver.march(inputs, times, resolution)
+        if np.isinf(solved.lost_at).all():
+            return solved.values
+        resolution = replace(resolution, steps=2 * resolution.steps)
+    refined = refine(solver, inputs, times, resolution, lambda values: np.array(np.inf), 0)
+    return fourier.resize(refined.values, resolution.shape)

@@ -1,0 +1,154 @@
+"""Refining a solver until it meets a tolerance, and stating the error that is left."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kacflow import limits
+from kacflow.errors import SolveError
+from kacflow.solvers.march import Resolution, Solver, Trajectories
+from kacflow.space import fourier
+from kacflow.space.grid import Shape, describe, largest
+from kacflow.space.inputs import Inputs
+
+Allowance = Callable[[np.ndarray], np.ndarray]  # solutions, to the error allowed in each frame
+
+_SAME_TIME = 0.03  # how closely blow-up times must agree, as a share of the time elapsed
+
+
+@dataclass(frozen=True, eq=False)
+class Refined:
+    """The finest solve, and the finite ones that led to it.
+
+    `error` (N, times, fields) is the change on halving the step, plus that on a finer grid.
+    """
+
+    resolution: Resolution
+    values: np.ndarray
+    error: np.ndarray
+    met: bool
+    coarsest: Resolution  # where a similar batch could start
+    solves: dict[Resolution, np.ndarray]
+
+
+def starting_resolution(
+    solver: Solver, inputs: Inputs, times: np.ndarray, tolerance: float
+) -> Resolution:
+    """The coarsest grid that holds the given functions, and notices the problem's features."""
+    dimensions = len(inputs.shape)
+    functions = [array for array in inputs.values.values() if array.ndim > 1]
+    held = [fourier.resolving_shape(array, dimensions, tolerance) for array in functions]
+    shape = largest(solver.features.shape, *held)
+    return Resolution(
+        fourier.quick_shape(shape, limits.GRID_POINTS // 4, least=16), solver.fewest_steps(times)
+    )
+
+
+def finer(shape: Shape) -> Shape:
+    return tuple(fourier.quick_size(size * (2 if len(shape) == 1 else 1.5)) for size in shape)
+
+
+def refine(
+    solver: Solver,
+    inputs: Inputs,
+    times: np.ndarray,
+    start: Resolution,
+    allowance: Allowance,
+    most_cost: float,
+) -> Refined:
+    """Refine in time and in space until the error is allowed, or a solve would cost too much.
+
+    Without any finite answer it goes on past `most_cost`, to tell a blow-up from instability.
+    """
+    solver.check_defined(inputs, start.shape)
+    ladder = _Ladder(solver, inputs, times)
+    dimensions, later = len(start.shape), times > solver.problem.domain.time.low
+    coarse, result = start, None
+    while True:
+        halved, finest = _above(coarse)
+        cost = solver.cost(finest, times)
+        if not ladder.fits(finest) or cost > (most_cost if result else max(most_cost, 30)):
+            if result is None:
+                raise ladder.unsolved(coarse)
+            return result
+        if (retry := ladder.after_loss(coarse)) is not None:
+            coarse = retry
+            continue
+        first, second, third = (ladder.solve(r).values for r in (coarse, halved, finest))
+        in_time = fourier.distance(first, second, dimensions)
+        in_space = fourier.distance(second, third, dimensions)
+        allowed = allowance(third) + 1e-13 * fourier.rms(third, dimensions)
+        time_excess, space_excess = (
+            np.max((gap / np.maximum(allowed, 1e-300))[:, later], initial=0)
+            for gap in (in_time, in_space)
+        )
+        met = bool(time_excess + space_excess <= 1)
+        result = Refined(finest, third, in_time + in_space, met, coarse, ladder.finite())
+        if met:
+            return result
+        coarse = halved if time_excess > space_excess else replace(coarse, shape=finest.shape)
+
+
+def _above(coarse: Resolution) -> tuple[Resolution, Resolution]:
+    halved = replace(coarse, steps=2 * coarse.steps)
+    return halved, replace(halved, shape=finer(coarse.shape))
+
+
+class _Ladder:
+    """One batch's solves at every resolution tried."""
+
+    def __init__(self, solver: Solver, inputs: Inputs, times: np.ndarray) -> None:
+        self.solver, self.inputs, self.times = solver, inputs, times
+        self.solves: dict[Resolution, Trajectories] = {}
+
+    def solve(self, resolution: Resolution) -> Trajectories:
+        if resolution not in self.solves:
+            self.solves[resolution] = self.solver.march(self.inputs, self.times, resolution)
+        return self.solves[resolution]
+
+    def fits(self, resolution: Resolution) -> bool:
+        points = math.prod(resolution.shape)
+        size = 8 * points * self.inputs.count * len(self.times) * len(self.solver.problem.fields)
+        small = max(resolution.shape) <= 2 * limits.AXIS_POINTS and points <= limits.GRID_POINTS
+        return small and size <= limits.SOLVE_BYTES
+
+    def finite(self) -> dict[Resolution, np.ndarray]:
+        return {r: s.values for r, s in self.solves.items() if np.isinf(s.lost_at).all()}
+
+    def lasted(self, resolution: Resolution) -> float:
+        return float(self.solve(resolution).lost_at.min() - self.solver.problem.domain.time.low)
+
+    def after_loss(self, coarse: Resolution) -> Resolution | None:
+        """What to try next if a solve was lost. Instability moves on refining; a blow-up stays."""
+        halved, finest = _above(coarse)
+        if all(math.isinf(self.lasted(resolution)) for resolution in (coarse, halved, finest)):
+            return None
+        if math.isinf(self.lasted(halved)) or not self.agree(coarse, halved):
+            return halved
+        if not self.agree(halved, finest):
+            return replace(coarse, shape=finest.shape)
+        raise SolveError(f"The solution blows up {self.when(finest)}.")
+
+    def agree(self, first: Resolution, second: Resolution) -> bool:
+        early, late = sorted(map(self.lasted, (first, second)))
+        return early > (1 - _SAME_TIME) * late
+
+    def when(self, resolution: Resolution) -> str:
+        lost_at = self.solve(resolution).lost_at
+        row, values = int(lost_at.argmin()), self.inputs.values.items()
+        numbers = ", ".join(f"{name} = {array[row]:g}" for name, array in values if array.ndim == 1)
+        return f"at about t = {lost_at[row]:.3g}" + (f", with {numbers}" if numbers else "")
+
+    def unsolved(self, coarse: Resolution) -> SolveError:
+        if not self.solves:
+            return SolveError(
+                f"Checking a solve on a {describe(coarse.shape)} grid at {len(self.times)} times "
+                "is past the limit on a solver's work or memory. Ask for fewer times."
+            )
+        lost = [r for r in self.solves if not math.isinf(self.lasted(r))]
+        return SolveError(
+            f"The solution blows up {self.when(lost[-1])}, or is too stiff for the "
+            f"{self.solver.scheme.name} solver."
+        )

@@ -1,0 +1,62 @@
+"""Solving a user's inputs to a tolerance, at the user's own points and times."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from kacflow.problem.settings import Tolerance
+from kacflow.solvers.march import Resolution, Solver, batch_size
+from kacflow.solvers.refine import refine, starting_resolution
+from kacflow.solvers.scheme import Scheme
+from kacflow.solvers.stability import check_inputs
+from kacflow.space.features import find_features
+from kacflow.space.given import DOUBT_MARGIN, Given
+from kacflow.space.measures import allowed_error, frame_scales, spread
+from kacflow.space.points import Points
+
+_MOST_SECONDS = 30.0  # nominal, for one solve of one batch
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    values: np.ndarray  # (N, times, fields, *points)
+    errors: np.ndarray  # (N, times, fields)
+    met: bool
+    finest: Resolution
+
+
+def solve(
+    scheme: Scheme, given: Given, times: np.ndarray, points: Points, tolerance: Tolerance
+) -> Answers:
+    """Each batch is refined for itself. The times may come in any order."""
+    inputs, problem = given.inputs, given.inputs.problem
+    scheme.expressions(problem)
+    check_inputs(inputs)
+    solver = Solver(scheme, problem, find_features(inputs))
+    increasing, order = np.unique(times, return_inverse=True)
+    detail = min(tolerance.share or 1e-6, 1e-4) / 10
+    start = starting_resolution(solver, inputs, increasing, detail)
+    size = 2 * batch_size(start.shape) if len(times) <= 100 else 1
+    values = np.empty((inputs.count, len(times), len(problem.fields), *points.shape))
+    errors = np.empty(values.shape[:3])
+    met, finest = True, start
+    for first in range(0, inputs.count, size):
+        rows = slice(first, first + size)
+        batch = inputs[rows]
+        initial = batch.initial(start.shape)
+
+        def allowance(solution: np.ndarray, initial: np.ndarray = initial) -> np.ndarray:
+            return allowed_error(tolerance, problem.fields, frame_scales(solution, initial))
+
+        refined = refine(solver, batch, increasing, start, allowance, _MOST_SECONDS / batch.count)
+        dimensions = len(start.shape)
+        amplitude = np.maximum(
+            spread(initial, dimensions)[:, None], spread(refined.values, dimensions)
+        )
+        resampling = DOUBT_MARGIN * given.doubt[rows, None, None] * amplitude
+        values[rows] = points.values_of(refined.values)[:, order]
+        errors[rows] = np.hypot(refined.error, resampling)[:, order]
+        met &= refined.met
+        finest = max(finest, refined.resolution, key=lambda r: (math.prod(r.shape), r.steps))
+    return Answers(values, errors, met, finest)

@@ -1,0 +1,88 @@
+"""The linear terms' rate for each Fourier mode, and refusing rates that have no bound."""
+
+import itertools
+
+import numpy as np
+
+from kacflow.errors import InputError
+from kacflow.problem.families import Normal, Uniform
+from kacflow.problem.forms import LinearTerm, Semilinear, order, semilinear_forms
+from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import FracLaplace
+from kacflow.space.draws import extremes
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.grid import Grid, Shape
+from kacflow.space.inputs import Inputs
+
+_MOST_CORNERS = 10  # numbers whose extremes are tried in every combination
+
+
+def linear_symbol(inputs: Inputs, shape: Shape) -> np.ndarray:
+    """(N or 1, fields, *modes)."""
+    evaluate = _of_numbers(inputs, shape)
+    nothing = np.zeros((1, *shape[:-1], shape[-1] // 2 + 1), complex)
+    symbols = [
+        sum((_rate(term, evaluate) for term in form.linear), nothing)
+        for form in semilinear_forms(inputs.problem)
+    ]
+    return np.stack(np.broadcast_arrays(*symbols), axis=1)
+
+
+def check_family(problem: Problem) -> None:
+    """Refuse a problem that is ill-posed anywhere in the range of its random numbers."""
+    families = [problem.random[name].family for name in problem.numbers]
+    ranges = [extremes(family) for family in families if isinstance(family, Uniform | Normal)]
+    corners = np.array(list(itertools.product(*ranges[:_MOST_CORNERS])))
+    values = dict(zip(problem.numbers, corners.T, strict=False))
+    for name, ends in zip(problem.numbers, ranges, strict=True):
+        values.setdefault(name, np.random.default_rng(len(values)).choice(ends, len(corners)))
+    check_inputs(Inputs(problem, len(corners), values))
+
+
+def check_inputs(inputs: Inputs) -> None:
+    """Refuse numbers for which ever finer modes would grow ever faster."""
+    for form in semilinear_forms(inputs.problem):
+        for start in range(0, inputs.count, 256):
+            _check_form(form, inputs[start : start + 256])
+
+
+def _of_numbers(inputs: Inputs, shape: Shape) -> Evaluator:
+    problem = inputs.problem
+    numbers = {n: inputs.values[n].reshape(-1, *[1] * len(shape)) for n in problem.numbers}
+    return Evaluator(Grid.on(problem.domain, shape), {**numbers})
+
+
+def _rate(term: LinearTerm, evaluate: Evaluator) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.asarray(evaluate(term.coefficient) * evaluate.fourier_symbol(term.quantity))
+
+
+def _check_form(form: Semilinear, inputs: Inputs) -> None:
+    """Going down from the highest order, the first terms that act on a mode must damp it."""
+    shape = (7,) * len(inputs.problem.domain.axes)
+    evaluate, own = _of_numbers(inputs, shape), {form.field}
+    batch = (inputs.count, *shape[:-1], 4)
+    damped = np.zeros(batch, bool)
+
+    def refuse(term: LinearTerm, fault: str, where: np.ndarray) -> InputError:
+        row = np.argwhere(np.broadcast_to(where, batch))[0, 0]
+        numbers = ", ".join(f"{n} = {inputs.values[n][row]:g}" for n in inputs.problem.numbers)
+        when = f" when {numbers}" if numbers else ""
+        return InputError(f"{form.place}: the term '{term.text}' {fault}{when}.")
+
+    for term in form.linear:
+        if not (finite := np.isfinite(_rate(term, evaluate))).all():
+            raise refuse(term, "is not a finite real number", ~finite)
+        for alpha in (power.args[1] for power in term.quantity.atoms(FracLaplace)):
+            if not alpha.is_Number and np.any(beyond := np.abs(evaluate(alpha) - 1) > 1):
+                raise refuse(term, "has a random alpha outside 0 to 2", beyond)
+    for level in sorted({order(term.quantity, own) for term in form.linear}, reverse=True):
+        terms = [term for term in form.linear if order(term.quantity, own) == level > 0]
+        rates = [np.broadcast_to(_rate(term, evaluate).real, batch) for term in terms]
+        total, rounding = sum(rates), 1e-12 * sum(map(np.abs, rates))
+        if (growing := (total > rounding) & ~damped).any():
+            culprit = terms[int(np.argmax([rate[growing].max() for rate in rates]))]
+            raise refuse(
+                culprit, "has negative diffusivity, so there is no stable solution", growing
+            )
+        damped |= total < -rounding

@@ -1,0 +1,1 @@
+"""Grids, interpolation, bases, and drawing inputs from their families."""

@@ -1,0 +1,107 @@
+"""The smallest scales in a problem's own expressions, so that none slips between grid points."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import sympy
+from sympy import Expr
+
+from kacflow import limits
+from kacflow.errors import InputError
+from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import TIME, Step, names_in, quantities, show
+from kacflow.space import fourier
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.grid import Grid, Shape, largest
+from kacflow.space.inputs import Inputs
+
+_PROBE_SIZES = {1: 2**16, 2: 768, 3: 96, 4: 32}  # by how many coordinates an expression has
+_FAMILY_PROBE_SIZES = {1: 4096, 2: 256, 3: 48}
+_ROUGHLY = 0.3
+
+
+@dataclass(frozen=True)
+class Features:
+    """The coarsest grid, and the fewest divisions of the time span, that notice every feature."""
+
+    shape: Shape
+    divisions: int
+    switching_times: tuple[float, ...]
+
+
+def find_features(inputs: Inputs) -> Features:
+    problem, axes = inputs.problem, inputs.problem.domain.axes
+    terms = [term.value for equation in problem.equations for term in equation.terms]
+    initial = [value for name, value in problem.initial.items() if name not in inputs.values]
+    initial = [value.xreplace({TIME: sympy.Float(problem.domain.time.low)}) for value in initial]
+    needed = dict.fromkeys((*axes, "t"), 1)
+    for part in dict.fromkeys(part for e in terms + initial for part in closed_forms(e, problem)):
+        for coordinate, points in _points_to_notice(part, inputs).items():
+            if coordinate != "t" and points > limits.AXIS_POINTS // 2:
+                raise _too_narrow(part)
+            needed[coordinate] = max(needed[coordinate], points)
+    switches = {time for term in terms for time in _switching_times(term)}
+    return Features(tuple(needed[axis] for axis in axes), needed["t"], tuple(sorted(switches)))
+
+
+def family_shape(problem: Problem, tolerance: float, most_points: int) -> Shape:
+    """A grid that holds the problem's random inputs, to this share of how they vary."""
+    dimensions = len(problem.domain.axes)
+    probe = (_FAMILY_PROBE_SIZES[dimensions],) * dimensions
+    inputs = Inputs.draw(problem, probe, 8, np.random.default_rng(0))
+    noticed = find_features(inputs).shape
+    channels = inputs.channels(fourier.quick_shape(largest(probe, noticed), 2**20))
+    held = fourier.resolving_shape(channels, dimensions, tolerance)
+    return fourier.quick_shape(largest(held, noticed), most_points)
+
+
+def closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
+    """Each part that is a known function of the coordinates. A sum would hide its small terms."""
+    if expression.is_Atom or quantities(expression) == {expression}:
+        return
+    varies = names_in(expression) & {*problem.domain.axes, "t"}
+    if varies and not quantities(expression) and not isinstance(expression, sympy.Add):
+        yield expression
+    for part in expression.args:
+        yield from closed_forms(part, problem)
+
+
+def _points_to_notice(part: Expr, inputs: Inputs) -> dict[str, int]:
+    domain, names = inputs.problem.domain, names_in(part)
+    spans = {
+        name: span for name, span in (domain.space | {"t": domain.time}).items() if name in names
+    }
+    size = _PROBE_SIZES[len(spans)]
+    # An irrational offset keeps the probe off poles and jumps, which sit at round numbers.
+    origins = tuple(span.low + span.length / (math.pi * size) for span in spans.values())
+    lengths = tuple(span.length for span in spans.values())
+    probe = Grid(tuple(spans), origins, lengths, (size,) * len(spans))
+    numbers = {name: array for name, array in inputs.values.items() if name in names}
+    rows = {int(pick(array)) for array in numbers.values() for pick in (np.argmin, np.argmax)}
+    needed = (1,) * len(spans)
+    for row in rows or {0}:
+        values = Evaluator(probe, {name: array[row] for name, array in numbers.items()})(part)
+        values = np.broadcast_to(values, probe.shape)
+        if not np.isfinite(values).all():  # `where` may drop it; if not, the solver will say so
+            continue
+        if isinstance(part, sympy.exp) and not values.any():
+            raise _too_narrow(part)
+        shape = fourier.resolving_shape(values / (np.abs(values).max() or 1), len(spans), _ROUGHLY)
+        needed = largest(needed, shape)
+    return dict(zip(spans, needed, strict=True))
+
+
+def _too_narrow(part: Expr) -> InputError:
+    return InputError(
+        f"'{show(part)}' is too narrow for the limit of {limits.AXIS_POINTS} points an axis, "
+        "or lies outside the domain. Widen it, or shrink the domain."
+    )
+
+
+def _switching_times(expression: Expr) -> Iterator[float]:
+    for switch in expression.atoms(Step):
+        (level,) = switch.args
+        if names_in(level) == {"t"} and (slope := level.diff(TIME)).is_Number and slope != 0:
+            yield float(-level.xreplace({TIME: sympy.Integer(0)}) / slope)

@@ -1,0 +1,93 @@
+"""Moving values between even grids, by way of their trigonometric interpolant."""
+
+import math
+
+import numpy as np
+from scipy import fft
+
+from kacflow.space.grid import Shape, largest
+
+
+def resize_axis(values: np.ndarray, axis: int, size: int, shift: float = 0.0) -> np.ndarray:
+    """Add or drop modes to fit `size` points, which start `shift` periods further along."""
+    old = values.shape[axis]
+    if old == size and not shift:
+        return values
+    spectrum = np.moveaxis(fft.rfft(values, axis=axis, norm="forward"), axis, -1)
+    # The Nyquist entry of an even size stands for two modes, of half its height each.
+    if old % 2 == 0:
+        spectrum[..., -1] /= 2
+    spectrum = spectrum[..., : size // 2 + 1]
+    if shift:
+        spectrum = spectrum * np.exp(2j * np.pi * shift * np.arange(spectrum.shape[-1]))
+    if size % 2 == 0 and size <= old:
+        spectrum[..., -1] *= 2
+    return np.moveaxis(fft.irfft(spectrum, size, norm="forward"), -1, axis)
+
+
+def sample_axis(values: np.ndarray, axis: int, size: int, shift: float = 0.0) -> np.ndarray:
+    """The interpolant's values at `size` even points, with no mode dropped."""
+    stride = math.ceil(values.shape[axis] / size)
+    fine = np.moveaxis(resize_axis(values, axis, stride * size, shift), axis, -1)
+    return np.moveaxis(fine[..., ::stride], -1, axis)
+
+
+def resize(values: np.ndarray, shape: Shape) -> np.ndarray:
+    """The nearest function that a grid of this shape can hold."""
+    for axis, size in enumerate(shape, -len(shape)):
+        values = resize_axis(values, axis, size)
+    return values
+
+
+def sample(values: np.ndarray, shape: Shape) -> np.ndarray:
+    """The same function's values at the points of another grid."""
+    for axis, size in enumerate(shape, -len(shape)):
+        values = sample_axis(values, axis, size)
+    return values
+
+
+def interpolation_matrix(size: int, phases: np.ndarray) -> np.ndarray:
+    """(points, size): from values on an even grid to points given as fractions of the period."""
+    waves = np.exp(-2j * np.pi * np.outer(phases, np.arange(size // 2 + 1)))
+    return fft.irfft(waves, size)
+
+
+def rms(values: np.ndarray, dimensions: int) -> np.ndarray:
+    """The root mean square over the last few axes."""
+    return np.sqrt(np.mean(np.square(values, dtype=float), axis=tuple(range(-dimensions, 0))))
+
+
+def distance(first: np.ndarray, second: np.ndarray, dimensions: int) -> np.ndarray:
+    """The root mean square difference of two functions, each on its own grid."""
+    shape = largest(first.shape[-dimensions:], second.shape[-dimensions:])
+    return rms(resize(first, shape) - resize(second, shape), dimensions)
+
+
+def resolving_shape(values: np.ndarray, dimensions: int, tolerance: float) -> Shape:
+    """The smallest grid that loses at most this share of how each of the functions varies."""
+    space = tuple(range(-dimensions, 0))
+    varying = values - values.mean(axis=space, keepdims=True)
+    allowed = (tolerance * rms(varying, dimensions)) ** 2 / dimensions
+    allowed += (1e-13 * rms(values, dimensions)) ** 2
+    sizes = []
+    for axis in space:
+        energy = 2 * np.abs(fft.rfft(varying, axis=axis, norm="forward")) ** 2
+        energy = energy.mean(axis=tuple(other for other in space if other != axis))
+        from_mode = np.cumsum(energy[..., ::-1], axis=-1)[..., ::-1]
+        modes = int((from_mode > allowed[..., None]).sum(axis=-1).max())
+        sizes.append(max(1, min(values.shape[axis], 2 * modes)))
+    return tuple(sizes)
+
+
+def quick_size(least: float) -> int:
+    """The next even size whose FFT is quick."""
+    return 2 * int(fft.next_fast_len(math.ceil(least / 2), real=True))
+
+
+def quick_shape(shape: Shape, most_points: int, least: int = 8) -> Shape:
+    """A grid for quick FFTs that is at least this fine, or the nearest with few enough points."""
+    sizes = [quick_size(max(size, least)) for size in shape]
+    while math.prod(sizes) > most_points and max(sizes) > least:
+        widest = sizes.index(max(sizes))
+        sizes[widest] = max(least, 2 * int(fft.prev_fast_len(sizes[widest] // 2 - 1, real=True)))
+    return tuple(sizes)

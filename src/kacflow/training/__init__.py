@@ -1,0 +1,1 @@
+"""The one training loop, and its optimiser. It knows stages, not PDEs."""

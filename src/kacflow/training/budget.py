@@ -1,0 +1,28 @@
+"""How long training may take."""
+
+import math
+from dataclasses import dataclass
+
+DEFAULT_SECONDS = 60.0
+_START_UP_SECONDS = 6.0
+_TYPICAL_STEP_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Seconds for the whole command, counted from `started` on the monotonic clock; or steps."""
+
+    started: float
+    seconds: float = DEFAULT_SECONDS
+    steps: int | None = None
+
+    @property
+    def effort(self) -> float:
+        """Nominal seconds to plan for. No clock enters it, so a seed reproduces the plan."""
+        if self.steps is not None:
+            return max(10.0, self.steps * _TYPICAL_STEP_SECONDS)
+        return max(self.seconds - _START_UP_SECONDS, self.seconds / 3)
+
+    def deadline(self, share: float = 1.0) -> float:
+        """When this share of the seconds is spent. Under a budget of steps, never."""
+        return math.inf if self.steps is not None else self.started + share * self.seconds

@@ -1,0 +1,35 @@
+"""Small problems and closed forms that the tests share."""
+
+import numpy as np
+
+from kacflow import Problem
+
+TAU = 2 * np.pi
+
+
+def periodic(equation, initial="sin(2*pi*x)", axes="x", horizon=1, **keys):
+    domain = {axis: [0, 1] for axis in axes} | {"t": [0, horizon], "periodic": list(axes)}
+    return Problem(
+        fields=["u"], equations=[equation], domain=domain, initial={"u": initial}, **keys
+    )
+
+
+def even(size):
+    return np.arange(size) / size
+
+
+def rms(values, axis=None):
+    return np.sqrt(np.mean(np.square(values), axis=axis))
+
+
+def decaying_sines(heights, x, times, kappa=0.01):
+    """(N, times, x): the heat equation's answer, from sine series with these heights."""
+    k = TAU * np.arange(1, heights.shape[1] + 1)
+    decay = np.exp(-kappa * np.outer(times, k**2))
+    return np.einsum("nk,tk,kx->ntx", heights, decay, np.sin(np.outer(k, x)))
+
+
+def viscous_wave(x, t, nu):
+    """A solution of Burgers' equation, by the Cole-Hopf transform of 2 + a decaying cosine."""
+    decay = np.exp(-nu * TAU**2 * t)
+    return 2 * nu * TAU * decay * np.sin(TAU * x) / (2 + decay * np.cos(TAU * x))

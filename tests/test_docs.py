@@ -1,0 +1,31 @@
+"""Runs each page's examples in order, with training cut to a few steps."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import kacflow
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page, command):
+    text = page.read_text("utf-8")
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        code = re.sub(r"seconds([ =])\d+", r"steps\g<1>30", code)
+        if language == "toml":
+            Path("problem.toml").write_text(code, "utf-8")
+            assert kacflow.Problem.load("problem.toml").fields
+        elif language == "python":
+            exec(code, {})
+        elif language == "sh":
+            for words in (shlex.split(line, comments=True) for line in code.splitlines()):
+                if words[:1] == ["kacflow"]:
+                    status, _, messages = command(*words[1:])
+                    assert status == 0, messages

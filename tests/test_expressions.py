@@ -1,0 +1,131 @@
+import contextlib
+import math
+import operator
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from problems import TAU, even, periodic
+
+from kacflow import InputError
+from kacflow.problem.expressions import Scope
+from kacflow.problem.symbolic import symbol
+from kacflow.problem.syntax import Source
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.grid import Grid
+
+GRID = Grid(("x",), (0.0,), (1.0,), (16,))
+X = even(16)
+
+
+def value_of(text):
+    expression = Scope(("x",), {"x": symbol("x")}).scalar(Source(text, "test"))
+    return np.broadcast_to(Evaluator(GRID, {})(expression), X.shape)
+
+
+def _combined(parts):
+    signs = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+    calls = {"sin": np.sin, "tanh": np.tanh, "abs": np.abs, "-": np.negative}
+    pairs = {"min": np.minimum, "max": np.maximum}
+    return st.one_of(
+        st.builds(
+            lambda s, a, b: (f"({a[0]}) {s} ({b[0]})", signs[s](a[1], b[1])),
+            st.sampled_from(list(signs)),
+            parts,
+            parts,
+        ),
+        st.builds(
+            lambda f, a: (f"{f}({a[0]})", calls[f](a[1])), st.sampled_from(list(calls)), parts
+        ),
+        st.builds(
+            lambda f, a, b: (f"{f}({a[0]}, {b[0]})", pairs[f](a[1], b[1])),
+            st.sampled_from(list(pairs)),
+            parts,
+            parts,
+        ),
+        st.builds(
+            lambda a, b: (f"where(x < 0.4, {a[0]}, {b[0]})", np.where(X < 0.4, a[1], b[1])),
+            parts,
+            parts,
+        ),
+    )
+
+
+numbers = st.floats(0, 3).map(lambda v: (repr(v), np.full(16, v)))
+expressions = st.recursive(numbers | st.just(("x", X)), _combined, max_leaves=8)
+
+
+@given(expressions)
+def test_an_expression_means_what_numpy_computes(expression):
+    text, expected = expression
+    np.testing.assert_allclose(value_of(text), expected, rtol=1e-9, atol=1e-9)
+
+
+@given(st.lists(st.tuples(st.sampled_from("+-*/"), st.sampled_from(["", "-"]), st.integers(1, 9))))
+def test_operators_bind_as_in_arithmetic(steps):
+    text, terms = "2", [2.0]
+    for sign, negation, number in steps[:12]:
+        text += f" {sign} {negation}{number}^2"
+        operand = -(number**2) if negation else number**2
+        if sign in "+-":
+            terms.append(operand if sign == "+" else -operand)
+        else:
+            terms[-1] *= operand if sign == "*" else 1 / operand
+    assert value_of(text)[0] == pytest.approx(math.fsum(terms), abs=1e-9 * max(map(abs, terms)))
+
+
+TOKENS = [*["x", "0", "9", "1e308", ".", "+", "-", "*", "/", "^", "(", ")", "[", "]", ",", "<", "==", "and", "exp", "log", "diff", "grad", "where", "x_x", "'"], " "]
+
+
+@given(st.lists(st.sampled_from(TOKENS), max_size=14).map("".join) | st.text(max_size=20))
+def test_any_text_is_a_value_or_a_clear_error(text):
+    with contextlib.suppress(InputError):
+        assert value_of(text).shape == X.shape
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("2^3^2", 512),
+        ("2**-1", 0.5),
+        ("0.2 < x <= 0.5 or x == 0", ((X > 0.2) & (X <= 0.5)) | (X == 0)),
+        ("diff(x^3, x, x)", 6 * X),
+        ("div(x*grad(x^2))", 4 * X),
+        ("inv_laplace(1 + sin(2*pi*x))", -np.sin(TAU * X) / TAU**2),
+        ("frac_laplace(cos(4*pi*x), 0.5)", (2 * TAU) ** 0.5 * np.cos(2 * TAU * X)),
+    ],
+)
+def test_values(text, expected):
+    np.testing.assert_allclose(value_of(text), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("9^9^9", "not a finite real number"),
+        ("1/0", "not a finite real number"),
+        ("sqrt(-1)", "not a finite real number"),
+        ("2x", "column 2: expected an operator"),
+        ("__import__('os')", "has no meaning"),
+        ("x.real", "has no meaning"),
+        ("sine(x)", "Did you mean 'sin'"),
+        ("(" * 100 + "x" + ")" * 100, "limit of 40 levels"),
+        ("x+" * 2000 + "x", "limit of 2000"),
+    ],
+)
+def test_refusals(text, message):
+    with pytest.raises(InputError, match=message):
+        value_of(text)
+
+
+def test_declared_names_win_over_every_builtin():
+    names = {"E": 2, "I": 3, "gamma": 5, "lambda": 7, "T_inf": 11, "pi": 13}
+    problem = periodic("u_t = u_xx", "*".join(names), parameters=names)
+    assert problem.initial["u"] == 30030
+
+
+def test_parameters_that_double_are_refused_before_they_grow_vast():
+    doubling = {f"a{n}": f"sin(a{n - 1}) + cos(a{n - 1})" for n in range(1, 60)}
+    with pytest.raises(InputError, match="past the limit"):
+        periodic("u_t = a59", parameters={"a0": "x"} | doubling)

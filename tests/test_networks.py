@@ -1,0 +1,51 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from problems import TAU, even
+
+from kacflow.networks.spectral import filtered, regridded
+from kacflow.training.soap import soap
+
+
+@pytest.mark.parametrize("shape", [(63,), (64,), (65,), (48, 81)])
+def test_filtering_by_matrices_is_a_fourier_multiplier(shape):
+    rng, modes = np.random.default_rng(0), [5] * len(shape)
+    values, weights = rng.standard_normal(shape), rng.standard_normal((2 ** len(shape), *modes))
+    numbers = np.meshgrid(
+        *(np.fft.fftfreq(n, 1 / n).round().astype(int) for n in shape), indexing="ij"
+    )
+    turns = [1]
+    for number in numbers:
+        turns += [turn * 1j * np.sign(number) for turn in turns]
+    lookup = tuple(np.minimum(np.abs(number), 4) for number in numbers)
+    multiplier = sum(turn * weight[lookup] for turn, weight in zip(turns, weights, strict=True))
+    expected = np.fft.ifftn(
+        np.fft.fftn(values) * multiplier * (np.abs(numbers) < 5).all(axis=0)
+    ).real
+    result = filtered(jnp.array(values)[..., None, None], jnp.array(weights)[..., None])
+    np.testing.assert_allclose(result[..., 0, 0], expected, atol=1e-5)
+
+
+def test_regridding_keeps_a_smooth_function():
+    def wave(nx, ny):
+        return np.sin(TAU * (3 * even(nx)[:, None] - 2 * even(ny)) + 1)[..., None, None]
+
+    np.testing.assert_allclose(regridded(jnp.array(wave(48, 81)), (15, 8)), wave(15, 8), atol=1e-5)
+
+
+def test_soap_undoes_a_rotated_ill_conditioning():
+    rng = np.random.default_rng(0)
+    rotation = np.linalg.qr(rng.standard_normal((12, 12)))[0]
+    stretch = jnp.array(np.geomspace(1, 1e-2, 12)[:, None] * rotation)
+    answer = jnp.array(rng.standard_normal((12, 12)))
+
+    def step(state, rate):
+        weights, moments = state
+        gradient = stretch.T @ stretch @ (weights - answer)
+        direction, moments = soap().update(gradient, moments)
+        return (weights - rate * direction, moments), None
+
+    start = jnp.zeros((12, 12))
+    (weights, _), _ = jax.lax.scan(step, (start, soap().init(start)), jnp.linspace(0.05, 0, 800))
+    np.testing.assert_allclose(weights, answer, atol=1e-2)
