@@ -75,7 +75,7 @@ def test_operators_bind_as_in_arithmetic(steps):
     assert value_of(text)[0] == pytest.approx(math.fsum(terms), abs=1e-9 * max(map(abs, terms)))
 
 
-TOKENS = [*["x", "0", "9", "1e308", ".", "+", "-", "*", "/", "^", "(", ")", "[", "]", ",", "<", "==", "and", "exp", "log", "diff", "grad", "where", "x_x", "'"], " "]
+TOKENS = [*"x09.+-*/^()[],<' ", "1e308", "==", "and", "exp", "log", "diff", "grad", "where", "x_x"]
 
 
 @given(st.lists(st.sampled_from(TOKENS), max_size=14).map("".join) | st.text(max_size=20))
@@ -122,7 +122,7 @@ def test_refusals(text, message):
 def test_declared_names_win_over_every_builtin():
     names = {"E": 2, "I": 3, "gamma": 5, "lambda": 7, "T_inf": 11, "pi": 13}
     problem = periodic("u_t = u_xx", "*".join(names), parameters=names)
-    assert problem.initial["u"] == 30030
+    assert float(problem.initial["u"]) == 30030
 
 
 def test_parameters_that_double_are_refused_before_they_grow_vast():

@@ -7,11 +7,11 @@ import numpy as np
 from kacflow.accuracy.conformal import Bound
 from kacflow.accuracy.novelty import Novelty, Seen
 from kacflow.accuracy.reference import Comparison, Reference, answer
-from kacflow.accuracy.sensitivity import Sensitivity, profile_at
+from kacflow.accuracy.sensitivity import Sensitivity
 from kacflow.model.operator import Operator
 from kacflow.space import fourier
 from kacflow.space.given import DOUBT_MARGIN
-from kacflow.space.measures import spread
+from kacflow.space.measures import profile_at, spread
 
 _ROUNDING = 2e-7  # of float32, as a share of a field's size
 _KNOTS = np.linspace(0, 1, 7)
@@ -67,17 +67,16 @@ def _clues(
     """(N, times, fields, clues): what the size of an error goes with, and costs no solve."""
     scales, dimensions = operator.scales, len(operator.shape)
     encoded = np.nan_to_num(scales.encode(values, dimensions), posinf=0, neginf=0)
-    bends = sum(
-        np.roll(encoded, 1, axis) - 2 * encoded + np.roll(encoded, -1, axis)
-        for axis in range(-dimensions, 0)
-    )
     share = scales.encode_times(times)[:, None]
     hats = [np.interp(np.sqrt(share), _KNOTS, unit) for unit in np.eye(len(_KNOTS))]
     amplitude = np.linalg.norm(spread(seen.encoded, dimensions), axis=1)
     numbers = scales.encode_numbers(seen.numbers)
     distance = np.log(novelty.distance(seen) + 1)
     of_input = [np.log(amplitude + 1e-3), distance, *numbers.T, *numbers.T**2]
-    of_answer = [fourier.rms(encoded, dimensions), fourier.rms(np.asarray(bends), dimensions)]
+    of_answer = [
+        fourier.rms(encoded, dimensions),
+        fourier.rms(fourier.bends(encoded, dimensions), dimensions),
+    ]
     clues = [
         *hats,
         np.log(share + 1e-4),

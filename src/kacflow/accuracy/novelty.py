@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -88,7 +89,7 @@ class Novelty:
 
     def objections(self, seen: Seen) -> dict[str, np.ndarray]:
         """For each trait, which inputs are unlike the family in it."""
-        result = {}
+        result: dict[str, Any] = {}
         for name, values in self._traits(seen).items():
             low, high = self.bounds[name]
             result[name] = ~((values >= low) & (values <= high)).reshape(len(values), -1).all(

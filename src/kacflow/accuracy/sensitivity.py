@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kacflow.model.scales import Scales
-from kacflow.solvers.bulk import solve_stably
-from kacflow.solvers.survey import Survey, Tuned
+from kacflow.solvers.survey import Survey
 from kacflow.space import fourier
 from kacflow.space.grid import Shape, largest
+from kacflow.space.measures import profile_at
 
 _NUDGE = 1e-3
 _SAFETY = 1.5
@@ -28,8 +28,7 @@ class Sensitivity:
         dimensions, solves = len(survey.shape), survey.best.solves
         beyond = tuple(size + max(2, size // 4) for size in survey.shape)
         fine_enough = [r for r in solves if largest(r.shape, beyond) == r.shape]
-        resolution = min(fine_enough or solves, key=lambda r: survey.solver.cost(r, survey.times))
-        solver = Tuned(survey.solver, resolution, np.zeros(0), 0, 0)
+        resolution = min(fine_enough or solves, key=lambda r: (-r.steps, r.shape))
         channels = survey.inputs.channels(resolution.shape)
         sizes = np.reshape(scales.sizes, (-1, *[1] * dimensions))
         at_start = np.array([scales.sizes[: scales.fields]])
@@ -42,7 +41,9 @@ class Sensitivity:
         def response(nudge: np.ndarray) -> np.ndarray:
             unit = nudge / spread_over_space(nudge)
             nudged = survey.inputs.with_channels(channels + _NUDGE * sizes * unit)
-            change = solve_stably(solver, nudged, survey.times) - solves[resolution]
+            change = (
+                survey.solver.march(nudged, survey.times, resolution).values - solves[resolution]
+            )
             return np.vstack([at_start, fourier.rms(change, dimensions).max(axis=0) / _NUDGE])
 
         def spread_over_space(values: np.ndarray) -> np.ndarray:
@@ -63,8 +64,3 @@ class Sensitivity:
             broad[:, None, None] * profile_at(times, self.times, self.to_broad),
             fine[:, None, None] * profile_at(times, self.times, self.to_fine),
         )
-
-
-def profile_at(times: np.ndarray, known_times: np.ndarray, profile: np.ndarray) -> np.ndarray:
-    """Interpolate (known times, fields) to (times, fields)."""
-    return np.stack([np.interp(times, known_times, column) for column in profile.T], axis=-1)

@@ -55,7 +55,7 @@ def train(
     """
     started = time.monotonic() if started is None else started
     options = {"seconds": seconds, "steps": steps, "tolerance": tolerance}
-    options |= {"method": method, "network": network, "seed": seed}  # type: ignore[dict-item]
+    options |= {"method": method, "network": network, "seed": seed}
     setup = Setup.of(_with_options(as_problem(problem), options), started)
     problem, budget = setup.problem, setup.budget
     if out is not None:

@@ -49,8 +49,9 @@ def check(summary: Summary) -> str:
 
 
 def training(result: Summary, run: Path) -> str:
+    spent = f"{result['steps']} steps in {result['seconds']:.0f} s"
     rows = {
-        "Trained": f"{result['steps']} steps in {result['seconds']:.0f} s, until {_STOPPED[result['status']]}",
+        "Trained": f"{spent}, until {_STOPPED[result['status']]}",
         "Network": _network(result),
     }
     for name, error in result["error"].items():
@@ -120,7 +121,7 @@ def simulation(summary: Summary) -> str:
 
 def _stated_errors(summary: Summary) -> list[str]:
     return [
-        f"Stated error of {name}: {error['median']:.2g} at the median, {error['largest']:.2g} at most."
+        f"Stated error of {name}: {error['median']:.2g} (median), {error['largest']:.2g} (largest)"
         for name, error in summary["stated_error"].items()
         if error
     ]

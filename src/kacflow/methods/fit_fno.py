@@ -25,7 +25,8 @@ from kacflow.solvers.survey import Survey
 from kacflow.space.grid import Shape
 from kacflow.training.stage import Descent
 
-X = dict(lr=5e-3, width=16, depth=3, modes=12, batch=4, coarse=32, emb=32, full=0.5)
+_LEARNING_RATE = 5e-3
+_COARSE_POINTS = 32
 _MOST_MODES = {1: 64, 2: 12, 3: 6}
 
 
@@ -47,7 +48,7 @@ class _Regression(eqx.Module):
         member = (chances[0] * count).astype(int)
         first = (chances[1] * (frames - reach)).astype(int)
         # Errors in a whole hop are the ones that add up, so half of the batch is whole hops.
-        whole = (np.arange(self.batch) < X["full"] * self.batch) & (hops > 1)
+        whole = (np.arange(self.batch) < self.batch // 2) & (hops > 1)
         last = first + jnp.where(whole, reach, 1 + (chances[2] * reach).astype(int))
         start = self.times[member, first]
         channels = jnp.concatenate([self.values[member, first], self.coefficients[member]], axis=1)
@@ -71,8 +72,8 @@ def plan(
     linear, fields = has_constant_coefficients(problem), len(problem.fields)
     senses, strides = choose_senses(survey, scales, rng), choose_strides(survey, schedule.hops)
     coarse = _coarse_shape(survey, strides)
-    width, depth = settings.width or X["width"], 1 if linear else X["depth"]
-    most_modes = settings.modes or (X["modes"] if len(coarse) == 2 else _MOST_MODES[len(coarse)])
+    width, depth = settings.width or (16 if effort < 150 else 24), 1 if linear else 3
+    most_modes = settings.modes or _MOST_MODES[len(coarse)]
     modes = tuple(min(most_modes, size // 2 + 1) for size in coarse)
     sizes = (
         data.channels.shape[1] + len(senses.maps) + len(senses.sources),
@@ -80,15 +81,15 @@ def plan(
         fields * len(damping_shapes(survey.shape)),
     )
     conditions = len(problem.numbers) + 1 + 2 * senses.harmonics
-    embedding = Embedding.create(rng, conditions, X["emb"], harmonics(survey) if linear else 0)
+    embedding = Embedding.create(rng, conditions, 32, harmonics(survey) if linear else 0)
     network = Fno.create(rng, sizes, embedding, (width,) * depth, modes, linear)
     core = Hopping(network, senses, strides, schedule.hops, coarse)
-    batch = X["batch"] if len(coarse) == 2 else int(np.clip(2**12 // math.prod(coarse), 2, 32))
+    batch = int(np.clip(2**12 // math.prod(coarse), 2, 32))
     arrays = (data.channels[:, fields:], data.numbers, data.times, data.values)
     regression = jax.device_put(_Regression(core, *arrays, frame_sizes(data.values), batch))
     choices: dict[str, Any] = {"linear": linear, "width": width, "depth": depth}
     choices |= {"modes": list(modes), "hops": schedule.hops, "network_grid": list(coarse)}
-    stage = Descent(network, regression, X["lr"])
+    stage = Descent(network, regression, _LEARNING_RATE)
     return Plan(Operator(regression.core, scales, survey.shape), stage, choices)
 
 
@@ -98,4 +99,4 @@ def _coarse_shape(survey: Survey, strides: tuple[tuple[float, ...], ...]) -> Sha
     reacts = any(names_in(form.source) & channels for form in feynman_kac_forms(survey.problem))
     if reacts or len(survey.shape) == 1 or not all(map(any, strides)):
         return survey.shape
-    return tuple(min(size, X["coarse"]) for size in survey.shape)
+    return tuple(min(size, max(_COARSE_POINTS, size // 2)) for size in survey.shape)

@@ -95,7 +95,7 @@ def choose_senses(survey: Survey, scales: Scales, rng: np.random.Generator) -> S
     maps = _maps(survey, [known for part in parts for known in _known_functions(part, survey)], rng)
     timed = any("t" in names_in(known) for part in parts for known in closed_forms(part, problem))
     harmonics = min(2 * survey.solver.features.divisions, _MOST_HOPS) if timed else 0
-    return Senses(tuple(sources), np.float32([stacked.real, stacked.imag]), maps, harmonics)
+    return Senses(tuple(sources), np.array([stacked.real, stacked.imag], "f4"), maps, harmonics)
 
 
 def _needs_no_numbers(quantity: Expr, survey: Survey) -> bool:

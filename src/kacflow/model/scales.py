@@ -47,7 +47,7 @@ class Scales:
         sizes = [max(d, 1e-9 * abs(m)) or 1.0 for m, d in zip(means, deviations, strict=True)]
         families = [problem.random[name].family for name in problem.numbers]
         numbers = tuple(
-            NumberScale(*map(float, centre_and_spread(family)), family.logarithmic)
+            NumberScale(*centre_and_spread(family), family.logarithmic)
             for family in families
             if isinstance(family, Uniform | Normal)
         )

@@ -24,9 +24,8 @@ def read_document(name: str | Path) -> tuple[dict[str, Any], Path]:
         if not path.is_file() and str(name) in examples():
             return tomllib.loads(examples()[str(name)]), Path()
         if not path.is_file():
-            raise InputError(
-                f"'{name}' is neither a file nor a bundled example. {suggest(path.stem, examples())}"
-            )
+            advice = suggest(path.stem, examples())
+            raise InputError(f"'{name}' is neither a file nor a bundled example. {advice}")
         if path.stat().st_size > limits.PROBLEM_FILE_BYTES:
             raise InputError(f"{path} is past the limit of {limits.PROBLEM_FILE_BYTES} bytes.")
         return tomllib.loads(path.read_text("utf-8-sig")), path.parent

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
 import sympy
@@ -72,7 +71,11 @@ class Table:
         value = self[key]
         if isinstance(value, str):
             return Source(value, self.place_of(key))
-        if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < math.inf:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float)
+            or not abs(value) < math.inf
+        ):
             raise self.error(key, f"must be a finite number or an expression, and is {value!r}.")
         return Source(str(value), self.place_of(key))
 

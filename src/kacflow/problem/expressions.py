@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
+from typing import TypeAlias
 
 import sympy
 from sympy import Expr
@@ -25,7 +26,7 @@ from kacflow.problem.symbolic import (
 from kacflow.problem.syntax import Node, Source, parse_equation, parse_expression
 
 Vector = tuple[Expr, ...]
-Value = Expr | Vector
+Value: TypeAlias = Expr | Vector
 
 _ONE_ARGUMENT: dict[str, Callable[[Expr], Expr]] = {
     **{

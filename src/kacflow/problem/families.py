@@ -1,5 +1,6 @@
 """The random families that a problem can declare. `kacflow.space.draws` draws from them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -129,7 +130,7 @@ def _read_number_family(table: Table, kind: str) -> NumberFamily:
     if kind == "normal":
         return Normal(table.number("mean"), table.positive("std"), logarithmic=False)
     if kind == "log_normal":
-        return Normal(np.log(table.positive("median")), table.positive("sigma"), logarithmic=True)
+        return Normal(math.log(table.positive("median")), table.positive("sigma"), logarithmic=True)
     logarithmic = kind == "log_uniform"
     low = table.positive("low") if logarithmic else table.number("low")
     if (high := table.number("high")) <= low:

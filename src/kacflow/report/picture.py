@@ -49,7 +49,7 @@ def draw(problem: Problem, example: Example, comparison: Comparison) -> bytes:
         (_lines if dimensions == 1 else _images)(row[:3], grid, example.times[frames], views, name)
         _errors(row[3], example, comparison, index, name)
     figure.suptitle(
-        f"A held-out input of median error, from {len(comparison.error)} solved by an independent solver",
+        f"The input of median error, among {len(comparison.error)} that training never saw",
         y=1 - 0.1 / figure.get_figheight(),
     )
     stream = io.BytesIO()

@@ -40,7 +40,7 @@ _NAMES = {kind: name for name, kind in _CLASSES.items()}
 
 
 def encode(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
-    """The JSON tree for `value`. Its arrays are added to `arrays`, under names that start `path`."""
+    """The JSON tree for `value`. Its arrays go in `arrays`, under names that start `path`."""
     if isinstance(value, np.ndarray | jax.Array):
         arrays[path] = np.array(value, order="C")  # safetensors scrambles any other order
         return {"array": path}

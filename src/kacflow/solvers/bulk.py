@@ -13,6 +13,8 @@ from kacflow.solvers.survey import Survey, Tuned
 from kacflow.space import fourier
 from kacflow.space.inputs import Inputs
 
+_ROUGHER = 4.0  # than any of the survey's members
+
 
 @dataclass(frozen=True, eq=False)
 class Solved:
@@ -49,18 +51,25 @@ def solve_family(
 
     def solve(own: np.random.Generator) -> Solved:
         inputs, times = survey.draw(size, own), draw_times(own)
-        return Solved(inputs, times, solve_stably(tuned, inputs, times))
+        return Solved(inputs, times, solve_stably(survey, tuned, inputs, times))
 
     return on_every_core(solve, batch_generators())
 
 
-def solve_stably(tuned: Tuned, inputs: Inputs, times: np.ndarray) -> np.ndarray:
-    """A member that is harder than the survey's gets more steps, and then refining of its own."""
-    solver, resolution = tuned.solver, tuned.resolution
-    for _ in range(2):
-        solved = solver.march(inputs, times, resolution)
-        if np.isinf(solved.lost_at).all():
-            return solved.values
-        resolution = replace(resolution, steps=2 * resolution.steps)
+def solve_stably(survey: Survey, tuned: Tuned, inputs: Inputs, times: np.ndarray) -> np.ndarray:
+    """A member that is harder than the survey's gets more steps, and then refining of its own.
+
+    Instability shows as roughness long before it overflows, and more steps then smooth it away.
+    """
+    solver, resolution, dimensions = tuned.solver, tuned.resolution, len(survey.shape)
+    usual, before = survey.roughness(resolution.shape, times), np.array(np.nan)
+    for _ in range(3):
+        values = solver.march(inputs, times, resolution).values
+        with np.errstate(all="ignore"):
+            roughness = fourier.rms(fourier.bends(values, dimensions), dimensions)
+            settled = (roughness <= _ROUGHER * usual) | (np.abs(roughness / before - 1) < 0.1)
+        if settled.all():
+            return values
+        resolution, before = replace(resolution, steps=2 * resolution.steps), roughness
     refined = refine(solver, inputs, times, resolution, lambda values: np.array(np.inf), 0)
     return fourier.resize(refined.values, resolution.shape)

@@ -4,7 +4,7 @@ They settle the model's grid, and the cheapest resolution at which a solver is g
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -21,7 +21,7 @@ from kacflow.space import fourier
 from kacflow.space.features import family_shape, find_features
 from kacflow.space.grid import Shape, largest
 from kacflow.space.inputs import Inputs
-from kacflow.space.measures import frame_scales
+from kacflow.space.measures import frame_scales, profile_at
 
 FRAMES = 12
 _SHARE_FOR_ONE_SOLVE = 0.02  # of the effort, for the finest solve of the few members
@@ -71,6 +71,7 @@ class Survey:
     inputs: Inputs
     times: np.ndarray
     best: Refined
+    _roughness: dict[Shape, np.ndarray] = field(default_factory=dict)
 
     @property
     def problem(self) -> Problem:
@@ -80,6 +81,16 @@ class Survey:
         """Members of the family, as the model's grid holds them."""
         members = Inputs.draw(self.problem, self.shape, count, rng)
         return members.with_channels(members.channels(self.shape))
+
+    def roughness(self, shape: Shape, times: np.ndarray) -> np.ndarray:
+        """(times, fields): the most that a member has on this grid, or a negligible amount."""
+        if shape not in self._roughness:
+            start = self.inputs.initial(shape)[:, None]
+            values = np.concatenate([start, fourier.resize(self.best.values, shape)], axis=1)
+            sizes = fourier.rms(fourier.bends(values, len(shape)), len(shape)).max(axis=0)
+            self._roughness[shape] = sizes + self.reach * self._scales.mean(axis=(0, 1))
+        known = np.append(self.problem.domain.time.low, self.times)
+        return profile_at(times, known, self._roughness[shape])
 
     def tune(self, scheme: Scheme, wanted: float, most_cost: float) -> Tuned:
         """The cheapest resolution with at most this share of error, or the best affordable."""

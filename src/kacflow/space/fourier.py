@@ -57,6 +57,12 @@ def rms(values: np.ndarray, dimensions: int) -> np.ndarray:
     return np.sqrt(np.mean(np.square(values, dtype=float), axis=tuple(range(-dimensions, 0))))
 
 
+def bends(values: np.ndarray, dimensions: int) -> np.ndarray:
+    """Second differences: what is left of a function once its smooth part is taken away."""
+    neighbours = (np.roll(values, by, axis) for axis in range(-dimensions, 0) for by in (-1, 1))
+    return np.asarray(sum(neighbours) - 2 * dimensions * values)
+
+
 def distance(first: np.ndarray, second: np.ndarray, dimensions: int) -> np.ndarray:
     """The root mean square difference of two functions, each on its own grid."""
     shape = largest(first.shape[-dimensions:], second.shape[-dimensions:])

@@ -46,3 +46,8 @@ def allowed_error(tolerance: Tolerance, fields: tuple[str, ...], scales: np.ndar
     by_share = np.full_like(scales, np.inf) if tolerance.share is None else tolerance.share * scales
     absolute = np.array([tolerance.absolute.get(name, np.nan) for name in fields])
     return np.where(np.isnan(absolute), by_share, absolute)
+
+
+def profile_at(times: np.ndarray, known_times: np.ndarray, profile: np.ndarray) -> np.ndarray:
+    """Interpolate (known times, fields) to (times, fields)."""
+    return np.stack([np.interp(times, known_times, column) for column in profile.T], axis=-1)

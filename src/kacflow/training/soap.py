@@ -35,12 +35,7 @@ def soap() -> optax.GradientTransformation:
         count = state.count + 1
         moments = list(map(_accumulate, state.moments, leaves))
         due = (count % _REFRESH_EVERY == 0) | (count <= 2)
-        bases = jax.lax.cond(
-            due,
-            lambda: [tuple(map(_eigenbasis, moment.factors)) for moment in moments],
-            lambda: [moment.bases for moment in moments],
-        )
-        moments = [m._replace(bases=b) for m, b in zip(moments, bases, strict=True)]
+        moments = jax.lax.cond(due, lambda: list(map(_refreshed, moments)), lambda: moments)
         results = [_direction(m, g, count) for m, g in zip(moments, leaves, strict=True)]
         directions, moments = map(list, zip(*results, strict=True))
         return structure.unflatten(directions), _State(count, moments)
@@ -64,6 +59,15 @@ def _accumulate(moments: _Moments, gradient: Array) -> _Moments:
     pairs = zip(moments.factors, (columns, rows), strict=True)
     factors = tuple(_DECAY * factor + (1 - _DECAY) * side.T @ side for factor, side in pairs)
     return moments._replace(mean=mean, factors=factors)
+
+
+def _refreshed(moments: _Moments) -> _Moments:
+    """In the factors' present eigenbases. Each new direction takes over its share of `square`."""
+    if not moments.factors:
+        return moments
+    bases = tuple(map(_eigenbasis, moments.factors))
+    left, right = ((old.T @ new) ** 2 for old, new in zip(moments.bases, bases, strict=True))
+    return moments._replace(bases=bases, square=left.T @ moments.square @ right)
 
 
 def _eigenbasis(factor: Array) -> Array:
