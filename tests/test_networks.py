@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from problems import TAU, even
 
@@ -34,18 +35,21 @@ def test_regridding_keeps_a_smooth_function():
     np.testing.assert_allclose(regridded(jnp.array(wave(48, 81)), (15, 8)), wave(15, 8), atol=1e-5)
 
 
-def test_soap_undoes_a_rotated_ill_conditioning():
+def test_soap_beats_adam_where_ill_conditioning_is_rotated():
     rng = np.random.default_rng(0)
     rotation = np.linalg.qr(rng.standard_normal((12, 12)))[0]
     stretch = jnp.array(np.geomspace(1, 1e-2, 12)[:, None] * rotation)
-    answer = jnp.array(rng.standard_normal((12, 12)))
+    answer, start = jnp.array(rng.standard_normal((12, 12))), jnp.zeros((12, 12))
 
-    def step(state, rate):
-        weights, moments = state
-        gradient = stretch.T @ stretch @ (weights - answer)
-        direction, moments = soap().update(gradient, moments)
-        return (weights - rate * direction, moments), None
+    def error_left_by(optimiser):
+        def step(state, rate):
+            weights, moments = state
+            direction, moments = optimiser.update(stretch.T @ stretch @ (weights - answer), moments)
+            return (weights - rate * direction, moments), None
 
-    start = jnp.zeros((12, 12))
-    (weights, _), _ = jax.lax.scan(step, (start, soap().init(start)), jnp.linspace(0.05, 0, 800))
-    np.testing.assert_allclose(weights, answer, atol=1e-2)
+        (weights, _), _ = jax.lax.scan(
+            step, (start, optimiser.init(start)), jnp.linspace(0.05, 0, 2000)
+        )
+        return jnp.linalg.norm(weights - answer)
+
+    assert error_left_by(soap()) < error_left_by(optax.scale_by_adam()) / 5

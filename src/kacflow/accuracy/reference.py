@@ -105,7 +105,7 @@ def solve_reference(survey: Survey, budget: Budget, rng: np.random.Generator) ->
         survey,
         solver,
         lambda own: graded_times(span, FRAMES, own.uniform(0.1, 0.9)),
-        Quota(count, FEWEST_DRAWS, budget.deadline(0.45)),
+        Quota(count, FEWEST_DRAWS, budget.deadline(0.3)),
         rng,
     )
     return Reference(solver, list(batches))

@@ -67,9 +67,14 @@ class _Planner:
         # One trajectory on a grid of two or three axes teaches as much as many on a line.
         enough = 1000 if len(self.survey.shape) == 1 else 100
         most_cost = _TARGET_SHARE * self.budget.effort / enough
-        tuned = self.survey.tune(solvers.FEYNMAN_KAC, self.survey.reach / 2, most_cost)
+        wanted = self.survey.reach / 2
+        tuned = self.survey.tune(solvers.FEYNMAN_KAC, wanted, most_cost)
+        if not tuned.share <= 3 * wanted:  # second order can be too dear, as for stiff sources
+            other = self.survey.tune(solvers.SPECTRAL, wanted, max(most_cost, tuned.cost))
+            if not tuned.stable or (other.share < tuned.share / 2 and other.cost <= most_cost):
+                tuned = other
         if not tuned.stable:
-            raise SolveError("The Feynman-Kac step finds no stable resolution for this problem.")
+            raise SolveError("No solver finds a stable resolution for this problem.")
         return tuned
 
     @cached_property
@@ -91,7 +96,7 @@ class _Planner:
     def solve(
         self, draw_times: Callable[[np.random.Generator], np.ndarray], count: int
     ) -> TrainingSet:
-        quota = Quota(count, _FEWEST_TRAJECTORIES, self.budget.deadline(0.65))
+        quota = Quota(count, _FEWEST_TRAJECTORIES, self.budget.deadline(0.5))
         batches = solve_family(self.survey, self.solver, draw_times, quota, self.rng)
         return TrainingSet.collect(batches, self.survey, self.scales)
 

@@ -70,7 +70,7 @@ def compress_inputs(
     survey: Survey, scales: Scales, rng: np.random.Generator
 ) -> tuple[np.ndarray, Compression]:
     """The inputs' centre and modes. Draws cost no solve, so these need none of the targets."""
-    count = int(np.clip(2**22 // math.prod(survey.shape), 64, 640))
+    count = int(np.clip(2**21 // math.prod(survey.shape), 96, 640))
     channels = scales.encode(survey.draw(count, rng).channels(survey.shape), len(survey.shape))
     centre = channels.mean(axis=0) * (not is_linear(survey.problem))
     most = survey.problem.settings.modes or MOST_MODES

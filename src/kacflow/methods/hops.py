@@ -13,7 +13,7 @@ from kacflow.methods.pace import turnovers, typical_size
 from kacflow.model.hopping import Senses
 from kacflow.model.scales import Scales
 from kacflow.problem.domain import Interval
-from kacflow.problem.forms import feynman_kac_forms, has_constant_coefficients
+from kacflow.problem.forms import feynman_kac_forms, has_constant_coefficients, semilinear_forms
 from kacflow.problem.symbolic import names_in, quantities, underlying
 from kacflow.solvers.survey import Survey
 from kacflow.space.evaluate import Evaluator
@@ -23,7 +23,7 @@ from kacflow.space.inputs import Inputs
 from kacflow.space.modes import leading_modes
 
 _HOPS_FOR_A_TURNOVER = 3.0
-_MOST_HOPS = 40
+_MOST_HOPS = 24
 _MOST_MAPS = 8
 
 
@@ -55,8 +55,13 @@ def choose_schedule(survey: Survey) -> Schedule:
     problem, span = survey.problem, survey.problem.domain.time
     if problem.settings.hops or has_constant_coefficients(problem):
         return Schedule(span, problem.settings.hops or 1)
-    rates = [form.process.remaining_rate for form in feynman_kac_forms(problem)]
-    wanted = max(_HOPS_FOR_A_TURNOVER * turnovers(survey, rates), survey.solver.features.divisions)
+    forms = semilinear_forms(problem)
+    # Drift and source may be large, and yet all but balance the linear terms.
+    count = min(
+        turnovers(survey, [form.remaining_rate for form in forms]),
+        turnovers(survey, [form.remaining_rate + form.linear_rate for form in forms]),
+    )
+    wanted = max(_HOPS_FOR_A_TURNOVER * count, survey.solver.features.divisions)
     return Schedule(span, int(np.clip(round(wanted), 1, _MOST_HOPS)))
 
 

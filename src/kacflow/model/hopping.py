@@ -18,7 +18,9 @@ from kacflow.networks.fno import Fno
 from kacflow.networks.layers import Weights
 from kacflow.networks.spectral import regridded
 from kacflow.space.grid import Grid, Shape, mode_numbers
-from kacflow.space.spline import look_up, spline_coefficients
+from kacflow.space.spline import look_up
+
+_LARGEST = 100.0  # in typical sizes; it keeps a barely trained network from overflowing
 
 
 class Senses(eqx.Module):
@@ -64,9 +66,9 @@ class Hopping(Core):
             spectrum, half = spectra[:, index], half_damping[:, index]
             if any(strides):
                 # A gradient through the look-up would be a slow scatter. The other half has one.
-                spline = spline_coefficients(spectrum * jax.lax.stop_gradient(half), grid)
+                spectrum = spectrum * jax.lax.stop_gradient(half)
                 moves = [stride * next(outputs) if stride else None for stride in strides]
-                spectrum = grid.to_spectrum(look_up(spline, moves, grid), jnp)
+                spectrum = grid.to_spectrum(look_up(spectrum, moves, grid), jnp)
             else:
                 spectrum = spectrum * half
             fields.append(grid.to_values(spectrum * half, jnp) + next(outputs) / self.hops**0.5)
@@ -76,7 +78,8 @@ class Hopping(Core):
         count, ones = len(self.strides), jnp.ones(len(channels), channels.dtype)
 
         def from_hop(fields: Array, index: Array, share: Array | float) -> Array:
-            current = jnp.concatenate([fields, channels[:, count:]], axis=1)
+            bounded = jnp.clip(fields, -_LARGEST, _LARGEST)
+            current = jnp.concatenate([bounded, channels[:, count:]], axis=1)
             return self.hop(current, numbers, ones * index / self.hops, ones * share)
 
         # One loop makes the hops and then the answers, so that the network is compiled once.

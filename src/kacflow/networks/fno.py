@@ -89,7 +89,7 @@ def _smooth_kernels(rng: np.random.Generator, modes: tuple[int, ...], width: int
     """Random blurs and their derivatives, so that training need not first undo noise."""
     numbers = np.ix_(*map(np.arange, modes))
     cutoffs = np.geomspace(1.5, max(modes), width)
-    parts = [np.exp(-sum(n**2 for n in numbers)[..., None] / (2 * cutoffs**2))]
+    parts = [np.exp(-sum((n[..., None] / cutoffs) ** 2 for n in numbers) / 2)]
     for number in numbers:
         parts += [part * number[..., None] / cutoffs for part in parts]
     heights = rng.standard_normal((len(parts), *[1] * len(modes), width))

@@ -2,7 +2,6 @@
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -10,7 +9,7 @@ from kacflow.networks.layers import Embedding, Weights, matrix
 
 
 class Block(eqx.Module):
-    gate: Weights
+    gates: Weights  # a scale, and a shift unless the network is linear
     inner: Weights
     outer: Weights
 
@@ -40,7 +39,7 @@ class Reduced(eqx.Module):
     ) -> "Reduced":
         blocks = tuple(
             Block(
-                matrix(rng, embedding.size, width if linear else 2 * width, 0.3),
+                np.stack([matrix(rng, embedding.size, width, 0.3) for _ in range(2 - linear)]),
                 matrix(rng, width, width),
                 matrix(rng, width, width, 0.3),
             )
@@ -57,9 +56,9 @@ class Reduced(eqx.Module):
         for block in self.blocks:
             inner = hidden @ block.inner
             if self.linear:
-                inner = inner * (context @ block.gate)
+                inner = inner * (context @ block.gates[0])
             else:
-                scale, shift = jnp.split(context @ block.gate, 2, axis=1)
+                scale, shift = (context @ gate for gate in block.gates)
                 inner = jax.nn.silu(inner * (1 + scale) + shift)
             hidden = hidden + inner @ block.outer
         return (hidden * (1 + context @ self.gate)) @ self.head

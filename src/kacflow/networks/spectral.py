@@ -41,7 +41,7 @@ def filtered(values: Array, weights: Array) -> Array:
     paired = [size for count in modes for size in (2, count)]
     parts = [spectrum.reshape(*paired, *values.shape[-2:])]
     for axis in range(0, len(paired), 2):
-        signs = np.float32([1, -1]).reshape(2, *[1] * (len(paired) + 1 - axis))
+        signs = np.array([1, -1], "f4").reshape(2, *[1] * (len(paired) + 1 - axis))
         parts += [jnp.flip(part, axis) * signs for part in parts]  # a quarter turn of each mode
     spread = [size for count in modes for size in (1, count)]
     total = sum(part * w.reshape(*spread, 1, -1) for part, w in zip(parts, weights, strict=True))

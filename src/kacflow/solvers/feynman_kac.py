@@ -15,7 +15,7 @@ from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import names_in, quantities
 from kacflow.solvers.scheme import Dynamics, Scheme, Step
 from kacflow.space.evaluate import Evaluator
-from kacflow.space.spline import look_up, spline_coefficients
+from kacflow.space.spline import look_up
 
 
 def _expressions(problem: Problem) -> list[Expr]:
@@ -34,7 +34,7 @@ def _stepper(dynamics: Dynamics, dt: Array) -> Step:
     def carried(spectrum: Array, displacement: list[Array | None]) -> Array:
         if all(along is None for along in displacement):
             return spectrum
-        moved = look_up(spline_coefficients(spectrum, grid), displacement, grid)
+        moved = look_up(spectrum, displacement, grid)
         return grid.to_spectrum(moved, jnp)
 
     def half_drift(form: FeynmanKac, now: Evaluator) -> list[Array | None]:
@@ -48,9 +48,7 @@ def _stepper(dynamics: Dynamics, dt: Array) -> Step:
 
     def transported(form: FeynmanKac, spectrum: Array, middle: Evaluator) -> Array:
         def drift_halfway(drift: Expr) -> Array:
-            spline = spline_coefficients(middle.spectrum(drift), grid)
-            whole = jnp.broadcast_to(spline, (len(spectrum), *grid.shape))
-            return look_up(whole, half_drift(form, middle), grid)
+            return look_up(middle.spectrum(drift), half_drift(form, middle), grid)
 
         displacement = [None if drift == 0 else dt * drift_halfway(drift) for drift in form.drift]
         source = half_source(form, middle)
@@ -75,7 +73,7 @@ def _operations(problem: Problem) -> float:
     for form in feynman_kac_forms(problem):
         drifts = sum(drift != 0 for drift in form.drift)
         look_ups = drifts + passes if drifts else 0
-        total += 0.5 + passes * (form.source != 0) + look_ups * (2 + 3 ** len(form.drift) / 3)
+        total += 0.5 + passes * (form.source != 0) + look_ups * (2 + 4**drifts / 5)
     return total
 
 

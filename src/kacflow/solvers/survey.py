@@ -108,7 +108,8 @@ class Survey:
                 return best
         while best.share > wanted:
             in_space = replace(best.resolution, shape=finer(best.resolution.shape))
-            options = [_more_steps(best.resolution), in_space, _more_steps(in_space)]
+            in_time = _more_steps(best.resolution)
+            options = [in_time, _more_steps(in_time), in_space, _more_steps(_more_steps(in_space))]
             affordable = (o for o in options if solver.cost(o, self.times) <= most_cost)
             tries = (self._try(solver, option) for option in affordable)
             if (better := next((t for t in tries if t.share < 0.85 * best.share), None)) is None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,35 +12,37 @@ from jax import Array
 from kacflow.space.grid import Grid, mode_numbers
 
 
-def spline_coefficients(spectrum: Array, grid: Grid) -> Array:
-    """The weights of the B-splines that interpolate the function with this spectrum."""
-    pairs = zip(mode_numbers(grid.shape), grid.shape, strict=True)
-    response = math.prod((2 + np.cos(2 * np.pi * mode / size)) / 3 for mode, size in pairs)
-    return grid.to_values(spectrum * (1 / response), jnp)
+def look_up(spectrum: Array, displacement: list[Array | None], grid: Grid) -> Array:
+    """The functions with these spectra, at every grid point moved by `displacement`.
 
-
-def look_up(coefficients: Array, displacement: list[Array | None], grid: Grid) -> Array:
-    """Each spline (N, *grid) at every grid point moved by `displacement`; None is no move."""
-    cells = [
-        None if along is None else jnp.broadcast_to(along * (size / length), coefficients.shape)
-        for along, size, length in zip(displacement, grid.shape, grid.lengths, strict=True)
-    ]
-    return jax.vmap(_look_up_one)(coefficients, cells)
+    Along an axis whose displacement is None, nothing is interpolated.
+    """
+    axes = zip(displacement, mode_numbers(grid.shape), grid.shape, grid.lengths, strict=True)
+    cells: list[Array | None] = []
+    response: Any = 1.0
+    for along, mode, size, length in axes:
+        cells.append(None if along is None else along * (size / length))
+        if along is not None:
+            response = response * (2 + np.cos(2 * np.pi * mode / size)) / 3
+    coefficients = grid.to_values(spectrum * (1 / response), jnp)
+    shape = np.broadcast_shapes(coefficients.shape, *(np.shape(c) for c in cells if c is not None))
+    lines = (-1, *grid.shape)
+    batch = jax.tree.map(lambda a: jnp.broadcast_to(a, shape).reshape(lines), (coefficients, cells))
+    return jax.vmap(_look_up_one)(*batch).reshape(shape)
 
 
 def _look_up_one(coefficients: Array, cells: list[Array | None]) -> Array:
-    padded = jnp.pad(coefficients, [(1, 2)] * coefficients.ndim, mode="wrap")
+    padded = jnp.pad(coefficients, [(0, 0) if c is None else (1, 2) for c in cells], mode="wrap")
     strides = [math.prod(padded.shape[axis + 1 :]) for axis in range(padded.ndim)]
     corner, stencils = jnp.zeros(coefficients.shape, jnp.int32), []
     for axis, (move, stride) in enumerate(zip(cells, strides, strict=True)):
         size = coefficients.shape[axis]
-        position = jax.lax.broadcasted_iota(coefficients.dtype, coefficients.shape, axis)
-        position = position if move is None else position + move
-        cell = jnp.floor(position)
-        wrapped = cell - size * jnp.floor((cell + 0.5) / size)
-        corner += stride * wrapped.astype(jnp.int32)
-        weights = (1 / 6, 2 / 3, 1 / 6) if move is None else _weights(position - cell)
-        stencils.append([(stride * offset, weight) for offset, weight in enumerate(weights)])
+        cell = jax.lax.broadcasted_iota(coefficients.dtype, coefficients.shape, axis)
+        if move is not None:
+            position = cell + move
+            cell = jnp.floor(position)
+            stencils.append([(stride * i, w) for i, w in enumerate(_weights(position - cell))])
+        corner += stride * (cell - size * jnp.floor((cell + 0.5) / size)).astype(jnp.int32)
     total = jnp.zeros_like(coefficients)
     for neighbour in itertools.product(*stencils):
         offsets, factors = zip(*neighbour, strict=True)

@@ -7,20 +7,20 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-_MOMENTUM, _DECAY, _REFRESH_EVERY = 0.95, 0.99, 20
+_MOMENTUM, _DECAY, _REFRESH_EVERY = 0.95, 0.99, 32
 
 
 class _Moments(NamedTuple):
-    """For one weight. An array of matrices shares one pair of factors; a vector has none."""
+    """For one matrix, or an array of matrices that share one pair of factors."""
 
-    mean: Array
-    square: Array  # in the rotated basis
+    mean: Array  # this and `square` are in the rotated basis
+    square: Array
     factors: tuple[Array, ...]
     bases: tuple[Array, ...]
 
 
 class _State(NamedTuple):
-    count: Array
+    steps: Array
     moments: list[_Moments]
 
 
@@ -32,42 +32,36 @@ def soap() -> optax.GradientTransformation:
 
     def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, _State]:
         leaves, structure = jax.tree.flatten(gradients)
-        count = state.count + 1
-        moments = list(map(_accumulate, state.moments, leaves))
-        due = (count % _REFRESH_EVERY == 0) | (count <= 2)
+        steps = state.steps + 1
+        moments = list(map(_with_factors, state.moments, leaves))
+        due = (steps % _REFRESH_EVERY == 0) | (steps == 4) | (steps == 12)
         moments = jax.lax.cond(due, lambda: list(map(_refreshed, moments)), lambda: moments)
-        results = [_direction(m, g, count) for m, g in zip(moments, leaves, strict=True)]
+        results = [_direction(m, g, steps) for m, g in zip(moments, leaves, strict=True)]
         directions, moments = map(list, zip(*results, strict=True))
-        return structure.unflatten(directions), _State(count, moments)
+        return jax.tree.unflatten(structure, directions), _State(steps, moments)
 
     return optax.GradientTransformation(init, update)
 
 
 def _start(weight: Array) -> _Moments:
-    sides = weight.shape[-2:] if weight.ndim > 1 else ()
-    factors = tuple(jnp.zeros((side, side), weight.dtype) for side in sides)
-    bases = tuple(jnp.eye(side, dtype=weight.dtype) for side in sides)
+    factors = tuple(jnp.zeros((side, side), weight.dtype) for side in weight.shape[-2:])
+    bases = tuple(jnp.eye(side, dtype=weight.dtype) for side in weight.shape[-2:])
     return _Moments(jnp.zeros_like(weight), jnp.zeros_like(weight), factors, bases)
 
 
-def _accumulate(moments: _Moments, gradient: Array) -> _Moments:
-    mean = _MOMENTUM * moments.mean + (1 - _MOMENTUM) * gradient
-    if not moments.factors:
-        return moments._replace(mean=mean)
+def _with_factors(moments: _Moments, gradient: Array) -> _Moments:
     rows = gradient.reshape(-1, gradient.shape[-1])
     columns = gradient.mT.reshape(-1, gradient.shape[-2])
     pairs = zip(moments.factors, (columns, rows), strict=True)
-    factors = tuple(_DECAY * factor + (1 - _DECAY) * side.T @ side for factor, side in pairs)
-    return moments._replace(mean=mean, factors=factors)
+    return moments._replace(factors=tuple(_DECAY * old + side.T @ side for old, side in pairs))
 
 
 def _refreshed(moments: _Moments) -> _Moments:
-    """In the factors' present eigenbases. Each new direction takes over its share of `square`."""
-    if not moments.factors:
-        return moments
+    """In the factors' present eigenbases. Each new direction takes its share of `square`."""
     bases = tuple(map(_eigenbasis, moments.factors))
-    left, right = ((old.T @ new) ** 2 for old, new in zip(moments.bases, bases, strict=True))
-    return moments._replace(bases=bases, square=left.T @ moments.square @ right)
+    left, right = (old.T @ new for old, new in zip(moments.bases, bases, strict=True))
+    square = (left**2).T @ moments.square @ right**2
+    return _Moments(left.T @ moments.mean @ right, square, moments.factors, bases)
 
 
 def _eigenbasis(factor: Array) -> Array:
@@ -75,14 +69,11 @@ def _eigenbasis(factor: Array) -> Array:
     return jnp.linalg.eigh(scaled, symmetrize_input=False)[1]
 
 
-def _direction(moments: _Moments, gradient: Array, count: Array) -> tuple[Array, _Moments]:
-    def rotated(matrix: Array, back: bool = False) -> Array:
-        if not moments.bases:
-            return matrix
-        left, right = moments.bases
-        return left @ matrix @ right.T if back else left.T @ matrix @ right
-
-    square = _DECAY * moments.square + (1 - _DECAY) * rotated(gradient) ** 2
-    correction = jnp.sqrt(1 - _DECAY**count) / (1 - _MOMENTUM**count)
-    direction = rotated(rotated(moments.mean) / (jnp.sqrt(square) + 1e-12), back=True)
-    return (correction * direction).astype(gradient.dtype), moments._replace(square=square)
+def _direction(moments: _Moments, gradient: Array, steps: Array) -> tuple[Array, _Moments]:
+    left, right = moments.bases
+    rotated = left.T @ gradient @ right
+    mean = _MOMENTUM * moments.mean + (1 - _MOMENTUM) * rotated
+    square = _DECAY * moments.square + (1 - _DECAY) * rotated**2
+    correction = jnp.sqrt(1 - _DECAY**steps) / (1 - _MOMENTUM**steps)
+    direction = left @ (correction * mean / (jnp.sqrt(square) + 1e-12)) @ right.T
+    return direction.astype(gradient.dtype), moments._replace(mean=mean, square=square)

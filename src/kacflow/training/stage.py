@@ -38,7 +38,7 @@ class _Descending(NamedTuple):
     network: Any
     average: Any
     optimiser: Any
-    count: Array
+    steps: Array
 
 
 class Descent(Stage):
@@ -54,7 +54,7 @@ class Descent(Stage):
         )
 
     def step(self, state: _Descending, key: Array, progress: Array) -> _Descending:
-        count = state.count + 1
+        count = state.steps + 1
         gradients = jax.grad(self.objective.loss)(state.network, key)
         directions, optimiser = soap().update(gradients, state.optimiser)
         schedule = jnp.clip((1 - progress) / (1 - _HELD_SHARE), 0, 1)
