@@ -22,7 +22,8 @@ PERIODIC = [
     "navier-stokes",
     "navier-stokes-turbulent",
 ]
-FNO = ["diffusion-fine", "fractional-uneven"]
+WALLS = ["ring-dirichlet", "ring-neumann", "allen-cahn-walls", "river", "plate"]
+FNO = ["diffusion-fine", "fractional-uneven", "ring-dirichlet", "ring-neumann"]
 AGAINST_NEURALOPERATOR = ["diffusion", "navier-stokes"]
 SCORE = re.compile(
     r"error (\S+) .* in (\d+) s and (\S+) GiB; covered (\S+), stated/true (\S+), trusted (\S+)"
@@ -50,13 +51,13 @@ def row(*cells):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", type=Path)
-    parser.add_argument("table", choices=["periodic", "fno", "minute", "neuraloperator"])
+    parser.add_argument("table", choices=["periodic", "walls", "fno", "minute", "neuraloperator"])
     parser.add_argument("--peer-python", default=sys.executable, help="has the peer installed")
     arguments = parser.parse_args()
     suite = arguments.suite
     match arguments.table:
-        case "periodic":
-            for case in PERIODIC:
+        case "periodic" | "walls":
+            for case in PERIODIC if arguments.table == "periodic" else WALLS:
                 score(suite, case)
         case "fno":
             for case in FNO:

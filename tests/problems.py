@@ -33,3 +33,21 @@ def viscous_wave(x, t, nu):
     """A solution of Burgers' equation, by the Cole-Hopf transform of 2 + a decaying cosine."""
     decay = np.exp(-nu * TAU**2 * t)
     return 2 * nu * TAU * decay * np.sin(TAU * x) / (2 + decay * np.cos(TAU * x))
+
+
+def walled(equation, boundary, initial=None, domain=None, **keys):
+    """On the unit interval unless a domain is given. It is steady if it has no initial value."""
+    domain = domain or {"x": [0, 1]}
+    if initial is not None:
+        domain, keys["initial"] = {"t": [0, 1]} | domain, {"u": initial}
+    boundary = {"rest": boundary} if isinstance(boundary, str) else boundary
+    return Problem(fields=["u"], equations=[equation], domain=domain, boundary=boundary, **keys)
+
+
+def circle(radius, x=0, y=0):
+    return {"center": [x, y], "radius": radius}
+
+
+SQUARE = {"x": [0, 1], "y": [0, 1]}
+RING = {"outline": circle(2), "holes": {"bore": circle(1)}}
+L_SHAPE = [[0, 0], [2, 0], [2, 1], [1, 1], [1, 2], [0, 2]]

@@ -12,7 +12,7 @@ from kacflow import InputError
 from kacflow.problem.expressions import Scope
 from kacflow.problem.symbolic import symbol
 from kacflow.problem.syntax import Source
-from kacflow.space.evaluate import Evaluator
+from kacflow.space.evaluate import SpectralEvaluator
 from kacflow.space.grid import Grid
 
 GRID = Grid(("x",), (0.0,), (1.0,), (16,))
@@ -21,7 +21,7 @@ X = even(16)
 
 def value_of(text):
     expression = Scope(("x",), {"x": symbol("x")}).scalar(Source(text, "test"))
-    return np.broadcast_to(Evaluator(GRID, {})(expression), X.shape)
+    return np.broadcast_to(SpectralEvaluator(GRID, {})(expression), X.shape)
 
 
 def _combined(parts):

@@ -24,8 +24,17 @@ def test_filtering_by_matrices_is_a_fourier_multiplier(shape):
     expected = np.fft.ifftn(
         np.fft.fftn(values) * multiplier * (np.abs(numbers) < 5).all(axis=0)
     ).real
-    result = filtered(jnp.array(values)[..., None, None], jnp.array(weights)[..., None])
+    result = filtered(
+        jnp.array(values)[..., None, None], jnp.array(weights)[..., None], (False,) * len(shape)
+    )
     np.testing.assert_allclose(result[..., 0, 0], expected, atol=1e-5)
+
+
+def test_between_walls_the_sines_have_weights_of_their_own():
+    x, decay = np.linspace(0, 1, 33), np.exp(-0.1 * np.arange(8) ** 2)
+    weights = np.array([[*0 * decay, *2 * decay], np.zeros(16)])
+    result = filtered(jnp.sin(3 * np.pi * x)[:, None, None], weights[..., None], (True,))
+    np.testing.assert_allclose(result[:, 0, 0], decay[3] * np.sin(3 * np.pi * x), atol=1e-6)
 
 
 def test_regridding_keeps_a_smooth_function():

@@ -4,8 +4,9 @@ from problems import periodic
 import kacflow
 from kacflow import InputError, Problem
 from kacflow.methods import METHODS
-from kacflow.problem.forms import feynman_kac_forms, has_constant_coefficients, is_linear
+from kacflow.problem.forms import feynman_kac_forms
 from kacflow.problem.symbolic import show
+from kacflow.problem.traits import has_constant_coefficients, is_linear
 
 SINES = {"random": "sines", "modes": 3}
 

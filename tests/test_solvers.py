@@ -10,6 +10,7 @@ from kacflow.solvers.march import Resolution, Solver
 from kacflow.space.features import find_features
 from kacflow.space.inputs import Inputs
 
+MODAL = ["spectral", "feynman-kac"]
 BURGERS = periodic("u_t + u*u_x = 0.05*u_xx", "0.2*pi*sin(2*pi*x)/(2 + cos(2*pi*x))")
 MANUFACTURED = periodic(
     "u_t = b*u_x + 0.02*u_xx - u^2 + f",
@@ -50,7 +51,7 @@ def test_the_stated_error_holds_and_meets_the_tolerance(solver):
     assert solution["u_error"].max() <= 1e-5
 
 
-@pytest.mark.parametrize("solver", SCHEMES)
+@pytest.mark.parametrize("solver", MODAL)
 def test_levy_flights_are_isotropic_on_an_oblong_grid(solver):
     problem = periodic("u_t = -0.1*frac_laplace(u, 1.5)", {"random": "sines", "modes": 1}, "xy")
     x, y = even(48), even(81)
@@ -64,7 +65,7 @@ def test_levy_flights_are_isotropic_on_an_oblong_grid(solver):
 def test_the_two_solvers_agree_on_a_flow():
     problem = Problem.load("navier-stokes", {"parameters.nu": 1e-3, "training.grid": 32})
     inputs = kacflow.sample(problem, 1)
-    first, second = (kacflow.simulate(problem, inputs, times=2, solver=name) for name in SCHEMES)
+    first, second = (kacflow.simulate(problem, inputs, times=2, solver=name) for name in MODAL)
     assert (
         rms(first["w"] - second["w"])
         <= first["w_error"] + second["w_error"]

@@ -7,6 +7,7 @@ from kacflow.errors import InputError, SolveError
 
 if TYPE_CHECKING:
     from kacflow.api.check import check
+    from kacflow.api.compare import compare
     from kacflow.api.model import Model, load
     from kacflow.api.sample import sample
     from kacflow.api.simulate import simulate
@@ -21,6 +22,7 @@ _HOMES = {
     "Problem": "problem.problem",
     "Solution": "api.solution",
     "check": "api.check",
+    "compare": "api.compare",
     "examples": "problem.documents",
     "load": "api.model",
     "sample": "api.sample",
@@ -34,6 +36,7 @@ __all__ = [
     "Solution",
     "SolveError",
     "check",
+    "compare",
     "examples",
     "load",
     "sample",

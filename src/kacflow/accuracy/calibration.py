@@ -1,19 +1,21 @@
 """An operator's stated error, for each input and time."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from kacflow.accuracy.conformal import Bound
 from kacflow.accuracy.novelty import Novelty, Seen
-from kacflow.accuracy.reference import Comparison, Reference, answer
+from kacflow.accuracy.reference import Comparison, Reference, latent_of
 from kacflow.accuracy.sensitivity import Sensitivity
 from kacflow.model.operator import Operator
-from kacflow.space import fourier
-from kacflow.space.given import DOUBT_MARGIN
-from kacflow.space.measures import profile_at, spread
+from kacflow.model.readout import Readout
+from kacflow.space.given import DOUBT_MARGIN, Given
+from kacflow.space.measures import profile_at
 
 _ROUNDING = 2e-7  # of float32, as a share of a field's size
+_CLOSE_SPACINGS = 4
 _KNOTS = np.linspace(0, 1, 7)
 
 
@@ -26,20 +28,19 @@ class Calibration:
     usual_unseen: float  # the bounds already cover inputs with this much outside the basis
 
     def stated_error(
-        self,
-        operator: Operator,
-        seen: Seen,
-        doubt: np.ndarray,
-        times: np.ndarray,
-        values: np.ndarray,
+        self, readout: Readout, seen: Seen, given: Given, times: np.ndarray, latent: np.ndarray
     ) -> np.ndarray:
-        """(N, times, fields), for the network's answer `values`."""
-        clues = _clues(operator, self.novelty, seen, times, values)
+        """(N, times, fields), for the network's answer `latent`."""
+        clues = _clues(readout, self.novelty, seen, times, latent)
         own = np.stack([bound(clues[:, :, i]) for i, bound in enumerate(self.bounds)], axis=-1)
-        amplitude = np.linalg.norm(spread(seen.encoded, len(operator.shape)), axis=1)
+        doubt = DOUBT_MARGIN * given.doubt * np.linalg.norm(seen.amplitudes, axis=1)
         excess = np.sqrt(np.maximum(seen.unseen**2 - self.usual_unseen**2, 0))
-        broad = np.hypot(excess, DOUBT_MARGIN * doubt * amplitude)
-        inherited = self.sensitivity.error(times, broad, seen.lost)
+        # Between points that are close together, resampling can only get short waves wrong.
+        along_an_axis = math.prod(readout.operator.shape) ** (1 / len(seen.space.domain.axes))
+        close = given.gap * along_an_axis <= _CLOSE_SPACINGS
+        inherited = self.sensitivity.error(
+            times, np.hypot(excess, doubt * (not close)), doubt * close, seen.lost
+        )
         unmeasured = profile_at(times, self.sensitivity.times, self.reference_error)
         return np.asarray(np.sqrt(own**2 + inherited**2 + unmeasured**2))
 
@@ -48,10 +49,11 @@ def calibrate(
     operator: Operator, reference: Reference, novelty: Novelty, sensitivity: Sensitivity
 ) -> tuple[Calibration, Comparison]:
     comparisons, clues, unseen = [], [], 0.0
+    readout = Readout(operator, reference.solver.solver.space)
     for batch in reference.batches:
-        seen, values = Seen.by(operator, batch.inputs), answer(operator, batch)
-        comparisons.append(Comparison.of(operator, batch, values))
-        clues.append(_clues(operator, novelty, seen, batch.times, values))
+        seen, latent = Seen.by(operator, batch.inputs), latent_of(operator, batch)
+        comparisons.append(Comparison.of(batch, readout.values(latent)))
+        clues.append(_clues(readout, novelty, seen, batch.times, latent))
         unseen = max(unseen, float(seen.unseen.max()))
     comparison, every_clue = Comparison.joined(comparisons), np.concatenate(clues)
     sizes = np.array(operator.scales.sizes[: operator.scales.fields])
@@ -62,25 +64,20 @@ def calibrate(
 
 
 def _clues(
-    operator: Operator, novelty: Novelty, seen: Seen, times: np.ndarray, values: np.ndarray
+    readout: Readout, novelty: Novelty, seen: Seen, times: np.ndarray, latent: np.ndarray
 ) -> np.ndarray:
     """(N, times, fields, clues): what the size of an error goes with, and costs no solve."""
-    scales, dimensions = operator.scales, len(operator.shape)
-    encoded = np.nan_to_num(scales.encode(values, dimensions), posinf=0, neginf=0)
+    scales = readout.operator.scales
     share = scales.encode_times(times)[:, None]
     hats = [np.interp(np.sqrt(share), _KNOTS, unit) for unit in np.eye(len(_KNOTS))]
-    amplitude = np.linalg.norm(spread(seen.encoded, dimensions), axis=1)
+    amplitude = np.linalg.norm(seen.amplitudes, axis=1)
     numbers = scales.encode_numbers(seen.numbers)
     distance = np.log(novelty.distance(seen) + 1)
     of_input = [np.log(amplitude + 1e-3), distance, *numbers.T, *numbers.T**2]
-    of_answer = [
-        fourier.rms(encoded, dimensions),
-        fourier.rms(fourier.bends(encoded, dimensions), dimensions),
-    ]
     clues = [
         *hats,
         np.log(share + 1e-4),
         *(clue[:, None, None] for clue in of_input),
-        *(np.log(clue + 1e-5) for clue in of_answer),
+        *(np.log(clue + 1e-5) for clue in readout.sizes(latent)),
     ]
     return np.stack(np.broadcast_arrays(*clues), axis=-1)

@@ -12,7 +12,8 @@ from kacflow.solvers.bulk import Solved
 from kacflow.solvers.survey import Survey
 from kacflow.space.measures import allowed_error
 
-_SAVING_SECONDS = 1.8  # to draw the picture, write the run and exit
+_SAVING_SECONDS = 2.0  # to draw the picture, write the run and exit
+_CALIBRATING = 1.6  # times the cost of measuring, for each input
 
 
 def meets_tolerance(problem: Problem, comparison: Comparison, margin: float = 1.0) -> bool:
@@ -52,4 +53,4 @@ class HeldOutJudge:
     def seconds_to_finish(self) -> float:
         compiled = self._measurements > 1
         each = self._quickest / self.survey.inputs.count if compiled else 0
-        return _SAVING_SECONDS + each * self.reference.count
+        return _SAVING_SECONDS + _CALIBRATING * each * self.reference.count

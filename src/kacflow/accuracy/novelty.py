@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,11 @@ import numpy as np
 from kacflow.model.operator import Operator
 from kacflow.problem.families import Normal, Uniform
 from kacflow.solvers.survey import Survey
-from kacflow.space import fourier
-from kacflow.space.draws import extremes
-from kacflow.space.grid import Shape, largest, mode_numbers
-from kacflow.space.inputs import Inputs, oversampled
-from kacflow.space.measures import spread
+from kacflow.space.base import Space
+from kacflow.space.grid import Shape, largest
+from kacflow.space.inputs import Inputs
 from kacflow.space.modes import leading_modes
+from kacflow.space.numbers import extremes
 
 _SLACK = 1e-3  # of a channel's size; the stated error covers departures smaller than this
 _LEADING_MODES = 32
@@ -24,6 +24,7 @@ _LEADING_MODES = 32
 class Seen:
     """A batch as the model's grid holds it."""
 
+    space: Space
     channels: np.ndarray  # (N, channels, *grid), in physical units
     numbers: np.ndarray
     encoded: np.ndarray  # the channels, in numbers of order one
@@ -32,16 +33,24 @@ class Seen:
 
     @classmethod
     def by(cls, operator: Operator, inputs: Inputs) -> "Seen":
-        shape, dimensions = operator.shape, len(operator.shape)
+        shape, space, lost = operator.shape, inputs.space, np.zeros(inputs.count)
+        channels = inputs.channels(shape)
         from_expression = not set(inputs.channel_names) <= set(inputs.values)
-        whole = inputs.channels(
-            largest(inputs.shape, oversampled(shape) if from_expression else shape)
-        )
-        channels = fourier.resize(whole, shape)
-        lost = fourier.distance(whole, channels, dimensions) / np.array(operator.scales.sizes)
-        encoded = operator.scales.encode(channels, dimensions)
-        unseen = operator.core.unseen(encoded)
-        return cls(channels, inputs.numbers(), encoded, np.linalg.norm(lost, axis=1), unseen)
+        finest = largest(inputs.shape, space.oversampled(shape) if from_expression else shape)
+        if finest != shape:
+            gaps = space.distance(inputs.channels(finest), channels)
+            lost = np.linalg.norm(gaps / np.array(operator.scales.sizes), axis=1)
+        encoded = operator.scales.encode(channels, space.dimensions)
+        return cls(space, channels, inputs.numbers(), encoded, lost, operator.core.unseen(encoded))
+
+    @cached_property
+    def amplitudes(self) -> np.ndarray:
+        """(N, channels), encoded."""
+        return self.space.spread(self.encoded)
+
+    @cached_property
+    def sketch(self) -> np.ndarray:
+        return self.space.sketch(self.encoded)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +72,7 @@ class Novelty:
             return [Seen.by(operator, Inputs.draw(problem, on, size, rng)) for size in sizes]
 
         members = drawn(count, shape)
-        coarse = np.concatenate([_coarse(seen.encoded) for seen in members])
+        coarse = np.concatenate([seen.sketch for seen in members])
         centre = coarse.mean(axis=0)
         modes, sizes = leading_modes(coarse[::2] - centre, _LEADING_MODES)
         floor = _SLACK * math.sqrt(coarse.shape[1])
@@ -71,7 +80,7 @@ class Novelty:
         parts = [unbounded._traits(seen) for seen in members]
         traits = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         # Users may have the same family on a finer grid, with detail that ours drops.
-        detailed = drawn(max(16, count // 32), oversampled(shape))
+        detailed = drawn(max(16, count // 32), survey.space.oversampled(shape))
         traits["finest detail"] = np.concatenate([seen.lost for seen in detailed])
         bounds = {name: _bounds(name, values) for name, values in traits.items()}
         families = [problem.random[name].family for name in problem.numbers]
@@ -84,7 +93,7 @@ class Novelty:
 
     def distance(self, seen: Seen) -> np.ndarray:
         """(N,): from the family's centre, in standard deviations of its leading modes."""
-        standardised = (_coarse(seen.encoded) - self.centre) @ self.whitening
+        standardised = (seen.sketch - self.centre) @ self.whitening
         return np.asarray(np.linalg.norm(standardised, axis=1))
 
     def objections(self, seen: Seen) -> dict[str, np.ndarray]:
@@ -98,12 +107,11 @@ class Novelty:
         return result
 
     def _traits(self, seen: Seen) -> dict[str, np.ndarray]:
-        dimensions = seen.encoded.ndim - 2
         return {
             "parameters": seen.numbers,
-            "mean": seen.encoded.mean(axis=tuple(range(-dimensions, 0))),
-            "amplitude": spread(seen.encoded, dimensions),
-            "spectrum": _octaves(seen.encoded),
+            "mean": seen.space.mean(seen.encoded),
+            "amplitude": seen.amplitudes,
+            "spectrum": seen.space.bands(seen.encoded),
             "finest detail": seen.lost,
             "shape": self.distance(seen),
             "modes": seen.unseen,
@@ -118,19 +126,3 @@ def _bounds(name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     elif name != "mean":  # another grid may drop detail, or alias it into a band
         low, high = np.zeros_like(low), high if name == "shape" else 2.5 * most
     return np.asarray(low - _SLACK), np.asarray(high + _SLACK)
-
-
-def _coarse(encoded: np.ndarray) -> np.ndarray:
-    most = {1: 256, 2: 16, 3: 8}[encoded.ndim - 2]
-    shape = tuple(min(size, most) for size in encoded.shape[2:])
-    return fourier.resize(encoded, shape).reshape(len(encoded), -1)
-
-
-def _octaves(encoded: np.ndarray) -> np.ndarray:
-    """(N, channels, octaves): the root mean square in each octave of mode numbers."""
-    shape = encoded.shape[2:]
-    power = np.abs(np.fft.rfftn(encoded, axes=range(2, encoded.ndim), norm="forward")) ** 2
-    radius = np.sqrt(sum(mode**2 for mode in mode_numbers(shape))).ravel()
-    octave = np.floor(np.log2(np.maximum(radius, 0.5)))
-    members = (octave[:, None] == np.arange(octave.max() + 1)).astype(float)
-    return np.asarray(np.sqrt(2 * power.reshape(*encoded.shape[:2], -1) @ members))

@@ -1,6 +1,6 @@
-"""Fresh members of the family, solved by the spectral integrator, to measure a network against.
+"""Fresh members of the family, solved accurately, to measure a network against.
 
-The training targets come from another solver, so their own error counts too.
+The training targets come from another solver or a coarser mesh, so their own error counts too.
 """
 
 from dataclasses import dataclass
@@ -9,10 +9,9 @@ import numpy as np
 
 from kacflow.errors import InputError, SolveError
 from kacflow.model.operator import Operator
-from kacflow.solvers import SPECTRAL
+from kacflow.model.readout import Readout
 from kacflow.solvers.bulk import Quota, Solved, solve_family
 from kacflow.solvers.survey import FRAMES, Survey, Tuned, graded_times, time_weights
-from kacflow.space import fourier
 from kacflow.space.measures import variation
 from kacflow.training.budget import Budget
 
@@ -33,19 +32,18 @@ class Comparison:
     weights: np.ndarray  # (N, times): the share of the time span that each frame stands for
 
     @classmethod
-    def of(cls, operator: Operator, solved: Solved, answer: np.ndarray) -> "Comparison":
-        shape, count = operator.shape, solved.inputs.count
-        truth, span = solved.values, solved.inputs.problem.domain.time
+    def of(cls, solved: Solved, answer: np.ndarray) -> "Comparison":
+        space, count, truth = solved.inputs.space, solved.inputs.count, solved.values
+        shape, span = space.shape_of(answer), space.domain.time
         with np.errstate(all="ignore"):  # a network that diverged is measured too
-            between = fourier.resize(answer, truth.shape[3:]) - truth
-            # Users ask for the model's own grid and for finer ones. The error must hold on both.
-            at_points = fourier.sample(between, shape)
-            error = np.maximum(fourier.rms(between, len(shape)), fourier.rms(at_points, len(shape)))
+            between = space.resize(answer, space.shape_of(truth)) - truth
+            # Users ask for the model's own points and for others. The error must hold at both.
+            error = np.maximum(space.rms(between), space.rms(space.sample(between, shape)))
         largest = np.abs(between).reshape(*error.shape, -1).max(axis=-1)
         weights = np.tile(time_weights(span, solved.times), (count, 1))
-        varies = variation(truth, solved.inputs.initial(shape), weights)
+        varies = variation(space, truth, solved.inputs.initial(shape), weights)
         times = np.tile(solved.times, (count, 1))
-        return cls(times, error, largest, fourier.rms(truth, len(shape)), varies, weights)
+        return cls(times, error, largest, space.rms(truth), varies, weights)
 
     @classmethod
     def joined(cls, parts: list["Comparison"]) -> "Comparison":
@@ -79,20 +77,29 @@ class Reference:
         return sum(batch.inputs.count for batch in self.batches)
 
 
-def answer(operator: Operator, solved: Solved) -> np.ndarray:
+def latent_of(operator: Operator, solved: Solved) -> np.ndarray:
     inputs = solved.inputs
     return operator.on_host(inputs.channels(operator.shape), inputs.numbers(), solved.times)
 
 
 def compare(operator: Operator, batches: list[Solved]) -> Comparison:
-    return Comparison.joined([Comparison.of(operator, b, answer(operator, b)) for b in batches])
+    readout = Readout(operator, batches[0].inputs.space)
+    return Comparison.joined(
+        [Comparison.of(b, readout.values(latent_of(operator, b))) for b in batches]
+    )
 
 
 def solve_reference(survey: Survey, budget: Budget, rng: np.random.Generator) -> Reference:
     allowance = _SHARE * budget.effort
-    solver = survey.tune(SPECTRAL, survey.reach / 3, allowance / FEWEST_DRAWS)
+    solver = survey.tune(
+        survey.solver.scheme,
+        survey.reach / (3 if survey.solver.scheme.compiles else 5),
+        allowance / FEWEST_DRAWS,
+    )
     if not solver.stable:
-        raise SolveError("The spectral solver finds no stable resolution for this problem.")
+        raise SolveError(
+            f"The {solver.solver.scheme.name} solver finds no stable resolution for this problem."
+        )
     if budget.steps is None and (needed := FEWEST_DRAWS * solver.cost) > budget.seconds:
         raise InputError(
             f"{budget.seconds:g} seconds are too few: the {FEWEST_DRAWS} solves that calibrate "

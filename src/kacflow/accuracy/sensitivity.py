@@ -6,7 +6,6 @@ import numpy as np
 
 from kacflow.model.scales import Scales
 from kacflow.solvers.survey import Survey
-from kacflow.space import fourier
 from kacflow.space.grid import Shape, largest
 from kacflow.space.measures import profile_at
 
@@ -20,47 +19,46 @@ class Sensitivity:
 
     times: np.ndarray
     to_broad: np.ndarray  # an error in the longest waves, which last longest
-    to_fine: np.ndarray  # one just beyond the model's grid, which diffusion soon removes
+    to_white: np.ndarray  # one at every scale that the model holds
+    to_fine: np.ndarray  # one just beyond those, which diffusion soon removes
 
     @classmethod
     def measure(cls, survey: Survey, scales: Scales, rng: np.random.Generator) -> "Sensitivity":
         """Nudge the survey's members, and solve again."""
-        dimensions, solves = len(survey.shape), survey.best.solves
-        beyond = tuple(size + max(2, size // 4) for size in survey.shape)
+        space, solves = survey.space, survey.best.solves
+        beyond = space.scaled(survey.shape, 1.25)
         fine_enough = [r for r in solves if largest(r.shape, beyond) == r.shape]
-        resolution = min(fine_enough or solves, key=lambda r: (-r.steps, r.shape))
+        resolution = min(fine_enough or solves, key=lambda r: (r.shape, -r.steps))
         channels = survey.inputs.channels(resolution.shape)
-        sizes = np.reshape(scales.sizes, (-1, *[1] * dimensions))
+        column = (..., *[None] * space.dimensions)
         at_start = np.array([scales.sizes[: scales.fields]])
 
         def noise(shape: Shape) -> np.ndarray:
-            return fourier.resize(
+            return space.resize(
                 rng.standard_normal((*channels.shape[:2], *shape)), resolution.shape
             )
 
         def response(nudge: np.ndarray) -> np.ndarray:
-            unit = nudge / spread_over_space(nudge)
-            nudged = survey.inputs.with_channels(channels + _NUDGE * sizes * unit)
-            change = (
-                survey.solver.march(nudged, survey.times, resolution).values - solves[resolution]
+            sized = nudge * (_NUDGE * np.array(scales.sizes) / space.rms(nudge))[column]
+            nudged = survey.solver.march(
+                survey.inputs.with_channels(channels + sized), survey.times, resolution
             )
-            return np.vstack([at_start, fourier.rms(change, dimensions).max(axis=0) / _NUDGE])
+            change = space.rms(nudged.values - solves[resolution]).max(axis=0) / _NUDGE
+            return _SAFETY * np.vstack([at_start, np.where(np.isfinite(change), change, at_start)])
 
-        def spread_over_space(values: np.ndarray) -> np.ndarray:
-            return fourier.rms(values, dimensions).reshape(*values.shape[:2], *[1] * dimensions)
-
-        broad = np.maximum(response(noise((5,) * dimensions)), at_start)
-        fine = broad
+        broad = np.maximum(response(noise(space.coarsest)), _SAFETY * at_start)
+        white = fine = response(noise(survey.shape))
         if fine_enough:
-            white = noise(beyond)
+            rough = noise(beyond)
             fine = response(
-                white - fourier.resize(fourier.resize(white, survey.shape), resolution.shape)
+                rough - space.resize(space.resize(rough, survey.shape), resolution.shape)
             )
-        return cls(np.append(scales.start, survey.times), _SAFETY * broad, _SAFETY * fine)
+        return cls(np.append(scales.start, survey.times), broad, white, fine)
 
-    def error(self, times: np.ndarray, broad: np.ndarray, fine: np.ndarray) -> np.ndarray:
+    def error(
+        self, times: np.ndarray, broad: np.ndarray, white: np.ndarray, fine: np.ndarray
+    ) -> np.ndarray:
         """(N, times, fields), for encoded input errors (N,) of each kind."""
-        return np.hypot(
-            broad[:, None, None] * profile_at(times, self.times, self.to_broad),
-            fine[:, None, None] * profile_at(times, self.times, self.to_fine),
-        )
+        kinds = zip((broad, white, fine), (self.to_broad, self.to_white, self.to_fine), strict=True)
+        parts = [size[:, None, None] * profile_at(times, self.times, to) for size, to in kinds]
+        return np.asarray(np.linalg.norm(parts, axis=0))

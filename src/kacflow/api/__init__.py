@@ -1,1 +1,1 @@
-"""The verbs: check, sample, train, load, predict and simulate."""
+"""The verbs: check, sample, train, load, predict, simulate and compare."""

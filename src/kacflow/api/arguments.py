@@ -11,7 +11,6 @@ from kacflow import limits
 from kacflow.errors import InputError, suggest
 from kacflow.files.arrays import read_arrays, real_array
 from kacflow.problem.problem import Problem
-from kacflow.space.grid import Grid, Shape
 from kacflow.space.points import Points, read_points
 
 ProblemLike = Problem | str | Path
@@ -35,6 +34,10 @@ def as_arrays(arrays: Arrays) -> Mapping[str, Any]:
 
 def as_times(times: Times, problem: Problem) -> np.ndarray:
     span = problem.domain.time
+    if problem.domain.steady:
+        if times is not None:
+            raise InputError("The problem is steady, so it has no times to ask for.")
+        return np.array([span.high])
     if times is None:
         return np.linspace(span.low, span.high, _DEFAULT_TIMES)
     array = np.atleast_1d(real_array(times, "The list of times"))
@@ -46,12 +49,12 @@ def as_times(times: Times, problem: Problem) -> np.ndarray:
 
 
 def as_points(
-    at: Arrays | None, given: Points | None, problem: Problem, shape: Callable[[], Shape]
+    at: Arrays | None, given: Points | None, problem: Problem, natural: Callable[[], Points]
 ) -> Points:
-    """The scattered points asked for, or else the input's own, or else an even grid."""
+    """The scattered points asked for, or else the input's own, or else natural ones."""
     domain = problem.domain
     if at is None:
-        return given or Points(domain, Grid.on(domain, shape()).coordinates())
+        return given or natural()
     arrays = as_arrays(at)
     for name in arrays:
         if name not in domain.axes:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,17 @@ from kacflow.accuracy.novelty import Seen
 from kacflow.api.arguments import Arrays, Times, as_arrays, as_points, as_times, check_output_size
 from kacflow.api.solution import Solution
 from kacflow.errors import InputError
+from kacflow.model.operator import Operator
+from kacflow.model.readout import Readout
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance
 from kacflow.runs import folder
-from kacflow.solvers import SPECTRAL
+from kacflow.solvers import default_scheme
 from kacflow.solvers.solve import solve
-from kacflow.space.evaluate import Evaluator
+from kacflow.space.choice import space_of
 from kacflow.space.given import Given, read_given, wanted_inputs
-from kacflow.space.grid import Grid, largest
-from kacflow.space.points import Points
+from kacflow.space.grid import largest
+from kacflow.space.walls import Pins
 
 _VALUES_AT_ONCE = 2**22
 
@@ -39,7 +42,9 @@ class Model:
 
     def __init__(self, run: folder.Run) -> None:
         self._run = replace(run, operator=jax.device_put(run.operator))
-        self._grid = Grid.on(run.problem.domain, run.operator.shape)
+        self._space = space_of(run.problem)
+        self._points = self._space.points(run.operator.shape)
+        self._readout = Readout(self._run.operator, self._space)
 
     @property
     def problem(self) -> Problem:
@@ -52,8 +57,16 @@ class Model:
 
     @property
     def coordinates(self) -> dict[str, np.ndarray]:
-        """The grid that `model(inputs, t)` takes and gives functions on."""
-        return self._grid.coordinates()
+        """Where `model(inputs, t)` takes and gives functions: a grid's lines, or a mesh's nodes."""
+        return self._points.coordinates
+
+    @property
+    def operator(self) -> Operator:
+        return self._run.operator
+
+    @cached_property
+    def _pins(self) -> Pins:
+        return Pins.among(self._points, self.problem)
 
     def save(self, run: str | Path, *, overwrite: bool = False) -> None:
         folder.save(self._run, Path(run), overwrite)
@@ -64,26 +77,34 @@ class Model:
         It is a pure function, for `jax.jit`, `vmap` and `grad`. It states no error, and does
         not check that the input is like the family. Past the horizon it gives NaN.
         """
-        problem, grid = self.problem, self._grid
-        sizes = dict(zip(grid.axes, grid.shape, strict=True))
+        problem, points = self.problem, self._points
+        sizes = dict(zip(problem.domain.axes, points.shape, strict=False))
         values: dict[Any, Any] = {"t": problem.domain.time.low}
         for name, of in wanted_inputs(problem, set(inputs)).items():
+            of = tuple(sizes) if of and points.scattered else of
             array, expected = jnp.asarray(inputs[name], float), tuple(sizes[axis] for axis in of)
             if array.shape != expected:
                 raise InputError(
                     f"'{name}' has shape {array.shape}, and the model takes {expected}. Use "
                     "jax.vmap for a batch, or model.predict for another grid."
                 )
-            values[name] = array.reshape([sizes[axis] if axis in of else 1 for axis in grid.axes])
-        evaluate = Evaluator(grid, values, xp=jnp)
+            values[name] = array.reshape([sizes[axis] if axis in of else 1 for axis in sizes])
+        evaluate = self._space.evaluator(points.shape, values, jnp)
         channels = [
-            jnp.broadcast_to(values[n] if n in values else evaluate(problem.initial[n]), grid.shape)
+            jnp.broadcast_to(
+                values[n] if n in values else evaluate(problem.initial[n]), points.shape
+            )
             for n in (*problem.fields, *problem.coefficients)
         ]
         numbers = jnp.array([values[name].reshape(()) for name in problem.numbers])
         times = jnp.asarray(t, float)
-        fields = self._run.operator(jnp.stack(channels)[None], numbers[None], times.ravel())[0]
-        shape = (*times.shape, *grid.shape)
+        fields = self._run.operator(jnp.stack(channels)[None], numbers[None], times.ravel())
+        known = {
+            name: jnp.broadcast_to(values[name], points.shape)[None]
+            for name in self._pins.names & set(problem.random)
+        }
+        fields = self._pins.apply(fields, known, times.ravel(), jnp)[0]
+        shape = (*times.shape, *points.shape)
         return {name: fields[:, i].reshape(shape) for i, name in enumerate(problem.fields)}
 
     def predict(
@@ -100,43 +121,47 @@ class Model:
         no `fallback` the network answers all the same, and the error is NaN.
         """
         problem, arrays = self.problem, as_arrays(inputs)
-        given = read_given(problem, arrays, fine_enough=self._grid.shape)
+        given = read_given(problem, arrays, fine_enough=self._points.shape)
         times = as_times(times, problem)
-        points = as_points(at, given.points, problem, lambda: self._grid.shape)
+        points = as_points(at, given.points, problem, lambda: self._points)
         shape = (given.inputs.count, len(times), len(problem.fields), *points.shape)
         check_output_size(*shape)
         values, errors = np.empty(shape), np.empty(shape[:3])
         trusted, reasons = np.empty(len(values), bool), Counter[str]()
-        widest = math.prod(largest(self._grid.shape, given.inputs.shape))
+        widest = math.prod(largest(self._points.shape, given.inputs.shape))
         size = 2 ** int(np.log2(max(1, _VALUES_AT_ONCE // (widest * math.prod(shape[1:3])))))
+        write = self._readout.at(points, frames=len(values) * len(times))
         for first in range(0, len(values), size):
             rows = slice(first, first + size)
-            values[rows], errors[rows], objections = self._by_network(given[rows], times, points)
+            latent, errors[rows], objections = self._by_network(given[rows], times)
+            with np.errstate(all="ignore"):
+                write(latent, values[rows])
             trusted[rows] = ~np.any(list(objections.values()), axis=0)
             reasons.update({trait: int(unlike.sum()) for trait, unlike in objections.items()})
+        values = given.inputs.pinned(values, times, Pins.among(points, problem))
         errors[~trusted] = np.nan
         notes: dict[str, Any] = {"unlike_the_family": dict(+reasons)}
         if fallback and not trusted.all():
             # The family is no guide to an outsider, so an even grid is taken as it stands.
-            outsiders = read_given(problem, arrays)[~trusted]
-            answers = solve(SPECTRAL, outsiders, times, points, self._fallback_tolerance())
+            outsiders, scheme = read_given(problem, arrays, rows=~trusted), default_scheme(problem)
+            answers = solve(scheme, outsiders, times, points, self._fallback_tolerance())
             values[~trusted], errors[~trusted] = answers.values, answers.errors
-            notes["fallback"] = {"solver": SPECTRAL.name, "tolerance_met": answers.met}
+            notes["fallback"] = {"solver": scheme.name, "tolerance_met": answers.met}
         return Solution(problem.fields, points, times, values, errors, trusted, notes)
 
     def _by_network(
-        self, given: Given, times: np.ndarray, points: Points
+        self, given: Given, times: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         operator, calibration = self._run.operator, self._run.calibration
         late = operator.scales.encode_times(times.max()) > 1 + 1e-6
         with np.errstate(all="ignore"):  # an outsider may overflow; it is not trusted
             seen = Seen.by(operator, given.inputs)
             objections = calibration.novelty.objections(seen)
-            values = operator.on_host(seen.channels, seen.numbers, times)
-            errors = calibration.stated_error(operator, seen, given.doubt, times, values)
-            objections["time past the horizon"] = np.full(len(values), late)
-            objections["finite answer"] = ~np.isfinite(values.reshape(len(values), -1).sum(axis=1))
-            return points.values_of(values), errors, objections
+            latent = operator.on_host(seen.channels, seen.numbers, times)
+            errors = calibration.stated_error(self._readout, seen, given, times, latent)
+            objections["time past the horizon"] = np.full(len(latent), late)
+            objections["finite answer"] = ~np.isfinite(latent.reshape(len(latent), -1).sum(axis=1))
+            return latent, errors, objections
 
     def _fallback_tolerance(self) -> Tolerance:
         shares = [share for share in self.result["error_share"].values() if share]

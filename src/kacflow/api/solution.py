@@ -25,11 +25,20 @@ class Solution(Mapping[str, np.ndarray]):
         errors: np.ndarray,
         trusted: np.ndarray,
         notes: dict[str, Any],
+        standard_errors: np.ndarray | None = None,
     ) -> None:
         self.fields, self.notes = fields, notes
-        self._arrays = {**points.coordinates, "t": times, "trusted": trusted}
+        steady = points.domain.steady
+        self._arrays = {
+            **points.coordinates,
+            **({} if steady else {"t": times}),
+            "trusted": trusted,
+        }
+        kinds = {"": values, "_error": errors, "_standard_error": standard_errors}
         for index, name in enumerate(fields):
-            self._arrays |= {name: values[:, :, index], f"{name}_error": errors[:, :, index]}
+            for suffix, array in kinds.items():
+                if array is not None:
+                    self._arrays[name + suffix] = array[:, 0 if steady else slice(None), index]
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._arrays[name]

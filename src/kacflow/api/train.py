@@ -11,15 +11,17 @@ import numpy as np
 from kacflow.accuracy.calibration import Calibration, calibrate
 from kacflow.accuracy.judge import HeldOutJudge, meets_tolerance
 from kacflow.accuracy.novelty import Novelty, Seen
-from kacflow.accuracy.reference import Comparison, Reference, answer, solve_reference
+from kacflow.accuracy.reference import Comparison, Reference, latent_of, solve_reference
 from kacflow.accuracy.sensitivity import Sensitivity
 from kacflow.api.arguments import ProblemLike, as_problem
 from kacflow.api.model import Model
 from kacflow.api.setup import Setup
 from kacflow.model.operator import Operator
+from kacflow.model.readout import Readout
 from kacflow.problem.problem import Problem
 from kacflow.report.picture import Example, draw
 from kacflow.runs import folder
+from kacflow.space.given import Given
 from kacflow.training import loop
 from kacflow.training.budget import Budget
 
@@ -133,8 +135,13 @@ def _example(
     median = int(np.argsort(shares)[len(shares) // 2])
     index, row = divmod(median, reference.batches[0].inputs.count)
     batch = reference.batches[index]
-    values, seen = answer(operator, batch), Seen.by(operator, batch.inputs)
-    stated = calibration.stated_error(operator, seen, np.zeros(len(values)), batch.times, values)
+    readout, given = (
+        Readout(operator, batch.inputs.space),
+        Given(batch.inputs, None, np.zeros(batch.inputs.count)),
+    )
+    latent, seen = latent_of(operator, batch), Seen.by(operator, batch.inputs)
+    stated = calibration.stated_error(readout, seen, given, batch.times, latent)
+    prediction = readout.values(latent)[row]
     return Example(
-        batch.times, values[row], batch.values[row], comparison.error[median], stated[row]
+        batch.times, prediction, batch.values[row], comparison.error[median], stated[row]
     )

@@ -28,7 +28,7 @@ def show(summary: Summary, words: str, as_json: bool) -> None:
 
 def columns(rows: Mapping[str, str]) -> str:
     width = max(map(len, rows))
-    return "\n".join(f"{key:{width}}  {text}" for key, text in rows.items())
+    return "\n".join(f"{key:{width}}  {text}".rstrip() for key, text in rows.items())
 
 
 def check(summary: Summary) -> str:
@@ -37,7 +37,9 @@ def check(summary: Summary) -> str:
     rows = {
         f"Field {f}": text for f, text in zip(summary["fields"], summary["equations"], strict=True)
     }
-    rows["Domain"] = f"{', '.join(spans)}; periodic in space"
+    wraps = f"; periodic in {', '.join(summary['periodic'])}" if summary["periodic"] else ""
+    rows["Domain"] = ", ".join(spans) + wraps
+    rows |= {f"Boundary {name}": ", ".join(kinds) for name, kinds in summary["boundary"].items()}
     rows["Inputs"] = ", ".join(inputs) or "none"
     rows["Linear"] = "yes" if summary["linear"] else "no"
     for kind in ("Method", "Solver"):
@@ -45,6 +47,7 @@ def check(summary: Summary) -> str:
             rows[f"{kind} {name}"] = f"does not apply. {objection}" if objection else "applies"
     if "training" in summary:
         rows["Network"] = _network(summary["training"])
+        rows["Targets"] = _solver(summary["training"]["targets"])
     return columns(rows)
 
 
@@ -53,6 +56,7 @@ def training(result: Summary, run: Path) -> str:
     rows = {
         "Trained": f"{spent}, until {_STOPPED[result['status']]}",
         "Network": _network(result),
+        "Targets": f"{result['targets']['trajectories']} from {_solver(result['targets'])}",
     }
     for name, error in result["error"].items():
         rows[f"Error of {name}"] = (
@@ -65,9 +69,7 @@ def training(result: Summary, run: Path) -> str:
             )
         )
     reference = result["calibration"]
-    rows["Measured on"] = (
-        f"{reference['draws']} fresh inputs, against the {reference['solver']} solver"
-    )
+    rows["Measured on"] = f"{reference['draws']} fresh inputs, against {_solver(reference)}"
     rows["Picture"] = str(run / "picture.png")
     return columns(rows)
 
@@ -114,9 +116,45 @@ def prediction(summary: Summary) -> str:
 
 
 def simulation(summary: Summary) -> str:
-    how = f"The {summary['solver']} solver took {summary['steps']} steps on {_grid(summary)} points"
-    how += "." if summary["tolerance_met"] else ", and then reached its limit on work."
+    how = f"Solved by {_solver(summary)}"
+    how += "." if summary["tolerance_met"] else ", which is its limit on work."
     return "\n".join([written(summary), how, *_stated_errors(summary)])
+
+
+def comparison(summary: Summary) -> str:
+    def row(entry: Summary | None) -> str:
+        if entry is None:
+            return "does not reach that error at a useful cost"
+        times = (f"{entry[key]:.3g} ms" for key in ("single_ms", "batch_ms"))
+        figures = "".join(f"{text:14}" for text in (_percent(entry["error_share"]), *times))
+        return figures + ("estimated, with " if "estimated" in entry else "") + _settings(entry)
+
+    rows = {"": "".join(f"{text:14}" for text in ("error", "one input", "in a batch"))}
+    rows |= {
+        name: row(e) for name, e in {"network": summary["network"], **summary["solvers"]}.items()
+    }
+    solver, speedup = summary["fastest_solver"], summary["speedup"]
+    if solver is None:
+        verdict = "No solver reaches the network's error at a useful cost."
+    elif summary["pays_after"] is None:
+        verdict = f"Use the solver: at the same error, {solver} takes {speedup:.2g} times the network's time."
+    else:
+        verdict = (
+            f"In a batch the network is {speedup:.3g} times faster than {solver}. Its "
+            f"{summary['training_seconds']:.0f} s of training pay for themselves after "
+            f"{summary['pays_after']:,} solves. For fewer, use the solver."
+        )
+    return f"{columns(rows)}\n{verdict}"
+
+
+def _solver(choices: Summary) -> str:
+    return f"the {choices['solver']} solver, with {_settings(choices)}"
+
+
+def _settings(choices: Summary) -> str:
+    counts = {"points": _grid(choices)} if "grid" in choices else {}
+    counts |= {name: f"{choices[name]:,}" for name in ("walkers", "steps") if name in choices}
+    return " and ".join(f"{count} {name}" for name, count in counts.items())
 
 
 def _stated_errors(summary: Summary) -> list[str]:

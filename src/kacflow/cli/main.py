@@ -145,8 +145,9 @@ def simulate(
     inputs: Annotated[Path | None, Argument(metavar="[INPUT]", help="If any is random.")] = None,
     times: TimeList = None,
     at: At = None,
-    solver: Annotated[str, Option(help="spectral or feynman-kac.")] = "spectral",
+    solver: Annotated[str | None, Option(help="spectral, feynman-kac, fem or particles.")] = None,
     tolerance: Tolerance = None,
+    seed: Annotated[int, Option(help="For the particles.")] = 0,
     changes: Changes = None,
     as_json: Json = False,
 ) -> None:
@@ -154,13 +155,20 @@ def simulate(
     _check_output(output, inputs, at)
     stated = _problem(problem, changes)
     solution = kacflow.simulate(
-        stated, inputs, times=_times(times), at=at, solver=solver, tolerance=tolerance
+        stated, inputs, times=_times(times), at=at, solver=solver, tolerance=tolerance, seed=seed
     )
     solution.save(output)
     summary = display.summarise(solution, output)
     display.show(summary, display.simulation(summary), as_json)
     if tolerance is not None and not summary["tolerance_met"]:
         raise SolveError(f"The tolerance was missed. {output} holds the solution and its error.")
+
+
+@app.command()
+def compare(run: Annotated[Path, Argument(help="A run folder.")], as_json: Json = False) -> None:
+    """Time the network against each classical solver, at the same error."""
+    summary = kacflow.compare(run)
+    display.show(summary, display.comparison(summary), as_json)
 
 
 @app.command()

@@ -1,7 +1,8 @@
 """Training by the Feynman-Kac formula, with no data from the user.
 
 The targets are the Feynman-Kac step, applied repeatedly to fresh draws from the problem's own
-family. So this is regression on a solver's output, and the solver is made for large steps.
+family. So this is regression on a solver's output, and the solver is made for large steps. Between
+walls the step needs sampled particles, and finite elements reach the same targets far sooner.
 """
 
 from collections.abc import Callable
@@ -21,21 +22,30 @@ from kacflow.methods.trajectories import TrainingSet, most_in_memory
 from kacflow.model.scales import Scales
 from kacflow.problem.forms import feynman_kac_forms
 from kacflow.problem.problem import Problem
+from kacflow.problem.traits import needs_elements
 from kacflow.solvers.bulk import Quota, solve_family
-from kacflow.solvers.stability import check_family
+from kacflow.solvers.family import check_family
 from kacflow.solvers.survey import Survey, Tuned
-from kacflow.space import fourier
 from kacflow.training.budget import Budget
 
 _TARGET_SHARE = 0.15  # of the effort
+_FNO_REACH = 1.5e-3
 _FEWEST_TRAJECTORIES = 16
 _RANK_TRAJECTORIES = 256
 _MOST_TRAJECTORIES = 8192
 
 
 def _check(problem: Problem) -> None:
-    feynman_kac_forms(problem)
+    if not needs_elements(problem):
+        feynman_kac_forms(problem)
     check_family(problem)
+    if problem.domain.steady:
+        raise InputError(
+            "The problem is steady, and operators are trained only for problems in time. Give "
+            "domain.t, or solve it with `kacflow simulate`."
+        )
+    if problem.settings.network == "fno" and problem.domain.region:
+        raise InputError("The fno network needs a box with no holes. Use --network reduced.")
     if not problem.random:
         raise InputError(
             "Nothing in the problem is random, so there is no operator to train. Make an initial "
@@ -55,7 +65,9 @@ class _Planner:
     def scales(self) -> Scales:
         survey = self.survey
         initial = survey.inputs.initial(survey.shape)[:, None]
-        solutions = np.concatenate([initial, fourier.sample(survey.best.values, survey.shape)], 1)
+        solutions = np.concatenate(
+            [initial, survey.space.sample(survey.best.values, survey.shape)], 1
+        )
         return Scales.fit(survey.problem, survey.inputs.channels(survey.shape), solutions)
 
     @cached_property
@@ -64,18 +76,28 @@ class _Planner:
 
     @cached_property
     def solver(self) -> Tuned:
-        # One trajectory on a grid of two or three axes teaches as much as many on a line.
-        enough = 1000 if len(self.survey.shape) == 1 else 100
+        # To the fno, one trajectory on two or three axes teaches as much as many on a line.
+        problem = self.survey.problem
+        gridded = problem.settings.network == "fno" or self.inputs[1].lost > self.allowed_loss
+        enough = 1000 if len(problem.domain.axes) == 1 else 100 if gridded else 500
         most_cost = _TARGET_SHARE * self.budget.effort / enough
         wanted = self.survey.reach / 2
-        tuned = self.survey.tune(solvers.FEYNMAN_KAC, wanted, most_cost)
-        if not tuned.share <= 3 * wanted:  # second order can be too dear, as for stiff sources
+        first = solvers.FEM if needs_elements(problem) else solvers.FEYNMAN_KAC
+        tuned = self.survey.tune(first, wanted, most_cost)
+        # Second order can be too dear, as for stiff sources.
+        if first is solvers.FEYNMAN_KAC and not tuned.share <= 3 * wanted:
             other = self.survey.tune(solvers.SPECTRAL, wanted, max(most_cost, tuned.cost))
             if not tuned.stable or (other.share < tuned.share / 2 and other.cost <= most_cost):
                 tuned = other
         if not tuned.stable:
             raise SolveError("No solver finds a stable resolution for this problem.")
         return tuned
+
+    @property
+    def allowed_loss(self) -> float:
+        """What `reduced` may leave out of the inputs, before the fno is likely to do better."""
+        on_a_grid = self.survey.space.dimensions == len(self.survey.problem.domain.axes)
+        return max(self.survey.reach, _FNO_REACH) if on_a_grid else np.inf
 
     @cached_property
     def affordable(self) -> int:
@@ -105,11 +127,11 @@ class _Planner:
         """Its name, and the reason."""
         if asked := self.survey.problem.settings.network:
             return asked, "it was asked for"
-        reach, (_, inputs) = self.survey.reach, self.inputs
-        if inputs.lost > reach:
+        _, inputs = self.inputs
+        if inputs.lost > self.allowed_loss:
             return "fno", f"{len(inputs.modes)} modes leave out {inputs.lost:.2%} of the inputs"
         outputs = fit_reduced.compress_solutions(self.survey, self.first_solutions)
-        if outputs.lost > 3 * reach:
+        if outputs.lost > 3 * self.allowed_loss:
             return (
                 "fno",
                 f"{len(outputs.modes)} modes leave out {outputs.lost:.2%} of the solutions",
@@ -119,7 +141,8 @@ class _Planner:
 
     def preview(self) -> dict[str, Any]:
         name, reason = self.network
-        return {"network": name, "reason": reason, "grid": list(self.survey.shape)}
+        grid, targets = list(self.survey.shape), self.solver.summary()
+        return {"network": name, "reason": reason, "grid": grid, "targets": targets}
 
     def plan(self) -> Plan:
         survey, effort, preview = self.survey, self.budget.effort, self.preview()

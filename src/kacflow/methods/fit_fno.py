@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kacflow.methods.hops import Schedule, choose_senses, choose_strides
+from kacflow.methods.hops import Schedule, choose_mirrors, choose_senses, choose_strides
 from kacflow.methods.method import Plan
 from kacflow.methods.pace import harmonics
 from kacflow.methods.trajectories import TrainingSet, frame_sizes
@@ -19,8 +19,8 @@ from kacflow.model.operator import Operator
 from kacflow.model.scales import Scales
 from kacflow.networks.fno import Fno
 from kacflow.networks.layers import Embedding, Weights
-from kacflow.problem.forms import feynman_kac_forms, has_constant_coefficients
 from kacflow.problem.symbolic import names_in
+from kacflow.problem.traits import has_constant_coefficients, motions, needs_elements
 from kacflow.solvers.survey import Survey
 from kacflow.space.grid import Shape
 from kacflow.training.stage import Descent
@@ -74,6 +74,8 @@ def plan(
     coarse = _coarse_shape(survey, strides)
     width, depth = settings.width or (16 if effort < 150 else 24), 1 if linear else 3
     most_modes = settings.modes or _MOST_MODES[len(coarse)]
+    mirrors = choose_mirrors(problem)
+    walled = tuple(mirror != 0 for mirror in mirrors[0])
     modes = tuple(min(most_modes, size // 2 + 1) for size in coarse)
     sizes = (
         data.channels.shape[1] + len(senses.maps) + len(senses.sources),
@@ -82,8 +84,8 @@ def plan(
     )
     conditions = len(problem.numbers) + 1 + 2 * senses.harmonics
     embedding = Embedding.create(rng, conditions, 32, harmonics(survey) if linear else 0)
-    network = Fno.create(rng, sizes, embedding, (width,) * depth, modes, linear)
-    core = Hopping(network, senses, strides, schedule.hops, coarse)
+    network = Fno.create(rng, sizes, embedding, (width,) * depth, modes, linear, walled)
+    core = Hopping(network, senses, strides, mirrors, schedule.hops, coarse)
     batch = int(np.clip(2**12 // math.prod(coarse), 2, 32))
     arrays = (data.channels[:, fields:], data.numbers, data.times, data.values)
     regression = jax.device_put(_Regression(core, *arrays, frame_sizes(data.values), batch))
@@ -96,7 +98,12 @@ def plan(
 def _coarse_shape(survey: Survey, strides: tuple[tuple[float, ...], ...]) -> Shape:
     """Where fine detail is only carried, and never made by a source, half the points will do."""
     channels = set(survey.inputs.channel_names)
-    reacts = any(names_in(form.source) & channels for form in feynman_kac_forms(survey.problem))
-    if reacts or len(survey.shape) == 1 or not all(map(any, strides)):
+    reacts = any(names_in(motion.source) & channels for motion in motions(survey.problem))
+    if (
+        reacts
+        or needs_elements(survey.problem)
+        or len(survey.shape) == 1
+        or not all(map(any, strides))
+    ):
         return survey.shape
     return tuple(min(size, max(_COARSE_POINTS, size // 2)) for size in survey.shape)

@@ -19,7 +19,7 @@ from kacflow.model.scales import Scales
 from kacflow.networks.layers import Embedding, Weights
 from kacflow.networks.reduced import Reduced
 from kacflow.problem.domain import Interval
-from kacflow.problem.forms import has_source, is_linear
+from kacflow.problem.traits import has_source, is_linear
 from kacflow.solvers.survey import Survey, graded_times
 from kacflow.space.modes import leading_modes, left_out
 from kacflow.training.stage import Descent
@@ -66,6 +66,10 @@ def _thinned(rows: np.ndarray) -> np.ndarray:
     return rows[np.random.default_rng(0).permutation(len(rows))[:most]]
 
 
+def _metric(survey: Survey) -> np.ndarray:
+    return np.sqrt(survey.space.weights(survey.shape) * math.prod(survey.shape), dtype=np.float32)
+
+
 def compress_inputs(
     survey: Survey, scales: Scales, rng: np.random.Generator
 ) -> tuple[np.ndarray, Compression]:
@@ -74,11 +78,13 @@ def compress_inputs(
     channels = scales.encode(survey.draw(count, rng).channels(survey.shape), len(survey.shape))
     centre = channels.mean(axis=0) * (not is_linear(survey.problem))
     most = survey.problem.settings.modes or MOST_MODES
-    return centre, Compression.of((channels - centre)[:, None], survey.reach / 10, most)
+    return centre, Compression.of(
+        (channels - centre)[:, None] * _metric(survey), survey.reach / 10, most
+    )
 
 
 def compress_solutions(survey: Survey, data: TrainingSet) -> Compression:
-    values = data.values[: 2**26 // data.values[0].size]
+    values = data.values[: 2**26 // data.values[0].size] * _metric(survey)
     relative = values / frame_sizes(values).reshape(*values.shape[:2], *[1] * (values.ndim - 2))
     return Compression.of(relative, survey.reach / 10, survey.problem.settings.modes or MOST_MODES)
 
@@ -119,8 +125,9 @@ def plan(
     width, depth = _size(linear, ranks, len(problem.numbers), effort)
     width = problem.settings.width or width
     count, frames = data.times.shape
-    targets = outputs.project(data.values.reshape(count * frames, -1)).reshape(count, frames, -1)
-    sizes = frame_sizes(data.values)
+    weighted = data.values * _metric(survey)
+    targets = outputs.project(weighted.reshape(count * frames, -1)).reshape(count, frames, -1)
+    sizes = frame_sizes(weighted)
     envelope = np.polyfit(
         np.sqrt(data.times.ravel().astype(float) + 1e-3), np.log(sizes.ravel()), 3
     )
@@ -128,6 +135,7 @@ def plan(
     core = Projected(
         Reduced.create(rng, (ranks[0] + 1, ranks[1]), embedding, width, depth, linear),
         centre.astype(np.float32),
+        _metric(survey),
         compressed.basis(),
         outputs,
         envelope.astype(np.float32),

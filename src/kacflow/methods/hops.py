@@ -9,15 +9,18 @@ import sympy
 from sympy import Expr
 from sympy.core.function import AppliedUndef
 
-from kacflow.methods.pace import turnovers, typical_size
+from kacflow.methods.pace import net_turnovers, turnovers, typical_size
 from kacflow.model.hopping import Senses
+from kacflow.model.reflection import Mirrors
 from kacflow.model.scales import Scales
 from kacflow.problem.domain import Interval
-from kacflow.problem.forms import feynman_kac_forms, has_constant_coefficients, semilinear_forms
-from kacflow.problem.symbolic import names_in, quantities, underlying
+from kacflow.problem.forms import semilinear_forms
+from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import names_in, quantities, underlying, uses_time
+from kacflow.problem.traits import has_constant_coefficients, motions, needs_elements
 from kacflow.solvers.survey import Survey
-from kacflow.space.evaluate import Evaluator
-from kacflow.space.features import closed_forms
+from kacflow.space.eigenfunctions import wall_ends
+from kacflow.space.evaluate import SpectralEvaluator
 from kacflow.space.grid import Grid
 from kacflow.space.inputs import Inputs
 from kacflow.space.modes import leading_modes
@@ -55,56 +58,68 @@ def choose_schedule(survey: Survey) -> Schedule:
     problem, span = survey.problem, survey.problem.domain.time
     if problem.settings.hops or has_constant_coefficients(problem):
         return Schedule(span, problem.settings.hops or 1)
-    forms = semilinear_forms(problem)
-    # Drift and source may be large, and yet all but balance the linear terms.
-    count = min(
-        turnovers(survey, [form.remaining_rate for form in forms]),
-        turnovers(survey, [form.remaining_rate + form.linear_rate for form in forms]),
-    )
+    if needs_elements(problem):
+        rates = [motion.travel + motion.source for motion in motions(problem)]
+    else:
+        rates = [form.remaining_rate for form in semilinear_forms(problem)]
+    # Drift and source may be large, and yet all but balance the diffusion.
+    count = min(turnovers(survey, rates), net_turnovers(survey))
     wanted = max(_HOPS_FOR_A_TURNOVER * count, survey.solver.features.divisions)
     return Schedule(span, int(np.clip(round(wanted), 1, _MOST_HOPS)))
 
 
 def choose_strides(survey: Survey, hops: int) -> tuple[tuple[float, ...], ...]:
-    """How far each field is typically carried along each axis in a hop, in periods."""
+    """How far each field is typically carried along each axis in a hop, in spans of it."""
     problem, domain = survey.problem, survey.problem.domain
     hop = 0.0 if has_constant_coefficients(problem) else domain.time.length / hops
     return tuple(
         tuple(
             hop * typical_size(survey, drift) / length
-            for drift, length in zip(form.whole_drift(domain.axes), domain.lengths, strict=True)
+            for drift, length in zip(motion.drift, domain.lengths, strict=True)
         )
-        for form in feynman_kac_forms(problem)
+        for motion in motions(problem)
+    )
+
+
+def choose_mirrors(problem: Problem) -> tuple[Mirrors, ...]:
+    signs = {("periodic", "periodic"): 0, ("held", "held"): -1}
+    return tuple(
+        tuple(signs.get(wall_ends(problem, field, axis), 1) for axis in problem.domain.axes)
+        for field in range(len(problem.fields))
     )
 
 
 def choose_senses(survey: Survey, scales: Scales, rng: np.random.Generator) -> Senses:
     problem, grid = survey.problem, Grid.on(survey.problem.domain, survey.shape)
     names = survey.inputs.channel_names
-    parts = [part for form in feynman_kac_forms(problem) for part in (*form.drift, form.source)]
+    parts = [part for motion in motions(problem) for part in (*motion.drift, motion.source)]
     sources, filters = [], []
     for quantity in sorted(set().union(*map(quantities, parts)), key=sympy.default_sort_key):
         base = underlying(quantity)
         if (
             isinstance(base, AppliedUndef)
             and base != quantity
-            and _needs_no_numbers(quantity, survey)
+            and not names_in(quantity) & set(problem.numbers)
+            and not needs_elements(problem)
         ):
             size = typical_size(survey, quantity) or 1
             sources.append(names.index(base.name))
             filters.append(
-                Evaluator(grid, {}).fourier_symbol(quantity) * scales.sizes[sources[-1]] / size
+                SpectralEvaluator(grid, {}).fourier_symbol(quantity)
+                * scales.sizes[sources[-1]]
+                / size
             )
     modes = (*grid.shape[:-1], grid.shape[-1] // 2 + 1)
     stacked = np.reshape([np.broadcast_to(f, modes) for f in filters], (-1, *modes))
-    maps = _maps(survey, [known for part in parts for known in _known_functions(part, survey)], rng)
-    timed = any("t" in names_in(known) for part in parts for known in closed_forms(part, problem))
+    shown = (
+        [term.value for e in problem.equations for term in e.terms]
+        if needs_elements(problem)
+        else parts
+    )
+    maps = _maps(survey, [known for part in shown for known in _known_functions(part, survey)], rng)
+    timed = any(map(uses_time, problem.terms))
     harmonics = min(2 * survey.solver.features.divisions, _MOST_HOPS) if timed else 0
     return Senses(tuple(sources), np.array([stacked.real, stacked.imag], "f4"), maps, harmonics)
-
-
-def _needs_no_numbers(quantity: Expr, survey: Survey) -> bool:
-    return not names_in(quantity) & set(survey.problem.numbers)
 
 
 def _known_functions(expression: Expr, survey: Survey) -> Iterator[Expr]:
@@ -122,16 +137,21 @@ def _maps(survey: Survey, known: list[Expr], rng: np.random.Generator) -> np.nda
     """A constant, and the leading shapes of the known functions over time and the parameters."""
     problem, shape, span = survey.problem, survey.shape, survey.problem.domain.time
     shapes = [np.ones((1, *shape))]
+    for axis, indices in zip(problem.domain.axes, np.indices(shape), strict=True):
+        if axis not in problem.domain.periodic:  # where a point is, and whether it is by a wall
+            near = [np.exp(-distance / 2) for distance in (indices, indices.max() - indices)]
+            shapes.append(np.array([2 * indices / indices.max() - 1, *near]))
     if known:
-        draws = Inputs.draw(problem, (4,) * len(shape), 32, rng).values
+        draws = Inputs.draw(problem, survey.space.coarsest, 32, rng).values
         column = (-1, *[1] * len(shape))
         values = {name: draws[name].reshape(column) for name in problem.numbers}
         values["t"] = rng.uniform(span.low, span.high, 32).reshape(column)
-        evaluate = Evaluator(Grid.on(problem.domain, shape), {**values})
-        snapshots = [np.broadcast_to(evaluate(part), (32, *shape)) for part in known]
+        evaluate = survey.space.evaluator(shape, values)
         snapshots = [
-            np.nan_to_num(s / (np.abs(s).max() or 1), posinf=0, neginf=0) for s in snapshots
+            np.nan_to_num(np.broadcast_to(evaluate(part), (32, *shape)), posinf=0, neginf=0)
+            for part in known
         ]
+        snapshots = [s / (np.abs(s).max() or 1) for s in snapshots]
         modes, sizes = leading_modes(np.concatenate(snapshots), _MOST_MAPS)
         shapes.append(modes[sizes > 1e-3 * sizes[0]].reshape(-1, *shape) * math.prod(shape) ** 0.5)
     return np.concatenate(shapes).astype(np.float32)

@@ -9,7 +9,6 @@ import numpy as np
 from kacflow.model.scales import Scales
 from kacflow.solvers.bulk import Solved
 from kacflow.solvers.survey import Survey
-from kacflow.space import fourier
 
 _MOST_BYTES = 600 * 2**20
 
@@ -29,7 +28,7 @@ class TrainingSet:
                 scales.encode(batch.inputs.channels(survey.shape), dimensions),
                 scales.encode_numbers(batch.inputs.numbers()),
                 np.tile(scales.encode_times(batch.times), (batch.inputs.count, 1)),
-                scales.encode(fourier.sample(batch.values, survey.shape), dimensions),
+                scales.encode(survey.space.sample(batch.values, survey.shape), dimensions),
             )
             return [part.astype(np.float32) for part in parts]
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from kacflow.model.operator import Core
+from kacflow.model.reflection import Mirrors, fold, mirrored, unfold
 from kacflow.networks.fno import Fno
 from kacflow.networks.layers import Weights
 from kacflow.networks.spectral import regridded
@@ -46,32 +47,24 @@ class Senses(eqx.Module):
 class Hopping(Core):
     network: Fno
     senses: Senses
-    strides: tuple[tuple[float, ...], ...] = eqx.field(static=True)  # in periods, by field and axis
+    strides: tuple[tuple[float, ...], ...] = eqx.field(static=True)  # in spans, by field and axis
+    mirrors: tuple[Mirrors, ...] = eqx.field(static=True)
     hops: int = eqx.field(static=True)
     coarse: Shape = eqx.field(static=True)
 
     def hop(self, channels: Array, numbers: Array, start: Array, share: Array) -> Array:
         """The fields after this share (B,) of a hop, from the channels at the time `start`."""
-        count, grid = len(self.strides), unit_grid(channels.shape[2:])
-        shown = jnp.moveaxis(self.senses.functions(channels, grid), (0, 1), (-2, -1))
+        shape, count = channels.shape[2:], len(self.strides)
+        shown = jnp.moveaxis(self.senses.functions(channels, unit_grid(shape)), (0, 1), (-2, -1))
         conditions = self.senses.conditions(numbers, start)
         learnt, rates = self.network(regridded(shown, self.coarse), share, conditions)
-        learnt = regridded(learnt * share[:, None], grid.shape)
-        outputs = iter(jnp.moveaxis(learnt, (-1, -2), (0, 1)))
+        outputs = iter(jnp.moveaxis(regridded(learnt * share[:, None], shape), (-1, -2), (0, 1)))
         exponents = share[:, None, None] * jnp.exp(2 * rates.reshape(len(share), count, -1) - 2)
-        half_damping = jnp.exp(-jnp.tensordot(exponents, damping_shapes(grid.shape), 1))
-        spectra = grid.to_spectrum(channels[:, :count], jnp)
         fields = []
-        for index, strides in enumerate(self.strides):
-            spectrum, half = spectra[:, index], half_damping[:, index]
-            if any(strides):
-                # A gradient through the look-up would be a slow scatter. The other half has one.
-                spectrum = spectrum * jax.lax.stop_gradient(half)
-                moves = [stride * next(outputs) if stride else None for stride in strides]
-                spectrum = grid.to_spectrum(look_up(spectrum, moves, grid), jnp)
-            else:
-                spectrum = spectrum * half
-            fields.append(grid.to_values(spectrum * half, jnp) + next(outputs) / self.hops**0.5)
+        for index, (strides, mirrors) in enumerate(zip(self.strides, self.mirrors, strict=True)):
+            moves = [stride * next(outputs) if stride else None for stride in strides]
+            carried = _carried(channels[:, index], moves, exponents[:, index], mirrors)
+            fields.append(carried + next(outputs) / self.hops**0.5)
         return jnp.stack(fields, axis=1).astype(channels.dtype)
 
     def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
@@ -97,11 +90,33 @@ class Hopping(Core):
             0, 1
         )
 
+    def patterns(self, shape: Shape) -> None:
+        return None
+
     def unseen(self, channels: np.ndarray) -> np.ndarray:
         return np.zeros(len(channels))
 
     def batch_size(self, shape: Shape) -> int:
         return int(np.clip(2**13 // math.prod(shape), 1, 16))
+
+
+def _carried(field: Array, moves: list[Array | None], exponents: Array, mirrors: Mirrors) -> Array:
+    """Damped by half, moved, and damped by half again."""
+    unfolded, lines = unfold(field, mirrors)
+    grid = unit_grid(unfolded.shape[1:])
+    half = jnp.exp(-jnp.tensordot(exponents, damping_shapes(grid.shape), 1))
+    spectrum = grid.to_spectrum(unfolded, jnp)
+    if all(move is None for move in moves):
+        spectrum = spectrum * half
+    else:
+        for axis, move in enumerate(moves):
+            signs = tuple(abs(m) * (-1 if other == axis else 1) for other, m in enumerate(mirrors))
+            moves[axis] = None if move is None else mirrored(move, signs) / (1 + abs(mirrors[axis]))
+        # A gradient through the look-up would be a slow scatter. The other half has one.
+        spectrum = grid.to_spectrum(
+            look_up(spectrum * jax.lax.stop_gradient(half), moves, grid), jnp
+        )
+    return fold(grid.to_values(spectrum * half, jnp), field.shape[1:]) + lines
 
 
 def unit_grid(shape: Shape) -> Grid:

@@ -21,7 +21,11 @@ class Core(eqx.Module):
 
     @abstractmethod
     def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
-        """(B, channels, *grid), (B, numbers) and (T,) in [0, 1], to (B, T, fields, *grid)."""
+        """(B, channels, *grid), (B, numbers) and (T,) in [0, 1], to a latent (B, T, ...)."""
+
+    @abstractmethod
+    def patterns(self, shape: Shape) -> Any:
+        """(rank, fields, *shape) that the latent weighs, or None if it is the fields themselves."""
 
     @abstractmethod
     def unseen(self, channels: np.ndarray) -> np.ndarray:
@@ -48,13 +52,17 @@ class Operator(eqx.Module):
         shares = scales.encode_times(times)
         encoded = (scales.encode(channels, dimensions), scales.encode_numbers(numbers, jnp), shares)
         values = _apply(self.core, *(part.astype(jnp.float32) for part in encoded))
+        if (patterns := self.core.patterns(self.shape)) is not None:
+            values = jnp.tensordot(values, patterns, 1, precision="highest")
         within = (jnp.abs(shares - 0.5) <= 0.5 + 1e-6).reshape(-1, 1, *[1] * dimensions)
         return jnp.where(within, scales.decode(values, dimensions), jnp.nan)
 
     def on_host(self, channels: np.ndarray, numbers: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """The same for any number of inputs, with the scaling done in float64."""
+        """The latent of any number of inputs, for a `Readout`. Scaling is done in float64."""
         scales, dimensions, count = self.scales, len(self.shape), len(channels)
-        size = self.core.batch_size(self.shape)
+        size = min(
+            self.core.batch_size(self.shape), 1 if count == 1 else 16 if count <= 32 else 2**30
+        )
         # The last batch is padded, since every new shape would be compiled anew.
         rows = np.minimum(np.arange(size * math.ceil(count / size)), count - 1).reshape(-1, size)
         with np.errstate(all="ignore"):  # an outsider may have no logarithm, or overflow
@@ -62,7 +70,7 @@ class Operator(eqx.Module):
             numbers = scales.encode_numbers(numbers).astype(np.float32)
             shares = scales.encode_times(times).astype(np.float32)
             parts = [_apply(self.core, channels[some], numbers[some], shares) for some in rows]
-            return np.asarray(scales.decode(np.concatenate(parts)[:count], dimensions))
+            return np.concatenate(parts)[:count]
 
 
 @jax.jit

@@ -27,6 +27,7 @@ class Basis(eqx.Module):
 class Projected(Core):
     network: Reduced
     centre: Weights  # of the inputs; zero where the network is linear
+    metric: Weights  # the root of each point's weight; both bases are of values times this
     inputs: Basis
     outputs: Basis
     envelope: Weights  # a polynomial in the root of time, for the logarithm of a solution's size
@@ -34,7 +35,9 @@ class Projected(Core):
     offset: float = eqx.field(static=True)  # a constant input, or zero if nothing needs one
 
     def encode(self, channels: Any, xp: Any = jnp) -> Any:
-        coefficients = self.inputs.project(channels - self.centre) / self.inputs.sizes
+        coefficients = (
+            self.inputs.project((channels - self.centre) * self.metric) / self.inputs.sizes
+        )
         return xp.pad(coefficients, [(0, 0), (0, 1)], constant_values=self.offset)
 
     def coefficients(self, encoded: Array, numbers: Array, time: Array) -> Array:
@@ -44,16 +47,21 @@ class Projected(Core):
 
     def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
         encoded, numbers = (part.repeat(len(times), 0) for part in (self.encode(channels), numbers))
-        values = (
-            self.coefficients(encoded, numbers, jnp.tile(times, len(channels))) @ self.outputs.modes
-        )
-        return values.reshape(len(channels), len(times), self.fields, *channels.shape[2:])
+        latent = self.coefficients(encoded, numbers, jnp.tile(times, len(channels)))
+        return latent.reshape(len(channels), len(times), -1)
+
+    def patterns(self, shape: Shape) -> Any:
+        return self.outputs.modes.reshape(-1, self.fields, *shape) / self.metric
 
     def unseen(self, channels: np.ndarray) -> np.ndarray:
-        centred = (channels - np.asarray(self.centre)).reshape(len(channels), -1)
+        centred = (
+            ((channels - np.asarray(self.centre)) * np.asarray(self.metric))
+            .astype(np.float32)
+            .reshape(len(channels), -1)
+        )
         modes = np.asarray(self.inputs.modes)
         outside = centred - (centred @ modes.T) @ modes
         return np.asarray(np.sqrt(np.mean(outside**2, axis=1) * channels.shape[1]))
 
     def batch_size(self, shape: Shape) -> int:
-        return int(np.clip(2**14 // math.prod(shape), 1, 64))
+        return int(np.clip(2**19 // math.prod(shape), 1, 128))

@@ -7,7 +7,7 @@ import numpy as np
 
 from kacflow.problem.families import Normal, Uniform
 from kacflow.problem.problem import Problem
-from kacflow.space.draws import centre_and_spread
+from kacflow.space.numbers import centre_and_spread
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ class Scales:
         shifts, sizes = self._columns(values.shape[-dimensions - 1], dimensions)
         return (values - shifts) / sizes
 
-    def decode(self, values: Any, dimensions: int) -> Any:
+    def decode(self, values: Any, dimensions: int, shifted: bool = True) -> Any:
         shifts, sizes = self._columns(self.fields, dimensions)
-        return values * sizes + shifts
+        return values * sizes + shifts * shifted
 
     def encode_numbers(self, numbers: Any, xp: Any = np) -> Any:
         columns = [scale.encode(numbers[:, i], xp) for i, scale in enumerate(self.numbers)]

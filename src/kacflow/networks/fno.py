@@ -35,6 +35,7 @@ class Fno(eqx.Module):
     head: Weights
     rates: Weights
     linear: bool = eqx.field(static=True)
+    walled: tuple[bool, ...] = eqx.field(static=True)
 
     @classmethod
     def create(
@@ -45,6 +46,7 @@ class Fno(eqx.Module):
         widths: tuple[int, ...],
         modes: tuple[int, ...],
         linear: bool,
+        walled: tuple[bool, ...],
     ) -> "Fno":
         """`sizes` counts the input channels, the output channels and the rates."""
         inputs, outputs, rates = sizes
@@ -52,7 +54,7 @@ class Fno(eqx.Module):
 
         def block(inner: int) -> Block:
             return Block(
-                _smooth_kernels(rng, modes, width),
+                _smooth_kernels(rng, modes, walled, width),
                 matrix(rng, embedding.size, (1 if linear else 3) * inner, 0.3),
                 matrix(rng, width, inner if linear else 2 * inner, 0.7),
                 matrix(rng, width, inner if linear else 2 * inner, 0.7),
@@ -67,6 +69,7 @@ class Fno(eqx.Module):
             matrix(rng, width, outputs, 0.01),
             matrix(rng, embedding.size, rates, 0.01),
             linear,
+            walled,
         )
 
     def __call__(self, values: Array, time: Array, conditions: Array) -> tuple[Array, Array]:
@@ -74,7 +77,9 @@ class Fno(eqx.Module):
         context = self.embedding(time, conditions)
         hidden = values @ self.lift
         for block in self.blocks:
-            mixed = hidden @ block.local + filtered(hidden, block.kernels) @ block.distant
+            mixed = (
+                hidden @ block.local + filtered(hidden, block.kernels, self.walled) @ block.distant
+            )
             if self.linear:
                 inner = mixed * (context @ block.gate)
             else:  # a product of two channels, as in advection and in most reactions
@@ -85,9 +90,13 @@ class Fno(eqx.Module):
         return (hidden * (1 + context @ self.gate)) @ self.head, context @ self.rates
 
 
-def _smooth_kernels(rng: np.random.Generator, modes: tuple[int, ...], width: int) -> Weights:
+def _smooth_kernels(
+    rng: np.random.Generator, modes: tuple[int, ...], walled: tuple[bool, ...], width: int
+) -> Weights:
     """Random blurs and their derivatives, so that training need not first undo noise."""
-    numbers = np.ix_(*map(np.arange, modes))
+    numbers = np.ix_(
+        *(np.tile(np.arange(m), 1 + wall) for m, wall in zip(modes, walled, strict=True))
+    )
     cutoffs = np.geomspace(1.5, max(modes), width)
     parts = [np.exp(-sum((n[..., None] / cutoffs) ** 2 for n in numbers) / 2)]
     for number in numbers:

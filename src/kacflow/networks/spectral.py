@@ -10,16 +10,24 @@ import numpy as np
 from jax import Array
 
 
-def waves(size: int, modes: int) -> np.ndarray:
-    """(size, 2·modes): the cosines and then the sines of the lowest modes, at even points."""
-    angles = 2 * np.pi * np.outer(np.arange(size) / size, np.arange(modes))
+def waves(size: int, modes: int, walled: bool = False) -> np.ndarray:
+    """(size, 2·modes): the cosines and then the sines of the lowest modes, at even points.
+
+    Between walls they are half waves, and the cosines and the sines are each a whole basis.
+    """
+    angles = np.outer(
+        np.linspace(0, np.pi if walled else 2 * np.pi, size, walled), np.arange(modes)
+    )
     return np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
 
 
-def _analysis(size: int, modes: int) -> np.ndarray:
+def _analysis(size: int, modes: int, walled: bool = False) -> np.ndarray:
     """(2·modes, size): from values to the coefficients of `waves`."""
-    unpaired = 2 * np.tile(np.arange(modes), 2) % size == 0
-    return (np.where(unpaired, 1, 2) / size * waves(size, modes)).T.astype(np.float32)
+    weights = np.ones(size)
+    weights[[0, -1]] = 0.5 if walled else 1
+    matrix = waves(size, modes, walled).T * weights
+    norms = np.sum(matrix * waves(size, modes, walled).T, axis=1, keepdims=True)
+    return np.asarray(matrix / np.maximum(norms, 1) / (1 + walled), np.float32)
 
 
 def _along_each_axis(matrices: list[np.ndarray], values: Array) -> Array:
@@ -31,21 +39,25 @@ def _along_each_axis(matrices: list[np.ndarray], values: Array) -> Array:
     return values
 
 
-def filtered(values: Array, weights: Array) -> Array:
-    """Each channel's convolution with a kernel of its own, which commutes with every shift.
+def filtered(values: Array, weights: Array, walled: tuple[bool, ...]) -> Array:
+    """Each channel's convolution with a kernel of its own.
 
     `weights` is (2^axes, *modes, channels): a kernel's even and odd parts along each axis.
+    Between walls, the cosines and the sines each have weights of their own.
     """
-    modes, shape = weights.shape[1:-1], values.shape[:-2]
-    spectrum = _along_each_axis(list(map(_analysis, shape, modes)), values)
+    shape = values.shape[:-2]
+    modes = [count // (1 + wall) for count, wall in zip(weights.shape[1:-1], walled, strict=True)]
+    spectrum = _along_each_axis(list(map(_analysis, shape, modes, walled)), values)
     paired = [size for count in modes for size in (2, count)]
     parts = [spectrum.reshape(*paired, *values.shape[-2:])]
     for axis in range(0, len(paired), 2):
         signs = np.array([1, -1], "f4").reshape(2, *[1] * (len(paired) + 1 - axis))
         parts += [jnp.flip(part, axis) * signs for part in parts]  # a quarter turn of each mode
-    spread = [size for count in modes for size in (1, count)]
+    spread = [size for count, wall in zip(modes, walled, strict=True) for size in (1 + wall, count)]
     total = sum(part * w.reshape(*spread, 1, -1) for part, w in zip(parts, weights, strict=True))
-    return _along_each_axis(list(map(waves, shape, modes)), jnp.reshape(total, spectrum.shape))
+    return _along_each_axis(
+        list(map(waves, shape, modes, walled)), jnp.reshape(total, spectrum.shape)
+    )
 
 
 def regridded(values: Array, shape: tuple[int, ...]) -> Array:

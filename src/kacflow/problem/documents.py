@@ -3,18 +3,19 @@
 import copy
 import tomllib
 from collections.abc import Iterable, Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
 
+_EXAMPLES = Path(__file__).parent / "examples"
+
 
 def examples() -> dict[str, str]:
     """The text of each bundled problem, by name."""
-    files = sorted((resources.files(__package__) / "examples").iterdir(), key=lambda f: f.name[:-5])
-    return {file.name.removesuffix(".toml"): file.read_text("utf-8") for file in files}
+    files = sorted(_EXAMPLES.glob("*.toml"), key=lambda file: file.stem)
+    return {file.stem: file.read_text("utf-8") for file in files}
 
 
 def read_document(name: str | Path) -> tuple[dict[str, Any], Path]:
@@ -22,7 +23,8 @@ def read_document(name: str | Path) -> tuple[dict[str, Any], Path]:
     path = Path(name)
     try:
         if not path.is_file() and str(name) in examples():
-            return tomllib.loads(examples()[str(name)]), Path()
+            document = tomllib.loads(examples()[str(name)])
+            return document, _EXAMPLES if "mesh" in document["domain"] else Path()
         if not path.is_file():
             advice = suggest(path.stem, examples())
             raise InputError(f"'{name}' is neither a file nor a bundled example. {advice}")

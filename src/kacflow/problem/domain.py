@@ -1,17 +1,21 @@
 """Where and when the equations hold."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
 
+import numpy as np
+from sympy import Expr
+
+from kacflow import limits
 from kacflow.errors import InputError, suggest
 from kacflow.problem.entries import Table
+from kacflow.problem.shapes import Region, box_figure, cut_holes, read_figure, read_mesh_region
+from kacflow.problem.symbolic import names_in
 
 AXES = ("x", "y", "z")
-_UNSUPPORTED = {
-    **dict.fromkeys(("outline", "holes", "parts"), "shapes other than a periodic box"),
-    "mesh": "meshes",
-    "symmetry": "radial symmetries",
-    "dimensions": "more than three dimensions",
-}
+SYMMETRIES = {"cylindrical": 1, "spherical": 2}  # the power of the radius in a volume
+_KEYS = (*AXES, "t", "periodic", "outline", "holes", "parts", "mesh", "symmetry")
 
 
 @dataclass(frozen=True)
@@ -24,44 +28,151 @@ class Interval:
         return self.high - self.low
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Domain:
-    """A box that is periodic along every axis, and a span of time."""
+    """A box, or a plane region inside one, and a span of time.
+
+    A steady problem has the span from 0 to 1, and its solution is the one at the end.
+    """
 
     space: dict[str, Interval]
     time: Interval
+    periodic: tuple[str, ...]
+    steady: bool = False
+    region: Region | None = None
+    parts: dict[str, Expr] = field(default_factory=dict)
+    radial_power: int = 0
 
     @property
     def axes(self) -> tuple[str, ...]:
         return tuple(self.space)
 
     @property
+    def coordinates(self) -> tuple[str, ...]:
+        return self.axes if self.steady else (*self.axes, "t")
+
+    @property
+    def origins(self) -> tuple[float, ...]:
+        return tuple(interval.low for interval in self.space.values())
+
+    @property
     def lengths(self) -> tuple[float, ...]:
         return tuple(interval.length for interval in self.space.values())
+
+    @property
+    def has_walls(self) -> bool:
+        return self.region is not None or self.periodic != self.axes
+
+    @property
+    def wall_names(self) -> tuple[str, ...]:
+        sides = {f"{axis}_{end}": axis for axis in self.axes for end in ("min", "max")}
+        names = self.region.names if self.region else (*sides, "outline")
+        return (*(name for name in names if sides.get(name) not in self.periodic), *self.parts)
+
+    def box_along(self, axes: tuple[str, ...]) -> "Domain":
+        periodic = tuple(axis for axis in axes if axis in self.periodic)
+        return Domain({axis: self.space[axis] for axis in axes}, self.time, periodic, self.steady)
 
 
 def read_axes(table: Table) -> tuple[str, ...]:
     """The axes of space. They are known before the ranges, which may use parameters."""
-    table.allow([*AXES, "t", "periodic"], _UNSUPPORTED)
+    table.allow(_KEYS, {"dimensions": "more than three dimensions"})
     axes = tuple(axis for axis in AXES if axis in table)
+    for key in ("outline", "mesh"):
+        if key in table and "z" in axes:
+            raise table.error(key, "is a shape in x and y, so the domain cannot have z.")
+        axes = ("x", "y") if key in table else axes
     if not axes:
         raise InputError("domain needs the range of at least one axis, such as x = [0, 1].")
-    if "t" not in table:
-        raise table.error("t", "is missing: steady problems are not supported yet.")
-    periodic = table.texts("periodic") if "periodic" in table else ()
-    for axis in periodic:
-        if axis not in axes:
-            raise table.error("periodic", f"names '{axis}', not an axis. {suggest(axis, axes)}")
-    if walled := [axis for axis in axes if axis not in periodic]:
-        raise table.error(
-            "periodic", f"must list every axis, and lacks {walled[0]}: walls are not supported yet."
-        )
     return axes
 
 
-def read_domain(table: Table) -> Domain:
-    space = {axis: _read_interval(table, axis) for axis in read_axes(table)}
-    return Domain(space, _read_interval(table, "t"))
+def read_radial_power(table: Table) -> int:
+    return SYMMETRIES[table.choice("symmetry", SYMMETRIES)] if "symmetry" in table else 0
+
+
+def read_domain(table: Table, locate: Callable[[str], Path]) -> Domain:
+    axes, steady = read_axes(table), "t" not in table
+    named = table.texts("periodic") if "periodic" in table else ()
+    for axis in named:
+        if axis not in axes:
+            raise table.error("periodic", f"names '{axis}', not an axis. {suggest(axis, axes)}")
+    space = {axis: _read_interval(table, axis) for axis in axes if axis in table}
+    if "outline" in table or "mesh" in table:
+        if named:
+            raise table.error("periodic", "needs a box, and not an outline or a mesh.")
+        region = _read_region(table, locate)
+        space = _box_around(region, space, table)
+    elif "holes" in table:
+        if axes != ("x", "y"):
+            raise table.error("holes", "need a domain in x and y.")
+        region = _read_region(table, locate)
+    else:
+        region = None
+    domain = Domain(
+        space,
+        Interval(0.0, 1.0) if steady else _read_interval(table, "t"),
+        tuple(axis for axis in axes if axis in named),
+        steady,
+        region,
+        radial_power=read_radial_power(table),
+    )
+    _check_symmetry(domain, table)
+    domain.parts.update(_read_parts(table.table("parts"), domain))
+    return domain
+
+
+def _read_region(table: Table, locate: Callable[[str], Path]) -> Region:
+    if "mesh" in table:
+        for key in {"outline", "holes"} & set(table.entries):
+            raise table.error(key, "cannot be used with a mesh, which gives the whole shape.")
+        return read_mesh_region(locate(table.text("mesh")))
+    if "outline" in table:
+        outline = read_figure(table.table("outline"), "outline")
+    else:
+        spans = [_read_interval(table, axis) for axis in "xy"]
+        outline = box_figure(np.array([[span.low, span.high] for span in spans]))
+    holes = table.table("holes")
+    if len(holes.entries) > limits.HOLES:
+        raise table.error("holes", f"has more than the limit of {limits.HOLES}.")
+    for name in holes.entries:
+        if name == "rest" or any(name in curve.names for curve in outline.curves):
+            raise holes.error(name, "has a name that the boundary already uses.")
+    return cut_holes(
+        outline, {name: read_figure(holes.table(name), name) for name in holes.entries}
+    )
+
+
+def _box_around(region: Region, given: dict[str, Interval], table: Table) -> dict[str, Interval]:
+    box = {axis: Interval(*ends) for axis, ends in zip("xy", region.bounds.tolist(), strict=True)}
+    for axis, span in given.items():
+        if max(span.low - box[axis].low, box[axis].high - span.high) > 1e-6 * span.length:
+            raise table.error(
+                axis, "does not hold the domain's shape, which replaces it. Remove it."
+            )
+    return box
+
+
+def _check_symmetry(domain: Domain, table: Table) -> None:
+    if not domain.radial_power:
+        return
+    if "x" not in domain.axes or "x" in domain.periodic or domain.space["x"].low < 0:
+        raise table.error("symmetry", "makes x a radius, which cannot be negative or periodic.")
+    if len(domain.axes) + domain.radial_power > 3:
+        others = "one axial coordinate" if domain.radial_power == 1 else "no other axis"
+        raise table.error("symmetry", f"allows the radius x and {others}.")
+
+
+def _read_parts(table: Table, domain: Domain) -> dict[str, Expr]:
+    parts = {name: table.scope.scalar(table.source(name)) for name in table.entries}
+    for name, condition in parts.items():
+        if name in (*domain.wall_names, "rest"):
+            raise table.error(name, "has a name that the boundary already uses.")
+        if others := names_in(condition) - set(domain.axes):
+            raise table.error(
+                name, f"must be a condition on place alone, and uses '{min(others)}'."
+            )
+    return parts
 
 
 def _read_interval(table: Table, key: str) -> Interval:

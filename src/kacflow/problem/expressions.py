@@ -21,6 +21,7 @@ from kacflow.problem.symbolic import (
     jumps_along,
     measure,
     names_in,
+    normal,
     symbol,
 )
 from kacflow.problem.syntax import Node, Source, parse_equation, parse_expression
@@ -52,7 +53,9 @@ _COMPARE: dict[str, Callable[[Expr], Expr]] = {  # each takes the left side less
     "!=": lambda excess: Step(excess) + Step(-excess),
     "==": lambda excess: 1 - Step(excess) - Step(-excess),
 }
-_ARGUMENT_COUNTS = dict.fromkeys([*_ONE_ARGUMENT, "grad", "div", "laplace", "inv_laplace"], 1) | {
+_ARGUMENT_COUNTS = dict.fromkeys(
+    [*_ONE_ARGUMENT, "grad", "div", "dn", "laplace", "inv_laplace"], 1
+) | {
     **dict.fromkeys(("atan2", "min", "max", "diff", "dot", "frac_laplace"), 2),
     "where": 3,
 }
@@ -81,6 +84,8 @@ class Scope:
 
     axes: tuple[str, ...]
     names: Mapping[str, Value]
+    radial_power: int = 0
+    on_wall: bool = False
 
     def value(self, source: Source) -> Value:
         return _Meaning(self, source).of(parse_expression(source))
@@ -188,7 +193,7 @@ class _Meaning:
         if name == "pi":
             return _number(math.pi)
         base, axes = self.scope.split_suffix(name) or ("", "")
-        if base not in self.scope.names:
+        if base not in self.scope.names or not set(axes) <= set(self.scope.names):
             raise self.error(node, f"'{name}' is not declared. {self.advice(name)}")
         value = self.scope.names[base]
         if isinstance(value, tuple) or not set(axes) <= names_in(value):
@@ -202,7 +207,8 @@ class _Meaning:
     def advice(self, name: str) -> str:
         base, _, suffix = name.rpartition("_")
         if base in self.scope.names and suffix and set(suffix) <= set("xyzt"):
-            return f"The domain's coordinates are {', '.join(self.scope.axes)} and t."
+            ranges = [axis for axis in (*self.scope.axes, "t") if axis in self.scope.names]
+            return f"The domain has ranges for {', '.join(ranges)} only."
         if name in _ARGUMENT_COUNTS:
             return f"To call the function, write {name}(...)."
         if self.scope.split_suffix(name):
@@ -258,8 +264,8 @@ class _Meaning:
         (name,), given = node.labels, len(node.children)
         if name in self.scope.names:
             raise self.error(node, f"'{name}' is a value, and cannot be called. Is a '*' missing?")
-        if name == "dn":
-            raise self.error(node, "dn needs a wall, and a periodic domain has none.")
+        if name == "dn" and not self.scope.on_wall:
+            raise self.error(node, "dn is the derivative across a wall. Use it under [boundary].")
         if name not in _ARGUMENT_COUNTS:
             raise self.error(node, f"'{name}' is not a function. {suggest(name, _ARGUMENT_COUNTS)}")
         count = _ARGUMENT_COUNTS[name]
@@ -273,7 +279,8 @@ class _Meaning:
         if name == "dot":
             return sympy.Add(*(a * b for a, b in zip(first, second, strict=True)))
         pairs = zip(first, self.scope.axes, strict=True)
-        return sympy.Add(*(self.derivative(node, component, axis) for component, axis in pairs))
+        flat = sympy.Add(*(self.derivative(node, component, axis) for component, axis in pairs))
+        return flat + self.scope.radial_power * first[0] / symbol("x")
 
     def scalar_call(self, node: Node, name: str, first: Expr, *rest: Expr) -> Value:
         axes = self.scope.axes
@@ -290,7 +297,10 @@ class _Meaning:
                 gradient = tuple(self.derivative(node, first, axis) for axis in axes)
                 return gradient if len(axes) > 1 else gradient[0]
             case "laplace":
-                return sympy.Add(*(self.derivative(node, first, 2 * axis) for axis in axes))
+                gradient = tuple(self.derivative(node, first, axis) for axis in axes)
+                return self.vector_call(node, "div", gradient)
+            case "dn":
+                return sympy.Add(*(normal(a) * self.derivative(node, first, a) for a in axes))
             case "inv_laplace":
                 return -FracLaplace(first, -2)
             case "frac_laplace":

@@ -157,7 +157,7 @@ def _read_samples(table: Table, name: str, of: tuple[str, ...], path: Path) -> S
     if variable not in arrays:
         raise table.error("file", f"{path} has no '{variable}'. {suggest(variable, arrays)}")
     values = real_array(arrays[variable], f"'{variable}' in {path}")
-    if values.ndim != 1 + len(of) or len(values) < FEWEST_SAMPLES:
+    if values.ndim < 2 or len(values) < FEWEST_SAMPLES:
         raise InputError(
             f"'{variable}' in {path} has shape {values.shape}, and needs "
             f"(N, {', '.join(f'n{axis}' for axis in of)}) with N at least {FEWEST_SAMPLES}."
@@ -165,7 +165,8 @@ def _read_samples(table: Table, name: str, of: tuple[str, ...], path: Path) -> S
     if missing := [axis for axis in of if axis not in arrays]:
         raise table.error("file", f"{path} lacks the coordinate '{missing[0]}'.")
     coordinates = {axis: real_array(arrays[axis], f"'{axis}' in {path}").ravel() for axis in of}
-    if (expected := tuple(map(len, coordinates.values()))) != values.shape[1:]:
+    expected = tuple(map(len, coordinates.values()))
+    if values.shape[1:] not in (expected, tuple(set(expected))):
         raise InputError(
             f"'{variable}' in {path} has shape {values.shape}, and its coordinates {expected}."
         )

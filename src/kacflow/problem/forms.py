@@ -1,4 +1,4 @@
-"""The forms that solvers take an equation in, all derived from its one parsed tree."""
+"""The forms that Fourier solvers take an equation in, derived from its one parsed tree."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,13 +14,11 @@ from kacflow.problem.symbolic import (
     ONE,
     TIME,
     ZERO,
-    FracLaplace,
     affine_parts,
-    function,
     names_in,
+    order,
     quantities,
     show,
-    symbol,
     underlying,
 )
 
@@ -64,33 +62,19 @@ class FeynmanKac:
     drift: tuple[Expr, ...]
     source: Expr
 
-    def whole_drift(self, axes: tuple[str, ...]) -> list[Expr]:
+    def whole_drift(self, gradient: tuple[Expr, ...]) -> list[Expr]:
         """The drift, with the process's constant velocity added."""
-        field = function(self.process.field, (*axes, "t"))
         return [
-            sum(
-                (t.coefficient for t in self.process.linear if t.quantity == field.diff(axis)),
-                drift,
-            )
-            for axis, drift in zip(map(symbol, axes), self.drift, strict=True)
+            sum((term.coefficient for term in self.process.linear if term.quantity == slope), drift)
+            for slope, drift in zip(gradient, self.drift, strict=True)
         ]
-
-
-def order(expression: Expr, fields: set[str]) -> float:
-    """How many derivatives an expression takes of these fields; -inf if it has none of them."""
-    if isinstance(expression, AppliedUndef):
-        return 0 if expression.name in fields else -float("inf")
-    if isinstance(expression, Derivative):
-        return order(expression.expr, fields) + int(expression.derivative_count)
-    if isinstance(expression, FracLaplace):
-        operand, alpha = expression.args
-        return order(operand, fields) + (float(alpha) if alpha.is_Number else 2)
-    return max((order(part, fields) for part in expression.args), default=-float("inf"))
 
 
 @lru_cache(maxsize=32)
 def semilinear_forms(problem: Problem) -> tuple[Semilinear, ...]:
     """One form for each field, in the fields' order."""
+    if problem.domain.has_walls or problem.domain.steady:
+        raise InputError("It needs a box that is periodic along every axis, and a span of time.")
     forms: dict[str, Semilinear] = {}
     for equation in problem.equations:
         field, rate = _solve_for_rate(equation, problem)
@@ -105,44 +89,18 @@ def feynman_kac_forms(problem: Problem) -> tuple[FeynmanKac, ...]:
     return tuple(_feynman_kac(form, problem) for form in semilinear_forms(problem))
 
 
-def is_linear(problem: Problem) -> bool:
-    """Whether solutions are affine in the initial fields and the random functions together."""
-    names = {*problem.fields, *problem.coefficients}
-
-    def affine(expression: Expr) -> bool:
-        parts = affine_parts(expression, lambda quantity: bool(names_in(quantity) & names))
-        nested = [part.args[0] for part in parts or () if isinstance(part, FracLaplace)]
-        return parts is not None and all(map(affine, nested))
-
-    return all(affine(form.remaining_rate) for form in semilinear_forms(problem))
-
-
-def has_constant_coefficients(problem: Problem) -> bool:
-    """Whether the problem is linear, and each Fourier mode evolves by itself."""
-    names = {*problem.fields, *problem.coefficients}
+def spectral_rates(problem: Problem) -> list[Expr]:
+    """What is left of each rate beside its linear terms, if that is mild enough to step by."""
+    fields = set(problem.fields)
     for form in semilinear_forms(problem):
-        parts = affine_parts(form.remaining_rate, lambda part: bool(names_in(part) & names))
-        if parts is None or any(
-            names_in(factor) - set(problem.numbers)
-            or not isinstance(underlying(part), AppliedUndef)
-            for part, factor in parts.items()
-            if part != ONE
-        ):
-            return False
-    return True
-
-
-def has_source(problem: Problem) -> bool:
-    """For a linear problem: whether the solution can be anything but zero when its inputs are."""
-    names = {*problem.fields, *problem.coefficients}
-    for form in semilinear_forms(problem):
-        rate = form.remaining_rate
-        zeros = {
-            part: ZERO for part in rate.atoms(AppliedUndef, Derivative) if names_in(part) & names
-        }
-        if rate.xreplace(zeros) != 0:
-            return True
-    return False
+        leading = max(2, order(form.linear_rate, fields))
+        for term in form.remainder:
+            if order(term.value, fields) >= leading:
+                raise InputError(
+                    f"{form.place}: the spectral solver cannot take the term '{term.text}'. The "
+                    "highest derivatives must be of the equation's own field, times constants."
+                )
+    return [form.remaining_rate for form in semilinear_forms(problem)]
 
 
 def _in_time(quantity: Expr) -> bool:
@@ -151,15 +109,15 @@ def _in_time(quantity: Expr) -> bool:
 
 def _solve_for_rate(equation: Equation, problem: Problem) -> tuple[str, list[Term]]:
     """The field whose time derivative the equation gives, and the terms that sum to it."""
-    place, coordinates = equation.source.place, (*problem.domain.axes, "t")
-    rates = {function(field, coordinates).diff(TIME): field for field in problem.fields}
+    place = equation.source.place
+    rates = {problem.unknown(field).diff(TIME): field for field in problem.fields}
     weights: dict[Expr, Expr] = {}
     rest = []
     for term in equation.terms:
         if any(not isinstance(d.expr, AppliedUndef) for d in term.value.atoms(Derivative)):
             raise InputError(
-                f"{place}: the term '{term.text}' differentiates a value that jumps, and "
-                "coefficients that jump are not supported yet. Smooth the jump, as with tanh."
+                f"{place}: the term '{term.text}' differentiates a value that jumps, which "
+                "Fourier modes cannot do."
             )
         parts = affine_parts(term.value, _in_time) or {term.value: ONE}
         rest.append(Term(term.text, parts.pop(ONE, ZERO)))
@@ -180,7 +138,7 @@ def _solve_for_rate(equation: Equation, problem: Problem) -> tuple[str, list[Ter
 
 
 def _split_linear(field: str, place: str, rate: list[Term], problem: Problem) -> Semilinear:
-    unknown = function(field, (*problem.domain.axes, "t"))
+    unknown = problem.unknown(field)
     linear, remainder = [], []
     for term in rate:
         rest = term.value
@@ -196,8 +154,7 @@ def _split_linear(field: str, place: str, rate: list[Term], problem: Problem) ->
 
 def _feynman_kac(form: Semilinear, problem: Problem) -> FeynmanKac:
     axes, own, every = problem.domain.axes, {form.field}, set(problem.fields)
-    unknown = function(form.field, (*axes, "t"))
-    gradient = [unknown.diff(symbol(axis)) for axis in axes]
+    gradient = problem.gradient(form.field)
 
     def refuse(text: str, reason: str) -> InputError:
         return InputError(
@@ -216,7 +173,7 @@ def _feynman_kac(form: Semilinear, problem: Problem) -> FeynmanKac:
             raise refuse(term.text, f"it is not linear in the gradient of {form.field}")
         for part in parts.values():
             if order(part, own) > 0:
-                raise refuse(term.text, "its diffusivity varies, which is not supported yet")
+                raise refuse(term.text, "its diffusivity varies")
             if order(part, every) > 1:
                 raise refuse(term.text, "it diffuses another field")
         drift = [

@@ -35,14 +35,14 @@ def read_parameters(
         check_name(name, table.place_of(name), fields, table.scope)
     names, random = dict(table.scope.names), {}
     for name in _in_order_of_use(table):
-        known = replace(table, scope=Scope(table.scope.axes, dict(names)))
+        known = replace(table, scope=replace(table.scope, names=dict(names)))
         if isinstance(table[name], Mapping):
             random[name] = read_random(known.table(name), name, locate)
             names[name] = function(name, random[name].of)
         else:
             names[name] = known.scope.value(known.source(name))
     declared = {name: random[name] for name in table.entries if name in random}
-    return Scope(table.scope.axes, names), declared
+    return replace(table.scope, names=names), declared
 
 
 def mentioned(value: Any) -> Iterator[str]:
@@ -51,7 +51,7 @@ def mentioned(value: Any) -> Iterator[str]:
         yield from written_names(value)
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            if key not in ("random", "of", "file", "variable"):
+            if key not in ("random", "of", "file", "variable", "mesh", "symmetry"):
                 yield from mentioned(item)
     elif isinstance(value, list | tuple):
         for item in value:

@@ -13,18 +13,17 @@ from sympy import Expr
 from kacflow import limits
 from kacflow.errors import InputError, suggest
 from kacflow.problem.documents import changed, read_document
-from kacflow.problem.domain import read_axes, read_domain
+from kacflow.problem.domain import Domain, read_axes, read_domain, read_radial_power
 from kacflow.problem.entries import Table
 from kacflow.problem.expressions import Equation, Scope
 from kacflow.problem.families import RandomInput, read_random
 from kacflow.problem.parameters import check_name, mentioned, read_parameters
 from kacflow.problem.settings import read_settings
-from kacflow.problem.symbolic import function, names_in, symbol
+from kacflow.problem.symbolic import ZERO, function, names_in, symbol
 from kacflow.problem.syntax import Source
 
-_KEYS = ("fields", "equations", "domain", "parameters", "initial", "training")
+_KEYS = ("fields", "equations", "domain", "parameters", "boundary", "initial", "training")
 _UNSUPPORTED = {
-    "boundary": "walls and their conditions",
     "observations": "observations",
     "outputs": "derived outputs",
 }
@@ -42,15 +41,16 @@ class Problem:
         self.document: Final = _plain(keys)
         top = Table(self.document)
         top.allow(_KEYS, _UNSUPPORTED)
-        scope, fields = _read_fields(top, read_axes(top.table("domain")))
+        scope, fields = _read_fields(top)
         parameters = replace(top, scope=scope).table("parameters")
         scope, random = read_parameters(parameters, fields, self.folder.joinpath)
         top = replace(top, scope=scope)
 
         self.fields: Final = fields
-        self.domain: Final = read_domain(top.table("domain"))
+        self.domain: Final = read_domain(top.table("domain"), self.folder.joinpath)
         self.equations: Final = _read_equations(top, fields)
-        initial, random_fields = _read_initial(top.table("initial"), fields, self.folder.joinpath)
+        self.boundary: Final = _read_boundary(top.table("boundary"), self.domain)
+        initial, random_fields = _read_initial(top, fields, self.domain, self.folder.joinpath)
         self.initial: Final = initial
         self.random: Final = random_fields | random
         self.settings: Final = read_settings(top.table("training"), fields)
@@ -82,14 +82,26 @@ class Problem:
                 )
         return cls(folder, **result)
 
+    def unknown(self, field: str) -> Expr:
+        return function(field, self.domain.coordinates)
+
+    def gradient(self, field: str) -> tuple[Expr, ...]:
+        return tuple(self.unknown(field).diff(symbol(axis)) for axis in self.domain.axes)
+
+    @cached_property
+    def terms(self) -> tuple[Expr, ...]:
+        """Every term of the equations and of the boundary conditions."""
+        equations = sum(self.boundary.values(), self.equations)
+        return tuple(term.value for equation in equations for term in equation.terms)
+
     @cached_property
     def coefficients(self) -> tuple[str, ...]:
-        """The random functions that the equations use."""
+        """The random functions that the equations and their conditions use."""
         return tuple(name for name in self._in_equations if self.random[name].of)
 
     @cached_property
     def numbers(self) -> tuple[str, ...]:
-        """The random numbers that the equations use."""
+        """The random numbers that the equations and their conditions use."""
         return tuple(name for name in self._in_equations if not self.random[name].of)
 
     def shaping(self, field: str) -> tuple[str, ...]:
@@ -99,8 +111,7 @@ class Problem:
 
     @cached_property
     def _in_equations(self) -> tuple[str, ...]:
-        terms = [term for equation in self.equations for term in equation.terms]
-        used = set().union(*(names_in(term.value) for term in terms)) - set(self.fields)
+        used = set().union(*map(names_in, self.terms)) - set(self.fields)
         return tuple(name for name in self.random if name in used)
 
     def _refuse_ignored_inputs(self) -> None:
@@ -121,18 +132,20 @@ def _plain(keys: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(json.dumps(keys, default=convert)))
 
 
-def _read_fields(top: Table, axes: tuple[str, ...]) -> tuple[Scope, tuple[str, ...]]:
+def _read_fields(top: Table) -> tuple[Scope, tuple[str, ...]]:
     fields = top.texts("fields")
     if not 1 <= len(fields) <= limits.FIELDS:
         raise top.error("fields", f"must name from 1 to the limit of {limits.FIELDS} fields.")
-    coordinates = (*axes, "t")
+    domain = top.table("domain")
+    axes = read_axes(domain)
+    coordinates = (*axes, "t") if "t" in domain else axes
     names = {name: symbol(name) for name in coordinates}
     for name in fields:
         check_name(name, "fields", fields, Scope(axes, names))
-        if name == "trusted" or name in [f"{other}_error" for other in fields]:
+        if name in ("trusted", "t") or name in [f"{other}_error" for other in fields]:
             raise InputError(f"fields: '{name}' is a name that kacflow's output needs.")
         names[name] = function(name, coordinates)
-    return Scope(axes, names), fields
+    return Scope(axes, names, read_radial_power(domain)), fields
 
 
 def _read_equations(top: Table, fields: tuple[str, ...]) -> tuple[Equation, ...]:
@@ -145,9 +158,26 @@ def _read_equations(top: Table, fields: tuple[str, ...]) -> tuple[Equation, ...]
     return tuple(map(top.scope.equation, sources))
 
 
+def _read_boundary(table: Table, domain: Domain) -> dict[str, tuple[Equation, ...]]:
+    if table.entries and not domain.has_walls:
+        raise InputError("boundary cannot be used: every axis is periodic, so there is no wall.")
+    scope, known, result = replace(table.scope, on_wall=True), (*domain.wall_names, "rest"), {}
+    for name in table.entries:
+        if name not in known:
+            raise table.error(name, f"is not a piece of the boundary. {suggest(name, known)}")
+        texts = [text for text in table.texts(name) if text.strip() != "none"]
+        result[name] = tuple(scope.equation(Source(text, table.place_of(name))) for text in texts)
+    return result
+
+
 def _read_initial(
-    table: Table, fields: tuple[str, ...], locate: Callable[[str], Path]
+    top: Table, fields: tuple[str, ...], domain: Domain, locate: Callable[[str], Path]
 ) -> tuple[dict[str, Expr], dict[str, RandomInput]]:
+    table = top.table("initial")
+    if domain.steady:
+        if table.entries:
+            raise InputError("initial needs a span of time, and domain.t is missing.")
+        return dict.fromkeys(fields, ZERO), {}
     table.allow(fields, {f"{name}_t": "equations of second order in time" for name in fields})
     values, random = {}, {}
     for name in fields:

@@ -25,6 +25,11 @@ def function(name: str, of: Collection[str]) -> Expr:
     return sympy.Function(name, real=True)(*map(symbol, of)) if of else symbol(name)
 
 
+def normal(axis: str) -> sympy.Symbol:
+    """A component of a wall's outward normal, under a name that no user can write."""
+    return symbol(f"normal {axis}")
+
+
 TIME = symbol("t")
 
 
@@ -35,12 +40,17 @@ class Step(sympy.Function):
     def eval(cls, level: Expr) -> Expr | None:
         return (ONE if level > 0 else ZERO) if level.is_Number else None
 
+    def _eval_derivative(self, coordinate: Expr) -> Expr:
+        return ZERO
+
 
 class Where(sympy.Function):
     """The second argument where the first is not zero, else the third."""
 
     @classmethod
     def eval(cls, condition: Expr, chosen: Expr, otherwise: Expr) -> Expr | None:
+        if chosen == otherwise:
+            return chosen
         return (otherwise if condition.is_zero else chosen) if condition.is_Number else None
 
     def _eval_derivative(self, coordinate: Expr) -> Expr:
@@ -97,11 +107,40 @@ def quantities(expression: Expr) -> set[Expr]:
     return set().union(*map(quantities, expression.args))
 
 
+def uses_time(expression: Expr) -> bool:
+    """Whether it depends on the time other than through a field."""
+    if isinstance(expression, AppliedUndef):
+        return False
+    parts = expression.args[:1] if isinstance(expression, sympy.Derivative) else expression.args
+    return expression == TIME or any(map(uses_time, parts))
+
+
 def underlying(quantity: Expr) -> Expr:
     """What a chain of derivatives and nonlocal operators acts on."""
     while isinstance(quantity, sympy.Derivative | FracLaplace):
         quantity = quantity.args[0]
     return quantity
+
+
+def order(expression: Expr, fields: set[str]) -> float:
+    """How many derivatives an expression takes of these fields; -inf if it has none of them."""
+    if isinstance(expression, AppliedUndef):
+        return 0 if expression.name in fields else -float("inf")
+    if isinstance(expression, sympy.Derivative):
+        return order(expression.expr, fields) + int(expression.derivative_count)
+    if isinstance(expression, FracLaplace):
+        operand, alpha = expression.args
+        return order(operand, fields) + (float(alpha) if alpha.is_Number else 2)
+    return max((order(part, fields) for part in expression.args), default=-float("inf"))
+
+
+def partial(expression: Expr, quantity: Expr) -> Expr:
+    """The derivative by one quantity, with every other held fixed."""
+    stand_ins = {part: sympy.Dummy(real=True) for part in quantities(expression)}
+    if quantity not in stand_ins:
+        return ZERO
+    derivative = expression.xreplace(stand_ins).diff(stand_ins[quantity])
+    return derivative.xreplace({stand_in: part for part, stand_in in stand_ins.items()})
 
 
 def affine_parts(expression: Expr, chosen: Callable[[Expr], bool]) -> dict[Expr, Expr] | None:

@@ -22,6 +22,7 @@ from kacflow.problem.documents import changed
 from kacflow.problem.families import Samples
 from kacflow.problem.problem import Problem
 from kacflow.runs.encoding import decode, encode
+from kacflow.space.choice import space_of
 
 FORMAT_VERSION = 1
 MANIFEST, PICTURE = "run.json", "picture.png"
@@ -31,6 +32,7 @@ _PROBLEM, _MODEL, _WEIGHTS, _RESULT = (
     "weights.safetensors",
     "result.json",
 )
+_MESH = "domain.msh"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +52,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         if not overwrite:
             raise InputError(f"{folder} already holds a run. Choose another name, or --overwrite.")
         for path in folder.iterdir():
-            own = path.name in (MANIFEST, PICTURE, _PROBLEM, _MODEL, _WEIGHTS, _RESULT)
+            own = path.name in (MANIFEST, PICTURE, _PROBLEM, _MODEL, _WEIGHTS, _RESULT, _MESH)
             if not own and not path.match("samples-*.npz"):
                 raise InputError(f"Overwriting {folder} would delete {path}. Move that first.")
     if folder.resolve() == Path.cwd():
@@ -67,6 +69,7 @@ def save(run: Run, folder: Path, overwrite: bool) -> None:
         tree = {
             name: encode(getattr(run, name), name, arrays) for name in ("operator", "calibration")
         }
+        tree["layout"] = encode(space_of(run.problem).layout(run.operator.shape), "layout", arrays)
         (draft / _MODEL).write_text(json.dumps(tree), "utf-8")
         (draft / _WEIGHTS).write_bytes(safetensors.numpy.save(arrays))
         (draft / _RESULT).write_text(json.dumps(run.result, indent=2) + "\n", "utf-8")
@@ -131,8 +134,10 @@ def _read(folder: Path, files: set[str]) -> Run:
         raise _damaged(folder, f"its problem names '{outside.pop()}', which is not part of it")
     arrays = safetensors.numpy.load((folder / _WEIGHTS).read_bytes())
     tree = json.loads((folder / _MODEL).read_bytes())
+    problem = Problem(folder, **document)
+    space_of(problem).adopt(decode(tree["layout"], arrays))
     return Run(
-        Problem(folder, **document),
+        problem,
         decode(tree["operator"], arrays),
         decode(tree["calibration"], arrays),
         json.loads((folder / _RESULT).read_bytes()),
@@ -147,10 +152,15 @@ def _write_problem(problem: Problem, folder: Path) -> None:
         if isinstance(samples := declared.family, Samples):
             file = moved[f"{declared.place}.file"] = f"samples-{index}.npz"
             write_arrays(folder / file, {samples.variable: samples.values, **samples.coordinates})
+    if (region := problem.domain.region) and region.mesh_file:
+        moved["domain.mesh"] = _MESH
+        (folder / _MESH).write_bytes(region.mesh_file)
     (folder / _PROBLEM).write_text(tomli_w.dumps(changed(problem.document, moved)), "utf-8")
 
 
 def _named_files(document: dict[str, Any]) -> Iterator[str]:
+    if "mesh" in document["domain"]:
+        yield document["domain"]["mesh"]
     for table in ("parameters", "initial"):
         for value in document.get(table, {}).values():
             if isinstance(value, dict) and "file" in value:

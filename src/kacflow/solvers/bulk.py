@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kacflow.solvers.march import batch_size, on_every_core
+from kacflow.solvers.march import on_every_core
 from kacflow.solvers.refine import refine
 from kacflow.solvers.survey import Survey, Tuned
-from kacflow.space import fourier
 from kacflow.space.inputs import Inputs
 
 _ROUGHER = 4.0  # than any of the survey's members
@@ -41,7 +40,7 @@ def solve_family(
     quota: Quota,
     rng: np.random.Generator,
 ) -> Iterator[Solved]:
-    size = batch_size(tuned.resolution.shape)
+    size = tuned.solver.batch_size(tuned.resolution.shape)
 
     def batch_generators() -> Iterator[np.random.Generator]:
         for index in range(math.ceil(quota.count / size)):
@@ -61,15 +60,15 @@ def solve_stably(survey: Survey, tuned: Tuned, inputs: Inputs, times: np.ndarray
 
     Instability shows as roughness long before it overflows, and more steps then smooth it away.
     """
-    solver, resolution, dimensions = tuned.solver, tuned.resolution, len(survey.shape)
+    solver, resolution, space = tuned.solver, tuned.resolution, survey.space
     usual, before = survey.roughness(resolution.shape, times), np.array(np.nan)
     for _ in range(3):
         values = solver.march(inputs, times, resolution).values
         with np.errstate(all="ignore"):
-            roughness = fourier.rms(fourier.bends(values, dimensions), dimensions)
+            roughness = space.rms(space.bends(values))
             settled = (roughness <= _ROUGHER * usual) | (np.abs(roughness / before - 1) < 0.1)
-        if settled.all():
+        if settled.all() or (not solver.scheme.compiles and np.isfinite(roughness).all()):
             return values
         resolution, before = replace(resolution, steps=2 * resolution.steps), roughness
     refined = refine(solver, inputs, times, resolution, lambda values: np.array(np.inf), 0)
-    return fourier.resize(refined.values, resolution.shape)
+    return space.resize(refined.values, resolution.shape)

@@ -13,8 +13,8 @@ from sympy import Expr
 from kacflow.problem.forms import FeynmanKac, feynman_kac_forms
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import names_in, quantities
-from kacflow.solvers.scheme import Dynamics, Scheme, Step
-from kacflow.space.evaluate import Evaluator
+from kacflow.solvers.modal import Dynamics, ModalScheme, Step
+from kacflow.space.evaluate import SpectralEvaluator
 from kacflow.space.spline import look_up
 
 
@@ -37,16 +37,16 @@ def _stepper(dynamics: Dynamics, dt: Array) -> Step:
         moved = look_up(spectrum, displacement, grid)
         return grid.to_spectrum(moved, jnp)
 
-    def half_drift(form: FeynmanKac, now: Evaluator) -> list[Array | None]:
+    def half_drift(form: FeynmanKac, now: SpectralEvaluator) -> list[Array | None]:
         return [None if drift == 0 else now(drift) * dt / 2 for drift in form.drift]
 
-    def half_source(form: FeynmanKac, now: Evaluator) -> Array | float:
+    def half_source(form: FeynmanKac, now: SpectralEvaluator) -> Array | float:
         return 0.0 if form.source == 0 else now.spectrum(form.source) * dt / 2
 
-    def predicted(form: FeynmanKac, spectrum: Array, now: Evaluator) -> Array:
+    def predicted(form: FeynmanKac, spectrum: Array, now: SpectralEvaluator) -> Array:
         return carried(spectrum, half_drift(form, now)) + half_source(form, now)
 
-    def transported(form: FeynmanKac, spectrum: Array, middle: Evaluator) -> Array:
+    def transported(form: FeynmanKac, spectrum: Array, middle: SpectralEvaluator) -> Array:
         def drift_halfway(drift: Expr) -> Array:
             return look_up(middle.spectrum(drift), half_drift(form, middle), grid)
 
@@ -77,4 +77,4 @@ def _operations(problem: Problem) -> float:
     return total
 
 
-FEYNMAN_KAC = Scheme("feynman-kac", 2, _expressions, _stepper, _operations)
+FEYNMAN_KAC = ModalScheme("feynman-kac", 2, _expressions, _stepper, _operations)

@@ -9,8 +9,7 @@ import numpy as np
 from kacflow import limits
 from kacflow.errors import SolveError
 from kacflow.solvers.march import Resolution, Solver, Trajectories
-from kacflow.space import fourier
-from kacflow.space.grid import Shape, describe, largest
+from kacflow.space.grid import describe, largest
 from kacflow.space.inputs import Inputs
 
 Allowance = Callable[[np.ndarray], np.ndarray]  # solutions, to the error allowed in each frame
@@ -37,17 +36,17 @@ def starting_resolution(
     solver: Solver, inputs: Inputs, times: np.ndarray, tolerance: float
 ) -> Resolution:
     """The coarsest grid that holds the given functions, and notices the problem's features."""
-    dimensions = len(inputs.shape)
-    functions = [array for array in inputs.values.values() if array.ndim > 1]
-    held = [fourier.resolving_shape(array, dimensions, tolerance) for array in functions]
-    shape = largest(solver.features.shape, *held)
-    return Resolution(
-        fourier.quick_shape(shape, limits.GRID_POINTS // 4, least=16), solver.fewest_steps(times)
-    )
+    space, functions = solver.space, [array for array in inputs.values.values() if array.ndim > 1]
+    held = [space.resolving_shape(array, tolerance) for array in functions]
+    least = space.noticing((16 if len(space.domain.axes) < 3 else 6,) * len(space.domain.axes))
+    shape = space.fit(largest(least, solver.features.shape, *held), _most_points(solver) / 5)
+    return Resolution(shape, solver.fewest_steps(times))
 
 
-def finer(shape: Shape) -> Shape:
-    return tuple(fourier.quick_size(size * (2 if len(shape) == 1 else 1.5)) for size in shape)
+def _most_points(solver: Solver) -> int:
+    axes = len(solver.problem.domain.axes)
+    periodic = min(limits.GRID_POINTS, (2 * limits.AXIS_POINTS) ** axes)
+    return periodic if solver.scheme.compiles else limits.ELEMENT_NODES[axes]
 
 
 def refine(
@@ -62,12 +61,12 @@ def refine(
 
     Without any finite answer it goes on past `most_cost`, to tell a blow-up from instability.
     """
-    solver.check_defined(inputs, start.shape)
+    solver.scheme.check_inputs(inputs, start.shape)
     ladder = _Ladder(solver, inputs, times)
-    dimensions, later = len(start.shape), times > solver.problem.domain.time.low
+    space, later = solver.space, times > solver.problem.domain.time.low
     coarse, result = start, None
     while True:
-        halved, finest = _above(coarse)
+        halved, finest = ladder.above(coarse)
         cost = solver.cost(finest, times)
         if not ladder.fits(finest) or cost > (most_cost if result else max(most_cost, 30)):
             if result is None:
@@ -77,9 +76,9 @@ def refine(
             coarse = retry
             continue
         first, second, third = (ladder.solve(r).values for r in (coarse, halved, finest))
-        in_time = fourier.distance(first, second, dimensions)
-        in_space = fourier.distance(second, third, dimensions)
-        allowed = allowance(third) + 1e-13 * fourier.rms(third, dimensions)
+        in_time = space.distance(first, second)
+        in_space = solver.scheme.caution(solver.problem) * space.distance(second, third)
+        allowed = allowance(third) + 1e-10 * space.rms(third)
         time_excess, space_excess = (
             np.max((gap / np.maximum(allowed, 1e-300))[:, later], initial=0)
             for gap in (in_time, in_space)
@@ -91,17 +90,19 @@ def refine(
         coarse = halved if time_excess > space_excess else replace(coarse, shape=finest.shape)
 
 
-def _above(coarse: Resolution) -> tuple[Resolution, Resolution]:
-    halved = replace(coarse, steps=2 * coarse.steps)
-    return halved, replace(halved, shape=finer(coarse.shape))
-
-
 class _Ladder:
     """One batch's solves at every resolution tried."""
 
     def __init__(self, solver: Solver, inputs: Inputs, times: np.ndarray) -> None:
         self.solver, self.inputs, self.times = solver, inputs, times
         self.solves: dict[Resolution, Trajectories] = {}
+
+    def above(self, coarse: Resolution) -> tuple[Resolution, Resolution]:
+        """With half the step, and then with a finer shape too."""
+        halved = (
+            coarse if self.solver.problem.domain.steady else replace(coarse, steps=2 * coarse.steps)
+        )
+        return halved, replace(halved, shape=self.solver.space.finer(coarse.shape))
 
     def solve(self, resolution: Resolution) -> Trajectories:
         if resolution not in self.solves:
@@ -111,8 +112,7 @@ class _Ladder:
     def fits(self, resolution: Resolution) -> bool:
         points = math.prod(resolution.shape)
         size = 8 * points * self.inputs.count * len(self.times) * len(self.solver.problem.fields)
-        small = max(resolution.shape) <= 2 * limits.AXIS_POINTS and points <= limits.GRID_POINTS
-        return small and size <= limits.SOLVE_BYTES
+        return points <= _most_points(self.solver) and size <= limits.SOLVE_BYTES
 
     def finite(self) -> dict[Resolution, np.ndarray]:
         return {r: s.values for r, s in self.solves.items() if np.isinf(s.lost_at).all()}
@@ -122,7 +122,7 @@ class _Ladder:
 
     def after_loss(self, coarse: Resolution) -> Resolution | None:
         """What to try next if a solve was lost. Instability moves on refining; a blow-up stays."""
-        halved, finest = _above(coarse)
+        halved, finest = self.above(coarse)
         if all(math.isinf(self.lasted(resolution)) for resolution in (coarse, halved, finest)):
             return None
         if math.isinf(self.lasted(halved)) or not self.agree(coarse, halved):

@@ -1,45 +1,53 @@
-"""What a classical solver on a periodic grid is, and what it is given to step with."""
+"""What a classical solver that steps through time is."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-import jax.numpy as jnp
-from jax import Array
-from sympy import Expr
+import numpy as np
 
 from kacflow.problem.problem import Problem
-from kacflow.space.evaluate import Evaluator
-from kacflow.space.grid import Grid
-
-Step = Callable[[Array, Array], Array]  # spectra (N, fields, *modes) and the time, to spectra
+from kacflow.space.grid import Shape
+from kacflow.space.inputs import Inputs
 
 
 @dataclass(frozen=True)
-class Dynamics:
-    """A batch's equations on a grid, between two times."""
+class Leg:
+    """Equal steps between two times."""
 
-    problem: Problem
-    grid: Grid
-    symbol: Array  # (N or 1, fields, *modes): the linear terms' rate for each mode
-    fixed: dict[str | Expr, Any]  # whatever depends on neither time nor the fields
-    start: Array
-    stop: Array
-
-    def at(self, time: Array, spectra: Array) -> Evaluator:
-        # A source that switches at either end must be read from the inside.
-        margin = 1e-9 * (self.stop - self.start)
-        inside = jnp.clip(time, self.start + margin, self.stop - margin)
-        fields = {name: spectra[:, index] for index, name in enumerate(self.problem.fields)}
-        return Evaluator(self.grid, self.fixed | {"t": inside}, fields, jnp)
+    start: float
+    stop: float
+    steps: int
 
 
-@dataclass(frozen=True)
-class Scheme:
+class Scheme(ABC):
     """A time step, with what the shared marching and refining need to know of it."""
 
     name: str
     order: int
-    expressions: Callable[[Problem], list[Expr]]  # what it evaluates; refuses what it cannot solve
-    stepper: Callable[[Dynamics, Array], Step]
-    operations: Callable[[Problem], float]  # for a point and a step, in units of one real FFT
+    compiles: bool  # anew for each size of batch
+
+    @abstractmethod
+    def check(self, problem: Problem) -> None:
+        """Refuse what it cannot solve, with the reason."""
+
+    @abstractmethod
+    def check_inputs(self, inputs: Inputs, shape: Shape) -> None:
+        """Refuse inputs for which there is no stable solution, which no refining could mend."""
+
+    @abstractmethod
+    def cost(self, problem: Problem, shape: Shape, legs: list[Leg]) -> float:
+        """Nominal seconds for one input. Costs are counted, never timed."""
+
+    @abstractmethod
+    def batch_size(self, problem: Problem, shape: Shape) -> int: ...
+
+    @abstractmethod
+    def advance(
+        self, inputs: Inputs, initial: np.ndarray, legs: list[Leg]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """After each leg: the fields, and when each input stopped being finite, or infinity."""
+
+    def caution(self, problem: Problem) -> float:
+        """From the change on a finer grid, to a bound on the finer one's error."""
+        return 1.0

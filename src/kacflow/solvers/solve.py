@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from kacflow.problem.settings import Tolerance
-from kacflow.solvers.march import Resolution, Solver, batch_size
+from kacflow.solvers.march import Resolution, Solver
 from kacflow.solvers.refine import refine, starting_resolution
 from kacflow.solvers.scheme import Scheme
-from kacflow.solvers.stability import check_inputs
 from kacflow.space.features import find_features
 from kacflow.space.given import DOUBT_MARGIN, Given
-from kacflow.space.measures import allowed_error, frame_scales, spread
+from kacflow.space.measures import allowed_error, frame_scales
 from kacflow.space.points import Points
+from kacflow.space.walls import Pins
 
 _MOST_SECONDS = 30.0  # nominal, for one solve of one batch
 
@@ -31,13 +31,13 @@ def solve(
 ) -> Answers:
     """Each batch is refined for itself. The times may come in any order."""
     inputs, problem = given.inputs, given.inputs.problem
-    scheme.expressions(problem)
-    check_inputs(inputs)
+    scheme.check(problem)
+    space = inputs.space
     solver = Solver(scheme, problem, find_features(inputs))
     increasing, order = np.unique(times, return_inverse=True)
-    detail = min(tolerance.share or 1e-6, 1e-4) / 10
+    detail = min(tolerance.share or 1e-6, 1e-4) / 10 if scheme.compiles else tolerance.share or 1e-3
     start = starting_resolution(solver, inputs, increasing, detail)
-    size = 2 * batch_size(start.shape) if len(times) <= 100 else 1
+    size = 2 * solver.batch_size(start.shape) if len(times) <= 100 else 1
     values = np.empty((inputs.count, len(times), len(problem.fields), *points.shape))
     errors = np.empty(values.shape[:3])
     met, finest = True, start
@@ -47,16 +47,22 @@ def solve(
         initial = batch.initial(start.shape)
 
         def allowance(solution: np.ndarray, initial: np.ndarray = initial) -> np.ndarray:
-            return allowed_error(tolerance, problem.fields, frame_scales(solution, initial))
+            return allowed_error(tolerance, problem.fields, frame_scales(space, solution, initial))
 
         refined = refine(solver, batch, increasing, start, allowance, _MOST_SECONDS / batch.count)
-        dimensions = len(start.shape)
-        amplitude = np.maximum(
-            spread(initial, dimensions)[:, None], spread(refined.values, dimensions)
-        )
-        resampling = DOUBT_MARGIN * given.doubt[rows, None, None] * amplitude
-        values[rows] = points.values_of(refined.values)[:, order]
+        resampling = resampling_error(given[rows], refined.values)
+        values[rows] = space.at(refined.values, points)[:, order]
         errors[rows] = np.hypot(refined.error, resampling)[:, order]
         met &= refined.met
         finest = max(finest, refined.resolution, key=lambda r: (math.prod(r.shape), r.steps))
+    values = inputs.pinned(values, times, Pins.among(points, problem))
     return Answers(values, errors, met, finest)
+
+
+def resampling_error(given: Given, solutions: np.ndarray) -> np.ndarray:
+    """(N, times, fields): what the inputs' doubt leaves in solutions (N, times, fields, *shape)."""
+    space = given.inputs.space
+    initial = space.spread(given.inputs.initial(space.shape_of(solutions)))[:, None]
+    return np.asarray(
+        DOUBT_MARGIN * given.doubt[:, None, None] * np.maximum(initial, space.spread(solutions))
+    )

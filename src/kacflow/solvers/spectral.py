@@ -9,27 +9,12 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from sympy import Expr
 
-from kacflow.errors import InputError
-from kacflow.problem.forms import order, semilinear_forms
+from kacflow.problem.forms import spectral_rates
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import quantities
-from kacflow.solvers.scheme import Dynamics, Scheme, Step
+from kacflow.solvers.modal import Dynamics, ModalScheme, Step
 from kacflow.space.grid import Grid, mode_numbers
-
-
-def _expressions(problem: Problem) -> list[Expr]:
-    fields = set(problem.fields)
-    for form in semilinear_forms(problem):
-        leading = max(2, order(form.linear_rate, fields))
-        for term in form.remainder:
-            if order(term.value, fields) >= leading:
-                raise InputError(
-                    f"{form.place}: the spectral solver cannot take the term '{term.text}'. The "
-                    "highest derivatives must be of the equation's own field, times constants."
-                )
-    return [form.remaining_rate for form in semilinear_forms(problem)]
 
 
 def _phi_functions(z: Array) -> list[Array]:
@@ -51,7 +36,7 @@ def _anti_aliasing(grid: Grid) -> np.ndarray:
 
 
 def _stepper(dynamics: Dynamics, dt: Array) -> Step:
-    rates, z = _expressions(dynamics.problem), dynamics.symbol * dt
+    rates, z = spectral_rates(dynamics.problem), dynamics.symbol * dt
     half = jnp.exp(z / 2)
     if all(rate == 0 for rate in rates):
         return lambda spectra, time: half * half * spectra
@@ -76,8 +61,8 @@ def _stepper(dynamics: Dynamics, dt: Array) -> Step:
 
 
 def _operations(problem: Problem) -> float:
-    rates = [rate for rate in _expressions(problem) if rate != 0]
+    rates = [rate for rate in spectral_rates(problem) if rate != 0]
     return 1 + 4 * (len(set().union(*map(quantities, rates))) + 1.5 * len(rates))
 
 
-SPECTRAL = Scheme("spectral", 4, _expressions, _stepper, _operations)
+SPECTRAL = ModalScheme("spectral", 4, spectral_rates, _stepper, _operations)

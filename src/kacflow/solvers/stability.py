@@ -1,20 +1,13 @@
 """The linear terms' rate for each Fourier mode, and refusing rates that have no bound."""
 
-import itertools
-
 import numpy as np
 
 from kacflow.errors import InputError
-from kacflow.problem.families import Normal, Uniform
-from kacflow.problem.forms import LinearTerm, Semilinear, order, semilinear_forms
-from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import FracLaplace
-from kacflow.space.draws import extremes
-from kacflow.space.evaluate import Evaluator
+from kacflow.problem.forms import LinearTerm, Semilinear, semilinear_forms
+from kacflow.problem.symbolic import FracLaplace, order
+from kacflow.space.evaluate import SpectralEvaluator
 from kacflow.space.grid import Grid, Shape
 from kacflow.space.inputs import Inputs
-
-_MOST_CORNERS = 10  # numbers whose extremes are tried in every combination
 
 
 def linear_symbol(inputs: Inputs, shape: Shape) -> np.ndarray:
@@ -28,31 +21,20 @@ def linear_symbol(inputs: Inputs, shape: Shape) -> np.ndarray:
     return np.stack(np.broadcast_arrays(*symbols), axis=1)
 
 
-def check_family(problem: Problem) -> None:
-    """Refuse a problem that is ill-posed anywhere in the range of its random numbers."""
-    families = [problem.random[name].family for name in problem.numbers]
-    ranges = [extremes(family) for family in families if isinstance(family, Uniform | Normal)]
-    corners = np.array(list(itertools.product(*ranges[:_MOST_CORNERS])))
-    values = dict(zip(problem.numbers, corners.T, strict=False))
-    for name, ends in zip(problem.numbers, ranges, strict=True):
-        values.setdefault(name, np.random.default_rng(len(values)).choice(ends, len(corners)))
-    check_inputs(Inputs(problem, len(corners), values))
-
-
-def check_inputs(inputs: Inputs) -> None:
+def check_damped(inputs: Inputs) -> None:
     """Refuse numbers for which ever finer modes would grow ever faster."""
     for form in semilinear_forms(inputs.problem):
         for start in range(0, inputs.count, 256):
             _check_form(form, inputs[start : start + 256])
 
 
-def _of_numbers(inputs: Inputs, shape: Shape) -> Evaluator:
+def _of_numbers(inputs: Inputs, shape: Shape) -> SpectralEvaluator:
     problem = inputs.problem
     numbers = {n: inputs.values[n].reshape(-1, *[1] * len(shape)) for n in problem.numbers}
-    return Evaluator(Grid.on(problem.domain, shape), {**numbers})
+    return SpectralEvaluator(Grid.on(problem.domain, shape), {**numbers})
 
 
-def _rate(term: LinearTerm, evaluate: Evaluator) -> np.ndarray:
+def _rate(term: LinearTerm, evaluate: SpectralEvaluator) -> np.ndarray:
     with np.errstate(all="ignore"):
         return np.asarray(evaluate(term.coefficient) * evaluate.fourier_symbol(term.quantity))
 

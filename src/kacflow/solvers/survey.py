@@ -11,13 +11,14 @@ import numpy as np
 
 from kacflow import limits
 from kacflow.problem.domain import Interval
-from kacflow.problem.forms import is_linear
 from kacflow.problem.problem import Problem
+from kacflow.problem.traits import is_linear, needs_elements
+from kacflow.solvers import default_scheme
 from kacflow.solvers.march import Resolution, Solver
-from kacflow.solvers.refine import Refined, finer, refine
+from kacflow.solvers.refine import Refined, refine, starting_resolution
 from kacflow.solvers.scheme import Scheme
-from kacflow.solvers.spectral import SPECTRAL
-from kacflow.space import fourier
+from kacflow.space.base import Space
+from kacflow.space.choice import space_of
 from kacflow.space.features import family_shape, find_features
 from kacflow.space.grid import Shape, largest
 from kacflow.space.inputs import Inputs
@@ -26,6 +27,7 @@ from kacflow.space.measures import frame_scales, profile_at
 FRAMES = 12
 _SHARE_FOR_ONE_SOLVE = 0.02  # of the effort, for the finest solve of the few members
 _MOST_POINTS = {1: 1024, 2: 96**2, 3: 32**3}  # in a model's grid, for a budget of a few minutes
+_MOST_NODES = {1: 513, 2: 2600, 3: 15**3}  # in its mesh; finite elements are dearer
 _UNSTABLE = 0.5
 
 
@@ -77,6 +79,10 @@ class Survey:
     def problem(self) -> Problem:
         return self.solver.problem
 
+    @property
+    def space(self) -> Space:
+        return self.solver.space
+
     def draw(self, count: int, rng: np.random.Generator) -> Inputs:
         """Members of the family, as the model's grid holds them."""
         members = Inputs.draw(self.problem, self.shape, count, rng)
@@ -86,8 +92,8 @@ class Survey:
         """(times, fields): the most that a member has on this grid, or a negligible amount."""
         if shape not in self._roughness:
             start = self.inputs.initial(shape)[:, None]
-            values = np.concatenate([start, fourier.resize(self.best.values, shape)], axis=1)
-            sizes = fourier.rms(fourier.bends(values, len(shape)), len(shape)).max(axis=0)
+            values = np.concatenate([start, self.space.resize(self.best.values, shape)], axis=1)
+            sizes = self.space.rms(self.space.bends(values)).max(axis=0)
             self._roughness[shape] = sizes + self.reach * self._scales.mean(axis=(0, 1))
         known = np.append(self.problem.domain.time.low, self.times)
         return profile_at(times, known, self._roughness[shape])
@@ -95,19 +101,19 @@ class Survey:
     def tune(self, scheme: Scheme, wanted: float, most_cost: float) -> Tuned:
         """The cheapest resolution with at most this share of error, or the best affordable."""
         solver = replace(self.solver, scheme=scheme)
-        wanted = max(wanted, 1.5 * float(np.mean(self._own_error / self._scales)))
-        shape = fourier.quick_shape(largest(self.shape, solver.features.shape), limits.GRID_POINTS)
-        steps = solver.fewest_steps(self.times)
+        wanted = max(wanted, 1.5 * self._share(self._own_error))
+        shape = self.space.fit(largest(self.shape, solver.features.shape), limits.GRID_POINTS)
+        steps = solver.fewest_steps(self.times) // (1 if scheme.compiles else 2)
         best = self._try(solver, Resolution(shape, steps))
         while not best.stable:
             if best.resolution.steps < 2 * self.best.resolution.steps:
                 best = self._try(solver, _more_steps(best.resolution))
             elif math.prod(shape) < math.prod(self.best.resolution.shape):
-                best = self._try(solver, Resolution(shape := finer(shape), steps))
+                best = self._try(solver, Resolution(shape := self.space.finer(shape), steps))
             else:
                 return best
         while best.share > wanted:
-            in_space = replace(best.resolution, shape=finer(best.resolution.shape))
+            in_space = replace(best.resolution, shape=self.space.finer(best.resolution.shape))
             in_time = _more_steps(best.resolution)
             options = [in_time, _more_steps(in_time), in_space, _more_steps(_more_steps(in_space))]
             affordable = (o for o in options if solver.cost(o, self.times) <= most_cost)
@@ -118,62 +124,66 @@ class Survey:
         return best
 
     def _try(self, solver: Solver, resolution: Resolution) -> Tuned:
-        values = self.best.solves.get(resolution) if solver.scheme is SPECTRAL else None
+        values = self.best.solves.get(resolution) if solver.scheme is self.solver.scheme else None
         if values is None:
             values = solver.march(self.inputs, self.times, resolution).values
         with np.errstate(all="ignore"):
-            gap = fourier.distance(values, self.best.values, len(self.shape))
+            gap = self.space.distance(values, self.best.values)
             gap = np.hypot(gap, self._own_error)
-            share = float(np.mean(gap / self._scales))
+            share = self._share(gap)
         return Tuned(
             solver, resolution, gap.max(axis=0), share, solver.cost(resolution, self.times)
         )
 
+    def _share(self, errors: np.ndarray) -> float:
+        weights = time_weights(self.problem.domain.time, self.times)
+        return float(np.mean(errors / self._scales, axis=(0, 2)) @ weights)
+
     @property
     def _own_error(self) -> np.ndarray:
         """The finest solve's. Its stated error is that of a coarser one, which it beats."""
-        return self.best.error / 3
+        return self.best.error / (3 * self.solver.scheme.caution(self.problem))
 
     @cached_property
     def _scales(self) -> np.ndarray:
-        return frame_scales(self.best.values, self.inputs.initial(self.shape))
+        return frame_scales(self.space, self.best.values, self.inputs.initial(self.shape))
 
 
 def survey(problem: Problem, effort: float, rng: np.random.Generator) -> Survey:
     """`effort` is the whole budget, in nominal seconds."""
-    dimensions = len(problem.domain.axes)
-    reach = _reach(problem, effort)
-    most_points = min(
-        int(_MOST_POINTS[dimensions] * max(1, effort / 240)), limits.TRAINING_GRID_POINTS
-    )
-    shape = problem.settings.grid or family_shape(problem, reach / 10, most_points)
-    members = Inputs.draw(problem, shape, 16 if dimensions == 1 else 2, rng)
-    solver = Solver(SPECTRAL, problem, find_features(members))
-    inputs, times = (
-        members.with_channels(members.channels(shape)),
-        graded_times(problem.domain.time, FRAMES, 0.5),
-    )
-    start = fourier.quick_shape(largest(shape, solver.features.shape), limits.GRID_POINTS, least=16)
+    space, span, reach = space_of(problem), problem.domain.time, _reach(problem, effort)
+    axes, elements, asked = len(problem.domain.axes), needs_elements(problem), problem.settings.grid
+    usual = (_MOST_NODES if elements else _MOST_POINTS)[axes]
+    most_points = min(int(usual * max(1, effort / 240)), limits.TRAINING_GRID_POINTS)
+    shape = asked if asked and not elements else family_shape(problem, reach / 10, most_points)
+    if elements and asked:  # between walls it is a floor, since elements hold less than waves do
+        shape = space.fit(largest(shape, space.noticing(tuple(int(n / 1.5) for n in asked))))
+    members = Inputs.draw(problem, shape, 16 if axes == 1 else 4 if elements else 2, rng)
+    solver = Solver(default_scheme(problem), problem, find_features(members))
+    inputs, times = members.with_channels(members.channels(shape)), graded_times(span, FRAMES, 0.5)
+    start = starting_resolution(solver, inputs, times, tolerance=1)
+    # Where an initial value disagrees with a wall, the first frames hold a layer of no thickness.
+    leniency = np.maximum(1, elements * 0.05 * span.length / (times - span.low))[:, None]
     initial = inputs.initial(shape)
     best = refine(
         solver,
         inputs,
         times,
-        Resolution(start, solver.fewest_steps(times)),
-        lambda values: reach / 5 * frame_scales(values, initial),
+        replace(start, shape=largest(start.shape, space.fit(shape))),
+        lambda values: leniency * reach / 5 * frame_scales(space, values, initial),
         _SHARE_FOR_ONE_SOLVE * effort / inputs.count,
     )
-    if problem.settings.grid is None:
-        needed = fourier.resolving_shape(best.values, dimensions, reach / 3)
-        shape = fourier.quick_shape(largest(shape, needed), most_points)
+    if elements or not asked:
+        needed = space.resolving_shape(best.values, reach / 3)
+        shape = space.fit(largest(shape, needed), max(most_points, math.prod(shape)))
     return Survey(solver, reach, shape, inputs, times, best)
 
 
 def _reach(problem: Problem, effort: float) -> float:
     """What such problems reach in a minute, and better with more effort or a tighter tolerance."""
-    dimensions = len(problem.domain.axes)
-    typical = (1e-5, 1e-4, 1e-3) if is_linear(problem) else (3e-4, 3e-3, 1e-2)
-    reach = typical[dimensions - 1] * min(3, math.sqrt(60 / effort))
+    linear = (1e-4, 1e-3, 3e-3) if needs_elements(problem) else (1e-5, 1e-4, 1e-3)
+    typical = linear if is_linear(problem) else (3e-4, 3e-3, 1e-2)
+    reach = typical[len(problem.domain.axes) - 1] * min(3, math.sqrt(60 / effort))
     tolerance = problem.settings.tolerance
     return min(reach, tolerance.share) if tolerance and tolerance.share else reach
 

@@ -1,84 +1,98 @@
-"""Drawing numbers and functions from the families that a problem declares."""
+"""Drawing from the families that a problem declares."""
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
-from kacflow.problem.domain import Domain
-from kacflow.problem.families import (
-    Gaussian,
-    Laplacian,
-    Normal,
-    NumberFamily,
-    RandomInput,
-    Samples,
-    Sines,
-    Uniform,
-)
-from kacflow.space import fourier
+from kacflow.problem.domain import Domain, Interval
+from kacflow.problem.families import Gaussian, Laplacian, Normal, Samples, Sines, Uniform
+from kacflow.problem.problem import Problem
+from kacflow.space.base import Space
+from kacflow.space.choice import space_of
+from kacflow.space.eigenfunctions import draw_between_walls
 from kacflow.space.grid import Grid, Shape
+from kacflow.space.numbers import draw_numbers
+from kacflow.space.periodic import Periodic
+from kacflow.space.points import Points, read_points
 from kacflow.space.resample import lift
 
-NORMAL_REACH = 4.5  # standard deviations; seven draws in a million lie further out
 _SAMPLE_BLUR = 0.5  # the share of a user's example that each draw replaces with noise like it
+_MOST_POINTS = {1: 2**14, 2: 512, 3: 96}  # along an axis of a Gaussian field's own grid
 
 
 def draw(
-    declared: RandomInput, domain: Domain, shape: Shape, count: int, rng: np.random.Generator
+    problem: Problem, name: str, shape: Shape, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """(count,) numbers, or functions on a grid, with one point along the axes that they ignore."""
-    family = declared.family
-    if isinstance(family, Uniform | Normal):
-        uniform = isinstance(family, Uniform)
-        standard = rng.uniform(-1, 1, count) if uniform else rng.standard_normal(count)
-        centre, spread = centre_and_spread(family)
-        return (np.exp if family.logarithmic else np.asarray)(centre + spread * standard)
-    sizes = dict(zip(domain.axes, shape, strict=True))
-    own = replace(domain, space={axis: domain.space[axis] for axis in declared.of})
-    grid = Grid.on(own, tuple(sizes[axis] for axis in declared.of))
+    """(count,) numbers, or functions of this shape."""
+    family, of, space = problem.random[name].family, problem.random[name].of, space_of(problem)
     match family:
-        case Sines():
-            values = _sines(family, grid, count, rng)
-        case Gaussian():
-            values = family.mean + _stationary(_gaussian_variances(family, grid), grid, count, rng)
-        case Laplacian():
-            values = _stationary(_laplacian_variances(family, grid), grid, count, rng)
+        case Uniform() | Normal():
+            return draw_numbers(family, count, rng)
         case Samples():
-            examples, _ = lift(family.values, family.coordinates, own, declared.place)
-            values = _like_examples(fourier.resize(examples, grid.shape), grid, count, rng)
-    return values.reshape(count, *(sizes[a] if a in declared.of else 1 for a in domain.axes))
+            return _like_examples(space.resize(_examples(problem, name), shape), space, count, rng)
+        case Laplacian() if not isinstance(space, Periodic):
+            field = problem.fields.index(name) if name in problem.fields else 0
+            return draw_between_walls(family, problem, field, of, shape, count, rng)
+    points = space.points(shape).within(problem.domain.box_along(of))
+    if isinstance(family, Sines):
+        values = _sines(family, points, count, rng, aliases=not isinstance(space, Periodic))
+    elif isinstance(space, Periodic):
+        values = _on_grid(family, Grid.on(points.domain, points.shape), count, rng)
+    else:
+        assert isinstance(family, Gaussian)
+        box, grid = _padded(family, points)
+        values = Periodic(box).at(_on_grid(family, grid, count, rng), points.within(box))
+    return values if points.scattered else space.extend(values, of, shape)
 
 
-def centre_and_spread(family: NumberFamily) -> tuple[float, float]:
-    """Of the number, or of its logarithm if the family is logarithmic."""
-    if isinstance(family, Normal):
-        return family.mean, family.std
-    low, high = (math.log(e) if family.logarithmic else e for e in (family.low, family.high))
-    return (low + high) / 2, (high - low) / 2
-
-
-def extremes(family: NumberFamily) -> tuple[float, float]:
-    """The range that counts as within the family."""
-    if isinstance(family, Uniform):
-        return family.low, family.high
-    low, high = (family.mean + sign * NORMAL_REACH * family.std for sign in (-1, 1))
-    return (math.exp(low), math.exp(high)) if family.logarithmic else (low, high)
-
-
-def _sines(family: Sines, grid: Grid, count: int, rng: np.random.Generator) -> np.ndarray:
-    size, *others = grid.shape
-    heights = rng.random((count, family.modes))[:, : (size - 1) // 2]
-    along = np.fft.irfft(-0.5j * np.pad(heights, [(0, 0), (1, 0)]), size, norm="forward")
-    return np.broadcast_to(along.reshape(count, size, *[1] * len(others)), (count, *grid.shape))
-
-
-def _stationary(
-    variances: np.ndarray, grid: Grid, count: int, rng: np.random.Generator
+def _sines(
+    family: Sines, points: Points, count: int, rng: np.random.Generator, aliases: bool
 ) -> np.ndarray:
-    """Gaussian fields to which each complex Fourier mode adds the given variance."""
+    """An even grid drops the modes that it cannot hold. Elements take the values at their nodes."""
+    phases, *_ = points.phases()
+    modes = np.arange(
+        1, 1 + (family.modes if aliases else min(family.modes, (len(phases) - 1) // 2))
+    )
+    along = rng.random((count, family.modes))[:, : len(modes)] @ np.sin(
+        2 * np.pi * np.outer(modes, phases)
+    )
+    return np.broadcast_to(
+        along.reshape(count, -1, *[1] * (len(points.shape) - 1)), (count, *points.shape)
+    )
+
+
+def _padded(family: Gaussian, points: Points) -> tuple[Domain, Grid]:
+    """A periodic box so much larger than the domain that its far sides are not correlated."""
+    domain, smooth = points.domain, family.smoothness is None
+    spans, sizes = {}, []
+    for index, (axis, span) in enumerate(domain.space.items()):
+        length = family.lengths[axis]
+        padding = 0 if axis in domain.periodic else (6 if smooth else 12) * length
+        spans[axis] = Interval(span.low, span.high + padding)
+        given = 2 * math.sqrt(points.shape[0]) if points.scattered else points.shape[index]
+        density = min(given / span.length, 2.5 / length if smooth else math.inf)
+        sizes.append(
+            min(2 * math.ceil(density * spans[axis].length / 2) + 3, _MOST_POINTS[len(domain.axes)])
+        )
+    box = replace(domain, space=spans, periodic=domain.axes)
+    return box, Grid.on(box, tuple(sizes))
+
+
+def _on_grid(
+    family: Gaussian | Laplacian, grid: Grid, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Stationary Gaussian fields, from the variance that each complex Fourier mode adds."""
+    variances = (
+        _gaussian_variances(family, grid)
+        if isinstance(family, Gaussian)
+        else _laplacian_variances(family, grid)
+    )
     white = grid.to_spectrum(rng.standard_normal((count, *grid.shape)))
-    return grid.to_values(white * np.sqrt(variances * grid.size))
+    return np.asarray(
+        getattr(family, "mean", 0) + grid.to_values(white * np.sqrt(variances * grid.size))
+    )
 
 
 def _gaussian_variances(family: Gaussian, grid: Grid) -> np.ndarray:
@@ -92,7 +106,7 @@ def _gaussian_variances(family: Gaussian, grid: Grid) -> np.ndarray:
 
     # Normalised on one dense grid, so that a coarse grid's draws are a fine grid's, truncated.
     dimensions = len(grid.shape)
-    dense = density(replace(grid, shape=({1: 2**14, 2: 512, 3: 96}[dimensions],) * dimensions))
+    dense = density(replace(grid, shape=(_MOST_POINTS[dimensions],) * dimensions))
     return family.std**2 * density(grid) / (2 * dense.sum() - dense[..., 0].sum())
 
 
@@ -102,23 +116,38 @@ def _laplacian_variances(family: Laplacian, grid: Grid) -> np.ndarray:
     return family.sigma**2 * shifted**-family.alpha / math.prod(grid.lengths)
 
 
+@lru_cache(maxsize=8)
+def _examples(problem: Problem, name: str) -> np.ndarray:
+    declared, space = problem.random[name], space_of(problem)
+    assert isinstance(declared.family, Samples)
+    values, own = declared.family.values, space.along(declared.of)
+    points = read_points(declared.family.coordinates, own.domain, values.ndim <= len(declared.of))
+    return space.extend(
+        lift(values, points, own, declared.place).values, declared.of, space.coarsest
+    )
+
+
 def _like_examples(
-    examples: np.ndarray, grid: Grid, count: int, rng: np.random.Generator
+    examples: np.ndarray, space: Space, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """A smoothed bootstrap: it keeps the examples' mean, covariance and some of their shape.
 
-    A stationary part stands for what further examples would have outside the span of these.
+    Further examples would reach outside the span of these. On a periodic box, random fields with
+    the spectrum of what held-out examples leave unexplained stand for that.
     """
-    mean = examples.mean(axis=0)
+    mean, shape = examples.mean(axis=0), examples.shape[1:]
     deviations = (examples - mean).reshape(len(examples), -1)
     held_out = np.arange(len(examples)) % 4 == 0
     weights = np.linalg.lstsq(deviations[~held_out].T, deviations[held_out].T, rcond=1e-6)[0]
-    unseen = (deviations[held_out] - weights.T @ deviations[~held_out]).reshape(-1, *grid.shape)
-    variances = np.mean(np.abs(grid.to_spectrum(unseen) / grid.size) ** 2, axis=0)
-
+    unseen = (deviations[held_out] - weights.T @ deviations[~held_out]).reshape(-1, *shape)
     mixing = _SAMPLE_BLUR * rng.standard_normal((count, len(examples))) / math.sqrt(len(examples))
     mixing[np.arange(count), rng.integers(len(examples), size=count)] += math.sqrt(
         1 - _SAMPLE_BLUR**2
     )
-    spanned = (mixing @ deviations).reshape(count, *grid.shape)
-    return mean + spanned + _stationary(variances, grid, count, rng)
+    spanned = mean + (mixing @ deviations).reshape(count, *shape)
+    if not isinstance(space, Periodic):
+        return spanned
+    grid = Grid.on(space.domain, shape)
+    spectrum = np.sqrt(np.mean(np.abs(grid.to_spectrum(unseen)) ** 2, axis=0) / grid.size)
+    white = grid.to_spectrum(rng.standard_normal((count, *shape)))
+    return np.asarray(spanned + grid.to_values(spectrum * white))

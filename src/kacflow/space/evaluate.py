@@ -18,22 +18,10 @@ from kacflow.space.grid import Grid
 
 
 class Evaluator:
-    """Evaluates expressions on a grid, each distinct part once.
+    """Evaluates each distinct part once. `values` holds arrays by name, or by whole expression."""
 
-    `values` holds arrays by name, or by whole expression. `spectra` holds fields whose real
-    FFT is known. Derivatives and nonlocal terms are spectral.
-    """
-
-    def __init__(
-        self,
-        grid: Grid,
-        values: Mapping[str | Expr, Any],
-        spectra: Mapping[str, Any] | None = None,
-        xp: Any = np,
-    ) -> None:
-        self.grid, self.xp = grid, xp
-        self._values: dict[str | Expr, Any] = {**grid.mesh(), **values}
-        self._spectra: dict[str | Expr, Any] = {**(spectra or {})}
+    def __init__(self, values: Mapping[Any, Any], xp: Any = np) -> None:
+        self.xp, self._values = xp, dict(values)
 
     def __call__(self, expression: Expr) -> Any:
         key = key_of(expression)
@@ -41,6 +29,56 @@ class Evaluator:
             with np.errstate(all="ignore"):  # `where` evaluates the branch that it drops, too
                 self._values[key] = self._compute(expression)
         return self._values[key]
+
+    def _quantity(self, quantity: Expr) -> Any:
+        """A function, a derivative or a nonlocal term that has no value of its own."""
+        raise InputError(f"'{show(quantity)}' cannot be evaluated here.")
+
+    def _compute(self, expression: Expr) -> Any:
+        xp = self.xp
+        if expression.is_Number or expression.is_NumberSymbol:
+            return np.float64(expression)
+        if isinstance(expression, AppliedUndef | Derivative | FracLaplace):
+            return self._quantity(expression)
+        if isinstance(expression, sympy.Pow) and expression.exp.is_Integer:
+            return self(expression.base) ** int(expression.exp)
+        arguments = [self(argument) for argument in expression.args]
+        match expression:
+            case sympy.Add():
+                return reduce(operator.add, arguments)
+            case sympy.Mul():
+                return reduce(operator.mul, arguments)
+            case sympy.Pow():
+                return xp.power(*arguments)
+            case Step():
+                return xp.where(arguments[0] > 0, 1.0, 0.0)
+            case Where():
+                return xp.where(arguments[0] != 0, *arguments[1:])
+            case Larger():
+                return xp.maximum(*arguments)
+            case sympy.erf():
+                return (scipy.special if xp is np else jax.scipy.special).erf(*arguments)
+        if type(expression).__name__ not in _NAMED_ALIKE:
+            raise InputError(f"'{show(expression)}' cannot be evaluated.")
+        return getattr(xp, type(expression).__name__.lower())(*arguments)
+
+
+class SpectralEvaluator(Evaluator):
+    """On an even periodic grid. `spectra` holds fields whose real FFT is known."""
+
+    def __init__(
+        self,
+        grid: Grid,
+        values: Mapping[Any, Any],
+        spectra: Mapping[str, Any] | None = None,
+        xp: Any = np,
+    ) -> None:
+        super().__init__({**grid.mesh(), **values}, xp)
+        self.grid = grid
+        self._spectra: dict[str | Expr, Any] = {**(spectra or {})}
+
+    def _quantity(self, quantity: Expr) -> Any:
+        return self.grid.to_values(self.spectrum(quantity), self.xp)
 
     def spectrum(self, expression: Expr) -> Any:
         key = key_of(expression)
@@ -72,34 +110,6 @@ class Evaluator:
                 nyquist = (size % 2 == 0) & (np.abs(k) == np.abs(k).max())
                 multiplier = multiplier * np.where(nyquist & (count % 2 == 1), 0, (1j * k) ** count)
         return multiplier
-
-    def _compute(self, expression: Expr) -> Any:
-        xp = self.xp
-        if expression.is_number:
-            return np.float64(expression)
-        if isinstance(expression, Derivative | FracLaplace) or key_of(expression) in self._spectra:
-            return self.grid.to_values(self.spectrum(expression), xp)
-        if isinstance(expression, sympy.Pow) and expression.exp.is_Integer:
-            return self(expression.base) ** int(expression.exp)
-        arguments = [self(argument) for argument in expression.args]
-        match expression:
-            case sympy.Add():
-                return reduce(operator.add, arguments)
-            case sympy.Mul():
-                return reduce(operator.mul, arguments)
-            case sympy.Pow():
-                return xp.power(*arguments)
-            case Step():
-                return xp.where(arguments[0] > 0, 1.0, 0.0)
-            case Where():
-                return xp.where(arguments[0] != 0, *arguments[1:])
-            case Larger():
-                return xp.maximum(*arguments)
-            case sympy.erf():
-                return (scipy.special if xp is np else jax.scipy.special).erf(*arguments)
-        if type(expression).__name__ not in _NAMED_ALIKE:
-            raise InputError(f"'{show(expression)}' cannot be evaluated.")
-        return getattr(xp, type(expression).__name__.lower())(*arguments)
 
 
 _TRIGONOMETRIC = ("sin", "cos", "tan", "sinh", "cosh", "tanh")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import shapely
 import sympy
 from sympy import Expr
 
@@ -12,10 +13,13 @@ from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import TIME, Step, names_in, quantities, show
+from kacflow.problem.traits import fixed_levels
 from kacflow.space import fourier
+from kacflow.space.choice import space_of
 from kacflow.space.evaluate import Evaluator
 from kacflow.space.grid import Grid, Shape, largest
 from kacflow.space.inputs import Inputs
+from kacflow.space.periodic import Periodic
 
 _PROBE_SIZES = {1: 2**16, 2: 768, 3: 96, 4: 32}  # by how many coordinates an expression has
 _FAMILY_PROBE_SIZES = {1: 4096, 2: 256, 3: 48}
@@ -32,40 +36,59 @@ class Features:
 
 
 def find_features(inputs: Inputs) -> Features:
-    problem, axes = inputs.problem, inputs.problem.domain.axes
-    terms = [term.value for equation in problem.equations for term in equation.terms]
+    problem, space, axes = inputs.problem, inputs.space, inputs.problem.domain.axes
+    terms = [_without_poles(term, problem) for term in problem.terms]
     initial = [value for name, value in problem.initial.items() if name not in inputs.values]
     initial = [value.xreplace({TIME: sympy.Float(problem.domain.time.low)}) for value in initial]
     needed = dict.fromkeys((*axes, "t"), 1)
-    for part in dict.fromkeys(part for e in terms + initial for part in closed_forms(e, problem)):
+    for part in dict.fromkeys(part for e in terms + initial for part in _closed_forms(e, problem)):
+        levels = fixed_levels([part], axes)
+        if levels and set(levels) <= space.aligned:  # cells end at these jumps, however close
+            continue
         for coordinate, points in _points_to_notice(part, inputs).items():
             if coordinate != "t" and points > limits.AXIS_POINTS // 2:
                 raise _too_narrow(part)
             needed[coordinate] = max(needed[coordinate], points)
     switches = {time for term in terms for time in _switching_times(term)}
-    return Features(tuple(needed[axis] for axis in axes), needed["t"], tuple(sorted(switches)))
+    shape = space.noticing(tuple(needed[axis] for axis in axes))
+    return Features(shape, needed["t"], tuple(sorted(switches)))
 
 
 def family_shape(problem: Problem, tolerance: float, most_points: int) -> Shape:
     """A grid that holds the problem's random inputs, to this share of how they vary."""
-    dimensions = len(problem.domain.axes)
-    probe = (_FAMILY_PROBE_SIZES[dimensions],) * dimensions
+    space = space_of(problem)
+    probe = (_FAMILY_PROBE_SIZES[len(problem.domain.axes)],) * len(problem.domain.axes)
+    if not isinstance(space, Periodic):  # meshes are dear, and one past the cap tells enough
+        probe = space.finer(
+            space.fit(probe if space.dimensions > 1 else (most_points,), most_points)
+        )
     inputs = Inputs.draw(problem, probe, 8, np.random.default_rng(0))
     noticed = find_features(inputs).shape
-    channels = inputs.channels(fourier.quick_shape(largest(probe, noticed), 2**20))
-    held = fourier.resolving_shape(channels, dimensions, tolerance)
-    return fourier.quick_shape(largest(held, noticed), most_points)
+    held = space.resolving_shape(
+        inputs.channels(space.fit(largest(probe, noticed), 2**20)), tolerance
+    )
+    return space.fit(largest(held, noticed), most_points)
 
 
-def closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
+def _without_poles(term: Expr, problem: Problem) -> Expr:
+    """A pole is no narrow feature: 1/x is that of a radius, and one in a condition is off its wall."""
+    in_equation = any(term is own.value for e in problem.equations for own in e.terms)
+    divisors = (power for power in term.atoms(sympy.Pow) if power.exp.is_negative)
+    spatial = (power for power in divisors if names_in(power) & set(problem.domain.axes))
+    poles = [p for p in spatial if not quantities(p) and (p.base.is_Symbol or not in_equation)]
+    return term.xreplace({pole: sympy.Dummy() for pole in poles}) if problem.domain.has_walls else term
+
+
+def _closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
     """Each part that is a known function of the coordinates. A sum would hide its small terms."""
     if expression.is_Atom or quantities(expression) == {expression}:
         return
     varies = names_in(expression) & {*problem.domain.axes, "t"}
-    if varies and not quantities(expression) and not isinstance(expression, sympy.Add):
+    known = names_in(expression) <= {*problem.domain.coordinates, *problem.random}
+    if varies and known and not quantities(expression) and not isinstance(expression, sympy.Add):
         yield expression
     for part in expression.args:
-        yield from closed_forms(part, problem)
+        yield from _closed_forms(part, problem)
 
 
 def _points_to_notice(part: Expr, inputs: Inputs) -> dict[str, int]:
@@ -82,8 +105,12 @@ def _points_to_notice(part: Expr, inputs: Inputs) -> dict[str, int]:
     rows = {int(pick(array)) for array in numbers.values() for pick in (np.argmin, np.argmax)}
     needed = (1,) * len(spans)
     for row in rows or {0}:
-        values = Evaluator(probe, {name: array[row] for name, array in numbers.items()})(part)
+        values = Evaluator(probe.mesh() | {name: array[row] for name, array in numbers.items()})(
+            part
+        )
         values = np.broadcast_to(values, probe.shape)
+        if domain.region and {"x", "y"} <= set(spans):
+            values = np.where(shapely.intersects_xy(domain.region.area, probe.mesh()["x"], probe.mesh()["y"]), values, 0)
         if not np.isfinite(values).all():  # `where` may drop it; if not, the solver will say so
             continue
         if isinstance(part, sympy.exp) and not values.any():

@@ -5,7 +5,10 @@ import math
 import numpy as np
 from scipy import fft
 
-from kacflow.space.grid import Shape, largest
+from kacflow.space.grid import Shape
+from kacflow.space.points import NEAR
+
+_BLOCK = 2**22  # the most interpolation weights to hold at once
 
 
 def resize_axis(values: np.ndarray, axis: int, size: int, shift: float = 0.0) -> np.ndarray:
@@ -52,29 +55,51 @@ def interpolation_matrix(size: int, phases: np.ndarray) -> np.ndarray:
     return fft.irfft(waves, size)
 
 
-def rms(values: np.ndarray, dimensions: int) -> np.ndarray:
-    """The root mean square over the last few axes."""
-    return np.sqrt(np.mean(np.square(values, dtype=float), axis=tuple(range(-dimensions, 0))))
+def even_shift(phases: np.ndarray) -> float | None:
+    """Where the points start, if they are evenly spaced over exactly one period."""
+    offsets = phases - np.arange(len(phases)) / len(phases)
+    if np.ptp(offsets) > NEAR:
+        return None
+    return 0.0 if abs(phases[0]) < 1e-12 else float(offsets.mean())
 
 
-def bends(values: np.ndarray, dimensions: int) -> np.ndarray:
-    """Second differences: what is left of a function once its smooth part is taken away."""
-    neighbours = (np.roll(values, by, axis) for axis in range(-dimensions, 0) for by in (-1, 1))
-    return np.asarray(sum(neighbours) - 2 * dimensions * values)
+def at_phases(values: np.ndarray, phases: list[np.ndarray], scattered: bool) -> np.ndarray:
+    """The interpolant's values at fractions of the periods: a grid's lines, or scattered."""
+    if scattered and len(phases) > 1:
+        return _at_scattered(values, phases)
+    for axis, along in enumerate(phases, -len(phases)):
+        values = _along_axis(values, axis, along)
+    return values
 
 
-def distance(first: np.ndarray, second: np.ndarray, dimensions: int) -> np.ndarray:
-    """The root mean square difference of two functions, each on its own grid."""
-    shape = largest(first.shape[-dimensions:], second.shape[-dimensions:])
-    return rms(resize(first, shape) - resize(second, shape), dimensions)
+def _along_axis(values: np.ndarray, axis: int, phases: np.ndarray) -> np.ndarray:
+    if (shift := even_shift(phases)) is not None:
+        return sample_axis(values, axis, len(phases), shift)
+    size, last = values.shape[axis], np.moveaxis(values, axis, -1)
+    blocks = np.array_split(phases, math.ceil(len(phases) * size / _BLOCK))
+    parts = [last @ interpolation_matrix(size, block).T for block in blocks]
+    return np.moveaxis(np.concatenate(parts, axis=-1), -1, axis)
+
+
+def _at_scattered(values: np.ndarray, phases: list[np.ndarray]) -> np.ndarray:
+    shape, count = values.shape[-len(phases) :], len(phases[0])
+    blocks = min(count, math.ceil(count * values.size / shape[-1] / _BLOCK))
+    parts = []
+    for rows in np.array_split(np.arange(count), blocks):
+        *others, last = map(interpolation_matrix, shape, (p[rows] for p in phases))
+        part = values @ last.T
+        for weights in reversed(others):
+            part = np.einsum("...ip,pi->...p", part, weights)
+        parts.append(part)
+    return np.concatenate(parts, axis=-1)
 
 
 def resolving_shape(values: np.ndarray, dimensions: int, tolerance: float) -> Shape:
     """The smallest grid that loses at most this share of how each of the functions varies."""
     space = tuple(range(-dimensions, 0))
     varying = values - values.mean(axis=space, keepdims=True)
-    allowed = (tolerance * rms(varying, dimensions)) ** 2 / dimensions
-    allowed += (1e-13 * rms(values, dimensions)) ** 2
+    allowed = tolerance**2 * np.mean(varying**2, axis=space) / dimensions
+    allowed += 1e-26 * np.mean(values**2, axis=space)
     sizes = []
     for axis in space:
         energy = 2 * np.abs(fft.rfft(varying, axis=axis, norm="forward")) ** 2
@@ -90,7 +115,7 @@ def quick_size(least: float) -> int:
     return 2 * int(fft.next_fast_len(math.ceil(least / 2), real=True))
 
 
-def quick_shape(shape: Shape, most_points: int, least: int = 8) -> Shape:
+def quick_shape(shape: Shape, most_points: float, least: int = 8) -> Shape:
     """A grid for quick FFTs that is at least this fine, or the nearest with few enough points."""
     sizes = [quick_size(max(size, least)) for size in shape]
     while math.prod(sizes) > most_points and max(sizes) > least:

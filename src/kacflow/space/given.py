@@ -10,12 +10,13 @@ from kacflow import limits
 from kacflow.errors import InputError, suggest
 from kacflow.files.arrays import real_array
 from kacflow.problem.problem import Problem
+from kacflow.space.choice import space_of
 from kacflow.space.features import family_shape
 from kacflow.space.grid import Shape
 from kacflow.space.inputs import Inputs
-from kacflow.space.measures import spread
+from kacflow.space.periodic import Periodic
 from kacflow.space.points import Points, read_coordinate, read_points
-from kacflow.space.resample import lift
+from kacflow.space.resample import Lifted, lift
 
 DOUBT_MARGIN = 2.5  # from the likely error of resampling to one that is seldom exceeded
 
@@ -25,42 +26,76 @@ class Given:
     inputs: Inputs
     points: Points | None  # where the user's values lie, if they gave coordinates
     doubt: np.ndarray  # (N,): the likely error of resampling, as a share of how the input varies
+    gap: float = 0.0  # the widest between the points, as a share of the domain
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Given":
-        return Given(self.inputs[rows], self.points, self.doubt[rows])
+        return replace(self, inputs=self.inputs[rows], doubt=self.doubt[rows])
 
 
 def read_given(
-    problem: Problem, arrays: Mapping[str, object], fine_enough: Shape | None = None
+    problem: Problem,
+    arrays: Mapping[str, object],
+    fine_enough: Shape | None = None,
+    rows: np.ndarray | None = None,
 ) -> Given:
-    """Axes with fewer points than `fine_enough` are filled in from the family's covariance."""
-    axes = problem.domain.axes
-    wanted = wanted_inputs(problem, set(arrays))
+    """Functions with fewer points than `fine_enough` are filled in from the family's covariance.
+
+    `rows` marks the members to keep.
+    """
+    domain, wanted = problem.domain, wanted_inputs(problem, set(arrays))
     for name, of in wanted.items():
         if missing := [axis for axis in of if axis not in arrays]:
             raise InputError(
                 f"The input lacks the coordinate '{missing[0]}', which '{name}' needs."
             )
-    coordinates = {a: read_coordinate(arrays[a], a, problem.domain) for a in axes if a in arrays}
-    batches = {
-        name: _with_batch_axis(name, arrays[name], {axis: coordinates[axis] for axis in of})
-        for name, of in wanted.items()
+    coordinates = {
+        axis: read_coordinate(arrays[axis], axis) for axis in domain.axes if axis in arrays
     }
+    values = {name: real_array(arrays[name], f"The input '{name}'") for name in wanted}
+    complete = len(coordinates) == len(domain.axes)
+    scattered = complete and _are_scattered(
+        coordinates, [values[n] for n, of in wanted.items() if len(of) > 1]
+    )
+    points = read_points(
+        coordinates, domain if complete else domain.box_along((*coordinates,)), scattered
+    )
+    own = {
+        name: points if scattered or of == domain.axes else points.within(domain.box_along(of))
+        for name, of in wanted.items()
+        if of
+    }
+    batches = {name: _with_batch_axis(name, array, own.get(name)) for name, array in values.items()}
     counts = {name: len(array) for name, (array, batched) in batches.items() if batched}
     if len(set(counts.values())) > 1:
         sizes = ", ".join(f"{count} of '{name}'" for name, count in counts.items())
         raise InputError(f"The input's arrays must have as many members each, and have {sizes}.")
     count = max(counts.values(), default=1)
+    if rows is not None:
+        batches = {
+            name: (a[rows] if batched else a, batched) for name, (a, batched) in batches.items()
+        }
+        count = int(rows.sum())
 
-    values, doubt = {}, np.zeros(count)
+    doubt, gap = np.zeros(count), 0.0
     for name, (array, _) in batches.items():
-        if wanted[name]:
-            array, share = _lifted(problem, name, wanted[name], array, coordinates, fine_enough)
-            doubt = np.hypot(doubt, share)
+        if name in own:
+            lifted = _lifted(problem, name, array, own[name], fine_enough)
+            array, gap = lifted.values, max(gap, lifted.gap)
+            doubt = np.hypot(doubt, lifted.doubt / (space_of(problem).spread(array) + 1e-300))
         values[name] = np.broadcast_to(array, (count, *array.shape[1:]))
-    complete = len(coordinates) == len(axes)
-    points = read_points(coordinates, problem.domain, scattered=False) if complete else None
-    return Given(Inputs(problem, count, values), points, doubt)
+    return Given(Inputs(problem, count, values), points if complete else None, doubt, gap)
+
+
+def _are_scattered(coordinates: Mapping[str, np.ndarray], functions: list[np.ndarray]) -> bool:
+    """The functions' shapes decide. Where they cannot, a grid's lines run one way."""
+    lengths = tuple(map(len, coordinates.values()))
+    if len(lengths) == 1 or len(set(lengths)) > 1:
+        return False
+    for values in functions:
+        if values.ndim > 2 or values.shape != lengths:
+            return values.ndim <= 2 and values.shape[-1:] == lengths[:1]
+    steps = [np.diff(along) for along in coordinates.values()]
+    return not all((step > 0).all() or (step < 0).all() for step in steps)
 
 
 def wanted_inputs(problem: Problem, given: set[str]) -> dict[str, tuple[str, ...]]:
@@ -96,16 +131,15 @@ def _why_unwanted(problem: Problem, name: str, wanted: Mapping[str, object]) -> 
 
 
 def _with_batch_axis(
-    name: str, values: object, coordinates: Mapping[str, np.ndarray]
+    name: str, array: np.ndarray, points: Points | None
 ) -> tuple[np.ndarray, bool]:
-    array = real_array(values, f"The input '{name}'")
-    shape = tuple(map(len, coordinates.values()))
+    shape = points.shape if points else ()
     if array.shape == shape:
         return array[None], False
     if array.shape[1:] == shape:
         return array, True
     expected = ", ".join(["N", *map(str, shape)]) if shape else "N,"
-    source = f", from the lengths of {', '.join(coordinates)}" if shape else ""
+    source = f", from the lengths of {', '.join(points.coordinates)}" if points else ""
     raise InputError(
         f"The input '{name}' has shape {array.shape}, and needs ({expected}){source}. "
         "The leading N may be left out."
@@ -113,26 +147,35 @@ def _with_batch_axis(
 
 
 def _lifted(
-    problem: Problem,
-    name: str,
-    of: tuple[str, ...],
-    values: np.ndarray,
-    coordinates: Mapping[str, np.ndarray],
-    fine_enough: Shape | None,
-) -> tuple[np.ndarray, np.ndarray]:
-    domain = problem.domain
-    ignored = tuple(index for index, axis in enumerate(domain.axes, 1) if axis not in of)
+    problem: Problem, name: str, values: np.ndarray, points: Points, fine_enough: Shape | None
+) -> Lifted:
+    space, axes, of = space_of(problem), problem.domain.axes, points.domain.axes
+    if np.prod(values.shape[1:]) > limits.GRID_POINTS // 4:
+        raise InputError(f"'{name}' has more points than the limit of {limits.GRID_POINTS // 4}.")
+    ignored = tuple(index for index, axis in enumerate(axes, 1) if axis not in of)
+    gridded = space.dimensions == len(axes)
 
     @cache
     def examples() -> np.ndarray:
-        shape = family_shape(problem, 1e-6, 512 if len(domain.axes) == 1 else 2**14)
-        count = 4 * max(shape) if len(of) == 1 else 64
+        shape = None if isinstance(space, Periodic) else fine_enough
+        shape = shape or family_shape(
+            problem, 1e-6, 513 if len(axes) == 1 else 2**14 if gridded else 4000
+        )
+        by_lines = gridded and not points.scattered
+        count = 64 if by_lines and len(of) > 1 else min(4 * max(shape), 2048) if by_lines else 400
         drawn = Inputs.draw(problem, shape, count, np.random.default_rng(0))
         return drawn.channel(name, shape).mean(axis=ignored)
 
-    if np.prod(values.shape[1:]) > limits.GRID_POINTS // 4:
-        raise InputError(f"'{name}' has more points than the limit of {limits.GRID_POINTS // 4}.")
-    own = replace(domain, space={axis: domain.space[axis] for axis in of})
-    enough = fine_enough and tuple(fine_enough[domain.axes.index(axis)] for axis in of)
-    lifted, doubt = lift(values, coordinates, own, f"the input '{name}'", examples, enough)
-    return np.expand_dims(lifted, ignored), doubt / (spread(lifted, len(of)) + 1e-300)
+    helped = gridded or not ignored
+    enough = fine_enough and tuple(
+        n for n, axis in zip(fine_enough, axes, strict=False) if axis in of
+    )
+    lifted = lift(
+        values,
+        points,
+        space.along(of),
+        f"the input '{name}'",
+        *((examples, enough) if helped else ()),
+    )
+    extended = space.extend(lifted.values, of, fine_enough or space.coarsest)
+    return replace(lifted, values=extended)

@@ -1,24 +1,23 @@
-"""A batch of an operator's inputs, which can be laid on any grid."""
+"""A batch of an operator's inputs, which can be held at any fineness."""
 
-import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from sympy import Expr
 
-from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.problem.problem import Problem
-from kacflow.space import fourier
+from kacflow.problem.symbolic import names_in
+from kacflow.space.base import Space
+from kacflow.space.choice import space_of
 from kacflow.space.draws import draw
 from kacflow.space.evaluate import Evaluator
-from kacflow.space.grid import Grid, Shape, largest
+from kacflow.space.grid import Shape, largest
+from kacflow.space.walls import Pins
 
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """Numbers (N,) and functions (N, *even grid) by name. A field's name is its initial value.
+    """Numbers (N,) and functions (N, *shape) by name. A field's name is its initial value.
 
     The *channels* are the fields' initial values, and then the equations' random functions.
     """
@@ -29,14 +28,15 @@ class Inputs:
 
     @classmethod
     def draw(cls, problem: Problem, shape: Shape, count: int, rng: np.random.Generator) -> "Inputs":
-        random = problem.random.items()
-        return cls(
-            problem, count, {n: draw(r, problem.domain, shape, count, rng) for n, r in random}
-        )
+        return cls(problem, count, {n: draw(problem, n, shape, count, rng) for n in problem.random})
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Inputs":
         values = {name: array[rows] for name, array in self.values.items()}
         return Inputs(self.problem, len(np.arange(self.count)[rows]), values)
+
+    @property
+    def space(self) -> Space:
+        return space_of(self.problem)
 
     @property
     def channel_names(self) -> tuple[str, ...]:
@@ -44,9 +44,9 @@ class Inputs:
 
     @property
     def shape(self) -> Shape:
-        """The grid that holds every function given."""
+        """The one that holds every function given."""
         given = [array.shape[1:] for array in self.values.values() if array.ndim > 1]
-        return largest((1,) * len(self.problem.domain.axes), *given)
+        return largest((1,) * self.space.dimensions, *given)
 
     def numbers(self) -> np.ndarray:
         """(N, numbers): the random numbers in the equations."""
@@ -55,18 +55,10 @@ class Inputs:
 
     def evaluator(self, shape: Shape) -> Evaluator:
         """Evaluates expressions of these inputs, at the initial time, as (N, *shape)."""
-        values: dict[str | Expr, Any] = {"t": np.float64(self.problem.domain.time.low)}
-        for name, array in self.values.items():
-            is_function = array.ndim > 1
-            values[name] = (
-                fourier.resize(array, shape)
-                if is_function
-                else array.reshape(-1, *[1] * len(shape))
-            )
-        return Evaluator(Grid.on(self.problem.domain, shape), values)
+        return self.space.evaluator(shape, self.space.laid_on(self.values, shape))
 
     def channels(self, shape: Shape) -> np.ndarray:
-        """(N, channels, *shape), with the modes that do not fit dropped."""
+        """(N, channels, *shape), with the detail that does not fit dropped."""
         return np.stack([self.channel(name, shape) for name in self.channel_names], axis=1)
 
     def initial(self, shape: Shape) -> np.ndarray:
@@ -77,16 +69,15 @@ class Inputs:
         if name in self.values:
             array = self.values[name]
             array = array if array.ndim > 1 else array.reshape(-1, *[1] * len(shape))
-            return fourier.resize(array, shape)
-        fine = largest(self.shape, oversampled(shape))
-        values = np.broadcast_to(
-            self.evaluator(fine)(self.problem.initial[name]), (self.count, *fine)
-        )
+            return self.space.resize(array, shape)
+        expression = self.problem.initial[name]
+        used = {other: self.values[other] for other in names_in(expression) & set(self.values)}
+        values = self.space.represent(expression, used, shape)
         if not np.isfinite(values).all():
             raise InputError(
                 f"initial.{name} is not a finite real number everywhere in the domain."
             )
-        return fourier.resize(values, shape)
+        return np.broadcast_to(values, (self.count, *shape))
 
     def with_channels(self, channels: np.ndarray) -> "Inputs":
         """The same numbers, with these functions."""
@@ -94,8 +85,8 @@ class Inputs:
         functions = dict(zip(self.channel_names, channels.swapaxes(0, 1), strict=True))
         return replace(self, values=numbers | functions)
 
-
-def oversampled(shape: Shape) -> Shape:
-    """Where to evaluate an expression, so that little aliases onto a grid of this shape."""
-    finer = tuple(math.ceil(size * {1: 4, 2: 2, 3: 1.5}[len(shape)]) for size in shape)
-    return largest(shape, fourier.quick_shape(finer, limits.GRID_POINTS))
+    def pinned(self, values: np.ndarray, times: np.ndarray, pins: Pins) -> np.ndarray:
+        """Solutions at some points, with the exact value wherever a wall holds one."""
+        used = {name: self.values[name] for name in pins.names & set(self.values)}
+        known = {n: self.space.at(v, pins.points) if v.ndim > 1 else v for n, v in used.items()}
+        return np.asarray(pins.apply(values, known, times))

@@ -1,18 +1,17 @@
 """The points at which users give and want values: any tensor grid, or scattered."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import shapely
 
 from kacflow.errors import InputError
 from kacflow.files.arrays import real_array
-from kacflow.problem.domain import Domain, Interval
-from kacflow.space import fourier
+from kacflow.problem.domain import Domain
 
 NEAR = 1e-6  # as a share of an axis; it allows for coordinates that were saved in float32
-_BLOCK = 2**22  # the most interpolation weights to hold at once
+_NEAR_AN_OUTLINE = 1e-4  # it allows for points on a curve, written to four or five digits
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,69 +27,71 @@ class Points:
         sizes = tuple(map(len, self.coordinates.values()))
         return sizes[:1] if self.scattered else sizes
 
-    def values_of(self, values: np.ndarray) -> np.ndarray:
-        """Functions on an even grid, at these points."""
-        phases = [phases_of(self.coordinates[a], span) for a, span in self.domain.space.items()]
-        if self.scattered and len(phases) > 1:
-            return _at_scattered(values, phases)
-        for axis, along in enumerate(phases, -len(phases)):
-            values = _along_axis(values, axis, along)
-        return values
+    def mesh(self) -> dict[str, np.ndarray]:
+        """The coordinates, shaped to broadcast against one another."""
+        lines = self.coordinates.values()
+        return dict(zip(self.coordinates, lines if self.scattered else np.ix_(*lines), strict=True))
+
+    def listed(self) -> np.ndarray:
+        """(points, axes)."""
+        return np.stack([a.ravel() for a in np.broadcast_arrays(*self.mesh().values())], axis=1)
+
+    @classmethod
+    def from_list(cls, domain: Domain, listed: np.ndarray) -> "Points":
+        return cls(domain, dict(zip(domain.axes, listed.T, strict=True)), scattered=True)
+
+    def phases(self) -> list[np.ndarray]:
+        """The coordinates, as shares of the domain's box."""
+        spans = self.domain.space.items()
+        return [(self.coordinates[axis] - span.low) / span.length for axis, span in spans]
+
+    def within(self, domain: Domain) -> "Points":
+        """The same points in another domain, which may have fewer axes."""
+        return Points(
+            domain, {axis: self.coordinates[axis] for axis in domain.axes}, self.scattered
+        )
 
 
-def read_coordinate(values: object, axis: str, domain: Domain) -> np.ndarray:
-    """A vector of coordinates, all within the domain."""
-    array, span = real_array(values, f"The coordinate '{axis}'"), domain.space[axis]
+def read_coordinate(values: object, axis: str) -> np.ndarray:
+    array = real_array(values, f"The coordinate '{axis}'")
     if array.size != max(array.shape, default=1):
         raise InputError(f"The coordinate '{axis}' must be a vector, and has shape {array.shape}.")
-    vector = array.ravel()
-    outside = np.abs(phases_of(vector, span) - 0.5) > 0.5 + NEAR
-    if outside.any():
-        raise InputError(
-            f"The point {axis} = {vector[outside][0]:g} (index {np.argmax(outside)}) lies outside "
-            f"the domain, where {axis} runs from {span.low:g} to {span.high:g}."
-        )
-    return vector
+    return array.ravel()
 
 
 def read_points(arrays: Mapping[str, object], domain: Domain, scattered: bool) -> Points:
+    """Points that all lie within the domain."""
     if missing := [axis for axis in domain.axes if axis not in arrays]:
         raise InputError(f"The coordinate '{missing[0]}' is missing.")
-    coordinates = {axis: read_coordinate(arrays[axis], axis, domain) for axis in domain.axes}
-    if scattered and len({len(vector) for vector in coordinates.values()}) > 1:
+    points = Points(
+        domain, {axis: read_coordinate(arrays[axis], axis) for axis in domain.axes}, scattered
+    )
+    if scattered and len({len(vector) for vector in points.coordinates.values()}) > 1:
         raise InputError("Scattered points need as many values in each coordinate.")
-    return Points(domain, coordinates, scattered)
+    if domain.region is not None:
+        if (outside := ~inside(points)).any():
+            raise _outside(points, int(np.argmax(outside)), "")
+        return points
+    for (axis, span), phases in zip(domain.space.items(), points.phases(), strict=True):
+        if (outside := np.abs(phases - 0.5) > 0.5 + NEAR).any():
+            named = points if scattered else points.within(domain.box_along((axis,)))
+            where = f", where {axis} runs from {span.low:g} to {span.high:g}"
+            raise _outside(named, int(np.argmax(outside)), where)
+    return points
 
 
-def phases_of(coordinates: np.ndarray, span: Interval) -> np.ndarray:
-    return (coordinates - span.low) / span.length
+def inside(points: Points) -> np.ndarray:
+    """(points,): whether each lies in the domain's region, or nearly on its boundary."""
+    region, listed = points.domain.region, points.listed()
+    if region is None:
+        return np.ones(len(listed), bool)
+    result = shapely.intersects_xy(region.area, listed)
+    near = _NEAR_AN_OUTLINE * max(points.domain.lengths)
+    result[~result] = shapely.dwithin(region.area, shapely.points(listed[~result]), near)
+    return np.asarray(result)
 
 
-def even_shift(phases: np.ndarray) -> float | None:
-    """Where the points start, if they are evenly spaced over exactly one period."""
-    offsets = phases - np.arange(len(phases)) / len(phases)
-    if np.ptp(offsets) > NEAR:
-        return None
-    return 0.0 if abs(phases[0]) < 1e-12 else float(offsets.mean())
-
-
-def _along_axis(values: np.ndarray, axis: int, phases: np.ndarray) -> np.ndarray:
-    if (shift := even_shift(phases)) is not None:
-        return fourier.sample_axis(values, axis, len(phases), shift)
-    size, last = values.shape[axis], np.moveaxis(values, axis, -1)
-    blocks = np.array_split(phases, math.ceil(len(phases) * size / _BLOCK))
-    parts = [last @ fourier.interpolation_matrix(size, block).T for block in blocks]
-    return np.moveaxis(np.concatenate(parts, axis=-1), -1, axis)
-
-
-def _at_scattered(values: np.ndarray, phases: list[np.ndarray]) -> np.ndarray:
-    shape, count = values.shape[-len(phases) :], len(phases[0])
-    blocks = min(count, math.ceil(count * values.size / shape[-1] / _BLOCK))
-    parts = []
-    for rows in np.array_split(np.arange(count), blocks):
-        *others, last = map(fourier.interpolation_matrix, shape, (p[rows] for p in phases))
-        part = values @ last.T
-        for weights in reversed(others):
-            part = np.einsum("...ip,pi->...p", part, weights)
-        parts.append(part)
-    return np.concatenate(parts, axis=-1)
+def _outside(points: Points, index: int, where: str) -> InputError:
+    place = zip(points.coordinates, points.listed()[index], strict=True)
+    text = ", ".join(f"{axis} = {value:g}" for axis, value in place)
+    return InputError(f"The point {text} (index {index}) lies outside the domain{where}.")

@@ -1,0 +1,103 @@
+"""Time a run of the `plate` case beside the suite's expert solvers, at the case's own points.
+
+Run it under `taskset -c 0`, since those solvers use one core. Times are milliseconds for one input.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import kacflow
+from kacflow.model.readout import Readout
+from kacflow.solvers import FEM
+from kacflow.solvers.march import Resolution, Solver
+from kacflow.space.features import find_features
+from kacflow.space.given import read_given
+
+FEW, MANY = 1000, 5000
+
+
+def quickest(work, repeats=5):
+    spent = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        result = work()
+        spent.append(1e3 * (time.perf_counter() - began))
+    return min(spent), result
+
+
+def relative_error(values, truth):
+    gaps = np.linalg.norm(values.reshape(truth.shape) - truth, axis=-1)
+    return np.mean(gaps / np.linalg.norm(truth, axis=-1))
+
+
+def network(model, given, times):
+    """From inputs on the model's mesh to answers at the case's points, in batches of 128."""
+    inputs, shape = given.inputs[np.arange(128) % given.inputs.count], model.operator.shape
+    write = Readout(model.operator, inputs.space).at(given.points, frames=10**6)
+    values = np.empty((128, len(times), 1, *given.points.shape))
+
+    def answer():
+        write(model.operator.on_host(inputs.channels(shape), inputs.numbers(), times), values)
+
+    return quickest(answer, 20)[0] / 128, values[: given.inputs.count]
+
+
+def elements(given, times):
+    inputs, space = given.inputs, given.inputs.space
+    solver = Solver(FEM, inputs.problem, find_features(inputs))
+    for shape in sorted({space.fit((nodes,)) for nodes in range(200, 3000, 100)}):
+        for each in (1, 2):
+
+            def answer(resolution=Resolution(shape, each * len(times))):  # noqa: B008
+                return space.at(solver.march(inputs, times, resolution).values, given.points)
+
+            spent, values = quickest(answer, 3)
+            yield f"{shape[0]} nodes, {each} steps a frame", spent / inputs.count, values
+
+
+def further_input(run, arrays, times):
+    """What the whole command takes for each input more, with its files and its error."""
+    spent = []
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (FEW, MANY):
+            rows = np.arange(count) % len(arrays["T"])
+            np.savez(
+                f"{folder}/in.npz", **{n: v if n in "xy" else v[rows] for n, v in arrays.items()}
+            )
+            words = [sys.executable, "-m", "kacflow", "predict", run, f"{folder}/in.npz"]
+            words += ["-o", f"{folder}/out.npz", "--times", ",".join(map(str, times))]
+            spent.append(quickest(lambda w=words: subprocess.check_output(w), 3)[0])
+    return (spent[1] - spent[0]) / (MANY - FEW)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", type=Path)
+    parser.add_argument("run", type=Path)
+    arguments = parser.parse_args()
+    case, model = arguments.suite / "cases/plate", kacflow.load(arguments.run)
+    arrays, reference = dict(np.load(case / "input.npz")), np.load(case / "reference.npz")
+    given, times = read_given(model.problem, arrays, model.operator.shape), reference["t"]
+
+    def row(name, milliseconds, error):
+        print(f"| {name} | {100 * error:.2g}% | {milliseconds:.3g} |", flush=True)
+
+    spent, values = network(model, given, times)
+    row("network", spent, error := relative_error(values, reference["T"]))
+    row("each further input to predict", further_input(arguments.run, arrays, times), error)
+    for setting, spent, values in elements(given, times):
+        row(f"fem: {setting}", spent, relative_error(values, reference["T"]))
+    output = subprocess.check_output([sys.executable, arguments.suite / "peers/plate_peer.py"])
+    for peer in map(json.loads, output.splitlines()):
+        row(f"{peer['peer']}: {peer['setting']}", peer["ms"], peer["error"])
+
+
+if __name__ == "__main__":
+    main()

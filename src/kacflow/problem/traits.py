@@ -1,0 +1,117 @@
+"""Properties of a problem that defaults follow from."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import lru_cache
+
+import sympy
+from sympy import Derivative, Expr
+from sympy.core.function import AppliedUndef
+
+from kacflow.errors import InputError
+from kacflow.problem.flux import flux_forms
+from kacflow.problem.forms import feynman_kac_forms, semilinear_forms, spectral_rates
+from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import (
+    ONE,
+    ZERO,
+    Step,
+    affine_parts,
+    names_in,
+    partial,
+    quantities,
+    underlying,
+)
+
+
+@lru_cache(maxsize=32)
+def needs_elements(problem: Problem) -> bool:
+    """Whether Fourier modes will not do: for walls, a steady state, or diffusion that varies."""
+    if problem.domain.has_walls or problem.domain.steady:
+        return True
+    try:
+        spectral_rates(problem)
+    except InputError:
+        try:
+            return not any(form.jumps for form in flux_forms(problem))
+        except InputError:
+            return False
+    return False
+
+
+def is_affine(expression: Expr, names: Collection[str]) -> bool:
+    parts = affine_parts(expression, lambda quantity: bool(names_in(quantity) & set(names)))
+    nested = [underlying(part) for part in parts or () if part != ONE]
+    inner = [part for part in nested if not isinstance(part, AppliedUndef)]
+    return parts is not None and all(is_affine(part, names) for part in inner)
+
+
+def is_linear(problem: Problem) -> bool:
+    """Whether solutions are affine in the initial fields and the random functions together."""
+    return all(is_affine(term, (*problem.fields, *problem.coefficients)) for term in problem.terms)
+
+
+def has_source(problem: Problem) -> bool:
+    """For a linear problem: whether the solution can be anything but zero when its inputs are."""
+    names = {*problem.fields, *problem.coefficients}
+    return any(
+        term.xreplace({part: ZERO for part in quantities(term) if names_in(part) & names}) != 0
+        for term in problem.terms
+    )
+
+
+def has_constant_coefficients(problem: Problem) -> bool:
+    """Whether the problem is linear, and each Fourier mode evolves by itself."""
+    if needs_elements(problem):
+        return False
+    names = {*problem.fields, *problem.coefficients}
+    for form in semilinear_forms(problem):
+        parts = affine_parts(form.remaining_rate, lambda part: bool(names_in(part) & names))
+        if parts is None or any(
+            names_in(factor) - set(problem.numbers)
+            or not isinstance(underlying(part), AppliedUndef)
+            for part, factor in parts.items()
+            if part != ONE
+        ):
+            return False
+    return True
+
+
+def fixed_levels(expressions: Collection[Expr], axes: tuple[str, ...]) -> list[Expr]:
+    """Functions of place alone, at whose zeros these expressions switch."""
+    levels = {step.args[0] for expression in expressions for step in expression.atoms(Step)}
+    fixed = {-level if level.could_extract_minus_sign() else level for level in levels}
+    usable = [
+        level for level in fixed if names_in(level) <= set(axes) and not level.has(Derivative)
+    ]
+    return sorted(usable, key=sympy.default_sort_key)
+
+
+@dataclass(frozen=True)
+class Motion:
+    """u_t = drift·∇u + source + diffusion."""
+
+    drift: tuple[Expr, ...]
+    source: Expr
+    travel: Expr  # drift·∇u
+
+
+@lru_cache(maxsize=32)
+def motions(problem: Problem) -> tuple[Motion, ...]:
+    """What moves and feeds each field, apart from diffusion and the walls."""
+    gradients = list(map(problem.gradient, problem.fields))
+    if needs_elements(problem):
+        parts = [
+            (
+                [partial(form.source, slope) / form.capacity for slope in slopes],
+                form.source.xreplace(dict.fromkeys(slopes, ZERO)) / form.capacity,
+            )
+            for form, slopes in zip(flux_forms(problem), gradients, strict=True)
+        ]
+    else:
+        pairs = zip(feynman_kac_forms(problem), gradients, strict=True)
+        parts = [(form.whole_drift(slopes), form.source) for form, slopes in pairs]
+    return tuple(
+        Motion(tuple(drift), source, sympy.Add(*map(sympy.Mul, drift, slopes)))
+        for (drift, source), slopes in zip(parts, gradients, strict=True)
+    )

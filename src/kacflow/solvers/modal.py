@@ -1,0 +1,139 @@
+"""What the schemes on Fourier modes share: the compiled loop over steps."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from sympy import Expr
+
+from kacflow.errors import InputError
+from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import FracLaplace, names_in, quantities, show
+from kacflow.solvers.scheme import Leg, Scheme
+from kacflow.solvers.stability import check_damped, linear_symbol
+from kacflow.space.evaluate import SpectralEvaluator, key_of
+from kacflow.space.grid import Grid, Shape
+from kacflow.space.inputs import Inputs
+
+Step = Callable[[Array, Array], Array]  # spectra (N, fields, *modes) and the time, to spectra
+
+_FFT_SECONDS = 5e-9  # for a point, on nominal cores
+
+
+@dataclass(frozen=True)
+class Dynamics:
+    """A batch's equations on a grid, between two times."""
+
+    problem: Problem
+    grid: Grid
+    symbol: Array  # (N or 1, fields, *modes): the linear terms' rate for each mode
+    fixed: dict[str | Expr, Any]  # whatever depends on neither time nor the fields
+    start: Array
+    stop: Array
+
+    def at(self, time: Array, spectra: Array) -> SpectralEvaluator:
+        # A source that switches at either end must be read from the inside.
+        margin = 1e-9 * (self.stop - self.start)
+        inside = jnp.clip(time, self.start + margin, self.stop - margin)
+        fields = {name: spectra[:, index] for index, name in enumerate(self.problem.fields)}
+        return SpectralEvaluator(self.grid, self.fixed | {"t": inside}, fields, jnp)
+
+
+@dataclass(frozen=True)
+class ModalScheme(Scheme):
+    name: str
+    order: int
+    expressions: Callable[[Problem], list[Expr]]  # what it evaluates; refuses what it cannot solve
+    stepper: Callable[[Dynamics, Array], Step]
+    operations: Callable[[Problem], float]  # for a point and a step, in units of one real FFT
+    compiles = True
+
+    def check(self, problem: Problem) -> None:
+        self.expressions(problem)
+
+    def check_inputs(self, inputs: Inputs, shape: Shape) -> None:
+        check_damped(inputs)
+        evaluate = inputs.with_channels(inputs.channels(shape)).evaluator(shape)
+        for expression in self.expressions(inputs.problem):
+            for term in expression.as_ordered_terms():
+                if not np.isfinite(evaluate(term)).all():
+                    raise InputError(
+                        f"In the equations, '{show(term)}' is not a finite real number "
+                        "everywhere at the initial time."
+                    )
+
+    def cost(self, problem: Problem, shape: Shape, legs: list[Leg]) -> float:
+        transforms = sum(leg.steps for leg in legs) * self.operations(problem)
+        return _FFT_SECONDS * (transforms + 8 * len(legs) * len(problem.fields)) * math.prod(shape)
+
+    def batch_size(self, problem: Problem, shape: Shape) -> int:
+        """As many inputs as stay in a core's cache together."""
+        return int(2 ** np.clip(np.floor(np.log2(2**12 / math.prod(shape))), 0, 4))
+
+    def advance(
+        self, inputs: Inputs, initial: np.ndarray, legs: list[Leg]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        problem, grid = inputs.problem, Grid.on(inputs.problem.domain, initial.shape[2:])
+        evaluate = inputs.evaluator(grid.shape)
+        fixed = [np.asarray(evaluate(part), dtype=float) for part in _fixed_parts(self, problem)]
+        with jax.enable_x64(True):
+            arrays = grid.to_spectrum(initial), linear_symbol(inputs, grid.shape), fixed
+            spectra, *constants = jax.device_put(arrays)
+        for leg in legs:
+            with jax.enable_x64(True):
+                span = float(leg.start), float(leg.stop), int(leg.steps)
+                spectra, frame, lost_at = _advance(self, problem, grid, spectra, *constants, *span)
+            yield np.asarray(frame), np.asarray(lost_at)
+
+
+def _fixed_parts(scheme: ModalScheme, problem: Problem) -> list[Expr]:
+    """The largest parts of the equations that no step changes. They are evaluated once."""
+    changing = {"t", *problem.fields}
+
+    def within(expression: Expr) -> Iterator[Expr]:
+        if not names_in(expression) & changing:
+            if not expression.is_number:
+                yield expression
+        elif isinstance(expression, FracLaplace) or quantities(expression) != {expression}:
+            for part in expression.args:
+                yield from within(part)
+
+    return list(dict.fromkeys(part for e in scheme.expressions(problem) for part in within(e)))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _advance(
+    scheme: ModalScheme,
+    problem: Problem,
+    grid: Grid,
+    spectra: Array,
+    symbol: Array,
+    fixed: list[Array],
+    start: Array,
+    stop: Array,
+    count: Array,
+) -> tuple[Array, Array, Array]:
+    """The spectra and the values at `stop`, and when each input was lost."""
+    parts = dict(zip(map(key_of, _fixed_parts(scheme, problem)), fixed, strict=True))
+    dt = (stop - start) / count
+    step = scheme.stepper(Dynamics(problem, grid, symbol, parts, start, stop), dt)
+
+    def one_step(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        spectra, lost_at = state
+        spectra = step(spectra, start + index * dt)
+        means = spectra.reshape(*spectra.shape[:2], -1)[..., 0]  # an FFT spreads any NaN to these
+        finite = jnp.isfinite(means).all(axis=1)
+        return spectra, jnp.where(finite, lost_at, jnp.minimum(lost_at, start + index * dt))
+
+    spectra, lost_at = jax.lax.fori_loop(
+        0, count, one_step, (spectra, jnp.full(len(spectra), jnp.inf))
+    )
+    frame = grid.to_values(spectra, jnp)
+    bounded = (jnp.abs(frame) < 1e150).reshape(len(frame), -1).all(axis=1)
+    return spectra, frame, jnp.where(bounded, lost_at, jnp.minimum(lost_at, stop))

@@ -1,0 +1,171 @@
+"""Solving at any points with sampled particles, and no mesh."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from kacflow.errors import SolveError
+from kacflow.problem.problem import Problem
+from kacflow.problem.settings import Tolerance
+from kacflow.problem.symbolic import names_in
+from kacflow.problem.traits import needs_elements
+from kacflow.solvers import default_scheme
+from kacflow.solvers.march import on_every_core
+from kacflow.solvers.walk import SPENT, Walkers, process_of, walk
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.features import find_features
+from kacflow.space.inputs import Inputs
+from kacflow.space.measures import allowed_error
+from kacflow.space.points import Points
+
+NAME = "particles"
+_AT_ONCE = 2**14
+_FEWEST_WALKERS, _FEWEST_STEPS = 256, 8
+_CROSSINGS = 400  # of the domain, after which a steady problem's walkers must have been absorbed
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    values: np.ndarray  # (N, times, points)
+    standard_errors: np.ndarray
+    walkers: int
+    steps: int
+
+    @property
+    def noise(self) -> np.ndarray:
+        return np.asarray(np.sqrt(np.mean(self.standard_errors**2, axis=-1)))
+
+
+def check(problem: Problem) -> None:
+    process_of(problem)
+    if needs_elements(problem):
+        default_scheme(problem).check(problem)
+
+
+def estimate(
+    inputs: Inputs, times: np.ndarray, points: Points, walkers: int, steps: int, seed: int
+) -> Estimate:
+    """With this many walkers from each point and time. Inputs that share their numbers share them."""
+    problem, places = inputs.problem, points.listed()
+    total = len(times) * len(places) * walkers
+    size = min(_AT_ONCE, 2 ** math.ceil(math.log2(total)))
+    sums = np.zeros((2, inputs.count, len(times) * len(places)))
+    distinct, owners = np.unique(
+        np.c_[np.zeros(inputs.count), inputs.numbers()], axis=0, return_inverse=True
+    )
+    for group, (_, *numbers) in enumerate(distinct):
+        members = inputs[owners == group]
+
+        def values_from(
+            first: int, members: Inputs = members, numbers: list[float] = numbers
+        ) -> tuple[np.ndarray, np.ndarray]:
+            queries = np.minimum(first + np.arange(size), total - 1) // walkers
+            at_time, at_point = np.divmod(queries, len(places))
+            walked = walk_back(
+                problem,
+                numbers,
+                places[at_point],
+                times[at_time],
+                steps,
+                (seed, steps, first // size),
+            )
+            ends = (
+                _initial_at(members, walked.place)
+                if walked.weight.any() and not problem.domain.steady
+                else 0
+            )
+            values = np.broadcast_to(walked.gathered + walked.weight * ends, (members.count, size))
+            return queries[: total - first], values[:, : total - first]
+
+        for queries, values in on_every_core(values_from, range(0, total, size)):
+            starts = np.flatnonzero(np.diff(queries, prepend=-1))
+            for power, moment in enumerate(sums, 1):
+                moment[np.ix_(owners == group, queries[starts])] += np.add.reduceat(
+                    values**power, starts, axis=1
+                )
+    means, squares = sums.reshape(2, inputs.count, len(times), len(places)) / walkers
+    if not np.isfinite(squares).all():
+        raise SolveError("The particles' values are not finite: the solution blows up.")
+    return Estimate(
+        means, np.sqrt(np.maximum(squares - means**2, 0) / (walkers - 1)), walkers, steps
+    )
+
+
+def walk_back(
+    problem: Problem,
+    numbers: list[float],
+    starts: np.ndarray,
+    times: np.ndarray,
+    steps: int,
+    seed: tuple[int, ...],
+) -> Walkers:
+    """To the initial time. In a steady problem `steps` cross the domain, and walls end the walk."""
+    domain = problem.domain
+    lengths = (times - domain.time.low) / steps
+    if domain.steady:
+        lengths, steps = (
+            np.full(len(times), min(domain.lengths) ** 2 / (8 * steps)),
+            8 * _CROSSINGS * steps,
+        )
+    with jax.enable_x64(True):
+        key = jax.random.key(int(np.random.SeedSequence(seed).generate_state(1)[0]))
+        named = dict(zip(problem.numbers, map(float, numbers), strict=True))
+        walked = Walkers(
+            *jax.device_get(walk(process_of(problem), named, starts, times, lengths, steps, key))
+        )
+    if domain.steady and np.abs(walked.weight).mean() > 100 * SPENT:
+        raise SolveError("The walls absorb too few of the particles. Use --solver fem.")
+    return walked
+
+
+def _initial_at(inputs: Inputs, places: np.ndarray) -> np.ndarray:
+    problem, (field,) = inputs.problem, inputs.problem.fields
+    domain = problem.domain
+    points = Points.from_list(
+        domain, np.clip(places, domain.origins, np.add(domain.origins, domain.lengths))
+    )
+    expression = problem.unknown(field) if field in inputs.values else problem.initial[field]
+    used = {name: inputs.values[name] for name in names_in(expression) & set(inputs.values)}
+    known = {n: inputs.space.at(v, points) if v.ndim > 1 else v[:, None] for n, v in used.items()}
+    return np.asarray(Evaluator(points.mesh() | known | {"t": domain.time.low})(expression))
+
+
+def refined_estimate(
+    inputs: Inputs,
+    times: np.ndarray,
+    points: Points,
+    tolerance: Tolerance,
+    most_work: float,
+    seed: int,
+) -> tuple[Estimate, np.ndarray, bool]:
+    """The estimate, its error (N, times), and whether that meets the tolerance.
+
+    The error is two standard errors, plus what halving the step changes beyond the noise. Work
+    is counted in walkers' steps, for one input.
+    """
+    problem, features = inputs.problem, find_features(inputs)
+    walkers, steps = _FEWEST_WALKERS, max(_FEWEST_STEPS, 2 * features.divisions)
+    queries = len(times) * math.prod(points.shape) * (12 if problem.domain.steady else 1.5)
+    while True:
+        coarse, fine = (
+            estimate(inputs, times, points, walkers, n, seed) for n in (steps, 2 * steps)
+        )
+        change = np.mean((fine.values - coarse.values) ** 2, axis=-1)
+        bias = np.sqrt(np.maximum(change - coarse.noise**2 - fine.noise**2, 0))
+        error = 2 * fine.noise + 1.5 * bias
+        # How the field varies: among the points and times, and along the particles' paths.
+        scale = np.sqrt(fine.values.var(axis=(1, 2)) + walkers * np.mean(fine.noise**2, axis=1))
+        allowed = (
+            allowed_error(tolerance, problem.fields, scale[:, None])
+            + 1e-7 * np.abs(fine.values).max()
+        )
+        room = most_work / (queries * walkers * 2 * steps)
+        if (met := bool((error <= allowed).all())) or room < 2:
+            return fine, error, met
+        if np.max(1.5 * bias / np.maximum(allowed / 2, 4 * fine.noise + 1e-300)) > 1:
+            steps *= 2
+        else:
+            wanted = np.max(3 * fine.noise / allowed) ** 2
+            walkers = int(walkers * min(max(wanted, 2), 16, room))

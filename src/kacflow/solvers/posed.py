@@ -1,0 +1,97 @@
+"""Refusing a weak form that has no stable solution, or whose walls do not fit its equations."""
+
+import numpy as np
+import sympy
+from sympy import Expr
+
+from kacflow.errors import InputError
+from kacflow.problem.conditions import Condition, Flux, conditions
+from kacflow.problem.flux import FluxForm, flux_forms
+from kacflow.problem.symbolic import normal, show
+from kacflow.solvers.weak import INTERIOR, WeakForm, across, integrands
+from kacflow.space.evaluate import Evaluator
+
+
+def check_posed(weak: WeakForm, state: np.ndarray) -> None:
+    """At this state, at the initial time."""
+    problem, start = weak.problem, weak.problem.domain.time.low
+    evaluators = weak.evaluators(state, np.zeros_like(state), start)
+    for integrand in integrands(problem):
+        if (
+            integrand.where in evaluators
+            and not np.isfinite(evaluators[integrand.where](integrand.value)).all()
+        ):
+            place = (
+                f"boundary.{integrand.where}"
+                if integrand.where
+                else flux_forms(problem)[integrand.field].place
+            )
+            raise InputError(f"{place} is not a finite real number everywhere at the start.")
+    if not np.isfinite(weak.held_values(start)).all():
+        raise InputError("A value that [boundary] holds is not a finite real number everywhere.")
+    for index, form in enumerate(flux_forms(problem)):
+        _check_diffusivity(weak, form, evaluators[INTERIOR])
+        for name in weak.layout.parts.keys() - {INTERIOR}:
+            _check_wall(weak, form, name, conditions(problem)[name][index], evaluators[name])
+
+
+def _check_diffusivity(weak: WeakForm, form: FluxForm, evaluate: Evaluator) -> None:
+    problem, interior = weak.problem, weak.layout.parts[INTERIOR]
+    entries = np.broadcast_arrays(
+        *(np.atleast_2d(evaluate(k)) for row in form.conductivity for k in row)
+    )
+    tensor = np.stack(entries, axis=-1).reshape(*entries[0].shape, *[len(form.conductivity)] * 2)
+    principal = np.linalg.eigvalsh(tensor + tensor.mT)
+    capacity = (
+        np.sign(principal.sum(axis=-1).mean(axis=0))
+        if problem.domain.steady
+        else evaluate(form.capacity)
+    )
+    if not problem.domain.steady and not np.all(capacity * np.atleast_2d(capacity)[:1] > 0):
+        raise InputError(
+            f"{form.place}: the factor on {form.field}_t, {show(form.capacity)}, is zero somewhere."
+        )
+    signed = principal * np.sign(capacity)[..., None]
+    if (
+        negative := (signed < -1e-10 * np.abs(signed).max(axis=-1, keepdims=True)).any(axis=-1)
+    ).any():
+        point, member = np.argwhere(negative)[0]
+        place = (
+            {axis: interior.columns[axis][point, 0] for axis in problem.domain.axes}
+            if len(negative) > 1
+            else {}
+        )
+        numbers = {name: values[member % len(values)] for name, values in weak.numbers.items()}
+        where = ", ".join(f"{name} = {value:.4g}" for name, value in (place | numbers).items())
+        trace = sympy.Add(*(row[i] for i, row in enumerate(form.conductivity))) / len(
+            form.conductivity
+        )
+        raise InputError(
+            f"{form.place} has negative diffusivity{f' where {where}' if where else ''}, so there is no "
+            f"stable solution. Its conductivity is {show(trace)}."
+        )
+
+
+def _check_wall(
+    weak: WeakForm, form: FluxForm, name: str, condition: Condition, evaluate: Evaluator
+) -> None:
+    axes = weak.problem.domain.axes
+
+    def vector(components: tuple[Expr, ...]) -> np.ndarray:
+        parts = np.broadcast_arrays(evaluate(normal(axes[0])), *map(evaluate, components))
+        return np.stack(parts[1:], axis=-1)
+
+    conormal = vector(across(form, axes))
+    if condition is None and conormal.any():
+        raise InputError(
+            f"boundary.{name} has no condition for {form.field}, which diffuses there. For an "
+            f"insulated wall or an outflow, write dn({form.field}) = 0."
+        )
+    if isinstance(condition, Flux):
+        direction = vector(condition.direction)
+        lengths = np.linalg.norm(direction, axis=-1) * np.linalg.norm(conormal, axis=-1)
+        if (np.abs(np.sum(direction * conormal, axis=-1)) < (1 - 1e-6) * lengths).any():
+            raise InputError(
+                f"boundary.{name} must give the flux of {form.field} across the wall. Its "
+                "derivative is along another direction than that of the flux."
+            )

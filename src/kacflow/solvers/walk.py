@@ -1,0 +1,317 @@
+"""The Feynman-Kac step with sampled particles: at walls, at jumps in a material, and in flight.
+
+A particle walks back in time from the point asked for. Its weight decays by the reaction, it
+gathers the source, and it ends on the initial value or on a wall that holds one. Between two
+steps its path is a Brownian bridge, so the deepest reach of that path into a wall can be drawn
+exactly. That one number stops it at a Dirichlet wall, reflects it at a Neumann wall and partly
+absorbs it at a Robin wall, and the step keeps its first order.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import sympy
+from jax import Array
+from sympy import Expr
+
+from kacflow.errors import InputError
+from kacflow.problem import symbolic
+from kacflow.problem.conditions import Flux, Held, conditions
+from kacflow.problem.flux import flux_forms
+from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import ZERO, Step, names_in, normal, symbol
+from kacflow.problem.traits import is_affine
+from kacflow.solvers.barriers import Barriers, barriers_of
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.walls import in_part
+
+SPENT = 1e-5  # a weight that no longer matters
+
+
+class Walkers(NamedTuple):
+    """The solution is the mean of gathered + weight·(the initial value at the place)."""
+
+    place: Array  # (M, axes)
+    weight: Array
+    gathered: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Process:
+    """u_t = Σ diffusivity·u_xx + drift·∇u + growth·u + source - Σ rate·(-Δ)^(alpha/2) u."""
+
+    problem: Problem
+    capacity: Expr
+    diffusivity: tuple[Expr, ...]
+    drift: tuple[Expr, ...]
+    growth: Expr
+    source: Expr
+    flights: tuple[tuple[Expr, Expr], ...]
+    interfaces: tuple[Expr, ...]  # levels, at whose zeros the material jumps
+    barriers: Barriers
+    names: list[frozenset[str]]
+
+
+@lru_cache(maxsize=32)
+def process_of(problem: Problem) -> Process:
+    """It refuses what particles cannot solve."""
+    form, *others = flux_forms(problem)
+    axes, unknown, slopes = (
+        list(map(symbol, problem.domain.axes)),
+        problem.unknown(form.field),
+        problem.gradient(form.field),
+    )
+    diagonal = [row[index] for index, row in enumerate(form.conductivity)]
+    objections = {
+        "a single field": bool(others),
+        "a linear equation and linear walls": not all(
+            is_affine(t, problem.fields) for t in problem.terms
+        ),
+        "coefficients that are expressions, not random functions": bool(problem.coefficients),
+        "no mixed derivatives": sum(k != 0 for row in form.conductivity for k in row)
+        > sum(k != 0 for k in diagonal),
+        "a drift that does not jump": any(part != 0 for part in form.carried),
+        "Lévy flights with constant rates": any(
+            names_in(w / (form.capacity or 1)) - set(problem.numbers) for w, _ in form.jumps
+        ),
+        "a fractional power from 0 to 2": any(
+            a.is_Number and not 0 < a <= 2 for _, a in form.jumps
+        ),
+    }
+    for need in (need for need, lacking in objections.items() if lacking):
+        raise InputError(f"Particles need {need}.")
+    capacity = sympy.Add(*diagonal) if problem.domain.steady else form.capacity  # any clock will do
+    steps = set().union(*(part.atoms(Step) for part in (form.capacity, *diagonal)))
+    levels = {step.args[0] for step in steps if names_in(step) & set(problem.domain.axes)}
+    drift = (
+        symbolic.partial(form.source, s) + k.diff(a)
+        for s, k, a in zip(slopes, diagonal, axes, strict=True)
+    )
+    return Process(
+        problem,
+        capacity,
+        tuple(k / capacity for k in diagonal),
+        tuple(part / capacity for part in drift),
+        symbolic.partial(form.source, unknown) / capacity,
+        form.source.xreplace(dict.fromkeys((*slopes, unknown), ZERO)) / capacity,
+        tuple((-weight / capacity, alpha) for weight, alpha in form.jumps),
+        tuple(
+            sorted(
+                {-lv if lv.could_extract_minus_sign() else lv for lv in levels},
+                key=sympy.default_sort_key,
+            )
+        ),
+        *barriers_of(problem.domain),
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def walk(
+    process: Process,
+    numbers: dict[str, Array],
+    starts: Array,
+    times: Array,
+    lengths: Array,
+    steps: Array,
+    key: Array,
+) -> Walkers:
+    """From `starts` (M, axes) at `times` (M,), back by `steps` steps of `lengths` (M,)."""
+
+    def going(state: tuple[Array, Walkers]) -> Array:
+        return (state[0] < steps) & (jnp.abs(state[1].weight).mean() > SPENT)
+
+    def one_step(state: tuple[Array, Walkers]) -> tuple[Array, Walkers]:
+        index, walkers = state
+        known = numbers | {"t": times - (index + 0.5) * lengths}
+        return index + 1, _Step(process, known, lengths).take(
+            walkers, jax.random.fold_in(key, index)
+        )
+
+    fresh = Walkers(starts, jnp.ones_like(times), jnp.zeros_like(times))
+    return jax.lax.while_loop(going, one_step, (jnp.array(0), fresh))[1]
+
+
+def stable_flight(key: Array, alpha: Any, shape: tuple[int, int]) -> Array:
+    """Isotropic, with E exp(ik·S) = exp(-|k|^alpha): a Gaussian run for Kanter's random time."""
+    angle_key, wait_key, normal_key = jax.random.split(key, 3)
+    half, angle = alpha / 2, jnp.pi * jax.random.uniform(angle_key, shape[:1], minval=1e-12)
+    waiting = (jnp.sin((1 - half) * angle) / jax.random.exponential(wait_key, shape[:1])) ** (
+        1 / half - 1
+    )
+    duration = jnp.sin(half * angle) / jnp.sin(angle) ** (1 / half) * waiting
+    return jnp.sqrt(2 * duration)[:, None] * jax.random.normal(normal_key, shape)
+
+
+@dataclass(frozen=True)
+class _Step:
+    process: Process
+    known: dict[str, Array]
+    length: Array
+
+    def at(self, places: Array, **more: Array) -> Evaluator:
+        return Evaluator(
+            self.known | dict(zip(self.process.problem.domain.axes, places.T, strict=True)) | more,
+            jnp,
+        )
+
+    def vector(self, components: Any, places: Array) -> Array:
+        evaluate = self.at(places)
+        return jnp.stack([jnp.broadcast_to(evaluate(c), len(places)) for c in components], axis=1)
+
+    def take(self, walkers: Walkers, key: Array) -> Walkers:
+        process, domain, start = self.process, self.process.problem.domain, walkers.place
+        keys = iter(jax.random.split(key, 8 + len(process.flights) + len(process.interfaces)))
+        variance = 2 * self.vector(process.diffusivity, start) * self.length[:, None]
+        place = start + self.vector(process.drift, start) * self.length[:, None]
+        if any(part != 0 for part in process.diffusivity):
+            place += jnp.sqrt(variance) * jax.random.normal(next(keys), start.shape, "float32")
+        if domain.radial_power:  # it walks in the full space, and only its radius is kept
+            aside = jax.random.normal(next(keys), (len(start), domain.radial_power), "float32")
+            place = place.at[:, 0].set(
+                jnp.sqrt(place[:, 0] ** 2 + variance[:, 0] * jnp.sum(aside**2, axis=1))
+            )
+        for rate, alpha in (
+            (self.at(start)(part) for part in flight) for flight in process.flights
+        ):
+            place += (rate * self.length[:, None]) ** (1 / alpha) * stable_flight(
+                next(keys), alpha, (len(start), len(domain.axes))
+            )
+        for level in process.interfaces:
+            place = self.across(level, start, place, variance, next(keys))
+
+        evaluate = self.at(start)
+        half = jnp.exp(evaluate(process.growth) * self.length / 2)
+        share = walkers.weight * half * evaluate(process.source) * self.length / 2
+        moved = Walkers(place, walkers.weight * half, walkers.gathered + share)
+        normals: list[Array] = []
+        for _ in range(
+            min(len(domain.axes), len(process.names))
+        ):  # as many walls as meet in a corner
+            moved = self.against_wall(start, moved, variance, normals, next(keys))
+        wraps, (origins, lengths) = (
+            np.isin(domain.axes, domain.periodic),
+            np.array([domain.origins, domain.lengths]),
+        )
+        place = jnp.where(wraps, origins + (moved.place - origins) % lengths, moved.place)
+        place = jnp.where(moved.weight[:, None] == 0, start, place)
+        evaluate = self.at(place)
+        share = moved.weight * evaluate(process.source) * self.length / 2
+        weight = moved.weight * jnp.exp(evaluate(process.growth) * self.length / 2)
+        return Walkers(place, weight, moved.gathered + share)
+
+    def against_wall(
+        self, start: Array, moved: Walkers, variance: Array, normals: list[Array], key: Array
+    ) -> Walkers:
+        """The nearest wall that the step has not met yet. Its normal joins `normals`."""
+        barriers, reach = self.process.barriers, 3 * jnp.sqrt(variance.sum(axis=1))
+        (before, _), (after, inward) = barriers.distances(start), barriers.distances(moved.place)
+        share = jnp.abs(before) / (jnp.abs(before) + jnp.abs(after) + 1e-300)
+        nearest = start[:, None] + share[..., None] * (moved.place - start)[:, None]
+        size = max(self.process.problem.domain.lengths)
+        met = (before > -reach[:, None] / 6 - 1e-4 * size) & barriers.spans(nearest, reach)
+        for earlier in normals:  # a wall that nearly continues another is the same wall
+            met &= jnp.sum(inward * earlier[:, None], axis=-1) < 0.5
+        closeness = jnp.where(after < 0, after, (jnp.maximum(before, 0) + 1e-9 * size) * after)
+        which = jnp.argmin(jnp.where(met, closeness, jnp.inf), axis=1)
+        met, before, after, inward = (
+            a[jnp.arange(len(start)), which] for a in (met, before, after, inward)
+        )
+        normals.append(inward * met[:, None])
+        across = jnp.sum(variance * inward**2, axis=1)
+        depth = jnp.where(met, _deepest(jnp.maximum(before, 0), after, across, key), 0)
+        pushed = jnp.where(
+            across[:, None] > 0, variance * inward / (across[:, None] + 1e-300), inward
+        )
+        foot = moved.place - after[:, None] * inward
+        kept, gained = self.on_wall(foot, inward, which, depth)
+        return Walkers(
+            moved.place + depth[:, None] * pushed,
+            moved.weight * kept,
+            moved.gathered + moved.weight * gained,
+        )
+
+    def on_wall(
+        self, foot: Array, inward: Array, which: Array, depth: Array
+    ) -> tuple[Array, Array]:
+        """The share of its weight that each keeps, and what it gains for a unit of weight."""
+        problem, axes = self.process.problem, self.process.problem.domain.axes
+        evaluate = self.at(
+            foot, **{normal(a).name: -n for a, n in zip(axes, inward.T, strict=True)}
+        )
+        unknown, kept, gained = (
+            problem.unknown(problem.fields[0]),
+            jnp.ones_like(depth),
+            jnp.zeros_like(depth),
+        )
+        for name, (condition,) in sorted(
+            conditions(problem).items(), key=lambda item: item[0] != "rest"
+        ):
+            if name in problem.domain.parts:
+                here = in_part(problem.domain.parts[name], problem.domain, evaluate)
+            else:
+                here = jnp.array([name == "rest" or name in names for names in self.process.names])[
+                    which
+                ]
+            keeps, gains = 1.0, 0.0
+            if isinstance(condition, Held):
+                keeps, gains = 0.0, evaluate(condition.value)
+            elif isinstance(condition, Flux):
+                slope = condition.outward_slope(axes)
+                absorbed = -evaluate(symbolic.partial(slope, unknown)) * depth
+                keeps = jnp.exp(-absorbed)
+                mean = jnp.where(absorbed == 0, 1, -jnp.expm1(-absorbed) / absorbed)
+                gains = evaluate(slope.xreplace({unknown: ZERO})) * depth * mean
+            kept, gained = (
+                jnp.where(here & (depth > 0), keeps, kept),
+                jnp.where(here & (depth > 0), gains, gained),
+            )
+        return kept, gained
+
+    def across(self, level: Expr, start: Array, place: Array, variance: Array, key: Array) -> Array:
+        """A path that meets a jump leaves by either side, in proportion to its effusivity."""
+        process, domain = self.process, self.process.problem.domain
+        gradient = [level.diff(symbol(axis)) for axis in domain.axes]
+
+        def distance(places: Array) -> tuple[Array, Array]:
+            slope = self.vector(gradient, places)
+            steepness = jnp.linalg.norm(slope, axis=1) + 1e-300
+            return self.at(places)(level) / steepness, slope / steepness[:, None]
+
+        (before, _), (after, direction) = distance(start), distance(place)
+        across, foot = jnp.sum(variance * direction**2, axis=1), place - after[:, None] * direction
+        for _ in range(2):
+            off, along = distance(foot)
+            foot -= off[:, None] * along
+        sides = [foot + sign * 1e-7 * max(domain.lengths) * direction for sign in (1, -1)]
+        speeds = [
+            jnp.sqrt(jnp.sum(self.vector(process.diffusivity, s) * direction**2, axis=1))
+            for s in sides
+        ]
+        up, down = (
+            speed * jnp.abs(self.at(side)(process.capacity))
+            for speed, side in zip(speeds, sides, strict=True)
+        )
+        meeting, leaving = jax.random.split(key)
+        met = _deepest(jnp.abs(before), jnp.where(before < 0, -after, after), across, meeting) > 0
+        upward = jax.random.uniform(leaving, met.shape) * (up + down) < up
+        beyond = (
+            jnp.abs(after)
+            * jnp.sqrt(2 * self.length / (across + 1e-300))
+            * jnp.where(upward, speeds[0], -speeds[1])
+        )
+        return jnp.where(met[:, None], foot + beyond[:, None] * direction, place)
+
+
+def _deepest(before: Array, after: Array, variance: Array, key: Array) -> Array:
+    """How far below zero a Brownian bridge between these distances reaches, or else zero.
+
+    It reaches zero with probability exp(-2·before·after/variance).
+    """
+    chance = jax.random.exponential(key, before.shape, "float32")
+    return (
+        jnp.maximum(jnp.sqrt((after - before) ** 2 + 2 * variance * chance) - before - after, 0) / 2
+    )

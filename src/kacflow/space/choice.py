@@ -1,0 +1,43 @@
+"""Which space a problem's functions live in."""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from kacflow.problem.problem import Problem
+from kacflow.problem.shapes import box_figure, cut_holes
+from kacflow.problem.symbolic import names_in
+from kacflow.problem.traits import fixed_levels, needs_elements
+from kacflow.space.base import Space
+from kacflow.space.lattice import Lattices
+from kacflow.space.periodic import Periodic
+from kacflow.space.triangles import Triangulations
+
+_SPACES: WeakKeyDictionary[Problem, Space] = WeakKeyDictionary()  # each keeps the meshes it made
+
+
+def space_of(problem: Problem) -> Space:
+    if problem not in _SPACES:
+        _SPACES[problem] = _choose(problem)
+    return _SPACES[problem]
+
+
+def _choose(problem: Problem) -> Space:
+    domain, settings = problem.domain, problem.settings
+    if not needs_elements(problem):
+        return Periodic(domain)
+    jumps = fixed_levels([*problem.terms, *problem.initial.values()], domain.axes)
+    changes = fixed_levels(domain.parts.values(), domain.axes)
+    region = domain.region
+    # Triangles can follow a slanted jump, and crowd where a wall's condition changes.
+    irregular = changes or any(len(names_in(level)) > 1 for level in jumps)
+    gridded = settings.network == "fno" or settings.grid or domain.periodic
+    if region is None and domain.axes == ("x", "y") and irregular and not gridded:
+        region = cut_holes(
+            box_figure(np.array([[s.low, s.high] for s in domain.space.values()])), {}
+        )
+    return (
+        Triangulations(domain, region, jumps, changes)
+        if region
+        else Lattices(domain, jumps + changes)
+    )

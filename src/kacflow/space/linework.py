@@ -1,0 +1,101 @@
+"""The lines that a mesh must follow: the boundary, and the places where a coefficient jumps."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import contourpy
+import numpy as np
+import shapely
+from shapely.ops import substring
+from sympy import Expr
+
+from kacflow.problem.shapes import Curve, Region
+from kacflow.space.evaluate import Evaluator
+
+CLOSE = 1e-4  # of the region's size; ends that are nearer than this become one
+_PROBE = 701
+_SHARP = np.cos(np.radians(30))
+
+
+@dataclass(frozen=True, eq=False)
+class Linework:
+    """Curves that meet only at their ends."""
+
+    walls: list[Curve]
+    interfaces: list[Curve]
+    singular: np.ndarray  # (points, 2): corners that point inward, and where a condition changes
+    followed: frozenset[Expr]
+
+    @property
+    def curves(self) -> list[Curve]:
+        return [*self.walls, *self.interfaces]
+
+    @classmethod
+    def of(cls, region: Region, jumps: list[Expr], changes: list[Expr]) -> "Linework":
+        """The zeros of `jumps` cross the region. Those of `changes` only cut its boundary."""
+        close = CLOSE * np.ptp(region.bounds, axis=1).max()
+        contours = {level: _zero_lines(level, region, close) for level in (*jumps, *changes)}
+        crossing = [curve for level in jumps for curve in contours[level]]
+        cutting = [curve for level in changes for curve in contours[level]]
+        walls = [part for wall in region.curves for part in _split(wall, crossing + cutting, close)]
+        pieces = [
+            part for curve in crossing for part in _split(curve, [*region.curves, *crossing], close)
+        ]
+        inner, interfaces = region.area.buffer(-close), list[Curve]()
+        for piece in pieces:
+            middle = piece.line.interpolate(0.5, normalized=True)
+            if inner.contains(middle) and all(o.line.distance(middle) > close for o in interfaces):
+                interfaces.append(piece)
+        ends = np.unique([wall.points[end] for wall in walls for end in (0, -1)], axis=0)
+        lines = shapely.MultiLineString([curve.points for curve in cutting])
+        singular = _points_inward(ends, region, close) | shapely.dwithin(
+            lines, shapely.points(ends), close
+        )
+        return cls(walls, interfaces, ends[singular], frozenset(lv for lv in jumps if contours[lv]))
+
+
+def _zero_lines(level: Expr, region: Region, close: float) -> list[Curve]:
+    # Irrational margins keep the probe off round numbers.
+    x, y = (
+        np.linspace(a - (b - a) / np.pi**4, b + (b - a) / np.e**4, _PROBE) for a, b in region.bounds
+    )
+    values = np.broadcast_to(Evaluator({"x": x, "y": y[:, None]})(level), (_PROBE, _PROBE))
+    curves, boundary = [], region.area.boundary
+    for found in contourpy.contour_generator(x, y, values, line_type="Separate").lines(0):
+        points = shapely.get_coordinates(shapely.simplify(shapely.LineString(found), close / 100))
+        if (
+            len(points) > 8
+            and shapely.dwithin(boundary, shapely.points(points), close).mean() > 0.9
+        ):
+            continue
+        steps = np.diff(points, axis=0)
+        steps /= np.linalg.norm(steps, axis=1, keepdims=True) + 1e-300
+        corners = 1 + np.flatnonzero(np.sum(steps[1:] * steps[:-1], axis=1) < _SHARP)
+        curves += [Curve(points[a : b + 1]) for a, b in pairwise([0, *corners, len(points) - 1])]
+    return [curve for curve in curves if curve.line.length > close]
+
+
+def _split(curve: Curve, others: list[Curve], close: float) -> list[Curve]:
+    line, places = curve.line, list[float]()
+    for other in others:
+        if other is not curve and line.dwithin(other.line, close):
+            met = shapely.points(
+                [*shapely.get_coordinates(line & other.line), *other.points[[0, -1]]]
+            )
+            places += list(shapely.line_locate_point(line, met[shapely.dwithin(line, met, close)]))
+    cuts = [0.0]
+    for place in sorted(places):
+        if cuts[-1] + 2 * close < place < line.length - 2 * close:
+            cuts.append(place)
+    if len(cuts) == 1:
+        return [curve]
+    parts = (substring(line, *ends) for ends in pairwise([*cuts, line.length]))
+    return [replace(curve, points=shapely.get_coordinates(part)) for part in parts]
+
+
+def _points_inward(corners: np.ndarray, region: Region, close: float) -> np.ndarray:
+    angles = 2 * np.pi * (np.arange(32) + 0.5) / 32
+    around = corners[:, None] + close * np.c_[np.cos(angles), np.sin(angles)]
+    return np.asarray(
+        shapely.contains_xy(region.area, around[..., 0], around[..., 1]).mean(axis=1) > 0.6
+    )

@@ -1,0 +1,202 @@
+"""Triangulating a region: finer near small features, with edges that curve along its lines."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import shapely
+from scipy.spatial import Delaunay, KDTree
+
+from kacflow.errors import InputError
+from kacflow.problem.domain import Domain
+from kacflow.problem.shapes import Curve, Region
+from kacflow.space.linework import CLOSE, Linework
+
+_GROWTH = 0.45  # of an edge's length, with the distance from a feature
+_AT_WALLS = 0.7  # of the spacing, since layers form there
+_RELAXATIONS, _REPAIRS = 4, 20
+_HEXAGONAL = np.array([[1, 0], [0.5, math.sqrt(3) / 2]])
+SIDES = [[0, 1], [1, 2], [0, 2]]  # in the order of scikit-fem's middle nodes
+
+
+@dataclass(frozen=True, eq=False)
+class Mesh:
+    points: np.ndarray  # (points, 2): corners, and then the middles of edges
+    cells: np.ndarray  # (cells, 6): three corners, and the middle of each of the SIDES
+
+
+def coarsest_spacing(region: Region) -> float:
+    return math.sqrt(region.area.area) / 3
+
+
+def triangulate(domain: Domain, region: Region, lines: Linework, factor: float) -> Mesh:
+    """With edges of `factor` times the coarsest spacing, and shorter ones near features."""
+    sizes = _Sizes(region, lines, factor)
+    stations = [_stations(curve, sizes, domain) for curve in lines.curves]
+    close = 3 * CLOSE * max(domain.lengths)
+    fixed, edges, middles = _nodes_on(lines, stations, close)
+    free = _fill(region, sizes, KDTree(np.vstack([fixed, middles])))
+    for attempt in range(_RELAXATIONS + _REPAIRS):
+        points = np.vstack([fixed, free])
+        triangles = _delaunay(points)
+        missing = ~np.isin(_keys(edges), _keys(triangles[:, SIDES]))
+        if missing.any():
+            reach = np.linalg.norm(fixed[edges[missing, 0]] - middles[missing], axis=1)
+            distance, nearest = KDTree(middles[missing]).query(free)
+            free = free[distance > reach[nearest]]
+            splits = np.split(missing, np.cumsum([len(along) - 1 for along in stations])[:-1])
+            stations = [
+                np.union1d(s, (s[1:] + s[:-1])[at] / 2)
+                for s, at in zip(stations, splits, strict=True)
+            ]
+            fixed, edges, middles = _nodes_on(lines, stations, close)
+            continue
+        triangles = triangles[shapely.contains_xy(region.area, points[triangles].mean(axis=1))]
+        if attempt >= _RELAXATIONS:
+            return _with_middles(points, triangles, edges, middles)
+        free = _relaxed(points, triangles)[len(fixed) :]
+    raise InputError("The domain cannot be meshed: two of its edges all but touch.")
+
+
+class _Sizes:
+    """The length that an edge should have at each place."""
+
+    def __init__(self, region: Region, lines: Linework, factor: float) -> None:
+        self.largest = factor * coarsest_spacing(region)
+        curves = lines.curves
+        sources = [np.c_[lines.singular, np.full(len(lines.singular), self.largest * factor / 4)]]
+        for curve in curves:
+            size = min(_AT_WALLS * self.largest, curve.line.length, factor * _bend_radius(curve))
+            along = np.linspace(0, curve.line.length, 2 + int(2 * curve.line.length / size))
+            sources.append(np.c_[_along(curve, along), np.full(len(along), size)])
+        listed = np.vstack([*sources, _narrows(curves, self.largest)])
+        listed[:, 2] = np.maximum(listed[:, 2], 6 * CLOSE * np.ptp(region.bounds, axis=1).max())
+        octaves = np.floor(2 * np.log2(listed[:, 2]))
+        self.groups = [
+            (KDTree(listed[octaves == o, :2]), listed[octaves == o, 2]) for o in np.unique(octaves)
+        ]
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        result = np.full(len(points), self.largest)
+        for tree, sizes in self.groups:
+            distance, nearest = tree.query(points)
+            result = np.minimum(result, sizes[nearest] + _GROWTH * distance)
+        return result
+
+
+def _bend_radius(curve: Curve) -> float:
+    steps = np.diff(curve.points, axis=0)
+    turning = np.abs(np.diff(np.unwrap(np.arctan2(steps[:, 1], steps[:, 0])))).sum()
+    return float(0.8 * curve.line.length / turning) if turning > 1e-9 else math.inf
+
+
+def _narrows(curves: list[Curve], spacing: float) -> np.ndarray:
+    """(gaps, 3): where two curves come close without meeting, and a size that fits between."""
+    lines = np.array([curve.line for curve in curves])
+    reach = np.minimum(spacing, shapely.length(lines)) / 3
+    first, second = shapely.STRtree(lines).query(lines, "dwithin", reach)
+    bridges = shapely.shortest_line(lines[first], lines[second])
+    bridges = bridges[shapely.length(bridges) > 1e-3 * reach[first]]
+    return np.c_[shapely.get_coordinates(shapely.centroid(bridges)), 3 * shapely.length(bridges)]
+
+
+def _along(curve: Curve, distances: np.ndarray) -> np.ndarray:
+    covered = np.append(0, np.linalg.norm(np.diff(curve.points, axis=0), axis=1).cumsum())
+    return np.stack([np.interp(distances, covered, values) for values in curve.points.T], axis=1)
+
+
+def _stations(curve: Curve, sizes: _Sizes, domain: Domain) -> np.ndarray:
+    """Distances along the curve at which to put nodes. Opposite periodic sides get the same."""
+    count = 200 + int(20 * curve.line.length / sizes.largest)
+    probe = curve.line.length * (1 - np.cos(np.linspace(0, np.pi, count))) / 2
+    places = _along(curve, probe)
+    wanted = sizes(places)
+    for index, (axis, span) in enumerate(domain.space.items()):
+        if axis in domain.periodic and {f"{axis}_min", f"{axis}_max"} & curve.names:
+            places[:, index] = span.low + span.high - places[:, index]
+            wanted = np.minimum(wanted, sizes(places))
+    cells = np.append(0, np.cumsum(2 * np.diff(probe) / (wanted[1:] + wanted[:-1])))
+    return (
+        np.interp(np.linspace(0, cells[-1], 1 + math.ceil(cells[-1] - 0.2)), cells, probe)
+        if cells[-1] > 1.2
+        else probe[[0, -1]]
+    )
+
+
+def _nodes_on(
+    lines: Linework, stations: list[np.ndarray], close: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The nodes, the edges (edges, 2) between them, and the middle of each edge on its curve."""
+    curves = lines.curves
+    points = np.vstack(
+        [_along(curve, along) for curve, along in zip(curves, stations, strict=True)]
+    )
+    starts = np.cumsum([0, *map(len, stations)])
+    ends = np.sort(np.append(starts[:-1], starts[1:] - 1))
+    number = np.arange(len(points))
+    # Walls come first, so an interface's end moves onto the wall, and no wall's end moves at all.
+    reach = np.where(np.arange(len(ends)) < 2 * len(lines.walls), 1e-4 * close, close)
+    for end, near in zip(
+        ends, KDTree(points[ends]).query_ball_point(points[ends], reach), strict=True
+    ):
+        number[end] = number[ends[min(near)]]
+    kept, number = np.unique(number, return_inverse=True)
+    edges = np.vstack([np.c_[number[a : b - 1], number[a + 1 : b]] for a, b in pairwise(starts)])
+    middles = [_along(c, (s[1:] + s[:-1]) / 2) for c, s in zip(curves, stations, strict=True)]
+    return points[kept], edges, np.vstack(middles)
+
+
+def _fill(region: Region, sizes: _Sizes, lines: KDTree) -> np.ndarray:
+    """Nodes of nested hexagonal lattices, each used where its spacing is the one wanted."""
+    spacing, (origin, extent) = sizes.largest, (region.bounds[:, 0], np.ptp(region.bounds, axis=1))
+    rows, columns = np.mgrid[
+        -1 : extent[1] / spacing / _HEXAGONAL[1, 1] + 2, -1 : extent[0] / spacing + 2
+    ].reshape(2, -1)
+    indices = np.c_[columns - rows // 2, rows]
+    chosen = [origin + spacing * indices @ _HEXAGONAL]
+    neighbours = np.array([[1, 0], [0, 1], [-1, 1], [-1, 0], [0, -1], [1, -1]])
+    while len(
+        indices := indices[
+            sizes(origin + spacing * indices @ _HEXAGONAL) < (0.67 + _GROWTH / 2) * spacing
+        ]
+    ):
+        between = np.unique((2 * indices[:, None] + neighbours).reshape(-1, 2), axis=0)
+        places = origin + spacing / 2 * between @ _HEXAGONAL
+        chosen.append(places[sizes(places) < 0.67 * spacing])
+        indices, spacing = np.vstack([2 * indices, between]), spacing / 2
+    points = np.vstack(chosen)
+    points = points[shapely.contains_xy(region.area, points)]
+    return points[lines.query(points)[0] > 0.6 * sizes(points)]
+
+
+def _delaunay(points: np.ndarray) -> np.ndarray:
+    """A far frame keeps straight walls off the convex hull, where they would make flat cells."""
+    unit = (points - points.mean(axis=0)) / np.ptp(points, axis=0).max()
+    triangles = Delaunay(np.vstack([unit, [[-3, -3], [3, -3], [3, 3], [-3, 3]]])).simplices
+    return np.asarray(triangles[(triangles < len(points)).all(axis=1)], dtype=int)
+
+
+def _keys(edges: np.ndarray) -> np.ndarray:
+    return np.asarray(edges.min(axis=-1) * 2**31 + edges.max(axis=-1))
+
+
+def _relaxed(points: np.ndarray, triangles: np.ndarray) -> np.ndarray:
+    """Each point at the mean of its cells' centres."""
+    sums = np.zeros((len(points), 3))
+    np.add.at(
+        sums, triangles, np.c_[points[triangles].mean(axis=1), np.ones(len(triangles))][:, None]
+    )
+    return np.divide(sums[:, :2], sums[:, 2:], out=points.copy(), where=sums[:, 2:] > 0)
+
+
+def _with_middles(
+    points: np.ndarray, triangles: np.ndarray, edges: np.ndarray, middles: np.ndarray
+) -> Mesh:
+    triangles = np.sort(triangles, axis=1)
+    keys, sides = np.unique(_keys(triangles[:, SIDES]), return_inverse=True)
+    centres = (points[keys // 2**31] + points[keys % 2**31]) / 2
+    used = np.isin(_keys(edges), keys)
+    centres[np.searchsorted(keys, _keys(edges[used]))] = middles[used]
+    corners, triangles = np.unique(triangles, return_inverse=True)
+    return Mesh(np.vstack([points[corners], centres]), np.c_[triangles, len(corners) + sides])

@@ -1,0 +1,105 @@
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from problems import circle, decaying_sines, rms, walled
+
+import kacflow
+from kacflow import InputError, Problem
+
+TIMES = np.array([0.1, 0.5, 1])
+
+
+@pytest.mark.parametrize("network", ["reduced", "fno"])
+def test_between_held_walls_against_the_closed_form(network):
+    problem = walled("u_t = 0.01*u_xx", "u = 0", {"random": "sines", "modes": 3})
+    model = kacflow.train(problem, steps=700, network=network)
+    x, heights = np.linspace(0, 1, 50) ** 1.2, np.random.default_rng(0).random((100, 3))
+    solution = model.predict({"x": x, "u": decaying_sines(heights, x, [0])[:, 0]}, times=TIMES)
+    truth = decaying_sines(heights, x, TIMES)
+    gaps = rms(solution["u"] - truth, axis=2)
+    assert np.mean(gaps / rms(truth, axis=2)) < 1e-2
+    assert np.mean(gaps <= solution["u_error"]) >= 0.9
+    assert solution["trusted"].all()
+    assert not solution["u"][..., [0, -1]].any()
+
+
+def disc(length=1.0, zero=273.15):
+    """Aluminium, 0.1 m across, in these units of length and with this freezing point."""
+    return walled(
+        f"u_t = {1e-4 * length**2}*laplace(u)",
+        {"bore": "u = bore", "outline": f"dn(u) = {10 / length}*({zero + 20} - u)"},
+        {"random": "gaussian", "mean": zero + 50, "std": 5, "length": 0.05 * length},
+        {
+            "outline": circle(0.05 * length),
+            "holes": {"bore": circle(0.015 * length, 0.01 * length)},
+            "t": [0, 5],
+        },
+        parameters={"bore": {"random": "uniform", "low": zero + 40, "high": zero + 60}},
+    )
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "disc"
+    kacflow.train(disc(), folder, steps=1000)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def scattered():
+    drawn = kacflow.sample(disc(), 12, seed=1)
+    some = np.random.default_rng(0).permutation(len(drawn["x"]))[:400]
+    return {name: values if name == "bore" else values[..., some] for name, values in drawn.items()}
+
+
+def test_scattered_inputs_on_a_shape(run, scattered):
+    solution = kacflow.load(run).predict(scattered, times=[1, 5])
+    truth = kacflow.simulate(disc(), scattered, times=[1, 5])
+    gaps = rms(solution["u"] - truth["u"], axis=2)
+    assert solution["trusted"].all()
+    assert gaps.mean() < 0.05
+    assert np.mean(gaps <= solution["u_error"]) >= 0.9
+
+
+def test_a_held_value_is_exact_along_a_curved_wall(run, scattered):
+    model, angles = kacflow.load(run), np.linspace(0, 6, 17)
+    at = {"x": 0.01 + 0.015 * np.cos(angles), "y": 0.015 * np.sin(angles)}
+    assert (scattered["bore"] == model.predict(scattered, times=2, at=at)["u"].T).all()
+    x, y = model.coordinates.values()
+    slope = jax.jacfwd(lambda bore: model({"u": 323.15 + 0 * x, "bore": bore}, 2.0)["u"])(320.0)
+    assert (slope[np.hypot(x - 0.01, y) < 0.015001] == 1).all()
+    with pytest.raises(InputError, match=r"x = 0.01, y = 0 \(index 0\) lies outside"):
+        model.predict(scattered, at={"x": [0.01], "y": [0]})
+
+
+def test_millimetres_and_celsius_give_the_answer_of_metres_and_kelvin(run, scattered):
+    kelvin = kacflow.load(run).predict(scattered, times=[1, 5])
+    converted = {n: 1000 * v if n in "xy" else v - 273.15 for n, v in scattered.items()}
+    celsius = kacflow.train(disc(1000, 0), steps=1000).predict(converted, times=[1, 5])
+    assert np.all(rms(celsius["u"] + 273.15 - kelvin["u"], axis=2) <= 2 * kelvin["u_error"])
+
+
+def test_an_outsider_is_answered_by_finite_elements(run, scattered):
+    uniform = scattered | {"u": np.full(400, 293.15), "bore": 293.15}
+    solution = kacflow.load(run).predict(uniform, times=1)
+    assert not solution["trusted"].any()
+    np.testing.assert_allclose(solution["u"], 293.15, atol=1e-6)
+
+
+def test_compare_holds_each_solver_to_the_networks_error(run):
+    summary = kacflow.compare(run)
+    network, elements = summary["network"], summary["solvers"]["fem"]
+    assert network["error_share"] / 10 < elements["error_share"] <= network["error_share"]
+    assert summary["speedup"] == elements["batch_ms"] / network["batch_ms"]
+
+
+def test_a_run_carries_its_mesh_file(tmp_path):
+    source = shutil.copytree(Problem.load("bracket").folder, tmp_path / "source")
+    model = kacflow.train(source / "bracket.toml", tmp_path / "run", steps=30)
+    shutil.rmtree(source)
+    inputs = {"h": 50, "hot": 100}
+    np.testing.assert_array_equal(
+        kacflow.load(tmp_path / "run").predict(inputs)["T"], model.predict(inputs)["T"]
+    )
