@@ -137,7 +137,10 @@ def comparison(summary: Summary) -> str:
     if solver is None:
         verdict = "No solver reaches the network's error at a useful cost."
     elif summary["pays_after"] is None:
-        verdict = f"Use the solver: at the same error, {solver} takes {speedup:.2g} times the network's time."
+        verdict = (
+            f"Use the solver: at the same error, {solver} takes {speedup:.2g} times the network's "
+            "time."
+        )
     else:
         verdict = (
             f"In a batch the network is {speedup:.3g} times faster than {solver}. Its "

@@ -86,7 +86,7 @@ def _edges(nodes: tuple[int, ...]) -> list[Edge]:
 def _groups(mesh: Any) -> dict[str, set[Edge]]:
     """The edges of each physical curve. One that has no name goes by its number."""
     names = {tag: name for name, (tag, dimension) in mesh.field_data.items() if dimension == 1}
-    groups = defaultdict(set)
+    groups: dict[str, set[Edge]] = defaultdict(set)
     for index, block in enumerate(mesh.cells):
         if block.type in _ALONG and "gmsh:physical" in mesh.cell_data:
             lines, tags = block.data[:, _ALONG[block.type]], mesh.cell_data["gmsh:physical"][index]

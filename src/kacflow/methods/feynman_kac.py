@@ -22,7 +22,7 @@ from kacflow.methods.trajectories import TrainingSet, most_in_memory
 from kacflow.model.scales import Scales
 from kacflow.problem.forms import feynman_kac_forms
 from kacflow.problem.problem import Problem
-from kacflow.problem.traits import needs_elements
+from kacflow.problem.traits import is_linear, needs_elements
 from kacflow.solvers.bulk import Quota, solve_family
 from kacflow.solvers.family import check_family
 from kacflow.solvers.survey import Survey, Tuned
@@ -106,7 +106,11 @@ class _Planner:
 
     @cached_property
     def reduced_count(self) -> int:
-        return min(self.affordable, most_in_memory(self.survey, fit_reduced.FRAMES))
+        problem, rank = self.survey.problem, len(self.inputs[1].modes)
+        count = min(self.affordable, most_in_memory(self.survey, fit_reduced.FRAMES))
+        # A few times as many solves as it has modes settle a linear map.
+        settles = max(3 * rank, 512) * (1 + 2 * len(problem.numbers))
+        return min(count, settles) if is_linear(problem) and needs_elements(problem) else count
 
     @cached_property
     def first_solutions(self) -> TrainingSet:

@@ -143,6 +143,10 @@ def plan(
         offset=float(not linear or has_source(problem) or any(scales.shifts)),
     )
     encoded = core.encode(data.channels, np)
+    if linear:
+        core = replace(
+            core, network=core.network.starting_as(_mean_map(core, encoded, data, targets))
+        )
     regression = jax.device_put(
         _Regression(core, encoded, data.numbers, data.times, targets, sizes)
     )
@@ -150,6 +154,18 @@ def plan(
     choices |= {"input_modes": ranks[0], "output_modes": ranks[1]}
     stage = Descent(core.network, regression, _LEARNING_RATE)
     return Plan(Operator(regression.core, scales, survey.shape), stage, choices)
+
+
+def _mean_map(
+    core: Projected, encoded: np.ndarray, data: TrainingSet, targets: np.ndarray
+) -> np.ndarray:
+    """The one linear map that fits every time best, by least squares."""
+    wanted = np.mean(
+        targets / (core.outputs.sizes * core.size_at(data.times, np)[..., None]), axis=1
+    )
+    gram = encoded.T.astype(float) @ encoded
+    ridge = 1e-7 * np.trace(gram) / len(gram) + 1e-30
+    return np.linalg.solve(gram + ridge * np.eye(len(gram)), encoded.T.astype(float) @ wanted)
 
 
 def _size(linear: bool, ranks: tuple[int, int], numbers: int, effort: float) -> tuple[int, int]:

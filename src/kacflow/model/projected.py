@@ -42,8 +42,11 @@ class Projected(Core):
 
     def coefficients(self, encoded: Array, numbers: Array, time: Array) -> Array:
         """The solution in the output basis, at one time for each input."""
-        size = jnp.exp(jnp.polyval(self.envelope, jnp.sqrt(jnp.maximum(time, 0) + 1e-3)))
-        return self.network(encoded, time, numbers) * self.outputs.sizes * size[:, None]
+        sizes = self.outputs.sizes * self.size_at(time)[:, None]
+        return self.network(encoded, time, numbers) * sizes
+
+    def size_at(self, time: Any, xp: Any = jnp) -> Any:
+        return xp.exp(xp.polyval(self.envelope, xp.sqrt(xp.maximum(time, 0) + 1e-3)))
 
     def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
         encoded, numbers = (part.repeat(len(times), 0) for part in (self.encode(channels), numbers))

@@ -1,11 +1,15 @@
 """A small dense network between the coefficients of two bases. No step touches a grid."""
 
+from dataclasses import replace
+
 import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
 
 from kacflow.networks.layers import Embedding, Weights, matrix
+
+_QUIET = np.float32(0.03)
 
 
 class Block(eqx.Module):
@@ -48,6 +52,17 @@ class Reduced(eqx.Module):
         gate = matrix(rng, embedding.size, width, 0.3)
         lift, head = matrix(rng, ranks[0], width), matrix(rng, width, ranks[1], 0.1)
         return cls(embedding, lift, blocks, gate, head, linear)
+
+    def starting_as(self, linear_map: np.ndarray) -> "Reduced":
+        """Nearly this map (input rank, output rank), with a channel for each of its directions."""
+        left, sizes, right = np.linalg.svd(linear_map, full_matrices=False)
+        lift, head = self.lift.copy(), _QUIET * self.head
+        kept = min(len(head), len(sizes))
+        roots = np.sqrt(sizes[:kept] + 1e-3 * sizes[0])
+        lift[:, :kept] = left[:, :kept] * roots
+        head[:kept] = right[:kept] * (sizes[:kept] / (roots + 1e-30))[:, None]
+        blocks = tuple(replace(block, outer=_QUIET * block.outer) for block in self.blocks)
+        return replace(self, lift=lift, blocks=blocks, gate=_QUIET * self.gate, head=head)
 
     def __call__(self, coefficients: Array, time: Array, conditions: Array) -> Array:
         """(B, input rank), (B,) and (B, conditions), to (B, output rank)."""

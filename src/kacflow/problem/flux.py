@@ -133,9 +133,9 @@ def _flux_form(equation: Equation, problem: Problem) -> FluxForm:
         for axis, inside in _as_divergence(quantity, unknown, equation, texts[quantity]):
             if jumps_along(weight, axis):
                 raise InputError(
-                    f"{equation.source.place}: the coefficient of '{texts[quantity]}' jumps. To keep "
-                    f"the flux continuous, write it as div(k*grad({field})), with any capacity on "
-                    f"{field}_t."
+                    f"{equation.source.place}: the coefficient of '{texts[quantity]}' jumps. To "
+                    f"keep the flux continuous, write it as div(k*grad({field})), with any "
+                    f"capacity on {field}_t."
                 )
             flux[axes.index(axis)] += weight * inside
             source -= weight.diff(axis) * inside

@@ -203,7 +203,7 @@ class _FiniteElements(Scheme):
         band = min(
             fields * 2 * math.prod(shape) ** (1 - 1 / axes), WIDEST_BAND * (1, 1.5, 10)[axes - 1]
         )
-        solve = 1e-9 * unknowns * (20 + 0.5 * band + (not linear) * 25 * axes**2)
+        solve = 1e-9 * unknowns * (45 + 0.5 * band + (not linear) * 25 * axes**2)
         factorise = 1e-9 * unknowns * (30 * axes**2 + 0.04 * band**2)
         if problem.domain.steady:
             return (1 if linear else 8) * (solve + 10 * factorise)
@@ -233,7 +233,7 @@ class _FiniteElements(Scheme):
                     )
                     lost_at = np.where((np.abs(state) < 1e150).all(axis=1), np.inf, leg.stop)
             except _StalledError as stall:
-                lost_at = np.where(*stall.args, np.inf)
+                lost_at = np.where(stall.args[0], stall.args[1], np.inf)
             if inputs.problem.domain.steady and np.isfinite(lost_at).any():
                 raise SolveError("The problem has no single steady state.")
             yield state.reshape(len(state), -1, initial.shape[1]).mT.reshape(initial.shape), lost_at

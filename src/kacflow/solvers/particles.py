@@ -47,7 +47,7 @@ def check(problem: Problem) -> None:
 def estimate(
     inputs: Inputs, times: np.ndarray, points: Points, walkers: int, steps: int, seed: int
 ) -> Estimate:
-    """With this many walkers from each point and time. Inputs that share their numbers share them."""
+    """With so many walkers from each point and time, shared by inputs with the same numbers."""
     problem, places = inputs.problem, points.listed()
     total = len(times) * len(places) * walkers
     size = min(_AT_ONCE, 2 ** math.ceil(math.log2(total)))
@@ -72,7 +72,7 @@ def estimate(
                 (seed, steps, first // size),
             )
             ends = (
-                _initial_at(members, walked.place)
+                _initial_at(members, np.asarray(walked.place))
                 if walked.weight.any() and not problem.domain.steady
                 else 0
             )

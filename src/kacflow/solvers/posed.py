@@ -67,8 +67,8 @@ def _check_diffusivity(weak: WeakForm, form: FluxForm, evaluate: Evaluator) -> N
             form.conductivity
         )
         raise InputError(
-            f"{form.place} has negative diffusivity{f' where {where}' if where else ''}, so there is no "
-            f"stable solution. Its conductivity is {show(trace)}."
+            f"{form.place} has negative diffusivity{f' where {where}' if where else ''}, so "
+            f"there is no stable solution. Its conductivity is {show(trace)}."
         )
 
 

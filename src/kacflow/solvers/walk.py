@@ -256,7 +256,8 @@ class _Step:
                 here = jnp.array([name == "rest" or name in names for names in self.process.names])[
                     which
                 ]
-            keeps, gains = 1.0, 0.0
+            keeps: Array | float = 1.0
+            gains = 0.0
             if isinstance(condition, Held):
                 keeps, gains = 0.0, evaluate(condition.value)
             elif isinstance(condition, Flux):

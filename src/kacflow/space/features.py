@@ -71,12 +71,14 @@ def family_shape(problem: Problem, tolerance: float, most_points: int) -> Shape:
 
 
 def _without_poles(term: Expr, problem: Problem) -> Expr:
-    """A pole is no narrow feature: 1/x is that of a radius, and one in a condition is off its wall."""
+    """A pole is no narrow feature: 1/x is a radius's, and one in a condition is off its wall."""
     in_equation = any(term is own.value for e in problem.equations for own in e.terms)
     divisors = (power for power in term.atoms(sympy.Pow) if power.exp.is_negative)
     spatial = (power for power in divisors if names_in(power) & set(problem.domain.axes))
     poles = [p for p in spatial if not quantities(p) and (p.base.is_Symbol or not in_equation)]
-    return term.xreplace({pole: sympy.Dummy() for pole in poles}) if problem.domain.has_walls else term
+    return (
+        term.xreplace({pole: sympy.Dummy() for pole in poles}) if problem.domain.has_walls else term
+    )
 
 
 def _closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
@@ -110,7 +112,11 @@ def _points_to_notice(part: Expr, inputs: Inputs) -> dict[str, int]:
         )
         values = np.broadcast_to(values, probe.shape)
         if domain.region and {"x", "y"} <= set(spans):
-            values = np.where(shapely.intersects_xy(domain.region.area, probe.mesh()["x"], probe.mesh()["y"]), values, 0)
+            values = np.where(
+                shapely.intersects_xy(domain.region.area, probe.mesh()["x"], probe.mesh()["y"]),
+                values,
+                0,
+            )
         if not np.isfinite(values).all():  # `where` may drop it; if not, the solver will say so
             continue
         if isinstance(part, sympy.exp) and not values.any():

@@ -38,7 +38,7 @@ class Nodal(Space):
         if not expression.has(Step):
             result = self.evaluator(shape, laid)(expression)
             return np.broadcast_to(result, np.broadcast_shapes(np.shape(result), (1, *shape)))
-        # A node on a jump would take one side's value, which misplaces the jump by a part of a cell.
+        # A node on a jump would take one side's value, and so misplace the jump.
         elements = self.elements(shape)
         numbers = {name: array for name, array in values.items() if array.ndim == 1}
         functions = {n: laid[n].reshape(len(laid[n]), -1).T for n in values if n not in numbers}

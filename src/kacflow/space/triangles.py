@@ -201,8 +201,8 @@ class Triangulations(Nodal):
         spacing = 2 * min(np.divide(self.domain.lengths, counts)) / 1.5
         if 5 * self.region.area.area / spacing**2 > limits.ELEMENT_NODES[2] / 2:
             raise InputError(
-                f"The problem has a feature of about {spacing:.2g} across, too narrow for the limit "
-                f"of {limits.ELEMENT_NODES[2]} nodes. Widen it, or shrink the domain."
+                f"The problem has a feature of about {spacing:.2g} across, too narrow for the "
+                f"limit of {limits.ELEMENT_NODES[2]} nodes. Widen it, or shrink the domain."
             )
         return (
             self._size_of(
