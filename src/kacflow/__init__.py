@@ -8,7 +8,9 @@ from kacflow.errors import InputError, SolveError
 if TYPE_CHECKING:
     from kacflow.api.check import check
     from kacflow.api.compare import compare
-    from kacflow.api.model import Model, load
+    from kacflow.api.load import load
+    from kacflow.api.model import Model
+    from kacflow.api.one_solution import OneSolution
     from kacflow.api.sample import sample
     from kacflow.api.simulate import simulate
     from kacflow.api.solution import Solution
@@ -19,12 +21,13 @@ if TYPE_CHECKING:
 # Imported on first use, so that `kacflow --help` does not wait for JAX.
 _HOMES = {
     "Model": "api.model",
+    "OneSolution": "api.one_solution",
     "Problem": "problem.problem",
     "Solution": "api.solution",
     "check": "api.check",
     "compare": "api.compare",
     "examples": "problem.documents",
-    "load": "api.model",
+    "load": "api.load",
     "sample": "api.sample",
     "simulate": "api.simulate",
     "train": "api.train",
@@ -32,6 +35,7 @@ _HOMES = {
 __all__ = [
     "InputError",
     "Model",
+    "OneSolution",
     "Problem",
     "Solution",
     "SolveError",

@@ -32,7 +32,8 @@ class Calibration:
     ) -> np.ndarray:
         """(N, times, fields), for the network's answer `latent`."""
         clues = _clues(readout, self.novelty, seen, times, latent)
-        own = np.stack([bound(clues[:, :, i]) for i, bound in enumerate(self.bounds)], axis=-1)
+        own = np.stack([bound(_own(clues, i)) for i, bound in enumerate(self.bounds)], axis=-1)
+        own, of_outputs = np.split(own, [clues.shape[2]], axis=-1)
         doubt = DOUBT_MARGIN * given.doubt * np.linalg.norm(seen.amplitudes, axis=1)
         excess = np.sqrt(np.maximum(seen.unseen**2 - self.usual_unseen**2, 0))
         # Between points that are close together, resampling can only get short waves wrong.
@@ -42,7 +43,13 @@ class Calibration:
             times, np.hypot(excess, doubt * (not close)), doubt * close, seen.lost
         )
         unmeasured = profile_at(times, self.sensitivity.times, self.reference_error)
-        return np.asarray(np.sqrt(own**2 + inherited**2 + unmeasured**2))
+        whole = np.sqrt(own**2 + inherited**2 + unmeasured**2)
+        return np.concatenate([whole, of_outputs * (whole / own).max(axis=-1, keepdims=True)], -1)
+
+
+def _own(clues: np.ndarray, index: int) -> np.ndarray:
+    """A field's clues. An output goes by those of all the fields."""
+    return np.asarray(clues[:, :, index] if index < clues.shape[2] else clues.mean(axis=2))
 
 
 def calibrate(
@@ -56,9 +63,13 @@ def calibrate(
         clues.append(_clues(readout, novelty, seen, batch.times, latent))
         unseen = max(unseen, float(seen.unseen.max()))
     comparison, every_clue = Comparison.joined(comparisons), np.concatenate(clues)
-    sizes = np.array(operator.scales.sizes[: operator.scales.fields])
+    fields = operator.scales.fields
+    sizes = np.append(
+        operator.scales.sizes[:fields],
+        np.nan_to_num(comparison.typical_variation()[fields:]) + 1e-200,
+    )
     errors = np.nan_to_num(comparison.error, nan=1e30, posinf=1e30) + 1e-2 * _ROUNDING * sizes
-    bounds = tuple(Bound.fit(every_clue[:, :, i], errors[..., i]) for i in range(len(sizes)))
+    bounds = tuple(Bound.fit(_own(every_clue, i), errors[..., i]) for i in range(len(sizes)))
     own_error = np.vstack([reference.solver.error[:1], reference.solver.error])
     return Calibration(novelty, sensitivity, bounds, own_error, unseen), comparison
 

@@ -10,18 +10,14 @@ from kacflow.model.operator import Operator
 from kacflow.problem.problem import Problem
 from kacflow.solvers.bulk import Solved
 from kacflow.solvers.survey import Survey
-from kacflow.space.measures import allowed_error
+from kacflow.space.measures import is_within
 
 _SAVING_SECONDS = 2.0  # to draw the picture, write the run and exit
 _CALIBRATING = 1.6  # times the cost of measuring, for each input
 
 
 def meets_tolerance(problem: Problem, comparison: Comparison, margin: float = 1.0) -> bool:
-    tolerance = problem.settings.tolerance
-    if tolerance is None:
-        return False
-    allowed = allowed_error(tolerance, problem.fields, comparison.typical_variation())
-    return bool(np.all(comparison.rms() <= margin * allowed))
+    return is_within(problem, comparison.rms() / margin, comparison.typical_variation())
 
 
 @dataclass
@@ -41,7 +37,7 @@ class HeldOutJudge:
         self._latest = compare(self.operator.with_network(model), [held_out])
         self._measurements += 1
         self._quickest = min(self._quickest, time.monotonic() - began)
-        return float(self._latest.share().max())
+        return float(self._latest.share()[: len(self.survey.problem.fields)].max())
 
     def satisfied(self, model: object) -> bool:
         problem = self.survey.problem

@@ -12,6 +12,7 @@ from kacflow.model.operator import Operator
 from kacflow.model.readout import Readout
 from kacflow.solvers.bulk import Quota, Solved, solve_family
 from kacflow.solvers.survey import FRAMES, Survey, Tuned, graded_times, time_weights
+from kacflow.space.derived import with_outputs
 from kacflow.space.measures import variation
 from kacflow.training.budget import Budget
 
@@ -22,7 +23,10 @@ _MOST_BYTES = 600 * 2**20
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """A network's answers beside the truth. Arrays are (N, times, fields) unless noted."""
+    """A network's answers beside the truth.
+
+    Arrays are (N, times, fields) unless noted, and the outputs count as further fields.
+    """
 
     times: np.ndarray  # (N, times)
     error: np.ndarray
@@ -33,7 +37,10 @@ class Comparison:
 
     @classmethod
     def of(cls, solved: Solved, answer: np.ndarray) -> "Comparison":
-        space, count, truth = solved.inputs.space, solved.inputs.count, solved.values
+        space, count = solved.inputs.space, solved.inputs.count
+        truth, answer = (
+            with_outputs(solved.inputs, v, solved.times) for v in (solved.values, answer)
+        )
         shape, span = space.shape_of(answer), space.domain.time
         with np.errstate(all="ignore"):  # a network that diverged is measured too
             between = space.resize(answer, space.shape_of(truth)) - truth
@@ -41,7 +48,10 @@ class Comparison:
             error = np.maximum(space.rms(between), space.rms(space.sample(between, shape)))
         largest = np.abs(between).reshape(*error.shape, -1).max(axis=-1)
         weights = np.tile(time_weights(span, solved.times), (count, 1))
-        varies = variation(space, truth, solved.inputs.initial(shape), weights)
+        initial = with_outputs(
+            solved.inputs, solved.inputs.initial(shape)[:, None], np.array([span.low])
+        )
+        varies = variation(space, truth, np.nan_to_num(initial[:, 0]), weights)
         times = np.tile(solved.times, (count, 1))
         return cls(times, error, largest, space.rms(truth), varies, weights)
 

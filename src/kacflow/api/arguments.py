@@ -10,6 +10,7 @@ import numpy as np
 from kacflow import limits
 from kacflow.errors import InputError, suggest
 from kacflow.files.arrays import read_arrays, real_array
+from kacflow.files.formats import read_columns
 from kacflow.problem.problem import Problem
 from kacflow.space.points import Points, read_points
 
@@ -55,6 +56,9 @@ def as_points(
     domain = problem.domain
     if at is None:
         return given or natural()
+    if isinstance(at, str | Path):
+        columns = read_columns(Path(at), domain.axes)
+        at = {axis: columns.whole(columns.find(axis, domain.axes)) for axis in domain.axes}
     arrays = as_arrays(at)
     for name in arrays:
         if name not in domain.axes:

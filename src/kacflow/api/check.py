@@ -4,20 +4,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import sympy
-
 from kacflow.api.arguments import ProblemLike, as_problem
 from kacflow.api.setup import Setup
 from kacflow.api.simulate import SOLVER_CHECKS
 from kacflow.errors import InputError
-from kacflow.methods import METHODS
+from kacflow.methods import METHODS, default_method
+from kacflow.methods.collocation.statement import Statement
+from kacflow.methods.method import OperatorMethod, SolutionMethod
 from kacflow.problem.conditions import Condition, Held, conditions
-from kacflow.problem.flux import flux_forms
-from kacflow.problem.forms import semilinear_forms
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import names_in, partial, show, symbol
-from kacflow.problem.traits import is_linear, needs_elements
-from kacflow.solvers.family import check_family
+from kacflow.problem.strong import residual
+from kacflow.problem.symbolic import names_in, partial, show
+from kacflow.problem.traits import is_linear
+from kacflow.solvers.family import check_family, check_stated
 
 
 def check(problem: ProblemLike) -> dict[str, Any]:
@@ -26,52 +25,57 @@ def check(problem: ProblemLike) -> dict[str, Any]:
     To say which network training would choose, it solves a few members of the family.
     """
     problem = as_problem(problem)
-    domain, equations = problem.domain, _equations(problem)
-    check_family(problem)
-    spans = domain.space | ({} if domain.steady else {"t": domain.time})
+    domain, usual = problem.domain, default_method(problem)
     methods = {name: _objection(method.check, problem) for name, method in METHODS.items()}
+    solvers = solver_objections(problem)
+    if all(methods.values()) and (problem.random or all(solvers.values())):
+        (check_family if problem.random else usual.check)(
+            problem
+        )  # a fault in the problem comes first
     summary = {
         "fields": list(problem.fields),
-        "domain": {name: [span.low, span.high] for name, span in spans.items()},
+        "domain": {name: [span.low, span.high] for name, span in domain.spans.items()},
         "periodic": list(domain.periodic),
-        "equations": equations,
-        "boundary": {
-            name: [_condition(problem, *pair) for pair in zip(problem.fields, found, strict=True)]
-            for name, found in conditions(problem).items()
-        },
+        "equations": [f"{show(residual(equation))} = 0" for equation in problem.equations],
+        "boundary": {name: _conditions(problem, name) for name in problem.boundary},
         "linear": is_linear(problem),
         "inputs": {name: list(declared.of) for name, declared in problem.random.items()},
+        "unknowns": {name: list(unknown.of) for name, unknown in problem.unknowns.items()},
+        "observations": {
+            s.name: {"of": show(s.expression), "count": len(s.values)} for s in problem.observations
+        },
+        "outputs": list(problem.outputs),
         "methods": methods,
-        "solvers": solver_objections(problem),
+        "solvers": solvers,
     }
-    if all(methods.values()):
+    if methods.get(problem.settings.method or usual.name):
         return summary
     setup = Setup.of(problem, time.monotonic())
-    choices = setup.method.preview(setup.survey, setup.budget, setup.random("method"))
-    return summary | {"training": {"method": setup.method.name} | choices}
+    return summary | {"training": {"method": setup.method.name} | _choices(setup)}
+
+
+def _choices(setup: Setup) -> dict[str, Any]:
+    if isinstance(setup.method, SolutionMethod):
+        return setup.method.plan(
+            Statement(setup.problem), setup.budget, setup.random("method")
+        ).choices
+    assert isinstance(setup.method, OperatorMethod)
+    return setup.method.preview(setup.survey, setup.budget, setup.random("method"))
 
 
 def solver_objections(problem: Problem) -> dict[str, str | None]:
-    return {name: _objection(test, problem) for name, test in SOLVER_CHECKS.items()}
+    stated = _objection(check_stated, problem)
+    return {name: stated or _objection(test, problem) for name, test in SOLVER_CHECKS.items()}
 
 
-def _equations(problem: Problem) -> list[str]:
-    if not needs_elements(problem):
-        return [
-            f"{f.field}_t = {show(f.linear_rate + f.remaining_rate)}"
-            for f in semilinear_forms(problem)
-        ]
-    texts = []
-    for form in flux_forms(problem):
-        rows = zip(form.conductivity, form.carried, strict=True)
-        flux = (
-            sympy.Add(*map(sympy.Mul, row, problem.gradient(form.field)), rest)
-            for row, rest in rows
-        )
-        left = show(form.capacity * symbol(f"{form.field}_t"))
-        source = f" + ({show(form.source)})" if form.source != 0 else ""
-        texts.append(f"{left} = div([{', '.join(map(show, flux))}]){source}")
-    return texts
+def _conditions(problem: Problem, name: str) -> list[str]:
+    """By their kinds, if they are those of diffusing fields, and else as they were read."""
+    if _objection(conditions, problem):
+        return [f"{show(residual(equation))} = 0" for equation in problem.boundary[name]]
+    return [
+        _condition(problem, *pair)
+        for pair in zip(problem.fields, conditions(problem)[name], strict=True)
+    ]
 
 
 def _condition(problem: Problem, field: str, condition: Condition) -> str:

@@ -6,12 +6,15 @@ from typing import Any
 
 from kacflow.accuracy.rivals import Contest
 from kacflow.api.check import solver_objections
-from kacflow.api.model import Model, load
+from kacflow.api.load import load
+from kacflow.api.model import Model
+from kacflow.errors import InputError
 from kacflow.solvers import SCHEMES, particles
 
 _MOST_SECONDS = 2.0  # nominal, for one input
 _OUT_OF_THE_RUNNING = 20  # times the cost of another solver
 _CLEARLY_FASTER = 1.25
+_USELESS = 0.2  # an error, as a share of how the fields vary, at which speed means nothing
 
 
 def compare(run: Model | str | Path) -> dict[str, Any]:
@@ -20,9 +23,12 @@ def compare(run: Model | str | Path) -> dict[str, Any]:
     `pays_after` is the number of solves in batches after which training has paid for itself. It
     is None where the `fastest_solver` is as quick as the network, and should be used instead.
     """
-    model = run if isinstance(run, Model) else load(run)
-    shares = [share for share in model.result["error_share"].values() if share]
-    contest = Contest(model.problem, model.operator, min([0.1, *shares]))
+    model = load(run) if isinstance(run, str | Path) else run
+    if not isinstance(model, Model):
+        raise InputError(
+            "compare is for operators. For one solution, `kacflow simulate` is quicker wherever it applies."
+        )
+    contest = Contest(model.problem, model.operator, min(0.1, model.error_share))
     applies = [
         name for name, objection in solver_objections(model.problem).items() if not objection
     ]
@@ -46,7 +52,7 @@ def compare(run: Model | str | Path) -> dict[str, Any]:
     if not speeds:
         return summary | {"fastest_solver": None, "speedup": None, "pays_after": None}
     fastest, own = min(speeds, key=speeds.__getitem__), contest.network["batch_ms"]
-    pays = speeds[fastest] > _CLEARLY_FASTER * own
+    pays = speeds[fastest] > _CLEARLY_FASTER * own and contest.network["error_share"] < _USELESS
     after = math.ceil(1e3 * model.result["seconds"] / (speeds[fastest] - own)) if pays else None
     return summary | {
         "fastest_solver": fastest,

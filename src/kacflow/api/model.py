@@ -3,9 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,18 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.accuracy.calibration import Calibration
 from kacflow.accuracy.novelty import Seen
 from kacflow.api.arguments import Arrays, Times, as_arrays, as_points, as_times, check_output_size
 from kacflow.api.solution import Solution
+from kacflow.api.trained import Trained
 from kacflow.errors import InputError
 from kacflow.model.operator import Operator
 from kacflow.model.readout import Readout
-from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance
 from kacflow.runs import folder
 from kacflow.solvers import default_scheme
 from kacflow.solvers.solve import solve
 from kacflow.space.choice import space_of
+from kacflow.space.derived import with_outputs
 from kacflow.space.given import Given, read_given, wanted_inputs
 from kacflow.space.grid import largest
 from kacflow.space.walls import Pins
@@ -32,44 +32,25 @@ from kacflow.space.walls import Pins
 _VALUES_AT_ONCE = 2**22
 
 
-def load(run: str | Path) -> "Model":
-    """Open a run folder."""
-    return Model(folder.load(Path(run)))
-
-
-class Model:
-    """`model.predict` answers with an error. `model(inputs, t)` is the network alone."""
+class Model(Trained):
+    """An operator. `model.predict` answers with an error. `model(inputs, t)` is the network alone."""
 
     def __init__(self, run: folder.Run) -> None:
-        self._run = replace(run, operator=jax.device_put(run.operator))
+        super().__init__(run)
+        self.operator: Operator = jax.device_put(run.parts["operator"])
+        self._calibration: Calibration = run.parts["calibration"]
         self._space = space_of(run.problem)
-        self._points = self._space.points(run.operator.shape)
-        self._readout = Readout(self._run.operator, self._space)
-
-    @property
-    def problem(self) -> Problem:
-        return self._run.problem
-
-    @property
-    def result(self) -> dict[str, Any]:
-        """What `result.json` holds: why training stopped, the measured error, and the choices."""
-        return self._run.result
+        self._points = self._space.points(self.operator.shape)
+        self._readout = Readout(self.operator, self._space)
 
     @property
     def coordinates(self) -> dict[str, np.ndarray]:
         """Where `model(inputs, t)` takes and gives functions: a grid's lines, or a mesh's nodes."""
         return self._points.coordinates
 
-    @property
-    def operator(self) -> Operator:
-        return self._run.operator
-
     @cached_property
     def _pins(self) -> Pins:
         return Pins.among(self._points, self.problem)
-
-    def save(self, run: str | Path, *, overwrite: bool = False) -> None:
-        folder.save(self._run, Path(run), overwrite)
 
     def __call__(self, inputs: Mapping[str, Any], t: Any) -> dict[str, Array]:
         """Each field, for one input on `model.coordinates`, at a time or a vector of times.
@@ -98,7 +79,7 @@ class Model:
         ]
         numbers = jnp.array([values[name].reshape(()) for name in problem.numbers])
         times = jnp.asarray(t, float)
-        fields = self._run.operator(jnp.stack(channels)[None], numbers[None], times.ravel())
+        fields = self.operator(jnp.stack(channels)[None], numbers[None], times.ravel())
         known = {
             name: jnp.broadcast_to(values[name], points.shape)[None]
             for name in self._pins.names & set(problem.random)
@@ -124,7 +105,7 @@ class Model:
         given = read_given(problem, arrays, fine_enough=self._points.shape)
         times = as_times(times, problem)
         points = as_points(at, given.points, problem, lambda: self._points)
-        shape = (given.inputs.count, len(times), len(problem.fields), *points.shape)
+        shape = (given.inputs.count, len(times), len(problem.answers), *points.shape)
         check_output_size(*shape)
         values, errors = np.empty(shape), np.empty(shape[:3])
         trusted, reasons = np.empty(len(values), bool), Counter[str]()
@@ -135,7 +116,11 @@ class Model:
             rows = slice(first, first + size)
             latent, errors[rows], objections = self._by_network(given[rows], times)
             with np.errstate(all="ignore"):
-                write(latent, values[rows])
+                if problem.outputs:
+                    whole = with_outputs(given.inputs[rows], self._readout.values(latent), times)
+                    values[rows] = self._space.at(whole, points)
+                else:
+                    write(latent, values[rows])
             trusted[rows] = ~np.any(list(objections.values()), axis=0)
             reasons.update({trait: int(unlike.sum()) for trait, unlike in objections.items()})
         values = given.inputs.pinned(values, times, Pins.among(points, problem))
@@ -147,12 +132,12 @@ class Model:
             answers = solve(scheme, outsiders, times, points, self._fallback_tolerance())
             values[~trusted], errors[~trusted] = answers.values, answers.errors
             notes["fallback"] = {"solver": scheme.name, "tolerance_met": answers.met}
-        return Solution(problem.fields, points, times, values, errors, trusted, notes)
+        return Solution(problem, points, times, values, errors, trusted, notes)
 
     def _by_network(
         self, given: Given, times: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-        operator, calibration = self._run.operator, self._run.calibration
+        operator, calibration = self.operator, self._calibration
         late = operator.scales.encode_times(times.max()) > 1 + 1e-6
         with np.errstate(all="ignore"):  # an outsider may overflow; it is not trusted
             seen = Seen.by(operator, given.inputs)
@@ -164,5 +149,9 @@ class Model:
             return latent, errors, objections
 
     def _fallback_tolerance(self) -> Tolerance:
-        shares = [share for share in self.result["error_share"].values() if share]
-        return Tolerance(max(1e-7, min([1e-2, *shares]) / 2), {})
+        return Tolerance(max(1e-7, min(1e-2, self.error_share) / 2), {})
+
+    @property
+    def error_share(self) -> float:
+        """The least among the fields."""
+        return min(self.result["error_share"][field] or math.inf for field in self.problem.fields)  # type: ignore[no-any-return]

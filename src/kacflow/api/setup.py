@@ -1,14 +1,16 @@
 """What `check` and `train` both settle before any training."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from kacflow.errors import InputError, suggest
-from kacflow.methods import METHODS
+from kacflow.methods import METHODS, default_method
 from kacflow.methods.method import Method
 from kacflow.problem.problem import Problem
+from kacflow.problem.settings import COMMON_SETTINGS
 from kacflow.solvers.survey import Survey, survey
 from kacflow.training.budget import DEFAULT_SECONDS, Budget
 
@@ -22,17 +24,24 @@ class Setup:
     @classmethod
     def of(cls, problem: Problem, started: float) -> "Setup":
         settings = problem.settings
-        name = settings.method or next(iter(METHODS))
+        name = settings.method or default_method(problem).name
         if name not in METHODS:
             raise InputError(f"There is no method '{name}'. {suggest(name, METHODS)}")
         method = METHODS[name]
         if settings.network not in (None, *method.networks):
             advice = suggest(str(settings.network), method.networks)
             raise InputError(f"The method {name} has no network '{settings.network}'. {advice}")
+        for key in sorted(
+            set(problem.document.get("training", {})) - {*COMMON_SETTINGS, *method.settings}
+        ):
+            raise InputError(
+                f"training.{key} would do nothing: the method {name} has no such setting."
+            )
         method.check(problem)
-        return cls(
-            problem, method, Budget(started, settings.seconds or DEFAULT_SECONDS, settings.steps)
+        budget = Budget(
+            started, settings.seconds or DEFAULT_SECONDS, settings.steps, method.step_seconds
         )
+        return cls(problem, method, budget)
 
     def random(self, purpose: str) -> np.random.Generator:
         """A stream of its own for each purpose, so that calibration never sees a training draw."""
@@ -41,3 +50,11 @@ class Setup:
     @cached_property
     def survey(self) -> Survey:
         return survey(self.problem, self.budget.effort, self.random("survey"))
+
+
+def by_name(problem: Problem, figures: Iterable[float]) -> dict[str, float | None]:
+    """For each field and output, as JSON can hold it."""
+    return {
+        name: float(v) if np.isfinite(v) else None
+        for name, v in zip(problem.answers, figures, strict=False)
+    }

@@ -20,6 +20,7 @@ from kacflow.errors import InputError, suggest
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance, read_tolerance
 from kacflow.solvers import SCHEMES, default_scheme, particles
+from kacflow.solvers.family import check_stated
 from kacflow.solvers.solve import resampling_error, solve
 from kacflow.space.given import Given, read_given
 from kacflow.space.points import Points
@@ -50,6 +51,7 @@ def simulate(
     particles use the `seed`.
     """
     problem = as_problem(problem)
+    check_stated(problem)
     solver = _checked_solver(problem, solver)
     if inputs is None and problem.random:
         raise InputError(
@@ -64,7 +66,7 @@ def simulate(
     given = read_given(problem, {} if inputs is None else as_arrays(inputs))
     times = as_times(times, problem)
     points = as_points(at, given.points, problem, lambda: natural_points(problem)[0])
-    check_output_size(given.inputs.count, len(times), len(problem.fields), *points.shape)
+    check_output_size(given.inputs.count, len(times), len(problem.answers), *points.shape)
     if solver == particles.NAME:
         return _by_particles(
             given, times, points, aim, _USUAL_WALKING if tolerance is None else _MOST_WALKING, seed
@@ -73,7 +75,7 @@ def simulate(
     notes = {"solver": solver, "grid": list(answers.finest.shape), "tolerance_met": answers.met}
     notes |= {} if problem.domain.steady else {"steps": answers.finest.steps}
     trusted = np.ones(given.inputs.count, bool)
-    return Solution(problem.fields, points, times, answers.values, answers.errors, trusted, notes)
+    return Solution(problem, points, times, answers.values, answers.errors, trusted, notes)
 
 
 def _checked_solver(problem: Problem, asked: str | None) -> str:
@@ -108,7 +110,7 @@ def _by_particles(
     }
     standard_errors = estimate.standard_errors.reshape(layout)
     return Solution(
-        problem.fields,
+        problem,
         points,
         times,
         values,

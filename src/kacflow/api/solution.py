@@ -6,19 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from kacflow.files.arrays import check_array_destination, write_arrays
+from kacflow.files.arrays import write_arrays
+from kacflow.files.formats import check_destination
+from kacflow.problem.outputs import varies_in_space
+from kacflow.problem.problem import Problem
 from kacflow.space.points import Points
 
 
 class Solution(Mapping[str, np.ndarray]):
-    """Arrays by name: the coordinates, `t`, each field, its `NAME_error`, and `trusted`.
+    """Arrays by name: the coordinates, `t`, each field and output, its `NAME_error`, and `trusted`.
 
     `notes` says how they were found, as plain data.
     """
 
     def __init__(
         self,
-        fields: tuple[str, ...],
+        problem: Problem,
         points: Points,
         times: np.ndarray,
         values: np.ndarray,
@@ -27,7 +30,7 @@ class Solution(Mapping[str, np.ndarray]):
         notes: dict[str, Any],
         standard_errors: np.ndarray | None = None,
     ) -> None:
-        self.fields, self.notes = fields, notes
+        self.fields, self.notes = problem.answers[: values.shape[2]], notes
         steady = points.domain.steady
         self._arrays = {
             **points.coordinates,
@@ -35,10 +38,14 @@ class Solution(Mapping[str, np.ndarray]):
             "trusted": trusted,
         }
         kinds = {"": values, "_error": errors, "_standard_error": standard_errors}
-        for index, name in enumerate(fields):
+        for index, name in enumerate(self.fields):
             for suffix, array in kinds.items():
                 if array is not None:
                     self._arrays[name + suffix] = array[:, 0 if steady else slice(None), index]
+            if name in problem.outputs and not varies_in_space(
+                problem.outputs[name], problem.domain
+            ):
+                self._arrays[name] = self[name][(..., *[0] * len(points.shape))]
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._arrays[name]
@@ -53,5 +60,5 @@ class Solution(Mapping[str, np.ndarray]):
         return f"Solution({', '.join(f'{name}: {self[name].shape}' for name in self)})"
 
     def save(self, path: str | Path) -> None:
-        check_array_destination(Path(path))
+        check_destination(Path(path), [".npz"])
         write_arrays(Path(path), self)

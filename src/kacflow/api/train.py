@@ -1,27 +1,21 @@
-"""Training: survey the family, solve the references, fit, calibrate, and save."""
+"""Training: prepare a job, run the loop, measure the error, and save."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from kacflow.accuracy.calibration import Calibration, calibrate
-from kacflow.accuracy.judge import HeldOutJudge, meets_tolerance
-from kacflow.accuracy.novelty import Novelty, Seen
-from kacflow.accuracy.reference import Comparison, Reference, latent_of, solve_reference
-from kacflow.accuracy.sensitivity import Sensitivity
 from kacflow.api.arguments import ProblemLike, as_problem
+from kacflow.api.load import as_model
 from kacflow.api.model import Model
+from kacflow.api.one_solution import OneSolution
+from kacflow.api.operator_job import OperatorJob
 from kacflow.api.setup import Setup
-from kacflow.model.operator import Operator
-from kacflow.model.readout import Readout
+from kacflow.api.solution_job import SolutionJob
+from kacflow.methods.method import OperatorMethod, SolutionMethod
 from kacflow.problem.problem import Problem
-from kacflow.report.picture import Example, draw
 from kacflow.runs import folder
-from kacflow.space.given import Given
 from kacflow.training import loop
 from kacflow.training.budget import Budget
 
@@ -49,8 +43,8 @@ def train(
     overwrite: bool = False,
     progress: Callable[[Progress], None] = lambda progress: None,
     started: float | None = None,
-) -> Model:
-    """Train an operator, calibrate its error, and save the run folder `out` if it is given.
+) -> Model | OneSolution:
+    """Train an operator or one solution, measure its error, and save the run folder `out` if it is given.
 
     The options override the problem's `[training]` table. `seconds` count from `started` on
     the monotonic clock, which is now by default. `model.result["status"]` says why it stopped.
@@ -63,43 +57,34 @@ def train(
     if out is not None:
         folder.check_destination(Path(out), overwrite)
 
-    progress(Progress("surveying the family", budget))
-    survey = setup.survey
-    progress(Progress("solving references", budget))
-    reference = solve_reference(survey, budget, setup.random("reference"))
-    progress(Progress("making targets", budget))
-    plan = setup.method.plan(survey, budget, setup.random("method"))
-    novelty = Novelty.fit(survey, plan.operator, setup.random("novelty"))
-    sensitivity = Sensitivity.measure(survey, plan.operator.scales, setup.random("sensitivity"))
-
+    job = _job(setup, lambda activity: progress(Progress(activity, budget)))
     with loop.deferring_interrupt() as interrupted:
         progress(Progress("compiling", budget))
         outcome = loop.run(
-            plan.stage,
+            job.stage,
             budget,
             problem.settings.seed,
-            HeldOutJudge(plan.operator, survey, reference),
+            job.judge,
             lambda steps, error: progress(Progress("training", budget, steps, error)),
             interrupted,
         )
-        progress(Progress("calibrating", budget, outcome.steps))
-        operator = plan.operator.with_network(outcome.model)
-        calibration, comparison = calibrate(operator, reference, novelty, sensitivity)
-        picture = draw(problem, _example(operator, calibration, reference, comparison), comparison)
-        result = {
-            "status": outcome.status,
-            **_errors(problem, comparison),
-            "method": setup.method.name,
-            **plan.choices,
-            "calibration": {"draws": reference.count, **reference.solver.summary()},
-            "seed": problem.settings.seed,
-            "steps": outcome.steps,
-            "seconds": round(time.monotonic() - started, 1),
-        }
-        model = Model(folder.Run(problem, operator, calibration, result, picture))
+        progress(Progress("measuring the error", budget, outcome.steps))
+        run = job.finish(outcome.model)
+        result = {"status": outcome.status, "method": setup.method.name} | run.result
+        result |= {"seed": problem.settings.seed, "steps": outcome.steps}
+        model = as_model(
+            replace(run, result=result | {"seconds": round(time.monotonic() - started, 1)})
+        )
         if out is not None:
             model.save(out, overwrite=overwrite)
     return model
+
+
+def _job(setup: Setup, announce: Callable[[str], None]) -> OperatorJob | SolutionJob:
+    if isinstance(setup.method, SolutionMethod):
+        return SolutionJob(setup, setup.method, announce)
+    assert isinstance(setup.method, OperatorMethod)
+    return OperatorJob(setup, setup.method, announce)
 
 
 def _with_options(problem: Problem, options: dict[str, Any]) -> Problem:
@@ -108,40 +93,3 @@ def _with_options(problem: Problem, options: dict[str, Any]) -> Problem:
     if given.keys() & {"seconds", "steps"}:  # either replaces the problem's own budget
         training = {k: value for k, value in training.items() if k not in ("seconds", "steps")}
     return problem.with_changes({"training": training | given}) if given else problem
-
-
-def _errors(problem: Problem, comparison: Comparison) -> dict[str, Any]:
-    figures = {
-        "error": comparison.rms(),
-        "error_share": comparison.share(),
-        "largest_error": comparison.largest.max(axis=(0, 1)),
-        "relative_l2": comparison.relative_l2(),
-    }
-    met = meets_tolerance(problem, comparison) if problem.settings.tolerance else None
-    return {
-        name: {
-            f: float(v) if np.isfinite(v) else None
-            for f, v in zip(problem.fields, values, strict=True)
-        }
-        for name, values in figures.items()
-    } | {"tolerance_met": met}
-
-
-def _example(
-    operator: Operator, calibration: Calibration, reference: Reference, comparison: Comparison
-) -> Example:
-    """The reference's member of median error."""
-    shares = np.mean(comparison.error / comparison.typical_variation(), axis=(1, 2))
-    median = int(np.argsort(shares)[len(shares) // 2])
-    index, row = divmod(median, reference.batches[0].inputs.count)
-    batch = reference.batches[index]
-    readout, given = (
-        Readout(operator, batch.inputs.space),
-        Given(batch.inputs, None, np.zeros(batch.inputs.count)),
-    )
-    latent, seen = latent_of(operator, batch), Seen.by(operator, batch.inputs)
-    stated = calibration.stated_error(readout, seen, given, batch.times, latent)
-    prediction = readout.values(latent)[row]
-    return Example(
-        batch.times, prediction, batch.values[row], comparison.error[median], stated[row]
-    )

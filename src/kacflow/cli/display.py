@@ -18,6 +18,7 @@ _STOPPED = {
     "steps": "the steps were done",
     "tolerance": "the tolerance was met",
     "interrupted": "it was interrupted",
+    "converged": "the residual was down to rounding",
     "diverged": "it diverged",
 }
 
@@ -33,45 +34,113 @@ def columns(rows: Mapping[str, str]) -> str:
 
 def check(summary: Summary) -> str:
     spans = (f"{name} from {low:g} to {high:g}" for name, (low, high) in summary["domain"].items())
-    inputs = (f"{name}({', '.join(of)})" if of else name for name, of in summary["inputs"].items())
-    rows = {
-        f"Field {f}": text for f, text in zip(summary["fields"], summary["equations"], strict=True)
-    }
+    rows = {"Fields": ", ".join(summary["fields"])}
+    rows |= {f"Equation {number}": text for number, text in enumerate(summary["equations"], 1)}
     wraps = f"; periodic in {', '.join(summary['periodic'])}" if summary["periodic"] else ""
     rows["Domain"] = ", ".join(spans) + wraps
-    rows |= {f"Boundary {name}": ", ".join(kinds) for name, kinds in summary["boundary"].items()}
-    rows["Inputs"] = ", ".join(inputs) or "none"
+    rows |= {
+        f"Boundary {name}": ", ".join(kinds) or "none"
+        for name, kinds in summary["boundary"].items()
+    }
+    for kind in ("Inputs", "Unknowns"):
+        named = (
+            f"{name}({', '.join(of)})" if of else name for name, of in summary[kind.lower()].items()
+        )
+        rows[kind] = ", ".join(named) or "none"
+    rows |= {
+        f"Column {name}": f"{one['count']} readings of {one['of']}"
+        for name, one in summary["observations"].items()
+    }
     rows["Linear"] = "yes" if summary["linear"] else "no"
     for kind in ("Method", "Solver"):
         for name, objection in summary[f"{kind.lower()}s"].items():
             rows[f"{kind} {name}"] = f"does not apply. {objection}" if objection else "applies"
     if "training" in summary:
-        rows["Network"] = _network(summary["training"])
-        rows["Targets"] = _solver(summary["training"]["targets"])
+        rows |= _choices(summary["training"])
     return columns(rows)
 
 
 def training(result: Summary, run: Path) -> str:
     spent = f"{result['steps']} steps in {result['seconds']:.0f} s"
-    rows = {
-        "Trained": f"{spent}, until {_STOPPED[result['status']]}",
-        "Network": _network(result),
-        "Targets": f"{result['targets']['trajectories']} from {_solver(result['targets'])}",
+    rows = {"Trained": f"{spent}, until {_STOPPED[result['status']]}"} | _choices(result)
+    rows |= {
+        f"Output {name}": f"{value:.8g}"
+        for name, value in result.get("outputs", {}).items()
+        if value is not None
     }
-    for name, error in result["error"].items():
-        rows[f"Error of {name}"] = (
-            "not finite"
-            if error is None
-            else (
-                f"{error:.2g} root mean square, {_percent(result['error_share'][name])} of how it "
-                f"varies; largest {result['largest_error'][name]:.2g}; "
-                f"relative L2 {_percent(result['relative_l2'][name])}"
-            )
+    rows |= {f"Error of {name}": _error(result, name) for name in result["error"]}
+    if reference := result.get("calibration"):
+        rows["Measured on"] = f"{reference['draws']} fresh inputs, against {_solver(reference)}"
+    else:
+        rows["Checked by"] = result["check"]
+    return columns(rows | _fit(result) | {"Picture": str(run / "picture.png")})
+
+
+def _error(result: Summary, name: str) -> str:
+    if (error := result["error"][name]) is None:
+        return "unverified"
+    parts = [
+        f"{error:.2g} root mean square, {_percent(result['error_share'][name])} of how it varies"
+    ]
+    if (largest := result["largest_error"].get(name)) is not None:
+        place = ", ".join(
+            f"{n} = {x:.4g}" for n, x in result.get("largest_error_at", {}).get(name, {}).items()
         )
-    reference = result["calibration"]
-    rows["Measured on"] = f"{reference['draws']} fresh inputs, against {_solver(reference)}"
-    rows["Picture"] = str(run / "picture.png")
-    return columns(rows)
+        parts.append(f"largest {largest:.2g}{place and ' at ' + place}")
+    return "; ".join([*parts, f"relative L2 {_percent(result['relative_l2'][name])}"])
+
+
+def _fit(result: Summary) -> dict[str, str]:
+    rows = {}
+    for name, fit in result.get("unknowns", {}).items():
+        text = (
+            "a function: result.json has it with its 95% band"
+            if "at" in fit
+            else f"{fit['value']:.6g}, with 95% interval {fit['low']:.6g} to {fit['high']:.6g}"
+        )
+        bound = (
+            f". It ended on its {fit['on_bound']} bound, so the best fit may lie beyond"
+            if fit["on_bound"]
+            else ""
+        )
+        rows[f"Unknown {name}"] = text + bound
+    groups = [
+        f"cannot separate {' and '.join(g)}" if len(g) > 1 else f"say nothing of {g[0]}"
+        for g in result.get("inseparable", ())
+    ]
+    rows |= {"Warning": f"The data {'; and '.join(groups)}."} if groups else {}
+    for name, one in result.get("observations", {}).items():
+        given = one["given_noise"]
+        text = f"{one['misfit']:.3g} over {one['count']} readings of a forward solve; the noise is "
+        text += f"estimated as {one['noise']:.3g}" if given is None else f"given as {given:.3g}"
+        rows[f"Misfit of {name}"] = text + (
+            ", which is too little to explain it" if given and one["noise"] > 1.2 * given else ""
+        )
+    return rows
+
+
+def _choices(choices: Summary) -> dict[str, str]:
+    if "targets" not in choices:
+        windows = (
+            f", in each of {choices['windows']} windows of time" if choices["windows"] > 1 else ""
+        )
+        return {
+            "Network": f"{choices['weights']} weights on {choices['points']} points{windows}, by {choices['optimiser']}"
+        }
+    count = (
+        f"{choices['targets']['trajectories']} from "
+        if "trajectories" in choices["targets"]
+        else ""
+    )
+    return {"Network": _network(choices), "Targets": count + _solver(choices["targets"])}
+
+
+def readings(summary: Summary) -> str:
+    errors = (
+        f"Stated error of {name}: {'unverified' if error is None else f'{error:.2g}'}"
+        for name, error in summary["error"].items()
+    )
+    return "\n".join([written(summary), *errors])
 
 
 def summarise(solution: "Solution", output: Path) -> dict[str, Any]:
@@ -136,6 +205,8 @@ def comparison(summary: Summary) -> str:
     solver, speedup = summary["fastest_solver"], summary["speedup"]
     if solver is None:
         verdict = "No solver reaches the network's error at a useful cost."
+    elif summary["pays_after"] is None and speedup > 1.25:
+        verdict = "Use the solver: the network's error is too large for its speed to matter."
     elif summary["pays_after"] is None:
         verdict = (
             f"Use the solver: at the same error, {solver} takes {speedup:.2g} times the network's "
@@ -203,11 +274,11 @@ def progress_bar() -> Iterator[Callable[["Progress"], None]]:
         nonlocal logged
         budget, words = progress.budget, progress.activity
         elapsed = time.monotonic() - budget.started
-        if progress.error is not None:
-            words += f", step {progress.steps}: measured error {_percent(progress.error)}"
+        words += f", step {progress.steps}" if words == "training" else ""
+        words += "" if progress.error is None else f": measured error {_percent(progress.error)}"
         done = elapsed / budget.seconds if budget.steps is None else progress.steps / budget.steps
         bar.update(task, completed=min(done, 0.999), description=words)
-        if not console.is_terminal and progress.error is not None and elapsed > logged + 5:
+        if not console.is_terminal and progress.steps and elapsed > logged + 5:
             console.out(f"{elapsed:.0f} s: {words}", highlight=False)
             logged = elapsed
 

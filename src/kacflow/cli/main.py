@@ -31,11 +31,11 @@ Changes = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change the problem, as in parameters.nu=0.02."),
 ]
-ArrayOutput = Annotated[Path, Option("-o", "--output", help="The .npz file to write.")]
+ArrayOutput = Annotated[Path, Option("-o", "--output", help="The file to write.")]
 TimeList = Annotated[
     str | None, Option(metavar="T1,T2,...", help="By default, 11 times across the problem's span.")
 ]
-At = Annotated[Path | None, Option(help="A .npz of points to answer at, one vector an axis.")]
+At = Annotated[Path | None, Option(help="Points to answer at: a table, or a vector an axis.")]
 Tolerance = Annotated[str | None, Option(help="A share such as 1%, or an error such as T=0.5.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, for scripts.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier run.")]
@@ -59,8 +59,7 @@ def check(problem: ProblemName, changes: Changes = None, as_json: Json = False) 
     """Say what was understood, and which methods apply or why not."""
     summary = kacflow.check(_problem(problem, changes))
     display.show(summary, display.check(summary), as_json)
-    objections = summary["methods" if summary["inputs"] else "solvers"].values()
-    if all(objections):
+    if all(summary["methods"].values()) and (summary["inputs"] or all(summary["solvers"].values())):
         raise typer.Exit(BAD_INPUT)
 
 
@@ -90,7 +89,7 @@ def train(
     seconds: Annotated[float | None, Option(help="For the whole command. By default, 60.")] = None,
     steps: Annotated[int | None, Option(help="In place of seconds; a seed then repeats.")] = None,
     tolerance: Tolerance = None,
-    method: Annotated[str | None, Option(help="feynman-kac.")] = None,
+    method: Annotated[str | None, Option(help="By default, by what the problem has.")] = None,
     network: Annotated[str | None, Option(help="reduced or fno. By default, by rank.")] = None,
     seed: int | None = None,
     changes: Changes = None,
@@ -123,7 +122,7 @@ def train(
 @app.command()
 def predict(
     run: Annotated[Path, Argument(help="A run folder.")],
-    inputs: Annotated[Path, Argument(metavar="INPUT", help="A .npz of coordinates and inputs.")],
+    inputs: Annotated[Path, Argument(metavar="INPUT", help="Coordinates, and any inputs.")],
     output: ArrayOutput,
     times: TimeList = None,
     at: At = None,
@@ -131,8 +130,19 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Predict solutions, each with its error."""
+    model = kacflow.load(run)
+    if isinstance(model, kacflow.OneSolution):
+        if at is not None:
+            raise InputError("For one solution, INPUT gives the points. Leave out --at.")
+        _check_output(output, inputs, suffixes=(".csv", ".npz"))
+        readings = model.predict(inputs, times=_times(times))
+        readings.save(output)
+        shapes = {name: readings[name].shape for name in model.problem.answers}
+        summary = {"output": str(output), "shapes": shapes, "error": model.result["error"]}
+        display.show(summary, display.readings(summary), as_json)
+        return
     _check_output(output, inputs, at)
-    solution = kacflow.load(run).predict(inputs, times=_times(times), at=at, fallback=fallback)
+    solution = model.predict(inputs, times=_times(times), at=at, fallback=fallback)
     solution.save(output)
     summary = display.summarise(solution, output)
     display.show(summary, display.prediction(summary), as_json)
@@ -197,12 +207,14 @@ def _times(text: str | None) -> list[float] | None:
         raise InputError(f"--times must be numbers with commas between, not '{text}'.") from fault
 
 
-def _check_output(output: Path, *inputs: Path | None) -> None:
-    from kacflow.files.arrays import check_array_destination
+def _check_output(
+    output: Path, *inputs: Path | None, suffixes: tuple[str, ...] = (".npz",)
+) -> None:
+    from kacflow.files.formats import check_destination
 
     if output.exists() and any(path and path.exists() and path.samefile(output) for path in inputs):
         raise InputError(f"The output {output} is also an input, which it would destroy.")
-    check_array_destination(output)
+    check_destination(output, suffixes)
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kacflow import limits
 from kacflow.errors import InputError
-from kacflow.files.atomic import check_writable, staged
+from kacflow.files.atomic import staged
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -28,12 +28,6 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         f"{path} holds {size / 2**30:.1f} GiB of arrays, past the limit of "
         f"{limits.ARRAY_FILE_BYTES // 2**30} GiB. Split it into several files."
     )
-
-
-def check_array_destination(path: Path) -> None:
-    if path.suffix.lower() != ".npz" or path.is_dir():
-        raise InputError(f"Cannot write {path}: the output must be a file named *.npz.")
-    check_writable(path)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:

@@ -17,7 +17,7 @@ from kacflow.errors import InputError, SolveError
 from kacflow.methods import fit_fno, fit_reduced
 from kacflow.methods.fit_reduced import Compression
 from kacflow.methods.hops import choose_schedule
-from kacflow.methods.method import Method, Plan
+from kacflow.methods.method import OperatorMethod, Plan
 from kacflow.methods.trajectories import TrainingSet, most_in_memory
 from kacflow.model.scales import Scales
 from kacflow.problem.forms import feynman_kac_forms
@@ -39,6 +39,8 @@ def _check(problem: Problem) -> None:
     if not needs_elements(problem):
         feynman_kac_forms(problem)
     check_family(problem)
+    if problem.observations:
+        raise InputError("Observations belong to one solution, and an operator would ignore them.")
     if problem.domain.steady:
         raise InputError(
             "The problem is steady, and operators are trained only for problems in time. Give "
@@ -49,7 +51,7 @@ def _check(problem: Problem) -> None:
     if not problem.random:
         raise InputError(
             "Nothing in the problem is random, so there is no operator to train. Make an initial "
-            "value or a parameter random, or get the one solution with `kacflow simulate`."
+            "value or a parameter random, or get the one solution with --method pinn."
         )
 
 
@@ -83,7 +85,7 @@ class _Planner:
         most_cost = _TARGET_SHARE * self.budget.effort / enough
         wanted = self.survey.reach / 2
         first = solvers.FEM if needs_elements(problem) else solvers.FEYNMAN_KAC
-        tuned = self.survey.tune(first, wanted, most_cost)
+        tuned = self.survey.tune(first, wanted, most_cost, first.sharing(problem))
         # Second order can be too dear, as for stiff sources.
         if first is solvers.FEYNMAN_KAC and not tuned.share <= 3 * wanted:
             other = self.survey.tune(solvers.SPECTRAL, wanted, max(most_cost, tuned.cost))
@@ -164,9 +166,11 @@ class _Planner:
         return replace(plan, choices=preview | plan.choices | {"targets": targets})
 
 
-FEYNMAN_KAC = Method(
+FEYNMAN_KAC = OperatorMethod(
     name="feynman-kac",
     networks=("reduced", "fno"),
+    settings=("modes", "hops"),
+    step_seconds=0.01,
     check=_check,
     preview=lambda survey, budget, rng: _Planner(survey, budget, rng).preview(),
     plan=lambda survey, budget, rng: _Planner(survey, budget, rng).plan(),

@@ -66,6 +66,11 @@ def _thinned(rows: np.ndarray) -> np.ndarray:
     return rows[np.random.default_rng(0).permutation(len(rows))[:most]]
 
 
+def _negligible(survey: Survey) -> float:
+    """The share that a basis may leave out. Layers at walls have a long tail of small modes."""
+    return survey.reach / (4 if survey.problem.domain.has_walls else 10)
+
+
 def _metric(survey: Survey) -> np.ndarray:
     return np.sqrt(survey.space.weights(survey.shape) * math.prod(survey.shape), dtype=np.float32)
 
@@ -79,14 +84,16 @@ def compress_inputs(
     centre = channels.mean(axis=0) * (not is_linear(survey.problem))
     most = survey.problem.settings.modes or MOST_MODES
     return centre, Compression.of(
-        (channels - centre)[:, None] * _metric(survey), survey.reach / 10, most
+        (channels - centre)[:, None] * _metric(survey), _negligible(survey), most
     )
 
 
 def compress_solutions(survey: Survey, data: TrainingSet) -> Compression:
     values = data.values[: 2**26 // data.values[0].size] * _metric(survey)
     relative = values / frame_sizes(values).reshape(*values.shape[:2], *[1] * (values.ndim - 2))
-    return Compression.of(relative, survey.reach / 10, survey.problem.settings.modes or MOST_MODES)
+    return Compression.of(
+        relative, _negligible(survey), survey.problem.settings.modes or MOST_MODES
+    )
 
 
 class _Regression(eqx.Module):

@@ -8,6 +8,8 @@ from typing import Any
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
+from kacflow.files.text import read_text
+from kacflow.problem.data import named_files
 
 _EXAMPLES = Path(__file__).parent / "examples"
 
@@ -24,17 +26,13 @@ def read_document(name: str | Path) -> tuple[dict[str, Any], Path]:
     try:
         if not path.is_file() and str(name) in examples():
             document = tomllib.loads(examples()[str(name)])
-            return document, _EXAMPLES if "mesh" in document["domain"] else Path()
+            return document, _EXAMPLES if any(named_files(document)) else Path()
         if not path.is_file():
             advice = suggest(path.stem, examples())
             raise InputError(f"'{name}' is neither a file nor a bundled example. {advice}")
-        if path.stat().st_size > limits.PROBLEM_FILE_BYTES:
-            raise InputError(f"{path} is past the limit of {limits.PROBLEM_FILE_BYTES} bytes.")
-        return tomllib.loads(path.read_text("utf-8-sig")), path.parent
+        return tomllib.loads(read_text(path, limits.PROBLEM_FILE_BYTES)), path.parent
     except OSError as fault:
         raise InputError(f"Cannot read {path}: {fault.strerror}.") from fault
-    except UnicodeDecodeError as fault:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from fault
     except (tomllib.TOMLDecodeError, RecursionError) as fault:
         raise InputError(f"{path} is not valid TOML: {fault}.") from fault
 

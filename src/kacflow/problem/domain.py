@@ -1,14 +1,13 @@
 """Where and when the equations hold."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 from sympy import Expr
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
+from kacflow.problem.data import Data
 from kacflow.problem.entries import Table
 from kacflow.problem.shapes import Region, box_figure, cut_holes, read_figure, read_mesh_region
 from kacflow.problem.symbolic import names_in
@@ -52,12 +51,21 @@ class Domain:
         return self.axes if self.steady else (*self.axes, "t")
 
     @property
+    def spans(self) -> dict[str, Interval]:
+        return self.space | ({} if self.steady else {"t": self.time})
+
+    @property
     def origins(self) -> tuple[float, ...]:
         return tuple(interval.low for interval in self.space.values())
 
     @property
     def lengths(self) -> tuple[float, ...]:
         return tuple(interval.length for interval in self.space.values())
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """(axes, ends)."""
+        return np.array([[span.low, span.high] for span in self.space.values()])
 
     @property
     def has_walls(self) -> bool:
@@ -91,7 +99,7 @@ def read_radial_power(table: Table) -> int:
     return SYMMETRIES[table.choice("symmetry", SYMMETRIES)] if "symmetry" in table else 0
 
 
-def read_domain(table: Table, locate: Callable[[str], Path]) -> Domain:
+def read_domain(table: Table, data: Data) -> Domain:
     axes, steady = read_axes(table), "t" not in table
     named = table.texts("periodic") if "periodic" in table else ()
     for axis in named:
@@ -101,12 +109,12 @@ def read_domain(table: Table, locate: Callable[[str], Path]) -> Domain:
     if "outline" in table or "mesh" in table:
         if named:
             raise table.error("periodic", "needs a box, and not an outline or a mesh.")
-        region = _read_region(table, locate)
+        region = _read_region(table, data)
         space = _box_around(region, space, table)
     elif "holes" in table:
         if axes != ("x", "y"):
             raise table.error("holes", "need a domain in x and y.")
-        region = _read_region(table, locate)
+        region = _read_region(table, data)
     else:
         region = None
     domain = Domain(
@@ -122,13 +130,13 @@ def read_domain(table: Table, locate: Callable[[str], Path]) -> Domain:
     return domain
 
 
-def _read_region(table: Table, locate: Callable[[str], Path]) -> Region:
+def _read_region(table: Table, data: Data) -> Region:
     if "mesh" in table:
         for key in {"outline", "holes"} & set(table.entries):
             raise table.error(key, "cannot be used with a mesh, which gives the whole shape.")
-        return read_mesh_region(locate(table.text("mesh")))
+        return read_mesh_region(table, data)
     if "outline" in table:
-        outline = read_figure(table.table("outline"), "outline")
+        outline = read_figure(table.table("outline"), "outline", data)
     else:
         spans = [_read_interval(table, axis) for axis in "xy"]
         outline = box_figure(np.array([[span.low, span.high] for span in spans]))
@@ -139,7 +147,7 @@ def _read_region(table: Table, locate: Callable[[str], Path]) -> Region:
         if name == "rest" or any(name in curve.names for curve in outline.curves):
             raise holes.error(name, "has a name that the boundary already uses.")
     return cut_holes(
-        outline, {name: read_figure(holes.table(name), name) for name in holes.entries}
+        outline, {name: read_figure(holes.table(name), name, data) for name in holes.entries}
     )
 
 

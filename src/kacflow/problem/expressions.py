@@ -2,21 +2,29 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import pairwise
 from typing import TypeAlias
 
 import sympy
 from sympy import Expr
+from sympy.core.function import AppliedUndef
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
 from kacflow.problem.symbolic import (
     ONE,
+    At,
+    Called,
     FracLaplace,
     Larger,
+    Maximum,
+    Mean,
+    Piecewise,
+    Reduction,
     Step,
+    Total,
     Where,
     jumps_along,
     measure,
@@ -60,6 +68,7 @@ _ARGUMENT_COUNTS = dict.fromkeys(
     "where": 3,
 }
 _OPEN_ENDED = ("min", "max", "diff")
+_REDUCTIONS = {"integral": Total, "mean": Mean, "maximum": Maximum, "minimum": Maximum, "at": At}
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,8 @@ class Scope:
     names: Mapping[str, Value]
     radial_power: int = 0
     on_wall: bool = False
+    reducing: bool = False  # whether integral, mean, maximum and at may be used
+    fields: tuple[str, ...] = ()
 
     def value(self, source: Source) -> Value:
         return _Meaning(self, source).of(parse_expression(source))
@@ -149,7 +160,7 @@ class _Meaning:
                 f"{limits.EXPRESSION_NODES} operations or {2 * limits.EXPRESSION_NESTING} levels.",
             )
         unreal = value.has(sympy.I, sympy.zoo, sympy.nan)
-        if not unreal and not value.free_symbols:
+        if not unreal and not value.free_symbols and not value.has(Reduction):
             constant = complex(value)
             unreal = bool(constant.imag) or not math.isfinite(constant.real)
             value = value if unreal else _number(constant.real)
@@ -263,7 +274,9 @@ class _Meaning:
     def _call(self, node: Node) -> Value:
         (name,), given = node.labels, len(node.children)
         if name in self.scope.names:
-            raise self.error(node, f"'{name}' is a value, and cannot be called. Is a '*' missing?")
+            return self.declared_call(node, name)
+        if name in _REDUCTIONS:
+            return self.reduction(node, name)
         if name == "dn" and not self.scope.on_wall:
             raise self.error(node, "dn is the derivative across a wall. Use it under [boundary].")
         if name not in _ARGUMENT_COUNTS:
@@ -274,6 +287,46 @@ class _Meaning:
         if name in ("div", "dot"):
             return self.vector_call(node, name, *map(self.vector, node.children))
         return self.scalar_call(node, name, *map(self.scalar, node.children))
+
+    def _keyword(self, node: Node) -> Value:
+        raise self.error(node, "only at(...) takes a named value. To compare, write '=='.")
+
+    def declared_call(self, node: Node, name: str) -> Expr:
+        value = self.scope.names[name]
+        if isinstance(value, Piecewise) and type(value).__name__ == name:
+            if len(node.children) == len(value.args):
+                return value.func(*map(self.scalar, node.children))
+        elif (
+            isinstance(value, AppliedUndef)
+            and value.name not in self.scope.fields
+            and len(node.children) == len(value.args) == 1
+        ):
+            argument = self.scalar(node.children[0])
+            return value if argument == value.args[0] else Called(value, argument)
+        raise self.error(node, f"'{name}' is a value, and cannot be called so. Is a '*' missing?")
+
+    def reduction(self, node: Node, name: str) -> Expr:
+        if not self.scope.reducing:
+            raise self.error(node, f"{name} can be used only in outputs and observations.")
+        first, *rest = node.children
+        inner = _Meaning(replace(self.scope, on_wall=bool(rest)), self.source).scalar(first)
+        if name == "at":
+            named = {n.labels[0]: self.scalar(n.children[0]) for n in rest if n.kind == "keyword"}
+            if (
+                len(named) < len(rest)
+                or set(named) != set(self.scope.axes)
+                or not all(v.is_Number for v in named.values())
+            ):
+                point = ", ".join(f"{axis}=0" for axis in self.scope.axes)
+                raise self.error(node, f"at takes a constant for each axis: at(e, {point}).")
+            return At(inner, *(named[axis] for axis in self.scope.axes))
+        if len(rest) > 1 or any(piece.kind not in ("name", "number") for piece in rest):
+            raise self.error(node, f"{name} takes an expression, and may name a piece of boundary.")
+        if not inner.free_symbols and name != "integral":
+            return inner
+        sign = -1 if name == "minimum" else 1
+        pieces = [symbol(f"piece {piece.labels[0]}") for piece in rest]
+        return sign * _REDUCTIONS[name](sign * inner, *pieces)
 
     def vector_call(self, node: Node, name: str, first: Vector, second: Vector = ()) -> Expr:
         if name == "dot":

@@ -1,15 +1,13 @@
 """The random families that a problem can declare. `kacflow.space.draws` draws from them."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from kacflow import limits
-from kacflow.errors import InputError, suggest
-from kacflow.files.arrays import read_arrays, real_array
+from kacflow.errors import InputError
+from kacflow.problem.data import Data
 from kacflow.problem.entries import Table
 
 FEWEST_SAMPLES = 8
@@ -55,7 +53,6 @@ class Laplacian:
 class Samples:
     """The user's own examples, with whichever coordinates came in their file."""
 
-    variable: str
     values: np.ndarray
     coordinates: dict[str, np.ndarray]
 
@@ -87,12 +84,10 @@ _FUNCTION_KEYS = {
 }
 
 
-def read_random(table: Table, name: str, locate: Callable[[str], Path]) -> RandomInput:
-    """A value that is written as a table. `locate` turns a file's name into its path."""
+def read_random(table: Table, name: str, data: Data) -> RandomInput:
     if "random" not in table:
         every_key = [key for keys in (_NUMBER_KEYS | _FUNCTION_KEYS).values() for key in keys]
-        unsupported = {"unknown": "unknowns", "file": "tabulated values"}
-        table.allow(["random", "of", *every_key], unsupported)
+        table.allow(["random", "unknown", "of", *every_key])
     kind = table.choice("random", _NUMBER_KEYS | _FUNCTION_KEYS)
     if kind in _NUMBER_KEYS:
         if "of" in table:
@@ -112,7 +107,7 @@ def read_random(table: Table, name: str, locate: Callable[[str], Path]) -> Rando
                 table.positive("sigma"), table.number("tau"), table.positive("alpha")
             )
         case _:
-            family = _read_samples(table, name, of, locate(table.text("file")))
+            family = _read_samples(table, name, of, data)
     return RandomInput(family, of, table.place)
 
 
@@ -151,23 +146,20 @@ def _read_gaussian(table: Table, of: tuple[str, ...]) -> Gaussian:
     )
 
 
-def _read_samples(table: Table, name: str, of: tuple[str, ...], path: Path) -> Samples:
-    arrays = read_arrays(path)
+def _read_samples(table: Table, name: str, of: tuple[str, ...], data: Data) -> Samples:
     variable = table.text("variable") if "variable" in table else name
-    if variable not in arrays:
-        raise table.error("file", f"{path} has no '{variable}'. {suggest(variable, arrays)}")
-    values = real_array(arrays[variable], f"'{variable}' in {path}")
+    columns, taken = data.columns(table, (variable, *of)), (variable, *of)
+    path, values = columns.origin, columns.whole(columns.find(variable, taken))
     if values.ndim < 2 or len(values) < FEWEST_SAMPLES:
         raise InputError(
             f"'{variable}' in {path} has shape {values.shape}, and needs "
             f"(N, {', '.join(f'n{axis}' for axis in of)}) with N at least {FEWEST_SAMPLES}."
         )
-    if missing := [axis for axis in of if axis not in arrays]:
-        raise table.error("file", f"{path} lacks the coordinate '{missing[0]}'.")
-    coordinates = {axis: real_array(arrays[axis], f"'{axis}' in {path}").ravel() for axis in of}
+    coordinates = {axis: columns.whole(columns.find(axis, taken)).ravel() for axis in of}
     expected = tuple(map(len, coordinates.values()))
     if values.shape[1:] not in (expected, tuple(set(expected))):
         raise InputError(
             f"'{variable}' in {path} has shape {values.shape}, and its coordinates {expected}."
         )
-    return Samples(variable, values, coordinates)
+    data.keep(table, coordinates | {variable: values})
+    return Samples(values, coordinates)

@@ -1,18 +1,20 @@
 """The `[parameters]` table: named values that may use one another, in any order."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
 from typing import Any
 
 from kacflow import limits
 from kacflow.errors import InputError
+from kacflow.problem.data import Data
 from kacflow.problem.entries import Table
-from kacflow.problem.expressions import Scope
+from kacflow.problem.expressions import Scope, Value
 from kacflow.problem.families import RandomInput, read_random
 from kacflow.problem.symbolic import function
 from kacflow.problem.syntax import KEYWORDS, NAME, written_names
+from kacflow.problem.tabulated import read_tabulated
+from kacflow.problem.unknowns import Unknown, read_unknown
 
 
 def check_name(name: str, place: str, fields: tuple[str, ...], scope: Scope) -> None:
@@ -25,24 +27,42 @@ def check_name(name: str, place: str, fields: tuple[str, ...], scope: Scope) -> 
         raise InputError(f"{place}: '{name}' spells a derivative of the field '{split[0]}'.")
 
 
-def read_parameters(
-    table: Table, fields: tuple[str, ...], locate: Callable[[str], Path]
-) -> tuple[Scope, dict[str, RandomInput]]:
-    """The scope with every parameter added, and those of them that are random."""
+@dataclass(frozen=True, eq=False)
+class Declared:
+    """Reads values, and collects those that are random or unknown."""
+
+    fields: tuple[str, ...]
+    data: Data
+    random: dict[str, RandomInput] = field(default_factory=dict)
+    unknowns: dict[str, Unknown] = field(default_factory=dict)
+
+    def read(self, table: Table, key: str, initial: bool = False) -> Value:
+        if not isinstance(table[key], Mapping):
+            return table.expression(key) if initial else table.scope.value(table.source(key))
+        own, axes = table.table(key), table.scope.axes
+        coordinates = (*axes, "t") if "t" in table.scope.names and not initial else axes
+        if "unknown" in own:
+            name = f"initial.{key}" if initial else key
+            self.unknowns[name] = read_unknown(own, coordinates, axes if initial else ())
+            return function(name, self.unknowns[name].of)
+        if "random" not in own and ("file" in own or "values" in own):
+            return read_tabulated(own, key, coordinates + self.fields * (not initial), self.data)
+        self.random[key] = read_random(own, key, self.data)
+        return function(key, self.random[key].of)
+
+
+def read_parameters(table: Table, declared: Declared) -> Scope:
+    """The scope, with every parameter added."""
     if len(table.entries) > limits.PARAMETERS:
         raise InputError(f"There are more parameters than the limit of {limits.PARAMETERS}.")
     for name in table.entries:
-        check_name(name, table.place_of(name), fields, table.scope)
-    names, random = dict(table.scope.names), {}
+        check_name(name, table.place_of(name), declared.fields, table.scope)
+    names = dict(table.scope.names)
     for name in _in_order_of_use(table):
-        known = replace(table, scope=replace(table.scope, names=dict(names)))
-        if isinstance(table[name], Mapping):
-            random[name] = read_random(known.table(name), name, locate)
-            names[name] = function(name, random[name].of)
-        else:
-            names[name] = known.scope.value(known.source(name))
-    declared = {name: random[name] for name in table.entries if name in random}
-    return replace(table.scope, names=names), declared
+        names[name] = declared.read(
+            replace(table, scope=replace(table.scope, names=dict(names))), name
+        )
+    return replace(table.scope, names=names)
 
 
 def mentioned(value: Any) -> Iterator[str]:
@@ -51,7 +71,16 @@ def mentioned(value: Any) -> Iterator[str]:
         yield from written_names(value)
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            if key not in ("random", "of", "file", "variable", "mesh", "symmetry"):
+            if key not in (
+                "random",
+                "of",
+                "file",
+                "variable",
+                "mesh",
+                "symmetry",
+                "interpolate",
+                "values",
+            ):
                 yield from mentioned(item)
     elif isinstance(value, list | tuple):
         for item in value:

@@ -1,7 +1,7 @@
 """The problem: what a user states, parsed and checked."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,21 +12,31 @@ from sympy import Expr
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
+from kacflow.problem.data import Data
 from kacflow.problem.documents import changed, read_document
 from kacflow.problem.domain import Domain, read_axes, read_domain, read_radial_power
 from kacflow.problem.entries import Table
 from kacflow.problem.expressions import Equation, Scope
-from kacflow.problem.families import RandomInput, read_random
-from kacflow.problem.parameters import check_name, mentioned, read_parameters
+from kacflow.problem.initial import read_initial
+from kacflow.problem.observations import Series, read_observations
+from kacflow.problem.outputs import check_pieces, read_outputs
+from kacflow.problem.parameters import Declared, check_name, mentioned, read_parameters
 from kacflow.problem.settings import read_settings
 from kacflow.problem.symbolic import ZERO, function, names_in, symbol
 from kacflow.problem.syntax import Source
+from kacflow.problem.tabulated import Tabulated
 
-_KEYS = ("fields", "equations", "domain", "parameters", "boundary", "initial", "training")
-_UNSUPPORTED = {
-    "observations": "observations",
-    "outputs": "derived outputs",
-}
+_KEYS = (
+    "fields",
+    "equations",
+    "domain",
+    "parameters",
+    "boundary",
+    "initial",
+    "observations",
+    "outputs",
+    "training",
+)
 
 
 class Problem:
@@ -40,21 +50,34 @@ class Problem:
         self.folder: Final = Path(folder)
         self.document: Final = _plain(keys)
         top = Table(self.document)
-        top.allow(_KEYS, _UNSUPPORTED)
+        top.allow(_KEYS)
         scope, fields = _read_fields(top)
-        parameters = replace(top, scope=scope).table("parameters")
-        scope, random = read_parameters(parameters, fields, self.folder.joinpath)
-        top = replace(top, scope=scope)
+        self.data: Final = Data(self.folder)
+        declared, parameters = (
+            Declared(fields, self.data),
+            replace(top, scope=scope).table("parameters"),
+        )
+        top = replace(top, scope=read_parameters(parameters, declared))
 
         self.fields: Final = fields
-        self.domain: Final = read_domain(top.table("domain"), self.folder.joinpath)
+        self.domain: Final = read_domain(top.table("domain"), self.data)
         self.equations: Final = _read_equations(top, fields)
         self.boundary: Final = _read_boundary(top.table("boundary"), self.domain)
-        initial, random_fields = _read_initial(top, fields, self.domain, self.folder.joinpath)
-        self.initial: Final = initial
-        self.random: Final = random_fields | random
+        self.starts: Final = read_initial(
+            top.table("initial"), self.equations, self.domain, declared
+        )
+        self.initial: Final = {field: self.starts.get((field, 0), ZERO) for field in fields}
+        self.outputs: Final = read_outputs(top.table("outputs"), fields, self.domain)
+        written = [*top.table("initial").entries, *parameters.entries]
+        self.random: Final = {
+            name: declared.random[name] for name in written if name in declared.random
+        }
+        self.unknowns: Final = dict(sorted(declared.unknowns.items()))
+        self.observations: Final = self._read_observations(top)
         self.settings: Final = read_settings(top.table("training"), fields)
         self._refuse_ignored_inputs()
+        self._refuse_idle_unknowns()
+        self._check_tables()
 
     @classmethod
     def load(cls, name: str | Path, changes: Mapping[str, Any] | None = None) -> "Problem":
@@ -114,8 +137,59 @@ class Problem:
         used = set().union(*map(names_in, self.terms)) - set(self.fields)
         return tuple(name for name in self.random if name in used)
 
+    @property
+    def answers(self) -> tuple[str, ...]:
+        """The names of the fields, and then of the outputs."""
+        return (*self.fields, *self.outputs)
+
+    @cached_property
+    def tables(self) -> list[Tabulated]:
+        parts = (*self.terms, *self.starts.values(), *self.outputs.values())
+        return sorted(set().union(*(part.atoms(Tabulated) for part in parts)), key=str)
+
+    def _read_observations(self, top: Table) -> tuple[Series, ...]:
+        if "observations" not in top:
+            return ()
+        scope = replace(top.scope, names={**top.scope.names, **self.outputs})
+        measurable = (*self.fields, *self.outputs, *self.unknowns)
+        series = read_observations(
+            replace(top, scope=scope).table("observations"),
+            self.domain.coordinates,
+            measurable,
+            self.data,
+        )
+        for one in series:
+            check_pieces(one.expression, f"The column '{one.name}'", self.domain)
+        return series
+
+    def _refuse_idle_unknowns(self) -> None:
+        if len(self.unknowns) > limits.UNKNOWNS:
+            raise InputError(f"There are more unknowns than the limit of {limits.UNKNOWNS}.")
+        observed = (series.expression for series in self.observations)
+        used = set().union(*map(names_in, (*self.terms, *self.starts.values(), *observed)))
+        for name, unknown in self.unknowns.items():
+            if name not in used:
+                raise InputError(
+                    f"{unknown.place} is unknown, but appears in no equation, condition or observation."
+                )
+            if not self.observations:
+                raise InputError(
+                    f"{unknown.place} is unknown, and there are no [observations] to fit it to."
+                )
+
+    def _check_tables(self) -> None:
+        inside = (term.value for equation in self.equations for term in equation.terms)
+        everywhere = set().union(
+            *(part.atoms(Tabulated) for part in (*inside, *self.starts.values()))
+        )
+        for table in self.tables:
+            for axis, argument in enumerate(table.args):
+                span = self.domain.spans.get(argument.name) if argument.is_Symbol else None
+                if span and (table in everywhere or argument.name == "t" or not self.domain.region):
+                    table.lookup.check_reach(axis, span.low, span.high)
+
     def _refuse_ignored_inputs(self) -> None:
-        used = set(self._in_equations).union(*map(self.shaping, self.fields))
+        used = set(self._in_equations).union(*map(names_in, self.starts.values()))
         for name, declared in self.random.items():
             if name not in used:
                 raise InputError(
@@ -145,7 +219,7 @@ def _read_fields(top: Table) -> tuple[Scope, tuple[str, ...]]:
         if name in ("trusted", "t") or name in [f"{other}_error" for other in fields]:
             raise InputError(f"fields: '{name}' is a name that kacflow's output needs.")
         names[name] = function(name, coordinates)
-    return Scope(axes, names, read_radial_power(domain)), fields
+    return Scope(axes, names, read_radial_power(domain), fields=fields), fields
 
 
 def _read_equations(top: Table, fields: tuple[str, ...]) -> tuple[Equation, ...]:
@@ -168,28 +242,3 @@ def _read_boundary(table: Table, domain: Domain) -> dict[str, tuple[Equation, ..
         texts = [text for text in table.texts(name) if text.strip() != "none"]
         result[name] = tuple(scope.equation(Source(text, table.place_of(name))) for text in texts)
     return result
-
-
-def _read_initial(
-    top: Table, fields: tuple[str, ...], domain: Domain, locate: Callable[[str], Path]
-) -> tuple[dict[str, Expr], dict[str, RandomInput]]:
-    table = top.table("initial")
-    if domain.steady:
-        if table.entries:
-            raise InputError("initial needs a span of time, and domain.t is missing.")
-        return dict.fromkeys(fields, ZERO), {}
-    table.allow(fields, {f"{name}_t": "equations of second order in time" for name in fields})
-    values, random = {}, {}
-    for name in fields:
-        if name not in table:
-            raise table.error(name, "is missing: every field needs an initial value.")
-        if isinstance(table[name], Mapping):
-            random[name] = read_random(table.table(name), name, locate)
-            values[name] = function(name, random[name].of)
-            continue
-        values[name] = table.expression(name)
-        if used := sorted(names_in(values[name]) & set(fields)):
-            raise table.error(
-                name, f"uses the field '{used[0]}'. Put what they share under [parameters]."
-            )
-    return values, random

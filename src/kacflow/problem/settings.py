@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
@@ -28,6 +29,10 @@ class Settings:
     width: int | None = None
     modes: int | None = None
     hops: int | None = None
+    optimiser: str | None = None
+    windows: int | None = None
+    depth: int | None = None
+    points: int | None = None
 
 
 _COUNTS = {
@@ -36,25 +41,25 @@ _COUNTS = {
     "width": (2, 512),
     "modes": (1, 512),
     "hops": (1, 100),
+    "windows": (1, 100),
+    "depth": (1, 12),
+    "points": (64, 100_000),
 }
+COMMON_SETTINGS = ("method", "network", "seconds", "steps", "tolerance", "seed", "grid", "width")
+_TEXTS = ("method", "network", "optimiser")
 
 
 def read_settings(table: Table, fields: tuple[str, ...]) -> Settings:
-    table.allow(["method", "network", "seconds", "tolerance", "grid", *_COUNTS])
+    table.allow([*_TEXTS, "seconds", "tolerance", "grid", *_COUNTS])
     if "seconds" in table and "steps" in table:
         raise InputError("Give either seconds or steps for training, and not both.")
-    counts = {key: table.count(key, *bounds) for key, bounds in _COUNTS.items() if key in table}
+    plain: dict[str, Any] = {key: table.text(key) for key in _TEXTS if key in table}
+    plain |= {key: table.count(key, *bounds) for key, bounds in _COUNTS.items() if key in table}
     return Settings(
-        method=table.text("method") if "method" in table else None,
-        network=table.text("network") if "network" in table else None,
         seconds=table.positive("seconds") if "seconds" in table else None,
         tolerance=read_tolerance(table["tolerance"], fields) if "tolerance" in table else None,
         grid=read_grid(table, limits.TRAINING_GRID_POINTS) if "grid" in table else None,
-        steps=counts.get("steps"),
-        seed=counts.get("seed", 0),
-        width=counts.get("width"),
-        modes=counts.get("modes"),
-        hops=counts.get("hops"),
+        **plain,
     )
 
 

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import shapely
@@ -11,6 +10,7 @@ import shapely
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.meshes import read_mesh_boundary
+from kacflow.problem.data import Data
 from kacflow.problem.entries import Table
 
 _CIRCLE_POINTS = 1024  # the polygon is within five millionths of a radius of the circle
@@ -35,7 +35,6 @@ class Region:
     area: shapely.Geometry
     curves: tuple[Curve, ...]
     names: tuple[str, ...]
-    mesh_file: bytes | None = None
 
     def __post_init__(self) -> None:
         shapely.prepare(self.area)
@@ -62,7 +61,11 @@ def box_figure(bounds: np.ndarray) -> Figure:
     return Figure(shapely.Polygon(corners), curves)
 
 
-def read_figure(table: Table, name: str) -> Figure:
+def box_region(bounds: np.ndarray) -> Region:
+    return cut_holes(box_figure(bounds), {})
+
+
+def read_figure(table: Table, name: str, data: Data) -> Figure:
     names = frozenset({name})
     table.allow(["polygon"] if "polygon" in table else ["center", "radius", "polygon"])
     if "polygon" not in table:
@@ -70,12 +73,7 @@ def read_figure(table: Table, name: str) -> Figure:
         angles = np.append(2 * np.pi * np.arange(_CIRCLE_POINTS) / _CIRCLE_POINTS, 0)
         points = [x, y] + table.positive("radius") * np.c_[np.cos(angles), np.sin(angles)]
         return Figure(shapely.Polygon(points), (Curve(points, names, (x, y)),))
-    if not isinstance(table["polygon"], list) or len(table["polygon"]) > limits.EDGES:
-        raise table.error("polygon", f"must list points [x, y], up to the limit of {limits.EDGES}.")
-    listed = Table(
-        {str(i): p for i, p in enumerate(table["polygon"])}, table.place_of("polygon"), table.scope
-    )
-    corners = np.array([_read_point(listed, index) for index in listed.entries]).reshape(-1, 2)
+    corners = _read_corners(table, data)
     steps = np.linalg.norm(corners - np.roll(corners, 1, axis=0), axis=1)
     corners = corners[steps > _TOUCHING * steps.max(initial=0)]
     if len(corners) < 3:
@@ -85,6 +83,21 @@ def read_figure(table: Table, name: str) -> Figure:
     # One order for either way round and any first point, so that each gives the same mesh.
     corners = shapely.get_coordinates(shapely.normalize(area))[:-1]
     return Figure(area, tuple(Curve(edge, names) for edge in _edges(corners)))
+
+
+def _read_corners(table: Table, data: Data) -> np.ndarray:
+    if isinstance(points := table["polygon"], str):
+        columns = data.columns(table, "xy", "polygon")
+        names = columns.names if columns.names == ["1", "2"] else map(columns.find, "xy")
+        lines = dict(zip("xy", (columns.whole(name).ravel() for name in names), strict=True))
+        data.keep(table, lines, "polygon")
+        points = list(map(list, zip(*(line.tolist() for line in lines.values()), strict=False)))
+    if not isinstance(points, list) or len(points) > limits.EDGES:
+        raise table.error("polygon", f"must list points [x, y], up to the limit of {limits.EDGES}.")
+    listed = Table(
+        {str(i): p for i, p in enumerate(points)}, table.place_of("polygon"), table.scope
+    )
+    return np.array([_read_point(listed, index) for index in listed.entries]).reshape(-1, 2)
 
 
 def cut_holes(outline: Figure, holes: dict[str, Figure]) -> Region:
@@ -108,9 +121,10 @@ def cut_holes(outline: Figure, holes: dict[str, Figure]) -> Region:
     return Region(area, tuple(curves), tuple(names))
 
 
-def read_mesh_region(path: Path) -> Region:
+def read_mesh_region(table: Table, data: Data) -> Region:
     """Only the mesh's shape and names are used. Straight runs of edges become one."""
-    mesh = read_mesh_boundary(path)
+    mesh = read_mesh_boundary(path := data.path(table, "mesh"))
+    data.keep(table, mesh.content, "mesh")
     by_names = defaultdict(list)
     for edge, names in mesh.edges.items():
         by_names[names].append(mesh.points[list(edge)])
@@ -131,9 +145,7 @@ def read_mesh_region(path: Path) -> Region:
         curves = [
             replace(c, names=c.names | {"outline"}) if rim.covers(c.line) else c for c in curves
         ]
-    return Region(
-        area, tuple(curves), tuple(dict.fromkeys([*mesh.groups, "outline"])), mesh.content
-    )
+    return Region(area, tuple(curves), tuple(dict.fromkeys([*mesh.groups, "outline"])))
 
 
 def _edges(corners: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ Switches are opaque functions of our own, because SymPy's `Piecewise` and `Max` 
 their conditions, which takes unbounded time.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -33,7 +33,15 @@ def normal(axis: str) -> sympy.Symbol:
 TIME = symbol("t")
 
 
-class Step(sympy.Function):
+class Piecewise(sympy.Function):
+    """A function that may jump."""
+
+    def levels(self) -> list[Expr]:
+        """It jumps where one of these is zero."""
+        return [self.args[0]]
+
+
+class Step(Piecewise):
     """1 where the argument is positive, else 0. Every condition is made of these."""
 
     @classmethod
@@ -84,6 +92,65 @@ class FracLaplace(sympy.Function):
         return FracLaplace(self.args[0].diff(coordinate), self.args[1])
 
 
+class Called(sympy.Function):
+    """A random or unknown function of one coordinate, or a derivative of it, at the second argument."""
+
+    def _eval_derivative(self, coordinate: Expr) -> Expr:
+        called, argument = self.args
+        return Called(called.diff(*underlying(called).args), argument) * argument.diff(coordinate)
+
+
+class Reduction(sympy.Function):
+    """A number for each time, from its first argument's values over space."""
+
+
+class Total(Reduction):
+    """The integral over the domain, or over the piece of boundary that a second argument names."""
+
+
+class Mean(Reduction):
+    """The same, divided by the domain's or the piece's size."""
+
+
+class Maximum(Reduction):
+    """The largest value there."""
+
+
+class At(Reduction):
+    """The value at the point that the other arguments give."""
+
+
+def piece_of(reduction: Expr) -> str | None:
+    named = len(reduction.args) > 1 and not isinstance(reduction, At)
+    return reduction.args[1].name.removeprefix("piece ") if named else None
+
+
+def outside_reductions(expression: Expr) -> Expr:
+    return expression.xreplace({part: sympy.Dummy() for part in expression.atoms(Reduction)})
+
+
+def reductions_in(expression: Expr) -> list[Expr]:
+    """Each comes after those inside it."""
+    parts = sympy.postorder_traversal(expression)
+    return list(dict.fromkeys(part for part in parts if isinstance(part, Reduction)))
+
+
+def written_out(expression: Expr, replacements: Mapping[Expr, Expr] | None = None) -> Expr:
+    """With these replaced, and then every derivative taken, as it is on either side of a jump."""
+    if replacements and expression in replacements:
+        return replacements[expression]
+    if expression.is_Atom or isinstance(expression, AppliedUndef):
+        return expression
+    if isinstance(expression, sympy.Derivative):
+        return written_out(expression.expr, replacements).diff(*expression.variables)
+    parts = [written_out(part, replacements) for part in expression.args]
+    if isinstance(expression, Called):
+        (coordinate,) = underlying(expression.args[0]).args
+        calls = {part: Called(part, parts[1]) for part in quantities(parts[0])}
+        return parts[0].xreplace(calls | {coordinate: parts[1]})
+    return expression.func(*parts)
+
+
 @lru_cache(maxsize=2**14)
 def measure(expression: Expr) -> tuple[int, int]:
     """The nodes and the depth of a tree, in time that follows its distinct parts alone."""
@@ -96,13 +163,18 @@ def names_in(expression: Expr) -> set[str]:
     return {part.name for part in expression.atoms(sympy.Symbol, AppliedUndef)}
 
 
+def levels_in(expression: Expr) -> set[Expr]:
+    return {level for part in expression.atoms(Piecewise) for level in part.levels()}
+
+
 def jumps_along(expression: Expr, coordinate: Expr) -> bool:
-    return any(switch.args[0].has(coordinate) for switch in expression.atoms(Step, Where))
+    switches = [*levels_in(expression), *(where.args[0] for where in expression.atoms(Where))]
+    return any(switch.has(coordinate) for switch in switches)
 
 
 def quantities(expression: Expr) -> set[Expr]:
     """The outermost functions, derivatives and nonlocal terms: what an equation is algebraic in."""
-    if isinstance(expression, AppliedUndef | sympy.Derivative | FracLaplace):
+    if isinstance(expression, AppliedUndef | sympy.Derivative | FracLaplace | Called | Reduction):
         return {expression}
     return set().union(*map(quantities, expression.args))
 
@@ -122,16 +194,20 @@ def underlying(quantity: Expr) -> Expr:
     return quantity
 
 
-def order(expression: Expr, fields: set[str]) -> float:
+def order(expression: Expr, fields: set[str], along: Collection[str] = "xyzt") -> float:
     """How many derivatives an expression takes of these fields; -inf if it has none of them."""
     if isinstance(expression, AppliedUndef):
         return 0 if expression.name in fields else -float("inf")
     if isinstance(expression, sympy.Derivative):
-        return order(expression.expr, fields) + int(expression.derivative_count)
+        return order(expression.expr, fields, along) + sum(
+            axis.name in along for axis in expression.variables
+        )
     if isinstance(expression, FracLaplace):
         operand, alpha = expression.args
-        return order(operand, fields) + (float(alpha) if alpha.is_Number else 2)
-    return max((order(part, fields) for part in expression.args), default=-float("inf"))
+        return order(operand, fields, along) + (set(along) != {"t"}) * (
+            float(alpha) if alpha.is_Number else 2
+        )
+    return max((order(part, fields, along) for part in expression.args), default=-float("inf"))
 
 
 def partial(expression: Expr, quantity: Expr) -> Expr:
@@ -173,6 +249,9 @@ class _Printer(StrPrinter):
     def _print_Float(self, number: Any) -> str:
         return f"{float(number):.6g}"
 
+    def _print_Symbol(self, name: Any) -> str:
+        return str(name.name.replace("normal ", "n_").removeprefix("piece "))
+
     def _print_Derivative(self, derivative: Any) -> str:
         axes = [axis.name for axis in derivative.variables]
         if isinstance(derivative.expr, AppliedUndef):
@@ -183,6 +262,7 @@ class _Printer(StrPrinter):
         if isinstance(call, AppliedUndef):
             return str(call.name)
         spelling = {Step: "step", Where: "where", Larger: "max", FracLaplace: "frac_laplace"}
+        spelling |= {Total: "integral", Mean: "mean", Maximum: "maximum", At: "at", Called: "call"}
         name = spelling.get(type(call), type(call).__name__)
         return f"{name}({self.stringify(call.args, ', ')})"
 

@@ -36,7 +36,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Node:
-    """`kind` is number, name, call, vector, negate, power, product, sum, compare, and, or.
+    """`kind` is number, name, call, keyword, vector, negate, power, product, sum, compare, and, or.
 
     `labels` holds a leaf's text, a call's name, or the signs between a chain's children.
     """
@@ -173,9 +173,15 @@ class _Parser:
         return self.node(token.kind, [token.text], [], token.start)
 
     def listed(self, closing: str) -> list[Node]:
-        items = [self.expression()]
+        items = [self.item()]
         while self.ahead.text == ",":
             self.take()
-            items.append(self.expression())
+            items.append(self.item())
         self.expect(closing)
         return items
+
+    def item(self) -> Node:
+        if self.ahead.kind != "name" or self.tokens[self.position + 1].text != "=":
+            return self.expression()
+        name, _ = self.take(), self.take()
+        return self.node("keyword", [name.text], [self.expression()], name.start)

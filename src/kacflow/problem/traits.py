@@ -15,13 +15,14 @@ from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import (
     ONE,
     ZERO,
-    Step,
     affine_parts,
+    levels_in,
     names_in,
     partial,
     quantities,
     underlying,
 )
+from kacflow.problem.tabulated import Tabulated
 
 
 @lru_cache(maxsize=32)
@@ -77,9 +78,16 @@ def has_constant_coefficients(problem: Problem) -> bool:
     return True
 
 
+def is_closed_form(expression: Expr, problem: Problem) -> bool:
+    """Whether it is an elementary function of the coordinates alone."""
+    return names_in(expression) <= set(problem.domain.coordinates) and not expression.has(
+        Tabulated, Derivative
+    )
+
+
 def fixed_levels(expressions: Collection[Expr], axes: tuple[str, ...]) -> list[Expr]:
     """Functions of place alone, at whose zeros these expressions switch."""
-    levels = {step.args[0] for expression in expressions for step in expression.atoms(Step)}
+    levels = set().union(*map(levels_in, expressions))
     fixed = {-level if level.could_extract_minus_sign() else level for level in levels}
     usable = [
         level for level in fixed if names_in(level) <= set(axes) and not level.has(Derivative)

@@ -5,17 +5,24 @@ from typing import Any
 
 import jax
 import numpy as np
+import sympy
 
 from kacflow.accuracy.calibration import Calibration
 from kacflow.accuracy.conformal import Bound
 from kacflow.accuracy.novelty import Novelty
 from kacflow.accuracy.sensitivity import Sensitivity
 from kacflow.model.hopping import Hopping, Senses
+from kacflow.model.latent import Latent, Latents
 from kacflow.model.operator import Operator
+from kacflow.model.patchwork import Patchwork, Trial
 from kacflow.model.projected import Basis, Projected
 from kacflow.model.scales import NumberScale, Scales
 from kacflow.networks import fno, reduced
 from kacflow.networks.layers import Embedding
+from kacflow.networks.mlp import Mlp
+from kacflow.problem.symbolic import Larger, Step, Where, symbol
+from kacflow.space.bsplines import Splines
+from kacflow.space.evaluate import NAMED_ALIKE
 
 # These names and their classes' fields are the run format. Changing one needs a migration.
 _CLASSES: dict[str, type] = {
@@ -35,7 +42,18 @@ _CLASSES: dict[str, type] = {
     "bound": Bound,
     "novelty": Novelty,
     "sensitivity": Sensitivity,
+    "patchwork": Patchwork,
+    "trial": Trial,
+    "mlp": Mlp,
+    "latents": Latents,
+    "latent": Latent,
+    "splines": Splines,
 }
+_OPERATIONS = {
+    kind.__name__: kind
+    for kind in (sympy.Add, sympy.Mul, sympy.Pow, sympy.erf, Larger, Step, Where)
+}
+_OPERATIONS |= {name: getattr(sympy, name) for name in NAMED_ALIKE}
 _NAMES = {kind: name for name, kind in _CLASSES.items()}
 
 
@@ -44,6 +62,8 @@ def encode(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(value, np.ndarray | jax.Array):
         arrays[path] = np.array(value, order="C")  # safetensors scrambles any other order
         return {"array": path}
+    if isinstance(value, sympy.Expr):
+        return {"expression": _from_expression(value)}
     if isinstance(value, tuple):
         return [encode(item, f"{path}.{index}", arrays) for index, item in enumerate(value)]
     if isinstance(value, dict):
@@ -61,7 +81,28 @@ def decode(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
         return tuple(decode(item, arrays) for item in tree)
     if not isinstance(tree, dict):
         return tree
+    if "expression" in tree:
+        return _to_expression(tree["expression"])
     if "array" in tree:
         return arrays[tree["array"]]
     items = {key: decode(item, arrays) for key, item in tree["items"].items()}
     return _CLASSES[tree["class"]](**items) if "class" in tree else items
+
+
+def _from_expression(value: sympy.Expr) -> Any:
+    """A number, a coordinate's name, or a list of an operation and its arguments."""
+    if value.is_number:
+        return int(value) if value.is_Integer else float(value)
+    return (
+        value.name
+        if value.is_Symbol
+        else [type(value).__name__, *map(_from_expression, value.args)]
+    )
+
+
+def _to_expression(tree: Any) -> sympy.Expr:
+    if isinstance(tree, str):
+        return symbol(tree)
+    if not isinstance(tree, list):
+        return sympy.Integer(tree) if isinstance(tree, int) else sympy.Float(float(tree))
+    return _OPERATIONS[tree[0]](*map(_to_expression, tree[1:]), evaluate=False)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import tomllib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -13,13 +12,11 @@ import numpy as np
 import safetensors.numpy
 import tomli_w
 
-from kacflow.accuracy.calibration import Calibration
 from kacflow.errors import InputError
 from kacflow.files.arrays import write_arrays
 from kacflow.files.atomic import check_writable, staged
-from kacflow.model.operator import Operator
+from kacflow.problem.data import named_files
 from kacflow.problem.documents import changed
-from kacflow.problem.families import Samples
 from kacflow.problem.problem import Problem
 from kacflow.runs.encoding import decode, encode
 from kacflow.space.choice import space_of
@@ -32,14 +29,14 @@ _PROBLEM, _MODEL, _WEIGHTS, _RESULT = (
     "weights.safetensors",
     "result.json",
 )
-_MESH = "domain.msh"
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """`parts` holds an `operator`, its `calibration` and its `layout`; or else one `solution`."""
+
     problem: Problem
-    operator: Operator
-    calibration: Calibration
+    parts: dict[str, Any]
     result: dict[str, Any]
     picture: bytes | None
 
@@ -52,8 +49,8 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         if not overwrite:
             raise InputError(f"{folder} already holds a run. Choose another name, or --overwrite.")
         for path in folder.iterdir():
-            own = path.name in (MANIFEST, PICTURE, _PROBLEM, _MODEL, _WEIGHTS, _RESULT, _MESH)
-            if not own and not path.match("samples-*.npz"):
+            own = path.name in (MANIFEST, PICTURE, _PROBLEM, _MODEL, _WEIGHTS, _RESULT)
+            if not own and not path.match("data-[0-9]*.*"):
                 raise InputError(f"Overwriting {folder} would delete {path}. Move that first.")
     if folder.resolve() == Path.cwd():
         raise InputError("A run needs a folder of its own, not the current one.")
@@ -66,10 +63,7 @@ def save(run: Run, folder: Path, overwrite: bool) -> None:
         draft.mkdir()
         _write_problem(run.problem, draft)
         arrays: dict[str, np.ndarray] = {}
-        tree = {
-            name: encode(getattr(run, name), name, arrays) for name in ("operator", "calibration")
-        }
-        tree["layout"] = encode(space_of(run.problem).layout(run.operator.shape), "layout", arrays)
+        tree = {name: encode(part, name, arrays) for name, part in run.parts.items()}
         (draft / _MODEL).write_text(json.dumps(tree), "utf-8")
         (draft / _WEIGHTS).write_bytes(safetensors.numpy.save(arrays))
         (draft / _RESULT).write_text(json.dumps(run.result, indent=2) + "\n", "utf-8")
@@ -130,16 +124,17 @@ def _verified_files(folder: Path) -> set[str]:
 
 def _read(folder: Path, files: set[str]) -> Run:
     document = tomllib.loads((folder / _PROBLEM).read_text("utf-8"))
-    if outside := set(_named_files(document)) - files:
+    if outside := set(named_files(document)) - files:
         raise _damaged(folder, f"its problem names '{outside.pop()}', which is not part of it")
     arrays = safetensors.numpy.load((folder / _WEIGHTS).read_bytes())
     tree = json.loads((folder / _MODEL).read_bytes())
     problem = Problem(folder, **document)
-    space_of(problem).adopt(decode(tree["layout"], arrays))
+    parts = {name: decode(part, arrays) for name, part in tree.items()}
+    if "solution" not in parts:
+        space_of(problem).adopt(parts["layout"])
     return Run(
         problem,
-        decode(tree["operator"], arrays),
-        decode(tree["calibration"], arrays),
+        parts,
         json.loads((folder / _RESULT).read_bytes()),
         (folder / PICTURE).read_bytes() if (folder / PICTURE).is_file() else None,
     )
@@ -148,23 +143,14 @@ def _read(folder: Path, files: set[str]) -> Run:
 def _write_problem(problem: Problem, folder: Path) -> None:
     """The problem as it was trained, with the data that it refers to copied in."""
     moved = {}
-    for index, declared in enumerate(problem.random.values()):
-        if isinstance(samples := declared.family, Samples):
-            file = moved[f"{declared.place}.file"] = f"samples-{index}.npz"
-            write_arrays(folder / file, {samples.variable: samples.values, **samples.coordinates})
-    if (region := problem.domain.region) and region.mesh_file:
-        moved["domain.mesh"] = _MESH
-        (folder / _MESH).write_bytes(region.mesh_file)
+    for index, (place, used) in enumerate(problem.data.kept.items()):
+        file = folder / f"data-{index}.{'msh' if isinstance(used, bytes) else 'npz'}"
+        moved[place] = file.name
+        if isinstance(used, bytes):
+            file.write_bytes(used)
+        else:
+            write_arrays(file, used)
     (folder / _PROBLEM).write_text(tomli_w.dumps(changed(problem.document, moved)), "utf-8")
-
-
-def _named_files(document: dict[str, Any]) -> Iterator[str]:
-    if "mesh" in document["domain"]:
-        yield document["domain"]["mesh"]
-    for table in ("parameters", "initial"):
-        for value in document.get(table, {}).values():
-            if isinstance(value, dict) and "file" in value:
-                yield value["file"]
 
 
 def _checksum(path: Path) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kacflow.solvers.march import on_every_core
+from kacflow.cores import on_every_core
 from kacflow.solvers.refine import refine
 from kacflow.solvers.survey import Survey, Tuned
 from kacflow.space.inputs import Inputs
@@ -40,7 +40,7 @@ def solve_family(
     quota: Quota,
     rng: np.random.Generator,
 ) -> Iterator[Solved]:
-    size = tuned.solver.batch_size(tuned.resolution.shape)
+    size = tuned.sharing if tuned.sharing > 1 else tuned.solver.batch_size(tuned.resolution.shape)
 
     def batch_generators() -> Iterator[np.random.Generator]:
         for index in range(math.ceil(quota.count / size)):
@@ -49,7 +49,7 @@ def solve_family(
             yield rng.spawn(1)[0]
 
     def solve(own: np.random.Generator) -> Solved:
-        inputs, times = survey.draw(size, own), draw_times(own)
+        inputs, times = survey.draw(size, own, tuned.sharing), draw_times(own)
         return Solved(inputs, times, solve_stably(survey, tuned, inputs, times))
 
     return on_every_core(solve, batch_generators())

@@ -193,7 +193,7 @@ class _FiniteElements(Scheme):
             steady = inputs.problem.domain.steady
             check_posed(weak, _uniform_guess(weak) if steady else _as_state(inputs.initial(shape)))
 
-    def cost(self, problem: Problem, shape: Shape, legs: list[Leg]) -> float:
+    def cost(self, problem: Problem, shape: Shape, legs: list[Leg], sharing: int) -> float:
         axes, fields, linear = (
             len(problem.domain.axes),
             len(problem.fields),
@@ -203,8 +203,8 @@ class _FiniteElements(Scheme):
         band = min(
             fields * 2 * math.prod(shape) ** (1 - 1 / axes), WIDEST_BAND * (1, 1.5, 10)[axes - 1]
         )
-        solve = 1e-9 * unknowns * (45 + 0.5 * band + (not linear) * 25 * axes**2)
-        factorise = 1e-9 * unknowns * (30 * axes**2 + 0.04 * band**2)
+        solve = 1e-9 * unknowns * (45 + 0.8 * band + (not linear) * 25 * axes**2)
+        factorise = 1e-9 * unknowns * (100 * axes**2 + 0.1 * band**2) / sharing
         if problem.domain.steady:
             return (1 if linear else 8) * (solve + 10 * factorise)
         stages = len(_TABLEAU) * sum(leg.steps for leg in legs)
@@ -213,6 +213,16 @@ class _FiniteElements(Scheme):
     def batch_size(self, problem: Problem, shape: Shape) -> int:
         most = 2**14 if len(problem.domain.axes) == 1 else 2**13
         return int(2 ** np.clip(np.floor(np.log2(most / math.prod(shape))), 0, 5))
+
+    def sharing(self, problem: Problem) -> int:
+        """They then share their factorisations, which are most of the work beyond one axis."""
+        by_numbers = has_fixed_matrices(problem) and not problem.coefficients
+        pays = (
+            by_numbers
+            and len(problem.domain.axes) > 1
+            and len(problem.numbers) < len(problem.random)
+        )
+        return 1 if not pays else 8 if len(problem.numbers) <= 2 else 4
 
     def caution(self, problem: Problem) -> float:
         """At a corner, or at a jump that the cells cannot follow, the error may fall like h."""

@@ -1,17 +1,11 @@
 """Marching a scheme through time, at one resolution."""
 
 import math
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
-from typing import TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
+from kacflow.cores import on_every_core
 from kacflow.problem.problem import Problem
 from kacflow.solvers.scheme import Leg, Scheme
 from kacflow.space.base import Space
@@ -19,9 +13,6 @@ from kacflow.space.choice import space_of
 from kacflow.space.features import Features
 from kacflow.space.grid import Shape
 from kacflow.space.inputs import Inputs
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 _FEWEST_DIVISIONS = 8
 
@@ -52,16 +43,19 @@ class Solver:
     def space(self) -> Space:
         return space_of(self.problem)
 
-    def cost(self, resolution: Resolution, times: np.ndarray) -> float:
+    def cost(self, resolution: Resolution, times: np.ndarray, sharing: int = 1) -> float:
         """Nominal seconds for one input."""
-        return self.scheme.cost(self.problem, resolution.shape, self._legs(times, resolution.steps))
+        legs = self._legs(times, resolution.steps)
+        return self.scheme.cost(self.problem, resolution.shape, legs, sharing)
 
     def batch_size(self, shape: Shape) -> int:
         return self.scheme.batch_size(self.problem, shape)
 
     def march(self, inputs: Inputs, times: np.ndarray, resolution: Resolution) -> Trajectories:
         """Solve to each of the increasing `times`."""
-        size = min(self.batch_size(resolution.shape), 2 ** math.ceil(math.log2(inputs.count)))
+        alike = (inputs.numbers() == inputs.numbers()[:1]).all()
+        most = max(self.batch_size(resolution.shape), alike * self.scheme.sharing(self.problem))
+        size = min(most, 2 ** math.ceil(math.log2(inputs.count)))
         padded = size * math.ceil(inputs.count / size) if self.scheme.compiles else inputs.count
         rows = np.minimum(np.arange(padded), inputs.count - 1)
         batches = [inputs[rows[first : first + size]] for first in range(0, padded, size)]
@@ -105,19 +99,3 @@ class Solver:
         shares = np.maximum(shares, 0.5 / max(1, len(shares)))
         counts = np.maximum(1, np.rint(steps * shares)).astype(int)
         return list(map(Leg, ends[:-1].tolist(), ends[1:].tolist(), counts.tolist()))
-
-
-def on_every_core(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
-    """`map`, in threads: one solve's operations are too small for XLA or BLAS to spread."""
-    workers = min(os.cpu_count() or 1, 8)
-    with _libraries().limit(limits=1, user_api="blas"), ThreadPoolExecutor(workers) as pool:
-        running: deque[Future[Result]] = deque()
-        for job in jobs:
-            running.append(pool.submit(work, job))
-            if len(running) > workers:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-
-
-_libraries = cache(ThreadpoolController)

@@ -68,7 +68,7 @@ class ModalScheme(Scheme):
                         "everywhere at the initial time."
                     )
 
-    def cost(self, problem: Problem, shape: Shape, legs: list[Leg]) -> float:
+    def cost(self, problem: Problem, shape: Shape, legs: list[Leg], sharing: int) -> float:
         transforms = sum(leg.steps for leg in legs) * self.operations(problem)
         return _FFT_SECONDS * (transforms + 8 * len(legs) * len(problem.fields)) * math.prod(shape)
 

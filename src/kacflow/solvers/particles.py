@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from kacflow.errors import SolveError
+from kacflow.cores import on_every_core
+from kacflow.errors import InputError, SolveError
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance
 from kacflow.problem.symbolic import names_in
 from kacflow.problem.traits import needs_elements
 from kacflow.solvers import default_scheme
-from kacflow.solvers.march import on_every_core
 from kacflow.solvers.walk import SPENT, Walkers, process_of, walk
 from kacflow.space.evaluate import Evaluator
 from kacflow.space.features import find_features
@@ -40,6 +40,8 @@ class Estimate:
 
 def check(problem: Problem) -> None:
     process_of(problem)
+    if problem.outputs:
+        raise InputError("Particles give values at single points, and no [outputs].")
     if needs_elements(problem):
         default_scheme(problem).check(problem)
 

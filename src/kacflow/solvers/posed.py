@@ -7,9 +7,13 @@ from sympy import Expr
 from kacflow.errors import InputError
 from kacflow.problem.conditions import Condition, Flux, conditions
 from kacflow.problem.flux import FluxForm, flux_forms
-from kacflow.problem.symbolic import normal, show
+from kacflow.problem.symbolic import normal, partial, show
 from kacflow.solvers.weak import INTERIOR, WeakForm, across, integrands
 from kacflow.space.evaluate import Evaluator
+
+
+class ObliqueWallError(InputError):
+    """A limit of finite elements, and no fault in the problem."""
 
 
 def check_posed(weak: WeakForm, state: np.ndarray) -> None:
@@ -27,8 +31,10 @@ def check_posed(weak: WeakForm, state: np.ndarray) -> None:
                 else flux_forms(problem)[integrand.field].place
             )
             raise InputError(f"{place} is not a finite real number everywhere at the start.")
-    if not np.isfinite(weak.held_values(start)).all():
-        raise InputError("A value that [boundary] holds is not a finite real number everywhere.")
+    for time in np.linspace(start, problem.domain.time.high, 9):
+        if not np.isfinite(weak.held_values(time)).all():
+            when = "" if problem.domain.steady else f" at t = {time:g}"
+            raise InputError(f"A value that [boundary] holds is not a finite real number{when}.")
     for index, form in enumerate(flux_forms(problem)):
         _check_diffusivity(weak, form, evaluators[INTERIOR])
         for name in weak.layout.parts.keys() - {INTERIOR}:
@@ -75,7 +81,7 @@ def _check_diffusivity(weak: WeakForm, form: FluxForm, evaluate: Evaluator) -> N
 def _check_wall(
     weak: WeakForm, form: FluxForm, name: str, condition: Condition, evaluate: Evaluator
 ) -> None:
-    axes = weak.problem.domain.axes
+    axes, own = weak.problem.domain.axes, weak.problem.unknown(form.field)
 
     def vector(components: tuple[Expr, ...]) -> np.ndarray:
         parts = np.broadcast_arrays(evaluate(normal(axes[0])), *map(evaluate, components))
@@ -87,11 +93,22 @@ def _check_wall(
             f"boundary.{name} has no condition for {form.field}, which diffuses there. For an "
             f"insulated wall or an outflow, write dn({form.field}) = 0."
         )
+    if not conormal.any() and not weak.problem.domain.steady:
+        drifts = [
+            partial(form.source, s) + partial(c, own)
+            for s, c in zip(weak.problem.gradient(form.field), form.carried, strict=True)
+        ]
+        inflow = evaluate(sympy.Add(*map(sympy.Mul, drifts, map(normal, axes))) / form.capacity)
+        entering = inflow > 1e-9 * np.abs(vector(tuple(drifts))).max()
+        if condition is None and np.any(entering):
+            raise InputError(
+                f"boundary.{name} has no condition, and {form.field} flows in there. Give its value."
+            )
     if isinstance(condition, Flux):
         direction = vector(condition.direction)
         lengths = np.linalg.norm(direction, axis=-1) * np.linalg.norm(conormal, axis=-1)
         if (np.abs(np.sum(direction * conormal, axis=-1)) < (1 - 1e-6) * lengths).any():
-            raise InputError(
+            raise ObliqueWallError(
                 f"boundary.{name} must give the flux of {form.field} across the wall. Its "
                 "derivative is along another direction than that of the flux."
             )

@@ -28,7 +28,7 @@ class Refined:
     values: np.ndarray
     error: np.ndarray
     met: bool
-    coarsest: Resolution  # where a similar batch could start
+    last_three: tuple[np.ndarray, np.ndarray, np.ndarray]  # that the error is from
     solves: dict[Resolution, np.ndarray]
 
 
@@ -84,7 +84,9 @@ def refine(
             for gap in (in_time, in_space)
         )
         met = bool(time_excess + space_excess <= 1)
-        result = Refined(finest, third, in_time + in_space, met, coarse, ladder.finite())
+        result = Refined(
+            finest, third, in_time + in_space, met, (first, second, third), ladder.finite()
+        )
         if met:
             return result
         coarse = halved if time_excess > space_excess else replace(coarse, shape=finest.shape)
@@ -144,8 +146,9 @@ class _Ladder:
     def unsolved(self, coarse: Resolution) -> SolveError:
         if not self.solves:
             return SolveError(
-                f"Checking a solve on a {describe(coarse.shape)} grid at {len(self.times)} times "
-                "is past the limit on a solver's work or memory. Ask for fewer times."
+                f"The problem's smallest features need a {describe(coarse.shape)} grid, and checking "
+                "a solve on that is past the limit on a solver's work or memory. Widen them"
+                + (", or ask for fewer times." if len(self.times) > 1 else ".")
             )
         lost = [r for r in self.solves if not math.isinf(self.lasted(r))]
         return SolveError(

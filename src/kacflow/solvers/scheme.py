@@ -36,8 +36,8 @@ class Scheme(ABC):
         """Refuse inputs for which there is no stable solution, which no refining could mend."""
 
     @abstractmethod
-    def cost(self, problem: Problem, shape: Shape, legs: list[Leg]) -> float:
-        """Nominal seconds for one input. Costs are counted, never timed."""
+    def cost(self, problem: Problem, shape: Shape, legs: list[Leg], sharing: int) -> float:
+        """Nominal seconds for each of so many inputs with the same numbers. Counted, not timed."""
 
     @abstractmethod
     def batch_size(self, problem: Problem, shape: Shape) -> int: ...
@@ -51,3 +51,7 @@ class Scheme(ABC):
     def caution(self, problem: Problem) -> float:
         """From the change on a finer grid, to a bound on the finer one's error."""
         return 1.0
+
+    def sharing(self, problem: Problem) -> int:
+        """How many training draws it pays to give the same numbers."""
+        return 1

@@ -9,6 +9,7 @@ from kacflow.problem.settings import Tolerance
 from kacflow.solvers.march import Resolution, Solver
 from kacflow.solvers.refine import refine, starting_resolution
 from kacflow.solvers.scheme import Scheme
+from kacflow.space.derived import check_derivable, check_tabulated_fields, with_outputs
 from kacflow.space.features import find_features
 from kacflow.space.given import DOUBT_MARGIN, Given
 from kacflow.space.measures import allowed_error, frame_scales
@@ -32,13 +33,14 @@ def solve(
     """Each batch is refined for itself. The times may come in any order."""
     inputs, problem = given.inputs, given.inputs.problem
     scheme.check(problem)
+    check_derivable(problem)
     space = inputs.space
-    solver = Solver(scheme, problem, find_features(inputs))
+    solver = Solver(scheme, problem, find_features(inputs, times.max()))
     increasing, order = np.unique(times, return_inverse=True)
     detail = min(tolerance.share or 1e-6, 1e-4) / 10 if scheme.compiles else tolerance.share or 1e-3
     start = starting_resolution(solver, inputs, increasing, detail)
     size = 2 * solver.batch_size(start.shape) if len(times) <= 100 else 1
-    values = np.empty((inputs.count, len(times), len(problem.fields), *points.shape))
+    values = np.empty((inputs.count, len(times), len(problem.answers), *points.shape))
     errors = np.empty(values.shape[:3])
     met, finest = True, start
     for first in range(0, inputs.count, size):
@@ -50,9 +52,15 @@ def solve(
             return allowed_error(tolerance, problem.fields, frame_scales(space, solution, initial))
 
         refined = refine(solver, batch, increasing, start, allowance, _MOST_SECONDS / batch.count)
-        resampling = resampling_error(given[rows], refined.values)
-        values[rows] = space.at(refined.values, points)[:, order]
-        errors[rows] = np.hypot(refined.error, resampling)[:, order]
+        check_tabulated_fields(problem, refined.values, axis=2)
+        first_try, halved, answer = (
+            with_outputs(batch, each, increasing) for each in refined.last_three
+        )
+        error = space.distance(first_try, halved) + scheme.caution(problem) * space.distance(
+            halved, answer
+        )
+        values[rows] = space.at(answer, points)[:, order]
+        errors[rows] = np.hypot(error, resampling_error(given[rows], answer))[:, order]
         met &= refined.met
         finest = max(finest, refined.resolution, key=lambda r: (math.prod(r.shape), r.steps))
     values = inputs.pinned(values, times, Pins.among(points, problem))
@@ -63,6 +71,9 @@ def resampling_error(given: Given, solutions: np.ndarray) -> np.ndarray:
     """(N, times, fields): what the inputs' doubt leaves in solutions (N, times, fields, *shape)."""
     space = given.inputs.space
     initial = space.spread(given.inputs.initial(space.shape_of(solutions)))[:, None]
-    return np.asarray(
-        DOUBT_MARGIN * given.doubt[:, None, None] * np.maximum(initial, space.spread(solutions))
-    )
+    fields = initial.shape[-1]
+    sizes = [
+        np.maximum(initial, space.spread(solutions[:, :, :fields])),
+        space.rms(solutions[:, :, fields:]),
+    ]
+    return np.asarray(DOUBT_MARGIN * given.doubt[:, None, None] * np.concatenate(sizes, axis=-1))

@@ -5,7 +5,7 @@ They settle the model's grid, and the cheapest resolution at which a solver is g
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from kacflow.solvers.refine import Refined, refine, starting_resolution
 from kacflow.solvers.scheme import Scheme
 from kacflow.space.base import Space
 from kacflow.space.choice import space_of
+from kacflow.space.derived import check_tabulated_fields
 from kacflow.space.features import family_shape, find_features
 from kacflow.space.grid import Shape, largest
 from kacflow.space.inputs import Inputs
@@ -27,7 +28,7 @@ from kacflow.space.measures import frame_scales, profile_at
 FRAMES = 12
 _SHARE_FOR_ONE_SOLVE = 0.02  # of the effort, for the finest solve of the few members
 _MOST_POINTS = {1: 1024, 2: 96**2, 3: 32**3}  # in a model's grid, for a budget of a few minutes
-_MOST_NODES = {1: 513, 2: 2600, 3: 15**3}  # in its mesh; finite elements are dearer
+_MOST_NODES = {1: 513, 2: 1500, 3: 15**3}  # in its mesh; finite elements are dearer
 _UNSTABLE = 0.5
 
 
@@ -51,6 +52,7 @@ class Tuned:
     error: np.ndarray
     share: float  # the mean error, as a share of how the fields vary
     cost: float
+    sharing: int  # how many draws at a time have the same numbers
 
     @property
     def stable(self) -> bool:
@@ -83,9 +85,11 @@ class Survey:
     def space(self) -> Space:
         return self.solver.space
 
-    def draw(self, count: int, rng: np.random.Generator) -> Inputs:
+    def draw(self, count: int, rng: np.random.Generator, sharing: int = 1) -> Inputs:
         """Members of the family, as the model's grid holds them."""
         members = Inputs.draw(self.problem, self.shape, count, rng)
+        for name in self.problem.numbers:
+            members.values[name] = members.values[name][np.arange(count) // sharing]
         return members.with_channels(members.channels(self.shape))
 
     def roughness(self, shape: Shape, times: np.ndarray) -> np.ndarray:
@@ -98,32 +102,33 @@ class Survey:
         known = np.append(self.problem.domain.time.low, self.times)
         return profile_at(times, known, self._roughness[shape])
 
-    def tune(self, scheme: Scheme, wanted: float, most_cost: float) -> Tuned:
+    def tune(self, scheme: Scheme, wanted: float, most_cost: float, sharing: int = 1) -> Tuned:
         """The cheapest resolution with at most this share of error, or the best affordable."""
         solver = replace(self.solver, scheme=scheme)
+        attempt = partial(self._try, solver, sharing)
         wanted = max(wanted, 1.5 * self._share(self._own_error))
         shape = self.space.fit(largest(self.shape, solver.features.shape), limits.GRID_POINTS)
         steps = solver.fewest_steps(self.times) // (1 if scheme.compiles else 2)
-        best = self._try(solver, Resolution(shape, steps))
+        best = attempt(Resolution(shape, steps))
         while not best.stable:
             if best.resolution.steps < 2 * self.best.resolution.steps:
-                best = self._try(solver, _more_steps(best.resolution))
+                best = attempt(_more_steps(best.resolution))
             elif math.prod(shape) < math.prod(self.best.resolution.shape):
-                best = self._try(solver, Resolution(shape := self.space.finer(shape), steps))
+                best = attempt(Resolution(shape := self.space.finer(shape), steps))
             else:
                 return best
         while best.share > wanted:
             in_space = replace(best.resolution, shape=self.space.finer(best.resolution.shape))
             in_time = _more_steps(best.resolution)
             options = [in_time, _more_steps(in_time), in_space, _more_steps(_more_steps(in_space))]
-            affordable = (o for o in options if solver.cost(o, self.times) <= most_cost)
-            tries = (self._try(solver, option) for option in affordable)
+            affordable = (o for o in options if solver.cost(o, self.times, sharing) <= most_cost)
+            tries = map(attempt, affordable)
             if (better := next((t for t in tries if t.share < 0.85 * best.share), None)) is None:
                 break
             best = better
         return best
 
-    def _try(self, solver: Solver, resolution: Resolution) -> Tuned:
+    def _try(self, solver: Solver, sharing: int, resolution: Resolution) -> Tuned:
         values = self.best.solves.get(resolution) if solver.scheme is self.solver.scheme else None
         if values is None:
             values = solver.march(self.inputs, self.times, resolution).values
@@ -131,9 +136,8 @@ class Survey:
             gap = self.space.distance(values, self.best.values)
             gap = np.hypot(gap, self._own_error)
             share = self._share(gap)
-        return Tuned(
-            solver, resolution, gap.max(axis=0), share, solver.cost(resolution, self.times)
-        )
+        cost = solver.cost(resolution, self.times, sharing)
+        return Tuned(solver, resolution, gap.max(axis=0), share, cost, sharing)
 
     def _share(self, errors: np.ndarray) -> float:
         weights = time_weights(self.problem.domain.time, self.times)
@@ -173,6 +177,7 @@ def survey(problem: Problem, effort: float, rng: np.random.Generator) -> Survey:
         lambda values: leniency * reach / 5 * frame_scales(space, values, initial),
         _SHARE_FOR_ONE_SOLVE * effort / inputs.count,
     )
+    check_tabulated_fields(problem, best.values, axis=2)
     if elements or not asked:
         needed = space.resolving_shape(best.values, reach / 3)
         shape = space.fit(largest(shape, needed), max(most_points, math.prod(shape)))
@@ -181,7 +186,7 @@ def survey(problem: Problem, effort: float, rng: np.random.Generator) -> Survey:
 
 def _reach(problem: Problem, effort: float) -> float:
     """What such problems reach in a minute, and better with more effort or a tighter tolerance."""
-    linear = (1e-4, 1e-3, 3e-3) if needs_elements(problem) else (1e-5, 1e-4, 1e-3)
+    linear = (1e-4, 3e-3, 5e-3) if needs_elements(problem) else (1e-5, 1e-4, 1e-3)
     typical = linear if is_linear(problem) else (3e-4, 3e-3, 1e-2)
     reach = typical[len(problem.domain.axes) - 1] * min(3, math.sqrt(60 / effort))
     tolerance = problem.settings.tolerance

@@ -23,7 +23,7 @@ from kacflow.problem import symbolic
 from kacflow.problem.conditions import Flux, Held, conditions
 from kacflow.problem.flux import flux_forms
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import ZERO, Step, names_in, normal, symbol
+from kacflow.problem.symbolic import ZERO, names_in, normal, symbol
 from kacflow.problem.traits import is_affine
 from kacflow.solvers.barriers import Barriers, barriers_of
 from kacflow.space.evaluate import Evaluator
@@ -85,8 +85,8 @@ def process_of(problem: Problem) -> Process:
     for need in (need for need, lacking in objections.items() if lacking):
         raise InputError(f"Particles need {need}.")
     capacity = sympy.Add(*diagonal) if problem.domain.steady else form.capacity  # any clock will do
-    steps = set().union(*(part.atoms(Step) for part in (form.capacity, *diagonal)))
-    levels = {step.args[0] for step in steps if names_in(step) & set(problem.domain.axes)}
+    switches = set().union(*map(symbolic.levels_in, (form.capacity, *diagonal)))
+    levels = {level for level in switches if names_in(level) & set(problem.domain.axes)}
     drift = (
         symbolic.partial(form.source, s) + k.diff(a)
         for s, k, a in zip(slopes, diagonal, axes, strict=True)

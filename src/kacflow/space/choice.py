@@ -2,10 +2,8 @@
 
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from kacflow.problem.problem import Problem
-from kacflow.problem.shapes import box_figure, cut_holes
+from kacflow.problem.shapes import box_region
 from kacflow.problem.symbolic import names_in
 from kacflow.problem.traits import fixed_levels, needs_elements
 from kacflow.space.base import Space
@@ -33,9 +31,7 @@ def _choose(problem: Problem) -> Space:
     irregular = changes or any(len(names_in(level)) > 1 for level in jumps)
     gridded = settings.network == "fno" or settings.grid or domain.periodic
     if region is None and domain.axes == ("x", "y") and irregular and not gridded:
-        region = cut_holes(
-            box_figure(np.array([[s.low, s.high] for s in domain.space.values()])), {}
-        )
+        region = box_region(domain.bounds)
     return (
         Triangulations(domain, region, jumps, changes)
         if region

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 import scipy.linalg
+from scipy import sparse
 
 from kacflow.problem.conditions import Flux, Held, conditions
 from kacflow.problem.families import Laplacian, Normal, Uniform
@@ -45,12 +46,9 @@ def draw_between_walls(
     numbers, waves = zip(
         *map(_waves, points.phases(), sizes, ends.values(), [len(of)] * len(of)), strict=True
     )
-    eigenvalues = sum(
-        (k / length) ** 2 for k, length in zip(np.ix_(*numbers), points.domain.lengths, strict=True)
-    )
-    heights = _heights(family, np.asarray(eigenvalues), count, rng) / math.sqrt(
-        math.prod(points.domain.lengths)
-    )
+    lengths = points.domain.lengths
+    squares = [(k / length) ** 2 for k, length in zip(np.ix_(*numbers), lengths, strict=True)]
+    heights = _heights(family, np.asarray(sum(squares)), count, rng) / math.sqrt(math.prod(lengths))
     values = _summed(heights, waves, points)
     return space.extend(values, of, shape) if box else values
 
@@ -110,7 +108,7 @@ def _computed(problem: Problem, field: int) -> tuple[Shape, np.ndarray, np.ndarr
     shape = space.fit((_MOST_NODES,) * space.dimensions, _MOST_NODES)
     elements = space.elements(shape)
     size, cells = len(elements.nodes), elements.interior
-    stiffness = sum(a @ b for a, b in zip(cells.integrals[1:], cells.operators[1:], strict=True))
+    stiffness = sparse.hstack(cells.integrals[1:]) @ sparse.vstack(cells.operators[1:])
     families = {name: problem.random[name].family for name in problem.numbers}
     numbers = {
         n: np.mean(extremes(f)) for n, f in families.items() if isinstance(f, Uniform | Normal)

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import cg
+from scipy.sparse.linalg import cg, splu
 from sympy import Derivative, Expr
+from sympy.core.function import AppliedUndef
 
 from kacflow.problem.domain import Domain
-from kacflow.problem.symbolic import normal
+from kacflow.problem.symbolic import normal, written_out
 from kacflow.space.evaluate import Evaluator
 
 _EXACT_DEGREE = 5
@@ -88,11 +89,17 @@ class Elements:
     def mass(self) -> sparse.csr_array:
         return self.interior.integrals[0] @ self.interior.operators[0]
 
+    @cached_property
+    def _mass_factors(self) -> Any:
+        return splu(self.mass.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0)
+
     def project(self, values: np.ndarray) -> np.ndarray:
         """The nodal functions that are nearest to these values at the interior's points."""
         loads = self.interior.integrals[0] @ np.broadcast_to(
             values, (self.interior.weights.size, np.shape(values)[-1])
         )
+        if len(self.domain.axes) < 3:
+            return np.asarray(self._mass_factors.solve(loads))
         jacobi = sparse.diags_array(1 / self.mass.diagonal())
         return np.stack(
             [cg(self.mass, load, rtol=1e-13, maxiter=200, M=jacobi)[0] for load in loads.T], axis=1
@@ -116,11 +123,13 @@ class ElementEvaluator(Evaluator):
         self.elements, self.quadrature, self.functions = elements, quadrature, functions
 
     def _quantity(self, quantity: Expr) -> Any:
-        if not isinstance(quantity, Derivative):
+        if isinstance(quantity, Derivative) and not isinstance(quantity.expr, AppliedUndef):
+            return self(written_out(quantity))
+        if isinstance(quantity, AppliedUndef):
             return self.quadrature.operators[0] @ self.functions[quantity.name]
-        *earlier, last = (axis.name for axis in quantity.variables)
-        if getattr(quantity.expr, "name", None) not in self.functions:
+        if not isinstance(quantity, Derivative) or quantity.expr.name not in self.functions:
             return super()._quantity(quantity)
+        *earlier, last = (axis.name for axis in quantity.variables)
         values = self.functions[quantity.expr.name]
         for axis in earlier:
             values = self.elements.differentiate(values, axis)

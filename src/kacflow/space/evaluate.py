@@ -13,7 +13,17 @@ from sympy import Derivative, Expr
 from sympy.core.function import AppliedUndef
 
 from kacflow.errors import InputError
-from kacflow.problem.symbolic import FracLaplace, Larger, Step, Where, show, symbol
+from kacflow.problem.symbolic import (
+    Called,
+    FracLaplace,
+    Larger,
+    Reduction,
+    Step,
+    Where,
+    show,
+    symbol,
+)
+from kacflow.problem.tabulated import Tabulated
 from kacflow.space.grid import Grid
 
 
@@ -38,7 +48,7 @@ class Evaluator:
         xp = self.xp
         if expression.is_Number or expression.is_NumberSymbol:
             return np.float64(expression)
-        if isinstance(expression, AppliedUndef | Derivative | FracLaplace):
+        if isinstance(expression, AppliedUndef | Derivative | FracLaplace | Called | Reduction):
             return self._quantity(expression)
         if isinstance(expression, sympy.Pow) and expression.exp.is_Integer:
             return self(expression.base) ** int(expression.exp)
@@ -56,9 +66,11 @@ class Evaluator:
                 return xp.where(arguments[0] != 0, *arguments[1:])
             case Larger():
                 return xp.maximum(*arguments)
+            case Tabulated():
+                return expression.lookup(arguments, expression.orders, xp)
             case sympy.erf():
                 return (scipy.special if xp is np else jax.scipy.special).erf(*arguments)
-        if type(expression).__name__ not in _NAMED_ALIKE:
+        if type(expression).__name__ not in NAMED_ALIKE:
             raise InputError(f"'{show(expression)}' cannot be evaluated.")
         return getattr(xp, type(expression).__name__.lower())(*arguments)
 
@@ -113,8 +125,8 @@ class SpectralEvaluator(Evaluator):
 
 
 _TRIGONOMETRIC = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
-_NAMED_ALIKE = {"exp", "log", "atan2", "Abs", "sign", *_TRIGONOMETRIC}
-_NAMED_ALIKE |= {f"a{name}" for name in _TRIGONOMETRIC}
+NAMED_ALIKE = {"exp", "log", "atan2", "Abs", "sign", *_TRIGONOMETRIC}
+NAMED_ALIKE |= {f"a{name}" for name in _TRIGONOMETRIC}
 
 
 def key_of(expression: Expr) -> str | Expr:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 import shapely
@@ -11,15 +13,18 @@ from sympy import Expr
 
 from kacflow import limits
 from kacflow.errors import InputError
+from kacflow.problem.domain import Interval
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import TIME, Step, names_in, quantities, show
-from kacflow.problem.traits import fixed_levels
+from kacflow.problem.symbolic import TIME, Step, levels_in, names_in, quantities, show
+from kacflow.problem.traits import fixed_levels, needs_elements
 from kacflow.space import fourier
 from kacflow.space.choice import space_of
 from kacflow.space.evaluate import Evaluator
 from kacflow.space.grid import Grid, Shape, largest
 from kacflow.space.inputs import Inputs
 from kacflow.space.periodic import Periodic
+from kacflow.space.points import NEAR
+from kacflow.space.zeros import hidden_places, zeros_along
 
 _PROBE_SIZES = {1: 2**16, 2: 768, 3: 96, 4: 32}  # by how many coordinates an expression has
 _FAMILY_PROBE_SIZES = {1: 4096, 2: 256, 3: 48}
@@ -35,23 +40,31 @@ class Features:
     switching_times: tuple[float, ...]
 
 
-def find_features(inputs: Inputs) -> Features:
+def find_features(inputs: Inputs, last: float = -math.inf) -> Features:
+    """Up to the horizon, or to the `last` time if that is later."""
+    refuse_hidden_jumps(inputs.problem)
+    span = Interval(inputs.problem.domain.time.low, max(inputs.problem.domain.time.high, last))
     problem, space, axes = inputs.problem, inputs.space, inputs.problem.domain.axes
     terms = [_without_poles(term, problem) for term in problem.terms]
     initial = [value for name, value in problem.initial.items() if name not in inputs.values]
     initial = [value.xreplace({TIME: sympy.Float(problem.domain.time.low)}) for value in initial]
     needed = dict.fromkeys((*axes, "t"), 1)
-    for part in dict.fromkeys(part for e in terms + initial for part in _closed_forms(e, problem)):
+    for part in dict.fromkeys(part for e in terms + initial for part in closed_forms(e, problem)):
         levels = fixed_levels([part], axes)
-        if levels and set(levels) <= space.aligned:  # cells end at these jumps, however close
+        timed = names_in(part) == {"t"} and isinstance(part, Step)
+        if timed or (levels and set(levels) <= space.aligned):  # cells or steps end at these jumps
             continue
-        for coordinate, points in _points_to_notice(part, inputs).items():
+        for coordinate, points in _points_to_notice(part, inputs, span).items():
             if coordinate != "t" and points > limits.AXIS_POINTS // 2:
                 raise _too_narrow(part)
             needed[coordinate] = max(needed[coordinate], points)
-    switches = {time for term in terms for time in _switching_times(term)}
+    switches = {time for term in terms for time in switching_times(term, span)}
     shape = space.noticing(tuple(needed[axis] for axis in axes))
-    return Features(shape, needed["t"], tuple(sorted(switches)))
+    return Features(
+        shape,
+        math.ceil(needed["t"] * problem.domain.time.length / span.length),
+        tuple(sorted(switches)),
+    )
 
 
 def family_shape(problem: Problem, tolerance: float, most_points: int) -> Shape:
@@ -81,7 +94,7 @@ def _without_poles(term: Expr, problem: Problem) -> Expr:
     )
 
 
-def _closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
+def closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
     """Each part that is a known function of the coordinates. A sum would hide its small terms."""
     if expression.is_Atom or quantities(expression) == {expression}:
         return
@@ -90,14 +103,12 @@ def _closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
     if varies and known and not quantities(expression) and not isinstance(expression, sympy.Add):
         yield expression
     for part in expression.args:
-        yield from _closed_forms(part, problem)
+        yield from closed_forms(part, problem)
 
 
-def _points_to_notice(part: Expr, inputs: Inputs) -> dict[str, int]:
+def _points_to_notice(part: Expr, inputs: Inputs, times: Interval) -> dict[str, int]:
     domain, names = inputs.problem.domain, names_in(part)
-    spans = {
-        name: span for name, span in (domain.space | {"t": domain.time}).items() if name in names
-    }
+    spans = {name: span for name, span in (domain.space | {"t": times}).items() if name in names}
     size = _PROBE_SIZES[len(spans)]
     # An irrational offset keeps the probe off poles and jumps, which sit at round numbers.
     origins = tuple(span.low + span.length / (math.pi * size) for span in spans.values())
@@ -126,15 +137,40 @@ def _points_to_notice(part: Expr, inputs: Inputs) -> dict[str, int]:
     return dict(zip(spans, needed, strict=True))
 
 
-def _too_narrow(part: Expr) -> InputError:
+def _too_narrow(part: Expr, jump: str = "") -> InputError:
+    what = f"{jump}{show(part)} = 0" if jump else f"'{show(part)}'"
     return InputError(
-        f"'{show(part)}' is too narrow for the limit of {limits.AXIS_POINTS} points an axis, "
-        "or lies outside the domain. Widen it, or shrink the domain."
+        f"{what} is too narrow for the limit on a grid's points"
+        f"{'' if jump else ', or lies outside the domain'}. Widen it, or shrink the domain."
     )
 
 
-def _switching_times(expression: Expr) -> Iterator[float]:
-    for switch in expression.atoms(Step):
-        (level,) = switch.args
-        if names_in(level) == {"t"} and (slope := level.diff(TIME)).is_Number and slope != 0:
+def switching_times(expression: Expr, span: Interval) -> Iterator[float]:
+    """Within the span, and as far past it as a simple comparison tells."""
+    for level in levels_in(expression):
+        if names_in(level) != {"t"}:
+            continue
+        if (slope := level.diff(TIME)).is_Number and slope != 0:
             yield float(-level.xreplace({TIME: sympy.Integer(0)}) / slope)
+        else:
+            yield from (span.low + span.length * share for share in zeros_along(level, "t", span))
+
+
+@lru_cache(maxsize=32)
+def refuse_hidden_jumps(problem: Problem) -> None:
+    """A patch or a layer that is too narrow for any mesh would otherwise vanish without a trace."""
+    domain, zeros = (
+        problem.domain,
+        {axis: list[tuple[float, Expr]]() for axis in problem.domain.axes},
+    )
+    for level in fixed_levels([*problem.terms, *problem.starts.values()], domain.coordinates):
+        spans = {name: span for name, span in domain.spans.items() if name in names_in(level)}
+        if len(spans) > 1 and len(hidden_places(level, spans)):
+            raise _too_narrow(level, "The patch inside ")
+        if len(spans) == 1 and (axis := min(spans)) in zeros:
+            zeros[axis] += [(share, level) for share in zeros_along(level, axis, spans[axis])]
+    narrowest = 4 * NEAR if needs_elements(problem) and len(domain.axes) != 2 else 1e-4
+    for found in zeros.values():
+        for (first, level), (second, _) in pairwise(sorted(found, key=lambda zero: zero[0])):
+            if 1e-11 < second - first < narrowest:
+                raise _too_narrow(level, "The layer at ")

@@ -9,15 +9,15 @@ import numpy as np
 from scipy import sparse
 from sympy import Expr
 
-from kacflow.problem.domain import Domain, Interval
+from kacflow.problem.domain import Domain
 from kacflow.problem.symbolic import names_in
 from kacflow.space import fourier
 from kacflow.space.base import Layout, Space
 from kacflow.space.elements import Elements
-from kacflow.space.evaluate import Evaluator
 from kacflow.space.grid import Shape, largest
 from kacflow.space.nodal import Nodal, apply, rows_matrix
 from kacflow.space.points import NEAR, Points
+from kacflow.space.zeros import zeros_along
 
 _FEWEST_CELLS = 2
 
@@ -99,7 +99,9 @@ class Lattices(Nodal):
         self.domain, self.dimensions, self.levels = domain, len(domain.axes), levels
         zeros = {
             axis: {
-                level: _zeros(level, axis, span) for level in levels if names_in(level) == {axis}
+                level: zeros_along(level, axis, span)
+                for level in levels
+                if names_in(level) == {axis}
             }
             for axis, span in domain.space.items()
         }
@@ -209,19 +211,3 @@ class Lattices(Nodal):
     def adopt(self, layout: Layout) -> None:
         for line, ends in zip(self.lines, layout, strict=True):
             line.adopted[2 * len(ends) - 1 - line.periodic] = ends
-
-
-def _zeros(level: Expr, axis: str, span: Interval) -> list[float]:
-    """Where the level changes sign, as shares of the span."""
-
-    def positive(phases: np.ndarray) -> np.ndarray:
-        return np.asarray(Evaluator({axis: span.low + span.length * phases})(level) > 0)
-
-    probe = np.linspace(0, 1, 2**16 + 1)
-    crossed = np.flatnonzero(np.diff(positive(probe)))[:64]
-    low, high = probe[crossed], probe[crossed + 1]
-    for _ in range(40):
-        middle = (low + high) / 2
-        same = positive(middle) == positive(low)
-        low, high = np.where(same, middle, low), np.where(same, high, middle)
-    return list(high)

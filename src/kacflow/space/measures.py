@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance
 from kacflow.space.base import Space
 
@@ -42,6 +43,14 @@ def allowed_error(tolerance: Tolerance, fields: tuple[str, ...], scales: np.ndar
     by_share = np.full_like(scales, np.inf) if tolerance.share is None else tolerance.share * scales
     absolute = np.array([tolerance.absolute.get(name, np.nan) for name in fields])
     return np.where(np.isnan(absolute), by_share, absolute)
+
+
+def is_within(problem: Problem, errors: np.ndarray, variations: np.ndarray) -> bool:
+    """Whether the problem has a tolerance, and the fields' errors meet it."""
+    tolerance, count = problem.settings.tolerance, len(problem.fields)
+    return tolerance is not None and bool(
+        np.all(errors[:count] <= allowed_error(tolerance, problem.fields, variations[:count]))
+    )
 
 
 def profile_at(times: np.ndarray, known_times: np.ndarray, profile: np.ndarray) -> np.ndarray:

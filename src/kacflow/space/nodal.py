@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from sympy import Derivative, Expr
 
-from kacflow.problem.symbolic import Step
+from kacflow.problem.symbolic import levels_in
 from kacflow.space.base import Named, Space
 from kacflow.space.elements import ElementEvaluator
 from kacflow.space.evaluate import Evaluator
@@ -35,7 +35,7 @@ class Nodal(Space):
 
     def represent(self, expression: Expr, values: Named, shape: Shape) -> np.ndarray:
         laid = self.laid_on(values, shape)
-        if not expression.has(Step):
+        if not levels_in(expression):
             result = self.evaluator(shape, laid)(expression)
             return np.broadcast_to(result, np.broadcast_shapes(np.shape(result), (1, *shape)))
         # A node on a jump would take one side's value, and so misplace the jump.

@@ -95,3 +95,15 @@ def _outside(points: Points, index: int, where: str) -> InputError:
     place = zip(points.coordinates, points.listed()[index], strict=True)
     text = ", ".join(f"{axis} = {value:g}" for axis, value in place)
     return InputError(f"The point {text} (index {index}) lies outside the domain{where}.")
+
+
+def check_times(times: np.ndarray | None, domain: Domain) -> None:
+    span = domain.time
+    if (
+        times is not None
+        and (outside := np.abs((times - span.low) / span.length - 0.5) > 0.5 + NEAR).any()
+    ):
+        raise InputError(
+            f"The time t = {times[outside.argmax()]:g} (index {outside.argmax()}) lies outside the "
+            f"domain, where t runs from {span.low:g} to {span.high:g}."
+        )

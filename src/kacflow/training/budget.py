@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 DEFAULT_SECONDS = 60.0
 _START_UP_SECONDS = 6.0
-_TYPICAL_STEP_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -15,12 +14,13 @@ class Budget:
     started: float
     seconds: float = DEFAULT_SECONDS
     steps: int | None = None
+    step_seconds: float = 0.01  # nominal
 
     @property
     def effort(self) -> float:
         """Nominal seconds to plan for. No clock enters it, so a seed reproduces the plan."""
         if self.steps is not None:
-            return max(10.0, self.steps * _TYPICAL_STEP_SECONDS)
+            return max(10.0, self.steps * self.step_seconds)
         return max(self.seconds - _START_UP_SECONDS, self.seconds / 3)
 
     def deadline(self, share: float = 1.0) -> float:

@@ -9,24 +9,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import equinox as eqx
 import jax
 import numpy as np
-from jax import Array
 
 from kacflow.training.budget import Budget
-from kacflow.training.stage import Stage
+from kacflow.training.stage import Stage, Stretch
 
 _MEASUREMENTS = 25
 _CHUNK_SECONDS = 0.25
-_FEWEST_STEPS = 20
+_FEWEST_STEPS = 4
 _CLEARLY_WORSE = 1.25  # a few held-out inputs cannot rank models that are closer than this
 
 
 class Judge(Protocol):
     """Measures a model's true error, which the loop knows nothing about."""
 
-    def measure(self, model: Any) -> float: ...
+    def measure(self, model: Any) -> float | None:
+        """None where it would cost too much. The latest model then counts as the best."""
 
     def satisfied(self, model: Any) -> bool:
         """Whether the model that was just measured is good enough to stop at."""
@@ -38,7 +37,7 @@ class Judge(Protocol):
 @dataclass(frozen=True)
 class Outcome:
     model: Any
-    status: str  # seconds, steps, tolerance, interrupted or diverged
+    status: str  # seconds, steps, tolerance, converged, interrupted or diverged
     steps: int
 
 
@@ -47,12 +46,12 @@ def run(
     budget: Budget,
     seed: int,
     judge: Judge,
-    report: Callable[[int, float], None],
+    report: Callable[[int, float | None], None],
     interrupted: threading.Event,
 ) -> Outcome:
     """Train until the budget, the judge or the user says stop, and return the best model."""
     pace = _Pace(budget)
-    state = eqx.filter_jit(type(stage).init)(stage)
+    state = stage.init()
     best, least_error, status = stage.result(state), math.inf, ""
     while not status:
         state = pace.to_next_measurement(stage, state, seed, interrupted)
@@ -60,12 +59,15 @@ def run(
         error = judge.measure(model)
         report(pace.steps, error)
         pace.leave(judge.seconds_to_finish())
-        if error < _CLEARLY_WORSE * least_error:
-            best, least_error = model, min(error, least_error)
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(model)):
+        finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(model))
+        if finite and (error is None or error < _CLEARLY_WORSE * least_error):
+            best, least_error = model, min(error or math.inf, least_error)
+        if not finite:
             status = "diverged"
         elif judge.satisfied(model):
             best, status = model, "tolerance"
+        elif stage.finished(state):
+            status = "converged"
         elif interrupted.is_set():
             status = "interrupted"
         elif pace.progress >= 1:
@@ -102,7 +104,7 @@ class _Pace:
             return self._chunk(stage, state, seed, 1)
         self.measurements += 1
         goal = min(1, self.measurements / _MEASUREMENTS)
-        while self.progress < goal and not interrupted.is_set():
+        while self.progress < goal and not interrupted.is_set() and not stage.finished(state):
             count = max(1, int(min(_CHUNK_SECONDS / self.step_seconds, self.steps)))
             if self.budget.steps is not None:
                 count = min(count, max(1, math.ceil(goal * self.budget.steps) - self.steps))
@@ -121,24 +123,10 @@ class _Pace:
                 self.step_seconds / max(self.ends - self.began, 1e-9),
             )
         began = time.monotonic()
-        span = np.array([seed, self.steps, self.steps + count], np.int32)
-        state = jax.block_until_ready(_advance(stage, state, span, np.array(line, np.float32)))
+        state = stage.advance(state, Stretch(seed, self.steps, self.steps + count, line))
         self.step_seconds = (time.monotonic() - began) / count
         self.steps += count
         return state
-
-
-@jax.jit
-def _advance(stage: Stage, state: Any, span: Array, line: Array) -> Any:
-    """`line` gives the progress of each step: a step, the progress there, and the slope."""
-    seed, first, last = span
-    known_step, known_progress, slope = line
-
-    def one_step(index: Array, state: Any) -> Any:
-        key = jax.random.fold_in(jax.random.key(seed), index)
-        return stage.step(state, key, known_progress + slope * (index - known_step))
-
-    return jax.lax.fori_loop(first, last, one_step, state)
 
 
 @contextmanager

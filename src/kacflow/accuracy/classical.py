@@ -1,0 +1,109 @@
+"""A classical solve of one solution's problem, as a second opinion."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kacflow.errors import InputError, SolveError
+from kacflow.model.patchwork import Patchwork
+from kacflow.problem.documents import changed
+from kacflow.problem.domain import Interval
+from kacflow.problem.problem import Problem
+from kacflow.solvers import default_scheme
+from kacflow.solvers.march import Solver
+from kacflow.solvers.posed import ObliqueWallError
+from kacflow.solvers.refine import refine, starting_resolution
+from kacflow.space.base import Space
+from kacflow.space.derived import check_tabulated_fields
+from kacflow.space.features import find_features
+from kacflow.space.inputs import Inputs
+from kacflow.space.points import Points
+
+FRAMES = 10
+_SHARE = 0.012  # of the effort, for the finest solve
+_FINEST = 1e-8  # of how the fields vary
+
+
+def frame_times(span: Interval) -> np.ndarray:
+    return span.low + span.length * (np.arange(FRAMES) + 0.5) / FRAMES
+
+
+@dataclass(frozen=True, eq=False)
+class Classical:
+    solver: str
+    space: Space
+    times: np.ndarray
+    values: np.ndarray  # (times, fields, *shape)
+    error: np.ndarray  # (fields,)
+
+    @property
+    def points(self) -> Points:
+        return self.space.points(self.space.shape_of(self.values))
+
+    def differences(self, model: Patchwork) -> np.ndarray:
+        """The network, less this."""
+        return on_frames(model, self.points, self.times) - self.values
+
+    def gap(self, model: Patchwork) -> np.ndarray:
+        return np.asarray(np.sqrt(np.mean(self.space.rms(self.differences(model)) ** 2, axis=0)))
+
+    def variation(self) -> np.ndarray:
+        spread, means = self.space.spread(self.values), self.space.mean(self.values)
+        return np.asarray(np.sqrt(np.mean(spread**2, axis=0) + means.var(axis=0)) + 1e-300)
+
+
+def on_frames(model: Patchwork, points: Points, times: np.ndarray) -> np.ndarray:
+    """(times, fields, *points)."""
+    return np.array([np.moveaxis(model(points.mesh() | {"t": time}), -1, 0) for time in times])
+
+
+def solve_classically(problem: Problem, effort: float) -> Classical | None:
+    """As well as a small share of the effort buys. None if no solver applies, or it costs too much."""
+    scheme, inputs, domain = default_scheme(problem), Inputs(problem, 1, {}), problem.domain
+    try:
+        scheme.check(problem)
+    except InputError:
+        return None
+    solver = Solver(scheme, problem, find_features(inputs))
+    times, space = (
+        np.array([domain.time.high]) if domain.steady else frame_times(domain.time),
+        solver.space,
+    )
+    start = starting_resolution(solver, inputs, times, 1)
+    try:
+        scheme.check_inputs(inputs, start.shape)
+    except ObliqueWallError:
+        return None
+    if solver.cost(start, times) > 2 * _SHARE * effort:
+        return None
+    try:
+        refined = refine(
+            solver,
+            inputs,
+            times,
+            start,
+            lambda v: _FINEST * space.spread(v).max(axis=1, keepdims=True),
+            _SHARE * effort,
+        )
+    except SolveError:
+        return None
+    check_tabulated_fields(problem, refined.values, axis=2)
+    return Classical(
+        scheme.name,
+        space,
+        times,
+        refined.values[0],
+        np.sqrt(np.mean(refined.error[0] ** 2, axis=0)),
+    )
+
+
+def with_fitted(problem: Problem, values: dict[str, dict[str, np.ndarray] | float]) -> Problem:
+    """The forward problem. A function is given as its lines by coordinate, and its `value`."""
+    changes: dict[str, object] = {}
+    for name, value in values.items():
+        unknown = problem.unknowns[name]
+        table = {"values": value, "variable": "value", "of": unknown.of, "interpolate": "cubic"}
+        changes[unknown.place] = table if unknown.of else value
+    document = changed(problem.document, changes)
+    del document["observations"]
+    return Problem(problem.folder, **document)

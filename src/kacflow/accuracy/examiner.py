@@ -1,0 +1,100 @@
+"""Measuring one solution's error while it trains."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kacflow.accuracy.classical import Classical, solve_classically
+from kacflow.accuracy.verdict import Verdict
+from kacflow.methods.collocation.statement import Statement
+from kacflow.methods.method import SolutionPlan
+from kacflow.model.patchwork import Patchwork
+from kacflow.space.measures import is_within
+
+_SHARE_FOR_CHECKING = 0.2  # of the time so far, for checks against a tolerance
+
+
+@dataclass
+class Examiner:
+    statement: Statement
+    plan: SolutionPlan
+    effort: float
+    forward: Classical | None
+    _began: float = field(default_factory=time.monotonic)
+    _checking: float = 0.0
+    _gap: np.ndarray | None = None
+    _latest: tuple[Any, Verdict] | None = None
+
+    @classmethod
+    def of(cls, statement: Statement, plan: SolutionPlan, effort: float) -> "Examiner":
+        solvable = statement.determined and not statement.problem.unknowns
+        return cls(
+            statement,
+            plan,
+            effort,
+            solve_classically(statement.problem, effort) if solvable else None,
+        )
+
+    def _patchwork(self, vectors: np.ndarray) -> Patchwork:
+        weights, fitted = np.split(vectors, [self.plan.network.count], axis=1)
+        trials = tuple(window.trial for window in self.plan.windows)
+        return Patchwork(
+            trials, self.plan.network, weights, self.statement.language.latents, fitted[0]
+        )
+
+    def verdict(self, result: Any) -> Verdict:
+        if self._latest is None or self._latest[0] is not result:
+            (vectors, evidence), count = result, len(self.plan.windows)
+            second = self._patchwork(vectors[count:]) if len(vectors) > count else None
+            self._latest = (
+                result,
+                Verdict(
+                    self.statement,
+                    self._patchwork(vectors[:count]),
+                    evidence,
+                    self.effort,
+                    self.forward,
+                    second,
+                ),
+            )
+        return self._latest[1]
+
+    def measure(self, model: Any) -> float | None:
+        """Against the classical solve, for as long as that is the better of the two."""
+        if self.forward is None:
+            return None
+        with np.errstate(all="ignore"):
+            self._gap = self.forward.gap(self._patchwork(model[0]))
+        return (
+            float(np.max(self._gap / self.forward.variation()))
+            if np.all(self._gap > self.forward.error)
+            else None
+        )
+
+    def satisfied(self, model: Any) -> bool:
+        problem, began = self.statement.problem, time.monotonic()
+        if problem.settings.tolerance is None or problem.observations:  # a fit needs all its budget
+            return False
+        if (
+            self.forward
+            and self._gap is not None
+            and not is_within(problem, self._gap - self.forward.error, self.forward.variation())
+        ):
+            return False
+        if problem.settings.steps is None and self._checking > _SHARE_FOR_CHECKING * (
+            began - self._began
+        ):
+            return False
+        verdict = self.verdict(model)
+        met = is_within(problem, verdict.errors / 0.9, verdict.variations)
+        self._checking += time.monotonic() - began
+        return met
+
+    def seconds_to_finish(self) -> float:
+        problem = self.statement.problem
+        dear = len(problem.domain.coordinates) > 1
+        return 2.5 + dear * min(self.effort, 150) * (
+            0.03 * len(self.plan.windows) ** 0.5 + 0.05 * bool(problem.unknowns)
+        )

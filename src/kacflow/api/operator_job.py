@@ -1,0 +1,89 @@
+"""Training an operator: survey the family, solve the references, and afterwards calibrate."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kacflow.accuracy.calibration import Calibration, calibrate
+from kacflow.accuracy.judge import HeldOutJudge, meets_tolerance
+from kacflow.accuracy.novelty import Novelty, Seen
+from kacflow.accuracy.reference import Comparison, Reference, latent_of, solve_reference
+from kacflow.accuracy.sensitivity import Sensitivity
+from kacflow.api.setup import Setup, by_name
+from kacflow.methods.method import OperatorMethod
+from kacflow.model.operator import Operator
+from kacflow.model.readout import Readout
+from kacflow.report.operator_picture import Example, draw
+from kacflow.runs.folder import Run
+from kacflow.space.given import Given
+
+
+class OperatorJob:
+    def __init__(
+        self, setup: Setup, method: OperatorMethod, announce: Callable[[str], None]
+    ) -> None:
+        announce("surveying the family")
+        self.problem, self.survey = setup.problem, setup.survey
+        announce("solving references")
+        self.reference = solve_reference(self.survey, setup.budget, setup.random("reference"))
+        announce("making targets")
+        self.plan = method.plan(self.survey, setup.budget, setup.random("method"))
+        self.novelty = Novelty.fit(self.survey, self.plan.operator, setup.random("novelty"))
+        self.sensitivity = Sensitivity.measure(
+            self.survey, self.plan.operator.scales, setup.random("sensitivity")
+        )
+        self.stage, self.judge = (
+            self.plan.stage,
+            HeldOutJudge(self.plan.operator, self.survey, self.reference),
+        )
+
+    def finish(self, network: Any) -> Run:
+        problem, reference, operator = (
+            self.problem,
+            self.reference,
+            self.plan.operator.with_network(network),
+        )
+        calibration, comparison = calibrate(operator, reference, self.novelty, self.sensitivity)
+        result = {
+            "error": by_name(problem, comparison.rms()),
+            "error_share": by_name(problem, comparison.share()),
+            "largest_error": by_name(problem, comparison.largest.max(axis=(0, 1))),
+            "relative_l2": by_name(problem, comparison.relative_l2()),
+            "tolerance_met": meets_tolerance(problem, comparison)
+            if problem.settings.tolerance
+            else None,
+            **self.plan.choices,
+            "calibration": {"draws": reference.count, **reference.solver.summary()},
+        }
+        parts = {
+            "operator": operator,
+            "calibration": calibration,
+            "layout": self.survey.space.layout(operator.shape),
+        }
+        return Run(
+            problem,
+            parts,
+            result,
+            draw(problem, _example(operator, calibration, reference, comparison), comparison),
+        )
+
+
+def _example(
+    operator: Operator, calibration: Calibration, reference: Reference, comparison: Comparison
+) -> Example:
+    """The reference's member of median error."""
+    shares = np.mean(comparison.error / comparison.typical_variation(), axis=(1, 2))
+    median = int(np.argsort(shares)[len(shares) // 2])
+    index, row = divmod(median, reference.batches[0].inputs.count)
+    batch = reference.batches[index]
+    readout, given = (
+        Readout(operator, batch.inputs.space),
+        Given(batch.inputs, None, np.zeros(batch.inputs.count)),
+    )
+    latent, seen = latent_of(operator, batch), Seen.by(operator, batch.inputs)
+    stated = calibration.stated_error(readout, seen, given, batch.times, latent)
+    prediction = readout.values(latent)[row]
+    return Example(
+        batch.times, prediction, batch.values[row], comparison.error[median], stated[row]
+    )

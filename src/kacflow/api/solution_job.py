@@ -1,0 +1,54 @@
+"""Training one solution: plan it, and afterwards check it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kacflow.accuracy.examiner import Examiner
+from kacflow.api.setup import Setup, by_name
+from kacflow.methods.collocation.statement import Statement
+from kacflow.methods.method import SolutionMethod
+from kacflow.problem.outputs import coordinates_of
+from kacflow.report.solution_picture import draw
+from kacflow.runs.folder import Run
+from kacflow.space.derived import check_tabulated_fields
+from kacflow.space.measures import is_within
+
+
+class SolutionJob:
+    def __init__(
+        self, setup: Setup, method: SolutionMethod, announce: Callable[[str], None]
+    ) -> None:
+        announce("finding the problem's scales")
+        statement = Statement(setup.problem)
+        plan = method.plan(statement, setup.budget, setup.random("method"))
+        self.problem, self.stage, self.choices = setup.problem, plan.stage, plan.choices
+        announce("solving classically, for a check")
+        self.judge = Examiner.of(statement, plan, setup.budget.effort)
+
+    def finish(self, trained: Any) -> Run:
+        problem, verdict = self.problem, self.judge.verdict(trained)
+        check_tabulated_fields(problem, verdict.model(verdict.sample), axis=1)
+        errors, (largest, places) = verdict.errors, zip(*verdict.largest(), strict=True)
+        result: dict[str, Any] = {
+            "error": by_name(problem, errors),
+            "error_share": by_name(problem, errors / verdict.variations),
+            "largest_error": by_name(problem, largest),
+            "largest_error_at": dict(zip(problem.fields, places, strict=True)),
+            "relative_l2": by_name(problem, errors / verdict.magnitudes),
+            "tolerance_met": is_within(problem, errors, verdict.variations)
+            if problem.settings.tolerance
+            else None,
+            "check": verdict.check,
+        }
+        means = by_name(problem, (values.mean() for values in verdict.values))
+        if numbers := [
+            name for name, e in problem.outputs.items() if not coordinates_of(e, problem.domain)
+        ]:
+            result["outputs"] = {name: means[name] for name in numbers}
+        if posterior := verdict.posterior:
+            result["observations"] = posterior.observations()
+            if problem.unknowns:
+                result |= {"unknowns": posterior.unknowns(), "inseparable": posterior.inseparable()}
+        return Run(
+            problem, {"solution": verdict.model}, result | self.choices, draw(verdict, result)
+        )

@@ -1,0 +1,24 @@
+"""What every trained model has."""
+
+from pathlib import Path
+from typing import Any
+
+from kacflow.problem.problem import Problem
+from kacflow.runs import folder
+
+
+class Trained:
+    def __init__(self, run: folder.Run) -> None:
+        self._run = run
+
+    @property
+    def problem(self) -> Problem:
+        return self._run.problem
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """What `result.json` holds: why training stopped, the measured error, and the choices."""
+        return self._run.result
+
+    def save(self, run: str | Path, *, overwrite: bool = False) -> None:
+        folder.save(self._run, Path(run), overwrite)

@@ -1,0 +1,37 @@
+"""Spreading work over the processor's cores, where it is too small for XLA or BLAS to spread."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import TypeVar
+
+import scipy.linalg  # noqa: F401 (its own BLAS must be loaded before the libraries are listed)
+from threadpoolctl import ThreadpoolController
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+WORKERS = min(
+    len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8
+)
+_libraries = cache(ThreadpoolController)
+
+
+def serial_blas() -> AbstractContextManager[object]:
+    """BLAS's idle threads spin, and so would take the cores from ours and from XLA's."""
+    return _libraries().limit(limits=1, user_api="blas")  # type: ignore[no-any-return]
+
+
+def on_every_core(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+    """`map`, in threads."""
+    with serial_blas(), ThreadPoolExecutor(WORKERS) as pool:
+        running: deque[Future[Result]] = deque()
+        for job in jobs:
+            running.append(pool.submit(work, job))
+            if len(running) > WORKERS:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

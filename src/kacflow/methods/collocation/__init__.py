@@ -1,0 +1,1 @@
+"""Fitting one solution to its residuals at scattered points."""

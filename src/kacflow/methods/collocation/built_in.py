@@ -1,0 +1,127 @@
+"""Conditions that are built into the network, so that they hold whatever its weights are."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import sympy
+from sympy import Expr
+
+from kacflow.methods.collocation.sizes import Sizes
+from kacflow.problem.initial import time_order
+from kacflow.problem.problem import Problem
+from kacflow.problem.strong import residual
+from kacflow.problem.symbolic import (
+    ONE,
+    TIME,
+    Larger,
+    Piecewise,
+    Where,
+    affine_parts,
+    names_in,
+    normal,
+    partial,
+    quantities,
+    symbol,
+    underlying,
+    written_out,
+)
+from kacflow.problem.traits import is_closed_form
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.places import Places
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """A field is lift + factor·network. `kept` are the residuals that then vanish, by piece."""
+
+    lift: Expr
+    factor: Expr
+    kept: frozenset[tuple[str, Expr]] = frozenset()
+
+
+def build_in(sizes: Sizes, index: int, walls: dict[str, Places], start: Places | None) -> BuiltIn:
+    """The values that whole sides of a box hold, and the start if its points are given.
+
+    Data that disagree at a corner cannot be built in, and are left to the loss.
+    """
+    problem = sizes.language.problem
+    plain = BuiltIn(sympy.Float(sizes.shifts[index]), sympy.Float(sizes.amplitudes[index]))
+    field, started = problem.fields[index], _with_start(plain, sizes, index) if start else None
+    for base in (started, plain):
+        if base is not None:
+            candidate = _with_walls(base, problem, field, walls)
+            places = walls | {"": start or {}}
+            if all(
+                _vanishes(term, candidate, sizes, index, places[name])
+                for name, term in candidate.kept
+            ):
+                return candidate
+    return plain
+
+
+def _is_smooth(value: Expr, problem: Problem) -> bool:
+    rough = any(
+        not power.exp.is_Integer and names_in(power.base) for power in value.atoms(sympy.Pow)
+    )
+    return is_closed_form(value, problem) and not value.has(Piecewise, Where, Larger) and not rough
+
+
+def _with_start(plain: BuiltIn, sizes: Sizes, index: int) -> BuiltIn | None:
+    problem = sizes.language.problem
+    field, span = problem.fields[index], problem.domain.time
+    values = [problem.starts.get((field, n)) for n in range(time_order(field, problem.equations))]
+    if not values or not all(value is not None and _is_smooth(value, problem) for value in values):
+        return None
+    given = {
+        n: value.xreplace({TIME: sympy.Float(span.low)})
+        for n, value in enumerate(values)
+        if value is not None
+    }
+    ramp = sympy.tanh(float(sizes.wavenumbers[-1]) / 2 * (TIME - span.low)) ** len(given)
+    taylor = sympy.Add(*(value * (TIME - span.low) ** n for n, value in given.items()))
+    kept = {("", problem.unknown(field).diff(TIME, n) - problem.starts[field, n]) for n in given}
+    return BuiltIn(taylor + ramp * (plain.lift - taylor), plain.factor * ramp, frozenset(kept))
+
+
+def _held_value(term: Expr, problem: Problem, field: str) -> Expr | None:
+    own = problem.unknown(field)
+    parts = affine_parts(term, own.__eq__) or {}
+    if own in parts and _is_smooth(value := -parts.get(ONE, 0 * ONE) / parts[own], problem):
+        return value
+    return None
+
+
+def _with_walls(base: BuiltIn, problem: Problem, field: str, walls: dict[str, Places]) -> BuiltIn:
+    """Transfinite interpolation: each side in turn mends what the lift gets wrong on it."""
+    lift, factor, kept = base.lift, base.factor, set(base.kept)
+    if problem.domain.region or problem.domain.parts:
+        return base
+    for axis, span in problem.domain.space.items():
+        held = {}
+        for name, places in walls.items():
+            for term in map(residual, problem.boundary[name]):
+                if (value := _held_value(term, problem, field)) is not None:
+                    held |= {
+                        int(sign): value for sign in np.unique(places[normal(axis).name]) if sign
+                    }
+                    kept.add((name, term))
+        coordinate, before = symbol(axis), lift
+        share = (coordinate - span.low) / span.length
+        for sign, value in held.items():
+            end, nearness = (span.high, share) if sign > 0 else (span.low, 1 - share)
+            lift += (nearness if len(held) > 1 else 1) * (value - before).xreplace(
+                {coordinate: sympy.Float(end)}
+            )
+            factor *= math.pow(2, len(held) - 1) * (1 - nearness)
+    return BuiltIn(lift, factor, frozenset(kept))
+
+
+def _vanishes(term: Expr, built: BuiltIn, sizes: Sizes, index: int, places: Places) -> bool:
+    own = sizes.language.problem.unknown(sizes.language.problem.fields[index])
+    if built.lift.has(sympy.nan, sympy.zoo, sympy.oo, sympy.I):
+        return False
+    (quantity,) = (q for q in quantities(term) if underlying(q) == own)
+    left = written_out(term / partial(term, quantity), {own: built.lift})
+    scale = sizes.typical_jets()[sizes.slot("t", int(quantity != own)), index]
+    return bool(np.all(np.abs(Evaluator(places)(left)) <= 1e-9 * scale))

@@ -1,0 +1,111 @@
+"""Closed forms with the singularities that solutions have at corners and around holes."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import shapely
+import sympy
+from sympy import Expr
+
+from kacflow.errors import InputError
+from kacflow.problem.conditions import Held, conditions
+from kacflow.problem.problem import Problem
+from kacflow.problem.shapes import Region, box_region
+from kacflow.problem.symbolic import names_in, symbol
+from kacflow.space.choice import space_of
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.walls import conditions_at
+
+X, Y = symbol("x"), symbol("y")
+_MOST_CORNERS, _MOST_HOLES = 10, 10
+_TURN = np.exp(2j * np.pi * (np.arange(720) + 0.5) / 720)
+
+
+def corner_features(problem: Problem) -> list[Expr]:
+    domain = problem.domain
+    if domain.axes != ("x", "y") or not domain.has_walls:
+        return []
+    region = domain.region or box_region(domain.bounds)
+    size, found = max(domain.lengths), []
+    for corner in _junctions(problem, region):
+        ring = corner + 2e-4 * size * _TURN
+        within = shapely.contains_xy(region.area, ring.real, ring.imag)
+        edges = ring[within != np.roll(within, 1)]
+        if (
+            len(edges) == 2
+            and (power := _power(problem, region, edges, 2 * np.pi * within.mean())) < 0.9
+        ):
+            found.append((power, corner, _TURN[within].mean()))
+    features = [
+        part
+        for power, *place in sorted(found, key=lambda f: f[0])[:_MOST_CORNERS]
+        for part in _wedge(region, power, *place)
+    ]
+    circles = {
+        curve.centre: math.dist(curve.centre, curve.points[0])
+        for curve in region.curves
+        if curve.centre
+    }
+    holes = [
+        (c, r)
+        for c, r in circles.items()
+        if not shapely.intersects_xy(region.area, *c) and r < size / 3
+    ]
+    return features + [
+        sympy.log(((X - x) ** 2 + (Y - y) ** 2) / r**2) / 4 for (x, y), r in holes[:_MOST_HOLES]
+    ]
+
+
+def _junctions(problem: Problem, region: Region) -> list[complex]:
+    """Where curves meet, or a part of the boundary ends."""
+    lines = getattr(space_of(problem), "lines", None)
+    curves = getattr(lines, "walls", region.curves)
+    return list(np.unique([complex(*curve.points[end]) for curve in curves for end in (0, -1)]))
+
+
+def _power(problem: Problem, region: Region, edges: np.ndarray, angle: float) -> float:
+    """Of the distance, in the leading term at a corner. It is 0 where a held value jumps."""
+    near = shapely.shortest_line(region.area.boundary, shapely.points(edges.real, edges.imag))
+    points = shapely.get_coordinates(near)[::2]
+    named = conditions_at(problem, points)[1]
+    keys = [next((name for name, mask in named.items() if mask[side]), None) for side in (0, 1)]
+    if None in keys:
+        return math.inf
+    try:
+        sides = [conditions(problem)[str(key)][0] for key in keys]
+    except InputError:  # conditions of another kind than those of a diffusing field
+        return math.pi / angle
+    held = [side.value for side in sides if isinstance(side, Held)]
+    if len(held) == 2 and all(names_in(value) <= set(problem.domain.coordinates) for value in held):
+        times = np.linspace(problem.domain.time.low, problem.domain.time.high, 7)
+        middle = dict(zip("xy", points.mean(axis=0), strict=True)) | {"t": times}
+        first, second = (Evaluator(middle)(value) for value in held)
+        across = {
+            a: np.linspace(s.low, s.high, 50)[:, None] for a, s in problem.domain.space.items()
+        }
+        varies = np.ptp(
+            np.concatenate(
+                [np.nan_to_num(np.ravel(Evaluator(middle | across)(value))) for value in held]
+            )
+        )
+        if np.max(np.abs(first - second)) > 0.02 * varies > 0:
+            return 0.0
+    return math.pi / angle / (2 if len(held) == 1 else 1)
+
+
+def _wedge(region: Region, power: float, corner: complex, inward: complex) -> Iterator[Expr]:
+    """Harmonic functions of w = (z - corner)/(z - pole), whose cut lies outside the domain."""
+    outward, size = -inward / abs(inward), np.ptp(region.bounds, axis=1).max()
+    ray = corner + outward * size * np.geomspace(1e-3, 2, 200)
+    blocked = shapely.intersects_xy(region.area, ray.real, ray.imag)
+    pole = (corner + ray[blocked.argmax() if blocked.any() else -1]) / 2
+    corner += 1e-9 * size * outward  # so that no point of the domain is singular
+    (a, b), (c, d) = ((X - float(z.real), Y - float(z.imag)) for z in (corner, pole))
+    angle = sympy.atan2(b * c - a * d, a * c + b * d)
+    if power == 0:
+        yield angle
+        return
+    radius = ((a**2 + b**2) / (c**2 + d**2)) ** (power / 2)
+    yield radius * sympy.cos(power * angle)
+    yield radius * sympy.sin(power * angle)

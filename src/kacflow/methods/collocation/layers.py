@@ -1,0 +1,205 @@
+"""Closed forms with the thin layers that a solution will have, for the network to build on."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import sympy
+from sympy import Expr
+
+from kacflow.methods.collocation.rows import Collocation, Rows
+from kacflow.methods.collocation.sizes import Sizes, own_coefficients
+from kacflow.model.taylor import jets_of
+from kacflow.problem.initial import time_order
+from kacflow.problem.problem import Problem
+from kacflow.problem.strong import residual, space_order
+from kacflow.problem.symbolic import TIME, Larger, levels_in, names_in, symbol
+from kacflow.problem.traits import fixed_levels, is_closed_form, is_linear
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.places import Places, chosen, count_of, listed
+from kacflow.space.walls import pieces_at
+
+_THIN = 40  # a layer is thin if so many fit across the domain
+_MOST_WALLS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Layers:
+    sizes: Sizes
+    inside: Places
+    walls: dict[str, Places]
+
+    @property
+    def problem(self) -> Problem:
+        return self.sizes.language.problem
+
+    def _distances(self, places: Places) -> Iterator[tuple[Expr, Places]]:
+        """To each side or circle that some of these points on the walls lie on; and those points."""
+        domain = self.problem.domain
+        on = pieces_at(domain, listed(places, domain.axes))[1]
+        for axis, span in domain.space.items():
+            for distance, end in (
+                (symbol(axis) - span.low, span.low),
+                (span.high - symbol(axis), span.high),
+            ):
+                if (flat := np.abs(places[axis] - end) < 1e-12 * span.length).any():
+                    yield distance, chosen(places, flat)
+        for curve in domain.region.curves if domain.region else ():
+            if curve.centre and (near := on[min(curve.names)]).any():
+                squared = sympy.Add(
+                    *((symbol(a) - c) ** 2 for a, c in zip("xy", curve.centre, strict=True))
+                )
+                radius = math.dist(curve.centre, curve.points[0])
+                distance = (squared - radius**2) / (2 * radius)
+                yield (
+                    distance * int(np.sign(np.median(Evaluator(self.inside)(distance)))),
+                    chosen(places, near),
+                )
+
+    @cached_property
+    def diffusivity(self) -> float:
+        """The largest among the fields that diffuse, or zero."""
+        problem, found = self.problem, [0.0]
+        for field, name in enumerate(problem.fields):
+            axis = problem.domain.axes[0]
+            if (
+                time_order(name, problem.equations) == 1
+                and space_order(problem, name, (axis,)) == 2
+            ):
+                slots = [self.sizes.slot(axis, 2), self.sizes.slot("t", 1)]
+                diffusion, inertia = np.abs(
+                    own_coefficients(self.sizes, self.inside, field)[:, slots, field]
+                ).T
+                found.append(float(np.median(diffusion / (inertia + 1e-300))))
+        return max(found)
+
+    def at_walls(self) -> Iterator[Expr]:
+        """Where the highest derivative has a small coefficient."""
+        problem, sizes = self.problem, self.sizes
+        for places in self.walls.values():
+            for distance, own in self._distances(places):
+                axis = min(names_in(distance))
+                highest, thickness = space_order(problem, problem.fields[0], (axis,)), math.inf
+                coefficients = own_coefficients(sizes, chosen(own, slice(50)), 0, offset=0.3)[
+                    ..., 0
+                ].mean(axis=0)
+                leading = coefficients[sizes.slot(axis, highest)]
+                for lower in range(highest if highest > 1 else 0):
+                    other = coefficients[sizes.slot(axis, lower)]
+                    if other and (highest - lower != 2 or other * leading < 0):
+                        thickness = min(thickness, abs(leading / other) ** (1 / (highest - lower)))
+                length = problem.domain.space[axis].length
+                if 0 < _THIN * thickness < length and (problem.domain.steady or is_linear(problem)):
+                    yield sympy.exp(-distance / thickness)
+                    yield sympy.log(1 + distance / thickness) / math.log(length / thickness)
+
+    def at_sources(self) -> Iterator[Expr]:
+        """Narrow bumps and fronts in the problem's own expressions."""
+        problem = self.problem
+        parts = set().union(
+            *(
+                e.atoms(sympy.exp, sympy.tanh, sympy.erf, sympy.cosh)
+                for e in (*problem.terms, *problem.starts.values())
+            )
+        )
+        for part in sorted(parts, key=sympy.default_sort_key):
+            if is_closed_form(argument := part.args[0], problem):
+                values = Evaluator(self.inside)(argument)
+                if isinstance(part, sympy.exp) and values.max() <= 1e-9 and values.min() < -_THIN:
+                    yield sympy.log(1 + Larger(argument, -argument)) / math.log(-values.min())
+                    yield part
+                elif not isinstance(part, sympy.exp) and np.ptp(values) > _THIN / 2:
+                    yield sympy.asinh(argument) / math.asinh(np.abs(values).max())
+                    yield sympy.tanh(argument)
+
+    @cached_property
+    def shocked_walls(self) -> list[Places]:
+        """Those whose conditions the initial values break, or that switch later on."""
+        problem, language = self.problem, self.sizes.language
+        values = [problem.initial[field] for field in problem.fields]
+        known = all(is_closed_form(value, problem) for value in values)
+        result = []
+        for name, places in self.walls.items() if not problem.domain.steady else ():
+            if terms := tuple(map(residual, problem.boundary[name])):
+                at_start = chosen(places, slice(200))
+                at_start["t"] = np.full(count_of(at_start), problem.domain.time.low)
+                rows, latent = (
+                    Collocation(language, [Rows(terms, [at_start])]),
+                    np.zeros(language.latents.count),
+                )
+                size = self.sizes.of_rows(rows, latent, self.sizes.typical_jets()[None])
+                jets = (
+                    jets_of(values, rows.places, problem.domain.coordinates, language.orders)
+                    if known
+                    else None
+                )
+                broken = (
+                    jets is not None
+                    and not (np.abs(rows.values(jets, latent)) <= 1e-7 * size).all()
+                )
+                if broken or any(
+                    names_in(level) == {"t"} for term in terms for level in levels_in(term)
+                ):
+                    result.append(places)
+        return result
+
+    @cached_property
+    def rough_starts(self) -> list[tuple[Expr, Expr]]:
+        """Levels at whose zeros an initial value jumps or bends, each with where that counts."""
+        problem, domain, one = self.problem, self.problem.domain, sympy.Integer(1)
+        values = list(problem.starts.values())
+        bends = [part.args[0] - part.args[1] for value in values for part in value.atoms(Larger)]
+        levels = [*fixed_levels(values, domain.axes), *sorted(bends, key=sympy.default_sort_key)]
+        result = [(level, one) for level in levels if is_closed_form(level, problem)]
+        smooth = [value for value in values if is_closed_form(value, problem)]
+        for axis in domain.periodic if smooth else ():
+            span, few = domain.space[axis], chosen(self.inside, slice(50))
+            ends = [
+                jets_of(
+                    smooth,
+                    few | {axis: np.full(50, end)},
+                    domain.coordinates,
+                    self.sizes.language.orders,
+                )
+                for end in (span.low, span.high)
+            ]
+            if (
+                np.abs(ends[0] - ends[1]).max(axis=(0, 2))
+                > 1e-7 * self.sizes.typical_jets().max(axis=1)
+            ).any():
+                phase = 2 * math.pi * (symbol(axis) - span.low) / span.length
+                result.append((sympy.sin(phase), (1 + sympy.cos(phase)) / 2))
+        return result[:_MOST_WALLS]
+
+    def after(self, start: float) -> Iterator[Expr]:
+        """What diffusion makes of a shock at this time."""
+        domain = self.problem.domain
+        if not self.diffusivity or not (self.shocked_walls or self.rough_starts):
+            return
+        age = TIME - start + 1e-9 * domain.time.length
+        reach = sympy.sqrt(4 * self.diffusivity * age)
+        yield 2 * sympy.sqrt(age / domain.time.length) - 1
+        distances = [
+            distance for places in self.shocked_walls for distance, _ in self._distances(places)
+        ]
+        for distance in list(dict.fromkeys(distances))[:_MOST_WALLS]:
+            yield 1 - sympy.erf(distance / reach)
+            yield sympy.sqrt(age / domain.time.length) * sympy.exp(-((distance / reach) ** 2))
+        for level, envelope in self.rough_starts:
+            steepness = sympy.sqrt(
+                sympy.Add(*(level.diff(symbol(axis)) ** 2 for axis in domain.axes))
+            )
+            across = (
+                level / (float(np.quantile(Evaluator(self.inside)(steepness), 0.9)) or 1) / reach
+            )
+            ramp = reach * (
+                across * sympy.erf(across) + sympy.exp(-(across**2)) / math.sqrt(math.pi)
+            )
+            yield envelope * sympy.erf(across)
+            yield (
+                envelope
+                * ramp
+                / float(np.max(Evaluator(self.inside | {"t": domain.time.high})(ramp)))
+            )

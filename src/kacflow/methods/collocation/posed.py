@@ -1,0 +1,117 @@
+"""Counting a problem's conditions against the order of its equations."""
+
+import numpy as np
+
+from kacflow.errors import InputError
+from kacflow.problem.initial import time_order
+from kacflow.problem.problem import Problem
+from kacflow.problem.strong import (
+    check_pointwise,
+    floating_fields,
+    lacks_a_start,
+    residual,
+    space_order,
+)
+from kacflow.problem.symbolic import names_in, normal, order
+from kacflow.space.choice import space_of
+from kacflow.space.features import refuse_hidden_jumps
+from kacflow.space.places import by_condition, on_walls
+from kacflow.space.points import check_times, read_points
+from kacflow.space.rules import on_walls_if_needed
+from kacflow.space.walls import lay_walls
+
+
+def check_posed(problem: Problem) -> None:
+    if problem.random:
+        raise InputError(
+            f"It finds one solution, and {next(iter(problem.random.values())).place} is random. "
+            "Give it a value, or train an operator."
+        )
+    check_pointwise(problem)
+    refuse_hidden_jumps(problem)
+    for field in problem.fields:
+        if not any(field in names_in(residual(equation)) for equation in problem.equations):
+            raise InputError(f"The field {field} appears in no equation.")
+        if (field, 0) in problem.starts and not time_order(field, problem.equations):
+            raise InputError(f"initial.{field} would do nothing: no equation has {field}_t.")
+    if problem.domain.has_walls:
+        space = space_of(problem)
+        lay_walls(problem, space.elements(space.coarsest))
+    for field in floating_fields(problem):
+        if space_order(problem, field) > 1 or len(problem.fields) == 1:
+            raise InputError(
+                f"{field} is fixed only up to a constant. Hold its value on some piece of the boundary."
+            )
+    if lacks_a_start(problem) and not problem.observations:
+        raise InputError('An initial value is "none", and no [observations] stand in for it.')
+    is_determined(problem)
+    _check_observed_places(problem)
+
+
+def is_determined(problem: Problem) -> bool:
+    """Whether the conditions alone settle the solution, in a way that is stable."""
+    domain = problem.domain
+    if not domain.has_walls:
+        return not lacks_a_start(problem)
+    pieces = by_condition(problem, on_walls(domain, 4000, np.random.default_rng(0)))
+    short, over = [], []
+    for name, places in pieces.items():
+        across = tuple(axis for axis in domain.axes if places[normal(axis).name].any())
+        orders = [space_order(problem, field, across) for field in problem.fields]
+        least, most, given = (
+            sum(n // 2 for n in orders),
+            sum(-(-n // 2) for n in orders),
+            len(problem.boundary[name]),
+        )
+        needs = least if least == most else f"{least} to {most}"
+        message = f"boundary.{name} has {given} condition(s), and the order of the equations needs {needs}."
+        short += [(message, given)] * (given < least)
+        over += [message] * (given > most)
+        for equation in problem.boundary[name]:
+            if not names_in(residual(equation)) & set(problem.fields):
+                raise InputError(
+                    f"boundary.{name}: '{equation.source.text}' is a condition on no field."
+                )
+            for field, own in zip(problem.fields, orders, strict=True):
+                if order(residual(equation), {field}, domain.axes) >= max(own, 1) + (
+                    len(orders) > 1
+                ):
+                    raise InputError(
+                        f"boundary.{name}: '{equation.source.text}' must be of lower order than the equation."
+                    )
+    if len(domain.axes) == 1 and not domain.radial_power:
+        ends = sum(
+            len(problem.boundary[n]) * len(np.unique(p[domain.axes[0]])) for n, p in pieces.items()
+        )
+        orders = [space_order(problem, field) for field in problem.fields]
+        if ends == sum(orders) and domain.steady:
+            return True
+        if len(orders) == 1 and ends != orders[0] and not short and not over:
+            message = f"[boundary] has {ends} condition(s) on its two ends, and the equation needs {orders[0]}."
+            short, over = ([(message, 0)], []) if ends < orders[0] else ([], [message])
+    blank = all(given == 0 for _, given in short)
+    if short and not (problem.observations or (over and blank)):
+        raise InputError(
+            f"Too few conditions: {short[0][0]} Add one, or [observations] to stand in."
+        )
+    if over and not (short or lacks_a_start(problem)):
+        advice = " Put further measurements under [observations]."
+        raise InputError(f"Too many conditions: {over[0]}{advice}")
+    return not short and not lacks_a_start(problem)
+
+
+def _check_observed_places(problem: Problem) -> None:
+    domain = problem.domain
+    for series in problem.observations:
+        try:
+            axes = tuple(axis for axis in domain.axes if axis in series.places)
+            if axes:
+                read_points(
+                    series.places,
+                    domain if axes == domain.axes else domain.box_along(axes),
+                    scattered=True,
+                )
+            on_walls_if_needed(series.expression, domain, series.places)
+            check_times(series.places.get("t"), domain)
+        except InputError as fault:
+            raise InputError(f"Observations of '{series.name}': {fault}") from None

@@ -1,0 +1,94 @@
+"""The sum of squares for one set of points, as a function of the weights and the unknowns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+from sympy import Expr
+
+from kacflow.methods.collocation.rows import Collocation, Linearised, Rows
+from kacflow.methods.collocation.sizes import Sizes
+from kacflow.model.patchwork import Probe
+from kacflow.model.taylor import jets_of
+
+
+def normalised(
+    sizes: Sizes, sets: list[Rows], latent: np.ndarray, steep: Sequence[Expr] = ()
+) -> list[Rows]:
+    """Each row as a share of what a typical change in the fields does to it there.
+
+    Near a singularity the residual counts for less, or it would be all that counts.
+    """
+    collocation, changes = (
+        Collocation(sizes.language, [replace(rows, scale=1.0) for rows in sets]),
+        sizes.typical_jets()[None],
+    )
+    if steep:
+        language = sizes.language
+        jets = np.abs(
+            jets_of(steep, collocation.places, language.problem.domain.coordinates, language.orders)
+        ).max(axis=2)
+        changes = changes * np.sqrt(1 + np.nan_to_num(jets[..., None]) * sizes.amplitudes / changes)
+    parts = collocation.split(sizes.of_rows(collocation, latent, changes))
+    floors = [1e-3 * np.median(part, axis=1, keepdims=True) if part.size else 0 for part in parts]
+    return [
+        replace(
+            rows,
+            scale=rows.scale
+            * np.divide(1, part + floor, out=np.zeros_like(part), where=part + floor > 0),
+        )
+        for rows, part, floor in zip(sets, parts, floors, strict=True)
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class NetworkSquares:
+    """The vector is the network's weights and then the latent values. `prior` has rows on both."""
+
+    collocation: Collocation
+    probe: Probe
+    prior: np.ndarray
+    bounds: np.ndarray
+
+    def _split(self, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return vector[: self.probe.network.count], vector[self.probe.network.count :]
+
+    def _linearised(self, vector: np.ndarray) -> tuple[np.ndarray, Linearised]:
+        weights, latent = self._split(vector)
+        linear = self.collocation.linearised(self.probe.jets(weights), latent)
+        return np.append(linear.values, self.prior @ vector), linear
+
+    def residuals(self, weights: np.ndarray) -> np.ndarray:
+        own, latent = self._split(weights)
+        return np.append(
+            self.collocation.values(self.probe.jets(own), latent), self.prior @ weights
+        )
+
+    def jacobian(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        (residuals, linear), count = self._linearised(weights), self.probe.network.count
+        jacobian = np.zeros((len(residuals), len(weights)))
+        jacobian[: len(linear.values), count:], jacobian[len(linear.values) :] = (
+            linear.by_latent,
+            self.prior,
+        )
+        used, first = np.flatnonzero(linear.slopes.any(axis=(1, 2))), 0
+        for part in self.probe.gradients(weights[:count], linear.points[used], linear.slopes[used]):
+            rows = linear.rows[used[first : first + len(part)]]
+            first += len(part)
+            if (np.diff(rows) == 1).all():
+                jacobian[rows[0] : rows[-1] + 1, :count] += part
+            else:
+                distinct, owners = np.unique(rows, return_inverse=True)
+                jacobian[distinct, :count] += (
+                    sparse.csr_array((np.ones(len(rows)), (owners, np.arange(len(rows))))) @ part
+                )
+        return residuals, jacobian
+
+    def gradient(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        (residuals, linear), slopes = self._linearised(weights), np.zeros_like(self.probe.lifts)
+        np.add.at(slopes, linear.points, linear.slopes * linear.values[linear.rows, None, None])
+        own = self.probe.gradient(self._split(weights)[0], slopes)
+        return residuals, np.append(own, linear.values @ linear.by_latent) + (
+            self.prior @ weights
+        ) @ self.prior

@@ -1,0 +1,143 @@
+"""Cutting time into windows, and the trial function for each."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import sympy
+from sympy import Expr
+
+from kacflow.methods.collocation.attention import steep_places
+from kacflow.methods.collocation.built_in import build_in
+from kacflow.methods.collocation.corners import corner_features
+from kacflow.methods.collocation.layers import Layers
+from kacflow.methods.collocation.sizes import growth_rate
+from kacflow.methods.collocation.statement import Demand, Statement
+from kacflow.model.patchwork import Trial
+from kacflow.problem.domain import Interval
+from kacflow.problem.symbolic import Larger, names_in, symbol
+from kacflow.problem.traits import is_linear
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.features import switching_times
+from kacflow.space.places import Places
+
+_GROWTH_IN_A_WINDOW = 1.4  # e-foldings
+_TURNING_IN_A_WINDOW = {True: 20.0, False: 6.0}  # radians, by whether the problem is linear
+_MOST_WINDOWS = 16
+_MOST_HARMONICS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    statement: Statement
+    span: Interval
+    trial: Trial
+    frequencies: np.ndarray  # to start each feature's weights at
+    steep: list[Expr]  # the features that have layers or singularities
+    demands: list[Demand]  # without what is built in
+
+    @cached_property
+    def attention(self) -> Places | None:
+        """Points where the solution will be steep."""
+        return steep_places(self.statement, self.statement.during(self.span), self.steep, np.random.default_rng(0))
+
+
+def choose_windows(statement: Statement) -> list[Window]:
+    problem, sizes = statement.problem, statement.sizes
+    layers = Layers(sizes, statement.inside, statement.walls)
+    lasting = [*corner_features(problem), *layers.at_walls(), *layers.at_sources()]
+    shocks = _shock_times(statement)
+    spans = [
+        window for stretch in pairwise(shocks) for window in _cut(statement, Interval(*stretch))
+    ]
+    kinks = [
+        level for level in statement.interfaces if names_in(level) != {"t"} or len(shocks) == 2
+    ]
+    sized = [
+        Larger(level, -level) / float(np.abs(Evaluator(statement.inside)(level)).max())
+        for level in kinks
+    ]
+    calm = not (
+        problem.domain.steady
+        or layers.shocked_walls
+        or layers.rough_starts
+        or any(layers.at_sources())
+    )
+    start = statement.at_start if calm and len(spans) == 1 else None
+    built = [build_in(sizes, index, statement.walls, start) for index in range(len(problem.fields))]
+    kept, windows = frozenset().union(*(part.kept for part in built)), []
+    for span in spans:
+        steep = [*lasting, *layers.after(max(time for time in shocks if time <= span.low))]
+        waves = _coordinate_features(statement, span)
+        trial = Trial(
+            problem.domain.coordinates,
+            (*waves, *sized, *steep),
+            tuple(b.lift for b in built),
+            tuple(b.factor for b in built),
+            span.high,
+        )
+        frequencies = np.array(
+            [*waves.values(), *[1.0] * len(sized), *[1 / math.sqrt(len(steep) or 1)] * len(steep)]
+        )
+        demands = [
+            replace(d, terms=tuple(t for t in d.terms if (d.piece, t) not in kept))
+            for d in statement.demands(later=bool(windows))
+        ]
+        windows.append(
+            Window(statement, span, trial, frequencies, steep, [d for d in demands if d.terms])
+        )
+    return windows
+
+
+def _shock_times(statement: Statement) -> list[float]:
+    """The start, each time at which something switches, and the end."""
+    problem, span = statement.problem, statement.problem.domain.time
+    switches = {
+        time
+        for term in problem.terms
+        for time in switching_times(term, span)
+        if span.low < time < span.high
+    }
+    usable = len(switches) < _MOST_WINDOWS and not problem.observations and statement.determined
+    return [span.low, *(sorted(switches) if usable else ()), span.high]
+
+
+def _cut(statement: Statement, stretch: Interval) -> list[Interval]:
+    """Observations tie all times together, so they leave one window."""
+    problem, count = statement.problem, 1
+    if not problem.domain.steady and not problem.observations and statement.determined:
+        turning = statement.sizes.wavenumbers[-1] / _TURNING_IN_A_WINDOW[is_linear(problem)]
+        growth = (
+            0
+            if is_linear(problem)
+            else growth_rate(statement.sizes, statement.inside) / _GROWTH_IN_A_WINDOW
+        )
+        rate = min(max(turning, growth), _MOST_WINDOWS / problem.domain.time.length)
+        if problem.settings.windows:
+            rate = problem.settings.windows / problem.domain.time.length
+        count = max(1, math.ceil(rate * stretch.length - 1e-9))
+    return [
+        Interval(*ends)
+        for ends in pairwise(np.linspace(stretch.low, stretch.high, count + 1).tolist())
+    ]
+
+
+def _coordinate_features(statement: Statement, window: Interval) -> dict[Expr, float]:
+    """Each with its frequency. The time comes first. A periodic axis enters only through waves."""
+    domain, features = statement.during(window), {}
+    for (name, span), k in reversed(
+        list(zip(domain.spans.items(), statement.sizes.wavenumbers, strict=True))
+    ):
+        share, half_waves = (symbol(name) - span.low) / span.length, float(k * span.length / 2)
+        if name not in domain.periodic:
+            features[2 * share - 1] = max(1.5, 1.2 * half_waves)
+            continue
+        harmonics = int(np.clip(round(half_waves / math.pi), 1, _MOST_HARMONICS))
+        for n in range(1, harmonics + 1):
+            features |= dict.fromkeys(
+                (wave(2 * math.pi * n * share) for wave in (sympy.cos, sympy.sin)),
+                max(1.5, half_waves / math.pi) / harmonics,
+            )
+    return features

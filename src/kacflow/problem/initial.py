@@ -1,0 +1,47 @@
+"""The `[initial]` table."""
+
+from sympy import Expr
+
+from kacflow.errors import InputError
+from kacflow.problem.domain import Domain
+from kacflow.problem.entries import Table
+from kacflow.problem.expressions import Equation
+from kacflow.problem.parameters import Declared
+from kacflow.problem.symbolic import names_in, order
+
+
+def time_order(field: str, equations: tuple[Equation, ...]) -> int:
+    orders = (order(term.value, {field}, "t") for e in equations for term in e.terms)
+    return int(max(0, *orders))
+
+
+def read_initial(
+    table: Table, equations: tuple[Equation, ...], domain: Domain, declared: Declared
+) -> dict[tuple[str, int], Expr]:
+    """Each field's value (0) and rate (1). One that is "none" is left out."""
+    fields, values = declared.fields, {}
+    if domain.steady and table.entries:
+        raise InputError("initial needs a span of time, and domain.t is missing.")
+    table.allow([*fields, *(f"{field}_t" for field in fields)])
+    for field in fields:
+        if (needed := time_order(field, equations)) > 2:
+            raise InputError(
+                f"The equations are above second order in time for {field}. Give its rate a field of its own."
+            )
+        if needed < 2 and f"{field}_t" in table:
+            raise table.error(f"{field}_t", f"would do nothing: no equation has {field}_tt.")
+        for count, key in enumerate((field, f"{field}_t")):
+            if key not in table and count < needed:
+                raise table.error(
+                    key,
+                    f"is missing: the equations have {field}_{'t' * needed}, which needs this initial value.",
+                )
+            if key not in table or table[key] == "none":
+                continue
+            value = values[field, count] = declared.read(table, key, initial=True)
+            assert isinstance(value, Expr)
+            if key not in declared.random and (used := sorted(names_in(value) & set(fields))):
+                raise table.error(
+                    key, f"uses the field '{used[0]}'. Put what they share under [parameters]."
+                )
+    return values

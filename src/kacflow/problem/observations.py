@@ -1,0 +1,114 @@
+"""The `[observations]` table: what was measured, where, and how well."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from sympy import Expr
+
+from kacflow import limits
+from kacflow.errors import InputError, suggest
+from kacflow.files.columns import Columns, match_name
+from kacflow.problem.data import Data
+from kacflow.problem.entries import Table
+from kacflow.problem.symbolic import names_in, outside_reductions
+from kacflow.problem.syntax import Source
+
+_IGNORE = "ignore"
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """One column's readings, without its gaps. A coordinate that does not matter is left out."""
+
+    name: str
+    expression: Expr
+    places: dict[str, np.ndarray]
+    values: np.ndarray
+    noise: float | None
+
+
+def read_observations(
+    table: Table, coordinates: tuple[str, ...], measurable: tuple[str, ...], data: Data
+) -> tuple[Series, ...]:
+    """`measurable` names the fields, the outputs and the unknowns."""
+    table.allow(["file", "values", "noise", "columns"])
+    table = replace(table, scope=replace(table.scope, on_wall=True, reducing=True))
+    listed = table.table("columns")
+    columns = data.columns(table, (*listed.entries, *coordinates, *measurable))
+    meanings = _meanings(columns, listed, (*coordinates, *measurable))
+    arrays = {name: columns.with_gaps(name).ravel() for name in meanings}
+    if len(sizes := {len(values) for values in arrays.values()}) > 1:
+        raise InputError(f"The columns of {columns.origin} differ in length: {sorted(sizes)}.")
+    ignored = [key for key, meaning in listed.entries.items() if meaning == _IGNORE]
+    data.keep(table, arrays | dict.fromkeys(ignored, np.zeros(0)))
+    places = {
+        str(m["field"]): arrays[name] for name, m in meanings.items() if m["field"] in coordinates
+    }
+    series = tuple(
+        _series(name, meaning, arrays[name], places, table, columns)
+        for name, meaning in meanings.items()
+        if meaning["field"] not in coordinates
+    )
+    for one in series:
+        if not names_in(one.expression) & set(measurable):
+            raise InputError(f"The column '{one.name}' observes no field or unknown.")
+    if not 0 < (count := sum(len(one.values) for one in series)) <= limits.OBSERVATIONS:
+        raise InputError(
+            f"{columns.origin} has {count} readings, and needs from 1 to the limit of {limits.OBSERVATIONS}."
+        )
+    return tuple(one for one in series if len(one.values))
+
+
+def _meanings(columns: Columns, listed: Table, own: tuple[str, ...]) -> dict[str, Table]:
+    """For each column that is used, a table with what it holds under `field`."""
+    result: dict[str, Table] = {}
+    for key, meaning in listed.entries.items():
+        entries = meaning if isinstance(meaning, Mapping) else {"field": listed.text(key)}
+        result[columns.find(key, listed.entries)] = Table(
+            entries, listed.place_of(key), listed.scope
+        )
+    for name in own:
+        given = any(
+            meaning["field"] == name and len(meaning.entries) == 1 for meaning in result.values()
+        )
+        if not given and (found := match_name(name, set(columns.names) - set(result), own)):
+            result[found] = Table({"field": name}, f"the column '{found}'", listed.scope)
+    for name in columns.names:
+        if name in result or np.isnan(columns.arrays[name]).all():
+            continue
+        try:
+            listed.scope.scalar(Source(name, name))
+        except InputError:
+            raise InputError(
+                f"The column '{name}' of {columns.origin} matches nothing. {suggest(name, own)} Say "
+                f'what it holds under observations.columns, or call it "{_IGNORE}" there.'
+            ) from None
+        result[name] = Table({"field": name}, f"the column '{name}'", listed.scope)
+    return {name: meaning for name, meaning in result.items() if meaning["field"] != _IGNORE}
+
+
+def _series(
+    name: str,
+    meaning: Table,
+    values: np.ndarray,
+    places: dict[str, np.ndarray],
+    table: Table,
+    columns: Columns,
+) -> Series:
+    coordinates = [c for c in (*table.scope.axes, "t") if c in table.scope.names]
+    meaning.allow(["field", "noise", *coordinates])
+    expression, read, own = meaning.expression("field"), ~np.isnan(values), {}
+    needed = names_in(outside_reductions(expression)) | (names_in(expression) & {"t"})
+    for axis in (c for c in coordinates if c in needed):
+        if axis not in meaning and axis not in places:
+            raise InputError(
+                f"The column '{name}' of {columns.origin} has no {axis}. Add a column for it, or "
+                f"give it under observations.columns, as in {{ field = ..., {axis} = 0 }}."
+            )
+        along = np.full(len(values), meaning.number(axis)) if axis in meaning else places[axis]
+        if (lacking := read & np.isnan(along)).any():
+            raise InputError(f"{columns.place(int(lacking.argmax()))}: {axis} is missing.")
+        own[axis] = along[read]
+    told = next((t for t in (meaning, table) if "noise" in t), None)
+    return Series(name, expression, own, values[read], told and told.positive("noise"))

@@ -1,0 +1,49 @@
+"""The `[outputs]` table: quantities that are derived from the fields."""
+
+from dataclasses import replace
+
+from sympy import Expr
+
+from kacflow import limits
+from kacflow.errors import InputError, suggest
+from kacflow.problem.domain import Domain
+from kacflow.problem.entries import Table
+from kacflow.problem.parameters import check_name
+from kacflow.problem.symbolic import names_in, outside_reductions, piece_of, reductions_in
+
+
+def read_outputs(table: Table, fields: tuple[str, ...], domain: Domain) -> dict[str, Expr]:
+    """Each may use those above it."""
+    if len(table.entries) > limits.OUTPUTS:
+        raise InputError(f"There are more outputs than the limit of {limits.OUTPUTS}.")
+    outputs: dict[str, Expr] = {}
+    for name in table.entries:
+        scope = replace(table.scope, names={**table.scope.names, **outputs}, reducing=True)
+        if (
+            name in scope.names
+            or name in ("t", "trusted")
+            or name.removesuffix("_error") in {*fields, *table.entries} - {name}
+        ):
+            raise table.error(name, "has a name that is already in use.")
+        check_name(name, table.place_of(name), (), scope)
+        outputs[name] = scope.scalar(table.source(name))
+        check_pieces(outputs[name], table.place_of(name), domain)
+    return outputs
+
+
+def check_pieces(expression: Expr, place: str, domain: Domain) -> None:
+    known = (*domain.wall_names, "rest") if domain.has_walls else ()
+    for piece in map(piece_of, reductions_in(expression)):
+        if piece and piece not in known:
+            raise InputError(
+                f"{place}: '{piece}' is not a piece of the boundary. {suggest(piece, known)}"
+            )
+
+
+def coordinates_of(output: Expr, domain: Domain) -> list[str]:
+    names = names_in(outside_reductions(output)) | (names_in(output) & {"t"})
+    return [name for name in domain.coordinates if name in names]
+
+
+def varies_in_space(output: Expr, domain: Domain) -> bool:
+    return bool(set(coordinates_of(output, domain)) - {"t"})

@@ -1,0 +1,185 @@
+"""Values that are tabulated in coordinates or in fields, as functions in an expression."""
+
+import math
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import sympy
+from sympy import Expr
+
+from kacflow import limits
+from kacflow.errors import InputError
+from kacflow.files.columns import Columns, match_name
+from kacflow.problem.data import Data
+from kacflow.problem.entries import Table
+from kacflow.problem.symbolic import ZERO, Piecewise
+
+_KINDS = ("linear", "previous", "nearest", "cubic")
+_MOST_LEVELS = 256  # more jumps than this are left to refining
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """Values on a tensor grid, and how to interpolate them."""
+
+    name: str
+    place: str
+    lines: dict[str, np.ndarray]
+    values: np.ndarray
+    kind: str
+
+    @property
+    def is_stepwise(self) -> bool:
+        return self.kind in ("previous", "nearest")
+
+    @cached_property
+    def reaches(self) -> list[tuple[float, float]]:
+        """Half a cell beyond each end. The last `previous` value lasts for a whole cell."""
+        after = 1 if self.kind == "previous" else 0.5
+        return [
+            (x[0] - (x[1] - x[0]) / 2, x[-1] + after * (x[-1] - x[-2])) for x in self.lines.values()
+        ]
+
+    @cached_property
+    def starts(self) -> list[np.ndarray]:
+        """Of each piece, along each axis."""
+        if self.kind == "nearest":
+            return [np.append(x[0], (x[1:] + x[:-1]) / 2) for x in self.lines.values()]
+        return [x if self.is_stepwise else x[:-1] for x in self.lines.values()]
+
+    @cached_property
+    def _polynomials(self) -> np.ndarray:
+        """(*pieces, *powers)."""
+        from scipy.interpolate import CubicSpline
+
+        result = self.values
+        for axis, x in enumerate(self.lines.values()):
+            first = np.moveaxis(result, axis, 0)
+            if self.is_stepwise:
+                powers = first[None]
+            elif self.kind == "cubic":
+                powers = CubicSpline(x, first).c[::-1]
+            else:
+                powers = np.array([first[:-1], (np.diff(first, axis=0).T / np.diff(x)).T])
+            result = np.moveaxis(powers, (0, 1), (-1, axis))
+        return result
+
+    def __call__(self, arguments: list[Any], orders: tuple[int, ...], xp: Any = np) -> Any:
+        """The interpolant's derivative of these orders."""
+        within = [
+            xp.clip(a, *r)
+            for a, r in zip(xp.broadcast_arrays(*arguments), self.reaches, strict=True)
+        ]
+        pieces = [
+            xp.maximum(xp.searchsorted(s, a, side="right") - 1, 0)
+            for s, a in zip(self.starts, within, strict=True)
+        ]
+        result = xp.asarray(self._polynomials)[tuple(pieces)]
+        for axis in reversed(range(len(pieces))):
+            offset = (within[axis] - xp.asarray(self.starts[axis])[pieces[axis]])[
+                (..., *[None] * axis)
+            ]
+            total = 0 * result[..., 0]
+            for power in reversed(range(orders[axis], result.shape[-1])):
+                total = total * offset + math.perm(power, orders[axis]) * result[..., power]
+            result = total
+        return result
+
+    def check_reach(self, axis: int, low: float, high: float) -> None:
+        (name, line), (least, most) = list(self.lines.items())[axis], self.reaches[axis]
+        if low < least - 1e-9 * (most - least) or high > most + 1e-9 * (most - least):
+            raise InputError(
+                f"{self.place} is tabulated for {name} from {line[0]:g} to {line[-1]:g}, and is "
+                f"needed from {low:g} to {high:g}. Extend the table."
+            )
+
+
+class Tabulated(Piecewise):
+    lookup: ClassVar[Lookup]
+    orders: ClassVar[tuple[int, ...]]
+
+    @classmethod
+    def eval(cls, *arguments: Expr) -> Expr | None:
+        if not all(argument.is_Number for argument in arguments):
+            return None
+        for axis, argument in enumerate(arguments):
+            cls.lookup.check_reach(axis, float(argument), float(argument))
+        return sympy.Float(float(cls.lookup(list(map(float, arguments)), cls.orders)))
+
+    def fdiff(self, argindex: int = 1) -> Expr:
+        if self.lookup.is_stepwise:
+            return ZERO
+        orders = tuple(order + (axis == argindex) for axis, order in enumerate(self.orders, 1))
+        return _function(self.lookup, orders)(*self.args)
+
+    def levels(self) -> list[Expr]:
+        lookup, result = self.lookup, []
+        for axis, argument in enumerate(self.args if lookup.is_stepwise else ()):
+            changes = np.diff(np.moveaxis(lookup.values, axis, 0), axis=0) != 0
+            breaks = lookup.starts[axis][1:][changes.reshape(len(changes), -1).any(axis=1)]
+            result += [argument - float(at) for at in breaks[:: 1 + len(breaks) // _MOST_LEVELS]]
+        return result
+
+
+@cache
+def _function(lookup: Lookup, orders: tuple[int, ...]) -> type[Tabulated]:
+    return type(lookup.name + "'" * sum(orders), (Tabulated,), {"lookup": lookup, "orders": orders})
+
+
+def read_tabulated(table: Table, name: str, arguments: tuple[str, ...], data: Data) -> Expr:
+    """`arguments` names the coordinates and the fields."""
+    table.allow(["file", "values", "variable", "of", "interpolate"])
+    variable = table.text("variable") if "variable" in table else name
+    columns = data.columns(table, (variable, *arguments))
+    found = columns.find(variable, arguments)
+    others, taken = [n for n in columns.names if n != found], (variable, *arguments)
+    of = (
+        table.texts("of")
+        if "of" in table
+        else tuple(a for a in arguments if match_name(a, others, taken))
+    )
+    if not of or len(set(of)) < len(of) or not set(of) <= set(arguments) - {variable}:
+        raise table.error(
+            "of",
+            f"must list what {columns.origin} tabulates '{variable}' in, from: {', '.join(arguments)}.",
+        )
+    lines, values = _on_a_grid(columns, found, {axis: columns.find(axis, taken) for axis in of})
+    data.keep(table, lines | {variable: values})
+    kind = table.choice("interpolate", _KINDS) if "interpolate" in table else _KINDS[0]
+    function = _function(Lookup(name, table.place, lines, values, kind), (0,) * len(of))
+    return function(*(table.scope.names[axis] for axis in of))
+
+
+def _on_a_grid(
+    columns: Columns, variable: str, axes: dict[str, str]
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """From rows in any order, or from an array with a vector for each axis."""
+    values = np.squeeze(columns.with_gaps(variable))
+    places = [columns.with_gaps(name).ravel() for name in axes.values()]
+    if values.size > limits.TABULATED_VALUES:
+        raise InputError(
+            f"{columns.origin} has more values than the limit of {limits.TABULATED_VALUES}."
+        )
+    if values.shape == tuple(map(len, places)):
+        places = [mesh.ravel() for mesh in np.meshgrid(*places, indexing="ij")]
+    elif any(place.shape != values.shape for place in places):
+        raise InputError(
+            f"'{variable}' in {columns.origin} has shape {values.shape}, and its coordinates {tuple(map(len, places))}."
+        )
+    rows = np.column_stack([*places, values.ravel()])
+    rows = np.unique(rows[~np.isnan(rows[:, -1])], axis=0)
+    lines = {axis: np.unique(along) for axis, along in zip(axes, rows.T, strict=False)}
+    shape = tuple(map(len, lines.values()))
+    if (
+        np.isnan(rows).any()
+        or min(shape) < 2
+        or math.prod(shape) != len(rows)
+        or len(np.unique(rows[:, :-1], axis=0)) < len(rows)
+    ):
+        raise InputError(
+            f"{columns.origin} must give one '{variable}' at each point of a grid in "
+            f"{', '.join(axes)}, with at least two points along each."
+        )
+    return lines, rows[:, -1].reshape(shape)

@@ -1,0 +1,33 @@
+"""Numbers and functions that are to be fitted to observations."""
+
+import math
+from dataclasses import dataclass
+
+from kacflow.problem.entries import Table
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """A number, or a function of the coordinates in `of` that starts as a constant."""
+
+    guess: float
+    low: float
+    high: float
+    of: tuple[str, ...]
+    place: str
+
+
+def read_unknown(table: Table, coordinates: tuple[str, ...], usual: tuple[str, ...]) -> Unknown:
+    table.allow(["unknown", "low", "high", "of"])
+    guess = table.number("unknown")
+    low, high = table.number("low", -math.inf), table.number("high", math.inf)
+    if low >= high:
+        raise table.error("high", f"must be above low = {low:g}, and is {high:g}.")
+    if not low <= guess <= high:
+        raise table.error("unknown", f"guesses {guess:g}, outside its bounds, {low:g} to {high:g}.")
+    named = table.texts("of") if "of" in table else usual
+    if not set(named) <= set(coordinates) or len(set(named)) > 2:
+        raise table.error(
+            "of", f"must list up to two of the coordinates: {', '.join(coordinates)}."
+        )
+    return Unknown(guess, low, high, tuple(c for c in coordinates if c in named), table.place)

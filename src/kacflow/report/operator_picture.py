@@ -1,0 +1,57 @@
+"""An operator's picture: prediction, reference, their difference, and error against time."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from kacflow.accuracy.reference import Comparison
+from kacflow.problem.problem import Problem
+from kacflow.report.panels import as_png, at_pixels, compare_in, new_figure, pixels_of, shown_frames
+from kacflow.space.choice import space_of
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One held-out input. Values are (times, fields, *shape), and errors (times, fields)."""
+
+    times: np.ndarray
+    prediction: np.ndarray
+    reference: np.ndarray
+    error: np.ndarray
+    stated: np.ndarray
+
+
+def draw(problem: Problem, example: Example, comparison: Comparison) -> bytes:
+    """A PNG with one row for each field."""
+    domain, space = problem.domain, space_of(problem)
+    pixels, frames = pixels_of(domain), shown_frames(domain, len(example.times))
+    prediction, reference = (
+        at_pixels(partial(space.at, values[frames]), pixels)
+        if domain.region
+        else space.at(values[frames], pixels)
+        for values in (example.prediction, example.reference)
+    )
+    title = f"The input of median error, among {len(comparison.error)} that training never saw"
+    figure, panels = new_figure(len(problem.fields), title)
+    for index, (name, row) in enumerate(zip(problem.fields, panels, strict=True)):
+        compare_in(
+            row[:3], pixels, example.times[frames], prediction[:, index], reference[:, index], name
+        )
+        _errors(row[3], example, comparison, index, name)
+    return as_png(figure)
+
+
+def _errors(panel: Axes, example: Example, comparison: Comparison, index: int, name: str) -> None:
+    tiny = 1e-9 * comparison.typical_variation()[index]
+    others = comparison.times.ravel(), comparison.error[..., index].ravel() + tiny
+    panel.plot(*others, ".", color="0.75", markersize=2, label="measured, all inputs")
+    panel.plot(
+        example.times, example.error[:, index] + tiny, color="C0", label="measured, this input"
+    )
+    panel.plot(
+        example.times, example.stated[:, index], "--", color="C3", label="stated, this input"
+    )
+    panel.set(title=f"{name}: root mean square error", xlabel="t", yscale="log")
+    panel.legend(fontsize="small")

@@ -1,0 +1,115 @@
+"""The panels that every picture has: prediction, reference and their difference."""
+
+import io
+from collections.abc import Callable
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from kacflow.problem.domain import Domain
+from kacflow.space.points import Points, inside
+
+_TITLES = ("prediction", "reference", "difference")
+_PIXELS = {1: 800, 2: 160, 3: 40}
+
+
+def pixels_of(domain: Domain) -> Points:
+    centres = (np.arange(_PIXELS[len(domain.axes)]) + 0.5) / _PIXELS[len(domain.axes)]
+    return Points(
+        domain, {axis: span.low + span.length * centres for axis, span in domain.space.items()}
+    )
+
+
+def shown_frames(domain: Domain, count: int) -> np.ndarray:
+    return (
+        np.unique(np.linspace(0, count - 1, 4).round().astype(int))
+        if len(domain.axes) == 1
+        else np.array([count - 1])
+    )
+
+
+def at_pixels(function: Callable[[Points], np.ndarray], pixels: Points) -> np.ndarray:
+    """(times, fields, *pixels), from a function of scattered points. NaN outside the domain."""
+    within = inside(pixels)
+    values = function(Points.from_list(pixels.domain, pixels.listed()[within]))
+    image = np.full((*values.shape[:2], len(within)), np.nan)
+    image[..., within] = values
+    return image.reshape(*values.shape[:2], *pixels.shape)
+
+
+def new_figure(rows: int, title: str) -> tuple[Figure, np.ndarray]:
+    """With four panels in each row."""
+    figure = Figure(figsize=(15, 0.5 + 3.3 * rows))
+    spacing = {"left": 0.055, "right": 0.99, "wspace": 0.36, "hspace": 0.4}
+    heights = {"top": 1 - 0.7 / figure.get_figheight(), "bottom": 0.55 / figure.get_figheight()}
+    figure.suptitle(title, y=1 - 0.1 / figure.get_figheight())
+    return figure, figure.subplots(rows, 4, squeeze=False, gridspec_kw=spacing | heights)
+
+
+def as_png(figure: Figure) -> bytes:
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png", dpi=100)
+    return stream.getvalue()
+
+
+def compare_in(
+    panels: list[Axes],
+    pixels: Points,
+    times: np.ndarray,
+    prediction: np.ndarray,
+    reference: np.ndarray,
+    name: str,
+) -> None:
+    """Values are (times, *pixels)."""
+    views = tuple(
+        np.where(np.abs(view) < 1e100, view, np.nan)
+        for view in (prediction, reference, prediction - reference)
+    )
+    (_lines if len(pixels.shape) == 1 else _images)(panels, pixels, times, views, name)
+
+
+def _lines(
+    panels: list[Axes], pixels: Points, times: np.ndarray, views: tuple[np.ndarray, ...], name: str
+) -> None:
+    ((axis, points),) = pixels.coordinates.items()
+    colours = colormaps["viridis"](np.linspace(0, 0.85, len(times)))
+    for panel, title, view in zip(panels, _TITLES, views, strict=True):
+        for time, values, colour in zip(times, view, colours, strict=True):
+            panel.plot(points, values, color=colour, linewidth=1.3, label=f"t = {time:.4g}")
+        panel.set(title=f"{name}: {title}", xlabel=axis)
+    panels[0].set_ylim(panels[1].get_ylim())
+    if not pixels.domain.steady:
+        panels[0].legend(fontsize="small")
+    panels[2].ticklabel_format(axis="y", scilimits=(-2, 3))
+
+
+def _images(
+    panels: list[Axes], pixels: Points, times: np.ndarray, views: tuple[np.ndarray, ...], name: str
+) -> None:
+    domain, planes = pixels.domain, [view[-1] for view in views]
+    where = "" if domain.steady else f", t = {times[-1]:.4g}"
+    if len(domain.axes) == 3:
+        liveliest = int(planes[1].std(axis=(0, 1)).argmax())
+        planes = [plane[..., liveliest] for plane in planes]
+        where += f", z = {pixels.coordinates['z'][liveliest]:.3g}"
+    (left, bottom), (width, height) = domain.origins[:2], domain.lengths[:2]
+    known = np.ma.masked_invalid(planes[1])
+    field, gap = (
+        ("viridis", *((known.min(), known.max()) if known.count() else (0, 1))),
+        np.abs(np.nan_to_num(planes[2])).max(),
+    )
+    styles, extent = (
+        (field, field, ("RdBu_r", -gap, gap)),
+        (left, left + width, bottom, bottom + height),
+    )
+    for panel, title, plane, (colours, low, high) in zip(
+        panels, _TITLES, planes, styles, strict=True
+    ):
+        image = panel.imshow(plane.T, colours, vmin=low, vmax=high, origin="lower", extent=extent)
+        panel.set_aspect("equal" if 0.2 <= width / height <= 5 else "auto")
+        for curve in domain.region.curves if domain.region else ():
+            panel.plot(*curve.points.T, color="0.2", linewidth=0.8, clip_on=False)
+        panel.figure.colorbar(image, ax=panel, pad=0.02)
+        panel.set(title=f"{name}: {title}{where}", xlabel=domain.axes[0], ylabel=domain.axes[1])
