@@ -117,7 +117,7 @@ def test_conditions_are_recognised_from_their_text():
         ("u_t = -frac_laplace(u, 1)", "u = 0", None, "'-frac_laplace.* need a periodic domain"),
         ("u_t = (x - 0.5)*u_xx", "u = 0", None, "negative diffusivity where x ="),
         ("u_t = where(x < 0.5, 1, 2)*u_xx", "u = 0", None, r"write it as div\(k\*grad\(u\)\)"),
-        ("u_tt = u_xx", "u = 0", None, "'u_tt' is not of Feynman-Kac form"),
+        ("u_tt = u_xx", "u = 0", None, "initial.u_t is missing"),
     ],
 )
 def test_bad_domains_and_walls_are_refused_by_name(equation, boundary, domain, message):

@@ -232,3 +232,36 @@ def test_a_blow_up_says_when():
 def test_a_steady_state_that_nothing_fixes_is_refused():
     with pytest.raises(InputError, match="only up to a constant"):
         kacflow.simulate(walled("u_xx = 0", "dn(u) = 0"))
+
+
+@pytest.mark.parametrize(
+    ("equation", "initial", "domain", "message"),
+    [
+        ("laplace(u) = where((x-0.37)^2 + (y-0.41)^2 < 1e-8, 1, 0)", None, SQUARE, "too narrow"),
+        ("div(where(abs(x - 0.4137) < 1e-6, 2e-6, 1)*grad(u)) = 1", None, None, "too narrow"),
+        ("u_t + u_x = 0", "sin(5*x)", None, "flows in there"),
+    ],
+)
+def test_what_would_be_solved_wrongly_is_refused(equation, initial, domain, message):
+    with pytest.raises(kacflow.InputError, match=message):
+        kacflow.simulate(walled(equation, "u = 0" if initial is None else "none", initial, domain))
+
+
+def test_a_brief_pulse_is_not_missed():
+    problem = walled("u_t = u_xx + where(abs(t - 0.4137) < 1e-6, 5e5, 0)", "dn(u) = 0", 0)
+    np.testing.assert_allclose(kacflow.simulate(problem, times=1)["u"], 1, rtol=1e-6)
+
+
+def test_a_steep_exponential_does_not_overflow():
+    problem = walled("u_xx = 1e6*exp((x - 1)/0.001)", "u = x")
+    assert kacflow.simulate(problem, at={"x": [0.999]})["u"][0, 0] == pytest.approx(
+        np.exp(-1), abs=1e-3
+    )
+
+
+def test_the_error_around_a_small_hole_is_stated():
+    domain = {"outline": circle(1), "holes": {"wire": circle(0.001)}}
+    problem = walled("laplace(u) = 0", {"wire": "u = 1", "outline": "u = 0"}, None, domain)
+    radii = np.sqrt(np.linspace(0.002, 0.998, 200))
+    solution = kacflow.simulate(problem, at={"x": radii, "y": 0 * radii})
+    assert rms(solution["u"][0] - np.log(radii) / np.log(0.001)) <= solution["u_error"][0]

@@ -3,7 +3,7 @@ from problems import periodic
 
 import kacflow
 from kacflow import InputError, Problem
-from kacflow.methods import METHODS
+from kacflow.methods import default_method
 from kacflow.problem.forms import feynman_kac_forms
 from kacflow.problem.symbolic import show
 from kacflow.problem.traits import has_constant_coefficients, is_linear
@@ -14,8 +14,8 @@ SINES = {"random": "sines", "modes": 3}
 @pytest.mark.parametrize("name", kacflow.examples())
 def test_every_example_can_be_trained(name):
     problem = Problem.load(name)
-    METHODS["feynman-kac"].check(problem)
-    assert problem.random
+    default_method(problem).check(problem)
+    assert bool(problem.random) == (default_method(problem).name != "pinn")
 
 
 @pytest.mark.parametrize(
@@ -62,11 +62,12 @@ def test_linearity(rate, linear, constant):
         ({"parameters.kappa": {"random": "normal", "mean": 1, "std": 1}}, "negative diffusivity"),
         ({"equations": ["u_t = kappa*u_xxx"]}, r"'kappa\*u_xxx' is not of Feynman-Kac form"),
         ({"equations": ["u_t = kappa*u_xx + u_x^2"]}, r"'u_x\^2' is not of Feynman-Kac form"),
-        ({"equations": ["u_tt = kappa*u_xx"]}, "'u_tt' is not of Feynman-Kac form"),
+        (
+            {"equations": ["u_tt = kappa*u_xx"], "initial.u_t": 0},
+            "'u_tt' is not of Feynman-Kac form",
+        ),
         ({"training.grid": 10**6}, "limit of 16384"),
         ({"domain.x": [1, 0]}, "from low to high"),
-        ({"observations": {}}, "not supported yet"),
-        ({"parameters.kappa": {"unknown": 1}}, "not supported yet"),
         ({"initial.u": 0}, "Nothing in the problem is random"),
         ({"parameters.kappa": SINES, "equations": ["u_t = u_xx"]}, "no equation or initial value"),
     ],

@@ -7,10 +7,8 @@ wrong still gives a good estimate, so a modest grid measures an error of 1e-9.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
 
 import numpy as np
-import scipy.linalg
 from scipy import sparse
 
 from kacflow.cores import on_every_core
@@ -28,13 +26,16 @@ from kacflow.methods.collocation.statement import (
 from kacflow.model.patchwork import Patchwork, Probe
 from kacflow.networks.jets import Orders
 from kacflow.problem.domain import Interval
+from kacflow.problem.strong import floating_fields
 from kacflow.problem.symbolic import names_in
 from kacflow.problem.traits import is_linear
+from kacflow.solvers.least_squares import banded_least_squares
 from kacflow.space.bsplines import Splines
 from kacflow.space.places import Places, chosen, count_of, is_inside
 from kacflow.space.zeros import zeros_along
 
-_UNKNOWNS = {1: 800, 2: 16_000, 3: 6000, 4: 2400}  # by the number of coordinates
+_UNKNOWNS = {1: 400, 2: 16_000, 3: 6000, 4: 2400}  # by the number of coordinates
+_EXTRA_DEGREES = {1: 4, 2: 1, 3: 0, 4: 0}
 _CONDITION_WEIGHT = 30.0
 _ENTRIES_AT_ONCE = 2**22
 _GAUSS = 0.5 + np.array([-0.5, 0.5]) / math.sqrt(3)
@@ -176,7 +177,7 @@ class _Window:
             ends = np.quantile(
                 places[name], np.linspace(0, 1, cells + 1), weights=weights, method="inverted_cdf"
             )
-            degree = max(3, self.orders.degree + 1 + (len(self.domain.coordinates) < 3))
+            degree = max(3, self.orders.degree + 1 + _EXTRA_DEGREES[len(self.domain.coordinates)])
             shares = [
                 s
                 for level in statement.interfaces
@@ -248,37 +249,16 @@ class _Window:
         return Correction(self.span, self.tensor, np.hstack([total, steps[:, 1:]]))
 
     def _step(self, sets: list[Rows], total: np.ndarray) -> np.ndarray:
-        def normal_equations(rows: Rows) -> tuple[sparse.csr_array, np.ndarray]:
+        def linearised(rows: Rows) -> tuple[sparse.csr_array, np.ndarray]:
             collocation = Collocation(self.statement.language, [rows])
             jets = self.model.jets(collocation.places, self.orders)
             if total.any():
                 jets += self.tensor.jets(total, collocation.places, self.orders)[..., 0]
             linear = collocation.linearised(jets, self.model.fitted)
-            matrix = self.tensor.matrix(linear, collocation.places, self.orders)
-            transposed = matrix.T.tocsr()
-            return transposed @ matrix, -(
-                transposed @ np.c_[np.nan_to_num(linear.values), linear.by_latent]
-            )
+            return self.tensor.matrix(linear, collocation.places, self.orders), -np.c_[
+                np.nan_to_num(linear.values), linear.by_latent
+            ]
 
-        gram, right = reduce(
-            lambda a, b: (a[0] + b[0], a[1] + b[1]), on_every_core(normal_equations, sets)
-        )
-        return _solved(gram, right)
-
-
-def _solved(gram: sparse.csr_array, right: np.ndarray) -> np.ndarray:
-    """By a banded Cholesky factor. The least ridge that works settles whatever no row does."""
-    diagonal = gram.diagonal()
-    scales = 1 / np.sqrt(diagonal + 1e-10 * np.median(diagonal[diagonal > 0]))
-    lower = sparse.tril(gram).tocoo()
-    for ridge in (1e-14, 1e-12, 1e-10, 1e-7):
-        band = np.zeros((np.max(lower.row - lower.col) + 1, len(diagonal)), order="F")
-        band[lower.row - lower.col, lower.col] = lower.data * scales[lower.row] * scales[lower.col]
-        band[0] = 1 + ridge
-        root, failed = scipy.linalg.lapack.dpbtrf(band, lower=1, overwrite_ab=1)
-        if not failed:
-            return np.asarray(
-                scales[:, None]
-                * scipy.linalg.lapack.dpbtrs(root, scales[:, None] * right, lower=1)[0]
-            )
-    return np.full_like(right, np.nan)
+        matrices, rights = zip(*on_every_core(linearised, sets), strict=True)
+        polish = self.statement.determined and not floating_fields(self.statement.problem)
+        return banded_least_squares(matrices, np.vstack(rights), polish)

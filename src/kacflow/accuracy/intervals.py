@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy.optimize
 import scipy.special
 
 from kacflow.methods.collocation.evidence import Evidence, observed_sizes, scatter
@@ -67,8 +68,13 @@ class Posterior:
     def shift(self) -> np.ndarray:
         """From the network's fit to the forward solve's own, within the bounds."""
         values, slopes = self._whitened
-        best = self.fitted - self.root @ (self.root.T @ (values @ slopes))
-        return np.asarray(np.clip(best, *self._bounds) - self.fitted)
+        rows, wanted = (
+            np.vstack([slopes, np.eye(len(self.fitted)) / _VAGUE]),
+            np.append(-values, 0 * self.fitted),
+        )
+        return np.asarray(
+            scipy.optimize.lsq_linear(rows, wanted, tuple(self._bounds - self.fitted), "bvls").x
+        )
 
     @property
     def _bounds(self) -> np.ndarray:

@@ -170,9 +170,8 @@ class Verdict:
         gap = _rms(classical.space.rms(self._differences))
         if np.all(gap >= _SURE * classical.error):
             return gap, True
-        # The solve's stated error is seldom less than twice its true one.
         return np.clip(
-            np.nan_to_num(estimate, nan=np.inf), gap - classical.error / 2, gap + classical.error
+            np.nan_to_num(estimate, nan=np.inf), gap - 1.5 * classical.error, gap + classical.error
         ), False
 
     @property

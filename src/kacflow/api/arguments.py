@@ -46,6 +46,10 @@ def as_times(times: Times, problem: Problem) -> np.ndarray:
         raise InputError(f"Give the times as one list, within the limit of {limits.TIMES}.")
     if array.min() < span.low:
         raise InputError(f"The time {array.min():g} is before the start, t = {span.low:g}.")
+    if array.max() > span.low + limits.HORIZONS * span.length:
+        raise InputError(
+            f"The time {array.max():g} is past the limit of {limits.HORIZONS} times the problem's span."
+        )
     return array
 
 

@@ -28,6 +28,12 @@ def match_name(name: str, others: Iterable[str], taken: Collection[str] = ()) ->
     return found[0] if found else None
 
 
+def match_names(names: Collection[str], others: Iterable[str]) -> set[str]:
+    """Those of `names` that something in `others` could mean."""
+    spelt = {_UNIT.sub("", other.strip()).lower() for other in others} | set(others)
+    return {name for name in names if name in spelt or name.lower() in spelt}
+
+
 @dataclass(frozen=True, eq=False)
 class Columns:
     """Arrays by name. In a table each is a vector, with NaN for a gap."""

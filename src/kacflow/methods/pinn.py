@@ -41,7 +41,9 @@ def _network(problem: Problem, windows: list[Window], effort: float) -> Mlp:
     def of_width(width: int) -> Mlp:
         return Mlp((len(first.frequencies), *[width] * depth, fields), wavy)
 
-    return of_width(settings.width or next(w for w in count(8) if of_width(w).count >= min(wanted, 4000)))
+    return of_width(
+        settings.width or next(w for w in count(8) if of_width(w).count >= min(wanted, 4000))
+    )
 
 
 def _plan(statement: Statement, budget: Budget, rng: np.random.Generator) -> SolutionPlan:

@@ -44,7 +44,9 @@ class Mlp:
         one[0] = 1
         for depth, matrix in enumerate(matrices):
             if depth:
-                derivatives = (_sine if self.wavy and depth == 1 else _tanh)(inputs[0], orders.degree, xp)
+                derivatives = (_sine if self.wavy and depth == 1 else _tanh)(
+                    inputs[0], orders.degree, xp
+                )
                 inputs = xp.stack(orders.compose(derivatives, list(inputs)))
             inputs = xp.concatenate([inputs, one], axis=-1) @ matrix
         return inputs

@@ -17,6 +17,7 @@ from kacflow.problem.symbolic import (
     ONE,
     At,
     Called,
+    Exp,
     FracLaplace,
     Larger,
     Maximum,
@@ -43,7 +44,7 @@ _ONE_ARGUMENT: dict[str, Callable[[Expr], Expr]] = {
         for trigonometric in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
         for name in (trigonometric, f"a{trigonometric}")
     },
-    "exp": sympy.exp,
+    "exp": Exp,
     "log": sympy.log,
     "log10": lambda value: sympy.log(value) / math.log(10),
     "sqrt": sympy.sqrt,

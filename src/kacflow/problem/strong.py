@@ -99,16 +99,20 @@ def check_pointwise(problem: Problem) -> None:
     coordinates, fields = set(problem.domain.coordinates), set(problem.fields)
     for equation in sum(problem.boundary.values(), problem.equations):
         for term in equation.terms:
-            if reason := _objection(term.value, problem, coordinates, fields):
+            if reason := _objection(
+                term.value, problem, coordinates, fields, equation in problem.equations
+            ):
                 raise InputError(f"{equation.source.place}: the term '{term.text}' {reason}.")
 
 
-def _objection(term: Expr, problem: Problem, coordinates: set[str], fields: set[str]) -> str | None:
+def _objection(
+    term: Expr, problem: Problem, coordinates: set[str], fields: set[str], inside: bool
+) -> str | None:
     if term.has(FracLaplace):
         return "is nonlocal. Give what it stands for a field and an equation of its own"
     if any(names_in(call.args[1]) - coordinates for call in term.atoms(Called)):
         return "calls an unknown function of more than the coordinates"
-    for derivative in term.atoms(Derivative):
+    for derivative in term.atoms(Derivative) if inside else ():
         if moving := [level for level in levels_in(derivative) if names_in(level) - coordinates]:
             return f"differentiates a jump that moves with {show(moving[0])}. Smooth it with tanh"
         if _is_lazy(derivative) and any(space_order(problem, field) < 2 for field in fields):

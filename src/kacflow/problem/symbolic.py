@@ -33,6 +33,17 @@ def normal(axis: str) -> sympy.Symbol:
 TIME = symbol("t")
 
 
+class Exp(sympy.Function):
+    """SymPy's own would turn exp(1000*x - 1000) into a product of zero and infinity."""
+
+    @classmethod
+    def eval(cls, power: Expr) -> Expr | None:
+        return sympy.exp(power).evalf(17) if power.is_Number else None
+
+    def fdiff(self, argindex: int = 1) -> Expr:
+        return self
+
+
 class Piecewise(sympy.Function):
     """A function that may jump."""
 
@@ -262,7 +273,14 @@ class _Printer(StrPrinter):
         if isinstance(call, AppliedUndef):
             return str(call.name)
         spelling = {Step: "step", Where: "where", Larger: "max", FracLaplace: "frac_laplace"}
-        spelling |= {Total: "integral", Mean: "mean", Maximum: "maximum", At: "at", Called: "call"}
+        spelling |= {
+            Exp: "exp",
+            Total: "integral",
+            Mean: "mean",
+            Maximum: "maximum",
+            At: "at",
+            Called: "call",
+        }
         name = spelling.get(type(call), type(call).__name__)
         return f"{name}({self.stringify(call.args, ', ')})"
 

@@ -20,7 +20,7 @@ from kacflow.model.scales import NumberScale, Scales
 from kacflow.networks import fno, reduced
 from kacflow.networks.layers import Embedding
 from kacflow.networks.mlp import Mlp
-from kacflow.problem.symbolic import Larger, Step, Where, symbol
+from kacflow.problem.symbolic import Exp, Larger, Step, Where, symbol
 from kacflow.space.bsplines import Splines
 from kacflow.space.evaluate import NAMED_ALIKE
 
@@ -51,7 +51,7 @@ _CLASSES: dict[str, type] = {
 }
 _OPERATIONS = {
     kind.__name__: kind
-    for kind in (sympy.Add, sympy.Mul, sympy.Pow, sympy.erf, Larger, Step, Where)
+    for kind in (sympy.Add, sympy.Mul, sympy.Pow, sympy.erf, Exp, Larger, Step, Where)
 }
 _OPERATIONS |= {name: getattr(sympy, name) for name in NAMED_ALIKE}
 _NAMES = {kind: name for name, kind in _CLASSES.items()}

@@ -15,6 +15,7 @@ from sympy import Expr
 from kacflow.errors import InputError
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import FracLaplace, names_in, quantities, show
+from kacflow.problem.traits import fixed_levels
 from kacflow.solvers.scheme import Leg, Scheme
 from kacflow.solvers.stability import check_damped, linear_symbol
 from kacflow.space.evaluate import SpectralEvaluator, key_of
@@ -71,6 +72,14 @@ class ModalScheme(Scheme):
     def cost(self, problem: Problem, shape: Shape, legs: list[Leg], sharing: int) -> float:
         transforms = sum(leg.steps for leg in legs) * self.operations(problem)
         return _FFT_SECONDS * (transforms + 8 * len(legs) * len(problem.fields)) * math.prod(shape)
+
+    def caution(self, problem: Problem) -> float:
+        """A jump that is sampled at points converges slowly, and by fits and starts."""
+        return (
+            3.0
+            if fixed_levels([*problem.terms, *problem.initial.values()], problem.domain.axes)
+            else 1.0
+        )
 
     def batch_size(self, problem: Problem, shape: Shape) -> int:
         """As many inputs as stay in a core's cache together."""

@@ -124,7 +124,7 @@ class Space(ABC):
         }
 
     def mean(self, values: np.ndarray) -> np.ndarray:
-        flat = values.reshape(*values.shape[: -self.dimensions], -1)
+        flat = values.reshape(*values.shape[: -self.dimensions], math.prod(self.shape_of(values)))
         return np.asarray(flat @ self.weights(self.shape_of(values)).ravel())
 
     def rms(self, values: np.ndarray) -> np.ndarray:

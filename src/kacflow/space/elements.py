@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -77,11 +77,16 @@ class Elements:
         node_at: Callable[[np.ndarray], np.ndarray],
     ) -> "Elements":
         """From a scikit-fem mesh of the unit box. `node_at` numbers points (points, axes) in it."""
-        from skfem import Basis, FacetBasis
+        from skfem import Basis, FacetBasis, MappingIsoparametric
 
         cells = Basis(mesh, element, intorder=_EXACT_DEGREE)
         numbers = node_at(cells.doflocs.T)
-        facets = FacetBasis(mesh, element, intorder=_EXACT_DEGREE)
+        mapping = mesh.mapping()
+        if isinstance(
+            mapping, MappingIsoparametric
+        ):  # rounding is above its own tolerance in small cells
+            mapping.invF = partial(mapping.invF, newton_tol=1e-6)
+        facets = FacetBasis(mesh, element, mapping, intorder=_EXACT_DEGREE)
         interior, boundary = (_quadrature(domain, b, numbers, len(nodes)) for b in (cells, facets))
         return cls(domain, nodes, interior, boundary)
 

@@ -15,6 +15,7 @@ from sympy.core.function import AppliedUndef
 from kacflow.errors import InputError
 from kacflow.problem.symbolic import (
     Called,
+    Exp,
     FracLaplace,
     Larger,
     Reduction,
@@ -66,6 +67,8 @@ class Evaluator:
                 return xp.where(arguments[0] != 0, *arguments[1:])
             case Larger():
                 return xp.maximum(*arguments)
+            case Exp():
+                return xp.exp(*arguments)
             case Tabulated():
                 return expression.lookup(arguments, expression.orders, xp)
             case sympy.erf():

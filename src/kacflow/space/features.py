@@ -15,7 +15,7 @@ from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.problem.domain import Interval
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import TIME, Step, levels_in, names_in, quantities, show
+from kacflow.problem.symbolic import TIME, Exp, Step, levels_in, names_in, quantities, show
 from kacflow.problem.traits import fixed_levels, needs_elements
 from kacflow.space import fourier
 from kacflow.space.choice import space_of
@@ -130,7 +130,7 @@ def _points_to_notice(part: Expr, inputs: Inputs, times: Interval) -> dict[str, 
             )
         if not np.isfinite(values).all():  # `where` may drop it; if not, the solver will say so
             continue
-        if isinstance(part, sympy.exp) and not values.any():
+        if isinstance(part, Exp) and not values.any():
             raise _too_narrow(part)
         shape = fourier.resolving_shape(values / (np.abs(values).max() or 1), len(spans), _ROUGHLY)
         needed = largest(needed, shape)

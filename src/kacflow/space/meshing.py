@@ -56,7 +56,9 @@ def triangulate(domain: Domain, region: Region, lines: Linework, factor: float) 
         if attempt >= _RELAXATIONS:
             return _with_middles(points, triangles, edges, middles)
         free = _relaxed(points, triangles)[len(fixed) :]
-    raise InputError("The domain cannot be meshed: two of its edges all but touch.")
+    raise InputError(
+        "The domain cannot be meshed: two edges, or two jumps in its equations, all but touch."
+    )
 
 
 class _Sizes:
@@ -71,7 +73,8 @@ class _Sizes:
             along = np.linspace(0, curve.line.length, 2 + int(2 * curve.line.length / size))
             sources.append(np.c_[_along(curve, along), np.full(len(along), size)])
         listed = np.vstack([*sources, _narrows(curves, self.largest)])
-        listed[:, 2] = np.maximum(listed[:, 2], 6 * CLOSE * np.ptp(region.bounds, axis=1).max())
+        least = 6 * CLOSE if lines.interfaces else CLOSE / 10  # the ends of interfaces may be moved
+        listed[:, 2] = np.maximum(listed[:, 2], least * np.ptp(region.bounds, axis=1).max())
         octaves = np.floor(2 * np.log2(listed[:, 2]))
         self.groups = [
             (KDTree(listed[octaves == o, :2]), listed[octaves == o, 2]) for o in np.unique(octaves)

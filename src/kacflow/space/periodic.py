@@ -9,6 +9,7 @@ from sympy import Expr
 
 from kacflow import limits
 from kacflow.problem.domain import Domain
+from kacflow.problem.symbolic import levels_in
 from kacflow.space import fourier
 from kacflow.space.base import Named, Space
 from kacflow.space.evaluate import SpectralEvaluator
@@ -84,6 +85,9 @@ class Periodic(Space):
         """It is evaluated on a finer grid, so that little aliases onto this one."""
         given = [array.shape[1:] for array in values.values() if array.ndim > 1]
         fine = largest(self.oversampled(shape), *given)
+        if levels_in(expression):  # a jump is misplaced by up to half a spacing
+            room = limits.GRID_POINTS / math.prod(fine) / max(map(len, values.values()), default=1)
+            fine = tuple(int(size * np.clip(room ** (1 / len(fine)), 1, 60.7)) for size in fine)
         result = self.evaluator(fine, self.laid_on(values, fine))(expression)
         whole = np.broadcast_to(result, np.broadcast_shapes(np.shape(result), (1, *fine)))
         with np.errstate(invalid="ignore"):

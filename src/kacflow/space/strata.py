@@ -20,9 +20,19 @@ class Strata(NamedTuple):
             boxes, axes = np.arange(len(low)), (high - low).argmax(axis=1)
             start, length = low[boxes, axes], (high - low)[boxes, axes]
             shares = (points[np.arange(len(points)), axes[owners]] - start[owners]) / length[owners]
-            order, totals = np.argsort(owners + 0.999 * shares), np.bincount(owners, masses, len(low))
+            order, totals = (
+                np.argsort(owners + 0.999 * shares),
+                np.bincount(owners, masses, len(low)),
+            )
             below = np.cumsum(totals) - totals * (1 - wanted // 2 / wanted)
-            medians = np.interp(below, np.cumsum(masses[order]) - masses[order] / 2, (owners + 0.999 * shares)[order]) - boxes
+            medians = (
+                np.interp(
+                    below,
+                    np.cumsum(masses[order]) - masses[order] / 2,
+                    (owners + 0.999 * shares)[order],
+                )
+                - boxes
+            )
             # A box with few points in it is cut nearer to its middle.
             trust = 1 - 2 / (2 + np.bincount(owners, minlength=len(low)))
             cuts = np.where(wanted > 1, trust * np.clip(medians, 0.02, 0.98) + (1 - trust) / 2, 0)

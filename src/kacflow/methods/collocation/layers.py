@@ -15,7 +15,7 @@ from kacflow.model.taylor import jets_of
 from kacflow.problem.initial import time_order
 from kacflow.problem.problem import Problem
 from kacflow.problem.strong import residual, space_order
-from kacflow.problem.symbolic import TIME, Larger, levels_in, names_in, symbol
+from kacflow.problem.symbolic import TIME, Exp, Larger, levels_in, names_in, symbol
 from kacflow.problem.traits import fixed_levels, is_closed_form, is_linear
 from kacflow.space.evaluate import Evaluator
 from kacflow.space.places import Places, chosen, count_of, listed
@@ -91,8 +91,10 @@ class Layers:
                     if other and (highest - lower != 2 or other * leading < 0):
                         thickness = min(thickness, abs(leading / other) ** (1 / (highest - lower)))
                 length = problem.domain.space[axis].length
-                if 0 < _THIN * thickness < length and (problem.domain.steady or is_linear(problem)):
-                    yield sympy.exp(-distance / thickness)
+                if 0 < _THIN * thickness < length and (
+                    is_linear(problem) or (problem.domain.steady and len(problem.fields) == 1)
+                ):
+                    yield Exp(-distance / thickness)
                     yield sympy.log(1 + distance / thickness) / math.log(length / thickness)
 
     def at_sources(self) -> Iterator[Expr]:
@@ -100,17 +102,17 @@ class Layers:
         problem = self.problem
         parts = set().union(
             *(
-                e.atoms(sympy.exp, sympy.tanh, sympy.erf, sympy.cosh)
+                e.atoms(Exp, sympy.tanh, sympy.erf, sympy.cosh)
                 for e in (*problem.terms, *problem.starts.values())
             )
         )
         for part in sorted(parts, key=sympy.default_sort_key):
             if is_closed_form(argument := part.args[0], problem):
                 values = Evaluator(self.inside)(argument)
-                if isinstance(part, sympy.exp) and values.max() <= 1e-9 and values.min() < -_THIN:
+                if isinstance(part, Exp) and values.max() <= 1e-9 and values.min() < -_THIN:
                     yield sympy.log(1 + Larger(argument, -argument)) / math.log(-values.min())
                     yield part
-                elif not isinstance(part, sympy.exp) and np.ptp(values) > _THIN / 2:
+                elif not isinstance(part, Exp) and np.ptp(values) > _THIN / 2:
                     yield sympy.asinh(argument) / math.asinh(np.abs(values).max())
                     yield sympy.tanh(argument)
 
@@ -186,7 +188,7 @@ class Layers:
         ]
         for distance in list(dict.fromkeys(distances))[:_MOST_WALLS]:
             yield 1 - sympy.erf(distance / reach)
-            yield sympy.sqrt(age / domain.time.length) * sympy.exp(-((distance / reach) ** 2))
+            yield sympy.sqrt(age / domain.time.length) * Exp(-((distance / reach) ** 2))
         for level, envelope in self.rough_starts:
             steepness = sympy.sqrt(
                 sympy.Add(*(level.diff(symbol(axis)) ** 2 for axis in domain.axes))
@@ -194,9 +196,7 @@ class Layers:
             across = (
                 level / (float(np.quantile(Evaluator(self.inside)(steepness), 0.9)) or 1) / reach
             )
-            ramp = reach * (
-                across * sympy.erf(across) + sympy.exp(-(across**2)) / math.sqrt(math.pi)
-            )
+            ramp = reach * (across * sympy.erf(across) + Exp(-(across**2)) / math.sqrt(math.pi))
             yield envelope * sympy.erf(across)
             yield (
                 envelope

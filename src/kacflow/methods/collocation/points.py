@@ -23,32 +23,59 @@ class Drawn(NamedTuple):
     strata: Strata
 
 
-def redrawn(window: Window, old: Drawn | None, count: int, residuals: Callable[[list[Places]], list[np.ndarray]], rng: np.random.Generator) -> tuple[Drawn, float]:
+def redrawn(
+    window: Window,
+    old: Drawn | None,
+    count: int,
+    residuals: Callable[[list[Places]], list[np.ndarray]],
+    rng: np.random.Generator,
+) -> tuple[Drawn, float]:
     """New points, with `count` inside; and the root mean square residual on fresh ones."""
     domain, others = window.statement.during(window.span), window.demands[1:]
     even = rng.random((4 * count, len(domain.coordinates)))
-    strata = old.strata if old else Strata.of(even, np.ones(len(even)), math.ceil(count / filling(domain)))
+    strata = (
+        old.strata
+        if old
+        else Strata.of(even, np.ones(len(even)), math.ceil(count / filling(domain)))
+    )
     inside, volumes, unit = _in_strata(window, strata, _CANDIDATES, rng)
     counts = [_count(window, demand, count) for demand in others]
-    candidates = [_on_surface(window, d, n * (1 if d.kind == GAUGE else _CANDIDATES), rng) for d, n in zip(others, counts, strict=True)]
+    candidates = [
+        _on_surface(window, d, n * (1 if d.kind == GAUGE else _CANDIDATES), rng)
+        for d, n in zip(others, counts, strict=True)
+    ]
     candidates = list(map(joined, candidates, old.places[1:])) if old else candidates
-    within, *beside = (np.nan_to_num(sizes, posinf=0) + 1e-100 for sizes in residuals([inside, *candidates]))
+    within, *beside = (
+        np.nan_to_num(sizes, posinf=0) + 1e-100 for sizes in residuals([inside, *candidates])
+    )
 
     masses = _EVEN_SHARE * volumes + (1 - _EVEN_SHARE) * volumes * within / (volumes @ within)
     if window.attention is not None:
-        steep = np.column_stack([(window.attention[n] - s.low) / s.length for n, s in domain.spans.items()])
-        unit, masses = np.vstack([unit, steep]), np.append(masses, np.full(len(steep), _ATTENDED_SHARE / len(steep)))
+        steep = np.column_stack(
+            [(window.attention[n] - s.low) / s.length for n, s in domain.spans.items()]
+        )
+        unit, masses = (
+            np.vstack([unit, steep]),
+            np.append(masses, np.full(len(steep), _ATTENDED_SHARE / len(steep))),
+        )
     strata = Strata.of(unit, masses, count)
     places, weights, _ = _in_strata(window, strata, 1, rng)
     surfaces = [_likeliest(*each, rng) for each in zip(candidates, beside, counts, strict=True)]
     evenly = [np.full(count_of(own), 1 / (count_of(own) or 1)) for own in surfaces]
-    size = math.sqrt(volumes @ within**2 + sum(np.sum(sizes**2) / (len(sizes) or 1) for sizes in beside))
+    size = math.sqrt(
+        volumes @ within**2 + sum(np.sum(sizes**2) / (len(sizes) or 1) for sizes in beside)
+    )
     return Drawn([places, *surfaces], [weights, *evenly], strata), size
 
 
-def _in_strata(window: Window, strata: Strata, each: int, rng: np.random.Generator) -> tuple[Places, np.ndarray, np.ndarray]:
+def _in_strata(
+    window: Window, strata: Strata, each: int, rng: np.random.Generator
+) -> tuple[Places, np.ndarray, np.ndarray]:
     domain, (unit, volumes) = window.statement.during(window.span), strata.draw(each, rng)
-    places = {name: span.low + span.length * along for (name, span), along in zip(domain.spans.items(), unit.T, strict=True)}
+    places = {
+        name: span.low + span.length * along
+        for (name, span), along in zip(domain.spans.items(), unit.T, strict=True)
+    }
     inside = is_inside(domain, places)
     return chosen(places, inside), volumes[inside] / volumes[inside].sum(), unit[inside]
 
@@ -58,7 +85,11 @@ def _count(window: Window, demand: Demand, inside: int) -> int:
     dimensions, whole = statement.dimensions(demand), len(statement.problem.domain.coordinates)
     if demand.kind == GAUGE or dimensions == 0:
         return 1 + 11 * dimensions + 15 * (demand.kind != GAUGE)
-    return math.ceil(min(0.3 * inside, 10 * inside ** (dimensions / whole) / math.sqrt(len(statement.walls) or 1)))
+    return math.ceil(
+        min(
+            0.3 * inside, 10 * inside ** (dimensions / whole) / math.sqrt(len(statement.walls) or 1)
+        )
+    )
 
 
 def _on_surface(window: Window, demand: Demand, count: int, rng: np.random.Generator) -> Places:
@@ -71,7 +102,11 @@ def _on_surface(window: Window, demand: Demand, count: int, rng: np.random.Gener
     return places | {name: np.append(some[name], places[name][count // 4 :]) for name in copied}
 
 
-def _likeliest(candidates: Places, sizes: np.ndarray, count: int, rng: np.random.Generator) -> Places:
+def _likeliest(
+    candidates: Places, sizes: np.ndarray, count: int, rng: np.random.Generator
+) -> Places:
     chances = np.log(sizes) + rng.gumbel(size=len(sizes))
-    chances[rng.permutation(min(len(sizes), count * _CANDIDATES))[: int(_EVEN_SHARE * count)]] = np.inf
+    chances[rng.permutation(min(len(sizes), count * _CANDIDATES))[: int(_EVEN_SHARE * count)]] = (
+        np.inf
+    )
     return chosen(candidates, np.argsort(-chances)[:count])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -50,19 +51,39 @@ class NetworkSquares:
     probe: Probe
     prior: np.ndarray
     bounds: np.ndarray
+    # How the logarithm of each row's scale goes with the latent values, from where it was set.
+    # Without this, shrinking every coefficient of an equation would seem to solve it.
+    rescaling: tuple[np.ndarray, np.ndarray] | None = None
 
     def _split(self, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return vector[: self.probe.network.count], vector[self.probe.network.count :]
 
+    def _factors(self, latent: np.ndarray) -> Any:
+        return (
+            1.0
+            if self.rescaling is None
+            else np.exp(np.clip(self.rescaling[0] @ (latent - self.rescaling[1]), -50, 50))
+        )
+
     def _linearised(self, vector: np.ndarray) -> tuple[np.ndarray, Linearised]:
         weights, latent = self._split(vector)
         linear = self.collocation.linearised(self.probe.jets(weights), latent)
+        if self.rescaling is not None:
+            factors, slopes = self._factors(latent), self.rescaling[0]
+            by_latent = factors[:, None] * (linear.by_latent + linear.values[:, None] * slopes)
+            linear = replace(
+                linear,
+                values=factors * linear.values,
+                slopes=factors[linear.rows, None, None] * linear.slopes,
+                by_latent=by_latent,
+            )
         return np.append(linear.values, self.prior @ vector), linear
 
     def residuals(self, weights: np.ndarray) -> np.ndarray:
         own, latent = self._split(weights)
         return np.append(
-            self.collocation.values(self.probe.jets(own), latent), self.prior @ weights
+            self._factors(latent) * self.collocation.values(self.probe.jets(own), latent),
+            self.prior @ weights,
         )
 
     def jacobian(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """Training window by window, on points that follow the residual."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -141,7 +142,10 @@ class Collocating(HostStage):
     def _physics(self, state: State, places: list[Places], weights: list[Any]) -> list[Rows]:
         statement, window = self.layout.statement, self.layout.windows[state.phase]
         sets = [
-            replace(statement.rows(demand, own, self._before(state)), scale=np.sqrt(weight) * (1 if demand.kind == INSIDE else _CONDITION_WEIGHT))
+            replace(
+                statement.rows(demand, own, self._before(state)),
+                scale=np.sqrt(weight) * (1 if demand.kind == INSIDE else _CONDITION_WEIGHT),
+            )
             for demand, own, weight in zip(window.demands, places, weights, strict=True)
         ]
         return normalised(statement.sizes, sets, state.scaled_with, window.steep)
@@ -155,11 +159,36 @@ class Collocating(HostStage):
                 layout.statement, np.random.default_rng(0) if again else None
             )
             prior = state.evidence.prior(layout.statement, layout.network.count)
-            kept.update(
-                drawn=state.drawn,
-                squares=self._made(state, self._physics(state, state.drawn.places, state.drawn.weights) + observed, prior),
-            )
+            physics = self._physics(state, state.drawn.places, state.drawn.weights)
+            squares = self._made(state, physics + observed, prior)
+            if layout.statement.problem.unknowns:
+                squares = replace(
+                    squares,
+                    rescaling=(self._rescaling(state, physics, observed), state.scaled_with),
+                )
+            kept.update(drawn=state.drawn, squares=squares)
         return kept["squares"]  # type: ignore[no-any-return]
+
+    def _rescaling(self, state: State, physics: list[Rows], observed: list[Rows]) -> np.ndarray:
+        """By finite differences, for each unknown number."""
+        assert state.drawn is not None
+        latents, count = (
+            self.layout.statement.language.latents,
+            sum(math.prod(rows.shape) for rows in physics + observed),
+        )
+        slopes, before = (
+            np.zeros((count, latents.count)),
+            np.concatenate([np.ravel(rows.scale) for rows in physics]),
+        )
+        for first in (latent.first for latent in latents.each.values() if not latent.of):
+            moved = state._replace(
+                scaled_with=state.scaled_with + 1e-4 * (np.arange(latents.count) == first)
+            )
+            after = np.concatenate(
+                [np.ravel(rows.scale) for rows in self._physics(moved, *state.drawn[:2])]
+            )
+            slopes[: len(before), first] = 1e4 * np.log((after + 1e-300) / (before + 1e-300))
+        return slopes
 
     def _redrawn(self, state: State, rng: np.random.Generator, within: float) -> State:
         layout, vector = self.layout, state.vectors[state.phase]
@@ -167,10 +196,18 @@ class Collocating(HostStage):
 
         def residuals(places: list[Places]) -> list[np.ndarray]:
             squares = self._made(state, self._physics(state, places, [1.0] * len(places)))
-            return [np.linalg.norm(part, axis=0) for part in squares.collocation.split(squares.residuals(vector))]
+            return [
+                np.linalg.norm(part, axis=0)
+                for part in squares.collocation.split(squares.residuals(vector))
+            ]
 
-        drawn, size = redrawn(layout.windows[state.phase], state.drawn, layout.points, residuals, rng)
-        return state._replace(drawn=drawn, residual=np.array(np.inf if layout.statement.problem.observations else size))
+        drawn, size = redrawn(
+            layout.windows[state.phase], state.drawn, layout.points, residuals, rng
+        )
+        return state._replace(
+            drawn=drawn,
+            residual=np.array(np.inf if layout.statement.problem.observations else size),
+        )
 
     def _reweighed(self, state: State, within: float) -> State:
         statement, vector, evidence = (

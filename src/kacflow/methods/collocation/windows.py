@@ -41,7 +41,9 @@ class Window:
     @cached_property
     def attention(self) -> Places | None:
         """Points where the solution will be steep."""
-        return steep_places(self.statement, self.statement.during(self.span), self.steep, np.random.default_rng(0))
+        return steep_places(
+            self.statement, self.statement.during(self.span), self.steep, np.random.default_rng(0)
+        )
 
 
 def choose_windows(statement: Statement) -> list[Window]:
@@ -63,10 +65,12 @@ def choose_windows(statement: Statement) -> list[Window]:
         problem.domain.steady
         or layers.shocked_walls
         or layers.rough_starts
-        or any(layers.at_sources())
+        or list(layers.at_sources())
     )
     start = statement.at_start if calm and len(spans) == 1 else None
-    built = [build_in(sizes, index, statement.walls, start) for index in range(len(problem.fields))]
+    # Beside a layer, a factor that vanishes at the wall would need a network that blows up there.
+    walls = {} if layers.shocked_walls or list(layers.at_walls()) else statement.walls
+    built = [build_in(sizes, index, walls, start) for index in range(len(problem.fields))]
     kept, windows = frozenset().union(*(part.kept for part in built)), []
     for span in spans:
         steep = [*lasting, *layers.after(max(time for time in shocks if time <= span.low))]
