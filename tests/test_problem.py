@@ -68,7 +68,7 @@ def test_linearity(rate, linear, constant):
         ),
         ({"training.grid": 10**6}, "limit of 16384"),
         ({"domain.x": [1, 0]}, "from low to high"),
-        ({"initial.u": 0}, "Nothing in the problem is random"),
+        ({"initial.u": 0, "training.method": "feynman-kac"}, "Nothing in the problem is random"),
         ({"parameters.kappa": SINES, "equations": ["u_t = u_xx"]}, "no equation or initial value"),
     ],
 )

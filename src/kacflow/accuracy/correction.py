@@ -173,7 +173,7 @@ class _Window:
                 np.nan_to_num(clue / (clue.mean() + 1e-300)) for clue in (slopes, misfit)
             )
             # The normal equations' condition grows as the cells to twice the order.
-            cells = min(self.cells, round(1.3 * 1e12 ** (1 / (2 * taken.max()))))
+            cells = min(self.cells, round(1.3 * 1e10 ** (1 / (2 * taken.max()))))
             ends = np.quantile(
                 places[name], np.linspace(0, 1, cells + 1), weights=weights, method="inverted_cdf"
             )
@@ -186,7 +186,9 @@ class _Window:
                 if 1e-6 < s < 1 - 1e-6
             ]
             kinks = np.repeat(span.low + span.length * np.unique(np.round(shares, 13)), degree)
-            inner = np.sort(np.append(np.unique(ends[1:-1]), kinks))
+            ends = np.unique(np.concatenate([[span.low], ends[1:-1], [span.high]]))
+            clear = np.abs(ends[:, None] - kinks).min(axis=1, initial=np.inf) > np.gradient(ends) / 3
+            inner = np.sort(np.append(ends[1:-1][clear[1:-1]], kinks))
             yield (
                 name,
                 Splines(
