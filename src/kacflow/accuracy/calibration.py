@@ -7,7 +7,7 @@ import numpy as np
 
 from kacflow.accuracy.conformal import Bound
 from kacflow.accuracy.novelty import Novelty, Seen
-from kacflow.accuracy.reference import Comparison, Reference, latent_of
+from kacflow.accuracy.reference import FEWEST_DRAWS, Comparison, Reference, latent_of
 from kacflow.accuracy.sensitivity import Sensitivity
 from kacflow.model.operator import Operator
 from kacflow.model.readout import Readout
@@ -43,6 +43,21 @@ class Calibration:
             times, np.hypot(excess, doubt * (not close)), doubt * close, seen.lost
         )
         unmeasured = profile_at(times, self.sensitivity.times, self.reference_error)
+        in_time = (
+            np.hypot(
+                DOUBT_MARGIN
+                * given.history_doubt
+                * np.linalg.norm(seen.histories.std(axis=-1), axis=1),
+                seen.lost_in_time,
+            )
+            if seen.histories.size
+            else np.zeros(len(own))
+        )
+        inherited = np.hypot(
+            inherited,
+            in_time[:, None, None]
+            * profile_at(times, self.sensitivity.times, self.sensitivity.to_history),
+        )
         whole = np.sqrt(own**2 + inherited**2 + unmeasured**2)
         return np.concatenate([whole, of_outputs * (whole / own).max(axis=-1, keepdims=True)], -1)
 
@@ -56,7 +71,7 @@ def calibrate(
     operator: Operator, reference: Reference, novelty: Novelty, sensitivity: Sensitivity
 ) -> tuple[Calibration, Comparison]:
     comparisons, clues, unseen = [], [], 0.0
-    readout = Readout(operator, reference.solver.solver.space)
+    readout = Readout(operator, reference.batches[0].inputs.space)
     for batch in reference.batches:
         seen, latent = Seen.by(operator, batch.inputs), latent_of(operator, batch)
         comparisons.append(Comparison.of(batch, readout.values(latent)))
@@ -69,8 +84,14 @@ def calibrate(
         np.nan_to_num(comparison.typical_variation()[fields:]) + 1e-200,
     )
     errors = np.nan_to_num(comparison.error, nan=1e30, posinf=1e30) + 1e-2 * _ROUNDING * sizes
-    bounds = tuple(Bound.fit(_own(every_clue, i), errors[..., i]) for i in range(len(sizes)))
-    own_error = np.vstack([reference.solver.error[:1], reference.solver.error])
+    enough = reference.count >= FEWEST_DRAWS
+    bounds = tuple(
+        Bound.fit(_own(every_clue, i), errors[..., i])
+        if enough
+        else Bound.unverified(every_clue.shape[-1])
+        for i in range(len(sizes))
+    )
+    own_error = np.vstack([reference.error[:1], reference.error])
     return Calibration(novelty, sensitivity, bounds, own_error, unseen), comparison
 
 
@@ -82,7 +103,7 @@ def _clues(
     share = scales.encode_times(times)[:, None]
     hats = [np.interp(np.sqrt(share), _KNOTS, unit) for unit in np.eye(len(_KNOTS))]
     amplitude = np.linalg.norm(seen.amplitudes, axis=1)
-    numbers = scales.encode_numbers(seen.numbers)
+    numbers = scales.encode_numbers(seen.numbers)[:, : len(scales.numbers)]
     distance = np.log(novelty.distance(seen) + 1)
     of_input = [np.log(amplitude + 1e-3), distance, *numbers.T, *numbers.T**2]
     clues = [

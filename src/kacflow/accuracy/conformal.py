@@ -35,6 +35,11 @@ class Bound:
         lowest, highest = clues.min(axis=(0, 1)), clues.max(axis=(0, 1))
         return cls(weights, float(intercept + quantile), lowest, highest)
 
+    @classmethod
+    def unverified(cls, clues: int) -> "Bound":
+        """It gives NaN."""
+        return cls(np.full(clues, np.nan), 0.0, np.zeros(clues), np.zeros(clues))
+
     def __call__(self, clues: np.ndarray) -> np.ndarray:
         # Beyond the clues that were seen, the bound may go on growing, and may not shrink.
         within = np.clip(clues, self.lowest, self.highest)

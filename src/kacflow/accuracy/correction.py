@@ -187,7 +187,9 @@ class _Window:
             ]
             kinks = np.repeat(span.low + span.length * np.unique(np.round(shares, 13)), degree)
             ends = np.unique(np.concatenate([[span.low], ends[1:-1], [span.high]]))
-            clear = np.abs(ends[:, None] - kinks).min(axis=1, initial=np.inf) > np.gradient(ends) / 3
+            clear = (
+                np.abs(ends[:, None] - kinks).min(axis=1, initial=np.inf) > np.gradient(ends) / 3
+            )
             inner = np.sort(np.append(ends[1:-1][clear[1:-1]], kinks))
             yield (
                 name,

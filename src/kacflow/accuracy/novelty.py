@@ -12,6 +12,7 @@ from kacflow.problem.families import Normal, Uniform
 from kacflow.solvers.survey import Survey
 from kacflow.space.base import Space
 from kacflow.space.grid import Shape, largest
+from kacflow.space.history import History
 from kacflow.space.inputs import Inputs
 from kacflow.space.modes import leading_modes
 from kacflow.space.numbers import extremes
@@ -29,6 +30,8 @@ class Seen:
     numbers: np.ndarray
     encoded: np.ndarray  # the channels, in numbers of order one
     lost: np.ndarray  # (N,): the encoded size of what the grid cannot hold
+    histories: np.ndarray  # (N, histories, knots), encoded
+    lost_in_time: np.ndarray  # (N,): the encoded size of what those knots cannot hold
     unseen: np.ndarray  # (N,): that of what it holds, and the network's basis does not
 
     @classmethod
@@ -41,7 +44,35 @@ class Seen:
             gaps = space.distance(inputs.channels(finest), channels)
             lost = np.linalg.norm(gaps / np.array(operator.scales.sizes), axis=1)
         encoded = operator.scales.encode(channels, space.dimensions)
-        return cls(space, channels, inputs.numbers(), encoded, lost, operator.core.unseen(encoded))
+        scales, lost_in_time = operator.scales, np.zeros(inputs.count)
+        numbers = scales.numbers_of(inputs)
+        at_knots = numbers[:, len(scales.numbers) :].reshape(
+            inputs.count, len(scales.histories), scales.knots
+        )
+        for index, (scale, history) in enumerate(
+            zip(scales.histories, inputs.histories.values(), strict=True)
+        ):
+            within = (scales.start <= history.times) & (
+                history.times <= scales.start + scales.duration
+            )
+            gaps = (
+                History(scales.knot_times, at_knots[:, index]).at(history.times[within])
+                - history.values[:, within]
+            )
+            lost_in_time = np.hypot(
+                lost_in_time, np.sqrt(np.sum(gaps**2, axis=1) / max(within.sum(), 1)) / scale.spread
+            )
+        histories = scales.encode_numbers(numbers)[:, len(scales.numbers) :].reshape(at_knots.shape)
+        return cls(
+            space,
+            channels,
+            numbers,
+            encoded,
+            lost,
+            histories,
+            lost_in_time,
+            operator.core.unseen(encoded),
+        )
 
     @cached_property
     def amplitudes(self) -> np.ndarray:
@@ -107,8 +138,20 @@ class Novelty:
         return result
 
     def _traits(self, seen: Seen) -> dict[str, np.ndarray]:
-        return {
-            "parameters": seen.numbers,
+        histories = {}
+        if seen.histories.size:
+            bends = np.diff(seen.histories, 2, axis=-1)
+            sizes = (
+                np.abs(seen.histories).max(axis=-1),
+                seen.histories.std(axis=-1),
+                np.sqrt(np.mean(bends**2, axis=-1)),
+            )
+            histories = {
+                "size in time": np.hstack(sizes[:2]),
+                "detail in time": np.hypot(sizes[2], seen.lost_in_time[:, None]),
+            }
+        return histories | {
+            "parameters": seen.numbers[:, : seen.numbers.shape[1] - seen.histories[0].size],
             "mean": seen.space.mean(seen.encoded),
             "amplitude": seen.amplitudes,
             "spectrum": seen.space.bands(seen.encoded),
@@ -124,5 +167,5 @@ def _bounds(name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if name == "amplitude":
         low = least / 2
     elif name != "mean":  # another grid may drop detail, or alias it into a band
-        low, high = np.zeros_like(low), high if name == "shape" else 2.5 * most
+        low, high = np.zeros_like(low), high if name in ("shape", "size in time") else 2.5 * most
     return np.asarray(low - _SLACK), np.asarray(high + _SLACK)

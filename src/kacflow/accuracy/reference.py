@@ -11,7 +11,7 @@ from kacflow.errors import InputError, SolveError
 from kacflow.model.operator import Operator
 from kacflow.model.readout import Readout
 from kacflow.solvers.bulk import Quota, Solved, solve_family
-from kacflow.solvers.survey import FRAMES, Survey, Tuned, graded_times, time_weights
+from kacflow.solvers.survey import FRAMES, Survey, graded_times, time_weights
 from kacflow.space.derived import with_outputs
 from kacflow.space.measures import variation
 from kacflow.training.budget import Budget
@@ -79,8 +79,9 @@ class Comparison:
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    solver: Tuned
     batches: list[Solved]
+    error: np.ndarray  # its own, at the survey's times, for each field
+    origin: dict[str, object]
 
     @property
     def count(self) -> int:
@@ -89,13 +90,23 @@ class Reference:
 
 def latent_of(operator: Operator, solved: Solved) -> np.ndarray:
     inputs = solved.inputs
-    return operator.on_host(inputs.channels(operator.shape), inputs.numbers(), solved.times)
+    return operator.on_host(
+        inputs.channels(operator.shape), operator.scales.numbers_of(inputs), solved.times
+    )
 
 
 def compare(operator: Operator, batches: list[Solved]) -> Comparison:
     readout = Readout(operator, batches[0].inputs.space)
     return Comparison.joined(
         [Comparison.of(b, readout.values(latent_of(operator, b))) for b in batches]
+    )
+
+
+def held_out(solved: Solved, survey: Survey) -> Reference:
+    """The user's own solutions, which are taken as exact."""
+    batches = [solved[first : first + 16] for first in range(0, solved.inputs.count, 16)]
+    return Reference(
+        batches, np.zeros((len(survey.times), len(survey.problem.fields))), {"solver": None}
     )
 
 
@@ -117,12 +128,11 @@ def solve_reference(survey: Survey, budget: Budget, rng: np.random.Generator) ->
         )
     size = 8 * FRAMES * len(survey.problem.fields) * np.prod(solver.resolution.shape)
     count = int(np.clip(min(allowance / solver.cost, _MOST_BYTES / size), FEWEST_DRAWS, MOST_DRAWS))
-    span = survey.problem.domain.time
     batches = solve_family(
         survey,
         solver,
-        lambda own: graded_times(span, FRAMES, own.uniform(0.1, 0.9)),
+        lambda own: graded_times(survey.problem.domain, FRAMES, own.uniform(0.1, 0.9)),
         Quota(count, FEWEST_DRAWS, budget.deadline(0.3)),
         rng,
     )
-    return Reference(solver, list(batches))
+    return Reference(list(batches), solver.error, solver.summary())

@@ -46,7 +46,8 @@ class Contest:
 
     @cached_property
     def times(self) -> np.ndarray:
-        return np.linspace(self.problem.domain.time.low, self.problem.domain.time.high, _TIMES + 1)[
+        domain = self.problem.domain
+        return np.linspace(domain.time.low, domain.time.high, 2 if domain.steady else _TIMES + 1)[
             1:
         ]
 
@@ -94,9 +95,12 @@ class Contest:
         write = Readout(self.operator, space).at(space.points(shape), frames=10**6)
 
         def answer(inputs: Inputs) -> np.ndarray:
-            values = np.empty((inputs.count, _TIMES, len(self.problem.fields), *shape))
+            values = np.empty((inputs.count, len(self.times), len(self.problem.fields), *shape))
             write(
-                self.operator.on_host(inputs.channels(shape), inputs.numbers(), self.times), values
+                self.operator.on_host(
+                    inputs.channels(shape), self.operator.scales.numbers_of(inputs), self.times
+                ),
+                values,
             )
             return values
 

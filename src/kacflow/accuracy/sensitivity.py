@@ -1,12 +1,14 @@
 """How much of an error in the input is still there at a later time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kacflow.model.scales import Scales
 from kacflow.solvers.survey import Survey
 from kacflow.space.grid import Shape, largest
+from kacflow.space.history import History
+from kacflow.space.inputs import Inputs
 from kacflow.space.measures import profile_at
 
 _NUDGE = 1e-3
@@ -21,6 +23,7 @@ class Sensitivity:
     to_broad: np.ndarray  # an error in the longest waves, which last longest
     to_white: np.ndarray  # one at every scale that the model holds
     to_fine: np.ndarray  # one just beyond those, which diffusion soon removes
+    to_history: np.ndarray  # one of interpolating the functions of time
 
     @classmethod
     def measure(cls, survey: Survey, scales: Scales, rng: np.random.Generator) -> "Sensitivity":
@@ -40,9 +43,10 @@ class Sensitivity:
 
         def response(nudge: np.ndarray) -> np.ndarray:
             sized = nudge * (_NUDGE * np.array(scales.sizes) / space.rms(nudge))[column]
-            nudged = survey.solver.march(
-                survey.inputs.with_channels(channels + sized), survey.times, resolution
-            )
+            return to(survey.inputs.with_channels(channels + sized))
+
+        def to(inputs: Inputs) -> np.ndarray:
+            nudged = survey.solver.march(inputs, survey.times, resolution)
             change = space.rms(nudged.values - solves[resolution]).max(axis=0) / _NUDGE
             return _SAFETY * np.vstack([at_start, np.where(np.isfinite(change), change, at_start)])
 
@@ -53,7 +57,17 @@ class Sensitivity:
             fine = response(
                 rough - space.resize(space.resize(rough, survey.shape), resolution.shape)
             )
-        return cls(np.append(scales.start, survey.times), broad, white, fine)
+        histories = {}
+        for (name, history), scale in zip(
+            survey.inputs.histories.items(), scales.histories, strict=True
+        ):
+            bends = np.gradient(np.gradient(history.values, axis=1), axis=1)
+            histories[name] = History(
+                history.times, history.values + _NUDGE * scale.spread * bends / (bends.std() or 1)
+            )
+        in_time = to(replace(survey.inputs, histories=histories)) if histories else 0 * broad
+        in_time[0] = in_time[1]
+        return cls(np.append(scales.start, survey.times), broad, white, fine, in_time)
 
     def error(
         self, times: np.ndarray, broad: np.ndarray, white: np.ndarray, fine: np.ndarray

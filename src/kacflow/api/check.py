@@ -10,7 +10,7 @@ from kacflow.api.simulate import SOLVER_CHECKS
 from kacflow.errors import InputError
 from kacflow.methods import METHODS, default_method
 from kacflow.methods.collocation.statement import Statement
-from kacflow.methods.method import OperatorMethod, SolutionMethod
+from kacflow.methods.method import OperatorMethod, SolutionMethod, Task
 from kacflow.problem.conditions import Condition, Held, conditions
 from kacflow.problem.problem import Problem
 from kacflow.problem.strong import residual
@@ -60,7 +60,7 @@ def _choices(setup: Setup) -> dict[str, Any]:
             Statement(setup.problem), setup.budget, setup.random("method")
         ).choices
     assert isinstance(setup.method, OperatorMethod)
-    return setup.method.preview(setup.survey, setup.budget, setup.random("method"))
+    return setup.method.preview(Task(setup.survey, setup.budget, setup.random("method")))
 
 
 def solver_objections(problem: Problem) -> dict[str, str | None]:

@@ -22,11 +22,13 @@ from kacflow.model.readout import Readout
 from kacflow.problem.settings import Tolerance
 from kacflow.runs import folder
 from kacflow.solvers import default_scheme
+from kacflow.solvers.family import has_positive_diffusivity
 from kacflow.solvers.solve import solve
 from kacflow.space.choice import space_of
 from kacflow.space.derived import with_outputs
 from kacflow.space.given import Given, read_given, wanted_inputs
 from kacflow.space.grid import largest
+from kacflow.space.history import stencils
 from kacflow.space.walls import Pins
 
 _VALUES_AT_ONCE = 2**22
@@ -46,13 +48,15 @@ class Model(Trained):
     @property
     def coordinates(self) -> dict[str, np.ndarray]:
         """Where `model(inputs, t)` takes and gives functions: a grid's lines, or a mesh's nodes."""
-        return self._points.coordinates
+        return self._points.coordinates | (
+            {"t": self.operator.scales.knot_times} if self.problem.histories else {}
+        )
 
     @cached_property
     def _pins(self) -> Pins:
         return Pins.among(self._points, self.problem)
 
-    def __call__(self, inputs: Mapping[str, Any], t: Any) -> dict[str, Array]:
+    def __call__(self, inputs: Mapping[str, Any], t: Any = None) -> dict[str, Array]:
         """Each field, for one input on `model.coordinates`, at a time or a vector of times.
 
         It is a pure function, for `jax.jit`, `vmap` and `grad`. It states no error, and does
@@ -60,16 +64,24 @@ class Model(Trained):
         """
         problem, points = self.problem, self._points
         sizes = dict(zip(problem.domain.axes, points.shape, strict=False))
+        knots = self.operator.scales.knot_times
         values: dict[Any, Any] = {"t": problem.domain.time.low}
         for name, of in wanted_inputs(problem, set(inputs)).items():
-            of = tuple(sizes) if of and points.scattered else of
-            array, expected = jnp.asarray(inputs[name], float), tuple(sizes[axis] for axis in of)
+            of = tuple(sizes) if of and points.scattered and name not in problem.histories else of
+            array, expected = (
+                jnp.asarray(inputs[name], float),
+                tuple((sizes | {"t": len(knots)})[axis] for axis in of),
+            )
             if array.shape != expected:
                 raise InputError(
                     f"'{name}' has shape {array.shape}, and the model takes {expected}. Use "
                     "jax.vmap for a batch, or model.predict for another grid."
                 )
-            values[name] = array.reshape([sizes[axis] if axis in of else 1 for axis in sizes])
+            values[name] = (
+                array
+                if name in problem.histories
+                else array.reshape([sizes[axis] if axis in of else 1 for axis in sizes])
+            )
         evaluate = self._space.evaluator(points.shape, values, jnp)
         channels = [
             jnp.broadcast_to(
@@ -77,14 +89,21 @@ class Model(Trained):
             )
             for n in (*problem.fields, *problem.coefficients)
         ]
-        numbers = jnp.array([values[name].reshape(()) for name in problem.numbers])
-        times = jnp.asarray(t, float)
+        numbers = jnp.concatenate(
+            [jnp.zeros(0), *(values[name].ravel() for name in problem.numbers + problem.histories)]
+        )
+        if (t is None) != problem.domain.steady:
+            raise InputError("Give a time t, unless the problem is steady.")
+        times, histories = jnp.asarray(problem.domain.time.high if t is None else t, float), {}
+        for name in problem.histories:
+            columns, weights = stencils(knots, times.ravel(), xp=jnp)
+            histories[name] = jnp.sum(values[name][columns] * weights, axis=-1)[None]
         fields = self.operator(jnp.stack(channels)[None], numbers[None], times.ravel())
         known = {
             name: jnp.broadcast_to(values[name], points.shape)[None]
-            for name in self._pins.names & set(problem.random)
+            for name in self._pins.names & set(problem.random) - set(histories)
         }
-        fields = self._pins.apply(fields, known, times.ravel(), jnp)[0]
+        fields = self._pins.apply(fields, known, times.ravel(), histories, jnp)[0]
         shape = (*times.shape, *points.shape)
         return {name: fields[:, i].reshape(shape) for i, name in enumerate(problem.fields)}
 
@@ -104,6 +123,8 @@ class Model(Trained):
         problem, arrays = self.problem, as_arrays(inputs)
         given = read_given(problem, arrays, fine_enough=self._points.shape)
         times = as_times(times, problem)
+        for name, history in given.inputs.histories.items():
+            history.check_reaches(times.max(), name)
         points = as_points(at, given.points, problem, lambda: self._points)
         shape = (given.inputs.count, len(times), len(problem.answers), *points.shape)
         check_output_size(*shape)
@@ -125,6 +146,8 @@ class Model(Trained):
             reasons.update({trait: int(unlike.sum()) for trait, unlike in objections.items()})
         values = given.inputs.pinned(values, times, Pins.among(points, problem))
         errors[~trusted] = np.nan
+        if not trusted.all():  # such as a negative permeability, which no answer would be right for
+            default_scheme(problem).check_inputs(given.inputs[~trusted], self.operator.shape)
         notes: dict[str, Any] = {"unlike_the_family": dict(+reasons)}
         if fallback and not trusted.all():
             # The family is no guide to an outsider, so an even grid is taken as it stands.
@@ -145,6 +168,9 @@ class Model(Trained):
             latent = operator.on_host(seen.channels, seen.numbers, times)
             errors = calibration.stated_error(self._readout, seen, given, times, latent)
             objections["time past the horizon"] = np.full(len(latent), late)
+            objections["sign of a coefficient"] = ~has_positive_diffusivity(
+                given.inputs, seen.channels
+            )
             objections["finite answer"] = ~np.isfinite(latent.reshape(len(latent), -1).sum(axis=1))
             return latent, errors, objections
 

@@ -8,10 +8,18 @@ import numpy as np
 from kacflow.accuracy.calibration import Calibration, calibrate
 from kacflow.accuracy.judge import HeldOutJudge, meets_tolerance
 from kacflow.accuracy.novelty import Novelty, Seen
-from kacflow.accuracy.reference import Comparison, Reference, latent_of, solve_reference
+from kacflow.accuracy.reference import (
+    FEWEST_DRAWS,
+    Comparison,
+    Reference,
+    held_out,
+    latent_of,
+    solve_reference,
+)
 from kacflow.accuracy.sensitivity import Sensitivity
 from kacflow.api.setup import Setup, by_name
-from kacflow.methods.method import OperatorMethod
+from kacflow.methods.method import OperatorMethod, Task
+from kacflow.methods.own_solutions import read_own_solutions
 from kacflow.model.operator import Operator
 from kacflow.model.readout import Readout
 from kacflow.report.operator_picture import Example, draw
@@ -25,10 +33,17 @@ class OperatorJob:
     ) -> None:
         announce("surveying the family")
         self.problem, self.survey = setup.problem, setup.survey
+        own = read_own_solutions(self.survey) if self.problem.settings.solutions else None
         announce("solving references")
-        self.reference = solve_reference(self.survey, setup.budget, setup.random("reference"))
+        self.reference = (
+            held_out(own[1], self.survey)
+            if own
+            else solve_reference(self.survey, setup.budget, setup.random("reference"))
+        )
         announce("making targets")
-        self.plan = method.plan(self.survey, setup.budget, setup.random("method"))
+        self.plan = method.plan(
+            Task(self.survey, setup.budget, setup.random("method"), own and own[0])
+        )
         self.novelty = Novelty.fit(self.survey, self.plan.operator, setup.random("novelty"))
         self.sensitivity = Sensitivity.measure(
             self.survey, self.plan.operator.scales, setup.random("sensitivity")
@@ -54,8 +69,14 @@ class OperatorJob:
             if problem.settings.tolerance
             else None,
             **self.plan.choices,
-            "calibration": {"draws": reference.count, **reference.solver.summary()},
+            "calibration": {"draws": reference.count, **reference.origin},
         }
+        if reference.count < FEWEST_DRAWS:
+            unverified = dict.fromkeys(problem.answers)
+            result |= dict.fromkeys(
+                ("error", "error_share", "largest_error", "relative_l2"), unverified
+            )
+            result["tolerance_met"] = result["tolerance_met"] and False
         parts = {
             "operator": operator,
             "calibration": calibration,
@@ -79,7 +100,7 @@ def _example(
     batch = reference.batches[index]
     readout, given = (
         Readout(operator, batch.inputs.space),
-        Given(batch.inputs, None, np.zeros(batch.inputs.count)),
+        Given(batch.inputs, None, *np.zeros((2, batch.inputs.count))),
     )
     latent, seen = latent_of(operator, batch), Seen.by(operator, batch.inputs)
     stated = calibration.stated_error(readout, seen, given, batch.times, latent)

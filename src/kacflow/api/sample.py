@@ -10,6 +10,7 @@ from kacflow.problem.problem import Problem
 from kacflow.space.choice import space_of
 from kacflow.space.features import family_shape
 from kacflow.space.grid import Shape, largest
+from kacflow.space.history import knot_times
 from kacflow.space.inputs import Inputs
 from kacflow.space.periodic import Periodic
 from kacflow.space.points import Points
@@ -77,8 +78,11 @@ def sample(problem: ProblemLike, count: int, *, seed: int = 0) -> dict[str, np.n
     )
     parts = [
         {name: at_points(name, values) for name, values in batch.values.items()}
+        | {name: history.values for name, history in batch.histories.items()}
         for batch in batches
     ]
-    return points.coordinates | {
-        name: np.concatenate([part[name] for part in parts]) for name in problem.random
-    }
+    return (
+        points.coordinates
+        | ({"t": knot_times(problem)} if problem.histories else {})
+        | {name: np.concatenate([part[name] for part in parts]) for name in problem.random}
+    )

@@ -29,7 +29,14 @@ class Setup:
             raise InputError(f"There is no method '{name}'. {suggest(name, METHODS)}")
         method = METHODS[name]
         if settings.network not in (None, *method.networks):
-            advice = suggest(str(settings.network), method.networks)
+            others = [
+                other.name for other in METHODS.values() if settings.network in other.networks
+            ]
+            advice = (
+                f"Use --network {method.networks[0]}, or --method {others[0]}."
+                if others
+                else suggest(str(settings.network), method.networks)
+            )
             raise InputError(f"The method {name} has no network '{settings.network}'. {advice}")
         for key in sorted(
             set(problem.document.get("training", {})) - {*COMMON_SETTINGS, *method.settings}

@@ -120,6 +120,8 @@ def _fit(result: Summary) -> dict[str, str]:
 
 
 def _choices(choices: Summary) -> dict[str, str]:
+    if "grid" in choices and "targets" not in choices:
+        return {"Network": _network(choices)}
     if "targets" not in choices:
         windows = (
             f", in each of {choices['windows']} windows of time" if choices["windows"] > 1 else ""
@@ -222,6 +224,8 @@ def comparison(summary: Summary) -> str:
 
 
 def _solver(choices: Summary) -> str:
+    if choices["solver"] is None:
+        return "your own solutions"
     return f"the {choices['solver']} solver, with {_settings(choices)}"
 
 

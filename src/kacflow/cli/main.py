@@ -90,7 +90,7 @@ def train(
     steps: Annotated[int | None, Option(help="In place of seconds; a seed then repeats.")] = None,
     tolerance: Tolerance = None,
     method: Annotated[str | None, Option(help="By default, by what the problem has.")] = None,
-    network: Annotated[str | None, Option(help="reduced or fno. By default, by rank.")] = None,
+    network: Annotated[str | None, Option(help="By default, by the method and the rank.")] = None,
     seed: int | None = None,
     changes: Changes = None,
     overwrite: Overwrite = False,

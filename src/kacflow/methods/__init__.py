@@ -1,12 +1,23 @@
 """Ways to train, one a file. Each says what it supports, and gives the loop its stage."""
 
 from kacflow.methods.feynman_kac import FEYNMAN_KAC
+from kacflow.methods.mcnp import MCNP
 from kacflow.methods.method import Method
+from kacflow.methods.physics_informed import PHYSICS_INFORMED
 from kacflow.methods.pinn import PINN
+from kacflow.methods.pino import PINO
+from kacflow.methods.supervised import SUPERVISED
+from kacflow.methods.two_step import TWO_STEP
 from kacflow.problem.problem import Problem
 
-METHODS: dict[str, Method] = {method.name: method for method in (FEYNMAN_KAC, PINN)}
+METHODS: dict[str, Method] = {
+    method.name: method
+    for method in (FEYNMAN_KAC, SUPERVISED, MCNP, PINO, PHYSICS_INFORMED, TWO_STEP, PINN)
+}
 
 
 def default_method(problem: Problem) -> Method:
-    return FEYNMAN_KAC if problem.random else PINN
+    if not problem.random:
+        return PINN
+    stepless = problem.domain.steady or problem.histories or problem.settings.solutions
+    return SUPERVISED if stepless else FEYNMAN_KAC

@@ -10,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kacflow.methods.method import Plan
+from kacflow.methods.method import Plan, Task
 from kacflow.methods.pace import harmonics
 from kacflow.methods.trajectories import TrainingSet, frame_sizes
+from kacflow.model.memory import Memory
 from kacflow.model.operator import Operator
 from kacflow.model.projected import Basis, Projected
 from kacflow.model.scales import Scales
 from kacflow.networks.layers import Embedding, Weights
 from kacflow.networks.reduced import Reduced
-from kacflow.problem.domain import Interval
+from kacflow.problem.domain import Domain
 from kacflow.problem.traits import has_source, is_linear
 from kacflow.solvers.survey import Survey, graded_times
 from kacflow.space.modes import leading_modes, left_out
@@ -30,8 +31,9 @@ _BATCH = 256
 _LEARNING_RATE = 3e-3
 
 
-def draw_times(span: Interval, rng: np.random.Generator) -> np.ndarray:
-    return np.append(span.low, graded_times(span, FRAMES - 1, rng.uniform(0.01, 0.99)))
+def draw_times(domain: Domain, rng: np.random.Generator) -> np.ndarray:
+    times = graded_times(domain, FRAMES - 1, rng.uniform(0.01, 0.99))
+    return times if domain.steady else np.append(domain.time.low, times)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,49 +98,73 @@ def compress_solutions(survey: Survey, data: TrainingSet) -> Compression:
     )
 
 
+def trunk_modes(survey: Survey, data: TrainingSet) -> np.ndarray:
+    """(rank, fields, *shape), each of its typical size."""
+    basis = compress_solutions(survey, data).basis()
+    sizes = basis.sizes * np.median(frame_sizes(data.values))
+    return np.asarray(
+        (basis.modes * sizes[:, None]).reshape(-1, *data.values.shape[2:]) / _metric(survey), "f4"
+    )
+
+
 class _Regression(eqx.Module):
     """The mean relative distance to a random batch of frames, in the output basis."""
 
     core: Projected
     encoded: Weights
+    recalled: Weights  # (N, frames, rank): the histories up to each frame
     numbers: Weights
     times: Weights
     targets: Weights
     sizes: Weights
+    slopes: Weights | None  # from coefficients, to ones whose length is that of the derivative
+    slope_weight: float = eqx.field(static=True)
 
     def loss(self, network: Reduced, key: Array) -> Array:
         picks = jax.random.randint(key, (_BATCH,), 0, self.times.size)
         member, frame = jnp.divmod(picks, self.times.shape[1])
-        core = replace(self.core, network=network)
-        guess = core.coefficients(
-            self.encoded[member], self.numbers[member], self.times[member, frame]
+        encoded, truth = (
+            jnp.hstack([self.encoded[member], self.recalled[member, frame]]),
+            self.targets[member, frame],
         )
-        gap = (guess - self.targets[member, frame]) / self.sizes[member, frame, None]
-        return jnp.mean(jnp.sqrt(jnp.sum(gap**2, axis=1) + 1e-14))
+        guess = replace(self.core, network=network).coefficients(
+            encoded, self.numbers[member], self.times[member, frame]
+        )
+        total = jnp.mean(_length((guess - truth) / self.sizes[member, frame, None]))
+        if self.slopes is not None:
+            total += self.slope_weight * jnp.mean(
+                _length((guess - truth) @ self.slopes) / _length(truth @ self.slopes)
+            )
+        return total
 
 
-def plan(
-    survey: Survey,
-    scales: Scales,
-    inputs: tuple[np.ndarray, Compression],
-    data: TrainingSet,
-    effort: float,
-    rng: np.random.Generator,
-) -> Plan:
-    problem, linear = survey.problem, is_linear(survey.problem)
-    centre, compressed = inputs
+def _length(rows: Array) -> Array:
+    return jnp.sqrt(jnp.sum(rows**2, axis=1) + 1e-14)
+
+
+def plan(task: Task, inputs: tuple[np.ndarray, Compression], data: TrainingSet) -> Plan:
+    survey, scales, rng, problem = task.survey, task.scales, task.rng, task.survey.problem
+    (centre, compressed), linear, steady = inputs, is_linear(problem), problem.domain.steady
     outputs = compress_solutions(survey, data).basis()
-    ranks = (len(compressed.modes), len(outputs.modes))
-    width, depth = _size(linear, ranks, len(problem.numbers), effort)
+    numbers, histories = np.split(data.numbers, [len(problem.numbers)], axis=1)
+    memory, recalled = _memory(survey, histories, data.times)
+    ranks = (len(compressed.modes) + recalled.shape[2], len(outputs.modes))
+    width, depth = _size(linear, ranks, len(problem.numbers), task.budget.effort)
     width = problem.settings.width or width
     count, frames = data.times.shape
     weighted = data.values * _metric(survey)
     targets = outputs.project(weighted.reshape(count * frames, -1)).reshape(count, frames, -1)
     sizes = frame_sizes(weighted)
+    degree = min(3, len(np.unique(data.times)) - 1)
     envelope = np.polyfit(
-        np.sqrt(data.times.ravel().astype(float) + 1e-3), np.log(sizes.ravel()), 3
+        np.sqrt(data.times.ravel().astype(float) + 1e-3), np.log(sizes.ravel()), degree
     )
-    embedding = Embedding.create(rng, len(problem.numbers), 64, harmonics(survey))
+    embedding = Embedding.create(
+        rng,
+        len(problem.numbers),
+        8 if steady and not problem.numbers else 64,
+        0 if steady else harmonics(survey),
+    )
     core = Projected(
         Reduced.create(rng, (ranks[0] + 1, ranks[1]), embedding, width, depth, linear),
         centre.astype(np.float32),
@@ -146,33 +172,74 @@ def plan(
         compressed.basis(),
         outputs,
         envelope.astype(np.float32),
+        memory,
         len(problem.fields),
-        offset=float(not linear or has_source(problem) or any(scales.shifts)),
+        offset=float(not linear or has_source(problem) or any(scales.shifts) or bool(memory)),
     )
-    encoded = core.encode(data.channels, np)
+    encoded, slope_weight = (
+        core.encode(data.channels, np),
+        problem.settings.derivative_weight or 0.0,
+    )
     if linear:
-        core = replace(
-            core, network=core.network.starting_as(_mean_map(core, encoded, data, targets))
-        )
+        wanted = targets / (outputs.sizes * core.size_at(data.times, np)[..., None])
+        core = replace(core, network=core.network.starting_as(_mean_map(encoded, recalled, wanted)))
+    slopes = _slopes(outputs, data.values.shape[2:], _metric(survey)) if slope_weight else None
     regression = jax.device_put(
-        _Regression(core, encoded, data.numbers, data.times, targets, sizes)
+        _Regression(
+            core, encoded, recalled, numbers, data.times, targets, sizes, slopes, slope_weight
+        )
     )
     choices: dict[str, Any] = {"linear": linear, "width": width, "depth": depth}
     choices |= {"input_modes": ranks[0], "output_modes": ranks[1]}
-    stage = Descent(core.network, regression, _LEARNING_RATE)
-    return Plan(Operator(regression.core, scales, survey.shape), stage, choices)
-
-
-def _mean_map(
-    core: Projected, encoded: np.ndarray, data: TrainingSet, targets: np.ndarray
-) -> np.ndarray:
-    """The one linear map that fits every time best, by least squares."""
-    wanted = np.mean(
-        targets / (core.outputs.sizes * core.size_at(data.times, np)[..., None]), axis=1
+    return Plan(
+        Operator(regression.core, scales, survey.shape),
+        Descent(core.network, regression, _LEARNING_RATE),
+        choices,
     )
-    gram = encoded.T.astype(float) @ encoded
+
+
+def _memory(
+    survey: Survey, histories: np.ndarray, times: np.ndarray
+) -> tuple[Memory | None, np.ndarray]:
+    """And what it recalls at each frame."""
+    if not survey.problem.histories:
+        return None, np.zeros((*times.shape, 0), np.float32)
+    knots = histories.shape[1] // len(survey.problem.histories)
+    unmixed = Memory(knots, int(np.clip(knots // 2, 24, 96)), np.zeros(0))
+    starts = np.flatnonzero(np.diff(times, axis=0, prepend=np.nan).any(axis=1))
+    raw = np.concatenate(
+        [
+            unmixed.raw(some, at, np)
+            for some, at in zip(
+                np.split(histories, starts[1:]), times[starts].astype(float), strict=True
+            )
+        ]
+    )
+    compressed = Compression.of(raw, survey.reach / 10, MOST_MODES).basis()
+    memory = replace(unmixed, mixing=compressed.modes.T / compressed.sizes)
+    return memory, (raw @ memory.mixing).astype(np.float32)
+
+
+def _slopes(outputs: Basis, shape: tuple[int, ...], metric: np.ndarray) -> np.ndarray:
+    modes = outputs.modes.reshape(-1, *shape) / metric
+    differences = np.hstack(
+        [np.diff(modes, axis=axis).reshape(len(modes), -1) for axis in range(2, modes.ndim)]
+    )
+    return np.asarray(np.linalg.qr(differences.T, mode="r").T, "f4")
+
+
+def _mean_map(encoded: np.ndarray, recalled: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The one linear map that fits every time best, by least squares."""
+    rows, wanted = encoded.astype(float), wanted if recalled.size else wanted.mean(axis=1)
+    if recalled.size:
+        rows = np.hstack(
+            [rows.repeat(recalled.shape[1], 0), recalled.reshape(-1, recalled.shape[2])]
+        )
+    gram = rows.T @ rows
     ridge = 1e-7 * np.trace(gram) / len(gram) + 1e-30
-    return np.linalg.solve(gram + ridge * np.eye(len(gram)), encoded.T.astype(float) @ wanted)
+    return np.asarray(
+        np.linalg.solve(gram + ridge * np.eye(len(gram)), rows.T @ wanted.reshape(len(rows), -1))
+    )
 
 
 def _size(linear: bool, ranks: tuple[int, int], numbers: int, effort: float) -> tuple[int, int]:

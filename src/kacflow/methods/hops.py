@@ -36,16 +36,19 @@ class Schedule:
 
     span: Interval
     hops: int
+    steady: bool = False
 
     @property
     def frames_a_hop(self) -> int:
-        return max(3, math.ceil(16 / self.hops))
+        return 1 if self.steady else max(3, math.ceil(16 / self.hops))
 
     @property
     def frames(self) -> int:
         return 1 + self.hops * self.frames_a_hop
 
     def draw_times(self, rng: np.random.Generator) -> np.ndarray:
+        if self.steady:
+            return np.array([self.span.low, self.span.high])
         inner = self.frames_a_hop - 1
         offsets = (np.arange(inner) + rng.uniform(0.1, 0.9)) / inner
         offsets = np.append(offsets ** (2 if self.hops == 1 else 1), 1)
@@ -53,11 +56,13 @@ class Schedule:
         return self.span.low + self.span.length * shares
 
 
-def choose_schedule(survey: Survey) -> Schedule:
+def choose_schedule(survey: Survey, asked: bool = True) -> Schedule:
     """A few hops for each time that drift and source turn a solution over."""
     problem, span = survey.problem, survey.problem.domain.time
-    if problem.settings.hops or has_constant_coefficients(problem):
-        return Schedule(span, problem.settings.hops or 1)
+    if problem.domain.steady:
+        return Schedule(span, 1, steady=True)
+    if (hops := asked and problem.settings.hops) or has_constant_coefficients(problem):
+        return Schedule(span, hops or 1)
     if needs_elements(problem):
         rates = [motion.travel + motion.source for motion in motions(problem)]
     else:
@@ -71,7 +76,7 @@ def choose_schedule(survey: Survey) -> Schedule:
 def choose_strides(survey: Survey, hops: int) -> tuple[tuple[float, ...], ...]:
     """How far each field is typically carried along each axis in a hop, in spans of it."""
     problem, domain = survey.problem, survey.problem.domain
-    hop = 0.0 if has_constant_coefficients(problem) else domain.time.length / hops
+    hop = 0.0 if has_constant_coefficients(problem) or domain.steady else domain.time.length / hops
     return tuple(
         tuple(
             hop * typical_size(survey, drift) / length

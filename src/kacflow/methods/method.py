@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,36 @@ import numpy as np
 from kacflow.methods.collocation.statement import Statement
 from kacflow.methods.collocation.windows import Window
 from kacflow.model.operator import Operator
+from kacflow.model.scales import Scales
 from kacflow.networks.mlp import Mlp
 from kacflow.problem.problem import Problem
+from kacflow.solvers.bulk import Solved
 from kacflow.solvers.survey import Survey
 from kacflow.training.budget import Budget
 from kacflow.training.stage import Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """What an operator's method starts from."""
+
+    survey: Survey
+    budget: Budget
+    rng: np.random.Generator
+    own: Solved | None = None  # the user's solutions
+
+    @cached_property
+    def scales(self) -> Scales:
+        survey = self.survey
+        frames = [
+            survey.inputs.initial(survey.shape)[:, None],
+            survey.space.sample(survey.best.values, survey.shape),
+        ]
+        return Scales.fit(
+            survey.inputs,
+            survey.inputs.channels(survey.shape),
+            np.concatenate(frames[survey.problem.domain.steady :], 1),
+        )
 
 
 @dataclass(frozen=True)
@@ -46,8 +72,8 @@ class Method:
 
 @dataclass(frozen=True)
 class OperatorMethod(Method):
-    preview: Callable[[Survey, Budget, np.random.Generator], dict[str, Any]]  # the main choices
-    plan: Callable[[Survey, Budget, np.random.Generator], Plan]
+    preview: Callable[[Task], dict[str, Any]]  # the main choices
+    plan: Callable[[Task], Plan]
 
 
 @dataclass(frozen=True)

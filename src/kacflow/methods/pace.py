@@ -48,6 +48,10 @@ def _values(survey: Survey, expression: Expr) -> np.ndarray:
     values = {name: survey.inputs.values[name].reshape(column) for name in problem.numbers}
     values |= {name: survey.inputs.channel(name, shape)[:, None] for name in problem.coefficients}
     values |= {name: survey.best.values[:, :, i] for i, name in enumerate(problem.fields)}
+    values |= {
+        name: at.reshape(*at.shape, *column[2:])
+        for name, at in survey.inputs.at_times(survey.times).items()
+    }
     values["t"] = survey.times.reshape(column).swapaxes(0, 1)
     result = np.nan_to_num(survey.space.evaluator(shape, values)(expression), posinf=0, neginf=0)
     return np.broadcast_to(result, survey.best.values[:, :, 0].shape)

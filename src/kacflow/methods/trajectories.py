@@ -3,10 +3,15 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
+import equinox as eqx
 import numpy as np
 
+from kacflow.methods.method import Task
 from kacflow.model.scales import Scales
+from kacflow.networks.layers import Weights
+from kacflow.problem.problem import Problem
 from kacflow.solvers.bulk import Solved
 from kacflow.solvers.survey import Survey
 
@@ -26,7 +31,7 @@ class TrainingSet:
             dimensions = len(survey.shape)
             parts = (
                 scales.encode(batch.inputs.channels(survey.shape), dimensions),
-                scales.encode_numbers(batch.inputs.numbers()),
+                scales.encode_numbers(scales.numbers_of(batch.inputs)),
                 np.tile(scales.encode_times(batch.times), (batch.inputs.count, 1)),
                 scales.encode(survey.space.sample(batch.values, survey.shape), dimensions),
             )
@@ -37,6 +42,44 @@ class TrainingSet:
     def __add__(self, other: "TrainingSet") -> "TrainingSet":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return TrainingSet(*map(np.concatenate, pairs))
+
+
+class Pool(eqx.Module):
+    """Encoded inputs with no solutions, for the methods that need none."""
+
+    channels: Weights
+    numbers: Weights
+    unscaled: Weights  # the numbers, in physical units
+
+    @classmethod
+    def draw(cls, task: Task) -> "Pool":
+        survey = task.survey
+        inputs = survey.draw(int(np.clip(2**21 // math.prod(survey.shape), 256, 8192)), task.rng)
+        channels = task.scales.encode(inputs.channels(survey.shape), len(survey.shape))
+        return cls(
+            *(
+                part.astype(np.float32)
+                for part in (
+                    channels,
+                    task.scales.encode_numbers(inputs.numbers()),
+                    inputs.numbers(),
+                )
+            )
+        )
+
+    def physical(
+        self, problem: Problem, scales: Scales, member: Any, channels: Any, time: Any
+    ) -> dict[Any, Any]:
+        """Values by name, that broadcast against (B, *points)."""
+        column, names = (-1, *[1] * (channels.ndim - 2)), (*problem.fields, *problem.coefficients)
+        values = {
+            name: scales.shifts[i] + scales.sizes[i] * channels[:, i]
+            for i, name in enumerate(names)
+        }
+        values |= {
+            name: self.unscaled[member, i].reshape(column) for i, name in enumerate(problem.numbers)
+        }
+        return values | {"t": (scales.start + scales.duration * time).reshape(column)}
 
 
 def most_in_memory(survey: Survey, frames: int) -> int:

@@ -17,9 +17,13 @@ from kacflow.model.operator import Core
 from kacflow.model.reflection import Mirrors, fold, mirrored, unfold
 from kacflow.networks.fno import Fno
 from kacflow.networks.layers import Weights
+from kacflow.networks.multiwavelet import Multiwavelet
 from kacflow.networks.spectral import regridded
+from kacflow.networks.unet import Unet
 from kacflow.space.grid import Grid, Shape, mode_numbers
 from kacflow.space.spline import look_up
+
+Backbone = Fno | Unet | Multiwavelet
 
 _LARGEST = 100.0  # in typical sizes; it keeps a barely trained network from overflowing
 
@@ -45,7 +49,7 @@ class Senses(eqx.Module):
 
 
 class Hopping(Core):
-    network: Fno
+    network: Backbone
     senses: Senses
     strides: tuple[tuple[float, ...], ...] = eqx.field(static=True)  # in spans, by field and axis
     mirrors: tuple[Mirrors, ...] = eqx.field(static=True)
@@ -98,6 +102,22 @@ class Hopping(Core):
 
     def batch_size(self, shape: Shape) -> int:
         return int(np.clip(2**13 // math.prod(shape), 1, 16))
+
+
+class Chained(Hopping):
+    """As in the MCNP paper: a network of its own for each hop, which gives the fields outright.
+
+    Each array of weights has the hops as its first axis.
+    """
+
+    def hop(self, channels: Array, numbers: Array, start: Array, share: Array) -> Array:
+        index = jnp.round(start[0] * self.hops).astype(int)
+        network = jax.tree.map(lambda weights: weights[index], self.network)
+        shown = jnp.moveaxis(
+            self.senses.functions(channels, unit_grid(channels.shape[2:])), (0, 1), (-2, -1)
+        )
+        learnt, _ = network(shown, share, self.senses.conditions(numbers, start))
+        return jnp.moveaxis(learnt, (-2, -1), (0, 1)).astype(channels.dtype)
 
 
 def _carried(field: Array, moves: list[Array | None], exponents: Array, mirrors: Mirrors) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.model.memory import Memory
 from kacflow.model.operator import Core
 from kacflow.networks.layers import Weights
 from kacflow.networks.reduced import Reduced
@@ -31,6 +32,7 @@ class Projected(Core):
     inputs: Basis
     outputs: Basis
     envelope: Weights  # a polynomial in the root of time, for the logarithm of a solution's size
+    memory: Memory | None
     fields: int = eqx.field(static=True)
     offset: float = eqx.field(static=True)  # a constant input, or zero if nothing needs one
 
@@ -49,7 +51,13 @@ class Projected(Core):
         return xp.exp(xp.polyval(self.envelope, xp.sqrt(xp.maximum(time, 0) + 1e-3)))
 
     def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
-        encoded, numbers = (part.repeat(len(times), 0) for part in (self.encode(channels), numbers))
+        encoded = self.encode(channels).repeat(len(times), 0)
+        if self.memory is not None:
+            numbers, histories = jnp.split(numbers, [self.network.embedding.conditions], axis=1)
+            encoded = jnp.hstack(
+                [encoded, self.memory(histories, times, jnp).reshape(len(encoded), -1)]
+            )
+        numbers = numbers.repeat(len(times), 0)
         latent = self.coefficients(encoded, numbers, jnp.tile(times, len(channels)))
         return latent.reshape(len(channels), len(times), -1)
 

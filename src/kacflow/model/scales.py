@@ -1,12 +1,14 @@
 """Between physical units and numbers of order one."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from kacflow.problem.families import Normal, Uniform
-from kacflow.problem.problem import Problem
+from kacflow.space.history import knot_times
+from kacflow.space.inputs import Inputs
 from kacflow.space.numbers import centre_and_spread
 
 
@@ -34,11 +36,13 @@ class Scales:
     numbers: tuple[NumberScale, ...]
     start: float
     duration: float
+    histories: tuple[NumberScale, ...]
+    knots: int  # even times, at which each history follows the numbers
 
     @classmethod
-    def fit(cls, problem: Problem, channels: np.ndarray, solutions: np.ndarray) -> "Scales":
+    def fit(cls, inputs: Inputs, channels: np.ndarray, solutions: np.ndarray) -> "Scales":
         """From some inputs (N, channels, *grid) and solutions (N, times, fields, *grid)."""
-        count = len(problem.fields)
+        problem, count = inputs.problem, len(inputs.problem.fields)
         samples = [solutions[:, :, index] for index in range(count)]
         samples += [channels[:, index] for index in range(count, channels.shape[1])]
         means, deviations = ([float(of(s)) for s in samples] for of in (np.mean, np.std))
@@ -52,7 +56,22 @@ class Scales:
             if isinstance(family, Uniform | Normal)
         )
         span = problem.domain.time
-        return cls(tuple(shifts), tuple(sizes), count, numbers, span.low, span.length)
+        histories = tuple(
+            NumberScale(float(h.values.mean()), float(h.values.std()) or 1.0, False)
+            for h in inputs.histories.values()
+        )
+        knots = len(knot_times(problem)) * bool(histories)
+        return cls(
+            tuple(shifts), tuple(sizes), count, numbers, span.low, span.length, histories, knots
+        )
+
+    @property
+    def knot_times(self) -> np.ndarray:
+        return self.start + self.duration * np.linspace(0, 1, self.knots)
+
+    def numbers_of(self, inputs: Inputs) -> np.ndarray:
+        """(N, numbers + histories·knots), in physical units."""
+        return np.hstack([inputs.numbers(), *inputs.at_times(self.knot_times).values()])
 
     def encode(self, values: Any, dimensions: int) -> Any:
         """(..., channels or fields, *grid), in the precision given."""
@@ -64,8 +83,11 @@ class Scales:
         return values * sizes + shifts * shifted
 
     def encode_numbers(self, numbers: Any, xp: Any = np) -> Any:
-        columns = [scale.encode(numbers[:, i], xp) for i, scale in enumerate(self.numbers)]
-        return xp.stack(columns, axis=1) if columns else numbers
+        ends = np.cumsum([0, *[1] * len(self.numbers), *[self.knots] * len(self.histories)])
+        parts = zip(self.numbers + self.histories, pairwise(ends), strict=True)
+        return xp.hstack(
+            [numbers[:, :0], *(scale.encode(numbers[:, a:b], xp) for scale, (a, b) in parts)]
+        )
 
     def encode_times(self, times: Any) -> Any:
         return (times - self.start) / self.duration

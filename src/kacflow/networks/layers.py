@@ -36,6 +36,10 @@ class Embedding(eqx.Module):
     def size(self) -> int:
         return int(self.first.shape[0] + self.second.shape[1])
 
+    @property
+    def conditions(self) -> int:
+        return int(self.first.shape[0] - 3 - 2 * self.harmonics)
+
     def __call__(self, time: Array, conditions: Array) -> Array:
         """(B,) and (B, conditions), to (B, size)."""
         time = time[:, None]

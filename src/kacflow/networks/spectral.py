@@ -30,7 +30,7 @@ def _analysis(size: int, modes: int, walled: bool = False) -> np.ndarray:
     return np.asarray(matrix / np.maximum(norms, 1) / (1 + walled), np.float32)
 
 
-def _along_each_axis(matrices: list[np.ndarray], values: Array) -> Array:
+def along_each_axis(matrices: list[np.ndarray], values: Array) -> Array:
     for axis, matrix in enumerate(matrices):
         before, after = values.shape[:axis], values.shape[axis + 1 :]
         lines = values.reshape(math.prod(before), matrix.shape[1], -1)
@@ -47,7 +47,7 @@ def filtered(values: Array, weights: Array, walled: tuple[bool, ...]) -> Array:
     """
     shape = values.shape[:-2]
     modes = [count // (1 + wall) for count, wall in zip(weights.shape[1:-1], walled, strict=True)]
-    spectrum = _along_each_axis(list(map(_analysis, shape, modes, walled)), values)
+    spectrum = along_each_axis(list(map(_analysis, shape, modes, walled)), values)
     paired = [size for count in modes for size in (2, count)]
     parts = [spectrum.reshape(*paired, *values.shape[-2:])]
     for axis in range(0, len(paired), 2):
@@ -55,7 +55,7 @@ def filtered(values: Array, weights: Array, walled: tuple[bool, ...]) -> Array:
         parts += [jnp.flip(part, axis) * signs for part in parts]  # a quarter turn of each mode
     spread = [size for count, wall in zip(modes, walled, strict=True) for size in (1 + wall, count)]
     total = sum(part * w.reshape(*spread, 1, -1) for part, w in zip(parts, weights, strict=True))
-    return _along_each_axis(
+    return along_each_axis(
         list(map(waves, shape, modes, walled)), jnp.reshape(total, spectrum.shape)
     )
 
@@ -66,4 +66,4 @@ def regridded(values: Array, shape: tuple[int, ...]) -> Array:
         return values
     sizes = zip(values.shape[:-2], shape, strict=True)
     shared = [(old, new, (min(old, new) + 1) // 2) for old, new in sizes]
-    return _along_each_axis([waves(n, m) @ _analysis(o, m) for o, n, m in shared], values)
+    return along_each_axis([waves(n, m) @ _analysis(o, m) for o, n, m in shared], values)

@@ -114,8 +114,13 @@ def read_random(table: Table, name: str, data: Data) -> RandomInput:
 def _read_of(table: Table) -> tuple[str, ...]:
     axes = table.scope.axes
     named = table.texts("of") if "of" in table else axes
-    if "t" in named:
-        raise table.error("of", "names t: random functions of time are not supported yet.")
+    if "t" in named and "t" in table.scope.names:
+        if len(named) > 1 or table.place.startswith("initial") or table["random"] == "laplacian":
+            raise table.error(
+                "of",
+                "names t. A random function of time is a parameter of t alone, and not laplacian.",
+            )
+        return ("t",)
     if not named or not set(named) <= set(axes):
         raise table.error("of", f"must list some of the domain's axes: {', '.join(axes)}.")
     return tuple(axis for axis in axes if axis in named)

@@ -75,6 +75,8 @@ def semilinear_forms(problem: Problem) -> tuple[Semilinear, ...]:
     """One form for each field, in the fields' order."""
     if problem.domain.has_walls or problem.domain.steady:
         raise InputError("It needs a box that is periodic along every axis, and a span of time.")
+    if problem.histories:
+        raise InputError("It takes no random function of time.")
     forms: dict[str, Semilinear] = {}
     for equation in problem.equations:
         field, rate = _solve_for_rate(equation, problem)

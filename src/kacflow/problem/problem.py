@@ -22,7 +22,7 @@ from kacflow.problem.observations import Series, read_observations
 from kacflow.problem.outputs import check_pieces, read_outputs
 from kacflow.problem.parameters import Declared, check_name, mentioned, read_parameters
 from kacflow.problem.settings import read_settings
-from kacflow.problem.symbolic import ZERO, function, names_in, symbol
+from kacflow.problem.symbolic import ZERO, Called, function, names_in, symbol
 from kacflow.problem.syntax import Source
 from kacflow.problem.tabulated import Tabulated
 
@@ -119,8 +119,15 @@ class Problem:
 
     @cached_property
     def coefficients(self) -> tuple[str, ...]:
-        """The random functions that the equations and their conditions use."""
-        return tuple(name for name in self._in_equations if self.random[name].of)
+        """The random functions of place that the equations and their conditions use."""
+        return tuple(
+            name for name in self._in_equations if self.random[name].of not in ((), ("t",))
+        )
+
+    @cached_property
+    def histories(self) -> tuple[str, ...]:
+        """The random functions of time."""
+        return tuple(name for name in self._in_equations if self.random[name].of == ("t",))
 
     @cached_property
     def numbers(self) -> tuple[str, ...]:
@@ -191,6 +198,18 @@ class Problem:
     def _refuse_ignored_inputs(self) -> None:
         used = set(self._in_equations).union(*map(names_in, self.starts.values()))
         for name, declared in self.random.items():
+            if declared.of == ("t",) and any(
+                name in names_in(value) for value in self.starts.values()
+            ):
+                raise InputError(
+                    f"{declared.place} is a function of time, which an initial value cannot use."
+                )
+            if any(
+                name in names_in(call.args[0]) for term in self.terms for call in term.atoms(Called)
+            ):
+                raise InputError(
+                    f"{declared.place} is random, and so can be called only in an initial value."
+                )
             if name not in used:
                 raise InputError(
                     f"{declared.place} is random, but no equation or initial value depends on it."

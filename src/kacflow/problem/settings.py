@@ -33,6 +33,15 @@ class Settings:
     windows: int | None = None
     depth: int | None = None
     points: int | None = None
+    branch: str | None = None
+    trunk: str | None = None
+    inputs: str | None = None
+    solutions: str | None = None
+    particles: int | None = None
+    upsampling: int | None = None
+    time_step: float | None = None
+    step_weight: float | None = None
+    derivative_weight: float | None = None
 
 
 _COUNTS = {
@@ -43,20 +52,23 @@ _COUNTS = {
     "hops": (1, 100),
     "windows": (1, 100),
     "depth": (1, 12),
+    "particles": (1, 4096),
+    "upsampling": (1, 64),
     "points": (64, 100_000),
 }
 COMMON_SETTINGS = ("method", "network", "seconds", "steps", "tolerance", "seed", "grid", "width")
-_TEXTS = ("method", "network", "optimiser")
+_TEXTS = ("method", "network", "optimiser", "branch", "trunk", "inputs", "solutions")
+_AMOUNTS = ("seconds", "time_step", "step_weight", "derivative_weight")
 
 
 def read_settings(table: Table, fields: tuple[str, ...]) -> Settings:
-    table.allow([*_TEXTS, "seconds", "tolerance", "grid", *_COUNTS])
+    table.allow([*_TEXTS, *_AMOUNTS, "tolerance", "grid", *_COUNTS])
     if "seconds" in table and "steps" in table:
         raise InputError("Give either seconds or steps for training, and not both.")
     plain: dict[str, Any] = {key: table.text(key) for key in _TEXTS if key in table}
     plain |= {key: table.count(key, *bounds) for key, bounds in _COUNTS.items() if key in table}
+    plain |= {key: table.positive(key) for key in _AMOUNTS if key in table}
     return Settings(
-        seconds=table.positive("seconds") if "seconds" in table else None,
         tolerance=read_tolerance(table["tolerance"], fields) if "tolerance" in table else None,
         grid=read_grid(table, limits.TRAINING_GRID_POINTS) if "grid" in table else None,
         **plain,

@@ -193,7 +193,7 @@ def quantities(expression: Expr) -> set[Expr]:
 def uses_time(expression: Expr) -> bool:
     """Whether it depends on the time other than through a field."""
     if isinstance(expression, AppliedUndef):
-        return False
+        return bool(expression.args == (TIME,))
     parts = expression.args[:1] if isinstance(expression, sympy.Derivative) else expression.args
     return expression == TIME or any(map(uses_time, parts))
 

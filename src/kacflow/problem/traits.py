@@ -27,8 +27,8 @@ from kacflow.problem.tabulated import Tabulated
 
 @lru_cache(maxsize=32)
 def needs_elements(problem: Problem) -> bool:
-    """Whether Fourier modes will not do: for walls, a steady state, or diffusion that varies."""
-    if problem.domain.has_walls or problem.domain.steady:
+    """Whether Fourier modes will not do: for walls, a steady state, histories or varying diffusion."""
+    if problem.domain.has_walls or problem.domain.steady or problem.histories:
         return True
     try:
         spectral_rates(problem)
@@ -49,7 +49,10 @@ def is_affine(expression: Expr, names: Collection[str]) -> bool:
 
 def is_linear(problem: Problem) -> bool:
     """Whether solutions are affine in the initial fields and the random functions together."""
-    return all(is_affine(term, (*problem.fields, *problem.coefficients)) for term in problem.terms)
+    return all(
+        is_affine(term, (*problem.fields, *problem.coefficients, *problem.histories))
+        for term in problem.terms
+    )
 
 
 def has_source(problem: Problem) -> bool:
@@ -111,8 +114,8 @@ def motions(problem: Problem) -> tuple[Motion, ...]:
     if needs_elements(problem):
         parts = [
             (
-                [partial(form.source, slope) / form.capacity for slope in slopes],
-                form.source.xreplace(dict.fromkeys(slopes, ZERO)) / form.capacity,
+                [partial(form.source, slope) / (form.capacity or 1) for slope in slopes],
+                form.source.xreplace(dict.fromkeys(slopes, ZERO)) / (form.capacity or 1),
             )
             for form, slopes in zip(flux_forms(problem), gradients, strict=True)
         ]

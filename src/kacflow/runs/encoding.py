@@ -11,13 +11,15 @@ from kacflow.accuracy.calibration import Calibration
 from kacflow.accuracy.conformal import Bound
 from kacflow.accuracy.novelty import Novelty
 from kacflow.accuracy.sensitivity import Sensitivity
-from kacflow.model.hopping import Hopping, Senses
+from kacflow.model.hopping import Chained, Hopping, Senses
 from kacflow.model.latent import Latent, Latents
+from kacflow.model.memory import Memory
 from kacflow.model.operator import Operator
 from kacflow.model.patchwork import Patchwork, Trial
 from kacflow.model.projected import Basis, Projected
 from kacflow.model.scales import NumberScale, Scales
-from kacflow.networks import fno, reduced
+from kacflow.model.sensed import Sensed
+from kacflow.networks import deeponet, fno, multiwavelet, reduced, unet
 from kacflow.networks.layers import Embedding
 from kacflow.networks.mlp import Mlp
 from kacflow.problem.symbolic import Exp, Larger, Step, Where, symbol
@@ -37,6 +39,15 @@ _CLASSES: dict[str, type] = {
     "hopping": Hopping,
     "fno": fno.Fno,
     "fno-block": fno.Block,
+    "chained": Chained,
+    "unet": unet.Unet,
+    "unet-block": unet.Block,
+    "multiwavelet": multiwavelet.Multiwavelet,
+    "multiwavelet-block": multiwavelet.Block,
+    "sensed": Sensed,
+    "deeponet": deeponet.DeepOnet,
+    "dense": deeponet.Dense,
+    "memory": Memory,
     "senses": Senses,
     "calibration": Calibration,
     "bound": Bound,

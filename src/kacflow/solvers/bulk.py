@@ -23,6 +23,9 @@ class Solved:
     times: np.ndarray
     values: np.ndarray  # (N, times, fields, *grid)
 
+    def __getitem__(self, rows: slice) -> "Solved":
+        return Solved(self.inputs[rows], self.times, self.values[rows])
+
 
 @dataclass(frozen=True)
 class Quota:

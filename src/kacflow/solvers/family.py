@@ -6,8 +6,10 @@ import numpy as np
 
 from kacflow.errors import InputError
 from kacflow.problem.families import Normal, Uniform
+from kacflow.problem.flux import flux_forms
 from kacflow.problem.problem import Problem
 from kacflow.problem.strong import lacks_a_start
+from kacflow.problem.symbolic import names_in
 from kacflow.problem.traits import needs_elements
 from kacflow.solvers import FEM
 from kacflow.solvers.stability import check_damped
@@ -48,4 +50,21 @@ def check_family(problem: Problem) -> None:
     space = space_of(problem)
     shape = space.finer(space.coarsest)
     drawn = Inputs.draw(problem, shape, len(corners), rng)
-    FEM.check_inputs(Inputs(problem, len(corners), drawn.values | values), shape)
+    FEM.check_inputs(Inputs(problem, len(corners), drawn.values | values, drawn.histories), shape)
+
+
+def has_positive_diffusivity(inputs: Inputs, channels: np.ndarray) -> np.ndarray:
+    """(N,): a quick look at the points of these channels, where a random function sets it."""
+    problem, space = inputs.problem, inputs.space
+    result = np.ones(inputs.count, bool)
+    if not problem.coefficients or not needs_elements(problem):
+        return result
+    evaluate = inputs.with_channels(channels).evaluator(space.shape_of(channels))
+    for form in flux_forms(problem):
+        for axis, row in enumerate(form.conductivity):
+            if names_in(ratio := row[axis] / (form.capacity or 1)) & set(
+                problem.coefficients
+            ) and not names_in(ratio) & set(problem.histories):
+                values = evaluate(ratio).reshape(inputs.count, -1)
+                result &= (values > 0).all(axis=1)
+    return result

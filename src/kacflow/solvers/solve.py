@@ -34,6 +34,8 @@ def solve(
     inputs, problem = given.inputs, given.inputs.problem
     scheme.check(problem)
     check_derivable(problem)
+    for name, history in inputs.histories.items():
+        history.check_reaches(times.max(), name)
     space = inputs.space
     solver = Solver(scheme, problem, find_features(inputs, times.max()))
     increasing, order = np.unique(times, return_inverse=True)
@@ -76,4 +78,8 @@ def resampling_error(given: Given, solutions: np.ndarray) -> np.ndarray:
         np.maximum(initial, space.spread(solutions[:, :, :fields])),
         space.rms(solutions[:, :, fields:]),
     ]
-    return np.asarray(DOUBT_MARGIN * given.doubt[:, None, None] * np.concatenate(sizes, axis=-1))
+    return np.asarray(
+        DOUBT_MARGIN
+        * np.hypot(given.doubt, given.history_doubt)[:, None, None]
+        * np.concatenate(sizes, axis=-1)
+    )

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from kacflow import limits
-from kacflow.problem.domain import Interval
+from kacflow.problem.domain import Domain, Interval
 from kacflow.problem.problem import Problem
 from kacflow.problem.traits import is_linear, needs_elements
 from kacflow.solvers import default_scheme
@@ -32,8 +32,11 @@ _MOST_NODES = {1: 513, 2: 1500, 3: 15**3}  # in its mesh; finite elements are de
 _UNSTABLE = 0.5
 
 
-def graded_times(span: Interval, count: int, phase: float) -> np.ndarray:
+def graded_times(domain: Domain, count: int, phase: float) -> np.ndarray:
     """Times that crowd the start, where solutions change fastest, and end on the horizon."""
+    span = domain.time
+    if domain.steady:
+        return np.array([span.high])
     shares = ((np.arange(count - 1) + phase) / (count - 1)) ** 2
     return np.append(span.low + span.length * shares, span.high)
 
@@ -120,7 +123,11 @@ class Survey:
         while best.share > wanted:
             in_space = replace(best.resolution, shape=self.space.finer(best.resolution.shape))
             in_time = _more_steps(best.resolution)
-            options = [in_time, _more_steps(in_time), in_space, _more_steps(_more_steps(in_space))]
+            options = (
+                [in_space]
+                if self.problem.domain.steady
+                else [in_time, _more_steps(in_time), in_space, _more_steps(_more_steps(in_space))]
+            )
             affordable = (o for o in options if solver.cost(o, self.times, sharing) <= most_cost)
             tries = map(attempt, affordable)
             if (better := next((t for t in tries if t.share < 0.85 * best.share), None)) is None:
@@ -164,7 +171,10 @@ def survey(problem: Problem, effort: float, rng: np.random.Generator) -> Survey:
         shape = space.fit(largest(shape, space.noticing(tuple(int(n / 1.5) for n in asked))))
     members = Inputs.draw(problem, shape, 16 if axes == 1 else 4 if elements else 2, rng)
     solver = Solver(default_scheme(problem), problem, find_features(members))
-    inputs, times = members.with_channels(members.channels(shape)), graded_times(span, FRAMES, 0.5)
+    inputs, times = (
+        members.with_channels(members.channels(shape)),
+        graded_times(problem.domain, FRAMES, 0.5),
+    )
     start = starting_resolution(solver, inputs, times, tolerance=1)
     # Where an initial value disagrees with a wall, the first frames hold a layer of no thickness.
     leniency = np.maximum(1, elements * 0.05 * span.length / (times - span.low))[:, None]
@@ -188,6 +198,10 @@ def _reach(problem: Problem, effort: float) -> float:
     """What such problems reach in a minute, and better with more effort or a tighter tolerance."""
     linear = (1e-4, 3e-3, 5e-3) if needs_elements(problem) else (1e-5, 1e-4, 1e-3)
     typical = linear if is_linear(problem) else (3e-4, 3e-3, 1e-2)
+    if problem.domain.steady and not is_linear(
+        problem
+    ):  # one frame is easier than a history of them
+        typical = (1e-4, 4e-3, 1e-2)
     reach = typical[len(problem.domain.axes) - 1] * min(3, math.sqrt(60 / effort))
     tolerance = problem.settings.tolerance
     return min(reach, tolerance.share) if tolerance and tolerance.share else reach

@@ -71,7 +71,9 @@ def process_of(problem: Problem) -> Process:
         "a linear equation and linear walls": not all(
             is_affine(t, problem.fields) for t in problem.terms
         ),
-        "coefficients that are expressions, not random functions": bool(problem.coefficients),
+        "coefficients that are expressions, not random functions": bool(
+            problem.coefficients + problem.histories
+        ),
         "no mixed derivatives": sum(k != 0 for row in form.conductivity for k in row)
         > sum(k != 0 for k in diagonal),
         "a drift that does not jump": any(part != 0 for part in form.carried),

@@ -183,6 +183,7 @@ class WeakForm:
 
     def __init__(self, inputs: Inputs, shape: Shape) -> None:
         self.problem, self.count = inputs.problem, inputs.count
+        self.inputs = inputs
         self.layout = layout_of(self.problem, shape)
         # A number that the whole batch shares leaves it one matrix to factorise.
         numbers = {name: inputs.values[name] for name in self.problem.numbers}
@@ -191,12 +192,18 @@ class WeakForm:
             n: inputs.channel(n, shape).reshape(self.count, -1).T for n in self.problem.coefficients
         }
 
+    def _known(self, time: float) -> dict[str, Any]:
+        histories = {
+            name: values[:, 0] for name, values in self.inputs.at_times(np.array([time])).items()
+        }
+        return self.numbers | histories | {"t": np.float64(time)}
+
     def evaluators(self, state: np.ndarray, rate: np.ndarray, time: float) -> dict[str, Evaluator]:
         layout, functions = self.layout, dict(self.functions)
         for index, field in enumerate(self.problem.fields):
             functions[field] = state[:, index :: layout.fields].T
             functions[rate_name(field)] = rate[:, index :: layout.fields].T
-        known = self.numbers | {"t": np.float64(time)}
+        known = self._known(time)
         return {
             n: ElementEvaluator(layout.elements, part, known, functions)
             for n, part in layout.parts.items()
@@ -240,6 +247,6 @@ class WeakForm:
                 )
             )
             functions = {name: values[nodes] for name, values in self.functions.items()}
-            known = places | functions | self.numbers | {"t": np.float64(time)}
+            known = places | functions | self._known(time)
             state[nodes * layout.fields + field] = Evaluator(known)(value)
         return state[layout.is_held].T

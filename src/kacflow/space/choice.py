@@ -29,7 +29,8 @@ def _choose(problem: Problem) -> Space:
     region = domain.region
     # Triangles can follow a slanted jump, and crowd where a wall's condition changes.
     irregular = changes or any(len(names_in(level)) > 1 for level in jumps)
-    gridded = settings.network == "fno" or settings.grid or domain.periodic
+    on_a_grid = settings.network not in (None, "reduced", "mlp") or settings.method == "mcnp"
+    gridded = on_a_grid or settings.grid or domain.periodic
     if region is None and domain.axes == ("x", "y") and irregular and not gridded:
         region = box_region(domain.bounds)
     return (

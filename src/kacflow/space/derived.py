@@ -43,6 +43,7 @@ def check_derivable(problem: Problem) -> None:
         if others := names_in(output) & set(problem.random) - {
             *problem.fields,
             *problem.numbers,
+            *problem.histories,
             *problem.coefficients,
         }:
             raise InputError(
@@ -90,6 +91,7 @@ class _Frames:
         self.numbers: dict[Any, Any] = {
             n: inputs.values[n].repeat(len(times)) for n in problem.numbers
         }
+        self.numbers |= {name: values.ravel() for name, values in inputs.at_times(times).items()}
         self.numbers["t"] = np.tile(times, inputs.count)
         self.functions = {
             n: inputs.channel(n, self.shape).repeat(len(times), 0) for n in problem.coefficients

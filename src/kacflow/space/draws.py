@@ -13,6 +13,7 @@ from kacflow.space.base import Space
 from kacflow.space.choice import space_of
 from kacflow.space.eigenfunctions import draw_between_walls
 from kacflow.space.grid import Grid, Shape
+from kacflow.space.history import History, knot_times
 from kacflow.space.numbers import draw_numbers
 from kacflow.space.periodic import Periodic
 from kacflow.space.points import Points, read_points
@@ -45,6 +46,20 @@ def draw(
         box, grid = _padded(family, points)
         values = Periodic(box).at(_on_grid(family, grid, count, rng), points.within(box))
     return values if points.scattered else space.extend(values, of, shape)
+
+
+def draw_history(problem: Problem, name: str, count: int, rng: np.random.Generator) -> History:
+    family, span, times = problem.random[name].family, problem.domain.time, knot_times(problem)
+    line = Points(Domain({"t": span}, span, ()), {"t": times})
+    if isinstance(family, Samples):
+        examples = History.read(family.coordinates["t"], family.values, name, span)
+        examples.check_reaches(span.high, name)
+        return History(times, _like_examples(examples.at(times), None, count, rng))
+    if isinstance(family, Sines):
+        return History(times, np.array(_sines(family, line, count, rng, aliases=True)))
+    assert isinstance(family, Gaussian)
+    box, grid = _padded(family, line)
+    return History(times, Periodic(box).at(_on_grid(family, grid, count, rng), line.within(box)))
 
 
 def _sines(
@@ -128,7 +143,7 @@ def _examples(problem: Problem, name: str) -> np.ndarray:
 
 
 def _like_examples(
-    examples: np.ndarray, space: Space, count: int, rng: np.random.Generator
+    examples: np.ndarray, space: Space | None, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """A smoothed bootstrap: it keeps the examples' mean, covariance and some of their shape.
 

@@ -59,6 +59,10 @@ def find_features(inputs: Inputs, last: float = -math.inf) -> Features:
                 raise _too_narrow(part)
             needed[coordinate] = max(needed[coordinate], points)
     switches = {time for term in terms for time in switching_times(term, span)}
+    for history in inputs.histories.values():
+        needed["t"] = max(
+            needed["t"], int(np.sum((span.low < history.times) & (history.times < span.high))) // 4
+        )
     shape = space.noticing(tuple(needed[axis] for axis in axes))
     return Features(
         shape,

@@ -13,6 +13,7 @@ from kacflow.problem.problem import Problem
 from kacflow.space.choice import space_of
 from kacflow.space.features import family_shape
 from kacflow.space.grid import Shape
+from kacflow.space.history import History
 from kacflow.space.inputs import Inputs
 from kacflow.space.periodic import Periodic
 from kacflow.space.points import Points, read_coordinate, read_points
@@ -26,10 +27,16 @@ class Given:
     inputs: Inputs
     points: Points | None  # where the user's values lie, if they gave coordinates
     doubt: np.ndarray  # (N,): the likely error of resampling, as a share of how the input varies
+    history_doubt: np.ndarray  # the same, for its functions of time
     gap: float = 0.0  # the widest between the points, as a share of the domain
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Given":
-        return replace(self, inputs=self.inputs[rows], doubt=self.doubt[rows])
+        return replace(
+            self,
+            inputs=self.inputs[rows],
+            doubt=self.doubt[rows],
+            history_doubt=self.history_doubt[rows],
+        )
 
 
 def read_given(
@@ -62,7 +69,10 @@ def read_given(
     own = {
         name: points if scattered or of == domain.axes else points.within(domain.box_along(of))
         for name, of in wanted.items()
-        if of
+        if of and name not in problem.histories
+    }
+    own |= {
+        name: Points(domain, {"t": read_coordinate(arrays["t"], "t")}) for name in problem.histories
     }
     batches = {name: _with_batch_axis(name, array, own.get(name)) for name, array in values.items()}
     counts = {name: len(array) for name, (array, batched) in batches.items() if batched}
@@ -77,13 +87,28 @@ def read_given(
         count = int(rows.sum())
 
     doubt, gap = np.zeros(count), 0.0
+    histories, history_doubt = {}, np.zeros(count)
+    for name in problem.histories:
+        array = np.broadcast_to(batches.pop(name)[0], (count, values.pop(name).shape[-1]))
+        histories[name] = History.read(own[name].coordinates["t"], array, name, domain.time)
+        history_doubt = np.hypot(
+            history_doubt,
+            histories[name].doubt(domain.time)
+            / (array.std(axis=1) + 1e-9 * np.abs(array).max() + 1e-300),
+        )
     for name, (array, _) in batches.items():
         if name in own:
             lifted = _lifted(problem, name, array, own[name], fine_enough)
             array, gap = lifted.values, max(gap, lifted.gap)
             doubt = np.hypot(doubt, lifted.doubt / (space_of(problem).spread(array) + 1e-300))
         values[name] = np.broadcast_to(array, (count, *array.shape[1:]))
-    return Given(Inputs(problem, count, values), points if complete else None, doubt, gap)
+    return Given(
+        Inputs(problem, count, values, histories),
+        points if complete else None,
+        doubt,
+        history_doubt,
+        gap,
+    )
 
 
 def _are_scattered(coordinates: Mapping[str, np.ndarray], functions: list[np.ndarray]) -> bool:
@@ -101,14 +126,17 @@ def _are_scattered(coordinates: Mapping[str, np.ndarray], functions: list[np.nda
 def wanted_inputs(problem: Problem, given: set[str]) -> dict[str, tuple[str, ...]]:
     """Each input that is needed beside those given, with the axes that it is a function of."""
     axes, random = problem.domain.axes, problem.random
-    wanted = {name: random[name].of for name in (*problem.coefficients, *problem.numbers)}
+    wanted = {
+        name: random[name].of
+        for name in (*problem.coefficients, *problem.numbers, *problem.histories)
+    }
     for field in problem.fields:
         shaping = problem.shaping(field)
         if field in given and shaping and field not in random:
             wanted[field] = axes
         else:
             wanted |= {name: random[name].of for name in shaping}
-    for name in sorted(given - {*wanted, *axes}):
+    for name in sorted(given - {*wanted, *axes, *["t"] * bool(problem.histories)}):
         raise InputError(f"The input has '{name}', {_why_unwanted(problem, name, wanted)}")
     for name in wanted:
         if name not in given:

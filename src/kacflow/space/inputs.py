@@ -1,17 +1,20 @@
 """A batch of an operator's inputs, which can be held at any fineness."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+from sympy import Expr
 
 from kacflow.errors import InputError
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import names_in
+from kacflow.problem.symbolic import Called, function, names_in
 from kacflow.space.base import Space
 from kacflow.space.choice import space_of
-from kacflow.space.draws import draw
+from kacflow.space.draws import draw, draw_history
 from kacflow.space.evaluate import Evaluator
 from kacflow.space.grid import Shape, largest
+from kacflow.space.history import History
+from kacflow.space.points import Points
 from kacflow.space.walls import Pins
 
 
@@ -25,14 +28,30 @@ class Inputs:
     problem: Problem
     count: int
     values: dict[str, np.ndarray]
+    histories: dict[str, History] = field(default_factory=dict)
 
     @classmethod
     def draw(cls, problem: Problem, shape: Shape, count: int, rng: np.random.Generator) -> "Inputs":
-        return cls(problem, count, {n: draw(problem, n, shape, count, rng) for n in problem.random})
+        values = {
+            n: draw(problem, n, shape, count, rng)
+            for n in problem.random
+            if n not in problem.histories
+        }
+        return cls(
+            problem,
+            count,
+            values,
+            {n: draw_history(problem, n, count, rng) for n in problem.histories},
+        )
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Inputs":
         values = {name: array[rows] for name, array in self.values.items()}
-        return Inputs(self.problem, len(np.arange(self.count)[rows]), values)
+        return Inputs(
+            self.problem,
+            len(np.arange(self.count)[rows]),
+            values,
+            {n: h[rows] for n, h in self.histories.items()},
+        )
 
     @property
     def space(self) -> Space:
@@ -53,6 +72,10 @@ class Inputs:
         columns = [self.values[name] for name in self.problem.numbers]
         return np.array(columns).reshape(len(columns), self.count).T
 
+    def at_times(self, times: np.ndarray) -> dict[str, np.ndarray]:
+        """(N, times) for each history."""
+        return {name: history.at(times) for name, history in self.histories.items()}
+
     def evaluator(self, shape: Shape) -> Evaluator:
         """Evaluates expressions of these inputs, at the initial time, as (N, *shape)."""
         return self.space.evaluator(shape, self.space.laid_on(self.values, shape))
@@ -72,12 +95,41 @@ class Inputs:
             return self.space.resize(array, shape)
         expression = self.problem.initial[name]
         used = {other: self.values[other] for other in names_in(expression) & set(self.values)}
+        for index, call in enumerate(sorted(expression.atoms(Called), key=str)):
+            used[f"call {index}"] = self._called(call, self.space.oversampled(shape))
+            expression = expression.xreplace(
+                {call: function(f"call {index}", self.problem.domain.axes)}
+            )
         values = self.space.represent(expression, used, shape)
         if not np.isfinite(values).all():
             raise InputError(
                 f"initial.{name} is not a finite real number everywhere in the domain."
             )
         return np.broadcast_to(values, (self.count, *shape))
+
+    def _called(self, call: Expr, shape: Shape) -> np.ndarray:
+        """A random function of one axis, at the values that an expression takes on this shape."""
+        (called, argument), domain = call.args, self.problem.domain
+        axis, span = called.args[0].name, domain.space[called.args[0].name]
+        if names_in(argument) - set(domain.axes) or self.space.dimensions < len(domain.axes):
+            raise InputError(
+                f"{called.name} can be called only in a box, on an expression of the coordinates."
+            )
+        along = np.broadcast_to(Evaluator(self.space.points(shape).mesh())(argument), shape).ravel()
+        if (
+            axis not in domain.periodic
+            and np.abs((along - span.low) / span.length - 0.5).max() > 0.5 + 1e-9
+        ):
+            raise InputError(
+                f"{called.name} is called outside {span.low:g} to {span.high:g}, where it is defined."
+            )
+        places = {
+            name: along if name == axis else np.full_like(along, s.low)
+            for name, s in domain.space.items()
+        }
+        return self.space.at(self.values[called.name], Points(domain, places, True)).reshape(
+            -1, *shape
+        )
 
     def with_channels(self, channels: np.ndarray) -> "Inputs":
         """The same numbers, with these functions."""
@@ -89,4 +141,4 @@ class Inputs:
         """Solutions at some points, with the exact value wherever a wall holds one."""
         used = {name: self.values[name] for name in pins.names & set(self.values)}
         known = {n: self.space.at(v, pins.points) if v.ndim > 1 else v for n, v in used.items()}
-        return np.asarray(pins.apply(values, known, times))
+        return np.asarray(pins.apply(values, known, times, self.at_times(times)))

@@ -142,7 +142,14 @@ class Pins:
     def names(self) -> set[str]:
         return set().union(*(names_in(value) for _, _, value in self.held))
 
-    def apply(self, values: Any, known: dict[str, Any], times: Any, xp: Any = np) -> Any:
+    def apply(
+        self,
+        values: Any,
+        known: dict[str, Any],
+        times: Any,
+        histories: dict[str, Any],
+        xp: Any = np,
+    ) -> Any:
         """For (N, times, fields, *points), with `known` numbers (N,) and functions (N, *points)."""
         flat = values.reshape(*values.shape[:3], -1)
         for field, indices, value in self.held:
@@ -150,7 +157,9 @@ class Pins:
             for name, array in known.items():
                 rows = array.reshape(len(array), 1, -1)
                 at[name] = rows[..., indices] if array.ndim > 1 else rows
-            wall = Evaluator({**at, "t": times[:, None]}, xp)(value)
+            wall = Evaluator(
+                {**at, **{n: h[..., None] for n, h in histories.items()}, "t": times[:, None]}, xp
+            )(value)
             if xp is np:
                 flat[:, :, field, indices] = wall
             else:

@@ -44,10 +44,20 @@ def hidden_places(level: Expr, spans: Mapping[str, Interval]) -> np.ndarray:
             place = tried[heights.argmin()]
         if heights.min() < -1e-9 * (most - least)[tuple(dip)] ** 2 / np.abs(values).max():
             found.append(place)
-    for side in (values > 0, values < 0) if count > 1 else ():  # or that one or two just happen to hit
+    for side in (
+        (values > 0, values < 0) if count > 1 else ()
+    ):  # or that one or two just happen to hit
         patches, _ = scipy.ndimage.label(side, np.ones((3,) * count))
-        specks = side & (np.bincount(patches.ravel())[patches] <= 2) & (values == np.where(values > 0, most, least))
-        found += [place / (size - 1) for place in np.argwhere(specks) if 0 < place.min() <= place.max() < size - 1]
+        specks = (
+            side
+            & (np.bincount(patches.ravel())[patches] <= 2)
+            & (values == np.where(values > 0, most, least))
+        )
+        found += [
+            place / (size - 1)
+            for place in np.argwhere(specks)
+            if 0 < place.min() <= place.max() < size - 1
+        ]
     return np.reshape(found, (-1, count))
 
 

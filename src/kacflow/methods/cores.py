@@ -1,0 +1,182 @@
+"""Which networks suit a problem, and building those that work on its grid or at its sensors."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from kacflow.errors import InputError, suggest
+from kacflow.methods.hops import choose_mirrors, choose_senses, choose_strides
+from kacflow.methods.method import Task
+from kacflow.methods.pace import harmonics
+from kacflow.model.hopping import Backbone, Chained, Hopping, damping_shapes
+from kacflow.model.sensed import Sensed
+from kacflow.networks.deeponet import DeepOnet, Dense
+from kacflow.networks.fno import Fno
+from kacflow.networks.layers import Embedding
+from kacflow.networks.multiwavelet import Multiwavelet
+from kacflow.networks.unet import Unet
+from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import names_in
+from kacflow.problem.traits import has_constant_coefficients, motions, needs_elements
+from kacflow.solvers.survey import Survey
+from kacflow.space.grid import Shape
+
+BACKBONES = ("fno", "unet", "multiwavelet")
+_MOST_AXES = {"fno": 3, "unet": 2, "multiwavelet": 1}
+_BRANCHES, _TRUNKS = {"mlp": None, "convolutional": "unet", "fno": "fno"}, ("fourier", "mlp", "pod")
+_COARSE_POINTS = 32
+_MOST_MODES = {1: 64, 2: 12, 3: 6}
+_SENSORS = 256
+_RANK = 96
+
+
+def check_network(problem: Problem, name: str | None, instead: str) -> None:
+    """`instead` is an option that would work."""
+    settings = problem.settings
+    for key, value, known in (
+        ("branch", settings.branch, _BRANCHES),
+        ("trunk", settings.trunk, _TRUNKS),
+    ):
+        if value is not None and name != "deeponet":
+            raise InputError(f"training.{key} would do nothing. Use --network deeponet.")
+        if value not in (None, *known):
+            raise InputError(f"There is no {key} '{value}'. {suggest(str(value), known)}")
+    if problem.histories and name not in (None, "reduced"):
+        raise InputError(
+            "Only the reduced network keeps a function of time causal. Use --method supervised --network reduced."
+        )
+    if backbone := name if name in BACKBONES else _BRANCHES[settings.branch or "mlp"]:
+        what = f"The {name} network" if name in BACKBONES else f"The {settings.branch} branch"
+        if problem.domain.region:
+            raise InputError(f"{what} needs a box with no holes. Use {instead}.")
+        if len(problem.domain.axes) > _MOST_AXES[backbone]:
+            raise InputError(
+                f"{what} works on at most {_MOST_AXES[backbone]} axes. Use --network fno."
+            )
+
+
+def _backbone(
+    task: Task, name: str, sizes: tuple[int, int, int], conditions: int, shape: Shape, linear: bool
+) -> Backbone:
+    problem, rng = task.survey.problem, task.rng
+    width = problem.settings.width or (16 if task.budget.effort < 150 else 24)
+    walled = tuple(axis not in problem.domain.periodic for axis in problem.domain.axes)
+    embedding = Embedding.create(rng, conditions, 32, harmonics(task.survey) if linear else 0)
+    if name != "fno":
+        return (Unet if name == "unet" else Multiwavelet).create(
+            rng, sizes, embedding, width, shape, walled
+        )
+    modes = tuple(
+        min(problem.settings.modes or _MOST_MODES[len(shape)], size // 2 + 1) for size in shape
+    )
+    return Fno.create(rng, sizes, embedding, (width,) * (1 if linear else 3), modes, linear, walled)
+
+
+def hopping_core(
+    task: Task, name: str, hops: int, chained: bool = False
+) -> tuple[Hopping, dict[str, Any]]:
+    """And what was chosen."""
+    survey, problem = task.survey, task.survey.problem
+    linear, fields = name == "fno" and has_constant_coefficients(problem), len(problem.fields)
+    senses, strides = choose_senses(survey, task.scales, task.rng), choose_strides(survey, hops)
+    coarse = survey.shape if chained else _coarse_shape(survey, strides)
+    sizes = (
+        len(survey.inputs.channel_names) + len(senses.maps) + len(senses.sources),
+        fields + int(np.count_nonzero(strides)) * (not chained),
+        fields * len(damping_shapes(survey.shape)),
+    )
+    conditions = len(problem.numbers) + 1 + 2 * senses.harmonics
+    networks = [
+        _backbone(task, name, sizes, conditions, coarse, linear)
+        for _ in range(hops if chained else 1)
+    ]
+    network = jax.tree.map(lambda *each: np.stack(each), *networks) if chained else networks[0]
+    core = (Chained if chained else Hopping)(
+        network, senses, strides, choose_mirrors(problem), hops, coarse
+    )
+    return core, {
+        "linear": linear,
+        "width": networks[0].lift.shape[1],
+        "hops": hops,
+        "network_grid": list(coarse),
+    }
+
+
+def _coarse_shape(survey: Survey, strides: tuple[tuple[float, ...], ...]) -> Shape:
+    """Where fine detail is only carried, and never made by a source, half the points will do."""
+    channels = set(survey.inputs.channel_names)
+    reacts = any(names_in(motion.source) & channels for motion in motions(survey.problem))
+    if (
+        reacts
+        or needs_elements(survey.problem)
+        or len(survey.shape) == 1
+        or not all(map(any, strides))
+    ):
+        return survey.shape
+    return tuple(min(size, max(_COARSE_POINTS, size // 2)) for size in survey.shape)
+
+
+def deeponet_core(task: Task, modes: np.ndarray | None = None) -> tuple[Sensed, dict[str, Any]]:
+    """With `modes` (rank, fields, *shape) as its trunk, if they are given."""
+    survey, rng, problem = task.survey, task.rng, task.survey.problem
+    settings, domain, shape = problem.settings, problem.domain, survey.shape
+    branch, trunk, width = (
+        settings.branch or "mlp",
+        settings.trunk or _TRUNKS[0],
+        settings.width or 128,
+    )
+    channels, encoder = len(survey.inputs.channel_names), None
+    if name := _BRANCHES[branch]:
+        encoder, channels = (
+            _backbone(task, name, (channels + 1, 4, 1), len(problem.numbers), shape, False),
+            4,
+        )
+    each = round((_SENSORS / (4 if encoder else 1)) ** (1 / len(shape)))
+    lines = [np.unique(np.linspace(0, size - 1, each).round().astype(np.int32)) for size in shape]
+    sensors = np.ravel_multi_index(np.ix_(*lines), shape).ravel().astype(np.int32)
+    places = (survey.space.points(shape).listed() - domain.origins) / domain.lengths
+    walled = tuple(axis not in domain.periodic for axis in domain.axes)
+    frequencies = _frequencies(task, trunk, walled)
+    inputs = sum(walled) + 2 + 2 * frequencies.shape[1]
+    rank, seen = (
+        settings.modes or _RANK if modes is None else len(modes),
+        channels * len(sensors) + len(problem.numbers),
+    )
+    assert not isinstance(encoder, Multiwavelet)
+    network = DeepOnet(
+        encoder,
+        Dense.create(rng, (seen + inputs * (modes is not None), width, width, width, rank), 0.1),
+        Dense.create(rng, (inputs, width, width, width, width, rank * len(problem.fields)), 0.3)
+        if modes is None
+        else None,
+    )
+    core = Sensed(
+        network,
+        sensors,
+        places.astype("f4"),
+        frequencies.astype("f4"),
+        modes,
+        walled,
+        len(problem.fields),
+    )
+    return core, {
+        "branch": branch,
+        "trunk": trunk,
+        "width": width,
+        "sensors": len(sensors),
+        "rank": rank,
+    }
+
+
+def _frequencies(task: Task, trunk: str, walled: tuple[bool, ...]) -> np.ndarray:
+    """One turn along each periodic axis; and for Fourier features, the waves that the solutions have."""
+    survey, unit = task.survey, np.eye(len(walled) + 1)
+    waves = [unit[axis] for axis, wall in enumerate(walled) if not wall]
+    if trunk == "fourier":
+        held = survey.space.resolving_shape(survey.best.values, 0.02)
+        most = min(math.prod(held) ** (1 / len(walled)) / 2, 32 / len(walled))
+        for axis, wall in enumerate(walled):
+            waves += [unit[axis] * (n / 2 if wall else n + 1) for n in range(1, math.ceil(most))]
+    return np.reshape(waves, (-1, len(unit))).T

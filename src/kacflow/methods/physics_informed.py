@@ -1,0 +1,229 @@
+"""A DeepONet that is fitted to the equations' residuals and conditions, and to any solutions given."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import sympy
+from jax import Array
+from sympy import Expr
+
+from kacflow.errors import InputError
+from kacflow.methods.cores import deeponet_core
+from kacflow.methods.fit_frames import AtSharedTimes, Frames
+from kacflow.methods.method import OperatorMethod, Plan, Task
+from kacflow.methods.supervised import targets
+from kacflow.methods.targets import check_operator
+from kacflow.methods.trajectories import Pool
+from kacflow.model.operator import Operator
+from kacflow.model.scales import Scales
+from kacflow.model.sensed import Sensed
+from kacflow.networks.layers import Weights
+from kacflow.problem.problem import Problem
+from kacflow.problem.strong import check_pointwise, residual
+from kacflow.problem.symbolic import jumps_along, partial, quantities, symbol, underlying
+from kacflow.space.evaluate import Evaluator, key_of
+from kacflow.space.places import with_normals
+from kacflow.space.walls import conditions_at
+from kacflow.training.stage import Descent
+
+_MEMBERS, _POINTS = 32, 192
+_CONDITION_WEIGHT = 10.0
+
+
+class _Piece(eqx.Module):
+    """Residuals, and the model's points at which they are to vanish."""
+
+    terms: tuple[Expr, ...] = eqx.field(static=True)
+    weight: float = eqx.field(static=True)
+    indices: Weights
+    places: dict[str, Weights]  # physical coordinates, and normals
+
+
+class _Residuals(eqx.Module):
+    core: Sensed
+    pool: Pool
+    slopes: dict[str, Weights]  # the random functions' derivatives, by how they print
+    pieces: tuple[_Piece, ...]
+    data: AtSharedTimes | None
+    problem: Problem = eqx.field(static=True)
+    scales: Scales = eqx.field(static=True)
+
+    def loss(self, network: Any, key: Array) -> Array:
+        core, keys = (
+            replace(self.core, network=network),
+            jax.random.split(key, 3 + len(self.pieces)),
+        )
+        member = jax.random.randint(keys[0], (_MEMBERS,), 0, len(self.pool.channels))
+        channels = self.pool.channels[member]
+        coefficients, flat = (
+            core.coefficients(channels, self.pool.numbers[member]),
+            channels.reshape(_MEMBERS, channels.shape[1], -1),
+        )
+        total = sum(
+            self._of_piece(core, coefficients, member, flat, piece, own)
+            for piece, own in zip(self.pieces, keys[3:], strict=True)
+        )
+        if not self.problem.domain.steady:
+            some = jax.random.randint(keys[1], (_POINTS,), 0, len(core.places))
+            start = jnp.einsum(
+                "br,pfr->bfp", coefficients, core.trunk(core.at_times(jnp.zeros(1))[0, some])
+            )
+            total += _CONDITION_WEIGHT * jnp.mean((start - flat[:, : core.fields, some]) ** 2)
+        return jnp.asarray(
+            total + (_CONDITION_WEIGHT * self.data.loss(network, keys[2]) ** 2 if self.data else 0)
+        )
+
+    def _of_piece(
+        self,
+        core: Sensed,
+        coefficients: Array,
+        member: Array,
+        flat: Array,
+        piece: _Piece,
+        key: Array,
+    ) -> Array:
+        """Each residual is divided by what a long wave of the fields' size does to it."""
+        problem, scales, (first, second) = self.problem, self.scales, jax.random.split(key)
+        count, spans = _POINTS if piece.weight == 1 else _POINTS // 4, problem.domain.spans
+        chosen = jax.random.randint(first, (count,), 0, len(piece.indices))
+        indices, chances = piece.indices[chosen], jax.random.uniform(second, (count,), jnp.float32)
+        times = jnp.ones_like(chances) if problem.domain.steady else chances**1.5
+        points = jnp.column_stack([core.places[indices], times])
+        values = self.pool.physical(problem, scales, member, flat[..., indices], times)
+        values |= {name: along[chosen] for name, along in piece.places.items()} | {
+            "t": scales.start + scales.duration * times
+        }
+        sizes = {}
+        for quantity in set().union(*map(quantities, piece.terms)):
+            name, axes = (
+                underlying(quantity).name,
+                [axis.name for axis in quantity.variables] if quantity.is_Derivative else [],
+            )
+            if name in problem.fields:
+                field, trunk = problem.fields.index(name), core.trunk
+                for axis in axes:
+                    trunk = _derivative(
+                        trunk, -1 if axis == "t" else problem.domain.axes.index(axis)
+                    )
+                size = scales.sizes[field] / float(np.prod([spans[axis].length for axis in axes]))
+                values[key_of(quantity)] = size * coefficients @ trunk(points)[
+                    :, field
+                ].T + scales.shifts[field] * (not axes)
+                sizes[quantity] = size * 3.0 ** len(axes)
+            elif axes:
+                values[quantity] = self.slopes[str(quantity)][member][:, indices]
+        evaluate = Evaluator(values, jnp)
+
+        def share(term: Expr) -> Array:
+            typical = sum(
+                jnp.abs(evaluate(partial(term, quantity))) * size
+                for quantity, size in sizes.items()
+            )
+            return jnp.asarray(evaluate(term) / jax.lax.stop_gradient(jnp.mean(typical) + 1e-30))
+
+        return piece.weight * jnp.stack([jnp.mean(share(term) ** 2) for term in piece.terms]).sum()
+
+
+def _derivative(function: Callable[[Array], Array], axis: int) -> Callable[[Array], Array]:
+    return lambda points: jax.jvp(
+        function, (points,), (jnp.zeros_like(points).at[:, axis].set(1),)
+    )[1]
+
+
+def check_trunk(problem: Problem) -> None:
+    check_operator(problem, "deeponet", "--set training.branch=mlp")
+    if problem.settings.trunk == "pod":
+        raise InputError(
+            "This method trains the trunk, and a POD trunk is fixed. Use --method supervised."
+        )
+
+
+def _check(problem: Problem) -> None:
+    check_trunk(problem)
+    check_pointwise(problem)
+    if any(
+        jumps_along(d, symbol(axis))
+        for term in problem.terms
+        for d in term.atoms(sympy.Derivative)
+        for axis in problem.domain.axes
+    ):
+        raise InputError(
+            "A smooth trunk cannot keep a flux continuous across a jump. Use --method supervised."
+        )
+
+
+def preview(task: Task) -> dict[str, Any]:
+    return {
+        "network": "deeponet",
+        "reason": "it is the method's own",
+        "grid": list(task.survey.shape),
+    }
+
+
+def _plan(task: Task) -> Plan:
+    survey, problem, (core, choices), pool = (
+        task.survey,
+        task.survey.problem,
+        deeponet_core(task),
+        Pool.draw(task),
+    )
+    listed = survey.space.points(survey.shape).listed()
+    places = dict(zip(problem.domain.axes, listed.T, strict=True))
+    walled, named = (
+        conditions_at(problem, listed) if problem.boundary else (np.zeros(len(listed), bool), {})
+    )
+    places = with_normals(problem.domain, places) if problem.boundary else places
+    inside = ~walled & (listed[:, 0] > 0 if problem.domain.radial_power else True)
+    pieces = tuple(
+        _Piece(
+            tuple(map(residual, equations)),
+            weight,
+            np.flatnonzero(mask).astype(np.int32),
+            {n: np.nan_to_num(v[mask]).astype("f4") for n, v in places.items()},
+        )
+        for equations, weight, mask in [
+            (problem.equations, 1.0, inside),
+            *((problem.boundary[n], _CONDITION_WEIGHT, on) for n, on in named.items()),
+        ]
+        if equations and mask.any()
+    )
+    known = pool.physical(
+        problem, task.scales, slice(None), pool.channels.astype(float), np.zeros(1)
+    )
+    derivatives = {
+        q
+        for term in problem.terms
+        for q in quantities(term)
+        if q.is_Derivative and q.expr.name in problem.coefficients
+    }
+    slopes = {
+        str(q): survey.space.evaluator(survey.shape, known)(q)
+        .reshape(len(pool.channels), -1)
+        .astype("f4")
+        for q in derivatives
+    }
+    data = (
+        AtSharedTimes(core, Frames.of(targets(task).at_shared_times(), task)) if task.own else None
+    )
+    residuals = jax.device_put(_Residuals(core, pool, slopes, pieces, data, problem, task.scales))
+    return Plan(
+        Operator(residuals.core, task.scales, survey.shape),
+        Descent(core.network, residuals, 2e-3),
+        preview(task) | choices,
+    )
+
+
+PHYSICS_INFORMED = OperatorMethod(
+    "physics-informed",
+    ("deeponet",),
+    ("modes", "branch", "trunk", "inputs", "solutions"),
+    0.01,
+    _check,
+    preview,
+    _plan,
+)

@@ -1,0 +1,61 @@
+"""PINO: the two losses of `mcnp`, with a pseudo-spectral step in place of the particles."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from kacflow.errors import InputError
+from kacflow.methods import bootstrap
+from kacflow.methods.method import OperatorMethod, Plan, Task
+from kacflow.problem.forms import semilinear_forms
+from kacflow.problem.problem import Problem
+from kacflow.problem.traits import needs_elements
+from kacflow.space.evaluate import SpectralEvaluator
+from kacflow.space.grid import Grid
+
+
+class _SpectralStep(eqx.Module):
+    """Euler's, with the linear terms taken exactly."""
+
+    problem: Problem = eqx.field(static=True)
+    grid: Grid = eqx.field(static=True)
+    length: float = eqx.field(static=True)
+
+    def __call__(self, values: dict[Any, Any], key: Array) -> Array:
+        evaluate, fields = SpectralEvaluator(self.grid, values, xp=jnp), []
+        for form in semilinear_forms(self.problem):
+            rate = sum(
+                evaluate(term.coefficient) * evaluate.fourier_symbol(term.quantity)
+                for term in form.linear
+            )
+            moved = self.grid.to_spectrum(
+                values[form.field] + self.length * evaluate(form.remaining_rate), jnp
+            )
+            fields.append(self.grid.to_values(jnp.exp(self.length * rate) * moved, jnp))
+        return jnp.stack(fields, axis=1)
+
+
+def _check(problem: Problem) -> None:
+    bootstrap.check(problem)
+    if needs_elements(problem):
+        raise InputError(
+            "Its spectral step needs a periodic box and constant diffusion. Use --method feynman-kac."
+        )
+
+
+def _plan(task: Task) -> Plan:
+    problem = task.survey.problem
+    return bootstrap.plan(
+        task,
+        lambda length: (
+            _SpectralStep(problem, Grid.on(problem.domain, task.survey.shape), length),
+            {},
+        ),
+    )
+
+
+PINO = OperatorMethod(
+    "pino", bootstrap.NETWORKS, bootstrap.SETTINGS, 0.01, _check, bootstrap.preview, _plan
+)
