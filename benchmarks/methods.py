@@ -1,4 +1,4 @@
-"""Train each method on one problem under one budget, and print their measured errors as table rows."""
+"""Train each method on one problem under one budget, and print the errors as table rows."""
 
 import argparse
 import json

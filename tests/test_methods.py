@@ -19,9 +19,9 @@ EXACT = decaying_sines(HEIGHTS, even(16), TIMES)
 @pytest.mark.parametrize(
     ("method", "network", "settings"),
     [
-        ("mcnp", "fno", {"hops": 2}),
-        ("mcnp", "deeponet", {"trunk": "mlp"}),
-        ("pino", "multiwavelet", {}),
+        ("mcnp", "fno", {"hops": 2, "time_step": 0.25}),
+        ("mcnp", "deeponet", {"trunk": "mlp", "time_step": 0.25}),
+        ("pino", "multiwavelet", {"time_step": 0.25}),
         ("feynman-kac", "unet", {}),
         ("supervised", "deeponet", {"branch": "convolutional", "derivative_weight": 1}),
         ("supervised", "deeponet", {"branch": "fno", "trunk": "pod"}),
@@ -31,10 +31,16 @@ EXACT = decaying_sines(HEIGHTS, even(16), TIMES)
     ],
 )
 def test_each_method_and_network_learns_the_heat_equation(method, network, settings, tmp_path):
-    sizes = {"width": 32, "modes": 16} if network == "deeponet" and "branch" not in settings else {"width": 8}
+    sizes = (
+        {"width": 32, "modes": 16}
+        if network == "deeponet" and "branch" not in settings
+        else {"width": 8}
+    )
     problem = HEAT.with_changes({f"training.{k}": v for k, v in (sizes | settings).items()})
     kacflow.train(problem, tmp_path / "run", steps=400, method=method, network=network)
-    solution = kacflow.load(tmp_path / "run").predict({"x": even(16), "u": EXACT[:, 0]}, times=TIMES[1:])
+    solution = kacflow.load(tmp_path / "run").predict(
+        {"x": even(16), "u": EXACT[:, 0]}, times=TIMES[1:]
+    )
     gaps = rms(solution["u"] - EXACT[:, 1:], -1)
     assert solution["trusted"].all()
     assert rms(gaps) < 0.2 * rms(EXACT[:, 1:] - EXACT[:, :1])
@@ -46,14 +52,24 @@ def particle_step(problem, start, length):
     matrices = mcnp._upsampling(Task(setup.survey, setup.budget, None))
     x = setup.survey.space.points(setup.survey.shape).coordinates["x"]
     step = mcnp._ParticleStep(matrices, setup.problem, setup.survey.shape, length, 4000)
-    return x, jax.jit(step)({"u": start(x)[None], "t": np.zeros((1, 1))}, jax.random.key(0))[0, 0]
+    return x, jax.jit(type(step).__call__)(
+        step, {"u": start(x)[None], "t": np.zeros((1, 1))}, jax.random.key(0)
+    )[0, 0]
 
 
 @pytest.mark.parametrize(
     ("problem", "wave", "exact"),
     [
-        (lambda u: periodic("u_t = 0.1*u_xx - u_x", u), TAU, lambda x: np.exp(-0.01 * TAU**2) * np.sin(TAU * (x - 0.1))),
-        (lambda u: periodic("u_t = -frac_laplace(u, 1)", u), TAU, lambda x: np.exp(-0.1 * TAU) * np.sin(TAU * x)),
+        (
+            lambda u: periodic("u_t = 0.1*u_xx - u_x", u),
+            TAU,
+            lambda x: np.exp(-0.01 * TAU**2) * np.sin(TAU * (x - 0.1)),
+        ),
+        (
+            lambda u: periodic("u_t = -frac_laplace(u, 1)", u),
+            TAU,
+            lambda x: np.exp(-0.1 * TAU) * np.sin(TAU * x),
+        ),
         (
             lambda u: walled("u_t = 0.1*u_xx", {"x_min": "u = 0", "x_max": "dn(u) = 0"}, u),
             1.5 * np.pi,
@@ -62,24 +78,32 @@ def particle_step(problem, start, length):
     ],
 )
 def test_the_particles_mean_is_a_step_of_the_equation(problem, wave, exact):
-    x, stepped = particle_step(problem({"random": "sines", "modes": 2}), lambda x: np.sin(wave * x), 0.1)
+    x, stepped = particle_step(
+        problem({"random": "sines", "modes": 2}), lambda x: np.sin(wave * x), 0.1
+    )
     assert rms(stepped - exact(x)) < 0.015
 
 
 def test_multiwavelets_are_orthogonal_and_keep_a_constant_whole():
     matrix = filters(8)
     np.testing.assert_allclose(matrix.T @ matrix, np.eye(16), atol=1e-6)
-    np.testing.assert_allclose(np.eye(16)[[0, 8]].sum(0) @ matrix, np.sqrt(2) * np.eye(16)[0], atol=1e-6)
+    np.testing.assert_allclose(
+        np.eye(16)[[0, 8]].sum(0) @ matrix, np.sqrt(2) * np.eye(16)[0], atol=1e-6
+    )
 
 
 @pytest.fixture
 def own(tmp_path):
     def problem(count, times=tuple(np.linspace(0, 1, 9)), **changes):
-        values = decaying_sines(np.random.default_rng(1).random((count, 2)), even(16), np.array(times))
+        values = decaying_sines(
+            np.random.default_rng(1).random((count, 2)), even(16), np.array(times)
+        )
         np.savez(tmp_path / "in.npz", x=even(16), u=values[:, 0])
         np.savez(tmp_path / "out.npz", **({"x": even(16), "t": times, "u": values} | changes))
         files = {"inputs": "in.npz", "solutions": "out.npz"}
-        return HEAT.with_changes({f"training.{key}": str(tmp_path / name) for key, name in files.items()})
+        return HEAT.with_changes(
+            {f"training.{key}": str(tmp_path / name) for key, name in files.items()}
+        )
 
     return problem
 
@@ -89,7 +113,11 @@ def test_the_users_own_solutions_train_it_and_too_few_leave_it_unverified(own, c
     model = kacflow.train(own(count), steps=300)
     solution = model.predict({"x": even(16), "u": EXACT[:, 0]}, times=1)
     assert rms(solution["u"] - EXACT[:, 2:]) < 0.01
-    assert (model.result["error"]["u"] is not None) == verified == np.isfinite(solution["u_error"]).all()
+    assert (
+        (model.result["error"]["u"] is not None)
+        == verified
+        == np.isfinite(solution["u_error"]).all()
+    )
 
 
 @pytest.mark.parametrize(
@@ -113,10 +141,25 @@ SINES = {"random": "sines", "modes": 2}
     ("make", "method", "network", "message"),
     [
         (lambda: HEAT, "mcnp", "reduced", "Use --network fno, or --method feynman-kac"),
-        (lambda: HEAT.with_changes({"training.trunk": "pod"}), "two-step", "deeponet", "--method supervised"),
+        (
+            lambda: HEAT.with_changes({"training.trunk": "pod"}),
+            "two-step",
+            "deeponet",
+            "--method supervised",
+        ),
         (lambda: walled("u_t = u_xx", "u = 0", SINES), "pino", None, "periodic box"),
-        (lambda: walled("u_t = laplace(u)", "u = 0", SINES, SQUARE), None, "multiwavelet", "Use --network fno"),
-        (lambda: walled("u_t = laplace(u)", "u = 0", SINES, RING), None, "unet", "Use --network reduced"),
+        (
+            lambda: walled("u_t = laplace(u)", "u = 0", SINES, SQUARE),
+            None,
+            "multiwavelet",
+            "Use --network fno",
+        ),
+        (
+            lambda: walled("u_t = laplace(u)", "u = 0", SINES, RING),
+            None,
+            "unet",
+            "Use --network reduced",
+        ),
         (lambda: Problem.load("darcy"), "mcnp", None, "steady.*--method supervised"),
         (lambda: Problem.load("wall"), None, "fno", "causal"),
     ],

@@ -30,7 +30,9 @@ def test_a_steady_operator_on_a_conductivity():
 @pytest.fixture(scope="module")
 def heated():
     g = {"random": "gaussian", "of": ["t"], "std": 1, "length": 0.2}
-    problem = walled("u_t = u_xx + g*sin(pi*x)", {"x_min": "u = 0", "x_max": "u = 0"}, 0, parameters={"g": g})
+    problem = walled(
+        "u_t = u_xx + g*sin(pi*x)", {"x_min": "u = 0", "x_max": "u = 0"}, 0, parameters={"g": g}
+    )
     return kacflow.train(problem, steps=400)
 
 
@@ -38,7 +40,10 @@ def test_a_history_gives_duhamels_answer(heated):
     t, rate = np.linspace(0, 1, 41), np.pi**2
     height = (rate * np.sin(5 * t) - 5 * np.cos(5 * t) + 5 * np.exp(-rate * t)) / (rate**2 + 25)
     inputs, exact = {"x": X, "t": t, "g": np.sin(5 * t)}, np.outer(height[4::4], np.sin(np.pi * X))
-    solution, solved = heated.predict(inputs, times=t[4::4]), kacflow.simulate(heated.problem, inputs, times=t[4::4])
+    solution, solved = (
+        heated.predict(inputs, times=t[4::4]),
+        kacflow.simulate(heated.problem, inputs, times=t[4::4]),
+    )
     assert solution["trusted"].all()
     assert rms(solution["u"] - exact) < min(2e-3, rms(solution["u_error"]))
     assert rms(solved["u"] - exact) < min(1e-5, rms(solved["u_error"]))
@@ -65,7 +70,9 @@ def test_a_history_is_interpolated_to_fourth_order():
 
 
 def test_a_random_function_can_be_called():
-    problem = periodic("u_t = u_xx", "f(sin(pi*x)^2)", parameters={"f": {"random": "sines", "modes": 1}})
+    problem = periodic(
+        "u_t = u_xx", "f(sin(pi*x)^2)", parameters={"f": {"random": "sines", "modes": 1}}
+    )
     x = even(64)
     start = kacflow.simulate(problem, {"x": x, "f": np.sin(TAU * x)}, times=0)["u"]
     np.testing.assert_allclose(start[0, 0], np.sin(TAU * np.sin(np.pi * x) ** 2), atol=1e-8)

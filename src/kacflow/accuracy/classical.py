@@ -58,7 +58,7 @@ def on_frames(model: Patchwork, points: Points, times: np.ndarray) -> np.ndarray
 
 
 def solve_classically(problem: Problem, effort: float) -> Classical | None:
-    """As well as a small share of the effort buys. None if no solver applies, or it costs too much."""
+    """As well as a small share of the effort buys. None if no solver can, for that."""
     scheme, inputs, domain = default_scheme(problem), Inputs(problem, 1, {}), problem.domain
     try:
         scheme.check(problem)

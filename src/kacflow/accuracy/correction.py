@@ -57,7 +57,7 @@ class Tensor:
         return self.fields * math.prod(s.degree + 1 for s in self.splines.values())
 
     def local(self, places: Places, orders: Orders) -> tuple[np.ndarray, np.ndarray]:
-        """The products that reach each point (points, few), and their jets (points, orders, few)."""
+        """The products at each point (points, few), and their jets (points, orders, few)."""
         count = count_of(places)
         columns, jets = np.zeros((count, 1), int), np.ones((count, len(orders), 1))
         for taken, (name, splines) in zip(
@@ -99,7 +99,7 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Correction:
-    """For one window. Column 0 is what to add to the network; the rest, the slopes by each latent value."""
+    """Column 0 is what to add to a window's network; the rest, its slopes by the latent values."""
 
     span: Interval
     tensor: Tensor

@@ -19,7 +19,7 @@ _BAND_POINTS = {1: 101, 2: 33}
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """`misfits` are the forward solve less the readings, and `slopes` theirs by the latent values."""
+    """`misfits` are the forward solve less the readings; `slopes` are by the latent values."""
 
     statement: Statement
     evidence: Evidence
@@ -128,7 +128,7 @@ class Posterior:
         )
 
     def inseparable(self) -> list[list[str]]:
-        """Groups of which the data settle only a combination. One by itself is not settled at all."""
+        """Groups of which the data settle only a combination. One alone is not settled at all."""
         each = self.statement.language.latents.each
         # A function is represented by its level, which no smoothing restrains.
         columns = np.stack(

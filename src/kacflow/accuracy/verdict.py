@@ -62,7 +62,7 @@ class Verdict:
     def _responses(
         self, language: Language, rows: Rows
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows' values, their changes (rows, 1 + latent values), and a second try's difference."""
+        """The values, their changes (rows, 1 + latent values), and a second try's difference."""
         collocation = Collocation(language, [rows])
         linear = collocation.linearised(
             self.model.jets(collocation.places, language.orders), self.model.fitted
@@ -227,7 +227,7 @@ class Verdict:
 
     @cached_property
     def variations(self) -> np.ndarray:
-        """The deviation, or the change from the start where that is less. For a constant, its size."""
+        """The deviation, or the change from the start if that is less. For a constant, its size."""
         domain, result = self.statement.problem.domain, np.array(list(map(np.std, self.values)))
         if not domain.steady:
             change = _rms(

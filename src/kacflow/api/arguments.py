@@ -48,7 +48,8 @@ def as_times(times: Times, problem: Problem) -> np.ndarray:
         raise InputError(f"The time {array.min():g} is before the start, t = {span.low:g}.")
     if array.max() > span.low + limits.HORIZONS * span.length:
         raise InputError(
-            f"The time {array.max():g} is past the limit of {limits.HORIZONS} times the problem's span."
+            f"The time {array.max():g} is past the limit of {limits.HORIZONS} times the problem's "
+            "span."
         )
     return array
 

@@ -26,7 +26,8 @@ def compare(run: Model | str | Path) -> dict[str, Any]:
     model = load(run) if isinstance(run, str | Path) else run
     if not isinstance(model, Model):
         raise InputError(
-            "compare is for operators. For one solution, `kacflow simulate` is quicker wherever it applies."
+            "compare is for operators. For one solution, `kacflow simulate` is quicker wherever "
+            "it applies."
         )
     contest = Contest(model.problem, model.operator, min(0.1, model.error_share))
     applies = [

@@ -35,7 +35,7 @@ _VALUES_AT_ONCE = 2**22
 
 
 class Model(Trained):
-    """An operator. `model.predict` answers with an error. `model(inputs, t)` is the network alone."""
+    """An operator. `predict` answers with an error. `model(inputs, t)` is the network alone."""
 
     def __init__(self, run: folder.Run) -> None:
         super().__init__(run)

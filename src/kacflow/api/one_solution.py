@@ -61,7 +61,7 @@ class OneSolution(Trained):
         return self._run.parts["solution"]  # type: ignore[no-any-return]
 
     def __call__(self, coordinates: Mapping[str, Any]) -> dict[str, Array]:
-        """Each field, at coordinates that broadcast: a pure function, in JAX's current precision."""
+        """Each field, at coordinates that broadcast: a pure function, in JAX's precision."""
         if set(coordinates) != set(names := self.problem.domain.coordinates):
             raise InputError(
                 f"The solution is a function of {', '.join(names)}. Give each, by name."
@@ -70,7 +70,7 @@ class OneSolution(Trained):
         return {field: values[..., index] for index, field in enumerate(self.problem.fields)}
 
     def predict(self, points: Arrays, *, times: Times = None) -> Readings:
-        """At a table's rows, or at arrays that broadcast. `times` repeats each row for each time."""
+        """At a table's rows, or at arrays that broadcast. `times` repeats them for each time."""
         problem, domain = self.problem, self.problem.domain
         columns = (
             read_columns(Path(points), domain.coordinates)

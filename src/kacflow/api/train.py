@@ -44,7 +44,7 @@ def train(
     progress: Callable[[Progress], None] = lambda progress: None,
     started: float | None = None,
 ) -> Model | OneSolution:
-    """Train an operator or one solution, measure its error, and save the run folder `out` if it is given.
+    """Train an operator or one solution, measure its error, and save any run folder `out`.
 
     The options override the problem's `[training]` table. `seconds` count from `started` on
     the monotonic clock, which is now by default. `model.result["status"]` says why it stopped.

@@ -127,7 +127,10 @@ def _choices(choices: Summary) -> dict[str, str]:
             f", in each of {choices['windows']} windows of time" if choices["windows"] > 1 else ""
         )
         return {
-            "Network": f"{choices['weights']} weights on {choices['points']} points{windows}, by {choices['optimiser']}"
+            "Network": (
+                f"{choices['weights']} weights on {choices['points']} points{windows}, by "
+                f"{choices['optimiser']}"
+            )
         }
     count = (
         f"{choices['targets']['trajectories']} from "

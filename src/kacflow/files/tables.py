@@ -37,7 +37,8 @@ def read_table(path: Path, wanted: Collection[str] = ()) -> Columns:
         or len(kept) * len(layout.names) > limits.TABLE_CELLS
     ):
         raise InputError(
-            f"{path} is past the limit of {limits.TABLE_COLUMNS} columns or {limits.TABLE_CELLS} cells."
+            f"{path} is past the limit of {limits.TABLE_COLUMNS} columns or {limits.TABLE_CELLS} "
+            "cells."
         )
     numbered = (" " if layout.separator == SPACES else layout.separator).join(
         map(str, range(width))

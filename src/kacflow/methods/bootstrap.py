@@ -1,4 +1,4 @@
-"""What `mcnp` and `pino` share: a network's answer at one time is stepped to give its next target."""
+"""What `mcnp` and `pino` share: a network's answer is stepped to give its next target."""
 
 import math
 from collections.abc import Callable
@@ -33,7 +33,7 @@ _TURNOVERS_A_HOP = 8  # in the hops that suit regression
 
 class Stepper(Protocol):
     def __call__(self, values: dict[Any, Any], key: Array) -> Array:
-        """From the fields, the inputs and `t` by name, in physical units, to the fields a step on."""
+        """From the fields, the inputs and `t`, in physical units, to the fields a step on."""
 
 
 def check(problem: Problem) -> None:

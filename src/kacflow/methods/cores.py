@@ -45,7 +45,8 @@ def check_network(problem: Problem, name: str | None, instead: str) -> None:
             raise InputError(f"There is no {key} '{value}'. {suggest(str(value), known)}")
     if problem.histories and name not in (None, "reduced"):
         raise InputError(
-            "Only the reduced network keeps a function of time causal. Use --method supervised --network reduced."
+            "Only the reduced network keeps a function of time causal. Use --method supervised "
+            "--network reduced."
         )
     if backbone := name if name in BACKBONES else _BRANCHES[settings.branch or "mlp"]:
         what = f"The {name} network" if name in BACKBONES else f"The {settings.branch} branch"
@@ -171,7 +172,7 @@ def deeponet_core(task: Task, modes: np.ndarray | None = None) -> tuple[Sensed, 
 
 
 def _frequencies(task: Task, trunk: str, walled: tuple[bool, ...]) -> np.ndarray:
-    """One turn along each periodic axis; and for Fourier features, the waves that the solutions have."""
+    """One turn along each periodic axis; and for Fourier features, the solutions' own waves."""
     survey, unit = task.survey, np.eye(len(walled) + 1)
     waves = [unit[axis] for axis, wall in enumerate(walled) if not wall]
     if trunk == "fourier":

@@ -35,7 +35,7 @@ class Frames(eqx.Module):
         )
 
     def distance(self, guess: Array, member: Array, frame: Array) -> Array:
-        """The mean relative one. With a weight, the relative one of the first derivatives is added."""
+        """The mean relative one, and with a weight that of the first derivatives too."""
         truth, axes = self.values[member, frame], tuple(range(3 - self.values.ndim - 1, 0))
 
         def size(values: Array) -> Array:

@@ -73,7 +73,8 @@ def _walks(problem: Problem) -> tuple[_Walk, ...]:
             )
             if not plain or any(part.has(sympy.Derivative) for part in (*drift, motion.source)):
                 raise InputError(
-                    f"{form.place}: its Euler step takes no jump, mixed derivative or gradient in a coefficient. Use --method feynman-kac."
+                    f"{form.place}: its Euler step takes no jump, mixed derivative or gradient in "
+                    "a coefficient. Use --method feynman-kac."
                 )
             walks.append(_Walk(drift, diffusivities, (), motion.source, walls))
             continue
@@ -186,7 +187,7 @@ class _ParticleStep(eqx.Module):
         evaluate: Evaluator,
         crossing: tuple[str, int, Condition, Array],
     ) -> Array:
-        """From the value at a particle's mirror image. An odd image counts the paths that a wall stops."""
+        """From the value at the mirror image. An odd image counts the paths that a wall stops."""
         (axis, end, condition, depth), domain = crossing, self.problem.domain
         number = domain.axes.index(axis) + 1
         at_wall = {

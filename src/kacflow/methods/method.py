@@ -53,7 +53,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class SolutionPlan:
-    """The stage's result is a vector of weights and latent values for each phase, and the evidence."""
+    """The stage's result is each phase's weights and latent values, and the evidence."""
 
     windows: list[Window]
     network: Mlp

@@ -27,7 +27,8 @@ def read_own_solutions(survey: Survey) -> tuple[Solved, Solved]:
     given = read_given(problem, inputs.arrays, survey.shape)
     if given.inputs.count < _FEWEST:
         raise InputError(
-            f"{inputs.origin} has {given.inputs.count} inputs, and training needs at least {_FEWEST}."
+            f"{inputs.origin} has {given.inputs.count} inputs, and training needs at least "
+            f"{_FEWEST}."
         )
     times, values = solutions_for(given, solutions, survey.shape)
     order = np.random.default_rng(0).permutation(given.inputs.count)
@@ -59,7 +60,8 @@ def solutions_for(
         array = solutions.whole(solutions.find(field, taken))
         if array.shape != (expected := (count, *[len(times)] * (not domain.steady), *points.shape)):
             raise InputError(
-                f"'{field}' in {solutions.origin} has shape {array.shape}, and its inputs, times and coordinates need {expected}."
+                f"'{field}' in {solutions.origin} has shape {array.shape}, and its inputs, times "
+                f"and coordinates need {expected}."
             )
         lifted = lift(
             array.reshape(-1, *points.shape), points, space, f"the solution '{field}'", None, shape
@@ -72,7 +74,8 @@ def solutions_for(
             > 0.1
         ):
             raise InputError(
-                f"The first frames in {solutions.origin} are not the inputs' initial values. Are they in the same order?"
+                f"The first frames in {solutions.origin} are not the inputs' initial values. Are "
+                "they in the same order?"
             )
         times, values = times[1:], [array[:, 1:] for array in values]
     return times, values
@@ -86,6 +89,7 @@ def _times(problem: Problem, solutions: Columns) -> np.ndarray:
     check_times(times, problem.domain)
     if (np.diff(times) <= 0).any() or times[-1] < span.high - 1e-6 * span.length:
         raise InputError(
-            f"The times in {solutions.origin} must rise, and reach the problem's last, t = {span.high:g}."
+            f"The times in {solutions.origin} must rise, and reach the problem's last, t = "
+            f"{span.high:g}."
         )
     return times

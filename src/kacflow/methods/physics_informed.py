@@ -1,4 +1,4 @@
-"""A DeepONet that is fitted to the equations' residuals and conditions, and to any solutions given."""
+"""A DeepONet fitted to the equations' residuals and conditions, and to any solutions given."""
 
 from collections.abc import Callable
 from dataclasses import replace

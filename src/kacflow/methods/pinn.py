@@ -63,7 +63,8 @@ def _plan(statement: Statement, budget: Budget, rng: np.random.Generator) -> Sol
         > limits.JACOBIAN_BYTES
     ):
         raise InputError(
-            f"{network.count} weights on {points} points are past the limit for {name}. Use fewer, or another optimiser."
+            f"{network.count} weights on {points} points are past the limit for {name}. Use "
+            "fewer, or another optimiser."
         )
     minimiser = MINIMISERS[name]((*network.shapes, *[(1, latents.count)] * bool(latents.count)))
     first = np.array([network.start(window.frequencies, rng) for window in phases])

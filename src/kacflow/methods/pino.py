@@ -41,7 +41,8 @@ def _check(problem: Problem) -> None:
     bootstrap.check(problem)
     if needs_elements(problem):
         raise InputError(
-            "Its spectral step needs a periodic box and constant diffusion. Use --method feynman-kac."
+            "Its spectral step needs a periodic box and constant diffusion. Use --method "
+            "feynman-kac."
         )
 
 

@@ -135,7 +135,7 @@ class Targets:
     def solve(
         self, draw_times: Callable[[np.random.Generator], np.ndarray], count: int, started: bool
     ) -> TrainingSet:
-        """Or else take the user's own, with the initial frame before them if they are to be `started`."""
+        """Or else take the user's own, after the initial frame if they are to be `started`."""
         task, survey = self.task, self.task.survey
         if own := task.own:
             first = np.concatenate([own.inputs.initial(survey.shape)[:, None], own.values], axis=1)

@@ -1,4 +1,4 @@
-"""A DeepONet in two steps (Lee and Shin, 2024): the trunk, and then the branch in an orthonormal basis."""
+"""A DeepONet in two steps (Lee and Shin, 2024): the trunk, made orthonormal, then the branch."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple

@@ -26,7 +26,8 @@ def read_initial(
     for field in fields:
         if (needed := time_order(field, equations)) > 2:
             raise InputError(
-                f"The equations are above second order in time for {field}. Give its rate a field of its own."
+                f"The equations are above second order in time for {field}. Give its rate a field "
+                "of its own."
             )
         if needed < 2 and f"{field}_t" in table:
             raise table.error(f"{field}_t", f"would do nothing: no equation has {field}_tt.")
@@ -34,7 +35,8 @@ def read_initial(
             if key not in table and count < needed:
                 raise table.error(
                     key,
-                    f"is missing: the equations have {field}_{'t' * needed}, which needs this initial value.",
+                    f"is missing: the equations have {field}_{'t' * needed}, which needs this "
+                    "initial value.",
                 )
             if key not in table or table[key] == "none":
                 continue

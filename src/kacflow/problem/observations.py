@@ -55,7 +55,8 @@ def read_observations(
             raise InputError(f"The column '{one.name}' observes no field or unknown.")
     if not 0 < (count := sum(len(one.values) for one in series)) <= limits.OBSERVATIONS:
         raise InputError(
-            f"{columns.origin} has {count} readings, and needs from 1 to the limit of {limits.OBSERVATIONS}."
+            f"{columns.origin} has {count} readings, and needs from 1 to the limit of "
+            f"{limits.OBSERVATIONS}."
         )
     return tuple(one for one in series if len(one.values))
 
@@ -81,7 +82,8 @@ def _meanings(columns: Columns, listed: Table, own: tuple[str, ...]) -> dict[str
             listed.scope.scalar(Source(name, name))
         except InputError:
             raise InputError(
-                f"The column '{name}' of {columns.origin} matches nothing. {suggest(name, own)} Say "
+                f"The column '{name}' of {columns.origin} matches nothing. {suggest(name, own)} "
+                "Say "
                 f'what it holds under observations.columns, or call it "{_IGNORE}" there.'
             ) from None
         result[name] = Table({"field": name}, f"the column '{name}'", listed.scope)

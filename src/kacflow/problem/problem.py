@@ -177,7 +177,8 @@ class Problem:
         for name, unknown in self.unknowns.items():
             if name not in used:
                 raise InputError(
-                    f"{unknown.place} is unknown, but appears in no equation, condition or observation."
+                    f"{unknown.place} is unknown, but appears in no equation, condition or "
+                    "observation."
                 )
             if not self.observations:
                 raise InputError(

@@ -104,7 +104,7 @@ class FracLaplace(sympy.Function):
 
 
 class Called(sympy.Function):
-    """A random or unknown function of one coordinate, or a derivative of it, at the second argument."""
+    """A random or unknown function of one coordinate, or its derivative, at the second argument."""
 
     def _eval_derivative(self, coordinate: Expr) -> Expr:
         called, argument = self.args

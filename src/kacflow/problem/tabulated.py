@@ -143,7 +143,8 @@ def read_tabulated(table: Table, name: str, arguments: tuple[str, ...], data: Da
     if not of or len(set(of)) < len(of) or not set(of) <= set(arguments) - {variable}:
         raise table.error(
             "of",
-            f"must list what {columns.origin} tabulates '{variable}' in, from: {', '.join(arguments)}.",
+            f"must list what {columns.origin} tabulates '{variable}' in, from: "
+            f"{', '.join(arguments)}.",
         )
     lines, values = _on_a_grid(columns, found, {axis: columns.find(axis, taken) for axis in of})
     data.keep(table, lines | {variable: values})
@@ -166,7 +167,8 @@ def _on_a_grid(
         places = [mesh.ravel() for mesh in np.meshgrid(*places, indexing="ij")]
     elif any(place.shape != values.shape for place in places):
         raise InputError(
-            f"'{variable}' in {columns.origin} has shape {values.shape}, and its coordinates {tuple(map(len, places))}."
+            f"'{variable}' in {columns.origin} has shape {values.shape}, and its coordinates "
+            f"{tuple(map(len, places))}."
         )
     rows = np.column_stack([*places, values.ravel()])
     rows = np.unique(rows[~np.isnan(rows[:, -1])], axis=0)

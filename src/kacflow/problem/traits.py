@@ -27,7 +27,7 @@ from kacflow.problem.tabulated import Tabulated
 
 @lru_cache(maxsize=32)
 def needs_elements(problem: Problem) -> bool:
-    """Whether Fourier modes will not do: for walls, a steady state, histories or varying diffusion."""
+    """Whether Fourier modes will not do: walls, a steady state, histories, varying diffusion."""
     if problem.domain.has_walls or problem.domain.steady or problem.histories:
         return True
     try:

@@ -102,7 +102,8 @@ def _check_wall(
         entering = inflow > 1e-9 * np.abs(vector(tuple(drifts))).max()
         if condition is None and np.any(entering):
             raise InputError(
-                f"boundary.{name} has no condition, and {form.field} flows in there. Give its value."
+                f"boundary.{name} has no condition, and {form.field} flows in there. Give its "
+                "value."
             )
     if isinstance(condition, Flux):
         direction = vector(condition.direction)

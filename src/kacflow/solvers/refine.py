@@ -146,7 +146,8 @@ class _Ladder:
     def unsolved(self, coarse: Resolution) -> SolveError:
         if not self.solves:
             return SolveError(
-                f"The problem's smallest features need a {describe(coarse.shape)} grid, and checking "
+                f"The problem's smallest features need a {describe(coarse.shape)} grid, and "
+                "checking "
                 "a solve on that is past the limit on a solver's work or memory. Widen them"
                 + (", or ask for fewer times." if len(self.times) > 1 else ".")
             )

@@ -36,7 +36,8 @@ class History:
     def check_reaches(self, time: float, name: str) -> None:
         if time > (3 * self.times[-1] - self.times[-2]) / 2:
             raise InputError(
-                f"'{name}' ends at t = {self.times[-1]:g}, and is needed up to {time:g}. Is t in the problem's units?"
+                f"'{name}' ends at t = {self.times[-1]:g}, and is needed up to {time:g}. Is t in "
+                "the problem's units?"
             )
 
     def __getitem__(self, rows: slice | np.ndarray) -> "History":

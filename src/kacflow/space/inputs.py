@@ -121,7 +121,8 @@ class Inputs:
             and np.abs((along - span.low) / span.length - 0.5).max() > 0.5 + 1e-9
         ):
             raise InputError(
-                f"{called.name} is called outside {span.low:g} to {span.high:g}, where it is defined."
+                f"{called.name} is called outside {span.low:g} to {span.high:g}, where it is "
+                "defined."
             )
         places = {
             name: along if name == axis else np.full_like(along, s.low)

@@ -1,4 +1,4 @@
-"""Boxes of equal mass. A random point in each, weighted by its volume, integrates with little noise."""
+"""Boxes of equal mass. A random point in each, weighted by volume, integrates with low noise."""
 
 from typing import NamedTuple
 

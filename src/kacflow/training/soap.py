@@ -34,7 +34,8 @@ def soap() -> optax.GradientTransformation:
         leaves, structure = jax.tree.flatten(gradients)
         steps = state.steps + 1
         moments = list(map(_with_factors, state.moments, leaves))
-        due = (steps % _REFRESH_EVERY == 0) | (steps == 4) | (steps == 12)
+        period = _REFRESH_EVERY * jnp.where(steps < 8 * _REFRESH_EVERY, 1, 2)  # the bases settle
+        due = (steps % period == 0) | (steps == 4) | (steps == 12)
         moments = jax.lax.cond(due, lambda: list(map(_refreshed, moments)), lambda: moments)
         results = [_direction(m, g, steps) for m, g in zip(moments, leaves, strict=True)]
         directions, moments = map(list, zip(*results, strict=True))

@@ -36,7 +36,7 @@ class Layers:
         return self.sizes.language.problem
 
     def _distances(self, places: Places) -> Iterator[tuple[Expr, Places]]:
-        """To each side or circle that some of these points on the walls lie on; and those points."""
+        """To each side or circle that some of these points lie on; and those points."""
         domain = self.problem.domain
         on = pieces_at(domain, listed(places, domain.axes))[1]
         for axis, span in domain.space.items():

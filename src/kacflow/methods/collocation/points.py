@@ -16,7 +16,7 @@ _EVEN_SHARE, _ATTENDED_SHARE = 0.4, 0.2  # of the points; the rest follow the re
 
 
 class Drawn(NamedTuple):
-    """For each of a window's demands: its places, and the weight of each. The inside comes first."""
+    """For each of a window's demands: its places and their weights. The inside comes first."""
 
     places: list[Places]
     weights: list[np.ndarray]

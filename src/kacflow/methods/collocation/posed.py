@@ -40,7 +40,8 @@ def check_posed(problem: Problem) -> None:
     for field in floating_fields(problem):
         if space_order(problem, field) > 1 or len(problem.fields) == 1:
             raise InputError(
-                f"{field} is fixed only up to a constant. Hold its value on some piece of the boundary."
+                f"{field} is fixed only up to a constant. Hold its value on some piece of the "
+                "boundary."
             )
     if lacks_a_start(problem) and not problem.observations:
         raise InputError('An initial value is "none", and no [observations] stand in for it.')
@@ -64,7 +65,10 @@ def is_determined(problem: Problem) -> bool:
             len(problem.boundary[name]),
         )
         needs = least if least == most else f"{least} to {most}"
-        message = f"boundary.{name} has {given} condition(s), and the order of the equations needs {needs}."
+        message = (
+            f"boundary.{name} has {given} condition(s), and the order of the equations needs "
+            f"{needs}."
+        )
         short += [(message, given)] * (given < least)
         over += [message] * (given > most)
         for equation in problem.boundary[name]:
@@ -77,7 +81,8 @@ def is_determined(problem: Problem) -> bool:
                     len(orders) > 1
                 ):
                     raise InputError(
-                        f"boundary.{name}: '{equation.source.text}' must be of lower order than the equation."
+                        f"boundary.{name}: '{equation.source.text}' must be of lower order than "
+                        "the equation."
                     )
     if len(domain.axes) == 1 and not domain.radial_power:
         ends = sum(
@@ -87,7 +92,10 @@ def is_determined(problem: Problem) -> bool:
         if ends == sum(orders) and domain.steady:
             return True
         if len(orders) == 1 and ends != orders[0] and not short and not over:
-            message = f"[boundary] has {ends} condition(s) on its two ends, and the equation needs {orders[0]}."
+            message = (
+                f"[boundary] has {ends} condition(s) on its two ends, and the equation needs "
+                f"{orders[0]}."
+            )
             short, over = ([(message, 0)], []) if ends < orders[0] else ([], [message])
     blank = all(given == 0 for _, given in short)
     if short and not (problem.observations or (over and blank)):

@@ -47,7 +47,7 @@ class Rows:
 
 @dataclass(frozen=True, eq=False)
 class Linearised:
-    """Rows, and their slopes by the jets: one (orders, fields) for each pair of a row and a point."""
+    """Rows, and their slopes by the jets: (orders, fields) for each pair of row and point."""
 
     values: np.ndarray
     rows: np.ndarray

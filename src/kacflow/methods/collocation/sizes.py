@@ -86,7 +86,7 @@ def measure_sizes(language: Language, sets: dict[str, Rows], inside: Places) -> 
 
 
 def _at_level(sizes: Sizes, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """The rows' values for fields that are their shifts; and the size of each slope (orders, fields)."""
+    """The values for fields that are their shifts; and the slopes' sizes (orders, fields)."""
     collocation = Collocation(sizes.language, [rows])
     linear = collocation.linearised(
         sizes.level_jets(count_of(collocation.places)), np.zeros(sizes.language.latents.count)
@@ -218,7 +218,8 @@ def _check_stable(sizes: Sizes, inside: Places) -> None:
             if ((-1) ** (highest // 2) * damping < 0).any():
                 raise InputError(
                     f"{problem.equations[0].source.place} has no stable solution: the sign of "
-                    f"{problem.fields[0]}_{axis * highest} is that of a negative diffusivity or stiffness."
+                    f"{problem.fields[0]}_{axis * highest} is that of a negative diffusivity or "
+                    "stiffness."
                 )
 
 
