@@ -23,11 +23,22 @@ PERIODIC = [
     "navier-stokes-turbulent",
 ]
 WALLS = ["ring-dirichlet", "ring-neumann", "allen-cahn-walls", "river", "plate"]
+OTHER_INPUTS = ["advection-coefficient", "wall", "darcy"]
+SOLUTIONS = [
+    "burgers-shock",
+    "helmholtz",
+    "wave",
+    "allen-cahn",
+    "poisson-holes",
+    "cavity",
+    "two-layers",
+    "quench",
+]
+MCNP = ["diffusion", "fractional", "ring-dirichlet"]
+CASES = {"periodic": PERIODIC, "walls": WALLS, "inputs": OTHER_INPUTS, "solutions": SOLUTIONS}
 FNO = ["diffusion-fine", "fractional-uneven", "ring-dirichlet", "ring-neumann"]
 AGAINST_NEURALOPERATOR = ["diffusion", "navier-stokes"]
-SCORE = re.compile(
-    r"error (\S+) .* in (\d+) s and (\S+) GiB; covered (\S+), stated/true (\S+), trusted (\S+)"
-)
+SCORE = re.compile(r"error (\S+) .* in (\d+) s and (\S+) GiB; (.*)")
 
 
 def last_line(*words):
@@ -51,14 +62,23 @@ def row(*cells):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", type=Path)
-    parser.add_argument("table", choices=["periodic", "walls", "fno", "minute", "neuraloperator"])
+    parser.add_argument(
+        "table", choices=[*CASES, "fno", "mcnp", "minute", "neuraloperator", "deepxde"]
+    )
     parser.add_argument("--peer-python", default=sys.executable, help="has the peer installed")
+    parser.add_argument("--seconds", default=300, help="for the mcnp table")
     arguments = parser.parse_args()
     suite = arguments.suite
     match arguments.table:
-        case "periodic" | "walls":
-            for case in PERIODIC if arguments.table == "periodic" else WALLS:
+        case table if table in CASES:
+            for case in CASES[table]:
                 score(suite, case)
+        case "mcnp":
+            for case in MCNP:
+                score(suite, case, "--seconds", arguments.seconds, "--", "--method", "mcnp")
+        case "deepxde":
+            line = last_line(arguments.peer_python, suite / "peers/deepxde_peer.py", 120)
+            row("burgers-shock", f"{100 * json.loads(line)['error']:.2g}%")
         case "fno":
             for case in FNO:
                 score(suite, case, "--seconds", 60, "--", "--network", "fno")

@@ -94,7 +94,8 @@ def test_multiwavelets_are_orthogonal_and_keep_a_constant_whole():
 
 @pytest.fixture
 def own(tmp_path):
-    def problem(count, times=tuple(np.linspace(0, 1, 9)), **changes):
+    def problem(count, **changes):
+        times = np.linspace(0, 1, 9)
         values = decaying_sines(
             np.random.default_rng(1).random((count, 2)), even(16), np.array(times)
         )

@@ -57,7 +57,7 @@ def test_an_answer_never_depends_on_its_future(heated):
 
 
 def test_a_history_that_ends_too_soon_is_refused(heated):
-    with pytest.raises(InputError, match="'g' ends at t = 0.5"):
+    with pytest.raises(InputError, match=r"'g' ends at t = 0\.5"):
         heated.predict({"t": X / 2, "g": np.sin(X)}, times=1)
 
 

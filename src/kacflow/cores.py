@@ -22,7 +22,7 @@ _libraries = cache(ThreadpoolController)
 
 def serial_blas() -> AbstractContextManager[object]:
     """BLAS's idle threads spin, and so would take the cores from ours and from XLA's."""
-    return _libraries().limit(limits=1, user_api="blas")  # type: ignore[no-any-return]
+    return _libraries().limit(limits=1, user_api="blas")
 
 
 def on_every_core(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:

@@ -180,4 +180,4 @@ class Model(Trained):
     @property
     def error_share(self) -> float:
         """The least among the fields."""
-        return min(self.result["error_share"][field] or math.inf for field in self.problem.fields)  # type: ignore[no-any-return]
+        return min(self.result["error_share"][field] or math.inf for field in self.problem.fields)

@@ -58,7 +58,7 @@ class OneSolution(Trained):
 
     @property
     def _network(self) -> Patchwork:
-        return self._run.parts["solution"]  # type: ignore[no-any-return]
+        return self._run.parts["solution"]
 
     def __call__(self, coordinates: Mapping[str, Any]) -> dict[str, Array]:
         """Each field, at coordinates that broadcast: a pure function, in JAX's precision."""

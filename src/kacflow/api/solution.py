@@ -45,7 +45,8 @@ class Solution(Mapping[str, np.ndarray]):
             if name in problem.outputs and not varies_in_space(
                 problem.outputs[name], problem.domain
             ):
-                self._arrays[name] = self[name][(..., *[0] * len(points.shape))]
+                leading = self[name].shape[: -len(points.shape)]
+                self._arrays[name] = self[name].reshape(*leading, -1)[..., 0]
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._arrays[name]

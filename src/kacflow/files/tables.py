@@ -81,7 +81,7 @@ def _columns(
             f"{path}, line {lines[beyond.argmax()]}: there are more cells than in the header. Is "
             "the comma both the separator and the decimal mark?"
         )
-    arrays, words = {}, {}
+    arrays, words = dict[str, np.ndarray](), dict[str, np.ndarray]()
     for name, own, text in zip(names, values.T, texts.T, strict=False):
         if name in arrays:
             raise InputError(f"{path} has two columns named '{name}'.")

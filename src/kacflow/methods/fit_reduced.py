@@ -116,7 +116,7 @@ class _Regression(eqx.Module):
     numbers: Weights
     times: Weights
     targets: Weights
-    sizes: Weights
+    sizes: Weights  # of each frame, over its weight
     slopes: Weights | None  # from coefficients, to ones whose length is that of the derivative
     slope_weight: float = eqx.field(static=True)
 
@@ -159,6 +159,9 @@ def plan(task: Task, inputs: tuple[np.ndarray, Compression], data: TrainingSet) 
     envelope = np.polyfit(
         np.sqrt(data.times.ravel().astype(float) + 1e-3), np.log(sizes.ravel()), degree
     )
+    # Frames crowd the start, and the error that users see is over even times.
+    spans = np.gradient(data.times, axis=1) if frames > 1 else np.ones_like(sizes)
+    sizes = sizes / (0.25 + 0.75 * spans / spans.mean())
     embedding = Embedding.create(
         rng,
         len(problem.numbers),
@@ -225,7 +228,7 @@ def _slopes(outputs: Basis, shape: tuple[int, ...], metric: np.ndarray) -> np.nd
     differences = np.hstack(
         [np.diff(modes, axis=axis).reshape(len(modes), -1) for axis in range(2, modes.ndim)]
     )
-    return np.asarray(np.linalg.qr(differences.T, mode="r").T, "f4")
+    return np.asarray(np.transpose(np.linalg.qr(differences.T, mode="r")), "f4")
 
 
 def _mean_map(encoded: np.ndarray, recalled: np.ndarray, wanted: np.ndarray) -> np.ndarray:

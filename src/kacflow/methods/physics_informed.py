@@ -105,7 +105,8 @@ class _Residuals(eqx.Module):
                 [axis.name for axis in quantity.variables] if quantity.is_Derivative else [],
             )
             if name in problem.fields:
-                field, trunk = problem.fields.index(name), core.trunk
+                field = problem.fields.index(name)
+                trunk: Callable[[Array], Array] = core.trunk
                 for axis in axes:
                     trunk = _derivative(
                         trunk, -1 if axis == "t" else problem.domain.axes.index(axis)

@@ -99,10 +99,14 @@ class Multiwavelet(eqx.Module):
         (inputs, outputs, rates), width = sizes, _ORDER * math.ceil(width / _ORDER)
 
         def block() -> Block:
-            kernels = (kernel(rng, 1, count * width, width, 0.6) for count in (2, 1, 1))
+            detail, smooth, coarsest = (
+                kernel(rng, 1, count * width, width, 0.6) for count in (2, 1, 1)
+            )
             return Block(
                 matrix(rng, embedding.size, 2 * width, 0.3),
-                *kernels,
+                detail,
+                smooth,
+                coarsest,
                 matrix(rng, width, width, 0.3),
             )
 

@@ -113,4 +113,4 @@ def _series(
             raise InputError(f"{columns.place(int(lacking.argmax()))}: {axis} is missing.")
         own[axis] = along[read]
     told = next((t for t in (meaning, table) if "noise" in t), None)
-    return Series(name, expression, own, values[read], told and told.positive("noise"))
+    return Series(name, expression, own, values[read], told.positive("noise") if told else None)

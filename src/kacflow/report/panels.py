@@ -96,10 +96,8 @@ def _images(
         where += f", z = {pixels.coordinates['z'][liveliest]:.3g}"
     (left, bottom), (width, height) = domain.origins[:2], domain.lengths[:2]
     known = np.ma.masked_invalid(planes[1])
-    field, gap = (
-        ("viridis", *((known.min(), known.max()) if known.count() else (0, 1))),
-        np.abs(np.nan_to_num(planes[2])).max(),
-    )
+    low, high = (known.min(), known.max()) if known.count() else (0, 1)
+    field, gap = ("viridis", low, high), np.abs(np.nan_to_num(planes[2])).max()
     styles, extent = (
         (field, field, ("RdBu_r", -gap, gap)),
         (left, left + width, bottom, bottom + height),

@@ -89,7 +89,7 @@ def _on_curve(domain: Domain, curve: Curve, shares: np.ndarray) -> Places:
     )
     if curve.centre is None:
         along = curve.points[-1] - curve.points[0]
-        normals = np.tile([along[1], -along[0]] / np.linalg.norm(along), (len(points), 1))
+        normals = np.tile(np.array([along[1], -along[0]]) / np.linalg.norm(along), (len(points), 1))
     else:
         normals = (points - curve.centre) / np.linalg.norm(points - curve.centre, axis=1)[:, None]
     inward = shapely.contains_xy(domain.region.area, points + 1e-7 * max(domain.lengths) * normals)

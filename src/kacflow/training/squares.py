@@ -20,7 +20,9 @@ _TRIES = 8
 
 
 class Squares(Protocol):
-    bounds: np.ndarray  # (2, weights)
+    @property
+    def bounds(self) -> np.ndarray:
+        """(2, weights)."""
 
     def residuals(self, weights: np.ndarray) -> np.ndarray: ...
 

@@ -98,7 +98,7 @@ def _with_walls(base: BuiltIn, problem: Problem, field: str, walls: dict[str, Pl
     if problem.domain.region or problem.domain.parts:
         return base
     for axis, span in problem.domain.space.items():
-        held = {}
+        held: dict[int, Expr] = {}
         for name, places in walls.items():
             for term in map(residual, problem.boundary[name]):
                 if (value := _held_value(term, problem, field)) is not None:

@@ -98,17 +98,17 @@ def _shifts(sizes: Sizes, sets: dict[str, Rows]) -> np.ndarray:
     """The mean of the values that are given outright, or else the level that suits the walls."""
     problem, shifts = sizes.language.problem, sizes.shifts.copy()
     for index, field in enumerate(problem.fields):
-        own, stated, others = problem.unknown(field), [], []
+        own, stated, others = problem.unknown(field), list[Rows](), list[Rows]()
         for rows in sets.values():
             (term,) = rows.terms
             if quantities(term) & set(map(problem.unknown, problem.fields)) == {own}:
                 plain = order(term, set(problem.fields)) == 0 and partial(term, own).is_Number
                 (stated if plain else others).append(rows)
         if stated:
-            levels = [
+            given = [
                 -_at_level(sizes, rows)[0] / float(partial(rows.terms[0], own)) for rows in stated
             ]
-            shifts[index] = np.nan_to_num(np.mean(list(map(np.mean, levels))))
+            shifts[index] = np.nan_to_num(np.mean(list(map(np.mean, given))))
         elif others and problem.domain.steady:
             levels = np.append(0, np.outer(np.geomspace(1e-6, 1e9, 76), [1, -1]))
             few = Collocation(
@@ -187,7 +187,7 @@ def _amplitudes(sizes: Sizes, sets: dict[str, Rows], inside: Places) -> np.ndarr
         )
         responses = np.sum(coefficients * unit, axis=1)
         driven = responses @ amplitudes
-        for field in np.flatnonzero(amplitudes == 0):
+        for field in np.flatnonzero(amplitudes == 0).tolist():
             usable = (responses[:, field] > 0) & (driven > 0)
             amplitudes[field] = min(driven[usable] / responses[usable, field], default=0)
     return np.where(

@@ -77,7 +77,7 @@ class Collocating(HostStage):
     def finished(self, state: State) -> bool:
         return bool(state.residual < _CONVERGED and state.phase == len(state.vectors) - 1)
 
-    def step(self, state: State, key: np.random.Generator, progress: float) -> State:
+    def step(self, state: State, key: Any, progress: Any) -> State:
         left, minimiser = len(state.vectors) - state.phase, self.layout.minimiser
         within = (progress - state.began) * left / max(1 - state.began, 1e-9)
         if left > 1 and (within >= 1 or state.residual < _CONVERGED):
@@ -167,7 +167,7 @@ class Collocating(HostStage):
                     rescaling=(self._rescaling(state, physics, observed), state.scaled_with),
                 )
             kept.update(drawn=state.drawn, squares=squares)
-        return kept["squares"]  # type: ignore[no-any-return]
+        return kept["squares"]
 
     def _rescaling(self, state: State, physics: list[Rows], observed: list[Rows]) -> np.ndarray:
         """By finite differences, for each unknown number."""

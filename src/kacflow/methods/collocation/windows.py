@@ -71,7 +71,7 @@ def choose_windows(statement: Statement) -> list[Window]:
     # Beside a layer, a factor that vanishes at the wall would need a network that blows up there.
     walls = {} if layers.shocked_walls or list(layers.at_walls()) else statement.walls
     built = [build_in(sizes, index, walls, start) for index in range(len(problem.fields))]
-    kept, windows = frozenset().union(*(part.kept for part in built)), []
+    kept, windows = frozenset().union(*(part.kept for part in built)), list[Window]()
     for span in spans:
         steep = [*lasting, *layers.after(max(time for time in shocks if time <= span.low))]
         waves = _coordinate_features(statement, span)
