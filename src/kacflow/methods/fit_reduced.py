@@ -19,9 +19,10 @@ from kacflow.model.projected import Basis, Projected
 from kacflow.model.scales import Scales
 from kacflow.networks.layers import Embedding, Weights
 from kacflow.networks.reduced import Reduced
-from kacflow.problem.domain import Domain
+from kacflow.problem.problem import Problem
 from kacflow.problem.traits import has_source, is_linear
 from kacflow.solvers.survey import Survey, graded_times
+from kacflow.space.history import knot_times
 from kacflow.space.modes import leading_modes, left_out
 from kacflow.training.stage import Descent
 
@@ -31,9 +32,21 @@ _BATCH = 256
 _LEARNING_RATE = 3e-3
 
 
-def draw_times(domain: Domain, rng: np.random.Generator) -> np.ndarray:
+def frame_count(problem: Problem) -> int:
+    """A history needs many steps anyway, and every stretch of it is a fresh example."""
+    if problem.domain.steady:
+        return 1
+    return FRAMES + bool(problem.histories) * min(len(knot_times(problem)), 300)
+
+
+def draw_times(problem: Problem, rng: np.random.Generator) -> np.ndarray:
+    domain, span, even = problem.domain, problem.domain.time, frame_count(problem) - FRAMES
     times = graded_times(domain, FRAMES - 1, rng.uniform(0.01, 0.99))
-    return times if domain.steady else np.append(domain.time.low, times)
+    if even > 0:
+        times = np.union1d(
+            times, span.low + span.length * (np.arange(even) + rng.uniform(0.01, 0.99)) / even
+        )
+    return times if domain.steady else np.append(span.low, times)
 
 
 @dataclass(frozen=True, eq=False)

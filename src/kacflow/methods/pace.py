@@ -1,12 +1,14 @@
 """How fast a family's solutions move, measured on the survey's members."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from sympy import Expr
 
 from kacflow.problem.traits import motions
 from kacflow.solvers.survey import Survey, time_weights
+from kacflow.space.features import find_features
 
 _FEWEST_HARMONICS, _MOST_HARMONICS = 2, 256
 
@@ -29,7 +31,8 @@ def net_turnovers(survey: Survey) -> float:
 def harmonics(survey: Survey) -> int:
     """How many half waves in time a solution has, from its travelling and its sources."""
     travelling = turnovers(survey, [motion.travel for motion in motions(survey.problem)])
-    wanted = travelling + 2 * survey.solver.features.divisions
+    # A history reaches the network by itself, so its own waves do not count.
+    wanted = travelling + 2 * find_features(replace(survey.inputs, histories={})).divisions
     return int(np.clip(math.ceil(wanted), _FEWEST_HARMONICS, _MOST_HARMONICS))
 
 

@@ -104,7 +104,7 @@ class Targets:
     @cached_property
     def reduced_count(self) -> int:
         problem, rank = self.task.survey.problem, len(self.inputs[1].modes)
-        count = self.affordable(1 if problem.domain.steady else fit_reduced.FRAMES)
+        count = self.affordable(fit_reduced.frame_count(problem))
         # A few times as many solves as it has modes settle a linear map.
         settles = max(3 * rank, 512) * (
             1 + (8 if problem.domain.steady else 2) * len(problem.numbers)
@@ -118,8 +118,10 @@ class Targets:
         )
 
     def _for_reduced(self, count: int) -> TrainingSet:
-        domain = self.task.survey.problem.domain
-        return self.solve(partial(fit_reduced.draw_times, domain), count, started=not domain.steady)
+        problem = self.task.survey.problem
+        return self.solve(
+            partial(fit_reduced.draw_times, problem), count, started=not problem.domain.steady
+        )
 
     def at_shared_times(self) -> TrainingSet:
         domain = self.task.survey.problem.domain

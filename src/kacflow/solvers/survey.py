@@ -165,6 +165,7 @@ def survey(problem: Problem, effort: float, rng: np.random.Generator) -> Survey:
     space, span, reach = space_of(problem), problem.domain.time, _reach(problem, effort)
     axes, elements, asked = len(problem.domain.axes), needs_elements(problem), problem.settings.grid
     usual = (_MOST_NODES if elements else _MOST_POINTS)[axes]
+    usual //= 4 if problem.histories else 1  # their many steps leave less for the mesh
     most_points = min(int(usual * max(1, effort / 240)), limits.TRAINING_GRID_POINTS)
     shape = asked if asked and not elements else family_shape(problem, reach / 10, most_points)
     if elements and asked:  # between walls it is a floor, since elements hold less than waves do
