@@ -51,9 +51,9 @@ def particle_step(problem, start, length):
     setup = Setup.of(problem.with_changes({"training.method": "mcnp"}), 0)
     matrices = mcnp._upsampling(Task(setup.survey, setup.budget, None))
     x = setup.survey.space.points(setup.survey.shape).coordinates["x"]
-    step = mcnp._ParticleStep(matrices, setup.problem, setup.survey.shape, length, 4000)
+    step = mcnp._ParticleStep(matrices, setup.problem, setup.survey.shape, 4000)
     return x, jax.jit(type(step).__call__)(
-        step, {"u": start(x)[None], "t": np.zeros((1, 1))}, jax.random.key(0)
+        step, {"u": start(x)[None], "t": np.zeros((1, 1))}, length, jax.random.key(0)
     )[0, 0]
 
 

@@ -1,6 +1,8 @@
 """One trained diffusion operator, held against the closed form."""
 
+import html
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -152,5 +154,95 @@ def test_saving_destroys_nothing_unasked(model, tmp_path):
         kacflow.train("diffusion", tmp_path / "run")
     model.save(tmp_path / "run", overwrite=True)
     (tmp_path / "run" / "notes.txt").write_text("mine")
-    with pytest.raises(InputError, match="would delete"):
-        model.save(tmp_path / "run", overwrite=True)
+    model.save(tmp_path / "run", overwrite=True)
+    assert (tmp_path / "run" / "notes.txt").read_text() == "mine"
+    with pytest.raises(InputError, match="is not a run"):
+        model.save(tmp_path, overwrite=True)
+
+
+def test_a_summary_and_a_check_of_many_inputs(model, run, command):
+    heights = np.random.default_rng(2).random((5000, 12))
+    np.savez("in.npz", **inputs_on(even(64), heights))
+    words = ["-o", "out.npz", "--times", 1, "--summary", "--verify", 20, "--json"]
+    notes = json.loads(command("predict", run, "in.npz", *words)[1])
+    truth = decaying_sines(heights, even(64), [1])
+    with np.load("out.npz") as out:
+        np.testing.assert_allclose(out["u_mean"], truth.mean(0), atol=1e-3)
+        np.testing.assert_allclose(out["u_std"], truth.std(0), atol=1e-3)
+        np.testing.assert_allclose(out["u_q95"], np.quantile(truth, 0.95, axis=0), atol=3e-3)
+    gaps = model.predict(inputs_on(even(64), heights[:300]), times=1)["u"] - truth[:300]
+    assert notes["verified"]["u"]["error"] == pytest.approx(rms(gaps), rel=0.3)
+    assert notes["verified"]["u"]["covered"] >= 0.9
+
+
+def test_a_late_bad_input_is_named_and_leaves_the_old_output(run, command, tmp_path):
+    inputs = inputs_on(even(16), np.tile(HEIGHTS, (15, 1)))
+    inputs["u"][4400, 3] = np.nan
+    np.savez("in.npz", **inputs)
+    (tmp_path / "out.npz").write_text("old")
+    assert "[4400, 3]" in command("predict", run, "in.npz", "-o", "out.npz", "--no-fallback")[2]
+    assert (tmp_path / "out.npz").read_text() == "old"
+
+
+def test_evaluate_scores_a_reference_and_refuses_one_of_another_equation(model):
+    times = np.append(0, TIMES)
+    reference = {"x": even(64), "t": times, "u": decaying_sines(HEIGHTS, even(64), times)}
+    gaps = model.predict(inputs_on(even(64)), times=times)["u"] - reference["u"]
+    assert kacflow.evaluate(model, reference)["fields"]["u"]["error"] == pytest.approx(rms(gaps))
+    with pytest.raises(InputError, match="does not solve the stated equation"):
+        kacflow.evaluate(model, reference | {"u": decaying_sines(HEIGHTS, even(64), times, 0.011)})
+
+
+EXPORTED = """
+import sys, jax, numpy as np
+network = jax.export.deserialize(bytearray(open("u.stablehlo", "rb").read()))
+np.save("out.npy", network.call({"u": np.load("in.npy"), "t": np.ones(3, "f4")})["u"])
+assert "kacflow" not in sys.modules
+"""
+
+
+def test_an_export_runs_without_kacflow(model, tmp_path):
+    kacflow.export(model, tmp_path / "u.stablehlo")
+    x = model.coordinates["x"]
+    np.save(tmp_path / "in.npy", inputs_on(x, HEIGHTS[:3])["u"].astype("f4"))
+    subprocess.run([sys.executable, "-c", EXPORTED], cwd=tmp_path, check=True)
+    np.testing.assert_allclose(
+        np.load(tmp_path / "out.npy"), decaying_sines(HEIGHTS[:3], x, [1])[:, 0], atol=5e-3
+    )
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_report_draws_in_a_browser_and_keeps_text_as_text(tmp_path):
+    hostile = "</script><script>document.title='ran'</script>"
+    (tmp_path / "k<b>.csv").write_text(f"x,{hostile}\n0,1\n1,1\n")
+    table = {"file": str(tmp_path / "k<b>.csv"), "variable": hostile}
+    problem = Problem.load(
+        "diffusion",
+        {
+            "initial.u": "w*s",
+            "parameters.w": table,
+            "parameters.s": {"random": "sines", "modes": 2},
+        },
+    )
+    kacflow.train(problem, tmp_path / "run", steps=10)
+    flags = (
+        "headless disable-gpu no-first-run disable-background-networking disable-component-update"
+    )
+    flags += " no-sandbox" * (os.geteuid() == 0) + f" user-data-dir={tmp_path / 'profile'} dump-dom"
+    words = [
+        "chromium",
+        *(f"--{flag}" for flag in flags.split()),
+        (tmp_path / "run/report.html").as_uri(),
+    ]
+    page = subprocess.run(words, capture_output=True, text=True, timeout=60, check=True).stdout
+    assert "<title>kacflow report: u</title>" in page
+    assert html.escape(hostile, quote=False) in page
+    assert (page.count("<output>t = "), page.count('width="720"'), page.count("<math")) == (2, 6, 1)
+
+
+def test_a_run_reads_nothing_outside_its_folder(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    (copy / "picture.png").unlink()
+    (copy / "picture.png").symlink_to(run / "picture.png")
+    with pytest.raises(InputError, match="link to a file outside"):
+        kacflow.load(copy)

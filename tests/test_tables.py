@@ -6,7 +6,7 @@ from problems import walled
 
 import kacflow
 from kacflow import InputError
-from kacflow.files.tables import read_table, write_table
+from kacflow.files.tables import append_rows, read_table
 
 CELLS = st.floats(-1e6, 1e6).map(lambda value: round(value, 4)) | st.just(np.nan)
 
@@ -54,7 +54,7 @@ def test_a_doubtful_table_is_refused_with_the_cause(tmp_path, text, message):
 
 
 def test_text_that_looks_like_a_formula_is_written_as_text(tmp_path):
-    write_table(tmp_path / "t.csv", {"=A1": np.array(["@cmd", "-2"], object)})
+    append_rows(tmp_path / "t.csv", {"=A1": np.array(["@cmd", "-2"], object)})
     assert (tmp_path / "t.csv").read_text().split() == ["'=A1", "'@cmd", "-2"]
 
 

@@ -8,6 +8,8 @@ from kacflow.errors import InputError, SolveError
 if TYPE_CHECKING:
     from kacflow.api.check import check
     from kacflow.api.compare import compare
+    from kacflow.api.evaluate import evaluate
+    from kacflow.api.export import export
     from kacflow.api.load import load
     from kacflow.api.model import Model
     from kacflow.api.one_solution import OneSolution
@@ -15,12 +17,18 @@ if TYPE_CHECKING:
     from kacflow.api.simulate import simulate
     from kacflow.api.solution import Solution
     from kacflow.api.train import train
+    from kacflow.devices import join
+    from kacflow.files.naming import Hints
     from kacflow.problem.documents import examples
     from kacflow.problem.problem import Problem
 
 # Imported on first use, so that `kacflow --help` does not wait for JAX.
 _HOMES = {
+    "Hints": "files.naming",
     "Model": "api.model",
+    "evaluate": "api.evaluate",
+    "export": "api.export",
+    "join": "devices",
     "OneSolution": "api.one_solution",
     "Problem": "problem.problem",
     "Solution": "api.solution",
@@ -33,6 +41,7 @@ _HOMES = {
     "train": "api.train",
 }
 __all__ = [
+    "Hints",
     "InputError",
     "Model",
     "OneSolution",
@@ -41,7 +50,10 @@ __all__ = [
     "SolveError",
     "check",
     "compare",
+    "evaluate",
     "examples",
+    "export",
+    "join",
     "load",
     "sample",
     "simulate",

@@ -1,7 +1,8 @@
 """Sizes past which input is refused. docs/problem-file.md lists them for users."""
 
 PROBLEM_FILE_BYTES = 2**20
-ARRAY_FILE_BYTES = 2**31
+ARRAY_BYTES = 2**30  # of one that is read whole
+STREAMED_BYTES = 2**34  # of one that is read in parts
 TABLE_FILE_BYTES = 2**27
 MESH_FILE_BYTES = 2**26
 OUTPUT_BYTES = 2**32
@@ -30,3 +31,7 @@ TABULATED_VALUES = 2**20
 OBSERVATIONS = 20_000
 UNKNOWNS = 20
 OUTPUTS = 20
+INPUTS = 10**6
+ARRAYS = 1000
+VTK_FILES = 10_000
+RUN_FILE_BYTES = 2**30

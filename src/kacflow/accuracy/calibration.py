@@ -12,6 +12,7 @@ from kacflow.accuracy.sensitivity import Sensitivity
 from kacflow.model.operator import Operator
 from kacflow.model.readout import Readout
 from kacflow.space.given import DOUBT_MARGIN, Given
+from kacflow.space.inputs import Inputs
 from kacflow.space.measures import profile_at
 
 _ROUNDING = 2e-7  # of float32, as a share of a field's size
@@ -43,23 +44,25 @@ class Calibration:
             times, np.hypot(excess, doubt * (not close)), doubt * close, seen.lost
         )
         unmeasured = profile_at(times, self.sensitivity.times, self.reference_error)
-        in_time = (
-            np.hypot(
-                DOUBT_MARGIN
-                * given.history_doubt
-                * np.linalg.norm(seen.histories.std(axis=-1), axis=1),
-                seen.lost_in_time,
-            )
-            if seen.histories.size
-            else np.zeros(len(own))
-        )
-        inherited = np.hypot(
-            inherited,
-            in_time[:, None, None]
-            * profile_at(times, self.sensitivity.times, self.sensitivity.to_history),
-        )
+        if given.inputs.histories:
+            to_history = profile_at(times, self.sensitivity.times, self.sensitivity.to_history)
+            between = _between_samples(readout, seen, given.inputs, times, latent)
+            inherited = np.hypot(inherited, seen.lost_in_time[:, None, None] * to_history)
+            inherited = np.hypot(inherited, DOUBT_MARGIN * between)
         whole = np.sqrt(own**2 + inherited**2 + unmeasured**2)
         return np.concatenate([whole, of_outputs * (whole / own).max(axis=-1, keepdims=True)], -1)
+
+
+def _between_samples(
+    readout: Readout, seen: Seen, inputs: Inputs, times: np.ndarray, latent: np.ndarray
+) -> np.ndarray:
+    """(N, times, fields): how the answer moves if the histories are interpolated another way."""
+    operator = readout.operator
+    others = [
+        history.otherwise(operator.scales.knot_times) for history in inputs.histories.values()
+    ]
+    moved = operator.on_host(seen.channels, np.hstack([inputs.numbers(), *others]), times)
+    return readout.space.rms(readout.values(moved) - readout.values(latent))
 
 
 def _own(clues: np.ndarray, index: int) -> np.ndarray:

@@ -121,7 +121,11 @@ def solve_reference(survey: Survey, budget: Budget, rng: np.random.Generator) ->
         raise SolveError(
             f"The {solver.solver.scheme.name} solver finds no stable resolution for this problem."
         )
-    if budget.steps is None and (needed := FEWEST_DRAWS * solver.cost) > budget.seconds:
+    if (
+        budget.steps is None
+        and budget.planned is None
+        and (needed := FEWEST_DRAWS * solver.cost) > budget.seconds
+    ):
         raise InputError(
             f"{budget.seconds:g} seconds are too few: the {FEWEST_DRAWS} solves that calibrate "
             f"the error take about {needed:.0f} alone. Try --seconds {5 * needed:.0f}."

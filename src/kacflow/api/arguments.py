@@ -1,21 +1,20 @@
 """The arguments that several verbs share, checked and made uniform."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
-from kacflow.files.arrays import read_arrays, real_array
+from kacflow.files.arrays import real_array
 from kacflow.files.formats import read_columns
 from kacflow.problem.problem import Problem
+from kacflow.space.members import Arrays
 from kacflow.space.points import Points, read_points
 
 ProblemLike = Problem | str | Path
-Arrays = Mapping[str, Any] | str | Path
 Times = Sequence[float] | np.ndarray | float | None
 
 _DEFAULT_TIMES = 11
@@ -23,14 +22,6 @@ _DEFAULT_TIMES = 11
 
 def as_problem(problem: ProblemLike) -> Problem:
     return problem if isinstance(problem, Problem) else Problem.load(problem)
-
-
-def as_arrays(arrays: Arrays) -> Mapping[str, Any]:
-    if isinstance(arrays, str | Path):
-        return read_arrays(Path(arrays))
-    if not isinstance(arrays, Mapping):
-        raise InputError("Give arrays by name, as in {'x': x, 'u': u}, or the path of a .npz file.")
-    return arrays
 
 
 def as_times(times: Times, problem: Problem) -> np.ndarray:
@@ -64,16 +55,15 @@ def as_points(
     if isinstance(at, str | Path):
         columns = read_columns(Path(at), domain.axes)
         at = {axis: columns.whole(columns.find(axis, domain.axes)) for axis in domain.axes}
-    arrays = as_arrays(at)
-    for name in arrays:
+    for name in at:
         if name not in domain.axes:
             raise InputError(f"The points have '{name}', not an axis. {suggest(name, domain.axes)}")
-    return read_points(arrays, domain, scattered=True)
+    return read_points(at, domain, scattered=True)
 
 
 def check_output_size(*sizes: int) -> None:
     if (size := 8 * math.prod(sizes)) > limits.OUTPUT_BYTES:
         raise InputError(
             f"The result would take {size / 2**30:.1f} GiB, past the limit of "
-            f"{limits.OUTPUT_BYTES // 2**30} GiB. Ask for fewer inputs, times or points at once."
+            f"{limits.OUTPUT_BYTES // 2**30} GiB in memory. Ask for fewer inputs, times or points."
         )

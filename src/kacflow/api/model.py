@@ -1,8 +1,7 @@
 """A trained model, as users hold it."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -11,27 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kacflow.accuracy.calibration import Calibration
-from kacflow.accuracy.novelty import Seen
-from kacflow.api.arguments import Arrays, Times, as_arrays, as_points, as_times, check_output_size
+from kacflow.api.arguments import Arrays, Times, as_points, as_times, check_output_size
+from kacflow.api.prediction import Prediction
+from kacflow.api.predictor import Predictor
 from kacflow.api.solution import Solution
 from kacflow.api.trained import Trained
 from kacflow.errors import InputError
+from kacflow.files.naming import Hints
 from kacflow.model.operator import Operator
-from kacflow.model.readout import Readout
-from kacflow.problem.settings import Tolerance
 from kacflow.runs import folder
-from kacflow.solvers import default_scheme
-from kacflow.solvers.family import has_positive_diffusivity
-from kacflow.solvers.solve import solve
 from kacflow.space.choice import space_of
-from kacflow.space.derived import with_outputs
-from kacflow.space.given import Given, read_given, wanted_inputs
-from kacflow.space.grid import largest
+from kacflow.space.given import wanted_inputs
 from kacflow.space.history import stencils
+from kacflow.space.members import Members
 from kacflow.space.walls import Pins
-
-_VALUES_AT_ONCE = 2**22
 
 
 class Model(Trained):
@@ -40,10 +32,8 @@ class Model(Trained):
     def __init__(self, run: folder.Run) -> None:
         super().__init__(run)
         self.operator: Operator = jax.device_put(run.parts["operator"])
-        self._calibration: Calibration = run.parts["calibration"]
         self._space = space_of(run.problem)
         self._points = self._space.points(self.operator.shape)
-        self._readout = Readout(self.operator, self._space)
 
     @property
     def coordinates(self) -> dict[str, np.ndarray]:
@@ -114,68 +104,43 @@ class Model(Trained):
         times: Times = None,
         at: Arrays | None = None,
         fallback: bool = True,
+        hints: Hints | None = None,
     ) -> Solution:
         """Solutions and their errors, for inputs on any grid.
 
         An input unlike the family has `trusted` false, and the classical solver answers it. With
         no `fallback` the network answers all the same, and the error is NaN.
         """
-        problem, arrays = self.problem, as_arrays(inputs)
-        given = read_given(problem, arrays, fine_enough=self._points.shape)
-        times = as_times(times, problem)
-        for name, history in given.inputs.histories.items():
-            history.check_reaches(times.max(), name)
-        points = as_points(at, given.points, problem, lambda: self._points)
-        shape = (given.inputs.count, len(times), len(problem.answers), *points.shape)
-        check_output_size(*shape)
-        values, errors = np.empty(shape), np.empty(shape[:3])
-        trusted, reasons = np.empty(len(values), bool), Counter[str]()
-        widest = math.prod(largest(self._points.shape, given.inputs.shape))
-        size = 2 ** int(np.log2(max(1, _VALUES_AT_ONCE // (widest * math.prod(shape[1:3])))))
-        write = self._readout.at(points, frames=len(values) * len(times))
-        for first in range(0, len(values), size):
-            rows = slice(first, first + size)
-            latent, errors[rows], objections = self._by_network(given[rows], times)
-            with np.errstate(all="ignore"):
-                if problem.outputs:
-                    whole = with_outputs(given.inputs[rows], self._readout.values(latent), times)
-                    values[rows] = self._space.at(whole, points)
-                else:
-                    write(latent, values[rows])
-            trusted[rows] = ~np.any(list(objections.values()), axis=0)
-            reasons.update({trait: int(unlike.sum()) for trait, unlike in objections.items()})
-        values = given.inputs.pinned(values, times, Pins.among(points, problem))
-        errors[~trusted] = np.nan
-        if not trusted.all():  # such as a negative permeability, which no answer would be right for
-            default_scheme(problem).check_inputs(given.inputs[~trusted], self.operator.shape)
-        notes: dict[str, Any] = {"unlike_the_family": dict(+reasons)}
-        if fallback and not trusted.all():
-            # The family is no guide to an outsider, so an even grid is taken as it stands.
-            outsiders, scheme = read_given(problem, arrays, rows=~trusted), default_scheme(problem)
-            answers = solve(scheme, outsiders, times, points, self._fallback_tolerance())
-            values[~trusted], errors[~trusted] = answers.values, answers.errors
-            notes["fallback"] = {"solver": scheme.name, "tolerance_met": answers.met}
-        return Solution(problem, points, times, values, errors, trusted, notes)
+        return self.stream(inputs, times=times, at=at, fallback=fallback, hints=hints).whole()
 
-    def _by_network(
-        self, given: Given, times: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-        operator, calibration = self.operator, self._calibration
-        late = operator.scales.encode_times(times.max()) > 1 + 1e-6
-        with np.errstate(all="ignore"):  # an outsider may overflow; it is not trusted
-            seen = Seen.by(operator, given.inputs)
-            objections = calibration.novelty.objections(seen)
-            latent = operator.on_host(seen.channels, seen.numbers, times)
-            errors = calibration.stated_error(self._readout, seen, given, times, latent)
-            objections["time past the horizon"] = np.full(len(latent), late)
-            objections["sign of a coefficient"] = ~has_positive_diffusivity(
-                given.inputs, seen.channels
-            )
-            objections["finite answer"] = ~np.isfinite(latent.reshape(len(latent), -1).sum(axis=1))
-            return latent, errors, objections
-
-    def _fallback_tolerance(self) -> Tolerance:
-        return Tolerance(max(1e-7, min(1e-2, self.error_share) / 2), {})
+    def stream(
+        self,
+        inputs: Arrays | Members,
+        *,
+        times: Times = None,
+        at: Arrays | None = None,
+        fallback: bool = True,
+        hints: Hints | None = None,
+        progress: Callable[[int, int], None] = lambda done, count: None,
+    ) -> Prediction:
+        """`predict`, for more inputs than fit in memory: to iterate over, save or summarise."""
+        problem = self.problem
+        members = (
+            inputs if isinstance(inputs, Members) else Members.of(problem, inputs, hints or Hints())
+        )
+        points = as_points(at, members.points, problem, lambda: self._points)
+        predictor = Predictor(
+            problem,
+            self.operator,
+            self._run.parts["calibration"],
+            self.error_share,
+            as_times(times, problem),
+            points,
+            fallback,
+            members.count,
+        )
+        check_output_size(*predictor.shape)
+        return Prediction(members, predictor, progress)
 
     @property
     def error_share(self) -> float:

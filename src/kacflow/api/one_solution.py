@@ -1,8 +1,7 @@
 """One trained solution, as users hold it."""
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,47 +9,23 @@ import numpy as np
 from jax import Array
 
 from kacflow.accuracy.verdict import OUTPUT_NODES
-from kacflow.api.arguments import Arrays, Times, as_arrays, as_times, check_output_size
+from kacflow.api.arguments import Arrays, Times, as_times, check_output_size
 from kacflow.api.trained import Trained
 from kacflow.errors import InputError
-from kacflow.files.arrays import write_arrays
-from kacflow.files.columns import Columns, match_name
-from kacflow.files.formats import check_destination, read_columns
-from kacflow.files.tables import write_table
+from kacflow.files.columns import Columns
+from kacflow.files.labelled import POINT, Labelled
+from kacflow.files.naming import Hints
 from kacflow.methods.collocation.rows import Collocation, Language, Rows
 from kacflow.methods.collocation.statement import anywhere, rule_of
 from kacflow.model.patchwork import Patchwork
 from kacflow.problem.outputs import coordinates_of
+from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import reductions_in
+from kacflow.space.members import opened
 from kacflow.space.places import Places, chosen, count_of
-from kacflow.space.points import check_times, read_points
+from kacflow.space.points import Points, check_times, read_points, triangles_between
 
 _POINTS_AT_ONCE = 2**16
-
-
-class Readings(Mapping[str, np.ndarray]):
-    """Columns by name: those that were given, and then each field and output."""
-
-    def __init__(self, columns: dict[str, np.ndarray]) -> None:
-        self._columns = columns
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._columns[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._columns)
-
-    def __len__(self) -> int:
-        return len(self._columns)
-
-    def save(self, path: str | Path) -> None:
-        check_destination(path := Path(path), (".csv", ".npz"))
-        if path.suffix.lower() == ".csv":
-            write_table(path, {name: values.ravel() for name, values in self.items()})
-        else:
-            write_arrays(
-                path, {n: v.astype(str) if v.dtype == object else v for n, v in self.items()}
-            )
 
 
 class OneSolution(Trained):
@@ -69,49 +44,48 @@ class OneSolution(Trained):
         values = self._network({name: jnp.asarray(coordinates[name], float) for name in names}, jnp)
         return {field: values[..., index] for index, field in enumerate(self.problem.fields)}
 
-    def predict(self, points: Arrays, *, times: Times = None) -> Readings:
+    def predict(
+        self, points: Arrays, *, times: Times = None, hints: Hints | None = None
+    ) -> Labelled:
         """At a table's rows, or at arrays that broadcast. `times` repeats them for each time."""
         problem, domain = self.problem, self.problem.domain
-        columns = (
-            read_columns(Path(points), domain.coordinates)
-            if isinstance(points, str | Path)
-            else Columns("The input", as_arrays(points))
-        )
-        taken = (*domain.coordinates, *problem.answers)
-        if times is not None and match_name("t", columns.names, taken):
+        columns = opened(points, problem, hints or Hints(), ())
+        if times is not None and "t" in columns.arrays:
             raise InputError(f"{columns.origin} has its own times. Leave out --times.")
-        found = {
-            n: columns.find(n, taken)
-            for n in (domain.coordinates if times is None else domain.axes)
-        }
-        given = {name: columns.whole(key) for name, key in found.items()}
-        for key in columns.names if columns.lines is not None else ():
-            if key not in found.values():
-                given[f"{key}_given" if key in problem.answers else key] = columns.words.get(
-                    key, columns.arrays[key]
-                )
+        given = _columns_of(columns, domain.coordinates if times is None else domain.axes, problem)
         if times is not None:
             given = {name: values[None] for name, values in given.items()}
             given["t"] = as_times(times, problem).reshape(
                 -1, *[1] * max(v.ndim - 1 for v in given.values())
             )
         try:
-            given = dict(zip(given, np.broadcast_arrays(*given.values()), strict=True))
+            shape = np.broadcast_shapes(*(values.shape for values in given.values()))
         except ValueError:
             shapes = ", ".join(f"{name} {values.shape}" for name, values in given.items())
             raise InputError(
                 f"The coordinates must have one shape, or broadcast, and are {shapes}."
             ) from None
-        places, shape = (
-            {name: given[name].ravel() for name in domain.coordinates},
-            given[domain.axes[0]].shape,
-        )
-        check_output_size(count_of(places), len(problem.answers))
+        check_output_size(*shape, len(given) + len(problem.answers))
+        given = {name: np.broadcast_to(values, shape) for name, values in given.items()}
+        places = {name: given[name].ravel() for name in domain.coordinates}
         read_points(places, domain, scattered=True)
         check_times(places.get("t"), domain)
-        return Readings(
-            given | {name: values.reshape(shape) for name, values in self._answers(places).items()}
+        arrays = given | {
+            name: values.reshape(shape) for name, values in self._answers(places).items()
+        }
+        timed = times is not None
+        own = (
+            (POINT,)
+            if len(shape) == 1 + timed
+            else tuple(f"axis_{i}" for i in range(timed, len(shape)))
         )
+        parts = {name: (("t",) * timed + own, values) for name, values in arrays.items()}
+        if timed:
+            parts["t"] = ("t",), as_times(times, problem)
+        one_frame = {
+            axis: (given[axis][0] if timed else given[axis]).ravel() for axis in domain.axes
+        }
+        return Labelled(parts, partial(triangles_between, Points(domain, one_frame, True)))
 
     def _answers(self, places: Places) -> dict[str, np.ndarray]:
         parts = [
@@ -149,3 +123,25 @@ class OneSolution(Trained):
                 )
             )
         return np.asarray(np.concatenate(parts)[owners])
+
+
+def _columns_of(
+    columns: Columns, coordinates: tuple[str, ...], problem: Problem
+) -> dict[str, np.ndarray]:
+    """The coordinates, shaped to broadcast, and the other columns of a table."""
+    found = {name: columns.find(name, (*coordinates, *problem.answers)) for name in coordinates}
+    given = {name: columns.whole(key) for name, key in found.items()}
+    if columns.lines is not None:
+        for key in (key for key in columns.names if key not in found.values()):
+            given[f"{key}_given" if key in problem.answers else key] = columns.words.get(
+                key, columns.arrays[key]
+            )
+    elif not columns.own_order and all(
+        values.size == max(values.shape, default=1) for values in given.values()
+    ):
+        given = {name: values.ravel() for name, values in given.items()}
+        along = {columns.dimensions.get(key) for key in found.values()}
+        if len(along) > 1 or len({values.size for values in given.values()}) > 1:  # a grid's lines
+            names = sorted(given, key="txyz".index)
+            given = dict(zip(names, np.ix_(*(given[name] for name in names)), strict=True))
+    return given

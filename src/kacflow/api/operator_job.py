@@ -18,12 +18,12 @@ from kacflow.accuracy.reference import (
 )
 from kacflow.accuracy.sensitivity import Sensitivity
 from kacflow.api.setup import Setup, by_name
-from kacflow.methods.method import OperatorMethod, Task
+from kacflow.methods.method import Earlier, OperatorMethod, Task
 from kacflow.methods.own_solutions import read_own_solutions
 from kacflow.model.operator import Operator
 from kacflow.model.readout import Readout
-from kacflow.report.operator_picture import Example, draw
-from kacflow.runs.folder import Run
+from kacflow.report.operator_picture import Example, exhibits
+from kacflow.report.page import Exhibits
 from kacflow.space.given import Given
 
 
@@ -41,9 +41,11 @@ class OperatorJob:
             else solve_reference(self.survey, setup.budget, setup.random("reference"))
         )
         announce("making targets")
+        earlier = setup.resumed.earlier if setup.resumed else None
         self.plan = method.plan(
-            Task(self.survey, setup.budget, setup.random("method"), own and own[0])
+            Task(self.survey, setup.budget, setup.random("method"), own and own[0], earlier)
         )
+        self.earlier = earlier or Earlier(self.plan.operator.core, self.plan.choices)
         self.novelty = Novelty.fit(self.survey, self.plan.operator, setup.random("novelty"))
         self.sensitivity = Sensitivity.measure(
             self.survey, self.plan.operator.scales, setup.random("sensitivity")
@@ -53,7 +55,8 @@ class OperatorJob:
             HeldOutJudge(self.plan.operator, self.survey, self.reference),
         )
 
-    def finish(self, network: Any) -> Run:
+    def finish(self, network: Any) -> tuple[dict[str, Any], dict[str, Any], Exhibits]:
+        """The run's parts, its result, and what to show of it."""
         problem, reference, operator = (
             self.problem,
             self.reference,
@@ -82,21 +85,20 @@ class OperatorJob:
             "calibration": calibration,
             "layout": self.survey.space.layout(operator.shape),
         }
-        return Run(
-            problem,
-            parts,
-            result,
-            draw(problem, _example(operator, calibration, reference, comparison), comparison),
-        )
+        shares = np.mean(comparison.error / comparison.typical_variation(), axis=(1, 2))
+        ranked = np.argsort(shares)[[len(shares) // 2, -1]].tolist()
+        median, worst = (_example(operator, calibration, reference, comparison, i) for i in ranked)
+        return parts, result, exhibits(problem, median, worst, comparison)
 
 
 def _example(
-    operator: Operator, calibration: Calibration, reference: Reference, comparison: Comparison
+    operator: Operator,
+    calibration: Calibration,
+    reference: Reference,
+    comparison: Comparison,
+    member: int,
 ) -> Example:
-    """The reference's member of median error."""
-    shares = np.mean(comparison.error / comparison.typical_variation(), axis=(1, 2))
-    median = int(np.argsort(shares)[len(shares) // 2])
-    index, row = divmod(median, reference.batches[0].inputs.count)
+    index, row = divmod(member, reference.batches[0].inputs.count)
     batch = reference.batches[index]
     readout, given = (
         Readout(operator, batch.inputs.space),
@@ -106,5 +108,5 @@ def _example(
     stated = calibration.stated_error(readout, seen, given, batch.times, latent)
     prediction = readout.values(latent)[row]
     return Example(
-        batch.times, prediction, batch.values[row], comparison.error[median], stated[row]
+        batch.times, prediction, batch.values[row], comparison.error[member], stated[row]
     )

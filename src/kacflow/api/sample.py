@@ -1,11 +1,16 @@
 """Drawing inputs from a problem's own family."""
 
 import math
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
+from kacflow import limits
 from kacflow.api.arguments import ProblemLike, as_problem, check_output_size
+from kacflow.api.solution import Parts, coordinates_of
 from kacflow.errors import InputError
+from kacflow.files.labelled import MEMBER, POINT, Dimensions, Labelled
 from kacflow.problem.problem import Problem
 from kacflow.space.choice import space_of
 from kacflow.space.features import family_shape
@@ -13,7 +18,7 @@ from kacflow.space.grid import Shape, largest
 from kacflow.space.history import knot_times
 from kacflow.space.inputs import Inputs
 from kacflow.space.periodic import Periodic
-from kacflow.space.points import Points
+from kacflow.space.points import Points, triangles_between
 
 _FEWEST_POINTS = {1: 128, 2: 64, 3: 32}
 _MOST_POINTS = {1: 4096, 2: 256**2, 3: 48**3}
@@ -45,44 +50,42 @@ def natural_points(problem: Problem) -> tuple[Points, Shape]:
     return Points(domain, lines), counts if periodic else fine
 
 
-def sample(problem: ProblemLike, count: int, *, seed: int = 0) -> dict[str, np.ndarray]:
+def sample(problem: ProblemLike, count: int, *, seed: int = 0) -> Labelled:
     """`count` draws of each random value, with the coordinates: an input for `predict`."""
-    problem = as_problem(problem)
+    batches = draws(as_problem(problem), count, seed)
+    first = next(batches)
+    check_output_size(count, sum(values[0].size for values in first.of_members().values()))
+    parts = [first, *batches]
+    first.update(
+        {name: np.concatenate([part[name] for part in parts]) for name in first.of_members()}
+    )
+    return first
+
+
+def draws(problem: Problem, count: int, seed: int) -> Iterator[Labelled]:
+    """A few at a time."""
     if not problem.random:
         raise InputError("Nothing in the problem is random, so there is nothing to draw.")
-    if count < 1 or seed < 0:
-        raise InputError("The number of draws must be at least 1, and the seed at least 0.")
-    (points, shape), space, rng = (
-        natural_points(problem),
-        space_of(problem),
-        np.random.default_rng(seed),
-    )
-    check_output_size(
-        count, sum(math.prod(points.shape) if r.of else 1 for r in problem.random.values())
-    )
-
-    def at_points(name: str, values: np.ndarray) -> np.ndarray:
-        if not (of := problem.random[name].of):
-            return values
-        whole = space.at(values, points)
-        return (
-            whole
-            if points.scattered
-            else whole[(..., *(slice(None) if a in of else 0 for a in points.coordinates))]
+    if not 1 <= count <= limits.INPUTS or seed < 0:
+        raise InputError(
+            f"The number of draws must be from 1 to the limit of {limits.INPUTS}, and the seed at "
+            "least 0."
         )
-
+    (points, shape), rng = natural_points(problem), np.random.default_rng(seed)
     size = max(1, _VALUES_AT_ONCE // math.prod(shape))
-    batches = (
-        Inputs.draw(problem, shape, min(size, count - first), rng)
-        for first in range(0, count, size)
-    )
-    parts = [
-        {name: at_points(name, values) for name, values in batch.values.items()}
-        | {name: history.values for name, history in batch.histories.items()}
-        for batch in batches
-    ]
-    return (
-        points.coordinates
-        | ({"t": knot_times(problem)} if problem.histories else {})
-        | {name: np.concatenate([part[name] for part in parts]) for name in problem.random}
-    )
+    times: Parts = {"t": (("t",), knot_times(problem))} if problem.histories else {}
+    for first in range(0, count, size):
+        batch = Inputs.draw(problem, shape, min(size, count - first), rng)
+        parts = {name: _at_points(batch, name, points) for name in problem.random}
+        yield Labelled(times | coordinates_of(points) | parts, partial(triangles_between, points))
+
+
+def _at_points(batch: Inputs, name: str, points: Points) -> tuple[Dimensions, np.ndarray]:
+    if name in batch.histories:
+        return (MEMBER, "t"), batch.histories[name].values
+    if not (of := batch.problem.random[name].of):
+        return (MEMBER,), batch.values[name]
+    whole = batch.space.at(batch.values[name], points)
+    if points.scattered:
+        return (MEMBER, POINT), whole
+    return (MEMBER, *of), whole[(..., *(slice(None) if a in of else 0 for a in points.coordinates))]

@@ -11,6 +11,7 @@ from kacflow.methods import METHODS, default_method
 from kacflow.methods.method import Method
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import COMMON_SETTINGS
+from kacflow.runs.checkpoint import Checkpoint
 from kacflow.solvers.survey import Survey, survey
 from kacflow.training.budget import DEFAULT_SECONDS, Budget
 
@@ -20,9 +21,10 @@ class Setup:
     problem: Problem
     method: Method
     budget: Budget
+    resumed: Checkpoint | None = None
 
     @classmethod
-    def of(cls, problem: Problem, started: float) -> "Setup":
+    def of(cls, problem: Problem, started: float, resumed: Checkpoint | None = None) -> "Setup":
         settings = problem.settings
         name = settings.method or default_method(problem).name
         if name not in METHODS:
@@ -46,17 +48,28 @@ class Setup:
             )
         method.check(problem)
         budget = Budget(
-            started, settings.seconds or DEFAULT_SECONDS, settings.steps, method.step_seconds
+            started,
+            settings.seconds or DEFAULT_SECONDS,
+            settings.steps,
+            method.step_seconds,
+            resumed.effort if resumed else None,
         )
-        return cls(problem, method, budget)
+        return cls(problem, method, budget, resumed)
 
     def random(self, purpose: str) -> np.random.Generator:
         """A stream of its own for each purpose, so that calibration never sees a training draw."""
         return np.random.default_rng([self.problem.settings.seed, *purpose.encode()])
 
+    @property
+    def planned_tolerance(self) -> float | None:
+        tolerance = self.problem.settings.tolerance
+        return self.resumed.tolerance if self.resumed else tolerance.share if tolerance else None
+
     @cached_property
     def survey(self) -> Survey:
-        return survey(self.problem, self.budget.effort, self.random("survey"))
+        return survey(
+            self.problem, self.budget.effort, self.planned_tolerance, self.random("survey")
+        )
 
 
 def by_name(problem: Problem, figures: Iterable[float]) -> dict[str, float | None]:

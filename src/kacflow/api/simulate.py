@@ -8,21 +8,23 @@ from kacflow.api.arguments import (
     Arrays,
     ProblemLike,
     Times,
-    as_arrays,
     as_points,
     as_problem,
     as_times,
     check_output_size,
 )
 from kacflow.api.sample import natural_points
-from kacflow.api.solution import Solution
+from kacflow.api.solution import Batch, Solution
+from kacflow.api.tally import Tally
 from kacflow.errors import InputError, suggest
+from kacflow.files.naming import Hints
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance, read_tolerance
 from kacflow.solvers import SCHEMES, default_scheme, particles
 from kacflow.solvers.family import check_stated
 from kacflow.solvers.solve import resampling_error, solve
 from kacflow.space.given import Given, read_given
+from kacflow.space.members import Members
 from kacflow.space.points import Points
 from kacflow.space.walls import Pins
 
@@ -44,6 +46,7 @@ def simulate(
     solver: str | None = None,
     tolerance: str | float | None = None,
     seed: int = 0,
+    hints: Hints | None = None,
 ) -> Solution:
     """Solve for each input, refining until the tolerance is met or the work limit is reached.
 
@@ -63,7 +66,7 @@ def simulate(
     share = 2e-2 if solver == particles.NAME else 1e-4 if len(problem.domain.axes) == 1 else 1e-3
     aim = Tolerance(share, {}) if tolerance is None else read_tolerance(tolerance, problem.fields)
     aim = replace(aim, share=aim.share or share)
-    given = read_given(problem, {} if inputs is None else as_arrays(inputs))
+    given = read_given(problem, Members.of(problem, inputs or {}, hints or Hints()).read())
     times = as_times(times, problem)
     points = as_points(at, given.points, problem, lambda: natural_points(problem)[0])
     check_output_size(given.inputs.count, len(times), len(problem.answers), *points.shape)
@@ -75,7 +78,14 @@ def simulate(
     notes = {"solver": solver, "grid": list(answers.finest.shape), "tolerance_met": answers.met}
     notes |= {} if problem.domain.steady else {"steps": answers.finest.steps}
     trusted = np.ones(given.inputs.count, bool)
-    return Solution(problem, points, times, answers.values, answers.errors, trusted, notes)
+    batch = Batch(problem, points, times, answers.values, answers.errors, trusted)
+    return Solution.of(batch, _tallied(batch) | notes)
+
+
+def _tallied(batch: Batch) -> dict[str, object]:
+    tally = Tally()
+    tally.add(batch)
+    return tally.notes()
 
 
 def _checked_solver(problem: Problem, asked: str | None) -> str:
@@ -108,14 +118,6 @@ def _by_particles(
         "steps": estimate.steps,
         "tolerance_met": met,
     }
-    standard_errors = estimate.standard_errors.reshape(layout)
-    return Solution(
-        problem,
-        points,
-        times,
-        values,
-        errors,
-        np.ones(inputs.count, bool),
-        notes,
-        standard_errors,
-    )
+    batch = Batch(problem, points, times, values, errors, np.ones(inputs.count, bool))
+    noise = batch.named("_standard_error", estimate.standard_errors.reshape(layout))
+    return Solution.of(batch, _tallied(batch) | notes, noise)

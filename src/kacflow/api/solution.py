@@ -1,65 +1,68 @@
 """What `predict` and `simulate` return."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from kacflow.files.arrays import write_arrays
-from kacflow.files.formats import check_destination
+from kacflow.files.labelled import MEMBER, POINT, Dimensions, Labelled
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
-from kacflow.space.points import Points
+from kacflow.space.points import Points, triangles_between
+
+Parts = dict[str, tuple[Dimensions, np.ndarray]]
 
 
-class Solution(Mapping[str, np.ndarray]):
+def dimensions_of(points: Points) -> Dimensions:
+    return (POINT,) if points.scattered else tuple(points.coordinates)
+
+
+def coordinates_of(points: Points) -> Parts:
+    return {a: ((POINT if points.scattered else a,), v) for a, v in points.coordinates.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Some inputs' answers. The outputs count as further fields."""
+
+    problem: Problem
+    points: Points
+    times: np.ndarray
+    values: np.ndarray  # (N, times, fields, *points)
+    errors: np.ndarray  # (N, times, fields)
+    trusted: np.ndarray
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def named(self, suffix: str, values: np.ndarray, of_each: bool = True) -> Parts:
+        """(N, times, fields, ...) by name, without the axes that a problem or an output lacks."""
+        problem, parts = self.problem, {}
+        for index, name in enumerate(problem.answers[: values.shape[2]]):
+            output, own = problem.outputs.get(name), values[:, :, index]
+            varies = output is None or varies_in_space(output, problem.domain)
+            kept = [of_each, not problem.domain.steady, *[varies] * (own.ndim - 2)]
+            dimensions = zip((MEMBER, "t", *dimensions_of(self.points)), kept, strict=False)
+            parts[name + suffix] = (
+                tuple(dimension for dimension, keep in dimensions if keep),
+                np.asarray(own[tuple(slice(None) if keep else 0 for keep in kept)]),
+            )
+        return parts
+
+
+class Solution(Labelled):
     """Arrays by name: the coordinates, `t`, each field and output, its `NAME_error`, and `trusted`.
 
     `notes` says how they were found, as plain data.
     """
 
-    def __init__(
-        self,
-        problem: Problem,
-        points: Points,
-        times: np.ndarray,
-        values: np.ndarray,
-        errors: np.ndarray,
-        trusted: np.ndarray,
-        notes: dict[str, Any],
-        standard_errors: np.ndarray | None = None,
-    ) -> None:
-        self.fields, self.notes = problem.answers[: values.shape[2]], notes
-        steady = points.domain.steady
-        self._arrays = {
-            **points.coordinates,
-            **({} if steady else {"t": times}),
-            "trusted": trusted,
-        }
-        kinds = {"": values, "_error": errors, "_standard_error": standard_errors}
-        for index, name in enumerate(self.fields):
-            for suffix, array in kinds.items():
-                if array is not None:
-                    self._arrays[name + suffix] = array[:, 0 if steady else slice(None), index]
-            if name in problem.outputs and not varies_in_space(
-                problem.outputs[name], problem.domain
-            ):
-                leading = self[name].shape[: -len(points.shape)]
-                self._arrays[name] = self[name].reshape(*leading, -1)[..., 0]
+    def __init__(self, batch: Batch, parts: Parts, notes: dict[str, Any]) -> None:
+        times: Parts = {} if batch.problem.domain.steady else {"t": (("t",), batch.times)}
+        super().__init__(
+            times | coordinates_of(batch.points) | parts, partial(triangles_between, batch.points)
+        )
+        self.notes = notes
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._arrays[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
-
-    def __len__(self) -> int:
-        return len(self._arrays)
-
-    def __repr__(self) -> str:
-        return f"Solution({', '.join(f'{name}: {self[name].shape}' for name in self)})"
-
-    def save(self, path: str | Path) -> None:
-        check_destination(Path(path), [".npz"])
-        write_arrays(Path(path), self)
+    @classmethod
+    def of(cls, batch: Batch, notes: dict[str, Any], more: Parts | None = None) -> "Solution":
+        parts = batch.named("", batch.values) | batch.named("_error", batch.errors) | (more or {})
+        return cls(batch, parts | {"trusted": ((MEMBER,), batch.trusted)}, notes)

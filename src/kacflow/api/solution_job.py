@@ -3,21 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from kacflow.accuracy.examiner import Examiner
 from kacflow.api.setup import Setup, by_name
+from kacflow.errors import InputError
 from kacflow.methods.collocation.statement import Statement
 from kacflow.methods.method import SolutionMethod
 from kacflow.problem.outputs import coordinates_of
-from kacflow.report.solution_picture import draw
-from kacflow.runs.folder import Run
+from kacflow.report.page import Exhibits
+from kacflow.report.solution_picture import exhibits
 from kacflow.space.derived import check_tabulated_fields
 from kacflow.space.measures import is_within
 
 
 class SolutionJob:
+    earlier = None  # its plan has nothing that the clock or rounding could change
+
     def __init__(
         self, setup: Setup, method: SolutionMethod, announce: Callable[[str], None]
     ) -> None:
+        if jax.process_count() > 1:
+            raise InputError("One solution trains on one machine. Leave out --coordinator.")
         announce("finding the problem's scales")
         statement = Statement(setup.problem)
         plan = method.plan(statement, setup.budget, setup.random("method"))
@@ -25,7 +32,8 @@ class SolutionJob:
         announce("solving classically, for a check")
         self.judge = Examiner.of(statement, plan, setup.budget.effort)
 
-    def finish(self, trained: Any) -> Run:
+    def finish(self, trained: Any) -> tuple[dict[str, Any], dict[str, Any], Exhibits]:
+        """The run's parts, its result, and what to show of it."""
         problem, verdict = self.problem, self.judge.verdict(trained)
         check_tabulated_fields(problem, verdict.model(verdict.sample), axis=1)
         errors, (largest, places) = verdict.errors, zip(*verdict.largest(), strict=True)
@@ -49,6 +57,4 @@ class SolutionJob:
             result["observations"] = posterior.observations()
             if problem.unknowns:
                 result |= {"unknowns": posterior.unknowns(), "inseparable": posterior.inseparable()}
-        return Run(
-            problem, {"solution": verdict.model}, result | self.choices, draw(verdict, result)
-        )
+        return {"solution": verdict.model}, result | self.choices, exhibits(verdict, result)

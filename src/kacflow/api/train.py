@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kacflow import devices
 from kacflow.api.arguments import ProblemLike, as_problem
 from kacflow.api.load import as_model
 from kacflow.api.model import Model
@@ -13,11 +15,17 @@ from kacflow.api.one_solution import OneSolution
 from kacflow.api.operator_job import OperatorJob
 from kacflow.api.setup import Setup
 from kacflow.api.solution_job import SolutionJob
+from kacflow.errors import InputError
 from kacflow.methods.method import OperatorMethod, SolutionMethod
 from kacflow.problem.problem import Problem
-from kacflow.runs import folder
+from kacflow.report.page import page
+from kacflow.runs import checkpoint, folder
+from kacflow.runs.checkpoint import Checkpoint
 from kacflow.training import loop
 from kacflow.training.budget import Budget
+from kacflow.training.stage import Stage
+
+_FURTHER_FROM = 0.5  # the progress at which more training of a finished run starts
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ def train(
     network: str | None = None,
     seed: int | None = None,
     overwrite: bool = False,
+    resume: bool = False,
     progress: Callable[[Progress], None] = lambda progress: None,
     started: float | None = None,
 ) -> Model | OneSolution:
@@ -48,36 +57,69 @@ def train(
 
     The options override the problem's `[training]` table. `seconds` count from `started` on
     the monotonic clock, which is now by default. `model.result["status"]` says why it stopped.
+    With `resume`, training carries on from the checkpoint in `out`, if there is one.
     """
     started = time.monotonic() if started is None else started
     options = {"seconds": seconds, "steps": steps, "tolerance": tolerance}
     options |= {"method": method, "network": network, "seed": seed}
-    setup = Setup.of(_with_options(as_problem(problem), options), started)
-    problem, budget = setup.problem, setup.budget
-    if out is not None:
-        folder.check_destination(Path(out), overwrite)
+    problem, run = _with_options(as_problem(problem), options), None if out is None else Path(out)
+    if resume and (run is None or overwrite):
+        raise InputError("To resume, name the run folder, and do not overwrite it.")
+    written = run if devices.is_first() else None
+    with folder.claimed(written, overwrite or resume) if written else nullcontext():
+        if run and resume and (resumed := checkpoint.load(run)):
+            problem = _with_options(problem, _left_out(problem, resumed))
+            resumed.check_is_for(problem, run)
+        else:
+            resumed = None
+        return _trained(Setup.of(problem, started, resumed), written, progress)
 
+
+def _trained(
+    setup: Setup, out: Path | None, progress: Callable[[Progress], None]
+) -> Model | OneSolution:
+    problem, budget = setup.problem, setup.budget
     job = _job(setup, lambda activity: progress(Progress(activity, budget)))
+    training, fingerprint = problem.document.get("training", {}), checkpoint.fingerprint(problem)
+
+    def save(record: loop.Record) -> None:
+        if out is not None:
+            planned = budget.effort, setup.planned_tolerance, job.earlier
+            checkpoint.save(Checkpoint(fingerprint, training, *planned, record), out)
+
+    def report(steps: int, error: float | None) -> None:
+        progress(Progress("training", budget, steps, error))
+
     with loop.deferring_interrupt() as interrupted:
         progress(Progress("compiling", budget))
-        outcome = loop.run(
-            job.stage,
-            budget,
-            problem.settings.seed,
-            job.judge,
-            lambda steps, error: progress(Progress("training", budget, steps, error)),
-            interrupted,
+        first = _first_record(setup, job.stage)
+        listeners = loop.Listeners(report, save, interrupted)
+        record, status = loop.run(
+            job.stage, first, budget, problem.settings.seed, job.judge, listeners
         )
-        progress(Progress("measuring the error", budget, outcome.steps))
-        run = job.finish(outcome.model)
-        result = {"status": outcome.status, "method": setup.method.name} | run.result
-        result |= {"seed": problem.settings.seed, "steps": outcome.steps}
-        model = as_model(
-            replace(run, result=result | {"seconds": round(time.monotonic() - started, 1)})
-        )
+        progress(Progress("measuring the error", budget, record.steps))
+        parts, findings, exhibits = job.finish(record.best)
+        result = {"status": status, "method": setup.method.name} | findings
+        result |= {
+            "seed": problem.settings.seed,
+            "steps": record.steps,
+            "resumed_from_step": first.steps,
+        }
+        result["seconds"] = round(time.monotonic() - budget.started, 1)
+        views = {folder.PICTURE: exhibits.picture, folder.REPORT: page(problem, result, exhibits)}
+        run = folder.Run(problem, parts, result, views)
         if out is not None:
-            model.save(out, overwrite=overwrite)
-    return model
+            folder.save(run, out)
+    return as_model(run)
+
+
+def _first_record(setup: Setup, stage: Stage) -> loop.Record:
+    if setup.resumed is None:
+        return loop.Record.first(stage)
+    record, steps = setup.resumed.record, setup.budget.steps
+    if record.progress < 1 or (steps is not None and steps <= record.steps):
+        return record
+    return record._replace(state=stage.reopened(record.state), progress=_FURTHER_FROM)
 
 
 def _job(setup: Setup, announce: Callable[[str], None]) -> OperatorJob | SolutionJob:
@@ -85,6 +127,13 @@ def _job(setup: Setup, announce: Callable[[str], None]) -> OperatorJob | Solutio
         return SolutionJob(setup, setup.method, announce)
     assert isinstance(setup.method, OperatorMethod)
     return OperatorJob(setup, setup.method, announce)
+
+
+def _left_out(problem: Problem, resumed: Checkpoint) -> dict[str, Any]:
+    """The settings that the run had, and that were not given again."""
+    given = set(problem.document.get("training", {}))
+    given |= {"seconds", "steps"} if given & {"seconds", "steps"} else set()
+    return {key: value for key, value in resumed.training.items() if key not in given}
 
 
 def _with_options(problem: Problem, options: dict[str, Any]) -> Problem:

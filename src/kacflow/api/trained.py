@@ -21,4 +21,7 @@ class Trained:
         return self._run.result
 
     def save(self, run: str | Path, *, overwrite: bool = False) -> None:
-        folder.save(self._run, Path(run), overwrite)
+        """Without a checkpoint, so the copy cannot be trained further."""
+        with folder.claimed(Path(run), overwrite):
+            folder.save(self._run, Path(run))
+            (Path(run) / folder.CHECKPOINT).unlink(missing_ok=True)

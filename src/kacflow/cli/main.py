@@ -2,18 +2,41 @@
 
 import sys
 import time
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import kacflow
-from kacflow.cli import display
+from kacflow.cli import display, progress
+from kacflow.cli.options import (
+    ArrayOutput,
+    At,
+    Axes,
+    Centring,
+    Changes,
+    Coordinator,
+    Json,
+    Names,
+    Overwrite,
+    ProblemName,
+    Process,
+    Processes,
+    RunFolder,
+    TimeList,
+    Tolerance,
+    check_output,
+    join,
+    read_hints,
+    read_problem,
+    read_times,
+)
 from kacflow.errors import InputError, SolveError, suggest
 
 if TYPE_CHECKING:
-    from kacflow import Problem
+    from kacflow.api.prediction import Prediction
 
 STARTED = time.monotonic()
 BAD_INPUT, FELL_SHORT = 2, 3
@@ -25,20 +48,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-ProblemName = Annotated[str, Argument(metavar="PROBLEM", help="A file, or an example's name.")]
-Changes = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Change the problem, as in parameters.nu=0.02."),
-]
-ArrayOutput = Annotated[Path, Option("-o", "--output", help="The file to write.")]
-TimeList = Annotated[
-    str | None, Option(metavar="T1,T2,...", help="By default, 11 times across the problem's span.")
-]
-At = Annotated[Path | None, Option(help="Points to answer at: a table, or a vector an axis.")]
-Tolerance = Annotated[str | None, Option(help="A share such as 1%, or an error such as T=0.5.")]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON, for scripts.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier run.")]
 
 
 @app.command()
@@ -57,7 +66,7 @@ def examples(name: Annotated[str | None, Argument()] = None, as_json: Json = Fal
 @app.command()
 def check(problem: ProblemName, changes: Changes = None, as_json: Json = False) -> None:
     """Say what was understood, and which methods apply or why not."""
-    summary = kacflow.check(_problem(problem, changes))
+    summary = kacflow.check(read_problem(problem, changes))
     display.show(summary, display.check(summary), as_json)
     if all(summary["methods"].values()) and (summary["inputs"] or all(summary["solvers"].values())):
         raise typer.Exit(BAD_INPUT)
@@ -73,12 +82,15 @@ def sample(
     as_json: Json = False,
 ) -> None:
     """Draw inputs from the problem's own family."""
-    from kacflow.files.arrays import write_arrays
+    from kacflow.api.sample import draws
+    from kacflow.files.formats import write
 
-    _check_output(output)
-    arrays = kacflow.sample(_problem(problem, changes), count, seed=seed)
-    write_arrays(output, arrays)
-    summary = {"output": str(output), "shapes": {name: a.shape for name, a in arrays.items()}}
+    check_output(output)
+    batches = draws(read_problem(problem, changes), count, seed)
+    first = next(batches)
+    write(output, chain([first], batches), count)
+    shapes = {name: (count, *a.shape[1:]) for name, a in first.of_members().items()}
+    summary = {"output": str(output), "shapes": shapes}
     display.show(summary, display.written(summary), as_json)
 
 
@@ -94,11 +106,15 @@ def train(
     seed: int | None = None,
     changes: Changes = None,
     overwrite: Overwrite = False,
+    resume: Annotated[bool, Option("--resume", help="Carry on from the run's checkpoint.")] = False,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process: Process = None,
     as_json: Json = False,
 ) -> None:
     """Train a neural solver, and calibrate its error. Ctrl-C keeps the best model so far."""
-    stated = _problem(problem, changes)
-    with display.progress_bar() as progress:
+    stated, speaks = read_problem(problem, changes), join(coordinator, processes, process)
+    with progress.bar(speaks) as update:
         model = kacflow.train(
             stated,
             output,
@@ -109,9 +125,12 @@ def train(
             network=network,
             seed=seed,
             overwrite=overwrite,
-            progress=progress,
+            resume=resume,
+            progress=lambda now: update(*progress.of_training(now)),
             started=STARTED,
         )
+    if not speaks:
+        return
     display.show(model.result, display.training(model.result, output), as_json)
     if model.result["status"] == "diverged":
         raise SolveError(f"Training diverged. {output} holds the best model before that.")
@@ -121,31 +140,65 @@ def train(
 
 @app.command()
 def predict(
-    run: Annotated[Path, Argument(help="A run folder.")],
+    run: RunFolder,
     inputs: Annotated[Path, Argument(metavar="INPUT", help="Coordinates, and any inputs.")],
     output: ArrayOutput,
     times: TimeList = None,
     at: At = None,
     fallback: Annotated[bool, Option(help="Solve inputs unlike the family classically.")] = True,
+    summary: Annotated[
+        bool, Option("--summary", help="Write statistics, not each solution.")
+    ] = False,
+    verify: Annotated[
+        int | None, Option(metavar="N", min=1, help="Solve N classically, as a check.")
+    ] = None,
+    names: Names = None,
+    axes: Axes = None,
+    centring: Centring = None,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process: Process = None,
     as_json: Json = False,
 ) -> None:
     """Predict solutions, each with its error."""
+    speaks, hints = join(coordinator, processes, process), read_hints(names, axes, centring)
     model = kacflow.load(run)
+    check_output(output, inputs, at)
     if isinstance(model, kacflow.OneSolution):
-        if at is not None:
-            raise InputError("For one solution, INPUT gives the points. Leave out --at.")
-        _check_output(output, inputs, suffixes=(".csv", ".npz"))
-        readings = model.predict(inputs, times=_times(times))
+        if at or summary or verify or coordinator:
+            raise InputError(
+                "--at, --summary, --verify and --coordinator are for operators. For one "
+                "solution, INPUT gives the points."
+            )
+        readings = model.predict(inputs, times=read_times(times), hints=hints)
         readings.save(output)
         shapes = {name: readings[name].shape for name in model.problem.answers}
-        summary = {"output": str(output), "shapes": shapes, "error": model.result["error"]}
-        display.show(summary, display.readings(summary), as_json)
+        notes = {"output": str(output), "shapes": shapes, "error": model.result["error"]}
+        display.show(notes, display.readings(notes), as_json)
         return
-    _check_output(output, inputs, at)
-    solution = model.predict(inputs, times=_times(times), at=at, fallback=fallback)
-    solution.save(output)
-    summary = display.summarise(solution, output)
-    display.show(summary, display.prediction(summary), as_json)
+    with progress.bar(speaks) as update:
+        prediction = model.stream(
+            inputs,
+            times=read_times(times),
+            at=at,
+            fallback=fallback,
+            hints=hints,
+            progress=lambda done, count: update(done / count, f"{done:,} of {count:,} inputs"),
+        )
+        notes = _summarised(prediction, output, speaks) if summary else prediction.save(output)
+        notes |= {"output": str(output)} | (
+            {"verified": prediction.verify(verify)} if verify else {}
+        )
+    if speaks:
+        display.show(notes, display.prediction(notes), as_json)
+
+
+def _summarised(prediction: "Prediction", output: Path, writes: bool) -> dict[str, Any]:
+    statistics = prediction.summary()
+    if writes:
+        statistics.save(output)
+    shapes = {name: values.shape for name, values in statistics.items() if name.endswith("_mean")}
+    return {"shapes": shapes} | statistics.notes
 
 
 @app.command()
@@ -158,24 +211,71 @@ def simulate(
     solver: Annotated[str | None, Option(help="spectral, feynman-kac, fem or particles.")] = None,
     tolerance: Tolerance = None,
     seed: Annotated[int, Option(help="For the particles.")] = 0,
+    names: Names = None,
+    axes: Axes = None,
+    centring: Centring = None,
     changes: Changes = None,
     as_json: Json = False,
 ) -> None:
     """Solve with a classical solver, which refines itself and states its error."""
-    _check_output(output, inputs, at)
-    stated = _problem(problem, changes)
+    check_output(output, inputs, at)
+    stated = read_problem(problem, changes)
     solution = kacflow.simulate(
-        stated, inputs, times=_times(times), at=at, solver=solver, tolerance=tolerance, seed=seed
+        stated,
+        inputs,
+        times=read_times(times),
+        at=at,
+        solver=solver,
+        tolerance=tolerance,
+        seed=seed,
+        hints=read_hints(names, axes, centring),
     )
     solution.save(output)
-    summary = display.summarise(solution, output)
+    shapes = {name: solution[name].shape for name in solution.notes["stated_error"]}
+    summary = {"output": str(output), "shapes": shapes} | solution.notes
     display.show(summary, display.simulation(summary), as_json)
     if tolerance is not None and not summary["tolerance_met"]:
         raise SolveError(f"The tolerance was missed. {output} holds the solution and its error.")
 
 
 @app.command()
-def compare(run: Annotated[Path, Argument(help="A run folder.")], as_json: Json = False) -> None:
+def evaluate(
+    run: RunFolder,
+    reference: Annotated[Path, Argument(help="Your own solutions.")],
+    inputs: Annotated[
+        Path | None, Option(help="Their inputs, if those are in another file.")
+    ] = None,
+    times: Annotated[str | None, Option(metavar="T1,T2,...", help="If the file has none.")] = None,
+    tolerance: Annotated[str, Option(help="How closely they must solve the equation.")] = "1%",
+    names: Names = None,
+    axes: Axes = None,
+    centring: Centring = None,
+    as_json: Json = False,
+) -> None:
+    """Score a run against your own solutions, after checking that they solve its equation."""
+    hints = read_hints(names, axes, centring)
+    summary = kacflow.evaluate(
+        run, reference, inputs=inputs, times=read_times(times), tolerance=tolerance, hints=hints
+    )
+    display.show(summary, display.evaluation(summary), as_json)
+
+
+@app.command()
+def export(
+    run: RunFolder,
+    output: Annotated[Path, Option("-o", "--output", help="A .stablehlo or .mlir file to write.")],
+    as_json: Json = False,
+) -> None:
+    """Write the network as StableHLO, which runs without kacflow."""
+    summary = kacflow.export(run, output)
+    rows = {
+        side.title(): ", ".join(map(" ".join, summary[side].items())) for side in ("takes", "gives")
+    }
+    display.show(summary, display.columns({"Wrote": str(output)} | rows), as_json)
+
+
+@app.command()
+def compare(run: RunFolder, as_json: Json = False) -> None:
     """Time the network against each classical solver, at the same error."""
     summary = kacflow.compare(run)
     display.show(summary, display.comparison(summary), as_json)
@@ -194,32 +294,12 @@ def demo(
     predict(run, inputs, output / "solutions.npz")
 
 
-def _problem(name: str, changes: list[str] | None) -> "Problem":
-    from kacflow.problem.documents import read_assignments
-
-    return kacflow.Problem.load(name, read_assignments(changes or []))
-
-
-def _times(text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(part) for part in text.split(",")]
-    except ValueError as fault:
-        raise InputError(f"--times must be numbers with commas between, not '{text}'.") from fault
-
-
-def _check_output(
-    output: Path, *inputs: Path | None, suffixes: tuple[str, ...] = (".npz",)
-) -> None:
-    from kacflow.files.formats import check_destination
-
-    if output.exists() and any(path and path.exists() and path.samefile(output) for path in inputs):
-        raise InputError(f"The output {output} is also an input, which it would destroy.")
-    check_destination(output, suffixes)
-
-
 def main() -> None:
     try:
         app(prog_name="kacflow")
     except (InputError, SolveError) as fault:
         print(f"kacflow: {fault}", file=sys.stderr)
-        sys.exit(BAD_INPUT if isinstance(fault, InputError) else FELL_SHORT)
+        status = BAD_INPUT if isinstance(fault, InputError) else FELL_SHORT
+        if devices := sys.modules.get("kacflow.devices"):
+            devices.leave_at_once(status)
+        sys.exit(status)

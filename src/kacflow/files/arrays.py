@@ -1,47 +1,106 @@
-"""Named arrays in `.npz` files."""
+"""NumPy's own files. Pickled objects are refused, never loaded."""
 
+import math
+import shutil
+import tempfile
 import zipfile
-import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
+from numpy.lib import format as npy
 
-from kacflow import limits
 from kacflow.errors import InputError
-from kacflow.files.atomic import staged
+from kacflow.files.stored import Index, Stored, reading
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """Every array in the file. Pickled objects are refused, never loaded."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        if size <= limits.ARRAY_FILE_BYTES:
-            with np.load(path, allow_pickle=False) as arrays:
-                return {name: np.asarray(arrays[name]) for name in arrays}
-    except OSError as fault:
-        raise InputError(f"Cannot read {path}: {fault.strerror or fault}.") from fault
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as fault:
-        raise InputError(f"{path} is not a readable .npz file of arrays: {fault}") from fault
-    raise InputError(
-        f"{path} holds {size / 2**30:.1f} GiB of arrays, past the limit of "
-        f"{limits.ARRAY_FILE_BYTES // 2**30} GiB. Split it into several files."
-    )
+def open_npz(path: Path) -> dict[str, Stored]:
+    with reading(path, ".npz file of arrays"):
+        archive = zipfile.ZipFile(path)
+        members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+        return {
+            name: _stored(f"'{name}' in {path}", partial(archive.open, member))
+            for name, member in members.items()
+        }
 
 
-def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+def open_npy(path: Path) -> dict[str, Stored]:
+    with reading(path, ".npy file"):
+        return {path.stem: _stored(str(path), lambda: path.open("rb"))}
+
+
+def _stored(place: str, opened: Callable[[], IO[bytes]]) -> Stored:
+    with opened() as stream:
+        first_version = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+        (shape, by_columns, dtype), start = read_header(stream), stream.tell()
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects")
+    kept_open = cache(opened)  # in an archive, a fresh stream would have to read up to each row
+
+    def read_whole(index: Index) -> np.ndarray:
+        with opened() as stream:
+            return npy.read_array(stream, allow_pickle=False)
+
+    whole = Stored(place, shape, read_whole, dtype.itemsize).held_whole()
+
+    def read(index: Index) -> np.ndarray:
+        if by_columns or not shape or len(rows := range(shape[0])[index[0]]) == shape[0]:
+            return whole[index]
+        row_bytes = dtype.itemsize * math.prod(shape[1:])
+        kept_open().seek(start + rows.start * row_bytes)
+        values = np.frombuffer(kept_open().read(len(rows) * row_bytes), dtype)
+        return values.reshape(len(rows), *shape[1:])[(slice(None), *index[1:])]
+
+    return Stored(place, shape, read, dtype.itemsize)
+
+
+def write_npz(
+    path: Path,
+    fixed: Mapping[str, np.ndarray],
+    parts: Iterable[Mapping[str, np.ndarray]] = (),
+    count: int = 0,
+) -> None:
+    """`parts` hold successive rows of further arrays, which have `count` rows in the end."""
     # numpy.savez takes names as keywords, so it cannot write a field that is called "file".
-    with staged(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        for name, values in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, values, allow_pickle=False)
+    with zipfile.ZipFile(path, "w") as archive, ExitStack() as spools:
+
+        def member(name: str) -> IO[bytes]:
+            return archive.open(f"{name}.npy", "w", force_zip64=True)
+
+        for name, values in fixed.items():
+            with member(name) as stream:
+                np.save(stream, values.astype(str) if values.dtype == object else values, False)
+        # An archive takes one member at a time. The largest goes straight in, and the others wait.
+        streams: dict[str, IO[bytes]] = {}
+        for part in parts:
+            for name in sorted(part, key=lambda name: -part[name].nbytes):
+                if name not in streams:
+                    streams[name] = spools.enter_context(
+                        tempfile.TemporaryFile(dir=path.parent) if streams else member(name)  # noqa: SIM115
+                    )
+                    header = {"descr": npy.dtype_to_descr(part[name].dtype), "fortran_order": False}
+                    npy.write_array_header_1_0(
+                        streams[name], header | {"shape": (count, *part[name].shape[1:])}
+                    )
+                streams[name].write(np.ascontiguousarray(part[name]).view(np.uint8).ravel().data)
+        for index, (name, spool) in enumerate(streams.items()):
+            if index:
+                spool.seek(0)
+                with member(name) as stream:
+                    shutil.copyfileobj(spool, stream)
+            spool.close()
 
 
-def real_array(values: object, place: str) -> np.ndarray:
-    """`values` in float64, provided that each is a finite real number."""
+def real_array(values: object, place: str, first: int = 0) -> np.ndarray:
+    """`values` in float64, provided that each is a finite real number. Rows count from `first`."""
     try:
         array = np.asarray(values)
+    except InputError:
+        raise
     except ValueError as fault:
         raise InputError(f"{place} is not a rectangular array of numbers.") from fault
     if array.dtype.kind not in "biuf":
@@ -52,5 +111,6 @@ def real_array(values: object, place: str) -> np.ndarray:
     if not finite.all():
         index = [int(i) for i in np.unravel_index(np.argmin(finite), array.shape)]
         kind = "NaN" if np.isnan(array[tuple(index)]) else "an infinite value"
+        index[:1] = [first + row for row in index[:1]]
         raise InputError(f"{place} has {kind}" + (f" at index {index}." if index else "."))
     return array.astype(float, copy=False)

@@ -8,15 +8,23 @@ from pathlib import Path
 
 from kacflow.errors import InputError
 
+SCRATCH = ".kacflow-"
+
+
+@contextmanager
+def writing(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as fault:
+        raise InputError(f"Cannot write {destination}: {fault.strerror or fault}.") from fault
+
 
 @contextmanager
 def _scratch_beside(destination: Path) -> Iterator[Path]:
-    try:
+    with writing(destination):
         destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".kacflow-", dir=destination.parent) as scratch:
+        with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=destination.parent) as scratch:
             yield Path(scratch)
-    except OSError as fault:
-        raise InputError(f"Cannot write {destination}: {fault.strerror or fault}.") from fault
 
 
 def check_writable(destination: Path) -> None:
@@ -29,17 +37,10 @@ def check_writable(destination: Path) -> None:
 def staged(destination: Path) -> Iterator[Path]:
     """Yield a path at which to make a file or a folder, and then move it to `destination`."""
     with _scratch_beside(destination) as scratch:
-        draft, displaced = scratch / f"new{destination.suffix}", scratch / "old"
+        draft = scratch / f"new{destination.suffix}"
         yield draft
         for path in [draft, *draft.rglob("*")]:
             if path.is_file():
                 with path.open("rb+") as stream:
                     os.fsync(stream.fileno())
-        if draft.is_dir() and destination.is_dir():  # a folder cannot be renamed over another
-            destination.rename(displaced)
-        try:
-            draft.replace(destination)
-        except BaseException:
-            if displaced.exists():
-                displaced.rename(destination)
-            raise
+        draft.replace(destination)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def match_name(name: str, others: Iterable[str], taken: Collection[str] = ()) ->
 
 def match_names(names: Collection[str], others: Iterable[str]) -> set[str]:
     """Those of `names` that something in `others` could mean."""
-    spelt = {_UNIT.sub("", other.strip()).lower() for other in others} | set(others)
+    spelt = {_UNIT.sub("", other.split(" @ ")[0].strip()).lower() for other in others} | set(others)
     return {name for name in names if name in spelt or name.lower() in spelt}
 
 
@@ -39,9 +40,11 @@ class Columns:
     """Arrays by name. In a table each is a vector, with NaN for a gap."""
 
     origin: str
-    arrays: Mapping[str, np.ndarray]
+    arrays: Mapping[str, Any]  # they may still be `Stored`
     lines: np.ndarray | None = None  # where each row of a table is in its file
     words: Mapping[str, np.ndarray] = field(default_factory=dict)  # columns with other text
+    dimensions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # if they have names
+    own_order: bool = True  # whether the format has our order of axes: N, t, x, y, z
 
     @property
     def names(self) -> list[str]:
@@ -64,7 +67,8 @@ class Columns:
             raise InputError(f"{self.place(row)}: '{word}' under '{name}' is not a number.")
         gaps = np.isnan(values) if values.dtype.kind == "f" else np.zeros(values.shape, bool)
         filled = np.where(gaps, 0, values) if gaps.any() else values
-        return np.where(gaps, np.nan, real_array(filled, f"'{name}' in {self.origin}"))
+        numbers = real_array(filled, f"'{name}' in {self.origin}")
+        return np.where(gaps, np.nan, numbers) if gaps.any() else numbers
 
     def whole(self, name: str) -> np.ndarray:
         values = self.with_gaps(name)

@@ -1,23 +1,55 @@
-"""Which reader a file needs."""
+"""Which reader or writer a file needs, by its suffix."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from kacflow import limits
 from kacflow.errors import InputError
-from kacflow.files.arrays import read_arrays
-from kacflow.files.atomic import check_writable
+from kacflow.files import containers, writers
+from kacflow.files.arrays import open_npy, open_npz
+from kacflow.files.atomic import check_writable, staged
 from kacflow.files.columns import Columns
+from kacflow.files.labelled import Labelled
 from kacflow.files.tables import read_table
+
+_READERS = {
+    ".npz": lambda path: Columns(str(path), open_npz(path)),
+    ".npy": lambda path: Columns(str(path), open_npy(path)),
+    ".mat": containers.open_matlab,
+    **dict.fromkeys((".h5", ".hdf5", ".hdf"), containers.open_hdf5),
+    **dict.fromkeys((".nc", ".nc4", ".cdf"), containers.open_netcdf),
+}
+_WRITERS = {
+    ".npz": writers.to_npz,
+    ".csv": writers.to_csv,
+    ".nc": writers.to_netcdf,
+    ".pvd": writers.to_vtk,
+}
 
 
 def read_columns(path: Path, wanted: Collection[str] = ()) -> Columns:
-    if path.suffix.lower() == ".npz":
-        return Columns(str(path), read_arrays(path))
-    return read_table(path, wanted)
+    """A file with any other suffix is a table."""
+    reader = _READERS.get(path.suffix.lower())
+    columns = reader(path) if reader else read_table(path, wanted)
+    if reader and len(columns.arrays) > limits.ARRAYS:
+        raise InputError(f"{path} has more arrays than the limit of {limits.ARRAYS}.")
+    return columns
 
 
-def check_destination(path: Path, suffixes: Collection[str]) -> None:
-    if path.suffix.lower() not in suffixes or path.is_dir():
-        names = " or ".join(f"*{suffix}" for suffix in suffixes)
-        raise InputError(f"Cannot write {path}: the output must be a file named {names}.")
+def check_destination(path: Path) -> None:
+    if path.suffix.lower() not in _WRITERS or path.is_dir():
+        names = ", ".join(f"*{suffix}" for suffix in _WRITERS)
+        raise InputError(f"Cannot write {path}: the output must be a file named one of {names}.")
     check_writable(path)
+
+
+def write(path: Path, parts: Iterable[Labelled], count: int) -> None:
+    """`parts` are successive inputs' arrays, and there are `count` inputs in all."""
+    check_destination(path)
+    later = iter(parts)
+    with staged(path) as draft:
+        tidy = _WRITERS[path.suffix.lower()](
+            writers.Writing(path, draft, next(later), later, count)
+        )
+    if tidy:
+        tidy()

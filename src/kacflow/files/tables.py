@@ -1,6 +1,7 @@
 """Tables of numbers, as loggers and spreadsheets save them."""
 
 import io
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,12 @@ import numpy as np
 
 from kacflow import limits
 from kacflow.errors import InputError
-from kacflow.files.atomic import staged
 from kacflow.files.columns import Columns
 from kacflow.files.layout import GAPS, NUMBER, SPACES, Layout
 from kacflow.files.text import read_text
 
 _MAYBE_THOUSANDS = r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?"
+_AT_A_TIME = re.compile(r"(.*?) @ t=([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
 _SPARE_COLUMNS = 4  # for separators at the ends of lines
 
 
@@ -88,7 +89,28 @@ def _columns(
         if name:
             arrays[name] = own
             words |= {name: text} if (np.isnan(own) & (text != "")).any() else {}
-    return Columns(str(path), arrays, lines, words)
+    return _one_time_a_row(Columns(str(path), arrays, lines, words))
+
+
+def _one_time_a_row(table: Columns) -> Columns:
+    """COMSOL gives each time a column of its own."""
+    timed: dict[str, dict[float, np.ndarray]] = {}
+    plain = {}
+    for name, values in table.arrays.items():
+        if (match := _AT_A_TIME.fullmatch(name)) and name not in table.words:
+            timed.setdefault(match[1], {})[float(match[2])] = values
+        else:
+            plain[name] = values
+    if not timed or table.lines is None:
+        return table
+    times, count = sorted(set().union(*timed.values())), len(table.lines)
+    if len(times) * count * (len(plain) + len(timed)) > 4 * limits.TABLE_CELLS:
+        raise InputError(f"{table.origin} is past the limit of {limits.TABLE_CELLS} cells.")
+    arrays = {name: np.tile(values, len(times)) for name, values in plain.items()}
+    arrays["t"], gap = np.repeat(times, count), np.full(count, np.nan)
+    arrays |= {n: np.concatenate([at.get(t, gap) for t in times]) for n, at in timed.items()}
+    words = {name: np.tile(text, len(times)) for name, text in table.words.items()}
+    return Columns(table.origin, arrays, np.tile(table.lines, len(times)), words)
 
 
 def _with_decimal_points(cells: Any, path: Path) -> Any:
@@ -115,7 +137,8 @@ def _with_decimal_points(cells: Any, path: Path) -> Any:
     return cells.mask(cells.str.fullmatch(NUMBER.pattern), cells.str.translate(marks))
 
 
-def write_table(path: Path, columns: Mapping[str, np.ndarray]) -> None:
+def append_rows(path: Path, columns: Mapping[str, np.ndarray]) -> None:
+    """A new file gets a header."""
     import pandas as pd
 
     def as_text(cell: str) -> str:
@@ -123,8 +146,7 @@ def write_table(path: Path, columns: Mapping[str, np.ndarray]) -> None:
         return f"'{cell}" if cell[:1] in tuple("=+-@\t\r") and not NUMBER.fullmatch(cell) else cell
 
     frame = {
-        as_text(name): list(map(as_text, values)) if values.dtype == object else values
+        as_text(name): list(map(as_text, values)) if values.dtype == object else 1 * values
         for name, values in columns.items()
     }
-    with staged(path) as draft:
-        pd.DataFrame(frame).to_csv(draft, index=False)
+    pd.DataFrame(frame).to_csv(path, mode="a", header=not path.exists(), index=False, na_rep="NaN")

@@ -1,7 +1,6 @@
 """What `mcnp` and `pino` share: a network's answer is stepped to give its next target."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.devices import divided, full_batch
 from kacflow.errors import InputError
 from kacflow.methods.cores import BACKBONES, deeponet_core, hopping_core
 from kacflow.methods.feynman_kac import check_form
@@ -28,11 +28,12 @@ from kacflow.training.stage import Descent
 NETWORKS = (*BACKBONES, "deeponet")
 SETTINGS = ("modes", "hops", "branch", "trunk", "time_step", "step_weight")
 _STEPS_A_HOP, _STEPS_A_TURNOVER = 25, 12
+_CROWDING = 1.5  # of times towards the start, where solutions change fastest
 _TURNOVERS_A_HOP = 8  # in the hops that suit regression
 
 
 class Stepper(Protocol):
-    def __call__(self, values: dict[Any, Any], key: Array) -> Array:
+    def __call__(self, values: dict[Any, Any], length: Array, key: Array) -> Array:
         """From the fields, the inputs and `t`, in physical units, to the fields a step on."""
 
 
@@ -76,19 +77,21 @@ class _Losses(eqx.Module):
             self.pool.channels.shape[2:],
         )
         batch, keys = (
-            int(np.clip(2**11 // math.prod(shape), 2, 32)),
+            full_batch(int(np.clip(2**11 // math.prod(shape), 2, 32))),
             jax.random.split(key, core.hops + 1),
         )
-        member = jax.random.randint(keys[0], (batch,), 0, len(self.pool.channels))
+        member = divided(jax.random.randint(keys[0], (batch,), 0, len(self.pool.channels)))
         numbers, ones = self.pool.numbers[member], jnp.ones(batch, jnp.float32)
 
         def over_a_hop(channels: Array, job: tuple[Array, Array]) -> tuple[Array, Array]:
             start, (time_key, step_key) = ones * job[0] / core.hops, jax.random.split(job[1])
             chances = jax.random.uniform(time_key, (batch,), jnp.float32)
-            early = (1 - self.share) * (
-                chances[0] * ones
-                if isinstance(core, Sensed)
-                else (np.arange(batch, dtype="f4") + chances) / batch
+            spread = (np.arange(batch, dtype="f4") + chances) / batch
+            # Times before the first whole step get a shorter one, or nothing would tie them down.
+            late = (chances[0] * ones if isinstance(core, Sensed) else spread) ** _CROWDING
+            early = jnp.maximum(late - self.share, 0)
+            length = ((late - early) * self.scales.duration / core.hops).reshape(
+                -1, *[1] * len(shape)
             )
 
             def at(share: Array) -> Array:
@@ -98,9 +101,9 @@ class _Losses(eqx.Module):
             known = self.pool.physical(
                 self.problem, self.scales, member, now, start + early / core.hops
             )
-            target = self.scales.encode(self.stepper(known, step_key), len(shape))
+            target = self.scales.encode(self.stepper(known, length, step_key), len(shape))
             loss = jnp.mean((at(0 * ones) - channels[:, :fields]) ** 2) + self.weight * jnp.mean(
-                (at(early + self.share) - target) ** 2
+                (at(late) - target) ** 2
             )
             ended = (
                 jnp.clip(jax.lax.stop_gradient(at(ones)), -100, 100)
@@ -114,8 +117,8 @@ class _Losses(eqx.Module):
         )[1].sum()
 
 
-def plan(task: Task, stepper: Callable[[float], tuple[Stepper, dict[str, Any]]]) -> Plan:
-    """`stepper` is given the length of a step, and says what it chose."""
+def plan(task: Task, stepper: Stepper, own: dict[str, Any]) -> Plan:
+    """`own` is what the method chose."""
     survey, settings, choices = task.survey, task.survey.problem.settings, preview(task)
     span, turnovers = survey.problem.domain.time.length, choose_schedule(survey, asked=False).hops
     core: Hopping | Sensed
@@ -134,12 +137,11 @@ def plan(task: Task, stepper: Callable[[float], tuple[Stepper, dict[str, Any]]])
         raise InputError(
             f"training.time_step must be shorter than a sub-interval, {span / core.hops:g}."
         )
-    step, own = stepper(length)
     losses = jax.device_put(
         _Losses(
             core,
             Pool.draw(task),
-            step,
+            stepper,
             survey.problem,
             task.scales,
             length * core.hops / span,

@@ -97,7 +97,7 @@ def hopping_core(
     core = (Chained if chained else Hopping)(
         network, senses, strides, choose_mirrors(problem), hops, coarse
     )
-    return core, {
+    return task.earlier.core if task.earlier else core, {
         "linear": linear,
         "width": networks[0].lift.shape[1],
         "hops": hops,
@@ -162,7 +162,7 @@ def deeponet_core(task: Task, modes: np.ndarray | None = None) -> tuple[Sensed, 
         walled,
         len(problem.fields),
     )
-    return core, {
+    return task.earlier.core if task.earlier else core, {
         "branch": branch,
         "trunk": trunk,
         "width": width,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.devices import divided, full_batch
 from kacflow.methods.method import Plan, Task
 from kacflow.methods.trajectories import TrainingSet, frame_sizes
 from kacflow.model.hopping import Hopping
@@ -61,10 +62,10 @@ class OverAHop(eqx.Module):
         data, hops, (count, frames) = self.frames, self.core.hops, self.frames.times.shape
         reach, batch = (
             (frames - 1) // hops,
-            int(np.clip(2**12 // math.prod(self.core.coarse), 2, 32)),
+            full_batch(int(np.clip(2**12 // math.prod(self.core.coarse), 2, 32))),
         )
         chances = jax.random.uniform(key, (3, batch), jnp.float32)
-        member = (chances[0] * count).astype(int)
+        member = divided((chances[0] * count).astype(int))
         first = (chances[1] * (frames - reach)).astype(int)
         # Errors in a whole hop are the ones that add up, so half of the batch is whole hops.
         whole = (np.arange(batch) < batch // 2) & (hops > 1)
@@ -93,7 +94,7 @@ class AtSharedTimes(eqx.Module):
             self.frames.times.shape,
             jax.random.split(key),
         )
-        member = jax.random.randint(first, (32,), 0, count)
+        member = divided(jax.random.randint(first, (full_batch(32),), 0, count))
         each = int(np.clip(512 // len(self.core.places), 1, min(frames, 4)))
         frame = ((np.arange(each) + jax.random.uniform(second, (each,))) * (frames / each)).astype(
             int

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.devices import divided, full_batch
 from kacflow.methods.method import Plan, Task
 from kacflow.methods.pace import harmonics
 from kacflow.methods.trajectories import TrainingSet, frame_sizes
@@ -134,7 +135,7 @@ class _Regression(eqx.Module):
     slope_weight: float = eqx.field(static=True)
 
     def loss(self, network: Reduced, key: Array) -> Array:
-        picks = jax.random.randint(key, (_BATCH,), 0, self.times.size)
+        picks = divided(jax.random.randint(key, (full_batch(_BATCH),), 0, self.times.size))
         member, frame = jnp.divmod(picks, self.times.shape[1])
         encoded, truth = (
             jnp.hstack([self.encoded[member], self.recalled[member, frame]]),
@@ -156,32 +157,64 @@ def _length(rows: Array) -> Array:
 
 
 def plan(task: Task, inputs: tuple[np.ndarray, Compression], data: TrainingSet) -> Plan:
-    survey, scales, rng, problem = task.survey, task.scales, task.rng, task.survey.problem
-    (centre, compressed), linear, steady = inputs, is_linear(problem), problem.domain.steady
-    outputs = compress_solutions(survey, data).basis()
+    problem, metric = task.survey.problem, _metric(task.survey)
     numbers, histories = np.split(data.numbers, [len(problem.numbers)], axis=1)
-    memory, recalled = _memory(survey, histories, data.times)
-    ranks = (len(compressed.modes) + recalled.shape[2], len(outputs.modes))
-    width, depth = _size(linear, ranks, len(problem.numbers), task.budget.effort)
-    width = problem.settings.width or width
-    count, frames = data.times.shape
-    weighted = data.values * _metric(survey)
+    (count, frames), weighted = data.times.shape, data.values * metric
+    sizes, pasts = frame_sizes(weighted), _pasts(problem, histories, data.times)
+    core = task.earlier.core if task.earlier else _core(task, inputs, data, sizes, pasts)
+    recalled = (pasts @ core.memory.mixing if core.memory else pasts).astype(np.float32)
+    encoded, outputs = core.encode(data.channels, np), core.outputs
     targets = outputs.project(weighted.reshape(count * frames, -1)).reshape(count, frames, -1)
-    sizes = frame_sizes(weighted)
+    if core.network.linear and not task.earlier:
+        wanted = targets / (outputs.sizes * core.size_at(data.times, np)[..., None])
+        core = replace(core, network=core.network.starting_as(_mean_map(encoded, recalled, wanted)))
+    # Frames crowd the start, and the error that users see is over even times.
+    spans = np.gradient(data.times, axis=1) if frames > 1 else np.ones_like(sizes)
+    sizes = sizes / (0.25 + 0.75 * spans / spans.mean())
+    slope_weight = problem.settings.derivative_weight or 0.0
+    slopes = _slopes(outputs, data.values.shape[2:], metric) if slope_weight else None
+    regression = jax.device_put(
+        _Regression(
+            core, encoded, recalled, numbers, data.times, targets, sizes, slopes, slope_weight
+        )
+    )
+    (ranks, width), depth = core.network.lift.shape, len(core.network.blocks)
+    choices: dict[str, Any] = {"linear": core.network.linear, "width": width, "depth": depth}
+    choices |= {"input_modes": ranks - 1, "output_modes": len(outputs.modes)}
+    return Plan(
+        Operator(regression.core, task.scales, task.survey.shape),
+        Descent(core.network, regression, _LEARNING_RATE),
+        choices,
+    )
+
+
+def _core(
+    task: Task,
+    inputs: tuple[np.ndarray, Compression],
+    data: TrainingSet,
+    sizes: np.ndarray,
+    pasts: np.ndarray,
+) -> Projected:
+    survey, rng, problem = task.survey, task.rng, task.survey.problem
+    (centre, compressed), linear, steady = inputs, is_linear(problem), problem.domain.steady
+    outputs, memory = compress_solutions(survey, data).basis(), None
+    if problem.histories:
+        recalled = Compression.of(pasts, survey.reach / 10, MOST_MODES).basis()
+        memory = replace(_unmixed(problem), mixing=recalled.modes.T / recalled.sizes)
+    ranks = (len(compressed.modes) + (memory.mixing.shape[1] if memory else 0), len(outputs.modes))
+    width, depth = _size(linear, ranks, len(problem.numbers), task.budget.effort)
     degree = min(3, len(np.unique(data.times)) - 1)
     envelope = np.polyfit(
         np.sqrt(data.times.ravel().astype(float) + 1e-3), np.log(sizes.ravel()), degree
     )
-    # Frames crowd the start, and the error that users see is over even times.
-    spans = np.gradient(data.times, axis=1) if frames > 1 else np.ones_like(sizes)
-    sizes = sizes / (0.25 + 0.75 * spans / spans.mean())
     embedding = Embedding.create(
         rng,
         len(problem.numbers),
         8 if steady and not problem.numbers else 64,
         0 if steady else harmonics(survey),
     )
-    core = Projected(
+    width = problem.settings.width or width
+    return Projected(
         Reduced.create(rng, (ranks[0] + 1, ranks[1]), embedding, width, depth, linear),
         centre.astype(np.float32),
         _metric(survey),
@@ -190,50 +223,22 @@ def plan(task: Task, inputs: tuple[np.ndarray, Compression], data: TrainingSet) 
         envelope.astype(np.float32),
         memory,
         len(problem.fields),
-        offset=float(not linear or has_source(problem) or any(scales.shifts) or bool(memory)),
-    )
-    encoded, slope_weight = (
-        core.encode(data.channels, np),
-        problem.settings.derivative_weight or 0.0,
-    )
-    if linear:
-        wanted = targets / (outputs.sizes * core.size_at(data.times, np)[..., None])
-        core = replace(core, network=core.network.starting_as(_mean_map(encoded, recalled, wanted)))
-    slopes = _slopes(outputs, data.values.shape[2:], _metric(survey)) if slope_weight else None
-    regression = jax.device_put(
-        _Regression(
-            core, encoded, recalled, numbers, data.times, targets, sizes, slopes, slope_weight
-        )
-    )
-    choices: dict[str, Any] = {"linear": linear, "width": width, "depth": depth}
-    choices |= {"input_modes": ranks[0], "output_modes": ranks[1]}
-    return Plan(
-        Operator(regression.core, scales, survey.shape),
-        Descent(core.network, regression, _LEARNING_RATE),
-        choices,
+        offset=float(not linear or has_source(problem) or any(task.scales.shifts) or bool(memory)),
     )
 
 
-def _memory(
-    survey: Survey, histories: np.ndarray, times: np.ndarray
-) -> tuple[Memory | None, np.ndarray]:
-    """And what it recalls at each frame."""
-    if not survey.problem.histories:
-        return None, np.zeros((*times.shape, 0), np.float32)
-    knots = histories.shape[1] // len(survey.problem.histories)
-    unmixed = Memory(knots, int(np.clip(knots // 2, 24, 96)), np.zeros(0))
+def _unmixed(problem: Problem) -> Memory:
+    knots = len(knot_times(problem))
+    return Memory(knots, int(np.clip(knots // 2, 24, 96)), np.zeros(0))
+
+
+def _pasts(problem: Problem, histories: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """(N, frames, moments): all that a memory could recall at each frame."""
+    if not problem.histories:
+        return np.zeros((*times.shape, 0), np.float32)
     starts = np.flatnonzero(np.diff(times, axis=0, prepend=np.nan).any(axis=1))
-    raw = np.concatenate(
-        [
-            unmixed.raw(some, at, np)
-            for some, at in zip(
-                np.split(histories, starts[1:]), times[starts].astype(float), strict=True
-            )
-        ]
-    )
-    compressed = Compression.of(raw, survey.reach / 10, MOST_MODES).basis()
-    memory = replace(unmixed, mixing=compressed.modes.T / compressed.sizes)
-    return memory, (raw @ memory.mixing).astype(np.float32)
+    batches = zip(np.split(histories, starts[1:]), times[starts].astype(float), strict=True)
+    return np.concatenate([_unmixed(problem).raw(some, at, np) for some, at in batches])
 
 
 def _slopes(outputs: Basis, shape: tuple[int, ...], metric: np.ndarray) -> np.ndarray:

@@ -110,25 +110,30 @@ class _ParticleStep(eqx.Module):
     upsampling: tuple[Weights, ...]  # a matrix for each axis
     problem: Problem = eqx.field(static=True)
     shape: Shape = eqx.field(static=True)
-    length: float = eqx.field(static=True)
     particles: int = eqx.field(static=True)
 
-    def __call__(self, values: dict[Any, Any], key: Array) -> Array:
+    def __call__(self, values: dict[Any, Any], length: Array, key: Array) -> Array:
         # The paper reads the drift and the source at the end of the step.
         evaluate = space_of(self.problem).evaluator(
-            self.shape, values | {"t": values["t"] + self.length}, jnp
+            self.shape, values | {"t": values["t"] + length}, jnp
         )
         keys, walks = jax.random.split(key, len(self.problem.fields)), _walks(self.problem)
         return jnp.stack(
             [
-                self._mean(walk, field, values, evaluate, own)
+                self._mean(walk, field, values, evaluate, length, own)
                 for walk, field, own in zip(walks, self.problem.fields, keys, strict=True)
             ],
             axis=1,
         )
 
     def _mean(
-        self, walk: _Walk, field: str, values: dict[Any, Any], evaluate: Evaluator, key: Array
+        self,
+        walk: _Walk,
+        field: str,
+        values: dict[Any, Any],
+        evaluate: Evaluator,
+        length: Array,
+        key: Array,
     ) -> Array:
         domain, fine = self.problem.domain, values[field]
         size, (key, *keys) = (
@@ -137,7 +142,7 @@ class _ParticleStep(eqx.Module):
         )
         noise = jax.random.normal(key, (len(domain.axes), *size), jnp.float32)
         moves = [
-            evaluate(d) * self.length + jnp.sqrt(2 * evaluate(k) * self.length) * z
+            evaluate(d) * length + jnp.sqrt(2 * evaluate(k) * length) * z
             for d, k, z in zip(walk.drift, walk.diffusivities, noise, strict=True)
         ]
         for (rate, alpha), own in zip(walk.flights, keys, strict=True):
@@ -146,7 +151,7 @@ class _ParticleStep(eqx.Module):
                 -1, *power.shape
             )
             moves = [
-                move + (evaluate(rate) * self.length) ** (1 / power) * jump
+                move + (evaluate(rate) * length) ** (1 / power) * jump
                 for move, jump in zip(moves, flight, strict=True)
             ]
         index, crossings = jnp.arange(len(fine)).reshape(-1, *[1] * len(self.shape)), []
@@ -177,7 +182,7 @@ class _ParticleStep(eqx.Module):
                 self._beyond(found, field, values, evaluate, (axis, end, condition, depth)),
                 found,
             )
-        return found.mean(axis=0) + self.length * evaluate(walk.source)
+        return found.mean(axis=0) + length * evaluate(walk.source)
 
     def _beyond(
         self,
@@ -243,9 +248,7 @@ def _plan(task: Task) -> Plan:
     problem, shape, matrices = task.survey.problem, task.survey.shape, _upsampling(task)
     particles = problem.settings.particles or _PARTICLES[len(shape)]
     choices = {"particles": particles, "upsampled_grid": list(map(len, matrices))}
-    return bootstrap.plan(
-        task, lambda length: (_ParticleStep(matrices, problem, shape, length, particles), choices)
-    )
+    return bootstrap.plan(task, _ParticleStep(matrices, problem, shape, particles), choices)
 
 
 MCNP = OperatorMethod(

@@ -20,6 +20,14 @@ from kacflow.training.stage import Stage
 
 
 @dataclass(frozen=True, eq=False)
+class Earlier:
+    """What a run that is resumed had settled on. Its weights fit no other bases."""
+
+    core: Any
+    choices: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
 class Task:
     """What an operator's method starts from."""
 
@@ -27,6 +35,7 @@ class Task:
     budget: Budget
     rng: np.random.Generator
     own: Solved | None = None  # the user's solutions
+    earlier: Earlier | None = None
 
     @cached_property
     def scales(self) -> Scales:

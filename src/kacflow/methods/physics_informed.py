@@ -12,6 +12,7 @@ import sympy
 from jax import Array
 from sympy import Expr
 
+from kacflow.devices import divided
 from kacflow.errors import InputError
 from kacflow.methods.cores import deeponet_core
 from kacflow.methods.fit_frames import AtSharedTimes, Frames
@@ -58,7 +59,7 @@ class _Residuals(eqx.Module):
             replace(self.core, network=network),
             jax.random.split(key, 3 + len(self.pieces)),
         )
-        member = jax.random.randint(keys[0], (_MEMBERS,), 0, len(self.pool.channels))
+        member = divided(jax.random.randint(keys[0], (_MEMBERS,), 0, len(self.pool.channels)))
         channels = self.pool.channels[member]
         coefficients, flat = (
             core.coefficients(channels, self.pool.numbers[member]),

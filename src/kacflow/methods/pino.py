@@ -21,9 +21,8 @@ class _SpectralStep(eqx.Module):
 
     problem: Problem = eqx.field(static=True)
     grid: Grid = eqx.field(static=True)
-    length: float = eqx.field(static=True)
 
-    def __call__(self, values: dict[Any, Any], key: Array) -> Array:
+    def __call__(self, values: dict[Any, Any], length: Array, key: Array) -> Array:
         evaluate, fields = SpectralEvaluator(self.grid, values, xp=jnp), []
         for form in semilinear_forms(self.problem):
             rate = sum(
@@ -31,9 +30,9 @@ class _SpectralStep(eqx.Module):
                 for term in form.linear
             )
             moved = self.grid.to_spectrum(
-                values[form.field] + self.length * evaluate(form.remaining_rate), jnp
+                values[form.field] + length * evaluate(form.remaining_rate), jnp
             )
-            fields.append(self.grid.to_values(jnp.exp(self.length * rate) * moved, jnp))
+            fields.append(self.grid.to_values(jnp.exp(length * rate) * moved, jnp))
         return jnp.stack(fields, axis=1)
 
 
@@ -49,11 +48,7 @@ def _check(problem: Problem) -> None:
 def _plan(task: Task) -> Plan:
     problem = task.survey.problem
     return bootstrap.plan(
-        task,
-        lambda length: (
-            _SpectralStep(problem, Grid.on(problem.domain, task.survey.shape), length),
-            {},
-        ),
+        task, _SpectralStep(problem, Grid.on(problem.domain, task.survey.shape)), {}
     )
 
 

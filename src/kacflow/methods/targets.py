@@ -1,5 +1,6 @@
 """Regression on solutions: choosing the solver that makes them, and the network."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,6 +15,7 @@ from kacflow.methods.cores import BACKBONES, check_network, deeponet_core, hoppi
 from kacflow.methods.fit_reduced import Compression
 from kacflow.methods.hops import choose_schedule
 from kacflow.methods.method import Plan, Task
+from kacflow.methods.symmetry import with_images
 from kacflow.methods.trajectories import TrainingSet, most_in_memory
 from kacflow.problem.problem import Problem
 from kacflow.problem.traits import is_linear, needs_elements
@@ -96,6 +98,8 @@ class Targets:
         )
 
     def affordable(self, frames: int) -> int:
+        if earlier := self.task.earlier:
+            return int(earlier.choices["targets"]["trajectories"])
         count = min(self._effort / self.solver.cost, _MOST_FRAMES / max(frames, 4))
         return int(
             min(max(count, _FEWEST_TRAJECTORIES), most_in_memory(self.task.survey, frames + 1))
@@ -143,7 +147,9 @@ class Targets:
             first = np.concatenate([own.inputs.initial(survey.shape)[:, None], own.values], axis=1)
             whole = Solved(own.inputs, np.append(survey.problem.domain.time.low, own.times), first)
             return TrainingSet.collect([whole if started else own], survey, task.scales)
-        quota = Quota(count, _FEWEST_TRAJECTORIES, task.budget.deadline(0.5))
+        quota = Quota(
+            count, _FEWEST_TRAJECTORIES, math.inf if task.earlier else task.budget.deadline(0.5)
+        )
         return TrainingSet.collect(
             solve_family(survey, self.solver, draw_times, quota, task.rng), survey, task.scales
         )
@@ -151,6 +157,8 @@ class Targets:
     @cached_property
     def network(self) -> tuple[str, str]:
         """Its name, and the reason."""
+        if earlier := self.task.earlier:
+            return earlier.choices["network"], earlier.choices["reason"]
         if asked := self.task.survey.problem.settings.network:
             return asked, "it was asked for"
         _, inputs = self.inputs
@@ -184,7 +192,11 @@ class Targets:
             data = self.first_solutions
             if not task.own and (more := self.reduced_count - len(data.times)) > 0:
                 data += self._for_reduced(more)
-            plan = fit_reduced.plan(task, self.inputs, data)
+            problem = task.survey.problem
+            scarce = problem.domain.steady and not is_linear(problem)
+            plan = fit_reduced.plan(
+                task, self.inputs, with_images(data, task.survey) if scarce else data
+            )
         elif name == "deeponet":
             data = self.at_shared_times()
             modes = fit_reduced.trunk_modes(task.survey, data) if settings.trunk == "pod" else None

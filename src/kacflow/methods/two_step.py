@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.devices import divided
 from kacflow.methods.cores import deeponet_core
 from kacflow.methods.fit_frames import Frames
 from kacflow.methods.method import OperatorMethod, Plan, Task
@@ -67,14 +68,14 @@ class _BranchLoss(eqx.Module):
     wanted: Weights
 
     def loss(self, network: DeepOnet, key: Array) -> Array:
-        member = jax.random.randint(key, (_MEMBERS,), 0, len(self.wanted))
+        member = divided(jax.random.randint(key, (_MEMBERS,), 0, len(self.wanted)))
         guess = replace(self.core, network=network).coefficients(
             self.frames.channels[member], self.frames.numbers[member]
         )
         return jnp.mean(jnp.sqrt(jnp.sum((guess - self.wanted[member]) ** 2, axis=1) + 1e-12))
 
 
-class _State(NamedTuple):
+class TwoStepState(NamedTuple):
     inner: Any
     trunk: Dense | None  # this and the branch's targets come with the second step
     wanted: Weights | None
@@ -84,7 +85,7 @@ class _TwoSteps(Stage):
     core: Sensed
     frames: Frames
 
-    def _descent(self, state: _State) -> Descent:
+    def _descent(self, state: TwoStepState) -> Descent:
         if state.trunk is None:
             return Descent(
                 self.core.network.trunk, _TrunkLoss(self.core, self.frames), _LEARNING_RATE
@@ -95,13 +96,13 @@ class _TwoSteps(Stage):
             _LEARNING_RATE,
         )
 
-    def init(self) -> _State:
-        return _State(self._descent(_State(None, None, None)).init(), None, None)
+    def init(self) -> TwoStepState:
+        return TwoStepState(self._descent(TwoStepState(None, None, None)).init(), None, None)
 
-    def step(self, state: _State, key: Array, progress: Array) -> _State:
+    def step(self, state: TwoStepState, key: Array, progress: Array) -> TwoStepState:
         return state._replace(inner=self._descent(state).step(state.inner, key, progress))
 
-    def result(self, state: _State) -> DeepOnet:
+    def result(self, state: TwoStepState) -> DeepOnet:
         trained = self._descent(state).result(state.inner)
         return (
             replace(self.core.network, trunk=trained)
@@ -109,10 +110,13 @@ class _TwoSteps(Stage):
             else replace(trained, trunk=state.trunk)
         )
 
-    def advance(self, state: _State, stretch: Stretch) -> _State:
+    def advance(self, state: TwoStepState, stretch: Stretch) -> TwoStepState:
         step, progress, slope = stretch.line
-        if state.trunk is None and progress + slope * (stretch.first - step) >= _TRUNK_SHARE:
-            state = self._orthonormalised(self.result(state))
+        steps = range(stretch.first, stretch.last)
+        turn = next((i for i in steps if stretch.progress_at(i) >= _TRUNK_SHARE), None)
+        if state.trunk is None and turn is not None:
+            state = self.advance(state, replace(stretch, last=turn))
+            state, stretch = self._orthonormalised(self.result(state)), replace(stretch, first=turn)
             state = state._replace(inner=self._descent(state).init())
         start, share = (
             (0, _TRUNK_SHARE) if state.trunk is None else (_TRUNK_SHARE, 1 - _TRUNK_SHARE)
@@ -120,7 +124,7 @@ class _TwoSteps(Stage):
         own = replace(stretch, line=(step, (progress - start) / share, slope / share))
         return state._replace(inner=self._descent(state).advance(state.inner, own))
 
-    def _orthonormalised(self, network: DeepOnet) -> _State:
+    def _orthonormalised(self, network: DeepOnet) -> TwoStepState:
         """By a truncated SVD, since a trunk seldom has full rank."""
         core, data = replace(self.core, network=network), self.frames
         weights = np.mean(data.sizes) / np.mean(np.asarray(data.sizes), axis=0)[:, None, None]
@@ -139,7 +143,7 @@ class _TwoSteps(Stage):
         mixed = np.reshape(last, (len(last), core.fields, -1)) @ (
             scale * right.T * kept / (sizes + 1e-300)
         )
-        return _State(
+        return TwoStepState(
             None,
             Dense((*hidden, mixed.reshape(last.shape).astype("f4"))),
             jnp.asarray(wanted / scale),

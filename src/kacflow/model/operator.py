@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.devices import divided, full_batch, on_every_device
 from kacflow.model.scales import Scales
 from kacflow.space.grid import Shape
 
@@ -61,7 +62,8 @@ class Operator(eqx.Module):
         """The latent of any number of inputs, for a `Readout`. Scaling is done in float64."""
         scales, dimensions, count = self.scales, len(self.shape), len(channels)
         size = min(
-            self.core.batch_size(self.shape), 1 if count == 1 else 16 if count <= 32 else 2**30
+            full_batch(self.core.batch_size(self.shape)) * jax.local_device_count(),
+            1 if count == 1 else 16 if count <= 32 else 2**30,
         )
         # The last batch is padded, since every new shape would be compiled anew.
         rows = np.minimum(np.arange(size * math.ceil(count / size)), count - 1).reshape(-1, size)
@@ -69,7 +71,12 @@ class Operator(eqx.Module):
             channels = scales.encode(channels, dimensions).astype(np.float32)
             numbers = scales.encode_numbers(numbers).astype(np.float32)
             shares = scales.encode_times(times).astype(np.float32)
-            parts = [_apply(self.core, channels[some], numbers[some], shares) for some in rows]
+            parts = [
+                on_every_device(
+                    _apply, self.core, channels[some], numbers[some], shares, local=True
+                )
+                for some in rows
+            ]
             return np.concatenate(parts)[:count]
 
 
@@ -77,4 +84,4 @@ class Operator(eqx.Module):
 def _apply(core: Core, channels: Array, numbers: Array, times: Array) -> Array:
     # A GPU would otherwise round products to ten bits, far above the errors that we state.
     with jax.default_matmul_precision("highest"):
-        return core(channels, numbers, times)
+        return core(divided(channels), divided(numbers), times)

@@ -66,11 +66,14 @@ class Probe:
     def _in_chunks(
         self, compiled: Any, weights: np.ndarray, *arrays: np.ndarray
     ) -> Iterator[np.ndarray]:
+        devices = jax.local_devices()
+
         def work(first: int) -> np.ndarray:
             parts = [array[first : first + _CHUNK] for array in arrays]
             if lacking := _CHUNK - len(parts[0]):
                 parts = [np.pad(part, [(0, lacking), (0, 0), (0, 0)]) for part in parts]
-            with jax.enable_x64(True):
+            device = devices[first // _CHUNK % len(devices)]
+            with jax.enable_x64(True), jax.default_device(device):
                 return np.asarray(compiled(self.network, self.orders, weights, *parts))
 
         starts = range(0, len(arrays[0]), _CHUNK)

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from kacflow.files.arranged import Arranged, arranged
 from kacflow.files.columns import Columns
 from kacflow.files.formats import read_columns
+from kacflow.files.naming import Hints, renamed
 from kacflow.problem.entries import Table
 
 
@@ -34,19 +36,31 @@ class Data:
         except (TypeError, ValueError) as fault:
             raise table.error("values", "must hold a list of numbers for each name.") from fault
 
+    def arranged(
+        self, table: Table, columns: Columns, variable: str, of: tuple[str, ...]
+    ) -> Arranged:
+        """One function of these coordinates, by the order that the table's `axes` may give."""
+        ours = {name: columns.find(name, (variable, *of)) for name in (variable, *of)}
+        named = renamed(columns, ours, Hints(ours), ())
+        return arranged(named, {variable: of}, {}, hints_in(table))
+
     def keep(self, table: Table, used: dict[str, np.ndarray] | bytes, key: str = "file") -> None:
         if key in table:
             self.kept[table.place_of(key)] = used
 
 
-def named_files(value: Any, place: tuple[str, ...] = ()) -> Iterator[str]:
-    """Every path in a problem's document."""
+def hints_in(table: Table) -> Hints:
+    return Hints(axes=table.texts("axes") if "axes" in table else None)
+
+
+def named_files(value: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+    """Every path in a problem's document, after its dotted key."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from named_files(item, (*place, key))
     elif isinstance(value, str):
         match place:
             case ("domain", "mesh") | ("domain", "outline", "polygon") | ("observations", "file"):
-                yield value
+                yield ".".join(place), value
             case ("domain", "holes", _, "polygon") | ("parameters" | "initial", _, "file"):
-                yield value
+                yield ".".join(place), value

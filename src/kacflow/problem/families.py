@@ -80,7 +80,7 @@ _FUNCTION_KEYS = {
     "sines": ("modes",),
     "gaussian": ("mean", "std", "length", "smoothness"),
     "laplacian": ("sigma", "tau", "alpha"),
-    "samples": ("file", "variable"),
+    "samples": ("file", "variable", "axes"),
 }
 
 
@@ -153,18 +153,12 @@ def _read_gaussian(table: Table, of: tuple[str, ...]) -> Gaussian:
 
 def _read_samples(table: Table, name: str, of: tuple[str, ...], data: Data) -> Samples:
     variable = table.text("variable") if "variable" in table else name
-    columns, taken = data.columns(table, (variable, *of)), (variable, *of)
-    path, values = columns.origin, columns.whole(columns.find(variable, taken))
-    if values.ndim < 2 or len(values) < FEWEST_SAMPLES:
+    file = data.arranged(table, data.columns(table, (variable, *of)), variable, of)
+    if file.count < FEWEST_SAMPLES:
         raise InputError(
-            f"'{variable}' in {path} has shape {values.shape}, and needs "
-            f"(N, {', '.join(f'n{axis}' for axis in of)}) with N at least {FEWEST_SAMPLES}."
+            f"'{variable}' in {file.origin} has {file.count} examples, and needs at least "
+            f"{FEWEST_SAMPLES}."
         )
-    coordinates = {axis: columns.whole(columns.find(axis, taken)).ravel() for axis in of}
-    expected = tuple(map(len, coordinates.values()))
-    if values.shape[1:] not in (expected, tuple(set(expected))):
-        raise InputError(
-            f"'{variable}' in {path} has shape {values.shape}, and its coordinates {expected}."
-        )
+    values, coordinates = file.read(variable), {axis: file.coordinates[axis] for axis in of}
     data.keep(table, coordinates | {variable: values})
     return Samples(values, coordinates)

@@ -1,5 +1,6 @@
 """The `[observations]` table: what was measured, where, and how well."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -8,8 +9,10 @@ from sympy import Expr
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
+from kacflow.files.arranged import arranged
 from kacflow.files.columns import Columns, match_name
-from kacflow.problem.data import Data
+from kacflow.files.naming import Hints, renamed
+from kacflow.problem.data import Data, hints_in
 from kacflow.problem.entries import Table
 from kacflow.problem.symbolic import names_in, outside_reductions
 from kacflow.problem.syntax import Source
@@ -32,12 +35,12 @@ def read_observations(
     table: Table, coordinates: tuple[str, ...], measurable: tuple[str, ...], data: Data
 ) -> tuple[Series, ...]:
     """`measurable` names the fields, the outputs and the unknowns."""
-    table.allow(["file", "values", "noise", "columns"])
+    table.allow(["file", "values", "noise", "columns", "axes"])
     table = replace(table, scope=replace(table.scope, on_wall=True, reducing=True))
     listed = table.table("columns")
     columns = data.columns(table, (*listed.entries, *coordinates, *measurable))
     meanings = _meanings(columns, listed, (*coordinates, *measurable))
-    arrays = {name: columns.with_gaps(name).ravel() for name in meanings}
+    arrays = _as_rows(columns, meanings, coordinates, table)
     if len(sizes := {len(values) for values in arrays.values()}) > 1:
         raise InputError(f"The columns of {columns.origin} differ in length: {sorted(sizes)}.")
     ignored = [key for key, meaning in listed.entries.items() if meaning == _IGNORE]
@@ -61,6 +64,28 @@ def read_observations(
     return tuple(one for one in series if len(one.values))
 
 
+def _as_rows(
+    columns: Columns, meanings: dict[str, Table], coordinates: tuple[str, ...], table: Table
+) -> dict[str, np.ndarray]:
+    """Arrays on a grid get each value's coordinates beside it."""
+    sizes = {math.prod(np.shape(columns.arrays[name])) for name in meanings}
+    if max(sizes, default=0) > limits.TABLE_CELLS:
+        raise InputError(
+            f"{columns.origin} has more readings than the limit of {limits.OBSERVATIONS}."
+        )
+    if len(sizes) > 1:
+        ours = {
+            m["field"] if m["field"] in coordinates else name: name for name, m in meanings.items()
+        }
+        of = tuple(name for name in coordinates if name in ours)
+        wanted = {name: of for name in ours if name not in of}
+        rows = arranged(
+            renamed(columns, ours, Hints(ours), ()), wanted, {}, hints_in(table)
+        ).as_rows()
+        columns = Columns(columns.origin, {ours[name]: rows[name] for name in ours})
+    return {name: columns.with_gaps(name).ravel() for name in meanings}
+
+
 def _meanings(columns: Columns, listed: Table, own: tuple[str, ...]) -> dict[str, Table]:
     """For each column that is used, a table with what it holds under `field`."""
     result: dict[str, Table] = {}
@@ -76,7 +101,7 @@ def _meanings(columns: Columns, listed: Table, own: tuple[str, ...]) -> dict[str
         if not given and (found := match_name(name, set(columns.names) - set(result), own)):
             result[found] = Table({"field": name}, f"the column '{found}'", listed.scope)
     for name in columns.names:
-        if name in result or np.isnan(columns.arrays[name]).all():
+        if name in result or (columns.lines is not None and np.isnan(columns.arrays[name]).all()):
             continue
         try:
             listed.scope.scalar(Source(name, name))

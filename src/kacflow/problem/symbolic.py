@@ -256,6 +256,10 @@ def affine_parts(expression: Expr, chosen: Callable[[Expr], bool]) -> dict[Expr,
     return {key: factor * coefficient for key, coefficient in carrier.items()}
 
 
+SPELLINGS = {Step: "step", Where: "where", Larger: "max", FracLaplace: "frac_laplace", Exp: "exp"}
+SPELLINGS |= {Total: "integral", Mean: "mean", Maximum: "maximum", At: "at", Called: "call"}
+
+
 class _Printer(StrPrinter):
     def _print_Float(self, number: Any) -> str:
         return f"{float(number):.6g}"
@@ -272,16 +276,7 @@ class _Printer(StrPrinter):
     def _print_Function(self, call: Any) -> str:
         if isinstance(call, AppliedUndef):
             return str(call.name)
-        spelling = {Step: "step", Where: "where", Larger: "max", FracLaplace: "frac_laplace"}
-        spelling |= {
-            Exp: "exp",
-            Total: "integral",
-            Mean: "mean",
-            Maximum: "maximum",
-            At: "at",
-            Called: "call",
-        }
-        name = spelling.get(type(call), type(call).__name__)
+        name = SPELLINGS.get(type(call), type(call).__name__)
         return f"{name}({self.stringify(call.args, ', ')})"
 
 

@@ -146,23 +146,46 @@ def read_tabulated(table: Table, name: str, arguments: tuple[str, ...], data: Da
             f"must list what {columns.origin} tabulates '{variable}' in, from: "
             f"{', '.join(arguments)}.",
         )
-    lines, values = _on_a_grid(columns, found, {axis: columns.find(axis, taken) for axis in of})
+    axes = {axis: columns.find(axis, taken) for axis in of}
+    lines, values = _on_a_grid(columns, found, axes, _order(table, columns, found, axes))
     data.keep(table, lines | {variable: values})
     kind = table.choice("interpolate", _KINDS) if "interpolate" in table else _KINDS[0]
     function = _function(Lookup(name, table.place, lines, values, kind), (0,) * len(of))
     return function(*(table.scope.names[axis] for axis in of))
 
 
+def _order(table: Table, columns: Columns, variable: str, axes: dict[str, str]) -> list[int] | None:
+    """Of an array's axes, if that is not the order of `of`."""
+    shape = [size for size in np.shape(columns.arrays[variable]) if size > 1]
+    lengths = [math.prod(np.shape(columns.arrays[name])) for name in axes.values()]
+    if len(shape) < 2 or sorted(shape) != sorted(lengths):
+        return None
+    own = [d for d in columns.dimensions.get(variable, ()) if (d,) in columns.dimensions.values()]
+    along = [d for name in axes.values() for d in columns.dimensions.get(name, ())]
+    if len(own) == len(shape) and sorted(own) == sorted(along):
+        return list(map(own.index, along))
+    if len(set(shape)) == len(shape):
+        return list(map(shape.index, lengths))
+    if not columns.own_order and "of" not in table:
+        raise table.error(
+            "of",
+            f"must list the axes of '{variable}' in their order, since its shape {tuple(shape)} "
+            "fits more than one.",
+        )
+    return None
+
+
 def _on_a_grid(
-    columns: Columns, variable: str, axes: dict[str, str]
+    columns: Columns, variable: str, axes: dict[str, str], order: list[int] | None
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """From rows in any order, or from an array with a vector for each axis."""
-    values = np.squeeze(columns.with_gaps(variable))
-    places = [columns.with_gaps(name).ravel() for name in axes.values()]
-    if values.size > limits.TABULATED_VALUES:
+    if math.prod(np.shape(columns.arrays[variable])) > limits.TABULATED_VALUES:
         raise InputError(
             f"{columns.origin} has more values than the limit of {limits.TABULATED_VALUES}."
         )
+    values = np.squeeze(columns.with_gaps(variable))
+    values = values.transpose(order or range(values.ndim))
+    places = [columns.with_gaps(name).ravel() for name in axes.values()]
     if values.shape == tuple(map(len, places)):
         places = [mesh.ravel() for mesh in np.meshgrid(*places, indexing="ij")]
     elif any(place.shape != values.shape for place in places):

@@ -8,8 +8,11 @@ from matplotlib.axes import Axes
 
 from kacflow.accuracy.reference import Comparison
 from kacflow.problem.problem import Problem
-from kacflow.report.panels import as_png, at_pixels, compare_in, new_figure, pixels_of, shown_frames
+from kacflow.report.page import Exhibits
+from kacflow.report.panels import Film, as_png, at_pixels, compare_in, new_figure, pixels_of
 from kacflow.space.choice import space_of
+
+_MOST_FRAMES = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,22 +26,32 @@ class Example:
     stated: np.ndarray
 
 
-def draw(problem: Problem, example: Example, comparison: Comparison) -> bytes:
-    """A PNG with one row for each field."""
-    domain, space = problem.domain, space_of(problem)
-    pixels, frames = pixels_of(domain), shown_frames(domain, len(example.times))
+def exhibits(problem: Problem, median: Example, worst: Example, comparison: Comparison) -> Exhibits:
+    among = f"among {len(comparison.error)} that training never saw"
+    films = [
+        _film(problem, median, f"The input of median error, {among}"),
+        _film(problem, worst, f"The worst case, {among}"),
+    ]
+    return Exhibits(_picture(problem, films[0], median, comparison), films)
+
+
+def _film(problem: Problem, example: Example, title: str) -> Film:
+    space, pixels = space_of(problem), pixels_of(problem.domain)
+    frames = np.unique(np.linspace(0, len(example.times) - 1, _MOST_FRAMES).round().astype(int))
     prediction, reference = (
         at_pixels(partial(space.at, values[frames]), pixels)
-        if domain.region
+        if problem.domain.region
         else space.at(values[frames], pixels)
         for values in (example.prediction, example.reference)
     )
-    title = f"The input of median error, among {len(comparison.error)} that training never saw"
-    figure, panels = new_figure(len(problem.fields), title)
+    return Film(title, pixels, example.times[frames], prediction, reference)
+
+
+def _picture(problem: Problem, film: Film, example: Example, comparison: Comparison) -> bytes:
+    """A PNG with one row for each field."""
+    figure, panels = new_figure(len(problem.fields), film.title)
     for index, (name, row) in enumerate(zip(problem.fields, panels, strict=True)):
-        compare_in(
-            row[:3], pixels, example.times[frames], prediction[:, index], reference[:, index], name
-        )
+        compare_in(row[:3], film, index, name)
         _errors(row[3], example, comparison, index, name)
     return as_png(figure)
 

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from matplotlib import colormaps
@@ -12,21 +13,34 @@ from kacflow.problem.domain import Domain
 from kacflow.space.points import Points, inside
 
 _TITLES = ("prediction", "reference", "difference")
-_PIXELS = {1: 800, 2: 160, 3: 40}
+_PIXELS = {1: 600, 2: 112, 3: 32}
+
+
+@dataclass(frozen=True, eq=False)
+class Film:
+    """Values are (times, fields, *pixels), and NaN outside the domain."""
+
+    title: str
+    pixels: Points
+    times: np.ndarray
+    prediction: np.ndarray
+    reference: np.ndarray
+
+    def views(self, field: int) -> tuple[np.ndarray, str]:
+        """Both and their difference, (3, times, *pixels). Of three axes, the liveliest plane."""
+        pair = self.prediction[:, field], self.reference[:, field]
+        views = np.array([*pair, pair[0] - pair[1]])
+        views[~(np.abs(views) < 1e100)] = np.nan
+        if len(self.pixels.shape) < 3:
+            return views, ""
+        liveliest = int(views[1, -1].std(axis=(0, 1)).argmax())
+        return views[..., liveliest], f", z = {self.pixels.coordinates['z'][liveliest]:.3g}"
 
 
 def pixels_of(domain: Domain) -> Points:
     centres = (np.arange(_PIXELS[len(domain.axes)]) + 0.5) / _PIXELS[len(domain.axes)]
     return Points(
         domain, {axis: span.low + span.length * centres for axis, span in domain.space.items()}
-    )
-
-
-def shown_frames(domain: Domain, count: int) -> np.ndarray:
-    return (
-        np.unique(np.linspace(0, count - 1, 4).round().astype(int))
-        if len(domain.axes) == 1
-        else np.array([count - 1])
     )
 
 
@@ -54,24 +68,17 @@ def as_png(figure: Figure) -> bytes:
     return stream.getvalue()
 
 
-def compare_in(
-    panels: list[Axes],
-    pixels: Points,
-    times: np.ndarray,
-    prediction: np.ndarray,
-    reference: np.ndarray,
-    name: str,
-) -> None:
-    """Values are (times, *pixels)."""
-    views = tuple(
-        np.where(np.abs(view) < 1e100, view, np.nan)
-        for view in (prediction, reference, prediction - reference)
-    )
-    (_lines if len(pixels.shape) == 1 else _images)(panels, pixels, times, views, name)
+def compare_in(panels: list[Axes], film: Film, field: int, name: str) -> None:
+    """Four of its frames on a line, or else the last."""
+    if len(film.pixels.shape) > 1:
+        _images(panels, film, field, name)
+        return
+    frames = np.unique(np.linspace(0, len(film.times) - 1, 4).round().astype(int))
+    _lines(panels, film.pixels, film.times[frames], film.views(field)[0][:, frames], name)
 
 
 def _lines(
-    panels: list[Axes], pixels: Points, times: np.ndarray, views: tuple[np.ndarray, ...], name: str
+    panels: list[Axes], pixels: Points, times: np.ndarray, views: np.ndarray, name: str
 ) -> None:
     ((axis, points),) = pixels.coordinates.items()
     colours = colormaps["viridis"](np.linspace(0, 0.85, len(times)))
@@ -85,21 +92,15 @@ def _lines(
     panels[2].ticklabel_format(axis="y", scilimits=(-2, 3))
 
 
-def _images(
-    panels: list[Axes], pixels: Points, times: np.ndarray, views: tuple[np.ndarray, ...], name: str
-) -> None:
-    domain, planes = pixels.domain, [view[-1] for view in views]
-    where = "" if domain.steady else f", t = {times[-1]:.4g}"
-    if len(domain.axes) == 3:
-        liveliest = int(planes[1].std(axis=(0, 1)).argmax())
-        planes = [plane[..., liveliest] for plane in planes]
-        where += f", z = {pixels.coordinates['z'][liveliest]:.3g}"
+def _images(panels: list[Axes], film: Film, field: int, name: str) -> None:
+    domain, (views, cut) = film.pixels.domain, film.views(field)
+    planes, where = views[:, -1], ("" if domain.steady else f", t = {film.times[-1]:.4g}") + cut
     (left, bottom), (width, height) = domain.origins[:2], domain.lengths[:2]
     known = np.ma.masked_invalid(planes[1])
     low, high = (known.min(), known.max()) if known.count() else (0, 1)
-    field, gap = ("viridis", low, high), np.abs(np.nan_to_num(planes[2])).max()
+    shade, gap = ("viridis", low, high), np.abs(np.nan_to_num(planes[2])).max()
     styles, extent = (
-        (field, field, ("RdBu_r", -gap, gap)),
+        (shade, shade, ("RdBu_r", -gap, gap)),
         (left, left + width, bottom, bottom + height),
     )
     for panel, title, plane, (colours, low, high) in zip(

@@ -10,26 +10,31 @@ from matplotlib.axes import Axes
 from kacflow.accuracy.classical import frame_times, on_frames
 from kacflow.accuracy.verdict import Verdict
 from kacflow.problem.observations import Series
-from kacflow.report.panels import as_png, at_pixels, compare_in, new_figure, pixels_of, shown_frames
+from kacflow.report.page import Exhibits
+from kacflow.report.panels import Film, as_png, at_pixels, compare_in, new_figure, pixels_of
 
 _MOST_SERIES = 6
 
 
-def draw(verdict: Verdict, result: dict[str, Any]) -> bytes:
-    problem, domain = verdict.statement.problem, verdict.statement.problem.domain
-    pixels, times = (
-        pixels_of(domain),
-        frame_times(domain.time)[-1:] if domain.steady else frame_times(domain.time),
+def exhibits(verdict: Verdict, result: dict[str, Any]) -> Exhibits:
+    domain = verdict.statement.problem.domain
+    pixels, times = pixels_of(domain), frame_times(domain.time)[-1 if domain.steady else 0 :]
+    film = Film(
+        f"Checked by {verdict.check}",
+        pixels,
+        times,
+        at_pixels(lambda points: on_frames(verdict.model, points, times), pixels),
+        at_pixels(partial(verdict.reference, times=times), pixels),
     )
-    times = times[shown_frames(domain, len(times))]
-    prediction = at_pixels(lambda points: on_frames(verdict.model, points, times), pixels)
-    reference = at_pixels(partial(verdict.reference, times=times), pixels)
+    return Exhibits(_picture(verdict, film, result), [film])
+
+
+def _picture(verdict: Verdict, film: Film, result: dict[str, Any]) -> bytes:
+    problem = verdict.statement.problem
     fits = _fit_panels(verdict, result)
-    figure, panels = new_figure(
-        len(problem.fields) + math.ceil(len(fits) / 4), f"Checked by {verdict.check}"
-    )
+    figure, panels = new_figure(len(problem.fields) + math.ceil(len(fits) / 4), film.title)
     for index, (name, row) in enumerate(zip(problem.fields, panels, strict=False)):
-        compare_in(row[:3], pixels, times, prediction[:, index], reference[:, index], name)
+        compare_in(row[:3], film, index, name)
         _errors(row[3], verdict, index, name)
     for index, panel in enumerate(panels[len(problem.fields) :].flat):
         fits[index](panel) if index < len(fits) else panel.set_visible(False)

@@ -5,12 +5,18 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 import sympy
 
 from kacflow.accuracy.calibration import Calibration
 from kacflow.accuracy.conformal import Bound
 from kacflow.accuracy.novelty import Novelty
 from kacflow.accuracy.sensitivity import Sensitivity
+from kacflow.methods.collocation.evidence import Evidence
+from kacflow.methods.collocation.points import Drawn
+from kacflow.methods.collocation.stage import State
+from kacflow.methods.method import Earlier
+from kacflow.methods.two_step import TwoStepState
 from kacflow.model.hopping import Chained, Hopping, Senses
 from kacflow.model.latent import Latent, Latents
 from kacflow.model.memory import Memory
@@ -25,6 +31,10 @@ from kacflow.networks.mlp import Mlp
 from kacflow.problem.symbolic import Exp, Larger, Step, Where, symbol
 from kacflow.space.bsplines import Splines
 from kacflow.space.evaluate import NAMED_ALIKE
+from kacflow.space.strata import Strata
+from kacflow.training.loop import Record
+from kacflow.training.soap import Moments, SoapState
+from kacflow.training.stage import Descending
 
 # These names and their classes' fields are the run format. Changing one needs a migration.
 _CLASSES: dict[str, type] = {
@@ -59,6 +69,19 @@ _CLASSES: dict[str, type] = {
     "latents": Latents,
     "latent": Latent,
     "splines": Splines,
+    "earlier": Earlier,
+    "record": Record,
+    "descending": Descending,
+    "soap": SoapState,
+    "soap-moments": Moments,
+    "adam": optax.ScaleByAdamState,
+    "l-bfgs": optax.ScaleByLBFGSState,
+    "momentum": optax.TraceState,
+    "two-step": TwoStepState,
+    "collocating": State,
+    "drawn": Drawn,
+    "strata": Strata,
+    "evidence": Evidence,
 }
 _OPERATIONS = {
     kind.__name__: kind
@@ -75,6 +98,12 @@ def encode(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
         return {"array": path}
     if isinstance(value, sympy.Expr):
         return {"expression": _from_expression(value)}
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return {"class": _NAMES[type(value)]} | encode(value._asdict(), path, arrays)
+    if isinstance(value, list):
+        return {"list": encode(tuple(value), path, arrays)}
     if isinstance(value, tuple):
         return [encode(item, f"{path}.{index}", arrays) for index, item in enumerate(value)]
     if isinstance(value, dict):
@@ -94,6 +123,8 @@ def decode(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
         return tree
     if "expression" in tree:
         return _to_expression(tree["expression"])
+    if "list" in tree:
+        return list(decode(tree["list"], arrays))
     if "array" in tree:
         return arrays[tree["array"]]
     items = {key: decode(item, arrays) for key, item in tree["items"].items()}

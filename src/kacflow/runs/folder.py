@@ -2,8 +2,13 @@
 
 import hashlib
 import json
+import operator
+import re
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,23 +17,32 @@ import numpy as np
 import safetensors.numpy
 import tomli_w
 
+from kacflow import limits
 from kacflow.errors import InputError
-from kacflow.files.arrays import write_arrays
-from kacflow.files.atomic import check_writable, staged
+from kacflow.files.arrays import write_npz
+from kacflow.files.text import read_text
 from kacflow.problem.data import named_files
 from kacflow.problem.documents import changed
 from kacflow.problem.problem import Problem
+from kacflow.runs.commit import committed, current, is_bookkeeping, locked
 from kacflow.runs.encoding import decode, encode
 from kacflow.space.choice import space_of
 
 FORMAT_VERSION = 1
-MANIFEST, PICTURE = "run.json", "picture.png"
+MANIFEST, PICTURE, REPORT, CHECKPOINT = (
+    "run.json",
+    "picture.png",
+    "report.html",
+    "checkpoint.safetensors",
+)
 _PROBLEM, _MODEL, _WEIGHTS, _RESULT = (
     "problem.toml",
     "model.json",
     "weights.safetensors",
     "result.json",
 )
+_CHECKED = (_PROBLEM, _MODEL, _WEIGHTS, _RESULT)
+_DATA = re.compile(r"data-\d+\.(npz|msh)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,29 +52,35 @@ class Run:
     problem: Problem
     parts: dict[str, Any]
     result: dict[str, Any]
-    picture: bytes | None
+    views: dict[str, bytes]  # the picture and the report, by file name
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
     """Refuse a place where saving would destroy anything but, on request, an earlier run."""
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        if not (folder / MANIFEST).is_file():
-            raise InputError(f"{folder} already exists, and is not a run. Choose another name.")
-        if not overwrite:
-            raise InputError(f"{folder} already holds a run. Choose another name, or --overwrite.")
-        for path in folder.iterdir():
-            own = path.name in (MANIFEST, PICTURE, _PROBLEM, _MODEL, _WEIGHTS, _RESULT)
-            if not own and not path.match("data-[0-9]*.*"):
-                raise InputError(f"Overwriting {folder} would delete {path}. Move that first.")
     if folder.resolve() == Path.cwd():
         raise InputError("A run needs a folder of its own, not the current one.")
-    check_writable(folder)
+    held = [path for path in folder.glob("*") if not is_bookkeeping(path)]
+    is_run = any(current(folder, name).is_file() for name in (MANIFEST, CHECKPOINT))
+    if folder.is_file() or (held and not is_run):
+        raise InputError(f"{folder} already exists, and is not a run. Choose another name.")
+    if is_run and not overwrite:
+        raise InputError(
+            f"{folder} already holds a run. Choose another name, --resume or --overwrite."
+        )
 
 
-def save(run: Run, folder: Path, overwrite: bool) -> None:
-    check_destination(folder, overwrite)
-    with staged(folder.resolve()) as draft:
-        draft.mkdir()
+@contextmanager
+def claimed(folder: Path, overwrite: bool) -> Iterator[None]:
+    """Keeps every other command from writing there."""
+    check_destination(folder, overwrite=True)
+    with locked(folder):
+        check_destination(folder, overwrite)
+        yield
+
+
+def save(run: Run, folder: Path) -> None:
+    """In a folder that is claimed. Files that are not the run's own are left alone."""
+    with committed(folder) as draft:
         _write_problem(run.problem, draft)
         arrays: dict[str, np.ndarray] = {}
         tree = {name: encode(part, name, arrays) for name, part in run.parts.items()}
@@ -74,15 +94,35 @@ def save(run: Run, folder: Path, overwrite: bool) -> None:
             "sha256": checksums,
         }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
-        if run.picture:
-            (draft / PICTURE).write_bytes(run.picture)
+        for name, content in run.views.items():
+            (draft / name).write_bytes(content)
+    for path in folder.iterdir():
+        if _DATA.fullmatch(path.name) and path.name not in checksums:
+            path.unlink()
+
+
+def is_finished(folder: Path) -> bool:
+    return current(folder, MANIFEST).exists()
 
 
 def load(folder: Path) -> Run:
     if not folder.is_dir():
         raise InputError(f"There is no run folder at {folder}.")
-    try:
+    if not is_finished(folder):
+        if (folder / CHECKPOINT).exists() or any(map(is_bookkeeping, folder.iterdir())):
+            raise InputError(
+                f"The training of {folder} has not finished. Carry on with `kacflow train "
+                "--resume`."
+            )
+        raise InputError(f"{folder} is not a run folder, or is damaged: it has no {MANIFEST}.")
+    with as_damage(folder):
         return _read(folder, _verified_files(folder))
+
+
+@contextmanager
+def as_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except (
@@ -101,43 +141,56 @@ def _damaged(folder: Path, how: str) -> InputError:
     return InputError(f"The run folder {folder} is damaged: {how}. Restore it, or train again.")
 
 
-def _verified_files(folder: Path) -> set[str]:
-    if not (folder / MANIFEST).is_file():
-        raise InputError(f"{folder} is not a run folder, or is damaged: it has no {MANIFEST}.")
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except ValueError as fault:
-        raise _damaged(folder, f"{MANIFEST} is not valid JSON") from fault
-    if manifest["format_version"] > FORMAT_VERSION:
+def own_file(folder: Path, name: str) -> Path:
+    """A link could lead out of the folder."""
+    path = current(folder, name)
+    if not path.is_file():
+        raise _damaged(folder, f"{name} is missing")
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise _damaged(folder, f"{name} is a link to a file outside it")
+    if path.stat().st_size > limits.RUN_FILE_BYTES:
+        raise _damaged(folder, f"{name} is past the limit of {limits.RUN_FILE_BYTES // 2**30} GiB")
+    return path
+
+
+def check_version(folder: Path, found: int) -> None:
+    if found > FORMAT_VERSION:
         raise InputError(
-            f"The run folder {folder} has format version {manifest['format_version']}, newer than "
-            f"this kacflow reads ({FORMAT_VERSION}). Upgrade kacflow."
+            f"The run folder {folder} has format version {found}, newer than this kacflow reads "
+            f"({FORMAT_VERSION}). Upgrade kacflow."
         )
-    present = {path.name for path in folder.iterdir() if path.is_file()}
-    for name in dict.fromkeys([_PROBLEM, _MODEL, _WEIGHTS, _RESULT, *manifest["sha256"]]):
-        if name not in present:
-            raise _damaged(folder, f"{name} is missing")
-        if _checksum(folder / name) != manifest["sha256"][name]:
+
+
+def _verified_files(folder: Path) -> dict[str, Path]:
+    try:
+        manifest = json.loads(own_file(folder, MANIFEST).read_bytes())
+    except json.JSONDecodeError as fault:
+        raise _damaged(folder, f"{MANIFEST} is not valid JSON") from fault
+    check_version(folder, manifest["format_version"])
+    names = [*_CHECKED, *filter(_DATA.fullmatch, manifest["sha256"])]
+    files = {name: own_file(folder, name) for name in names}
+    for name, path in files.items():
+        if _checksum(path) != manifest["sha256"][name]:
             raise _damaged(folder, f"{name} has changed since it was saved")
-    return set(manifest["sha256"])
+    return files
 
 
-def _read(folder: Path, files: set[str]) -> Run:
-    document = tomllib.loads((folder / _PROBLEM).read_text("utf-8"))
-    if outside := set(named_files(document)) - files:
+def _read(folder: Path, files: dict[str, Path]) -> Run:
+    document = tomllib.loads(read_text(files[_PROBLEM], limits.RUN_FILE_BYTES))
+    named = dict(named_files(document))
+    if outside := set(named.values()) - set(files):
         raise _damaged(folder, f"its problem names '{outside.pop()}', which is not part of it")
-    arrays = safetensors.numpy.load((folder / _WEIGHTS).read_bytes())
-    tree = json.loads((folder / _MODEL).read_bytes())
-    problem = Problem(folder, **document)
-    parts = {name: decode(part, arrays) for name, part in tree.items()}
+    moved = {place: files[name].relative_to(folder).as_posix() for place, name in named.items()}
+    problem = Problem(folder, **changed(document, moved))
+    arrays = safetensors.numpy.load(files[_WEIGHTS].read_bytes())
+    parts = {
+        name: decode(part, arrays) for name, part in json.loads(files[_MODEL].read_bytes()).items()
+    }
     if "solution" not in parts:
         space_of(problem).adopt(parts["layout"])
-    return Run(
-        problem,
-        parts,
-        json.loads((folder / _RESULT).read_bytes()),
-        (folder / PICTURE).read_bytes() if (folder / PICTURE).is_file() else None,
-    )
+    shown = [name for name in (PICTURE, REPORT) if current(folder, name).exists()]
+    views = {name: own_file(folder, name).read_bytes() for name in shown}
+    return Run(problem, parts, json.loads(files[_RESULT].read_bytes()), views)
 
 
 def _write_problem(problem: Problem, folder: Path) -> None:
@@ -149,8 +202,11 @@ def _write_problem(problem: Problem, folder: Path) -> None:
         if isinstance(used, bytes):
             file.write_bytes(used)
         else:
-            write_arrays(file, used)
-    (folder / _PROBLEM).write_text(tomli_w.dumps(changed(problem.document, moved)), "utf-8")
+            write_npz(file, used)
+    document = changed(problem.document, moved)
+    for place in moved:  # the copy has our order of axes
+        reduce(operator.getitem, place.split(".")[:-1], document).pop("axes", None)
+    (folder / _PROBLEM).write_text(tomli_w.dumps(document), "utf-8")
 
 
 def _checksum(path: Path) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kacflow.cores import on_every_core
+from kacflow.devices import agreed, shared_out
 from kacflow.solvers.refine import refine
 from kacflow.solvers.survey import Survey, Tuned
 from kacflow.space.inputs import Inputs
@@ -45,17 +45,15 @@ def solve_family(
 ) -> Iterator[Solved]:
     size = tuned.sharing if tuned.sharing > 1 else tuned.solver.batch_size(tuned.resolution.shape)
 
-    def batch_generators() -> Iterator[np.random.Generator]:
+    def batches() -> Iterator[tuple[Inputs, np.ndarray]]:
         for index in range(math.ceil(quota.count / size)):
-            if index * size >= quota.fewest and time.monotonic() > quota.deadline:
+            if index * size >= quota.fewest and agreed(time.monotonic() > quota.deadline):
                 return
-            yield rng.spawn(1)[0]
+            own = rng.spawn(1)[0]
+            yield survey.draw(size, own, tuned.sharing), draw_times(own)
 
-    def solve(own: np.random.Generator) -> Solved:
-        inputs, times = survey.draw(size, own, tuned.sharing), draw_times(own)
-        return Solved(inputs, times, solve_stably(survey, tuned, inputs, times))
-
-    return on_every_core(solve, batch_generators())
+    solved = shared_out(lambda batch: [solve_stably(survey, tuned, *batch)], batches())
+    return (Solved(*batch, values) for batch, (values,) in solved)
 
 
 def solve_stably(survey: Survey, tuned: Tuned, inputs: Inputs, times: np.ndarray) -> np.ndarray:

@@ -160,9 +160,12 @@ class Survey:
         return frame_scales(self.space, self.best.values, self.inputs.initial(self.shape))
 
 
-def survey(problem: Problem, effort: float, rng: np.random.Generator) -> Survey:
-    """`effort` is the whole budget, in nominal seconds."""
-    space, span, reach = space_of(problem), problem.domain.time, _reach(problem, effort)
+def survey(
+    problem: Problem, effort: float, tolerance: float | None, rng: np.random.Generator
+) -> Survey:
+    """`effort` is the whole budget, in nominal seconds. `tolerance` is a share."""
+    space, span = space_of(problem), problem.domain.time
+    reach = min(_reach(problem, effort), tolerance or math.inf)
     axes, elements, asked = len(problem.domain.axes), needs_elements(problem), problem.settings.grid
     usual = (_MOST_NODES if elements else _MOST_POINTS)[axes]
     usual //= 4 if problem.histories else 1  # their many steps leave less for the mesh
@@ -196,16 +199,12 @@ def survey(problem: Problem, effort: float, rng: np.random.Generator) -> Survey:
 
 
 def _reach(problem: Problem, effort: float) -> float:
-    """What such problems reach in a minute, and better with more effort or a tighter tolerance."""
+    """What such problems reach in a minute, and better with more effort."""
     linear = (1e-4, 3e-3, 5e-3) if needs_elements(problem) else (1e-5, 1e-4, 1e-3)
     typical = linear if is_linear(problem) else (3e-4, 3e-3, 1e-2)
-    if problem.domain.steady and not is_linear(
-        problem
-    ):  # one frame is easier than a history of them
+    if problem.domain.steady and not is_linear(problem):  # one frame is easier than many
         typical = (1e-4, 4e-3, 1e-2)
-    reach = typical[len(problem.domain.axes) - 1] * min(3, math.sqrt(60 / effort))
-    tolerance = problem.settings.tolerance
-    return min(reach, tolerance.share) if tolerance and tolerance.share else reach
+    return typical[len(problem.domain.axes) - 1] * min(3, math.sqrt(60 / effort))
 
 
 def _more_steps(resolution: Resolution) -> Resolution:

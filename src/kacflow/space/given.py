@@ -47,7 +47,7 @@ def read_given(
 ) -> Given:
     """Functions with fewer points than `fine_enough` are filled in from the family's covariance.
 
-    `rows` marks the members to keep.
+    `rows` lists the members to keep.
     """
     domain, wanted = problem.domain, wanted_inputs(problem, set(arrays))
     for name, of in wanted.items():
@@ -60,7 +60,7 @@ def read_given(
     }
     values = {name: real_array(arrays[name], f"The input '{name}'") for name in wanted}
     complete = len(coordinates) == len(domain.axes)
-    scattered = complete and _are_scattered(
+    scattered = complete and are_scattered(
         coordinates, [values[n] for n, of in wanted.items() if len(of) > 1]
     )
     points = read_points(
@@ -84,7 +84,7 @@ def read_given(
         batches = {
             name: (a[rows] if batched else a, batched) for name, (a, batched) in batches.items()
         }
-        count = int(rows.sum())
+        count = len(rows)
 
     doubt, gap = np.zeros(count), 0.0
     histories, history_doubt = {}, np.zeros(count)
@@ -111,7 +111,7 @@ def read_given(
     )
 
 
-def _are_scattered(coordinates: Mapping[str, np.ndarray], functions: list[np.ndarray]) -> bool:
+def are_scattered(coordinates: Mapping[str, np.ndarray], functions: list[np.ndarray]) -> bool:
     """The functions' shapes decide. Where they cannot, a grid's lines run one way."""
     lengths = tuple(map(len, coordinates.values()))
     if len(lengths) == 1 or len(set(lengths)) > 1:

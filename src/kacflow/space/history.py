@@ -48,14 +48,17 @@ class History:
         columns, weights = stencils(self.times, times, degree)
         return np.asarray(np.sum(self.values[:, columns] * weights, axis=-1))
 
+    def otherwise(self, times: np.ndarray) -> np.ndarray:
+        """By a polynomial of another degree."""
+        return self.at(times, 4 if len(self.times) > 4 else 1)
+
     def doubt(self, span: Interval) -> np.ndarray:
         """(N,): the likely root mean square error of interpolating."""
         middles = (self.times[1:] + self.times[:-1]) / 2
         middles = middles[(span.low < middles) & (middles < span.high)]
-        other = 4 if len(self.times) > 4 else 1
         return np.asarray(
             np.sqrt(
-                np.sum((self.at(middles) - self.at(middles, other)) ** 2, axis=1)
+                np.sum((self.at(middles) - self.otherwise(middles)) ** 2, axis=1)
                 / (2 * len(middles) or 1)
             )
         )

@@ -107,3 +107,17 @@ def check_times(times: np.ndarray | None, domain: Domain) -> None:
             f"The time t = {times[outside.argmax()]:g} (index {outside.argmax()}) lies outside the "
             f"domain, where t runs from {span.low:g} to {span.high:g}."
         )
+
+
+def triangles_between(points: Points) -> np.ndarray | None:
+    """For drawing scattered points in a plane: Delaunay's, without those across a hole."""
+    from scipy.spatial import Delaunay, QhullError
+
+    if not points.scattered or len(points.coordinates) != 2:
+        return None
+    try:
+        triangles = Delaunay(listed := points.listed()).simplices
+    except QhullError:  # they are too few, or in a line
+        return None
+    kept = triangles[inside(Points.from_list(points.domain, listed[triangles].mean(axis=1)))]
+    return kept if len(kept) else None

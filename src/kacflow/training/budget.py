@@ -15,10 +15,13 @@ class Budget:
     seconds: float = DEFAULT_SECONDS
     steps: int | None = None
     step_seconds: float = 0.01  # nominal
+    planned: float | None = None  # the effort of the run that is being resumed
 
     @property
     def effort(self) -> float:
         """Nominal seconds to plan for. No clock enters it, so a seed reproduces the plan."""
+        if self.planned is not None:
+            return self.planned
         if self.steps is not None:
             return max(10.0, self.steps * self.step_seconds)
         return max(self.seconds - _START_UP_SECONDS, self.seconds / 3)

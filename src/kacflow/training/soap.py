@@ -10,7 +10,7 @@ from jax import Array
 _MOMENTUM, _DECAY, _REFRESH_EVERY = 0.95, 0.99, 32
 
 
-class _Moments(NamedTuple):
+class Moments(NamedTuple):
     """For one matrix, or an array of matrices that share one pair of factors."""
 
     mean: Array  # this and `square` are in the rotated basis
@@ -19,18 +19,18 @@ class _Moments(NamedTuple):
     bases: tuple[Array, ...]
 
 
-class _State(NamedTuple):
+class SoapState(NamedTuple):
     steps: Array
-    moments: list[_Moments]
+    moments: list[Moments]
 
 
 def soap() -> optax.GradientTransformation:
     """Gives directions of about unit size, for the caller to scale by minus the learning rate."""
 
-    def init(weights: Any) -> _State:
-        return _State(jnp.zeros((), jnp.int32), list(map(_start, jax.tree.leaves(weights))))
+    def init(weights: Any) -> SoapState:
+        return SoapState(jnp.zeros((), jnp.int32), list(map(_start, jax.tree.leaves(weights))))
 
-    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, _State]:
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, SoapState]:
         leaves, structure = jax.tree.flatten(gradients)
         steps = state.steps + 1
         moments = list(map(_with_factors, state.moments, leaves))
@@ -39,30 +39,30 @@ def soap() -> optax.GradientTransformation:
         moments = jax.lax.cond(due, lambda: list(map(_refreshed, moments)), lambda: moments)
         results = [_direction(m, g, steps) for m, g in zip(moments, leaves, strict=True)]
         directions, moments = map(list, zip(*results, strict=True))
-        return jax.tree.unflatten(structure, directions), _State(steps, moments)
+        return jax.tree.unflatten(structure, directions), SoapState(steps, moments)
 
     return optax.GradientTransformation(init, update)
 
 
-def _start(weight: Array) -> _Moments:
+def _start(weight: Array) -> Moments:
     factors = tuple(jnp.zeros((side, side), weight.dtype) for side in weight.shape[-2:])
     bases = tuple(jnp.eye(side, dtype=weight.dtype) for side in weight.shape[-2:])
-    return _Moments(jnp.zeros_like(weight), jnp.zeros_like(weight), factors, bases)
+    return Moments(jnp.zeros_like(weight), jnp.zeros_like(weight), factors, bases)
 
 
-def _with_factors(moments: _Moments, gradient: Array) -> _Moments:
+def _with_factors(moments: Moments, gradient: Array) -> Moments:
     rows = gradient.reshape(-1, gradient.shape[-1])
     columns = gradient.mT.reshape(-1, gradient.shape[-2])
     pairs = zip(moments.factors, (columns, rows), strict=True)
     return moments._replace(factors=tuple(_DECAY * old + side.T @ side for old, side in pairs))
 
 
-def _refreshed(moments: _Moments) -> _Moments:
+def _refreshed(moments: Moments) -> Moments:
     """In the factors' present eigenbases. Each new direction takes its share of `square`."""
     bases = tuple(map(_eigenbasis, moments.factors))
     left, right = (old.T @ new for old, new in zip(moments.bases, bases, strict=True))
     square = (left**2).T @ moments.square @ right**2
-    return _Moments(left.T @ moments.mean @ right, square, moments.factors, bases)
+    return Moments(left.T @ moments.mean @ right, square, moments.factors, bases)
 
 
 def _eigenbasis(factor: Array) -> Array:
@@ -70,7 +70,7 @@ def _eigenbasis(factor: Array) -> Array:
     return jnp.linalg.eigh(scaled, symmetrize_input=False)[1]
 
 
-def _direction(moments: _Moments, gradient: Array, steps: Array) -> tuple[Array, _Moments]:
+def _direction(moments: Moments, gradient: Array, steps: Array) -> tuple[Array, Moments]:
     left, right = moments.bases
     rotated = left.T @ gradient @ right
     mean = _MOMENTUM * moments.mean + (1 - _MOMENTUM) * rotated

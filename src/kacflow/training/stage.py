@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from kacflow.cores import serial_blas
+from kacflow.devices import on_every_device
 from kacflow.training.soap import soap
 
 _WARM_UP_STEPS = 30
@@ -26,6 +27,10 @@ class Stretch:
     first: int
     last: int
     line: tuple[float, float, float]  # a step, the progress there, and the slope
+
+    def progress_at(self, step: int) -> float:
+        known_step, known_progress, slope = self.line
+        return known_progress + slope * (step - known_step)
 
 
 class Stage(eqx.Module):
@@ -46,11 +51,15 @@ class Stage(eqx.Module):
         """Whether more steps would gain nothing."""
         return False
 
+    def reopened(self, state: Any) -> Any:
+        """The state from which to train a finished run further."""
+        return state
+
     def advance(self, state: Any, stretch: Stretch) -> Any:
-        """In one compiled loop."""
+        """In one compiled loop, which divides each batch among the devices."""
         span = np.array([stretch.seed, stretch.first, stretch.last], np.int32)
         with serial_blas():
-            return jax.block_until_ready(_advance(self, state, span, np.array(stretch.line, "f4")))
+            return on_every_device(_advance, self, state, span, np.array(stretch.line, "f4"))
 
 
 class HostStage(Stage):
@@ -60,11 +69,14 @@ class HostStage(Stage):
     def step(self, state: Any, key: Any, progress: Any) -> Any: ...
 
     def advance(self, state: Any, stretch: Stretch) -> Any:
-        known_step, known_progress, slope = stretch.line
         for index in range(stretch.first, stretch.last):
-            progress = known_progress + slope * (index - known_step)
+            rng = np.random.default_rng([stretch.seed, index])
             with serial_blas():
-                state = self.step(state, np.random.default_rng([stretch.seed, index]), progress)
+                state = (
+                    state
+                    if self.finished(state)
+                    else self.step(state, rng, stretch.progress_at(index))
+                )
         return state
 
 
@@ -91,7 +103,7 @@ class Objective(Protocol):
     def loss(self, network: Any, key: Array) -> Array: ...
 
 
-class _Descending(NamedTuple):
+class Descending(NamedTuple):
     network: Any
     average: Any
     optimiser: Any
@@ -106,12 +118,12 @@ class Descent(Stage):
     learning_rate: float = eqx.field(static=True)
 
     @eqx.filter_jit
-    def init(self) -> _Descending:
-        return _Descending(
+    def init(self) -> Descending:
+        return Descending(
             self.network, self.network, soap().init(self.network), jnp.zeros((), "int32")
         )
 
-    def step(self, state: _Descending, key: Array, progress: Array) -> _Descending:
+    def step(self, state: Descending, key: Array, progress: Array) -> Descending:
         count = state.steps + 1
         gradients = jax.grad(self.objective.loss)(state.network, key)
         directions, optimiser = soap().update(gradients, state.optimiser)
@@ -119,7 +131,7 @@ class Descent(Stage):
         network = jax.tree.map(lambda weight, way: weight - rate * way, state.network, directions)
         pull = jnp.maximum(1 / _AVERAGED_STEPS, 20 / (count + 19))
         average = jax.tree.map(lambda old, new: old + pull * (new - old), state.average, network)
-        return _Descending(network, average, optimiser, count)
+        return Descending(network, average, optimiser, count)
 
-    def result(self, state: _Descending) -> Any:
+    def result(self, state: Descending) -> Any:
         return state.average

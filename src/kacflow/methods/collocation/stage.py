@@ -34,6 +34,7 @@ class State(NamedTuple):
     scaled_with: np.ndarray  # the latent values when the points were drawn
     evidence: Evidence
     residual: np.ndarray  # on fresh points
+    again: bool = False  # whether every phase has been trained before
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,7 @@ class Collocating(HostStage):
     def result(self, state: State) -> tuple[np.ndarray, Evidence]:
         """Windows that are yet to train carry on from the last that has."""
         vectors = state.vectors.copy()
-        for phase in range(state.phase + 1, len(vectors)):
+        for phase in () if state.again else range(state.phase + 1, len(vectors)):
             vectors[phase] = self._handed_on(vectors, phase)
         return vectors, state.evidence
 
@@ -79,22 +80,13 @@ class Collocating(HostStage):
 
     def step(self, state: State, key: Any, progress: Any) -> State:
         left, minimiser = len(state.vectors) - state.phase, self.layout.minimiser
+        if np.isnan(state.began):
+            state = state._replace(began=np.array(progress))
         within = (progress - state.began) * left / max(1 - state.began, 1e-9)
         if left > 1 and (within >= 1 or state.residual < _CONVERGED):
             vectors, phase = state.vectors.copy(), state.phase + 1
-            vectors[phase] = self._handed_on(vectors, phase)
-            state = State(
-                vectors,
-                phase,
-                np.array(progress),
-                np.array(0),
-                minimiser.init(vectors[phase]),
-                None,
-                state.scaled_with,
-                state.evidence,
-                np.array(np.inf),
-            )
-            within = 0.0
+            vectors[phase] = vectors[phase] if state.again else self._handed_on(vectors, phase)
+            state, within = self._begun(state._replace(vectors=vectors), phase, progress), 0.0
         if state.steps % minimiser.patience == 0:
             state = self._redrawn(state, key, within)
         vectors = state.vectors.copy()
@@ -102,6 +94,21 @@ class Collocating(HostStage):
             vectors[state.phase], state.memory, self._squares(state), within
         )
         return state._replace(vectors=vectors, memory=memory, steps=state.steps + 1)
+
+    def reopened(self, state: State) -> State:
+        return (
+            self._begun(state, 0, np.nan)._replace(again=True) if len(state.vectors) > 1 else state
+        )
+
+    def _begun(self, state: State, phase: Any, progress: float) -> State:
+        return state._replace(
+            phase=np.array(phase),
+            began=np.array(progress),
+            steps=np.array(0),
+            memory=self.layout.minimiser.init(state.vectors[phase]),
+            drawn=None,
+            residual=np.array(np.inf),
+        )
 
     def _handed_on(self, vectors: np.ndarray, phase: Any) -> np.ndarray:
         """A window starts as the last one ended, and goes on slowly in the same way."""

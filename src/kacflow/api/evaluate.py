@@ -1,0 +1,172 @@
+"""Scoring a run against the user's own solutions, once they are seen to solve its equation."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kacflow.accuracy.scores import Scores
+from kacflow.api.arguments import Arrays, Times, as_times
+from kacflow.api.load import load
+from kacflow.api.model import Model
+from kacflow.api.one_solution import OneSolution
+from kacflow.errors import InputError
+from kacflow.files.arranged import Arranged
+from kacflow.files.columns import Columns
+from kacflow.files.naming import Hints
+from kacflow.problem.settings import Tolerance, read_tolerance
+from kacflow.problem.strong import floating_fields
+from kacflow.solvers import default_scheme
+from kacflow.solvers.solve import solve
+from kacflow.space.given import read_given
+from kacflow.space.measures import allowed_error
+from kacflow.space.members import Members, arrange, opened
+
+_CHECKED = 4  # members, spread through the file
+_DOUBT = 3.0  # times a check's stated error
+
+
+def evaluate(
+    run: Model | OneSolution | str | Path,
+    reference: Arrays,
+    *,
+    inputs: Arrays | None = None,
+    times: Times = None,
+    tolerance: str | float = "1%",
+    hints: Hints | None = None,
+) -> dict[str, Any]:
+    """Each field's true error, beside the stated one.
+
+    An operator's `inputs` are in the reference unless they are given, and so are its `times`. A
+    reference that is further than `tolerance` from solving the stated equation is refused.
+    """
+    model, hints = load(run) if isinstance(run, str | Path) else run, hints or Hints()
+    problem = model.problem
+    allowed, columns = (
+        read_tolerance(tolerance, problem.fields),
+        opened(reference, problem, hints, problem.fields),
+    )
+    allowed = replace(allowed, share=allowed.share or 0.01)
+    if times is not None:
+        if "t" in columns.arrays:
+            raise InputError(f"{columns.origin} has its own times. Leave out --times.")
+        listed = as_times(times, problem)
+        if columns.lines is not None and len(listed) > 1:
+            raise InputError(f"{columns.origin} is a table with no column t, so it is at one time.")
+        columns = replace(
+            columns,
+            arrays={
+                **columns.arrays,
+                "t": listed if columns.lines is None else listed.repeat(len(columns.lines)),
+            },
+        )
+    if isinstance(model, OneSolution):
+        if inputs is not None:
+            raise InputError("One solution has no inputs. Leave out --inputs.")
+        return _of_one_solution(model, columns, allowed, hints)
+    if inputs is None:
+        members = Members.with_solutions(problem, columns, hints)
+        return _of_an_operator(model, members, members.file, allowed)
+    members = Members.of(problem, inputs, hints)
+    solutions = members.beside(columns, hints)
+    return _of_an_operator(model, members.on_the_points_of(solutions), solutions, allowed)
+
+
+def _of_an_operator(
+    model: Model, members: Members, solutions: Arranged, allowed: Tolerance
+) -> dict[str, Any]:
+    problem, count = model.problem, len(model.problem.fields)
+    times = None if problem.domain.steady else solutions.coordinates["t"]
+    predictor = model.stream(members, times=times, fallback=False).predictor
+    points, times = predictor.points, predictor.times
+    evenly, shape = (
+        np.full(points.shape, 1 / math.prod(points.shape)),
+        (-1, len(times), *points.shape),
+    )
+
+    def truth(rows: slice) -> np.ndarray:
+        return np.stack(
+            [solutions.read(field, rows).reshape(shape) for field in problem.fields], axis=2
+        )
+
+    checks = Scores(problem.fields)
+    for row in np.unique(np.linspace(0, members.count - 1, _CHECKED).astype(int)).tolist():
+        given = read_given(problem, members.read(slice(row, row + 1)), model.operator.shape)
+        solved = solve(
+            default_scheme(problem),
+            given,
+            times,
+            points,
+            Tolerance(min(allowed.share or 1, 0.01) / 10, {}),
+        )
+        checks.add(
+            solved.values[:, :, :count],
+            truth(slice(row, row + 1)),
+            solved.errors[..., :count],
+            evenly,
+        )
+    gap = _checked_gap(checks.by_name(), allowed, solutions.origin)
+    scores, trusted = Scores(problem.fields), 0
+    for rows in members.batches(solutions.values_each):
+        known, first = truth(rows), 0
+        for batch in predictor.batches(members.read(rows)):
+            last = first + len(batch.values)
+            scores.add(
+                batch.values[:, :, :count], known[first:last], batch.errors[..., :count], evenly
+            )
+            first, trusted = last, trusted + int(batch.trusted.sum())
+    return {
+        "fields": scores.by_name(),
+        "reference_gap": gap,
+        "inputs": members.count,
+        "trusted": trusted,
+    }
+
+
+def _of_one_solution(
+    model: OneSolution, columns: Columns, allowed: Tolerance, hints: Hints
+) -> dict[str, Any]:
+    """Its stated error comes from an independent check, so a larger gap is the reference's."""
+    problem, coordinates = model.problem, model.problem.domain.coordinates
+    fields = tuple(field for field in problem.fields if field in columns.arrays) or (
+        columns.find(problem.fields[0]),
+    )
+    if columns.lines is not None or {
+        np.shape(columns.arrays.get(n, 0)) for n in (*coordinates, *fields)
+    } == {np.shape(columns.arrays[fields[0]])}:
+        rows = {name: columns.whole(columns.find(name)).ravel() for name in (*coordinates, *fields)}
+    else:
+        rows = arrange(columns, dict.fromkeys(fields, coordinates), problem, hints).as_rows()
+    answers = model.predict({name: rows[name] for name in coordinates})
+    known = np.isfinite([rows[field] for field in fields]).all(axis=0)
+    truth, values = (np.array([part[field][known] for field in fields]) for part in (rows, answers))
+    if problem.domain.steady:  # a pressure is known only up to a constant
+        values += np.isin(fields, floating_fields(problem))[:, None] * (truth - values).mean(
+            axis=1, keepdims=True
+        )
+    stated = np.array([model.result["error"][field] for field in fields], float)
+    scores = Scores(fields)
+    scores.add(
+        values[None, None],
+        truth[None, None],
+        stated[None, None],
+        np.full(known.sum(), 1 / known.sum()),
+    )
+    figures = {name: own | {"covered": None} for name, own in scores.by_name().items()}
+    return {"fields": figures, "reference_gap": _checked_gap(figures, allowed, columns.origin)}
+
+
+def _checked_gap(checks: dict[str, dict[str, Any]], allowed: Tolerance, origin: str) -> float:
+    """As a share of how the fields vary."""
+    for name, check in checks.items():
+        varies = check["error"] / (check["error_share"] or 1)
+        doubt = math.inf if check["stated"] is None else _DOUBT * check["stated"]
+        if check["error"] > doubt + allowed_error(allowed, (name,), np.array([varies]))[0]:
+            raise InputError(
+                f"{origin} does not solve the stated equation: '{name}' is off by "
+                f"{check['error_share']:.1%} of how it varies. Check its coefficients, times, "
+                "centring and order of axes. To accept a rough reference, raise --tolerance."
+            )
+    return float(max(check["error_share"] for check in checks.values()))

@@ -1,0 +1,77 @@
+"""What is worth saying of many inputs' answers."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from kacflow.accuracy.statistics import QUANTILES, Statistics
+from kacflow.api.solution import Batch, Parts
+from kacflow.solvers import default_scheme
+
+
+class Tally:
+    """Their number, which were trusted, and the stated errors."""
+
+    def __init__(self) -> None:
+        self.inputs = self.trusted = 0
+        self.counts = Counter[str]()
+        self.errors: list[np.ndarray] = []  # each input's mean and largest, over time
+
+    def add(self, batch: Batch) -> Batch:
+        self.inputs += len(batch.trusted)
+        self.trusted += int(batch.trusted.sum())
+        self.counts.update(batch.notes)
+        self.errors.append(np.array([batch.errors.mean(axis=1), batch.errors.max(axis=1)], "f4"))
+        self.problem = batch.problem
+        return batch
+
+    def notes(self) -> dict[str, Any]:
+        stated: dict[str, Any] = {}
+        for name, errors in zip(
+            self.problem.answers, np.concatenate(self.errors, 1).T, strict=False
+        ):
+            known = errors[np.isfinite(errors[:, 0])]
+            stated[name] = (
+                {"median": float(np.median(known[:, 0])), "largest": float(known.max())}
+                if len(known)
+                else None
+            )
+        return {"inputs": self.inputs, "trusted": self.trusted, "stated_error": stated}
+
+    def of_prediction(self, fallback: bool) -> dict[str, Any]:
+        unlike = {trait: n for trait, n in self.counts.items() if n and trait != "unmet"}
+        solver = {
+            "solver": default_scheme(self.problem).name,
+            "tolerance_met": not self.counts["unmet"],
+        }
+        return (
+            self.notes()
+            | {"unlike_the_family": unlike}
+            | ({"fallback": solver} if fallback and unlike else {})
+        )
+
+
+class Summary:
+    """The statistics of the answers themselves."""
+
+    def __init__(self, first: Batch) -> None:
+        self.values, self.squared_errors = (
+            Statistics(first.values[0]),
+            np.zeros(first.errors.shape[1:]),
+        )
+
+    def add(self, batch: Batch) -> None:
+        self.values.add(batch.values)
+        self.squared_errors += np.sum(batch.errors**2, axis=0)
+
+    def named(self, batch: Batch) -> Parts:
+        figures = {"mean": self.values.mean(), "std": self.values.deviation()}
+        figures |= {
+            f"q{100 * q:02.0f}": v for q, v in zip(QUANTILES, self.values.quantiles(), strict=True)
+        }
+        figures["error"] = np.sqrt(self.squared_errors / self.values.count)
+        parts: Parts = {}
+        for kind, values in figures.items():
+            parts |= batch.named(f"_{kind}", values[None], of_each=False)
+        return parts

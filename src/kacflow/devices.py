@@ -1,0 +1,165 @@
+"""Spreading work over JAX's devices, and over the processes that `jax.distributed` has joined."""
+
+import io
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from itertools import islice
+from typing import Any, TypeVar
+from weakref import finalize
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from kacflow.cores import WORKERS, on_every_core
+from kacflow.errors import InputError, SolveError
+
+Job = TypeVar("Job")
+Plain = TypeVar("Plain", bool, int, float)
+
+_BATCH = "batch"
+_PATIENCE_SECONDS = 60  # for a process that has gone silent
+
+
+def join(coordinator: str, processes: int | None = None, index: int | None = None) -> None:
+    """Call it before any other use of JAX. Under Slurm or Open MPI, the numbers may be left out.
+
+    The first process listens at `coordinator`, a host and a port, and nowhere else.
+    """
+    host, _, port = coordinator.rpartition(":")
+    if not host or not port.isdigit():
+        raise InputError(f"The coordinator must be HOST:PORT, and is '{coordinator}'.")
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            index,
+            coordinator_bind_address=coordinator,
+            heartbeat_timeout_seconds=_PATIENCE_SECONDS,
+        )
+    except ValueError as fault:
+        raise InputError(f"Cannot join the other processes: {fault}") from fault
+    agreed(0)  # now, while every process is here to connect
+
+
+def is_first() -> bool:
+    """Whether this is the one process that writes."""
+    return jax.process_index() == 0
+
+
+def leave_at_once(status: int) -> None:
+    """After a failure, JAX's own exit would wait for processes that will never come."""
+    if jax.distributed.is_initialized():
+        sys.stderr.flush()
+        os._exit(status)
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as fault:
+        if jax.process_count() == 1 or "gloo" not in str(fault).lower() + "gloo" * (
+            "NCCL" in str(fault)
+        ):
+            raise
+        raise SolveError(
+            "Another process has stopped. Start them all again; for training, with --resume."
+        ) from fault
+
+
+def gathered(arrays: list[np.ndarray]) -> list[list[np.ndarray]]:
+    """Every process's arrays, in the processes' order."""
+    if jax.process_count() == 1:
+        return [arrays]
+    stream = io.BytesIO()
+    np.savez(stream, *arrays)
+    own = np.frombuffer(stream.getbuffer(), np.uint8)
+    with _together():
+        sizes = multihost_utils.process_allgather(np.int32(len(own)))
+        room = 2 ** int(sizes.max()).bit_length()  # each size would be compiled anew
+        contents = multihost_utils.process_allgather(np.pad(own, (0, room - len(own))))
+    files = (
+        np.load(io.BytesIO(part[:size].tobytes()))
+        for part, size in zip(contents, sizes, strict=True)
+    )
+    return [list(file.values()) for file in files]
+
+
+def agreed(value: Plain) -> Plain:
+    """The first process's. Clocks differ, and every process must take the same steps."""
+    if jax.process_count() == 1:
+        return value
+    with _together():
+        bits = multihost_utils.broadcast_one_to_all(np.array([value], float).view(np.uint32))
+    return type(value)(np.asarray(bits).view(float)[0])
+
+
+def shared_out(
+    work: Callable[[Job], list[np.ndarray]], jobs: Iterable[Job]
+) -> Iterator[tuple[Job, list[np.ndarray]]]:
+    """Each job is done on one device of one process, and every process gets every result."""
+    devices, processes = jax.local_devices(), jax.process_count()
+
+    def placed(numbered: tuple[int, Job]) -> tuple[Job, list[np.ndarray]]:
+        with jax.default_device(devices[numbered[0] % len(devices)] if devices[1:] else None):
+            return numbered[1], work(numbered[1])
+
+    if processes == 1:
+        yield from on_every_core(placed, enumerate(jobs))
+        return
+    waiting = iter(jobs)
+    while some := list(islice(waiting, processes * agreed(WORKERS))):
+        done = list(on_every_core(placed, enumerate(some[jax.process_index() :: processes])))
+        for turn, first in enumerate(range(0, len(some), processes)):
+            results = gathered(done[turn][1] if turn < len(done) else [])
+            yield from zip(some[first : first + processes], results, strict=False)
+
+
+@cache
+def _mesh(local: bool) -> Mesh:
+    return Mesh(np.array(jax.local_devices() if local else jax.devices()), (_BATCH,))
+
+
+def divided(batch: Array) -> Array:
+    """Marks the leading axis as the one to divide among the devices."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return batch
+    return jax.lax.with_sharding_constraint(batch, PartitionSpec(_BATCH))
+
+
+def full_batch(on_a_cpu: int) -> int:
+    """An accelerator is idle on a batch that suits a CPU."""
+    return on_a_cpu * (1 if jax.default_backend() == "cpu" else 16)
+
+
+_COPIES: dict[tuple[int, bool], Any] = {}
+
+
+def on_every_device(
+    compiled: Callable[..., Any], lasting: Any, *others: Any, local: bool = False
+) -> Any:
+    """Each device has every argument, and does its part of what is `divided`.
+
+    `lasting` is copied to them once. With `local`, other processes take no part.
+    """
+    mesh = _mesh(local)
+    if mesh.size == 1:
+        return jax.block_until_ready(compiled(lasting, *others))
+    whole = NamedSharding(mesh, PartitionSpec())
+
+    def copied(leaf: Any) -> Array:
+        values = np.asarray(leaf)
+        return jax.make_array_from_callback(values.shape, whole, values.__getitem__)
+
+    if (key := (id(lasting), local)) not in _COPIES:
+        _COPIES[key] = jax.tree.map(copied, lasting)
+        finalize(lasting, _COPIES.pop, key)
+    with _together(), jax.set_mesh(mesh):
+        result = jax.device_put(compiled(_COPIES[key], *jax.tree.map(copied, others)), whole)
+        return jax.tree.map(lambda leaf: np.asarray(leaf.addressable_data(0)), result)

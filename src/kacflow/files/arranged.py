@@ -1,0 +1,215 @@
+"""Putting a file's arrays in our order of axes: N, t, x, y, z. An order is never guessed."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import permutations, product
+from typing import Any
+
+import numpy as np
+
+from kacflow import limits
+from kacflow.errors import InputError
+from kacflow.files.arrays import real_array
+from kacflow.files.columns import Columns
+from kacflow.files.labelled import POINT
+from kacflow.files.naming import Hints
+from kacflow.files.pivot import pivoted
+
+Axes = tuple[str, ...]
+Lines = Mapping[str, tuple[float, float, bool]]  # each axis's ends, and whether it is periodic
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    array: Any
+    axes: Axes  # in the file's order
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.axes, np.shape(self.array), strict=True))
+
+    def read(self, rows: slice = slice(None), frames: slice = slice(None)) -> np.ndarray:
+        index = tuple({"N": rows, "t": frames}.get(axis, slice(None)) for axis in self.axes)
+        ours = [self.axes.index(axis) for axis in (*"Ntxyz", POINT) if axis in self.axes]
+        return np.asarray(self.array[index]).transpose(ours)
+
+
+@dataclass(frozen=True, eq=False)
+class Arranged:
+    origin: str
+    coordinates: dict[str, np.ndarray]
+    variables: dict[str, Variable]
+
+    @property
+    def count(self) -> int:
+        """How many members it has."""
+        counts = {name: v.sizes["N"] for name, v in self.variables.items() if "N" in v.axes}
+        if len(set(counts.values())) > 1:
+            sizes = ", ".join(f"{count} of '{name}'" for name, count in counts.items())
+            raise InputError(
+                f"The input's arrays must have as many members each, and have {sizes}."
+            )
+        if not 0 < (count := max(counts.values(), default=1)) <= limits.INPUTS:
+            raise InputError(
+                f"{self.origin} has {count} inputs, and needs from 1 to the limit of "
+                f"{limits.INPUTS}."
+            )
+        return count
+
+    @property
+    def values_each(self) -> int:
+        each = (v.sizes | {"N": 1} for v in self.variables.values())
+        return max(1, sum(math.prod(sizes.values()) for sizes in each))
+
+    def read(self, name: str, rows: slice = slice(None), frames: slice = slice(None)) -> np.ndarray:
+        variable = self.variables[name]
+        first = (rows.start or 0) * ("N" in variable.axes)
+        return real_array(variable.read(rows, frames), f"{self.origin}: '{name}'", first)
+
+    def as_rows(self) -> dict[str, np.ndarray]:
+        """One member's values, with each one's coordinates beside it."""
+        if self.count > 1:
+            raise InputError(f"{self.origin} has {self.count} solutions, and one is wanted.")
+        widest = max(self.variables.values(), key=lambda variable: len(variable.axes)).sizes
+        sizes = {axis: widest[axis] for axis in (*"txyz", POINT) if axis in widest}
+
+        def spread(values: np.ndarray, axes: Axes) -> np.ndarray:
+            shape = [size if axis in axes else 1 for axis, size in sizes.items()]
+            return np.broadcast_to(values.reshape(shape), tuple(sizes.values())).ravel()
+
+        along = {
+            n: (n,) if n in sizes else (POINT,) * (len(v) > 1) for n, v in self.coordinates.items()
+        }
+        return {name: spread(values, along[name]) for name, values in self.coordinates.items()} | {
+            name: spread(variable.read(), variable.axes)
+            for name, variable in self.variables.items()
+        }
+
+
+def arranged(columns: Columns, wanted: Mapping[str, Axes], lines: Lines, hints: Hints) -> Arranged:
+    """`columns` has our names. `wanted` gives each variable's axes, where `t?` is an optional time.
+
+    A coordinate that the file lacks is made from `lines`, by the centring.
+    """
+    if columns.lines is not None:
+        coordinates, parts = pivoted(columns, wanted)
+        return Arranged(columns.origin, coordinates, {n: Variable(*p) for n, p in parts.items()})
+    coordinates = {axis: _vector(columns, axis) for axis in "xyzt" if axis in columns.arrays}
+    variables = {
+        name: _variable(columns, name, of, coordinates, hints) for name, of in wanted.items()
+    }
+    for name, variable in variables.items():
+        for axis in (a for a in variable.axes if a not in ("N", *coordinates)):
+            if axis != POINT:
+                coordinates[axis] = _line(columns, name, axis, variable.sizes[axis], lines, hints)
+    return Arranged(columns.origin, coordinates, variables)
+
+
+def _vector(columns: Columns, axis: str) -> np.ndarray:
+    shape = np.shape(columns.arrays[axis])
+    if math.prod(shape) != max(shape, default=1):
+        raise InputError(f"The coordinate '{axis}' must be a vector, and has shape {shape}.")
+    if math.prod(shape) > limits.GRID_POINTS:
+        raise InputError(f"'{axis}' has more points than the limit of {limits.GRID_POINTS}.")
+    return columns.whole(axis).ravel()
+
+
+def _line(
+    columns: Columns, name: str, axis: str, size: int, lines: Lines, hints: Hints
+) -> np.ndarray:
+    if hints.centring is None or axis not in lines:
+        advice = (
+            " If its points are even, say where they lie: --centring nodes, or --centring cells."
+            if axis in lines
+            else " Give it with --times." * (axis == "t")
+        )
+        raise InputError(
+            f"{columns.origin} lacks the coordinate '{axis}', which '{name}' needs.{advice}"
+        )
+    low, high, periodic = lines[axis]
+    if hints.centring == "cells":
+        return low + (high - low) * (np.arange(size) + 0.5) / size
+    return np.linspace(low, high, size, endpoint=not periodic)
+
+
+def _variable(
+    columns: Columns, name: str, of: Axes, coordinates: dict[str, np.ndarray], hints: Hints
+) -> Variable:
+    array = columns.arrays[name]
+    if not hasattr(array, "shape"):
+        array = real_array(array, f"{columns.origin}: '{name}'")
+    if not of and not columns.own_order:  # MATLAB has no vectors
+        array = np.squeeze(np.asarray(array))
+    lengths = {axis: len(values) for axis, values in coordinates.items()}
+    space = [axis for axis in of if axis in tuple("xyz")]
+    lengths[POINT] = lengths.get(space[0], -1) if space else -1
+    kinds = list(_kinds(of, coordinates))
+    if hints.order and of:
+        orders = [
+            tuple(a for a in hints.order if a in kind)
+            for kind in kinds
+            if {*kind} <= {*hints.order}
+        ]
+    elif name in columns.dimensions and of:
+        orders = [own for own in [_by_names(columns, name)] if sorted(own) in map(sorted, kinds)]
+    else:
+        orders = kinds if columns.own_order else [p for kind in kinds for p in permutations(kind)]
+    fitting = [
+        order
+        for order in orders
+        if len(order) == len(array.shape)
+        and all(lengths.get(axis, n) == n for axis, n in zip(order, array.shape, strict=True))
+    ]
+    if not fitting:
+        raise _misfit(columns, name, array.shape, kinds[0], lengths, hints)
+    alike = [order for order in fitting if {*order} == {*fitting[0]}]
+    if len(alike) > 1 and max(array.shape) > 1:
+        raise InputError(
+            f"'{name}' in {columns.origin} has shape {array.shape}, which fits more than one order "
+            f"of axes. Say which, as in --axes {','.join(alike[0])} or --axes {','.join(alike[1])}."
+        )
+    return Variable(array, fitting[0])
+
+
+def _kinds(of: Axes, coordinates: dict[str, np.ndarray]) -> Iterator[Axes]:
+    """The axes that a variable may have, the likeliest first. A grid's lines run one way."""
+    space = tuple(axis for axis in of if axis in tuple("xyz"))
+    spaces: list[Axes] = [space]
+    own = [coordinates[axis] for axis in "xyz" if axis in coordinates]
+    if space and len(own) > 1 and len(set(map(len, own))) == 1:
+        steps = map(np.diff, own)
+        spaces.insert(all((step > 0).all() or (step < 0).all() for step in steps), (POINT,))
+    times: list[Axes] = [("t",)] if "t" in of else [(), ("t",)] if "t?" in of else [()]
+    for time, points, members in product(times, spaces, [("N",), ()]):
+        yield (*members, *time, *points)
+
+
+def _by_names(columns: Columns, name: str) -> Axes:
+    """A dimension is the axis whose coordinate lies along it, or that it spells."""
+    meanings = {"time": "t"} | {spelt: axis for axis in "xyzt" for spelt in (axis, axis.upper())}
+    along = {axis: columns.dimensions.get(axis, ()) for axis in "xyzt"}
+    for axis, dimensions in along.items():
+        for dimension in dimensions:
+            meanings[dimension] = axis if [*along.values()].count(dimensions) == 1 else POINT
+    return tuple(meanings.get(dimension, "N") for dimension in columns.dimensions[name])
+
+
+def _misfit(
+    columns: Columns,
+    name: str,
+    shape: tuple[int, ...],
+    kind: Axes,
+    lengths: dict[str, int],
+    hints: Hints,
+) -> InputError:
+    wanted = ", ".join(str(lengths.get(axis, axis)) for axis in kind) + "," * (len(kind) == 1)
+    advice = (
+        f"--axes {','.join(hints.order)} does not fit that."
+        if hints.order
+        else "The leading N may be left out."
+    )
+    return InputError(
+        f"{columns.origin}: '{name}' has shape {shape}, and needs ({wanted}), for the axes "
+        f"{', '.join(kind)}. {advice}"
+    )

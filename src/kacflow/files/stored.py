@@ -1,0 +1,63 @@
+"""An array that stays in its file until a part of it is asked for."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kacflow import limits
+from kacflow.errors import InputError
+
+Index = tuple[slice, ...]
+
+
+@contextmanager
+def reading(place: object, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as fault:
+        raise InputError(f"Cannot read {place}: {fault.strerror}.") from fault
+    except Exception as fault:  # each library raises whatever its parsing happens to meet
+        raise InputError(f"{place} is not a readable {kind}: {fault}") from fault
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    place: str
+    shape: tuple[int, ...]
+    read: Callable[[Index], Any]
+    item_bytes: int = 8
+
+    def __post_init__(self) -> None:
+        self._check(self.shape, limits.STREAMED_BYTES)
+
+    def _check(self, shape: tuple[int, ...], most: int) -> None:
+        if (size := max(8, self.item_bytes) * math.prod(shape)) > most:
+            raise InputError(
+                f"{self.place} has shape {self.shape}, and would take {size / 2**30:.1f} GiB, past "
+                f"the limit of {most // 2**30} GiB."
+            )
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        parts = zip(self.shape, index, strict=True)
+        self._check(tuple(len(range(size)[part]) for size, part in parts), limits.ARRAY_BYTES)
+        with reading(self.place, "array"):
+            return np.asarray(self.read(index))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self[(slice(None),) * len(self.shape)], dtype)
+
+    def held_whole(self) -> "Stored":
+        """For a format that cannot give a part: it is read once, when any of it is asked for."""
+        whole: list[np.ndarray] = []
+
+        def read(index: Index) -> np.ndarray:
+            whole[:] = whole or [np.asarray(self)]
+            return whole[0][index]
+
+        return Stored(self.place, self.shape, read, self.item_bytes)

@@ -1,0 +1,139 @@
+"""Writing results a few inputs at a time, so that memory does not grow with their number."""
+
+import math
+import re
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, product
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+
+from kacflow import limits
+from kacflow.errors import InputError
+from kacflow.files.arrays import write_npz
+from kacflow.files.labelled import MEMBER, Labelled
+from kacflow.files.tables import append_rows
+
+_ROWS_AT_ONCE = 2**16
+_PIECE = re.compile(r"[0-9a-f]{8}-\d+-\d+\.vtu")
+_CORNERS: dict[str, list[tuple[int, ...]]] = {
+    "vertex": [()],
+    "line": [(0,), (1,)],
+    "quad": [(0, 0), (1, 0), (1, 1), (0, 1)],
+    "hexahedron": [(i, j, k) for k in (0, 1) for i, j in [(0, 0), (1, 0), (1, 1), (0, 1)]],
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Writing:
+    destination: Path
+    draft: Path
+    first: Labelled
+    later: Iterator[Labelled]
+    count: int
+
+    def parts(self) -> Iterator[tuple[int, Labelled]]:
+        """Each with the index of its first input."""
+        done = 0
+        for part in chain([self.first], self.later):
+            yield done, part
+            done += part.sizes.get(MEMBER, 1)
+
+
+def to_npz(job: Writing) -> None:
+    rows = (part.of_members() for _, part in job.parts())
+    write_npz(job.draft, job.first.of_members(False), rows, job.count)
+
+
+def to_csv(job: Writing) -> None:
+    """A row for each input, time and point."""
+    for done, part in job.parts():
+        columns, shape = {name: part.spread(name) for name in part}, tuple(part.sizes.values())
+        if MEMBER in part.sizes:
+            numbers = done + np.arange(shape[0]).reshape(-1, *[1] * (len(shape) - 1))
+            columns = {MEMBER: np.broadcast_to(numbers, shape)} | columns
+        for first in range(0, math.prod(shape), _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
+            append_rows(job.draft, {name: values.flat[rows] for name, values in columns.items()})
+
+
+def to_netcdf(job: Writing) -> None:
+    import h5netcdf
+
+    first, sizes = job.first, job.first.sizes
+    # Through a Python file, a full disk is an error that can be caught. HDF5's own can crash.
+    with job.draft.open("w+b") as stream, h5netcdf.File(stream, "w") as file:
+        file.dimensions = sizes | ({MEMBER: job.count} if MEMBER in sizes else {})
+        for name, values in first.items():
+            if values.dtype != object and "/" not in name:
+                kind = "i1" if values.dtype == bool else values.dtype
+                variable = file.create_variable(name, first.dimensions[name], kind)
+                if MEMBER not in first.dimensions[name]:
+                    variable[...] = values
+        for done, part in job.parts():
+            for name, values in part.of_members().items():
+                file[name][done : done + len(values)] = values
+
+
+def to_vtk(job: Writing) -> Callable[[], None]:
+    """An index for ParaView, and a folder with a file for each input and time.
+
+    The new files have new names, so the old index stays whole until it is replaced.
+    """
+    import meshio
+
+    first, token = job.first, secrets.token_hex(4)
+    folder = job.destination.with_name(f"{job.destination.stem}-vtk")
+    times = first["t"] if first.dimensions.get("t") == ("t",) else np.zeros(1)
+    if job.count * len(times) > limits.VTK_FILES:
+        raise InputError(
+            f"{job.destination} would need {job.count * len(times)} files, past the limit of "
+            f"{limits.VTK_FILES}. Use --summary, or another format."
+        )
+    points, cells = _mesh(first, len(times))
+    root = ElementTree.Element("VTKFile", type="Collection", version="0.1")
+    collection, pieces = ElementTree.SubElement(root, "Collection"), job.draft.parent
+    for done, part in job.parts():
+        names = [name for name in part if name.isidentifier() and part[name].dtype != object]
+        frames = {name: part.spread(name) for name in names if name not in tuple("xyzt")}
+        for member, frame in product(range(part.sizes.get(MEMBER, 1)), range(len(times))):
+            index = (member,) * (MEMBER in part.sizes) + (frame,) * ("t" in part.sizes)
+            data = {name: values[index].ravel().astype(float) for name, values in frames.items()}
+            name = f"{token}-{done + member}-{frame}.vtu"
+            meshio.vtu.write(pieces / name, meshio.Mesh(points, cells, data))
+            place = {"timestep": repr(float(times[frame])), "part": str(done + member)}
+            ElementTree.SubElement(collection, "DataSet", place, file=f"{folder.name}/{name}")
+    ElementTree.ElementTree(root).write(job.draft, "utf-8", xml_declaration=True)
+    folder.mkdir(exist_ok=True)
+    earlier = [path for path in folder.iterdir() if _PIECE.fullmatch(path.name)]
+    for piece in pieces.glob("*.vtu"):
+        piece.replace(folder / piece.name)
+
+    def tidy() -> None:
+        for path in earlier:
+            path.unlink()
+
+    return tidy
+
+
+def _mesh(part: Labelled, frames: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    space = {key: size for key, size in part.sizes.items() if key not in (MEMBER, "t")}
+    if "t" in part and "t" not in part.sizes and np.ptp(part["t"]) > 0:
+        raise InputError("A VTK series needs the same points at every time. Use --times.")
+    if not any(axis in part for axis in "xyz"):
+        raise InputError("A VTK file needs points in space. Use another format.")
+    numbers, leading = np.arange(math.prod(space.values())), (0,) * (len(part.sizes) - len(space))
+    points = np.column_stack(
+        [part.spread(axis)[leading].ravel() if axis in part else 0.0 * numbers for axis in "xyz"]
+    )
+    if (triangles := part.cells()) is not None:
+        return points, {"triangle": triangles}
+    grid = numbers.reshape([size for size in space.values() if size > 1])
+    if not set(space) <= set("xyz") or not grid.ndim:
+        return points, {"vertex": numbers[:, None]}
+    kind, corners = list(_CORNERS.items())[grid.ndim]
+    shifted = [grid[tuple(slice(i, i - 1 or None) for i in corner)] for corner in corners]
+    return points, {kind: np.stack(shifted, axis=-1).reshape(-1, len(corners))}

@@ -1,0 +1,103 @@
+"""The report: one HTML file that needs nothing else. Users' text is escaped in it."""
+
+import base64
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+import numpy as np
+from matplotlib import colormaps
+
+from kacflow.problem.problem import Problem
+from kacflow.report import words
+from kacflow.report.panels import Film
+from kacflow.report.typeset import typeset
+
+_LEVELS = 2**16 - 1  # the last stands for no value
+
+
+@dataclass(frozen=True, eq=False)
+class Exhibits:
+    picture: bytes
+    films: list[Film]
+
+
+def page(problem: Problem, result: dict[str, Any], exhibits: Exhibits) -> bytes:
+    template = files("kacflow.report").joinpath("page.html").read_text("utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    palettes = {
+        name: colormaps[name](np.arange(256), bytes=True)[:, :3].tolist()
+        for name in ("viridis", "RdBu_r")
+    }
+    text = environment.from_string(template).render(
+        fields=problem.fields,
+        equations=[typeset(equation) for equation in problem.equations],
+        walls={name: list(map(typeset, equations)) for name, equations in problem.boundary.items()},
+        stated=_stated(problem),
+        verdicts=[_verdict(problem, result, name) for name in result["error"]],
+        rows=words.training(result),
+        picture=base64.b64encode(exhibits.picture).decode(),
+        films=[_as_data(film, problem) for film in exhibits.films],
+        palettes=palettes,
+    )
+    return text.encode()
+
+
+def _stated(problem: Problem) -> dict[str, str]:
+    """The other entries, as they were written."""
+
+    def spelt(value: Any) -> str:
+        if isinstance(value, dict):
+            return ", ".join(f"{key} = {spelt(item)}" for key, item in value.items())
+        return str(value)[:300]
+
+    tables = ("domain", "parameters", "initial", "observations", "outputs")
+    return {
+        f"{table}.{key}": spelt(value)
+        for table in tables
+        for key, value in problem.document.get(table, {}).items()
+    }
+
+
+def _verdict(problem: Problem, result: dict[str, Any], name: str) -> str:
+    if (error := result["error"][name]) is None:
+        return f"The error of {name} is unverified."
+    share = words.percent(result["error_share"][name])
+    scope = "For a typical input, " if problem.random else ""
+    return (
+        f"{scope}{name} is off by about {error:.2g} in its own units, which is {share} of how "
+        "much it varies."
+    )
+
+
+def _as_data(film: Film, problem: Problem) -> dict[str, Any]:
+    fields = []
+    for index, name in enumerate(problem.fields):
+        views, cut = film.views(index)
+        known = np.ma.masked_invalid(views)
+        low, high = (known[1].min(), known[1].max()) if known[1].count() else (0, 1)
+        gap = np.abs(np.nan_to_num(views[2])).max()
+        ranges = np.array([(low, high), (low, high), (-gap, gap)], float)
+        starts, spans = (
+            part.reshape(3, *[1] * (views.ndim - 1))
+            for part in (ranges[:, 0], np.ptp(ranges, axis=1))
+        )
+        levels = np.clip((views - starts) / (spans + 1e-300), 0, 1) * (_LEVELS - 1)
+        packed = np.nan_to_num(levels.round(), nan=_LEVELS).astype("<u2").tobytes()
+        fields.append(
+            {
+                "name": name,
+                "cut": cut,
+                "ranges": ranges.tolist(),
+                "levels": base64.b64encode(packed).decode(),
+            }
+        )
+    domain = film.pixels.domain
+    return {
+        "title": film.title,
+        "times": [] if domain.steady else film.times.tolist(),
+        "shape": film.pixels.shape[:2],
+        "spans": [[axis, span.low, span.high] for axis, span in domain.space.items()][:2],
+        "fields": fields,
+    }

@@ -1,0 +1,52 @@
+"""Equations as MathML, which browsers draw with no script or font from elsewhere."""
+
+from typing import Any
+
+import sympy
+from markupsafe import Markup
+from sympy import Expr
+from sympy.core.function import AppliedUndef
+from sympy.printing.mathml import MathMLPresentationPrinter
+
+from kacflow.problem.expressions import Equation
+from kacflow.problem.symbolic import SPELLINGS, Exp, measure, show
+
+_MOST_NODES = 400
+
+
+class _Printer(MathMLPresentationPrinter):
+    def _leaf(self, tag: str, text: str) -> Any:
+        element = self.dom.createElement(tag)
+        element.appendChild(self.dom.createTextNode(text))
+        return element
+
+    def _print_Float(self, number: Expr) -> Any:
+        return self._leaf("mn", show(number))
+
+    def _print_Symbol(self, name: Expr, style: str = "plain") -> Any:
+        return super()._print_Symbol(sympy.Symbol(show(name)))
+
+    def _print_Derivative(self, derivative: Expr) -> Any:
+        if isinstance(derivative.expr, AppliedUndef):
+            return super()._print_Symbol(sympy.Symbol(show(derivative)))
+        name = "∂_" + "".join(axis.name for axis in derivative.variables)
+        return super()._print_Function(sympy.Function(name)(derivative.expr))
+
+    def _print_Function(self, call: Expr) -> Any:
+        if isinstance(call, AppliedUndef):
+            return super()._print_Symbol(sympy.Symbol(call.name))
+        if isinstance(call, Exp):
+            return self._print(sympy.Pow(sympy.Symbol("e"), call.args[0], evaluate=False))
+        name = SPELLINGS.get(type(call), type(call).__name__)
+        return super()._print_Function(sympy.Function(name)(*call.args))
+
+
+def typeset(equation: Equation) -> tuple[Markup | None, str]:
+    """As it was understood, with its parameters' values, if that is short; and as written."""
+    terms = [term.value for term in equation.terms]
+    if sum(measure(term)[0] for term in terms) > _MOST_NODES:
+        return None, equation.source.text
+    markup = _Printer({"order": "none"}).doprint(sympy.Add(*terms, evaluate=False))
+    return Markup(
+        f"<math displaystyle='true'>{markup}<mo>=</mo><mn>0</mn></math>"
+    ), equation.source.text

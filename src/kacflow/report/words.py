@@ -1,0 +1,122 @@
+"""A run's result in plain words, for the terminal and for the report."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Summary = Mapping[str, Any]
+
+_STOPPED = {
+    "seconds": "the time was up",
+    "steps": "the steps were done",
+    "tolerance": "the tolerance was met",
+    "interrupted": "it was interrupted",
+    "converged": "the residual was down to rounding",
+    "diverged": "it diverged",
+}
+
+
+def training(result: Summary) -> dict[str, str]:
+    spent = f"{result['steps']} steps in {result['seconds']:.0f} s"
+    spent += f", resumed from step {result['resumed_from_step']}" * bool(
+        result["resumed_from_step"]
+    )
+    rows = {"Trained": f"{spent}, until {_STOPPED[result['status']]}"} | chosen(result)
+    rows |= {
+        f"Output {name}": f"{value:.8g}"
+        for name, value in result.get("outputs", {}).items()
+        if value is not None
+    }
+    rows |= {f"Error of {name}": _error(result, name) for name in result["error"]}
+    if reference := result.get("calibration"):
+        rows["Measured on"] = f"{reference['draws']} fresh inputs, against {solver(reference)}"
+    else:
+        rows["Checked by"] = result["check"]
+    return rows | _fit(result)
+
+
+def _error(result: Summary, name: str) -> str:
+    if (error := result["error"][name]) is None:
+        return "unverified"
+    parts = [
+        f"{error:.2g} root mean square, {percent(result['error_share'][name])} of how it varies"
+    ]
+    if (largest := result["largest_error"].get(name)) is not None:
+        place = ", ".join(
+            f"{n} = {x:.4g}" for n, x in result.get("largest_error_at", {}).get(name, {}).items()
+        )
+        parts.append(f"largest {largest:.2g}{place and ' at ' + place}")
+    return "; ".join([*parts, f"relative L2 {percent(result['relative_l2'][name])}"])
+
+
+def _fit(result: Summary) -> dict[str, str]:
+    rows = {}
+    for name, fit in result.get("unknowns", {}).items():
+        text = (
+            "a function: result.json has it with its 95% band"
+            if "at" in fit
+            else f"{fit['value']:.6g}, with 95% interval {fit['low']:.6g} to {fit['high']:.6g}"
+        )
+        bound = (
+            f". It ended on its {fit['on_bound']} bound, so the best fit may lie beyond"
+            if fit["on_bound"]
+            else ""
+        )
+        rows[f"Unknown {name}"] = text + bound
+    groups = [
+        f"cannot separate {' and '.join(g)}" if len(g) > 1 else f"say nothing of {g[0]}"
+        for g in result.get("inseparable", ())
+    ]
+    rows |= {"Warning": f"The data {'; and '.join(groups)}."} if groups else {}
+    for name, one in result.get("observations", {}).items():
+        given = one["given_noise"]
+        text = f"{one['misfit']:.3g} over {one['count']} readings of a forward solve; the noise is "
+        text += f"estimated as {one['noise']:.3g}" if given is None else f"given as {given:.3g}"
+        rows[f"Misfit of {name}"] = text + (
+            ", which is too little to explain it" if given and one["noise"] > 1.2 * given else ""
+        )
+    return rows
+
+
+def chosen(choices: Summary) -> dict[str, str]:
+    if "grid" in choices and "targets" not in choices:
+        return {"Network": _network(choices)}
+    if "targets" not in choices:
+        windows = (
+            f", in each of {choices['windows']} windows of time" if choices["windows"] > 1 else ""
+        )
+        return {
+            "Network": (
+                f"{choices['weights']} weights on {choices['points']} points{windows}, by "
+                f"{choices['optimiser']}"
+            )
+        }
+    count = (
+        f"{choices['targets']['trajectories']} from "
+        if "trajectories" in choices["targets"]
+        else ""
+    )
+    return {"Network": _network(choices), "Targets": count + solver(choices["targets"])}
+
+
+def solver(choices: Summary) -> str:
+    if choices["solver"] is None:
+        return "your own solutions"
+    return f"the {choices['solver']} solver, with {settings(choices)}"
+
+
+def settings(choices: Summary) -> str:
+    counts = {"points": _grid(choices)} if "grid" in choices else {}
+    counts |= {name: f"{choices[name]:,}" for name in ("walkers", "steps") if name in choices}
+    return " and ".join(f"{count} {name}" for name, count in counts.items())
+
+
+def _network(choices: Summary) -> str:
+    return f"{choices['network']} on {_grid(choices)} points, since {choices['reason']}"
+
+
+def _grid(choices: Summary) -> str:
+    return "×".join(map(str, choices["grid"]))
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.995 else f"{share:.0%}"

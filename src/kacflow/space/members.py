@@ -1,0 +1,174 @@
+"""An operator's inputs, and any solutions to them, from a file in any layout, a few at a time."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kacflow.errors import InputError
+from kacflow.files.arranged import Arranged, Axes, arranged
+from kacflow.files.columns import Columns
+from kacflow.files.formats import read_columns
+from kacflow.files.labelled import MEMBER, POINT
+from kacflow.files.naming import Hints, renamed
+from kacflow.problem.problem import Problem
+from kacflow.space.given import are_scattered, wanted_inputs
+from kacflow.space.points import NEAR, Points, read_points
+
+Arrays = Mapping[str, Any] | str | Path
+
+_VALUES_AT_ONCE, _MOST_AT_ONCE = 2**21, 4096
+
+
+def opened(source: Arrays, problem: Problem, hints: Hints, sought: tuple[str, ...]) -> Columns:
+    """With the problem's names. `sought` are the functions that it should hold."""
+    known = (
+        *problem.domain.coordinates,
+        *problem.answers,
+        *problem.document.get("parameters", {}),
+        *(f"{field}_initial" for field in problem.fields),
+        MEMBER,
+    )
+    if isinstance(source, str | Path):
+        return renamed(read_columns(Path(source), known), known, hints, sought)
+    if not isinstance(source, Mapping):
+        raise InputError("Give arrays by name, as in {'x': x, 'u': u}, or the path of a file.")
+    columns = Columns("The input", source)
+    return renamed(columns, known, hints, sought) if hints.names else columns
+
+
+def arrange(
+    columns: Columns, wanted: Mapping[str, Axes], problem: Problem, hints: Hints
+) -> Arranged:
+    domain = problem.domain
+    lines = {a: (s.low, s.high, a in domain.periodic) for a, s in domain.space.items()}
+    return arranged(columns, wanted, {} if domain.region else lines, hints)
+
+
+@dataclass(frozen=True, eq=False)
+class Members:
+    problem: Problem
+    file: Arranged
+    sources: dict[str, str]  # the variable that holds each input
+
+    @classmethod
+    def of(cls, problem: Problem, source: Arrays, hints: Hints) -> "Members":
+        """A field that comes with its later frames gives its first."""
+        columns = opened(
+            source, problem, hints, tuple(n for n, r in problem.random.items() if r.of)
+        )
+        names = set(columns.names) - {MEMBER}
+        if not columns.own_order:  # such a file holds much else
+            names &= {*problem.random, *problem.fields, *problem.document.get("parameters", {})}
+            _check_holds_inputs(problem, columns, names)
+        timed = "t" in columns.arrays and not problem.histories and not problem.domain.steady
+        wanted = wanted_inputs(problem, names - {"t"} if timed else names)
+        optional = ("t?",) * (not problem.domain.steady)
+        wanted = {n: of + optional * (n in problem.fields) for n, of in wanted.items()}
+        file = arrange(columns, wanted, problem, hints)
+        if timed and columns.own_order and not any("t" in v.axes for v in file.variables.values()):
+            raise InputError(
+                "The input has 't', which would be ignored. Ask for times with --times."
+            )
+        return cls(problem, file, {name: name for name in wanted})
+
+    @classmethod
+    def with_solutions(cls, problem: Problem, columns: Columns, hints: Hints) -> "Members":
+        """From one file that holds each field at some times, and the inputs that led to them."""
+        domain = problem.domain
+        starts = {
+            f: f"{f}_initial" if f"{f}_initial" in columns.arrays else f for f in problem.fields
+        }
+        given = {name for name in problem.random if name in columns.arrays}
+        for field in problem.fields:
+            columns.find(field)
+            if field in problem.random or not given >= set(problem.shaping(field)):
+                given = given - set(problem.shaping(field)) | {field}
+        inputs = wanted_inputs(problem, given)
+        wanted = {starts.get(name, name): of for name, of in inputs.items()}
+        file = arrange(
+            columns, wanted | dict.fromkeys(problem.fields, domain.coordinates), problem, hints
+        )
+        return cls(problem, file, {name: starts.get(name, name) for name in inputs})
+
+    def beside(self, solutions: Columns, hints: Hints) -> Arranged:
+        """Solutions from a file of their own, on the same points."""
+        problem = self.problem
+        wanted = {solutions.find(field): problem.domain.coordinates for field in problem.fields}
+        file = arrange(solutions, wanted, problem, hints)
+        for axis, span in problem.domain.space.items():
+            own, other = (
+                file.coordinates[axis],
+                self.file.coordinates.get(axis, file.coordinates[axis]),
+            )
+            if own.shape != other.shape or np.abs(own - other).max() > NEAR * span.length:
+                raise InputError(
+                    f"The coordinate '{axis}' in {file.origin} differs from that of the inputs."
+                )
+        if file.count != self.count:
+            raise InputError(f"{file.origin} has {file.count} solutions, for {self.count} inputs.")
+        return file
+
+    def on_the_points_of(self, solutions: Arranged) -> "Members":
+        coordinates = {axis: solutions.coordinates[axis] for axis in self.problem.domain.axes}
+        return replace(
+            self, file=replace(self.file, coordinates=coordinates | self.file.coordinates)
+        )
+
+    @property
+    def count(self) -> int:
+        return self.file.count
+
+    @property
+    def points(self) -> Points | None:
+        """Those of the coordinates, if every axis has one."""
+        domain, file = self.problem.domain, self.file
+        if not set(domain.axes) <= set(file.coordinates):
+            return None
+        lines = {axis: file.coordinates[axis] for axis in domain.axes}
+        wide = [
+            v.axes
+            for v in file.variables.values()
+            if len({*v.axes} & {*"xyz"}) > 1 or POINT in v.axes
+        ]
+        return read_points(lines, domain, POINT in wide[0] if wide else are_scattered(lines, []))
+
+    def batches(self, values_each: int = 1) -> Iterator[slice]:
+        most = _VALUES_AT_ONCE // max(self.file.values_each, values_each)
+        size = 2 ** int(np.log2(np.clip(most, 1, _MOST_AT_ONCE)))
+        return (slice(first, min(first + size, self.count)) for first in range(0, self.count, size))
+
+    def read(self, rows: slice = slice(None)) -> dict[str, np.ndarray]:
+        """The coordinates, and each input with a row for each of these members."""
+        problem, file, count = self.problem, self.file, len(range(self.count)[rows])
+        kept = problem.domain.coordinates if problem.histories else problem.domain.axes
+        result = {axis: file.coordinates[axis] for axis in kept if axis in file.coordinates}
+        for name, source in self.sources.items():
+            axes = file.variables[source].axes
+            framed = "t" in axes and name not in problem.histories
+            values = file.read(source, rows, self._first_frame(name) if framed else slice(None))
+            values = values if "N" in axes else np.broadcast_to(values, (count, *values.shape))
+            result[name] = values[:, 0] if framed else values
+        return result
+
+    def _first_frame(self, name: str) -> slice:
+        span, times = self.problem.domain.time, self.file.coordinates["t"]
+        if abs(times.min() - span.low) > NEAR * span.length:
+            raise InputError(
+                f"'{name}' in {self.file.origin} starts at t = {times.min():g}, and its value at "
+                f"t = {span.low:g} is needed. Name the array that has it: --name {name}=... in an "
+                f"input, or --name {name}_initial=... beside solutions."
+            )
+        return slice(int(times.argmin()), int(times.argmin()) + 1)
+
+
+def _check_holds_inputs(problem: Problem, columns: Columns, names: set[str]) -> None:
+    try:
+        wanted_inputs(problem, names)
+    except InputError as fault:
+        raise InputError(
+            f"{fault} {columns.origin} holds {', '.join(columns.names)}: say which is which with "
+            "--name OURS=THEIRS."
+        ) from None
