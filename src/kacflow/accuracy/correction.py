@@ -185,7 +185,8 @@ class _Window:
                 for s in zeros_along(level, name, span)
                 if 1e-6 < s < 1 - 1e-6
             ]
-            kinks = np.repeat(span.low + span.length * np.unique(np.round(shares, 13)), degree)
+            breaks = degree + bool(statement.cuts)  # between subdomains, a value can jump too
+            kinks = np.repeat(span.low + span.length * np.unique(np.round(shares, 13)), breaks)
             ends = np.unique(np.concatenate([[span.low], ends[1:-1], [span.high]]))
             clear = (
                 np.abs(ends[:, None] - kinks).min(axis=1, initial=np.inf) > np.gradient(ends) / 3

@@ -46,7 +46,7 @@ class Examiner:
 
     def verdict(self, result: Any) -> Verdict:
         if self._latest is None or self._latest[0] is not result:
-            (vectors, evidence), count = result, len(self.plan.windows)
+            (vectors, evidence, _), count = result, len(self.plan.windows)
             second = self._patchwork(vectors[count:]) if len(vectors) > count else None
             self._latest = (
                 result,

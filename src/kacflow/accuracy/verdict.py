@@ -23,6 +23,7 @@ from kacflow.space.points import Points
 
 OUTPUT_NODES = 3000
 _SAMPLE = 30_000
+_CAUTIOUS = 6.0  # about how much a classical solve overstates its own error
 _SURE = 3.0  # a classical solve decides alone if the gap is this many times its own error
 
 
@@ -170,9 +171,10 @@ class Verdict:
         gap = _rms(classical.space.rms(self._differences))
         if np.all(gap >= _SURE * classical.error):
             return gap, True
-        return np.clip(
-            np.nan_to_num(estimate, nan=np.inf), gap - 1.5 * classical.error, gap + classical.error
-        ), False
+        # An estimate above what the solve allows has failed, as it can at a singular corner.
+        failed = ~(estimate <= gap + classical.error)
+        fallback = np.hypot(gap, classical.error / _CAUTIOUS)
+        return np.where(failed, fallback, np.maximum(estimate, gap - 1.5 * classical.error)), False
 
     @property
     def check(self) -> str:

@@ -9,8 +9,8 @@ from kacflow.api.setup import Setup
 from kacflow.api.simulate import SOLVER_CHECKS
 from kacflow.errors import InputError
 from kacflow.methods import METHODS, default_method
-from kacflow.methods.collocation.statement import Statement
 from kacflow.methods.method import OperatorMethod, SolutionMethod, Task
+from kacflow.methods.sampled_dimensions import Hypercube
 from kacflow.problem.conditions import Condition, Held, conditions
 from kacflow.problem.problem import Problem
 from kacflow.problem.strong import residual
@@ -29,9 +29,8 @@ def check(problem: ProblemLike) -> dict[str, Any]:
     methods = {name: _objection(method.check, problem) for name, method in METHODS.items()}
     solvers = solver_objections(problem)
     if all(methods.values()) and (problem.random or all(solvers.values())):
-        (check_family if problem.random else usual.check)(
-            problem
-        )  # a fault in the problem comes first
+        # A fault in the problem comes first.
+        (check_family if problem.random and not domain.is_hypercube else usual.check)(problem)
     summary = {
         "fields": list(problem.fields),
         "domain": {name: [span.low, span.high] for name, span in domain.spans.items()},
@@ -57,10 +56,12 @@ def check(problem: ProblemLike) -> dict[str, Any]:
 def _choices(setup: Setup) -> dict[str, Any]:
     if isinstance(setup.method, SolutionMethod):
         return setup.method.plan(
-            Statement(setup.problem), setup.budget, setup.random("method")
+            setup.method.state(setup.problem), setup.budget, setup.random("method")
         ).choices
-    assert isinstance(setup.method, OperatorMethod)
-    return setup.method.preview(Task(setup.survey, setup.budget, setup.random("method")))
+    if isinstance(setup.method, OperatorMethod):
+        return setup.method.preview(Task(setup.survey, setup.budget, setup.random("method")))
+    network = Hypercube.of(setup.problem, setup.random("scales")).network
+    return {"network": "mlp", "weights": network.count, "optimiser": "soap"}
 
 
 def solver_objections(problem: Problem) -> dict[str, str | None]:
@@ -70,7 +71,7 @@ def solver_objections(problem: Problem) -> dict[str, str | None]:
 
 def _conditions(problem: Problem, name: str) -> list[str]:
     """By their kinds, if they are those of diffusing fields, and else as they were read."""
-    if _objection(conditions, problem):
+    if problem.domain.is_hypercube or _objection(conditions, problem):
         return [f"{show(residual(equation))} = 0" for equation in problem.boundary[name]]
     return [
         _condition(problem, *pair)

@@ -11,7 +11,7 @@ from kacflow.accuracy.scores import Scores
 from kacflow.api.arguments import Arrays, Times, as_times
 from kacflow.api.load import load
 from kacflow.api.model import Model
-from kacflow.api.one_solution import OneSolution
+from kacflow.api.one_solution import OneSolution, by_component
 from kacflow.errors import InputError
 from kacflow.files.arranged import Arranged
 from kacflow.files.columns import Columns
@@ -130,6 +130,7 @@ def _of_one_solution(
 ) -> dict[str, Any]:
     """Its stated error comes from an independent check, so a larger gap is the reference's."""
     problem, coordinates = model.problem, model.problem.domain.coordinates
+    columns = replace(columns, arrays=by_component(columns.arrays, problem))
     fields = tuple(field for field in problem.fields if field in columns.arrays) or (
         columns.find(problem.fields[0]),
     )

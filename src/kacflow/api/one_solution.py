@@ -1,6 +1,7 @@
 """One trained solution, as users hold it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -37,6 +38,7 @@ class OneSolution(Trained):
 
     def __call__(self, coordinates: Mapping[str, Any]) -> dict[str, Array]:
         """Each field, at coordinates that broadcast: a pure function, in JAX's precision."""
+        coordinates = by_component(coordinates, self.problem)
         if set(coordinates) != set(names := self.problem.domain.coordinates):
             raise InputError(
                 f"The solution is a function of {', '.join(names)}. Give each, by name."
@@ -50,6 +52,7 @@ class OneSolution(Trained):
         """At a table's rows, or at arrays that broadcast. `times` repeats them for each time."""
         problem, domain = self.problem, self.problem.domain
         columns = opened(points, problem, hints or Hints(), ())
+        columns = replace(columns, arrays=by_component(columns.arrays, problem))
         if times is not None and "t" in columns.arrays:
             raise InputError(f"{columns.origin} has its own times. Leave out --times.")
         given = _columns_of(columns, domain.coordinates if times is None else domain.axes, problem)
@@ -123,6 +126,18 @@ class OneSolution(Trained):
                 )
             )
         return np.asarray(np.concatenate(parts)[owners])
+
+
+def by_component(arrays: Mapping[str, Any], problem: Problem) -> Mapping[str, Any]:
+    """Where x is a vector, it may come as one array (..., dimensions)."""
+    axes = problem.domain.axes
+    if not problem.domain.is_hypercube or "x" not in arrays:
+        return arrays
+    whole = arrays["x"] if isinstance(arrays["x"], Array) else np.asarray(arrays["x"])
+    if whole.shape[-1:] != (len(axes),):
+        raise InputError(f"'x' has shape {whole.shape}, and needs (points, {len(axes)}).")
+    others = {name: values for name, values in arrays.items() if name != "x"}
+    return others | {axis: whole[..., index] for index, axis in enumerate(axes)}
 
 
 def _columns_of(

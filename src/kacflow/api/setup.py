@@ -27,6 +27,8 @@ class Setup:
     def of(cls, problem: Problem, started: float, resumed: Checkpoint | None = None) -> "Setup":
         settings = problem.settings
         name = settings.method or default_method(problem).name
+        if name == "pinn" and problem.domain.is_hypercube:  # its form in many dimensions
+            name = default_method(problem).name
         if name not in METHODS:
             raise InputError(f"There is no method '{name}'. {suggest(name, METHODS)}")
         method = METHODS[name]

@@ -8,7 +8,6 @@ import jax
 from kacflow.accuracy.examiner import Examiner
 from kacflow.api.setup import Setup, by_name
 from kacflow.errors import InputError
-from kacflow.methods.collocation.statement import Statement
 from kacflow.methods.method import SolutionMethod
 from kacflow.problem.outputs import coordinates_of
 from kacflow.report.page import Exhibits
@@ -26,7 +25,7 @@ class SolutionJob:
         if jax.process_count() > 1:
             raise InputError("One solution trains on one machine. Leave out --coordinator.")
         announce("finding the problem's scales")
-        statement = Statement(setup.problem)
+        statement = method.state(setup.problem)
         plan = method.plan(statement, setup.budget, setup.random("method"))
         self.problem, self.stage, self.choices = setup.problem, plan.stage, plan.choices
         announce("solving classically, for a check")
@@ -57,4 +56,8 @@ class SolutionJob:
             result["observations"] = posterior.observations()
             if problem.unknowns:
                 result |= {"unknowns": posterior.unknowns(), "inseparable": posterior.inseparable()}
-        return {"solution": verdict.model}, result | self.choices, exhibits(verdict, result)
+        return (
+            {"solution": verdict.model},
+            result | trained.figures | self.choices,
+            exhibits(verdict, result),
+        )

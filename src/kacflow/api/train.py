@@ -9,6 +9,7 @@ from typing import Any
 
 from kacflow import devices
 from kacflow.api.arguments import ProblemLike, as_problem
+from kacflow.api.hypercube_job import HypercubeJob
 from kacflow.api.load import as_model
 from kacflow.api.model import Model
 from kacflow.api.one_solution import OneSolution
@@ -122,11 +123,12 @@ def _first_record(setup: Setup, stage: Stage) -> loop.Record:
     return record._replace(state=stage.reopened(record.state), progress=_FURTHER_FROM)
 
 
-def _job(setup: Setup, announce: Callable[[str], None]) -> OperatorJob | SolutionJob:
+def _job(setup: Setup, announce: Callable[[str], None]) -> OperatorJob | SolutionJob | HypercubeJob:
     if isinstance(setup.method, SolutionMethod):
         return SolutionJob(setup, setup.method, announce)
-    assert isinstance(setup.method, OperatorMethod)
-    return OperatorJob(setup, setup.method, announce)
+    if isinstance(setup.method, OperatorMethod):
+        return OperatorJob(setup, setup.method, announce)
+    return HypercubeJob(setup, announce)
 
 
 def _left_out(problem: Problem, resumed: Checkpoint) -> dict[str, Any]:

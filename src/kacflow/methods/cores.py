@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from kacflow.errors import InputError, suggest
+from kacflow.errors import InputError
 from kacflow.methods.hops import choose_mirrors, choose_senses, choose_strides
 from kacflow.methods.method import Task
 from kacflow.methods.pace import harmonics
@@ -18,6 +18,7 @@ from kacflow.networks.layers import Embedding
 from kacflow.networks.multiwavelet import Multiwavelet
 from kacflow.networks.unet import Unet
 from kacflow.problem.problem import Problem
+from kacflow.problem.settings import check_choice
 from kacflow.problem.symbolic import names_in
 from kacflow.problem.traits import has_constant_coefficients, motions, needs_elements
 from kacflow.solvers.survey import Survey
@@ -41,8 +42,7 @@ def check_network(problem: Problem, name: str | None, instead: str) -> None:
     ):
         if value is not None and name != "deeponet":
             raise InputError(f"training.{key} would do nothing. Use --network deeponet.")
-        if value not in (None, *known):
-            raise InputError(f"There is no {key} '{value}'. {suggest(str(value), known)}")
+        check_choice(key, value, known)
     if problem.histories and name not in (None, "reduced"):
         raise InputError(
             "Only the reduced network keeps a function of time causal. Use --method supervised "

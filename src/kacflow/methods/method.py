@@ -11,7 +11,7 @@ from kacflow.methods.collocation.statement import Statement
 from kacflow.methods.collocation.windows import Window
 from kacflow.model.operator import Operator
 from kacflow.model.scales import Scales
-from kacflow.networks.mlp import Mlp
+from kacflow.networks.mlp import Network
 from kacflow.problem.problem import Problem
 from kacflow.solvers.bulk import Solved
 from kacflow.solvers.survey import Survey
@@ -62,10 +62,10 @@ class Plan:
 
 @dataclass(frozen=True)
 class SolutionPlan:
-    """The stage's result is each phase's weights and latent values, and the evidence."""
+    """The stage's result is `Fitted`."""
 
     windows: list[Window]
-    network: Mlp
+    network: Network
     stage: Stage
     choices: dict[str, Any]
 
@@ -88,3 +88,4 @@ class OperatorMethod(Method):
 @dataclass(frozen=True)
 class SolutionMethod(Method):
     plan: Callable[[Statement, Budget, np.random.Generator], SolutionPlan]
+    state: Callable[[Problem], Statement] = Statement

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -14,8 +14,9 @@ from sympy import Expr
 from kacflow.cores import on_every_core
 from kacflow.model.latent import Latents
 from kacflow.model.taylor import jets_of
-from kacflow.networks.jets import Orders
-from kacflow.networks.mlp import Mlp
+from kacflow.networks.jets import Index, Orders
+from kacflow.networks.mlp import Network
+from kacflow.problem.symbolic import symbol
 from kacflow.space.evaluate import Evaluator
 from kacflow.space.places import Places
 
@@ -32,15 +33,25 @@ class Trial:
     factors: tuple[Expr, ...]
     end: float
 
+    def slopes(self, index: Index) -> tuple[Expr, ...]:
+        """The features' derivatives of these orders."""
+        taken = [
+            symbol(name)
+            for name, count in zip(self.coordinates, index, strict=True)
+            for _ in range(count)
+        ]
+        return tuple(reduce(Expr.diff, taken, feature) for feature in self.features)
+
 
 class Probe:
     """A trial function at fixed points, as a function of the weights. It works in float64."""
 
-    def __init__(self, trial: Trial, network: Mlp, places: Places, orders: Orders) -> None:
+    def __init__(self, trial: Trial, network: Network, places: Places, orders: Orders) -> None:
         self.network, self.orders = network, orders
-        self.features, self.lifts, self.factors = (
+        self.features = jets_of(trial.features, places, trial.coordinates, network.needs(orders))
+        self.lifts, self.factors = (
             jets_of(part, places, trial.coordinates, orders)
-            for part in (trial.features, trial.lifts, trial.factors)
+            for part in (trial.lifts, trial.factors)
         )
 
     def jets(self, weights: np.ndarray) -> np.ndarray:
@@ -82,7 +93,7 @@ class Probe:
 
 
 def _built_in(
-    network: Mlp, orders: Orders, matrices: list[Array], features: Array, factors: Array
+    network: Network, orders: Orders, matrices: list[Array], features: Array, factors: Array
 ) -> Array:
     return jnp.stack(
         orders.product(list(factors), list(network.jets(matrices, features, orders, jnp)))
@@ -90,7 +101,9 @@ def _built_in(
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _jets(network: Mlp, orders: Orders, weights: Array, features: Array, factors: Array) -> Array:
+def _jets(
+    network: Network, orders: Orders, weights: Array, features: Array, factors: Array
+) -> Array:
     matrices = network.matrices(weights)
     return _built_in(
         network, orders, matrices, features.swapaxes(0, 1), factors.swapaxes(0, 1)
@@ -99,7 +112,7 @@ def _jets(network: Mlp, orders: Orders, weights: Array, features: Array, factors
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _gradient(
-    network: Mlp, orders: Orders, weights: Array, features: Array, factors: Array, slopes: Array
+    network: Network, orders: Orders, weights: Array, features: Array, factors: Array, slopes: Array
 ) -> Array:
     return jax.grad(lambda w: jnp.vdot(_jets(network, orders, w, features, factors), slopes))(
         weights
@@ -107,7 +120,7 @@ def _gradient(
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _each_gradient(network: Mlp, orders: Orders, weights: Array, *arrays: Array) -> Array:
+def _each_gradient(network: Network, orders: Orders, weights: Array, *arrays: Array) -> Array:
     def at_one(features: Array, factors: Array, slopes: Array) -> Array:
         def pulled(matrices: list[Array]) -> Array:
             return jnp.vdot(_built_in(network, orders, matrices, features, factors), slopes)
@@ -122,28 +135,31 @@ def _each_gradient(network: Mlp, orders: Orders, weights: Array, *arrays: Array)
 @dataclass(frozen=True, eq=False)
 class Patchwork:
     trials: tuple[Trial, ...]
-    network: Mlp
+    network: Network
     weights: np.ndarray  # (windows, weights)
     latents: Latents
     fitted: np.ndarray  # the unknowns' latent values
 
     def __call__(self, coordinates: Mapping[str, Any], xp: Any = np) -> Any:
         """(*points, fields). With `jax.numpy` it is a pure function."""
-        shape = np.broadcast_shapes(*map(np.shape, coordinates.values()))
-        values_only, result = Orders.including([(0,)]), None
+        shape = xp.broadcast_shapes(*map(np.shape, coordinates.values()))
+        values_only, result = Orders.including([(0,) * len(self.trials[0].coordinates)]), None
         for trial, weights in reversed(list(zip(self.trials, self.weights, strict=True))):
             time = coordinates.get("t", 0.0)
             evaluate = Evaluator({**coordinates, "t": xp.maximum(time, self._start_of(trial))}, xp)
-            features, lifts, factors = (
-                xp.stack([xp.broadcast_to(evaluate(e), shape) for e in part], axis=-1)
-                for part in (trial.features, trial.lifts, trial.factors)
+            parts = (
+                trial.lifts,
+                trial.factors,
+                *map(trial.slopes, self.network.needs(values_only).indices),
             )
+            lifts, factors, *features = (
+                xp.stack([xp.broadcast_to(evaluate(e), shape) for e in part], axis=-1)
+                for part in parts
+            )
+            matrices = self.network.matrices(weights)
             own = (
                 lifts
-                + factors
-                * self.network.jets(
-                    self.network.matrices(weights), features[None], values_only, xp
-                )[0]
+                + factors * self.network.jets(matrices, xp.stack(features), values_only, xp)[0]
             )
             result = (
                 own
@@ -159,7 +175,7 @@ class Patchwork:
         """(points, orders, fields)."""
         times = places.get("t", np.zeros(len(places[self.trials[0].coordinates[0]])))
         windows = np.searchsorted([trial.end for trial in self.trials[:-1]], times)
-        result = np.empty((len(times), len(orders), self.network.sizes[-1]))
+        result = np.empty((len(times), len(orders), len(self.trials[0].lifts)))
         for window in np.unique(windows):
             own = {name: values[windows == window] for name, values in places.items()}
             result[windows == window] = Probe(self.trials[window], self.network, own, orders).jets(

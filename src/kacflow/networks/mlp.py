@@ -1,5 +1,7 @@
 """A small dense network that carries jets. Its activation is tanh, or first a sine for waves."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,17 +11,27 @@ from numpy.polynomial import Polynomial
 
 from kacflow.networks.jets import Orders
 
+_SLOPE_GAIN = 5.0  # so that a slope learns faster than a weight
 
-@dataclass(frozen=True)
-class Mlp:
-    """The weights are one vector. Each layer's matrix has its bias as the last row."""
 
-    sizes: tuple[int, ...]
-    wavy: bool
+class Network(ABC):
+    """A function of features, for one solution. Its weights are one vector."""
 
     @property
+    @abstractmethod
     def shapes(self) -> list[tuple[int, int]]:
-        return [(inputs + 1, outputs) for inputs, outputs in pairwise(self.sizes)]
+        """Of the matrices that the weights make up."""
+
+    @abstractmethod
+    def start(self, first: "Start") -> np.ndarray:
+        """Its first weights, given those of each dense network in it."""
+
+    @abstractmethod
+    def jets(self, matrices: list[Any], inputs: Any, orders: Orders, xp: Any) -> Any:
+        """(`needs(orders)`, ..., features) to (orders, ..., fields)."""
+
+    def needs(self, orders: Orders) -> Orders:
+        return orders
 
     @property
     def count(self) -> int:
@@ -31,24 +43,45 @@ class Mlp:
             weights[a:b].reshape(s) for (a, b), s in zip(pairwise(ends), self.shapes, strict=True)
         ]
 
-    def start(self, frequencies: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Weights whose first layer has about these frequencies in each input."""
-        first, *hidden, last = (rng.standard_normal(s) / np.sqrt(s[0]) for s in self.shapes)
-        first[:-1] = frequencies[:, None] * rng.uniform(-1, 1, first[:-1].shape)
-        first[-1] = rng.uniform(-1, 1, first.shape[1]) * (np.pi if self.wavy else 1)
-        return np.concatenate([matrix.ravel() for matrix in (first, *hidden, 0.1 * last)])
+
+Start = Callable[["Mlp", list[int]], list[np.ndarray]]  # from which features it takes
+
+
+@dataclass(frozen=True)
+class Mlp(Network):
+    """Each layer's matrix has its bias as the last row. If `adaptive`, each has a slope too."""
+
+    sizes: tuple[int, ...]
+    wavy: bool
+    adaptive: bool = False
+
+    @property
+    def layers(self) -> list[tuple[int, int]]:
+        return [(inputs + 1, outputs) for inputs, outputs in pairwise(self.sizes)]
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        return self.layers + [(1, len(self.sizes) - 2)] * self.adaptive
+
+    def start(self, first: Start, features: Sequence[int] = ()) -> np.ndarray:
+        matrices = first(self, list(features or range(self.sizes[0])))
+        return np.concatenate(
+            [*map(np.ravel, matrices), np.zeros(self.adaptive * (len(matrices) - 1))]
+        )
 
     def jets(self, matrices: list[Any], inputs: Any, orders: Orders, xp: Any) -> Any:
-        """(orders, ..., inputs) to (orders, ..., outputs)."""
-        one = np.zeros((*inputs.shape[:-1], 1), inputs.dtype)
+        one = np.zeros((len(inputs), *[1] * (inputs.ndim - 1)), inputs.dtype)
         one[0] = 1
-        for depth, matrix in enumerate(matrices):
+        for depth, matrix in enumerate(matrices[: len(self.layers)]):
             if depth:
-                derivatives = (_sine if self.wavy and depth == 1 else _tanh)(
-                    inputs[0], orders.degree, xp
+                if self.adaptive:
+                    inputs = inputs * (1 + _SLOPE_GAIN * matrices[-1][0, depth - 1])
+                activation = _sine if self.wavy and depth == 1 else _tanh
+                inputs = xp.stack(
+                    orders.compose(activation(inputs[0], orders.degree, xp), list(inputs))
                 )
-                inputs = xp.stack(orders.compose(derivatives, list(inputs)))
-            inputs = xp.concatenate([inputs, one], axis=-1) @ matrix
+            ones = xp.broadcast_to(one, (*inputs.shape[:-1], 1))
+            inputs = xp.concatenate([inputs, ones], axis=-1) @ matrix
         return inputs
 
 

@@ -1,6 +1,6 @@
 """Where and when the equations hold."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from sympy import Expr
@@ -9,12 +9,13 @@ from kacflow import limits
 from kacflow.errors import InputError, suggest
 from kacflow.problem.data import Data
 from kacflow.problem.entries import Table
+from kacflow.problem.expressions import Scope
 from kacflow.problem.shapes import Region, box_figure, cut_holes, read_figure, read_mesh_region
 from kacflow.problem.symbolic import names_in
 
 AXES = ("x", "y", "z")
 SYMMETRIES = {"cylindrical": 1, "spherical": 2}  # the power of the radius in a volume
-_KEYS = (*AXES, "t", "periodic", "outline", "holes", "parts", "mesh", "symmetry")
+_KEYS = (*AXES, "t", "periodic", "outline", "holes", "parts", "mesh", "symmetry", "dimensions")
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class Domain:
         return tuple(self.space)
 
     @property
+    def is_hypercube(self) -> bool:
+        """Whether x is a vector."""
+        return "x[0]" in self.space
+
+    @property
     def coordinates(self) -> tuple[str, ...]:
         return self.axes if self.steady else (*self.axes, "t")
 
@@ -74,7 +80,9 @@ class Domain:
     @property
     def wall_names(self) -> tuple[str, ...]:
         sides = {f"{axis}_{end}": axis for axis in self.axes for end in ("min", "max")}
-        names = self.region.names if self.region else (*sides, "outline")
+        names = (
+            self.region.names if self.region else (*([] if self.is_hypercube else sides), "outline")
+        )
         return (*(name for name in names if sides.get(name) not in self.periodic), *self.parts)
 
     def box_along(self, axes: tuple[str, ...]) -> "Domain":
@@ -84,7 +92,14 @@ class Domain:
 
 def read_axes(table: Table) -> tuple[str, ...]:
     """The axes of space. They are known before the ranges, which may use parameters."""
-    table.allow(_KEYS, {"dimensions": "more than three dimensions"})
+    table.allow(_KEYS)
+    if "dimensions" in table:
+        for key in sorted(set(table.entries) - {"dimensions", "x"}):
+            raise table.error(
+                key, "cannot be used with dimensions, which is for a steady problem on a hypercube."
+            )
+        count = replace(table, scope=Scope((), {})).count("dimensions", 2, limits.DIMENSIONS)
+        return tuple(f"x[{index}]" for index in range(count))
     axes = tuple(axis for axis in AXES if axis in table)
     for key in ("outline", "mesh"):
         if key in table and "z" in axes:
@@ -101,6 +116,10 @@ def read_radial_power(table: Table) -> int:
 
 def read_domain(table: Table, data: Data) -> Domain:
     axes, steady = read_axes(table), "t" not in table
+    if "dimensions" in table:
+        return Domain(
+            dict.fromkeys(axes, _read_interval(table, "x")), Interval(0.0, 1.0), (), steady
+        )
     named = table.texts("periodic") if "periodic" in table else ()
     for axis in named:
         if axis not in axes:

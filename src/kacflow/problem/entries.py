@@ -35,12 +35,9 @@ class Table:
     def error(self, key: str, message: str) -> InputError:
         return InputError(f"{self.place_of(key)} {message}")
 
-    def allow(self, keys: Collection[str], unsupported: Mapping[str, str] | None = None) -> None:
-        """Refuse every other key. `unsupported` says what those that are yet to work are for."""
-        unsupported = unsupported or {}
+    def allow(self, keys: Collection[str]) -> None:
+        """Refuse every other key."""
         for key in self.entries:
-            if key in unsupported:
-                raise self.error(key, f"cannot be used: {unsupported[key]} are not supported yet.")
             if key not in keys:
                 raise self.error(key, f"is not a known key. {suggest(str(key), keys)}")
 

@@ -1,8 +1,8 @@
 """The meaning of expressions: a syntax tree to SymPy. No text is ever handed to SymPy."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import pairwise
 from typing import TypeAlias
@@ -13,19 +13,15 @@ from sympy.core.function import AppliedUndef
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
+from kacflow.problem.functions import ARGUMENT_COUNTS, COMPARE, ONE_ARGUMENT, OPEN_ENDED, REDUCTIONS
 from kacflow.problem.symbolic import (
     ONE,
     At,
     Called,
-    Exp,
     FracLaplace,
     Larger,
-    Maximum,
-    Mean,
     Piecewise,
     Reduction,
-    Step,
-    Total,
     Where,
     jumps_along,
     measure,
@@ -37,39 +33,6 @@ from kacflow.problem.syntax import Node, Source, parse_equation, parse_expressio
 
 Vector = tuple[Expr, ...]
 Value: TypeAlias = Expr | Vector
-
-_ONE_ARGUMENT: dict[str, Callable[[Expr], Expr]] = {
-    **{
-        name: getattr(sympy, name)
-        for trigonometric in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
-        for name in (trigonometric, f"a{trigonometric}")
-    },
-    "exp": Exp,
-    "log": sympy.log,
-    "log10": lambda value: sympy.log(value) / math.log(10),
-    "sqrt": sympy.sqrt,
-    "sech": lambda value: 1 / sympy.cosh(value),
-    "erf": sympy.erf,
-    "erfc": lambda value: 1 - sympy.erf(value),
-    "abs": lambda value: Larger(value, -value),
-    "sign": lambda value: Step(value) - Step(-value),
-}
-_COMPARE: dict[str, Callable[[Expr], Expr]] = {  # each takes the left side less the right
-    "<": lambda excess: Step(-excess),
-    ">": Step,
-    "<=": lambda excess: 1 - Step(excess),
-    ">=": lambda excess: 1 - Step(-excess),
-    "!=": lambda excess: Step(excess) + Step(-excess),
-    "==": lambda excess: 1 - Step(excess) - Step(-excess),
-}
-_ARGUMENT_COUNTS = dict.fromkeys(
-    [*_ONE_ARGUMENT, "grad", "div", "dn", "laplace", "inv_laplace"], 1
-) | {
-    **dict.fromkeys(("atan2", "min", "max", "diff", "dot", "frac_laplace"), 2),
-    "where": 3,
-}
-_OPEN_ENDED = ("min", "max", "diff")
-_REDUCTIONS = {"integral": Total, "mean": Mean, "maximum": Maximum, "minimum": Maximum, "at": At}
 
 
 @dataclass(frozen=True)
@@ -138,6 +101,9 @@ def _number(value: float) -> Expr:
 class _Meaning:
     scope: Scope
     source: Source
+    component: int | None = None  # within sum(...), where a vector stands for each in turn
+    lengths: set[int] = field(default_factory=set)  # of those vectors
+    sums: dict[Node, Expr] = field(default_factory=dict)  # so that nesting them costs no more
 
     def error(self, node: Node, message: str) -> InputError:
         return self.source.error(message, node.start, node.end)
@@ -147,6 +113,9 @@ class _Meaning:
             value = getattr(self, f"_{node.kind}")(node)
         except (ZeroDivisionError, OverflowError) as fault:
             raise self.error(node, "this is not a finite real number.") from fault
+        if isinstance(value, tuple) and self.component is not None:
+            self.lengths.add(len(value))
+            value = value[self.component % len(value)]
         if isinstance(value, tuple):
             return tuple(self.checked(node, component) for component in value)
         return self.checked(node, value)
@@ -154,11 +123,12 @@ class _Meaning:
     def checked(self, node: Node, value: Expr) -> Expr:
         """Bound each intermediate result, so that no later step can take long."""
         nodes, depth = measure(value)
-        if nodes > limits.EXPRESSION_NODES or depth > 2 * limits.EXPRESSION_NESTING:
+        most = limits.EXPRESSION_NODES * (1 + len(self.scope.axes) // 32)
+        if nodes > most or depth > 2 * limits.EXPRESSION_NESTING:
             raise self.error(
                 node,
                 "with its parameters and derivatives written out, this is past the limit of "
-                f"{limits.EXPRESSION_NODES} operations or {2 * limits.EXPRESSION_NESTING} levels.",
+                f"{most} operations or {2 * limits.EXPRESSION_NESTING} levels.",
             )
         unreal = value.has(sympy.I, sympy.zoo, sympy.nan)
         if not unreal and not value.free_symbols and not value.has(Reduction):
@@ -183,7 +153,7 @@ class _Meaning:
             raise self.error(node, "this is a scalar, and a vector is needed, such as grad(u).")
         return (value,)
 
-    def derivative(self, node: Node, value: Expr, axes: str) -> Expr:
+    def derivative(self, node: Node, value: Expr, axes: Sequence[str]) -> Expr:
         for axis in map(symbol, axes):
             # The derivative of a jump is zero almost everywhere, which would lose the jump.
             lazy = jumps_along(value, axis)
@@ -221,7 +191,7 @@ class _Meaning:
         if base in self.scope.names and suffix and set(suffix) <= set("xyzt"):
             ranges = [axis for axis in (*self.scope.axes, "t") if axis in self.scope.names]
             return f"The domain has ranges for {', '.join(ranges)} only."
-        if name in _ARGUMENT_COUNTS:
+        if name in ARGUMENT_COUNTS:
             return f"To call the function, write {name}(...)."
         if self.scope.split_suffix(name):
             return suggest(name, [*(f"{known}_{suffix}" for known in self.scope.names)])
@@ -247,6 +217,8 @@ class _Meaning:
         vectors = [value for value in values if isinstance(value, tuple)]
         if not vectors:
             return sympy.Add(*values)
+        if len(set(map(len, vectors))) > 1:
+            raise self.error(node, "these vectors differ in length.")
         if len(vectors) < len(values):
             raise self.error(node, "a scalar cannot be added to a vector.")
         return tuple(sympy.Add(*components) for components in zip(*vectors, strict=True))
@@ -264,7 +236,7 @@ class _Meaning:
 
     def _compare(self, node: Node) -> Value:
         pairs = zip(node.labels, pairwise(map(self.scalar, node.children)), strict=True)
-        return sympy.Mul(*(_COMPARE[sign](left - right) for sign, (left, right) in pairs))
+        return sympy.Mul(*(COMPARE[sign](left - right) for sign, (left, right) in pairs))
 
     def _and(self, node: Node) -> Value:
         return sympy.Mul(*(Where(self.scalar(child), 1, 0) for child in node.children))
@@ -276,18 +248,48 @@ class _Meaning:
         (name,), given = node.labels, len(node.children)
         if name in self.scope.names:
             return self.declared_call(node, name)
-        if name in _REDUCTIONS:
+        if name in REDUCTIONS:
             return self.reduction(node, name)
         if name == "dn" and not self.scope.on_wall:
             raise self.error(node, "dn is the derivative across a wall. Use it under [boundary].")
-        if name not in _ARGUMENT_COUNTS:
-            raise self.error(node, f"'{name}' is not a function. {suggest(name, _ARGUMENT_COUNTS)}")
-        count = _ARGUMENT_COUNTS[name]
-        if given < count or (given > count and name not in _OPEN_ENDED):
+        if name not in ARGUMENT_COUNTS:
+            raise self.error(node, f"'{name}' is not a function. {suggest(name, ARGUMENT_COUNTS)}")
+        count = ARGUMENT_COUNTS[name]
+        if given < count or (given > count and name not in OPEN_ENDED):
             raise self.error(node, f"{name} takes {count} argument(s), and was given {given}.")
+        if name == "sum":
+            return self.total(node)
         if name in ("div", "dot"):
-            return self.vector_call(node, name, *map(self.vector, node.children))
+            whole = replace(self, component=None)
+            return self.vector_call(node, name, *map(whole.vector, node.children))
         return self.scalar_call(node, name, *map(self.scalar, node.children))
+
+    def _index(self, node: Node) -> Value:
+        name, *parts = node.labels
+        value, bounds = (
+            self._name(replace(node, labels=(name,))),
+            [int(part) if part else None for part in parts],
+        )
+        if not isinstance(value, tuple):
+            raise self.error(node, f"'{name}' is no vector. With domain.dimensions, x is one.")
+        if len(bounds) == 1 and -len(value) <= int(parts[0]) < len(value):
+            return value[int(parts[0])]
+        if len(bounds) == 1 or bounds[2:] == [0] or not value[slice(*bounds)]:
+            raise self.error(node, f"this picks none of the {len(value)} components of '{name}'.")
+        return value[slice(*bounds)]
+
+    def total(self, node: Node) -> Expr:
+        if node not in self.sums:
+            inner = replace(self, component=0, lengths=set())
+            first = inner.scalar(node.children[0])
+            if len(inner.lengths) != 1:
+                raise self.error(node, "sum needs one or more vectors, all of the same length.")
+            others = (
+                replace(inner, component=i).scalar(node.children[0])
+                for i in range(1, *inner.lengths)
+            )
+            self.sums[node] = sympy.Add(first, *others)
+        return self.sums[node]
 
     def _keyword(self, node: Node) -> Value:
         raise self.error(node, "only at(...) takes a named value. To compare, write '=='.")
@@ -327,14 +329,18 @@ class _Meaning:
             return inner
         sign = -1 if name == "minimum" else 1
         pieces = [symbol(f"piece {piece.labels[0]}") for piece in rest]
-        return sign * _REDUCTIONS[name](sign * inner, *pieces)
+        return sign * REDUCTIONS[name](sign * inner, *pieces)
 
     def vector_call(self, node: Node, name: str, first: Vector, second: Vector = ()) -> Expr:
+        if {len(first), len(second or first)} != {
+            len(self.scope.axes) if name == "div" else len(first)
+        }:
+            raise self.error(node, "these vectors do not have as many components as they need.")
         if name == "dot":
             return sympy.Add(*(a * b for a, b in zip(first, second, strict=True)))
         pairs = zip(first, self.scope.axes, strict=True)
-        flat = sympy.Add(*(self.derivative(node, component, axis) for component, axis in pairs))
-        return flat + self.scope.radial_power * first[0] / symbol("x")
+        flat = sympy.Add(*(self.derivative(node, component, [axis]) for component, axis in pairs))
+        return flat + self.scope.radial_power * first[0] / symbol(self.scope.axes[0])
 
     def scalar_call(self, node: Node, name: str, first: Expr, *rest: Expr) -> Value:
         axes = self.scope.axes
@@ -348,13 +354,13 @@ class _Meaning:
             case "min":
                 return -reduce(Larger, (-other for other in rest), -first)
             case "grad":
-                gradient = tuple(self.derivative(node, first, axis) for axis in axes)
+                gradient = tuple(self.derivative(node, first, [axis]) for axis in axes)
                 return gradient if len(axes) > 1 else gradient[0]
             case "laplace":
-                gradient = tuple(self.derivative(node, first, axis) for axis in axes)
+                gradient = tuple(self.derivative(node, first, [axis]) for axis in axes)
                 return self.vector_call(node, "div", gradient)
             case "dn":
-                return sympy.Add(*(normal(a) * self.derivative(node, first, a) for a in axes))
+                return sympy.Add(*(normal(a) * self.derivative(node, first, [a]) for a in axes))
             case "inv_laplace":
                 return -FracLaplace(first, -2)
             case "frac_laplace":
@@ -364,8 +370,8 @@ class _Meaning:
             case "diff":
                 if not set(rest) <= set(map(symbol, (*axes, "t"))):
                     raise self.error(node, "diff takes an expression, and then coordinates.")
-                return self.derivative(node, first, "".join(axis.name for axis in rest))
-        return _ONE_ARGUMENT[name](first)
+                return self.derivative(node, first, [axis.name for axis in rest])
+        return ONE_ARGUMENT[name](first)
 
 
 def _scaled(value: Value, factor: Expr) -> Value:

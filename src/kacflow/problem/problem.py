@@ -16,7 +16,7 @@ from kacflow.problem.data import Data
 from kacflow.problem.documents import changed, read_document
 from kacflow.problem.domain import Domain, read_axes, read_domain, read_radial_power
 from kacflow.problem.entries import Table
-from kacflow.problem.expressions import Equation, Scope
+from kacflow.problem.expressions import Equation, Scope, Value
 from kacflow.problem.initial import read_initial
 from kacflow.problem.observations import Series, read_observations
 from kacflow.problem.outputs import check_pieces, read_outputs
@@ -233,7 +233,8 @@ def _read_fields(top: Table) -> tuple[Scope, tuple[str, ...]]:
     domain = top.table("domain")
     axes = read_axes(domain)
     coordinates = (*axes, "t") if "t" in domain else axes
-    names = {name: symbol(name) for name in coordinates}
+    names: dict[str, Value] = {name: symbol(name) for name in coordinates}
+    names |= {"x": tuple(map(symbol, axes))} if "dimensions" in domain else {}
     for name in fields:
         check_name(name, "fields", fields, Scope(axes, names))
         if name in ("trusted", "t") or name in [f"{other}_error" for other in fields]:

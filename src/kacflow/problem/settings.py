@@ -1,12 +1,17 @@
 """The `[training]` table. Whatever is left out is derived from the problem."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
+
+from sympy import Add, Expr
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
 from kacflow.problem.entries import Table
+from kacflow.problem.symbolic import names_in
+from kacflow.problem.syntax import Source
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,15 @@ class Settings:
     time_step: float | None = None
     step_weight: float | None = None
     derivative_weight: float | None = None
+    conditions: str | None = None
+    activation: str | None = None
+    initialisation: str | None = None
+    schedule: str | None = None
+    learning_rate: float | None = None
+    batches: str | None = None
+    batch_size: int | None = None
+    degree: int | None = None
+    cuts: tuple[Expr, ...] = ()
 
 
 _COUNTS = {
@@ -55,14 +69,25 @@ _COUNTS = {
     "particles": (1, 4096),
     "upsampling": (1, 64),
     "points": (64, 100_000),
+    "batch_size": (1, 100_000),
+    "degree": (2, 4),
 }
 COMMON_SETTINGS = ("method", "network", "seconds", "steps", "tolerance", "seed", "grid", "width")
-_TEXTS = ("method", "network", "optimiser", "branch", "trunk", "inputs", "solutions")
-_AMOUNTS = ("seconds", "time_step", "step_weight", "derivative_weight")
+_TEXTS: tuple[str, ...] = (
+    "method",
+    "network",
+    "optimiser",
+    "branch",
+    "trunk",
+    "inputs",
+    "solutions",
+)
+_TEXTS += ("conditions", "activation", "initialisation", "schedule", "batches")
+_AMOUNTS = ("seconds", "time_step", "step_weight", "derivative_weight", "learning_rate")
 
 
 def read_settings(table: Table, fields: tuple[str, ...]) -> Settings:
-    table.allow([*_TEXTS, *_AMOUNTS, "tolerance", "grid", *_COUNTS])
+    table.allow([*_TEXTS, *_AMOUNTS, "tolerance", "grid", "cuts", *_COUNTS])
     if "seconds" in table and "steps" in table:
         raise InputError("Give either seconds or steps for training, and not both.")
     plain: dict[str, Any] = {key: table.text(key) for key in _TEXTS if key in table}
@@ -71,8 +96,26 @@ def read_settings(table: Table, fields: tuple[str, ...]) -> Settings:
     return Settings(
         tolerance=read_tolerance(table["tolerance"], fields) if "tolerance" in table else None,
         grid=read_grid(table, limits.TRAINING_GRID_POINTS) if "grid" in table else None,
+        cuts=tuple(_read_cut(table, text) for text in table.texts("cuts"))
+        if "cuts" in table
+        else (),
         **plain,
     )
+
+
+def _read_cut(table: Table, text: str) -> Expr:
+    """An expression that is zero on it."""
+    level = Add(
+        *(term.value for term in table.scope.equation(Source(text, table.place_of("cuts"))).terms)
+    )
+    if not names_in(level) or names_in(level) - {*table.scope.axes, "t"}:
+        raise table.error("cuts", f"must be equations in the coordinates alone, and has '{text}'.")
+    return level
+
+
+def check_choice(key: str, value: str | None, known: Collection[str]) -> None:
+    if value is not None and value not in known:
+        raise InputError(f"There is no {key} '{value}'. {suggest(value, known)}")
 
 
 def read_grid(table: Table, most_points: int) -> tuple[int, ...]:

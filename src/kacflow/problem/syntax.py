@@ -16,7 +16,7 @@ KEYWORDS = ("and", "or")
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _TOKEN = re.compile(
     rf"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)|(?P<name>{NAME.pattern})"
-    r"|(?P<sign>\*\*|[<>=!]=|[-+*/^<>=(),\[\]])|(?P<stray>\S)"
+    r"|(?P<sign>\*\*|[<>=!]=|[-+*/^<>=(),:\[\]])|(?P<stray>\S)"
 )
 
 
@@ -36,7 +36,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Node:
-    """`kind` is number, name, call, keyword, vector, negate, power, product, sum, compare, and, or.
+    """`kind` is number, name, index, call, keyword, vector, or the name of an operation.
 
     `labels` holds a leaf's text, a call's name, or the signs between a chain's children.
     """
@@ -170,7 +170,30 @@ class _Parser:
         if token.kind == "name" and self.ahead.text == "(":
             self.take()
             return self.node("call", [token.text], self.listed(")"), token.start)
+        if token.kind == "name" and self.ahead.text == "[":
+            return self.node("index", [token.text, *self.bounds()], [], token.start)
         return self.node(token.kind, [token.text], [], token.start)
+
+    def bounds(self) -> list[str]:
+        """An index, or a slice's parts: whole numbers, which may be left out."""
+        self.take()
+        parts = [""]
+        while self.ahead.text != "]":
+            if self.ahead.text == ":" and len(parts) < 3 and parts[-1] != "-":
+                parts.append("")
+            elif (
+                re.fullmatch(r"-?\d{0,6}", parts[-1] + self.ahead.text)
+                and self.ahead.text
+                and not parts[-1].lstrip("-")
+            ):
+                parts[-1] += self.ahead.text
+            else:
+                raise self.unexpected("a whole number, ':' or ']'")
+            self.take()
+        if parts == [""] or parts[-1] == "-":
+            raise self.unexpected("a whole number")
+        self.take()
+        return parts
 
     def listed(self, closing: str) -> list[Node]:
         items = [self.item()]

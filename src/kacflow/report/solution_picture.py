@@ -29,6 +29,19 @@ def exhibits(verdict: Verdict, result: dict[str, Any]) -> Exhibits:
     return Exhibits(_picture(verdict, film, result), [film])
 
 
+def at_scattered_points(name: str, values: np.ndarray, errors: np.ndarray, check: str) -> Exhibits:
+    """For a domain with too many dimensions to draw."""
+    figure, ((against, difference, spread, spare),) = new_figure(1, f"Checked by {check}")
+    against.plot(values + errors, values, ".", markersize=3)
+    against.set(title=f"{name}: prediction", xlabel="reference")
+    difference.plot(values + errors, -errors, ".", markersize=3)
+    difference.set(title=f"{name}: difference", xlabel="reference")
+    spread.hist(np.nan_to_num(-errors, posinf=0, neginf=0), 30)
+    spread.set(title=f"{name}: how the difference is spread")
+    spare.set_visible(False)
+    return Exhibits(as_png(figure), [])
+
+
 def _picture(verdict: Verdict, film: Film, result: dict[str, Any]) -> bytes:
     problem = verdict.statement.problem
     fits = _fit_panels(verdict, result)

@@ -27,6 +27,8 @@ def training(result: Summary) -> dict[str, str]:
         if value is not None
     }
     rows |= {f"Error of {name}": _error(result, name) for name in result["error"]}
+    if "energy_error" in result:
+        rows["Energy error"] = f"{result['energy_error']:.2g}, by the method's own estimate"
     if reference := result.get("calibration"):
         rows["Measured on"] = f"{reference['draws']} fresh inputs, against {solver(reference)}"
     else:
@@ -81,15 +83,14 @@ def chosen(choices: Summary) -> dict[str, str]:
     if "grid" in choices and "targets" not in choices:
         return {"Network": _network(choices)}
     if "targets" not in choices:
+        points = f" on {choices['points']} points" if "points" in choices else ""
         windows = (
-            f", in each of {choices['windows']} windows of time" if choices["windows"] > 1 else ""
+            f", in each of {choices['windows']} windows of time"
+            if choices.get("windows", 1) > 1
+            else ""
         )
-        return {
-            "Network": (
-                f"{choices['weights']} weights on {choices['points']} points{windows}, by "
-                f"{choices['optimiser']}"
-            )
-        }
+        size = f"{choices['weights']} weights{points}{windows}"
+        return {"Network": f"{choices['network']}, with {size}, by {choices['optimiser']}"}
     count = (
         f"{choices['targets']['trajectories']} from "
         if "trajectories" in choices["targets"]

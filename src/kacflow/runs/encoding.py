@@ -12,11 +12,13 @@ from kacflow.accuracy.calibration import Calibration
 from kacflow.accuracy.conformal import Bound
 from kacflow.accuracy.novelty import Novelty
 from kacflow.accuracy.sensitivity import Sensitivity
-from kacflow.methods.collocation.evidence import Evidence
+from kacflow.methods.collocation.evidence import Evidence, Fitted
 from kacflow.methods.collocation.points import Drawn
 from kacflow.methods.collocation.stage import State
+from kacflow.methods.galerkin import Grown
 from kacflow.methods.method import Earlier
 from kacflow.methods.two_step import TwoStepState
+from kacflow.methods.weak.stage import Balanced
 from kacflow.model.hopping import Chained, Hopping, Senses
 from kacflow.model.latent import Latent, Latents
 from kacflow.model.memory import Memory
@@ -28,10 +30,14 @@ from kacflow.model.sensed import Sensed
 from kacflow.networks import deeponet, fno, multiwavelet, reduced, unet
 from kacflow.networks.layers import Embedding
 from kacflow.networks.mlp import Mlp
+from kacflow.networks.patches import Patches
+from kacflow.networks.separable import Separable
+from kacflow.networks.solenoidal import Solenoidal
 from kacflow.problem.symbolic import Exp, Larger, Step, Where, symbol
 from kacflow.space.bsplines import Splines
 from kacflow.space.evaluate import NAMED_ALIKE
 from kacflow.space.strata import Strata
+from kacflow.training.bfgs import BfgsState
 from kacflow.training.loop import Record
 from kacflow.training.soap import Moments, SoapState
 from kacflow.training.stage import Descending
@@ -82,6 +88,14 @@ _CLASSES: dict[str, type] = {
     "drawn": Drawn,
     "strata": Strata,
     "evidence": Evidence,
+    "fitted": Fitted,
+    "balanced": Balanced,
+    "grown": Grown,
+    "bfgs": BfgsState,
+    "stateless": optax.EmptyState,
+    "patches": Patches,
+    "solenoidal": Solenoidal,
+    "separable": Separable,
 }
 _OPERATIONS = {
     kind.__name__: kind

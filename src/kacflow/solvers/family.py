@@ -7,6 +7,7 @@ import numpy as np
 from kacflow.errors import InputError
 from kacflow.problem.families import Normal, Uniform
 from kacflow.problem.flux import flux_forms
+from kacflow.problem.hypercube import refuse_hypercube
 from kacflow.problem.problem import Problem
 from kacflow.problem.strong import lacks_a_start
 from kacflow.problem.symbolic import names_in
@@ -23,6 +24,7 @@ _MOST_CORNERS = 6  # numbers whose extremes are tried in every combination
 
 def check_stated(problem: Problem) -> None:
     """Refuse a problem that only observations complete."""
+    refuse_hypercube(problem)
     if problem.unknowns:
         raise InputError(
             f"{next(iter(problem.unknowns.values())).place} is unknown. `kacflow train` fits it."

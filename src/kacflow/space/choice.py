@@ -2,6 +2,7 @@
 
 from weakref import WeakKeyDictionary
 
+from kacflow.problem.hypercube import refuse_hypercube
 from kacflow.problem.problem import Problem
 from kacflow.problem.shapes import box_region
 from kacflow.problem.symbolic import names_in
@@ -21,6 +22,7 @@ def space_of(problem: Problem) -> Space:
 
 
 def _choose(problem: Problem) -> Space:
+    refuse_hypercube(problem)
     domain, settings = problem.domain, problem.settings
     if not needs_elements(problem):
         return Periodic(domain)

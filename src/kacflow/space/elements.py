@@ -1,7 +1,7 @@
 """Quadratic finite elements on one mesh, as plain arrays. scikit-fem gives the shape functions."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -66,6 +66,7 @@ class Elements:
     nodes: np.ndarray  # (nodes, axes)
     interior: Quadrature
     boundary: Quadrature
+    mesh: Any  # scikit-fem's, of the unit box
 
     @classmethod
     def on(
@@ -77,18 +78,37 @@ class Elements:
         node_at: Callable[[np.ndarray], np.ndarray],
     ) -> "Elements":
         """From a scikit-fem mesh of the unit box. `node_at` numbers points (points, axes) in it."""
-        from skfem import Basis, FacetBasis, MappingIsoparametric
+        from skfem import Basis, FacetBasis
 
         cells = Basis(mesh, element, intorder=_EXACT_DEGREE)
         numbers = node_at(cells.doflocs.T)
-        mapping = mesh.mapping()
-        if isinstance(
-            mapping, MappingIsoparametric
-        ):  # rounding is above its own tolerance in small cells
-            mapping.invF = partial(mapping.invF, newton_tol=1e-6)
-        facets = FacetBasis(mesh, element, mapping, intorder=_EXACT_DEGREE)
+        facets = FacetBasis(mesh, element, _lenient_mapping(mesh), intorder=_EXACT_DEGREE)
         interior, boundary = (_quadrature(domain, b, numbers, len(nodes)) for b in (cells, facets))
-        return cls(domain, nodes, interior, boundary)
+        return cls(domain, nodes, interior, boundary, mesh)
+
+    def of_degree(self, degree: int) -> tuple[Quadrature, Quadrature]:
+        """The cells and the facets, with continuous polynomials of this degree, or 2 in a solid.
+
+        On a line or a rectangle they are Legendre's, integrated. They do not wrap around.
+        """
+        import skfem
+
+        def element() -> Any:
+            if isinstance(self.mesh, skfem.MeshTri1):
+                return (skfem.ElementTriP2, skfem.ElementTriP3, skfem.ElementTriP4)[degree - 2]()
+            kinds = {1: skfem.ElementLinePp, 2: skfem.ElementQuadP}
+            return (
+                kinds[self.mesh.dim()](degree) if self.mesh.dim() in kinds else skfem.ElementHex2()
+            )
+
+        # Higher degrees on triangles need each cell's corners in rising order.
+        mesh, exact = _with_sorted_corners(self.mesh), 2 * degree + 1
+        cells = skfem.Basis(mesh, element(), intorder=exact)
+        facets = skfem.FacetBasis(mesh, element(), _lenient_mapping(mesh), intorder=exact)
+        interior, boundary = (
+            _quadrature(self.domain, b, np.arange(cells.N), cells.N) for b in (cells, facets)
+        )
+        return interior, boundary
 
     @cached_property
     def mass(self) -> sparse.csr_array:
@@ -139,6 +159,22 @@ class ElementEvaluator(Evaluator):
         for axis in earlier:
             values = self.elements.differentiate(values, axis)
         return self.quadrature.operators[1 + self.quadrature.axes.index(last)] @ values
+
+
+def _lenient_mapping(mesh: Any) -> Any:
+    """In small cells, rounding is above scikit-fem's own tolerance."""
+    from skfem import MappingIsoparametric
+
+    if isinstance(mapping := mesh.mapping(), MappingIsoparametric):
+        mapping.invF = partial(mapping.invF, newton_tol=1e-6)
+    return mapping
+
+
+def _with_sorted_corners(mesh: Any) -> Any:
+    from skfem import MeshTri2
+
+    # Edges, and so the nodes in their middles, are numbered by their corners in any order.
+    return replace(mesh, t=np.sort(mesh.t, axis=0)) if isinstance(mesh, MeshTri2) else mesh
 
 
 def _quadrature(domain: Domain, basis: Any, numbers: np.ndarray, size: int) -> Quadrature:

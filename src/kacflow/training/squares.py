@@ -1,4 +1,4 @@
-"""Minimising a sum of squares: by Levenberg-Marquardt, L-BFGS, Adam or SOAP, in float64."""
+"""Minimising a sum of squares in float64: by Levenberg-Marquardt, or along a direction."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +11,9 @@ import optax
 import scipy.linalg
 
 from kacflow.cores import WORKERS, on_every_core
+from kacflow.training.bfgs import bfgs
+from kacflow.training.schedules import SCHEDULES, Schedule
 from kacflow.training.soap import soap
-from kacflow.training.stage import schedule
 
 _PROBE = 0.1  # of a step, for its second derivative
 _MOST_BEND = 0.75
@@ -29,6 +30,8 @@ class Squares(Protocol):
     def jacobian(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The residuals r, and J."""
 
+
+class WithGradient(Squares, Protocol):
     def gradient(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """r, and Jᵀr."""
 
@@ -41,7 +44,7 @@ class Minimiser(Protocol):
     def init(self, weights: np.ndarray) -> Any: ...
 
     def step(
-        self, weights: np.ndarray, memory: Any, squares: Squares, progress: float
+        self, weights: np.ndarray, memory: Any, squares: WithGradient, progress: float
     ) -> tuple[np.ndarray, Any]: ...
 
 
@@ -113,6 +116,7 @@ class FirstOrder:
     directions: optax.GradientTransformation
     learning_rate: float | None
     shapes: tuple[tuple[int, int], ...]  # of the matrices that the weights make up
+    schedule: Schedule = SCHEDULES["linear"]
     patience = 200
 
     def _matrices(self, vector: Any) -> list[Any]:
@@ -131,14 +135,14 @@ class FirstOrder:
             return self.directions.init(self._matrices(weights)), np.array(0)
 
     def step(
-        self, weights: np.ndarray, memory: Any, squares: Squares, progress: float
+        self, weights: np.ndarray, memory: Any, squares: WithGradient, progress: float
     ) -> tuple[np.ndarray, Any]:
         (state, count), (residuals, gradient) = memory, squares.gradient(weights)
         with jax.enable_x64(True):
             parts, state = self._update(self._matrices(gradient), state, self._matrices(weights))
         direction = np.concatenate([np.ravel(part) for part in jax.device_get(parts)])
         if self.learning_rate is not None:
-            rate = self.learning_rate * float(schedule(count + 1, progress))
+            rate = self.learning_rate * float(self.schedule(count + 1, progress))
             return np.clip(weights - rate * direction, *squares.bounds), (state, count + 1)
         for halvings in range(20):
             trial = np.clip(weights - direction / 2**halvings, *squares.bounds)
@@ -151,6 +155,10 @@ Shapes = tuple[tuple[int, int], ...]
 MINIMISERS: dict[str, Callable[[Shapes], Minimiser]] = {
     "levenberg-marquardt": lambda shapes: LevenbergMarquardt(),
     "l-bfgs": lambda shapes: FirstOrder(optax.scale_by_lbfgs(50), None, shapes),
+    "bfgs": lambda shapes: FirstOrder(bfgs(), None, shapes),
+    "sgd": lambda shapes: FirstOrder(
+        optax.chain(optax.clip_by_global_norm(1.0), optax.trace(0.9)), 1e-2, shapes
+    ),
     "adam": lambda shapes: FirstOrder(optax.scale_by_adam(), 5e-3, shapes),
     "soap": lambda shapes: FirstOrder(soap(), 5e-3, shapes),
 }

@@ -12,10 +12,9 @@ from jax import Array
 
 from kacflow.cores import serial_blas
 from kacflow.devices import on_every_device
+from kacflow.training import schedules
 from kacflow.training.soap import soap
 
-_WARM_UP_STEPS = 30
-_HELD_SHARE = 0.2  # of the budget, before the learning rate falls in a line to zero
 _AVERAGED_STEPS = 50
 
 
@@ -92,13 +91,6 @@ def _advance(stage: Stage, state: Any, span: Array, line: Array) -> Any:
     return jax.lax.fori_loop(first, last, one_step, state)
 
 
-def schedule(count: Any, progress: Any) -> Array:
-    """The share of the learning rate to use."""
-    return jnp.clip((1 - progress) / (1 - _HELD_SHARE), 0, 1) * jnp.minimum(
-        1, count / _WARM_UP_STEPS
-    )
-
-
 class Objective(Protocol):
     def loss(self, network: Any, key: Array) -> Array: ...
 
@@ -127,7 +119,7 @@ class Descent(Stage):
         count = state.steps + 1
         gradients = jax.grad(self.objective.loss)(state.network, key)
         directions, optimiser = soap().update(gradients, state.optimiser)
-        rate = self.learning_rate * schedule(count, progress)
+        rate = self.learning_rate * schedules.linear(count, progress)
         network = jax.tree.map(lambda weight, way: weight - rate * way, state.network, directions)
         pull = jnp.maximum(1 / _AVERAGED_STEPS, 20 / (count + 19))
         average = jax.tree.map(lambda old, new: old + pull * (new - old), state.average, network)

@@ -7,6 +7,8 @@ import numpy as np
 import sympy
 from sympy import Expr
 
+from kacflow.errors import InputError
+from kacflow.methods.collocation.distances import vanishing_on
 from kacflow.methods.collocation.sizes import Sizes
 from kacflow.problem.initial import time_order
 from kacflow.problem.problem import Problem
@@ -48,6 +50,8 @@ def build_in(sizes: Sizes, index: int, walls: dict[str, Places], start: Places |
     problem = sizes.language.problem
     plain = BuiltIn(sympy.Float(sizes.shifts[index]), sympy.Float(sizes.amplitudes[index]))
     field, started = problem.fields[index], _with_start(plain, sizes, index) if start else None
+    if problem.settings.conditions == "exact":
+        return _exact(plain, sizes, index, walls)
     for base in (started, plain):
         if base is not None:
             candidate = _with_walls(base, problem, field, walls)
@@ -115,6 +119,34 @@ def _with_walls(base: BuiltIn, problem: Problem, field: str, walls: dict[str, Pl
             )
             factor *= math.pow(2, len(held) - 1) * (1 - nearness)
     return BuiltIn(lift, factor, frozenset(kept))
+
+
+def _exact(plain: BuiltIn, sizes: Sizes, index: int, walls: dict[str, Places]) -> BuiltIn:
+    """On any shape. The lift weighs each held value by its nearness."""
+    problem, field = sizes.language.problem, sizes.language.problem.fields[index]
+    held: dict[Expr, list[str]] = {}
+    kept = set()
+    for name in walls:
+        for term in map(residual, problem.boundary[name]):
+            if (value := _held_value(term, problem, field)) is not None:
+                held.setdefault(value, []).append(name)
+                kept.add((name, term))
+            elif quantities(term) == {problem.unknown(field)}:
+                raise InputError(
+                    f"boundary.{name} can be built in only if its value is a smooth expression."
+                )
+    if not held:
+        return plain
+    nearness = {
+        value: 1 / (vanishing_on(problem, walls, keys) + 1e-40) for value, keys in held.items()
+    }
+    blend = sympy.Add(*(value * near for value, near in nearness.items())) / sympy.Add(
+        *nearness.values()
+    )
+    factor = vanishing_on(problem, walls, [name for name, _ in kept])
+    return BuiltIn(
+        blend if len(held) > 1 else next(iter(held)), plain.factor * factor, frozenset(kept)
+    )
 
 
 def _vanishes(term: Expr, built: BuiltIn, sizes: Sizes, index: int, places: Places) -> bool:

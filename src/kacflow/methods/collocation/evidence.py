@@ -84,6 +84,14 @@ class Evidence(NamedTuple):
         return self._replace(smoothing=smoothing)
 
 
+class Fitted(NamedTuple):
+    """What training one solution gives."""
+
+    vectors: np.ndarray  # (phases, weights + latent values)
+    evidence: Evidence
+    figures: dict[str, float]  # that the method itself has to report
+
+
 def observed_sizes(statement: Statement) -> np.ndarray:
     """How much each series would change with a typical change in the fields."""
     sizes, series = statement.sizes, statement.problem.observations

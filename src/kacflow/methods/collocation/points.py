@@ -10,8 +10,10 @@ from kacflow.methods.collocation.statement import GAUGE, START, WALL, Demand
 from kacflow.methods.collocation.windows import Window
 from kacflow.space.places import Places, chosen, count_of, filling, is_inside, joined
 from kacflow.space.strata import Strata
+from kacflow.training.batches import batch_of
 
 _CANDIDATES = 4
+_BATCH = 128
 _EVEN_SHARE, _ATTENDED_SHARE = 0.4, 0.2  # of the points; the rest follow the residual
 
 
@@ -21,6 +23,7 @@ class Drawn(NamedTuple):
     places: list[Places]
     weights: list[np.ndarray]
     strata: Strata
+    multipliers: tuple[np.ndarray, ...] = ()  # of the conditions, in an augmented Lagrangian
 
 
 def redrawn(
@@ -66,6 +69,22 @@ def redrawn(
         volumes @ within**2 + sum(np.sum(sizes**2) / (len(sizes) or 1) for sizes in beside)
     )
     return Drawn([places, *surfaces], [weights, *evenly], strata), size
+
+
+def mini_batch(window: Window, drawn: Drawn, step: int, rng: np.random.Generator) -> Drawn:
+    """Some of the points inside, and all those of the conditions."""
+    settings, places, weights = window.statement.problem.settings, drawn.places[0], drawn.weights[0]
+    size = settings.batch_size or _BATCH
+    if settings.batches == "fresh":
+        places = window.statement.draw(window.demands[0], window.span, size, rng)
+        weights = np.ones(count_of(places))
+    else:
+        rows = batch_of(str(settings.batches), len(weights), size, step, settings.seed)
+        rows = np.random.default_rng(0).permutation(len(weights))[rows]  # strata come in order
+        places, weights = chosen(places, rows), weights[rows]
+    return drawn._replace(
+        places=[places, *drawn.places[1:]], weights=[weights / weights.sum(), *drawn.weights[1:]]
+    )
 
 
 def _in_strata(

@@ -3,6 +3,7 @@
 import numpy as np
 
 from kacflow.errors import InputError
+from kacflow.problem.hypercube import refuse_hypercube
 from kacflow.problem.initial import time_order
 from kacflow.problem.problem import Problem
 from kacflow.problem.strong import (
@@ -22,6 +23,7 @@ from kacflow.space.walls import lay_walls
 
 
 def check_posed(problem: Problem) -> None:
+    refuse_hypercube(problem)
     if problem.random:
         raise InputError(
             f"It finds one solution, and {next(iter(problem.random.values())).place} is random. "

@@ -47,7 +47,7 @@ def normalised(
 class NetworkSquares:
     """The vector is the network's weights and then the latent values. `prior` has rows on both."""
 
-    collocation: Collocation
+    collocation: Any  # a `Collocation`, or whatever else has its `values` and `linearised`
     probe: Probe
     prior: np.ndarray
     bounds: np.ndarray

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kacflow.methods.collocation.evidence import Evidence
-from kacflow.methods.collocation.points import Drawn, redrawn
+from kacflow.methods.collocation.evidence import Evidence, Fitted
+from kacflow.methods.collocation.points import Drawn, mini_batch, redrawn
 from kacflow.methods.collocation.rows import Collocation, Rows
 from kacflow.methods.collocation.squares import NetworkSquares, normalised
 from kacflow.methods.collocation.statement import INSIDE, Before, Statement
 from kacflow.methods.collocation.windows import Window
 from kacflow.model.patchwork import Probe
-from kacflow.networks.mlp import Mlp
+from kacflow.networks.mlp import Network
 from kacflow.space.places import Places
 from kacflow.training.squares import Minimiser
 from kacflow.training.stage import HostStage
@@ -41,7 +41,7 @@ class State(NamedTuple):
 class Layout:
     statement: Statement
     windows: list[Window]  # for each phase
-    network: Mlp
+    network: Network
     minimiser: Minimiser
     points: int
     first: np.ndarray  # (phases, weights)
@@ -68,12 +68,12 @@ class Collocating(HostStage):
             np.array(np.inf),
         )
 
-    def result(self, state: State) -> tuple[np.ndarray, Evidence]:
+    def result(self, state: State) -> Fitted:
         """Windows that are yet to train carry on from the last that has."""
         vectors = state.vectors.copy()
         for phase in () if state.again else range(state.phase + 1, len(vectors)):
             vectors[phase] = self._handed_on(vectors, phase)
-        return vectors, state.evidence
+        return Fitted(vectors, state.evidence, {})
 
     def finished(self, state: State) -> bool:
         return bool(state.residual < _CONVERGED and state.phase == len(state.vectors) - 1)
@@ -87,11 +87,14 @@ class Collocating(HostStage):
             vectors, phase = state.vectors.copy(), state.phase + 1
             vectors[phase] = vectors[phase] if state.again else self._handed_on(vectors, phase)
             state, within = self._begun(state._replace(vectors=vectors), phase, progress), 0.0
-        if state.steps % minimiser.patience == 0:
+        batches = self.layout.statement.problem.settings.batches
+        if state.steps == 0 or (state.steps % minimiser.patience == 0 and not batches):
             state = self._redrawn(state, key, within)
-        vectors = state.vectors.copy()
+        assert state.drawn is not None
+        window, vectors = self.layout.windows[state.phase], state.vectors.copy()
+        drawn = mini_batch(window, state.drawn, int(state.steps), key) if batches else state.drawn
         vectors[state.phase], memory = minimiser.step(
-            vectors[state.phase], state.memory, self._squares(state), within
+            vectors[state.phase], state.memory, self._squares(state._replace(drawn=drawn)), within
         )
         return state._replace(vectors=vectors, memory=memory, steps=state.steps + 1)
 
@@ -151,7 +154,8 @@ class Collocating(HostStage):
         sets = [
             replace(
                 statement.rows(demand, own, self._before(state)),
-                scale=np.sqrt(weight) * (1 if demand.kind == INSIDE else _CONDITION_WEIGHT),
+                scale=np.sqrt(np.outer(demand.weights, weight))
+                * (1 if demand.kind == INSIDE else _CONDITION_WEIGHT),
             )
             for demand, own, weight in zip(window.demands, places, weights, strict=True)
         ]
@@ -167,6 +171,8 @@ class Collocating(HostStage):
             )
             prior = state.evidence.prior(layout.statement, layout.network.count)
             physics = self._physics(state, state.drawn.places, state.drawn.weights)
+            for index, multipliers in enumerate(state.drawn.multipliers, 1):
+                physics[index] = replace(physics[index], target=physics[index].target - multipliers)
             squares = self._made(state, physics + observed, prior)
             if layout.statement.problem.unknowns:
                 squares = replace(
@@ -211,9 +217,22 @@ class Collocating(HostStage):
         drawn, size = redrawn(
             layout.windows[state.phase], state.drawn, layout.points, residuals, rng
         )
+        if state.drawn and layout.statement.problem.settings.conditions == "augmented-lagrangian":
+            drawn = self._with_multipliers(state, state.drawn, drawn)
         return state._replace(
             drawn=drawn,
             residual=np.array(np.inf if layout.statement.problem.observations else size),
+        )
+
+    def _with_multipliers(self, state: State, old: Drawn, new: Drawn) -> Drawn:
+        """The conditions keep their points, and each multiplier grows by what is violated there."""
+        sets = [replace(rows, scale=1.0) for rows in self._physics(state, old.places, old.weights)]
+        squares = self._made(state, sets)
+        violations = squares.collocation.split(squares.residuals(state.vectors[state.phase]))[1:]
+        return new._replace(
+            places=[new.places[0], *old.places[1:]],
+            weights=[new.weights[0], *old.weights[1:]],
+            multipliers=tuple(map(np.add, violations, old.multipliers or [0.0] * len(violations))),
         )
 
     def _reweighed(self, state: State, within: float) -> State:

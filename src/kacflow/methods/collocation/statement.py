@@ -1,6 +1,7 @@
 """What one solution must satisfy: each kind of residual, and how to draw points for it."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -12,6 +13,7 @@ from kacflow.methods.collocation.posed import is_determined
 from kacflow.methods.collocation.rows import Collocation, Language, Rows, Rule
 from kacflow.methods.collocation.sizes import Sizes, measure_sizes
 from kacflow.model.latent import Latents
+from kacflow.networks.jets import Orders
 from kacflow.problem.domain import Domain, Interval
 from kacflow.problem.initial import time_order
 from kacflow.problem.observations import Series
@@ -46,6 +48,7 @@ class Demand:
     kind: str
     terms: tuple[Expr, ...]
     piece: str = ""
+    weights: tuple[float, ...] = (1.0,)  # of the terms' squares
 
 
 Before = Callable[[Places], np.ndarray]  # to the jets at the end of the window before
@@ -75,7 +78,10 @@ def anywhere(problem: Problem, places: Places, expression: Expr) -> Places:
 
 
 class Statement:
-    def __init__(self, problem: Problem) -> None:
+    """Subdomains with networks of their own meet where one of the `cuts` is zero."""
+
+    def __init__(self, problem: Problem, cuts: tuple[Expr, ...] = ()) -> None:
+        self.cuts = cuts
         self.problem, rng, domain = problem, np.random.default_rng(0), problem.domain
         self.determined = is_determined(problem)
         self.inside = in_domain(domain, 4000, rng)
@@ -84,6 +90,7 @@ class Statement:
             name: chosen(p, rng.permutation(count_of(p))) for name, p in self.walls.items()
         }
         levels = fixed_levels(list(map(residual, problem.equations)), domain.coordinates)
+        levels = list(dict.fromkeys([*levels, *cuts]))
         if len(levels) > _MOST_INTERFACES:
             raise InputError(
                 f"The equations jump at {len(levels)} places, past the limit of {_MOST_INTERFACES}."
@@ -120,6 +127,14 @@ class Statement:
     def language(self) -> Language:
         return self.sizes.language
 
+    def carrying(self, terms: Iterable[Expr]) -> "Statement":
+        """With jets of the orders that these terms need too."""
+        result, language = copy.copy(self), self.language
+        more = Language.of(self.problem, language.latents, terms, language.rule).orders
+        orders = Orders.including(language.orders.indices + more.indices)
+        result.sizes = replace(self.sizes, language=replace(language, orders=orders))
+        return result
+
     @cached_property
     def at_start(self) -> Places:
         return self.inside | {"t": np.full(count_of(self.inside), self.problem.domain.time.low)}
@@ -140,6 +155,9 @@ class Statement:
             for f in fields
             for n in range(time_order(f, problem.equations))
         ]
+        shared = (
+            (*map(problem.unknown, fields), *map(residual, problem.equations)) if self.cuts else ()
+        )
         demands = [
             Demand(INSIDE, tuple(map(residual, problem.equations))),
             *(
@@ -147,7 +165,7 @@ class Statement:
                 for name in self.walls
             ),
             Demand(START, tuple(carried if later else start_residuals(problem).values())),
-            Demand(INTERFACE, continuous_terms(problem) if self.interfaces else ()),
+            Demand(INTERFACE, (*continuous_terms(problem), *shared) if self.interfaces else ()),
             Demand(
                 GAUGE, tuple(Mean(problem.unknown(field)) for field in floating_fields(problem))
             ),

@@ -16,12 +16,14 @@ from kacflow.methods.collocation.layers import Layers
 from kacflow.methods.collocation.sizes import growth_rate
 from kacflow.methods.collocation.statement import Demand, Statement
 from kacflow.model.patchwork import Trial
+from kacflow.networks.mlp import Network
+from kacflow.networks.starts import STARTS, Inputs
 from kacflow.problem.domain import Interval
 from kacflow.problem.symbolic import Larger, names_in, symbol
 from kacflow.problem.traits import is_linear
 from kacflow.space.evaluate import Evaluator
 from kacflow.space.features import switching_times
-from kacflow.space.places import Places
+from kacflow.space.places import Places, chosen, count_of
 
 _GROWTH_IN_A_WINDOW = 1.4  # e-foldings
 _TURNING_IN_A_WINDOW = {True: 20.0, False: 6.0}  # radians, by whether the problem is linear
@@ -38,6 +40,19 @@ class Window:
     steep: list[Expr]  # the features that have layers or singularities
     demands: list[Demand]  # without what is built in
 
+    def examples(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """(points, features), at random points inside."""
+        places = self.statement.draw(self.demands[0], self.span, count, rng)
+        evaluate = Evaluator(chosen(places, np.arange(count) % count_of(places)))
+        return np.transpose(np.broadcast_arrays(*map(evaluate, self.trial.features)))
+
+    def first_weights(self, network: Network, rng: np.random.Generator) -> np.ndarray:
+        examples = self.examples(500, np.random.default_rng(0))
+        scheme = STARTS[self.statement.problem.settings.initialisation or "frequencies"]
+        return network.start(
+            lambda dense, own: scheme(dense, Inputs(self.frequencies[own], examples[:, own]), rng)
+        )
+
     @cached_property
     def attention(self) -> Places | None:
         """Points where the solution will be steep."""
@@ -46,17 +61,23 @@ class Window:
         )
 
 
-def choose_windows(statement: Statement) -> list[Window]:
+def choose_windows(statement: Statement, single: bool = False, soft: bool = False) -> list[Window]:
+    """A `single` one spans all the time. If `soft`, no condition is built in."""
     problem, sizes = statement.problem, statement.sizes
     layers = Layers(sizes, statement.inside, statement.walls)
     lasting = [*corner_features(problem), *layers.at_walls(), *layers.at_sources()]
-    shocks = _shock_times(statement)
-    spans = [
-        window for stretch in pairwise(shocks) for window in _cut(statement, Interval(*stretch))
-    ]
+    shocks, spans = [problem.domain.time.low, problem.domain.time.high], [problem.domain.time]
+    if not single:
+        shocks = _shock_times(statement)
+        spans = [
+            window for stretch in pairwise(shocks) for window in _cut(statement, Interval(*stretch))
+        ]
     kinks = [
-        level for level in statement.interfaces if names_in(level) != {"t"} or len(shocks) == 2
+        level
+        for level in statement.interfaces
+        if (names_in(level) != {"t"} or len(shocks) == 2) and level not in statement.cuts
     ]
+    soft |= problem.settings.conditions in ("soft", "augmented-lagrangian")
     sized = [
         Larger(level, -level) / float(np.abs(Evaluator(statement.inside)(level)).max())
         for level in kinks
@@ -67,9 +88,12 @@ def choose_windows(statement: Statement) -> list[Window]:
         or layers.rough_starts
         or list(layers.at_sources())
     )
-    start = statement.at_start if calm and len(spans) == 1 else None
+    start = statement.at_start if calm and len(spans) == 1 and not soft else None
     # Beside a layer, a factor that vanishes at the wall would need a network that blows up there.
-    walls = {} if layers.shocked_walls or list(layers.at_walls()) else statement.walls
+    layered = (
+        layers.shocked_walls or list(layers.at_walls())
+    ) and problem.settings.conditions != "exact"
+    walls = {} if soft or layered else statement.walls
     built = [build_in(sizes, index, walls, start) for index in range(len(problem.fields))]
     kept, windows = frozenset().union(*(part.kept for part in built)), list[Window]()
     for span in spans:

@@ -1,0 +1,97 @@
+"""Train each formulation of one solution, and print its error against an independent answer."""
+
+import argparse
+
+import numpy as np
+from numpy import cos, cosh, exp, pi, sin
+
+import kacflow
+from kacflow.space.places import in_domain, on_walls
+
+RATE = 20 - np.sqrt(400 + 4 * pi**2)
+
+
+def burgers(x, t, nu=0.01 / pi):
+    """Cole and Hopf's."""
+    nodes, weights = np.polynomial.hermite.hermgauss(200)
+    y = x[:, None] - np.sqrt(4 * nu * t)[:, None] * nodes
+    exponents = -cos(pi * y) / (2 * pi * nu) + np.log(weights)
+    shares = exp(exponents - exponents.max(axis=1, keepdims=True))
+    return -np.sum(shares * sin(pi * y), axis=1) / shares.sum(axis=1)
+
+
+def coupled(**places):
+    x = np.array(list(places.values()))
+    return np.sum(x[:-1] * x[1:], axis=0) / 10 + sin(x.sum(axis=0) / 10)
+
+
+EXACT = {
+    "reaction-diffusion": lambda x: 1 - cosh(10 * x - 5) / cosh(5),
+    "poisson": lambda x, y: exp(x) * sin(pi * y),
+    "inclusion": lambda x, y: x * (1 - 9 / 44 / np.maximum(x**2 + y**2, 0.25)),
+    "burgers-shock": burgers,
+    "kovasznay": lambda x, y: 1 - exp(RATE * x) * cos(2 * pi * y),
+    "helmholtz": lambda x, y: sin(pi * x) * sin(4 * pi * y),
+    "helmholtz-3d": lambda x, y, z: sin(pi * x) * sin(2 * pi * y) * sin(2 * pi * z),
+    "poisson-100d": coupled,
+}
+ROWS = {
+    "ritz": ("l-shape", {"method": "ritz"}),
+    "variational": ("l-shape", {"method": "variational"}),
+    "galerkin": ("reaction-diffusion", {"method": "galerkin"}),
+    "adversarial": ("poisson", {"method": "adversarial"}),
+    "xpinn-space": ("inclusion", {"method": "xpinn"}),
+    "xpinn-time": ("burgers-shock", {"method": "xpinn"}),
+    "exact": ("pierced-polygon", {}),
+    "soft": ("pierced-polygon", {"conditions": "soft"}),
+    "divergence-free": ("kovasznay", {"network": "divergence-free"}),
+    "plain-flow": ("kovasznay", {}),
+    "separable": ("helmholtz-3d", {"network": "separable"}),
+    "plain-3d": ("helmholtz-3d", {}),
+    "dimensions": ("poisson-100d", {}),
+    "penalty": ("poisson", {"conditions": "soft"}),
+    "augmented-lagrangian": ("poisson", {"conditions": "augmented-lagrangian"}),
+    "plain": ("burgers-shock", {}),
+    "sobolev": ("burgers-shock", {"derivative_weight": 0.001}),
+    "adaptive": ("burgers-shock", {"activation": "adaptive"}),
+}
+
+
+def measure(name, settings, seconds):
+    """The first field's error, against a closed form or else finite elements."""
+    problem = kacflow.Problem.load(name, {f"training.{key}": v for key, v in settings.items()})
+    model, rng = kacflow.train(problem, seconds=seconds), np.random.default_rng(1)
+    places = in_domain(problem.domain, 20_000, rng)
+    truth = (
+        EXACT[name](**places)
+        if name in EXACT
+        else kacflow.simulate(problem, at=places, tolerance=1e-5)["u"][0]
+    )
+    gap, size = (np.sqrt(np.mean(v**2)) for v in (model.predict(places)["u"] - truth, truth))
+    cells = [
+        f"{gap / size:.1e}",
+        f"{model.result['error']['u'] / gap:.1f}",
+        f"{model.result['seconds']:.0f}",
+    ]
+    if name == "pierced-polygon":
+        walls = on_walls(problem.domain, 4000, rng)
+        x, y = walls["x"], walls["y"]
+        held = np.where(np.hypot(x - 1.05, y - 0.85) < 0.4, 1, sin(x) * cos(y))
+        cells.append(
+            f"{np.abs(model.predict({'x': x, 'y': y})['u'] - held).max():.0e} on the walls"
+        )
+    return cells
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seconds", type=float)
+    parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
+    arguments = parser.parse_args()
+    for row in arguments.rows:
+        cells = measure(*ROWS[row], arguments.seconds)
+        print(f"| {row} | {ROWS[row][0]} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

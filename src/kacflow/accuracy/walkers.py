@@ -1,0 +1,104 @@
+"""A network's error in many dimensions, by the Feynman-Kac formula.
+
+The error at a point is the mean, over walkers from it, of the misfit where each leaves, plus the
+residual along its way. The paths do not depend on the network, so they are drawn once.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kacflow.methods.sampled_dimensions import Hypercube, onto_walls
+from kacflow.space.measures import is_within
+
+_POINTS = 400
+_SAMPLED = 2  # axes, for each walker's residual
+_STEPS_TO_A_WALL = 3.0  # standard deviations
+
+
+@dataclass(frozen=True, eq=False)
+class Paths:
+    """Each has where it left, how long it took, and one point on it, drawn evenly in time."""
+
+    exits: np.ndarray
+    durations: np.ndarray
+    passed: np.ndarray
+
+    @classmethod
+    def walk(cls, starts: np.ndarray, rng: np.random.Generator) -> "Paths":
+        points, passed, durations = starts.copy(), starts.copy(), np.zeros(len(starts))
+        walking, shortest = np.arange(len(starts)), 0.02 / starts.shape[1]
+        while len(walking):
+            spread = np.maximum(
+                (1 - np.abs(points[walking]).max(axis=1)) / _STEPS_TO_A_WALL, shortest
+            )
+            durations[walking] += spread**2 / 2
+            kept = walking[rng.random(len(walking)) * durations[walking] <= spread**2 / 2]
+            passed[kept] = points[kept]
+            points[walking] += spread[:, None] * rng.standard_normal(
+                (len(walking), starts.shape[1]), "f4"
+            )
+            walking = walking[np.abs(points[walking]).max(axis=1) < 1]
+        return cls(onto_walls(points.clip(-1, 1), np.abs(points).argmax(axis=1)), durations, passed)
+
+
+@dataclass(eq=False)
+class WalkerJudge:
+    cube: Hypercube
+    starts: np.ndarray
+    paths: Paths
+    axes: np.ndarray
+    _error: float = field(init=False, default=np.inf)
+    _spread: float = field(init=False, default=1.0)
+
+    @classmethod
+    def of(cls, cube: Hypercube, rng: np.random.Generator) -> "WalkerJudge":
+        """In few dimensions a walker goes far, so more are needed."""
+        starts, each = (
+            rng.uniform(-1, 1, (_POINTS, cube.dimensions)),
+            int(np.clip(400 // cube.dimensions, 6, 64)),
+        )
+        paths = Paths.walk(starts.repeat(each, axis=0), rng)
+        return cls(
+            cube, starts, paths, rng.integers(cube.dimensions, size=(len(paths.exits), _SAMPLED))
+        )
+
+    def errors(self, model: Any) -> tuple[np.ndarray, float]:
+        """The truth less the network at each start, and its root mean square, in amplitudes."""
+        cube, paths, matrices = (
+            self.cube,
+            self.paths,
+            [np.asarray(matrix, float) for matrix in model],
+        )
+        with np.errstate(all="ignore"):
+            gathered = paths.durations * cube.residuals(matrices, paths.passed, self.axes).mean(
+                axis=1
+            )
+            each = (cube.held(paths.exits) - cube.values(matrices, paths.exits) + gathered).reshape(
+                _POINTS, -1
+            )
+            squares = each.mean(axis=1) ** 2 - each.var(axis=1, ddof=1) / each.shape[1]
+        return each.mean(axis=1), float(
+            np.sqrt(max(squares.mean(), squares.std() / np.sqrt(_POINTS)))
+        )
+
+    def values(self, model: Any) -> np.ndarray:
+        """At the starts, in the field's units."""
+        matrices = [np.asarray(matrix, float) for matrix in model]
+        return np.asarray(
+            self.cube.shift + self.cube.amplitude * self.cube.values(matrices, self.starts)
+        )
+
+    def measure(self, model: Any) -> float:
+        self._error, self._spread = (
+            self.cube.amplitude * self.errors(model)[1],
+            self.values(model).std() + 1e-300,
+        )
+        return self._error / self._spread
+
+    def satisfied(self, model: Any) -> bool:
+        return is_within(self.cube.problem, np.array([self._error / 0.9]), np.array([self._spread]))
+
+    def seconds_to_finish(self) -> float:
+        return 3.0

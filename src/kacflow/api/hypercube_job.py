@@ -1,0 +1,50 @@
+"""Training one solution in many dimensions, and checking it with walkers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kacflow.accuracy.walkers import WalkerJudge
+from kacflow.api.setup import Setup, by_name
+from kacflow.methods.sampled_dimensions import Hypercube, stage_for
+from kacflow.report.page import Exhibits
+from kacflow.report.solution_picture import at_scattered_points
+from kacflow.space.measures import is_within
+
+
+class HypercubeJob:
+    earlier = None
+
+    def __init__(self, setup: Setup, announce: Callable[[str], None]) -> None:
+        announce("walking to the walls, for a check")
+        self.cube = Hypercube.of(setup.problem, setup.random("scales"))
+        self.stage = stage_for(self.cube, setup.random("method"))
+        self.judge = WalkerJudge.of(self.cube, setup.random("reference"))
+
+    def finish(self, trained: Any) -> tuple[dict[str, Any], dict[str, Any], Exhibits]:
+        cube, problem, values = self.cube, self.cube.problem, self.judge.values(trained)
+        each, size = self.judge.errors(trained)
+        errors, error, spread = (
+            cube.amplitude * each,
+            np.array([cube.amplitude * size]),
+            values.std() + 1e-300,
+        )
+        result = {
+            "error": by_name(problem, error),
+            "error_share": by_name(problem, error / spread),
+            "largest_error": by_name(problem, [np.abs(errors).max()]),
+            "relative_l2": by_name(problem, error / np.hypot(spread, values.mean())),
+            "tolerance_met": is_within(problem, error, np.array([spread]))
+            if problem.settings.tolerance
+            else None,
+            "check": f"walkers from {len(values)} random points, by the Feynman-Kac formula",
+            "network": "mlp",
+            "weights": cube.network.count,
+            "optimiser": "soap",
+        }
+        return (
+            {"solution": cube.solution(trained)},
+            result,
+            at_scattered_points(problem.fields[0], values, errors, str(result["check"])),
+        )

@@ -1,0 +1,88 @@
+"""Squares, products and polynomials. Their error falls fourfold with each of their `levels`."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from kacflow.constructive.network import (
+    Network,
+    affine,
+    beside,
+    check_size,
+    require,
+    shallow,
+    together,
+)
+from kacflow.constructive.scaling import rescaled
+
+Powers = Sequence[int]
+
+
+def square(levels: int, at_once: int = 1, bound: float = 1.0) -> Network:
+    """x² on [0, 1], to 4^-(levels + 1). Each layer does `at_once` levels, and is 2^at_once wide."""
+    return rescaled(_square(levels, at_once), bound)
+
+
+def product(levels: int, size: float = 1.0, bound: float = 1.0) -> Network:
+    """x·y for both within `size`, to size²·4^-levels. It is 0 where either is."""
+    return rescaled(_product(levels, size), bound)
+
+
+def monomial(powers: Powers, levels: int, bound: float = 1.0) -> Network:
+    """On the cube, to ⌈log₂ degree⌉·4^-(levels + 1)."""
+    return rescaled(monomials([powers], levels), bound)
+
+
+def polynomial(
+    coefficients: Mapping[tuple[int, ...], float], levels: int, bound: float = 1.0
+) -> Network:
+    """From the coefficient of each monomial. Its error is theirs, times the sum of those sizes."""
+    return rescaled(
+        monomials(list(coefficients), levels).merged(affine(list(coefficients.values()))), bound
+    )
+
+
+def monomials(powers: Sequence[Powers], levels: int) -> Network:
+    require(
+        powers and min(map(min, powers)) >= 0, "Give at least one monomial, with no negative power."
+    )
+    check_size(30.0 * levels * sum(map(sum, powers)))
+    return together([_monomial(own, levels) for own in powers])
+
+
+def _square(levels: int, at_once: int) -> Network:
+    """It interpolates x² in straight lines. Each layer refines the answer by a sawtooth."""
+    require(
+        at_once >= 1 and levels >= 1 and levels % at_once == 0,
+        "The levels must be a multiple of at_once.",
+    )
+    check_size(levels / at_once * 4.0 ** min(at_once, 500))
+    require(levels <= 26, "More than 26 levels are below the rounding of float64.")
+    teeth, network = np.arange(2**at_once), affine([[1], [1]])  # the sawtooth, and the answer
+    slopes = np.where(teeth, 2.0, 1.0) / len(teeth)
+    spread = np.vstack([np.tile([1, 0], (len(teeth), 1)), [0, 1]])
+    gathered = affine([[*slopes * (-1) ** teeth, 0], [*slopes - (teeth == 0), 1]])
+    for level in range(0, levels, at_once):
+        corners = np.append(4.0**-level * teeth / len(teeth), 0)
+        network = network.merged(shallow(affine(spread, -corners), gathered))
+    return network.merged(affine([0, 1]))
+
+
+def _product(levels: int, size: float) -> Network:
+    require(size > 0, "The size must be positive.")
+    sums = np.array([[1, 1], [1, 0], [0, 1]]) / (2 * size)
+    magnitudes = shallow(affine(np.vstack([sums, -sums])), affine(np.tile(np.eye(3), 2)))
+    squares = beside([_square(levels, 1)] * 3)
+    return magnitudes.merged(squares).merged(affine(2 * size**2 * np.array([1, -1, -1])))
+
+
+def _monomial(powers: Powers, levels: int) -> Network:
+    """A tree of products."""
+    if not sum(powers):
+        return affine(np.zeros(len(powers)), 1)
+    network, pair = affine(np.repeat(np.eye(len(powers)), powers, axis=0)), _product(levels, 0.5)
+    for _ in range(math.ceil(math.log2(sum(powers)))):
+        pairs, odd = divmod(network.outputs, 2)
+        network = network.merged(beside([pair] * pairs + [affine(1)] * odd))
+    return network

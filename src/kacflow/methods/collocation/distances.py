@@ -1,0 +1,98 @@
+"""Closed forms that are positive inside a domain, and vanish on chosen walls.
+
+An edge is trimmed to its ends, and edges are joined, by Rvachev's R-functions.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import shapely
+import sympy
+from sympy import Expr
+
+from kacflow.errors import InputError
+from kacflow.problem.problem import Problem
+from kacflow.problem.shapes import Curve, box_region
+from kacflow.problem.symbolic import ONE, normal, symbol
+from kacflow.space.choice import space_of
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.places import Places, in_domain
+from kacflow.space.walls import conditions_at
+
+X, Y = symbol("x"), symbol("y")
+_MOST_CURVES = 64
+_OUTSIDE = 1e-13  # each zero lies this far out, so that a slope on the wall is the one from inside
+
+
+def vanishing_on(problem: Problem, walls: dict[str, Places], keys: Collection[str]) -> Expr:
+    """On the walls under these keys of `[boundary]`, and on no others. It is at most about 1."""
+    domain, inside = problem.domain, in_domain(problem.domain, 4000, np.random.default_rng(0))
+    if domain.region is None and not domain.parts:
+        whole = sympy.Mul(*_sides(problem, [walls[key] for key in keys]))
+    else:
+        others = [places for key, places in walls.items() if key not in keys]
+        whole = _of_curves(_curves_under(problem, keys), max(domain.lengths), [inside, *others])
+    return whole / float(np.max(Evaluator(inside)(whole)))
+
+
+def _sides(problem: Problem, walls: list[Places]) -> Iterator[Expr]:
+    for axis, span in problem.domain.space.items():
+        for sign, end in ((-1, span.low), (1, span.high)):
+            if any((places[normal(axis).name] == sign).any() for places in walls):
+                yield sign * (end - symbol(axis)) / span.length
+
+
+def _curves_under(problem: Problem, keys: Collection[str]) -> list[Curve]:
+    domain = problem.domain
+    if domain.axes != ("x", "y"):
+        raise InputError("Named parts of a boundary can be built in only in a plane.")
+    lines = getattr(space_of(problem), "lines", None)
+    curves = getattr(lines, "walls", (domain.region or box_region(domain.bounds)).curves)
+    middles = shapely.get_coordinates([c.line.interpolate(0.5, normalized=True) for c in curves])
+    named = conditions_at(problem, middles)[1]
+    chosen = [curve for i, curve in enumerate(curves) if any(named[key][i] for key in keys)]
+    bent = any(
+        not c.centre and c.line.length > (1 + 1e-9) * math.dist(*c.points[[0, -1]]) for c in chosen
+    )
+    if bent or len(chosen) > _MOST_CURVES:
+        raise InputError(
+            f"Values can be built in only on circles and on up to {_MOST_CURVES} straight edges."
+        )
+    return chosen
+
+
+def _of_curves(curves: list[Curve], size: float, elsewhere: list[Places]) -> Expr:
+    """A line or circle that the domain lies to one side of needs no trimming, and stays smooth."""
+    smooth, trimmed = dict[Expr, Expr](), []
+    for curve in curves:
+        level, within = (part / size for part in _level_and_extent(curve))
+        values = [Evaluator(places)(level) for places in elsewhere]
+        sign, clear = np.sign(np.mean(values[0])), np.concatenate(values)
+        if np.all(sign * clear > 1e-9):
+            smooth[level] = sympy.tanh((float(sign) * level + _OUTSIDE) / np.abs(clear).max())
+        else:
+            level = _facing_inward(level, curve, elsewhere[0])
+            beyond = (sympy.sqrt(within**2 + level**4) - within) / 2
+            trimmed.append(sympy.sqrt(level**2 + beyond**2))
+    joined = 1 / sympy.Add(*(1 / part for part in trimmed)) if trimmed else ONE
+    return sympy.Mul(*smooth.values()) * joined
+
+
+def _level_and_extent(curve: Curve) -> tuple[Expr, Expr]:
+    """A distance from the whole line or circle; and one that is positive along the curve alone."""
+    (a, b), (c, d) = curve.points[[0, -1]].tolist()
+    length = math.hypot(c - a, d - b)
+    chord = ((X - a) * (d - b) - (Y - b) * (c - a)) / (length or 1)
+    if curve.centre is None:
+        return chord, (length**2 / 4 - (X - (a + c) / 2) ** 2 - (Y - (b + d) / 2) ** 2) / length
+    radius = float(np.linalg.norm(curve.points - curve.centre, axis=1).max())
+    squared = (X - curve.centre[0]) ** 2 + (Y - curve.centre[1]) ** 2
+    side = np.sign(Evaluator(dict(zip("xy", curve.points.mean(axis=0), strict=True)))(chord))
+    return (squared - radius**2) / (2 * radius), float(side) * chord if length else radius * ONE
+
+
+def _facing_inward(level: Expr, curve: Curve, inside: Places) -> Expr:
+    middle = shapely.get_coordinates(curve.line.interpolate(0.5, normalized=True))[0]
+    nearest = np.hypot(inside["x"] - middle[0], inside["y"] - middle[1]).argmin()
+    return float(np.sign(Evaluator(inside)(level)[nearest])) * level + _OUTSIDE

@@ -1,0 +1,134 @@
+"""A PINN in many dimensions: each step sums the Laplacian over a few of them (Hu et al., 2024).
+
+The loss multiplies two such estimates of the residual, so that their noise adds no bias.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kacflow.devices import divided, full_batch
+from kacflow.errors import InputError
+from kacflow.methods.method import Method
+from kacflow.model.latent import Latents
+from kacflow.model.patchwork import Patchwork, Trial
+from kacflow.networks.jets import Orders
+from kacflow.networks.mlp import Mlp
+from kacflow.networks.starts import Inputs, by_frequency
+from kacflow.problem.hypercube import poisson_form
+from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import ONE, symbol
+from kacflow.space.evaluate import Evaluator
+from kacflow.training.stage import Descent
+
+_INSIDE, _ON_WALLS, _SAMPLED = 32, 384, 4
+_LEARNING_RATE = 3e-3
+_WALL_WEIGHT = 10.0
+_VALUE, _SECOND = Orders.including([(0,)]), Orders.including([(2,)])
+
+
+@dataclass(frozen=True, eq=False)
+class Hypercube:
+    """The problem on [-1, 1]^d, for a field of order one."""
+
+    problem: Problem
+    network: Mlp
+    shift: float
+    amplitude: float
+
+    @classmethod
+    def of(cls, problem: Problem, rng: np.random.Generator) -> "Hypercube":
+        settings, count = problem.settings, len(problem.domain.axes)
+        width = settings.width or int(np.clip(2 * count, 48, 256))
+        network = Mlp((count, width, *[min(width, 48)] * ((settings.depth or 2) - 1), 1), True)
+        points, plain = rng.uniform(-1, 1, (4000, count)), cls(problem, network, 0.0, 1.0)
+        held = plain.held(onto_walls(points, rng.integers(count, size=len(points))))
+        source = plain.source(points, held.mean())
+        if not np.isfinite([held, source]).all():
+            raise InputError(
+                "The equation or the wall's value is not a finite real number everywhere."
+            )
+        # A walker leaves after a time of about 1/d², and gathers the source until then.
+        amplitude = held.std() + np.sqrt(np.mean(source**2)) / count**2
+        return cls(problem, network, float(held.mean()), float(amplitude) or 1.0)
+
+    @property
+    def dimensions(self) -> int:
+        return self.network.sizes[0]
+
+    def places(self, points: Any) -> dict[str, Any]:
+        spans = self.problem.domain.space.items()
+        return {
+            axis: span.low + span.length * (points[:, i] + 1) / 2
+            for i, (axis, span) in enumerate(spans)
+        }
+
+    def held(self, points: Any, xp: Any = np) -> Any:
+        value = Evaluator(self.places(points), xp)(poisson_form(self.problem).held)
+        return (value - self.shift) / self.amplitude + 0 * points[:, 0]
+
+    def source(self, points: Any, values: Any, xp: Any = np) -> Any:
+        known = self.places(points) | {self.problem.fields[0]: self.shift + self.amplitude * values}
+        scale = (self.problem.domain.lengths[0] / 2) ** 2 / self.amplitude
+        return scale * Evaluator(known, xp)(poisson_form(self.problem).source) + 0 * points[:, 0]
+
+    def values(self, matrices: list[Any], points: Any, xp: Any = np) -> Any:
+        return self.network.jets(matrices, points[None], _VALUE, xp)[0, :, 0]
+
+    def residuals(self, matrices: list[Any], points: Any, axes: Any, xp: Any = np) -> Any:
+        """(points, samples): each from the second derivative along one of `axes`."""
+        directions = (axes[..., None] == np.arange(self.dimensions)).astype(points.dtype)
+        jets = xp.stack([points[:, None] + 0 * directions, directions, 0 * directions])
+        value, _, second = self.network.jets(matrices, jets, _SECOND, xp)[..., 0]
+        return self.dimensions * second + self.source(points, value[:, 0], xp)[:, None]
+
+    def solution(self, matrices: list[Any]) -> Patchwork:
+        domain = self.problem.domain
+        features = tuple(2 * (symbol(a) - s.low) / s.length - 1 for a, s in domain.space.items())
+        trial = Trial(
+            domain.axes, features, (self.shift * ONE,), (self.amplitude * ONE,), domain.time.high
+        )
+        weights = np.concatenate(list(map(np.ravel, matrices)), dtype=float)
+        return Patchwork((trial,), self.network, weights[None], Latents({}), np.zeros(0))
+
+
+def onto_walls(points: Any, axes: Any, xp: Any = np) -> Any:
+    return xp.where(axes[:, None] == np.arange(points.shape[1]), xp.sign(points), points)
+
+
+class _Residuals(eqx.Module):
+    cube: Hypercube = eqx.field(static=True)
+
+    def loss(self, network: list[Array], key: Array) -> Array:
+        cube, count, keys = self.cube, self.cube.dimensions, jax.random.split(key, 4)
+        inside, outer = (
+            divided(jax.random.uniform(own, (full_batch(n), count), "f4", -1, 1))
+            for own, n in zip(keys, (_INSIDE * (4 if count < 10 else 1), _ON_WALLS), strict=False)
+        )
+        walls = onto_walls(outer, jax.random.randint(keys[2], (len(outer),), 0, count), jnp)
+        sampled = min(count, _SAMPLED)
+        firsts = jax.random.randint(keys[3], (len(inside), 2, 1), 0, count)
+        axes = ((firsts + np.arange(sampled) * (count // sampled)) % count).reshape(len(inside), -1)
+        estimates = (
+            cube.residuals(network, inside, axes, jnp).reshape(len(inside), 2, -1).mean(axis=2)
+        )
+        misfit = cube.values(network, walls, jnp) - cube.held(walls, jnp)
+        return jnp.mean(estimates.prod(axis=1)) / count**2 + _WALL_WEIGHT * jnp.mean(misfit**2)
+
+
+def stage_for(cube: Hypercube, rng: np.random.Generator) -> Descent:
+    frequencies = np.full(cube.dimensions, 2 / np.sqrt(cube.dimensions))
+    first = by_frequency(cube.network, Inputs(frequencies, np.zeros((0, cube.dimensions))), rng)
+    return Descent([matrix.astype("f4") for matrix in first], _Residuals(cube), _LEARNING_RATE)
+
+
+def _check(problem: Problem) -> None:
+    poisson_form(problem)
+
+
+SAMPLED_DIMENSIONS = Method("sampled-dimensions", ("mlp",), ("depth",), 0.01, _check)

@@ -1,0 +1,1 @@
+"""What the methods that integrate by parts share."""

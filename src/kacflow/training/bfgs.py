@@ -1,0 +1,35 @@
+"""BFGS with a dense inverse Hessian. Optax has only the form with limited memory."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+
+class BfgsState(NamedTuple):
+    inverse: Array
+    weights: Array  # this and the gradient are those of the last step
+    gradient: Array
+
+
+def bfgs() -> optax.GradientTransformation:
+    def init(weights: Any) -> BfgsState:
+        flat = ravel_pytree(weights)[0]
+        return BfgsState(jnp.eye(len(flat)), flat, jnp.zeros_like(flat))
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, BfgsState]:
+        (gradient, unravel), weights = ravel_pytree(gradients), ravel_pytree(params)[0]
+        moved, change = weights - state.weights, gradient - state.gradient
+        curvature = moved @ change
+        # Without positive curvature the update would lose definiteness, so it is skipped.
+        gain = jnp.where(curvature > 0, 1 / curvature, 0)
+        pulled = gain * (state.inverse @ change)
+        stretch = gain * (1 + change @ pulled)
+        inverse = (
+            state.inverse + jnp.outer(stretch * moved - pulled, moved) - jnp.outer(moved, pulled)
+        )
+        return unravel(inverse @ gradient), BfgsState(inverse, weights, gradient)
+
+    return optax.GradientTransformation(init, update)
