@@ -33,12 +33,12 @@ def started(folder, *words, devices=1):
     )
 
 
-def pair(folder, *words):
+def pair(folder, *words, devices=1):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         place = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"
     return [
-        started(folder, *words, place, "--processes=2", f"--process={index}", devices=2)
+        started(folder, *words, place, "--processes=2", f"--process={index}", devices=devices)
         for index in (0, 1)
     ]
 
@@ -51,7 +51,7 @@ def finished(processes):
 
 def test_two_processes_of_two_devices_match_one_device(tmp_path):
     alone = kacflow.train(kacflow.Problem.load("diffusion", CHANGES), steps=3)
-    first, second = finished(pair(tmp_path, *TRAIN, "--steps=3"))
+    first, second = finished(pair(tmp_path, *TRAIN, "--steps=3", devices=2))
     assert ("Trained" in first, "Trained" in second) == (True, False)
     inputs = kacflow.sample(alone.problem, 4200)
     inputs.save(tmp_path / "in.npz")

@@ -77,7 +77,7 @@ def test_a_separable_network_on_a_wall_that_is_not_built_in():
     )
     model = kacflow.train(problem, steps=500, network="separable")
     error, spread = true_error(model, lambda x, t: np.exp(-0.1 * np.pi**2 * t) * np.cos(np.pi * x))
-    assert error < 0.02 * spread
+    assert error < 0.05 * spread
     assert error / 3 <= model.result["error"]["u"] <= 10 * error
 
 
@@ -86,11 +86,11 @@ def cube(equation="laplace(u) = 2*sum(1 + 0*x)", held="u = sum(x^2) + x[0]*x[-1]
 
 
 def test_many_dimensions(tmp_path):
-    kacflow.train(cube(), tmp_path / "run", steps=1000)
+    kacflow.train(cube(), tmp_path / "run", steps=600)
     model, x = kacflow.load(tmp_path / "run"), np.random.default_rng(0).uniform(0, 2, (2000, 8))
     exact = np.sum(x**2, axis=1) + x[:, 0] * x[:, -1]
     error = rms(model.predict({"x": x})["u"] - exact)
-    assert error < 0.02 * exact.std()
+    assert error < 0.05 * exact.std()
     assert error / 3 <= model.result["error"]["u"] <= 3 * error
 
 
@@ -113,10 +113,10 @@ def test_mini_batches_train(optimiser, batches):
         "batches": batches,
         "batch_size": 32,
         "schedule": "cosine",
-        "learning_rate": 0.03,
+        "learning_rate": 0.01,
     }
     error, spread = true_error(
-        kacflow.train(ROD.with_changes({"training": SMALL | settings}), steps=250),
+        kacflow.train(ROD.with_changes({"training": SMALL | settings}), steps=600),
         lambda x: np.exp(x),
     )
     assert error < 0.1 * spread

@@ -23,7 +23,7 @@ Job = TypeVar("Job")
 Plain = TypeVar("Plain", bool, int, float)
 
 _BATCH = "batch"
-_PATIENCE_SECONDS = 60  # for a process that has gone silent
+_PATIENCE_SECONDS = 30  # for a process that has gone silent
 
 
 def join(coordinator: str, processes: int | None = None, index: int | None = None) -> None:

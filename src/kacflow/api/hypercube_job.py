@@ -1,14 +1,14 @@
 """Training one solution in many dimensions, and checking it with walkers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from kacflow.accuracy.walkers import WalkerJudge
-from kacflow.api.setup import Setup, by_name
+from kacflow.api.setup import Finished, Setup, by_name
 from kacflow.methods.sampled_dimensions import Hypercube, stage_for
-from kacflow.report.page import Exhibits
 from kacflow.report.solution_picture import at_scattered_points
 from kacflow.space.measures import is_within
 
@@ -22,7 +22,7 @@ class HypercubeJob:
         self.stage = stage_for(self.cube, setup.random("method"))
         self.judge = WalkerJudge.of(self.cube, setup.random("reference"))
 
-    def finish(self, trained: Any) -> tuple[dict[str, Any], dict[str, Any], Exhibits]:
+    def finish(self, trained: Any) -> Finished:
         cube, problem, values = self.cube, self.cube.problem, self.judge.values(trained)
         each, size = self.judge.errors(trained)
         errors, error, spread = (
@@ -46,5 +46,5 @@ class HypercubeJob:
         return (
             {"solution": cube.solution(trained)},
             result,
-            at_scattered_points(problem.fields[0], values, errors, str(result["check"])),
+            partial(at_scattered_points, problem.fields[0], values, errors, str(result["check"])),
         )

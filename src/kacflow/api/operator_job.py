@@ -1,6 +1,7 @@
 """Training an operator: survey the family, solve the references, and afterwards calibrate."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,12 @@ from kacflow.accuracy.reference import (
     solve_reference,
 )
 from kacflow.accuracy.sensitivity import Sensitivity
-from kacflow.api.setup import Setup, by_name
+from kacflow.api.setup import Finished, Setup, by_name
 from kacflow.methods.method import Earlier, OperatorMethod, Task
 from kacflow.methods.own_solutions import read_own_solutions
 from kacflow.model.operator import Operator
 from kacflow.model.readout import Readout
 from kacflow.report.operator_picture import Example, exhibits
-from kacflow.report.page import Exhibits
 from kacflow.space.given import Given
 
 
@@ -55,8 +55,7 @@ class OperatorJob:
             HeldOutJudge(self.plan.operator, self.survey, self.reference),
         )
 
-    def finish(self, network: Any) -> tuple[dict[str, Any], dict[str, Any], Exhibits]:
-        """The run's parts, its result, and what to show of it."""
+    def finish(self, network: Any) -> Finished:
         problem, reference, operator = (
             self.problem,
             self.reference,
@@ -88,7 +87,7 @@ class OperatorJob:
         shares = np.mean(comparison.error / comparison.typical_variation(), axis=(1, 2))
         ranked = np.argsort(shares)[[len(shares) // 2, -1]].tolist()
         median, worst = (_example(operator, calibration, reference, comparison, i) for i in ranked)
-        return parts, result, exhibits(problem, median, worst, comparison)
+        return parts, result, partial(exhibits, problem, median, worst, comparison)
 
 
 def _example(

@@ -1,8 +1,9 @@
 """What `check` and `train` both settle before any training."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,13 @@ from kacflow.methods import METHODS, default_method
 from kacflow.methods.method import Method
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import COMMON_SETTINGS
+from kacflow.report.page import Exhibits
 from kacflow.runs.checkpoint import Checkpoint
 from kacflow.solvers.survey import Survey, survey
 from kacflow.training.budget import DEFAULT_SECONDS, Budget
+
+# A run's parts, its result, and how to draw it.
+Finished = tuple[dict[str, Any], dict[str, Any], Callable[[], Exhibits]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,16 +1,16 @@
 """Training one solution: plan it, and afterwards check it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 
 from kacflow.accuracy.examiner import Examiner
-from kacflow.api.setup import Setup, by_name
+from kacflow.api.setup import Finished, Setup, by_name
 from kacflow.errors import InputError
 from kacflow.methods.method import SolutionMethod
 from kacflow.problem.outputs import coordinates_of
-from kacflow.report.page import Exhibits
 from kacflow.report.solution_picture import exhibits
 from kacflow.space.derived import check_tabulated_fields
 from kacflow.space.measures import is_within
@@ -31,8 +31,7 @@ class SolutionJob:
         announce("solving classically, for a check")
         self.judge = Examiner.of(statement, plan, setup.budget.effort)
 
-    def finish(self, trained: Any) -> tuple[dict[str, Any], dict[str, Any], Exhibits]:
-        """The run's parts, its result, and what to show of it."""
+    def finish(self, trained: Any) -> Finished:
         problem, verdict = self.problem, self.judge.verdict(trained)
         check_tabulated_fields(problem, verdict.model(verdict.sample), axis=1)
         errors, (largest, places) = verdict.errors, zip(*verdict.largest(), strict=True)
@@ -59,5 +58,5 @@ class SolutionJob:
         return (
             {"solution": verdict.model},
             result | trained.figures | self.choices,
-            exhibits(verdict, result),
+            partial(exhibits, verdict, result),
         )

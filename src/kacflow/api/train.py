@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from kacflow.api.solution_job import SolutionJob
 from kacflow.errors import InputError
 from kacflow.methods.method import OperatorMethod, SolutionMethod
 from kacflow.problem.problem import Problem
-from kacflow.report.page import page
+from kacflow.report.page import Exhibits, page
 from kacflow.runs import checkpoint, folder
 from kacflow.runs.checkpoint import Checkpoint
 from kacflow.training import loop
@@ -107,11 +108,14 @@ def _trained(
             "resumed_from_step": first.steps,
         }
         result["seconds"] = round(time.monotonic() - budget.started, 1)
-        views = {folder.PICTURE: exhibits.picture, folder.REPORT: page(problem, result, exhibits)}
-        run = folder.Run(problem, parts, result, views)
+        run = folder.Run(problem, parts, result, cache(lambda: _views(problem, result, exhibits())))
         if out is not None:
             folder.save(run, out)
     return as_model(run)
+
+
+def _views(problem: Problem, result: dict[str, Any], exhibits: Exhibits) -> dict[str, bytes]:
+    return {folder.PICTURE: exhibits.picture, folder.REPORT: page(problem, result, exhibits)}
 
 
 def _first_record(setup: Setup, stage: Stage) -> loop.Record:

@@ -64,6 +64,6 @@ def poisson_form(problem: Problem) -> Poisson:
     held = affine_parts(residual(walls[0]), lambda quantity: True) if len(walls) == 1 else None
     if held is None or set(held) - {ONE} != {unknown}:
         raise InputError(
-            f"With domain.dimensions, [boundary] must hold one value on the whole outline."
+            "With domain.dimensions, [boundary] must hold one value on the whole outline."
         )
     return Poisson(rest / min(weights), -held.get(ONE, ZERO) / held[unknown])

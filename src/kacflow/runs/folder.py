@@ -5,7 +5,7 @@ import json
 import operator
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -52,7 +52,7 @@ class Run:
     problem: Problem
     parts: dict[str, Any]
     result: dict[str, Any]
-    views: dict[str, bytes]  # the picture and the report, by file name
+    views: Callable[[], dict[str, bytes]]  # the picture and the report, by file name
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
@@ -94,7 +94,7 @@ def save(run: Run, folder: Path) -> None:
             "sha256": checksums,
         }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
-        for name, content in run.views.items():
+        for name, content in run.views().items():
             (draft / name).write_bytes(content)
     for path in folder.iterdir():
         if _DATA.fullmatch(path.name) and path.name not in checksums:
@@ -190,7 +190,7 @@ def _read(folder: Path, files: dict[str, Path]) -> Run:
         space_of(problem).adopt(parts["layout"])
     shown = [name for name in (PICTURE, REPORT) if current(folder, name).exists()]
     views = {name: own_file(folder, name).read_bytes() for name in shown}
-    return Run(problem, parts, json.loads(files[_RESULT].read_bytes()), views)
+    return Run(problem, parts, json.loads(files[_RESULT].read_bytes()), lambda: views)
 
 
 def _write_problem(problem: Problem, folder: Path) -> None:
