@@ -18,7 +18,7 @@ def test_examples_run_and_links_lead_somewhere(page, command):
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        code = re.sub(r"seconds([ =])\d+", r"steps\g<1>30", code)
+        code = re.sub(r"seconds([ =])\d+", r"steps\g<1>30", code).replace("-n 10000", "-n 20")
         if language == "toml":
             Path("problem.toml").write_text(code, "utf-8")
             assert kacflow.Problem.load("problem.toml").fields
