@@ -18,5 +18,5 @@ lint: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[all]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[all]"
 	touch $@

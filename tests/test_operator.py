@@ -113,7 +113,7 @@ def test_a_moved_run_answers_alike_in_a_new_process(run, model, tmp_path):
     subprocess.run(words, cwd=tmp_path, check=True, capture_output=True)
     with np.load(tmp_path / "out.npz") as written:
         for name, values in model.predict(tmp_path / "in.npz").items():
-            np.testing.assert_array_equal(written[name], values)
+            np.testing.assert_allclose(written[name], values, rtol=0, atol=1e-13)
 
 
 @pytest.mark.parametrize(

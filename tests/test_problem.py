@@ -4,6 +4,7 @@ from problems import periodic
 import kacflow
 from kacflow import InputError, Problem
 from kacflow.methods import default_method
+from kacflow.methods.method import OperatorMethod
 from kacflow.problem.forms import feynman_kac_forms
 from kacflow.problem.symbolic import show
 from kacflow.problem.traits import has_constant_coefficients, is_linear
@@ -15,7 +16,7 @@ SINES = {"random": "sines", "modes": 3}
 def test_every_example_can_be_trained(name):
     problem = Problem.load(name)
     default_method(problem).check(problem)
-    assert bool(problem.random) == (default_method(problem).name != "pinn")
+    assert bool(problem.random) == isinstance(default_method(problem), OperatorMethod)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 COVERAGE = 0.975
+_LEAST_MARGIN = 1.7  # where errors hardly vary, inputs made on another grid still shift them
 _FOLDS = 10
 _RIDGE = 0.02
 
@@ -31,6 +32,7 @@ class Bound:
             weights, intercept = _ridge(clues[~held], logarithms[~held])
             misfits[held] = logarithms[held] - clues[held] @ weights - intercept
         quantile = np.quantile(misfits, min(COVERAGE * (count + 1) / count, 1), method="higher")
+        quantile = max(quantile, np.log(_LEAST_MARGIN))
         weights, intercept = _ridge(clues, logarithms)
         lowest, highest = clues.min(axis=(0, 1)), clues.max(axis=(0, 1))
         return cls(weights, float(intercept + quantile), lowest, highest)

@@ -71,10 +71,10 @@ def run(
     while not status:
         state, due = pace.advance(stage, record.state, seed)
         record = record._replace(state=state, steps=pace.steps, progress=pace.progress)
-        stopping = agreed(listeners.interrupted.is_set())
-        if due or stopping or stage.finished(state):
+        if stopping := agreed(listeners.interrupted.is_set()) or due or stage.finished(state):
             record, status = _judged(stage, record, judge, listeners.report)
             pace.leave(judge.seconds_to_finish())
+            stopping = agreed(listeners.interrupted.is_set())
         if not status and (stopping or record.progress >= 1):
             status = "interrupted" if stopping else "seconds" if budget.steps is None else "steps"
         if status != "diverged":
