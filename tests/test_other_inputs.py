@@ -8,6 +8,8 @@ from scipy.integrate import cumulative_simpson
 
 import kacflow
 from kacflow import InputError
+from kacflow.api.setup import Setup
+from kacflow.methods.symmetry import symmetries
 from kacflow.space.history import History
 
 X = np.linspace(0, 1, 65)
@@ -76,3 +78,13 @@ def test_a_random_function_can_be_called():
     x = even(64)
     start = kacflow.simulate(problem, {"x": x, "f": np.sin(TAU * x)}, times=0)["u"]
     np.testing.assert_allclose(start[0, 0], np.sin(TAU * np.sin(np.pi * x) ** 2), atol=1e-8)
+
+
+@pytest.mark.parametrize(("source", "count"), [("1", 3), ("1 + x", 1), ("1 + x + 2*y", 0)])
+def test_only_true_symmetries_multiply_the_solutions(source, count):
+    changes = {
+        "equations": f"-div(k*grad(p)) = {source}",
+        "parameters.g.length": 0.5,
+        "training.steps": 1,
+    }
+    assert len(symmetries(Setup.of(kacflow.Problem.load("darcy", changes), 0).survey)) == count

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
+import gc
 import sys
 import time
 from itertools import chain
@@ -295,6 +296,7 @@ def demo(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # by default, it would keep scanning the libraries as they load
     try:
         app(prog_name="kacflow")
     except (InputError, SolveError) as fault:

@@ -4,6 +4,7 @@ Its last layer is linear, so the worst one is found exactly. Its hidden layer cl
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -36,7 +37,7 @@ class _Adversarial(Balancing):
     def init(self) -> Balanced:
         return super().init()._replace(own=self.hidden)
 
-    def step(self, state: Balanced, key: object, progress: float) -> Balanced:
+    def step(self, state: Balanced, key: Any, progress: Any) -> Balanced:
         after = super().step(state, key, progress)
         if turn_at(after.steps) == turn_at(state.steps):
             return after

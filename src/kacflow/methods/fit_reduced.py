@@ -13,6 +13,7 @@ from jax import Array
 from kacflow.devices import divided, full_batch
 from kacflow.methods.method import Plan, Task
 from kacflow.methods.pace import harmonics
+from kacflow.methods.symmetry import images, symmetries
 from kacflow.methods.trajectories import TrainingSet, frame_sizes
 from kacflow.model.memory import Memory
 from kacflow.model.operator import Operator
@@ -159,24 +160,28 @@ def _length(rows: Array) -> Array:
 def plan(task: Task, inputs: tuple[np.ndarray, Compression], data: TrainingSet) -> Plan:
     problem, metric = task.survey.problem, _metric(task.survey)
     numbers, histories = np.split(data.numbers, [len(problem.numbers)], axis=1)
-    (count, frames), weighted = data.times.shape, data.values * metric
-    sizes, pasts = frame_sizes(weighted), _pasts(problem, histories, data.times)
+    sizes, pasts = frame_sizes(data.values * metric), _pasts(problem, histories, data.times)
     core = task.earlier.core if task.earlier else _core(task, inputs, data, sizes, pasts)
     recalled = (pasts @ core.memory.mixing if core.memory else pasts).astype(np.float32)
-    encoded, outputs = core.encode(data.channels, np), core.outputs
-    targets = outputs.project(weighted.reshape(count * frames, -1)).reshape(count, frames, -1)
+    outputs, turned = core.outputs, list(images(data, symmetries(task.survey)))
+    encoded = np.concatenate([core.encode(image.channels, np) for image in turned])
+    targets = np.concatenate(
+        [outputs.project((image.values * metric).reshape(data.times.size, -1)) for image in turned]
+    )
+    recalled, numbers, times, sizes = (
+        np.concatenate([part] * len(turned)) for part in (recalled, numbers, data.times, sizes)
+    )
+    targets = targets.reshape(*times.shape, -1)
     if core.network.linear and not task.earlier:
-        wanted = targets / (outputs.sizes * core.size_at(data.times, np)[..., None])
+        wanted = targets / (outputs.sizes * core.size_at(times, np)[..., None])
         core = replace(core, network=core.network.starting_as(_mean_map(encoded, recalled, wanted)))
     # Frames crowd the start, and the error that users see is over even times.
-    spans = np.gradient(data.times, axis=1) if frames > 1 else np.ones_like(sizes)
+    spans = np.gradient(times, axis=1) if times.shape[1] > 1 else np.ones_like(sizes)
     sizes = sizes / (0.25 + 0.75 * spans / spans.mean())
     slope_weight = problem.settings.derivative_weight or 0.0
     slopes = _slopes(outputs, data.values.shape[2:], metric) if slope_weight else None
     regression = jax.device_put(
-        _Regression(
-            core, encoded, recalled, numbers, data.times, targets, sizes, slopes, slope_weight
-        )
+        _Regression(core, encoded, recalled, numbers, times, targets, sizes, slopes, slope_weight)
     )
     (ranks, width), depth = core.network.lift.shape, len(core.network.blocks)
     choices: dict[str, Any] = {"linear": core.network.linear, "width": width, "depth": depth}

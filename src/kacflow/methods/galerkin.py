@@ -150,7 +150,7 @@ class _Galerkin(Balancing):
         first, *hidden, last = map(np.array, zip(*each, strict=True))
         last = last * np.pad(grown.coefficients, (0, spare))[:, None, None]
         layers = [
-            np.hstack(first),
+            np.hstack(list(first)),
             *(np.vstack([scipy.linalg.block_diag(*m[:, :-1]), m[:, -1].ravel()]) for m in hidden),
         ]
         return np.concatenate(

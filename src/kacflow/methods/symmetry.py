@@ -1,27 +1,34 @@
 """More solutions for no more solves, from a box's symmetries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
 
 import numpy as np
 
-from kacflow.methods.trajectories import TrainingSet, most_in_memory
+from kacflow.methods.trajectories import TrainingSet
 from kacflow.problem.families import Gaussian
+from kacflow.problem.traits import is_linear
 from kacflow.solvers.survey import Survey
 
 Turn = Callable[[np.ndarray], np.ndarray]
 
 
-def with_images(data: TrainingSet, survey: Survey) -> TrainingSet:
-    """And its images under each reflection or exchange of axes that the problem has."""
-    for turn in _candidates(survey):
-        if 2 * len(data.times) <= most_in_memory(survey, 1 + data.times.shape[1]) and _holds(
-            turn, survey
-        ):
-            data += replace(data, channels=turn(data.channels), values=turn(data.values))
-    return data
+def symmetries(survey: Survey) -> list[Turn]:
+    """The reflections and the exchange of axes that hold, where solutions are scarce."""
+    scarce = survey.problem.domain.steady and not is_linear(survey.problem)
+    return [turn for turn in _candidates(survey) if _holds(turn, survey)] if scarce else []
+
+
+def images(data: TrainingSet, turns: list[Turn]) -> Iterator[TrainingSet]:
+    """The data, under each combination of the turns. They share its memory."""
+    if not turns:
+        yield data
+        return
+    for image in images(data, turns[1:]):
+        yield image
+        yield replace(image, channels=turns[0](image.channels), values=turns[0](image.values))
 
 
 def _candidates(survey: Survey) -> list[Turn]:

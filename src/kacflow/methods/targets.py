@@ -15,7 +15,6 @@ from kacflow.methods.cores import BACKBONES, check_network, deeponet_core, hoppi
 from kacflow.methods.fit_reduced import Compression
 from kacflow.methods.hops import choose_schedule
 from kacflow.methods.method import Plan, Task
-from kacflow.methods.symmetry import with_images
 from kacflow.methods.trajectories import TrainingSet, most_in_memory
 from kacflow.problem.problem import Problem
 from kacflow.problem.traits import is_linear, needs_elements
@@ -192,11 +191,7 @@ class Targets:
             data = self.first_solutions
             if not task.own and (more := self.reduced_count - len(data.times)) > 0:
                 data += self._for_reduced(more)
-            problem = task.survey.problem
-            scarce = problem.domain.steady and not is_linear(problem)
-            plan = fit_reduced.plan(
-                task, self.inputs, with_images(data, task.survey) if scarce else data
-            )
+            plan = fit_reduced.plan(task, self.inputs, data)
         elif name == "deeponet":
             data = self.at_shared_times()
             modes = fit_reduced.trunk_modes(task.survey, data) if settings.trunk == "pod" else None

@@ -206,7 +206,7 @@ class _FiniteElements(Scheme):
         solve = 1e-9 * unknowns * (45 + 0.8 * band + (not linear) * 25 * axes**2)
         factorise = 1e-9 * unknowns * (100 * axes**2 + 0.1 * band**2) / sharing
         if problem.domain.steady:
-            return (1 if linear else 8) * (solve + 10 * factorise)
+            return (1 if linear else 8) * (solve + 3 * factorise)
         stages = len(_TABLEAU) * sum(leg.steps for leg in legs)
         return stages * solve * (1 if linear else 3) + len(legs) * factorise * (1 if linear else 4)
 
