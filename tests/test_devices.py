@@ -66,7 +66,7 @@ def test_two_processes_of_two_devices_match_one_device(tmp_path):
 
 def test_when_one_dies_the_other_stops_and_the_run_resumes(tmp_path):
     first, second = pair(tmp_path, *TRAIN, "--seconds=300")
-    while not (tmp_path / "run/checkpoint.safetensors").exists() and first.poll() is None:
+    while not (tmp_path / "run/unfinished.safetensors").exists() and first.poll() is None:
         time.sleep(0.1)
     second.kill()
     second.communicate()

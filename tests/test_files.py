@@ -56,7 +56,7 @@ FLOW_HINTS = Hints({"u": "a"}, "N,x,y,t", "nodes")
         ("b.mat", lambda p: save_hdf5(p, FLOW, matlab=True), FLOW_HINTS),
         (
             "c.mat",
-            lambda p: scipy.io.savemat(p, {"x": X, "y": Y[:, None], "u0": U[:, 0].T}),
+            lambda p: scipy.io.savemat(p, {"x": X, "y": Y[:, None], "u": U[:, 0].T}),
             Hints(),
         ),
         (
@@ -211,3 +211,25 @@ def test_sample_writes_a_table_that_simulate_reads(command):
     with xarray.open_dataset("out.nc") as written:
         assert written["u"].dims == ("input", "t", "x")
         np.testing.assert_allclose(written["u"], expected["u"], atol=1e-12)
+
+
+def test_frames_are_not_taken_for_inputs_nor_any_array_for_the_field(tmp_path):
+    scipy.io.savemat(path := tmp_path / "a.mat", {"x": X, "t": T, "usol": U[0, :, :, 0].T})
+    np.testing.assert_array_equal(Members.of(LINE, path, Hints()).read()["u"], U[:1, 0, :, 0])
+    scipy.io.savemat(path, {"x": X, "humidity": U[:, 0, :, 0]})
+    with pytest.raises(InputError, match="--name"):
+        Members.of(LINE, path, Hints())
+    save_netcdf(path := tmp_path / "a.nc", "scipy")
+    with pytest.raises(InputError, match="does not fit"):
+        Members.of(PLANE, path, Hints(axes="N,t,x,y"))
+
+
+def test_a_table_of_numbers_keeps_its_labels_and_loses_no_row(tmp_path):
+    problem = periodic("u_t = a", "0", parameters={"a": {"random": "uniform", "low": 0, "high": 1}})
+    (path := tmp_path / "a.csv").write_text("input,a\n30,0.3\n10,0.1\n")
+    kacflow.simulate(problem, path, times=1, at={"x": [0]}).save(tmp_path / "out.csv")
+    table = np.genfromtxt(tmp_path / "out.csv", delimiter=",", names=True)
+    np.testing.assert_allclose(table["u"], table["input"] / 100)
+    path.write_text("a\n0.1\n#DIV/0!\n0.3\n")
+    with pytest.raises(InputError, match="line 3"):
+        kacflow.simulate(problem, path)

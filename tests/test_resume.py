@@ -6,6 +6,7 @@ import sys
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import pytest
 from problems import periodic, walled
 
@@ -101,3 +102,17 @@ def test_a_second_writer_is_refused_until_the_first_dies(models, tmp_path):
     assert (
         kacflow.train(HEAT, tmp_path / "run", steps=1, resume=True).result["resumed_from_step"] == 0
     )
+
+
+def test_an_overwrite_that_is_stopped_leaves_the_old_run_resumable(tmp_path):
+    def die(progress):
+        if progress.activity == "measuring the error":
+            raise KilledError
+
+    kacflow.train(ONE, run := tmp_path / "run", steps=4)
+    with pytest.raises(KilledError):
+        kacflow.train(ONE, run, steps=2, seed=1, overwrite=True, progress=die)
+    assert kacflow.train(ONE, run, steps=5, seed=0, resume=True).result["resumed_from_step"] == 4
+    x, t = np.linspace(0, 1, 5), np.linspace(0, 1, 3)
+    kacflow.load(run).predict({"x": x, "t": t}).save(tmp_path / "grid.nc")
+    assert kacflow.evaluate(run, tmp_path / "grid.nc")["fields"]["u"]["error"] == 0

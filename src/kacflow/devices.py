@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -64,9 +65,7 @@ def _together() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as fault:
-        if jax.process_count() == 1 or "gloo" not in str(fault).lower() + "gloo" * (
-            "NCCL" in str(fault)
-        ):
+        if jax.process_count() == 1 or not re.search("gloo|nccl", str(fault), re.IGNORECASE):
             raise
         raise SolveError(
             "Another process has stopped. Start them all again; for training, with --resume."

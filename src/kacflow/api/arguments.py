@@ -54,6 +54,8 @@ def as_points(
         return given or natural()
     if isinstance(at, str | Path):
         columns = read_columns(Path(at), domain.axes)
+        if "t" in columns.arrays and not domain.steady:
+            raise InputError(f"{at} has times, which would be ignored. Ask for times with --times.")
         at = {axis: columns.whole(columns.find(axis, domain.axes)) for axis in domain.axes}
     for name in at:
         if name not in domain.axes:

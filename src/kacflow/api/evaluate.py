@@ -13,7 +13,7 @@ from kacflow.api.load import load
 from kacflow.api.model import Model
 from kacflow.api.one_solution import OneSolution, by_component
 from kacflow.errors import InputError
-from kacflow.files.arranged import Arranged
+from kacflow.files.arranged import Arranged, is_a_grid
 from kacflow.files.columns import Columns
 from kacflow.files.naming import Hints
 from kacflow.problem.settings import Tolerance, read_tolerance
@@ -120,6 +120,7 @@ def _of_an_operator(
     return {
         "fields": scores.by_name(),
         "reference_gap": gap,
+        "checked": min(_CHECKED, members.count),
         "inputs": members.count,
         "trusted": trusted,
     }
@@ -134,12 +135,13 @@ def _of_one_solution(
     fields = tuple(field for field in problem.fields if field in columns.arrays) or (
         columns.find(problem.fields[0]),
     )
-    if columns.lines is not None or {
-        np.shape(columns.arrays.get(n, 0)) for n in (*coordinates, *fields)
-    } == {np.shape(columns.arrays[fields[0]])}:
-        rows = {name: columns.whole(columns.find(name)).ravel() for name in (*coordinates, *fields)}
-    else:
+    if is_a_grid(columns, coordinates, fields):
         rows = arrange(columns, dict.fromkeys(fields, coordinates), problem, hints).as_rows()
+    else:
+        rows = {name: columns.whole(columns.find(name)).ravel() for name in coordinates}
+        rows |= {field: columns.with_gaps(field).ravel() for field in fields}
+        if len({len(values) for values in rows.values()}) > 1:
+            raise InputError(f"{columns.origin} needs as many values of each coordinate and field.")
     answers = model.predict({name: rows[name] for name in coordinates})
     known = np.isfinite([rows[field] for field in fields]).all(axis=0)
     truth, values = (np.array([part[field][known] for field in fields]) for part in (rows, answers))
@@ -159,11 +161,15 @@ def _of_one_solution(
     return {"fields": figures, "reference_gap": _checked_gap(figures, allowed, columns.origin)}
 
 
-def _checked_gap(checks: dict[str, dict[str, Any]], allowed: Tolerance, origin: str) -> float:
-    """As a share of how the fields vary."""
+def _checked_gap(
+    checks: dict[str, dict[str, Any]], allowed: Tolerance, origin: str
+) -> float | None:
+    """As a share of how the fields vary. None if the check itself is unverified."""
     for name, check in checks.items():
         varies = check["error"] / (check["error_share"] or 1)
-        doubt = math.inf if check["stated"] is None else _DOUBT * check["stated"]
+        if check["stated"] is None:
+            return None
+        doubt = _DOUBT * check["stated"]
         if check["error"] > doubt + allowed_error(allowed, (name,), np.array([varies]))[0]:
             raise InputError(
                 f"{origin} does not solve the stated equation: '{name}' is off by "

@@ -11,8 +11,10 @@ from jax import Array
 
 from kacflow.accuracy.verdict import OUTPUT_NODES
 from kacflow.api.arguments import Arrays, Times, as_times, check_output_size
+from kacflow.api.solution import Parts
 from kacflow.api.trained import Trained
 from kacflow.errors import InputError
+from kacflow.files.arranged import is_a_grid
 from kacflow.files.columns import Columns
 from kacflow.files.labelled import POINT, Labelled
 from kacflow.files.naming import Hints
@@ -49,46 +51,36 @@ class OneSolution(Trained):
     def predict(
         self, points: Arrays, *, times: Times = None, hints: Hints | None = None
     ) -> Labelled:
-        """At a table's rows, or at arrays that broadcast. `times` repeats them for each time."""
+        """At a table's rows, a grid's lines, or arrays that broadcast; for each of any `times`."""
         problem, domain = self.problem, self.problem.domain
         columns = opened(points, problem, hints or Hints(), ())
         columns = replace(columns, arrays=by_component(columns.arrays, problem))
         if times is not None and "t" in columns.arrays:
             raise InputError(f"{columns.origin} has its own times. Leave out --times.")
-        given = _columns_of(columns, domain.coordinates if times is None else domain.axes, problem)
-        if times is not None:
-            given = {name: values[None] for name, values in given.items()}
-            given["t"] = as_times(times, problem).reshape(
-                -1, *[1] * max(v.ndim - 1 for v in given.values())
-            )
-        try:
-            shape = np.broadcast_shapes(*(values.shape for values in given.values()))
-        except ValueError:
-            shapes = ", ".join(f"{name} {values.shape}" for name, values in given.items())
-            raise InputError(
-                f"The coordinates must have one shape, or broadcast, and are {shapes}."
-            ) from None
-        check_output_size(*shape, len(given) + len(problem.answers))
-        given = {name: np.broadcast_to(values, shape) for name, values in given.items()}
-        places = {name: given[name].ravel() for name in domain.coordinates}
+        parts = _coordinates_in(
+            columns, domain.coordinates if times is None else domain.axes, problem
+        )
+        table = Labelled(
+            parts | ({} if times is None else {"t": (("t",), as_times(times, problem))})
+        )
+        dimensions, shape = tuple(table.sizes), tuple(table.sizes.values())
+        check_output_size(*shape, len(table) + len(problem.answers))
+        places = {name: table.spread(name).ravel() for name in domain.coordinates}
         read_points(places, domain, scattered=True)
         check_times(places.get("t"), domain)
-        arrays = given | {
-            name: values.reshape(shape) for name, values in self._answers(places).items()
+        answers = {
+            name: (dimensions, values.reshape(shape))
+            for name, values in self._answers(places).items()
         }
-        timed = times is not None
-        own = (
-            (POINT,)
-            if len(shape) == 1 + timed
-            else tuple(f"axis_{i}" for i in range(timed, len(shape)))
+        points = Points(
+            domain,
+            {axis: table[axis].ravel() for axis in domain.axes},
+            not set(dimensions) & set(domain.axes),
         )
-        parts = {name: (("t",) * timed + own, values) for name, values in arrays.items()}
-        if timed:
-            parts["t"] = ("t",), as_times(times, problem)
-        one_frame = {
-            axis: (given[axis][0] if timed else given[axis]).ravel() for axis in domain.axes
-        }
-        return Labelled(parts, partial(triangles_between, Points(domain, one_frame, True)))
+        return Labelled(
+            {n: (table.dimensions[n], table[n]) for n in table} | answers,
+            partial(triangles_between, points),
+        )
 
     def _answers(self, places: Places) -> dict[str, np.ndarray]:
         parts = [
@@ -140,23 +132,32 @@ def by_component(arrays: Mapping[str, Any], problem: Problem) -> Mapping[str, An
     return others | {axis: whole[..., index] for index, axis in enumerate(axes)}
 
 
-def _columns_of(
-    columns: Columns, coordinates: tuple[str, ...], problem: Problem
-) -> dict[str, np.ndarray]:
-    """The coordinates, shaped to broadcast, and the other columns of a table."""
+def _coordinates_in(columns: Columns, coordinates: tuple[str, ...], problem: Problem) -> Parts:
+    """And the other columns of a table."""
     found = {name: columns.find(name, (*coordinates, *problem.answers)) for name in coordinates}
     given = {name: columns.whole(key) for name, key in found.items()}
+    if is_a_grid(columns, found.values(), problem.fields):
+        space = [name for name in given if name != "t"]
+        shared = len(space) > 1 and {columns.dimensions.get(name, name) for name in space} == {
+            (POINT,)
+        }
+        return {
+            name: ((POINT if shared and name != "t" else name,), values.ravel())
+            for name, values in given.items()
+        }
     if columns.lines is not None:
         for key in (key for key in columns.names if key not in found.values()):
             given[f"{key}_given" if key in problem.answers else key] = columns.words.get(
                 key, columns.arrays[key]
             )
-    elif not columns.own_order and all(
-        values.size == max(values.shape, default=1) for values in given.values()
-    ):
-        given = {name: values.ravel() for name, values in given.items()}
-        along = {columns.dimensions.get(key) for key in found.values()}
-        if len(along) > 1 or len({values.size for values in given.values()}) > 1:  # a grid's lines
-            names = sorted(given, key="txyz".index)
-            given = dict(zip(names, np.ix_(*(given[name] for name in names)), strict=True))
-    return given
+    elif not columns.own_order:
+        given = {name: values.squeeze() for name, values in given.items()}
+    try:
+        shape = np.broadcast_shapes(*(values.shape for values in given.values()))
+    except ValueError:
+        shapes = ", ".join(f"{name} {values.shape}" for name, values in given.items())
+        raise InputError(
+            f"The coordinates must have one shape, or broadcast, and are {shapes}."
+        ) from None
+    own = (POINT,) if len(shape) == 1 else tuple(f"axis_{index}" for index in range(len(shape)))
+    return {name: (own, np.broadcast_to(values, shape)) for name, values in given.items()}

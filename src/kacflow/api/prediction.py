@@ -54,18 +54,25 @@ class Prediction:
             )
 
     def __iter__(self) -> Iterator[Solution]:
-        return (Solution.of(batch, {}) for batch in self._batches(Tally()))
+        return self._solutions(Tally())
+
+    def _solutions(self, tally: Tally) -> Iterator[Solution]:
+        for batch in self._batches(tally):
+            rows = slice(tally.inputs - len(batch.values), tally.inputs)
+            yield Solution.of(batch, {}, self.members.labels(rows))
 
     def whole(self) -> Solution:
         check_output_size(self.members.count, *self.predictor.shape)
         tally = Tally()
         batch = _joined(list(self._batches(tally)))
-        return Solution.of(batch, tally.of_prediction(self.predictor.fallback))
+        return Solution.of(
+            batch, tally.of_prediction(self.predictor.fallback), self.members.labels()
+        )
 
     def save(self, path: str | Path) -> dict[str, Any]:
         """Write every solution, and give the notes on them."""
         tally = Tally()
-        parts = (Solution.of(batch, {}) for batch in self._batches(tally))
+        parts = self._solutions(tally)
         first, count = next(parts), self.members.count
         if devices.is_first():
             write(Path(path), chain([first], parts), count)

@@ -8,7 +8,7 @@ import numpy as np
 
 from kacflow import limits
 from kacflow.api.arguments import ProblemLike, as_problem, check_output_size
-from kacflow.api.solution import Parts, coordinates_of
+from kacflow.api.solution import Parts, labelled_coordinates
 from kacflow.errors import InputError
 from kacflow.files.labelled import MEMBER, POINT, Dimensions, Labelled
 from kacflow.problem.problem import Problem
@@ -77,7 +77,9 @@ def draws(problem: Problem, count: int, seed: int) -> Iterator[Labelled]:
     for first in range(0, count, size):
         batch = Inputs.draw(problem, shape, min(size, count - first), rng)
         parts = {name: _at_points(batch, name, points) for name in problem.random}
-        yield Labelled(times | coordinates_of(points) | parts, partial(triangles_between, points))
+        yield Labelled(
+            times | labelled_coordinates(points) | parts, partial(triangles_between, points)
+        )
 
 
 def _at_points(batch: Inputs, name: str, points: Points) -> tuple[Dimensions, np.ndarray]:

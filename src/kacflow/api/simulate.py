@@ -14,7 +14,7 @@ from kacflow.api.arguments import (
     check_output_size,
 )
 from kacflow.api.sample import natural_points
-from kacflow.api.solution import Batch, Solution
+from kacflow.api.solution import Batch, Parts, Solution
 from kacflow.api.tally import Tally
 from kacflow.errors import InputError, suggest
 from kacflow.files.naming import Hints
@@ -66,20 +66,27 @@ def simulate(
     share = 2e-2 if solver == particles.NAME else 1e-4 if len(problem.domain.axes) == 1 else 1e-3
     aim = Tolerance(share, {}) if tolerance is None else read_tolerance(tolerance, problem.fields)
     aim = replace(aim, share=aim.share or share)
-    given = read_given(problem, Members.of(problem, inputs or {}, hints or Hints()).read())
+    members = Members.of(problem, inputs or {}, hints or Hints())
+    given = read_given(problem, members.read())
     times = as_times(times, problem)
     points = as_points(at, given.points, problem, lambda: natural_points(problem)[0])
     check_output_size(given.inputs.count, len(times), len(problem.answers), *points.shape)
     if solver == particles.NAME:
         return _by_particles(
-            given, times, points, aim, _USUAL_WALKING if tolerance is None else _MOST_WALKING, seed
+            given,
+            times,
+            points,
+            aim,
+            _USUAL_WALKING if tolerance is None else _MOST_WALKING,
+            seed,
+            members.labels(),
         )
     answers = solve(SCHEMES[solver], given, times, points, aim)
     notes = {"solver": solver, "grid": list(answers.finest.shape), "tolerance_met": answers.met}
     notes |= {} if problem.domain.steady else {"steps": answers.finest.steps}
     trusted = np.ones(given.inputs.count, bool)
     batch = Batch(problem, points, times, answers.values, answers.errors, trusted)
-    return Solution.of(batch, _tallied(batch) | notes)
+    return Solution.of(batch, _tallied(batch) | notes, members.labels())
 
 
 def _tallied(batch: Batch) -> dict[str, object]:
@@ -103,7 +110,13 @@ def _checked_solver(problem: Problem, asked: str | None) -> str:
 
 
 def _by_particles(
-    given: Given, times: np.ndarray, points: Points, aim: Tolerance, most_work: float, seed: int
+    given: Given,
+    times: np.ndarray,
+    points: Points,
+    aim: Tolerance,
+    most_work: float,
+    seed: int,
+    labels: Parts,
 ) -> Solution:
     inputs, problem, space = given.inputs, given.inputs.problem, given.inputs.space
     shape = space.fit(space.noticing((16,) * len(problem.domain.axes)))
@@ -120,4 +133,4 @@ def _by_particles(
     }
     batch = Batch(problem, points, times, values, errors, np.ones(inputs.count, bool))
     noise = batch.named("_standard_error", estimate.standard_errors.reshape(layout))
-    return Solution.of(batch, _tallied(batch) | notes, noise)
+    return Solution.of(batch, _tallied(batch) | notes, noise | labels)

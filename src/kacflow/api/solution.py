@@ -18,7 +18,7 @@ def dimensions_of(points: Points) -> Dimensions:
     return (POINT,) if points.scattered else tuple(points.coordinates)
 
 
-def coordinates_of(points: Points) -> Parts:
+def labelled_coordinates(points: Points) -> Parts:
     return {a: ((POINT if points.scattered else a,), v) for a, v in points.coordinates.items()}
 
 
@@ -58,7 +58,8 @@ class Solution(Labelled):
     def __init__(self, batch: Batch, parts: Parts, notes: dict[str, Any]) -> None:
         times: Parts = {} if batch.problem.domain.steady else {"t": (("t",), batch.times)}
         super().__init__(
-            times | coordinates_of(batch.points) | parts, partial(triangles_between, batch.points)
+            times | labelled_coordinates(batch.points) | parts,
+            partial(triangles_between, batch.points),
         )
         self.notes = notes
 

@@ -69,12 +69,23 @@ def train(
         raise InputError("To resume, name the run folder, and do not overwrite it.")
     written = run if devices.is_first() else None
     with folder.claimed(written, overwrite or resume) if written else nullcontext():
-        if run and resume and (resumed := checkpoint.load(run)):
-            problem = _with_options(problem, _left_out(problem, resumed))
-            resumed.check_is_for(problem, run)
-        else:
-            resumed = None
+        problem, resumed = _resumed(problem, run) if run and resume else (problem, None)
         return _trained(Setup.of(problem, started, resumed), written, progress)
+
+
+def _resumed(problem: Problem, run: Path) -> tuple[Problem, Checkpoint | None]:
+    """With the run's own settings for those that were left out."""
+    differences: list[str] = []
+    for saved in checkpoint.load(run):
+        completed = _with_options(problem, _left_out(problem, saved))
+        if not (differences := saved.differences(completed)):
+            return completed, saved
+    if differences:
+        raise InputError(
+            f"Cannot resume {run}: it was trained with a different {differences[0]}. Give the same "
+            "problem and options, or start again with --overwrite."
+        )
+    return problem, None
 
 
 def _trained(
@@ -110,7 +121,7 @@ def _trained(
         result["seconds"] = round(time.monotonic() - budget.started, 1)
         run = folder.Run(problem, parts, result, cache(lambda: _views(problem, result, exhibits())))
         if out is not None:
-            folder.save(run, out)
+            folder.save(run, out, trained_here=True)
     return as_model(run)
 
 

@@ -23,5 +23,4 @@ class Trained:
     def save(self, run: str | Path, *, overwrite: bool = False) -> None:
         """Without a checkpoint, so the copy cannot be trained further."""
         with folder.claimed(Path(run), overwrite):
-            folder.save(self._run, Path(run))
-            (Path(run) / folder.CHECKPOINT).unlink(missing_ok=True)
+            folder.save(self._run, Path(run), trained_here=False)

@@ -82,8 +82,16 @@ def prediction(summary: Summary) -> str:
 
 
 def evaluation(summary: Summary) -> str:
-    gap = words.percent(summary["reference_gap"])
-    rows = {"Reference": f"solves the stated equation to {gap} of how the fields vary"}
+    rows = {"Reference": "could not be checked against the equation"}
+    if (gap := summary["reference_gap"]) is not None:
+        some = (
+            f", in the {summary['checked']} of {summary['inputs']} that were checked"
+            if "checked" in summary
+            else ""
+        )
+        rows["Reference"] = (
+            f"solves the stated equation to {words.percent(gap)} of how it varies{some}"
+        )
     for name, figures in summary["fields"].items():
         shares = words.percent(figures["error_share"]), words.percent(figures["relative_l2"])
         rows[name] = f"{_measured(figures)}; {shares[0]} of how it varies; relative L2 {shares[1]}"

@@ -1,7 +1,7 @@
 """Putting a file's arrays in our order of axes: N, t, x, y, z. An order is never guessed."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations, product
 from typing import Any
@@ -14,9 +14,9 @@ from kacflow.files.arrays import real_array
 from kacflow.files.columns import Columns
 from kacflow.files.labelled import POINT
 from kacflow.files.naming import Hints
-from kacflow.files.pivot import pivoted
+from kacflow.files.pivot import Axes, pivoted
+from kacflow.files.stored import Stored
 
-Axes = tuple[str, ...]
 Lines = Mapping[str, tuple[float, float, bool]]  # each axis's ends, and whether it is periodic
 
 
@@ -40,6 +40,7 @@ class Arranged:
     origin: str
     coordinates: dict[str, np.ndarray]
     variables: dict[str, Variable]
+    labels: np.ndarray | None = None  # the members' numbers, in a table that has them
 
     @property
     def count(self) -> int:
@@ -93,8 +94,10 @@ def arranged(columns: Columns, wanted: Mapping[str, Axes], lines: Lines, hints: 
     A coordinate that the file lacks is made from `lines`, by the centring.
     """
     if columns.lines is not None:
-        coordinates, parts = pivoted(columns, wanted)
-        return Arranged(columns.origin, coordinates, {n: Variable(*p) for n, p in parts.items()})
+        coordinates, parts, labels = pivoted(columns, wanted)
+        return Arranged(
+            columns.origin, coordinates, {n: Variable(*p) for n, p in parts.items()}, labels
+        )
     coordinates = {axis: _vector(columns, axis) for axis in "xyzt" if axis in columns.arrays}
     variables = {
         name: _variable(columns, name, of, coordinates, hints) for name, of in wanted.items()
@@ -104,6 +107,22 @@ def arranged(columns: Columns, wanted: Mapping[str, Axes], lines: Lines, hints: 
             if axis != POINT:
                 coordinates[axis] = _line(columns, name, axis, variable.sizes[axis], lines, hints)
     return Arranged(columns.origin, coordinates, variables)
+
+
+def is_a_grid(columns: Columns, coordinates: Collection[str], fields: Collection[str]) -> bool:
+    """Whether the coordinates, which may include the time, are a grid's lines."""
+
+    def sizes(name: str) -> list[int]:
+        return [size for size in np.shape(columns.arrays.get(name, 0)) if size > 1]
+
+    lines = [name for name in coordinates if sizes(name)]
+    if columns.lines is not None or any(len(sizes(name)) > 1 for name in lines):
+        return False
+    kinds = {(sizes(name)[0], columns.dimensions.get(name)) for name in lines}
+    broadcast = columns.own_order and any(len(np.shape(columns.arrays[name])) > 1 for name in lines)
+    if len(kinds) > 1 and not broadcast:
+        return True
+    return any(len(sizes(name)) == len(lines) > 1 for name in fields)
 
 
 def _vector(columns: Columns, axis: str) -> np.ndarray:
@@ -139,20 +158,25 @@ def _variable(
     array = columns.arrays[name]
     if not hasattr(array, "shape"):
         array = real_array(array, f"{columns.origin}: '{name}'")
+    if isinstance(array, Stored):
+        array.check_streamed()
     if not of and not columns.own_order:  # MATLAB has no vectors
         array = np.squeeze(np.asarray(array))
     lengths = {axis: len(values) for axis, values in coordinates.items()}
     space = [axis for axis in of if axis in tuple("xyz")]
     lengths[POINT] = lengths.get(space[0], -1) if space else -1
     kinds = list(_kinds(of, coordinates))
-    if hints.order and of:
-        orders = [
-            tuple(a for a in hints.order if a in kind)
-            for kind in kinds
-            if {*kind} <= {*hints.order}
-        ]
+    hinted = [
+        tuple(a for a in hints.order if a in kind) for kind in kinds if {*kind} <= {*hints.order}
+    ]
+    if name in columns.dimensions and sorted(named := _by_names(columns, name)) in map(
+        sorted, kinds
+    ):
+        orders = [named] if named in hinted or not hinted else []
+    elif hints.order and of:
+        orders = hinted
     elif name in columns.dimensions and of:
-        orders = [own for own in [_by_names(columns, name)] if sorted(own) in map(sorted, kinds)]
+        orders = []
     else:
         orders = kinds if columns.own_order else [p for kind in kinds for p in permutations(kind)]
     fitting = [
@@ -163,7 +187,13 @@ def _variable(
     ]
     if not fitting:
         raise _misfit(columns, name, array.shape, kinds[0], lengths, hints)
-    alike = [order for order in fitting if {*order} == {*fitting[0]}]
+    # A time can stand for members of the same number, unless nothing else could be at those times.
+    wide = sum(
+        min(np.shape(other)[:2], default=1) > 1 < len(np.shape(other))
+        for other in columns.arrays.values()
+    )
+    swaps = [set(), *[{"N", "t"}] * ("t" in coordinates and wide > 1 and not columns.own_order)]
+    alike = [order for order in fitting if {*order} ^ {*fitting[0]} in swaps]
     if len(alike) > 1 and max(array.shape) > 1:
         raise InputError(
             f"'{name}' in {columns.origin} has shape {array.shape}, which fits more than one order "
@@ -180,14 +210,16 @@ def _kinds(of: Axes, coordinates: dict[str, np.ndarray]) -> Iterator[Axes]:
     if space and len(own) > 1 and len(set(map(len, own))) == 1:
         steps = map(np.diff, own)
         spaces.insert(all((step > 0).all() or (step < 0).all() for step in steps), (POINT,))
-    times: list[Axes] = [("t",)] if "t" in of else [(), ("t",)] if "t?" in of else [()]
+    times: list[Axes] = [("t",)] if "t" in of else [("t",), ()] if "t?" in of else [()]
+    times = times[::-1] if "t" not in coordinates else times
     for time, points, members in product(times, spaces, [("N",), ()]):
         yield (*members, *time, *points)
 
 
 def _by_names(columns: Columns, name: str) -> Axes:
     """A dimension is the axis whose coordinate lies along it, or that it spells."""
-    meanings = {"time": "t"} | {spelt: axis for axis in "xyzt" for spelt in (axis, axis.upper())}
+    meanings = {spelt: axis for axis in "xyzt" for spelt in (axis, axis.upper())}
+    meanings |= dict.fromkeys(("time", "Time", "TIME"), "t")
     along = {axis: columns.dimensions.get(axis, ()) for axis in "xyzt"}
     for axis, dimensions in along.items():
         for dimension in dimensions:

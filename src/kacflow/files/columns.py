@@ -10,7 +10,7 @@ import numpy as np
 from kacflow.errors import InputError, suggest
 from kacflow.files.arrays import real_array
 
-_UNIT = re.compile(r"\s*\[[^\]]*\]$|\s+\([^)]*\)$")
+_UNIT = re.compile(r"\s*\[[^\]]*\]$|\s*\([^)]*\)$")
 
 
 def match_name(name: str, others: Iterable[str], taken: Collection[str] = ()) -> str | None:

@@ -1,5 +1,6 @@
 """The arrays in MATLAB, HDF5 and NetCDF files. Each library is imported when a file needs it."""
 
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,8 +56,11 @@ def _datasets(path: Path, reverse: bool) -> dict[str, Stored]:
         if is_data and item.dtype.kind in "biuf" and item.shape is not None and "#" not in name:
             found[name] = Stored(f"'{name}' in {path}", item.shape[::step], partial(read, item))
     short = [name.rpartition("/")[2] for name in found]
-    unique = len(set(short)) == len(short)
-    return dict(zip(short, found.values(), strict=True)) if unique else found
+    counts = Counter(short)
+    return {
+        own if counts[own] == 1 else name: found[name]
+        for own, name in zip(short, found, strict=True)
+    }
 
 
 def open_netcdf(path: Path) -> Columns:

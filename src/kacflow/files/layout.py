@@ -14,7 +14,7 @@ NUMBER = re.compile("[-+−]?(?:\\d[\\d.,'\u00a0\u202f]*|[.,]\\d+)(?:[eE][-+]?\\
 _SEPARATORS = ("\t", ";", ",", "|", SPACES)
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**17 - 1
 # One name, with any unit in brackets, and COMSOL's "@ t=0.1".
-_SPACED_NAME = re.compile(r'"[^"]*"|\S+(?: [(\[][^)\]]*[)\]])?(?: @ \S+)?')
+_SPACED_NAME = re.compile(r'"[^"]*"|\S+(?: [(\[][^)\]]*[)\]])?(?: @ \S+(?: s(?!\S))?)?')
 
 
 @dataclass(frozen=True, eq=False)

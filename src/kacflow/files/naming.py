@@ -58,9 +58,9 @@ def renamed(
         matches = (match_name(spelling, free, known) for spelling in _spellings(name))
         ours |= dict.fromkeys([*filter(None, matches)][:1], name)
     lacking = [name for name in sought if name not in ours.values()]
-    spare = [n for n, a in columns.arrays.items() if n not in ours and math.prod(np.shape(a)) > 1]
-    if len(lacking) == len(spare) == 1 and (not columns.own_order or len(columns.names) == 1):
-        ours[spare[0]] = lacking[0]
+    nameless = columns.names if columns.origin.lower().endswith(".npy") else ["tensor"]
+    if len(lacking) == 1 and nameless[0] in columns.arrays:
+        ours.setdefault(nameless[0], lacking[0])
     kept = {name: name for name in columns.names if name not in known} | ours
 
     def moved(parts: Mapping[str, Any]) -> dict[str, Any]:

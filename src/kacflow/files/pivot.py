@@ -15,14 +15,15 @@ Axes = tuple[str, ...]
 
 def pivoted(
     table: Columns, wanted: Mapping[str, Axes]
-) -> tuple[dict[str, np.ndarray], dict[str, tuple[np.ndarray, Axes]]]:
-    """The coordinates; and each variable, with its axes. Rows may come in any order."""
+) -> tuple[dict[str, np.ndarray], dict[str, tuple[np.ndarray, Axes]], np.ndarray | None]:
+    """The coordinates; each variable, with its axes; and any numbers that the members have."""
     assert table.lines is not None
     keys = {axis: table.whole(axis) for axis in "txyz" if axis in table.arrays}
     members = (
         table.whole(MEMBER) if MEMBER in table.arrays else np.arange(len(table.lines)) * (not keys)
     )
-    coordinates, indices = {}, {"N": np.unique(members, return_inverse=True)[1]}
+    labels, owners = np.unique(members, return_inverse=True)
+    coordinates, indices = {}, {"N": owners}
     for axis, values in keys.items():
         coordinates[axis], indices[axis] = np.unique(values, return_inverse=True)
     space = [axis for axis in "xyz" if axis in keys]
@@ -40,7 +41,8 @@ def pivoted(
         timed = "t" in keys and bool({"t", "t?"} & {*of})
         axes = ("N", *["t"] * timed, *((POINT,) if own and POINT in indices else own))
         variables[name] = _filled(table, name, tuple(indices[axis] for axis in axes), axes), axes
-    return coordinates, variables
+    labels = labels.astype(int) if (labels % 1 == 0).all() else labels
+    return coordinates, variables, labels if MEMBER in table.arrays else None
 
 
 def _filled(table: Columns, name: str, index: tuple[np.ndarray, ...], axes: Axes) -> np.ndarray:

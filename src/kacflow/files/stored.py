@@ -33,7 +33,7 @@ class Stored:
     read: Callable[[Index], Any]
     item_bytes: int = 8
 
-    def __post_init__(self) -> None:
+    def check_streamed(self) -> None:
         self._check(self.shape, limits.STREAMED_BYTES)
 
     def _check(self, shape: tuple[int, ...], most: int) -> None:

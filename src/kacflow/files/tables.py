@@ -12,10 +12,10 @@ from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.columns import Columns
 from kacflow.files.layout import GAPS, NUMBER, SPACES, Layout
-from kacflow.files.text import read_text
+from kacflow.files.text import decoded, read_bytes
 
 _MAYBE_THOUSANDS = r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?"
-_AT_A_TIME = re.compile(r"(.*?) @ t=([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
+_AT_A_TIME = re.compile(r"(.*?) @ t=([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(?: s)?")
 _SPARE_COLUMNS = 4  # for separators at the ends of lines
 
 
@@ -23,7 +23,10 @@ def read_table(path: Path, wanted: Collection[str] = ()) -> Columns:
     """Titles, units, empty rows and gaps are allowed. `wanted` names help to find the header."""
     import pandas as pd  # slow to import, and seldom needed
 
-    lines = read_text(path, limits.TABLE_FILE_BYTES).split("\n")
+    content = read_bytes(path, limits.TABLE_FILE_BYTES)
+    rows = max(content.count(b"\n"), content.count(b"\r"))
+    _check_size(path, 1, rows + max(map(content.count, (b";", b"\t", b"|", b","))) // 2, rows)
+    lines = decoded(content, path).split("\n")
     layout = Layout.of(lines, wanted)
     if layout.first is None:
         raise InputError(f"{path} has no rows of numbers.")
@@ -33,14 +36,7 @@ def read_table(path: Path, wanted: Collection[str] = ()) -> Columns:
         if lines[i].strip()[:1] not in ("", "%") and not lines[i].startswith("# ")
     ]
     width = len(layout.names) + _SPARE_COLUMNS
-    if (
-        len(layout.names) > limits.TABLE_COLUMNS
-        or len(kept) * len(layout.names) > limits.TABLE_CELLS
-    ):
-        raise InputError(
-            f"{path} is past the limit of {limits.TABLE_COLUMNS} columns or {limits.TABLE_CELLS} "
-            "cells."
-        )
+    _check_size(path, len(layout.names), len(kept) * len(layout.names), len(kept))
     numbered = (" " if layout.separator == SPACES else layout.separator).join(
         map(str, range(width))
     )
@@ -58,7 +54,9 @@ def read_table(path: Path, wanted: Collection[str] = ()) -> Columns:
         raise InputError(f"{path} has rows with more cells than its header: {fault}") from fault
     if len(cells) != len(kept) + 1:
         raise InputError(f"{path} has a quoted cell that runs over the end of its line.")
-    flat = pd.Series(cells.to_numpy()[1:].ravel(), dtype=object).fillna("").str.strip()
+    used = [i for i in range(width) if i < len(layout.names) or cells[i][1:].fillna("").any()]
+    width = len(used)
+    flat = pd.Series(cells[used].to_numpy()[1:].ravel(), dtype=object).fillna("").str.strip()
     flat = flat.mask(flat.str.lower().isin(GAPS), "")
     plain = _with_decimal_points(flat.str.replace("−", "-"), path)
     # NumPy converts them, since it rounds correctly.
@@ -72,10 +70,28 @@ def read_table(path: Path, wanted: Collection[str] = ()) -> Columns:
     )
 
 
+def _check_size(path: Path, columns: int, cells: int, rows: int) -> None:
+    if columns > limits.TABLE_COLUMNS or cells > limits.TABLE_CELLS or rows > limits.TABLE_ROWS:
+        raise InputError(
+            f"{path} is past the limit of {limits.TABLE_ROWS} rows, {limits.TABLE_COLUMNS} columns "
+            f"or {limits.TABLE_CELLS} cells."
+        )
+
+
 def _columns(
     path: Path, names: list[str], texts: np.ndarray, values: np.ndarray, lines: np.ndarray
 ) -> Columns:
     used = ~np.isnan(values).all(axis=1)  # the rest are units, footers, or empty
+    worded = np.isnan(values) & (texts != "")
+    if (
+        len(used) > 2
+        and (worded[0] & ~worded[1:].any(axis=0)).any()
+        and set(texts[0][~worded[0]]) <= {"1", ""}
+    ):
+        used[0] = False  # units, of which one is "1"
+    if len(names) == 1 or any(text[:1] == "#" for text in texts[~used, 0] if text.endswith("!")):
+        # Here such a row is a missing value, and dropping it would shift the rest.
+        used |= np.maximum.accumulate(used) & np.maximum.accumulate(used[::-1])[::-1]
     texts, values, lines = texts[used], values[used], lines[used]
     if (beyond := (texts[:, len(names) :] != "").any(axis=1)).any():
         raise InputError(

@@ -62,17 +62,19 @@ def to_csv(job: Writing) -> None:
 
 def to_netcdf(job: Writing) -> None:
     import h5netcdf
+    import h5py
 
     first, sizes = job.first, job.first.sizes
     # Through a Python file, a full disk is an error that can be caught. HDF5's own can crash.
     with job.draft.open("w+b") as stream, h5netcdf.File(stream, "w") as file:
         file.dimensions = sizes | ({MEMBER: job.count} if MEMBER in sizes else {})
         for name, values in first.items():
-            if values.dtype != object and "/" not in name:
-                kind = "i1" if values.dtype == bool else values.dtype
-                variable = file.create_variable(name, first.dimensions[name], kind)
-                if MEMBER not in first.dimensions[name]:
-                    variable[...] = values
+            kind = {"b": "i1", "O": h5py.string_dtype()}.get(values.dtype.kind, values.dtype)
+            variable = file.create_variable(
+                name.replace("/", " per "), first.dimensions[name], kind
+            )
+            if MEMBER not in first.dimensions[name]:
+                variable[...] = values
         for done, part in job.parts():
             for name, values in part.of_members().items():
                 file[name][done : done + len(values)] = values
@@ -98,7 +100,7 @@ def to_vtk(job: Writing) -> Callable[[], None]:
     collection, pieces = ElementTree.SubElement(root, "Collection"), job.draft.parent
     for done, part in job.parts():
         names = [name for name in part if name.isidentifier() and part[name].dtype != object]
-        frames = {name: part.spread(name) for name in names if name not in tuple("xyzt")}
+        frames = {name: part.spread(name) for name in names if name not in (*"xyzt", MEMBER)}
         for member, frame in product(range(part.sizes.get(MEMBER, 1)), range(len(times))):
             index = (member,) * (MEMBER in part.sizes) + (frame,) * ("t" in part.sizes)
             data = {name: values[index].ravel().astype(float) for name, values in frames.items()}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ import safetensors.numpy
 
 from kacflow.errors import InputError
 from kacflow.files.atomic import staged
+from kacflow.methods import default_method
 from kacflow.methods.method import Earlier
 from kacflow.problem.documents import changed
 from kacflow.problem.problem import Problem
 from kacflow.runs import folder
+from kacflow.runs.commit import current
 from kacflow.runs.encoding import decode, encode
 from kacflow.training.loop import Record
 
@@ -31,20 +34,20 @@ class Checkpoint:
     earlier: Earlier | None
     record: Record
 
-    def check_is_for(self, problem: Problem, run: Path) -> None:
+    def differences(self, problem: Problem) -> list[str]:
         own = fingerprint(problem)
-        if keys := sorted(
-            k for k in own | self.fingerprint if own.get(k) != self.fingerprint.get(k)
-        ):
-            raise InputError(
-                f"Cannot resume {run}: it was trained with a different {keys[0]}. Give the same "
-                "problem and options, or start again with --overwrite."
-            )
+        return sorted(
+            key for key in own | self.fingerprint if own.get(key) != self.fingerprint.get(key)
+        )
 
 
 def fingerprint(problem: Problem) -> dict[str, str]:
     """Of each entry but the budget. A file counts by its data, so it may have moved."""
-    digests = {}
+    settings = problem.settings
+    digests: dict[str, Any] = {
+        "training.seed": settings.seed,
+        "training.method": settings.method or default_method(problem).name,
+    }
     for place, used in problem.data.kept.items():
         content = used if isinstance(used, bytes) else b"".join(v.tobytes() for v in used.values())
         digests[place] = hashlib.sha256(content).hexdigest()
@@ -65,17 +68,19 @@ def save(checkpoint: Checkpoint, run: Path) -> None:
     arrays: dict[str, np.ndarray] = {}
     tree = {"format_version": folder.FORMAT_VERSION, "parts": encode(vars(checkpoint), "", arrays)}
     arrays[_TREE] = np.frombuffer(json.dumps(tree).encode(), np.uint8)
-    with staged(run / folder.CHECKPOINT) as draft:
+    with staged(run / folder.UNFINISHED) as draft:
         draft.write_bytes(safetensors.numpy.save(arrays))
 
 
-def load(run: Path) -> Checkpoint | None:
-    if not (run / folder.CHECKPOINT).exists():
-        if folder.is_finished(run):
-            raise InputError(f"Cannot resume {run}: it has no {folder.CHECKPOINT}.")
-        return None
-    with folder.as_damage(run):
-        arrays = safetensors.numpy.load(folder.own_file(run, folder.CHECKPOINT).read_bytes())
-        tree = json.loads(arrays[_TREE].tobytes())
-        folder.check_version(run, tree["format_version"])
-        return Checkpoint(**decode(tree["parts"], arrays))
+def load(run: Path) -> Iterator[Checkpoint]:
+    """That of unfinished training, and then that of the finished run, where there are such."""
+    names = [name for name in (folder.UNFINISHED, folder.CHECKPOINT) if current(run, name).exists()]
+    if not names and folder.is_finished(run):
+        raise InputError(f"Cannot resume {run}: it has no {folder.CHECKPOINT}.")
+    for name in names:
+        with folder.as_damage(run):
+            arrays = safetensors.numpy.load(folder.own_file(run, name).read_bytes())
+            tree = json.loads(arrays[_TREE].tobytes())
+            folder.check_version(run, tree["format_version"])
+            checkpoint = Checkpoint(**decode(tree["parts"], arrays))
+        yield checkpoint

@@ -4,6 +4,7 @@ import hashlib
 import json
 import operator
 import re
+import shutil
 import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -41,8 +42,9 @@ _PROBLEM, _MODEL, _WEIGHTS, _RESULT = (
     "weights.safetensors",
     "result.json",
 )
+UNFINISHED = "unfinished.safetensors"  # the checkpoint of training that has yet to be saved
 _CHECKED = (_PROBLEM, _MODEL, _WEIGHTS, _RESULT)
-_DATA = re.compile(r"data-\d+\.(npz|msh)")
+_DATA = re.compile(r"embedded-\d+\.(npz|msh)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +62,9 @@ def check_destination(folder: Path, overwrite: bool) -> None:
     if folder.resolve() == Path.cwd():
         raise InputError("A run needs a folder of its own, not the current one.")
     held = [path for path in folder.glob("*") if not is_bookkeeping(path)]
-    is_run = any(current(folder, name).is_file() for name in (MANIFEST, CHECKPOINT))
+    is_run = (is_finished(folder) and current(folder, _WEIGHTS).exists()) or (
+        folder / UNFINISHED
+    ).exists()
     if folder.is_file() or (held and not is_run):
         raise InputError(f"{folder} already exists, and is not a run. Choose another name.")
     if is_run and not overwrite:
@@ -78,8 +82,9 @@ def claimed(folder: Path, overwrite: bool) -> Iterator[None]:
         yield
 
 
-def save(run: Run, folder: Path) -> None:
+def save(run: Run, folder: Path, trained_here: bool) -> None:
     """In a folder that is claimed. Files that are not the run's own are left alone."""
+    resumable = trained_here and (folder / UNFINISHED).exists()
     with committed(folder) as draft:
         _write_problem(run.problem, draft)
         arrays: dict[str, np.ndarray] = {}
@@ -96,6 +101,10 @@ def save(run: Run, folder: Path) -> None:
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
         for name, content in run.views().items():
             (draft / name).write_bytes(content)
+        if resumable:
+            shutil.copyfile(own_file(folder, UNFINISHED), draft / CHECKPOINT)
+    for name in [UNFINISHED, *[CHECKPOINT] * (not resumable)]:
+        (folder / name).unlink(missing_ok=True)
     for path in folder.iterdir():
         if _DATA.fullmatch(path.name) and path.name not in checksums:
             path.unlink()
@@ -109,7 +118,7 @@ def load(folder: Path) -> Run:
     if not folder.is_dir():
         raise InputError(f"There is no run folder at {folder}.")
     if not is_finished(folder):
-        if (folder / CHECKPOINT).exists() or any(map(is_bookkeeping, folder.iterdir())):
+        if (folder / UNFINISHED).exists() or any(map(is_bookkeeping, folder.iterdir())):
             raise InputError(
                 f"The training of {folder} has not finished. Carry on with `kacflow train "
                 "--resume`."
@@ -197,7 +206,7 @@ def _write_problem(problem: Problem, folder: Path) -> None:
     """The problem as it was trained, with the data that it refers to copied in."""
     moved = {}
     for index, (place, used) in enumerate(problem.data.kept.items()):
-        file = folder / f"data-{index}.{'msh' if isinstance(used, bytes) else 'npz'}"
+        file = folder / f"embedded-{index}.{'msh' if isinstance(used, bytes) else 'npz'}"
         moved[place] = file.name
         if isinstance(used, bytes):
             file.write_bytes(used)

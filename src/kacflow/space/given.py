@@ -75,11 +75,7 @@ def read_given(
         name: Points(domain, {"t": read_coordinate(arrays["t"], "t")}) for name in problem.histories
     }
     batches = {name: _with_batch_axis(name, array, own.get(name)) for name, array in values.items()}
-    counts = {name: len(array) for name, (array, batched) in batches.items() if batched}
-    if len(set(counts.values())) > 1:
-        sizes = ", ".join(f"{count} of '{name}'" for name, count in counts.items())
-        raise InputError(f"The input's arrays must have as many members each, and have {sizes}.")
-    count = max(counts.values(), default=1)
+    count = max((len(array) for array, batched in batches.values() if batched), default=1)
     if rows is not None:
         batches = {
             name: (a[rows] if batched else a, batched) for name, (a, batched) in batches.items()

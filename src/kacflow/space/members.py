@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from kacflow.errors import InputError
-from kacflow.files.arranged import Arranged, Axes, arranged
+from kacflow.files.arranged import Arranged, arranged
 from kacflow.files.columns import Columns
 from kacflow.files.formats import read_columns
 from kacflow.files.labelled import MEMBER, POINT
 from kacflow.files.naming import Hints, renamed
+from kacflow.files.pivot import Axes
 from kacflow.problem.problem import Problem
 from kacflow.space.given import are_scattered, wanted_inputs
 from kacflow.space.points import NEAR, Points, read_points
@@ -32,7 +33,10 @@ def opened(source: Arrays, problem: Problem, hints: Hints, sought: tuple[str, ..
         MEMBER,
     )
     if isinstance(source, str | Path):
-        return renamed(read_columns(Path(source), known), known, hints, sought)
+        columns = renamed(read_columns(Path(source), known), known, hints, sought)
+        if not columns.own_order:
+            _check_constants(problem, columns)
+        return columns
     if not isinstance(source, Mapping):
         raise InputError("Give arrays by name, as in {'x': x, 'u': u}, or the path of a file.")
     columns = Columns("The input", source)
@@ -56,31 +60,34 @@ class Members:
     @classmethod
     def of(cls, problem: Problem, source: Arrays, hints: Hints) -> "Members":
         """A field that comes with its later frames gives its first."""
-        columns = opened(
-            source, problem, hints, tuple(n for n, r in problem.random.items() if r.of)
-        )
-        names = set(columns.names) - {MEMBER}
+        sought = tuple(name for name, declared in problem.random.items() if declared.of)
+        columns = opened(source, problem, hints, sought)
+        starts = _starts(problem, columns)
+        names = {
+            name.removesuffix("_initial") if name in starts.values() else name
+            for name in columns.names
+        }
         if not columns.own_order:  # such a file holds much else
-            names &= {*problem.random, *problem.fields, *problem.document.get("parameters", {})}
+            names &= {*problem.random, *problem.fields}
             _check_holds_inputs(problem, columns, names)
         timed = "t" in columns.arrays and not problem.histories and not problem.domain.steady
-        wanted = wanted_inputs(problem, names - {"t"} if timed else names)
+        inputs = wanted_inputs(problem, names - {MEMBER, *["t"] * timed})
         optional = ("t?",) * (not problem.domain.steady)
-        wanted = {n: of + optional * (n in problem.fields) for n, of in wanted.items()}
+        wanted = {
+            starts.get(n, n): of + optional * (starts.get(n) == n) for n, of in inputs.items()
+        }
         file = arrange(columns, wanted, problem, hints)
         if timed and columns.own_order and not any("t" in v.axes for v in file.variables.values()):
             raise InputError(
                 "The input has 't', which would be ignored. Ask for times with --times."
             )
-        return cls(problem, file, {name: name for name in wanted})
+        return cls(problem, file, {name: starts.get(name, name) for name in inputs})
 
     @classmethod
     def with_solutions(cls, problem: Problem, columns: Columns, hints: Hints) -> "Members":
         """From one file that holds each field at some times, and the inputs that led to them."""
         domain = problem.domain
-        starts = {
-            f: f"{f}_initial" if f"{f}_initial" in columns.arrays else f for f in problem.fields
-        }
+        starts = _starts(problem, columns)
         given = {name for name in problem.random if name in columns.arrays}
         for field in problem.fields:
             columns.find(field)
@@ -135,6 +142,10 @@ class Members:
         ]
         return read_points(lines, domain, POINT in wide[0] if wide else are_scattered(lines, []))
 
+    def labels(self, rows: slice = slice(None)) -> dict[str, tuple[Axes, np.ndarray]]:
+        """The numbers that a table gave these members, to write beside their answers."""
+        return {} if self.file.labels is None else {MEMBER: ((MEMBER,), self.file.labels[rows])}
+
     def batches(self, values_each: int = 1) -> Iterator[slice]:
         most = _VALUES_AT_ONCE // max(self.file.values_each, values_each)
         size = 2 ** int(np.log2(np.clip(most, 1, _MOST_AT_ONCE)))
@@ -162,6 +173,25 @@ class Members:
                 f"input, or --name {name}_initial=... beside solutions."
             )
         return slice(int(times.argmin()), int(times.argmin()) + 1)
+
+
+def _starts(problem: Problem, columns: Columns) -> dict[str, str]:
+    """The array that has each field's initial value."""
+    return {f: f"{f}_initial" if f"{f}_initial" in columns.arrays else f for f in problem.fields}
+
+
+def _check_constants(problem: Problem, columns: Columns) -> None:
+    """A file may record a parameter that is not random, if the problem has the same value."""
+    for name, value in problem.document.get("parameters", {}).items():
+        if (
+            isinstance(value, int | float)
+            and name in columns.arrays
+            and not np.allclose(columns.whole(name), value, 1e-6, 0)
+        ):
+            raise InputError(
+                f"{columns.origin} has another '{name}' than the problem's {value:g}, which would "
+                "be ignored."
+            )
 
 
 def _check_holds_inputs(problem: Problem, columns: Columns, names: set[str]) -> None:

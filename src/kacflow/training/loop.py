@@ -67,6 +67,7 @@ def run(
     """
     pace, saving, status = _Pace(budget, record), _Saving(listeners.save), ""
     if budget.steps is not None and record.steps >= budget.steps:
+        listeners.save(record)
         return record, "steps"
     while not status:
         state, due = pace.advance(stage, record.state, seed)
