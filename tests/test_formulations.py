@@ -81,7 +81,9 @@ def test_a_separable_network_on_a_wall_that_is_not_built_in():
     assert error / 3 <= model.result["error"]["u"] <= 10 * error
 
 
-def cube(equation="laplace(u) = 2*sum(1 + 0*x)", held="u = sum(x^2) + x[0]*x[-1]"):
+def cube(
+    equation="laplace(u) = 16 + 100*(u - sum(x^2) - x[0]*x[-1])", held="u = sum(x^2) + x[0]*x[-1]"
+):
     return walled(equation, held, domain={"dimensions": 8, "x": [0, 2]})
 
 
@@ -132,6 +134,9 @@ def test_mini_batches_train(optimiser, batches):
         ),
         (lambda: walled("u_xx + 50*u = 1", "u = 0"), {"method": "ritz"}, "no minimum"),
         (lambda: walled("u_xx = u^3 - 1", "u = 0"), {"method": "galerkin"}, "linear problem"),
+        (lambda: walled("u_xx + 2*u = 1", "u = 0"), {"method": "galerkin"}, "does not drive"),
+        (lambda: walled("u_xx + 60*(x < 0.4)*u = 1", "u = 0"), {"method": "ritz"}, "no minimum"),
+        (lambda: cube("laplace(u) = 1 - 15*u"), {}, "only weakly"),
         (lambda: Problem.load("wave"), {"method": "adversarial"}, "a steady problem"),
         (
             lambda: ROD.with_changes({"training.cuts": "x = 2"}),

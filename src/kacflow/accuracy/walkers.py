@@ -1,7 +1,8 @@
 """A network's error in many dimensions, by the Feynman-Kac formula.
 
 The error at a point is the mean, over walkers from it, of the misfit where each leaves, plus the
-residual along its way. The paths do not depend on the network, so they are drawn once.
+residual along its way. Both are weighed by how the source grows or damps an error meanwhile, as
+at one point of the path. The paths do not depend on the network, so they are drawn once.
 """
 
 from dataclasses import dataclass, field
@@ -24,23 +25,28 @@ class Paths:
     exits: np.ndarray
     durations: np.ndarray
     passed: np.ndarray
+    ages: np.ndarray  # when it was there
 
     @classmethod
     def walk(cls, starts: np.ndarray, rng: np.random.Generator) -> "Paths":
         points, passed, durations = starts.copy(), starts.copy(), np.zeros(len(starts))
+        ages = np.zeros(len(starts))
         walking, shortest = np.arange(len(starts)), 0.02 / starts.shape[1]
         while len(walking):
             spread = np.maximum(
                 (1 - np.abs(points[walking]).max(axis=1)) / _STEPS_TO_A_WALL, shortest
             )
             durations[walking] += spread**2 / 2
-            kept = walking[rng.random(len(walking)) * durations[walking] <= spread**2 / 2]
-            passed[kept] = points[kept]
+            back = rng.random(len(walking)) * durations[walking]
+            kept = walking[lately := back <= spread**2 / 2]
+            passed[kept], ages[kept] = points[kept], durations[kept] - back[lately]
             points[walking] += spread[:, None] * rng.standard_normal(
                 (len(walking), starts.shape[1]), "f4"
             )
             walking = walking[np.abs(points[walking]).max(axis=1) < 1]
-        return cls(onto_walls(points.clip(-1, 1), np.abs(points).argmax(axis=1)), durations, passed)
+        return cls(
+            onto_walls(points.clip(-1, 1), np.abs(points).argmax(axis=1)), durations, passed, ages
+        )
 
 
 @dataclass(eq=False)
@@ -72,12 +78,11 @@ class WalkerJudge:
             [np.asarray(matrix, float) for matrix in model],
         )
         with np.errstate(all="ignore"):
-            gathered = paths.durations * cube.residuals(matrices, paths.passed, self.axes).mean(
-                axis=1
-            )
-            each = (cube.held(paths.exits) - cube.values(matrices, paths.exits) + gathered).reshape(
-                _POINTS, -1
-            )
+            growth = cube.growth(paths.passed, cube.values(matrices, paths.passed))
+            residuals = cube.residuals(matrices, paths.passed, self.axes).mean(axis=1)
+            misfits = cube.held(paths.exits) - cube.values(matrices, paths.exits)
+            gathered = paths.durations * residuals * np.exp(growth * paths.ages)
+            each = (misfits * np.exp(growth * paths.durations) + gathered).reshape(_POINTS, -1)
             squares = each.mean(axis=1) ** 2 - each.var(axis=1, ddof=1) / each.shape[1]
         return each.mean(axis=1), float(
             np.sqrt(max(squares.mean(), squares.std() / np.sqrt(_POINTS)))

@@ -72,14 +72,14 @@ class OneSolution(Trained):
             name: (dimensions, values.reshape(shape))
             for name, values in self._answers(places).items()
         }
-        points = Points(
+        drawn = Points(
             domain,
             {axis: table[axis].ravel() for axis in domain.axes},
             not set(dimensions) & set(domain.axes),
         )
         return Labelled(
             {n: (table.dimensions[n], table[n]) for n in table} | answers,
-            partial(triangles_between, points),
+            partial(triangles_between, drawn),
         )
 
     def _answers(self, places: Places) -> dict[str, np.ndarray]:

@@ -44,8 +44,9 @@ def polynomial(
 
 
 def monomials(powers: Sequence[Powers], levels: int) -> Network:
+    whole = all(len(own) and all(p == int(p) >= 0 for p in own) for own in powers)
     require(
-        powers and min(map(min, powers)) >= 0, "Give at least one monomial, with no negative power."
+        powers and whole, "Give at least one monomial, with a whole power from 0 for each axis."
     )
     check_size(30.0 * levels * sum(map(sum, powers)))
     return together([_monomial(own, levels) for own in powers])

@@ -107,6 +107,10 @@ class Network:
     def merged(self, other: "Network") -> "Network":
         """The same in one layer fewer than the two have, at the price of larger weights."""
         (weights, biases), (following, offsets) = self.layers[-1], other.layers[0]
+        require(
+            self.outputs == other.inputs,
+            f"{self.outputs} outputs cannot feed {other.inputs} inputs.",
+        )
         product = Layer(following @ weights, following @ biases + offsets)
         return Network((*self.layers[:-1], product, *other.layers[1:]))
 
@@ -114,6 +118,10 @@ class Network:
 def affine(weights: Any, biases: Any = 0.0) -> Network:
     matrix = sparse.csr_array(
         weights if sparse.issparse(weights) else np.atleast_2d(weights), dtype=float
+    )
+    require(
+        np.shape(biases) in ((), matrix.shape[:1]),
+        f"{matrix.shape[0]} rows need as many biases, or one.",
     )
     return Network((Layer(matrix, np.zeros(matrix.shape[0]) + biases),))
 
@@ -125,6 +133,7 @@ def shallow(first: Network, second: Network) -> Network:
 
 def beside(networks: Sequence[Network]) -> Network:
     """Each on inputs of its own. A shallower one is carried on by weights of 1."""
+    require(networks, "Give at least one network.")
     check_size(sum(network.size for network in networks))
     depth = max(network.depth for network in networks)
     layers = zip(*(_deepened(network, depth).layers for network in networks), strict=True)

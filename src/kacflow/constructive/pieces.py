@@ -12,7 +12,7 @@ from kacflow.constructive.network import Network, affine, beside, check_size, re
 from kacflow.constructive.scaling import rescaled
 from kacflow.constructive.steps import gates, plain_interval, plain_step
 
-_RAMP = 2.0**-20
+_RAMP = 2.0**-32
 
 
 def on_cells(
@@ -20,14 +20,15 @@ def on_cells(
 ) -> Network:
     """With so many cells along each axis, each takes its own output of `pieces`, in C order.
 
-    Those must stay within `size` on the cube. The L^p error is at most size·(2·d·cells·ramp)^(1/p).
+    Those must stay within `size` on the cube. The L^p error is at most size·(8·d·cells·ramp)^(1/p).
     """
     axes, count = pieces.inputs, cells**pieces.inputs
     require(
         pieces.outputs == count,
         f"{count} cells need as many outputs, and there are {pieces.outputs}.",
     )
-    ends = np.linspace(-0.5, 0.5, cells + 1)
+    # The answer is 0 on the cells' faces, so those are moved off the round numbers.
+    ends = np.linspace(-0.5, 0.5, cells + 1) + 2 * ramp * np.sign(np.arange(cells + 1) - 0.5)
     line = together([plain_interval(low, high, ramp) for low, high in itertools.pairwise(ends)])
     columns = (np.indices((cells,) * axes).reshape(axes, -1).T + cells * np.arange(axes)).ravel()
     sides = sparse.csr_array((np.ones(len(columns)), columns, axes * np.arange(count + 1)))

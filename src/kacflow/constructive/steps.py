@@ -8,6 +8,8 @@ from scipy import sparse
 from kacflow.constructive.network import Network, affine, beside, require, shallow
 from kacflow.constructive.scaling import rescaled
 
+_LEAST_RAMP = 1e-12  # rounding is about 1e-16 over the ramp
+
 
 def step(ramp: float, bound: float = 1.0) -> Network:
     """Heaviside's, with an L^p error of (ramp/(p + 1))^(1/p)."""
@@ -35,14 +37,14 @@ def truncation(size: float, bound: float = 1.0) -> Network:
 
 
 def plain_step(ramp: float) -> Network:
-    require(ramp > 0, "The ramp must be positive.")
+    require(ramp >= _LEAST_RAMP, f"The ramp must be at least {_LEAST_RAMP:g}.")
     return shallow(affine([[1], [1]], [0, -ramp]), affine([1 / ramp, -1 / ramp]))
 
 
 def plain_interval(low: float, high: float, ramp: float) -> Network:
     require(
-        0 < 2 * ramp <= high - low,
-        f"The ramp must be positive, and at most half of {high - low:g}.",
+        2 * _LEAST_RAMP <= 2 * ramp <= high - low,
+        f"The ramp must be from {_LEAST_RAMP:g} to half of {high - low:g}.",
     )
     corners = np.array([low, low + ramp, high - ramp, high])
     return shallow(affine(np.ones((4, 1)), -corners), affine(np.array([1, -1, -1, 1]) / ramp))
@@ -53,6 +55,7 @@ def gates(count: int, size: float) -> Network:
 
     A value up to `size` is shut out by a switch of 0 or less. Between, it is made smaller.
     """
+    require(size > 0, "The size must be positive.")
     each = sparse.eye_array(count)
     signed = sparse.block_array([[size * each, each], [size * each, -each]])
     # With s = size·(switch - 1), the difference φ(s + y) - φ(s - y) is y where s = 0.

@@ -61,7 +61,9 @@ class _Adversarial(Balancing):
 
     def _slots(self) -> list[int]:
         """Of the value and of the slope along each axis, among the jets."""
-        return [0, *range(len(self.setting.balance.gradient), 0, -1)]
+        balance = self.setting.balance
+        units = np.eye(len(balance.gradient), dtype=int).tolist()
+        return [0, *(balance.language.orders.indices.index(tuple(unit)) for unit in units)]
 
     def squares(self, state: Balanced, progress: float) -> Tested:
         setting, turn = self.setting, turn_at(state.steps)

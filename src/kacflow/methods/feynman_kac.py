@@ -8,13 +8,14 @@ walls the step needs sampled particles, and finite elements reach the same targe
 from kacflow import solvers
 from kacflow.errors import InputError
 from kacflow.methods.method import OperatorMethod, Task
-from kacflow.methods.targets import NETWORKS, SETTINGS, Targets, check_operator
+from kacflow.methods.targets import NETWORKS, SETTINGS, Targets, check_is_a_family, check_operator
 from kacflow.problem.forms import feynman_kac_forms
 from kacflow.problem.problem import Problem
 from kacflow.problem.traits import needs_elements
 
 
 def check_form(problem: Problem) -> None:
+    check_is_a_family(problem)
     if problem.domain.steady:
         raise InputError(
             "The problem is steady, and this method steps in time. Use --method supervised."

@@ -21,7 +21,7 @@ from kacflow.methods.collocation.windows import choose_windows
 from kacflow.methods.method import SolutionMethod, SolutionPlan
 from kacflow.methods.ritz import check_energy
 from kacflow.methods.weak.balance import Balance
-from kacflow.methods.weak.energy import Energy, energy_rows
+from kacflow.methods.weak.energy import Energy, energy_rows, least_slopes
 from kacflow.methods.weak.stage import Balanced, Balancing, Setting, turn_at
 from kacflow.problem.problem import Problem
 from kacflow.problem.traits import is_linear
@@ -76,6 +76,7 @@ class _Galerkin(Balancing):
         return state._replace(weights=basis[-1], own=earlier)
 
     def _at_the_lift(self, turn: int) -> Energy:
+        """The energy of a change. Each square's value pulls on it, as the remainder does."""
         setting, balance = self.setting, self.setting.balance
 
         def make() -> Energy:
@@ -169,8 +170,12 @@ def _best_sum(columns: np.ndarray, energy: Energy, ridge: float) -> tuple[np.nda
 
 def _check(problem: Problem) -> None:
     check_energy(problem)
-    if not is_linear(problem):
-        raise InputError("A Galerkin system needs a linear problem. Use --method ritz.")
+    # Only then is the energy's remainder linear in the field, as `_at_the_lift` takes it to be.
+    if not is_linear(problem) or min(least_slopes(Balance(Statement(problem)))) < 0:
+        raise InputError(
+            "It needs a linear problem, in which the field does not drive its own source. Use "
+            "--method ritz."
+        )
 
 
 def _plan(statement: Statement, budget: Budget, rng: np.random.Generator) -> SolutionPlan:

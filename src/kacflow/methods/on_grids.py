@@ -50,7 +50,9 @@ def check(problem: Problem) -> None:
             "A separable network needs a box in two or more coordinates, with no jump, "
             "observation or free constant. Use --network mlp."
         )
-    for key in (*_IGNORED, *["conditions"] * (settings.conditions == "augmented-lagrangian")):
+    if settings.conditions == "augmented-lagrangian":
+        raise InputError("An augmented Lagrangian needs fixed points. Use --network mlp.")
+    for key in _IGNORED:
         if getattr(settings, key):
             raise InputError(f"training.{key} would do nothing for a separable network.")
 

@@ -55,7 +55,14 @@ class Hypercube:
             )
         # A walker leaves after a time of about 1/d², and gathers the source until then.
         amplitude = held.std() + np.sqrt(np.mean(source**2)) / count**2
-        return cls(problem, network, float(held.mean()), float(amplitude) or 1.0)
+        cube = cls(problem, network, float(held.mean()), float(amplitude) or 1.0)
+        # Beyond a share of the lowest eigenvalue, the walkers' weights have no finite variance.
+        if any(cube.growth(points, level).max() > count * np.pi**2 / 16 for level in (-1, 0, 1)):
+            raise InputError(
+                "With domain.dimensions, the field may drive its own source only weakly, or its "
+                "error could not be checked."
+            )
+        return cube
 
     @property
     def dimensions(self) -> int:
@@ -76,6 +83,13 @@ class Hypercube:
         known = self.places(points) | {self.problem.fields[0]: self.shift + self.amplitude * values}
         scale = (self.problem.domain.lengths[0] / 2) ** 2 / self.amplitude
         return scale * Evaluator(known, xp)(poisson_form(self.problem).source) + 0 * points[:, 0]
+
+    def growth(self, points: np.ndarray, values: Any) -> np.ndarray:
+        """The source's slope by the field."""
+        return (
+            np.asarray(self.source(points, values + 1e-4) - self.source(points, values - 1e-4))
+            / 2e-4
+        )
 
     def values(self, matrices: list[Any], points: Any, xp: Any = np) -> Any:
         return self.network.jets(matrices, points[None], _VALUE, xp)[0, :, 0]
@@ -129,6 +143,7 @@ def stage_for(cube: Hypercube, rng: np.random.Generator) -> Descent:
 
 def _check(problem: Problem) -> None:
     poisson_form(problem)
+    Hypercube.of(problem, np.random.default_rng(0))
 
 
 SAMPLED_DIMENSIONS = Method("sampled-dimensions", ("mlp",), ("depth",), 0.01, _check)

@@ -16,6 +16,7 @@ from kacflow.methods.fit_reduced import Compression
 from kacflow.methods.hops import choose_schedule
 from kacflow.methods.method import Plan, Task
 from kacflow.methods.trajectories import TrainingSet, most_in_memory
+from kacflow.problem.hypercube import refuse_hypercube
 from kacflow.problem.problem import Problem
 from kacflow.problem.traits import is_linear, needs_elements
 from kacflow.solvers.bulk import Quota, Solved, solve_family
@@ -32,13 +33,18 @@ _MOST_FRAMES = 8192 * fit_reduced.FRAMES
 _SHARED_FRAMES = 33
 
 
-def check_operator(problem: Problem, network: str | None, instead: str) -> None:
-    """What every method for operators needs."""
+def check_is_a_family(problem: Problem) -> None:
+    refuse_hypercube(problem)
     if not problem.random:
         raise InputError(
             "Nothing in the problem is random, so there is no operator to train. Make an initial "
             "value or a parameter random, or get the one solution with --method pinn."
         )
+
+
+def check_operator(problem: Problem, network: str | None, instead: str) -> None:
+    """What every method for operators needs."""
+    check_is_a_family(problem)
     solvers.default_scheme(problem).check(problem)
     check_family(problem)
     check_network(problem, network, instead)

@@ -50,9 +50,11 @@ def build_in(sizes: Sizes, index: int, walls: dict[str, Places], start: Places |
     problem = sizes.language.problem
     plain = BuiltIn(sympy.Float(sizes.shifts[index]), sympy.Float(sizes.amplitudes[index]))
     field, started = problem.fields[index], _with_start(plain, sizes, index) if start else None
-    if problem.settings.conditions == "exact":
-        return _exact(plain, sizes, index, walls)
-    for base in (started, plain):
+    exact, boxed = (
+        problem.settings.conditions == "exact",
+        not (problem.domain.region or problem.domain.parts),
+    )
+    for base in (started, plain) if boxed or not exact else ():
         if base is not None:
             candidate = _with_walls(base, problem, field, walls)
             places = walls | {"": start or {}}
@@ -61,7 +63,7 @@ def build_in(sizes: Sizes, index: int, walls: dict[str, Places], start: Places |
                 for name, term in candidate.kept
             ):
                 return candidate
-    return plain
+    return _exact(plain, sizes, index, walls) if exact else plain
 
 
 def _is_smooth(value: Expr, problem: Problem) -> bool:
@@ -137,16 +139,11 @@ def _exact(plain: BuiltIn, sizes: Sizes, index: int, walls: dict[str, Places]) -
                 )
     if not held:
         return plain
-    nearness = {
-        value: 1 / (vanishing_on(problem, walls, keys) + 1e-40) for value, keys in held.items()
-    }
-    blend = sympy.Add(*(value * near for value, near in nearness.items())) / sympy.Add(
-        *nearness.values()
-    )
+    distances = [vanishing_on(problem, walls, keys) for keys in held.values()]
+    shares = [sympy.Mul(*distances[:i], *distances[i + 1 :]) for i in range(len(held))]
+    blend = sympy.Add(*map(sympy.Mul, held, shares)) / sympy.Add(*shares)
     factor = vanishing_on(problem, walls, [name for name, _ in kept])
-    return BuiltIn(
-        blend if len(held) > 1 else next(iter(held)), plain.factor * factor, frozenset(kept)
-    )
+    return BuiltIn(blend, plain.factor * factor, frozenset(kept))
 
 
 def _vanishes(term: Expr, built: BuiltIn, sizes: Sizes, index: int, places: Places) -> bool:

@@ -40,7 +40,7 @@ def _sides(problem: Problem, walls: list[Places]) -> Iterator[Expr]:
     for axis, span in problem.domain.space.items():
         for sign, end in ((-1, span.low), (1, span.high)):
             if any((places[normal(axis).name] == sign).any() for places in walls):
-                yield sign * (end - symbol(axis)) / span.length
+                yield sign * (end - symbol(axis)) / span.length + _OUTSIDE
 
 
 def _curves_under(problem: Problem, keys: Collection[str]) -> list[Curve]:

@@ -42,12 +42,24 @@ def check_symmetric(balance: Balance) -> None:
             "The problem has no energy, since its conductivity depends on the field. Use "
             "--method variational."
         )
-    stiffest = np.median(balance.at_a_level(partial(balance.sink, unknown), inside))
-    if stiffest * min(balance.problem.domain.lengths) ** 2 < -(np.pi**2) / 4:
+    longest = max(balance.problem.domain.lengths)
+    reaction, on_walls = least_slopes(balance)
+    if on_walls < 0 or reaction * longest**2 < -bool(balance.held) * np.pi**2 / 4:
         raise InputError(
             "The energy may have no minimum, since the field drives its own source. Use --method "
             "variational."
         )
+
+
+def least_slopes(balance: Balance) -> tuple[float, float]:
+    """By the field: of the sink, for the conductivity there; and of the walls' losses."""
+    unknown, statement = balance.unknown, balance.statement
+    reaction = partial(balance.sink, unknown) * len(balance.gradient) / balance.conductivity.trace()
+    walls = [
+        balance.at_a_level(partial(loss, unknown), statement.walls[name]).min()
+        for name, loss in balance.losses.items()
+    ]
+    return float(balance.at_a_level(reaction, statement.inside).min()), float(min(walls, default=0))
 
 
 def energy_rows(balance: Balance, rule: Rule, stiffness: float) -> tuple[list[Rows], list[Rows]]:
@@ -71,7 +83,8 @@ def energy_rows(balance: Balance, rule: Rule, stiffness: float) -> tuple[list[Ro
     for part, rate, more in parts:
         root, remainder = _split(balance, rate)
         own, places = part.weights.ravel() / balance.energy, places_of(part)
-        squares += [Rows((root,), [places], np.sqrt(own))] * (root != 0)
+        if root != 0:
+            squares.append(Rows((root,), [places], np.sqrt(own)))
         remainders.append(Rows((remainder + more,), [places], own))
     return squares, remainders
 
