@@ -1,6 +1,7 @@
 """Kill training at random moments, saves included, and see that the run opens or resumes."""
 
 import argparse
+import os
 import random
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import kacflow
 from kacflow.runs import commit
 
-STEPS = 1500
+STEPS = 200
 # With checkpoints as often as they can be written, most moments are in a save.
 EAGER = (
     "from kacflow.training import loop; loop._CHECKPOINT_SECONDS, loop._SAVING_SHARE = 0, 1e9;"
@@ -31,6 +32,7 @@ def kill_once(run, rng):
     process, skipped = training(run, "--resume"), set(run.glob(".kacflow-*"))
     saves = rng.randint(1, 40)
     while process.poll() is None and saves:
+        time.sleep(0.001)
         if fresh := set(run.glob(".kacflow-*")) - skipped:
             skipped, saves = skipped | fresh, saves - 1
     time.sleep(rng.expovariate(300))
@@ -45,6 +47,8 @@ def main():
     parser.add_argument("kills", type=int)
     wanted, kills, finished, rng = parser.parse_args().kills, 0, 0, random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/cache"  # for quick restarts
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         whole, run = Path(folder, "whole"), Path(folder, "0")
         training(whole, "--json").wait()
         while kills < wanted:

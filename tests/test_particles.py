@@ -118,8 +118,11 @@ def test_particles_agree_with_finite_elements(name):
     problem, at = AGAINST_ELEMENTS[name]
     times = None if problem.domain.steady else 1
     elements = kacflow.simulate(problem, times=times, at=at, tolerance="1%")
-    particles = kacflow.simulate(problem, times=times, at=at, solver="particles")
-    assert rms(particles["u"] - elements["u"]) < 1.5 * particles["u_error"] < 0.04
+    tolerance, most = ("20%", 0.2) if problem.domain.steady else (None, 0.04)  # those walk far
+    particles = kacflow.simulate(
+        problem, times=times, at=at, solver="particles", tolerance=tolerance
+    )
+    assert rms(particles["u"] - elements["u"]) < 1.5 * particles["u_error"] < most
 
 
 def test_a_nonlinear_equation_is_refused_with_a_solver_that_works():

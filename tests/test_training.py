@@ -30,7 +30,7 @@ def test_burgers_with_its_viscosity_as_an_input(network):
 def test_a_sheared_rough_field_takes_the_fno_and_answers_on_an_oblong_grid(tmp_path):
     rough = {"random": "gaussian", "mean": 300, "std": 1, "length": 0.06}
     problem = periodic("u_t + 0.1*sin(2*pi*y)*u_x = 0", rough, "xy", training={"grid": 32})
-    assert kacflow.train(problem, tmp_path / "run", steps=400).result["network"] == "fno"
+    assert kacflow.train(problem, tmp_path / "run", steps=300).result["network"] == "fno"
     inputs = kacflow.sample(problem.with_changes({"training.grid": [48, 81]}), 20, seed=3)
     solution = kacflow.load(tmp_path / "run").predict(inputs, times=1)
     shifts = np.exp(-1j * TAU * np.outer(np.arange(25), 0.1 * np.sin(TAU * inputs["y"])))

@@ -108,7 +108,7 @@ class _Galerkin(Balancing):
 
     def squares(self, state: Balanced, progress: float) -> Energy:
         energy = self._of_the_error(state.own, turn_at(state.steps))
-        return replace(energy, pulls=energy.pulls / state.own.scale)
+        return replace(energy, pulls=energy.pulls / state.own.scale).near(state.weights)
 
     def _begun(self, steps: int, grown: Grown) -> Balanced:
         """A new network, with its last layer fitted."""

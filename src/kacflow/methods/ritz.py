@@ -29,7 +29,7 @@ class _Ritz(Balancing):
             counts = [sum(math.prod(own.shape) for own in sets) for sets in (squared, summed)]
             return Energy(rows, counts[0], np.repeat([0.0, 1.0], counts))
 
-        return setting.kept(turn, stiffness, make)
+        return setting.kept(turn, stiffness, make).near(state.weights)
 
 
 def check_energy(problem: Problem) -> None:

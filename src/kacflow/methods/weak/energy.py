@@ -1,6 +1,6 @@
 """The energy of a symmetric problem, as a sum of squares and a remainder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import sympy
@@ -13,7 +13,7 @@ from kacflow.methods.weak.balance import Balance, Rule, places_of
 from kacflow.problem.symbolic import Larger, partial
 from kacflow.space.elements import Quadrature
 
-_PEDESTAL = 1e3  # far above any remainder, in typical energies
+_PEDESTAL = 1e3  # times the remainder, so that the root is nearly straight
 
 
 def check_symmetric(balance: Balance) -> None:
@@ -114,6 +114,12 @@ class Energy:
     rows: NetworkSquares
     squared: int
     pulls: np.ndarray
+    pedestal: float = _PEDESTAL
+
+    def near(self, weights: np.ndarray) -> "Energy":
+        """With a pedestal for a step from these weights."""
+        remainder = abs(self.pulls @ self.rows.residuals(weights))
+        return replace(self, pedestal=_PEDESTAL * max(1, remainder))
 
     @property
     def bounds(self) -> np.ndarray:
@@ -121,7 +127,9 @@ class Energy:
 
     def _mixed(self, values: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore"):
-            return np.append(values[: self.squared], np.sqrt(_PEDESTAL + 2 * self.pulls @ values))
+            return np.append(
+                values[: self.squared], np.sqrt(self.pedestal + 2 * self.pulls @ values)
+            )
 
     def residuals(self, weights: np.ndarray) -> np.ndarray:
         return self._mixed(self.rows.residuals(weights))
