@@ -12,7 +12,7 @@ from kacflow.solvers.bulk import Solved
 from kacflow.solvers.survey import Survey
 from kacflow.space.measures import is_within
 
-_SAVING_SECONDS = 2.0  # to draw the picture, write the run and exit
+_SAVING_SECONDS = {1: 1.3, 2: 2.0, 3: 2.0}  # by the axes: to draw, write the run and exit
 _CALIBRATING = 1.6  # times the cost of measuring, for each input
 
 
@@ -49,4 +49,5 @@ class HeldOutJudge:
     def seconds_to_finish(self) -> float:
         compiled = self._measurements > 1
         each = self._quickest / self.survey.inputs.count if compiled else 0
-        return _SAVING_SECONDS + _CALIBRATING * each * self.reference.count
+        saving = _SAVING_SECONDS[len(self.survey.problem.domain.axes)]
+        return saving + _CALIBRATING * each * self.reference.count

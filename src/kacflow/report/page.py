@@ -49,7 +49,7 @@ def _stated(problem: Problem) -> dict[str, str]:
 
     def spelt(value: Any) -> str:
         if isinstance(value, dict):
-            return ", ".join(f"{key} = {spelt(item)}" for key, item in value.items())
+            return "{" + ", ".join(f"{key} = {spelt(item)}" for key, item in value.items()) + "}"
         return str(value)[:300]
 
     tables = ("domain", "parameters", "initial", "observations", "outputs")
@@ -77,12 +77,10 @@ def _as_data(film: Film, problem: Problem) -> dict[str, Any]:
         views, cut = film.views(index)
         known = np.ma.masked_invalid(views)
         low, high = (known[1].min(), known[1].max()) if known[1].count() else (0, 1)
-        gap = np.abs(np.nan_to_num(views[2])).max()
-        ranges = np.array([(low, high), (low, high), (-gap, gap)], float)
-        starts, spans = (
-            part.reshape(3, *[1] * (views.ndim - 1))
-            for part in (ranges[:, 0], np.ptp(ranges, axis=1))
-        )
+        gaps = np.abs(np.nan_to_num(views[2])).reshape(len(film.times), -1).max(axis=1)
+        ranges = np.array([[(low, high)] * len(gaps)] * 2 + [np.outer(gaps, [-1, 1])], float)
+        column = (..., *[None] * (views.ndim - 2))
+        starts, spans = ranges[..., 0][column], np.ptp(ranges, axis=-1)[column]
         levels = np.clip((views - starts) / (spans + 1e-300), 0, 1) * (_LEVELS - 1)
         packed = np.nan_to_num(levels.round(), nan=_LEVELS).astype("<u2").tobytes()
         fields.append(

@@ -27,8 +27,6 @@ class _Printer(MathMLPresentationPrinter):
         return super()._print_Symbol(sympy.Symbol(show(name)))
 
     def _print_Derivative(self, derivative: Expr) -> Any:
-        if isinstance(derivative.expr, AppliedUndef):
-            return super()._print_Symbol(sympy.Symbol(show(derivative)))
         name = "∂_" + "".join(axis.name for axis in derivative.variables)
         return super()._print_Function(sympy.Function(name)(derivative.expr))
 
@@ -43,10 +41,18 @@ class _Printer(MathMLPresentationPrinter):
 
 def typeset(equation: Equation) -> tuple[Markup | None, str]:
     """As it was understood, with its parameters' values, if that is short; and as written."""
-    terms = [term.value for term in equation.terms]
+    terms = [term.value for term in equation.terms if term.value != 0]
     if sum(measure(term)[0] for term in terms) > _MOST_NODES:
         return None, equation.source.text
-    markup = _Printer({"order": "none"}).doprint(sympy.Add(*terms, evaluate=False))
+    slopes = {
+        d
+        for term in terms
+        for d in term.atoms(sympy.Derivative)
+        if isinstance(d.expr, AppliedUndef)
+    }
+    named = [term.xreplace({d: sympy.Symbol(show(d)) for d in slopes}) for term in terms]
+    markup = _Printer({"order": "none"}).doprint(sympy.Add(*named, evaluate=False))
+    markup = markup.replace("<mo>-</mo>", "<mo>−</mo>")
     return Markup(
         f"<math displaystyle='true'>{markup}<mo>=</mo><mn>0</mn></math>"
     ), equation.source.text

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -20,7 +21,7 @@ class Moments(NamedTuple):
 
 
 class SoapState(NamedTuple):
-    steps: Array
+    steps: Any
     moments: list[Moments]
 
 
@@ -28,7 +29,7 @@ def soap() -> optax.GradientTransformation:
     """Gives directions of about unit size, for the caller to scale by minus the learning rate."""
 
     def init(weights: Any) -> SoapState:
-        return SoapState(jnp.zeros((), jnp.int32), list(map(_start, jax.tree.leaves(weights))))
+        return SoapState(np.zeros((), np.int32), list(map(_start, jax.tree.leaves(weights))))
 
     def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, SoapState]:
         leaves, structure = jax.tree.flatten(gradients)
@@ -44,10 +45,12 @@ def soap() -> optax.GradientTransformation:
     return optax.GradientTransformation(init, update)
 
 
-def _start(weight: Array) -> Moments:
-    factors = tuple(jnp.zeros((side, side), weight.dtype) for side in weight.shape[-2:])
-    bases = tuple(jnp.eye(side, dtype=weight.dtype) for side in weight.shape[-2:])
-    return Moments(jnp.zeros_like(weight), jnp.zeros_like(weight), factors, bases)
+def _start(weight: Array) -> Any:
+    """In NumPy, which has nothing to compile."""
+    factors = tuple(np.zeros((side, side), weight.dtype) for side in weight.shape[-2:])
+    bases = tuple(np.eye(side, dtype=weight.dtype) for side in weight.shape[-2:])
+    zeros = np.zeros(weight.shape, weight.dtype)
+    return Moments._make((zeros, zeros, factors, bases))
 
 
 def _with_factors(moments: Moments, gradient: Array) -> Moments:

@@ -99,7 +99,7 @@ class Descending(NamedTuple):
     network: Any
     average: Any
     optimiser: Any
-    steps: Array
+    steps: Any
 
 
 class Descent(Stage):
@@ -109,10 +109,10 @@ class Descent(Stage):
     objective: Objective
     learning_rate: float = eqx.field(static=True)
 
-    @eqx.filter_jit
     def init(self) -> Descending:
-        return Descending(
-            self.network, self.network, soap().init(self.network), jnp.zeros((), "int32")
+        network = self.network
+        return jax.device_put(
+            Descending(network, network, soap().init(network), np.zeros((), "int32"))
         )
 
     def step(self, state: Descending, key: Array, progress: Array) -> Descending:
