@@ -35,13 +35,14 @@ class Calibration:
         clues = _clues(readout, self.novelty, seen, times, latent)
         own = np.stack([bound(_own(clues, i)) for i, bound in enumerate(self.bounds)], axis=-1)
         own, of_outputs = np.split(own, [clues.shape[2]], axis=-1)
-        doubt = DOUBT_MARGIN * given.doubt * np.linalg.norm(seen.amplitudes, axis=1)
+        doubt = given.doubt * np.linalg.norm(seen.amplitudes, axis=1)
         excess = np.sqrt(np.maximum(seen.unseen**2 - self.usual_unseen**2, 0))
         # Between points that are close together, resampling can only get short waves wrong.
+        # Those errors are many and independent, so they need no margin.
         along_an_axis = math.prod(readout.operator.shape) ** (1 / len(seen.space.domain.axes))
         close = given.gap * along_an_axis <= _CLOSE_SPACINGS
         inherited = self.sensitivity.error(
-            times, np.hypot(excess, doubt * (not close)), doubt * close, seen.lost
+            times, np.hypot(excess, DOUBT_MARGIN * doubt * (not close)), doubt * close, seen.lost
         )
         unmeasured = profile_at(times, self.sensitivity.times, self.reference_error)
         if given.inputs.histories:

@@ -104,7 +104,7 @@ class Contest:
             )
             return values
 
-        batch = max(4, self.operator.core.batch_size(shape))
+        batch = max(64, 4 * self.operator.core.batch_size(shape))
         return {"error_share": self.share(answer(self.members)), **self._timings(answer, batch)}
 
     def stepper(self, scheme: Scheme, most_cost: float) -> Entry | None:

@@ -30,8 +30,8 @@ from kacflow.training.stage import Descent
 
 MOST_MODES = 200
 FRAMES = 17
-_BATCH = 256
-_LEARNING_RATE = 3e-3
+_BATCH, _LEARNING_RATE = 256, 3e-3
+_OF_HIGH_RANK = 512, 8e-3  # the same, for a nonlinear map between many modes
 
 
 def frame_count(problem: Problem) -> int:
@@ -134,9 +134,10 @@ class _Regression(eqx.Module):
     sizes: Weights  # of each frame, over its weight
     slopes: Weights | None  # from coefficients, to ones whose length is that of the derivative
     slope_weight: float = eqx.field(static=True)
+    batch: int = eqx.field(static=True)
 
     def loss(self, network: Reduced, key: Array) -> Array:
-        picks = divided(jax.random.randint(key, (full_batch(_BATCH),), 0, self.times.size))
+        picks = divided(jax.random.randint(key, (full_batch(self.batch),), 0, self.times.size))
         member, frame = jnp.divmod(picks, self.times.shape[1])
         encoded, truth = (
             jnp.hstack([self.encoded[member], self.recalled[member, frame]]),
@@ -180,15 +181,19 @@ def plan(task: Task, inputs: tuple[np.ndarray, Compression], data: TrainingSet) 
     sizes = sizes / (0.25 + 0.75 * spans / spans.mean())
     slope_weight = problem.settings.derivative_weight or 0.0
     slopes = _slopes(outputs, data.values.shape[2:], metric) if slope_weight else None
+    high_rank = not core.network.linear and len(core.inputs.modes) > 96
+    batch, rate = _OF_HIGH_RANK if high_rank else (_BATCH, _LEARNING_RATE)
     regression = jax.device_put(
-        _Regression(core, encoded, recalled, numbers, times, targets, sizes, slopes, slope_weight)
+        _Regression(
+            core, encoded, recalled, numbers, times, targets, sizes, slopes, slope_weight, batch
+        )
     )
     (ranks, width), depth = core.network.lift.shape, len(core.network.blocks)
     choices: dict[str, Any] = {"linear": core.network.linear, "width": width, "depth": depth}
     choices |= {"input_modes": ranks - 1, "output_modes": len(outputs.modes)}
     return Plan(
         Operator(regression.core, task.scales, task.survey.shape),
-        Descent(core.network, regression, _LEARNING_RATE),
+        Descent(core.network, regression, rate),
         choices,
     )
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.cores import on_every_core
 from kacflow.devices import divided, full_batch, on_every_device
 from kacflow.model.scales import Scales
 from kacflow.space.grid import Shape
@@ -71,13 +72,15 @@ class Operator(eqx.Module):
             channels = scales.encode(channels, dimensions).astype(np.float32)
             numbers = scales.encode_numbers(numbers).astype(np.float32)
             shares = scales.encode_times(times).astype(np.float32)
-            parts = [
-                on_every_device(
-                    _apply, self.core, channels[some], numbers[some], shares, local=True
-                )
-                for some in rows
-            ]
-            return np.concatenate(parts)[:count]
+
+        def answer(some: np.ndarray) -> Any:
+            return on_every_device(
+                _apply, self.core, channels[some], numbers[some], shares, local=True
+            )
+
+        # The first is alone, so that it is compiled once. One batch cannot keep every core busy.
+        spread = on_every_core if jax.local_device_count() == 1 and len(rows) > 2 else map
+        return np.concatenate([answer(rows[0]), *spread(answer, rows[1:])])[:count]
 
 
 @jax.jit

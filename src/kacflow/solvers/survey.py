@@ -202,8 +202,8 @@ def _reach(problem: Problem, effort: float) -> float:
     """What such problems reach in a minute, and better with more effort."""
     linear = (1e-4, 3e-3, 5e-3) if needs_elements(problem) else (1e-5, 1e-4, 1e-3)
     typical = linear if is_linear(problem) else (3e-4, 3e-3, 1e-2)
-    if problem.domain.steady and not is_linear(problem):  # one frame is easier than many
-        typical = (1e-4, 4e-3, 1e-2)
+    if problem.domain.steady and not is_linear(problem):  # a solve gives only one frame
+        typical = (1e-4, 1e-2, 2e-2)
     return typical[len(problem.domain.axes) - 1] * min(3, math.sqrt(60 / effort))
 
 
