@@ -60,7 +60,8 @@ ROWS = {
 def measure(name, settings, seconds):
     """The first field's error, against a closed form or else finite elements."""
     problem = kacflow.Problem.load(name, {f"training.{key}": v for key, v in settings.items()})
-    model, rng = kacflow.train(problem, seconds=seconds), np.random.default_rng(1)
+    model = kacflow.train(problem, seconds=seconds)
+    rng = np.random.default_rng(1)
     places = in_domain(problem.domain, 20_000, rng)
     truth = (
         EXACT[name](**places)

@@ -39,7 +39,8 @@ def relative_error(values, truth):
 
 def network(model, given, times):
     """From inputs on the model's mesh to answers at the case's points, in batches of 128."""
-    inputs, shape = given.inputs[np.arange(128) % given.inputs.count], model.operator.shape
+    inputs = given.inputs[np.arange(128) % given.inputs.count]
+    shape = model.operator.shape
     write = Readout(model.operator, inputs.space).at(given.points, frames=10**6)
     values = np.empty((128, len(times), 1, *given.points.shape))
 
@@ -83,8 +84,10 @@ def main():
     parser.add_argument("run", type=Path)
     arguments = parser.parse_args()
     case, model = arguments.suite / "cases/plate", kacflow.load(arguments.run)
-    arrays, reference = dict(np.load(case / "input.npz")), np.load(case / "reference.npz")
-    given, times = read_given(model.problem, arrays, model.operator.shape), reference["t"]
+    arrays = dict(np.load(case / "input.npz"))
+    reference = np.load(case / "reference.npz")
+    given = read_given(model.problem, arrays, model.operator.shape)
+    times = reference["t"]
 
     def row(name, milliseconds, error):
         print(f"| {name} | {100 * error:.2g}% | {milliseconds:.3g} |", flush=True)

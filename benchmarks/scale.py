@@ -72,7 +72,8 @@ def points(_):
     for side in (32, 64, 128):
         changes = {"training.grid": side, "training.network": "fno", "domain.t": [0, 1]}
         plan = planned("navier-stokes", 60, changes)
-        (spent, _, memory), field = step_of(plan.stage, 8), np.ones((1, 1, side, side))
+        spent, _, memory = step_of(plan.stage, 8)
+        field = np.ones((1, 1, side, side))
         answer = quickest(
             lambda p=plan, f=field: p.operator.on_host(f, np.zeros((1, 0)), np.ones(1))
         )
@@ -92,10 +93,8 @@ class Plain(on_grids.GridResiduals):
     """The same loss on the same grid, with a dense network of the same width and depth."""
 
     def derivatives(self, matrices, lines, wanted):
-        orders, grid = (
-            Orders.including(wanted),
-            jax.numpy.stack(jax.numpy.meshgrid(*lines.values(), indexing="ij"), -1),
-        )
+        orders = Orders.including(wanted)
+        grid = jax.numpy.stack(jax.numpy.meshgrid(*lines.values(), indexing="ij"), -1)
         jets = [grid, *(0 * grid + np.array(i, "f4") * (sum(i) == 1) for i in orders.indices[1:])]
         outputs = DENSE.jets(matrices, jax.numpy.stack(jets), orders, jax.numpy)
         return [outputs[orders.indices.index(index), ..., 0][None] for index in wanted]

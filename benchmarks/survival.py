@@ -45,7 +45,10 @@ def kill_once(run, rng):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kills", type=int)
-    wanted, kills, finished, rng = parser.parse_args().kills, 0, 0, random.Random(0)
+    wanted = parser.parse_args().kills
+    kills = 0
+    finished = 0
+    rng = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/cache"  # for quick restarts
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

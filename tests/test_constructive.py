@@ -72,10 +72,8 @@ def test_squares_and_products(layers, at_once, size, bound):
         layers + 1,
         2**at_once + 1,
     )
-    pairs, product = (
-        size * np.vstack([2 * CUBE[:, :2], [1, 1], [0, 0.7]]),
-        build.product(levels, size, bound),
-    )
+    pairs = size * np.vstack([2 * CUBE[:, :2], [1, 1], [0, 0.7]])
+    product = build.product(levels, size, bound)
     assert np.abs(values(product, bound, pairs) - pairs.prod(1)).max() <= size**2 * 4.0**-levels
     assert product(pairs[-1]) == pytest.approx(0, abs=1e-11)
 
@@ -83,10 +81,8 @@ def test_squares_and_products(layers, at_once, size, bound):
 @few
 @given(powers=st.tuples(*[st.integers(0, 3)] * 3), levels=st.integers(1, 6), bound=BOUNDS)
 def test_monomials_and_polynomials(powers, levels, bound):
-    exact, most = (
-        np.prod(CUBE**powers, axis=1),
-        math.ceil(math.log2(sum(powers) or 1)) * 4.0 ** -(levels + 1),
-    )
+    exact = np.prod(CUBE**powers, axis=1)
+    most = math.ceil(math.log2(sum(powers) or 1)) * 4.0 ** -(levels + 1)
     assert (
         np.abs(values(build.monomial(powers, levels, bound), bound, CUBE) - exact).max()
         <= most + 1e-12
@@ -117,10 +113,8 @@ def test_the_rosenbrock_function_cut_off_by_a_sine():
     indicator = build.horizon(boundary)
     missed = norm(boundary(LINE)[:, 0] - np.sin(2 * np.pi * LINE[:, 0]) / 2, 1)
     assert norm(values(indicator, 1, points) - inside, 2) <= 2**1.5 * missed**0.5
-    network, exact = (
-        build.cut_off(build.smooth(rosenbrock, 2, 16), indicator, 12),
-        inside * rosenbrock(*points.T),
-    )
+    network = build.cut_off(build.smooth(rosenbrock, 2, 16), indicator, 12)
+    exact = inside * rosenbrock(*points.T)
     assert norm(values(network, 1, points) - exact, 2) < 0.03 * norm(exact, 2)
 
 

@@ -21,7 +21,8 @@ from kacflow.files.labelled import Labelled
 from kacflow.space.members import Members, opened
 
 ROUGH = {"random": "gaussian", "std": 1, "length": 0.2}
-LINE, PLANE = periodic("u_t = u_xx", ROUGH), periodic("u_t = laplace(u)", ROUGH, "xy")
+LINE = periodic("u_t = u_xx", ROUGH)
+PLANE = periodic("u_t = laplace(u)", ROUGH, "xy")
 X, Y, T = even(6), even(4), np.linspace(0, 1, 5)
 U = np.random.default_rng(0).random((3, 5, 6, 4))  # N, t, x, y
 

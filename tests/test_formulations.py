@@ -89,7 +89,8 @@ def cube(
 
 def test_many_dimensions(tmp_path):
     kacflow.train(cube(), tmp_path / "run", steps=600)
-    model, x = kacflow.load(tmp_path / "run"), np.random.default_rng(0).uniform(0, 2, (2000, 8))
+    model = kacflow.load(tmp_path / "run")
+    x = np.random.default_rng(0).uniform(0, 2, (2000, 8))
     exact = np.sum(x**2, axis=1) + x[:, 0] * x[:, -1]
     error = rms(model.predict({"x": x})["u"] - exact)
     assert error < 0.05 * exact.std()

@@ -12,7 +12,8 @@ from kacflow.training.soap import soap
 @pytest.mark.parametrize("shape", [(63,), (64,), (65,), (48, 81)])
 def test_filtering_by_matrices_is_a_fourier_multiplier(shape):
     rng, modes = np.random.default_rng(0), [5] * len(shape)
-    values, weights = rng.standard_normal(shape), rng.standard_normal((2 ** len(shape), *modes))
+    values = rng.standard_normal(shape)
+    weights = rng.standard_normal((2 ** len(shape), *modes))
     numbers = np.meshgrid(
         *(np.fft.fftfreq(n, 1 / n).round().astype(int) for n in shape), indexing="ij"
     )
@@ -48,7 +49,8 @@ def test_soap_beats_adam_where_ill_conditioning_is_rotated():
     rng = np.random.default_rng(0)
     rotation = np.linalg.qr(rng.standard_normal((12, 12)))[0]
     stretch = jnp.array(np.geomspace(1, 1e-2, 12)[:, None] * rotation)
-    answer, start = jnp.array(rng.standard_normal((12, 12))), jnp.zeros((12, 12))
+    answer = jnp.array(rng.standard_normal((12, 12)))
+    start = jnp.zeros((12, 12))
 
     def error_left_by(optimiser):
         def step(state, rate):

@@ -38,7 +38,8 @@ def inputs_on(x, heights=HEIGHTS):
 
 @pytest.mark.parametrize("x", [even(63), even(64), even(65), even(1024), even(100) ** 1.3], ids=len)
 def test_the_stated_error_holds_and_is_tight_on_any_grid(model, x):
-    solution, truth = model.predict(inputs_on(x), times=TIMES), decaying_sines(HEIGHTS, x, TIMES)
+    solution = model.predict(inputs_on(x), times=TIMES)
+    truth = decaying_sines(HEIGHTS, x, TIMES)
     gaps = rms(solution["u"] - truth, axis=2)
     assert np.mean(gaps / rms(truth, axis=2)) < 2e-3
     assert np.mean(gaps <= solution["u_error"]) >= 0.95

@@ -18,7 +18,8 @@ X = np.linspace(0, 1, 65)
 def test_a_steady_operator_on_a_conductivity():
     k = {"random": "gaussian", "mean": 1, "std": 0.15, "length": 0.3}
     problem = walled("div(k*grad(u)) = 0", "u = x", parameters={"k": k}, training={"grid": 65})
-    model, inputs = kacflow.train(problem, steps=400), kacflow.sample(problem, 60)
+    model = kacflow.train(problem, steps=400)
+    inputs = kacflow.sample(problem, 60)
     resistance = cumulative_simpson(1 / inputs["k"], x=X, initial=0)
     solution = model.predict(inputs)
     gaps = rms(solution["u"] - resistance / resistance[:, -1:], -1)
@@ -41,11 +42,10 @@ def heated():
 def test_a_history_gives_duhamels_answer(heated):
     t, rate = np.linspace(0, 1, 41), np.pi**2
     height = (rate * np.sin(5 * t) - 5 * np.cos(5 * t) + 5 * np.exp(-rate * t)) / (rate**2 + 25)
-    inputs, exact = {"x": X, "t": t, "g": np.sin(5 * t)}, np.outer(height[4::4], np.sin(np.pi * X))
-    solution, solved = (
-        heated.predict(inputs, times=t[4::4]),
-        kacflow.simulate(heated.problem, inputs, times=t[4::4]),
-    )
+    inputs = {"x": X, "t": t, "g": np.sin(5 * t)}
+    exact = np.outer(height[4::4], np.sin(np.pi * X))
+    solution = heated.predict(inputs, times=t[4::4])
+    solved = kacflow.simulate(heated.problem, inputs, times=t[4::4])
     assert solution["trusted"].all()
     assert rms(solution["u"] - exact) < min(2e-3, rms(solution["u_error"]))
     assert rms(solved["u"] - exact) < min(1e-5, rms(solved["u_error"]))

@@ -18,7 +18,8 @@ def test_outputs_on_a_ring_match_the_closed_form():
         "laplace(u) = 0", {"bore": "u = 1", "outline": "u = 0"}, None, RING, outputs=outputs
     )
     solution = kacflow.simulate(problem, at={"x": [0.0], "y": [1.5]})
-    average, middle = (0.75 - np.log(2) / 2) / (1.5 * np.log(2)), np.log2(2 / 1.5)
+    average = (0.75 - np.log(2) / 2) / (1.5 * np.log(2))
+    middle = np.log2(2 / 1.5)
     exact = {"loss": TAU / np.log(2), "average": average, "peak": 1, "middle": middle}
     for name, value in exact.items():
         assert solution[name].shape == (1,)

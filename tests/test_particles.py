@@ -23,7 +23,8 @@ def test_weak_order_one():
 
 
 def test_the_error_falls_as_the_root_of_the_walkers_and_the_standard_error_says_so():
-    problem, x = walled("u_t = 0.02*u_xx", "u = 0", "sin(pi*x)"), np.linspace(0.05, 0.95, 400)
+    problem = walled("u_t = 0.02*u_xx", "u = 0", "sin(pi*x)")
+    x = np.linspace(0.05, 0.95, 400)
     estimates = [sampled(problem, x, walkers, 2) for walkers in (32, 2048)]
     errors = [rms(e.values - np.exp(-0.02 * np.pi**2) * np.sin(np.pi * x)) for e in estimates]
     assert np.log(errors[0] / errors[1]) / np.log(64) == pytest.approx(0.5, abs=0.05)

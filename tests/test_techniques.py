@@ -30,7 +30,9 @@ def test_data_dependent_neurons_are_centred_on_points():
 
 def born_dead(name):
     """The share of narrow, deep ReLU networks that are constant."""
-    rng, network, dead = np.random.default_rng(1), Mlp((1, *[4] * 10, 1), False), []
+    rng = np.random.default_rng(1)
+    network = Mlp((1, *[4] * 10, 1), False)
+    dead = []
     for _ in range(1500):
         values = np.linspace(-1, 1, 21)[:, None]
         for matrix in STARTS[name](network, INPUTS, rng)[:-1]:

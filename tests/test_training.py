@@ -17,7 +17,8 @@ def test_burgers_with_its_viscosity_as_an_input(network):
         "4*pi*nu*sin(2*pi*x)/(2 + cos(2*pi*x))",
         parameters={"nu": {"random": "log_uniform", "low": 0.02, "high": 0.05}},
     )
-    model, nu = kacflow.train(problem, steps=800, network=network), np.linspace(0.02, 0.05, 40)
+    model = kacflow.train(problem, steps=800, network=network)
+    nu = np.linspace(0.02, 0.05, 40)
     solution = model.predict({"x": even(50), "nu": nu}, times=[0.2, 0.55, 1])
     truth = viscous_wave(even(50), solution["t"][:, None], nu[:, None, None])
     gaps = rms(solution["u"] - truth, axis=2)
@@ -54,9 +55,11 @@ def test_ctrl_c_keeps_a_calibrated_model(tmp_path):
             signal.raise_signal(signal.SIGINT)
 
     kacflow.train("diffusion", tmp_path / "run", steps=3000, progress=interrupt)
-    model, inputs = kacflow.load(tmp_path / "run"), kacflow.sample("diffusion", 100, seed=5)
+    model = kacflow.load(tmp_path / "run")
+    inputs = kacflow.sample("diffusion", 100, seed=5)
     assert model.result["status"] == "interrupted"
-    solution, truth = model.predict(inputs), kacflow.simulate("diffusion", inputs)
+    solution = model.predict(inputs)
+    truth = kacflow.simulate("diffusion", inputs)
     assert np.mean(rms(solution["u"] - truth["u"], axis=2) <= solution["u_error"]) >= 0.95
 
 

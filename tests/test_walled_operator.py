@@ -15,7 +15,8 @@ TIMES = np.array([0.1, 0.5, 1])
 def test_between_held_walls_against_the_closed_form(network):
     problem = walled("u_t = 0.01*u_xx", "u = 0", {"random": "sines", "modes": 3})
     model = kacflow.train(problem, steps=700, network=network)
-    x, heights = np.linspace(0, 1, 50) ** 1.2, np.random.default_rng(0).random((100, 3))
+    x = np.linspace(0, 1, 50) ** 1.2
+    heights = np.random.default_rng(0).random((100, 3))
     solution = model.predict({"x": x, "u": decaying_sines(heights, x, [0])[:, 0]}, times=TIMES)
     truth = decaying_sines(heights, x, TIMES)
     gaps = rms(solution["u"] - truth, axis=2)

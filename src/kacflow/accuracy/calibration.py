@@ -81,7 +81,8 @@ def calibrate(
         comparisons.append(Comparison.of(batch, readout.values(latent)))
         clues.append(_clues(readout, novelty, seen, batch.times, latent))
         unseen = max(unseen, float(seen.unseen.max()))
-    comparison, every_clue = Comparison.joined(comparisons), np.concatenate(clues)
+    comparison = Comparison.joined(comparisons)
+    every_clue = np.concatenate(clues)
     fields = operator.scales.fields
     sizes = np.append(
         operator.scales.sizes[:fields],

@@ -59,16 +59,16 @@ def on_frames(model: Patchwork, points: Points, times: np.ndarray) -> np.ndarray
 
 def solve_classically(problem: Problem, effort: float) -> Classical | None:
     """As well as a small share of the effort buys. None if no solver can, for that."""
-    scheme, inputs, domain = default_scheme(problem), Inputs(problem, 1, {}), problem.domain
+    scheme = default_scheme(problem)
+    inputs = Inputs(problem, 1, {})
+    domain = problem.domain
     try:
         scheme.check(problem)
     except InputError:
         return None
     solver = Solver(scheme, problem, find_features(inputs))
-    times, space = (
-        np.array([domain.time.high]) if domain.steady else frame_times(domain.time),
-        solver.space,
-    )
+    times = np.array([domain.time.high]) if domain.steady else frame_times(domain.time)
+    space = solver.space
     start = starting_resolution(solver, inputs, times, 1)
     try:
         scheme.check_inputs(inputs, start.shape)

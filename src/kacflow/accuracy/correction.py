@@ -126,7 +126,9 @@ def correct(
 
 
 def _ended(statement: Statement, model: Patchwork, corrections: list[Correction]) -> Before:
-    index, last, orders = len(corrections) - 1, corrections[-1], statement.language.orders
+    index = len(corrections) - 1
+    last = corrections[-1]
+    orders = statement.language.orders
     return lambda places: (
         Probe(model.trials[index], model.network, places, orders).jets(model.weights[index])
         + last.jets(places, orders)[..., 0]
@@ -137,14 +139,13 @@ class _Window:
     def __init__(
         self, statement: Statement, model: Patchwork, span: Interval, effort: float
     ) -> None:
-        self.statement, self.model, self.span, self.rng = (
-            statement,
-            model,
-            span,
-            np.random.default_rng(1),
-        )
+        self.statement = statement
+        self.model = model
+        self.span = span
+        self.rng = np.random.default_rng(1)
         self.domain, self.orders = statement.during(span), statement.language.orders
-        coordinates, fields = len(self.domain.coordinates), len(statement.problem.fields)
+        coordinates = len(self.domain.coordinates)
+        fields = len(statement.problem.fields)
         share = float(np.clip(effort / 100, 0.15, 1.5)) if coordinates > 1 else 1
         self.cells = max(
             5, round((share * _UNKNOWNS[coordinates] / fields**1.3) ** (1 / coordinates)) - 2
@@ -244,7 +245,8 @@ class _Window:
                     normalised(statement.sizes, [replace(rows, scale=scale)], self.model.fitted)[0]
                     for rows in parts
                 ]
-        total, linear = np.zeros((self.tensor.count, 1)), is_linear(statement.problem)
+        total = np.zeros((self.tensor.count, 1))
+        linear = is_linear(statement.problem)
         for _ in range(3):
             steps = self._step(sets, total)
             total = total + steps[:, :1]

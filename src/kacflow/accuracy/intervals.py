@@ -68,10 +68,8 @@ class Posterior:
     def shift(self) -> np.ndarray:
         """From the network's fit to the forward solve's own, within the bounds."""
         values, slopes = self._whitened
-        rows, wanted = (
-            np.vstack([slopes, np.eye(len(self.fitted)) / _VAGUE]),
-            np.append(-values, 0 * self.fitted),
-        )
+        rows = np.vstack([slopes, np.eye(len(self.fitted)) / _VAGUE])
+        wanted = np.append(-values, 0 * self.fitted)
         return np.asarray(
             scipy.optimize.lsq_linear(rows, wanted, tuple(self._bounds - self.fitted), "bvls").x
         )
@@ -136,10 +134,8 @@ class Posterior:
         )
         sizes = np.linalg.norm(columns, axis=0)
         groups = [[name] for name, size in zip(each, sizes, strict=True) if size < 0.1]
-        names, unit = (
-            np.array(list(each))[sizes >= 0.1],
-            (columns / (sizes + 1e-300))[:, sizes >= 0.1],
-        )
+        names = np.array(list(each))[sizes >= 0.1]
+        unit = (columns / (sizes + 1e-300))[:, sizes >= 0.1]
         energies, directions = np.linalg.eigh(unit.T @ unit)
         for energy, direction in zip(energies, directions.T, strict=True):
             spread = np.abs(direction) / sizes[sizes >= 0.1] / np.sqrt(max(energy, 1e-300))

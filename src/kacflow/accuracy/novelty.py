@@ -167,5 +167,6 @@ def _bounds(name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if name == "amplitude":
         low = least / 2
     elif name != "mean":  # another grid may drop detail, or alias it into a band
-        low, high = np.zeros_like(low), high if name in ("shape", "size in time") else 2.5 * most
+        low = np.zeros_like(low)
+        high = high if name in ("shape", "size in time") else 2.5 * most
     return np.asarray(low - _SLACK), np.asarray(high + _SLACK)

@@ -57,10 +57,8 @@ class Contest:
 
     @cached_property
     def _finest(self) -> np.ndarray:
-        space, start = (
-            self._solver.space,
-            starting_resolution(self._solver, self.members, self.times, 1),
-        )
+        space = self._solver.space
+        start = starting_resolution(self._solver, self.members, self.times, 1)
         initial = self.members.initial(self.operator.shape)
         return refine(
             self._solver,
@@ -181,7 +179,8 @@ class Contest:
         """Milliseconds for each input, at best, once everything is compiled and assembled."""
 
         def quickest(count: int) -> float:
-            inputs, spent = self.members[np.arange(count) % self.members.count], list[float]()
+            inputs = self.members[np.arange(count) % self.members.count]
+            spent = list[float]()
             while len(spent) < 2 or sum(spent[1:]) < _TIMING_SECONDS:
                 began = time.perf_counter()
                 answer(inputs)

@@ -230,7 +230,8 @@ class Verdict:
     @cached_property
     def variations(self) -> np.ndarray:
         """The deviation, or the change from the start if that is less. For a constant, its size."""
-        domain, result = self.statement.problem.domain, np.array(list(map(np.std, self.values)))
+        domain = self.statement.problem.domain
+        result = np.array(list(map(np.std, self.values)))
         if not domain.steady:
             change = _rms(
                 self.model(self.sample) - self.model(self.sample | {"t": np.array(domain.time.low)})

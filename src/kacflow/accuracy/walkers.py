@@ -29,7 +29,9 @@ class Paths:
 
     @classmethod
     def walk(cls, starts: np.ndarray, rng: np.random.Generator) -> "Paths":
-        points, passed, durations = starts.copy(), starts.copy(), np.zeros(len(starts))
+        points = starts.copy()
+        passed = starts.copy()
+        durations = np.zeros(len(starts))
         ages = np.zeros(len(starts))
         walking, shortest = np.arange(len(starts)), 0.02 / starts.shape[1]
         while len(walking):
@@ -61,10 +63,8 @@ class WalkerJudge:
     @classmethod
     def of(cls, cube: Hypercube, rng: np.random.Generator) -> "WalkerJudge":
         """In few dimensions a walker goes far, so more are needed."""
-        starts, each = (
-            rng.uniform(-1, 1, (_POINTS, cube.dimensions)),
-            int(np.clip(400 // cube.dimensions, 6, 64)),
-        )
+        starts = rng.uniform(-1, 1, (_POINTS, cube.dimensions))
+        each = int(np.clip(400 // cube.dimensions, 6, 64))
         paths = Paths.walk(starts.repeat(each, axis=0), rng)
         return cls(
             cube, starts, paths, rng.integers(cube.dimensions, size=(len(paths.exits), _SAMPLED))
@@ -72,11 +72,9 @@ class WalkerJudge:
 
     def errors(self, model: Any) -> tuple[np.ndarray, float]:
         """The truth less the network at each start, and its root mean square, in amplitudes."""
-        cube, paths, matrices = (
-            self.cube,
-            self.paths,
-            [np.asarray(matrix, float) for matrix in model],
-        )
+        cube = self.cube
+        paths = self.paths
+        matrices = [np.asarray(matrix, float) for matrix in model]
         with np.errstate(all="ignore"):
             growth = cube.growth(paths.passed, cube.values(matrices, paths.passed))
             residuals = cube.residuals(matrices, paths.passed, self.axes).mean(axis=1)
@@ -96,10 +94,8 @@ class WalkerJudge:
         )
 
     def measure(self, model: Any) -> float:
-        self._error, self._spread = (
-            self.cube.amplitude * self.errors(model)[1],
-            self.values(model).std() + 1e-300,
-        )
+        self._error = self.cube.amplitude * self.errors(model)[1]
+        self._spread = self.values(model).std() + 1e-300
         return self._error / self._spread
 
     def satisfied(self, model: Any) -> bool:

@@ -52,7 +52,8 @@ def compare(run: Model | str | Path) -> dict[str, Any]:
     }
     if not speeds:
         return summary | {"fastest_solver": None, "speedup": None, "pays_after": None}
-    fastest, own = min(speeds, key=speeds.__getitem__), contest.network["batch_ms"]
+    fastest = min(speeds, key=speeds.__getitem__)
+    own = contest.network["batch_ms"]
     pays = speeds[fastest] > _CLEARLY_FASTER * own and contest.network["error_share"] < _USELESS
     after = math.ceil(1e3 * model.result["seconds"] / (speeds[fastest] - own)) if pays else None
     return summary | {

@@ -42,12 +42,11 @@ def evaluate(
     An operator's `inputs` are in the reference unless they are given, and so are its `times`. A
     reference that is further than `tolerance` from solving the stated equation is refused.
     """
-    model, hints = load(run) if isinstance(run, str | Path) else run, hints or Hints()
+    model = load(run) if isinstance(run, str | Path) else run
+    hints = hints or Hints()
     problem = model.problem
-    allowed, columns = (
-        read_tolerance(tolerance, problem.fields),
-        opened(reference, problem, hints, problem.fields),
-    )
+    allowed = read_tolerance(tolerance, problem.fields)
+    columns = opened(reference, problem, hints, problem.fields)
     allowed = replace(allowed, share=allowed.share or 0.01)
     if times is not None:
         if "t" in columns.arrays:
@@ -81,10 +80,8 @@ def _of_an_operator(
     times = None if problem.domain.steady else solutions.coordinates["t"]
     predictor = model.stream(members, times=times, fallback=False).predictor
     points, times = predictor.points, predictor.times
-    evenly, shape = (
-        np.full(points.shape, 1 / math.prod(points.shape)),
-        (-1, len(times), *points.shape),
-    )
+    evenly = np.full(points.shape, 1 / math.prod(points.shape))
+    shape = (-1, len(times), *points.shape)
 
     def truth(rows: slice) -> np.ndarray:
         return np.stack(

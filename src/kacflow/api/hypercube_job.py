@@ -23,13 +23,13 @@ class HypercubeJob:
         self.judge = WalkerJudge.of(self.cube, setup.random("reference"))
 
     def finish(self, trained: Any) -> Finished:
-        cube, problem, values = self.cube, self.cube.problem, self.judge.values(trained)
+        cube = self.cube
+        problem = self.cube.problem
+        values = self.judge.values(trained)
         each, size = self.judge.errors(trained)
-        errors, error, spread = (
-            cube.amplitude * each,
-            np.array([cube.amplitude * size]),
-            values.std() + 1e-300,
-        )
+        errors = cube.amplitude * each
+        error = np.array([cube.amplitude * size])
+        spread = values.std() + 1e-300
         result = {
             "error": by_name(problem, error),
             "error_share": by_name(problem, error / spread),

@@ -58,10 +58,8 @@ class Model(Trained):
         values: dict[Any, Any] = {"t": problem.domain.time.low}
         for name, of in wanted_inputs(problem, set(inputs)).items():
             of = tuple(sizes) if of and points.scattered and name not in problem.histories else of
-            array, expected = (
-                jnp.asarray(inputs[name], float),
-                tuple((sizes | {"t": len(knots)})[axis] for axis in of),
-            )
+            array = jnp.asarray(inputs[name], float)
+            expected = tuple((sizes | {"t": len(knots)})[axis] for axis in of)
             if array.shape != expected:
                 raise InputError(
                     f"'{name}' has shape {array.shape}, and the model takes {expected}. Use "
@@ -84,7 +82,8 @@ class Model(Trained):
         )
         if (t is None) != problem.domain.steady:
             raise InputError("Give a time t, unless the problem is steady.")
-        times, histories = jnp.asarray(problem.domain.time.high if t is None else t, float), {}
+        times = jnp.asarray(problem.domain.time.high if t is None else t, float)
+        histories = {}
         for name in problem.histories:
             columns, weights = stencils(knots, times.ravel(), xp=jnp)
             histories[name] = jnp.sum(values[name][columns] * weights, axis=-1)[None]

@@ -106,7 +106,8 @@ class OneSolution(Trained):
             axis=0,
             return_inverse=True,
         )
-        own, parts = anywhere(problem, dict(zip(names, distinct.T[1:], strict=True)), output), []
+        own = anywhere(problem, dict(zip(names, distinct.T[1:], strict=True)), output)
+        parts = []
         size = 8 if reductions_in(output) else _POINTS_AT_ONCE
         for first in range(0, count_of(own), size):
             rows = Collocation(

@@ -50,17 +50,13 @@ class OperatorJob:
         self.sensitivity = Sensitivity.measure(
             self.survey, self.plan.operator.scales, setup.random("sensitivity")
         )
-        self.stage, self.judge = (
-            self.plan.stage,
-            HeldOutJudge(self.plan.operator, self.survey, self.reference),
-        )
+        self.stage = self.plan.stage
+        self.judge = HeldOutJudge(self.plan.operator, self.survey, self.reference)
 
     def finish(self, network: Any) -> Finished:
-        problem, reference, operator = (
-            self.problem,
-            self.reference,
-            self.plan.operator.with_network(network),
-        )
+        problem = self.problem
+        reference = self.reference
+        operator = self.plan.operator.with_network(network)
         calibration, comparison = calibrate(operator, reference, self.novelty, self.sensitivity)
         result = {
             "error": by_name(problem, comparison.rms()),
@@ -99,10 +95,8 @@ def _example(
 ) -> Example:
     index, row = divmod(member, reference.batches[0].inputs.count)
     batch = reference.batches[index]
-    readout, given = (
-        Readout(operator, batch.inputs.space),
-        Given(batch.inputs, None, *np.zeros((2, batch.inputs.count))),
-    )
+    readout = Readout(operator, batch.inputs.space)
+    given = Given(batch.inputs, None, *np.zeros((2, batch.inputs.count)))
     latent, seen = latent_of(operator, batch), Seen.by(operator, batch.inputs)
     stated = calibration.stated_error(readout, seen, given, batch.times, latent)
     prediction = readout.values(latent)[row]

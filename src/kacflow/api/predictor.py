@@ -83,12 +83,10 @@ class Predictor:
         return solve(default_scheme(self.problem), given, self.times, self.points, tolerance)
 
     def _by_network(self, given: Given) -> Batch:
-        operator, calibration, times, inputs = (
-            self.operator,
-            self.calibration,
-            self.times,
-            given.inputs,
-        )
+        operator = self.operator
+        calibration = self.calibration
+        times = self.times
+        inputs = given.inputs
         values = np.empty((inputs.count, *self.shape))
         with np.errstate(all="ignore"):  # an outsider may overflow; it is not trusted
             seen = Seen.by(operator, inputs)

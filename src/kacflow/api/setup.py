@@ -54,11 +54,13 @@ class Setup:
                 f"training.{key} would do nothing: the method {name} has no such setting."
             )
         method.check(problem)
+        # A step along a gradient costs a tenth of a Levenberg-Marquardt step.
+        cheaper = 1 if settings.optimiser in (None, "levenberg-marquardt") else 10
         budget = Budget(
             started,
             settings.seconds or DEFAULT_SECONDS,
             settings.steps,
-            method.step_seconds,
+            method.step_seconds / cheaper,
             resumed.effort if resumed else None,
         )
         return cls(problem, method, budget, resumed)

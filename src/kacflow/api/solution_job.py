@@ -34,7 +34,8 @@ class SolutionJob:
     def finish(self, trained: Any) -> Finished:
         problem, verdict = self.problem, self.judge.verdict(trained)
         check_tabulated_fields(problem, verdict.model(verdict.sample), axis=1)
-        errors, (largest, places) = verdict.errors, zip(*verdict.largest(), strict=True)
+        errors = verdict.errors
+        largest, places = zip(*verdict.largest(), strict=True)
         result: dict[str, Any] = {
             "error": by_name(problem, errors),
             "error_share": by_name(problem, errors / verdict.variations),

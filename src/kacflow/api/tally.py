@@ -56,10 +56,8 @@ class Summary:
     """The statistics of the answers themselves."""
 
     def __init__(self, first: Batch) -> None:
-        self.values, self.squared_errors = (
-            Statistics(first.values[0]),
-            np.zeros(first.errors.shape[1:]),
-        )
+        self.values = Statistics(first.values[0])
+        self.squared_errors = np.zeros(first.errors.shape[1:])
 
     def add(self, batch: Batch) -> None:
         self.values.add(batch.values)

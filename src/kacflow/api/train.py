@@ -64,7 +64,8 @@ def train(
     started = time.monotonic() if started is None else started
     options = {"seconds": seconds, "steps": steps, "tolerance": tolerance}
     options |= {"method": method, "network": network, "seed": seed}
-    problem, run = _with_options(as_problem(problem), options), None if out is None else Path(out)
+    problem = _with_options(as_problem(problem), options)
+    run = None if out is None else Path(out)
     if resume and (run is None or overwrite):
         raise InputError("To resume, name the run folder, and do not overwrite it.")
     written = run if devices.is_first() else None
@@ -93,7 +94,8 @@ def _trained(
 ) -> Model | OneSolution:
     problem, budget = setup.problem, setup.budget
     job = _job(setup, lambda activity: progress(Progress(activity, budget)))
-    training, fingerprint = problem.document.get("training", {}), checkpoint.fingerprint(problem)
+    training = problem.document.get("training", {})
+    fingerprint = checkpoint.fingerprint(problem)
 
     def save(record: loop.Record) -> None:
         if out is not None:

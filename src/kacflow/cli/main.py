@@ -114,7 +114,8 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a neural solver, and calibrate its error. Ctrl-C keeps the best model so far."""
-    stated, speaks = read_problem(problem, changes), join(coordinator, processes, process)
+    stated = read_problem(problem, changes)
+    speaks = join(coordinator, processes, process)
     with progress.bar(speaks) as update:
         model = kacflow.train(
             stated,
@@ -162,7 +163,8 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Predict solutions, each with its error."""
-    speaks, hints = join(coordinator, processes, process), read_hints(names, axes, centring)
+    speaks = join(coordinator, processes, process)
+    hints = read_hints(names, axes, centring)
     model = kacflow.load(run)
     check_output(output, inputs, at)
     if isinstance(model, kacflow.OneSolution):

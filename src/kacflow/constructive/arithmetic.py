@@ -82,7 +82,8 @@ def _monomial(powers: Powers, levels: int) -> Network:
     """A tree of products."""
     if not sum(powers):
         return affine(np.zeros(len(powers)), 1)
-    network, pair = affine(np.repeat(np.eye(len(powers)), powers, axis=0)), _product(levels, 0.5)
+    network = affine(np.repeat(np.eye(len(powers)), powers, axis=0))
+    pair = _product(levels, 0.5)
     for _ in range(math.ceil(math.log2(sum(powers)))):
         pairs, odd = divmod(network.outputs, 2)
         network = network.merged(beside([pair] * pairs + [affine(1)] * odd))

@@ -40,7 +40,9 @@ def _datasets(path: Path, reverse: bool) -> dict[str, Stored]:
     import h5py
 
     path.open("rb").close()  # for the system's own words, if it is missing
-    file, step, found = h5py.File(path, "r", locking=False), -1 if reverse else 1, {}
+    file = h5py.File(path, "r", locking=False)
+    step = -1 if reverse else 1
+    found = {}
 
     def read(dataset: Any, index: Index) -> Any:
         values = dataset[index[::step]]

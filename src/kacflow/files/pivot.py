@@ -46,7 +46,8 @@ def pivoted(
 
 
 def _filled(table: Columns, name: str, index: tuple[np.ndarray, ...], axes: Axes) -> np.ndarray:
-    values, shape = table.with_gaps(name), tuple(int(along.max()) + 1 for along in index)
+    values = table.with_gaps(name)
+    shape = tuple(int(along.max()) + 1 for along in index)
     given = ~np.isnan(values)
     result = np.full(shape if math.prod(shape) <= limits.TABLE_CELLS else (1,), np.nan)
     if result.shape == shape:

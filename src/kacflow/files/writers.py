@@ -51,7 +51,8 @@ def to_npz(job: Writing) -> None:
 def to_csv(job: Writing) -> None:
     """A row for each input, time and point."""
     for done, part in job.parts():
-        columns, shape = {name: part.spread(name) for name in part}, tuple(part.sizes.values())
+        columns = {name: part.spread(name) for name in part}
+        shape = tuple(part.sizes.values())
         if MEMBER in part.sizes:
             numbers = done + np.arange(shape[0]).reshape(-1, *[1] * (len(shape) - 1))
             columns = {MEMBER: np.broadcast_to(numbers, shape)} | columns
@@ -97,7 +98,8 @@ def to_vtk(job: Writing) -> Callable[[], None]:
         )
     points, cells = _mesh(first, len(times))
     root = ElementTree.Element("VTKFile", type="Collection", version="0.1")
-    collection, pieces = ElementTree.SubElement(root, "Collection"), job.draft.parent
+    collection = ElementTree.SubElement(root, "Collection")
+    pieces = job.draft.parent
     for done, part in job.parts():
         names = [name for name in part if name.isidentifier() and part[name].dtype != object]
         frames = {name: part.spread(name) for name in names if name not in (*"xyzt", MEMBER)}
@@ -127,7 +129,8 @@ def _mesh(part: Labelled, frames: int) -> tuple[np.ndarray, dict[str, np.ndarray
         raise InputError("A VTK series needs the same points at every time. Use --times.")
     if not any(axis in part for axis in "xyz"):
         raise InputError("A VTK file needs points in space. Use another format.")
-    numbers, leading = np.arange(math.prod(space.values())), (0,) * (len(part.sizes) - len(space))
+    numbers = np.arange(math.prod(space.values()))
+    leading = (0,) * (len(part.sizes) - len(space))
     points = np.column_stack(
         [part.spread(axis)[leading].ravel() if axis in part else 0.0 * numbers for axis in "xyz"]
     )

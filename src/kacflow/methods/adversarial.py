@@ -98,10 +98,8 @@ class _Adversarial(Balancing):
     def _climbed(self, state: Balanced, progress: float) -> np.ndarray:
         """Up the gradient of residual(v) - |v|²/2, at the worst last layer."""
         tested, turn = self.squares(state, progress), turn_at(state.steps)
-        probe, norms = (
-            self._probe(turn),
-            norm_weights(self.setting.balance, self.setting.rule(turn)),
-        )
+        probe = self._probe(turn)
+        norms = norm_weights(self.setting.balance, self.setting.rule(turn))
         pulls = tested.rows.residuals(state.weights)[: tested.tests.shape[1]]
         last = tested.whitening.T @ (tested.whitening @ (tested.tests @ pulls))
         inside, walls = np.split(pulls, [len(norms)])
@@ -121,7 +119,8 @@ class _Adversarial(Balancing):
 
 
 def _plan(statement: Statement, budget: Budget, rng: np.random.Generator) -> SolutionPlan:
-    (window,), axes = choose_windows(statement), len(statement.problem.domain.axes)
+    (window,) = choose_windows(statement)
+    axes = len(statement.problem.domain.axes)
     network = dense_network([window], budget, 0.35)
     count = round(_TESTS_FOR_A_WEIGHT * network.count)
     # Steep enough to tell apart, and each centred somewhere in the domain.

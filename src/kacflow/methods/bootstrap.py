@@ -71,20 +71,17 @@ class _Losses(eqx.Module):
     weight: float = eqx.field(static=True)
 
     def loss(self, network: Any, key: Array) -> Array:
-        core, fields, shape = (
-            replace(self.core, network=network),
-            len(self.problem.fields),
-            self.pool.channels.shape[2:],
-        )
-        batch, keys = (
-            full_batch(int(np.clip(2**11 // math.prod(shape), 2, 32))),
-            jax.random.split(key, core.hops + 1),
-        )
+        core = replace(self.core, network=network)
+        fields = len(self.problem.fields)
+        shape = self.pool.channels.shape[2:]
+        batch = full_batch(int(np.clip(2**11 // math.prod(shape), 2, 32)))
+        keys = jax.random.split(key, core.hops + 1)
         member = divided(jax.random.randint(keys[0], (batch,), 0, len(self.pool.channels)))
         numbers, ones = self.pool.numbers[member], jnp.ones(batch, jnp.float32)
 
         def over_a_hop(channels: Array, job: tuple[Array, Array]) -> tuple[Array, Array]:
-            start, (time_key, step_key) = ones * job[0] / core.hops, jax.random.split(job[1])
+            start = ones * job[0] / core.hops
+            time_key, step_key = jax.random.split(job[1])
             chances = jax.random.uniform(time_key, (batch,), jnp.float32)
             spread = (np.arange(batch, dtype="f4") + chances) / batch
             # Times before the first whole step get a shorter one, or nothing would tie them down.
@@ -119,8 +116,11 @@ class _Losses(eqx.Module):
 
 def plan(task: Task, stepper: Stepper, own: dict[str, Any]) -> Plan:
     """`own` is what the method chose."""
-    survey, settings, choices = task.survey, task.survey.problem.settings, preview(task)
-    span, turnovers = survey.problem.domain.time.length, choose_schedule(survey, asked=False).hops
+    survey = task.survey
+    settings = task.survey.problem.settings
+    choices = preview(task)
+    span = survey.problem.domain.time.length
+    turnovers = choose_schedule(survey, asked=False).hops
     core: Hopping | Sensed
     if choices["network"] == "deeponet":
         core, chosen = deeponet_core(task)

@@ -80,8 +80,10 @@ def hopping_core(
 ) -> tuple[Hopping, dict[str, Any]]:
     """And what was chosen."""
     survey, problem = task.survey, task.survey.problem
-    linear, fields = name == "fno" and has_constant_coefficients(problem), len(problem.fields)
-    senses, strides = choose_senses(survey, task.scales, task.rng), choose_strides(survey, hops)
+    linear = name == "fno" and has_constant_coefficients(problem)
+    fields = len(problem.fields)
+    senses = choose_senses(survey, task.scales, task.rng)
+    strides = choose_strides(survey, hops)
     coarse = survey.shape if chained else _coarse_shape(survey, strides)
     sizes = (
         len(survey.inputs.channel_names) + len(senses.maps) + len(senses.sources),
@@ -123,17 +125,13 @@ def deeponet_core(task: Task, modes: np.ndarray | None = None) -> tuple[Sensed, 
     """With `modes` (rank, fields, *shape) as its trunk, if they are given."""
     survey, rng, problem = task.survey, task.rng, task.survey.problem
     settings, domain, shape = problem.settings, problem.domain, survey.shape
-    branch, trunk, width = (
-        settings.branch or "mlp",
-        settings.trunk or _TRUNKS[0],
-        settings.width or 128,
-    )
+    branch = settings.branch or "mlp"
+    trunk = settings.trunk or _TRUNKS[0]
+    width = settings.width or 128
     channels, encoder = len(survey.inputs.channel_names), None
     if name := _BRANCHES[branch]:
-        encoder, channels = (
-            _backbone(task, name, (channels + 1, 4, 1), len(problem.numbers), shape, False),
-            4,
-        )
+        encoder = _backbone(task, name, (channels + 1, 4, 1), len(problem.numbers), shape, False)
+        channels = 4
     each = round((_SENSORS / (4 if encoder else 1)) ** (1 / len(shape)))
     lines = [np.unique(np.linspace(0, size - 1, each).round().astype(np.int32)) for size in shape]
     sensors = np.ravel_multi_index(np.ix_(*lines), shape).ravel().astype(np.int32)
@@ -141,10 +139,8 @@ def deeponet_core(task: Task, modes: np.ndarray | None = None) -> tuple[Sensed, 
     walled = tuple(axis not in domain.periodic for axis in domain.axes)
     frequencies = _frequencies(task, trunk, walled)
     inputs = sum(walled) + 2 + 2 * frequencies.shape[1]
-    rank, seen = (
-        settings.modes or _RANK if modes is None else len(modes),
-        channels * len(sensors) + len(problem.numbers),
-    )
+    rank = settings.modes or _RANK if modes is None else len(modes)
+    seen = channels * len(sensors) + len(problem.numbers)
     assert not isinstance(encoder, Multiwavelet)
     network = DeepOnet(
         encoder,

@@ -37,7 +37,8 @@ class Frames(eqx.Module):
 
     def distance(self, guess: Array, member: Array, frame: Array) -> Array:
         """The mean relative one, and with a weight that of the first derivatives too."""
-        truth, axes = self.values[member, frame], tuple(range(3 - self.values.ndim - 1, 0))
+        truth = self.values[member, frame]
+        axes = tuple(range(3 - self.values.ndim - 1, 0))
 
         def size(values: Array) -> Array:
             return jnp.sqrt(jnp.sum(values**2, axis=axes) + 1e-12)
@@ -60,10 +61,8 @@ class OverAHop(eqx.Module):
 
     def loss(self, network: Any, key: Array) -> Array:
         data, hops, (count, frames) = self.frames, self.core.hops, self.frames.times.shape
-        reach, batch = (
-            (frames - 1) // hops,
-            full_batch(int(np.clip(2**12 // math.prod(self.core.coarse), 2, 32))),
-        )
+        reach = (frames - 1) // hops
+        batch = full_batch(int(np.clip(2**12 // math.prod(self.core.coarse), 2, 32)))
         chances = jax.random.uniform(key, (3, batch), jnp.float32)
         member = divided((chances[0] * count).astype(int))
         first = (chances[1] * (frames - reach)).astype(int)
@@ -89,11 +88,9 @@ class AtSharedTimes(eqx.Module):
     frames: Frames
 
     def loss(self, network: Any, key: Array) -> Array:
-        data, (count, frames), (first, second) = (
-            self.frames,
-            self.frames.times.shape,
-            jax.random.split(key),
-        )
+        data = self.frames
+        count, frames = self.frames.times.shape
+        first, second = jax.random.split(key)
         member = divided(jax.random.randint(first, (full_batch(32),), 0, count))
         each = int(np.clip(512 // len(self.core.places), 1, min(frames, 4)))
         frame = ((np.arange(each) + jax.random.uniform(second, (each,))) * (frames / each)).astype(

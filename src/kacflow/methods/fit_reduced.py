@@ -42,7 +42,9 @@ def frame_count(problem: Problem) -> int:
 
 
 def draw_times(problem: Problem, rng: np.random.Generator) -> np.ndarray:
-    domain, span, even = problem.domain, problem.domain.time, frame_count(problem) - FRAMES
+    domain = problem.domain
+    span = problem.domain.time
+    even = frame_count(problem) - FRAMES
     times = graded_times(domain, FRAMES - 1, rng.uniform(0.01, 0.99))
     if even > 0:
         times = np.union1d(
@@ -139,10 +141,8 @@ class _Regression(eqx.Module):
     def loss(self, network: Reduced, key: Array) -> Array:
         picks = divided(jax.random.randint(key, (full_batch(self.batch),), 0, self.times.size))
         member, frame = jnp.divmod(picks, self.times.shape[1])
-        encoded, truth = (
-            jnp.hstack([self.encoded[member], self.recalled[member, frame]]),
-            self.targets[member, frame],
-        )
+        encoded = jnp.hstack([self.encoded[member], self.recalled[member, frame]])
+        truth = self.targets[member, frame]
         guess = replace(self.core, network=network).coefficients(
             encoded, self.numbers[member], self.times[member, frame]
         )
@@ -161,7 +161,8 @@ def _length(rows: Array) -> Array:
 def plan(task: Task, inputs: tuple[np.ndarray, Compression], data: TrainingSet) -> Plan:
     problem, metric = task.survey.problem, _metric(task.survey)
     numbers, histories = np.split(data.numbers, [len(problem.numbers)], axis=1)
-    sizes, pasts = frame_sizes(data.values * metric), _pasts(problem, histories, data.times)
+    sizes = frame_sizes(data.values * metric)
+    pasts = _pasts(problem, histories, data.times)
     core = task.earlier.core if task.earlier else _core(task, inputs, data, sizes, pasts)
     recalled = (pasts @ core.memory.mixing if core.memory else pasts).astype(np.float32)
     outputs, turned = core.outputs, list(images(data, symmetries(task.survey)))
@@ -206,7 +207,9 @@ def _core(
     pasts: np.ndarray,
 ) -> Projected:
     survey, rng, problem = task.survey, task.rng, task.survey.problem
-    (centre, compressed), linear, steady = inputs, is_linear(problem), problem.domain.steady
+    centre, compressed = inputs
+    linear = is_linear(problem)
+    steady = problem.domain.steady
     outputs, memory = compress_solutions(survey, data).basis(), None
     if problem.histories:
         recalled = Compression.of(pasts, survey.reach / 10, MOST_MODES).basis()
@@ -261,7 +264,8 @@ def _slopes(outputs: Basis, shape: tuple[int, ...], metric: np.ndarray) -> np.nd
 
 def _mean_map(encoded: np.ndarray, recalled: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """The one linear map that fits every time best, by least squares."""
-    rows, wanted = encoded.astype(float), wanted if recalled.size else wanted.mean(axis=1)
+    rows = encoded.astype(float)
+    wanted = wanted if recalled.size else wanted.mean(axis=1)
     if recalled.size:
         rows = np.hstack(
             [rows.repeat(recalled.shape[1], 0), recalled.reshape(-1, recalled.shape[2])]

@@ -112,7 +112,8 @@ class _Galerkin(Balancing):
 
     def _begun(self, steps: int, grown: Grown) -> Balanced:
         """A new network, with its last layer fitted."""
-        weights, energy = self.starts[len(grown.basis)].copy(), self._of_the_error(grown, 0)
+        weights = self.starts[len(grown.basis)].copy()
+        energy = self._of_the_error(grown, 0)
         ends = np.cumsum([rows * columns for rows, columns in self.setting.network.layers])
         neurons = energy.rows.jacobian(weights)[1][:, ends[-2] : ends[-1]]
         last, norm = _best_sum(neurons, energy, 1e-5)
@@ -123,10 +124,8 @@ class _Galerkin(Balancing):
 
     def _solved(self, state: Balanced) -> Grown:
         """The Galerkin system on every network so far."""
-        energy, basis = (
-            self._of_the_error(state.own, 1),
-            np.vstack([state.own.basis, state.weights]),
-        )
+        energy = self._of_the_error(state.own, 1)
+        basis = np.vstack([state.own.basis, state.weights])
         change, _ = _best_sum(
             np.column_stack(list(map(energy.rows.residuals, basis))), energy, 1e-13
         )
@@ -179,10 +178,8 @@ def _check(problem: Problem) -> None:
 
 
 def _plan(statement: Statement, budget: Budget, rng: np.random.Generator) -> SolutionPlan:
-    (window,), count = (
-        choose_windows(statement),
-        4 if len(statement.problem.domain.axes) == 1 else 3,
-    )
+    (window,) = choose_windows(statement)
+    count = 4 if len(statement.problem.domain.axes) == 1 else 3
     network = dense_network([window], budget, 0.35)
     finer = [replace(window, frequencies=window.frequencies * _FINER**n) for n in range(count)]
     starts = np.array([own.first_weights(network, rng) for own in finer])

@@ -54,10 +54,8 @@ class _Walk:
 def _walks(problem: Problem) -> tuple[_Walk, ...]:
     axes, walks = list(map(symbol, problem.domain.axes)), []
     for index, (field, motion) in enumerate(zip(problem.fields, motions(problem), strict=True)):
-        own, walls = (
-            problem.unknown(field),
-            tuple(_ends(problem, index, axis) for axis in range(len(axes))),
-        )
+        own = problem.unknown(field)
+        walls = tuple(_ends(problem, index, axis) for axis in range(len(axes)))
         if needs_elements(problem):
             form = flux_forms(problem)[index]
             diagonal = [row[i] for i, row in enumerate(form.conductivity)]
@@ -117,7 +115,8 @@ class _ParticleStep(eqx.Module):
         evaluate = space_of(self.problem).evaluator(
             self.shape, values | {"t": values["t"] + length}, jnp
         )
-        keys, walks = jax.random.split(key, len(self.problem.fields)), _walks(self.problem)
+        keys = jax.random.split(key, len(self.problem.fields))
+        walks = _walks(self.problem)
         return jnp.stack(
             [
                 self._mean(walk, field, values, evaluate, length, own)
@@ -136,10 +135,8 @@ class _ParticleStep(eqx.Module):
         key: Array,
     ) -> Array:
         domain, fine = self.problem.domain, values[field]
-        size, (key, *keys) = (
-            (self.particles, 1, *self.shape),
-            jax.random.split(key, 1 + len(walk.flights)),
-        )
+        size = (self.particles, 1, *self.shape)
+        key, *keys = jax.random.split(key, 1 + len(walk.flights))
         noise = jax.random.normal(key, (len(domain.axes), *size), jnp.float32)
         moves = [
             evaluate(d) * length + jnp.sqrt(2 * evaluate(k) * length) * z
@@ -154,7 +151,8 @@ class _ParticleStep(eqx.Module):
                 move + (evaluate(rate) * length) ** (1 / power) * jump
                 for move, jump in zip(moves, flight, strict=True)
             ]
-        index, crossings = jnp.arange(len(fine)).reshape(-1, *[1] * len(self.shape)), []
+        index = jnp.arange(len(fine)).reshape(-1, *[1] * len(self.shape))
+        crossings = []
         for number, ((axis, span), matrix) in enumerate(
             zip(domain.space.items(), self.upsampling, strict=True)
         ):
@@ -213,12 +211,10 @@ class _ParticleStep(eqx.Module):
 
 def _upsampling(task: Task) -> tuple[np.ndarray, ...]:
     """Fourier's along a periodic axis, and the elements' own between walls."""
-    space, shape, domain, matrices = (
-        task.survey.space,
-        task.survey.shape,
-        task.survey.problem.domain,
-        [],
-    )
+    space = task.survey.space
+    shape = task.survey.shape
+    domain = task.survey.problem.domain
+    matrices = []
     for number, (axis, size) in enumerate(zip(domain.axes, shape, strict=True)):
         factor = task.survey.problem.settings.upsampling or max(
             2, math.ceil(_FINE_POINTS[len(shape)] / size)
@@ -245,7 +241,9 @@ def _check(problem: Problem) -> None:
 
 
 def _plan(task: Task) -> Plan:
-    problem, shape, matrices = task.survey.problem, task.survey.shape, _upsampling(task)
+    problem = task.survey.problem
+    shape = task.survey.shape
+    matrices = _upsampling(task)
     particles = problem.settings.particles or _PARTICLES[len(shape)]
     choices = {"particles": particles, "upsampled_grid": list(map(len, matrices))}
     return bootstrap.plan(task, _ParticleStep(matrices, problem, shape, particles), choices)

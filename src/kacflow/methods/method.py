@@ -75,7 +75,7 @@ class Method:
     name: str
     networks: tuple[str, ...]
     settings: tuple[str, ...]  # of [training], beside those that every method has
-    step_seconds: float  # nominal
+    step_seconds: float  # nominal, with its default optimiser
     check: Callable[[Problem], None]  # raises InputError with the reason if it does not apply
 
 

@@ -112,7 +112,8 @@ class GridResiduals(eqx.Module):
         for axis, ((name, line), own) in enumerate(
             zip(lines.items(), self.network.features, strict=True)
         ):
-            most, evaluate = max(index[axis] for index in wanted), Evaluator({name: line}, jnp)
+            most = max(index[axis] for index in wanted)
+            evaluate = Evaluator({name: line}, jnp)
             features = [self.window.trial.features[i] for i in own]
             jets = [
                 [evaluate(f.diff(symbol(name), n)) + 0 * line for f in features]
@@ -141,12 +142,11 @@ class _OnGrids(Descent):
 
 def _grids(window: Window, demand: Demand, rng: np.random.Generator) -> list[_Grid]:
     statement, trial = window.statement, window.trial
-    problem, places = statement.problem, statement.draw(demand, window.span, 500, rng)
+    problem = statement.problem
+    places = statement.draw(demand, window.span, 500, rng)
     (rows,) = normalised(statement.sizes, [statement.rows(demand, places, None)], np.zeros(0))
-    weight, fields = (
-        1 if demand.kind == INSIDE else math.sqrt(_CONDITION_WEIGHT),
-        map(problem.unknown, problem.fields),
-    )
+    weight = 1 if demand.kind == INSIDE else math.sqrt(_CONDITION_WEIGHT)
+    fields = map(problem.unknown, problem.fields)
     built_in = {
         u: lift + factor * u
         for u, lift, factor in zip(fields, trial.lifts, trial.factors, strict=True)
@@ -177,18 +177,14 @@ def _of_one_coordinate(window: Window) -> Window:
 
 def plan(statement: Statement, rng: np.random.Generator) -> SolutionPlan:
     problem, settings = statement.problem, statement.problem.settings
-    window, names = (
-        _of_one_coordinate(*choose_windows(statement, single=True)),
-        problem.domain.coordinates,
-    )
+    window = _of_one_coordinate(*choose_windows(statement, single=True))
+    names = problem.domain.coordinates
     features = tuple(
         tuple(i for i, feature in enumerate(window.trial.features) if name in names_in(feature))
         for name in names
     )
-    hidden, outputs = (
-        [settings.width or _WIDTH] * (settings.depth or 2),
-        _RANK * len(problem.fields),
-    )
+    hidden = [settings.width or _WIDTH] * (settings.depth or 2)
+    outputs = _RANK * len(problem.fields)
     factors = tuple(
         Mlp((len(own), *hidden, outputs), True, settings.activation == "adaptive")
         for own in features

@@ -52,7 +52,8 @@ def _solutions_for(
         ).values
         values.append(space.resize(lifted, shape).reshape(count, len(times), 1, *shape))
     if times[0] == domain.time.low:
-        start, initial = np.concatenate(values, axis=2)[:, 0], given.inputs.initial(shape)
+        start = np.concatenate(values, axis=2)[:, 0]
+        initial = given.inputs.initial(shape)
         if (
             np.median(space.rms(start - initial) / (space.rms(initial) + space.rms(start) + 1e-300))
             > 0.1

@@ -55,16 +55,12 @@ class _Residuals(eqx.Module):
     scales: Scales = eqx.field(static=True)
 
     def loss(self, network: Any, key: Array) -> Array:
-        core, keys = (
-            replace(self.core, network=network),
-            jax.random.split(key, 3 + len(self.pieces)),
-        )
+        core = replace(self.core, network=network)
+        keys = jax.random.split(key, 3 + len(self.pieces))
         member = divided(jax.random.randint(keys[0], (_MEMBERS,), 0, len(self.pool.channels)))
         channels = self.pool.channels[member]
-        coefficients, flat = (
-            core.coefficients(channels, self.pool.numbers[member]),
-            channels.reshape(_MEMBERS, channels.shape[1], -1),
-        )
+        coefficients = core.coefficients(channels, self.pool.numbers[member])
+        flat = channels.reshape(_MEMBERS, channels.shape[1], -1)
         total = sum(
             self._of_piece(core, coefficients, member, flat, piece, own)
             for piece, own in zip(self.pieces, keys[3:], strict=True)
@@ -89,10 +85,14 @@ class _Residuals(eqx.Module):
         key: Array,
     ) -> Array:
         """Each residual is divided by what a long wave of the fields' size does to it."""
-        problem, scales, (first, second) = self.problem, self.scales, jax.random.split(key)
-        count, spans = _POINTS if piece.weight == 1 else _POINTS // 4, problem.domain.spans
+        problem = self.problem
+        scales = self.scales
+        first, second = jax.random.split(key)
+        count = _POINTS if piece.weight == 1 else _POINTS // 4
+        spans = problem.domain.spans
         chosen = jax.random.randint(first, (count,), 0, len(piece.indices))
-        indices, chances = piece.indices[chosen], jax.random.uniform(second, (count,), jnp.float32)
+        indices = piece.indices[chosen]
+        chances = jax.random.uniform(second, (count,), jnp.float32)
         times = jnp.ones_like(chances) if problem.domain.steady else chances**1.5
         points = jnp.column_stack([core.places[indices], times])
         values = self.pool.physical(problem, scales, member, flat[..., indices], times)
@@ -101,10 +101,8 @@ class _Residuals(eqx.Module):
         }
         sizes = {}
         for quantity in set().union(*map(quantities, piece.terms)):
-            name, axes = (
-                underlying(quantity).name,
-                [axis.name for axis in quantity.variables] if quantity.is_Derivative else [],
-            )
+            name = underlying(quantity).name
+            axes = [axis.name for axis in quantity.variables] if quantity.is_Derivative else []
             if name in problem.fields:
                 field = problem.fields.index(name)
                 trunk: Callable[[Array], Array] = core.trunk
@@ -168,12 +166,10 @@ def preview(task: Task) -> dict[str, Any]:
 
 
 def _plan(task: Task) -> Plan:
-    survey, problem, (core, choices), pool = (
-        task.survey,
-        task.survey.problem,
-        deeponet_core(task),
-        Pool.draw(task),
-    )
+    survey = task.survey
+    problem = task.survey.problem
+    core, choices = deeponet_core(task)
+    pool = Pool.draw(task)
     listed = survey.space.points(survey.shape).listed()
     places = dict(zip(problem.domain.axes, listed.T, strict=True))
     walled, named = (

@@ -46,7 +46,8 @@ class Hypercube:
         settings, count = problem.settings, len(problem.domain.axes)
         width = settings.width or int(np.clip(2 * count, 48, 256))
         network = Mlp((count, width, *[min(width, 48)] * ((settings.depth or 2) - 1), 1), True)
-        points, plain = rng.uniform(-1, 1, (4000, count)), cls(problem, network, 0.0, 1.0)
+        points = rng.uniform(-1, 1, (4000, count))
+        plain = cls(problem, network, 0.0, 1.0)
         held = plain.held(onto_walls(points, rng.integers(count, size=len(points))))
         source = plain.source(points, held.mean())
         if not np.isfinite([held, source]).all():
@@ -119,7 +120,9 @@ class _Residuals(eqx.Module):
     cube: Hypercube = eqx.field(static=True)
 
     def loss(self, network: list[Array], key: Array) -> Array:
-        cube, count, keys = self.cube, self.cube.dimensions, jax.random.split(key, 4)
+        cube = self.cube
+        count = self.cube.dimensions
+        keys = jax.random.split(key, 4)
         inside, outer = (
             divided(jax.random.uniform(own, (full_batch(n), count), "f4", -1, 1))
             for own, n in zip(keys, (_INSIDE * (4 if count < 10 else 1), _ON_WALLS), strict=False)

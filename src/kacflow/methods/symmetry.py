@@ -34,7 +34,8 @@ def images(data: TrainingSet, turns: list[Turn]) -> Iterator[TrainingSet]:
 def _candidates(survey: Survey) -> list[Turn]:
     """Those that leave the family as it is."""
     problem, shape = survey.problem, survey.shape
-    axes, families = problem.domain.axes, [r.family for r in problem.random.values() if r.of]
+    axes = problem.domain.axes
+    families = [r.family for r in problem.random.values() if r.of]
     stationary = [family for family in families if isinstance(family, Gaussian)]
     if len(shape) < len(axes) or len(stationary) < len(families) or not families:
         return []
@@ -49,7 +50,8 @@ def _candidates(survey: Survey) -> list[Turn]:
 
 def _holds(turn: Turn, survey: Survey) -> bool:
     """Whether turned inputs give the turned solutions, to rounding."""
-    inputs, resolution = survey.inputs, replace(survey.best.resolution, shape=survey.shape)
+    inputs = survey.inputs
+    resolution = replace(survey.best.resolution, shape=survey.shape)
     plain, turned = (
         survey.solver.march(members, survey.times, resolution).values
         for members in (inputs, inputs.with_channels(turn(inputs.channels(survey.shape))))

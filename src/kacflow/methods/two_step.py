@@ -33,11 +33,9 @@ class _TrunkLoss(eqx.Module):
     frames: Frames
 
     def loss(self, trunk: Dense, key: Array) -> Array:
-        core, data, keys = (
-            replace(self.core, network=replace(self.core.network, trunk=trunk)),
-            self.frames,
-            jax.random.split(key, 3),
-        )
+        core = replace(self.core, network=replace(self.core.network, trunk=trunk))
+        data = self.frames
+        keys = jax.random.split(key, 3)
         member, frame, point = (
             jax.random.randint(k, (n,), 0, most)
             for k, n, most in zip(
@@ -52,7 +50,8 @@ class _TrunkLoss(eqx.Module):
             weights * core.trunk(jnp.column_stack([core.places[point], data.times[0, frame]]))
         ).reshape(_POINTS * core.fields, -1)
         values = data.values.reshape(*data.values.shape[:3], -1)[member[:, None], frame, :, point]
-        truth, gram = (weights[..., 0] * values).reshape(_MEMBERS, -1).T, basis.T @ basis
+        truth = (weights[..., 0] * values).reshape(_MEMBERS, -1).T
+        gram = basis.T @ basis
         free = jax.lax.stop_gradient(
             jnp.linalg.solve(
                 gram + 1e-6 * jnp.trace(gram) * jnp.eye(len(gram), dtype=gram.dtype),
@@ -116,7 +115,8 @@ class _TwoSteps(Stage):
         turn = next((i for i in steps if stretch.progress_at(i) >= _TRUNK_SHARE), None)
         if state.trunk is None and turn is not None:
             state = self.advance(state, replace(stretch, last=turn))
-            state, stretch = self._orthonormalised(self.result(state)), replace(stretch, first=turn)
+            state = self._orthonormalised(self.result(state))
+            stretch = replace(stretch, first=turn)
             state = state._replace(inner=self._descent(state).init())
         start, share = (
             (0, _TRUNK_SHARE) if state.trunk is None else (_TRUNK_SHARE, 1 - _TRUNK_SHARE)

@@ -43,10 +43,8 @@ def _cuts(problem: Problem) -> tuple[Expr, ...]:
 
 def _masks(problem: Problem) -> list[Expr]:
     """One for each combination of sides that the domain has points on."""
-    cuts, evaluate = (
-        _cuts(problem),
-        Evaluator(in_domain(problem.domain, 50_000, np.random.default_rng(0))),
-    )
+    cuts = _cuts(problem)
+    evaluate = Evaluator(in_domain(problem.domain, 50_000, np.random.default_rng(0)))
     sides = np.array([evaluate(level) > 0 for level in cuts])
     for level, own in zip(cuts, sides, strict=True):
         if names_in(level) & set(problem.domain.periodic):
@@ -76,7 +74,8 @@ def _check(problem: Problem) -> None:
 
 
 def _plan(statement: Statement, budget: Budget, rng: np.random.Generator) -> SolutionPlan:
-    (window,), masks = choose_windows(statement, single=True), _masks(statement.problem)
+    (window,) = choose_windows(statement, single=True)
+    masks = _masks(statement.problem)
     network = Patches(collocation.dense_network([window], budget, 1.2 / len(masks)), len(masks))
     masked = replace(window, trial=replace(window.trial, features=(*window.trial.features, *masks)))
     plan = collocation.plan([masked], network, rng)

@@ -143,7 +143,8 @@ class Patchwork:
     def __call__(self, coordinates: Mapping[str, Any], xp: Any = np) -> Any:
         """(*points, fields). With `jax.numpy` it is a pure function."""
         shape = xp.broadcast_shapes(*map(np.shape, coordinates.values()))
-        values_only, result = Orders.including([(0,) * len(self.trials[0].coordinates)]), None
+        values_only = Orders.including([(0,) * len(self.trials[0].coordinates)])
+        result = None
         for trial, weights in reversed(list(zip(self.trials, self.weights, strict=True))):
             time = coordinates.get("t", 0.0)
             evaluate = Evaluator({**coordinates, "t": xp.maximum(time, self._start_of(trial))}, xp)

@@ -30,7 +30,8 @@ class Solenoidal(Network):
         return Orders.including(_raised(index, axis) for index in orders.indices for axis in axes)
 
     def jets(self, matrices: list[Any], inputs: Any, orders: Orders, xp: Any) -> Any:
-        needed, pairs = self.needs(orders), list(combinations(range(len(self.velocity)), 2))
+        needed = self.needs(orders)
+        pairs = list(combinations(range(len(self.velocity)), 2))
         outputs = self.inner.jets(matrices, inputs, needed, xp)
 
         def slope(output: int, axis: int | None) -> Any:

@@ -50,14 +50,16 @@ def conditions(problem: Problem) -> dict[str, tuple[Condition, ...]]:
 
 
 def _recognise(equation: Equation, problem: Problem) -> tuple[str, Held | Flux]:
-    total, place = sympy.Add(*(term.value for term in equation.terms)), equation.source.place
+    total = sympy.Add(*(term.value for term in equation.terms))
+    place = equation.source.place
     sloped = [field for field in problem.fields if order(total, {field}) > 0]
     used = sloped or [field for field in problem.fields if field in names_in(total)]
     if len(used) == 1 and not any(TIME in d.variables for d in total.atoms(Derivative)):
         (field,) = used
         chosen = problem.gradient(field) if sloped else (problem.unknown(field),)
         parts = affine_parts(total, chosen.__contains__) or {}
-        rest, weights = parts.get(ONE, ZERO), tuple(parts.get(part, ZERO) for part in chosen)
+        rest = parts.get(ONE, ZERO)
+        weights = tuple(parts.get(part, ZERO) for part in chosen)
         if parts and sloped and max(order(part, {field}) for part in parts.values()) <= 0:
             return field, Flux(weights, rest)
         if parts and not sloped and weights != (ZERO,):

@@ -266,10 +266,8 @@ class _Meaning:
 
     def _index(self, node: Node) -> Value:
         name, *parts = node.labels
-        value, bounds = (
-            self._name(replace(node, labels=(name,))),
-            [int(part) if part else None for part in parts],
-        )
+        value = self._name(replace(node, labels=(name,)))
+        bounds = [int(part) if part else None for part in parts]
         if not isinstance(value, tuple):
             raise self.error(node, f"'{name}' is no vector. With domain.dimensions, x is one.")
         if len(bounds) == 1 and -len(value) <= int(parts[0]) < len(value):

@@ -159,6 +159,7 @@ def _read_samples(table: Table, name: str, of: tuple[str, ...], data: Data) -> S
             f"'{variable}' in {file.origin} has {file.count} examples, and needs at least "
             f"{FEWEST_SAMPLES}."
         )
-    values, coordinates = file.read(variable), {axis: file.coordinates[axis] for axis in of}
+    values = file.read(variable)
+    coordinates = {axis: file.coordinates[axis] for axis in of}
     data.keep(table, coordinates | {variable: values})
     return Samples(values, coordinates)

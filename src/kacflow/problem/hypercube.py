@@ -39,7 +39,8 @@ def poisson_form(problem: Problem) -> Poisson:
             "With domain.dimensions, there is one field, with nothing random or unknown, and no "
             "outputs."
         )
-    unknown, total = problem.unknown(problem.fields[0]), residual(problem.equations[0])
+    unknown = problem.unknown(problem.fields[0])
+    total = residual(problem.equations[0])
     parts = (
         affine_parts(total, lambda quantity: isinstance(quantity, Derivative | FracLaplace)) or {}
     )

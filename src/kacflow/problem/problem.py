@@ -53,10 +53,8 @@ class Problem:
         top.allow(_KEYS)
         scope, fields = _read_fields(top)
         self.data: Final = Data(self.folder)
-        declared, parameters = (
-            Declared(fields, self.data),
-            replace(top, scope=scope).table("parameters"),
-        )
+        declared = Declared(fields, self.data)
+        parameters = replace(top, scope=scope).table("parameters")
         top = replace(top, scope=read_parameters(parameters, declared))
 
         self.fields: Final = fields
@@ -256,7 +254,9 @@ def _read_equations(top: Table, fields: tuple[str, ...]) -> tuple[Equation, ...]
 def _read_boundary(table: Table, domain: Domain) -> dict[str, tuple[Equation, ...]]:
     if table.entries and not domain.has_walls:
         raise InputError("boundary cannot be used: every axis is periodic, so there is no wall.")
-    scope, known, result = replace(table.scope, on_wall=True), (*domain.wall_names, "rest"), {}
+    scope = replace(table.scope, on_wall=True)
+    known = (*domain.wall_names, "rest")
+    result = {}
     for name in table.entries:
         if name not in known:
             raise table.error(name, f"is not a piece of the boundary. {suggest(name, known)}")

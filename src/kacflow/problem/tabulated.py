@@ -88,7 +88,8 @@ class Lookup:
         return result
 
     def check_reach(self, axis: int, low: float, high: float) -> None:
-        (name, line), (least, most) = list(self.lines.items())[axis], self.reaches[axis]
+        name, line = list(self.lines.items())[axis]
+        least, most = self.reaches[axis]
         if low < least - 1e-9 * (most - least) or high > most + 1e-9 * (most - least):
             raise InputError(
                 f"{self.place} is tabulated for {name} from {line[0]:g} to {line[-1]:g}, and is "

@@ -94,15 +94,14 @@ def _lines(
 
 def _images(panels: list[Axes], film: Film, field: int, name: str) -> None:
     domain, (views, cut) = film.pixels.domain, film.views(field)
-    planes, where = views[:, -1], ("" if domain.steady else f", t = {film.times[-1]:.4g}") + cut
+    planes = views[:, -1]
+    where = ("" if domain.steady else f", t = {film.times[-1]:.4g}") + cut
     (left, bottom), (width, height) = domain.origins[:2], domain.lengths[:2]
     known = np.ma.masked_invalid(planes[1])
     low, high = (known.min(), known.max()) if known.count() else (0, 1)
     shade, gap = ("viridis", low, high), np.abs(np.nan_to_num(planes[2])).max()
-    styles, extent = (
-        (shade, shade, ("RdBu_r", -gap, gap)),
-        (left, left + width, bottom, bottom + height),
-    )
+    styles = (shade, shade, ("RdBu_r", -gap, gap))
+    extent = (left, left + width, bottom, bottom + height)
     for panel, title, plane, (colours, low, high) in zip(
         panels, _TITLES, planes, styles, strict=True
     ):

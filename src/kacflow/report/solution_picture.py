@@ -18,7 +18,8 @@ _MOST_SERIES = 6
 
 def exhibits(verdict: Verdict, result: dict[str, Any]) -> Exhibits:
     domain = verdict.statement.problem.domain
-    pixels, times = pixels_of(domain), frame_times(domain.time)[-1 if domain.steady else 0 :]
+    pixels = pixels_of(domain)
+    times = frame_times(domain.time)[-1 if domain.steady else 0 :]
     film = Film(
         f"Checked by {verdict.check}",
         pixels,

@@ -30,18 +30,14 @@ from kacflow.runs.encoding import decode, encode
 from kacflow.space.choice import space_of
 
 FORMAT_VERSION = 1
-MANIFEST, PICTURE, REPORT, CHECKPOINT = (
-    "run.json",
-    "picture.png",
-    "report.html",
-    "checkpoint.safetensors",
-)
-_PROBLEM, _MODEL, _WEIGHTS, _RESULT = (
-    "problem.toml",
-    "model.json",
-    "weights.safetensors",
-    "result.json",
-)
+MANIFEST = "run.json"
+PICTURE = "picture.png"
+REPORT = "report.html"
+CHECKPOINT = "checkpoint.safetensors"
+_PROBLEM = "problem.toml"
+_MODEL = "model.json"
+_WEIGHTS = "weights.safetensors"
+_RESULT = "result.json"
 UNFINISHED = "unfinished.safetensors"  # the checkpoint of training that has yet to be saved
 _CHECKED = (_PROBLEM, _MODEL, _WEIGHTS, _RESULT)
 _DATA = re.compile(r"embedded-\d+\.(npz|msh)")

@@ -25,13 +25,12 @@ class Barriers(NamedTuple):
     def distances(self, places: Array) -> tuple[Array, Array]:
         """From (M, axes) to the signed distance (M, barriers), and the inward normal."""
         offsets = places[:, None] - self.anchor
-        flat, normal = (
-            jnp.sum(offsets * self.inward, axis=-1),
-            jnp.broadcast_to(self.inward, offsets.shape),
-        )
+        flat = jnp.sum(offsets * self.inward, axis=-1)
+        normal = jnp.broadcast_to(self.inward, offsets.shape)
         if not self.radius.any():
             return flat, normal
-        radial, side = jnp.linalg.norm(offsets, axis=-1) + 1e-300, np.sign(self.radius)
+        radial = jnp.linalg.norm(offsets, axis=-1) + 1e-300
+        side = np.sign(self.radius)
         around = -side[:, None] * offsets / radial[..., None]
         curved = self.radius != 0
         return jnp.where(curved, self.radius - side * radial, flat), jnp.where(
@@ -55,10 +54,8 @@ def barriers_of(domain: Domain) -> tuple[Barriers, list[frozenset[str]]]:
     """And the names that each goes by."""
     if domain.region:
         curves = [curve for curve in domain.region.curves if is_wall(curve, domain)]
-        rows, names = (
-            [_of_curve(curve, domain.region) for curve in curves],
-            [c.names for c in curves],
-        )
+        rows = [_of_curve(curve, domain.region) for curve in curves]
+        names = [c.names for c in curves]
     else:
         rows, names = [], []
         for unit, (axis, span) in zip(np.eye(len(domain.axes)), domain.space.items(), strict=True):

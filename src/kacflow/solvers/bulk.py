@@ -70,6 +70,7 @@ def solve_stably(survey: Survey, tuned: Tuned, inputs: Inputs, times: np.ndarray
             settled = (roughness <= _ROUGHER * usual) | (np.abs(roughness / before - 1) < 0.1)
         if settled.all() or (not solver.scheme.compiles and np.isfinite(roughness).all()):
             return values
-        resolution, before = replace(resolution, steps=2 * resolution.steps), roughness
+        resolution = replace(resolution, steps=2 * resolution.steps)
+        before = roughness
     refined = refine(solver, inputs, times, resolution, lambda values: np.array(np.inf), 0)
     return space.resize(refined.values, resolution.shape)

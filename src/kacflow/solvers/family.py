@@ -38,10 +38,8 @@ def check_family(problem: Problem) -> None:
     check_derivable(problem)
     families = [problem.random[name].family for name in problem.numbers]
     ranges = [extremes(family) for family in families if isinstance(family, Uniform | Normal)]
-    corners, rng = (
-        np.array(list(itertools.product(*ranges[:_MOST_CORNERS]))),
-        np.random.default_rng(0),
-    )
+    corners = np.array(list(itertools.product(*ranges[:_MOST_CORNERS])))
+    rng = np.random.default_rng(0)
     values = dict(zip(problem.numbers, corners.T, strict=False))
     for name, ends in zip(problem.numbers, ranges, strict=True):
         values.setdefault(name, rng.choice(ends, len(corners)))

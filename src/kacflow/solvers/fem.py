@@ -46,7 +46,8 @@ class _Stepper:
         self.timed = any(map(uses_time, weak.problem.terms))
         self.length = math.nan  # of the stage that `inverse` is for
         self.inverse: Linear
-        zero, start = np.zeros((weak.count, self.layout.size)), weak.problem.domain.time.low
+        zero = np.zeros((weak.count, self.layout.size))
+        start = weak.problem.domain.time.low
         self.held, self.zero = weak.held_values(start), zero
         if self.linear:
             self.matrices = weak.matrices(zero, zero, start)
@@ -87,7 +88,8 @@ class _Stepper:
 
     def stage(self, base: np.ndarray, rate: np.ndarray, time: float, length: float) -> np.ndarray:
         state = self.with_held(base if self.linear else base + length * rate, time)
-        stale, before = not math.isclose(length, self.length, rel_tol=1e-10), math.nan
+        stale = not math.isclose(length, self.length, rel_tol=1e-10)
+        before = math.nan
         for _ in range(_MOST_ITERATIONS):
             rate = (state - base) / length
             if stale:
@@ -130,7 +132,8 @@ class _Stepper:
         state = self.with_held(_uniform_guess(self.weak), 0)
         for _ in range(100):
             self.factorise(state, self.zero, 0, math.inf)
-            change, share = self.correction(state, self.zero, 0), np.ones((len(state), 1))
+            change = self.correction(state, self.zero, 0)
+            share = np.ones((len(state), 1))
             if self.linear or self.relative(change, state - change).max() < _NEWTON_TOLERANCE:
                 return state - change
             for _ in range(30):
@@ -194,11 +197,9 @@ class _FiniteElements(Scheme):
             check_posed(weak, _uniform_guess(weak) if steady else _as_state(inputs.initial(shape)))
 
     def cost(self, problem: Problem, shape: Shape, legs: list[Leg], sharing: int) -> float:
-        axes, fields, linear = (
-            len(problem.domain.axes),
-            len(problem.fields),
-            has_fixed_matrices(problem),
-        )
+        axes = len(problem.domain.axes)
+        fields = len(problem.fields)
+        linear = has_fixed_matrices(problem)
         unknowns = fields * math.prod(shape)
         band = min(
             fields * 2 * math.prod(shape) ** (1 - 1 / axes), WIDEST_BAND * (1, 1.5, 10)[axes - 1]
@@ -232,7 +233,8 @@ class _FiniteElements(Scheme):
         self, inputs: Inputs, initial: np.ndarray, legs: list[Leg]
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         with np.errstate(all="ignore"):
-            stepper, state = _Stepper(WeakForm(inputs, initial.shape[2:])), _as_state(initial)
+            stepper = _Stepper(WeakForm(inputs, initial.shape[2:]))
+            state = _as_state(initial)
         for leg in legs:
             try:
                 with np.errstate(all="ignore"):

@@ -88,7 +88,8 @@ class ModalScheme(Scheme):
     def advance(
         self, inputs: Inputs, initial: np.ndarray, legs: list[Leg]
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        problem, grid = inputs.problem, Grid.on(inputs.problem.domain, initial.shape[2:])
+        problem = inputs.problem
+        grid = Grid.on(inputs.problem.domain, initial.shape[2:])
         evaluate = inputs.evaluator(grid.shape)
         fixed = [np.asarray(evaluate(part), dtype=float) for part in _fixed_parts(self, problem)]
         with jax.enable_x64(True):

@@ -107,10 +107,8 @@ def walk_back(
     domain = problem.domain
     lengths = (times - domain.time.low) / steps
     if domain.steady:
-        lengths, steps = (
-            np.full(len(times), min(domain.lengths) ** 2 / (8 * steps)),
-            8 * _CROSSINGS * steps,
-        )
+        lengths = np.full(len(times), min(domain.lengths) ** 2 / (8 * steps))
+        steps = 8 * _CROSSINGS * steps
     with jax.enable_x64(True):
         key = jax.random.key(int(np.random.SeedSequence(seed).generate_state(1)[0]))
         named = dict(zip(problem.numbers, map(float, numbers), strict=True))

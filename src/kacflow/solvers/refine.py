@@ -36,7 +36,8 @@ def starting_resolution(
     solver: Solver, inputs: Inputs, times: np.ndarray, tolerance: float
 ) -> Resolution:
     """The coarsest grid that holds the given functions, and notices the problem's features."""
-    space, functions = solver.space, [array for array in inputs.values.values() if array.ndim > 1]
+    space = solver.space
+    functions = [array for array in inputs.values.values() if array.ndim > 1]
     held = [space.resolving_shape(array, tolerance) for array in functions]
     least = space.noticing((16 if len(space.domain.axes) < 3 else 6,) * len(space.domain.axes))
     shape = space.fit(largest(least, solver.features.shape, *held), _most_points(solver) / 5)

@@ -166,7 +166,9 @@ def survey(
     """`effort` is the whole budget, in nominal seconds. `tolerance` is a share."""
     space, span = space_of(problem), problem.domain.time
     reach = min(_reach(problem, effort), tolerance or math.inf)
-    axes, elements, asked = len(problem.domain.axes), needs_elements(problem), problem.settings.grid
+    axes = len(problem.domain.axes)
+    elements = needs_elements(problem)
+    asked = problem.settings.grid
     usual = (_MOST_NODES if elements else _MOST_POINTS)[axes]
     usual //= 4 if problem.histories else 1  # their many steps leave less for the mesh
     most_points = min(int(usual * max(1, effort / 240)), limits.TRAINING_GRID_POINTS)
@@ -175,10 +177,8 @@ def survey(
         shape = space.fit(largest(shape, space.noticing(tuple(int(n / 1.5) for n in asked))))
     members = Inputs.draw(problem, shape, 16 if axes == 1 else 4 if elements else 2, rng)
     solver = Solver(default_scheme(problem), problem, find_features(members))
-    inputs, times = (
-        members.with_channels(members.channels(shape)),
-        graded_times(problem.domain, FRAMES, 0.5),
-    )
+    inputs = members.with_channels(members.channels(shape))
+    times = graded_times(problem.domain, FRAMES, 0.5)
     start = starting_resolution(solver, inputs, times, tolerance=1)
     # Where an initial value disagrees with a wall, the first frames hold a layer of no thickness.
     leniency = np.maximum(1, elements * 0.05 * span.length / (times - span.low))[:, None]

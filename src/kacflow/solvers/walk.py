@@ -60,11 +60,9 @@ class Process:
 def process_of(problem: Problem) -> Process:
     """It refuses what particles cannot solve."""
     form, *others = flux_forms(problem)
-    axes, unknown, slopes = (
-        list(map(symbol, problem.domain.axes)),
-        problem.unknown(form.field),
-        problem.gradient(form.field),
-    )
+    axes = list(map(symbol, problem.domain.axes))
+    unknown = problem.unknown(form.field)
+    slopes = problem.gradient(form.field)
     diagonal = [row[index] for index, row in enumerate(form.conductivity)]
     objections = {
         "a single field": bool(others),
@@ -140,7 +138,8 @@ def walk(
 def stable_flight(key: Array, alpha: Any, shape: tuple[int, int]) -> Array:
     """Isotropic, with E exp(ik·S) = exp(-|k|^alpha): a Gaussian run for Kanter's random time."""
     angle_key, wait_key, normal_key = jax.random.split(key, 3)
-    half, angle = alpha / 2, jnp.pi * jax.random.uniform(angle_key, shape[:1], minval=1e-12)
+    half = alpha / 2
+    angle = jnp.pi * jax.random.uniform(angle_key, shape[:1], minval=1e-12)
     waiting = (jnp.sin((1 - half) * angle) / jax.random.exponential(wait_key, shape[:1])) ** (
         1 / half - 1
     )
@@ -194,10 +193,8 @@ class _Step:
             min(len(domain.axes), len(process.names))
         ):  # as many walls as meet in a corner
             moved = self.against_wall(start, moved, variance, normals, next(keys))
-        wraps, (origins, lengths) = (
-            np.isin(domain.axes, domain.periodic),
-            np.array([domain.origins, domain.lengths]),
-        )
+        wraps = np.isin(domain.axes, domain.periodic)
+        origins, lengths = np.array([domain.origins, domain.lengths])
         place = jnp.where(wraps, origins + (moved.place - origins) % lengths, moved.place)
         place = jnp.where(moved.weight[:, None] == 0, start, place)
         evaluate = self.at(place)
@@ -210,7 +207,8 @@ class _Step:
     ) -> Walkers:
         """The nearest wall that the step has not met yet. Its normal joins `normals`."""
         barriers, reach = self.process.barriers, 3 * jnp.sqrt(variance.sum(axis=1))
-        (before, _), (after, inward) = barriers.distances(start), barriers.distances(moved.place)
+        before, _ = barriers.distances(start)
+        after, inward = barriers.distances(moved.place)
         share = jnp.abs(before) / (jnp.abs(before) + jnp.abs(after) + 1e-300)
         nearest = start[:, None] + share[..., None] * (moved.place - start)[:, None]
         size = max(self.process.problem.domain.lengths)
@@ -244,11 +242,9 @@ class _Step:
         evaluate = self.at(
             foot, **{normal(a).name: -n for a, n in zip(axes, inward.T, strict=True)}
         )
-        unknown, kept, gained = (
-            problem.unknown(problem.fields[0]),
-            jnp.ones_like(depth),
-            jnp.zeros_like(depth),
-        )
+        unknown = problem.unknown(problem.fields[0])
+        kept = jnp.ones_like(depth)
+        gained = jnp.zeros_like(depth)
         for name, (condition,) in sorted(
             conditions(problem).items(), key=lambda item: item[0] != "rest"
         ):
@@ -268,10 +264,8 @@ class _Step:
                 keeps = jnp.exp(-absorbed)
                 mean = jnp.where(absorbed == 0, 1, -jnp.expm1(-absorbed) / absorbed)
                 gains = evaluate(slope.xreplace({unknown: ZERO})) * depth * mean
-            kept, gained = (
-                jnp.where(here & (depth > 0), keeps, kept),
-                jnp.where(here & (depth > 0), gains, gained),
-            )
+            kept = jnp.where(here & (depth > 0), keeps, kept)
+            gained = jnp.where(here & (depth > 0), gains, gained)
         return kept, gained
 
     def across(self, level: Expr, start: Array, place: Array, variance: Array, key: Array) -> Array:
@@ -285,7 +279,8 @@ class _Step:
             return self.at(places)(level) / steepness, slope / steepness[:, None]
 
         (before, _), (after, direction) = distance(start), distance(place)
-        across, foot = jnp.sum(variance * direction**2, axis=1), place - after[:, None] * direction
+        across = jnp.sum(variance * direction**2, axis=1)
+        foot = place - after[:, None] * direction
         for _ in range(2):
             off, along = distance(foot)
             foot -= off[:, None] * along

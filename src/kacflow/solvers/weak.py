@@ -70,10 +70,8 @@ def integrands(problem: Problem) -> tuple[Integrand, ...]:
             flux = sympy.Add(*map(sympy.Mul, row, problem.gradient(form.field)), carried)
             result.append(Integrand(INTERIOR, index, test, flux))
         for name, held_or_flux in conditions(problem).items():
-            condition, inflow = (
-                held_or_flux[index],
-                sympy.Add(*map(sympy.Mul, form.carried, normals)),
-            )
+            condition = held_or_flux[index]
+            inflow = sympy.Add(*map(sympy.Mul, form.carried, normals))
             if isinstance(condition, Flux):
                 conducts = sympy.Add(*map(sympy.Mul, across(form, axes), normals))
                 inflow += conducts * condition.outward_slope(axes)
@@ -112,7 +110,8 @@ class Layout:
         self.problem, self.elements = problem, space_of(problem).elements(shape)
         walls = lay_walls(problem, self.elements) if problem.domain.has_walls else {}
         self.parts = {INTERIOR: self.elements.interior} | walls
-        self.fields, self.size = len(problem.fields), len(problem.fields) * len(self.elements.nodes)
+        self.fields = len(problem.fields)
+        self.size = len(problem.fields) * len(self.elements.nodes)
         self.held = [
             (facets.touched_nodes(), field, condition.value)
             for name, facets in walls.items()

@@ -70,7 +70,8 @@ def with_outputs(inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.nd
     problem, space = inputs.problem, inputs.space
     if not problem.outputs:
         return values
-    shape, size = space.shape_of(values), max(1, _VALUES_AT_ONCE // values[0].size)
+    shape = space.shape_of(values)
+    size = max(1, _VALUES_AT_ONCE // values[0].size)
     derived = np.empty((*values.shape[:2], len(problem.outputs), *shape))
     for first in range(0, inputs.count, size):
         rows = slice(first, first + size)

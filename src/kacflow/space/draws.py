@@ -27,7 +27,9 @@ def draw(
     problem: Problem, name: str, shape: Shape, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """(count,) numbers, or functions of this shape."""
-    family, of, space = problem.random[name].family, problem.random[name].of, space_of(problem)
+    family = problem.random[name].family
+    of = problem.random[name].of
+    space = space_of(problem)
     match family:
         case Uniform() | Normal():
             return draw_numbers(family, count, rng)
@@ -49,7 +51,9 @@ def draw(
 
 
 def draw_history(problem: Problem, name: str, count: int, rng: np.random.Generator) -> History:
-    family, span, times = problem.random[name].family, problem.domain.time, knot_times(problem)
+    family = problem.random[name].family
+    span = problem.domain.time
+    times = knot_times(problem)
     line = Points(Domain({"t": span}, span, ()), {"t": times})
     if isinstance(family, Samples):
         examples = History.read(family.coordinates["t"], family.values, name, span)

@@ -88,7 +88,8 @@ def _waves(
     if ends[0] == "periodic":
         numbers, sine = 2 * np.pi * ((index + 1) // 2), index % 2 == 1
     else:
-        numbers, sine = np.pi * (index + ends.count("held") / 2), np.array(ends[0] == "held")
+        numbers = np.pi * (index + ends.count("held") / 2)
+        sine = np.array(ends[0] == "held")
     waves = np.cos(np.outer(phases, numbers) - np.pi / 2 * sine) * np.where(numbers, 2**0.5, 1)
     return numbers, waves.T
 

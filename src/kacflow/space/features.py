@@ -163,10 +163,8 @@ def switching_times(expression: Expr, span: Interval) -> Iterator[float]:
 @lru_cache(maxsize=32)
 def refuse_hidden_jumps(problem: Problem) -> None:
     """A patch or a layer that is too narrow for any mesh would otherwise vanish without a trace."""
-    domain, zeros = (
-        problem.domain,
-        {axis: list[tuple[float, Expr]]() for axis in problem.domain.axes},
-    )
+    domain = problem.domain
+    zeros = {axis: list[tuple[float, Expr]]() for axis in problem.domain.axes}
     for level in fixed_levels([*problem.terms, *problem.starts.values()], domain.coordinates):
         spans = {name: span for name, span in domain.spans.items() if name in names_in(level)}
         if len(spans) > 1 and len(hidden_places(level, spans)):

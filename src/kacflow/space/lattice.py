@@ -107,7 +107,8 @@ class Lattices(Nodal):
         }
         self.lines = [Line(chain(*zeros[a].values()), a in domain.periodic) for a in domain.axes]
         self.aligned = frozenset(lv for found in zeros.values() for lv in found if found[lv])
-        self._elements, self._weights = lru_cache(6)(self._build), cache(self._product_weights)
+        self._elements = lru_cache(6)(self._build)
+        self._weights = cache(self._product_weights)
 
     def points(self, shape: Shape) -> Points:
         parts = zip(self.domain.space.items(), self.lines, shape, strict=True)
@@ -136,7 +137,8 @@ class Lattices(Nodal):
             for axis, line in enumerate(self.lines, -self.dimensions):
                 values = apply(line.matrix(shape[axis], phases[axis]), values, axis)
             return values
-        columns, weights = np.zeros((*points.shape, 1), int), np.ones((*points.shape, 1))
+        columns = np.zeros((*points.shape, 1), int)
+        weights = np.ones((*points.shape, 1))
         for line, size, along in zip(self.lines, shape, phases, strict=True):
             nodes, factors = line.stencils(size, along)
             columns = (columns[..., None] * size + nodes[:, None]).reshape(len(along), -1)

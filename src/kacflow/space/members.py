@@ -106,10 +106,8 @@ class Members:
         wanted = {solutions.find(field): problem.domain.coordinates for field in problem.fields}
         file = arrange(solutions, wanted, problem, hints)
         for axis, span in problem.domain.space.items():
-            own, other = (
-                file.coordinates[axis],
-                self.file.coordinates.get(axis, file.coordinates[axis]),
-            )
+            own = file.coordinates[axis]
+            other = self.file.coordinates.get(axis, file.coordinates[axis])
             if own.shape != other.shape or np.abs(own - other).max() > NEAR * span.length:
                 raise InputError(
                     f"The coordinate '{axis}' in {file.origin} differs from that of the inputs."

@@ -152,7 +152,8 @@ def _nodes_on(
 
 def _fill(region: Region, sizes: _Sizes, lines: KDTree) -> np.ndarray:
     """Nodes of nested hexagonal lattices, each used where its spacing is the one wanted."""
-    spacing, (origin, extent) = sizes.largest, (region.bounds[:, 0], np.ptp(region.bounds, axis=1))
+    spacing = sizes.largest
+    origin, extent = (region.bounds[:, 0], np.ptp(region.bounds, axis=1))
     rows, columns = np.mgrid[
         -1 : extent[1] / spacing / _HEXAGONAL[1, 1] + 2, -1 : extent[0] / spacing + 2
     ].reshape(2, -1)

@@ -168,10 +168,8 @@ def _by_splines(
 
     if periodic:
         wanted = phases[0] + (wanted - phases[0]) % 1
-        phases, lines = (
-            np.append(phases, phases[0] + 1),
-            np.concatenate([lines, lines[..., :1]], -1),
-        )
+        phases = np.append(phases, phases[0] + 1)
+        lines = np.concatenate([lines, lines[..., :1]], -1)
     else:  # a polynomial runs wild more than a spacing beyond the last point
         wanted = np.clip(wanted, 2 * phases[0] - phases[1], 2 * phases[-1] - phases[-2])
     ends = "periodic" if periodic else None
@@ -201,7 +199,8 @@ def _from_scattered(
     given = Points.from_list(points.domain, points.listed())
     if fine_enough and np.array_equal(given.listed(), space.points(fine_enough).listed()):
         return Lifted(values.reshape(-1, *fine_enough), np.zeros(len(values)), 0.0)
-    shape, wanted = fine_enough or space.coarsest, values.shape[1] * (0.7 if fine_enough else 2)
+    shape = fine_enough or space.coarsest
+    wanted = values.shape[1] * (0.7 if fine_enough else 2)
     while math.prod(shape) < min(wanted, limits.ELEMENT_NODES[len(space.domain.axes)] / 4):
         shape = space.finer(shape)
     quadratic, gap = scattered_matrix(given, space.points(shape), 2)

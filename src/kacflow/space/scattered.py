@@ -15,7 +15,8 @@ _AT_ONCE = 4096
 def scattered_matrix(given: Points, wanted: Points, degree: int) -> tuple[sparse.csr_array, float]:
     """From values at the given points to the wanted; and the widest gap, as a share of the box."""
     domain = given.domain
-    lengths, wraps = np.array(domain.lengths), np.isin(domain.axes, domain.periodic)
+    lengths = np.array(domain.lengths)
+    wraps = np.isin(domain.axes, domain.periodic)
     sides = np.maximum(lengths / lengths.max(), 0.25)  # a long, thin box has long, thin features
     source, target = (
         np.clip((p.listed() - domain.origins) / lengths, 0, 1 - 1e-12) * sides

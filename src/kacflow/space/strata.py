@@ -20,10 +20,8 @@ class Strata(NamedTuple):
             boxes, axes = np.arange(len(low)), (high - low).argmax(axis=1)
             start, length = low[boxes, axes], (high - low)[boxes, axes]
             shares = (points[np.arange(len(points)), axes[owners]] - start[owners]) / length[owners]
-            order, totals = (
-                np.argsort(owners + 0.999 * shares),
-                np.bincount(owners, masses, len(low)),
-            )
+            order = np.argsort(owners + 0.999 * shares)
+            totals = np.bincount(owners, masses, len(low))
             below = np.cumsum(totals) - totals * (1 - wanted // 2 / wanted)
             medians = (
                 np.interp(

@@ -39,7 +39,8 @@ class _Triangulation:
         """For each of the mesh's points. Those on opposite periodic sides share a node."""
         if not self.domain.periodic:
             return np.arange(len(self.mesh.points))
-        phases, wraps = self.unit(self.mesh.points), np.isin(self.domain.axes, self.domain.periodic)
+        phases = self.unit(self.mesh.points)
+        wraps = np.isin(self.domain.axes, self.domain.periodic)
         far = wraps & (phases > 1 - NEAR)
         distance, image = KDTree(phases).query(phases - far)
         near_side = (wraps & (phases < NEAR)).sum(axis=0)
@@ -105,10 +106,8 @@ class _Triangulation:
     def _locate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The straight cell that each point is deepest in, and its coordinates there."""
         corners = self.mesh.points[self.mesh.cells[:, :3]]
-        inverses, tree = (
-            np.linalg.inv(corners[:, 1:] - corners[:, :1]),
-            KDTree(corners.mean(axis=1)),
-        )
+        inverses = np.linalg.inv(corners[:, 1:] - corners[:, :1])
+        tree = KDTree(corners.mean(axis=1))
         cells, local = np.zeros(len(points), int), np.zeros((len(points), 2))
         rows = np.arange(len(points))
         for candidates in (3, 12, 48):
@@ -126,7 +125,8 @@ class _Triangulation:
 def _shape_functions(local: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(points, 6) and (points, 6, 2)."""
     shares = np.c_[1 - local.sum(axis=1), local]
-    slopes, (first, second) = np.array([[-1, -1], [1, 0], [0, 1]]), np.transpose(SIDES)
+    slopes = np.array([[-1, -1], [1, 0], [0, 1]])
+    first, second = np.transpose(SIDES)
     values = np.c_[shares * (2 * shares - 1), 4 * shares[:, first] * shares[:, second]]
     middles = shares[:, first, None] * slopes[second] + shares[:, second, None] * slopes[first]
     return values, np.concatenate([(4 * shares - 1)[..., None] * slopes, 4 * middles], axis=1)

@@ -55,10 +55,8 @@ def pieces_at(domain: Domain, points: np.ndarray) -> tuple[np.ndarray, dict[str,
         walled = on["outline"]
     else:
         walls = [curve for curve in domain.region.curves if is_wall(curve, domain)]
-        tree, reach = (
-            shapely.STRtree([wall.line for wall in walls]),
-            _ON_A_CURVE * max(domain.lengths),
-        )
+        tree = shapely.STRtree([wall.line for wall in walls])
+        reach = _ON_A_CURVE * max(domain.lengths)
         rows, near = tree.query(shapely.points(points), "dwithin", reach)
         walled = np.isin(np.arange(len(points)), rows)
         for name, mask in on.items():

@@ -20,7 +20,8 @@ def bfgs() -> optax.GradientTransformation:
         return BfgsState(jnp.eye(len(flat)), flat, jnp.zeros_like(flat))
 
     def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, BfgsState]:
-        (gradient, unravel), weights = ravel_pytree(gradients), ravel_pytree(params)[0]
+        gradient, unravel = ravel_pytree(gradients)
+        weights = ravel_pytree(params)[0]
         moved, change = weights - state.weights, gradient - state.gradient
         curvature = moved @ change
         # Without positive curvature the update would lose definiteness, so it is skipped.

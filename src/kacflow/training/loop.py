@@ -139,7 +139,8 @@ class _Pace:
             line = (0, 0.0, 1 / total)
         began = time.monotonic()
         state = stage.advance(state, Stretch(seed, self.steps, self.steps + count, line))
-        self.step_seconds, self.steps = (time.monotonic() - began) / count, self.steps + count
+        self.step_seconds = (time.monotonic() - began) / count
+        self.steps = self.steps + count
         if total is not None:
             self.progress = self.steps / total
             return state, self.steps % every == 0 or self.steps in (1, total)

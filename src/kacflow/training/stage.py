@@ -88,7 +88,9 @@ def _advance(stage: Stage, state: Any, span: Array, line: Array) -> Any:
         key = jax.random.fold_in(jax.random.key(seed), index)
         return stage.step(state, key, known_progress + slope * (index - known_step))
 
-    return jax.lax.fori_loop(first, last, one_step, state)
+    # With a GPU's own rounding, to ten bits, a loss could not fall below a thousandth.
+    with jax.default_matmul_precision("highest"):
+        return jax.lax.fori_loop(first, last, one_step, state)
 
 
 class Objective(Protocol):

@@ -49,11 +49,10 @@ def build_in(sizes: Sizes, index: int, walls: dict[str, Places], start: Places |
     """
     problem = sizes.language.problem
     plain = BuiltIn(sympy.Float(sizes.shifts[index]), sympy.Float(sizes.amplitudes[index]))
-    field, started = problem.fields[index], _with_start(plain, sizes, index) if start else None
-    exact, boxed = (
-        problem.settings.conditions == "exact",
-        not (problem.domain.region or problem.domain.parts),
-    )
+    field = problem.fields[index]
+    started = _with_start(plain, sizes, index) if start else None
+    exact = problem.settings.conditions == "exact"
+    boxed = not (problem.domain.region or problem.domain.parts)
     for base in (started, plain) if boxed or not exact else ():
         if base is not None:
             candidate = _with_walls(base, problem, field, walls)

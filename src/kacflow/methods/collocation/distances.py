@@ -27,7 +27,8 @@ _OUTSIDE = 1e-13  # each zero lies this far out, so that a slope on the wall is 
 
 def vanishing_on(problem: Problem, walls: dict[str, Places], keys: Collection[str]) -> Expr:
     """On the walls under these keys of `[boundary]`, and on no others. It is at most about 1."""
-    domain, inside = problem.domain, in_domain(problem.domain, 4000, np.random.default_rng(0))
+    domain = problem.domain
+    inside = in_domain(problem.domain, 4000, np.random.default_rng(0))
     if domain.region is None and not domain.parts:
         whole = sympy.Mul(*_sides(problem, [walls[key] for key in keys]))
     else:

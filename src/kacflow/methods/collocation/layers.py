@@ -81,7 +81,8 @@ class Layers:
         for places in self.walls.values():
             for distance, own in self._distances(places):
                 axis = min(names_in(distance))
-                highest, thickness = space_order(problem, problem.fields[0], (axis,)), math.inf
+                highest = space_order(problem, problem.fields[0], (axis,))
+                thickness = math.inf
                 coefficients = own_coefficients(sizes, chosen(own, slice(50)), 0, offset=0.3)[
                     ..., 0
                 ].mean(axis=0)
@@ -127,10 +128,8 @@ class Layers:
             if terms := tuple(map(residual, problem.boundary[name])):
                 at_start = chosen(places, slice(200))
                 at_start["t"] = np.full(count_of(at_start), problem.domain.time.low)
-                rows, latent = (
-                    Collocation(language, [Rows(terms, [at_start])]),
-                    np.zeros(language.latents.count),
-                )
+                rows = Collocation(language, [Rows(terms, [at_start])])
+                latent = np.zeros(language.latents.count)
                 size = self.sizes.of_rows(rows, latent, self.sizes.typical_jets()[None])
                 jets = (
                     jets_of(values, rows.places, problem.domain.coordinates, language.orders)

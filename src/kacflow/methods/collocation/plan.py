@@ -59,9 +59,7 @@ def dense_network(windows: list[Window], budget: Budget, share: float = 1.0) -> 
     """With this share of the weights. Waves need a wide first layer, and fronts need depth."""
     first, problem = windows[0], windows[0].statement.problem
     settings, fields = problem.settings, len(problem.fields)
-    effort = budget.effort / (
-        1 if settings.optimiser in (None, _DEFAULT) or not budget.steps else 10
-    )
+    effort = budget.effort
     wanted = _WEIGHTS_FOR_A_MINUTE * (effort / len(_phases(windows)) / 54) ** (1 / 3) * fields**0.15
     wanted *= share * (0.4, 1, 1.2, 1.3)[len(problem.domain.coordinates) - 1]
     wavy = bool(first.frequencies.max() > _WAVY)
@@ -84,10 +82,8 @@ def _phases(windows: list[Window]) -> list[Window]:
 
 
 def plan(windows: list[Window], network: Network, rng: np.random.Generator) -> SolutionPlan:
-    problem, name = (
-        windows[0].statement.problem,
-        windows[0].statement.problem.settings.optimiser or _DEFAULT,
-    )
+    problem = windows[0].statement.problem
+    name = windows[0].statement.problem.settings.optimiser or _DEFAULT
     phases = (
         list(map(_with_slopes, _phases(windows)))
         if problem.settings.derivative_weight

@@ -57,10 +57,8 @@ def redrawn(
         steep = np.column_stack(
             [(window.attention[n] - s.low) / s.length for n, s in domain.spans.items()]
         )
-        unit, masses = (
-            np.vstack([unit, steep]),
-            np.append(masses, np.full(len(steep), _ATTENDED_SHARE / len(steep))),
-        )
+        unit = np.vstack([unit, steep])
+        masses = np.append(masses, np.full(len(steep), _ATTENDED_SHARE / len(steep)))
     strata = Strata.of(unit, masses, count)
     places, weights, _ = _in_strata(window, strata, 1, rng)
     surfaces = [_likeliest(*each, rng) for each in zip(candidates, beside, counts, strict=True)]
@@ -90,7 +88,8 @@ def mini_batch(window: Window, drawn: Drawn, step: int, rng: np.random.Generator
 def _in_strata(
     window: Window, strata: Strata, each: int, rng: np.random.Generator
 ) -> tuple[Places, np.ndarray, np.ndarray]:
-    domain, (unit, volumes) = window.statement.during(window.span), strata.draw(each, rng)
+    domain = window.statement.during(window.span)
+    unit, volumes = strata.draw(each, rng)
     places = {
         name: span.low + span.length * along
         for (name, span), along in zip(domain.spans.items(), unit.T, strict=True)
@@ -101,7 +100,8 @@ def _in_strata(
 
 def _count(window: Window, demand: Demand, inside: int) -> int:
     statement = window.statement
-    dimensions, whole = statement.dimensions(demand), len(statement.problem.domain.coordinates)
+    dimensions = statement.dimensions(demand)
+    whole = len(statement.problem.domain.coordinates)
     if demand.kind == GAUGE or dimensions == 0:
         return 1 + 11 * dimensions + 15 * (demand.kind != GAUGE)
     return math.ceil(

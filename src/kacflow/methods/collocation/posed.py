@@ -61,11 +61,9 @@ def is_determined(problem: Problem) -> bool:
     for name, places in pieces.items():
         across = tuple(axis for axis in domain.axes if places[normal(axis).name].any())
         orders = [space_order(problem, field, across) for field in problem.fields]
-        least, most, given = (
-            sum(n // 2 for n in orders),
-            sum(-(-n // 2) for n in orders),
-            len(problem.boundary[name]),
-        )
+        least = sum(n // 2 for n in orders)
+        most = sum(-(-n // 2) for n in orders)
+        given = len(problem.boundary[name])
         needs = least if least == most else f"{least} to {most}"
         message = (
             f"boundary.{name} has {given} condition(s), and the order of the equations needs "

@@ -110,7 +110,8 @@ def _slopes(expression: Expr, latents: Latents) -> dict[Expr, Expr]:
         part: sympy.Dummy(real=True)
         for part in sorted(quantities(expression), key=sympy.default_sort_key)
     }
-    plain, back = expression.xreplace(stand_ins), {new: old for old, new in stand_ins.items()}
+    plain = expression.xreplace(stand_ins)
+    back = {new: old for old, new in stand_ins.items()}
     numbers = {s: s for s in sorted(plain.free_symbols, key=str) if s.name in latents.each}
     return {part: plain.diff(by).xreplace(back) for part, by in (stand_ins | numbers).items()}
 
@@ -203,7 +204,8 @@ class _Pass:
         latent: np.ndarray,
     ) -> None:
         self.language, self.rows, self.sites, self.jet_shape = language, rows, sites, jets.shape[1:]
-        self.evaluators, self.weights = dict[Expr | None, Evaluator](), dict[Expr | None, Any]()
+        self.evaluators = dict[Expr | None, Evaluator]()
+        self.weights = dict[Expr | None, Any]()
         known: dict[Any, Any] = {
             n: latent[u.first] for n, u in language.latents.each.items() if not u.of
         }
@@ -229,7 +231,8 @@ class _Pass:
                 known[reduction] = np.sum(inner * self.weights[reduction], axis=1, keepdims=True)
 
     def _slot(self, quantity: Expr) -> tuple[int, int] | None:
-        problem, name = self.language.problem, getattr(underlying(quantity), "name", None)
+        problem = self.language.problem
+        name = getattr(underlying(quantity), "name", None)
         if name not in problem.fields:
             return None
         return self.language.orders.indices.index(

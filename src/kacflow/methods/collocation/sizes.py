@@ -57,7 +57,8 @@ class Sizes:
 
     def coefficients(self, places: Places, offset: float = 1.0) -> np.ndarray:
         """(equations, places, orders, fields), about constant fields."""
-        problem, latent = self.language.problem, np.zeros(self.language.latents.count)
+        problem = self.language.problem
+        latent = np.zeros(self.language.latents.count)
         rows = Rows(tuple(map(residual, problem.equations)), [places])
         slopes = (
             Collocation(self.language, [rows])
@@ -119,10 +120,8 @@ def _shifts(sizes: Sizes, sets: dict[str, Rows]) -> np.ndarray:
                     if np.ndim(r.target) == 0
                 ],
             )
-            jets, latent = (
-                sizes.level_jets(count_of(few.places)),
-                np.zeros(sizes.language.latents.count),
-            )
+            jets = sizes.level_jets(count_of(few.places))
+            latent = np.zeros(sizes.language.latents.count)
             imbalances = []
             for jets[:, 0, index] in levels:
                 imbalances.append(np.abs(few.values(jets, latent)).sum())
@@ -161,7 +160,8 @@ def _data_wavenumbers(sizes: Sizes, sets: dict[str, Rows]) -> np.ndarray:
 
 def _amplitudes(sizes: Sizes, sets: dict[str, Rows], inside: Places) -> np.ndarray:
     """What it takes to balance the data; or for a field with none, the other fields."""
-    unit, amplitudes = sizes.typical_jets(sizes.wavenumbers), np.zeros(len(sizes.shifts))
+    unit = sizes.typical_jets(sizes.wavenumbers)
+    amplitudes = np.zeros(len(sizes.shifts))
     equations = {equation.source.place for equation in sizes.language.problem.equations}
     # Materials in series conduct as their harmonic mean does.
     leading = np.abs(sizes.coefficients(inside)[:, :, -1]).sum(axis=0)

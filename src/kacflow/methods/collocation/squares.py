@@ -21,10 +21,8 @@ def normalised(
 
     Near a singularity the residual counts for less, or it would be all that counts.
     """
-    collocation, changes = (
-        Collocation(sizes.language, [replace(rows, scale=1.0) for rows in sets]),
-        sizes.typical_jets()[None],
-    )
+    collocation = Collocation(sizes.language, [replace(rows, scale=1.0) for rows in sets])
+    changes = sizes.typical_jets()[None]
     if steep:
         language = sizes.language
         jets = np.abs(
@@ -87,7 +85,8 @@ class NetworkSquares:
         )
 
     def jacobian(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        (residuals, linear), count = self._linearised(weights), self.probe.network.count
+        residuals, linear = self._linearised(weights)
+        count = self.probe.network.count
         jacobian = np.zeros((len(residuals), len(weights)))
         jacobian[: len(linear.values), count:], jacobian[len(linear.values) :] = (
             linear.by_latent,
@@ -107,7 +106,8 @@ class NetworkSquares:
         return residuals, jacobian
 
     def gradient(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        (residuals, linear), slopes = self._linearised(weights), np.zeros_like(self.probe.lifts)
+        residuals, linear = self._linearised(weights)
+        slopes = np.zeros_like(self.probe.lifts)
         np.add.at(slopes, linear.points, linear.slopes * linear.values[linear.rows, None, None])
         own = self.probe.gradient(self._split(weights)[0], slopes)
         return residuals, np.append(own, linear.values @ linear.by_latent) + (

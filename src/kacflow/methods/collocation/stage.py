@@ -86,7 +86,8 @@ class Collocating(HostStage):
         if left > 1 and (within >= 1 or state.residual < _CONVERGED):
             vectors, phase = state.vectors.copy(), state.phase + 1
             vectors[phase] = vectors[phase] if state.again else self._handed_on(vectors, phase)
-            state, within = self._begun(state._replace(vectors=vectors), phase, progress), 0.0
+            state = self._begun(state._replace(vectors=vectors), phase, progress)
+            within = 0.0
         batches = self.layout.statement.problem.settings.batches
         if state.steps == 0 or (state.steps % minimiser.patience == 0 and not batches):
             state = self._redrawn(state, key, within)
@@ -127,10 +128,8 @@ class Collocating(HostStage):
         layout = self.layout
         if state.phase == 0 or not layout.statement.determined:
             return None
-        trial, weights = (
-            layout.windows[state.phase - 1].trial,
-            state.vectors[state.phase - 1, : layout.network.count],
-        )
+        trial = layout.windows[state.phase - 1].trial
+        weights = state.vectors[state.phase - 1, : layout.network.count]
         return lambda places: Probe(
             trial, layout.network, places, layout.statement.language.orders
         ).jets(weights)
@@ -185,14 +184,10 @@ class Collocating(HostStage):
     def _rescaling(self, state: State, physics: list[Rows], observed: list[Rows]) -> np.ndarray:
         """By finite differences, for each unknown number."""
         assert state.drawn is not None
-        latents, count = (
-            self.layout.statement.language.latents,
-            sum(math.prod(rows.shape) for rows in physics + observed),
-        )
-        slopes, before = (
-            np.zeros((count, latents.count)),
-            np.concatenate([np.ravel(rows.scale) for rows in physics]),
-        )
+        latents = self.layout.statement.language.latents
+        count = sum(math.prod(rows.shape) for rows in physics + observed)
+        slopes = np.zeros((count, latents.count))
+        before = np.concatenate([np.ravel(rows.scale) for rows in physics])
         for first in (latent.first for latent in latents.each.values() if not latent.of):
             moved = state._replace(
                 scaled_with=state.scaled_with + 1e-4 * (np.arange(latents.count) == first)
@@ -236,11 +231,9 @@ class Collocating(HostStage):
         )
 
     def _reweighed(self, state: State, within: float) -> State:
-        statement, vector, evidence = (
-            self.layout.statement,
-            state.vectors[state.phase],
-            state.evidence,
-        )
+        statement = self.layout.statement
+        vector = state.vectors[state.phase]
+        evidence = state.evidence
         if not statement.problem.observations:
             return state
         latent = vector[self.layout.network.count :]

@@ -82,7 +82,9 @@ class Statement:
 
     def __init__(self, problem: Problem, cuts: tuple[Expr, ...] = ()) -> None:
         self.cuts = cuts
-        self.problem, rng, domain = problem, np.random.default_rng(0), problem.domain
+        self.problem = problem
+        rng = np.random.default_rng(0)
+        domain = problem.domain
         self.determined = is_determined(problem)
         self.inside = in_domain(domain, 4000, rng)
         self.walls = by_condition(problem, on_walls(domain, _POOL, rng)) if domain.has_walls else {}
@@ -231,12 +233,11 @@ def _unknown_scales(sizes: Sizes, sets: list[Rows]) -> dict[str, float]:
     """For each unknown, the change that upsets some residual as much as the fields can."""
     latents, scales = sizes.language.latents, dict[str, float]()
     for rows in sets:
-        collocation, zero = Collocation(sizes.language, [rows]), np.zeros(latents.count)
+        collocation = Collocation(sizes.language, [rows])
+        zero = np.zeros(latents.count)
         jets = sizes.level_jets(count_of(collocation.places)) + sizes.typical_jets()
-        size, slopes = (
-            sizes.of_rows(collocation, zero, sizes.typical_jets()[None]).mean(),
-            collocation.linearised(jets, zero).by_latent,
-        )
+        size = sizes.of_rows(collocation, zero, sizes.typical_jets()[None]).mean()
+        slopes = collocation.linearised(jets, zero).by_latent
         for name, latent in latents.each.items():
             if size and (effect := np.abs(slopes[:, latent.part].sum(axis=1)).mean()):
                 scales[name] = min(scales.get(name, np.inf), size / effect)

@@ -95,7 +95,8 @@ def choose_windows(statement: Statement, single: bool = False, soft: bool = Fals
     ) and problem.settings.conditions != "exact"
     walls = {} if soft or layered else statement.walls
     built = [build_in(sizes, index, walls, start) for index in range(len(problem.fields))]
-    kept, windows = frozenset().union(*(part.kept for part in built)), list[Window]()
+    kept = frozenset().union(*(part.kept for part in built))
+    windows = list[Window]()
     for span in spans:
         steep = [*lasting, *layers.after(max(time for time in shocks if time <= span.low))]
         waves = _coordinate_features(statement, span)
@@ -158,7 +159,8 @@ def _coordinate_features(statement: Statement, window: Interval) -> dict[Expr, f
     for (name, span), k in reversed(
         list(zip(domain.spans.items(), statement.sizes.wavenumbers, strict=True))
     ):
-        share, half_waves = (symbol(name) - span.low) / span.length, float(k * span.length / 2)
+        share = (symbol(name) - span.low) / span.length
+        half_waves = float(k * span.length / 2)
         if name not in domain.periodic:
             features[2 * share - 1] = max(1.5, 1.2 * half_waves)
             continue

@@ -190,8 +190,6 @@ class Balance:
 
     def squares(self, sets: list[Rows], trial: Trial, network: Network) -> NetworkSquares:
         rows = Collocation(self.language, sets)
-        probe, free = (
-            Probe(trial, network, rows.places, self.language.orders),
-            np.full(network.count, np.inf),
-        )
+        probe = Probe(trial, network, rows.places, self.language.orders)
+        free = np.full(network.count, np.inf)
         return NetworkSquares(rows, probe, np.zeros((0, network.count)), np.array([-free, free]))

@@ -64,16 +64,15 @@ def least_slopes(balance: Balance) -> tuple[float, float]:
 
 def energy_rows(balance: Balance, rule: Rule, stiffness: float) -> tuple[list[Rows], list[Rows]]:
     """Twice the energy is the squares of the first rows, plus twice the sum of the second."""
-    gradient, weights = (
-        sympy.Matrix(balance.gradient),
-        rule.interior.weights.ravel() / balance.energy,
-    )
+    gradient = sympy.Matrix(balance.gradient)
+    weights = rule.interior.weights.ravel() / balance.energy
     rooted = balance.conductivity.cholesky(hermitian=False).T @ gradient
     squares = [
         Rows(tuple(rooted), [places_of(rule.interior)], np.sqrt(weights)),
         *balance.penalties(rule, stiffness),
     ]
-    sink, remainders = balance.sink.xreplace(dict.fromkeys(balance.gradient, sympy.Integer(0))), []
+    sink = balance.sink.xreplace(dict.fromkeys(balance.gradient, sympy.Integer(0)))
+    remainders = []
     parts: list[tuple[Quadrature, Expr, Expr]] = [
         (rule.interior, sink, balance.carried.dot(gradient))
     ]
@@ -91,7 +90,8 @@ def energy_rows(balance: Balance, rule: Rule, stiffness: float) -> tuple[list[Ro
 
 def _split(balance: Balance, rate: Expr) -> tuple[Expr, Expr]:
     """The integral of a rate over the field, as half a square and a remainder."""
-    unknown, shift = balance.unknown, sympy.Float(balance.statement.sizes.shifts[0])
+    unknown = balance.unknown
+    shift = sympy.Float(balance.statement.sizes.shifts[0])
     change, slope = unknown - shift, partial(rate, unknown)
     curvature = Larger(slope.xreplace({unknown: shift}), 0)
     nodes, weights = np.polynomial.legendre.leggauss(6 if slope.has(unknown) else 1)
