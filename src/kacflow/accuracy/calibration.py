@@ -17,6 +17,9 @@ from kacflow.space.measures import profile_at
 
 _ROUNDING = 2e-7  # of float32, as a share of a field's size
 _CLOSE_SPACINGS = 4
+# Only part of an error in short waves folds into those that last, and the sensitivity is already
+# that of the worst member, with a margin.
+_FOLDED = 0.33
 _KNOTS = np.linspace(0, 1, 7)
 
 
@@ -38,11 +41,13 @@ class Calibration:
         doubt = given.doubt * np.linalg.norm(seen.amplitudes, axis=1)
         excess = np.sqrt(np.maximum(seen.unseen**2 - self.usual_unseen**2, 0))
         # Between points that are close together, resampling can only get short waves wrong.
-        # Those errors are many and independent, so they need no margin.
         along_an_axis = math.prod(readout.operator.shape) ** (1 / len(seen.space.domain.axes))
         close = given.gap * along_an_axis <= _CLOSE_SPACINGS
         inherited = self.sensitivity.error(
-            times, np.hypot(excess, DOUBT_MARGIN * doubt * (not close)), doubt * close, seen.lost
+            times,
+            np.hypot(excess, DOUBT_MARGIN * doubt * (not close)),
+            _FOLDED * doubt * close,
+            seen.lost,
         )
         unmeasured = profile_at(times, self.sensitivity.times, self.reference_error)
         if given.inputs.histories:
