@@ -26,7 +26,6 @@ from kacflow.solvers.survey import Tuned, graded_times
 
 NETWORKS = ("reduced", *BACKBONES, "deeponet")
 SETTINGS = ("modes", "hops", "branch", "trunk", "derivative_weight")
-_POOR_TARGETS = 0.02  # as at a shock; fewer right ones then teach more
 _FNO_REACH = 1.5e-3
 _FEWEST_TRAJECTORIES = 16
 _RANK_TRAJECTORIES = 256
@@ -88,8 +87,7 @@ class Targets:
         # Second order can be too dear, as for stiff sources.
         if self.scheme is solvers.FEYNMAN_KAC and not tuned.share <= 3 * wanted:
             other = survey.tune(solvers.SPECTRAL, wanted, max(most_cost, tuned.cost))
-            worth_it = other.cost <= most_cost or tuned.share > _POOR_TARGETS
-            if not tuned.stable or (other.share < tuned.share / 2 and worth_it):
+            if not tuned.stable or (other.share < tuned.share / 2 and other.cost <= most_cost):
                 tuned = other
         if not tuned.stable:
             raise SolveError("No solver finds a stable resolution for this problem.")
