@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/kacflow demo --overwrite
 
 test: $(VENV)/installed
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

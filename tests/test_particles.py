@@ -119,7 +119,7 @@ def test_particles_agree_with_finite_elements(name):
     problem, at = AGAINST_ELEMENTS[name]
     times = None if problem.domain.steady else 1
     elements = kacflow.simulate(problem, times=times, at=at, tolerance="1%")
-    tolerance, most = ("20%", 0.2) if problem.domain.steady else (None, 0.04)  # those walk far
+    tolerance, most = ("10%", 0.1) if problem.domain.steady else (None, 0.04)  # those walk far
     particles = kacflow.simulate(
         problem, times=times, at=at, solver="particles", tolerance=tolerance
     )
