@@ -1,29 +1,67 @@
 """Runs of each released format version keep opening, and keep their answers."""
 
+import json
+import re
 import shutil
-from pathlib import Path
 
 import numpy as np
+import pytest
+import safetensors.numpy
 from problems import decaying_sines, even, rms
+from released_runs import RUNS, answers, read_golden
 
 import kacflow
+from kacflow.runs import checkpoint
 
-RUNS = Path(__file__).parent / "runs"
+SAVED = sorted(RUNS.iterdir())
 
 
-def test_an_operator_of_version_1(tmp_path):
-    run = shutil.copytree(RUNS / "1-operator", tmp_path / "run")
+@pytest.mark.parametrize("run", SAVED, ids=lambda run: run.name)
+def test_a_released_run_gives_the_answers_that_it_gave(run):
+    """Networks work in float32, whose rounding differs between processors."""
+    model, (asked, golden) = kacflow.load(run), read_golden(run)
+    found = answers(model, asked)
+    assert model.result == json.loads((run / "result.json").read_text())
+    assert set(found) == set(golden)
+    precision = 1e-9 if isinstance(model, kacflow.OneSolution) else 2e-5
+    for name, values in golden.items():
+        if name == "trusted":
+            assert found[name].tolist() == values.tolist() == [True, True, True, False]
+        elif name.endswith("_error"):
+            np.testing.assert_allclose(found[name], values, rtol=1e-3, err_msg=name)
+        else:
+            rows = slice(-1) if "trusted" in golden and name in model.problem.answers else ...
+            slack = precision * np.abs(values[rows]).max()
+            np.testing.assert_allclose(found[name][rows], values[rows], 0, slack, err_msg=name)
+    if (run / "checkpoint.safetensors").exists():
+        (saved,) = checkpoint.load(run)
+        assert saved.record.steps == model.result["steps"]
+        assert not saved.differences(model.problem)
+
+
+def test_the_runs_of_version_1_hold_every_class_of_that_version():
+    trees = [(run / "model.json").read_text() for run in RUNS.glob("1-*")]
+    for file in RUNS.glob("1-*/checkpoint.safetensors"):
+        trees.append(safetensors.numpy.load_file(file)["tree"].tobytes().decode())
+    assert len(set(re.findall(r'"class": "([^"]+)"', "".join(trees)))) == 52
+
+
+@pytest.mark.parametrize("name", ["1-operator", "1-unknown-function"])
+def test_a_released_run_trains_further(name, tmp_path):
+    run = shutil.copytree(RUNS / name, tmp_path / "run")
+    steps = kacflow.load(run).result["steps"]
+    result = kacflow.train(run / "problem.toml", run, steps=steps + 1, resume=True).result
+    assert (result["resumed_from_step"], result["steps"]) == (steps, steps + 1)
+
+
+def test_an_operator_of_version_1_solves_its_equation():
     exact = decaying_sines(np.array([[0.3, 0.6]]), even(16), np.array([0, 1]))
-    solution = kacflow.load(run).predict({"x": even(16), "u": exact[:, 0]}, times=1)
+    solution = kacflow.load(RUNS / "1-operator").predict({"x": even(16), "u": exact[:, 0]}, times=1)
     assert solution["trusted"].all()
     assert rms(solution["u"][:, 0] - exact[:, 1]) <= solution["u_error"] < 0.01
-    assert (
-        kacflow.train(run / "problem.toml", run, steps=301, resume=True).result["resumed_from_step"]
-        == 300
-    )
 
 
-def test_one_solution_of_version_1():
+def test_one_solution_of_version_1_solves_its_equation():
     model = kacflow.load(RUNS / "1-solution")
     np.testing.assert_allclose(
         model.predict({"x": even(9)})["u"], even(9) + np.sin(3 * np.pi * even(9)), atol=1e-2
