@@ -238,7 +238,7 @@ def test_a_steady_state_that_nothing_fixes_is_refused():
     ("equation", "initial", "domain", "message"),
     [
         ("laplace(u) = where((x-0.37)^2 + (y-0.41)^2 < 1e-8, 1, 0)", None, SQUARE, "too narrow"),
-        ("div(where(abs(x - 0.4137) < 1e-6, 2e-6, 1)*grad(u)) = 1", None, None, "too narrow"),
+        ("div(where(abs(x - 0.4137) < 1e-12, 2e-12, 1)*grad(u)) = 1", None, None, "too narrow"),
         ("u_t + u_x = 0", "sin(5*x)", None, "flows in there"),
     ],
 )

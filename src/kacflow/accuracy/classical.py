@@ -66,7 +66,7 @@ def solve_classically(problem: Problem, effort: float) -> Classical | None:
         scheme.check(problem)
     except InputError:
         return None
-    solver = Solver(scheme, problem, find_features(inputs))
+    solver = Solver(scheme, problem, find_features(inputs), 1e-4)
     times = np.array([domain.time.high]) if domain.steady else frame_times(domain.time)
     space = solver.space
     start = starting_resolution(solver, inputs, times, 1)

@@ -53,7 +53,8 @@ class Contest:
 
     @cached_property
     def _solver(self) -> Solver:
-        return Solver(default_scheme(self.problem), self.problem, find_features(self.members))
+        features = find_features(self.members)
+        return Solver(default_scheme(self.problem), self.problem, features, self.expected_share)
 
     @cached_property
     def _finest(self) -> np.ndarray:

@@ -28,7 +28,7 @@ class Sensitivity:
     @classmethod
     def measure(cls, survey: Survey, scales: Scales, rng: np.random.Generator) -> "Sensitivity":
         """Nudge the survey's members, and solve again."""
-        space, solves = survey.space, survey.best.solves
+        space, solves = survey.space, survey.best.ladder.finite()
         beyond = space.scaled(survey.shape, 1.25)
         fine_enough = [r for r in solves if largest(r.shape, beyond) == r.shape]
         resolution = min(fine_enough or solves, key=lambda r: (r.shape, -r.steps))

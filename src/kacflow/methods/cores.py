@@ -20,8 +20,9 @@ from kacflow.networks.unet import Unet
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import check_choice
 from kacflow.problem.symbolic import names_in
-from kacflow.problem.traits import has_constant_coefficients, motions, needs_elements
+from kacflow.problem.traits import has_constant_coefficients, motions
 from kacflow.solvers.survey import Survey
+from kacflow.space.choice import uses_elements
 from kacflow.space.grid import Shape
 
 BACKBONES = ("fno", "unet", "multiwavelet")
@@ -113,7 +114,7 @@ def _coarse_shape(survey: Survey, strides: tuple[tuple[float, ...], ...]) -> Sha
     reacts = any(names_in(motion.source) & channels for motion in motions(survey.problem))
     if (
         reacts
-        or needs_elements(survey.problem)
+        or uses_elements(survey.problem)
         or len(survey.shape) == 1
         or not all(map(any, strides))
     ):

@@ -11,7 +11,7 @@ from kacflow.methods.method import OperatorMethod, Task
 from kacflow.methods.targets import NETWORKS, SETTINGS, Targets, check_is_a_family, check_operator
 from kacflow.problem.forms import feynman_kac_forms
 from kacflow.problem.problem import Problem
-from kacflow.problem.traits import needs_elements
+from kacflow.space.choice import uses_elements
 
 
 def check_form(problem: Problem) -> None:
@@ -20,7 +20,7 @@ def check_form(problem: Problem) -> None:
         raise InputError(
             "The problem is steady, and this method steps in time. Use --method supervised."
         )
-    if not needs_elements(problem):
+    if not uses_elements(problem):
         feynman_kac_forms(problem)
 
 
@@ -30,9 +30,7 @@ def _check(problem: Problem) -> None:
 
 
 def _targets(task: Task) -> Targets:
-    return Targets(
-        task, solvers.FEM if needs_elements(task.survey.problem) else solvers.FEYNMAN_KAC
-    )
+    return Targets(task, solvers.FEM if uses_elements(task.survey.problem) else solvers.FEYNMAN_KAC)
 
 
 FEYNMAN_KAC = OperatorMethod(

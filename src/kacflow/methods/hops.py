@@ -17,8 +17,9 @@ from kacflow.problem.domain import Interval
 from kacflow.problem.forms import semilinear_forms
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import names_in, quantities, underlying, uses_time
-from kacflow.problem.traits import has_constant_coefficients, motions, needs_elements
+from kacflow.problem.traits import has_constant_coefficients, motions
 from kacflow.solvers.survey import Survey
+from kacflow.space.choice import uses_elements
 from kacflow.space.eigenfunctions import wall_ends
 from kacflow.space.evaluate import SpectralEvaluator
 from kacflow.space.grid import Grid
@@ -63,13 +64,13 @@ def choose_schedule(survey: Survey, asked: bool = True) -> Schedule:
         return Schedule(span, 1, steady=True)
     if (hops := asked and problem.settings.hops) or has_constant_coefficients(problem):
         return Schedule(span, hops or 1)
-    if needs_elements(problem):
+    if uses_elements(problem):
         rates = [motion.travel + motion.source for motion in motions(problem)]
     else:
         rates = [form.remaining_rate for form in semilinear_forms(problem)]
     # Drift and source may be large, and yet all but balance the diffusion.
     count = min(turnovers(survey, rates), net_turnovers(survey))
-    wanted = max(_HOPS_FOR_A_TURNOVER * count, survey.solver.features.divisions)
+    wanted = max(_HOPS_FOR_A_TURNOVER * count, survey.solver.features.detail)
     return Schedule(span, int(np.clip(round(wanted), 1, _MOST_HOPS)))
 
 
@@ -105,7 +106,7 @@ def choose_senses(survey: Survey, scales: Scales, rng: np.random.Generator) -> S
             isinstance(base, AppliedUndef)
             and base != quantity
             and not names_in(quantity) & set(problem.numbers)
-            and not needs_elements(problem)
+            and not uses_elements(problem)
         ):
             size = typical_size(survey, quantity) or 1
             sources.append(names.index(base.name))
@@ -118,12 +119,12 @@ def choose_senses(survey: Survey, scales: Scales, rng: np.random.Generator) -> S
     stacked = np.reshape([np.broadcast_to(f, modes) for f in filters], (-1, *modes))
     shown = (
         [term.value for e in problem.equations for term in e.terms]
-        if needs_elements(problem)
+        if uses_elements(problem)
         else parts
     )
     maps = _maps(survey, [known for part in shown for known in _known_functions(part, survey)], rng)
     timed = any(map(uses_time, problem.terms))
-    harmonics = min(2 * survey.solver.features.divisions, _MOST_HOPS) if timed else 0
+    harmonics = min(2 * survey.solver.features.detail, _MOST_HOPS) if timed else 0
     return Senses(tuple(sources), np.array([stacked.real, stacked.imag], "f4"), maps, harmonics)
 
 

@@ -26,10 +26,10 @@ from kacflow.problem.flux import flux_forms
 from kacflow.problem.forms import feynman_kac_forms
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import ZERO, FracLaplace, levels_in, normal, order, symbol
-from kacflow.problem.traits import motions, needs_elements
+from kacflow.problem.traits import motions
 from kacflow.solvers.walk import stable_flight
 from kacflow.space import fourier
-from kacflow.space.choice import space_of
+from kacflow.space.choice import space_of, uses_elements
 from kacflow.space.evaluate import Evaluator
 from kacflow.space.grid import Shape
 from kacflow.space.lattice import Lattices
@@ -56,7 +56,7 @@ def _walks(problem: Problem) -> tuple[_Walk, ...]:
     for index, (field, motion) in enumerate(zip(problem.fields, motions(problem), strict=True)):
         own = problem.unknown(field)
         walls = tuple(_ends(problem, index, axis) for axis in range(len(axes)))
-        if needs_elements(problem):
+        if uses_elements(problem):
             form = flux_forms(problem)[index]
             diagonal = [row[i] for i, row in enumerate(form.conductivity)]
             drift = tuple(

@@ -32,7 +32,7 @@ def harmonics(survey: Survey) -> int:
     """How many half waves in time a solution has, from its travelling and its sources."""
     travelling = turnovers(survey, [motion.travel for motion in motions(survey.problem)])
     # A history reaches the network by itself, so its own waves do not count.
-    wanted = travelling + 2 * find_features(replace(survey.inputs, histories={})).divisions
+    wanted = travelling + 2 * find_features(replace(survey.inputs, histories={})).detail
     return int(np.clip(math.ceil(wanted), _FEWEST_HARMONICS, _MOST_HARMONICS))
 
 

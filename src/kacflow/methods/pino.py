@@ -11,7 +11,7 @@ from kacflow.methods import bootstrap
 from kacflow.methods.method import OperatorMethod, Plan, Task
 from kacflow.problem.forms import semilinear_forms
 from kacflow.problem.problem import Problem
-from kacflow.problem.traits import needs_elements
+from kacflow.space.choice import uses_elements
 from kacflow.space.evaluate import SpectralEvaluator
 from kacflow.space.grid import Grid
 
@@ -38,7 +38,7 @@ class _SpectralStep(eqx.Module):
 
 def _check(problem: Problem) -> None:
     bootstrap.check(problem)
-    if needs_elements(problem):
+    if uses_elements(problem):
         raise InputError(
             "Its spectral step needs a periodic box and constant diffusion. Use --method "
             "feynman-kac."

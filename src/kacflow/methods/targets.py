@@ -18,11 +18,12 @@ from kacflow.methods.method import Plan, Task
 from kacflow.methods.trajectories import TrainingSet, most_in_memory
 from kacflow.problem.hypercube import refuse_hypercube
 from kacflow.problem.problem import Problem
-from kacflow.problem.traits import is_linear, needs_elements
+from kacflow.problem.traits import is_linear
 from kacflow.solvers.bulk import Quota, Solved, solve_family
 from kacflow.solvers.family import check_family
 from kacflow.solvers.scheme import Scheme
 from kacflow.solvers.survey import Tuned, graded_times
+from kacflow.space.choice import uses_elements
 
 NETWORKS = ("reduced", *BACKBONES, "deeponet")
 SETTINGS = ("modes", "hops", "branch", "trunk", "derivative_weight")
@@ -118,7 +119,7 @@ class Targets:
         settles = max(3 * rank, 512) * (
             1 + (8 if problem.domain.steady else 2) * len(problem.numbers)
         )
-        return min(count, settles) if is_linear(problem) and needs_elements(problem) else count
+        return min(count, settles) if is_linear(problem) and uses_elements(problem) else count
 
     @cached_property
     def first_solutions(self) -> TrainingSet:

@@ -38,5 +38,6 @@ ARGUMENT_COUNTS = dict.fromkeys(
     **dict.fromkeys(("atan2", "min", "max", "diff", "dot", "frac_laplace"), 2),
     "where": 3,
 }
+SATURATING = (Exp, sympy.tanh, sympy.erf, sympy.cosh)  # of which smooth pulses and steps are made
 OPEN_ENDED = ("min", "max", "diff")
 REDUCTIONS = {"integral": Total, "mean": Mean, "maximum": Maximum, "minimum": Maximum, "at": At}

@@ -27,7 +27,7 @@ from kacflow.problem.documents import changed
 from kacflow.problem.problem import Problem
 from kacflow.runs.commit import committed, current, is_bookkeeping, locked
 from kacflow.runs.encoding import decode, encode
-from kacflow.space.choice import space_of
+from kacflow.space.choice import restore_space
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
@@ -192,7 +192,7 @@ def _read(folder: Path, files: dict[str, Path]) -> Run:
         name: decode(part, arrays) for name, part in json.loads(files[_MODEL].read_bytes()).items()
     }
     if "solution" not in parts:
-        space_of(problem).adopt(parts["layout"])
+        restore_space(problem, parts["layout"])
     shown = [name for name in (PICTURE, REPORT) if current(folder, name).exists()]
     views = {name: own_file(folder, name).read_bytes() for name in shown}
     return Run(problem, parts, json.loads(files[_RESULT].read_bytes()), lambda: views)

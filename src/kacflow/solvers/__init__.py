@@ -1,15 +1,15 @@
 """Classical solvers. Each refines itself to a tolerance, and states its error."""
 
 from kacflow.problem.problem import Problem
-from kacflow.problem.traits import needs_elements
 from kacflow.solvers.fem import FEM
 from kacflow.solvers.feynman_kac import FEYNMAN_KAC
 from kacflow.solvers.scheme import Scheme
 from kacflow.solvers.spectral import SPECTRAL
+from kacflow.space.choice import uses_elements
 
 SCHEMES: dict[str, Scheme] = {scheme.name: scheme for scheme in (SPECTRAL, FEYNMAN_KAC, FEM)}
 
 
 def default_scheme(problem: Problem) -> Scheme:
     """The most accurate that applies: the independent check, and the fallback."""
-    return FEM if needs_elements(problem) else SPECTRAL
+    return FEM if uses_elements(problem) else SPECTRAL

@@ -11,10 +11,9 @@ from kacflow.problem.hypercube import refuse_hypercube
 from kacflow.problem.problem import Problem
 from kacflow.problem.strong import lacks_a_start
 from kacflow.problem.symbolic import names_in
-from kacflow.problem.traits import needs_elements
 from kacflow.solvers import FEM
 from kacflow.solvers.stability import check_damped
-from kacflow.space.choice import space_of
+from kacflow.space.choice import space_of, uses_elements
 from kacflow.space.derived import check_derivable
 from kacflow.space.inputs import Inputs
 from kacflow.space.numbers import extremes
@@ -43,7 +42,7 @@ def check_family(problem: Problem) -> None:
     values = dict(zip(problem.numbers, corners.T, strict=False))
     for name, ends in zip(problem.numbers, ranges, strict=True):
         values.setdefault(name, rng.choice(ends, len(corners)))
-    if not needs_elements(problem):
+    if not uses_elements(problem):
         check_damped(Inputs(problem, len(corners), values))
         return
     FEM.check(problem)
@@ -57,7 +56,7 @@ def has_positive_diffusivity(inputs: Inputs, channels: np.ndarray) -> np.ndarray
     """(N,): a quick look at the points of these channels, where a random function sets it."""
     problem, space = inputs.problem, inputs.space
     result = np.ones(inputs.count, bool)
-    if not problem.coefficients or not needs_elements(problem):
+    if not problem.coefficients or not uses_elements(problem):
         return result
     evaluate = inputs.with_channels(channels).evaluator(space.shape_of(channels))
     for form in flux_forms(problem):

@@ -6,15 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from kacflow.cores import on_every_core
+from kacflow.problem.domain import Interval
 from kacflow.problem.problem import Problem
-from kacflow.solvers.scheme import Leg, Scheme
+from kacflow.solvers.scheme import Leg, Scheme, StepControl
 from kacflow.space.base import Space
 from kacflow.space.choice import space_of
+from kacflow.space.events import input_events
 from kacflow.space.features import Features
 from kacflow.space.grid import Shape
 from kacflow.space.inputs import Inputs
 
 _FEWEST_DIVISIONS = 8
+# A step's error estimate is of a lower order than the step, and so far above its true error.
+_STEP_OVER_AIM, _LOOSEST_STEP, _TIGHTEST_STEP = 30.0, 3e-2, 1e-10
+_MOST_STEPS, _MOST_SECONDS = 20_000, 60.0  # that the step control may add to one solve; nominal
 
 
 @dataclass(frozen=True)
@@ -29,15 +34,22 @@ class Resolution:
 class Trajectories:
     values: np.ndarray  # (N, times, fields, *shape); NaN once any of a batch is lost
     lost_at: np.ndarray  # (N,): when each stopped being finite, or infinity
+    effort: float  # the work that it took, over that of `Solver.cost`
+    response: np.ndarray | None  # (N,): a steady state's, to a fixed load
 
 
 @dataclass(frozen=True, eq=False)
 class Solver:
-    """A scheme, for one problem's features."""
+    """A scheme, for one problem's features.
+
+    `rtol` is the error that is aimed at, as a share of how the fields vary. With it, a scheme may
+    shorten its steps where the solution is fast. Without it, steps are even.
+    """
 
     scheme: Scheme
     problem: Problem
     features: Features
+    rtol: float | None = None
 
     @property
     def space(self) -> Space:
@@ -59,30 +71,44 @@ class Solver:
         padded = size * math.ceil(inputs.count / size) if self.scheme.compiles else inputs.count
         rows = np.minimum(np.arange(padded), inputs.count - 1)
         batches = [inputs[rows[first : first + size]] for first in range(0, padded, size)]
-        legs = self._legs(times, resolution.steps)
+        parts = list(on_every_core(lambda batch: self._march(batch, times, resolution), batches))
 
-        def solve(batch: Inputs) -> Trajectories:
-            return self._march(batch, times, legs, resolution.shape)
+        def joined(name: str) -> np.ndarray:
+            return np.concatenate([getattr(part, name) for part in parts])[: inputs.count]
 
-        parts = list(on_every_core(solve, batches))
-        values = np.concatenate([part.values for part in parts])
-        lost_at = np.concatenate([part.lost_at for part in parts])
-        return Trajectories(values[: inputs.count], lost_at[: inputs.count])
+        return Trajectories(
+            joined("values"),
+            joined("lost_at"),
+            float(np.mean([part.effort for part in parts])),
+            None if parts[0].response is None else joined("response"),
+        )
 
-    def _march(
-        self, inputs: Inputs, times: np.ndarray, legs: list[Leg], shape: Shape
-    ) -> Trajectories:
-        initial = inputs.initial(shape)
+    def _march(self, inputs: Inputs, times: np.ndarray, resolution: Resolution) -> Trajectories:
+        initial, start = inputs.initial(resolution.shape), self.problem.domain.time.low
         values = np.full((inputs.count, len(times), *initial.shape[1:]), np.nan)
-        values[:, times == self.problem.domain.time.low] = initial[:, None]
-        lost_at = np.full(inputs.count, np.inf)
-        for leg, (frame, lost_at) in zip(
-            legs, self.scheme.advance(inputs, initial, legs), strict=True
-        ):
+        values[:, times == start] = initial[:, None]
+        shared = self._legs(times, resolution.steps)
+        refinement = resolution.steps / self.fewest_steps(times)
+        events = np.unique(np.concatenate(input_events(inputs, Interval(start, times[-1]))))
+        legs = [part for leg in shared for part in _split(leg, events, math.ceil(refinement))]
+        planned = max(1, sum(leg.steps for leg in shared))
+        control = self._control(refinement, planned / max(self.cost(resolution, times), 1e-9))
+        lost_at, steps, response = np.full(inputs.count, np.inf), 0.0, None
+        ends = self.scheme.advance(inputs, initial, legs, control) if legs else ()
+        for leg, end in zip(legs, ends, strict=True):
+            lost_at, steps, response = end.lost_at, steps + end.steps, end.response
             if np.isfinite(lost_at).any():
                 break
-            values[:, times == leg.stop] = frame[:, None]
-        return Trajectories(values, lost_at)
+            values[:, times == leg.stop] = end.values[:, None]
+        return Trajectories(values, lost_at, max(1, steps / planned), response)
+
+    def _control(self, refinement: float, steps_a_second: float) -> StepControl | None:
+        """It tightens with the number of steps, so that twice as many halve the short ones too."""
+        if self.rtol is None:
+            return None
+        rtol = min(_LOOSEST_STEP, _STEP_OVER_AIM * self.rtol) / refinement**self.scheme.order
+        most = min(_MOST_STEPS, _MOST_SECONDS * steps_a_second)
+        return StepControl(max(rtol, _TIGHTEST_STEP), 1 / refinement, most)
 
     def fewest_steps(self, times: np.ndarray) -> int:
         """Enough to notice each feature in time, and for doubling to refine every leg."""
@@ -93,9 +119,29 @@ class Solver:
     def _legs(self, times: np.ndarray, steps: int) -> list[Leg]:
         start = self.problem.domain.time.low
         switches = [t for t in self.features.switching_times if start < t < times[-1]]
-        ends = np.unique([start, *times, *switches])
+        ends = np.unique([start, *times])
+        ends = np.union1d(ends, _apart(np.array(switches), ends))
         shares = np.diff(ends) / (ends[-1] - start)
         # Short legs get more than their share, so times that crowd the start grade the steps.
         shares = np.maximum(shares, 0.5 / max(1, len(shares)))
         counts = np.maximum(1, np.rint(steps * shares)).astype(int)
         return list(map(Leg, ends[:-1].tolist(), ends[1:].tolist(), counts.tolist()))
+
+
+def _apart(events: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Those of the increasing events that differ from the ends, and one another, past rounding."""
+    rounding = 1e-14 * np.abs(ends).max()
+    events = events[np.diff(events, prepend=-np.inf) > rounding]
+    return events[
+        np.searchsorted(ends, events - rounding) == np.searchsorted(ends, events + rounding)
+    ]
+
+
+def _split(leg: Leg, events: np.ndarray, fewest: int) -> list[Leg]:
+    """At the events within it. Each part has its share of the steps, and at least the `fewest`."""
+    inside = events[slice(*np.searchsorted(events, [leg.start, leg.stop]))]
+    if not len(inside):
+        return [leg]
+    ends = [leg.start, *_apart(inside, np.array([leg.start, leg.stop])).tolist(), leg.stop]
+    counts = np.maximum(fewest, np.rint(leg.steps * np.diff(ends) / (leg.stop - leg.start)))
+    return list(map(Leg, ends[:-1], ends[1:], counts.astype(int).tolist()))

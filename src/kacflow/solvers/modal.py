@@ -16,10 +16,10 @@ from kacflow.errors import InputError
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import FracLaplace, names_in, quantities, show
 from kacflow.problem.traits import fixed_levels
-from kacflow.solvers.scheme import Leg, Scheme
+from kacflow.solvers.scheme import Advanced, Leg, Scheme, StepControl, within_leg
 from kacflow.solvers.stability import check_damped, linear_symbol
-from kacflow.space.evaluate import SpectralEvaluator, key_of
-from kacflow.space.grid import Grid, Shape
+from kacflow.space.evaluate import SpectralEvaluator, key_of, split_quotient
+from kacflow.space.grid import Grid, Shape, mode_numbers
 from kacflow.space.inputs import Inputs
 
 Step = Callable[[Array, Array], Array]  # spectra (N, fields, *modes) and the time, to spectra
@@ -39,9 +39,7 @@ class Dynamics:
     stop: Array
 
     def at(self, time: Array, spectra: Array) -> SpectralEvaluator:
-        # A source that switches at either end must be read from the inside.
-        margin = 1e-9 * (self.stop - self.start)
-        inside = jnp.clip(time, self.start + margin, self.stop - margin)
+        inside = within_leg(time, self.start, self.stop, jnp)
         fields = {name: spectra[:, index] for index, name in enumerate(self.problem.fields)}
         return SpectralEvaluator(self.grid, self.fixed | {"t": inside}, fields, jnp)
 
@@ -85,9 +83,22 @@ class ModalScheme(Scheme):
         """As many inputs as stay in a core's cache together."""
         return int(2 ** np.clip(np.floor(np.log2(2**12 / math.prod(shape))), 0, 4))
 
+    def fastest_rate(self, inputs: Inputs, shape: Shape) -> float:
+        """How fast the inputs' waves turn. A longer step averages the other terms away."""
+        if all(expression == 0 for expression in self.expressions(inputs.problem)):
+            return 0.0
+        grid, initial = Grid.on(inputs.problem.domain, shape), inputs.initial(shape)
+        longest = sum(mode**2 for mode in mode_numbers(shape)) == 1
+        power = (
+            np.abs(grid.to_spectrum(initial - initial.mean(grid.array_axes, keepdims=True))) ** 2
+        )
+        power = power + longest * (1e-6 * power.max() or 1)
+        turning = np.sum(power * linear_symbol(inputs, shape).imag ** 2, grid.array_axes)
+        return float(np.sqrt(np.max(turning / power.sum(grid.array_axes))))
+
     def advance(
-        self, inputs: Inputs, initial: np.ndarray, legs: list[Leg]
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        self, inputs: Inputs, initial: np.ndarray, legs: list[Leg], control: StepControl | None
+    ) -> Iterator[Advanced]:
         problem = inputs.problem
         grid = Grid.on(inputs.problem.domain, initial.shape[2:])
         evaluate = inputs.evaluator(grid.shape)
@@ -99,7 +110,7 @@ class ModalScheme(Scheme):
             with jax.enable_x64(True):
                 span = float(leg.start), float(leg.stop), int(leg.steps)
                 spectra, frame, lost_at = _advance(self, problem, grid, spectra, *constants, *span)
-            yield np.asarray(frame), np.asarray(lost_at)
+            yield Advanced(np.asarray(frame), np.asarray(lost_at), leg.steps)
 
 
 def _fixed_parts(scheme: ModalScheme, problem: Problem) -> list[Expr]:
@@ -111,7 +122,9 @@ def _fixed_parts(scheme: ModalScheme, problem: Problem) -> list[Expr]:
             if not expression.is_number:
                 yield expression
         elif isinstance(expression, FracLaplace) or quantities(expression) != {expression}:
-            for part in expression.args:
+            quotient, others = split_quotient(expression)
+            whole = quotient is None or quotient == expression
+            for part in expression.args if whole else (quotient, others):
                 yield from within(part)
 
     return list(dict.fromkeys(part for e in scheme.expressions(problem) for part in within(e)))

@@ -8,6 +8,7 @@ from kacflow.errors import InputError
 from kacflow.problem.conditions import Condition, Flux, conditions
 from kacflow.problem.flux import FluxForm, flux_forms
 from kacflow.problem.symbolic import normal, partial, show
+from kacflow.solvers.degenerate import check_signs, nonnegative_conductivity
 from kacflow.solvers.weak import INTERIOR, WeakForm, across, integrands
 from kacflow.space.evaluate import Evaluator
 
@@ -17,7 +18,7 @@ class ObliqueWallError(InputError):
 
 
 def check_posed(weak: WeakForm, state: np.ndarray) -> None:
-    """At this state, at the initial time."""
+    """At this state (N, unknowns), at the initial time."""
     problem, start = weak.problem, weak.problem.domain.time.low
     evaluators = weak.evaluators(state, np.zeros_like(state), start)
     for integrand in integrands(problem):
@@ -31,6 +32,8 @@ def check_posed(weak: WeakForm, state: np.ndarray) -> None:
                 else flux_forms(problem)[integrand.field].place
             )
             raise InputError(f"{place} is not a finite real number everywhere at the start.")
+    if not problem.domain.steady:
+        check_signs(problem, evaluators[INTERIOR], weak.layout.parts[INTERIOR].weights, start=True)
     for time in np.linspace(start, problem.domain.time.high, 9):
         if not np.isfinite(weak.held_values(time)).all():
             when = "" if problem.domain.steady else f" at t = {time:g}"
@@ -44,7 +47,11 @@ def check_posed(weak: WeakForm, state: np.ndarray) -> None:
 def _check_diffusivity(weak: WeakForm, form: FluxForm, evaluate: Evaluator) -> None:
     problem, interior = weak.problem, weak.layout.parts[INTERIOR]
     entries = np.broadcast_arrays(
-        *(np.atleast_2d(evaluate(k)) for row in form.conductivity for k in row)
+        *(
+            np.atleast_2d(evaluate(k))
+            for row in nonnegative_conductivity(form, problem)
+            for k in row
+        )
     )
     tensor = np.stack(entries, axis=-1).reshape(*entries[0].shape, *[len(form.conductivity)] * 2)
     principal = np.linalg.eigvalsh(tensor + tensor.mT)

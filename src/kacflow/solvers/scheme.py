@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kacflow.errors import SolveError
 from kacflow.problem.problem import Problem
 from kacflow.space.grid import Shape
 from kacflow.space.inputs import Inputs
@@ -18,6 +20,35 @@ class Leg:
     start: float
     stop: float
     steps: int
+
+
+def within_leg(time: Any, start: Any, stop: Any, xp: Any = np) -> Any:
+    """The time, moved just off either end, so that a switch there is read from the inside."""
+    rounding = 2e-15 * xp.maximum(xp.abs(start), xp.abs(stop))
+    margin = xp.minimum(1e-9 * (stop - start) + rounding, (stop - start) / 2)
+    return xp.clip(time, start + margin, stop - margin)
+
+
+@dataclass(frozen=True)
+class StepControl:
+    """When a scheme that adapts its step takes shorter ones than a leg asks for."""
+
+    rtol: float  # the error of one step, as a share of how the field varies
+    growth: float  # the most e-foldings of any perturbation in one step
+    most_steps: float  # beyond those that the legs ask for
+
+
+class Advanced(NamedTuple):
+    """The end of a leg."""
+
+    values: np.ndarray  # (N, fields, *shape)
+    lost_at: np.ndarray  # (N,): when each input stopped being finite, or infinity
+    steps: float  # the work that it took, in steps of the usual cost
+    response: np.ndarray | None = None  # (N,): a steady state's, to a fixed load of unit size
+
+
+class TooManyStepsError(SolveError):
+    """The step control asks for more work than is allowed."""
 
 
 class Scheme(ABC):
@@ -44,9 +75,20 @@ class Scheme(ABC):
 
     @abstractmethod
     def advance(
-        self, inputs: Inputs, initial: np.ndarray, legs: list[Leg]
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """After each leg: the fields, and when each input stopped being finite, or infinity."""
+        self, inputs: Inputs, initial: np.ndarray, legs: list[Leg], control: StepControl | None
+    ) -> Iterator[Advanced]:
+        """From (N, fields, *shape), over each leg in turn. With no `control`, steps are even."""
+
+    def overhead(self, problem: Problem) -> float:
+        """Nominal seconds that a step takes beyond its `cost`, for a whole batch."""
+        return 0.0
+
+    def fastest_rate(self, inputs: Inputs, shape: Shape) -> float:
+        """Per unit of time: one that steps must resolve, and that comparing solves would miss."""
+        return 0.0
+
+    def check_solution(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> None:  # noqa: B027
+        """Refuse a solution (N, times, fields, *shape) that has left the range of its equation."""
 
     def caution(self, problem: Problem) -> float:
         """From the change on a finer grid, to a bound on the finer one's error."""

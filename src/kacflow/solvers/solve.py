@@ -7,16 +7,18 @@ import numpy as np
 
 from kacflow.problem.settings import Tolerance
 from kacflow.solvers.march import Resolution, Solver
-from kacflow.solvers.refine import refine, starting_resolution
+from kacflow.solvers.refine import Derived, changes, refine, starting_resolution
 from kacflow.solvers.scheme import Scheme
 from kacflow.space.derived import check_derivable, check_tabulated_fields, with_outputs
 from kacflow.space.features import find_features
 from kacflow.space.given import DOUBT_MARGIN, Given
+from kacflow.space.inputs import Inputs
 from kacflow.space.measures import allowed_error, frame_scales
 from kacflow.space.points import Points
 from kacflow.space.walls import Pins
 
 _MOST_SECONDS = 30.0  # nominal, for one solve of one batch
+_ROUNDING = 1e-11  # of a solution's size; solves share it, so comparing them does not show it
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,8 @@ def solve(
     for name, history in inputs.histories.items():
         history.check_reaches(times.max(), name)
     space = inputs.space
-    solver = Solver(scheme, problem, find_features(inputs, times.max()))
+    rtol = tolerance.share or 1e-4
+    solver = Solver(scheme, problem, find_features(inputs, times.max()), rtol)
     increasing, order = np.unique(times, return_inverse=True)
     detail = min(tolerance.share or 1e-6, 1e-4) / 10 if scheme.compiles else tolerance.share or 1e-3
     start = starting_resolution(solver, inputs, increasing, detail)
@@ -53,14 +56,17 @@ def solve(
         def allowance(solution: np.ndarray, initial: np.ndarray = initial) -> np.ndarray:
             return allowed_error(tolerance, problem.fields, frame_scales(space, solution, initial))
 
-        refined = refine(solver, batch, increasing, start, allowance, _MOST_SECONDS / batch.count)
+        def outputs(solution: np.ndarray, batch: Inputs = batch) -> np.ndarray:
+            return with_outputs(batch, solution, increasing)[:, :, len(problem.fields) :]
+
+        derived = Derived(outputs, rtol) if problem.outputs else None
+        most_cost = _MOST_SECONDS / batch.count
+        refined = refine(solver, batch, increasing, start, allowance, most_cost, derived)
         check_tabulated_fields(problem, refined.values, axis=2)
         first_try, halved, answer = (
             with_outputs(batch, each, increasing) for each in refined.last_three
         )
-        error = space.distance(first_try, halved) + scheme.caution(problem) * space.distance(
-            halved, answer
-        )
+        error = np.add(*changes(solver, first_try, halved, answer)) + _ROUNDING * space.rms(answer)
         values[rows] = space.at(answer, points)[:, order]
         errors[rows] = np.hypot(error, resampling_error(given[rows], answer))[:, order]
         met &= refined.met

@@ -12,13 +12,13 @@ import numpy as np
 from kacflow import limits
 from kacflow.problem.domain import Domain, Interval
 from kacflow.problem.problem import Problem
-from kacflow.problem.traits import is_linear, needs_elements
+from kacflow.problem.traits import is_linear
 from kacflow.solvers import default_scheme
 from kacflow.solvers.march import Resolution, Solver
 from kacflow.solvers.refine import Refined, refine, starting_resolution
 from kacflow.solvers.scheme import Scheme
 from kacflow.space.base import Space
-from kacflow.space.choice import space_of
+from kacflow.space.choice import space_of, uses_elements
 from kacflow.space.derived import check_tabulated_fields
 from kacflow.space.features import family_shape, find_features
 from kacflow.space.grid import Shape, largest
@@ -136,14 +136,15 @@ class Survey:
         return best
 
     def _try(self, solver: Solver, sharing: int, resolution: Resolution) -> Tuned:
-        values = self.best.solves.get(resolution) if solver.scheme is self.solver.scheme else None
-        if values is None:
-            values = solver.march(self.inputs, self.times, resolution).values
+        solved = (
+            self.best.ladder.solves.get(resolution) if solver.scheme is self.solver.scheme else None
+        )
+        solved = solved or solver.march(self.inputs, self.times, resolution)
         with np.errstate(all="ignore"):
-            gap = self.space.distance(values, self.best.values)
+            gap = self.space.distance(solved.values, self.best.values)
             gap = np.hypot(gap, self._own_error)
             share = self._share(gap)
-        cost = solver.cost(resolution, self.times, sharing)
+        cost = solved.effort * solver.cost(resolution, self.times, sharing)
         return Tuned(solver, resolution, gap.max(axis=0), share, cost, sharing)
 
     def _share(self, errors: np.ndarray) -> float:
@@ -167,7 +168,7 @@ def survey(
     space, span = space_of(problem), problem.domain.time
     reach = min(_reach(problem, effort), tolerance or math.inf)
     axes = len(problem.domain.axes)
-    elements = needs_elements(problem)
+    elements = uses_elements(problem)
     asked = problem.settings.grid
     usual = (_MOST_NODES if elements else _MOST_POINTS)[axes]
     usual //= 4 if problem.histories else 1  # their many steps leave less for the mesh
@@ -176,7 +177,7 @@ def survey(
     if elements and asked:  # between walls it is a floor, since elements hold less than waves do
         shape = space.fit(largest(shape, space.noticing(tuple(int(n / 1.5) for n in asked))))
     members = Inputs.draw(problem, shape, 16 if axes == 1 else 4 if elements else 2, rng)
-    solver = Solver(default_scheme(problem), problem, find_features(members))
+    solver = Solver(default_scheme(problem), problem, find_features(members), reach)
     inputs = members.with_channels(members.channels(shape))
     times = graded_times(problem.domain, FRAMES, 0.5)
     start = starting_resolution(solver, inputs, times, tolerance=1)
@@ -200,7 +201,7 @@ def survey(
 
 def _reach(problem: Problem, effort: float) -> float:
     """What such problems reach in a minute, and better with more effort."""
-    linear = (1e-4, 3e-3, 5e-3) if needs_elements(problem) else (1e-5, 1e-4, 1e-3)
+    linear = (1e-4, 3e-3, 5e-3) if uses_elements(problem) else (1e-5, 1e-4, 1e-3)
     typical = linear if is_linear(problem) else (3e-4, 3e-3, 1e-2)
     if problem.domain.steady and not is_linear(problem):  # a solve gives only one frame
         typical = (1e-4, 1e-2, 2e-2)

@@ -1,6 +1,6 @@
 """A problem's weak form on one mesh: its residual, and the residual's derivatives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -12,17 +12,21 @@ from sympy import Expr
 from kacflow.problem.conditions import Flux, Held, conditions
 from kacflow.problem.flux import FluxForm, flux_forms
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import function, names_in, normal, partial
+from kacflow.problem.symbolic import ZERO, function, names_in, normal, partial, symbol
 from kacflow.problem.traits import is_affine
+from kacflow.solvers.degenerate import nonnegative_conductivity, with_real_roots
+from kacflow.solvers.enthalpy import has_enthalpy
 from kacflow.solvers.sparse import Linear, Pattern
+from kacflow.solvers.switches import ramp_widths, with_ramps
 from kacflow.space.choice import space_of
 from kacflow.space.elements import ElementEvaluator, Quadrature
 from kacflow.space.evaluate import Evaluator
 from kacflow.space.grid import Shape
 from kacflow.space.inputs import Inputs
-from kacflow.space.walls import lay_walls
+from kacflow.space.walls import held_on_the_axis, lay_walls
 
 INTERIOR = ""  # in place of a wall's name
+Storage = dict[int, np.ndarray]  # (points, N) for each field that has an enthalpy
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,11 @@ def rate_name(field: str) -> str:
     return f"rate of {field}"
 
 
+def storage_name(field: str) -> str:
+    """For the rate of change of its enthalpy, at the quadrature points."""
+    return f"storage of {field}"
+
+
 def across(form: FluxForm, axes: tuple[str, ...]) -> tuple[Expr, ...]:
     """The conductivity, on a wall's normal."""
     normals = list(map(normal, axes))
@@ -65,8 +74,11 @@ def integrands(problem: Problem) -> tuple[Integrand, ...]:
     normals = list(map(normal, axes))
     for index, form in enumerate(flux_forms(problem)):
         rate = function(rate_name(form.field), axes)
-        result.append(Integrand(INTERIOR, index, 0, form.capacity * rate - form.source))
-        for test, (row, carried) in enumerate(zip(form.conductivity, form.carried, strict=True), 1):
+        stored = symbol(storage_name(form.field)) if has_enthalpy(form, problem) else None
+        storage = form.capacity * rate if stored is None else stored
+        result.append(Integrand(INTERIOR, index, 0, storage - form.source))
+        conductivity = nonnegative_conductivity(form, problem)
+        for test, (row, carried) in enumerate(zip(conductivity, form.carried, strict=True), 1):
             flux = sympy.Add(*map(sympy.Mul, row, problem.gradient(form.field)), carried)
             result.append(Integrand(INTERIOR, index, test, flux))
         for name, held_or_flux in conditions(problem).items():
@@ -77,7 +89,11 @@ def integrands(problem: Problem) -> tuple[Integrand, ...]:
                 inflow += conducts * condition.outward_slope(axes)
             if not isinstance(condition, Held):
                 result.append(Integrand(name, index, 0, -inflow))
-    return tuple(integrand for integrand in result if integrand.value != 0)
+    return tuple(
+        replace(i, value=with_real_roots(with_ramps(i.value, problem), problem))
+        for i in result
+        if i.value != 0
+    )
 
 
 @lru_cache(maxsize=32)
@@ -91,7 +107,10 @@ def slopes(problem: Problem) -> tuple[Slope, ...]:
                 for trial, q in trials
             ]
             rate = function(rate_name(field), problem.domain.axes)
-            result.append(Slope(integrand, index, 0, True, partial(integrand.value, rate)))
+            by_rate = partial(integrand.value, rate)
+            if storage_name(field) in names_in(integrand.value):
+                by_rate = with_real_roots(flux_forms(problem)[index].capacity, problem)
+            result.append(Slope(integrand, index, 0, True, by_rate))
     return tuple(slope for slope in result if slope.value != 0)
 
 
@@ -118,6 +137,8 @@ class Layout:
             for field, condition in enumerate(conditions(problem)[name])
             if isinstance(condition, Held)
         ]
+        on_the_axis = np.flatnonzero(self.elements.nodes[:, 0] == 0)
+        self.held += [(on_the_axis, field, ZERO) for field in held_on_the_axis(problem)]
         self.is_held = np.zeros(self.size, bool)
         for nodes, field, _ in self.held:
             self.is_held[nodes * self.fields + field] = True
@@ -190,26 +211,45 @@ class WeakForm:
         self.functions = {
             n: inputs.channel(n, shape).reshape(self.count, -1).T for n in self.problem.coefficients
         }
+        self.ramps = {
+            width.name: np.full(1, 1e-200) for width in ramp_widths(self.problem).values()
+        }
+
+    def widen_ramps(self, state: np.ndarray, time: float) -> None:
+        """Keep each ramp's width in proportion to the largest size that its level has had."""
+        if not self.ramps:
+            return
+        evaluate = self.evaluators(state, np.zeros_like(state), time)[INTERIOR]
+        spacing = len(self.layout.elements.nodes) ** (-1 / len(self.problem.domain.axes))
+        for level, width in ramp_widths(self.problem).items():
+            size = np.nan_to_num(np.abs(evaluate(level)), posinf=0).max(axis=0)
+            self.ramps[width.name] = np.maximum(self.ramps[width.name], spacing**2 * size)
 
     def _known(self, time: float) -> dict[str, Any]:
         histories = {
             name: values[:, 0] for name, values in self.inputs.at_times(np.array([time])).items()
         }
-        return self.numbers | histories | {"t": np.float64(time)}
+        return self.numbers | self.ramps | histories | {"t": np.float64(time)}
 
-    def evaluators(self, state: np.ndarray, rate: np.ndarray, time: float) -> dict[str, Evaluator]:
+    def evaluators(
+        self, state: np.ndarray, rate: np.ndarray, time: float, storage: Storage | None = None
+    ) -> dict[str, Evaluator]:
         layout, functions = self.layout, dict(self.functions)
         for index, field in enumerate(self.problem.fields):
             functions[field] = state[:, index :: layout.fields].T
             functions[rate_name(field)] = rate[:, index :: layout.fields].T
         known = self._known(time)
+        for index, field in enumerate(self.problem.fields):
+            known[storage_name(field)] = (storage or {}).get(index, 0.0)
         return {
             n: ElementEvaluator(layout.elements, part, known, functions)
             for n, part in layout.parts.items()
         }
 
-    def residual(self, state: np.ndarray, rate: np.ndarray, time: float) -> np.ndarray:
-        layout, evaluators = self.layout, self.evaluators(state, rate, time)
+    def residual(
+        self, state: np.ndarray, rate: np.ndarray, time: float, storage: Storage | None = None
+    ) -> np.ndarray:
+        layout, evaluators = self.layout, self.evaluators(state, rate, time, storage)
         total = np.zeros((len(layout.elements.nodes), layout.fields, self.count))
         for integrand in integrands(self.problem):
             if integrand.where in evaluators:

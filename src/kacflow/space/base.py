@@ -102,6 +102,11 @@ class Space(ABC):
         """Use a stored layout for its shape, whatever this release would have chosen."""
 
     @property
+    def thinnest(self) -> float:
+        """The thinnest layer that has cells of its own, as a share of its axis."""
+        return 1.0
+
+    @property
     def coarsest(self) -> Shape:
         return self.fit((1,) * self.dimensions)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from kacflow.problem.symbolic import normal, written_out
 from kacflow.space.evaluate import Evaluator
 
 _EXACT_DEGREE = 5
+_NEWTON_STEPS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,11 +163,20 @@ class ElementEvaluator(Evaluator):
 
 
 def _lenient_mapping(mesh: Any) -> Any:
-    """In small cells, rounding is above scikit-fem's own tolerance."""
+    """scikit-fem's own inverse gives up on cells that are very small or strongly curved."""
     from skfem import MappingIsoparametric
 
+    def inverse(places: np.ndarray, tind: np.ndarray) -> np.ndarray:
+        local = np.full(places.shape, 1 / 3)
+        for _ in range(_NEWTON_STEPS):
+            misfit = places - mapping.F(local, tind)
+            local = local + np.einsum("ijcp,jcp->icp", mapping.invDF(local, tind), misfit).clip(
+                -0.4, 0.4
+            )
+        return local
+
     if isinstance(mapping := mesh.mapping(), MappingIsoparametric):
-        mapping.invF = partial(mapping.invF, newton_tol=1e-6)
+        mapping.invF = inverse
     return mapping
 
 

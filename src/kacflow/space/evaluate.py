@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import jax.scipy.special
@@ -14,6 +14,7 @@ from sympy.core.function import AppliedUndef
 
 from kacflow.errors import InputError
 from kacflow.problem.symbolic import (
+    ONE,
     Called,
     Exp,
     FracLaplace,
@@ -21,11 +22,16 @@ from kacflow.problem.symbolic import (
     Reduction,
     Step,
     Where,
+    names_in,
+    quantities,
     show,
     symbol,
 )
 from kacflow.problem.tabulated import Tabulated
 from kacflow.space.grid import Grid
+
+_AXES = frozenset("xyz")
+_MOST_LIMITS = 4  # times that L'Hôpital's rule is applied to one quotient
 
 
 class Evaluator:
@@ -33,6 +39,7 @@ class Evaluator:
 
     def __init__(self, values: Mapping[Any, Any], xp: Any = np) -> None:
         self.xp, self._values = xp, dict(values)
+        self._limits = 0
 
     def __call__(self, expression: Expr) -> Any:
         key = key_of(expression)
@@ -53,7 +60,12 @@ class Evaluator:
             return self._quantity(expression)
         if isinstance(expression, sympy.Pow) and expression.exp.is_Integer:
             return self(expression.base) ** int(expression.exp)
+        quotient, others = split_quotient(expression)
+        if quotient is not None and others is not ONE:
+            return self(quotient) * self(others)
         arguments = [self(argument) for argument in expression.args]
+        if quotient is not None and xp is np:
+            return self._with_limits(quotient, arguments)
         match expression:
             case sympy.Add():
                 return reduce(operator.add, arguments)
@@ -76,6 +88,51 @@ class Evaluator:
         if type(expression).__name__ not in NAMED_ALIKE:
             raise InputError(f"'{show(expression)}' cannot be evaluated.")
         return getattr(xp, type(expression).__name__.lower())(*arguments)
+
+    def _with_limits(self, quotient: Expr, factors: list[Any]) -> Any:
+        """The product, with L'Hôpital's rule wherever it is 0/0, as sin(x)/x is at 0."""
+        values = reduce(operator.mul, factors)
+        if np.isfinite(values).all() or self._limits == _MOST_LIMITS:
+            return values
+        divisors = [part for part in quotient.args if is_reciprocal(part)]
+        if not divisors:  # any zero beats a logarithm
+            vanishes = reduce(operator.or_, (np.equal(factor, 0) for factor in factors))
+            return np.where(np.isnan(values) & vanishes, 0, values)
+        above = sympy.Mul(*(part for part in quotient.args if part not in divisors))
+        below = sympy.Mul(*(1 / part for part in divisors))
+        self._limits += 1
+        for axis in sorted(below.free_symbols, key=str):
+            slope = above.diff(axis)
+            rounding = np.nan_to_num(1e-12 * np.abs(self(axis) * self(slope)))
+            removable = ~np.isfinite(values) & (np.abs(self(above)) <= rounding)
+            if removable.any():
+                values = np.where(removable, self(slope / below.diff(axis)), values)
+        self._limits -= 1
+        return values
+
+
+def is_reciprocal(factor: Expr) -> bool:
+    return isinstance(factor, sympy.Pow) and bool(factor.exp.is_negative)
+
+
+@lru_cache(maxsize=2**12)
+def split_quotient(expression: Expr) -> tuple[Expr | None, Expr]:
+    """A product's factors of the coordinates alone, if one may be infinite where another is zero.
+
+    The second part is the product of the other factors.
+    """
+    if not isinstance(expression, sympy.Mul):
+        return None, expression
+    for coordinates in (_AXES, _AXES | {"t"}):
+        own = [
+            part
+            for part in expression.args
+            if not part.is_number and names_in(part) <= coordinates and not quantities(part)
+        ]
+        unbounded = [part for part in own if is_reciprocal(part) or isinstance(part, sympy.log)]
+        if 0 < len(unbounded) < len(own) and isinstance(quotient := sympy.Mul(*own), sympy.Mul):
+            return quotient, sympy.Mul(*(part for part in expression.args if part not in own))
+    return None, expression
 
 
 class SpectralEvaluator(Evaluator):

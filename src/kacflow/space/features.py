@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -15,15 +15,17 @@ from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.problem.domain import Interval
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import TIME, Exp, Step, levels_in, names_in, quantities, show
-from kacflow.problem.traits import fixed_levels, needs_elements
+from kacflow.problem.symbolic import TIME, Exp, Larger, Step, names_in, quantities, show
+from kacflow.problem.tabulated import Tabulated
+from kacflow.problem.traits import fixed_levels
 from kacflow.space import fourier
 from kacflow.space.choice import space_of
-from kacflow.space.evaluate import Evaluator
+from kacflow.space.evaluate import Evaluator, is_reciprocal, split_quotient
+from kacflow.space.events import fixed_events, input_events, is_sudden, is_timed
 from kacflow.space.grid import Grid, Shape, largest
 from kacflow.space.inputs import Inputs
+from kacflow.space.lattice import THINNEST, Lattices
 from kacflow.space.periodic import Periodic
-from kacflow.space.points import NEAR
 from kacflow.space.zeros import hidden_places, zeros_along
 
 _PROBE_SIZES = {1: 2**16, 2: 768, 3: 96, 4: 32}  # by how many coordinates an expression has
@@ -37,7 +39,13 @@ class Features:
 
     shape: Shape
     divisions: int
-    switching_times: tuple[float, ...]
+    switching_times: tuple[float, ...]  # those that every input shares
+    input_events: int  # the most further ones that an input has
+
+    @property
+    def detail(self) -> int:
+        """The divisions that a smooth function of time needs, to follow the switches too."""
+        return self.divisions + 4 * (len(self.switching_times) + self.input_events)
 
 
 def find_features(inputs: Inputs, last: float = -math.inf) -> Features:
@@ -45,20 +53,26 @@ def find_features(inputs: Inputs, last: float = -math.inf) -> Features:
     refuse_hidden_jumps(inputs.problem)
     span = Interval(inputs.problem.domain.time.low, max(inputs.problem.domain.time.high, last))
     problem, space, axes = inputs.problem, inputs.space, inputs.problem.domain.axes
-    terms = [_without_poles(term, problem) for term in problem.terms]
+    terms = [
+        branch
+        for term in problem.terms
+        for branch in _between_events(_without_poles(term, problem), problem)
+    ]
     initial = [value for name, value in problem.initial.items() if name not in inputs.values]
     initial = [value.xreplace({TIME: sympy.Float(problem.domain.time.low)}) for value in initial]
     needed = dict.fromkeys((*axes, "t"), 1)
     for part in dict.fromkeys(part for e in terms + initial for part in closed_forms(e, problem)):
         levels = fixed_levels([part], axes)
-        timed = names_in(part) == {"t"} and isinstance(part, Step)
-        if timed or (levels and set(levels) <= space.aligned):  # cells or steps end at these jumps
+        if levels and set(levels) <= space.aligned:  # cells end at these jumps
             continue
         for coordinate, points in _points_to_notice(part, inputs, span).items():
             if coordinate != "t" and points > limits.AXIS_POINTS // 2:
                 raise _too_narrow(part)
+            if coordinate == "t":  # steps also end at a table's sharp rows
+                points = min(
+                    [points, *(table.lookup.values.size for table in part.atoms(Tabulated))]
+                )
             needed[coordinate] = max(needed[coordinate], points)
-    switches = {time for term in terms for time in switching_times(term, span)}
     for history in inputs.histories.values():
         needed["t"] = max(
             needed["t"], int(np.sum((span.low < history.times) & (history.times < span.high))) // 4
@@ -67,7 +81,8 @@ def find_features(inputs: Inputs, last: float = -math.inf) -> Features:
     return Features(
         shape,
         math.ceil(needed["t"] * problem.domain.time.length / span.length),
-        tuple(sorted(switches)),
+        tuple(fixed_events(problem, span).tolist()),
+        max(map(len, input_events(inputs[:16], span))),
     )
 
 
@@ -98,6 +113,22 @@ def _without_poles(term: Expr, problem: Problem) -> Expr:
     )
 
 
+def _between_events(term: Expr, problem: Problem) -> set[Expr]:
+    """With its switches in time all on, and all off. Steps end at them, so they hide nothing."""
+
+    def switches(part: Expr) -> bool:
+        stepwise = isinstance(part, Tabulated) and part.lookup.is_stepwise
+        jumps = (stepwise or isinstance(part, Step | Larger)) and is_timed(part, problem)
+        return jumps or is_sudden(part, problem)
+
+    def branch(part: Expr, state: int) -> Expr:
+        if not isinstance(part, Step | Larger):
+            return sympy.Dummy()
+        return part.args[state] if isinstance(part, Larger) else sympy.Integer(state)
+
+    return {term.replace(switches, partial(branch, state=state)) for state in (0, 1)}
+
+
 def closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
     """Each part that is a known function of the coordinates. A sum would hide its small terms."""
     if expression.is_Atom or quantities(expression) == {expression}:
@@ -106,8 +137,13 @@ def closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
     known = names_in(expression) <= {*problem.domain.coordinates, *problem.random}
     if varies and known and not quantities(expression) and not isinstance(expression, sympy.Add):
         yield expression
+    quotient = split_quotient(expression)[0]
+    if quotient is not None and quotient != expression:
+        yield quotient
     for part in expression.args:
-        yield from closed_forms(part, problem)
+        # The numerator may cancel a pole, as in sin(x)/x.
+        is_divisor = quotient is not None and part in quotient.args and is_reciprocal(part)
+        yield from closed_forms(part.base if is_divisor else part, problem)
 
 
 def _points_to_notice(part: Expr, inputs: Inputs, times: Interval) -> dict[str, int]:
@@ -149,17 +185,6 @@ def _too_narrow(part: Expr, jump: str = "") -> InputError:
     )
 
 
-def switching_times(expression: Expr, span: Interval) -> Iterator[float]:
-    """Within the span, and as far past it as a simple comparison tells."""
-    for level in levels_in(expression):
-        if names_in(level) != {"t"}:
-            continue
-        if (slope := level.diff(TIME)).is_Number and slope != 0:
-            yield float(-level.xreplace({TIME: sympy.Integer(0)}) / slope)
-        else:
-            yield from (span.low + span.length * share for share in zeros_along(level, "t", span))
-
-
 @lru_cache(maxsize=32)
 def refuse_hidden_jumps(problem: Problem) -> None:
     """A patch or a layer that is too narrow for any mesh would otherwise vanish without a trace."""
@@ -171,8 +196,8 @@ def refuse_hidden_jumps(problem: Problem) -> None:
             raise _too_narrow(level, "The patch inside ")
         if len(spans) == 1 and (axis := min(spans)) in zeros:
             zeros[axis] += [(share, level) for share in zeros_along(level, axis, spans[axis])]
-    narrowest = 4 * NEAR if needs_elements(problem) and len(domain.axes) != 2 else 1e-4
+    narrowest = 4 * THINNEST if isinstance(space_of(problem), Lattices) else 1e-4
     for found in zeros.values():
         for (first, level), (second, _) in pairwise(sorted(found, key=lambda zero: zero[0])):
-            if 1e-11 < second - first < narrowest:
+            if 1e-15 < second - first < narrowest:
                 raise _too_narrow(level, "The layer at ")

@@ -1,7 +1,7 @@
 """Functions on a box with walls: quadratic elements whose nodes form a tensor grid."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache, reduce
 from itertools import chain
 
@@ -16,9 +16,10 @@ from kacflow.space.base import Layout, Space
 from kacflow.space.elements import Elements
 from kacflow.space.grid import Shape, largest
 from kacflow.space.nodal import Nodal, apply, rows_matrix
-from kacflow.space.points import NEAR, Points
+from kacflow.space.points import Points
 from kacflow.space.zeros import zeros_along
 
+THINNEST = 1e-11  # as a share of an axis; breaks that are closer than this are one
 _FEWEST_CELLS = 2
 
 
@@ -26,8 +27,8 @@ class Line:
     """One axis, from 0 to 1, with a cell's end at each of the `breaks`."""
 
     def __init__(self, breaks: Iterable[float], periodic: bool) -> None:
-        inner = np.array(sorted(b for b in breaks if NEAR < b < 1 - NEAR))
-        self.breaks = np.array([0, *inner[np.diff(inner, prepend=0) > NEAR], 1])
+        inner = np.array(sorted(b for b in breaks if THINNEST < b < 1 - THINNEST))
+        self.breaks = np.array([0, *inner[np.diff(inner, prepend=0) > THINNEST], 1])
         self.periodic = periodic
         self.adopted: dict[int, np.ndarray] = {}
 
@@ -93,10 +94,16 @@ def _between(line: Line, old: int, new: int) -> sparse.csr_array:
 
 
 class Lattices(Nodal):
-    """Cells end wherever one of the `levels` that depends on a single axis is zero."""
+    """Cells end wherever one of the `levels` that depends on a single axis is zero.
 
-    def __init__(self, domain: Domain, levels: list[Expr]) -> None:
+    They also end at each axis's `grading`, which is in shares of its span.
+    """
+
+    def __init__(
+        self, domain: Domain, levels: list[Expr], grading: Mapping[str, list[float]] | None = None
+    ) -> None:
         self.domain, self.dimensions, self.levels = domain, len(domain.axes), levels
+        self.grading = grading or {}
         zeros = {
             axis: {
                 level: zeros_along(level, axis, span)
@@ -105,7 +112,10 @@ class Lattices(Nodal):
             }
             for axis, span in domain.space.items()
         }
-        self.lines = [Line(chain(*zeros[a].values()), a in domain.periodic) for a in domain.axes]
+        self.lines = [
+            Line(chain(self.grading.get(a, ()), *zeros[a].values()), a in domain.periodic)
+            for a in domain.axes
+        ]
         self.aligned = frozenset(lv for found in zeros.values() for lv in found if found[lv])
         self._elements = lru_cache(6)(self._build)
         self._weights = cache(self._product_weights)
@@ -198,9 +208,13 @@ class Lattices(Nodal):
         )
 
     def along(self, axes: tuple[str, ...]) -> Space:
-        return (
-            self if axes == self.domain.axes else Lattices(self.domain.box_along(axes), self.levels)
-        )
+        if axes == self.domain.axes:
+            return self
+        return Lattices(self.domain.box_along(axes), self.levels, self.grading)
+
+    @property
+    def thinnest(self) -> float:
+        return min(float(np.diff(line.breaks).min()) for line in self.lines)
 
     def extend(self, values: np.ndarray, axes: tuple[str, ...], shape: Shape) -> np.ndarray:
         ignored = [index for index, axis in enumerate(self.domain.axes, 1) if axis not in axes]

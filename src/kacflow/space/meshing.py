@@ -14,8 +14,11 @@ from kacflow.problem.shapes import Curve, Region
 from kacflow.space.linework import CLOSE, Linework
 
 _GROWTH = 0.45  # of an edge's length, with the distance from a feature
+_SHORTEST = 1.5e-6  # of the region's size; Delaunay's test fails on shorter edges
+_TINY = 0.03  # of the spacing
 _AT_WALLS = 0.7  # of the spacing, since layers form there
 _RELAXATIONS, _REPAIRS = 4, 20
+_MOST_SPLIT = 50  # times the edges that were planned
 _HEXAGONAL = np.array([[1, 0], [0.5, math.sqrt(3) / 2]])
 SIDES = [[0, 1], [1, 2], [0, 2]]  # in the order of scikit-fem's middle nodes
 
@@ -37,7 +40,10 @@ def triangulate(domain: Domain, region: Region, lines: Linework, factor: float) 
     close = 3 * CLOSE * max(domain.lengths)
     fixed, edges, middles = _nodes_on(lines, stations, close)
     free = _fill(region, sizes, KDTree(np.vstack([fixed, middles])))
+    most_edges = _MOST_SPLIT * len(edges)
     for attempt in range(_RELAXATIONS + _REPAIRS):
+        if len(edges) > most_edges:
+            break
         points = np.vstack([fixed, free])
         triangles = _delaunay(points)
         missing = ~np.isin(_keys(edges), _keys(triangles[:, SIDES]))
@@ -65,16 +71,25 @@ class _Sizes:
     """The length that an edge should have at each place."""
 
     def __init__(self, region: Region, lines: Linework, factor: float) -> None:
-        self.largest = factor * coarsest_spacing(region)
+        self.factor, self.largest = factor, factor * coarsest_spacing(region)
         curves = lines.curves
+        has_tiny = min(map(_bend_radius, curves)) < _TINY * coarsest_spacing(region)
+        self.tiny = has_tiny * _TINY * self.largest
         sources = [np.c_[lines.singular, np.full(len(lines.singular), self.largest * factor / 4)]]
         for curve in curves:
             size = min(_AT_WALLS * self.largest, curve.line.length, factor * _bend_radius(curve))
             along = np.linspace(0, curve.line.length, 2 + int(2 * curve.line.length / size))
             sources.append(np.c_[_along(curve, along), np.full(len(along), size)])
         listed = np.vstack([*sources, _narrows(curves, self.largest)])
-        least = 6 * CLOSE if lines.interfaces else CLOSE / 10  # the ends of interfaces may be moved
-        listed[:, 2] = np.maximum(listed[:, 2], least * np.ptp(region.bounds, axis=1).max())
+        least = 6 * CLOSE if lines.interfaces else _SHORTEST  # the ends of interfaces may be moved
+        least *= np.ptp(region.bounds, axis=1).max()
+        for wall in lines.walls:
+            if wall.centre and wall.line.is_closed and wall.line.length < 12 * least:
+                raise InputError(
+                    f"The circle '{min(wall.names)}' is too small beside the domain to be meshed. "
+                    f"Give it a radius of at least {2 * least:.2g}, or shrink the domain."
+                )
+        listed[:, 2] = np.maximum(listed[:, 2], least)
         octaves = np.floor(2 * np.log2(listed[:, 2]))
         self.groups = [
             (KDTree(listed[octaves == o, :2]), listed[octaves == o, 2]) for o in np.unique(octaves)
@@ -84,7 +99,9 @@ class _Sizes:
         result = np.full(len(points), self.largest)
         for tree, sizes in self.groups:
             distance, nearest = tree.query(points)
-            result = np.minimum(result, sizes[nearest] + _GROWTH * distance)
+            # Around a tiny hole most of the error is where cells grow, so that is refined too.
+            growth = _GROWTH * (self.factor if sizes[0] <= self.tiny else 1)
+            result = np.minimum(result, sizes[nearest] + growth * distance)
         return result
 
 

@@ -9,11 +9,22 @@ import sympy
 from sympy import Expr
 
 from kacflow.errors import InputError
-from kacflow.problem.conditions import Held, conditions
+from kacflow.problem.conditions import Flux, Held, conditions
 from kacflow.problem.domain import Domain
 from kacflow.problem.problem import Problem
 from kacflow.problem.shapes import Curve
-from kacflow.problem.symbolic import Step, Where, names_in, symbol
+from kacflow.problem.strong import residual
+from kacflow.problem.symbolic import (
+    ZERO,
+    Step,
+    Where,
+    names_in,
+    partial,
+    quantities,
+    symbol,
+    written_out,
+)
+from kacflow.space.choice import space_of
 from kacflow.space.elements import Elements, Quadrature
 from kacflow.space.evaluate import Evaluator
 from kacflow.space.points import NEAR, Points
@@ -43,14 +54,19 @@ def in_part(condition: Expr, domain: Domain, evaluate: Evaluator) -> Any:
     return (evaluate(condition) != 0) | (evaluate(lenient) != 0)
 
 
-def pieces_at(domain: Domain, points: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """For points (points, axes): which lie on a wall, and which on each named piece."""
+def pieces_at(
+    domain: Domain, points: np.ndarray, depth: float = NEAR
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """For points (points, axes): which lie on a wall, and which on each named piece.
+
+    A point may lie so far inside a box, as a share of the axis.
+    """
     on = {name: np.zeros(len(points), bool) for name in domain.wall_names}
     if domain.region is None:
         for along, (axis, span) in zip(points.T, domain.space.items(), strict=True):
-            for name, end in ((f"{axis}_min", span.low), (f"{axis}_max", span.high)):
-                if name in on and not (name == "x_min" and has_axis(domain)):
-                    on[name] = np.abs(along - end) <= NEAR * span.length
+            for end, inside in (("min", along - span.low), ("max", span.high - along)):
+                if (name := f"{axis}_{end}") in on and not (name == "x_min" and has_axis(domain)):
+                    on[name] = (-NEAR * span.length <= inside) & (inside <= depth * span.length)
                     on["outline"] |= on[name]
         walled = on["outline"]
     else:
@@ -58,6 +74,10 @@ def pieces_at(domain: Domain, points: np.ndarray) -> tuple[np.ndarray, dict[str,
         tree = shapely.STRtree([wall.line for wall in walls])
         reach = _ON_A_CURVE * max(domain.lengths)
         rows, near = tree.query(shapely.points(points), "dwithin", reach)
+        close = shapely.dwithin(  # beside a tiny hole, that reach is far into the domain
+            tree.geometries[near], shapely.points(points[rows]), _reaches(walls, reach)[near]
+        )
+        rows, near = rows[close], near[close]
         walled = np.isin(np.arange(len(points)), rows)
         for name, mask in on.items():
             mask[rows[np.array([name in wall.names for wall in walls], bool)[near]]] = True
@@ -70,20 +90,74 @@ def pieces_at(domain: Domain, points: np.ndarray) -> tuple[np.ndarray, dict[str,
     return walled, on
 
 
+def _reaches(walls: list[Curve], reach: float) -> np.ndarray:
+    return np.array(
+        [min(reach, 1e-3 * w.line.length) if w.line.is_closed else reach for w in walls]
+    )
+
+
 def conditions_at(problem: Problem, points: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Which points lie on a wall, and which under each key of `[boundary]`."""
-    walled, on = pieces_at(problem.domain, points)
+    walled, on = pieces_at(problem.domain, points, _depth(problem))
     named = {name: on[name] for name in problem.boundary if name != "rest"}
     if "rest" in problem.boundary:
         named["rest"] = walled & ~np.any([np.zeros_like(walled), *named.values()], axis=0)
     return walled, named
 
 
+def _depth(problem: Problem) -> float:
+    """Beside a thin layer, a point that is nearly on the wall has another value than the wall."""
+    return NEAR if problem.domain.is_hypercube else min(NEAR, 1e-4 * space_of(problem).thinnest)
+
+
+def held_on_the_axis(problem: Problem) -> list[int]:
+    """The fields that a condition makes zero on the axis of symmetry. It refuses any other.
+
+    A bounded solution has no flux through the axis. Its value there is zero if the equation has a
+    term such as u/x^2, and is otherwise not ours to choose.
+    """
+    if not has_axis(problem.domain) or "x_min" not in problem.boundary:
+        return []
+    held = []
+    for index, condition in enumerate(conditions(problem)["x_min"]):
+        field = problem.fields[index]
+        if isinstance(condition, Flux) and (
+            condition.rest != 0 or set(condition.direction[1:]) - {ZERO}
+        ):
+            raise InputError(
+                f"boundary.x_min is the axis of symmetry, which has no area. No bounded {field} "
+                "has a flux through it. Leave the condition out, or start x at a small radius."
+            )
+        if isinstance(condition, Held):
+            if condition.value != 0 or not _vanishes_on_the_axis(problem, field):
+                raise InputError(
+                    "boundary.x_min is the axis of symmetry, where no value can be held, except 0 "
+                    f"in an equation with a term such as {field}/x^2. Leave the condition out, or "
+                    "start x at a small radius."
+                )
+            held.append(index)
+    return held
+
+
+def _vanishes_on_the_axis(problem: Problem, field: str) -> bool:
+    """Whether a factor on the field, over the largest on its derivatives, grows like 1/x^2."""
+    unknown, radii = problem.unknown(field), problem.domain.lengths[0] * np.array([1e-9, 1e-8])
+    for equation in problem.equations:
+        total = written_out(residual(equation))
+        ratio = partial(total, unknown) / partial(total, unknown.diff(symbol("x"), 2))
+        others = dict.fromkeys([*names_in(ratio), *quantities(ratio)], 0.7)
+        if ratio.is_finite is not False and ratio is not sympy.nan:
+            sizes = np.abs(Evaluator(others | {"x": radii})(ratio)) * radii**2
+            if sizes[0] > sizes[1] / 2 > 0:
+                return True
+    return False
+
+
 def lay_walls(problem: Problem, elements: Elements) -> dict[str, Quadrature]:
     """The facets under each key of `[boundary]`. Each facet of a wall must be under just one."""
     domain, centres = problem.domain, elements.boundary.centres()
     walled, named = conditions_at(problem, centres)
-    pieces = pieces_at(domain, centres)[1]
+    pieces = pieces_at(domain, centres, _depth(problem))[1]
 
     def describe(where: np.ndarray) -> str:
         row = int(np.argmax(where))
@@ -94,10 +168,7 @@ def lay_walls(problem: Problem, elements: Elements) -> dict[str, Quadrature]:
             raise InputError(f"domain.parts.{name} matches no stretch of the boundary.")
     for name, mask in named.items():
         if name == "x_min" and has_axis(domain):
-            if any(isinstance(condition, Held) for condition in conditions(problem)[name]):
-                raise InputError(
-                    "boundary.x_min is the axis of symmetry, where no value can be held."
-                )
+            held_on_the_axis(problem)
         elif name != "rest" and not mask.any():
             raise InputError(f"boundary.{name} matches no stretch of the boundary.")
     count = np.sum([np.zeros(len(centres), int), *named.values()], axis=0)
@@ -134,6 +205,8 @@ class Pins:
             for field, condition in enumerate(conditions(problem)[name])
             if isinstance(condition, Held) and mask.any()
         ]
+        on_the_axis = np.flatnonzero(points.listed()[:, 0] == 0)
+        held += [(field, on_the_axis, ZERO) for field in held_on_the_axis(problem)]
         return cls(points, held)
 
     @property

@@ -22,7 +22,7 @@ from kacflow.problem.domain import Interval
 from kacflow.problem.symbolic import Larger, names_in, symbol
 from kacflow.problem.traits import is_linear
 from kacflow.space.evaluate import Evaluator
-from kacflow.space.features import switching_times
+from kacflow.space.events import fixed_events
 from kacflow.space.places import Places, chosen, count_of
 
 _GROWTH_IN_A_WINDOW = 1.4  # e-foldings
@@ -123,12 +123,7 @@ def choose_windows(statement: Statement, single: bool = False, soft: bool = Fals
 def _shock_times(statement: Statement) -> list[float]:
     """The start, each time at which something switches, and the end."""
     problem, span = statement.problem, statement.problem.domain.time
-    switches = {
-        time
-        for term in problem.terms
-        for time in switching_times(term, span)
-        if span.low < time < span.high
-    }
+    switches = fixed_events(problem, span, kinks=False).tolist()
     usable = len(switches) < _MOST_WINDOWS and not problem.observations and statement.determined
     return [span.low, *(sorted(switches) if usable else ()), span.high]
 

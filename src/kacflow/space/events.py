@@ -1,0 +1,161 @@
+"""The times at which a term of the equations jumps, has a kink or changes suddenly.
+
+A solver stops at each.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+import sympy
+from sympy import Expr
+
+from kacflow.problem.domain import Interval
+from kacflow.problem.families import Normal, Uniform
+from kacflow.problem.functions import SATURATING
+from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import TIME, Larger, Step, names_in, uses_time
+from kacflow.problem.tabulated import Tabulated
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.history import History
+from kacflow.space.inputs import Inputs
+from kacflow.space.numbers import extremes
+from kacflow.space.zeros import crossings
+
+_SHARP = 1e-3  # of a table's range: how far a row lies off the line between its neighbours
+_SATURATED = np.array([0.4, 1.5, 4, 9, 20])  # sizes of their arguments, at which steps end
+_BRIEF = 0.05  # of the span of time
+
+
+def is_timed(level: Expr, problem: Problem) -> bool:
+    """Whether it depends on the time, and otherwise only on inputs that are the same everywhere."""
+    return uses_time(level) and names_in(level) <= {"t", *problem.numbers, *problem.histories}
+
+
+def is_sudden(part: Expr, problem: Problem) -> bool:
+    """Whether it is a smooth pulse or step in time that is over within a small part of the span."""
+    if not isinstance(part, SATURATING) or not is_timed(part, problem):
+        return False
+    if names_in(part) & set(problem.histories):
+        return False
+    span, families = problem.domain.time, {n: problem.random[n].family for n in problem.numbers}
+    middles = {
+        name: sum(extremes(family)) / 2
+        for name, family in families.items()
+        if isinstance(family, Uniform | Normal)
+    }
+    argument = Evaluator(middles | {"t": np.linspace(span.low, span.high, 4096)})(part.args[0])
+    return bool(np.mean(np.abs(argument) < _SATURATED[-1]) < _BRIEF)
+
+
+@lru_cache(maxsize=32)
+def _switches(problem: Problem, kinks: bool) -> list[tuple[Expr, np.ndarray]]:
+    """Each function of time, and the values of it at which a term jumps or has a kink."""
+    found: dict[Expr, list[float]] = {}
+    for term in problem.terms:
+        for argument, values in _thresholds(term, problem, kinks):
+            for branch in _branches(argument) if is_timed(argument, problem) else ():
+                found.setdefault(branch, []).extend(values)
+    return [(part, np.unique(values)) for part, values in found.items() if uses_time(part)]
+
+
+def _branches(argument: Expr) -> set[Expr]:
+    """With each `max` replaced by either side. Theirs include its crossings, and are simpler."""
+    larger = sorted(argument.atoms(Larger), key=sympy.default_sort_key)
+    if not 0 < len(larger) <= 4:
+        return {argument}
+    return set().union(*(_branches(argument.xreplace({larger[0]: s})) for s in larger[0].args))
+
+
+def _thresholds(term: Expr, problem: Problem, kinks: bool) -> Iterator[tuple[Expr, np.ndarray]]:
+    for part in term.atoms(Step):
+        yield part.args[0], np.zeros(1)
+    for part in term.atoms(Larger) if kinks else ():
+        yield part.args[0] - part.args[1], np.zeros(1)
+    for part in term.atoms(*SATURATING) if kinks else ():
+        if is_sudden(part, problem):
+            yield part.args[0], np.append(-_SATURATED, _SATURATED)
+    for table in term.atoms(Tabulated):
+        lookup = table.lookup
+        for axis, line in enumerate(lookup.lines.values()):
+            rows = np.moveaxis(lookup.values, axis, 0).reshape(len(line), -1)
+            if lookup.is_stepwise:
+                yield table.args[axis], lookup.starts[axis][1:][np.diff(rows, axis=0).any(axis=1)]
+            elif kinks:
+                yield table.args[axis], _kinks(line, rows, lookup.kind == "linear")
+
+
+def _kinks(line: np.ndarray, rows: np.ndarray, linear: bool) -> np.ndarray:
+    """The rows that stand out, and their neighbours. On a smooth curve, only crowded ones do."""
+    gaps = np.diff(line)
+    before, after = gaps[:-1, None], gaps[1:, None]
+    chord = (after * rows[:-2] + before * rows[2:]) / (before + after)
+    sharp = np.abs(rows[1:-1] - chord).max(axis=1) > _SHARP * np.ptp(rows)
+    sharp &= linear | (np.minimum(before, after)[:, 0] < gaps.mean() / 2)
+    return line[np.convolve(np.pad(sharp, 1), np.ones(3))[1:-1] > 0]
+
+
+def fixed_events(problem: Problem, span: Interval, kinks: bool = True) -> np.ndarray:
+    """The increasing times, within the span, that every input shares: jumps, and any `kinks`."""
+    times = [
+        _crossings(argument, values, span, {}, {})
+        for argument, values in _switches(problem, kinks)
+        if names_in(argument) == {"t"}
+    ]
+    return np.unique(np.concatenate([np.zeros(0), *times]))
+
+
+def input_events(inputs: Inputs, span: Interval) -> list[np.ndarray]:
+    """For each input, the increasing times within the span that depend on that input."""
+    problem = inputs.problem
+    moving = [pair for pair in _switches(problem, kinks=True) if names_in(pair[0]) != {"t"}]
+    sampled = [_kinks(h.times, h.values.T, linear=False) for h in inputs.histories.values()]
+    shared = np.concatenate([np.zeros(0), *sampled])
+    shared = np.unique(shared[(span.low < shared) & (shared < span.high)])
+    if not moving:
+        return [shared] * inputs.count
+
+    def of_one(row: int) -> np.ndarray:
+        numbers = {name: inputs.values[name][row] for name in problem.numbers}
+        histories = {name: history[row : row + 1] for name, history in inputs.histories.items()}
+        times = [_crossings(*pair, span, numbers, histories) for pair in moving]
+        return np.unique(np.concatenate([shared, *times]))
+
+    return list(map(of_one, range(inputs.count)))
+
+
+def _crossings(
+    argument: Expr,
+    values: np.ndarray,
+    span: Interval,
+    numbers: dict[str, float],
+    histories: dict[str, History],
+) -> np.ndarray:
+    """The times within the span at which the argument passes any of the values."""
+    used = {name: histories[name] for name in names_in(argument) & set(histories)}
+
+    def at(times: np.ndarray) -> np.ndarray:
+        known = {name: history.at(times)[0] for name, history in used.items()}
+        return np.asarray(Evaluator(numbers | known | {"t": times})(argument))
+
+    with np.errstate(all="ignore"):
+        if derivatives := _parabola(argument):
+            slope, curvature = map(Evaluator(numbers | {"t": span.low}), derivatives)
+            if curvature == 0:
+                times = span.low + (values - at(np.array(span.low))) / slope
+            else:
+                vertex = np.array(span.low - slope / curvature)
+                reach = np.sqrt(2 * (values - at(vertex)) / curvature)
+                times = np.append(vertex - reach, vertex + reach)
+        else:
+            shares = crossings(lambda shares: at(span.low + span.length * shares), values)
+            times = span.low + span.length * shares
+    return np.asarray(times[(span.low < times) & (times < span.high)])
+
+
+@lru_cache(maxsize=256)
+def _parabola(argument: Expr) -> tuple[Expr, Expr] | None:
+    """Its first two derivatives, if it is a polynomial in time of no higher degree."""
+    if any(map(uses_time, argument.atoms(sympy.Function))) or uses_time(argument.diff(TIME, 2)):
+        return None
+    return argument.diff(TIME), argument.diff(TIME, 2)

@@ -1,0 +1,146 @@
+"""The scales that an equation's coefficients set: thin layers, and fast reactions.
+
+They are estimated before any solve, to choose the space in which to solve.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import sympy
+from sympy import Expr
+
+from kacflow.errors import InputError
+from kacflow.problem.conditions import Flux, Held, conditions
+from kacflow.problem.families import Normal, Uniform
+from kacflow.problem.flux import FluxForm, flux_forms
+from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import ONE, ZERO, names_in, partial, symbol
+from kacflow.problem.traits import is_linear
+from kacflow.space.evaluate import Evaluator
+from kacflow.space.numbers import extremes
+from kacflow.space.zeros import zeros_along
+
+_PROBES = 512
+_THIN = 1e-3  # of an axis; even cells resolve a thicker layer
+_RATIO = 4.0  # of one stretch of graded cells to the next
+_MOST_SITES = 8
+_MOST_E_FOLDINGS = 15.0  # after which rounding is a billionth of the field
+_STIFF = 1e5  # a reaction's rate, times the span of time
+
+
+class _Probe(Evaluator):
+    """At random places, with each random number at one of its extremes. Functions count as 1."""
+
+    def __init__(self, problem: Problem, fixed: Mapping[str, Any]) -> None:
+        rng = np.random.default_rng(0)
+        values: dict[str, Any] = {
+            axis: rng.uniform(span.low, span.high, _PROBES)
+            for axis, span in problem.domain.space.items()
+        }
+        for name, declared in problem.random.items():
+            if isinstance(declared.family, Uniform | Normal):
+                values[name] = rng.choice(extremes(declared.family), _PROBES)
+        values |= dict.fromkeys(problem.unknowns, np.nan)
+        super().__init__(values | {"t": np.float64(problem.domain.time.low)} | dict(fixed))
+
+    def _quantity(self, quantity: Expr) -> Any:
+        return np.float64(not isinstance(quantity, sympy.Derivative))
+
+    def everywhere(self, expression: Expr) -> np.ndarray:
+        return np.broadcast_to(self(expression), _PROBES)
+
+
+def _forms(problem: Problem) -> tuple[FluxForm, ...]:
+    """None, where finite elements could not take the equations."""
+    try:
+        forms = flux_forms(problem)
+        conditions(problem)
+    except InputError:
+        return ()
+    return () if any(form.jumps for form in forms) else forms
+
+
+def defeats_fourier_modes(problem: Problem) -> bool:
+    """Whether a reaction is too stiff for explicit steps, or would amplify the modes' rounding.
+
+    A transform leaves rounding everywhere. Ahead of a front that invades an unstable state, that
+    grows until it overtakes the front. The rounding of finite elements is local.
+    """
+    if is_linear(problem) or not (forms := _forms(problem)):
+        return False
+    start = {f: _Probe(problem, {}).everywhere(value) for f, value in problem.initial.items()}
+    probe = _Probe(problem, start)
+    for form in forms:
+        rate = partial(form.source, problem.unknown(form.field)) / form.capacity
+        folds = (
+            np.nan_to_num(probe.everywhere(rate), posinf=0, neginf=0) * problem.domain.time.length
+        )
+        sizes = np.abs(start[form.field])
+        empty = sizes < 1e-10 * sizes.max()
+        if np.mean(empty & (folds > _MOST_E_FOLDINGS)) > 0.02 or np.abs(folds).max() > _STIFF:
+            return True
+    return False
+
+
+def grading(problem: Problem, jumps: list[Expr]) -> dict[str, list[float]]:
+    """For each axis of a box, where cells should end to resolve thin layers, as shares of it."""
+    domain, result = problem.domain, {}
+    for axis, span in domain.space.items() if len(domain.axes) < 3 else ():
+        thinnest: dict[tuple[float, int], float] = {}
+        for form in _forms(problem):
+            for site, side, width in _layers(problem, form, axis, jumps):
+                thinnest[site, side] = min(width / span.length, thinnest.get((site, side), 1))
+        thin = sorted((width, *site) for site, width in thinnest.items() if 1e-10 < width < _THIN)
+        result[axis] = [
+            site + side * distance
+            for width, site, side in thin[:_MOST_SITES]
+            for distance in [0, *width * _RATIO ** np.arange(np.log(0.05 / width) / np.log(_RATIO))]
+        ]
+    return result
+
+
+def _layers(
+    problem: Problem, form: FluxForm, axis: str, jumps: list[Expr]
+) -> Iterator[tuple[float, int, float]]:
+    """Each place as a share of the axis, the side of it, and the thickness of a layer there.
+
+    Diffusion balances a drift over conductivity/drift, at the end that the drift runs into. It
+    balances a reaction, or a drift that changes sign, over the root of conductivity/rate.
+    """
+    index, span = problem.domain.axes.index(axis), problem.domain.space[axis]
+    unknown, conductivity = problem.unknown(form.field), form.conductivity[index][index]
+    if conductivity == 0:
+        return
+    if axis == "x" and problem.domain.radial_power and span.low > 0:
+        yield 0.0, 1, span.low / 4  # around a thin bore the field varies as the radius does
+    drift = partial(form.source, problem.gradient(form.field)[index])
+    drift = (drift + partial(form.carried[index], unknown)) / conductivity
+    reaction = partial(form.source, unknown) / conductivity
+    levels = [level for level in (*jumps, drift) if names_in(level) == {axis}]
+    sites = [(z, side) for lv in levels for z in zeros_along(lv, axis, span) for side in (-1, 1)]
+    values = {}
+    for end, wall in (("min", (0.0, 1)), ("max", (1.0, -1))):
+        if axis not in problem.domain.periodic:
+            values[wall] = _wall_value(problem, form.field, f"{axis}_{end}")
+    for site, side in [*(site for site, value in values.items() if value is not None), *sites]:
+        place = {axis: span.low + span.length * (site + side * 1e-12)}
+        value = _Probe(problem, place)(values.get((site, side), ONE))
+        probe = _Probe(problem, place | {form.field: value})
+        squares = np.maximum(
+            -probe.everywhere(reaction), np.abs(probe.everywhere(drift.diff(symbol(axis))))
+        )
+        with np.errstate(all="ignore"):
+            rates = np.fmax(side * probe.everywhere(drift), np.sqrt(squares))
+        if (rate := np.nan_to_num(rates, posinf=0).max()) > 0:
+            yield site, side, 1 / rate
+
+
+def _wall_value(problem: Problem, field: str, side: str) -> Expr | None:
+    """The field's value on a side of a box, or 1 if it is not held. None if it is insulated."""
+    known = conditions(problem)
+    name = next((name for name in (side, "outline", "rest") if name in known), None)
+    condition = known[name][problem.fields.index(field)] if name else None
+    if isinstance(condition, Held):
+        return condition.value
+    return ONE if isinstance(condition, Flux) and condition.rest != ZERO else None

@@ -1,0 +1,247 @@
+"""Problems on which two coarse solves agree and are both wrong, or that have no solution."""
+
+import numpy as np
+import pytest
+from problems import SQUARE, circle, periodic, viscous_wave, walled
+from scipy import integrate, optimize, special
+
+import kacflow
+from kacflow import InputError, Problem, SolveError
+
+INSULATED, MEAN = "dn(u) = 0", {"o": "mean(u)"}
+WHEN = {"t0": {"random": "uniform", "low": 0.2, "high": 0.8}}
+T0 = np.random.default_rng(0).uniform(0.2, 0.8, 5)
+
+
+def holds(problem, exact, inputs=None, within=1e-3, **options):
+    """The output `o` at the end is right, and its stated error covers the gap."""
+    times = None if problem.domain.steady else problem.domain.time.high
+    solution = kacflow.simulate(problem, inputs, times=times, **options)
+    gaps, stated = np.abs(solution["o"].ravel() - exact), solution["o_error"].ravel()
+    assert (gaps <= stated).all()
+    assert (gaps <= within * np.abs(exact)).all()
+
+
+def pair(first, second, a, horizon=1):
+    return Problem(
+        fields=["a", "b"],
+        equations=[f"a_t = 0.1*a_xx + {first}", f"b_t = 0.1*b_xx + {second}"],
+        domain={"x": [0, 1], "t": [0, horizon]},
+        boundary={"outline": ["dn(a) = 0", "dn(b) = 0"]},
+        initial={"a": a, "b": 0},
+        outputs={"o": "mean(a)"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("equation", "boundary", "initial", "exact"),
+    [
+        ("1e4*u*(1 - u)", INSULATED, 1e-6, 1),
+        ("1e4*(u - 300)*(301 - u)", INSULATED, 300 + 1e-7, 301),
+        ("where(t > 0.5, 1e4, 0)*u*(1 - u)", INSULATED, 1e-6, 1),
+        ("1e5*t*u*(1 - u)", INSULATED, 1e-9, 1),
+        ("0", {"x_min": INSULATED, "x_max": "dn(u) = 100*u*(1 - u)"}, 1e-6, 1),
+    ],
+)
+def test_fast_growth_from_a_tiny_seed_is_not_damped(equation, boundary, initial, exact):
+    holds(walled(f"u_t = 20*u_xx + {equation}", boundary, initial, outputs=MEAN), exact)
+
+
+def test_growth_that_only_the_coupling_has():
+    holds(pair("1e4*b*(1 - a)", "1e4*(a - b/2)", 1e-8), 1)
+
+
+def test_a_reaction_too_stiff_for_fourier_modes_goes_to_elements():
+    holds(periodic("u_t = 0.01*u_xx + 1e7*u*(1 - u)", 1e-6, outputs=MEAN), 1)
+
+
+def test_growth_that_diffusion_outweighs_takes_no_short_steps():
+    problem = walled("u_t = 1e7*(u_xx + 9*u + 1)", "u = 0", 0, outputs={"o": "at(u, x=0.5)"})
+    holds(problem, (1 / np.cos(1.5) - 1) / 9)
+
+
+def test_a_fast_oscillation_is_not_damped():
+    holds(pair("-300*b", "300*a", 1), np.cos(300), within=0.1, tolerance="1%")
+
+
+def test_a_fast_carrier_does_not_average_the_nonlinear_term_away():
+    wave = "0.2*pi*sin(2*pi*x)/(2 + cos(2*pi*x))"
+    problem = periodic("u_t + 256*u_x + u*u_x = 0.05*u_xx", wave, outputs={"o": "at(u, x=0.3)"})
+    holds(problem, viscous_wave(0.3, 1, 0.05))
+
+
+@pytest.mark.parametrize(
+    ("source", "total"),
+    [
+        ("where(t < t0, 1, 0)", T0),
+        ("where(t > t0 and t < t0 + 0.002, 500, 0)", 1),
+        ("where(abs(t - t0) < 1e-5, 1, 0)", 2e-5),
+        ("max(0, 1 - abs(t - t0)/1e-6)", 1e-6),
+        ("exp(-((t - t0)/2e-5)^2)", 2e-5 * np.pi**0.5),
+        ("where(sin(4*pi*(t - t0)) > 0.9999, 1, 0)", np.arccos(0.9999) / np.pi),
+    ],
+)
+def test_a_switch_or_a_pulse_at_each_inputs_own_time(source, total):
+    problem = walled(f"u_t = u_xx + {source}", INSULATED, 0, parameters=WHEN, outputs=MEAN)
+    holds(problem, total, {"t0": T0})
+
+
+def test_a_switch_at_a_random_time_on_fourier_modes():
+    holds(periodic("u_t = u_xx + (t < t0)", 0, parameters=WHEN, outputs=MEAN), T0, {"t0": T0})
+
+
+SPIKE = {"t": [0, 0.1, 0.3, 0.30001, 0.30002, 0.6, 1], "q": [0, 0, 0, 1e5, 0, 0, 0]}
+
+
+@pytest.mark.parametrize(
+    ("declared", "inputs"),
+    [({"values": SPIKE}, None), ({"random": "gaussian", "std": 1, "length": 0.2}, SPIKE)],
+)
+def test_a_spike_between_crowded_samples(declared, inputs):
+    parameters = {"q": declared | {"of": ["t"]}}
+    problem = walled("u_t = u_xx + q", INSULATED, 0, parameters=parameters, outputs=MEAN)
+    assert kacflow.simulate(problem, inputs, times=1)["o"].item() == pytest.approx(1, rel=1e-6)
+
+
+def test_a_viscous_shock_is_no_blow_up():
+    nu, x, y = 0.002, 0.3, np.linspace(-3, 3, 200_001)
+    potential = y / 2 - np.cos(2 * np.pi * y) / (2 * np.pi) + (x - y) ** 2 / 2
+    weights = np.exp((potential.min() - potential) / (2 * nu))
+    outputs = {"o": "at(u, x=0.3)"}
+    problem = periodic(f"u_t + u*u_x = {nu}*u_xx", "0.5 + sin(2*pi*x)", outputs=outputs)
+    holds(problem, np.average(x - y, weights=weights), tolerance="0.1%")
+
+
+def test_a_front_invades_an_unstable_state_before_rounding_does():
+    def rates(t, u):
+        return np.diff(u, 2, prepend=u[0], append=u[-1]) / 0.1**2 + u * (1 - u)
+
+    start = np.exp(-((np.arange(1500) * 0.1 + 0.05) ** 2) / 4)
+    exact = integrate.solve_ivp(
+        rates, (0, 45), start, "LSODA", [45], lband=1, uband=1, rtol=1e-7, atol=1e-40
+    )
+    domain = {"x": [-150, 150], "t": [0, 45], "periodic": ["x"]}
+    problem = walled("u_t = u_xx + u*(1 - u)", {}, "exp(-x^2/4)", domain, outputs=MEAN)
+    solution = kacflow.simulate(problem, times=45, tolerance="3%")
+    assert solution["o"].item() == pytest.approx(exact.y.mean(), rel=2e-3)
+
+
+def test_latent_heat_gives_stefans_solution():
+    root = optimize.brentq(lambda s: s * np.exp(s**2) * special.erf(s) - 0.5 / np.pi**0.5, 0.1, 1)
+    problem = walled(
+        "(1 + where(u > -0.002 and u < 0.002, 2/0.004, 0))*u_t = u_xx",
+        {"x_min": "u = 1", "x_max": INSULATED},
+        -0.002,
+        {"x": [0, 0.4], "t": [0, 0.05]},
+    )
+    solution = kacflow.simulate(problem, times=0.05, at={"x": [0.1]}, tolerance="3%")
+    exact = 1 - special.erf(0.05**0.5) / special.erf(root)
+    assert solution["u"].item() == pytest.approx(exact, abs=5e-3)
+
+
+def case(output, exact, *problem):
+    return walled(*problem, outputs={"o": output}), exact
+
+
+BALL = {"x": [0, 1], "symmetry": "spherical"}
+ROD = {"x": [0, 1], "symmetry": "cylindrical"}
+AQUIFER = {"outline": circle(500), "holes": {"well": circle(0.15)}}
+ORDINARY = {
+    "porous medium": case(
+        "at(u, x=0)",
+        3 ** (-1 / 3),
+        "u_t = div(u*grad(u))",
+        INSULATED,
+        "max(1 - x^2/3, 0)",
+        {"x": [-5, 5]},
+    ),
+    "thermostat": case("mean(u)", 0.5, "u_t = u_xx - u + where(u < 0.5, 2, 0)", INSULATED, 0),
+    "dead core": case("mean(u)", 0.1, "u_xx = 48*sqrt(u)", {"x_min": INSULATED, "x_max": "u = 1"}),
+    "two phases": case("at(u, x=0.5)", 1 / 3, "div(where(u > 0.5, 1, 3)*grad(u)) = 0", "u = x"),
+    "outflow layer": case("at(u_x, x=1)", 1e6, "u_x = 1e-6*u_xx", "u = x"),
+    "reaction layer": case("at(u_x, x=0)", 1e6, "1e-12*u_xx = u - 1", "u = 0"),
+    "turning point": case(
+        "at(u_x, x=0.5)", (5e9 / np.pi) ** 0.5, "1e-10*u_xx + (x - 0.5)*u_x = 0", "u = x"
+    ),
+    "film": case(
+        "at(u_x, x=0)",
+        1 / (2 - 1e-6),
+        "div(where(0.5 < x < 0.500001, 1e-6, 1)*grad(u)) = 0",
+        "u = x",
+    ),
+    "x log x": case("mean(u)", -0.25, "u_t = u_xx", INSULATED, "x*log(x)"),
+    "sinc": case(
+        "at(u, x=0)",
+        np.pi * np.exp(-0.1 * np.pi**2),
+        "u_t = 0.1*laplace(u)",
+        "u = 0",
+        "sin(pi*x)/x",
+        BALL,
+    ),
+    "sinc on Fourier modes": case(
+        "mean(u)",
+        1.5 * special.sici(np.pi)[0] / np.pi - 2 / np.pi**2,
+        "u_t = u_xx + t*sin(x)/x",
+        {},
+        "(1 - cos(x))/x^2",
+        {"x": [-np.pi, np.pi], "periodic": ["x"]},
+    ),
+    "coil": case(
+        "at(u, x=0.5)",
+        0.75,
+        "laplace(u) - u/x^2 = 3",
+        {"x_min": "u = 0", "x_max": "u = 2"},
+        None,
+        ROD,
+    ),
+    "thin bore": case(
+        "at(u, x=0.01)",
+        np.log(5e5),
+        "laplace(u) = 0",
+        {"x_min": "dn(u) = 100", "x_max": "u = 0"},
+        None,
+        ROD | {"x": [0.01, 5000]},
+    ),
+    "small well": case(
+        "mean(u, well)",
+        np.log(500 / 0.15),
+        "laplace(u) = 0",
+        {"well": "dn(u) = 1/0.15", "outline": "u = 0"},
+        None,
+        AQUIFER,
+    ),
+    "near resonance": case(
+        "at(u, x=0.5)", (1 - 1 / np.cos(3.1415 / 2)) / 3.1415**2, "u_xx + 3.1415^2*u = 1", "u = 0"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_problem_is_solved(name):
+    holds(*ORDINARY[name], tolerance="0.3%", within=3e-3)
+
+
+@pytest.mark.parametrize(
+    ("equation", "boundary", "initial", "domain", "fault", "message"),
+    [
+        ("u_xx + pi^2*u = 1", "u = 0", None, None, SolveError, "resonance"),
+        ("u_xx + 4*pi^2*u = 1", "u = 0", None, None, SolveError, "resonance"),
+        ("laplace(u) + 2*pi^2*u = x", "u = 0", None, SQUARE, SolveError, "resonance"),
+        ("u_xx = 1", {"x_min": "u = 0", "x_max": "dn(u) = u"}, None, None, SolveError, "no single"),
+        ("u_xx + 5*exp(u) = 0", "u = 0", None, None, SolveError, "no steady state"),
+        ("u_t = u_xx + 5*exp(u)", "u = 0", 0, None, SolveError, "blows up at about t = 0.41"),
+        (
+            "u_t = laplace(u)",
+            {"x_min": "dn(u) = 5", "rest": INSULATED},
+            1,
+            BALL,
+            InputError,
+            "axis",
+        ),
+        ("u_t = laplace(u)", {"x_min": "u = 0", "rest": INSULATED}, 1, BALL, InputError, "axis"),
+        ("u_t = div(u*grad(u))", INSULATED, "x - 0.5", None, InputError, "negative diffusivity"),
+    ],
+)
+def test_no_solution_gets_no_answer(equation, boundary, initial, domain, fault, message):
+    with pytest.raises(fault, match=message):
+        kacflow.simulate(walled(equation, boundary, initial, domain))
