@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from problems import walled
 
 import kacflow
-from kacflow import InputError
+from kacflow import Hints, InputError
 from kacflow.files.tables import append_rows, read_table
 
 CELLS = st.floats(-1e6, 1e6).map(lambda value: round(value, 4)) | st.just(np.nan)
@@ -31,7 +31,8 @@ def test_a_table_reads_the_same_however_it_was_saved(
     path = tmp_path_factory.getbasetemp() / "table.csv"
     header = separator.join(["Time (s)", "TC1 [°C]", "tc2"])
     path.write_bytes(ending.join([*title, header, *body, ""]).encode(encoding))
-    table = read_table(path, names := ["time", "TC1", "TC2"])
+    hints = Hints(encoding=None if "8" in encoding else encoding)
+    table = read_table(path, names := ["time", "TC1", "TC2"], hints)
     np.testing.assert_array_equal(
         np.transpose([table.with_gaps(table.find(n)) for n in names]), values
     )

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kacflow.errors import InputError, SolveError
+from kacflow.errors import InputError, InputWarning, SolveError
 
 if TYPE_CHECKING:
     from kacflow.api.check import check
@@ -43,6 +43,7 @@ _HOMES = {
 __all__ = [
     "Hints",
     "InputError",
+    "InputWarning",
     "Model",
     "OneSolution",
     "Problem",

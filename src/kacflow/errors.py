@@ -1,5 +1,6 @@
-"""The two ways that kacflow stops short, and help with wording them."""
+"""The two ways that kacflow stops short, its notes, and help with wording them."""
 
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -10,6 +11,14 @@ class InputError(ValueError):
 
 class SolveError(RuntimeError):
     """A sound problem was not solved: it blew up, or training failed. The command exits with 3."""
+
+
+class InputWarning(UserWarning):
+    """Something that was assumed of a file. The command line prints it on standard error."""
+
+
+def note(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=1)  # from one place, so that it shows once
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -15,6 +15,7 @@ from kacflow.api.one_solution import OneSolution, by_component
 from kacflow.errors import InputError
 from kacflow.files.arranged import Arranged, is_a_grid
 from kacflow.files.columns import Columns
+from kacflow.files.labelled import MEMBER
 from kacflow.files.naming import Hints
 from kacflow.problem.settings import Tolerance, read_tolerance
 from kacflow.problem.strong import floating_fields
@@ -132,6 +133,9 @@ def _of_one_solution(
     fields = tuple(field for field in problem.fields if field in columns.arrays) or (
         columns.find(problem.fields[0]),
     )
+    labels = columns.about(MEMBER).cells
+    if labels is not None and len(set(labels)) > 1:
+        raise InputError(f"{columns.origin} has several inputs' solutions, and one is wanted.")
     if is_a_grid(columns, coordinates, fields):
         rows = arrange(columns, dict.fromkeys(fields, coordinates), problem, hints).as_rows()
     else:

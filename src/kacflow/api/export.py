@@ -11,7 +11,7 @@ from kacflow.api.load import load
 from kacflow.api.model import Model
 from kacflow.api.one_solution import OneSolution
 from kacflow.errors import InputError
-from kacflow.files.atomic import staged
+from kacflow.files.atomic import check_apart, staged
 from kacflow.space.given import wanted_inputs
 
 _SUFFIXES = (".stablehlo", ".mlir")
@@ -28,6 +28,7 @@ def export(run: Model | OneSolution | str | Path, path: str | Path) -> dict[str,
         raise InputError(
             f"Cannot write {path}: the output must be a file named *.stablehlo or *.mlir."
         )
+    check_apart([path], model.problem.files)
     (count,) = jax.export.symbolic_shape("n")
     with jax.enable_x64(isinstance(model, OneSolution)):
         if isinstance(model, OneSolution):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kacflow.api.arguments import Arrays, Times, as_points, as_times, check_output_size
+from kacflow.api.arguments import Arrays, Times, as_points, as_times, check_output_size, files_among
 from kacflow.api.prediction import Prediction
 from kacflow.api.predictor import Predictor
 from kacflow.api.solution import Solution
@@ -123,11 +123,10 @@ class Model(Trained):
         progress: Callable[[int, int], None] = lambda done, count: None,
     ) -> Prediction:
         """`predict`, for more inputs than fit in memory: to iterate over, save or summarise."""
-        problem = self.problem
-        members = (
-            inputs if isinstance(inputs, Members) else Members.of(problem, inputs, hints or Hints())
-        )
-        points = as_points(at, members.points, problem, lambda: self._points)
+        problem, hints = self.problem, hints or Hints()
+        members = inputs if isinstance(inputs, Members) else Members.of(problem, inputs, hints)
+        given = members.points
+        points = as_points(at, members, hints) or given or self._points
         predictor = Predictor(
             problem,
             self.operator,
@@ -139,7 +138,7 @@ class Model(Trained):
             members.count,
         )
         check_output_size(*predictor.shape)
-        return Prediction(members, predictor, progress)
+        return Prediction(members, predictor, progress, files_among(inputs, at))
 
     @property
     def error_share(self) -> float:

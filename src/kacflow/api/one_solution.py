@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 
 from kacflow.accuracy.verdict import OUTPUT_NODES
-from kacflow.api.arguments import Arrays, Times, as_times, check_output_size
+from kacflow.api.arguments import Arrays, Times, as_times, check_output_size, files_among
 from kacflow.api.solution import Parts
 from kacflow.api.trained import Trained
 from kacflow.errors import InputError
 from kacflow.files.arranged import is_a_grid
-from kacflow.files.columns import Columns
-from kacflow.files.labelled import POINT, Labelled
+from kacflow.files.columns import Columns, match_name, unused_name
+from kacflow.files.labelled import POINT, Labelled, Verbatim
 from kacflow.files.naming import Hints
 from kacflow.methods.collocation.rows import Collocation, Language, Rows
 from kacflow.methods.collocation.statement import anywhere, rule_of
@@ -53,13 +53,15 @@ class OneSolution(Trained):
     ) -> Labelled:
         """At a table's rows, a grid's lines, or arrays that broadcast; for each of any `times`."""
         problem, domain = self.problem, self.problem.domain
-        columns = opened(points, problem, hints or Hints(), ())
+        used = domain.coordinates if times is None else domain.axes
+        columns = opened(points, problem, hints or Hints(), used, "points")
         columns = replace(columns, arrays=by_component(columns.arrays, problem))
-        if times is not None and "t" in columns.arrays:
+        taken = (*domain.coordinates, *problem.answers)
+        if times is not None and any(match_name(t, columns.names, taken) for t in ("t", "time")):
             raise InputError(f"{columns.origin} has its own times. Leave out --times.")
-        parts = _coordinates_in(
-            columns, domain.coordinates if times is None else domain.axes, problem
-        )
+        parts, verbatim = _coordinates_in(columns, used, problem), Verbatim()
+        if columns.lines is not None:
+            parts, verbatim = _passed_through(columns, parts, taken)
         table = Labelled(
             parts | ({} if times is None else {"t": (("t",), as_times(times, problem))})
         )
@@ -77,10 +79,12 @@ class OneSolution(Trained):
             {axis: table[axis].ravel() for axis in domain.axes},
             not set(dimensions) & set(domain.axes),
         )
-        return Labelled(
+        result = Labelled(
             {n: (table.dimensions[n], table[n]) for n in table} | answers,
             partial(triangles_between, drawn),
         )
+        result.verbatim = verbatim
+        return result.read_from([*problem.files, *files_among(points)])
 
     def _answers(self, places: Places) -> dict[str, np.ndarray]:
         parts = [
@@ -133,8 +137,25 @@ def by_component(arrays: Mapping[str, Any], problem: Problem) -> Mapping[str, An
     return others | {axis: whole[..., index] for index, axis in enumerate(axes)}
 
 
+def _passed_through(
+    table: Columns, coordinates: Parts, taken: tuple[str, ...]
+) -> tuple[Parts, Verbatim]:
+    """Every column in its place, as numbers and as it was written. `taken` are our own names."""
+    parts, verbatim = Parts(), Verbatim()
+    for name in table.names:
+        about, key = table.about(name), name
+        assert about.cells is not None
+        if name in coordinates:
+            parts[name], verbatim[name] = coordinates[name], None
+        if name in taken and (name not in coordinates or about.unconverted is not None):
+            key = unused_name(name, {*taken, *table.names})
+        parts.setdefault(key, ((POINT,), table.unchanged(name)))
+        clashes = about.heading in taken and about.heading not in coordinates
+        verbatim[key] = key if clashes else about.heading, about.cells
+    return parts, verbatim
+
+
 def _coordinates_in(columns: Columns, coordinates: tuple[str, ...], problem: Problem) -> Parts:
-    """And the other columns of a table."""
     found = {name: columns.find(name, (*coordinates, *problem.answers)) for name in coordinates}
     given = {name: columns.whole(key) for name, key in found.items()}
     if is_a_grid(columns, found.values(), problem.fields):
@@ -146,12 +167,7 @@ def _coordinates_in(columns: Columns, coordinates: tuple[str, ...], problem: Pro
             name: ((POINT if shared and name != "t" else name,), values.ravel())
             for name, values in given.items()
         }
-    if columns.lines is not None:
-        for key in (key for key in columns.names if key not in found.values()):
-            given[f"{key}_given" if key in problem.answers else key] = columns.words.get(
-                key, columns.arrays[key]
-            )
-    elif not columns.own_order:
+    if not columns.own_order:
         given = {name: values.squeeze() for name, values in given.items()}
     try:
         shape = np.broadcast_shapes(*(values.shape for values in given.values()))

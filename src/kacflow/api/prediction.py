@@ -28,6 +28,7 @@ class Prediction:
     members: Members
     predictor: Predictor
     progress: Callable[[int, int], None]  # the inputs that are done, and all of them
+    sources: tuple[Path, ...] = ()  # the files of inputs and points
 
     def _batches(self, tally: Tally) -> Iterator[Batch]:
         for batch in self._shared_out() if jax.process_count() > 1 else self._alone():
@@ -59,15 +60,14 @@ class Prediction:
     def _solutions(self, tally: Tally) -> Iterator[Solution]:
         for batch in self._batches(tally):
             rows = slice(tally.inputs - len(batch.values), tally.inputs)
-            yield Solution.of(batch, {}, self.members.labels(rows))
+            yield Solution.of(batch, {}).labelled(self.members.labels(rows)).read_from(self.sources)
 
     def whole(self) -> Solution:
         check_output_size(self.members.count, *self.predictor.shape)
         tally = Tally()
         batch = _joined(list(self._batches(tally)))
-        return Solution.of(
-            batch, tally.of_prediction(self.predictor.fallback), self.members.labels()
-        )
+        solution = Solution.of(batch, tally.of_prediction(self.predictor.fallback))
+        return solution.labelled(self.members.labels()).read_from(self.sources)
 
     def save(self, path: str | Path) -> dict[str, Any]:
         """Write every solution, and give the notes on them."""
@@ -89,7 +89,8 @@ class Prediction:
             summary = summary or Summary(batch)
             summary.add(batch)
         assert summary is not None
-        return Solution(batch, summary.named(batch), tally.of_prediction(self.predictor.fallback))
+        notes = tally.of_prediction(self.predictor.fallback)
+        return Solution(batch, summary.named(batch), notes).read_from(self.sources)
 
     def verify(self, count: int) -> dict[str, Any]:
         """The true error beside the stated one, for so many inputs spread evenly through them."""

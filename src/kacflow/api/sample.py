@@ -79,7 +79,7 @@ def draws(problem: Problem, count: int, seed: int) -> Iterator[Labelled]:
         parts = {name: _at_points(batch, name, points) for name in problem.random}
         yield Labelled(
             times | labelled_coordinates(points) | parts, partial(triangles_between, points)
-        )
+        ).read_from(problem.files)
 
 
 def _at_points(batch: Inputs, name: str, points: Points) -> tuple[Dimensions, np.ndarray]:

@@ -12,9 +12,10 @@ from kacflow.api.arguments import (
     as_problem,
     as_times,
     check_output_size,
+    files_among,
 )
 from kacflow.api.sample import natural_points
-from kacflow.api.solution import Batch, Parts, Solution
+from kacflow.api.solution import Batch, Solution
 from kacflow.api.tally import Tally
 from kacflow.errors import InputError, suggest
 from kacflow.files.naming import Hints
@@ -53,7 +54,8 @@ def simulate(
     `notes["tolerance_met"]` says which. Either way, `NAME_error` states the error. Only the
     particles use the `seed`.
     """
-    problem = as_problem(problem)
+    hints = hints or Hints()
+    problem = as_problem(problem, hints.encoding)
     check_stated(problem)
     solver = _checked_solver(problem, solver)
     if inputs is None and problem.random:
@@ -66,27 +68,34 @@ def simulate(
     share = 2e-2 if solver == particles.NAME else 1e-4 if len(problem.domain.axes) == 1 else 1e-3
     aim = Tolerance(share, {}) if tolerance is None else read_tolerance(tolerance, problem.fields)
     aim = replace(aim, share=aim.share or share)
-    members = Members.of(problem, inputs or {}, hints or Hints())
+    members = Members.of(problem, inputs or {}, hints)
     given = read_given(problem, members.read())
     times = as_times(times, problem)
-    points = as_points(at, given.points, problem, lambda: natural_points(problem)[0])
+    points = as_points(at, members, hints) or given.points or natural_points(problem)[0]
     check_output_size(given.inputs.count, len(times), len(problem.answers), *points.shape)
     if solver == particles.NAME:
-        return _by_particles(
-            given,
-            times,
-            points,
-            aim,
-            _USUAL_WALKING if tolerance is None else _MOST_WALKING,
-            seed,
-            members.labels(),
+        return (
+            _by_particles(
+                given,
+                times,
+                points,
+                aim,
+                _USUAL_WALKING if tolerance is None else _MOST_WALKING,
+                seed,
+            )
+            .labelled(members.labels())
+            .read_from(files_among(inputs, at))
         )
     answers = solve(SCHEMES[solver], given, times, points, aim)
     notes = {"solver": solver, "grid": list(answers.finest.shape), "tolerance_met": answers.met}
     notes |= {} if problem.domain.steady else {"steps": answers.finest.steps}
     trusted = np.ones(given.inputs.count, bool)
     batch = Batch(problem, points, times, answers.values, answers.errors, trusted)
-    return Solution.of(batch, _tallied(batch) | notes, members.labels())
+    return (
+        Solution.of(batch, _tallied(batch) | notes)
+        .labelled(members.labels())
+        .read_from(files_among(inputs, at))
+    )
 
 
 def _tallied(batch: Batch) -> dict[str, object]:
@@ -116,7 +125,6 @@ def _by_particles(
     aim: Tolerance,
     most_work: float,
     seed: int,
-    labels: Parts,
 ) -> Solution:
     inputs, problem, space = given.inputs, given.inputs.problem, given.inputs.space
     shape = space.fit(space.noticing((16,) * len(problem.domain.axes)))
@@ -133,4 +141,4 @@ def _by_particles(
     }
     batch = Batch(problem, points, times, values, errors, np.ones(inputs.count, bool))
     noise = batch.named("_standard_error", estimate.standard_errors.reshape(layout))
-    return Solution.of(batch, _tallied(batch) | notes, noise | labels)
+    return Solution.of(batch, _tallied(batch) | notes, noise)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kacflow.files.labelled import MEMBER, POINT, Dimensions, Labelled
+from kacflow.files.pivot import Labels
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
 from kacflow.space.points import Points, triangles_between
@@ -62,8 +63,16 @@ class Solution(Labelled):
             partial(triangles_between, batch.points),
         )
         self.notes = notes
+        self.read_from(batch.problem.files)
 
     @classmethod
     def of(cls, batch: Batch, notes: dict[str, Any], more: Parts | None = None) -> "Solution":
         parts = batch.named("", batch.values) | batch.named("_error", batch.errors) | (more or {})
         return cls(batch, parts | {"trusted": ((MEMBER,), batch.trusted)}, notes)
+
+    def labelled(self, labels: Labels | None) -> "Solution":
+        """With any labels that a table gave its inputs."""
+        if labels is not None:
+            self[MEMBER], self.dimensions[MEMBER] = labels.values, (MEMBER,)
+            self.verbatim[MEMBER] = MEMBER, labels.cells
+        return self

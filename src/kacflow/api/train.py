@@ -68,6 +68,8 @@ def train(
     run = None if out is None else Path(out)
     if resume and (run is None or overwrite):
         raise InputError("To resume, name the run folder, and do not overwrite it.")
+    if run is not None:
+        folder.check_inputs_survive(run, problem, resume)
     written = run if devices.is_first() else None
     with folder.claimed(written, overwrite or resume) if written else nullcontext():
         problem, resumed = _resumed(problem, run) if run and resume else (problem, None)

@@ -22,5 +22,6 @@ class Trained:
 
     def save(self, run: str | Path, *, overwrite: bool = False) -> None:
         """Without a checkpoint, so the copy cannot be trained further."""
+        folder.check_inputs_survive(Path(run), self.problem)
         with folder.claimed(Path(run), overwrite):
             folder.save(self._run, Path(run), trained_here=False)

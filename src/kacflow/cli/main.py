@@ -15,10 +15,12 @@ from kacflow.cli import display, progress
 from kacflow.cli.options import (
     ArrayOutput,
     At,
+    AtScale,
     Axes,
     Centring,
     Changes,
     Coordinator,
+    Encoding,
     Json,
     Names,
     Overwrite,
@@ -26,13 +28,17 @@ from kacflow.cli.options import (
     Process,
     Processes,
     RunFolder,
+    Scale,
+    Sheet,
     TimeList,
+    TimeOrigin,
     Tolerance,
     check_output,
     join,
     read_hints,
     read_problem,
     read_times,
+    showing_notes,
 )
 from kacflow.errors import InputError, SolveError, suggest
 
@@ -65,9 +71,11 @@ def examples(name: Annotated[str | None, Argument()] = None, as_json: Json = Fal
 
 
 @app.command()
-def check(problem: ProblemName, changes: Changes = None, as_json: Json = False) -> None:
+def check(
+    problem: ProblemName, changes: Changes = None, encoding: Encoding = None, as_json: Json = False
+) -> None:
     """Say what was understood, and which methods apply or why not."""
-    summary = kacflow.check(read_problem(problem, changes))
+    summary = kacflow.check(read_problem(problem, changes, encoding))
     display.show(summary, display.check(summary), as_json)
     if all(summary["methods"].values()) and (summary["inputs"] or all(summary["solvers"].values())):
         raise typer.Exit(BAD_INPUT)
@@ -80,14 +88,16 @@ def sample(
     count: Annotated[int, Option("-n", "--count", help="How many to draw.")] = 1,
     seed: int = 0,
     changes: Changes = None,
+    encoding: Encoding = None,
     as_json: Json = False,
 ) -> None:
     """Draw inputs from the problem's own family."""
     from kacflow.api.sample import draws
     from kacflow.files.formats import write
 
-    check_output(output)
-    batches = draws(read_problem(problem, changes), count, seed)
+    stated = read_problem(problem, changes, encoding)
+    check_output(output, stated)
+    batches = draws(stated, count, seed)
     first = next(batches)
     write(output, chain([first], batches), count)
     shapes = {name: (count, *a.shape[1:]) for name, a in first.of_members().items()}
@@ -106,6 +116,7 @@ def train(
     network: Annotated[str | None, Option(help="By default, by the method and the rank.")] = None,
     seed: int | None = None,
     changes: Changes = None,
+    encoding: Encoding = None,
     overwrite: Overwrite = False,
     resume: Annotated[bool, Option("--resume", help="Carry on from the run's checkpoint.")] = False,
     coordinator: Coordinator = None,
@@ -114,7 +125,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a neural solver, and calibrate its error. Ctrl-C keeps the best model so far."""
-    stated = read_problem(problem, changes)
+    stated = read_problem(problem, changes, encoding)
     speaks = join(coordinator, processes, process)
     with progress.bar(speaks) as update:
         model = kacflow.train(
@@ -157,6 +168,11 @@ def predict(
     names: Names = None,
     axes: Axes = None,
     centring: Centring = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+    time_origin: TimeOrigin = None,
+    scale: Scale = None,
+    at_scale: AtScale = None,
     coordinator: Coordinator = None,
     processes: Processes = None,
     process: Process = None,
@@ -164,11 +180,11 @@ def predict(
 ) -> None:
     """Predict solutions, each with its error."""
     speaks = join(coordinator, processes, process)
-    hints = read_hints(names, axes, centring)
+    hints = read_hints(names, axes, centring, encoding, sheet, time_origin, scale, at_scale)
     model = kacflow.load(run)
-    check_output(output, inputs, at)
+    check_output(output, model.problem, inputs, at)
     if isinstance(model, kacflow.OneSolution):
-        if at or summary or verify or coordinator:
+        if at or at_scale or summary or verify or coordinator:
             raise InputError(
                 "--at, --summary, --verify and --coordinator are for operators. For one "
                 "solution, INPUT gives the points."
@@ -217,12 +233,17 @@ def simulate(
     names: Names = None,
     axes: Axes = None,
     centring: Centring = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+    time_origin: TimeOrigin = None,
+    scale: Scale = None,
+    at_scale: AtScale = None,
     changes: Changes = None,
     as_json: Json = False,
 ) -> None:
     """Solve with a classical solver, which refines itself and states its error."""
-    check_output(output, inputs, at)
-    stated = read_problem(problem, changes)
+    stated = read_problem(problem, changes, encoding)
+    check_output(output, stated, inputs, at)
     solution = kacflow.simulate(
         stated,
         inputs,
@@ -231,7 +252,7 @@ def simulate(
         solver=solver,
         tolerance=tolerance,
         seed=seed,
-        hints=read_hints(names, axes, centring),
+        hints=read_hints(names, axes, centring, encoding, sheet, time_origin, scale, at_scale),
     )
     solution.save(output)
     shapes = {name: solution[name].shape for name in solution.notes["stated_error"]}
@@ -253,10 +274,14 @@ def evaluate(
     names: Names = None,
     axes: Axes = None,
     centring: Centring = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+    time_origin: TimeOrigin = None,
+    scale: Scale = None,
     as_json: Json = False,
 ) -> None:
     """Score a run against your own solutions, after checking that they solve its equation."""
-    hints = read_hints(names, axes, centring)
+    hints = read_hints(names, axes, centring, encoding, sheet, time_origin, scale)
     summary = kacflow.evaluate(
         run, reference, inputs=inputs, times=read_times(times), tolerance=tolerance, hints=hints
     )
@@ -300,7 +325,8 @@ def demo(
 def main() -> None:
     gc.set_threshold(100_000)  # by default, it would keep scanning the libraries as they load
     try:
-        app(prog_name="kacflow")
+        with showing_notes():
+            app(prog_name="kacflow")
     except (InputError, SolveError) as fault:
         print(f"kacflow: {fault}", file=sys.stderr)
         status = BAD_INPUT if isinstance(fault, InputError) else FELL_SHORT

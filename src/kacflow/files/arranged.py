@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations, product
 from typing import Any
 
@@ -14,7 +14,7 @@ from kacflow.files.arrays import real_array
 from kacflow.files.columns import Columns
 from kacflow.files.labelled import POINT
 from kacflow.files.naming import Hints
-from kacflow.files.pivot import Axes, pivoted
+from kacflow.files.pivot import Axes, Labels, pivoted
 from kacflow.files.stored import Stored
 
 Lines = Mapping[str, tuple[float, float, bool]]  # each axis's ends, and whether it is periodic
@@ -40,7 +40,7 @@ class Arranged:
     origin: str
     coordinates: dict[str, np.ndarray]
     variables: dict[str, Variable]
-    labels: np.ndarray | None = None  # the members' numbers, in a table that has them
+    labels: Labels | None = None  # of the members, in a table that has them
 
     @property
     def count(self) -> int:
@@ -67,6 +67,18 @@ class Arranged:
         variable = self.variables[name]
         first = (rows.start or 0) * ("N" in variable.axes)
         return real_array(variable.read(rows, frames), f"{self.origin}: '{name}'", first)
+
+    def in_the_order_of(self, other: "Arranged") -> "Arranged":
+        """Members that have text for labels are paired by them, and others by their order."""
+        own, wanted = self.labels, other.labels
+        if own is None or wanted is None or object not in (own.values.dtype, wanted.values.dtype):
+            return self
+        rows = {label: row for row, label in enumerate(own.cells)}
+        if lacking := [label for label in wanted.cells if label not in rows]:
+            raise InputError(f"{self.origin} has nothing for '{lacking[0]}' of {other.origin}.")
+        order = [rows[label] for label in wanted.cells]
+        variables = {n: Variable(v.array[order], v.axes) for n, v in self.variables.items()}
+        return replace(self, variables=variables, labels=wanted)
 
     def as_rows(self) -> dict[str, np.ndarray]:
         """One member's values, with each one's coordinates beside it."""
@@ -100,7 +112,7 @@ def arranged(columns: Columns, wanted: Mapping[str, Axes], lines: Lines, hints: 
         )
     coordinates = {axis: _vector(columns, axis) for axis in "xyzt" if axis in columns.arrays}
     variables = {
-        name: _variable(columns, name, of, coordinates, hints) for name, of in wanted.items()
+        name: _squeezed_to_fit(columns, name, of, coordinates, hints) for name, of in wanted.items()
     }
     for name, variable in variables.items():
         for axis in (a for a in variable.axes if a not in ("N", *coordinates)):
@@ -150,6 +162,40 @@ def _line(
     if hints.centring == "cells":
         return low + (high - low) * (np.arange(size) + 0.5) / size
     return np.linspace(low, high, size, endpoint=not periodic)
+
+
+def _squeezed_to_fit(
+    columns: Columns, name: str, of: Axes, coordinates: dict[str, np.ndarray], hints: Hints
+) -> Variable:
+    """A foreign array may have axes of length one that we lack, such as a level, or lack ours."""
+    try:
+        variable = _variable(columns, name, of, coordinates, hints)
+        if "t?" in of and "t" not in coordinates and variable.sizes.get("t") == 1:
+            raise InputError(f"{columns.origin} lacks the coordinate 't', which '{name}' needs.")
+        return variable
+    except InputError as misfit:
+        array = columns.arrays[name]
+        if columns.own_order or not isinstance(array, Stored):
+            raise
+        kept = [axis for axis, size in enumerate(array.shape) if size != 1]
+        shape = tuple(array.shape[axis] for axis in kept)
+        dimensions = dict(columns.dimensions)
+        if name in dimensions:
+            dimensions[name] = tuple(dimensions[name][axis] for axis in kept)
+        squeezed = replace(
+            columns,
+            arrays={**columns.arrays, name: array.reshaped(shape)},
+            dimensions=dimensions,
+        )
+        single = tuple(a for a, line in coordinates.items() if len(line) == 1)
+        own = tuple(axis[0] for axis in of if axis[0] in single)
+        try:
+            rest = tuple(axis for axis in of if axis[0] not in single)
+            lines = {axis: line for axis, line in coordinates.items() if axis not in single}
+            axes = _variable(squeezed, name, rest, lines, hints).axes
+        except InputError:
+            raise misfit from None
+        return Variable(array.reshaped((1,) * len(own) + shape), own + axes)
 
 
 def _variable(
@@ -207,6 +253,7 @@ def _kinds(of: Axes, coordinates: dict[str, np.ndarray]) -> Iterator[Axes]:
     space = tuple(axis for axis in of if axis in tuple("xyz"))
     spaces: list[Axes] = [space]
     own = [coordinates[axis] for axis in "xyz" if axis in coordinates]
+    own = [line for line in own if len(line) > 1] or own  # such as the z of a plane
     if space and len(own) > 1 and len(set(map(len, own))) == 1:
         steps = map(np.diff, own)
         spaces.insert(all((step > 0).all() or (step < 0).all() for step in steps), (POINT,))

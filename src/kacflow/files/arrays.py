@@ -13,6 +13,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.stored import Index, Stored, reading
 
@@ -71,13 +72,22 @@ def write_npz(
         def member(name: str) -> IO[bytes]:
             return archive.open(f"{name}.npy", "w", force_zip64=True)
 
-        for name, values in fixed.items():
+        def save(name: str, values: np.ndarray) -> None:
             with member(name) as stream:
-                np.save(stream, values.astype(str) if values.dtype == object else values, False)
+                np.save(
+                    stream, _as_strings(name, values) if values.dtype == object else values, False
+                )
+
+        for name, values in fixed.items():
+            save(name, values)
+        texts: dict[str, list[np.ndarray]] = {}  # their width is known only at the end
         # An archive takes one member at a time. The largest goes straight in, and the others wait.
         streams: dict[str, IO[bytes]] = {}
         for part in parts:
             for name in sorted(part, key=lambda name: -part[name].nbytes):
+                if part[name].dtype == object:
+                    texts.setdefault(name, []).append(part[name])
+                    continue
                 if name not in streams:
                     streams[name] = spools.enter_context(
                         tempfile.TemporaryFile(dir=path.parent) if streams else member(name)  # noqa: SIM115
@@ -93,6 +103,18 @@ def write_npz(
                 with member(name) as stream:
                     shutil.copyfileobj(spool, stream)
             spool.close()
+        for name, pieces in texts.items():
+            save(name, np.concatenate(pieces))
+
+
+def _as_strings(name: str, texts: np.ndarray) -> np.ndarray:
+    """NumPy gives each as much room as the longest."""
+    if 4 * texts.size * max(map(len, texts.flat), default=0) > limits.ARRAY_BYTES:
+        raise InputError(
+            f"The text in '{name}' is past the limit of {limits.ARRAY_BYTES // 2**30} GiB for an "
+            "array. Write a .csv file."
+        )
+    return texts.astype(str)
 
 
 def real_array(values: object, place: str, first: int = 0) -> np.ndarray:
@@ -112,5 +134,6 @@ def real_array(values: object, place: str, first: int = 0) -> np.ndarray:
         index = [int(i) for i in np.unravel_index(np.argmin(finite), array.shape)]
         kind = "NaN" if np.isnan(array[tuple(index)]) else "an infinite value"
         index[:1] = [first + row for row in index[:1]]
-        raise InputError(f"{place} has {kind}" + (f" at index {index}." if index else "."))
+        cause = " That is a gap, or the file's fill value." * (kind == "NaN")
+        raise InputError(f"{place} has {kind}" + (f" at index {index}." if index else ".") + cause)
     return array.astype(float, copy=False)

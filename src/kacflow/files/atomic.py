@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,6 +25,26 @@ def _scratch_beside(destination: Path) -> Iterator[Path]:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=destination.parent) as scratch:
             yield Path(scratch)
+
+
+def check_apart(written: Iterable[Path], read: Iterable[Path]) -> None:
+    """Refuse to replace a file that is read, under any link or other spelling of its path."""
+    inputs = {_identity(path): path for path in read}
+    for path in written:
+        if (identity := _identity(path)) and identity in inputs:
+            raise InputError(
+                f"The output {path} is also an input, {inputs[identity]}, which it would destroy. "
+                "Choose another name."
+            )
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        # Resolved first, since `new/../a.csv` leads to a.csv once the folder has been made.
+        status = path.resolve().stat()
+    except (OSError, RuntimeError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
 
 
 def check_writable(destination: Path) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,18 @@ import numpy as np
 from kacflow.errors import InputError, suggest
 from kacflow.files.arrays import real_array
 
-_UNIT = re.compile(r"\s*\[[^\]]*\]$|\s*\([^)]*\)$")
+UNIT = r"\[[^\]]{0,60}\]|\((?:[^()]|\([^()]{0,60}\)){0,60}\)"
+_ENDS_IN_A_UNIT = re.compile(f"(?:{UNIT})$")
+# A leading zero, or more digits than a float holds, marks an identifier.
+_QUANTITY = re.compile(r"\s*(?![-+]?0\d|\+|-?\d{16,}\s*$)[-.\d][-+.\deE]*\s*", re.ASCII)
+
+
+def split_unit(heading: str) -> tuple[str, str]:
+    """The name and the unit in a heading such as `t (min)` or `k [W/(m K)]`."""
+    heading = heading.strip()
+    if unit := _ENDS_IN_A_UNIT.search(heading, max(0, len(heading) - 200)):
+        return heading[: unit.start()].strip(), unit[0][1:-1].strip()
+    return heading, ""
 
 
 def match_name(name: str, others: Iterable[str], taken: Collection[str] = ()) -> str | None:
@@ -21,7 +32,7 @@ def match_name(name: str, others: Iterable[str], taken: Collection[str] = ()) ->
     others = list(others)
     if name in others:
         return name
-    bare = {other: _UNIT.sub("", other.strip()) for other in others}
+    bare = {other: split_unit(other)[0] for other in others}
     exact = [other for other in others if bare[other] == name]
     loose = [o for o in others if bare[o].lower() == name.lower() and bare[o] not in taken]
     if len(found := exact or loose) > 1:
@@ -29,26 +40,48 @@ def match_name(name: str, others: Iterable[str], taken: Collection[str] = ()) ->
     return found[0] if found else None
 
 
-def match_names(names: Collection[str], others: Iterable[str]) -> set[str]:
+def match_names(names: Collection[str], others: Collection[str]) -> set[str]:
     """Those of `names` that something in `others` could mean."""
-    spelt = {_UNIT.sub("", other.split(" @ ")[0].strip()).lower() for other in others} | set(others)
+    spelt = {split_unit(other.split(" @ ")[0])[0].lower() for other in others} | set(others)
     return {name for name in names if name in spelt or name.lower() in spelt}
+
+
+def unused_name(name: str, taken: Collection[str]) -> str:
+    """For a user's column whose own name is needed for something else."""
+    while name in taken:
+        name += "_given"
+    return name
+
+
+@dataclass(frozen=True, eq=False)
+class Metadata:
+    """What a file says of an array, beside its numbers."""
+
+    heading: str = ""  # as it is written
+    unit: str = ""
+    cells: np.ndarray | None = None  # a table's column, as it is written
+    fault: str = ""  # why the column cannot be used as numbers
+    optional: bool = False  # whether it only describes the rows, and so may go unused
+    unconverted: np.ndarray | None = None  # a table's own numbers, if others have replaced them
 
 
 @dataclass(frozen=True, eq=False)
 class Columns:
-    """Arrays by name. In a table each is a vector, with NaN for a gap."""
+    """Arrays by name. In a table each is a vector, with NaN for a gap or for text."""
 
     origin: str
     arrays: Mapping[str, Any]  # they may still be `Stored`
     lines: np.ndarray | None = None  # where each row of a table is in its file
-    words: Mapping[str, np.ndarray] = field(default_factory=dict)  # columns with other text
+    metadata: Mapping[str, Metadata] = field(default_factory=dict)
     dimensions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # if they have names
     own_order: bool = True  # whether the format has our order of axes: N, t, x, y, z
 
     @property
     def names(self) -> list[str]:
         return list(self.arrays)
+
+    def about(self, name: str) -> Metadata:
+        return self.metadata.get(name) or Metadata(name)
 
     def find(self, name: str, taken: Collection[str] = ()) -> str:
         if (found := match_name(name, self.arrays, taken)) is None:
@@ -59,12 +92,13 @@ class Columns:
         where = f"index {row}" if self.lines is None else f"line {self.lines[row]}"
         return f"{self.origin}, {where}"
 
+    def missing(self, name: str, row: int) -> str:
+        return f"{self.place(row)}: '{self.about(name).heading or name}' is missing."
+
     def with_gaps(self, name: str) -> np.ndarray:
+        if fault := self.about(name).fault:
+            raise InputError(fault)
         values = np.asarray(self.arrays[name])
-        if name in self.words:
-            row = int(np.argmax(np.isnan(values) & (self.words[name] != "")))
-            word = self.words[name][row]
-            raise InputError(f"{self.place(row)}: '{word}' under '{name}' is not a number.")
         gaps = np.isnan(values) if values.dtype.kind == "f" else np.zeros(values.shape, bool)
         filled = np.where(gaps, 0, values) if gaps.any() else values
         numbers = real_array(filled, f"'{name}' in {self.origin}")
@@ -73,5 +107,24 @@ class Columns:
     def whole(self, name: str) -> np.ndarray:
         values = self.with_gaps(name)
         if self.lines is not None and np.isnan(values).any():
-            raise InputError(f"{self.place(int(np.isnan(values).argmax()))}: '{name}' is missing.")
+            raise InputError(self.missing(name, int(np.isnan(values).argmax())))
         return real_array(values, f"'{name}' in {self.origin}")
+
+    def unchanged(self, name: str) -> np.ndarray:
+        """A table's column, to pass through: as numbers if they lose nothing, or else as text."""
+        about, values = self.about(name), self.arrays[name]
+        assert about.cells is not None
+        values = values if about.unconverted is None else about.unconverted
+        plain = not about.fault and all(map(_QUANTITY.fullmatch, about.cells[~np.isnan(values)]))
+        return values if plain and not np.isnan(values).all() else about.cells
+
+    def with_numbers(self, name: str, values: Any) -> "Columns":
+        """With these values for the array, whatever its cells held."""
+        about = replace(self.about(name), fault="")
+        if about.cells is not None and about.unconverted is None:
+            about = replace(about, unconverted=self.arrays[name])
+        return replace(
+            self,
+            arrays={**self.arrays, name: values},
+            metadata={**self.metadata, name: about},
+        )

@@ -1,15 +1,31 @@
 """The arrays in MATLAB, HDF5 and NetCDF files. Each library is imported when a file needs it."""
 
 from collections import Counter
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kacflow.errors import InputError
-from kacflow.files.columns import Columns
+from kacflow.files import cdf
+from kacflow.files.columns import Columns, Metadata
 from kacflow.files.stored import Index, Stored, reading
 
+NETCDF = (".nc", ".nc4", ".cdf")
 _MATLAB_NUMBERS = ("double", "single", "logical", "int", "uint")
+_ONLY_A_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+# What NetCDF leaves where nothing was written. Bytes have no value to spare.
+_DEFAULT_FILLS = {
+    **{f"i{size}": 1 - 2 ** (8 * size - 1) for size in (2, 4)},
+    **{f"u{size}": 2 ** (8 * size) - 1 for size in (2, 4)},
+    **{"i8": 2 - 2**63, "u8": 2**64 - 2, "f4": 15 * 2.0**119, "f8": 15 * 2.0**119},
+}
+_PACKING = (
+    *("scale_factor", "add_offset", "_FillValue", "missing_value"),
+    *("valid_min", "valid_max", "valid_range"),
+)
 
 
 def open_matlab(path: Path) -> Columns:
@@ -19,35 +35,49 @@ def open_matlab(path: Path) -> Columns:
     def read(name: str, index: Index) -> Any:
         return scipy.io.loadmat(path, variable_names=[name])[name]
 
+    def reversed_axes(dataset: Any, index: Index) -> Any:
+        return dataset[index[::-1]].T
+
     with reading(path, "MATLAB file"), path.open("rb") as stream:
         if scipy.io.matlab.matfile_version(stream)[0] == 2:  # version 7.3
-            return Columns(str(path), _datasets(path, reverse=True), own_order=False)
-        arrays = {
-            name: Stored(f"'{name}' in {path}", shape, partial(read, name)).held_whole()
-            for name, shape, kind in scipy.io.whosmat(stream)
-            if kind.startswith(_MATLAB_NUMBERS)
-        }
+            arrays = {
+                name: Stored(f"'{name}' in {path}", item.shape[::-1], partial(reversed_axes, item))
+                for name, item in _datasets(path).items()
+            }
+        else:
+            arrays = {
+                name: Stored(f"'{name}' in {path}", shape, partial(read, name)).held_whole()
+                for name, shape, kind in scipy.io.whosmat(stream)
+                if kind.startswith(_MATLAB_NUMBERS)
+            }
         return Columns(str(path), arrays, own_order=False)
 
 
-def open_hdf5(path: Path) -> Columns:
-    with reading(path, "HDF5 file"):
-        return Columns(str(path), _datasets(path, reverse=False), own_order=False)
+def open_container(path: Path) -> Columns:
+    """HDF5, or NetCDF of any version. The content says which, since NetCDF 4 is HDF5 too."""
+    with reading(path, "NetCDF or HDF5 file"):
+        with path.open("rb") as stream:
+            classic = stream.read(4) in cdf.SIGNATURES
+        if classic:
+            found = [v for v in cdf.read_variables(path) if v.values.dtype.kind in "iuf"]
+            return _columns(path, found, netcdf=True)
+        datasets = _datasets(path)
+        netcdf = path.suffix.lower() in NETCDF or any(
+            "_Netcdf4Dimid" in item.attrs or "_NCProperties" in item.file.attrs
+            for item in datasets.values()
+        )
+        found = [
+            cdf.Variable(name, _dimensions(item) if netcdf else (), item.attrs, item)
+            for name, item in datasets.items()
+        ]
+        return _columns(path, found, netcdf)
 
 
-def _datasets(path: Path, reverse: bool) -> dict[str, Stored]:
+def _datasets(path: Path) -> dict[str, Any]:
     """One in a group goes by its own name, unless another has that name too."""
     import h5py
 
-    path.open("rb").close()  # for the system's own words, if it is missing
-    file = h5py.File(path, "r", locking=False)
-    step = -1 if reverse else 1
-    found = {}
-
-    def read(dataset: Any, index: Index) -> Any:
-        values = dataset[index[::step]]
-        return values.T if reverse else values
-
+    file, found = h5py.File(path, "r", locking=False), {}
     links: list[tuple[str, Any]] = []
     file.visititems_links(lambda *named: links.append(named))
     for name, link in links:
@@ -55,8 +85,9 @@ def _datasets(path: Path, reverse: bool) -> dict[str, Stored]:
         is_data = isinstance(item, h5py.Dataset)
         if isinstance(link, h5py.ExternalLink) or (is_data and (item.is_virtual or item.external)):
             raise InputError(f"'{name}' in {path} is kept in another file. Save it in this one.")
-        if is_data and item.dtype.kind in "biuf" and item.shape is not None and "#" not in name:
-            found[name] = Stored(f"'{name}' in {path}", item.shape[::step], partial(read, item))
+        numeric = is_data and item.dtype.kind in "biuf" and item.shape is not None
+        if numeric and "#" not in name and _ONLY_A_DIMENSION not in _text(item.attrs, "NAME"):
+            found[name.replace("_nc4_non_coord_", "")] = item
     short = [name.rpartition("/")[2] for name in found]
     counts = Counter(short)
     return {
@@ -65,26 +96,60 @@ def _datasets(path: Path, reverse: bool) -> dict[str, Stored]:
     }
 
 
-def open_netcdf(path: Path) -> Columns:
-    """With scale factors applied, and fill values as NaN."""
-    import h5py
-    import xarray
+def _dimensions(dataset: Any) -> tuple[str, ...]:
+    """NetCDF 4 keeps each as a dimension scale. There are none unless every axis has one."""
+    scales = [dataset] if dataset.is_scale else [axis[0] for axis in dataset.dims if len(axis)]
+    return tuple(s.name.rpartition("/")[2] for s in scales) if len(scales) == dataset.ndim else ()
 
-    with reading(path, "NetCDF file"):
-        if h5py.is_hdf5(path):
-            _datasets(path, reverse=False)  # it refuses data that are kept elsewhere
-        dataset = xarray.open_dataset(
-            path,
-            engine="h5netcdf" if h5py.is_hdf5(path) else "scipy",
-            decode_times=False,
-            decode_timedelta=False,
-            create_default_indexes=False,
-            cache=False,
+
+def _columns(path: Path, variables: list[cdf.Variable], netcdf: bool) -> Columns:
+    arrays, metadata = {}, {}
+    for one in variables:
+        stored = Stored(f"'{one.name}' in {path}", one.values.shape, one.values.__getitem__)
+        packed = netcdf or any(key in one.attributes for key in _PACKING)
+        arrays[one.name] = (
+            stored.mapped(partial(_unpacked, one.attributes, netcdf)) if packed else stored
         )
-        numeric = {str(n): v for n, v in dataset.variables.items() if v.dtype.kind in "biuf"}
-        return Columns(
-            str(path),
-            {n: Stored(f"'{n}' in {path}", v.shape, v.__getitem__) for n, v in numeric.items()},
-            dimensions={n: tuple(map(str, v.dims)) for n, v in numeric.items()},
-            own_order=False,
-        )
+        unit, calendar = _text(one.attributes, "units"), _text(one.attributes, "calendar").lower()
+        if calendar not in ("", "standard", "gregorian", "proleptic_gregorian"):
+            unit += f", in the calendar {calendar}"
+        metadata[one.name] = Metadata(one.name, unit)
+    named = {
+        v.name: v.dimensions for v in variables if netcdf and len(v.dimensions) == v.values.ndim
+    }
+    return Columns(str(path), arrays, metadata=metadata, dimensions=named, own_order=False)
+
+
+def _text(attributes: Mapping[str, Any], key: str) -> str:
+    value = attributes.get(key, "")
+    value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+    text = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return text.strip("\0 ") if isinstance(text, str) else ""
+
+
+def _unpacked(attributes: Mapping[str, Any], netcdf: bool, raw: np.ndarray) -> np.ndarray:
+    """By the CF conventions: scaled and shifted, with NaN for a value that is missing."""
+    given = {key: np.ravel(attributes[key]) for key in _PACKING if key in attributes}
+    if netcdf and raw.dtype.str[1:] in _DEFAULT_FILLS:
+        given.setdefault("_FillValue", np.array([_DEFAULT_FILLS[raw.dtype.str[1:]]], raw.dtype))
+    missing = np.zeros(raw.shape, bool)
+    for marks in (given[key] for key in ("_FillValue", "missing_value") if key in given):
+        missing |= np.isin(raw, marks.astype(raw.dtype if raw.dtype.kind == "f" else float))
+    unsigned = raw.dtype.kind == "i" and _text(attributes, "_Unsigned").lower() == "true"
+
+    def as_numbers(values: np.ndarray) -> np.ndarray:
+        wrapped = unsigned and values.dtype.kind == "i"
+        return values.astype(float) % 256.0**raw.itemsize if wrapped else values.astype(float)
+
+    def attribute(key: str, default: Any) -> Any:
+        return as_numbers(given[key]).squeeze() if key in given else default
+
+    low, high = attribute("valid_range", (-np.inf, np.inf))
+    values = as_numbers(raw)
+    unpacked = values * float(given.get("scale_factor", [1])[0])
+    unpacked += float(given.get("add_offset", [0])[0])
+    # Limits in floats, for packed integers, are in the unpacked units.
+    in_floats = any(given[key].dtype.kind == "f" for key in given if key.startswith("valid"))
+    tested = unpacked if in_floats and raw.dtype.kind != "f" else values
+    missing |= (tested < attribute("valid_min", low)) | (tested > attribute("valid_max", high))
+    return np.where(missing, np.nan, unpacked)

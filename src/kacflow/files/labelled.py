@@ -1,19 +1,25 @@
 """Results as they are written: arrays whose dimensions have names."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 MEMBER, POINT = "input", "point"
 
 Dimensions = tuple[str, ...]
+Verbatim = dict[str, tuple[str, np.ndarray] | None]
 Cells = Callable[[], np.ndarray | None]  # the triangles between scattered points in a plane
 
 
 class Labelled(dict[str, np.ndarray]):
-    """Arrays by name. `dimensions` names the axes of each."""
+    """Arrays by name. `dimensions` names the axes of each.
+
+    `verbatim` has the heading and the cells of each array that came from a table, to be written to
+    a table again. None leaves an array out. `sources` are the files that were read for it.
+    """
 
     def __init__(
         self, parts: Mapping[str, tuple[Dimensions, np.ndarray]], cells: Cells = lambda: None
@@ -21,6 +27,13 @@ class Labelled(dict[str, np.ndarray]):
         super().__init__({name: values for name, (_, values) in parts.items()})
         self.dimensions = {name: dimensions for name, (dimensions, _) in parts.items()}
         self.cells = cells
+        self.verbatim: Verbatim = {}
+        self.sources: tuple[Path, ...] = ()
+
+    def read_from(self, sources: Iterable[Path]) -> Self:
+        """Marks these files as ones that `save` must not replace."""
+        self.sources += tuple(sources)
+        return self
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -31,18 +44,19 @@ class Labelled(dict[str, np.ndarray]):
         sizes = dict(chain.from_iterable(pairs))
         return {key: sizes[key] for key in (MEMBER, *"txyz") if key in sizes} | sizes
 
-    def spread(self, name: str) -> np.ndarray:
-        """Over every dimension."""
+    def spread(self, name: str, values: np.ndarray | None = None) -> np.ndarray:
+        """Over every dimension: that array, or other `values` of its shape."""
+        values = self[name] if values is None else values
         sizes = self.sizes
         shape = [size if key in self.dimensions[name] else 1 for key, size in sizes.items()]
-        return np.broadcast_to(self[name].reshape(shape), tuple(sizes.values()))
+        return np.broadcast_to(values.reshape(shape), tuple(sizes.values()))
 
     def of_members(self, wanted: bool = True) -> dict[str, np.ndarray]:
         """Those with a row for each input, or else the others."""
         return {n: v for n, v in self.items() if (MEMBER in self.dimensions[n]) == wanted}
 
     def save(self, path: str | Path) -> None:
-        """As `.npz`, `.csv`, `.nc` or `.pvd`."""
+        """As `.npz`, `.csv`, `.nc` or `.pvd`. A file that it was made from is refused."""
         from kacflow.files.formats import write  # which imports this module
 
         write(Path(path), [self], self.sizes.get(MEMBER, 1))

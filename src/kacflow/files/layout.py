@@ -6,39 +6,46 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
-from kacflow.files.columns import match_names
+from kacflow.files.columns import UNIT, match_names
+from kacflow.files.comsol import SETTINGS
+from kacflow.files.numerals import Kind, read_cell
 
-SPACES = r"\s+"
-GAPS = ("", "-", "--", "---", "?", "na", "n/a", "#n/a", "nan", "null", "none")
-NUMBER = re.compile("[-+−]?(?:\\d[\\d.,'\u00a0\u202f]*|[.,]\\d+)(?:[eE][-+]?\\d+)?")
+SPACES = " "
+SAMPLE_ROWS = 200
 _SEPARATORS = ("\t", ";", ",", "|", SPACES)
-_SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**17 - 1
+_SAMPLE_CHARACTERS = 2**17 - 1
+_COMMENT_MARK = re.compile(r" *(?:[#%]+(?![#%,;|\t]) *)?")
 # One name, with any unit in brackets, and COMSOL's "@ t=0.1".
-_SPACED_NAME = re.compile(r'"[^"]*"|\S+(?: [(\[][^)\]]*[)\]])?(?: @ \S+(?: s(?!\S))?)?')
+_SPACED_NAME = re.compile(rf'"[^"]*"|\S+(?: (?:{UNIT}))?(?: @ {SETTINGS})?')
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    separator: str
-    rows: list[list[str]]
+    rows: list[list[str]]  # the first few
     wanted: Collection[str]
+    separator: str = ""
 
     @classmethod
     def of(cls, lines: list[str], wanted: Collection[str]) -> "Layout":
         """The reading that finds the most wanted names, and then the most numbers."""
         sample = [
-            line.lstrip("#% ")[:_SAMPLE_CHARACTERS].replace("\0", "")
-            for line in lines[:_SAMPLE_LINES]
+            _COMMENT_MARK.sub("", line[:_SAMPLE_CHARACTERS], 1) for line in lines[:SAMPLE_ROWS]
         ]
         return max(
-            (cls(s, [_split(line, s) for line in sample], wanted) for s in _SEPARATORS),
+            (cls([_split(line, s) for line in sample], wanted, s) for s in _SEPARATORS),
             key=cls._fitness,
         )
 
     @cached_property
+    def _counts(self) -> list[tuple[int, int]]:
+        """Of each row's numbers and timestamps, and of its cells that are not gaps."""
+        kinds = ([read_cell(cell)[0] for cell in row[:100]] for row in self.rows)
+        return [(sum(k > Kind.WORD for k in row), sum(k > Kind.GAP for k in row)) for row in kinds]
+
+    @cached_property
     def _data(self) -> list[int]:
         """Rows that are mostly numbers."""
-        return [i for i, row in enumerate(self.rows) if 0 < _numbers_in(row) >= _filled(row) / 2]
+        return [i for i, (numbers, filled) in enumerate(self._counts) if 0 < numbers >= filled / 2]
 
     @cached_property
     def _width(self) -> int:
@@ -48,31 +55,34 @@ class Layout:
     @cached_property
     def _header(self) -> tuple[int, int | None]:
         """How many wanted names it has, and its row. With none, it is the last row of words."""
-        numeric = [i for i, row in enumerate(self.rows) if _numbers_in(row)]
-        words = [
-            i
-            for i in range(max(numeric, default=0))
-            if _filled(self.rows[i]) and i not in self._data
-        ]
-        matches = {i: len(match_names(self.wanted, self.rows[i])) for i in words}
+        counts = self._counts
+        last = max((i for i, (numbers, _) in enumerate(counts) if numbers), default=0)
+        words = [i for i in range(last) if counts[i][1] and i not in self._data]
+        matches = {i: len(match_names(self.wanted, self.rows[i])) for i in words or range(last)}
         if most := max(matches.values(), default=0):
-            return most, max(
-                (i for i in words if matches[i] == most), key=lambda i: _filled(self.rows[i])
-            )
-        first = next((i for i in self._data if len(self.rows[i]) >= self._width), 0)
+            best = (i for i in matches if matches[i] == most)
+            return most, max(best, key=lambda i: counts[i][1] - counts[i][0])
+        first = next((i for i in self._data if len(self.rows[i]) >= self._width), last)
         return 0, max(
-            (i for i in words if i < first and len(self.rows[i]) >= self._width - 1), default=None
+            (i for i in words if i < first and len(self.rows[i]) >= self._width - 1),
+            key=lambda i: (not counts[i][0], i),
+            default=None,
         )
 
     def _fitness(self) -> tuple[int, float, bool]:
         matches, header = self._header
-        below = self.rows[(-1 if header is None else header) + 1 :]
-        share = sum(map(_numbers_in, below)) / max(sum(map(_filled, below)), 1)
+        below = self._counts[(-1 if header is None else header) + 1 :]
+        share = sum(numbers for numbers, _ in below) / max(sum(filled for _, filled in below), 1)
         return matches, round(share * (1 if self._width > 1 else 0.9), 1), header is not None
 
     @property
+    def matches(self) -> int:
+        """How many of the wanted names the header has."""
+        return self._header[0]
+
+    @property
     def first(self) -> int | None:
-        """The first line of data."""
+        """The first row below the header."""
         header = self._header[1]
         if header is None:
             return next((i for i in self._data if len(self.rows[i]) >= self._width), None)
@@ -81,22 +91,12 @@ class Layout:
     @property
     def names(self) -> list[str]:
         """A table with no header has the names 1, 2, 3."""
-        header = self._header[1]
-        return [str(n + 1) for n in range(self._width)] if header is None else self.rows[header]
+        if (header := self._header[1]) is None:
+            return [str(n + 1) for n in range(self._width)]
+        return [name.strip() for name in self.rows[header]]
 
 
 def _split(line: str, separator: str) -> list[str]:
     if separator == SPACES:
         return [cell.strip('"') for cell in _SPACED_NAME.findall(line)]
-    return [
-        cell.strip()
-        for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    ]
-
-
-def _numbers_in(row: list[str]) -> int:
-    return sum(bool(NUMBER.fullmatch(cell)) for cell in row[:100])
-
-
-def _filled(row: list[str]) -> int:
-    return sum(cell.lower() not in GAPS for cell in row[:100])
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])

@@ -1,17 +1,16 @@
 """The boundary of a two-dimensional Gmsh mesh, with its physical groups."""
 
-import contextlib
-import io
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from kacflow import limits
 from kacflow.errors import InputError
+from kacflow.files.gmsh import Gmsh, read_gmsh
+from kacflow.files.text import read_bytes
 
 # The nodes in order around each kind of cell, and along each kind of line.
 _AROUND = {
@@ -31,33 +30,28 @@ class MeshBoundary:
     points: np.ndarray  # (nodes, 2)
     edges: dict[Edge, frozenset[str]]  # each with the groups that it is in
     groups: tuple[str, ...]
+    faults: dict[str, str]  # why a group cannot stand for a piece of the boundary
     content: bytes  # the file, for a run to keep
 
 
 def read_mesh_boundary(path: Path) -> MeshBoundary:
-    import meshio  # slow to import, and seldom needed
-
+    content = read_bytes(path, limits.MESH_FILE_BYTES)
     try:
-        if path.stat().st_size > limits.MESH_FILE_BYTES:
-            raise InputError(f"{path} is past the limit of {limits.MESH_FILE_BYTES // 2**20} MiB.")
-        with contextlib.redirect_stderr(io.StringIO()):
-            mesh = meshio.gmsh.read(path)  # meshio.read would exit the process
-        return _boundary(mesh, path)
+        return _boundary(read_gmsh(content), path, content)
     except InputError:
         raise
-    except OSError as fault:
-        raise InputError(f"Cannot read the mesh {path}: {fault.strerror}.") from fault
     except Exception as fault:  # meshio raises whatever its parsing happens to meet
-        raise InputError(f"{path} is broken, or is not a Gmsh mesh: {fault!r}.") from fault
+        cause = fault if type(fault) is ValueError else repr(fault)
+        raise InputError(f"{path} is broken, or is not a Gmsh mesh: {cause}.") from fault
 
 
-def _boundary(mesh: Any, path: Path) -> MeshBoundary:
-    if others := {block.type for block in mesh.cells} - {"vertex", *_AROUND, *_ALONG}:
+def _boundary(mesh: Gmsh, path: Path, content: bytes) -> MeshBoundary:
+    if others := {block.type for block in mesh.blocks} - {"vertex", *_AROUND, *_ALONG}:
         raise InputError(f"{path} has {min(others)} cells. Only plane meshes of order 1 or 2 work.")
     # A cell in two physical groups is listed twice.
     cells = {
         tuple(cell)
-        for block in mesh.cells
+        for block in mesh.blocks
         if block.type in _AROUND
         for cell in block.data[:, _AROUND[block.type]].tolist()
     }
@@ -70,29 +64,44 @@ def _boundary(mesh: Any, path: Path) -> MeshBoundary:
     uses = Counter(edge for cell in cells for edge in _edges(cell))
     if max(uses.values()) > 2:
         raise InputError(f"{path} is broken: its cells overlap.")
-    groups = _groups(mesh)
+    groups = {
+        name: {
+            edge
+            for kind, lines in parts
+            for line in lines[:, _ALONG[kind]].tolist()
+            for edge in _edges(line)
+        }
+        for name, parts in mesh.curves.items()
+    }
     edges = {
         edge: frozenset(name for name, members in groups.items() if edge in members)
         for edge, count in uses.items()
         if count == 1
     }
-    return MeshBoundary(mesh.points[:, :2], edges, tuple(groups), path.read_bytes())
+    faults = {  # format 2.2 gives the tag 0 to cells that are in no group
+        name: f"The physical curve '{name}' in {path} {fault}"
+        for name, members in groups.items()
+        if name != "0" and (fault := _fault(members, set(edges), mesh.points))
+    }
+    return MeshBoundary(
+        mesh.points[:, :2], edges, tuple(filter(groups.get, groups)), faults, content
+    )
 
 
 def _edges(nodes: tuple[int, ...]) -> list[Edge]:
     return [(min(pair), max(pair)) for pair in pairwise(nodes)]
 
 
-def _groups(mesh: Any) -> dict[str, set[Edge]]:
-    """The edges of each physical curve. One that has no name goes by its number."""
-    names = {tag: name for name, (tag, dimension) in mesh.field_data.items() if dimension == 1}
-    groups: dict[str, set[Edge]] = defaultdict(set)
-    for index, block in enumerate(mesh.cells):
-        if block.type in _ALONG and "gmsh:physical" in mesh.cell_data:
-            lines, tags = block.data[:, _ALONG[block.type]], mesh.cell_data["gmsh:physical"][index]
-            members = {names.get(tag, str(tag)): tags == tag for tag in np.unique(tags)}
-            # Version 4 gives a line only its first tag, and lists every group apart.
-            members |= {n: mesh.cell_sets[n][index] for n in names.values() if n in mesh.cell_sets}
-            for name, rows in members.items():
-                groups[name].update(edge for line in lines[rows].tolist() for edge in _edges(line))
-    return groups
+def _fault(members: set[Edge], boundary: set[Edge], points: np.ndarray) -> str:
+    if not members:
+        return (
+            "has no cells. In format 2.2, Mesh.SaveAll drops the groups: save without it, or in "
+            "format 4.1."
+        )
+    if inner := members - boundary:
+        x, y = points[list(min(inner)), :2].mean(axis=0)
+        return (
+            f"has {len(inner)} edges that are not on the boundary, as at x = {x:.4g}, y = {y:.4g}. "
+            "Conditions and integrals apply only on the boundary, so take them out of the group."
+        )
+    return ""

@@ -1,25 +1,42 @@
 """What a user says of a file that cannot speak for itself, and giving its arrays our names."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from kacflow.errors import InputError, suggest
-from kacflow.files.columns import Columns, match_name
+from kacflow.files.columns import Columns, match_name, unused_name
+from kacflow.files.timestamps import read_origin
 
 CENTRINGS = ("nodes", "cells")
+_TIMES = ("time", "timestamp", "datetime", "date time", "date/time", "date_time", "date")
 
 
 @dataclass(frozen=True)
 class Hints:
-    """`names` maps ours to the file's. `axes` is an order, such as `N,x,y,t`."""
+    """What a file leaves unsaid.
+
+    `names` maps ours to the file's. `axes` is an order, such as `N,x,y,t`. `centring` is `nodes` or
+    `cells`. `encoding` is that of a table's text, and `sheet` names one in a workbook.
+
+    `scale` maps our names to factors from the file's units to the problem's: `{"t": 60}` is for a
+    file in minutes and a problem in seconds. Timestamps count seconds. `at_scale` replaces it for
+    the file of points to answer at. `time_origin` is the date and time at which t = 0.
+    """
 
     names: Mapping[str, str] = field(default_factory=dict)
     axes: Sequence[str] | str | None = None
     centring: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    scale: Mapping[str, float] = field(default_factory=dict)
+    at_scale: Mapping[str, float] = field(default_factory=dict)
+    time_origin: datetime | str | None = None
 
     def __post_init__(self) -> None:
         if self.centring not in (None, *CENTRINGS):
@@ -31,6 +48,20 @@ class Hints:
                 f"The axes '{','.join(self.order)}' must be some of N, t, x, y, z and point, once "
                 "each."
             )
+        try:
+            b" ".decode("utf-8" if self.encoding is None else self.encoding, "ignore")
+        except (LookupError, TypeError, ValueError):
+            raise InputError(
+                f"There is no encoding '{self.encoding}'. Common ones are utf-8, cp1252 and utf-16."
+            ) from None
+        for scale in (self.scale, self.at_scale):
+            factors = scale.values() if isinstance(scale, Mapping) else [None]
+            if not all(isinstance(f, Real) and 0 < abs(float(f)) < math.inf for f in factors):
+                raise InputError(
+                    f"A scale must give a finite factor other than 0 for each name, and is {scale}."
+                )
+        if self.time_origin is not None:
+            read_origin(self.time_origin)
 
     @property
     def order(self) -> tuple[str, ...]:
@@ -38,39 +69,62 @@ class Hints:
         return tuple(axis.strip() for axis in listed)
 
 
-def _spellings(name: str) -> list[str]:
-    """Its own, and those of well-known data sets."""
-    return [name, f"{name}-coordinate", f"{name}sol", *["time"] * (name == "t")]
+def spellings(name: str) -> list[str]:
+    """Its own, and those of loggers and well-known data sets."""
+    return [name, f"{name}-coordinate", f"{name}sol", *_TIMES * (name == "t")]
+
+
+def match_spelling(name: str, others: Iterable[str], taken: Collection[str]) -> str | None:
+    """The one of `others` that means `name`, by the first of its spellings that is there."""
+    others = list(others)
+    free = (spelt for spelt in spellings(name) if spelt == name or spelt not in taken)
+    return next(filter(None, (match_name(spelt, others, taken) for spelt in free)), None)
+
+
+def find_spelling(columns: Columns, name: str, taken: Collection[str]) -> str:
+    return match_spelling(name, columns.names, taken) or columns.find(name, taken)
 
 
 def renamed(
-    columns: Columns, known: Collection[str], hints: Hints, sought: Collection[str]
+    columns: Columns,
+    known: Collection[str],
+    hints: Hints,
+    sought: Collection[str],
+    used: Collection[str] | None = None,
 ) -> Columns:
-    """`sought` are the functions that the file should hold. Other arrays keep their names."""
+    """`sought` are the functions that the file should hold. Other arrays keep their names.
+
+    Only the `used` names are looked for, which by default are all that are `known`.
+    """
     for name in hints.names:
         if name not in known:
             raise InputError(
                 f"--name {name}=...: the problem has no '{name}'. {suggest(name, known)}"
             )
+    used = known if used is None else used
     ours = {columns.find(theirs): name for name, theirs in hints.names.items()}
-    for name in (name for name in known if name not in hints.names):
-        free = [other for other in columns.names if other not in ours]
-        matches = (match_name(spelling, free, known) for spelling in _spellings(name))
-        ours |= dict.fromkeys([*filter(None, matches)][:1], name)
+    for name in (name for name in used if name not in hints.names):
+        if found := match_spelling(name, (n for n in columns.names if n not in ours), known):
+            ours[found] = name
     lacking = [name for name in sought if name not in ours.values()]
     nameless = columns.names if columns.origin.lower().endswith(".npy") else ["tensor"]
     if len(lacking) == 1 and nameless[0] in columns.arrays:
         ours.setdefault(nameless[0], lacking[0])
-    kept = {name: name for name in columns.names if name not in known} | ours
+    # An array whose name went to another is kept, since a table's columns may pass through.
+    displaced = [name for name in columns.names if name in ours.values() and name not in ours]
+    kept = {name: name for name in columns.names} | ours
+    kept |= {name: unused_name(name, {*columns.names, *known}) for name in displaced}
+    metadata = {name: columns.about(name) for name in columns.names}
+    metadata |= {name: replace(metadata[name], optional=True) for name in displaced}
 
     def moved(parts: Mapping[str, Any]) -> dict[str, Any]:
-        return {kept[name]: part for name, part in parts.items() if name in kept}
+        return {kept[name]: part for name, part in parts.items()}
 
     foreign = any(theirs.endswith("sol") and theirs != name for theirs, name in ours.items())
     return replace(
         columns,
         arrays=_without_spare_time(moved(columns.arrays), "t-coordinate" in ours),
-        words=moved(columns.words),
+        metadata=moved(metadata),
         dimensions=moved(columns.dimensions),
         own_order=columns.own_order and not foreign,
     )

@@ -1,7 +1,8 @@
 """From a table with a row for each input, time and point, to arrays."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,26 +14,31 @@ from kacflow.files.labelled import MEMBER, POINT
 Axes = tuple[str, ...]
 
 
+class Labels(NamedTuple):
+    """Of the inputs in a table: as numbers if those lose nothing, and as they are written."""
+
+    values: np.ndarray
+    cells: np.ndarray
+
+
 def pivoted(
     table: Columns, wanted: Mapping[str, Axes]
-) -> tuple[dict[str, np.ndarray], dict[str, tuple[np.ndarray, Axes]], np.ndarray | None]:
-    """The coordinates; each variable, with its axes; and any numbers that the members have."""
-    assert table.lines is not None
+) -> tuple[dict[str, np.ndarray], dict[str, tuple[np.ndarray, Axes]], Labels | None]:
+    """The coordinates; each variable, with its axes; and any labels that the members have."""
     keys = {axis: table.whole(axis) for axis in "txyz" if axis in table.arrays}
-    members = (
-        table.whole(MEMBER) if MEMBER in table.arrays else np.arange(len(table.lines)) * (not keys)
+    labels, owners = (
+        _labelled(table) if MEMBER in table.arrays else (None, _unlabelled(table, wanted, keys))
     )
-    labels, owners = np.unique(members, return_inverse=True)
     coordinates, indices = {}, {"N": owners}
     for axis, values in keys.items():
         coordinates[axis], indices[axis] = np.unique(values, return_inverse=True)
     space = [axis for axis in "xyz" if axis in keys]
     if len(space) > 1:
         listed = np.column_stack([keys[axis] for axis in space])
-        _, first, owners = np.unique(listed, axis=0, return_index=True, return_inverse=True)
+        first, owners = _in_order_of_appearance(listed)
         if len(first) < math.prod(len(coordinates[axis]) for axis in space):
-            indices[POINT] = np.argsort(np.argsort(first))[owners]
-            coordinates |= {axis: keys[axis][np.sort(first)] for axis in space}
+            indices[POINT] = owners
+            coordinates |= {axis: keys[axis][first] for axis in space}
     variables = {}
     for name, of in wanted.items():
         if missing := [axis for axis in of if axis not in (*keys, "t?")]:
@@ -41,8 +47,42 @@ def pivoted(
         timed = "t" in keys and bool({"t", "t?"} & {*of})
         axes = ("N", *["t"] * timed, *((POINT,) if own and POINT in indices else own))
         variables[name] = _filled(table, name, tuple(indices[axis] for axis in axes), axes), axes
-    labels = labels.astype(int) if (labels % 1 == 0).all() else labels
-    return coordinates, variables, labels if MEMBER in table.arrays else None
+    return coordinates, variables, labels
+
+
+def _labelled(table: Columns) -> tuple[Labels, np.ndarray]:
+    """And each row's input. Numbers are put in order, and text keeps the order of the file."""
+    written = table.about(MEMBER).cells
+    assert written is not None
+    cells = np.array([cell.strip() for cell in written], object)
+    if (empty := cells == "").any():
+        raise InputError(table.missing(MEMBER, int(empty.argmax())))
+    first, owners = _in_order_of_appearance(cells)
+    numbers = table.unchanged(MEMBER)[first]
+    if numbers.dtype == object or np.isnan(numbers).any() or len(set(numbers)) < len(numbers):
+        return Labels(cells[first], cells[first]), owners
+    order = np.argsort(numbers)
+    whole = (numbers % 1 == 0).all() and np.abs(numbers).max() < 2**53
+    labels = Labels(numbers[order].astype(int if whole else float), cells[first][order])
+    return labels, np.argsort(order)[owners]
+
+
+def _unlabelled(table: Columns, wanted: Mapping[str, Axes], keys: Collection[str]) -> np.ndarray:
+    """Each row's input. The cases of a sweep differ in their numbers."""
+    assert table.lines is not None
+    if not keys:
+        return np.arange(len(table.lines))
+    numbers = [table.with_gaps(name) for name, of in wanted.items() if not of]
+    if not numbers or np.isnan(numbers).any():
+        return np.zeros(len(table.lines), int)
+    return _in_order_of_appearance(np.column_stack(numbers))[1]
+
+
+def _in_order_of_appearance(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each distinct row first appears, and which of them each row is."""
+    axis = 0 if rows.ndim > 1 else None
+    _, first, owners = np.unique(rows, axis=axis, return_index=True, return_inverse=True)
+    return np.sort(first), np.argsort(np.argsort(first))[owners]
 
 
 def _filled(table: Columns, name: str, index: tuple[np.ndarray, ...], axes: Axes) -> np.ndarray:
@@ -57,7 +97,7 @@ def _filled(table: Columns, name: str, index: tuple[np.ndarray, ...], axes: Axes
         ).any():
             raise InputError(
                 f"{table.place(int(clash.argmax()))}: another row has a different '{name}' at the "
-                f"same place. Number several inputs in a column '{MEMBER}'."
+                f"same place. Label several inputs in a column '{MEMBER}'."
             )
     if np.isnan(result).any():
         table.whole(name)  # it names the line of a gap

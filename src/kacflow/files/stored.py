@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,20 @@ class Stored:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[(slice(None),) * len(self.shape)], dtype)
+
+    def mapped(self, change: Callable[[np.ndarray], np.ndarray]) -> "Stored":
+        """With `change` applied to each part as it is read."""
+        return replace(self, read=lambda index: change(np.asarray(self.read(index))))
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Stored":
+        """`shape` may differ only by axes of length one."""
+
+        def read(index: Index) -> np.ndarray:
+            parts = iter(part for part, size in zip(index, shape, strict=True) if size != 1)
+            own = self[tuple(slice(None) if size == 1 else next(parts) for size in self.shape)]
+            return own.reshape([len(range(n)[part]) for n, part in zip(shape, index, strict=True)])
+
+        return replace(self, shape=shape, read=read)
 
     def held_whole(self) -> "Stored":
         """For a format that cannot give a part: it is read once, when any of it is asked for."""

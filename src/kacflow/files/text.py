@@ -1,16 +1,33 @@
-"""Text files, in the encodings that editors, loggers and spreadsheets save."""
+"""Text files: UTF-8, unless the user names another encoding."""
 
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
 from kacflow.errors import InputError
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+NAME_THE_ENCODING = (
+    "Save it as UTF-8, or name its encoding, as in --encoding cp1252 or --encoding utf-16. In a "
+    "problem file and in Hints, that is `encoding`."
+)
 
 
-def read_text(path: Path, most_bytes: int) -> str:
-    return decoded(read_bytes(path, most_bytes), path)
+def read_text(
+    path: Path, most_bytes: int, encoding: str | None = None, advice: str = NAME_THE_ENCODING
+) -> str:
+    """Without a byte-order mark, and with one kind of line end."""
+    content, encoding = read_bytes(path, most_bytes), encoding or "UTF-8"
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as fault:
+        line = content.count(b"\n", 0, fault.start) + 1
+        raise InputError(
+            f"{path} is not {encoding} text: line {line} has the byte "
+            f"0x{fault.object[fault.start]:02x}. {advice}"
+        ) from fault
+    except (LookupError, ValueError) as fault:
+        raise InputError(f"Cannot read {path} in the encoding '{encoding}': {fault}.") from fault
+    if "\0" in (text := text.removeprefix("\ufeff").rstrip("\0")):
+        raise InputError(f"{path} is not {encoding} text: it has zero bytes. {advice}")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_bytes(path: Path, most_bytes: int) -> bytes:
@@ -22,10 +39,3 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
     if len(content) > most_bytes:
         raise InputError(f"{path} is past the limit of {most_bytes // 2**20} MiB.")
     return content
-
-
-def decoded(content: bytes, path: Path) -> str:
-    text = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
-    if text is None:
-        raise InputError(f"{path} is not text. Save it as UTF-8.")
-    return "\n".join(str(text).lstrip("\ufeff").splitlines())

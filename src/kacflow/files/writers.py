@@ -1,6 +1,7 @@
 """Writing results a few inputs at a time, so that memory does not grow with their number."""
 
 import math
+import os
 import re
 import secrets
 from collections.abc import Callable, Iterator
@@ -43,6 +44,22 @@ class Writing:
             done += part.sizes.get(MEMBER, 1)
 
 
+def replaced_by(destination: Path) -> list[Path]:
+    """All that writing there may replace or delete."""
+    if destination.suffix.lower() != ".pvd":
+        return [destination]
+    return [destination, _folder_of(destination), *_pieces_in(_folder_of(destination))]
+
+
+def _folder_of(index: Path) -> Path:
+    return index.with_name(f"{index.stem}-vtk")
+
+
+def _pieces_in(folder: Path) -> list[Path]:
+    found = Path(os.path.realpath(folder)).glob("*.vtu")
+    return [path for path in found if _PIECE.fullmatch(path.name)]
+
+
 def to_npz(job: Writing) -> None:
     rows = (part.of_members() for _, part in job.parts())
     write_npz(job.draft, job.first.of_members(False), rows, job.count)
@@ -51,14 +68,17 @@ def to_npz(job: Writing) -> None:
 def to_csv(job: Writing) -> None:
     """A row for each input, time and point."""
     for done, part in job.parts():
-        columns = {name: part.spread(name) for name in part}
+        written = {name: part.verbatim.get(name, (name, part[name])) for name in part}
+        columns = {name: part.spread(name, own[1]) for name, own in written.items() if own}
         shape = tuple(part.sizes.values())
         if MEMBER in part.sizes:
             numbers = done + np.arange(shape[0]).reshape(-1, *[1] * (len(shape) - 1))
             columns = {MEMBER: np.broadcast_to(numbers, shape)} | columns
+        headings = [(written.get(name) or (name,))[0] for name in columns]
         for first in range(0, math.prod(shape), _ROWS_AT_ONCE):
             rows = slice(first, first + _ROWS_AT_ONCE)
-            append_rows(job.draft, {name: values.flat[rows] for name, values in columns.items()})
+            some = {name: values.flat[rows] for name, values in columns.items()}
+            append_rows(job.draft, some, headings)
 
 
 def to_netcdf(job: Writing) -> None:
@@ -89,7 +109,7 @@ def to_vtk(job: Writing) -> Callable[[], None]:
     import meshio
 
     first, token = job.first, secrets.token_hex(4)
-    folder = job.destination.with_name(f"{job.destination.stem}-vtk")
+    folder = _folder_of(job.destination)
     times = first["t"] if first.dimensions.get("t") == ("t",) else np.zeros(1)
     if job.count * len(times) > limits.VTK_FILES:
         raise InputError(
@@ -112,7 +132,7 @@ def to_vtk(job: Writing) -> Callable[[], None]:
             ElementTree.SubElement(collection, "DataSet", place, file=f"{folder.name}/{name}")
     ElementTree.ElementTree(root).write(job.draft, "utf-8", xml_declaration=True)
     folder.mkdir(exist_ok=True)
-    earlier = [path for path in folder.iterdir() if _PIECE.fullmatch(path.name)]
+    earlier = _pieces_in(folder)
     for piece in pieces.glob("*.vtu"):
         piece.replace(folder / piece.name)
 
@@ -125,20 +145,23 @@ def to_vtk(job: Writing) -> Callable[[], None]:
 
 def _mesh(part: Labelled, frames: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     space = {key: size for key, size in part.sizes.items() if key not in (MEMBER, "t")}
-    if "t" in part and "t" not in part.sizes and np.ptp(part["t"]) > 0:
+    numeric = {name for name in part if part[name].dtype != object}
+    if "t" in numeric and "t" not in part.sizes and np.ptp(part["t"]) > 0:
         raise InputError("A VTK series needs the same points at every time. Use --times.")
-    if not any(axis in part for axis in "xyz"):
+    if not numeric & set("xyz"):
         raise InputError("A VTK file needs points in space. Use another format.")
     numbers = np.arange(math.prod(space.values()))
     leading = (0,) * (len(part.sizes) - len(space))
     points = np.column_stack(
-        [part.spread(axis)[leading].ravel() if axis in part else 0.0 * numbers for axis in "xyz"]
+        [part.spread(axis)[leading].ravel() if axis in numeric else 0.0 * numbers for axis in "xyz"]
     )
     if (triangles := part.cells()) is not None:
         return points, {"triangle": triangles}
-    grid = numbers.reshape([size for size in space.values() if size > 1])
-    if not set(space) <= set("xyz") or not grid.ndim:
+    if not set(space) <= set("xyz") or len(numbers) == 1:
         return points, {"vertex": numbers[:, None]}
+    # Cells join neighbours in rising order, since a falling axis would turn them inside out.
+    rising = np.ix_(*(np.argsort(part[axis]) for axis in space))
+    grid = numbers.reshape(*space.values())[rising].squeeze()
     kind, corners = list(_CORNERS.items())[grid.ndim]
     shifted = [grid[tuple(slice(i, i - 1 or None) for i in corner)] for corner in corners]
     return points, {kind: np.stack(shifted, axis=-1).reshape(-1, len(corners))}

@@ -1,33 +1,72 @@
 """The data that a problem refers to. What it uses is kept, for a run to embed."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kacflow.files.arranged import Arranged, arranged
-from kacflow.files.columns import Columns
+from kacflow.errors import InputError
+from kacflow.files.columns import Columns, split_unit
 from kacflow.files.formats import read_columns
-from kacflow.files.naming import Hints, renamed
+from kacflow.files.naming import Hints
+from kacflow.files.timestamps import read_origin
+from kacflow.files.units import Assumed, Spans, check_scaled, converted
+from kacflow.problem.documents import changed, named_files
 from kacflow.problem.entries import Table
 
+# How to read a file. A run embeds the numbers that they gave, so it drops these keys.
+READING_KEYS = ("encoding", "sheet", "scale")
+SHARED_KEYS = ("encoding", "time_origin")  # at the top of the problem, for all its files
+OWN_SOLUTIONS = ("inputs", "solutions")  # the keys of [training] that name files
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False)
 class Data:
     """`kept` is by the place of each file's name, such as `observations.file`."""
 
     folder: Path
+    top: Table
     kept: dict[str, dict[str, np.ndarray] | bytes] = field(default_factory=dict)
+    _assumed: list[tuple[Assumed, bool]] = field(default_factory=list)
+
+    @property
+    def time_origin(self) -> datetime | None:
+        """The date and time at t = 0: as the problem gives it, or else as its files do."""
+        if "time_origin" in self.top:
+            return read_origin(self.top["time_origin"])
+        return next((one.time_origin for one, _ in self._assumed if one.time_origin), None)
 
     def path(self, table: Table, key: str) -> Path:
+        if "\0" in table.text(key):
+            raise table.error(key, "is not the name of a file.")
         return self.folder / table.text(key)
+
+    def hints(self, table: Table) -> Hints:
+        """What a table of the problem says of the file that it names."""
+        encoded = table if "encoding" in table else self.top
+        scale = table.table("scale")
+        return Hints(
+            axes=table.texts("axes") if "axes" in table else None,
+            encoding=encoded.text("encoding") if "encoding" in encoded else None,
+            sheet=table.text("sheet") if "sheet" in table else None,
+            scale={name: scale.number(name) for name in scale.entries},
+            time_origin=self.top.entries.get("time_origin"),
+        )
+
+    def own_solutions(self) -> Iterator[tuple[Path, Table]]:
+        """The files that `[training]` names, each with what is said of it."""
+        training = self.top.table("training")
+        for key in (key for key in OWN_SOLUTIONS if key in training):
+            own = file_entry(training, key)
+            yield self.path(own, "file"), own
 
     def columns(self, table: Table, wanted: Collection[str], key: str = "file") -> Columns:
         """From the file that the table names, or from its `values`."""
         if "values" not in table:
-            return read_columns(self.path(table, key), wanted)
+            return read_columns(self.path(table, key), wanted, self.hints(table))
         if key in table:
             raise table.error("values", f"cannot be used with '{key}'. Give one or the other.")
         listed = table.table("values")
@@ -36,31 +75,64 @@ class Data:
         except (TypeError, ValueError) as fault:
             raise table.error("values", "must hold a list of numbers for each name.") from fault
 
-    def arranged(
-        self, table: Table, columns: Columns, variable: str, of: tuple[str, ...]
-    ) -> Arranged:
-        """One function of these coordinates, by the order that the table's `axes` may give."""
-        ours = {name: columns.find(name, (variable, *of)) for name in (variable, *of)}
-        named = renamed(columns, ours, Hints(ours), ())
-        return arranged(named, {variable: of}, {}, hints_in(table))
+    def converted(
+        self,
+        table: Table,
+        columns: Columns,
+        meanings: Mapping[str, str],
+        *,
+        within: bool = False,
+        episodes: bool = False,
+    ) -> Columns:
+        """In the problem's units. `meanings` maps each array that is used to our name for it.
+
+        Its points must lie `within` the domain, or else reach across it. `episodes` are examples
+        that each start at t = 0, whatever their dates.
+        """
+        hints, place = self.hints(table), table.place_of("scale")
+        bare = (split_unit(name)[0] for name in meanings)
+        check_scaled(hints.scale, [*meanings.values(), *meanings, *bare], place)
+        dated = hints.time_origin and not (episodes and columns.lines is not None)
+        origin = self.time_origin if dated else None
+        option = f"{place}.{{}} = FACTOR"
+        columns, assumed = converted(columns, meanings, hints.scale, origin, option, episodes)
+        assumed = replace(assumed, time_origin=None) if episodes else assumed
+        if assumed.time_origin and self.time_origin not in (None, assumed.time_origin):
+            raise InputError(
+                f"{columns.origin} starts at {assumed.time_origin}, and another of the problem's "
+                f"files at {self.time_origin}. Say which date and time is t = 0, as in "
+                f"time_origin = {assumed.time_origin.isoformat()} at the top of the problem file."
+            )
+        self._assumed.append((assumed, within))
+        return columns
+
+    def check_units(self, spans: Spans, across: Collection[str]) -> None:
+        """Once the domain is known. A table must reach `across` these coordinates."""
+        for assumed, within in self._assumed:
+            assumed.check(spans, *((spans, ()) if within else ((), across)))
 
     def keep(self, table: Table, used: dict[str, np.ndarray] | bytes, key: str = "file") -> None:
         if key in table:
             self.kept[table.place_of(key)] = used
 
 
-def hints_in(table: Table) -> Hints:
-    return Hints(axes=table.texts("axes") if "axes" in table else None)
+def file_entry(table: Table, key: str) -> Table:
+    """For a file's name alone, or a table with its name under `file` and how to read it."""
+    if not isinstance(table[key], Mapping):
+        return Table({"file": table.text(key)}, table.place_of(key))
+    table.table(key).allow(["file", *READING_KEYS])
+    return table.table(key)
 
 
-def named_files(value: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
-    """Every path in a problem's document, after its dotted key."""
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from named_files(item, (*place, key))
-    elif isinstance(value, str):
-        match place:
-            case ("domain", "mesh") | ("domain", "outline", "polygon") | ("observations", "file"):
-                yield ".".join(place), value
-            case ("domain", "holes", _, "polygon") | ("parameters" | "initial", _, "file"):
-                yield ".".join(place), value
+def with_files_replaced(
+    document: Mapping[str, Any], names: Mapping[str, Any], also: Collection[str] = ()
+) -> dict[str, Any]:
+    """With new `names` by each file's place, and without how to read it or the keys in `also`."""
+    result = changed(document, names)
+    for place, _ in named_files(document):
+        table = result
+        for key in place.split(".")[:-1]:
+            table = table[key]
+        for key in (*READING_KEYS, *also):
+            table.pop(key, None)
+    return result

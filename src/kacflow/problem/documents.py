@@ -1,17 +1,19 @@
 """Finding and reading a problem's TOML, and changing it with `--set`."""
 
 import copy
+import re
 import tomllib
-from collections.abc import Iterable, Mapping
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
 from kacflow.files.text import read_text
-from kacflow.problem.data import named_files
 
 _EXAMPLES = Path(__file__).parent / "examples"
+_ALWAYS_UTF_8 = "Save it as UTF-8, which TOML requires. --encoding is only for tables."
 
 
 def examples() -> dict[str, str]:
@@ -20,21 +22,46 @@ def examples() -> dict[str, str]:
     return {file.stem: file.read_text("utf-8") for file in files}
 
 
-def read_document(name: str | Path) -> tuple[dict[str, Any], Path]:
-    """A file's or a bundled example's tables, and the folder that its paths start from."""
+def read_document(name: str | Path) -> tuple[dict[str, Any], Path, Path]:
+    """A file's or a bundled example's tables, the folder that its paths start from, and itself."""
     path = Path(name)
     try:
         if not path.is_file() and str(name) in examples():
             document = tomllib.loads(examples()[str(name)])
-            return document, _EXAMPLES if any(named_files(document)) else Path()
+            folder = _EXAMPLES if any(named_files(document)) else Path()
+            return document, folder, _EXAMPLES / f"{name}.toml"
         if not path.is_file():
             advice = suggest(path.stem, examples())
             raise InputError(f"'{name}' is neither a file nor a bundled example. {advice}")
-        return tomllib.loads(read_text(path, limits.PROBLEM_FILE_BYTES)), path.parent
+        text = read_text(path, limits.PROBLEM_FILE_BYTES, advice=_ALWAYS_UTF_8)
+        return tomllib.loads(text), path.parent, path
     except OSError as fault:
         raise InputError(f"Cannot read {path}: {fault.strerror}.") from fault
     except (tomllib.TOMLDecodeError, RecursionError) as fault:
-        raise InputError(f"{path} is not valid TOML: {fault}.") from fault
+        raise InputError(f"{path} is not valid TOML: {fault}.{_at_fault(text, fault)}") from fault
+
+
+def _at_fault(text: str, fault: Exception) -> str:
+    """The line, since the cause may be a character that does not show."""
+    if not (place := re.search(r"at line (\d+), column (\d+)", str(fault))):
+        return ""
+    line = text.split("\n")[int(place[1]) - 1]
+    found = line[int(place[2]) - 1 :][:1]
+    named = "" if found.isascii() else f", with a {unicodedata.name(found, 'strange character')}"
+    return f" The line is {line[:80]!r}{named}."
+
+
+def named_files(value: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+    """Every path in a problem's document that a run embeds, after its dotted key."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from named_files(item, (*place, key))
+    elif isinstance(value, str):
+        match place:
+            case ("domain", "mesh") | ("domain", "outline", "polygon") | ("observations", "file"):
+                yield ".".join(place), value
+            case ("domain", "holes", _, "polygon") | ("parameters" | "initial", _, "file"):
+                yield ".".join(place), value
 
 
 def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:

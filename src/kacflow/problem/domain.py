@@ -61,6 +61,10 @@ class Domain:
         return self.space | ({} if self.steady else {"t": self.time})
 
     @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        return {name: (span.low, span.high) for name, span in self.spans.items()}
+
+    @property
     def origins(self) -> tuple[float, ...]:
         return tuple(interval.low for interval in self.space.values())
 

@@ -7,7 +7,10 @@ import numpy as np
 
 from kacflow import limits
 from kacflow.errors import InputError
-from kacflow.problem.data import Data
+from kacflow.files.arranged import arranged
+from kacflow.files.labelled import MEMBER
+from kacflow.files.naming import Hints, find_spelling, renamed
+from kacflow.problem.data import READING_KEYS, Data
 from kacflow.problem.entries import Table
 
 FEWEST_SAMPLES = 8
@@ -80,7 +83,7 @@ _FUNCTION_KEYS = {
     "sines": ("modes",),
     "gaussian": ("mean", "std", "length", "smoothness"),
     "laplacian": ("sigma", "tau", "alpha"),
-    "samples": ("file", "variable", "axes"),
+    "samples": ("file", "variable", "axes", *READING_KEYS),
 }
 
 
@@ -153,7 +156,11 @@ def _read_gaussian(table: Table, of: tuple[str, ...]) -> Gaussian:
 
 def _read_samples(table: Table, name: str, of: tuple[str, ...], data: Data) -> Samples:
     variable = table.text("variable") if "variable" in table else name
-    file = data.arranged(table, data.columns(table, (variable, *of)), variable, of)
+    columns, known = data.columns(table, (variable, *of, MEMBER)), (variable, *of)
+    theirs = {own: find_spelling(columns, own, known) for own in known}
+    columns = renamed(columns, (*known, MEMBER), Hints(theirs), ())
+    columns = data.converted(table, columns, {own: own for own in known}, episodes=True)
+    file = arranged(columns, {variable: of}, {}, data.hints(table))
     if file.count < FEWEST_SAMPLES:
         raise InputError(
             f"'{variable}' in {file.origin} has {file.count} examples, and needs at least "

@@ -10,9 +10,9 @@ from sympy import Expr
 from kacflow import limits
 from kacflow.errors import InputError, suggest
 from kacflow.files.arranged import arranged
-from kacflow.files.columns import Columns, match_name
-from kacflow.files.naming import Hints, renamed
-from kacflow.problem.data import Data, hints_in
+from kacflow.files.columns import Columns
+from kacflow.files.naming import Hints, match_spelling, renamed
+from kacflow.problem.data import READING_KEYS, Data
 from kacflow.problem.entries import Table
 from kacflow.problem.symbolic import names_in, outside_reductions
 from kacflow.problem.syntax import Source
@@ -35,12 +35,14 @@ def read_observations(
     table: Table, coordinates: tuple[str, ...], measurable: tuple[str, ...], data: Data
 ) -> tuple[Series, ...]:
     """`measurable` names the fields, the outputs and the unknowns."""
-    table.allow(["file", "values", "noise", "columns", "axes"])
+    table.allow(["file", "values", "noise", "columns", "axes", *READING_KEYS])
     table = replace(table, scope=replace(table.scope, on_wall=True, reducing=True))
     listed = table.table("columns")
     columns = data.columns(table, (*listed.entries, *coordinates, *measurable))
     meanings = _meanings(columns, listed, (*coordinates, *measurable))
-    arrays = _as_rows(columns, meanings, coordinates, table)
+    ours = {name: meaning.text("field") for name, meaning in meanings.items()}
+    columns = data.converted(table, columns, ours, within=True)
+    arrays = _as_rows(columns, meanings, coordinates, data.hints(table))
     if len(sizes := {len(values) for values in arrays.values()}) > 1:
         raise InputError(f"The columns of {columns.origin} differ in length: {sorted(sizes)}.")
     ignored = [key for key, meaning in listed.entries.items() if meaning == _IGNORE]
@@ -65,7 +67,7 @@ def read_observations(
 
 
 def _as_rows(
-    columns: Columns, meanings: dict[str, Table], coordinates: tuple[str, ...], table: Table
+    columns: Columns, meanings: dict[str, Table], coordinates: tuple[str, ...], hints: Hints
 ) -> dict[str, np.ndarray]:
     """Arrays on a grid get each value's coordinates beside it."""
     sizes = {math.prod(np.shape(columns.arrays[name])) for name in meanings}
@@ -79,9 +81,7 @@ def _as_rows(
         }
         of = tuple(name for name in coordinates if name in ours)
         wanted = {name: of for name in ours if name not in of}
-        rows = arranged(
-            renamed(columns, ours, Hints(ours), ()), wanted, {}, hints_in(table)
-        ).as_rows()
+        rows = arranged(renamed(columns, ours, Hints(ours), ()), wanted, {}, hints).as_rows()
         columns = Columns(columns.origin, {ours[name]: rows[name] for name in ours})
     return {name: columns.with_gaps(name).ravel() for name in meanings}
 
@@ -98,10 +98,12 @@ def _meanings(columns: Columns, listed: Table, own: tuple[str, ...]) -> dict[str
         given = any(
             meaning["field"] == name and len(meaning.entries) == 1 for meaning in result.values()
         )
-        if not given and (found := match_name(name, set(columns.names) - set(result), own)):
+        if not given and (
+            found := match_spelling(name, (n for n in columns.names if n not in result), own)
+        ):
             result[found] = Table({"field": name}, f"the column '{found}'", listed.scope)
     for name in columns.names:
-        if name in result or (columns.lines is not None and np.isnan(columns.arrays[name]).all()):
+        if name in result or _only_describes(columns, name):
             continue
         try:
             listed.scope.scalar(Source(name, name))
@@ -113,6 +115,12 @@ def _meanings(columns: Columns, listed: Table, own: tuple[str, ...]) -> dict[str
             ) from None
         result[name] = Table({"field": name}, f"the column '{name}'", listed.scope)
     return {name: meaning for name, meaning in result.items() if meaning["field"] != _IGNORE}
+
+
+def _only_describes(columns: Columns, name: str) -> bool:
+    """As a column of remarks does, or the one level of a NetCDF file."""
+    single = np.shape(columns.arrays[name]) == (1,) and columns.dimensions.get(name) == (name,)
+    return single or columns.about(name).optional
 
 
 def _series(

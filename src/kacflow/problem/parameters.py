@@ -80,6 +80,8 @@ def mentioned(value: Any) -> Iterator[str]:
                 "symmetry",
                 "interpolate",
                 "values",
+                "encoding",
+                "sheet",
             ):
                 yield from mentioned(item)
     elif isinstance(value, list | tuple):

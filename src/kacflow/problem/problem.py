@@ -1,7 +1,7 @@
 """The problem: what a user states, parsed and checked."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +11,9 @@ import numpy as np
 from sympy import Expr
 
 from kacflow import limits
-from kacflow.errors import InputError, suggest
-from kacflow.problem.data import Data
-from kacflow.problem.documents import changed, read_document
+from kacflow.errors import InputError, note, suggest
+from kacflow.problem.data import SHARED_KEYS, Data
+from kacflow.problem.documents import changed, named_files, read_document
 from kacflow.problem.domain import Domain, read_axes, read_domain, read_radial_power
 from kacflow.problem.entries import Table
 from kacflow.problem.expressions import Equation, Scope, Value
@@ -22,7 +22,15 @@ from kacflow.problem.observations import Series, read_observations
 from kacflow.problem.outputs import check_pieces, read_outputs
 from kacflow.problem.parameters import Declared, check_name, mentioned, read_parameters
 from kacflow.problem.settings import read_settings
-from kacflow.problem.symbolic import ZERO, Called, function, names_in, symbol
+from kacflow.problem.symbolic import (
+    ZERO,
+    Called,
+    function,
+    names_in,
+    piece_of,
+    reductions_in,
+    symbol,
+)
 from kacflow.problem.syntax import Source
 from kacflow.problem.tabulated import Tabulated
 
@@ -36,6 +44,7 @@ _KEYS = (
     "observations",
     "outputs",
     "training",
+    *SHARED_KEYS,
 )
 
 
@@ -43,7 +52,8 @@ class Problem:
     """Equations, their domain, their initial values, and what is random in them.
 
     The keywords are the keys of a problem file, and `Problem.load` reads one. Files that the
-    problem names are looked for in `folder`.
+    problem names are looked for in `folder`. `files` lists all that it reads, which no result may
+    replace.
     """
 
     def __init__(self, folder: str | Path = ".", /, **keys: Any) -> None:
@@ -52,7 +62,7 @@ class Problem:
         top = Table(self.document)
         top.allow(_KEYS)
         scope, fields = _read_fields(top)
-        self.data: Final = Data(self.folder)
+        self.data: Final = Data(self.folder, top)
         declared = Declared(fields, self.data)
         parameters = replace(top, scope=scope).table("parameters")
         top = replace(top, scope=read_parameters(parameters, declared))
@@ -75,17 +85,36 @@ class Problem:
         self.settings: Final = read_settings(top.table("training"), fields)
         self._refuse_ignored_inputs()
         self._refuse_idle_unknowns()
+        self._check_units()
         self._check_tables()
+        named = [self.folder / name for _, name in named_files(self.document)]
+        self.files: tuple[Path, ...] = ()
+        self.read_from([*named, *(path for path, _ in self.data.own_solutions())])
+
+    def read_from(self, files: Iterable[Path]) -> "Problem":
+        """Adds to `files`."""
+        self.files = tuple(dict.fromkeys([*self.files, *(path.absolute() for path in files)]))
+        return self
 
     @classmethod
-    def load(cls, name: str | Path, changes: Mapping[str, Any] | None = None) -> "Problem":
-        """Read a file or a bundled example. `changes` maps dotted keys to new values."""
-        document, folder = read_document(name)
-        return cls._changed(folder, document, changes or {})
+    def load(
+        cls,
+        name: str | Path,
+        changes: Mapping[str, Any] | None = None,
+        *,
+        encoding: str | None = None,
+    ) -> "Problem":
+        """Read a file or a bundled example. `changes` maps dotted keys to new values.
+
+        `encoding` is that of the tables that it names, where it does not give one itself.
+        """
+        document, folder, file = read_document(name)
+        document = ({"encoding": encoding} if encoding else {}) | document
+        return cls._changed(folder, document, changes or {}).read_from([file])
 
     def with_changes(self, changes: Mapping[str, Any]) -> "Problem":
         """A new problem, with dotted keys such as `parameters.kappa` set to new values."""
-        return self._changed(self.folder, self.document, changes)
+        return self._changed(self.folder, self.document, changes).read_from(self.files)
 
     @classmethod
     def _changed(
@@ -183,6 +212,24 @@ class Problem:
                     f"{unknown.place} is unknown, and there are no [observations] to fit it to."
                 )
 
+    def _check_units(self) -> None:
+        domain = self.domain
+        self.data.hints(Table({}))  # it checks the keys that all files share
+        # In a region, a table may be meant for one piece of wall alone.
+        self.data.check_units(domain.ranges, ("t",) if domain.region else domain.coordinates)
+
+    def check_mesh_groups(self) -> None:
+        """Refuse a group that is used, if part of it would be ignored. A saved run still opens."""
+        if (region := self.domain.region) is None:
+            return
+        observed = (series.expression for series in self.observations)
+        parts = (*self.terms, *self.outputs.values(), *observed)
+        used = {*self.boundary, *(piece_of(r) for part in parts for r in reductions_in(part))}
+        for name, fault in region.faults.items():
+            if name in used and name in region.names:
+                raise InputError(fault)
+            note(f"{fault} The problem does not use it.")
+
     def _check_tables(self) -> None:
         inside = (term.value for equation in self.equations for term in equation.terms)
         everywhere = set().union(
@@ -258,6 +305,8 @@ def _read_boundary(table: Table, domain: Domain) -> dict[str, tuple[Equation, ..
     known = (*domain.wall_names, "rest")
     result = {}
     for name in table.entries:
+        if name not in known and domain.region and name in domain.region.faults:
+            raise InputError(domain.region.faults[name])
         if name not in known:
             raise table.error(name, f"is not a piece of the boundary. {suggest(name, known)}")
         texts = [text for text in table.texts(name) if text.strip() != "none"]

@@ -9,6 +9,7 @@ from sympy import Add, Expr
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
+from kacflow.problem.data import OWN_SOLUTIONS, file_entry
 from kacflow.problem.entries import Table
 from kacflow.problem.symbolic import names_in
 from kacflow.problem.syntax import Source
@@ -79,18 +80,17 @@ _TEXTS: tuple[str, ...] = (
     "optimiser",
     "branch",
     "trunk",
-    "inputs",
-    "solutions",
 )
 _TEXTS += ("conditions", "activation", "initialisation", "schedule", "batches")
 _AMOUNTS = ("seconds", "time_step", "step_weight", "derivative_weight", "learning_rate")
 
 
 def read_settings(table: Table, fields: tuple[str, ...]) -> Settings:
-    table.allow([*_TEXTS, *_AMOUNTS, "tolerance", "grid", "cuts", *_COUNTS])
+    table.allow([*_TEXTS, *OWN_SOLUTIONS, *_AMOUNTS, "tolerance", "grid", "cuts", *_COUNTS])
     if "seconds" in table and "steps" in table:
         raise InputError("Give either seconds or steps for training, and not both.")
     plain: dict[str, Any] = {key: table.text(key) for key in _TEXTS if key in table}
+    plain |= {key: file_entry(table, key).text("file") for key in OWN_SOLUTIONS if key in table}
     plain |= {key: table.count(key, *bounds) for key, bounds in _COUNTS.items() if key in table}
     plain |= {key: table.positive(key) for key in _AMOUNTS if key in table}
     return Settings(

@@ -1,7 +1,7 @@
 """Plane regions: an outline with holes, or what a mesh covers, with a name for each edge."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,7 @@ import shapely
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.meshes import read_mesh_boundary
-from kacflow.problem.data import Data
+from kacflow.problem.data import READING_KEYS, Data
 from kacflow.problem.entries import Table
 
 _CIRCLE_POINTS = 1024  # the polygon is within five millionths of a radius of the circle
@@ -35,6 +35,7 @@ class Region:
     area: shapely.Geometry
     curves: tuple[Curve, ...]
     names: tuple[str, ...]
+    faults: dict[str, str] = field(default_factory=dict)  # why a mesh's group cannot be used
 
     def __post_init__(self) -> None:
         shapely.prepare(self.area)
@@ -67,7 +68,12 @@ def box_region(bounds: np.ndarray) -> Region:
 
 def read_figure(table: Table, name: str, data: Data) -> Figure:
     names = frozenset({name})
-    table.allow(["polygon"] if "polygon" in table else ["center", "radius", "polygon"])
+    in_a_file = isinstance(table.entries.get("polygon"), str)
+    table.allow(
+        ["polygon", *READING_KEYS * in_a_file]
+        if "polygon" in table
+        else ["center", "radius", "polygon"]
+    )
     if "polygon" not in table:
         x, y = _read_point(table, "center")
         angles = np.append(2 * np.pi * np.arange(_CIRCLE_POINTS) / _CIRCLE_POINTS, 0)
@@ -88,7 +94,8 @@ def read_figure(table: Table, name: str, data: Data) -> Figure:
 def _read_corners(table: Table, data: Data) -> np.ndarray:
     if isinstance(points := table["polygon"], str):
         columns = data.columns(table, "xy", "polygon")
-        names = columns.names if columns.names == ["1", "2"] else map(columns.find, "xy")
+        names = columns.names if columns.names == ["1", "2"] else list(map(columns.find, "xy"))
+        columns = data.converted(table, columns, dict(zip(names, "xy", strict=True)), within=True)
         lines = dict(zip("xy", (columns.whole(name).ravel() for name in names), strict=True))
         data.keep(table, lines, "polygon")
         points = list(map(list, zip(*(line.tolist() for line in lines.values()), strict=False)))
@@ -145,7 +152,7 @@ def read_mesh_region(table: Table, data: Data) -> Region:
         curves = [
             replace(c, names=c.names | {"outline"}) if rim.covers(c.line) else c for c in curves
         ]
-    return Region(area, tuple(curves), tuple(dict.fromkeys([*mesh.groups, "outline"])))
+    return Region(area, tuple(curves), tuple(dict.fromkeys([*mesh.groups, "outline"])), mesh.faults)
 
 
 def _edges(corners: np.ndarray) -> np.ndarray:

@@ -1,8 +1,10 @@
 """Values that are tabulated in coordinates or in fields, as functions in an expression."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import product
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,9 +12,10 @@ import sympy
 from sympy import Expr
 
 from kacflow import limits
-from kacflow.errors import InputError
+from kacflow.errors import InputError, note
 from kacflow.files.columns import Columns, match_name
-from kacflow.problem.data import Data
+from kacflow.files.naming import find_spelling, match_spelling
+from kacflow.problem.data import READING_KEYS, Data
 from kacflow.problem.entries import Table
 from kacflow.problem.symbolic import ZERO, Piecewise
 
@@ -131,15 +134,18 @@ def _function(lookup: Lookup, orders: tuple[int, ...]) -> type[Tabulated]:
 
 def read_tabulated(table: Table, name: str, arguments: tuple[str, ...], data: Data) -> Expr:
     """`arguments` names the coordinates and the fields."""
-    table.allow(["file", "values", "variable", "of", "interpolate"])
+    table.allow(["file", "values", "variable", "of", "interpolate", *READING_KEYS])
     variable = table.text("variable") if "variable" in table else name
     columns = data.columns(table, (variable, *arguments))
     found = columns.find(variable, arguments)
     others, taken = [n for n in columns.names if n != found], (variable, *arguments)
+    if columns.lines is None:  # a single level or time is no axis
+        others = [n for n in others if math.prod(np.shape(columns.arrays[n])) > 1]
     of = (
         table.texts("of")
         if "of" in table
         else tuple(a for a in arguments if match_name(a, others, taken))
+        or tuple(a for a in arguments if match_spelling(a, others, taken))
     )
     if not of or len(set(of)) < len(of) or not set(of) <= set(arguments) - {variable}:
         raise table.error(
@@ -147,7 +153,9 @@ def read_tabulated(table: Table, name: str, arguments: tuple[str, ...], data: Da
             f"must list what {columns.origin} tabulates '{variable}' in, from: "
             f"{', '.join(arguments)}.",
         )
-    axes = {axis: columns.find(axis, taken) for axis in of}
+    axes = {axis: find_spelling(columns, axis, taken) for axis in of}
+    meanings = {theirs: axis for axis, theirs in axes.items()} | {found: name}
+    columns = data.converted(table, columns, meanings)
     lines, values = _on_a_grid(columns, found, axes, _order(table, columns, found, axes))
     data.keep(table, lines | {variable: values})
     kind = table.choice("interpolate", _KINDS) if "interpolate" in table else _KINDS[0]
@@ -161,7 +169,10 @@ def _order(table: Table, columns: Columns, variable: str, axes: dict[str, str]) 
     lengths = [math.prod(np.shape(columns.arrays[name])) for name in axes.values()]
     if len(shape) < 2 or sorted(shape) != sorted(lengths):
         return None
-    own = [d for d in columns.dimensions.get(variable, ()) if (d,) in columns.dimensions.values()]
+    named = zip(
+        columns.dimensions.get(variable, ()), np.shape(columns.arrays[variable]), strict=False
+    )
+    own = [d for d, size in named if size > 1]
     along = [d for name in axes.values() for d in columns.dimensions.get(name, ())]
     if len(own) == len(shape) and sorted(own) == sorted(along):
         return list(map(own.index, along))
@@ -195,17 +206,50 @@ def _on_a_grid(
             f"{tuple(map(len, places))}."
         )
     rows = np.column_stack([*places, values.ravel()])
-    rows = np.unique(rows[~np.isnan(rows[:, -1])], axis=0)
-    lines = {axis: np.unique(along) for axis, along in zip(axes, rows.T, strict=False)}
+    used = _without_gaps(columns, [*axes.values(), variable], rows)
+    lines = {axis: np.unique(along[used]) for axis, along in zip(axes, rows.T, strict=False)}
     shape = tuple(map(len, lines.values()))
-    if (
-        np.isnan(rows).any()
-        or min(shape) < 2
-        or math.prod(shape) != len(rows)
-        or len(np.unique(rows[:, :-1], axis=0)) < len(rows)
-    ):
+    distinct, first, owners = np.unique(
+        rows[used, :-1], axis=0, return_index=True, return_inverse=True
+    )
+    values = rows[used[first], -1]
+    needs = f"one '{variable}' at each point of a grid in {', '.join(axes)}"
+    if (clash := rows[used, -1] != values[owners]).any():
+        row = used[clash.argmax()]
         raise InputError(
-            f"{columns.origin} must give one '{variable}' at each point of a grid in "
-            f"{', '.join(axes)}, with at least two points along each."
+            f"{columns.place(row)}: this is a second value at {_spelt(axes, rows[row])}. The table "
+            f"must give {needs}. `of` lists what it is tabulated in."
         )
-    return lines, rows[:, -1].reshape(shape)
+    if min(shape) < 2:
+        raise InputError(
+            f"{columns.origin} must give {needs}, with at least two points along each."
+        )
+    if math.prod(shape) != len(values):
+        given = set(map(tuple, distinct.tolist()))
+        lacking = next(place for place in product(*lines.values()) if place not in given)
+        raise InputError(f"{columns.origin} must give {needs}, and lacks {_spelt(axes, lacking)}.")
+    return lines, values.reshape(shape)
+
+
+def _spelt(axes: Iterable[str], place: Iterable[float]) -> str:
+    return ", ".join(f"{axis} = {value:g}" for axis, value in zip(axes, place, strict=False))
+
+
+def _without_gaps(columns: Columns, names: list[str], rows: np.ndarray) -> np.ndarray:
+    """The indices of the rows to use. `names` are those of their columns, with the value last."""
+    gaps, spare = np.isnan(rows), np.zeros(len(rows), bool)
+    if columns.lines is not None and len(names) == 2:
+        # Properties that share a table need not be known at the same points.
+        for other in set(columns.names) - set(names):
+            spare |= gaps[:, -1] & ~np.isnan(columns.arrays[other]) & ~columns.about(other).optional
+    if (lacking := gaps & ~spare[:, None]).any():
+        row, column = np.argwhere(lacking)[0]
+        if columns.lines is None:
+            columns.whole(names[column])  # it names the index
+        raise InputError(f"{columns.missing(names[column], row)} Fill it in, or delete the row.")
+    if spare.any():
+        note(
+            f"{columns.missing(names[-1], int(spare.argmax()))} Such rows are taken to be for the "
+            f"table's other columns, and are skipped: {spare.sum()} in all."
+        )
+    return np.flatnonzero(~spare)

@@ -14,7 +14,7 @@ from kacflow.errors import InputError
 from kacflow.files.atomic import staged
 from kacflow.methods import default_method
 from kacflow.methods.method import Earlier
-from kacflow.problem.documents import changed
+from kacflow.problem.data import SHARED_KEYS, with_files_replaced
 from kacflow.problem.problem import Problem
 from kacflow.runs import folder
 from kacflow.runs.commit import current
@@ -52,7 +52,7 @@ def fingerprint(problem: Problem) -> dict[str, str]:
         content = used if isinstance(used, bytes) else b"".join(v.tobytes() for v in used.values())
         digests[place] = hashlib.sha256(content).hexdigest()
     entries: dict[str, str] = {}
-    for key, table in changed(problem.document, digests).items():
+    for key, table in with_files_replaced(problem.document, digests).items():
         parts = (
             {f"{key}.{k}": v for k, v in table.items()} if isinstance(table, dict) else {key: table}
         )
@@ -60,7 +60,7 @@ def fingerprint(problem: Problem) -> dict[str, str]:
     return {
         place: text
         for place, text in entries.items()
-        if place.removeprefix("training.") not in BUDGET_KEYS
+        if place.removeprefix("training.") not in (*BUDGET_KEYS, *SHARED_KEYS)
     }
 
 

@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-import operator
 import re
 import shutil
 import tomllib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import reduce
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,9 +19,10 @@ import tomli_w
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.arrays import write_npz
+from kacflow.files.atomic import check_apart
 from kacflow.files.text import read_text
-from kacflow.problem.data import named_files
-from kacflow.problem.documents import changed
+from kacflow.problem.data import with_files_replaced
+from kacflow.problem.documents import changed, named_files
 from kacflow.problem.problem import Problem
 from kacflow.runs.commit import committed, current, is_bookkeeping, locked
 from kacflow.runs.encoding import decode, encode
@@ -67,6 +66,24 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise InputError(
             f"{folder} already holds a run. Choose another name, --resume or --overwrite."
         )
+
+
+def own_files(folder: Path) -> list[Path]:
+    """All that saving a run there may replace or delete."""
+    names = {*_CHECKED, MANIFEST, PICTURE, REPORT, CHECKPOINT, UNFINISHED}
+    names |= {
+        path.name for path in folder.resolve().glob("embedded-*") if _DATA.fullmatch(path.name)
+    }
+    return [path for name in sorted(names) for path in (folder / name, current(folder, name))]
+
+
+def check_inputs_survive(folder: Path, problem: Problem, resuming: bool = False) -> None:
+    """A run may resume from its own problem and data, which are then written again as they were."""
+    unchanged: list[Path] = []
+    if resuming and is_finished(folder):
+        with suppress(InputError), as_damage(folder):
+            unchanged = list(_verified_files(folder).values())
+    check_apart((path for path in own_files(folder) if path not in unchanged), problem.files)
 
 
 @contextmanager
@@ -186,7 +203,7 @@ def _read(folder: Path, files: dict[str, Path]) -> Run:
     if outside := set(named.values()) - set(files):
         raise _damaged(folder, f"its problem names '{outside.pop()}', which is not part of it")
     moved = {place: files[name].relative_to(folder).as_posix() for place, name in named.items()}
-    problem = Problem(folder, **changed(document, moved))
+    problem = Problem(folder, **changed(document, moved)).read_from(own_files(folder))
     arrays = safetensors.numpy.load(files[_WEIGHTS].read_bytes())
     parts = {
         name: decode(part, arrays) for name, part in json.loads(files[_MODEL].read_bytes()).items()
@@ -208,9 +225,9 @@ def _write_problem(problem: Problem, folder: Path) -> None:
             file.write_bytes(used)
         else:
             write_npz(file, used)
-    document = changed(problem.document, moved)
-    for place in moved:  # the copy has our order of axes
-        reduce(operator.getitem, place.split(".")[:-1], document).pop("axes", None)
+    document = with_files_replaced(problem.document, moved, ["axes"])  # the copy has our order
+    if origin := problem.data.time_origin:  # later timestamps count from it too
+        document["time_origin"] = origin.isoformat()
     (folder / _PROBLEM).write_text(tomli_w.dumps(document), "utf-8")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from kacflow.files.columns import Columns
 from kacflow.files.formats import read_columns
 from kacflow.files.labelled import MEMBER, POINT
 from kacflow.files.naming import Hints, renamed
-from kacflow.files.pivot import Axes
+from kacflow.files.pivot import Axes, Labels
+from kacflow.files.timestamps import read_origin
+from kacflow.files.units import check_scaled, converted
 from kacflow.problem.problem import Problem
 from kacflow.space.given import are_scattered, wanted_inputs
 from kacflow.space.points import NEAR, Points, read_points
@@ -23,24 +25,45 @@ Arrays = Mapping[str, Any] | str | Path
 _VALUES_AT_ONCE, _MOST_AT_ONCE = 2**21, 4096
 
 
-def opened(source: Arrays, problem: Problem, hints: Hints, sought: tuple[str, ...]) -> Columns:
-    """With the problem's names. `sought` are the functions that it should hold."""
+def opened(
+    source: Arrays,
+    problem: Problem,
+    hints: Hints,
+    sought: tuple[str, ...],
+    role: Literal["inputs", "solutions", "points"] = "solutions",
+) -> Columns:
+    """With the problem's names, in its units. `sought` are the functions that it should hold."""
+    domain, option = problem.domain, "--scale {}=FACTOR"
     known = (
-        *problem.domain.coordinates,
+        *domain.coordinates,
         *problem.answers,
         *problem.document.get("parameters", {}),
         *(f"{field}_initial" for field in problem.fields),
         MEMBER,
     )
+    used = sought if role == "points" else known
     if isinstance(source, str | Path):
-        columns = renamed(read_columns(Path(source), known), known, hints, sought)
-        if not columns.own_order:
-            _check_constants(problem, columns)
-        return columns
-    if not isinstance(source, Mapping):
+        for path, entry in problem.data.own_solutions():
+            if path == source and hints == Hints():
+                hints, option = problem.data.hints(entry), f"{entry.place}.scale.{{}} = FACTOR"
+        columns = read_columns(Path(source), used, hints)
+        columns = renamed(columns, known, hints, () if role == "points" else sought, used)
+    elif isinstance(source, Mapping):
+        columns = Columns("The input", source)
+        columns = renamed(columns, known, hints, (), used) if hints.names else columns
+    else:
         raise InputError("Give arrays by name, as in {'x': x, 'u': u}, or the path of a file.")
-    columns = Columns("The input", source)
-    return renamed(columns, known, hints, sought) if hints.names else columns
+    check_scaled(hints.scale, known if role != "points" else domain.coordinates, "The scale")
+    given = read_origin(hints.time_origin) if hints.time_origin else problem.data.time_origin
+    meanings = {name: name for name in used if name in columns.arrays and name != MEMBER}
+    columns, assumed = converted(columns, meanings, hints.scale, given, option, role != "points")
+    # An operator answers past the span of time, so its files may go on beyond it.
+    within = domain.axes if problem.random else domain.coordinates
+    varied = {axis for name in sought if role == "inputs" for axis in problem.random[name].of}
+    assumed.check(domain.ranges, within, varied - {"t"})
+    if role != "points" or not columns.own_order:
+        _check_constants(problem, columns)
+    return columns
 
 
 def arrange(
@@ -56,16 +79,19 @@ class Members:
     problem: Problem
     file: Arranged
     sources: dict[str, str]  # the variable that holds each input
+    units: dict[str, str]  # that the file states for each array, if any
 
     @classmethod
     def of(cls, problem: Problem, source: Arrays, hints: Hints) -> "Members":
         """A field that comes with its later frames gives its first."""
         sought = tuple(name for name, declared in problem.random.items() if declared.of)
-        columns = opened(source, problem, hints, sought)
+        columns = opened(source, problem, hints, sought, "inputs")
         starts = _starts(problem, columns)
         names = {
             name.removesuffix("_initial") if name in starts.values() else name
             for name in columns.names
+            if name in (*problem.random, *problem.fields, *starts.values(), *problem.domain.axes)
+            or not columns.about(name).optional
         }
         if not columns.own_order:  # such a file holds much else
             names &= {*problem.random, *problem.fields}
@@ -81,7 +107,9 @@ class Members:
             raise InputError(
                 "The input has 't', which would be ignored. Ask for times with --times."
             )
-        return cls(problem, file, {name: starts.get(name, name) for name in inputs})
+        return cls(
+            problem, file, {name: starts.get(name, name) for name in inputs}, _units(columns)
+        )
 
     @classmethod
     def with_solutions(cls, problem: Problem, columns: Columns, hints: Hints) -> "Members":
@@ -98,7 +126,9 @@ class Members:
         file = arrange(
             columns, wanted | dict.fromkeys(problem.fields, domain.coordinates), problem, hints
         )
-        return cls(problem, file, {name: starts.get(name, name) for name in inputs})
+        return cls(
+            problem, file, {name: starts.get(name, name) for name in inputs}, _units(columns)
+        )
 
     def beside(self, solutions: Columns, hints: Hints) -> Arranged:
         """Solutions from a file of their own, on the same points."""
@@ -114,7 +144,7 @@ class Members:
                 )
         if file.count != self.count:
             raise InputError(f"{file.origin} has {file.count} solutions, for {self.count} inputs.")
-        return file
+        return file.in_the_order_of(self.file)
 
     def on_the_points_of(self, solutions: Arranged) -> "Members":
         coordinates = {axis: solutions.coordinates[axis] for axis in self.problem.domain.axes}
@@ -140,9 +170,10 @@ class Members:
         ]
         return read_points(lines, domain, POINT in wide[0] if wide else are_scattered(lines, []))
 
-    def labels(self, rows: slice = slice(None)) -> dict[str, tuple[Axes, np.ndarray]]:
-        """The numbers that a table gave these members, to write beside their answers."""
-        return {} if self.file.labels is None else {MEMBER: ((MEMBER,), self.file.labels[rows])}
+    def labels(self, rows: slice = slice(None)) -> Labels | None:
+        """Those that a table gave these members, to write beside their answers."""
+        labels = self.file.labels
+        return labels and Labels(labels.values[rows], labels.cells[rows])
 
     def batches(self, values_each: int = 1) -> Iterator[slice]:
         most = _VALUES_AT_ONCE // max(self.file.values_each, values_each)
@@ -173,6 +204,10 @@ class Members:
         return slice(int(times.argmin()), int(times.argmin()) + 1)
 
 
+def _units(columns: Columns) -> dict[str, str]:
+    return {name: columns.about(name).unit for name in columns.names}
+
+
 def _starts(problem: Problem, columns: Columns) -> dict[str, str]:
     """The array that has each field's initial value."""
     return {f: f"{f}_initial" if f"{f}_initial" in columns.arrays else f for f in problem.fields}
@@ -184,6 +219,7 @@ def _check_constants(problem: Problem, columns: Columns) -> None:
         if (
             isinstance(value, int | float)
             and name in columns.arrays
+            and (not columns.own_order or columns.about(name).optional)
             and not np.allclose(columns.whole(name), value, 1e-6, 0)
         ):
             raise InputError(

@@ -1,0 +1,129 @@
+"""The cells below a table's header, and telling its data from its units, comments and footers."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from kacflow import limits
+from kacflow.errors import InputError
+from kacflow.files.columns import match_names
+from kacflow.files.comsol import whole_headings
+from kacflow.files.labelled import MEMBER
+from kacflow.files.layout import SPACES, Layout
+from kacflow.files.numerals import Kind, read_cells
+
+_FAILED = re.compile(r"#[A-Z/0]+[!?]|[-+]?inf(?:inity)?|#?n/?a|-?nan|null", re.IGNORECASE)
+_TOTAL = re.compile(r"(?:grand )?(?:totals?|sum):?", re.IGNORECASE)
+
+
+def check_size(origin: object, rows: int, columns: int, cells: int) -> None:
+    if columns > limits.TABLE_COLUMNS or cells > limits.TABLE_CELLS or rows > limits.TABLE_ROWS:
+        raise InputError(
+            f"{origin} is past the limit of {limits.TABLE_ROWS} rows, {limits.TABLE_COLUMNS} "
+            f"columns or {limits.TABLE_CELLS} cells."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    origin: str
+    layout: Layout
+    headings: list[str]
+    lines: np.ndarray  # (rows,): where each is in its file
+    cells: np.ndarray  # (rows, columns), and so are the next two
+    kinds: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def collected(
+        cls, origin: str, layout: Layout, rows: Iterable[tuple[int, list[str]]]
+    ) -> "Rows":
+        """From each row's line and cells. Empty rows and repeats of the header are left out."""
+        if layout.first is None:
+            raise InputError(f"{origin} has no rows of numbers.")
+        headings = whole_headings(layout.names)
+        width, lines, flat = len(headings), [], []
+        for line, row in rows:
+            if not "".join(row).strip() or row == layout.names:
+                continue
+            if beyond := "".join(row[width:]).strip():
+                if _is_comment(row[0]):
+                    continue
+                raise InputError(
+                    f"{origin}, line {line}: there are more cells than in the header, as in "
+                    f"'{beyond[:40]}'. Is the comma both the separator and the decimal mark?"
+                )
+            lines.append(line)
+            flat += row[:width] + [""] * (width - len(row))
+        cells = np.array(flat, object).reshape(len(lines), width)
+        return cls(origin, layout, headings, np.array(lines, int), cells, *read_cells(cells))
+
+    def __getitem__(self, rows: np.ndarray) -> "Rows":
+        parts = (self.lines[rows], self.cells[rows], self.kinds[rows], self.values[rows])
+        return Rows(self.origin, self.layout, self.headings, *parts)
+
+    def data(self) -> tuple["Rows", list[str]]:
+        """The rows of data, and each column's entry in any row of units above them."""
+        rows = self[~self._comments()]
+        numbered = np.count_nonzero(rows.kinds > Kind.WORD, axis=1) > 0
+        numbered[:1] &= not rows._starts_with_units()
+        if not numbered.any():
+            raise InputError(f"{self.origin} has no rows of numbers.")
+        # A row of data may have lost its numbers. To drop it would hide that, or shift the rest.
+        below, above = np.maximum.accumulate(numbered), np.maximum.accumulate(numbered[::-1])[::-1]
+        numeric, used = (
+            np.count_nonzero(rows.kinds[numbered] > Kind.WORD, axis=0) > 0,
+            numbered.copy(),
+        )
+        for row in np.flatnonzero(~numbered):
+            own = [cell.strip() for cell in rows.cells[row]]
+            failed = any(_FAILED.fullmatch(own[column]) for column in np.flatnonzero(numeric))
+            title = len(own) > 1 and numeric[0] and not any(own[1:])
+            used[row] = failed or (below[row] and above[row] and not title)
+        over = rows.cells[~below & ~used]
+        units = [cell.strip() for cell in over[0]] if len(over) else [""] * len(self.headings)
+        rows = rows[used]
+        rows._refuse_totals()
+        rows._refuse_short_rows(numeric)
+        return rows, units
+
+    def _comments(self) -> np.ndarray:
+        """In a column of labels, `# 3` beside a number is a label."""
+        marked = np.array([_is_comment(cell) for cell in self.cells[:, 0]], bool)
+        labels = not (self.kinds[~marked, 0] > Kind.WORD).any()
+        return marked & ~(labels & (self.kinds > Kind.WORD).any(axis=1))
+
+    def _starts_with_units(self) -> bool:
+        """Whether the first row is units, of which one is 1."""
+        if len(self.lines) < 2 or set(self.cells[0, self.kinds[0] > Kind.WORD]) != {"1"}:
+            return False
+        worded, wanted = self.kinds == Kind.WORD, set(self.layout.wanted) - {MEMBER}
+        alone = np.flatnonzero(worded[0] & ~worded[1:].any(axis=0))
+        return any(
+            match_names(wanted, [self.headings[i]]) and not _FAILED.fullmatch(self.cells[0, i])
+            for i in alone
+        )
+
+    def _refuse_totals(self) -> None:
+        if len(self.lines) > 2 and any(_TOTAL.fullmatch(cell.strip()) for cell in self.cells[-1]):
+            with np.errstate(all="ignore"):
+                sums = np.isclose(np.nansum(self.values[:-1], axis=0), self.values[-1], 1e-2, 0)
+            if sums.any():
+                raise InputError(
+                    f"{self.origin}, line {self.lines[-1]}: this row has totals. Delete it."
+                )
+
+    def _refuse_short_rows(self, numeric: np.ndarray) -> None:
+        """With spaces between the cells, nothing shows which of them is empty."""
+        short = (self.cells[:, numeric] == "").any(axis=1)
+        if self.layout.separator == SPACES and short.any():
+            raise InputError(
+                f"{self.origin}, line {self.lines[short.argmax()]}: there are fewer cells than in "
+                f"the header, {' '.join(self.headings[:8])}. Write NA for one that is missing."
+            )
+
+
+def _is_comment(cell: str) -> bool:
+    return cell.lstrip().startswith(("%", "# "))
