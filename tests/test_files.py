@@ -1,5 +1,6 @@
 """The layouts that users bring, and the formats that they take away."""
 
+import struct
 import zipfile
 from xml.etree import ElementTree
 
@@ -44,6 +45,28 @@ def save_netcdf(path, engine):
     )
 
 
+def save_with_a_level(path, engine):
+    values = {"u": (("run", "time", "z", "y", "x"), U.mT[:, :1, None]), "flag": ("run", [1, 2, 3])}
+    dataset = xarray.Dataset(values, {"x": X, "y": Y, "z": [2.0]})
+    small = {"flag": {"dtype": "int16"}}
+    dataset.to_netcdf(path, engine=engine, unlimited_dims=["run"], encoding=small)
+
+
+def save_cdf5(path, arrays):
+    """Vectors of doubles along x, with no attributes."""
+
+    def named(name):
+        return struct.pack(">q4s", len(name), name.encode())
+
+    absent, start = bytes(12), 68 + 60 * len(arrays)
+    header = b"CDF\x05" + struct.pack(">qiq", 0, 10, 1) + named("x") + struct.pack(">q", len(X))
+    header += absent + struct.pack(">iq", 11, len(arrays))
+    for index, name in enumerate(arrays):
+        header += named(name) + struct.pack(">qq", 1, 0) + absent
+        header += struct.pack(">iqq", 6, X.nbytes, start + index * X.nbytes)
+    path.write_bytes(header + np.array(list(arrays.values()), ">f8").tobytes())
+
+
 FLOW = {"a": U[:, 0], "w": np.moveaxis(U[:, 1:], 1, -1)}
 FLOW_HINTS = Hints({"u": "a"}, "N,x,y,t", "nodes")
 
@@ -75,6 +98,11 @@ FLOW_HINTS = Hints({"u": "a"}, "N,x,y,t", "nodes")
         ),
         ("a.nc", lambda p: save_netcdf(p, "scipy"), Hints()),
         ("b.nc", lambda p: save_netcdf(p, "h5netcdf"), Hints()),
+        ("packed.h5", lambda p: save_netcdf(p, "h5netcdf"), Hints()),
+        ("classic.h5", lambda p: save_netcdf(p, "scipy"), Hints()),
+        ("level.nc", lambda p: save_with_a_level(p, "h5netcdf"), Hints()),
+        ("records.nc", lambda p: save_with_a_level(p, "scipy"), Hints()),
+        ("channel.h5", lambda p: save_hdf5(p, {"x": X, "y": Y, "u": U[:, 0, ..., None]}), Hints()),
     ],
 )
 def test_each_layout_gives_the_same_inputs(tmp_path, name, save, hints):
@@ -98,6 +126,44 @@ def test_an_order_or_a_centring_is_never_guessed(tmp_path):
     np.testing.assert_allclose(arrays["x"], [0.125, 0.375, 0.625, 0.875])
 
 
+def test_cdf5_is_read_unless_it_is_cut_short(tmp_path):
+    save_cdf5(path := tmp_path / "a.nc", {"x": X, "u": X**2})
+    np.testing.assert_array_equal(Members.of(LINE, path, Hints()).read()["u"], [X**2])
+    path.write_bytes(path.read_bytes()[:-8])
+    with pytest.raises(InputError, match="cut short within 'u'"):
+        read_columns(path)
+
+
+@pytest.mark.parametrize("engine", ["scipy", "h5netcdf"])
+@pytest.mark.parametrize(
+    ("mark", "attributes"),
+    [
+        (np.float32(9.96921e36), {}),
+        (np.float64(9.969209968386869e36), {}),
+        (np.int16(-32767), {"scale_factor": 0.5}),
+        (np.float32(-99.9), {"missing_value": -99.9}),
+        (np.float32(500), {"valid_range": [0.0, 100.0]}),
+    ],
+)
+def test_a_value_that_netcdf_marks_as_missing_is_not_data(tmp_path, engine, mark, attributes):
+    values = np.array([1, 1, mark, 1, 1, 1], mark.dtype)
+    xarray.Dataset({"u": ("x", values, attributes)}, {"x": X}).to_netcdf(
+        path := tmp_path / "a.nc", engine=engine, encoding={"u": {"_FillValue": None}}
+    )
+    with pytest.raises(InputError, match=r"NaN at index \[2\].*fill value"):
+        Members.of(LINE, path, Hints()).read()
+
+
+def test_a_single_time_is_no_axis_of_a_tabulated_value(tmp_path):
+    x = np.linspace(0, 1, 3)
+    values = {"k": (("t", "y", "x"), (x + 2 * x[:, None])[None])}
+    xarray.Dataset(values, {"x": x, "y": x, "t": [0.0]}).to_netcdf(tmp_path / "k.nc")
+    entry = {"k": {"file": tmp_path / "k.nc"}}
+    (table,) = walled("u_t = laplace(u) + k", "u = 0", "0", SQUARE, parameters=entry).tables
+    np.testing.assert_array_equal(table.lookup.values, x[:, None] + 2 * x)
+
+
+@pytest.mark.filterwarnings("ignore::kacflow.InputWarning")
 def test_comsol_text_with_a_column_for_each_time(tmp_path):
     points = np.random.default_rng(0).random((7, 2))
     header = "% Model: a.mph\n% Nodes: 7\n% X   Y   u (K) @ t=0   u (K) @ t=0.5"
@@ -159,6 +225,19 @@ def test_a_vtk_series_has_a_file_for_each_frame_and_replaces_the_last(tmp_path):
     assert (entries[-1].get("timestep"), len(mesh.cells_dict["quad"])) == ("1.0", 15)
     np.testing.assert_array_equal(mesh.point_data["u"], U[2, -1].ravel())
     np.testing.assert_allclose(mesh.points[:4, 1], Y)
+
+
+@pytest.mark.parametrize("axes", ["xy", "xyz"])
+@pytest.mark.parametrize("line", [[2.0, 1, 0], [1.0, 0, 2]])
+def test_vtk_cells_are_the_right_way_out_along_any_order_of_points(tmp_path, axes, line):
+    lines = {axis: ((axis,), np.array(line if axis == "y" else [0.0, 1])) for axis in axes}
+    table = Labelled(lines)
+    Labelled(lines | {"u": (tuple(axes), table.spread("y"))}).save(tmp_path / "out.pvd")
+    mesh = meshio.read(next((tmp_path / "out-vtk").iterdir()))
+    corners = mesh.points[mesh.cells[0].data][..., : len(axes)]
+    edges = corners[:, [1, 3, 4][: len(axes)]] - corners[:, :1]
+    np.testing.assert_allclose(np.linalg.det(edges), [1, 1])
+    np.testing.assert_array_equal(mesh.point_data["u"], mesh.points[:, 1])
 
 
 def test_a_small_file_that_declares_a_huge_array_is_refused(tmp_path):

@@ -145,6 +145,8 @@ def _of_one_solution(
             raise InputError(f"{columns.origin} needs as many values of each coordinate and field.")
     answers = model.predict({name: rows[name] for name in coordinates})
     known = np.isfinite([rows[field] for field in fields]).all(axis=0)
+    if not known.any():
+        raise InputError(f"{columns.origin} has no row with a value of {' and '.join(fields)}.")
     truth, values = (np.array([part[field][known] for field in fields]) for part in (rows, answers))
     if problem.domain.steady:  # a pressure is known only up to a constant
         values += np.isin(fields, floating_fields(problem))[:, None] * (truth - values).mean(

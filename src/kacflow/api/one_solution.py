@@ -55,7 +55,8 @@ class OneSolution(Trained):
         problem, domain = self.problem, self.problem.domain
         used = domain.coordinates if times is None else domain.axes
         columns = opened(points, problem, hints or Hints(), used, "points")
-        columns = replace(columns, arrays=by_component(columns.arrays, problem))
+        if columns.lines is None:
+            columns = replace(columns, arrays=by_component(columns.arrays, problem))
         taken = (*domain.coordinates, *problem.answers)
         if times is not None and any(match_name(t, columns.names, taken) for t in ("t", "time")):
             raise InputError(f"{columns.origin} has its own times. Leave out --times.")

@@ -12,13 +12,14 @@ from kacflow.files.arrays import real_array
 
 UNIT = r"\[[^\]]{0,60}\]|\((?:[^()]|\([^()]{0,60}\)){0,60}\)"
 _ENDS_IN_A_UNIT = re.compile(f"(?:{UNIT})$")
+_FULL_WIDTH = str.maketrans("（）［］", "()[]")
 # A leading zero, or more digits than a float holds, marks an identifier.
 _QUANTITY = re.compile(r"\s*(?![-+]?0\d|\+|-?\d{16,}\s*$)[-.\d][-+.\deE]*\s*", re.ASCII)
 
 
 def split_unit(heading: str) -> tuple[str, str]:
     """The name and the unit in a heading such as `t (min)` or `k [W/(m K)]`."""
-    heading = heading.strip()
+    heading = heading.strip().translate(_FULL_WIDTH)
     if unit := _ENDS_IN_A_UNIT.search(heading, max(0, len(heading) - 200)):
         return heading[: unit.start()].strip(), unit[0][1:-1].strip()
     return heading, ""

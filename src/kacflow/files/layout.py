@@ -69,11 +69,18 @@ class Layout:
             default=None,
         )
 
-    def _fitness(self) -> tuple[int, float, bool]:
+    def _fitness(self) -> tuple[int, bool, float, bool]:
         matches, header = self._header
         below = self._counts[(-1 if header is None else header) + 1 :]
         share = sum(numbers for numbers, _ in below) / max(sum(filled for _, filled in below), 1)
-        return matches, round(share * (1 if self._width > 1 else 0.9), 1), header is not None
+        rows = self.rows[self.first :] if matches else []
+        fitting = sum(len(row) <= len(self.names) for row in rows) > len(rows) / 2
+        return (
+            matches,
+            fitting,
+            round(share * (1 if self._width > 1 else 0.9), 1),
+            header is not None,
+        )
 
     @property
     def matches(self) -> int:
@@ -88,7 +95,7 @@ class Layout:
             return next((i for i in self._data if len(self.rows[i]) >= self._width), None)
         return header + 1
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """A table with no header has the names 1, 2, 3."""
         if (header := self._header[1]) is None:

@@ -103,8 +103,14 @@ def renamed(
             )
     used = known if used is None else used
     ours = {columns.find(theirs): name for name, theirs in hints.names.items()}
+    # Outside a table, a `date` records when the file was made.
+    names = [
+        n
+        for n in columns.names
+        if columns.lines is not None or n.lower() not in _TIMES[1:] or n in known
+    ]
     for name in (name for name in used if name not in hints.names):
-        if found := match_spelling(name, (n for n in columns.names if n not in ours), known):
+        if found := match_spelling(name, (n for n in names if n not in ours), known):
             ours[found] = name
     lacking = [name for name in sought if name not in ours.values()]
     nameless = columns.names if columns.origin.lower().endswith(".npy") else ["tensor"]

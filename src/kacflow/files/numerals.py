@@ -21,6 +21,7 @@ _WITH_POINT, _WITH_COMMA = (
 _FROM_POINT, _FROM_COMMA = (
     str.maketrans(f"{mark}−dD", ".-ee", _SPACERS + other) for mark, other in (".,", ",.")
 )
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．，＋－", "0123456789.,+-")
 _ONE_GROUP = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -38,7 +39,7 @@ class Kind(IntEnum):
 
 def read_cell(cell: str) -> tuple[Kind, float]:
     """A mark that may be either kind is read as the decimal mark."""
-    cell = cell.strip()
+    cell = cell.strip() if cell.isascii() else cell.strip().translate(_FULL_WIDTH)
     if _WITH_POINT.fullmatch(cell):
         if _ONE_GROUP.fullmatch(cell):
             kind = Kind.MAYBE_POINT if "." in cell else Kind.MAYBE_COMMA

@@ -85,6 +85,18 @@ def _in_order_of_appearance(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.sort(first), np.argsort(np.argsort(first))[owners]
 
 
+def _fewest(table: Columns, owners: np.ndarray) -> str:
+    """A misspelt label makes an input with few rows."""
+    counts, labels = np.bincount(owners), table.about(MEMBER).cells
+    if labels is None or counts.min() == counts.max():
+        return ""
+    row = int(np.argmax(owners == counts.argmin()))
+    return (
+        f" The input {labels[row]!r}, from {table.place(row).rpartition(', ')[2]}, has "
+        f"{counts.min()} of {counts.max()} rows."
+    )
+
+
 def _filled(table: Columns, name: str, index: tuple[np.ndarray, ...], axes: Axes) -> np.ndarray:
     values = table.with_gaps(name)
     shape = tuple(int(along.max()) + 1 for along in index)
@@ -102,6 +114,7 @@ def _filled(table: Columns, name: str, index: tuple[np.ndarray, ...], axes: Axes
     if np.isnan(result).any():
         table.whole(name)  # it names the line of a gap
         raise InputError(
-            f"{table.origin} needs a '{name}' for every {', '.join(axes)}, and lacks some."
+            f"{table.origin} needs a '{name}' for every {', '.join(axes).replace('N', MEMBER)}, "
+            f"and lacks some.{_fewest(table, index[0])}"
         )
     return result

@@ -15,6 +15,7 @@ from kacflow.files.layout import SPACES, Layout
 from kacflow.files.numerals import Kind, read_cells
 
 _FAILED = re.compile(r"#[A-Z/0]+[!?]|[-+]?inf(?:inity)?|#?n/?a|-?nan|null", re.IGNORECASE)
+_AMOUNT = re.compile(r"(?<![^\s(<>~≈$])[-+−]?\d+(?![/^\d])")  # as in "about 5", and not in "1/s"
 _TOTAL = re.compile(r"(?:grand )?(?:totals?|sum):?", re.IGNORECASE)
 
 
@@ -68,26 +69,34 @@ class Rows:
         """The rows of data, and each column's entry in any row of units above them."""
         rows = self[~self._comments()]
         numbered = np.count_nonzero(rows.kinds > Kind.WORD, axis=1) > 0
-        numbered[:1] &= not rows._starts_with_units()
+        numbered[:1] &= not (has_units := rows._starts_with_units())
         if not numbered.any():
             raise InputError(f"{self.origin} has no rows of numbers.")
-        # A row of data may have lost its numbers. To drop it would hide that, or shift the rest.
-        below, above = np.maximum.accumulate(numbered), np.maximum.accumulate(numbered[::-1])[::-1]
-        numeric, used = (
-            np.count_nonzero(rows.kinds[numbered] > Kind.WORD, axis=0) > 0,
-            numbered.copy(),
-        )
-        for row in np.flatnonzero(~numbered):
-            own = [cell.strip() for cell in rows.cells[row]]
-            failed = any(_FAILED.fullmatch(own[column]) for column in np.flatnonzero(numeric))
-            title = len(own) > 1 and numeric[0] and not any(own[1:])
-            used[row] = failed or (below[row] and above[row] and not title)
-        over = rows.cells[~below & ~used]
+        numeric = np.count_nonzero(rows.kinds[numbered] > Kind.WORD, axis=0) > 0
+        first, last = np.flatnonzero(numbered)[[0, -1]]
+        used = numbered.copy()
+        for row in np.flatnonzero(~numbered)[has_units:]:
+            footer = row > last and not (
+                used[row - 1] and np.ptp(rows.lines[row - 1 : row + 1]) == 1
+            )
+            used[row] = not footer and rows._lost_its_numbers(row, numeric, first < row < last)
+        over = rows.cells[:first][~used[:first]]
         units = [cell.strip() for cell in over[0]] if len(over) else [""] * len(self.headings)
         rows = rows[used]
         rows._refuse_totals()
         rows._refuse_short_rows(numeric)
         return rows, units
+
+    def _lost_its_numbers(self, row: int, numeric: np.ndarray, among_data: bool) -> bool:
+        """Whether a row with no number is data. To drop that would hide it, or shift the rest."""
+        cells = [cell.strip() for cell in self.cells[row]]
+        amounts = [cell for cell, wanted in zip(cells, numeric, strict=True) if wanted]
+        labels = [cells[i] for i in np.flatnonzero(~numeric & (self.kinds[row] == Kind.WORD))]
+        if any(_FAILED.fullmatch(c) or (_AMOUNT.search(c) and ":" not in c) for c in amounts):
+            return True
+        if among_data:
+            return len(cells) == 1 or bool(labels) or any(cells[1:])  # or else it is a subtitle
+        return any(label[0] not in "([" for label in labels)
 
     def _comments(self) -> np.ndarray:
         """In a column of labels, `# 3` beside a number is a label."""

@@ -4,6 +4,7 @@ A problem has no units. So nothing is converted unless the user gives the factor
 unit is accepted only where the range fits the domain.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -25,6 +26,7 @@ _SI = ("s", "sec", "second", "seconds", "m", "meter", "meters", "metre", "metres
 # differ by 24. Seconds and metres are likelier to be the problem's own: they are 1/60 of a minute,
 # and 1000 millimetres.
 _MISFIT, _MISFIT_IN_SI = (20, 20), (50, 500)
+_DATED = re.compile(r"date.*|timestamp", re.IGNORECASE)
 _ROUNDING = 1e-4  # as a share of the domain
 _LEAST_COVERED = 0.45  # two cell centres cover a half
 
@@ -111,8 +113,12 @@ def converted(
         keys = [key for key in (name, split_unit(name)[0], ours) if key in scale]
         if keys:
             columns = _mapped(columns, name, 0, scale[keys[0]])
-        # The brackets in k(T) and in dn(u) hold no unit.
-        elif unit.lower() not in _NO_UNIT and unit not in meanings.values() and "(" not in ours:
+        # The brackets in k(T), dn(u) and x[0] hold no unit.
+        elif (
+            unit.lower() not in _NO_UNIT
+            and unit not in meanings.values()
+            and not split_unit(ours)[1]
+        ):
             values = columns.with_gaps(name) if ours in tuple("xyzt") else np.array(np.nan)
             ends = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
             stated.append(Stated(ours, unit, *map(float, ends)))
@@ -146,6 +152,16 @@ def _with_times(
     unit = columns.about(name).unit
     if has_timestamps(columns, name):
         return _from_timestamps(columns, name, origin, episodes)
+    heading = columns.about(name).heading
+    if _DATED.fullmatch(heading) and columns.lines is not None:
+        values = columns.with_gaps(name)
+        if np.fmin.reduce(values) > 1e4:
+            row = int(np.nanargmin(values))
+            raise InputError(
+                f"{columns.place(row)}: {values[row]:.15g} under '{heading}' may be a program's "
+                "code for a date. Write it as in 2024-03-01 12:00, or call the column t if it is "
+                "the problem's time."
+            )
     epoch = timestamps.read_epoch(unit)
     if origin is None or " since " not in unit:
         return columns, unit, epoch[1] if epoch else None, ""

@@ -63,7 +63,8 @@ def _sheets(path: Path, content: bytes, asked: str | None) -> dict[str, tuple[in
             if one.visible == calamine.SheetVisibleEnum.Visible
             and one.typ == calamine.SheetTypeEnum.WorkSheet
         ]
-        sheets = map(book.get_sheet_by_name, shown if asked is None else [asked])
+        names = shown if asked is None else [asked]
+        sheets = (book.get_sheet_by_name(name, load_merged_cells=False) for name in names)
         return {s.name: (s.start[0], s.to_python(preserve_errors=True)) for s in sheets if s.start}
     except (Exception, KeyboardInterrupt, SystemExit):
         raise
@@ -89,7 +90,7 @@ def _check_unpacked_size(path: Path, content: bytes) -> None:
             rows, columns = _extent(xml)
             check_size(path, rows, columns, cells := cells + rows * columns)
             uses.update(_SHARED.findall(xml))
-        elif member.filename.lower().endswith("sharedstrings.xml"):
+        if member.filename.lower().endswith("sharedstrings.xml"):
             lengths = list(map(len, re.split(rb"</(?:\w+:)?si>", xml)))
     copied = sum(n * lengths[int(i)] for i, n in uses.items() if int(i) < len(lengths))
     if copied > limits.WORKBOOK_BYTES:
@@ -106,7 +107,7 @@ def _extent(xml: bytes) -> tuple[int, int]:
     for name in letters:
         digits = reversed(name.upper())
         columns = max(columns, sum((digit - 64) * 26**i for i, digit in enumerate(digits)))
-    if count < xml.count(b"/c>") + xml.count(b":c>") // 2:  # a cell need not say where it is
+    if count < len(re.findall(rb"</(?:\w+:)?c>", xml)):  # a cell need not say where it is
         parts = re.split(rb"</(?:\w+:)?row>", xml)
         rows = max(rows, len(parts), *map(int, _ROW.findall(xml)))
         columns += max(len(re.findall(rb"<(?:\w+:)?c[\s>/]", part)) for part in parts)

@@ -129,7 +129,7 @@ def with_files_replaced(
 ) -> dict[str, Any]:
     """With new `names` by each file's place, and without how to read it or the keys in `also`."""
     result = changed(document, names)
-    for place, _ in named_files(document):
+    for place in dict(named_files(document)).keys() - {"domain.mesh"}:  # that is copied as it is
         table = result
         for key in place.split(".")[:-1]:
             table = table[key]

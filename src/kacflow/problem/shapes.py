@@ -95,7 +95,7 @@ def _read_corners(table: Table, data: Data) -> np.ndarray:
     if isinstance(points := table["polygon"], str):
         columns = data.columns(table, "xy", "polygon")
         names = columns.names if columns.names == ["1", "2"] else list(map(columns.find, "xy"))
-        columns = data.converted(table, columns, dict(zip(names, "xy", strict=True)), within=True)
+        columns = data.converted(table, columns, dict(zip(names, "xy", strict=True)))
         lines = dict(zip("xy", (columns.whole(name).ravel() for name in names), strict=True))
         data.keep(table, lines, "polygon")
         points = list(map(list, zip(*(line.tolist() for line in lines.values()), strict=False)))

@@ -240,8 +240,9 @@ def _without_gaps(columns: Columns, names: list[str], rows: np.ndarray) -> np.nd
     gaps, spare = np.isnan(rows), np.zeros(len(rows), bool)
     if columns.lines is not None and len(names) == 2:
         # Properties that share a table need not be known at the same points.
-        for other in set(columns.names) - set(names):
-            spare |= gaps[:, -1] & ~np.isnan(columns.arrays[other]) & ~columns.about(other).optional
+        others = [n for n in columns.names if n not in names and not columns.about(n).optional]
+        for other in others:
+            spare |= gaps[:, -1] & ~np.isnan(columns.arrays[other])
     if (lacking := gaps & ~spare[:, None]).any():
         row, column = np.argwhere(lacking)[0]
         if columns.lines is None:
