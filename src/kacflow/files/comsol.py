@@ -65,8 +65,11 @@ def stacked(table: Columns) -> Columns:
     for key, unit in units.items():
         if key in plain or key in settings:
             raise InputError(f"{table.origin} has '{key}' both as a column and after an @.")
-        arrays[key] = np.repeat([dict(case).get(key, np.nan) for case in cases], count)
-        metadata[key] = Metadata(f"{key} ({unit})" if unit else key, unit, optional=key != "t")
+        values = [dict(case).get(key, np.nan) for case in cases]
+        cells = np.array([f"{value:.15g}" for value in values], object).repeat(count)
+        heading = f"{key} ({unit})" if unit else key
+        arrays[key] = np.repeat(values, count)
+        metadata[key] = Metadata(heading, unit, cells, optional=key != "t")
     labels = [", ".join(f"{k}={v:.15g}" for k, v in case if k != "t") for case in cases]
     if len(set(labels)) > 1 and not match_name(MEMBER, arrays):
         arrays[MEMBER] = np.full(len(cases) * count, np.nan)
