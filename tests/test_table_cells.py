@@ -168,6 +168,7 @@ def test_no_row_of_points_is_lost_or_misread(one, written, text, message):
     [
         "x,serial\n1,A7\n0.5,12\n",
         "% x  u @ a=2\n1 7\n0.5 8\n",
+        "```csv\nid,x\na,1\nb,0.5\n```\n",
         "id,x\n# 1,1\n% 2,0.5\n",
         "id\tx\nday 1\t1\nday 2\t0.5\n",
         "a,b,c,x\np,q,r,1\np,q,r,０．５\n\nEnd of the data\n",

@@ -152,7 +152,10 @@ def _passed_through(
             key = unused_name(name, {*taken, *table.names})
         parts.setdefault(key, ((POINT,), table.unchanged(name)))
         clashes = about.heading in taken and about.heading not in coordinates
-        verbatim[key] = key if clashes else about.heading, about.cells
+        heading = key if clashes else about.heading
+        if name in coordinates and heading.lower() == name:  # scripts look for x, and not X
+            heading = name
+        verbatim[key] = heading, about.cells
     return parts, verbatim
 
 

@@ -135,4 +135,4 @@ class Rows:
 
 
 def _is_comment(cell: str) -> bool:
-    return cell.lstrip().startswith(("%", "# "))
+    return cell.lstrip().startswith(("%", "# ", "```"))
