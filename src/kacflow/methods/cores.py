@@ -49,17 +49,17 @@ def check_network(problem: Problem, name: str | None, instead: str) -> None:
             "Only the reduced network keeps a function of time causal. Use --method supervised "
             "--network reduced."
         )
-    if backbone := name if name in BACKBONES else _BRANCHES[settings.branch or "mlp"]:
+    if gridded := name if name in BACKBONES else _BRANCHES[settings.branch or "mlp"]:
         what = f"The {name} network" if name in BACKBONES else f"The {settings.branch} branch"
         if problem.domain.region:
             raise InputError(f"{what} needs a box with no holes. Use {instead}.")
-        if len(problem.domain.axes) > _MOST_AXES[backbone]:
+        if len(problem.domain.axes) > _MOST_AXES[gridded]:
             raise InputError(
-                f"{what} works on at most {_MOST_AXES[backbone]} axes. Use --network fno."
+                f"{what} works on at most {_MOST_AXES[gridded]} axes. Use --network fno."
             )
 
 
-def _backbone(
+def backbone(
     task: Task, name: str, sizes: tuple[int, int, int], conditions: int, shape: Shape, linear: bool
 ) -> Backbone:
     problem, rng = task.survey.problem, task.rng
@@ -93,7 +93,7 @@ def hopping_core(
     )
     conditions = len(problem.numbers) + 1 + 2 * senses.harmonics
     networks = [
-        _backbone(task, name, sizes, conditions, coarse, linear)
+        backbone(task, name, sizes, conditions, coarse, linear)
         for _ in range(hops if chained else 1)
     ]
     network = jax.tree.map(lambda *each: np.stack(each), *networks) if chained else networks[0]
@@ -131,7 +131,7 @@ def deeponet_core(task: Task, modes: np.ndarray | None = None) -> tuple[Sensed, 
     width = settings.width or 128
     channels, encoder = len(survey.inputs.channel_names), None
     if name := _BRANCHES[branch]:
-        encoder = _backbone(task, name, (channels + 1, 4, 1), len(problem.numbers), shape, False)
+        encoder = backbone(task, name, (channels + 1, 4, 1), len(problem.numbers), shape, False)
         channels = 4
     each = round((_SENSORS / (4 if encoder else 1)) ** (1 / len(shape)))
     lines = [np.unique(np.linspace(0, size - 1, each).round().astype(np.int32)) for size in shape]

@@ -2,8 +2,12 @@
 
 The targets are the Feynman-Kac step, applied repeatedly to fresh draws from the problem's own
 family. So this is regression on a solver's output, and the solver is made for large steps. Between
-walls the step needs sampled particles, and finite elements reach the same targets far sooner.
+walls the step needs sampled particles, and finite elements reach the same targets far sooner. Where
+a drift compresses the field, the step does not conserve it and so misplaces shocks. The spectral
+solver makes the targets there.
 """
+
+import sympy
 
 from kacflow import solvers
 from kacflow.errors import InputError
@@ -11,6 +15,7 @@ from kacflow.methods.method import OperatorMethod, Task
 from kacflow.methods.targets import NETWORKS, SETTINGS, Targets, check_is_a_family, check_operator
 from kacflow.problem.forms import feynman_kac_forms
 from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import symbol
 from kacflow.space.choice import uses_elements
 
 
@@ -30,7 +35,19 @@ def _check(problem: Problem) -> None:
 
 
 def _targets(task: Task) -> Targets:
-    return Targets(task, solvers.FEM if uses_elements(task.survey.problem) else solvers.FEYNMAN_KAC)
+    problem = task.survey.problem
+    if uses_elements(problem) or _compresses(problem):
+        return Targets(task, solvers.default_scheme(problem))
+    return Targets(task, solvers.FEYNMAN_KAC)
+
+
+def _compresses(problem: Problem) -> bool:
+    """Whether any drift has a divergence."""
+    axes = list(map(symbol, problem.domain.axes))
+    return any(
+        sympy.expand(sympy.Add(*map(sympy.diff, form.drift, axes))) != 0
+        for form in feynman_kac_forms(problem)
+    )
 
 
 FEYNMAN_KAC = OperatorMethod(

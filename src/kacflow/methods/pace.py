@@ -15,12 +15,12 @@ _FEWEST_HARMONICS, _MOST_HARMONICS = 2, 256
 
 def typical_size(survey: Survey, expression: Expr) -> float:
     """Its root mean square over the members, space and time."""
-    return _over_time(survey, survey.space.rms(_values(survey, expression)))
+    return _over_time(survey, survey.space.rms(values_of(survey, expression)))
 
 
 def turnovers(survey: Survey, rates: list[Expr]) -> float:
     """How often, in the span of time, these rates change a field by as much as it varies."""
-    return _turnovers(survey, np.stack([_values(survey, rate) for rate in rates], axis=2))
+    return _turnovers(survey, np.stack([values_of(survey, rate) for rate in rates], axis=2))
 
 
 def net_turnovers(survey: Survey) -> float:
@@ -44,8 +44,8 @@ def _turnovers(survey: Survey, rates: np.ndarray) -> float:
     return survey.problem.domain.time.length * _over_time(survey, speeds.max(axis=-1))
 
 
-def _values(survey: Survey, expression: Expr) -> np.ndarray:
-    """(N, times, *shape)."""
+def values_of(survey: Survey, expression: Expr) -> np.ndarray:
+    """(N, times, *shape): over the survey's solutions."""
     problem, shape = survey.problem, survey.best.resolution.shape
     column = (-1, 1, *[1] * len(shape))
     values = {name: survey.inputs.values[name].reshape(column) for name in problem.numbers}

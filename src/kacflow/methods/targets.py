@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from kacflow import solvers
 from kacflow.errors import InputError, SolveError
-from kacflow.methods import fit_frames, fit_reduced
+from kacflow.methods import fit_frames, fit_reduced, shocks
 from kacflow.methods.cores import BACKBONES, check_network, deeponet_core, hopping_core
 from kacflow.methods.fit_reduced import Compression
 from kacflow.methods.hops import choose_schedule
@@ -25,10 +26,13 @@ from kacflow.solvers.scheme import Scheme
 from kacflow.solvers.survey import Tuned, graded_times
 from kacflow.space.choice import uses_elements
 
-NETWORKS = ("reduced", *BACKBONES, "deeponet")
+NETWORKS = ("reduced", *BACKBONES, shocks.NAME, "deeponet")
 SETTINGS = ("modes", "hops", "branch", "trunk", "derivative_weight")
 _FNO_REACH = 1.5e-3
 _FEWEST_TRAJECTORIES = 16
+_WORST_TARGETS = 0.05  # of how the fields vary
+_SHOCK_TRAJECTORIES = 96
+_SHOCK_MODES = 96  # with which `reduced` would still hold the solutions
 _RANK_TRAJECTORIES = 256
 _MOST_FRAMES = 8192 * fit_reduced.FRAMES
 _SHARED_FRAMES = 33
@@ -49,6 +53,8 @@ def check_operator(problem: Problem, network: str | None, instead: str) -> None:
     solvers.default_scheme(problem).check(problem)
     check_family(problem)
     check_network(problem, network, instead)
+    if network == shocks.NAME:
+        shocks.check(problem)
     settings = problem.settings
     if problem.observations:
         raise InputError("Observations belong to one solution, and an operator would ignore them.")
@@ -76,23 +82,27 @@ class Targets:
 
     @cached_property
     def solver(self) -> Tuned:
-        # To the fno, one trajectory on two or three axes teaches as much as many on a line.
+        """The cheapest that is more accurate than the error aimed at, however few it leaves."""
         survey, problem = self.task.survey, self.task.survey.problem
+        # To the fno, one trajectory on two or three axes teaches as much as many on a line.
         gridded = problem.settings.network in BACKBONES or self.inputs[1].lost > self.allowed_loss
         enough = 1000 if len(problem.domain.axes) == 1 else 100 if gridded else 500
-        most_cost = (
-            self._effort / enough / (8 if problem.domain.steady and not is_linear(problem) else 1)
-        )
-        wanted = survey.reach / 2
-        tuned = survey.tune(self.scheme, wanted, most_cost, self.scheme.sharing(problem))
-        # Second order can be too dear, as for stiff sources.
-        if self.scheme is solvers.FEYNMAN_KAC and not tuned.share <= 3 * wanted:
-            other = survey.tune(solvers.SPECTRAL, wanted, max(most_cost, tuned.cost))
-            if not tuned.stable or (other.share < tuned.share / 2 and other.cost <= most_cost):
-                tuned = other
-        if not tuned.stable:
-            raise SolveError("No solver finds a stable resolution for this problem.")
-        return tuned
+        enough *= 8 if problem.domain.steady and not is_linear(problem) else 1
+        schemes = [self.scheme, *[solvers.SPECTRAL] * (self.scheme is solvers.FEYNMAN_KAC)]
+        tried = []
+        for count, scheme in product((enough, _FEWEST_TRAJECTORIES), schemes):
+            sharing = scheme.sharing(problem)
+            tried.append(survey.tune(scheme, survey.reach / 2, self._effort / count, sharing))
+            if tried[-1].share <= survey.aim:
+                return tried[-1]
+        best = min(tried, key=lambda tuned: np.nan_to_num(tuned.share, nan=np.inf))
+        if not best.share <= _WORST_TARGETS:
+            found = f"are {best.share:.0%} wrong" if best.stable else "are not stable"
+            raise SolveError(
+                f"The best targets that this budget buys {found}, so nothing was trained. Give "
+                "more --seconds, or widen the problem's thinnest features."
+            )
+        return best
 
     @property
     def allowed_loss(self) -> float:
@@ -167,6 +177,9 @@ class Targets:
             return earlier.choices["network"], earlier.choices["reason"]
         if asked := self.task.survey.problem.settings.network:
             return asked, "it was asked for"
+        survey = self.task.survey
+        if shocks.suits(survey) and (modes := shocks.modes_needed(survey)) > _SHOCK_MODES:
+            return shocks.NAME, f"the solutions steepen into shocks, which take {modes} modes"
         _, inputs = self.inputs
         if inputs.lost > self.allowed_loss:
             return "fno", f"{len(inputs.modes)} modes leave out {inputs.lost:.2%} of the inputs"
@@ -203,6 +216,18 @@ class Targets:
             data = self.at_shared_times()
             modes = fit_reduced.trunk_modes(task.survey, data) if settings.trunk == "pod" else None
             plan = fit_frames.plan(task, *deeponet_core(task, modes), data)
+        elif name == shocks.NAME:
+            schedule = shocks.schedule(task.survey)
+            count = self.affordable(schedule.frames)
+            count = (
+                count
+                if task.earlier or shocks.needs_correction(task.survey.problem)
+                else min(count, _SHOCK_TRAJECTORIES)
+            )
+            data = self.solve(schedule.draw_times, 0 if task.own else count, started=True)
+            plan = fit_frames.plan(
+                task, *shocks.core(task, _hops_of(data.times[0], schedule.hops)), data
+            )
         else:
             schedule = choose_schedule(task.survey)
             data = self.solve(

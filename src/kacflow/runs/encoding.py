@@ -19,6 +19,7 @@ from kacflow.methods.galerkin import Grown
 from kacflow.methods.method import Earlier
 from kacflow.methods.two_step import TwoStepState
 from kacflow.methods.weak.stage import Balanced
+from kacflow.model.conserving import Conserving
 from kacflow.model.hopping import Chained, Hopping, Senses
 from kacflow.model.latent import Latent, Latents
 from kacflow.model.memory import Memory
@@ -28,6 +29,7 @@ from kacflow.model.projected import Basis, Projected
 from kacflow.model.scales import NumberScale, Scales
 from kacflow.model.sensed import Sensed
 from kacflow.networks import deeponet, fno, multiwavelet, reduced, unet
+from kacflow.networks.hopf_lax import HopfLax
 from kacflow.networks.layers import Embedding
 from kacflow.networks.mlp import Mlp
 from kacflow.networks.patches import Patches
@@ -56,6 +58,8 @@ _CLASSES: dict[str, type] = {
     "fno": fno.Fno,
     "fno-block": fno.Block,
     "chained": Chained,
+    "conserving": Conserving,
+    "hopf-lax": HopfLax,
     "unet": unet.Unet,
     "unet-block": unet.Block,
     "multiwavelet": multiwavelet.Multiwavelet,

@@ -34,6 +34,7 @@ class Refined:
     `error` (N, times, fields) is the change on halving the step, plus that on a finer grid.
     """
 
+    start: Resolution  # of the coarsest of the last three
     resolution: Resolution
     values: np.ndarray
     error: np.ndarray
@@ -93,7 +94,9 @@ def refine(
         gaps = changes(solver, first, second, third)
         excess = _excess(solver, times, gaps, allowance(third) + 1e-10 * solver.space.rms(third))
         met = ladder.is_regular() and bool(excess.sum() <= 1)
-        result = Refined(finest, third, gaps[0] + gaps[1], met, (first, second, third), ladder)
+        result = Refined(
+            coarse, finest, third, gaps[0] + gaps[1], met, (first, second, third), ladder
+        )
         if met and derived:
             *_, finest_own = own = list(map(derived.of, three))
             sizes = solver.space.rms(finest_own).max(axis=1, keepdims=True)

@@ -27,6 +27,7 @@ from kacflow.space.measures import frame_scales, profile_at
 
 FRAMES = 12
 _SHARE_FOR_ONE_SOLVE = 0.02  # of the effort, for the finest solve of the few members
+_ROUGH, _MOST_FOR_ONE_SOLVE = 0.03, 0.1  # an error at which the survey gets a larger share
 _MOST_POINTS = {1: 1024, 2: 96**2, 3: 32**3}  # in a model's grid, for a budget of a few minutes
 _MOST_NODES = {1: 513, 2: 1500, 3: 15**3}  # in its mesh; finite elements are dearer
 _UNSTABLE = 0.5
@@ -87,6 +88,11 @@ class Survey:
     @property
     def space(self) -> Space:
         return self.solver.space
+
+    @property
+    def aim(self) -> float:
+        """The error that training aims at: the one in reach, if these solves can measure that."""
+        return max(self.reach, 2 * self._share(self._own_error))
 
     def draw(self, count: int, rng: np.random.Generator, sharing: int = 1) -> Inputs:
         """Members of the family, as the model's grid holds them."""
@@ -184,14 +190,22 @@ def survey(
     # Where an initial value disagrees with a wall, the first frames hold a layer of no thickness.
     leniency = np.maximum(1, elements * 0.05 * span.length / (times - span.low))[:, None]
     initial = inputs.initial(shape)
-    best = refine(
-        solver,
-        inputs,
-        times,
+
+    def solved(start: Resolution, aim: float, share_of_effort: float) -> Refined:
+        def allowance(values: np.ndarray) -> np.ndarray:
+            return np.asarray(leniency * aim * frame_scales(space, values, initial))
+
+        return refine(
+            solver, inputs, times, start, allowance, share_of_effort * effort / inputs.count
+        )
+
+    best = solved(
         replace(start, shape=largest(start.shape, space.fit(shape))),
-        lambda values: leniency * reach / 5 * frame_scales(space, values, initial),
-        _SHARE_FOR_ONE_SOLVE * effort / inputs.count,
+        reach / 5,
+        _SHARE_FOR_ONE_SOLVE,
     )
+    if np.mean(best.error / frame_scales(space, best.values, initial) / leniency) > _ROUGH:
+        best = solved(best.start, _ROUGH, _MOST_FOR_ONE_SOLVE)
     check_tabulated_fields(problem, best.values, axis=2)
     if elements or not asked:
         needed = space.resolving_shape(best.values, reach / 3)

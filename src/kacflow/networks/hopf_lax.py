@@ -1,0 +1,68 @@
+"""A layer that carries one field along a line, conserves it, and can sharpen it into shocks.
+
+It has the form of the Hopf-Lax formula, softened: the field's integral U becomes the soft minimum
+over shifts s of U(x - s) + cost(s). The cost and the softness are learnt. The new field is the
+difference of that integral, so a shock lies wherever conservation puts it.
+"""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kacflow.networks.fno import Fno
+from kacflow.networks.layers import Embedding, Weights
+
+_DEGREE = 5  # of the logarithm of the cost's curvature, in the speed
+
+
+class HopfLax(eqx.Module):
+    """`correction` is for whatever else the equation does: a source, or a wall."""
+
+    embedding: Embedding
+    head: Weights
+    correction: Fno | None
+    reach: int = eqx.field(static=True)  # the most cells that anything moves in a hop
+    stride: float = eqx.field(static=True)  # cells in a hop, for a unit of the field; signed
+
+    @classmethod
+    def create(
+        cls, embedding: Embedding, correction: Fno | None, reach: int, stride: float
+    ) -> "HopfLax":
+        head = np.zeros((embedding.size, 3 + _DEGREE), np.float32)
+        return cls(embedding, head, correction, reach, stride)
+
+    def __call__(self, values: Array, time: Array, conditions: Array) -> tuple[Array, Array]:
+        """The correction, as an `Fno` gives it."""
+        assert self.correction is not None
+        return self.correction(values, time, conditions)
+
+    def carried(self, padded: Array, share: Array, conditions: Array) -> Array:
+        """(B, reach + cells + reach), after this share (B,) of a hop, as (B, cells)."""
+        learnt = 0.3 * self.embedding(share, conditions) @ self.head
+        return jax.vmap(self._carried)(padded, share + 1e-6, learnt)
+
+    def _carried(self, padded: Array, share: Array, learnt: Array) -> Array:
+        reach, cells = self.reach, len(padded) - 2 * self.reach
+        sharpness = 0.5 * np.sign(self.stride) * jnp.exp(learnt[0])
+        shifts = np.arange(-reach, reach + 1, dtype=np.float32)
+        # The cost is convex by construction, so no rare speed meets a minimum that was not learnt.
+        speeds = jnp.tanh(shifts / (share * reach))
+        curvature = jnp.exp(jnp.polyval(learnt[:1:-1], speeds)) / (share * self.stride)
+        slope = _from_the_middle(curvature) + learnt[1] * reach / self.stride
+        cost = _from_the_middle(slope)
+        integral = jnp.pad(jnp.cumsum(padded - padded.mean()), (1, 0))
+        around = integral[np.arange(cells + 1)[:, None] + np.arange(2 * reach, -1, -1)]
+        tilted = cost - padded.mean() * shifts
+        gaps = around - integral[reach : reach + cells + 1, None] + tilted
+        passed = jax.nn.logsumexp(-sharpness * gaps, axis=1) / sharpness  # through each face
+        return padded[reach : reach + cells] - jnp.diff(passed)
+
+
+def _from_the_middle(rates: Array) -> Array:
+    """Their integral by the trapezium rule, from the middle of an odd number of points."""
+    middle = len(rates) // 2
+    halves = (rates[1:] + rates[:-1]) / 2
+    before = -jnp.cumsum(halves[:middle][::-1])[::-1]
+    return jnp.concatenate([before, jnp.zeros(1, rates.dtype), jnp.cumsum(halves[middle:])])
