@@ -95,6 +95,7 @@ def core(task: Task, hops: int) -> tuple[Conserving, dict[str, Any]]:
     hop = domain.time.length / hops
     diffusivity = np.abs(values_of(survey, form.conductivity[0][0] / form.capacity)).max()
     reach = _cells_crossed(survey) / hops + 6 * math.sqrt(2 * diffusivity * hop) * in_cells
+    speed = float(np.mean(values_of(survey, _speed(problem)))) * hop * in_cells
     stride = float(np.mean(_bends(survey))) * task.scales.sizes[0] * hop * in_cells
     conditions, correction = len(problem.numbers) + 1 + 2 * senses.harmonics, None
     if needs_correction(problem):
@@ -103,6 +104,6 @@ def core(task: Task, hops: int) -> tuple[Conserving, dict[str, Any]]:
         correction = backbone(task, "fno", sizes, conditions, survey.shape, linear=False)
         assert isinstance(correction, Fno)
     embedding = Embedding.create(task.rng, conditions, 8, 0)
-    network = HopfLax.create(embedding, correction, math.ceil(reach) + 2, stride)
+    network = HopfLax.create(embedding, correction, math.ceil(reach) + 2, speed, stride)
     built = Conserving(network, senses, ((0.0,),), choose_mirrors(problem), hops, survey.shape)
     return task.earlier.core if task.earlier else built, {"hops": hops, "reach": network.reach}

@@ -24,14 +24,15 @@ class HopfLax(eqx.Module):
     head: Weights
     correction: Fno | None
     reach: int = eqx.field(static=True)  # the most cells that anything moves in a hop
-    stride: float = eqx.field(static=True)  # cells in a hop, for a unit of the field; signed
+    speed: float = eqx.field(static=True)  # the typical one, in cells a hop
+    stride: float = eqx.field(static=True)  # how that changes with a unit of the field
 
     @classmethod
     def create(
-        cls, embedding: Embedding, correction: Fno | None, reach: int, stride: float
+        cls, embedding: Embedding, correction: Fno | None, reach: int, speed: float, stride: float
     ) -> "HopfLax":
         head = np.zeros((embedding.size, 3 + _DEGREE), np.float32)
-        return cls(embedding, head, correction, reach, stride)
+        return cls(embedding, head, correction, reach, speed, stride)
 
     def __call__(self, values: Array, time: Array, conditions: Array) -> tuple[Array, Array]:
         """The correction, as an `Fno` gives it."""
@@ -48,9 +49,10 @@ class HopfLax(eqx.Module):
         sharpness = 0.5 * np.sign(self.stride) * jnp.exp(learnt[0])
         shifts = np.arange(-reach, reach + 1, dtype=np.float32)
         # The cost is convex by construction, so no rare speed meets a minimum that was not learnt.
-        speeds = jnp.tanh(shifts / (share * reach))
+        speeds = jnp.tanh((shifts / share - self.speed) / (3 * self.stride))
         curvature = jnp.exp(jnp.polyval(learnt[:1:-1], speeds)) / (share * self.stride)
-        slope = _from_the_middle(curvature) + learnt[1] * reach / self.stride
+        slope = _from_the_middle(curvature)
+        slope += 2 * learnt[1] - jnp.interp(share * self.speed, shifts, slope)
         cost = _from_the_middle(slope)
         integral = jnp.pad(jnp.cumsum(padded - padded.mean()), (1, 0))
         around = integral[np.arange(cells + 1)[:, None] + np.arange(2 * reach, -1, -1)]
