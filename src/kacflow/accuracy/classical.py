@@ -1,6 +1,7 @@
 """A classical solve of one solution's problem, as a second opinion."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from kacflow.solvers.march import Solver
 from kacflow.solvers.posed import ObliqueWallError
 from kacflow.solvers.refine import refine, starting_resolution
 from kacflow.space.base import Space
-from kacflow.space.derived import check_tabulated_fields
+from kacflow.space.derived import check_derivable, check_tabulated_fields, with_outputs
 from kacflow.space.features import find_features
 from kacflow.space.inputs import Inputs
 from kacflow.space.points import Points
@@ -35,6 +36,8 @@ class Classical:
     times: np.ndarray
     values: np.ndarray  # (times, fields, *shape)
     error: np.ndarray  # (fields,)
+    problem: Problem
+    coarser: tuple[np.ndarray, ...]  # the values of the solves that the error is from
 
     @property
     def points(self) -> Points:
@@ -51,6 +54,21 @@ class Classical:
         spread, means = self.space.spread(self.values), self.space.mean(self.values)
         return np.asarray(np.sqrt(np.mean(spread**2, axis=0) + means.var(axis=0)) + 1e-300)
 
+    @cached_property
+    def outputs(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The outputs' means over space (times, outputs), and their errors (outputs,)."""
+        try:
+            check_derivable(self.problem)
+        except InputError:
+            return None
+        inputs, first = Inputs(self.problem, 1, {}), len(self.problem.fields)
+        means = [
+            self.space.mean(with_outputs(inputs, values[None], self.times))[0, :, first:]
+            for values in (*self.coarser, self.values)
+        ]
+        changes = np.abs(np.diff(means, axis=0)).sum(axis=0)
+        return means[-1], 2 * np.sqrt(np.mean(changes**2, axis=0))
+
 
 def on_frames(model: Patchwork, points: Points, times: np.ndarray) -> np.ndarray:
     """(times, fields, *points)."""
@@ -58,7 +76,10 @@ def on_frames(model: Patchwork, points: Points, times: np.ndarray) -> np.ndarray
 
 
 def solve_classically(problem: Problem, effort: float) -> Classical | None:
-    """As well as a small share of the effort buys. None if no solver can, for that."""
+    """As well as a small share of the effort buys. None if no solver can, for that.
+
+    It raises SolveError if the solver applies and finds no solution.
+    """
     scheme = default_scheme(problem)
     inputs = Inputs(problem, 1, {})
     domain = problem.domain
@@ -76,17 +97,14 @@ def solve_classically(problem: Problem, effort: float) -> Classical | None:
         return None
     if solver.cost(start, times) > 2 * _SHARE * effort:
         return None
-    try:
-        refined = refine(
-            solver,
-            inputs,
-            times,
-            start,
-            lambda v: _FINEST * space.spread(v).max(axis=1, keepdims=True),
-            _SHARE * effort,
-        )
-    except SolveError:
-        return None
+    refined = refine(
+        solver,
+        inputs,
+        times,
+        start,
+        lambda v: _FINEST * space.spread(v).max(axis=1, keepdims=True),
+        _SHARE * effort,
+    )
     check_tabulated_fields(problem, refined.values, axis=2)
     return Classical(
         scheme.name,
@@ -94,6 +112,8 @@ def solve_classically(problem: Problem, effort: float) -> Classical | None:
         times,
         refined.values[0],
         np.sqrt(np.mean(refined.error[0] ** 2, axis=0)),
+        problem,
+        tuple(values[0] for values in refined.last_three[:2]),
     )
 
 

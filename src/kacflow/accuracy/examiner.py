@@ -8,10 +8,12 @@ import numpy as np
 
 from kacflow.accuracy.classical import Classical, solve_classically
 from kacflow.accuracy.verdict import Verdict
+from kacflow.errors import SolveError
 from kacflow.methods.collocation.statement import Statement
 from kacflow.methods.method import SolutionPlan
 from kacflow.model.patchwork import Patchwork
 from kacflow.space.measures import is_within
+from kacflow.training.budget import Budget
 
 _SHARE_FOR_CHECKING = 0.2  # of the time so far, for checks against a tolerance
 
@@ -20,22 +22,22 @@ _SHARE_FOR_CHECKING = 0.2  # of the time so far, for checks against a tolerance
 class Examiner:
     statement: Statement
     plan: SolutionPlan
-    effort: float
-    forward: Classical | None
+    budget: Budget
+    forward: Classical | None = None
+    unsolved: str | None = None  # why the classical solver found no solution
     _began: float = field(default_factory=time.monotonic)
     _checking: float = 0.0
     _gap: np.ndarray | None = None
     _latest: tuple[Any, Verdict] | None = None
 
     @classmethod
-    def of(cls, statement: Statement, plan: SolutionPlan, effort: float) -> "Examiner":
-        solvable = statement.determined and not statement.problem.unknowns
-        return cls(
-            statement,
-            plan,
-            effort,
-            solve_classically(statement.problem, effort) if solvable else None,
-        )
+    def of(cls, statement: Statement, plan: SolutionPlan, budget: Budget) -> "Examiner":
+        if not statement.determined or statement.problem.unknowns:
+            return cls(statement, plan, budget)
+        try:
+            return cls(statement, plan, budget, solve_classically(statement.problem, budget.effort))
+        except SolveError as fault:
+            return cls(statement, plan, budget, unsolved=str(fault))
 
     def _patchwork(self, vectors: np.ndarray) -> Patchwork:
         weights, fitted = np.split(vectors, [self.plan.network.count], axis=1)
@@ -54,7 +56,7 @@ class Examiner:
                     self.statement,
                     self._patchwork(vectors[:count]),
                     evidence,
-                    self.effort,
+                    self.budget,
                     self.forward,
                     second,
                 ),
@@ -88,13 +90,13 @@ class Examiner:
         ):
             return False
         verdict = self.verdict(model)
-        met = is_within(problem, verdict.errors / 0.9, verdict.variations)
+        met = is_within(problem, verdict.errors / 0.9, verdict.yardsticks.scales)
         self._checking += time.monotonic() - began
         return met
 
     def seconds_to_finish(self) -> float:
         problem = self.statement.problem
         dear = len(problem.domain.coordinates) > 1
-        return 2.5 + dear * min(self.effort, 150) * (
+        return 2.5 + dear * min(self.budget.effort, 150) * (
             0.03 * len(self.plan.windows) ** 0.5 + 0.05 * bool(problem.unknowns)
         )

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from kacflow.accuracy.examiner import Examiner
 from kacflow.api.setup import Finished, Setup, by_name
@@ -29,25 +30,30 @@ class SolutionJob:
         plan = method.plan(statement, setup.budget, setup.random("method"))
         self.problem, self.stage, self.choices = setup.problem, plan.stage, plan.choices
         announce("solving classically, for a check")
-        self.judge = Examiner.of(statement, plan, setup.budget.effort)
+        self.judge = Examiner.of(statement, plan, setup.budget)
 
     def finish(self, trained: Any) -> Finished:
         problem, verdict = self.problem, self.judge.verdict(trained)
         check_tabulated_fields(problem, verdict.model(verdict.sample), axis=1)
-        errors = verdict.errors
+        errors, yardsticks = verdict.errors, verdict.yardsticks
         largest, places = zip(*verdict.largest(), strict=True)
         result: dict[str, Any] = {
             "error": by_name(problem, errors),
-            "error_share": by_name(problem, errors / verdict.variations),
+            "error_share": by_name(problem, errors / yardsticks.variations),
             "largest_error": by_name(problem, largest),
             "largest_error_at": dict(zip(problem.fields, places, strict=True)),
-            "relative_l2": by_name(problem, errors / verdict.magnitudes),
-            "tolerance_met": is_within(problem, errors, verdict.variations)
+            "relative_l2": by_name(problem, errors / yardsticks.magnitudes),
+            "tolerance_met": is_within(problem, errors, yardsticks.scales)
             if problem.settings.tolerance
             else None,
             "check": verdict.check,
         }
-        means = by_name(problem, (values.mean() for values in verdict.values))
+        if failure := verdict.failure:
+            unsolved = self.judge.unsolved
+            result["failure"] = failure + f" The classical solver says: {unsolved}" * bool(unsolved)
+        means = by_name(
+            problem, [0] * len(problem.fields) + list(map(np.mean, verdict.output_values))
+        )
         if numbers := [
             name for name, e in problem.outputs.items() if not coordinates_of(e, problem.domain)
         ]:

@@ -61,8 +61,11 @@ def _errors(panel: Axes, verdict: Verdict, index: int, name: str) -> None:
     along = domain.axes[0] if domain.steady else "t"
     errors, places = verdict.seen_errors
     counts, ends = np.histogram(places[along], 40)
-    squares = np.histogram(places[along], ends, weights=np.nan_to_num(errors[:, index]) ** 2)[0]
-    sizes = np.sqrt(squares[counts > 0] / counts[counts > 0]) + 1e-16 * verdict.magnitudes[index]
+    squares = np.histogram(
+        places[along], ends, weights=np.nan_to_num(errors[:, index]).clip(-1e100, 1e100) ** 2
+    )[0]
+    rounding = 1e-16 * verdict.yardsticks.scales[index]
+    sizes = np.sqrt(squares[counts > 0] / counts[counts > 0]) + rounding
     panel.plot(((ends[1:] + ends[:-1]) / 2)[counts > 0], sizes, label="by the check")
     if np.isfinite(verdict.errors[index]):
         panel.axhline(verdict.errors[index], linestyle="--", color="C3", label="stated")

@@ -43,6 +43,8 @@ def banded_least_squares(
 
 def _factorised(gram: sparse.csr_array) -> Callable[[np.ndarray], np.ndarray] | None:
     diagonal, lower = gram.diagonal(), sparse.tril(gram).tocoo()
+    if not np.isfinite(diagonal).all() or not diagonal.any():
+        return None
     scales = 1 / np.sqrt(diagonal + 1e-10 * np.median(diagonal[diagonal > 0]))
     for ridge in _RIDGES:
         band = np.zeros((np.max(lower.row - lower.col) + 1, len(diagonal)), order="F")

@@ -3,6 +3,7 @@
 import numpy as np
 from sympy import Expr
 
+from kacflow.methods.collocation.narrow import narrow_features
 from kacflow.methods.collocation.statement import Statement
 from kacflow.model.taylor import jets_of
 from kacflow.networks.jets import Orders
@@ -31,9 +32,21 @@ def steep_places(
         signs = sum((evaluate(level) > 0) * 2**i for i, level in enumerate(statement.interfaces))
         _, owners, counts = np.unique(signs, return_inverse=True, return_counts=True)
         parts.append(_drawn_by(probe, 1 / counts[owners], rng))
+    some = chosen(probe, slice(_WALKERS // 3))
+    for axis, film in statement.films:
+        parts.append(some | {axis: rng.uniform(film.low, film.high, count_of(some))})
+    peaks = [p for e in problem.equations for p in narrow_features(residual(e), problem)]
+    for peak in peaks:  # the probe may have missed them
+        few = chosen(some, slice(1 + count_of(some) // len(peaks)))
+        scatter = 2 * rng.standard_normal((len(peak.widths), count_of(few)))
+        few |= {
+            name: peak.centre[name] + width * own
+            for (name, width), own in zip(peak.widths.items(), scatter, strict=True)
+        }
+        parts.append(chosen(few, is_inside(domain, few)))
     if features:
         parts.append(_climbed(domain, features, chosen(probe, slice(_PROBE // 5)), rng))
-    return joined(*parts) if parts else None
+    return joined(*parts) if any(map(count_of, parts)) else None
 
 
 def _drawn_by(places: Places, weights: np.ndarray, rng: np.random.Generator) -> Places:

@@ -9,6 +9,7 @@ import numpy as np
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.methods.collocation.posed import check_posed
+from kacflow.methods.collocation.solvable import check_solvable
 from kacflow.methods.collocation.stage import Collocating, Layout
 from kacflow.methods.collocation.windows import Window
 from kacflow.methods.method import SolutionPlan
@@ -53,6 +54,7 @@ def check(problem: Problem) -> None:
             "multipliers."
         )
     check_posed(problem)
+    check_solvable(problem)
 
 
 def dense_network(windows: list[Window], budget: Budget, share: float = 1.0) -> Mlp:

@@ -1,16 +1,19 @@
 """How large each field is, and how fast it varies, as far as the problem's own terms tell."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import sympy
+from sympy import Expr
 
 from kacflow.errors import InputError
 from kacflow.methods.collocation.rows import Collocation, Language, Rows
 from kacflow.problem.initial import time_order
 from kacflow.problem.strong import residual, space_order
-from kacflow.problem.symbolic import order, partial, quantities
+from kacflow.problem.symbolic import order, partial, quantities, symbol
 from kacflow.space.places import Places, chosen, count_of
 
 _PEAKED = 8.0  # the kurtosis past which a function is a few narrow features, and no waves
@@ -92,7 +95,17 @@ def _at_level(sizes: Sizes, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     linear = collocation.linearised(
         sizes.level_jets(count_of(collocation.places)), np.zeros(sizes.language.latents.count)
     )
-    return linear.values, np.abs(linear.slopes).sum(axis=0) / len(linear.values)
+    slopes = _typical(np.abs(linear.slopes), rows.terms)
+    return linear.values, slopes * len(linear.slopes) / len(linear.values)
+
+
+def _typical(coefficients: np.ndarray, terms: Iterable[Expr]) -> np.ndarray:
+    """Their mean over the first axis; or the median, where a radius's 1/x would swamp that."""
+    powers = set().union(*(term.atoms(sympy.Pow) for term in terms))
+    has_pole = any(power.base == symbol("x") and power.exp.is_negative for power in powers)
+    means = coefficients.mean(axis=0)
+    medians = np.median(coefficients, axis=0) if has_pole else means
+    return np.asarray(np.where(medians > 0, medians, means))
 
 
 def _shifts(sizes: Sizes, sets: dict[str, Rows]) -> np.ndarray:
@@ -239,7 +252,8 @@ def _with_free_waves(sizes: Sizes, inside: Places) -> np.ndarray:
                     if reaction * diffusion > 0:
                         result[axis] = max(result[axis], math.sqrt(reaction / diffusion))
             continue
-        rates = np.abs(coefficients).mean(axis=0) * sizes.typical_jets(sizes.wavenumbers)
+        rates = _typical(np.abs(coefficients), map(residual, problem.equations))
+        rates = rates * sizes.typical_jets(sizes.wavenumbers)
         rates[indices[:, -1] > 0] = 0
         if in_time == 1:  # even derivatives of the field itself only damp it
             rates[indices.sum(axis=1) % 2 == 0, field] = 0

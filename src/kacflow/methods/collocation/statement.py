@@ -4,11 +4,13 @@ import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import pairwise
 
 import numpy as np
 from sympy import Expr
 
 from kacflow.errors import InputError
+from kacflow.methods.collocation.narrow import narrow_features
 from kacflow.methods.collocation.posed import is_determined
 from kacflow.methods.collocation.rows import Collocation, Language, Rows, Rule
 from kacflow.methods.collocation.sizes import Sizes, measure_sizes
@@ -19,7 +21,7 @@ from kacflow.problem.initial import time_order
 from kacflow.problem.observations import Series
 from kacflow.problem.problem import Problem
 from kacflow.problem.strong import continuous_terms, floating_fields, residual, start_residuals
-from kacflow.problem.symbolic import TIME, Mean, names_in
+from kacflow.problem.symbolic import TIME, Mean, Step, names_in
 from kacflow.problem.traits import fixed_levels
 from kacflow.space.choice import space_of
 from kacflow.space.places import (
@@ -34,11 +36,13 @@ from kacflow.space.places import (
     on_walls,
 )
 from kacflow.space.rules import on_walls_if_needed, rule_for
+from kacflow.space.zeros import zeros_along
 
 INSIDE, START, INTERFACE, GAUGE = "inside", "start", "interface", "gauge"
 WALL = "wall"
 _POOL = 20_000
 _MOST_INTERFACES = 24
+_FILM = 0.005  # of a span
 
 
 @dataclass(frozen=True)
@@ -97,8 +101,22 @@ class Statement:
             raise InputError(
                 f"The equations jump at {len(levels)} places, past the limit of {_MOST_INTERFACES}."
             )
-        crossing = {level: on_level(domain, level, 2000, rng) for level in levels}
+        crossing = {level: _on_interface(problem, level, rng) for level in levels}
         self.interfaces = {level: places for level, places in crossing.items() if count_of(places)}
+
+    @cached_property
+    def films(self) -> list[tuple[str, Interval]]:
+        """The thin layers between two interfaces across an axis of space."""
+        found = []
+        for axis, span in self.problem.domain.space.items():
+            levels = [level for level in self.interfaces if names_in(level) == {axis}]
+            shares = np.unique([s for level in levels for s in zeros_along(level, axis, span)])
+            found += [
+                (axis, Interval(span.low + span.length * low, span.low + span.length * high))
+                for low, high in pairwise(shares.tolist())
+                if 1e-11 < high - low < _FILM
+            ]
+        return found
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -227,6 +245,24 @@ class Statement:
             )
             return replace(rows, target=carried.reshape(rows.shape))
         return rows
+
+
+def _on_interface(problem: Problem, level: Expr, rng: np.random.Generator) -> Places:
+    """With points around each patch or layer that is too small for even draws to hit."""
+    domain = problem.domain
+    parts = [on_level(domain, level, 2000, rng)]
+    for patch in narrow_features(Step(level), problem):
+        spans = domain.spans | {
+            name: Interval(
+                max(domain.spans[name].low, patch.centre[name] - 3 * width),
+                min(domain.spans[name].high, patch.centre[name] + 3 * width),
+            )
+            for name, width in patch.widths.items()
+        }
+        space = {axis: spans[axis] for axis in domain.axes}
+        near = replace(domain, space=space, time=spans.get("t", domain.time))
+        parts.append(on_level(near, level, 500, rng))
+    return joined(*parts)
 
 
 def _unknown_scales(sizes: Sizes, sets: list[Rows]) -> dict[str, float]:

@@ -66,6 +66,7 @@ def choose_windows(statement: Statement, single: bool = False, soft: bool = Fals
     problem, sizes = statement.problem, statement.sizes
     layers = Layers(sizes, statement.inside, statement.walls)
     lasting = [*corner_features(problem), *layers.at_walls(), *layers.at_sources()]
+    lasting += [_ramp(*film) for film in statement.films]
     shocks, spans = [problem.domain.time.low, problem.domain.time.high], [problem.domain.time]
     if not single:
         shocks = _shock_times(statement)
@@ -118,6 +119,11 @@ def choose_windows(statement: Statement, single: bool = False, soft: bool = Fals
             Window(statement, span, trial, frequencies, steep, [d for d in demands if d.terms])
         )
     return windows
+
+
+def _ramp(axis: str, film: Interval) -> Expr:
+    """From 0 to 1 across a thin film, over which a field may change as much as elsewhere."""
+    return 1 - Larger(1 - Larger((symbol(axis) - film.low) / film.length, 0), 0)
 
 
 def _shock_times(statement: Statement) -> list[float]:

@@ -1,0 +1,88 @@
+"""The cells on which one solution's error is solved for."""
+
+import numpy as np
+
+from kacflow.methods.collocation.narrow import Narrow, narrow_features
+from kacflow.methods.collocation.rows import Collocation, Rows
+from kacflow.methods.collocation.squares import normalised
+from kacflow.methods.collocation.statement import Statement
+from kacflow.methods.collocation.tensor import Tensor, splines_along
+from kacflow.model.patchwork import Patchwork
+from kacflow.problem.domain import Interval
+from kacflow.problem.symbolic import Exp, names_in
+
+_EXTRA_DEGREES = {1: 4, 2: 1, 3: 0, 4: 0}  # by the number of coordinates
+# Distances from a narrow feature, in its half-widths.
+_GRADED = np.concatenate([[0, 0.5, 1, 1.5, 2, 3, 4], 6 * 2.0 ** np.arange(36)])
+
+
+class Cells:
+    """They crowd where the solution is steep or the residual is large, and at narrow features."""
+
+    def __init__(self, statement: Statement, model: Patchwork, span: Interval) -> None:
+        self.statement, self.domain = statement, statement.during(span)
+        inside = statement.demands(later=False)[0]
+        count = 20_000 if len(self.domain.coordinates) > 1 else 100_000
+        self.places = statement.draw(inside, span, count, np.random.default_rng(1))
+        jets = model.jets(self.places, statement.language.orders)
+        rows = Collocation(
+            statement.language,
+            normalised(statement.sizes, [Rows(inside.terms, [self.places])], model.fitted),
+        )
+        misfit = np.sqrt(np.abs(rows.split(rows.values(jets, model.fitted))[0]).sum(axis=0))
+        self.densities = {}
+        for name in self.domain.coordinates:
+            slopes = np.abs(jets[:, statement.sizes.slot(name, 1)] / statement.sizes.amplitudes)
+            clues = np.nan_to_num([slopes.sum(axis=1), misfit], posinf=0)
+            self.densities[name] = 1 + sum(clue / (clue.mean() + 1e-300) for clue in clues)
+        self.features = _features(statement, model)
+
+    def tensor(self, count: int) -> Tensor:
+        """With this many cells along each coordinate, and up to as many more at the features."""
+        statement, splines = self.statement, {}
+        orders = statement.language.orders
+        degree = max(3, orders.degree + 1 + _EXTRA_DEGREES[len(self.domain.coordinates)])
+        for highest, (name, span) in zip(
+            np.max(orders.indices, axis=0), self.domain.spans.items(), strict=True
+        ):
+            # The normal equations' condition grows as the cells to twice the order.
+            cells = min(count, round(1.3 * 1e10 ** (1 / (2 * highest))))
+            ends = np.quantile(
+                self.places[name],
+                np.linspace(0, 1, cells + 1)[1:-1],
+                weights=self.densities[name],
+                method="inverted_cdf",
+            )
+            ends = np.unique([span.low, *ends, span.high])
+            least = span.length * 1e-7 ** (1 / max(highest - 1, 0.7))
+            for feature in self.features:
+                if name in feature.widths and len(ends) < cells + max(count, 40):
+                    ends = _graded(ends, feature.centre[name], max(feature.widths[name], least))
+            splines[name] = splines_along(statement, name, ends, degree)
+        return Tensor(splines, len(statement.problem.fields))
+
+
+def _features(statement: Statement, model: Patchwork) -> list[Narrow]:
+    """Those of the problem's expressions, the layers at its walls, and its small holes."""
+    problem, domain = statement.problem, statement.problem.domain
+    layers = [f for f in model.trials[0].features if isinstance(f, Exp) and len(names_in(f)) == 1]
+    found = [
+        feature
+        for expression in (*problem.terms, *problem.starts.values(), *layers)
+        for feature in narrow_features(expression, problem)
+    ]
+    for curve in domain.region.curves if domain.region else ():
+        low, high = curve.points.min(axis=0), curve.points.max(axis=0)
+        if (size := float(np.max(high - low))) < 0.02 * max(domain.lengths) and curve.centre:
+            centre = dict(zip("xy", curve.centre, strict=True))
+            found.append(Narrow(centre, dict.fromkeys("xy", size / 2), False))
+    return found
+
+
+def _graded(ends: np.ndarray, centre: float, width: float) -> np.ndarray:
+    """With cells that double in size away from the centre, wherever those are the smaller."""
+    ladder = centre + width * np.concatenate([-_GRADED[:0:-1], _GRADED])
+    own = np.gradient(ladder)
+    finer = own < np.interp(ladder, (ends[1:] + ends[:-1]) / 2, np.diff(ends)) / 1.5
+    clear = np.abs(ladder[:, None] - ends).min(axis=1) > own / 3
+    return np.union1d(ends, ladder[finer & clear & (ends[0] < ladder) & (ladder < ends[-1])])
