@@ -75,9 +75,9 @@ def test_a_separable_network_on_a_wall_that_is_not_built_in():
     problem = walled(
         "u_t = 0.1*u_xx", "dn(u) = 0", "cos(pi*x)", training={"width": 12, "points": 400}
     )
-    model = kacflow.train(problem, steps=500, network="separable")
+    model = kacflow.train(problem, steps=1000, network="separable")
     error, spread = true_error(model, lambda x, t: np.exp(-0.1 * np.pi**2 * t) * np.cos(np.pi * x))
-    assert error < 0.05 * spread
+    assert error < 0.02 * spread
     assert error / 3 <= model.result["error"]["u"] <= 10 * error
 
 
@@ -88,12 +88,12 @@ def cube(
 
 
 def test_many_dimensions(tmp_path):
-    kacflow.train(cube(), tmp_path / "run", steps=600)
+    kacflow.train(cube(), tmp_path / "run", steps=1200)
     model = kacflow.load(tmp_path / "run")
     x = np.random.default_rng(0).uniform(0, 2, (2000, 8))
     exact = np.sum(x**2, axis=1) + x[:, 0] * x[:, -1]
     error = rms(model.predict({"x": x})["u"] - exact)
-    assert error < 0.05 * exact.std()
+    assert error < 0.02 * exact.std()
     assert error / 3 <= model.result["error"]["u"] <= 3 * error
 
 

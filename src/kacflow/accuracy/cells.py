@@ -63,7 +63,7 @@ class Cells:
 
 
 def _features(statement: Statement, model: Patchwork) -> list[Narrow]:
-    """Those of the problem's expressions, the layers at its walls, and its small holes."""
+    """Those of the problem's expressions; and its boundary layers, films and small holes."""
     problem, domain = statement.problem, statement.problem.domain
     layers = [f for f in model.trials[0].features if isinstance(f, Exp) and len(names_in(f)) == 1]
     found = [
@@ -71,6 +71,8 @@ def _features(statement: Statement, model: Patchwork) -> list[Narrow]:
         for expression in (*problem.terms, *problem.starts.values(), *layers)
         for feature in narrow_features(expression, problem)
     ]
+    for axis, film in statement.films:
+        found.append(Narrow({axis: film.low + film.length / 2}, {axis: film.length / 4}, False))
     for curve in domain.region.curves if domain.region else ():
         low, high = curve.points.min(axis=0), curve.points.max(axis=0)
         if (size := float(np.max(high - low))) < 0.02 * max(domain.lengths) and curve.centre:

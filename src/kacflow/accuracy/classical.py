@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from kacflow.errors import InputError, SolveError
+from kacflow.errors import InputError
 from kacflow.model.patchwork import Patchwork
 from kacflow.problem.documents import changed
 from kacflow.problem.domain import Interval

@@ -81,7 +81,7 @@ def _waves(statement: Statement) -> list[np.ndarray]:
 
 
 def _rates(statement: Statement, coefficients: np.ndarray, exponents: np.ndarray) -> np.ndarray:
-    """(places,): the largest real s of a mode exp(s·t + exponents·x), with exponents (..., axes)."""
+    """(places,): the largest real s of a mode exp(s·t + k·x), for `exponents` k (..., axes)."""
     problem, indices = statement.problem, np.array(statement.language.orders.indices)
     factors = np.prod((exponents + 0j)[..., None, :] ** indices[:, :-1], axis=-1)
     terms = coefficients * factors[..., None, :, None]

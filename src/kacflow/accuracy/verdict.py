@@ -14,7 +14,7 @@ from kacflow.accuracy.output_errors import Output, rms
 from kacflow.accuracy.yardsticks import Yardsticks
 from kacflow.errors import InputError, SolveError
 from kacflow.methods.collocation.evidence import Evidence
-from kacflow.methods.collocation.rows import Collocation, Rows
+from kacflow.methods.collocation.rows import Collocation
 from kacflow.methods.collocation.singular import undetermined_field
 from kacflow.methods.collocation.statement import Statement
 from kacflow.model.patchwork import Patchwork

@@ -10,7 +10,8 @@ import numpy as np
 from kacflow.accuracy.examiner import Examiner
 from kacflow.api.setup import Finished, Setup, by_name
 from kacflow.errors import InputError
-from kacflow.methods.method import SolutionMethod
+from kacflow.methods.collocation.singular import with_response_sizes
+from kacflow.methods.method import Earlier, SolutionMethod
 from kacflow.problem.outputs import coordinates_of
 from kacflow.report.solution_picture import exhibits
 from kacflow.space.derived import check_tabulated_fields
@@ -18,8 +19,6 @@ from kacflow.space.measures import is_within
 
 
 class SolutionJob:
-    earlier = None  # its plan has nothing that the clock or rounding could change
-
     def __init__(
         self, setup: Setup, method: SolutionMethod, announce: Callable[[str], None]
     ) -> None:
@@ -27,6 +26,11 @@ class SolutionJob:
             raise InputError("One solution trains on one machine. Leave out --coordinator.")
         announce("finding the problem's scales")
         statement = method.state(setup.problem)
+        if setup.resumed:
+            earlier = setup.resumed.earlier
+            statement.revision = earlier.choices["revision"] if earlier else 1
+        self.earlier = Earlier(None, {"revision": statement.revision})
+        statement = with_response_sizes(statement) if statement.revision > 1 else statement
         plan = method.plan(statement, setup.budget, setup.random("method"))
         self.problem, self.stage, self.choices = setup.problem, plan.stage, plan.choices
         announce("solving classically, for a check")

@@ -21,6 +21,8 @@ from kacflow.space.evaluate import Evaluator
 from kacflow.space.places import Places
 
 _CHUNK = 512  # points at once; one size is compiled, and it stays in the cache
+# A GPU would otherwise round the factors of a float32 product to ten bits.
+_exact_products = partial(jax.default_matmul_precision, "highest")
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Probe:
             if lacking := _CHUNK - len(parts[0]):
                 parts = [np.pad(part, [(0, lacking), (0, 0), (0, 0)]) for part in parts]
             device = devices[first // _CHUNK % len(devices)]
-            with jax.enable_x64(True), jax.default_device(device):
+            with jax.enable_x64(True), jax.default_device(device), _exact_products():
                 return np.asarray(compiled(self.network, self.orders, weights, *parts))
 
         starts = range(0, len(arrays[0]), _CHUNK)
@@ -158,10 +160,9 @@ class Patchwork:
                 for part in parts
             )
             matrices = self.network.matrices(weights)
-            own = (
-                lifts
-                + factors * self.network.jets(matrices, xp.stack(features), values_only, xp)[0]
-            )
+            with _exact_products():
+                outputs = self.network.jets(matrices, xp.stack(features), values_only, xp)[0]
+            own = lifts + factors * outputs
             result = (
                 own
                 if result is None

@@ -10,6 +10,7 @@ from kacflow.cores import on_every_core
 
 _RIDGES = (1e-14, 1e-12, 1e-10, 1e-7)  # the least that works settles whatever no row does
 _MOST_ITERATIONS = 25
+_QUIET_ITERATIONS = 3  # a lost mode shows only once all the others have converged
 
 
 def banded_least_squares(
@@ -25,7 +26,7 @@ def banded_least_squares(
     if solve is None:
         return np.full((matrix.shape[1], right.shape[1]), np.nan)
     result, left = np.zeros((matrix.shape[1], right.shape[1])), right
-    direction, before = result, np.inf
+    direction, before, quiet = result, np.inf, 0
     for _ in range(_MOST_ITERATIONS if polish else 1):
         downhill = matrix.T @ left
         preconditioned = solve(downhill)
@@ -34,9 +35,9 @@ def banded_least_squares(
         image = matrix @ direction
         step = np.sum(left * image, axis=0) / (np.sum(image**2, axis=0) + 1e-300)
         result, left = result + step * direction, left - step * image
-        if np.all(
-            np.linalg.norm(step * direction, axis=0) <= 1e-4 * np.linalg.norm(result, axis=0)
-        ):
+        change = np.linalg.norm(step * direction, axis=0)
+        quiet = quiet + 1 if np.all(change <= 1e-4 * np.linalg.norm(result, axis=0)) else 0
+        if quiet == _QUIET_ITERATIONS:
             break
     return result
 

@@ -138,7 +138,7 @@ class FirstOrder:
         self, weights: np.ndarray, memory: Any, squares: WithGradient, progress: float
     ) -> tuple[np.ndarray, Any]:
         (state, count), (residuals, gradient) = memory, squares.gradient(weights)
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.default_matmul_precision("highest"):
             parts, state = self._update(self._matrices(gradient), state, self._matrices(weights))
         direction = np.concatenate([np.ravel(part) for part in jax.device_get(parts)])
         if self.learning_rate is not None:

@@ -9,9 +9,9 @@ from sympy import Expr
 
 from kacflow.errors import InputError
 from kacflow.methods.collocation.distances import vanishing_on
+from kacflow.methods.collocation.poles import poles_in
 from kacflow.methods.collocation.sizes import Sizes
 from kacflow.problem.initial import time_order
-from kacflow.problem.problem import Problem
 from kacflow.problem.strong import residual
 from kacflow.problem.symbolic import (
     ONE,
@@ -55,7 +55,7 @@ def build_in(sizes: Sizes, index: int, walls: dict[str, Places], start: Places |
     boxed = not (problem.domain.region or problem.domain.parts)
     for base in (started, plain) if boxed or not exact else ():
         if base is not None:
-            candidate = _with_walls(base, problem, field, walls)
+            candidate = _with_walls(base, sizes, field, walls)
             places = walls | {"": start or {}}
             if all(
                 _vanishes(term, candidate, sizes, index, places[name])
@@ -65,7 +65,10 @@ def build_in(sizes: Sizes, index: int, walls: dict[str, Places], start: Places |
     return _exact(plain, sizes, index, walls) if exact else plain
 
 
-def _is_smooth(value: Expr, problem: Problem) -> bool:
+def _is_smooth(value: Expr, sizes: Sizes) -> bool:
+    problem = sizes.language.problem
+    if sizes.revision > 1 and poles_in(value, problem.domain):  # its jets would cancel badly
+        return False
     rough = any(
         not power.exp.is_Integer and names_in(power.base) for power in value.atoms(sympy.Pow)
     )
@@ -76,7 +79,7 @@ def _with_start(plain: BuiltIn, sizes: Sizes, index: int) -> BuiltIn | None:
     problem = sizes.language.problem
     field, span = problem.fields[index], problem.domain.time
     values = [problem.starts.get((field, n)) for n in range(time_order(field, problem.equations))]
-    if not values or not all(value is not None and _is_smooth(value, problem) for value in values):
+    if not values or not all(value is not None and _is_smooth(value, sizes) for value in values):
         return None
     given = {
         n: value.xreplace({TIME: sympy.Float(span.low)})
@@ -89,16 +92,17 @@ def _with_start(plain: BuiltIn, sizes: Sizes, index: int) -> BuiltIn | None:
     return BuiltIn(taylor + ramp * (plain.lift - taylor), plain.factor * ramp, frozenset(kept))
 
 
-def _held_value(term: Expr, problem: Problem, field: str) -> Expr | None:
-    own = problem.unknown(field)
+def _held_value(term: Expr, sizes: Sizes, field: str) -> Expr | None:
+    own = sizes.language.problem.unknown(field)
     parts = affine_parts(term, own.__eq__) or {}
-    if own in parts and _is_smooth(value := -parts.get(ONE, 0 * ONE) / parts[own], problem):
+    if own in parts and _is_smooth(value := -parts.get(ONE, 0 * ONE) / parts[own], sizes):
         return value
     return None
 
 
-def _with_walls(base: BuiltIn, problem: Problem, field: str, walls: dict[str, Places]) -> BuiltIn:
+def _with_walls(base: BuiltIn, sizes: Sizes, field: str, walls: dict[str, Places]) -> BuiltIn:
     """Transfinite interpolation: each side in turn mends what the lift gets wrong on it."""
+    problem = sizes.language.problem
     lift, factor, kept = base.lift, base.factor, set(base.kept)
     if problem.domain.region or problem.domain.parts:
         return base
@@ -106,7 +110,7 @@ def _with_walls(base: BuiltIn, problem: Problem, field: str, walls: dict[str, Pl
         held: dict[int, Expr] = {}
         for name, places in walls.items():
             for term in map(residual, problem.boundary[name]):
-                if (value := _held_value(term, problem, field)) is not None:
+                if (value := _held_value(term, sizes, field)) is not None:
                     held |= {
                         int(sign): value for sign in np.unique(places[normal(axis).name]) if sign
                     }
@@ -129,7 +133,7 @@ def _exact(plain: BuiltIn, sizes: Sizes, index: int, walls: dict[str, Places]) -
     kept = set()
     for name in walls:
         for term in map(residual, problem.boundary[name]):
-            if (value := _held_value(term, problem, field)) is not None:
+            if (value := _held_value(term, sizes, field)) is not None:
                 held.setdefault(value, []).append(name)
                 kept.add((name, term))
             elif quantities(term) == {problem.unknown(field)}:

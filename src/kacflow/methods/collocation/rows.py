@@ -13,10 +13,12 @@ import numpy as np
 import sympy
 from sympy import Derivative, Expr
 
+from kacflow.methods.collocation.poles import poles_in, with_limits
 from kacflow.model.latent import Latents
 from kacflow.networks.jets import Index, Orders
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import (
+    At,
     Called,
     Maximum,
     Reduction,
@@ -83,7 +85,8 @@ class Language:
         cls, problem: Problem, latents: Latents, terms: Iterable[Expr], rule: Rule
     ) -> "Language":
         coordinates = problem.domain.coordinates
-        found = set().union(*(written_out(term).atoms(Derivative) for term in terms))
+        limited = (with_limits(written_out(term), problem.domain) for term in terms)
+        found = set().union(*(term.atoms(Derivative) for term in limited))
         wanted = [_index(d, coordinates) for d in found if d.expr.name in problem.fields]
         return cls(
             problem,
@@ -122,12 +125,20 @@ class Collocation:
     def __init__(self, language: Language, sets: Iterable[Rows]) -> None:
         self.language, coordinates = language, language.problem.domain.coordinates
         self.sets = [
-            replace(rows, terms=tuple(_pointwise(t, language.latents) for t in rows.terms))
+            replace(rows, terms=tuple(self._written(term, rows.sides[0]) for term in rows.terms))
             for rows in sets
         ]
         self._listed: list[Places] = [{name: np.zeros(0) for name in coordinates}]
         self._sites = list(map(self._lay, self.sets))
         self.places = joined(*self._listed)
+
+    def _written(self, term: Expr, places: Places) -> Expr:
+        """With its limits at any poles, if it could be evaluated right on one."""
+        domain, term = self.language.problem.domain, _pointwise(term, self.language.latents)
+        poles = poles_in(term, domain)
+        if poles and (term.has(At, Maximum) or any(np.any(places[n] == x) for n, x in poles)):
+            return with_limits(term, domain)
+        return term
 
     def _lay(self, rows: Rows) -> dict[Expr | None, _Site]:
         """A site for each reduction, the innermost first, and under None the rows' own."""

@@ -3,8 +3,9 @@
 Its smallest singular value is found on splines of high degree, by inverse iteration.
 """
 
+import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from kacflow.methods.collocation.squares import normalised
 from kacflow.methods.collocation.statement import GAUGE, INSIDE, Statement
 from kacflow.methods.collocation.tensor import GAUSS, Tensor, cell_widths, in_cells, splines_along
 from kacflow.networks.jets import Orders
+from kacflow.problem.traits import is_linear
 from kacflow.space.bsplines import Splines
 from kacflow.space.places import Places, chosen, count_of, is_inside
 
@@ -23,6 +25,7 @@ State = Callable[[Places], np.ndarray]  # to the jets about which the rows are l
 
 # Singular values are residuals, as a share of the terms, for a mode of the fields' typical size.
 _SINGULAR, _UNRESOLVED, _REGULAR = 1e-8, 1e-4, 1e-2
+_NEARLY_SINGULAR = 0.05
 _FIRST_COUNT = {1: 40, 2: 13, 3: 7}  # of splines along an axis, by the number of axes
 _MOST_UNKNOWNS = 1400
 _DEGREE = 10
@@ -33,40 +36,76 @@ def undetermined_field(statement: Statement, state: State, noise: float = 0.0) -
 
     `noise` is the state's own residual, below which no singular value can be told from zero.
     """
-    problem, sizes = statement.problem, statement.sizes
-    axes, most = len(sizes.lengths), _MOST_UNKNOWNS / len(problem.fields)
-    wanted = _FIRST_COUNT[axes] + 0.6 * sizes.wavenumbers * sizes.lengths
-    before, field = math.inf, None
-    while True:
-        room = (most / wanted.prod()) ** (1 / axes)
-        counts = np.round(wanted * min(room, 1)).astype(int)
-        if counts.min() < statement.language.orders.degree + 4:
-            return None
-        value, field = _smallest_singular_value(statement, state, counts)
+    before, value, field = math.inf, math.inf, None
+    for tensor in _bases(statement):
+        before = value
+        value, field = _smallest_singular_value(statement, state, tensor)
         if value < max(_SINGULAR, min(noise, 1e-5)):
             return field
         if not value < min(_REGULAR, before / 3):
             return None
-        if room < 1.1:  # it is still falling, and no finer basis can be afforded
-            return field if value < min(_UNRESOLVED, before / 10) else None
-        before, wanted = value, wanted * (3 if axes == 1 else 1.6)
+    # It is still falling, and no finer basis can be afforded.
+    return field if value < min(_UNRESOLVED, before / 10) else None
+
+
+def with_response_sizes(statement: Statement) -> Statement:
+    """For a linear problem that is nearly singular: with fields as large as its response is.
+
+    Balancing its terms one by one would give sizes that are far too small to train with.
+    """
+    problem, sizes = statement.problem, statement.sizes
+    is_plain = problem.domain.steady and statement.determined and not problem.observations
+    if not (is_plain and is_linear(problem) and (tensor := next(_bases(statement), None))):
+        return statement
+    state = at_level(statement)
+    if not _smallest_singular_value(statement, state, tensor)[0] < _NEARLY_SINGULAR:
+        return statement
+    rows, residuals, values = _matrices(statement, state, tensor, GAUSS, np.random.default_rng(0))
+    response = scipy.linalg.lstsq(rows.toarray(), -np.nan_to_num(residuals), lapack_driver="gelsy")
+    fields, ones = (
+        (values @ own).reshape(-1, tensor.fields) for own in (response[0], np.ones(tensor.count))
+    )
+    means = np.sum(fields * ones, axis=0) / np.sum(ones**2, axis=0)
+    amplitudes = sizes.amplitudes * np.maximum(1, 3 * np.linalg.norm(fields - means * ones, axis=0))
+    amplitudes = np.where(amplitudes > 10 * sizes.amplitudes, amplitudes, sizes.amplitudes)
+    result = copy.copy(statement)
+    shifts = sizes.shifts + np.where(np.abs(means) > 10 * amplitudes, means, 0)
+    result.sizes = replace(sizes, shifts=shifts, amplitudes=amplitudes)
+    return result
+
+
+def at_level(statement: Statement) -> State:
+    """Constant fields, about which a linear problem is as it is about any others."""
+    sizes = statement.sizes
+    return lambda places: sizes.level_jets(count_of(places))
+
+
+def _bases(statement: Statement) -> Iterator[Tensor]:
+    """Ever finer, from one that holds the equations' own waves, while they can be afforded."""
+    problem, sizes = statement.problem, statement.sizes
+    axes, room = problem.domain.axes, math.inf
+    wanted = _FIRST_COUNT[len(axes)] + 0.6 * sizes.wavenumbers * sizes.lengths
+    while room > 1.1:
+        room = (_MOST_UNKNOWNS / len(problem.fields) / wanted.prod()) ** (1 / len(axes))
+        counts = np.round(wanted * min(room, 1)).astype(int).tolist()
+        if min(counts) < statement.language.orders.degree + 4:
+            return
+        splines = {n: _splines(statement, n, own) for n, own in zip(axes, counts, strict=True)}
+        if (tensor := Tensor(splines, len(problem.fields))).count > 2 * _MOST_UNKNOWNS:
+            return  # with the kinks of many interfaces
+        yield tensor
+        wanted = wanted * (3 if len(axes) == 1 else 1.6)
 
 
 def _smallest_singular_value(
-    statement: Statement, state: State, counts: np.ndarray
+    statement: Statement, state: State, tensor: Tensor
 ) -> tuple[float, str]:
     """Measured at other points than it was found on, and less its rounding; and its field."""
-    domain, fields = statement.problem.domain, statement.problem.fields
-    splines = {
-        name: _splines(statement, name, n) for name, n in zip(domain.axes, counts, strict=True)
-    }
-    tensor = Tensor(splines, len(fields))
-    if tensor.count > 2 * _MOST_UNKNOWNS:  # with the kinks of many interfaces
-        return math.inf, fields[0]
-    rows, values = _matrices(statement, state, tensor, GAUSS, np.random.default_rng(0))
+    fields = statement.problem.fields
+    rows, _, values = _matrices(statement, state, tensor, GAUSS, np.random.default_rng(0))
     mode = _least_mode(rows.toarray(), values)
     fresh = np.array([0.07, 0.6])
-    rows, values = _matrices(statement, state, tensor, fresh, np.random.default_rng(1))
+    rows, _, values = _matrices(statement, state, tensor, fresh, np.random.default_rng(1))
     rounding = 1e-15 * np.linalg.norm(abs(rows) @ np.abs(mode))
     sizes = np.linalg.norm((values @ mode).reshape(-1, len(fields)), axis=0)
     value = (np.linalg.norm(rows @ mode) - min(rounding, _UNRESOLVED)) / np.linalg.norm(sizes)
@@ -93,8 +132,8 @@ def _greville(splines: Splines) -> np.ndarray:
 
 def _matrices(
     statement: Statement, state: State, tensor: Tensor, shares: np.ndarray, rng: np.random.Generator
-) -> tuple[sparse.csr_array, sparse.csr_array]:
-    """From coefficients to the linearised rows, and to the fields; both weighted for L2 norms."""
+) -> tuple[sparse.csr_array, np.ndarray, sparse.csr_array]:
+    """The rows' slopes by the coefficients, their values, and the fields' slopes; for L2 norms."""
     language, domain = statement.language, statement.problem.domain
     ends = {name: _greville(splines) for name, splines in tensor.splines.items()}
     inside = in_cells(ends, shares)
@@ -102,7 +141,7 @@ def _matrices(
     volumes = np.prod([cell_widths(e, inside[name]) for name, e in ends.items()], axis=0)
     weights = np.sqrt(volumes / volumes.sum())
     on_surface = 12 * round(tensor.count ** (1 - 1 / len(ends))) // len(ends) + 16
-    latent, blocks = np.zeros(0), []
+    latent, blocks, residuals = np.zeros(0), [], []
     for demand in statement.demands(later=False):
         places, scale = inside, weights
         if demand.kind != INSIDE:
@@ -113,6 +152,7 @@ def _matrices(
         collocation = Collocation(language, normalised(statement.sizes, [rows], latent))
         linear = collocation.linearised(state(collocation.places), latent)
         blocks.append(tensor.matrix(linear, collocation.places, language.orders))
+        residuals.append(linear.values)
     columns, jets = tensor.local(inside, Orders.including([(0,) * len(ends)]))
     basis = sparse.csr_array(
         (
@@ -123,7 +163,11 @@ def _matrices(
         (len(columns), tensor.count // tensor.fields),
     )
     by_field = sparse.diags_array(1 / statement.sizes.amplitudes)
-    return sparse.vstack(blocks, "csr"), sparse.kron(basis, by_field, "csr")
+    return (
+        sparse.vstack(blocks, "csr"),
+        np.concatenate(residuals),
+        sparse.kron(basis, by_field, "csr"),
+    )
 
 
 def _least_mode(rows: np.ndarray, values: sparse.csr_array) -> np.ndarray:

@@ -10,6 +10,7 @@ import sympy
 from sympy import Expr
 
 from kacflow.errors import InputError
+from kacflow.methods.collocation.narrow import narrow_features
 from kacflow.methods.collocation.rows import Collocation, Language, Rows
 from kacflow.problem.initial import time_order
 from kacflow.problem.strong import residual, space_order
@@ -25,6 +26,7 @@ class Sizes:
     shifts: np.ndarray  # of each field
     amplitudes: np.ndarray
     wavenumbers: np.ndarray  # along each coordinate
+    revision: int
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -77,11 +79,13 @@ class Sizes:
         return self.language.orders.indices.index(index)
 
 
-def measure_sizes(language: Language, sets: dict[str, Rows], inside: Places) -> Sizes:
+def measure_sizes(
+    language: Language, sets: dict[str, Rows], inside: Places, revision: int
+) -> Sizes:
     """From one term in each set: the equations, the conditions and the observations, by name."""
     fields = language.problem.fields
     lengths = np.array([span.length for span in language.problem.domain.spans.values()])
-    sizes = Sizes(language, np.zeros(len(fields)), np.ones(len(fields)), 2.5 / lengths)
+    sizes = Sizes(language, np.zeros(len(fields)), np.ones(len(fields)), 2.5 / lengths, revision)
     sizes = replace(sizes, shifts=_shifts(sizes, sets))
     sizes = replace(sizes, wavenumbers=_data_wavenumbers(sizes, sets))
     sizes = replace(sizes, amplitudes=_amplitudes(sizes, sets, inside))
@@ -95,16 +99,16 @@ def _at_level(sizes: Sizes, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     linear = collocation.linearised(
         sizes.level_jets(count_of(collocation.places)), np.zeros(sizes.language.latents.count)
     )
-    slopes = _typical(np.abs(linear.slopes), rows.terms)
+    slopes = _typical(sizes, np.abs(linear.slopes), rows.terms)
     return linear.values, slopes * len(linear.slopes) / len(linear.values)
 
 
-def _typical(coefficients: np.ndarray, terms: Iterable[Expr]) -> np.ndarray:
+def _typical(sizes: Sizes, coefficients: np.ndarray, terms: Iterable[Expr]) -> np.ndarray:
     """Their mean over the first axis; or the median, where a radius's 1/x would swamp that."""
     powers = set().union(*(term.atoms(sympy.Pow) for term in terms))
     has_pole = any(power.base == symbol("x") and power.exp.is_negative for power in powers)
     means = coefficients.mean(axis=0)
-    medians = np.median(coefficients, axis=0) if has_pole else means
+    medians = np.median(coefficients, axis=0) if has_pole and sizes.revision > 1 else means
     return np.asarray(np.where(medians > 0, medians, means))
 
 
@@ -192,6 +196,7 @@ def _amplitudes(sizes: Sizes, sets: dict[str, Rows], inside: Places) -> np.ndarr
                 if name in equations
                 else math.sqrt(values.std() * np.abs(values).max()) + abs(values.mean())
             )
+            forcing = max(forcing, _mean_of_peaks(sizes, rows) if sizes.revision > 1 else 0)
             amplitudes[field] = max(amplitudes[field], forcing / responses[field])
     amplitudes[amplitudes < 1e-9 * np.abs(sizes.shifts)] = 0
     for _ in amplitudes:
@@ -206,6 +211,20 @@ def _amplitudes(sizes: Sizes, sets: dict[str, Rows], inside: Places) -> np.ndarr
     return np.where(
         amplitudes > 0, amplitudes, np.where(sizes.shifts != 0, np.abs(sizes.shifts), 1)
     )
+
+
+def _mean_of_peaks(sizes: Sizes, rows: Rows) -> float:
+    """The most that one narrow pulse or spot adds to the data's mean. Few points ever hit it."""
+    problem, (places,) = sizes.language.problem, rows.sides
+    means = [0.0]
+    for peak in narrow_features(rows.terms[0], problem) if np.ndim(rows.target) == 0 else ():
+        free = [name for name in peak.centre if np.ptp(places[name]) > 0]
+        there = chosen(places, slice(16))
+        there |= {name: np.full(count_of(there), peak.centre[name]) for name in free}
+        share = math.prod(min(1, 2 * peak.widths[n] / problem.domain.spans[n].length) for n in free)
+        heights = np.abs(_at_level(sizes, replace(rows, sides=[there]))[0])
+        means.append(peak.is_peak * share * np.nan_to_num(heights, posinf=0).mean())
+    return max(means)
 
 
 def own_coefficients(sizes: Sizes, places: Places, field: int, offset: float = 1.0) -> np.ndarray:
@@ -252,7 +271,7 @@ def _with_free_waves(sizes: Sizes, inside: Places) -> np.ndarray:
                     if reaction * diffusion > 0:
                         result[axis] = max(result[axis], math.sqrt(reaction / diffusion))
             continue
-        rates = _typical(np.abs(coefficients), map(residual, problem.equations))
+        rates = _typical(sizes, np.abs(coefficients), map(residual, problem.equations))
         rates = rates * sizes.typical_jets(sizes.wavenumbers)
         rates[indices[:, -1] > 0] = 0
         if in_time == 1:  # even derivatives of the field itself only damp it

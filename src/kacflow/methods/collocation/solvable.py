@@ -8,7 +8,7 @@ from sympy import Expr
 
 from kacflow.errors import InputError
 from kacflow.methods.collocation.rows import Collocation, Rows
-from kacflow.methods.collocation.singular import undetermined_field
+from kacflow.methods.collocation.singular import at_level, undetermined_field
 from kacflow.methods.collocation.statement import Statement, rule_of
 from kacflow.problem.problem import Problem
 from kacflow.problem.strong import floating_fields, residual
@@ -42,7 +42,7 @@ def check_solvable(problem: Problem) -> None:
 @lru_cache(maxsize=8)
 def _objection(problem: Problem) -> str | None:
     statement = Statement(problem)
-    sizes = statement.sizes  # which refuses an unstable problem
+    state = at_level(statement)  # measuring the sizes refuses an unstable problem
     if problem.observations or not statement.determined:
         return None
     for equation in problem.equations if floating_fields(problem) else ():
@@ -54,7 +54,7 @@ def _objection(problem: Problem) -> str | None:
             )
     if not (problem.domain.steady and is_linear(problem)):
         return None
-    field = undetermined_field(statement, lambda places: sizes.level_jets(count_of(places)))
+    field = undetermined_field(statement, state)
     return field and (
         f"The problem is singular, so it has no solution or more than one: with no load, {field} "
         "can still be other than zero. It is at a resonance or a buckling load, or the conditions "

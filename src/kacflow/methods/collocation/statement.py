@@ -84,6 +84,10 @@ def anywhere(problem: Problem, places: Places, expression: Expr) -> Places:
 class Statement:
     """Subdomains with networks of their own meet where one of the `cuts` is zero."""
 
+    # Of the rules that choose the scales and the features. A checkpoint's weights fit only those
+    # that it was trained under, so a run that is resumed sets this before anything is measured.
+    revision = 2
+
     def __init__(self, problem: Problem, cuts: tuple[Expr, ...] = ()) -> None:
         self.cuts = cuts
         self.problem = problem
@@ -137,7 +141,7 @@ class Statement:
             *continuous_terms(problem),
         ]
         language = Language.of(problem, Latents.of(problem, {}), terms, rule_of(problem, 150))
-        sizes = measure_sizes(language, sets, self.inside)
+        sizes = measure_sizes(language, sets, self.inside, self.revision)
         if all(unknown.guess for unknown in problem.unknowns.values()):
             return sizes
         latents = Latents.of(problem, _unknown_scales(sizes, list(sets.values())))

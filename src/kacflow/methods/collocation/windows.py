@@ -66,7 +66,7 @@ def choose_windows(statement: Statement, single: bool = False, soft: bool = Fals
     problem, sizes = statement.problem, statement.sizes
     layers = Layers(sizes, statement.inside, statement.walls)
     lasting = [*corner_features(problem), *layers.at_walls(), *layers.at_sources()]
-    lasting += [_ramp(*film) for film in statement.films]
+    lasting += [_ramp(*film) for film in statement.films if sizes.revision > 1]
     shocks, spans = [problem.domain.time.low, problem.domain.time.high], [problem.domain.time]
     if not single:
         shocks = _shock_times(statement)
