@@ -52,6 +52,16 @@ def floating_fields(problem: Problem) -> list[str]:
     return [field for field in problem.fields if field not in seen]
 
 
+def pressure_fields(problem: Problem) -> list[str]:
+    """Those of first order in space and none in time, beside fields of a higher order."""
+    orders = {field: space_order(problem, field) for field in problem.fields}
+    return [
+        field
+        for field, own in orders.items()
+        if own == 1 < max(orders.values()) and not time_order(field, problem.equations)
+    ]
+
+
 def _undifferentiated(expression: Expr, problem: Problem) -> set[str]:
     if isinstance(expression, AppliedUndef):
         return {expression.name}

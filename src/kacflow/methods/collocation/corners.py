@@ -12,7 +12,8 @@ from kacflow.errors import InputError
 from kacflow.problem.conditions import Held, conditions
 from kacflow.problem.problem import Problem
 from kacflow.problem.shapes import Region, box_region
-from kacflow.problem.symbolic import names_in, symbol
+from kacflow.problem.strong import pressure_fields
+from kacflow.problem.symbolic import ONE, names_in, symbol
 from kacflow.space.choice import space_of
 from kacflow.space.evaluate import Evaluator
 from kacflow.space.walls import conditions_at
@@ -27,16 +28,7 @@ def corner_features(problem: Problem) -> list[Expr]:
     if domain.axes != ("x", "y") or not domain.has_walls:
         return []
     region = domain.region or box_region(domain.bounds)
-    size, found = max(domain.lengths), []
-    for corner in _junctions(problem, region):
-        ring = corner + 2e-4 * size * _TURN
-        within = shapely.contains_xy(region.area, ring.real, ring.imag)
-        edges = ring[within != np.roll(within, 1)]
-        if (
-            len(edges) == 2
-            and (power := _power(problem, region, edges, 2 * np.pi * within.mean())) < 0.9
-        ):
-            found.append((power, corner, _TURN[within].mean()))
+    size, found = max(domain.lengths), _singular_corners(problem, 0)
     features = [
         part
         for power, *place in sorted(found, key=lambda f: f[0])[:_MOST_CORNERS]
@@ -57,6 +49,40 @@ def corner_features(problem: Problem) -> list[Expr]:
     ]
 
 
+def at_velocity_jumps(problem: Problem) -> tuple[list[Expr], Expr]:
+    """Where a held velocity jumps, as under a sliding lid, the pressure goes as 1/distance.
+
+    Returns the angles around such corners, and a factor for the pressure that grows so.
+    """
+    domain = problem.domain
+    if domain.axes != ("x", "y") or not domain.has_walls or not pressure_fields(problem):
+        return [], ONE
+    region, size = domain.region or box_region(domain.bounds), max(domain.lengths)
+    jumps = {
+        corner: inward
+        for field in range(len(problem.fields))
+        for power, corner, inward in _singular_corners(problem, field)[:_MOST_CORNERS]
+        if power == 0
+    }
+    angles = [angle for place in jumps.items() for angle in _wedge(region, 0.0, *place)]
+    poles = [corner - 1e-9 * size * inward for corner, inward in jumps.items()]
+    squares = [(X - float(pole.real)) ** 2 + (Y - float(pole.imag)) ** 2 for pole in poles]
+    return angles, sympy.Add(ONE, *(size / 4 / sympy.sqrt(square) for square in squares))
+
+
+def _singular_corners(problem: Problem, field: int) -> list[tuple[float, complex, complex]]:
+    """For each: the power of the distance in this field, its place, and a way into the domain."""
+    domain, found = problem.domain, []
+    region = domain.region or box_region(domain.bounds)
+    for corner in _junctions(problem, region):
+        ring = corner + 2e-4 * max(domain.lengths) * _TURN
+        within = shapely.contains_xy(region.area, ring.real, ring.imag)
+        edges, angle = ring[within != np.roll(within, 1)], 2 * np.pi * within.mean()
+        if len(edges) == 2 and (power := _power(problem, field, region, edges, angle)) < 0.9:
+            found.append((power, corner, _TURN[within].mean()))
+    return found
+
+
 def _junctions(problem: Problem, region: Region) -> list[complex]:
     """Where curves meet, or a part of the boundary ends."""
     lines = getattr(space_of(problem), "lines", None)
@@ -64,7 +90,7 @@ def _junctions(problem: Problem, region: Region) -> list[complex]:
     return list(np.unique([complex(*curve.points[end]) for curve in curves for end in (0, -1)]))
 
 
-def _power(problem: Problem, region: Region, edges: np.ndarray, angle: float) -> float:
+def _power(problem: Problem, field: int, region: Region, edges: np.ndarray, angle: float) -> float:
     """Of the distance, in the leading term at a corner. It is 0 where a held value jumps."""
     near = shapely.shortest_line(region.area.boundary, shapely.points(edges.real, edges.imag))
     points = shapely.get_coordinates(near)[::2]
@@ -73,7 +99,7 @@ def _power(problem: Problem, region: Region, edges: np.ndarray, angle: float) ->
     if None in keys:
         return math.inf
     try:
-        sides = [conditions(problem)[str(key)][0] for key in keys]
+        sides = [conditions(problem)[str(key)][field] for key in keys]
     except InputError:  # conditions of another kind than those of a diffusing field
         return math.pi / angle
     held = [side.value for side in sides if isinstance(side, Held)]

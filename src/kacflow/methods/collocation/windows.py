@@ -11,7 +11,7 @@ from sympy import Expr
 
 from kacflow.methods.collocation.attention import steep_places
 from kacflow.methods.collocation.built_in import build_in
-from kacflow.methods.collocation.corners import corner_features
+from kacflow.methods.collocation.corners import at_velocity_jumps, corner_features
 from kacflow.methods.collocation.layers import Layers
 from kacflow.methods.collocation.sizes import growth_rate
 from kacflow.methods.collocation.statement import Demand, Statement
@@ -19,7 +19,8 @@ from kacflow.model.patchwork import Trial
 from kacflow.networks.mlp import Network
 from kacflow.networks.starts import STARTS, Inputs
 from kacflow.problem.domain import Interval
-from kacflow.problem.symbolic import Larger, names_in, symbol
+from kacflow.problem.strong import pressure_fields
+from kacflow.problem.symbolic import ONE, Larger, names_in, symbol
 from kacflow.problem.traits import is_linear
 from kacflow.space.evaluate import Evaluator
 from kacflow.space.features import switching_times
@@ -67,6 +68,8 @@ def choose_windows(statement: Statement, single: bool = False, soft: bool = Fals
     layers = Layers(sizes, statement.inside, statement.walls)
     lasting = [*corner_features(problem), *layers.at_walls(), *layers.at_sources()]
     lasting += [_ramp(*film) for film in statement.films if sizes.revision > 1]
+    angles, peaked = at_velocity_jumps(problem) if sizes.revision > 1 else ([], ONE)
+    lasting += [angle for angle in angles if angle not in lasting]
     shocks, spans = [problem.domain.time.low, problem.domain.time.high], [problem.domain.time]
     if not single:
         shocks = _shock_times(statement)
@@ -90,12 +93,17 @@ def choose_windows(statement: Statement, single: bool = False, soft: bool = Fals
         or list(layers.at_sources())
     )
     start = statement.at_start if calm and len(spans) == 1 and not soft else None
-    # Beside a layer, a factor that vanishes at the wall would need a network that blows up there.
+    # Beside a layer or a jump, a factor that vanishes at the wall would need a network that
+    # blows up there.
     layered = (
-        layers.shocked_walls or list(layers.at_walls())
+        layers.shocked_walls or list(layers.at_walls()) or angles
     ) and problem.settings.conditions != "exact"
     walls = {} if soft or layered else statement.walls
     built = [build_in(sizes, index, walls, start) for index in range(len(problem.fields))]
+    built = [
+        replace(own, factor=peaked * own.factor) if field in pressure_fields(problem) else own
+        for field, own in zip(problem.fields, built, strict=True)
+    ]
     kept = frozenset().union(*(part.kept for part in built))
     windows = list[Window]()
     for span in spans:
