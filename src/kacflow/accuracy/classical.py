@@ -1,5 +1,7 @@
 """A classical solve of one solution's problem, as a second opinion."""
 
+import math
+import time
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,8 +12,9 @@ from kacflow.model.patchwork import Patchwork
 from kacflow.problem.documents import changed
 from kacflow.problem.domain import Interval
 from kacflow.problem.problem import Problem
+from kacflow.problem.strong import pressure_fields
 from kacflow.solvers import default_scheme
-from kacflow.solvers.march import Solver
+from kacflow.solvers.march import Resolution, Solver
 from kacflow.solvers.posed import ObliqueWallError
 from kacflow.solvers.refine import refine, starting_resolution
 from kacflow.space.base import Space
@@ -19,9 +22,11 @@ from kacflow.space.derived import check_derivable, check_tabulated_fields, with_
 from kacflow.space.features import find_features
 from kacflow.space.inputs import Inputs
 from kacflow.space.points import Points
+from kacflow.training.budget import Budget
 
 FRAMES = 10
 _SHARE = 0.012  # of the effort, for the finest solve
+_MOST_SECONDS = 0.1  # as a share of the budget, after which no finer solve starts
 _FINEST = 1e-8  # of how the fields vary
 
 
@@ -72,22 +77,36 @@ class Classical:
 
 def on_frames(model: Patchwork, points: Points, times: np.ndarray) -> np.ndarray:
     """(times, fields, *points)."""
-    return np.array([np.moveaxis(model(points.mesh() | {"t": time}), -1, 0) for time in times])
+    return np.array([np.moveaxis(model(points.mesh() | {"t": t}), -1, 0) for t in times])
 
 
-def solve_classically(problem: Problem, effort: float) -> Classical | None:
+@dataclass(frozen=True, eq=False)
+class _TimedSolver(Solver):
+    """Past the deadline every solve costs too much, whatever its count of operations."""
+
+    deadline: float = math.inf
+
+    def cost(self, resolution: Resolution, times: np.ndarray, sharing: int = 1) -> float:
+        is_late = time.monotonic() > self.deadline
+        return math.inf if is_late else super().cost(resolution, times, sharing)
+
+
+def solve_classically(problem: Problem, budget: Budget) -> Classical | None:
     """As well as a small share of the effort buys. None if no solver can, for that.
 
     It raises SolveError if the solver applies and finds no solution.
     """
-    scheme = default_scheme(problem)
+    if pressure_fields(problem):  # elements of equal order are not stable for one
+        return None
+    scheme, effort = default_scheme(problem), budget.effort
     inputs = Inputs(problem, 1, {})
     domain = problem.domain
     try:
         scheme.check(problem)
     except InputError:
         return None
-    solver = Solver(scheme, problem, find_features(inputs))
+    deadline = time.monotonic() + budget.deadline(_MOST_SECONDS) - budget.started
+    solver = _TimedSolver(scheme, problem, find_features(inputs), deadline=deadline)
     times = np.array([domain.time.high]) if domain.steady else frame_times(domain.time)
     space = solver.space
     start = starting_resolution(solver, inputs, times, 1)

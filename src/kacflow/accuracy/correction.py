@@ -8,6 +8,7 @@ give some answer, so each correction also says whether there is reason to doubt 
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -162,10 +163,8 @@ class _Window:
         return self._examined(correction)
 
     def _rows(self, demand: Demand, places: Places, scale: np.ndarray | float = 1.0) -> Rows:
-        before = self.before
-        rows = self.statement.rows(
-            demand, places, before and (lambda at: before.corrected(at, self.orders))
-        )
+        ended = partial(self.before.corrected, orders=self.orders) if self.before else None
+        rows = self.statement.rows(demand, places, ended)
         return normalised(self.statement.sizes, [replace(rows, scale=scale)], self.model.fitted)[0]
 
     def _places(
@@ -240,7 +239,7 @@ class _Window:
 
         for taken in range(1, most_steps + 1):
             matrices, rights = zip(
-                *on_every_core(lambda b, at=total: self._linearised(b, tensor, at), blocks),
+                *on_every_core(partial(self._linearised, tensor=tensor, total=total), blocks),
                 strict=True,
             )
             right = np.vstack(rights)

@@ -12,10 +12,19 @@ from kacflow.errors import SolveError
 from kacflow.methods.collocation.statement import Statement
 from kacflow.methods.method import SolutionPlan
 from kacflow.model.patchwork import Patchwork
+from kacflow.problem.symbolic import reductions_in
+from kacflow.problem.traits import is_linear
 from kacflow.space.measures import is_within
 from kacflow.training.budget import Budget
 
 _SHARE_FOR_CHECKING = 0.2  # of the time so far, for checks against a tolerance
+_PICTURE_SECONDS = 1.8  # with saving the run
+_OUTPUT_SECONDS = {
+    1: 0.05,
+    2: 0.25,
+    3: 1.0,
+    4: 3.5,
+}  # for a reduction, by the number of coordinates
 
 
 @dataclass
@@ -26,6 +35,7 @@ class Examiner:
     forward: Classical | None = None
     unsolved: str | None = None  # why the classical solver found no solution
     _began: float = field(default_factory=time.monotonic)
+    _worked: float = field(default_factory=time.process_time)
     _checking: float = 0.0
     _gap: np.ndarray | None = None
     _latest: tuple[Any, Verdict] | None = None
@@ -35,7 +45,7 @@ class Examiner:
         if not statement.determined or statement.problem.unknowns:
             return cls(statement, plan, budget)
         try:
-            return cls(statement, plan, budget, solve_classically(statement.problem, budget.effort))
+            return cls(statement, plan, budget, solve_classically(statement.problem, budget))
         except SolveError as fault:
             return cls(statement, plan, budget, unsolved=str(fault))
 
@@ -95,8 +105,20 @@ class Examiner:
         return met
 
     def seconds_to_finish(self) -> float:
-        problem = self.statement.problem
-        dear = len(problem.domain.coordinates) > 1
-        return 2.5 + dear * min(self.budget.effort, 150) * (
-            0.03 * len(self.plan.windows) ** 0.5 + 0.05 * bool(problem.unknowns)
+        """For the verdict and the picture. They take longer where the processor is shared."""
+        problem, effort = self.statement.problem, min(self.budget.effort, 150)
+        coordinates, windows = len(problem.domain.coordinates), len(self.plan.windows)
+        # A nonlinear solve may take a second Newton step, and a fit is solved again classically.
+        solves = 0.03 * windows**0.5 * (1.5 - is_linear(problem) / 2) + 0.04 * bool(
+            problem.unknowns
         )
+        reductions = sum(len(reductions_in(output)) for output in problem.outputs.values())
+        nominal = (
+            _PICTURE_SECONDS
+            + 0.3 * len(problem.fields)
+            + (coordinates > 1) * (solves * effort + 0.15 * windows)
+            + _OUTPUT_SECONDS[coordinates] * (reductions + 0.5)
+        )
+        elapsed, worked = time.monotonic() - self._began, time.process_time() - self._worked
+        sharing = max(1.0, elapsed / (worked + 0.1))
+        return min(sharing * nominal, self.budget.seconds / 2)

@@ -30,6 +30,7 @@ from kacflow.training.budget import Budget
 OUTPUT_NODES = 3000
 _SAMPLE = 30_000
 _SURE = 3.0  # a classical solve decides alone if the gap is this many times its own error
+_LATEST = 0.95  # the share of the seconds after which no further Newton step starts
 _FLIPPING = 0.02  # the share of a field's variation that flips a switch at enough points to count
 
 
@@ -47,7 +48,7 @@ class Verdict:
         observed = [] if self.statement.determined else self.evidence.rows(self.statement, None)
         local = [rows for rows in observed if not reductions_in(rows.terms[0])]
         return correct(
-            self.statement, self.model, local, self.budget.effort, self.budget.deadline()
+            self.statement, self.model, local, self.budget.effort, self.budget.deadline(_LATEST)
         )
 
     @property
@@ -147,7 +148,7 @@ class Verdict:
             )
             values[name] = lines | {"value": value} if lines else float(value)
         try:
-            return solve_classically(with_fitted(problem, values), self.budget.effort)
+            return solve_classically(with_fitted(problem, values), self.budget)
         except (InputError, SolveError):  # the fit may have left the range in which it is sound
             return None
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
+from sympy import Expr
 
 from kacflow.methods.collocation.distances import vanishing_on
 from kacflow.methods.collocation.plan import NETWORK_SETTINGS, dense_network
@@ -19,6 +20,7 @@ from kacflow.methods.weak.stage import Balanced, Balancing, Setting, turn_at
 from kacflow.methods.weak.tested import Tested, norm_weights, open_walls, tested_rows
 from kacflow.model.patchwork import Probe
 from kacflow.networks.mlp import Mlp
+from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import ONE, ZERO
 from kacflow.space.places import joined
 from kacflow.training.budget import Budget
@@ -48,11 +50,7 @@ class _Adversarial(Balancing):
         balance, rule = self.setting.balance, self.setting.rule(turn)
 
         def make() -> Probe:
-            factor = (
-                vanishing_on(balance.problem, balance.statement.walls, balance.held)
-                if balance.held
-                else ONE
-            )
+            factor = _factor(balance)
             trial = replace(self.setting.window.trial, lifts=(ZERO,), factors=(factor,))
             places = joined(*map(places_of, (rule.interior, *open_walls(balance, rule).values())))
             return Probe(trial, self.adversary, places, balance.language.orders)
@@ -118,6 +116,17 @@ class _Adversarial(Balancing):
         )
 
 
+def _factor(balance: Balance) -> Expr:
+    """On every test function, so that it vanishes on the held walls."""
+    walls = balance.statement.walls
+    return vanishing_on(balance.problem, walls, balance.held) if balance.held else ONE
+
+
+def _check(problem: Problem) -> None:
+    check_weak(problem)
+    _factor(Balance(Statement(problem)))
+
+
 def _plan(statement: Statement, budget: Budget, rng: np.random.Generator) -> SolutionPlan:
     (window,) = choose_windows(statement)
     axes = len(statement.problem.domain.axes)
@@ -129,9 +138,7 @@ def _plan(statement: Statement, budget: Budget, rng: np.random.Generator) -> Sol
     slopes = min(count ** (1 / axes) / 2.5, 20) * directions / np.linalg.norm(directions, axis=0)
     hidden = np.vstack([slopes, -np.sum(window.examples(count, rng).T * slopes, axis=0)])
     setting = Setting(Balance(statement), window, network, window.first_weights(network, rng))
-    stage = _Adversarial(setting, Mlp((len(slopes), count, 1), False), hidden)
-    stage.squares(stage.init(), 0)  # it may refuse the walls
-    return stage.plan(tests=count)
+    return _Adversarial(setting, Mlp((len(slopes), count, 1), False), hidden).plan(tests=count)
 
 
-ADVERSARIAL = SolutionMethod("adversarial", ("mlp",), NETWORK_SETTINGS, 0.1, check_weak, _plan)
+ADVERSARIAL = SolutionMethod("adversarial", ("mlp",), NETWORK_SETTINGS, 0.1, _check, _plan)

@@ -15,26 +15,20 @@ from kacflow.methods.method import SolutionMethod, SolutionPlan
 from kacflow.methods.weak.balance import Balance, Rule, check_weak
 from kacflow.methods.weak.stage import Balanced, Balancing, Setting, turn_at
 from kacflow.methods.weak.tested import Tested, norm_weights, open_walls, tested_rows
+from kacflow.problem.problem import Problem
 from kacflow.training.budget import Budget
 
 _TESTS_FOR_A_POINT = 0.25
 _MOST_TESTS = 6000
 
 
-def _degree(setting: Setting) -> int:
-    problem = setting.balance.problem
+def _degree(problem: Problem) -> int:
     return 2 if len(problem.domain.axes) == 3 else problem.settings.degree or 3
 
 
-def _tested(setting: Setting, turn: int) -> Tested:
-    balance, degree = setting.balance, _degree(setting)
-    nodes = (
-        _TESTS_FOR_A_POINT
-        * setting.points
-        * (2 / degree) ** len(balance.gradient)
-        * 1.3 ** (turn - 1)
-    )
-    rule = Rule.of(balance.problem, *balance.elements(nodes).of_degree(degree))
+def _tests(balance: Balance, nodes: float) -> tuple[Rule, np.ndarray]:
+    """On a mesh of at least so many nodes: the rule, and the tests that vanish on held walls."""
+    rule = Rule.of(balance.problem, *balance.elements(nodes).of_degree(_degree(balance.problem)))
     closed = [rule.seams, *(part for name, part in rule.walls.items() if name in balance.held)]
     free = np.setdiff1d(
         np.arange(rule.interior.size), np.concatenate([part.touched_nodes() for part in closed])
@@ -44,6 +38,23 @@ def _tested(setting: Setting, turn: int) -> Tested:
             f"The problem's features need {len(free)} test functions, past the limit of "
             f"{_MOST_TESTS}. Lower training.degree, or use --method pinn."
         )
+    return rule, free
+
+
+def _check(problem: Problem) -> None:
+    check_weak(problem)
+    _tests(Balance(Statement(problem)), 1)
+
+
+def _tested(setting: Setting, turn: int) -> Tested:
+    balance = setting.balance
+    nodes = (
+        _TESTS_FOR_A_POINT
+        * setting.points
+        * (2 / _degree(balance.problem)) ** len(balance.gradient)
+        * 1.3 ** (turn - 1)
+    )
+    rule, free = _tests(balance, nodes)
     inside = sparse.vstack(rule.interior.operators, "csr")[:, free].T
     walls = [part.operators[0][:, free].T for part in open_walls(balance, rule).values()]
     root = np.linalg.cholesky((inside * norm_weights(balance, rule) @ inside.T).toarray())
@@ -64,9 +75,11 @@ def _plan(statement: Statement, budget: Budget, rng: np.random.Generator) -> Sol
     network = dense_network([window], budget, 0.5)
     setting = Setting(Balance(statement), window, network, window.first_weights(network, rng))
     stage = _Variational(setting)
-    return stage.plan(degree=_degree(setting), tests=len(stage.squares(stage.init(), 0).whitening))
+    return stage.plan(
+        degree=_degree(statement.problem), tests=len(stage.squares(stage.init(), 0).whitening)
+    )
 
 
 VARIATIONAL = SolutionMethod(
-    "variational", ("mlp",), (*NETWORK_SETTINGS, "degree"), 0.1, check_weak, _plan
+    "variational", ("mlp",), (*NETWORK_SETTINGS, "degree"), 0.1, _check, _plan
 )

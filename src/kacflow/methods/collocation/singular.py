@@ -13,6 +13,7 @@ import scipy.linalg
 from scipy import sparse
 
 from kacflow.methods.collocation.rows import Collocation
+from kacflow.methods.collocation.sizes import free_wavenumbers
 from kacflow.methods.collocation.squares import normalised
 from kacflow.methods.collocation.statement import GAUGE, INSIDE, Statement
 from kacflow.methods.collocation.tensor import GAUSS, Tensor, cell_widths, in_cells, splines_along
@@ -26,7 +27,7 @@ State = Callable[[Places], np.ndarray]  # to the jets about which the rows are l
 # Singular values are residuals, as a share of the terms, for a mode of the fields' typical size.
 _SINGULAR, _UNRESOLVED, _REGULAR = 1e-8, 1e-4, 1e-2
 _NEARLY_SINGULAR = 0.05
-_FIRST_COUNT = {1: 40, 2: 13, 3: 7}  # of splines along an axis, by the number of axes
+_FIRST_COUNT = {1: 40, 2: 14, 3: 7}  # of splines along an axis, by the number of axes
 _MOST_UNKNOWNS = 1400
 _DEGREE = 10
 
@@ -37,7 +38,7 @@ def undetermined_field(statement: Statement, state: State, noise: float = 0.0) -
     `noise` is the state's own residual, below which no singular value can be told from zero.
     """
     before, value, field = math.inf, math.inf, None
-    for tensor in _bases(statement):
+    for tensor in _bases(statement, free_wavenumbers(statement.sizes, statement.inside)):
         before = value
         value, field = _smallest_singular_value(statement, state, tensor)
         if value < max(_SINGULAR, min(noise, 1e-5)):
@@ -55,10 +56,16 @@ def with_response_sizes(statement: Statement) -> Statement:
     """
     problem, sizes = statement.problem, statement.sizes
     is_plain = problem.domain.steady and statement.determined and not problem.observations
-    if not (is_plain and is_linear(problem) and (tensor := next(_bases(statement), None))):
+    if not (is_plain and is_linear(problem)):
         return statement
     state = at_level(statement)
-    if not _smallest_singular_value(statement, state, tensor)[0] < _NEARLY_SINGULAR:
+    plain, tensor = (
+        next(_bases(statement, wavenumbers), None)
+        for wavenumbers in (free_wavenumbers(sizes, statement.inside), sizes.wavenumbers)
+    )
+    if not (
+        plain and tensor and _smallest_singular_value(statement, state, plain)[0] < _NEARLY_SINGULAR
+    ):
         return statement
     rows, residuals, values = _matrices(statement, state, tensor, GAUSS, np.random.default_rng(0))
     response = scipy.linalg.lstsq(rows.toarray(), -np.nan_to_num(residuals), lapack_driver="gelsy")
@@ -80,11 +87,11 @@ def at_level(statement: Statement) -> State:
     return lambda places: sizes.level_jets(count_of(places))
 
 
-def _bases(statement: Statement) -> Iterator[Tensor]:
-    """Ever finer, from one that holds the equations' own waves, while they can be afforded."""
+def _bases(statement: Statement, wavenumbers: np.ndarray) -> Iterator[Tensor]:
+    """Ever finer, from one that holds these waves, while they can be afforded."""
     problem, sizes = statement.problem, statement.sizes
     axes, room = problem.domain.axes, math.inf
-    wanted = _FIRST_COUNT[len(axes)] + 0.6 * sizes.wavenumbers * sizes.lengths
+    wanted = _FIRST_COUNT[len(axes)] + 0.6 * (wavenumbers - 2.5 / sizes.lengths) * sizes.lengths
     while room > 1.1:
         room = (_MOST_UNKNOWNS / len(problem.fields) / wanted.prod()) ** (1 / len(axes))
         counts = np.round(wanted * min(room, 1)).astype(int).tolist()

@@ -255,6 +255,11 @@ def _check_stable(sizes: Sizes, inside: Places) -> None:
                 )
 
 
+def free_wavenumbers(sizes: Sizes, inside: Places) -> np.ndarray:
+    """(coordinates,): of the equations' own waves, whatever the data are."""
+    return _with_free_waves(replace(sizes, wavenumbers=2.5 / sizes.lengths), inside)
+
+
 def _with_free_waves(sizes: Sizes, inside: Places) -> np.ndarray:
     """The equations' own waves: in space as Helmholtz's are, and in time by their dispersion."""
     problem, result = sizes.language.problem, sizes.wavenumbers.copy()

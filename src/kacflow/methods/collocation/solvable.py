@@ -109,9 +109,12 @@ def _inflows(statement: Statement, equation: Expr, flux: Expr, nodes: int) -> np
         places, weights = rule(Total(ONE, *piece))
         places = {n: np.tile(x, len(times)) for n, x in places.items()}
         places |= {} if domain.steady else {"t": times.repeat(len(weights))}
-        if name is None:
-            given = _at_zero(statement, (equation,), places)[0][:, 0]
-        elif (given := _given(statement, flux, name, places)) is None:
+        given = (
+            _given(statement, flux, name, places)
+            if name
+            else _at_zero(statement, (equation,), places)[0][:, 0]
+        )
+        if given is None:
             return None
         parts.append(-sign * weights * given.reshape(len(times), -1))
     return np.hstack(parts)

@@ -49,6 +49,7 @@ def check_weak(problem: Problem) -> None:
         raise InputError(
             f"It has no weak form of second order. {fault} Use --method pinn."
         ) from None
+    Balance(Statement(problem)).elements(1)  # no mesh may be fine enough for its features
 
 
 @dataclass(frozen=True, eq=False)
