@@ -287,25 +287,21 @@ class Verdict:
     def _of_fields(self) -> Yardsticks:
         """From the check's own solution, since a wrong network may vary by any amount."""
         domain, (places, weights) = self.statement.problem.domain, self._quadrature
-        truth = self.model(places)
-        if not self._doubt and not self.second_try:
+        first = places | ({} if domain.steady else {"t": np.full(len(weights), domain.time.low)})
+        truth, start = self.model(places), self.model(first)
+        is_missed = self._doubt or np.any(self._sampled[1] < self._solving_error[0] / 2)
+        if is_missed and (classical := self.classical):
+            points = Points(domain, {axis: places[axis] for axis in domain.axes}, scattered=True)
+            frames = np.resize(np.arange(len(classical.times)), len(weights))
+            truth = classical.space.at(classical.values, points)[frames, :, np.arange(len(frames))]
+        elif not self._doubt and not self.second_try:
             truth = truth + np.nan_to_num(self._sampled[0])
-        start = None
-        if not domain.steady:
-            first = places | {"t": np.full(len(weights), domain.time.low)}
-            start = self.model(first)
-            if not self._doubt and not self.second_try:
-                start = start + np.nan_to_num(self._own_errors(first, weights)[0])
-        amplitudes = self.statement.sizes.amplitudes
+            start = start + np.nan_to_num(self._own_errors(first, weights)[0])
+        errors, amplitudes = self._field_errors, self.statement.sizes.amplitudes
         with np.errstate(over="ignore"):
-            yardsticks = Yardsticks.of_fields(truth, start, weights, self._field_errors, amplitudes)
-        if self._doubt and self.classical:
-            solved = self.classical.variation()
-            is_missed = solved > 2 * np.nan_to_num(yardsticks.variations) + self._field_errors / 2
-            return replace(
-                yardsticks, variations=np.where(is_missed, solved, yardsticks.variations)
+            return Yardsticks.of_fields(
+                truth, None if domain.steady else start, weights, errors, amplitudes
             )
-        return yardsticks
 
     @cached_property
     def yardsticks(self) -> Yardsticks:

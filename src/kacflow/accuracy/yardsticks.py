@@ -43,7 +43,8 @@ class Yardsticks:
             change = size(values - at_start)
             variations = np.where(change < variations, change, variations)
         is_far_off = np.isnan(variations) & (errors > _FAR_OFF * amplitudes)
-        return cls(np.where(is_far_off, amplitudes, variations), size(values), amplitudes)
+        variations = np.where(is_far_off, np.maximum(amplitudes, errors), variations)
+        return cls(variations, size(values), amplitudes)
 
     def with_outputs(self, outputs: list[tuple[np.ndarray, float]]) -> "Yardsticks":
         """From each one's true values and its error. One that does not vary has its own size."""

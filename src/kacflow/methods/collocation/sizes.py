@@ -14,7 +14,7 @@ from kacflow.methods.collocation.narrow import narrow_features
 from kacflow.methods.collocation.rows import Collocation, Language, Rows
 from kacflow.problem.initial import time_order
 from kacflow.problem.strong import residual, space_order
-from kacflow.problem.symbolic import order, partial, quantities, symbol
+from kacflow.problem.symbolic import normal, order, partial, quantities, symbol
 from kacflow.space.places import Places, chosen, count_of
 
 _PEAKED = 8.0  # the kurtosis past which a function is a few narrow features, and no waves
@@ -187,7 +187,8 @@ def _amplitudes(sizes: Sizes, sets: dict[str, Rows], inside: Places) -> np.ndarr
     )
     for name, rows in sets.items():
         values, slopes = _at_level(sizes, rows)
-        responses = slopes[0] + np.sum(slopes[1:] * unit[1:], axis=0) / contrast
+        own = sizes.typical_jets(_wavenumbers_near(sizes, rows))
+        responses = slopes[0] + np.sum(slopes[1:] * own[1:], axis=0) / contrast
         used = np.flatnonzero(slopes.sum(axis=1))
         if len(used) and np.isfinite(values).all():
             field = int(slopes[used[-1]].argmax())
@@ -211,6 +212,17 @@ def _amplitudes(sizes: Sizes, sets: dict[str, Rows], inside: Places) -> np.ndarr
     return np.where(
         amplitudes > 0, amplitudes, np.where(sizes.shifts != 0, np.abs(sizes.shifts), 1)
     )
+
+
+def _wavenumbers_near(sizes: Sizes, rows: Rows) -> np.ndarray:
+    """A flux through a small hole, such as a well, drives a field over about the hole's size."""
+    domain, (places,) = sizes.language.problem.domain, rows.sides
+    extent = max(np.ptp(places[axis]) for axis in domain.axes)
+    is_small = 0 < extent < 0.02 * max(domain.lengths) and normal(domain.axes[0]).name in places
+    if not (is_small and len(domain.axes) > 1 and np.ndim(rows.target) == 0 and sizes.revision > 1):
+        return sizes.wavenumbers
+    in_space = np.arange(len(sizes.wavenumbers)) < len(domain.axes)
+    return np.asarray(np.maximum(sizes.wavenumbers, in_space / (2 * extent)))
 
 
 def _mean_of_peaks(sizes: Sizes, rows: Rows) -> float:
