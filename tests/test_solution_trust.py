@@ -56,7 +56,7 @@ def duct(outflow):
     ],
 )
 def test_a_singular_problem_is_refused(make):
-    with pytest.raises(InputError, match="singular, so it has no solution or more than one"):
+    with pytest.raises(InputError, match=r"singular.*no solution or more than one"):
         kacflow.train(make(), steps=1)
 
 

@@ -56,9 +56,10 @@ def _objection(problem: Problem) -> str | None:
         return None
     field = undetermined_field(statement, state)
     return field and (
-        f"The problem is singular, so it has no solution or more than one: with no load, {field} "
-        "can still be other than zero. It is at a resonance or a buckling load, or the conditions "
-        "leave a motion free. Change the coefficient, add damping, or hold that motion."
+        f"The problem is singular, or too nearly so to solve: with no load, {field} can still be "
+        "other than zero, so there is no solution or more than one. It is at a resonance or a "
+        "buckling load, or the conditions leave a motion free or hardly hold it. Change the "
+        "coefficient, add damping, or hold that motion."
     )
 
 
