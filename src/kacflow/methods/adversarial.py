@@ -12,7 +12,7 @@ from sympy import Expr
 
 from kacflow.methods.collocation.distances import vanishing_on
 from kacflow.methods.collocation.plan import NETWORK_SETTINGS, dense_network
-from kacflow.methods.collocation.statement import Statement
+from kacflow.methods.collocation.statement import Statement, statement_of
 from kacflow.methods.collocation.windows import choose_windows
 from kacflow.methods.method import SolutionMethod, SolutionPlan
 from kacflow.methods.weak.balance import Balance, check_weak, places_of
@@ -124,7 +124,7 @@ def _factor(balance: Balance) -> Expr:
 
 def _check(problem: Problem) -> None:
     check_weak(problem)
-    _factor(Balance(Statement(problem)))
+    _factor(Balance(statement_of(problem)))
 
 
 def _plan(statement: Statement, budget: Budget, rng: np.random.Generator) -> SolutionPlan:

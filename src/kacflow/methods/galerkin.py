@@ -16,7 +16,7 @@ from kacflow.methods.collocation.evidence import Fitted
 from kacflow.methods.collocation.plan import NETWORK_SETTINGS, dense_network
 from kacflow.methods.collocation.rows import Linearised
 from kacflow.methods.collocation.squares import NetworkSquares
-from kacflow.methods.collocation.statement import Statement
+from kacflow.methods.collocation.statement import Statement, statement_of
 from kacflow.methods.collocation.windows import choose_windows
 from kacflow.methods.method import SolutionMethod, SolutionPlan
 from kacflow.methods.ritz import check_energy
@@ -170,7 +170,7 @@ def _best_sum(columns: np.ndarray, energy: Energy, ridge: float) -> tuple[np.nda
 def _check(problem: Problem) -> None:
     check_energy(problem)
     # Only then is the energy's remainder linear in the field, as `_at_the_lift` takes it to be.
-    if not is_linear(problem) or min(least_slopes(Balance(Statement(problem)))) < 0:
+    if not is_linear(problem) or min(least_slopes(Balance(statement_of(problem)))) < 0:
         raise InputError(
             "It needs a linear problem, in which the field does not drive its own source. Use "
             "--method ritz."

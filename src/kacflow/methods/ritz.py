@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from kacflow.methods.collocation.plan import NETWORK_SETTINGS, dense_network
-from kacflow.methods.collocation.statement import Statement
+from kacflow.methods.collocation.statement import Statement, statement_of
 from kacflow.methods.collocation.windows import choose_windows
 from kacflow.methods.method import SolutionMethod, SolutionPlan
 from kacflow.methods.weak.balance import Balance, check_weak
@@ -34,7 +34,7 @@ class _Ritz(Balancing):
 
 def check_energy(problem: Problem) -> None:
     check_weak(problem)
-    check_symmetric(Balance(Statement(problem)))
+    check_symmetric(Balance(statement_of(problem)))
 
 
 def _plan(statement: Statement, budget: Budget, rng: np.random.Generator) -> SolutionPlan:

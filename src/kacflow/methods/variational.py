@@ -9,7 +9,7 @@ from scipy import sparse
 
 from kacflow.errors import InputError
 from kacflow.methods.collocation.plan import NETWORK_SETTINGS, dense_network
-from kacflow.methods.collocation.statement import Statement
+from kacflow.methods.collocation.statement import Statement, statement_of
 from kacflow.methods.collocation.windows import choose_windows
 from kacflow.methods.method import SolutionMethod, SolutionPlan
 from kacflow.methods.weak.balance import Balance, Rule, check_weak
@@ -43,7 +43,7 @@ def _tests(balance: Balance, nodes: float) -> tuple[Rule, np.ndarray]:
 
 def _check(problem: Problem) -> None:
     check_weak(problem)
-    _tests(Balance(Statement(problem)), 1)
+    _tests(Balance(statement_of(problem)), 1)
 
 
 def _tested(setting: Setting, turn: int) -> Tested:

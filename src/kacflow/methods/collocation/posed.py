@@ -1,5 +1,7 @@
 """Counting a problem's conditions against the order of its equations."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from kacflow.errors import InputError
@@ -51,6 +53,7 @@ def check_posed(problem: Problem) -> None:
     _check_observed_places(problem)
 
 
+@lru_cache(maxsize=8)
 def is_determined(problem: Problem) -> bool:
     """Whether the conditions alone settle the solution, in a way that is stable."""
     domain = problem.domain

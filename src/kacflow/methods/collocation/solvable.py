@@ -9,7 +9,7 @@ from sympy import Expr
 from kacflow.errors import InputError
 from kacflow.methods.collocation.rows import Collocation, Rows
 from kacflow.methods.collocation.singular import at_level, undetermined_field
-from kacflow.methods.collocation.statement import Statement, rule_of
+from kacflow.methods.collocation.statement import Statement, rule_of, statement_of
 from kacflow.problem.problem import Problem
 from kacflow.problem.strong import floating_fields, residual
 from kacflow.problem.symbolic import (
@@ -41,7 +41,7 @@ def check_solvable(problem: Problem) -> None:
 
 @lru_cache(maxsize=8)
 def _objection(problem: Problem) -> str | None:
-    statement = Statement(problem)
+    statement = statement_of(problem)
     state = at_level(statement)  # measuring the sizes refuses an unstable problem
     if problem.observations or not statement.determined:
         return None

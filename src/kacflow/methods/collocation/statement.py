@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -249,6 +249,12 @@ class Statement:
             )
             return replace(rows, target=carried.reshape(rows.shape))
         return rows
+
+
+@lru_cache(maxsize=4)
+def statement_of(problem: Problem) -> Statement:
+    """One that every method's check shares. It must not be changed."""
+    return Statement(problem)
 
 
 def _on_interface(problem: Problem, level: Expr, rng: np.random.Generator) -> Places:

@@ -11,7 +11,7 @@ from kacflow.errors import InputError
 from kacflow.methods.collocation import plan as collocation
 from kacflow.methods.collocation.rows import Collocation, Language, Rows
 from kacflow.methods.collocation.squares import NetworkSquares
-from kacflow.methods.collocation.statement import Statement
+from kacflow.methods.collocation.statement import Statement, statement_of
 from kacflow.model.patchwork import Probe, Trial
 from kacflow.networks.mlp import Network
 from kacflow.problem.conditions import Flux, Held, conditions
@@ -49,7 +49,7 @@ def check_weak(problem: Problem) -> None:
         raise InputError(
             f"It has no weak form of second order. {fault} Use --method pinn."
         ) from None
-    Balance(Statement(problem)).elements(1)  # no mesh may be fine enough for its features
+    Balance(statement_of(problem)).elements(1)  # no mesh may be fine enough for its features
 
 
 @dataclass(frozen=True, eq=False)
