@@ -49,8 +49,12 @@ def _speed(problem: Problem) -> Expr:
 
 
 def needs_correction(problem: Problem) -> bool:
-    """Whether the equation does more than carry the field, in the same way everywhere."""
-    varies = "x" in names_in(_speed(problem).xreplace({problem.unknown(problem.fields[0]): ONE}))
+    """Whether there is more to learn than a quadratic flux and one diffusivity make."""
+    (form,), unknown = flux_forms(problem), problem.unknown(problem.fields[0])
+    parts = partial(_speed(problem), unknown), form.conductivity[0][0] / form.capacity
+    varies = any(
+        "x" in names_in(part) for part in (*parts, _speed(problem).xreplace({unknown: ONE}))
+    )
     return problem.domain.has_walls or varies or motions(problem)[0].source != 0
 
 

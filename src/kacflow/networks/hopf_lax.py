@@ -18,7 +18,7 @@ _DEGREE = 5  # of the logarithm of the cost's curvature, in the speed
 
 
 class HopfLax(eqx.Module):
-    """`correction` is for whatever else the equation does: a source, or a wall."""
+    """`correction` is for whatever else the equation does: a source, a wall, a shock's profile."""
 
     embedding: Embedding
     head: Weights

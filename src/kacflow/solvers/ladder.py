@@ -1,5 +1,6 @@
 """One batch's solves at every resolution tried, and what their failures mean."""
 
+import logging
 import math
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from kacflow.solvers.march import Resolution, Solver, Trajectories
 from kacflow.space.grid import describe
 from kacflow.space.inputs import Inputs
 
+_LOG = logging.getLogger(__name__)
 _SAME_TIME = 0.03  # how closely blow-up times must agree, as a share of the time elapsed
 _APPROACH = np.array([0.75, 0.85, 0.95])  # shares of that time, at which to look for a blow-up
 _SETTLED, _UNBOUNDED = 1.3, 4.0  # ratios of a steady response on one mesh to that on the last
@@ -37,6 +39,8 @@ class Ladder:
 
     def solve(self, resolution: Resolution) -> Trajectories:
         if resolution not in self.solves:
+            steps = f" and {resolution.steps:,} steps" * (not self.solver.problem.domain.steady)
+            _LOG.info("solving with %s points%s", describe(resolution.shape), steps)
             self.solves[resolution] = self.solver.march(self.inputs, self.times, resolution)
         return self.solves[resolution]
 

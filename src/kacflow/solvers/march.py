@@ -8,7 +8,7 @@ import numpy as np
 from kacflow.cores import on_every_core
 from kacflow.problem.domain import Interval
 from kacflow.problem.problem import Problem
-from kacflow.solvers.scheme import Leg, Scheme, StepControl
+from kacflow.solvers.scheme import Leg, Scheme, StepControl, check_deadline
 from kacflow.space.base import Space
 from kacflow.space.choice import space_of
 from kacflow.space.events import input_events
@@ -50,6 +50,7 @@ class Solver:
     problem: Problem
     features: Features
     rtol: float | None = None
+    deadline: float = math.inf  # on the monotonic clock; past it, solving raises OutOfTimeError
 
     @property
     def space(self) -> Space:
@@ -84,6 +85,7 @@ class Solver:
         )
 
     def _march(self, inputs: Inputs, times: np.ndarray, resolution: Resolution) -> Trajectories:
+        check_deadline(self.deadline)
         initial, start = inputs.initial(resolution.shape), self.problem.domain.time.low
         values = np.full((inputs.count, len(times), *initial.shape[1:]), np.nan)
         values[:, times == start] = initial[:, None]
@@ -96,6 +98,7 @@ class Solver:
         lost_at, steps, response = np.full(inputs.count, np.inf), 0.0, None
         ends = self.scheme.advance(inputs, initial, legs, control) if legs else ()
         for leg, end in zip(legs, ends, strict=True):
+            check_deadline(self.deadline)
             lost_at, steps, response = end.lost_at, steps + end.steps, end.response
             if np.isfinite(lost_at).any():
                 break
@@ -108,7 +111,7 @@ class Solver:
             return None
         rtol = min(_LOOSEST_STEP, _STEP_OVER_AIM * self.rtol) / refinement**self.scheme.order
         most = min(_MOST_STEPS, _MOST_SECONDS * steps_a_second)
-        return StepControl(max(rtol, _TIGHTEST_STEP), 1 / refinement, most)
+        return StepControl(max(rtol, _TIGHTEST_STEP), 1 / refinement, most, self.deadline)
 
     def fewest_steps(self, times: np.ndarray) -> int:
         """Enough to notice each feature in time, and for doubling to refine every leg."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from kacflow.solvers.ladder import Ladder, most_points
 from kacflow.solvers.march import Resolution, Solver
-from kacflow.solvers.scheme import TooManyStepsError
+from kacflow.solvers.scheme import WorkLimitError
 from kacflow.space.grid import largest
 from kacflow.space.inputs import Inputs
 
@@ -86,7 +86,7 @@ def refine(
             if (retry := ladder.after_loss(coarse)) is not None:
                 coarse = retry
                 continue
-        except TooManyStepsError:
+        except WorkLimitError:
             if result is None:
                 raise
             break

@@ -1,5 +1,6 @@
 """What a classical solver that steps through time is."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,11 +23,11 @@ class Leg:
     steps: int
 
 
-def within_leg(time: Any, start: Any, stop: Any, xp: Any = np) -> Any:
+def within_leg(when: Any, start: Any, stop: Any, xp: Any = np) -> Any:
     """The time, moved just off either end, so that a switch there is read from the inside."""
     rounding = 2e-15 * xp.maximum(xp.abs(start), xp.abs(stop))
     margin = xp.minimum(1e-9 * (stop - start) + rounding, (stop - start) / 2)
-    return xp.clip(time, start + margin, stop - margin)
+    return xp.clip(when, start + margin, stop - margin)
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class StepControl:
     rtol: float  # the error of one step, as a share of how the field varies
     growth: float  # the most e-foldings of any perturbation in one step
     most_steps: float  # beyond those that the legs ask for
+    deadline: float  # on the monotonic clock
 
 
 class Advanced(NamedTuple):
@@ -47,8 +49,17 @@ class Advanced(NamedTuple):
     response: np.ndarray | None = None  # (N,): a steady state's, to a fixed load of unit size
 
 
-class TooManyStepsError(SolveError):
-    """The step control asks for more work than is allowed."""
+class WorkLimitError(SolveError):
+    """A solve would take more work, or more time, than is allowed."""
+
+
+class OutOfTimeError(WorkLimitError):
+    """The clock has passed a solver's deadline."""
+
+
+def check_deadline(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise OutOfTimeError("The solver ran out of time.")
 
 
 class Scheme(ABC):

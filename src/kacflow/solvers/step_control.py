@@ -15,7 +15,7 @@ from kacflow.problem.flux import flux_forms
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import ZERO, order, partial
 from kacflow.solvers.degenerate import is_degenerate, with_real_roots
-from kacflow.solvers.scheme import Leg, StepControl, TooManyStepsError
+from kacflow.solvers.scheme import Leg, StepControl, WorkLimitError, check_deadline
 from kacflow.solvers.sdirk import StalledError, Stepper
 from kacflow.solvers.weak import INTERIOR, WeakForm, slopes
 
@@ -44,10 +44,11 @@ class Integrator:
             count = max(1, math.ceil((leg.stop - time) / min(longest, self.wanted) - 1e-6))
             length = (leg.stop - time) / count
             if self.control and self.stepper.work - self.planned > self.control.most_steps:
-                raise TooManyStepsError(
+                raise WorkLimitError(
                     f"At t = {time:.3g} the solution needs steps of {length:.1g}, and that many "
                     "are past the limit on a solver's work. Shorten the span of time."
                 )
+            check_deadline(self.control.deadline if self.control else math.inf)
             excess = self._try(time, length, leg)
             if excess.max() <= 1:
                 time = leg.stop if count == 1 else time + length
