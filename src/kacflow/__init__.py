@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kacflow.errors import InputError, InputWarning, SolveError
+from kacflow.errors import FailureWarning, InputError, InputWarning, SolveError
 
 if TYPE_CHECKING:
     from kacflow.api.check import check
@@ -41,6 +41,7 @@ _HOMES = {
     "train": "api.train",
 }
 __all__ = [
+    "FailureWarning",
     "Hints",
     "InputError",
     "InputWarning",

@@ -21,6 +21,14 @@ def note(message: str) -> None:
     warnings.warn(message, InputWarning, stacklevel=1)  # from one place, so that it shows once
 
 
+class FailureWarning(UserWarning):
+    """A result was kept, and is of no use. The command line exits with 3."""
+
+
+def note_failure(message: str) -> None:
+    warnings.warn(message, FailureWarning, stacklevel=3)
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of the `known` names, or else lists them."""
     names = list(dict.fromkeys(known))

@@ -11,7 +11,6 @@ from kacflow.model.patchwork import Patchwork
 from kacflow.problem.documents import changed
 from kacflow.problem.domain import Interval
 from kacflow.problem.problem import Problem
-from kacflow.problem.strong import pressure_fields
 from kacflow.solvers import default_scheme
 from kacflow.solvers.march import Solver
 from kacflow.solvers.posed import ObliqueWallError
@@ -86,8 +85,6 @@ def solve_classically(problem: Problem, budget: Budget) -> Classical | None:
 
     It raises SolveError if the solver applies and finds no solution.
     """
-    if pressure_fields(problem):  # elements of equal order are not stable for one
-        return None
     scheme, effort = default_scheme(problem), budget.effort
     inputs = Inputs(problem, 1, {})
     domain = problem.domain

@@ -6,6 +6,7 @@ import numpy as np
 
 COVERAGE = 0.975
 _LEAST_MARGIN = 1.7  # where errors hardly vary, inputs made on another grid still shift them
+_SELDOM = 0.07  # the share of a group that may lie above the bound
 _FOLDS = 10
 _RIDGE = 0.02
 
@@ -18,12 +19,14 @@ class Bound:
     intercept: float  # includes the quantile
     lowest: np.ndarray
     highest: np.ndarray
+    margins: np.ndarray | None = None  # further logarithms, for each group of times
 
     @classmethod
-    def fit(cls, clues: np.ndarray, errors: np.ndarray) -> "Bound":
-        """From clues (N, times, clues) and positive errors (N, times).
+    def fit(cls, clues: np.ndarray, errors: np.ndarray, groups: np.ndarray) -> "Bound":
+        """From clues (N, times, clues), and positive errors and their groups (N, times).
 
         The quantile is of cross-validated misfits, with all of an input's times in one fold.
+        A group in which it holds too seldom gets a quantile of its own.
         """
         logarithms, count = np.log(errors), len(errors)
         misfits = np.empty_like(logarithms)
@@ -33,20 +36,26 @@ class Bound:
             misfits[held] = logarithms[held] - clues[held] @ weights - intercept
         quantile = np.quantile(misfits, min(COVERAGE * (count + 1) / count, 1), method="higher")
         quantile = max(quantile, np.log(_LEAST_MARGIN))
+        margins = np.zeros(groups.max() + 2)  # the last is for any group that was not seen
+        for group in np.unique(groups):
+            own = misfits[groups == group]
+            if np.sum(own > quantile) > max(1, _SELDOM * len(own)):
+                margins[group] = np.quantile(own, COVERAGE, method="higher") - quantile
         weights, intercept = _ridge(clues, logarithms)
         lowest, highest = clues.min(axis=(0, 1)), clues.max(axis=(0, 1))
-        return cls(weights, float(intercept + quantile), lowest, highest)
+        return cls(weights, float(intercept + quantile), lowest, highest, margins)
 
     @classmethod
     def unverified(cls, clues: int) -> "Bound":
         """It gives NaN."""
         return cls(np.full(clues, np.nan), 0.0, np.zeros(clues), np.zeros(clues))
 
-    def __call__(self, clues: np.ndarray) -> np.ndarray:
+    def __call__(self, clues: np.ndarray, groups: np.ndarray) -> np.ndarray:
         # Beyond the clues that were seen, the bound may go on growing, and may not shrink.
         within = np.clip(clues, self.lowest, self.highest)
         terms = np.maximum(clues * self.weights, within * self.weights)
-        return np.asarray(np.exp(terms.sum(axis=-1) + self.intercept))
+        margin = 0 if self.margins is None else self.margins.take(groups, mode="clip")
+        return np.asarray(np.exp(terms.sum(axis=-1) + self.intercept + margin))
 
 
 def _ridge(clues: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, float]:

@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 
 from kacflow.model.operator import Operator
-from kacflow.problem.families import Normal, Uniform
 from kacflow.solvers.survey import Survey
 from kacflow.space.base import Space
 from kacflow.space.grid import Shape, largest
 from kacflow.space.history import History
 from kacflow.space.inputs import Inputs
 from kacflow.space.modes import leading_modes
-from kacflow.space.numbers import extremes
 
 _SLACK = 1e-3  # of a channel's size; the stated error covers departures smaller than this
 _LEADING_MODES = 32
@@ -114,18 +112,23 @@ class Novelty:
         detailed = drawn(max(16, count // 32), survey.space.oversampled(shape))
         traits["finest detail"] = np.concatenate([seen.lost for seen in detailed])
         bounds = {name: _bounds(name, values) for name, values in traits.items()}
-        families = [problem.random[name].family for name in problem.numbers]
-        ends = np.array([extremes(f) for f in families if isinstance(f, Uniform | Normal)]).reshape(
-            -1, 2
-        )
-        rounding = 1e-6 * np.abs(ends)
-        bounds["parameters"] = (ends[:, 0] - rounding[:, 0], ends[:, 1] + rounding[:, 1])
         return replace(unbounded, bounds=bounds)
 
     def distance(self, seen: Seen) -> np.ndarray:
         """(N,): from the family's centre, in standard deviations of its leading modes."""
-        standardised = (seen.sketch - self.centre) @ self.whitening
-        return np.asarray(np.linalg.norm(standardised, axis=1))
+        return np.asarray(np.linalg.norm(self._standardised(seen), axis=1))
+
+    def _standardised(self, seen: Seen) -> np.ndarray:
+        return np.asarray((seen.sketch - self.centre) @ self.whitening)
+
+    def rarity(self, seen: Seen) -> np.ndarray:
+        """(N, 3): measures that grow towards the family's edge.
+
+        They are the distance, the most along any one mode, and the largest size of a history.
+        """
+        modes = np.abs(self._standardised(seen))
+        in_time = np.abs(seen.histories).max(axis=(1, 2), initial=0)
+        return np.column_stack([np.linalg.norm(modes, axis=1), modes.max(axis=1), in_time])
 
     def objections(self, seen: Seen) -> dict[str, np.ndarray]:
         """For each trait, which inputs are unlike the family in it."""
@@ -151,7 +154,6 @@ class Novelty:
                 "detail in time": np.hypot(sizes[2], seen.lost_in_time[:, None]),
             }
         return histories | {
-            "parameters": seen.numbers[:, : seen.numbers.shape[1] - seen.histories[0].size],
             "mean": seen.space.mean(seen.encoded),
             "amplitude": seen.amplitudes,
             "spectrum": seen.space.bands(seen.encoded),

@@ -25,6 +25,7 @@ from kacflow.space.points import Points
 _TIMES = 10
 _REFERENCE_SECONDS = 10.0  # nominal, for the finest solve of all the members
 _TIMING_SECONDS = 0.4
+_BATCH_SECONDS = 4.0  # nominal
 
 Entry = dict[str, Any]
 
@@ -103,12 +104,18 @@ class Contest:
             )
             return values
 
-        batch = max(64, 4 * self.operator.core.batch_size(shape))
-        return {"error_share": self.share(answer(self.members)), **self._timings(answer, batch)}
+        return {"error_share": self.share(answer(self.members)), **self._timings(answer)}
+
+    @cached_property
+    def batch(self) -> int:
+        """How many inputs each side is timed on at once: as many as the solver can soon do."""
+        solver, shape = self._solver, self.operator.shape
+        cost = solver.cost(Resolution(shape, solver.fewest_steps(self.times)), self.times)
+        return int(2 ** np.clip(np.floor(np.log2(_BATCH_SECONDS / cost)), 4, 8))
 
     def stepper(self, scheme: Scheme, most_cost: float) -> Entry | None:
         """At its cheapest resolution with the network's error, if one costs less than this."""
-        solver, best = replace(self._solver, scheme=scheme), None
+        solver, best = replace(self._solver, scheme=scheme, rtol=None), None
         for shape in self._promising_shapes():
             if solver.cost(Resolution(shape, _TIMES), self.times) > most_cost:
                 break
@@ -126,7 +133,7 @@ class Contest:
         settings = {"grid": list(resolution.shape), "steps": resolution.steps, "cost": most_cost}
         return {
             "error_share": share,
-            **self._timings(answer, 4 * solver.batch_size(resolution.shape)),
+            **self._timings(answer),
             **settings,
         }
 
@@ -167,7 +174,7 @@ class Contest:
 
         share = float(np.mean(pilot(self.members[:1]).noise / self._truth[1][0]))
         more = max(1 / walkers, (share / self.network["error_share"]) ** 2)
-        timings = self._timings(pilot, self.members.count)
+        timings = self._timings(pilot)
         scaled = {key: ms * more * len(listed) / few.shape[0] for key, ms in timings.items()}
         return {
             "error_share": self.network["error_share"],
@@ -176,7 +183,7 @@ class Contest:
             "estimated": True,
         }
 
-    def _timings(self, answer: Callable[[Inputs], object], batch: int) -> dict[str, float]:
+    def _timings(self, answer: Callable[[Inputs], object]) -> dict[str, float]:
         """Milliseconds for each input, at best, once everything is compiled and assembled."""
 
         def quickest(count: int) -> float:
@@ -189,4 +196,4 @@ class Contest:
             return 1e3 * min(spent) / count
 
         single = quickest(1)
-        return {"single_ms": single, "batch_ms": min(single, quickest(batch))}
+        return {"single_ms": single, "batch_ms": min(single, quickest(self.batch))}

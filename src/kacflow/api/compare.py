@@ -10,11 +10,11 @@ from kacflow.api.load import load
 from kacflow.api.model import Model
 from kacflow.errors import InputError
 from kacflow.solvers import SCHEMES, particles
+from kacflow.space.measures import FAILED
 
 _MOST_SECONDS = 2.0  # nominal, for one input
 _OUT_OF_THE_RUNNING = 20  # times the cost of another solver
 _CLEARLY_FASTER = 1.25
-_USELESS = 0.2  # an error, as a share of how the fields vary, at which speed means nothing
 
 
 def compare(run: Model | str | Path) -> dict[str, Any]:
@@ -48,13 +48,14 @@ def compare(run: Model | str | Path) -> dict[str, Any]:
     summary = {
         "network": contest.network,
         "solvers": solvers,
+        "batch": contest.batch,
         "training_seconds": model.result["seconds"],
     }
     if not speeds:
         return summary | {"fastest_solver": None, "speedup": None, "pays_after": None}
     fastest = min(speeds, key=speeds.__getitem__)
     own = contest.network["batch_ms"]
-    pays = speeds[fastest] > _CLEARLY_FASTER * own and contest.network["error_share"] < _USELESS
+    pays = speeds[fastest] > _CLEARLY_FASTER * own and contest.network["error_share"] < FAILED
     after = math.ceil(1e3 * model.result["seconds"] / (speeds[fastest] - own)) if pays else None
     return summary | {
         "fastest_solver": fastest,

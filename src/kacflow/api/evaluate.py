@@ -89,7 +89,11 @@ def _of_an_operator(
             [solutions.read(field, rows).reshape(shape) for field in problem.fields], axis=2
         )
 
-    checks = Scores(problem.fields)
+    def start(rows: slice) -> np.ndarray | None:
+        values = predictor.start(members.read(rows))
+        return None if values is None else values[:, :, :count]
+
+    checks = Scores(problem.fields, count)
     for row in np.unique(np.linspace(0, members.count - 1, _CHECKED).astype(int)).tolist():
         given = read_given(problem, members.read(slice(row, row + 1)), model.operator.shape)
         solved = solve(
@@ -97,22 +101,27 @@ def _of_an_operator(
             given,
             times,
             points,
-            Tolerance(min(allowed.share or 1, 0.01) / 10, {}),
+            Tolerance(min(allowed.share or 0.01, 0.01) / 10, {}),
         )
         checks.add(
             solved.values[:, :, :count],
             truth(slice(row, row + 1)),
             solved.errors[..., :count],
             evenly,
+            start(slice(row, row + 1)),
         )
-    gap = _checked_gap(checks.by_name(), allowed, solutions.origin)
-    scores, trusted = Scores(problem.fields), 0
+    gap = _checked_gap(checks, allowed, solutions.origin)
+    scores, trusted = Scores(problem.fields, count), 0
     for rows in members.batches(solutions.values_each):
-        known, first = truth(rows), 0
+        known, initial, first = truth(rows), start(rows), 0
         for batch in predictor.batches(members.read(rows)):
             last = first + len(batch.values)
             scores.add(
-                batch.values[:, :, :count], known[first:last], batch.errors[..., :count], evenly
+                batch.values[:, :, :count],
+                known[first:last],
+                batch.errors[..., :count],
+                evenly,
+                None if initial is None else initial[first:last],
             )
             first, trusted = last, trusted + int(batch.trusted.sum())
     return {
@@ -152,31 +161,37 @@ def _of_one_solution(
         values += np.isin(fields, floating_fields(problem))[:, None] * (truth - values).mean(
             axis=1, keepdims=True
         )
+    initial = None
+    if not problem.domain.steady:
+        places = {name: rows[name][known] for name in coordinates}
+        at_start = model.predict(places | {"t": np.full(known.sum(), problem.domain.time.low)})
+        initial = np.array([at_start[field] for field in fields])[None, None]
     stated = np.array([model.result["error"][field] for field in fields], float)
-    scores = Scores(fields)
+    scores = Scores(fields, len(fields))
     scores.add(
         values[None, None],
         truth[None, None],
         stated[None, None],
         np.full(known.sum(), 1 / known.sum()),
+        initial,
     )
     figures = {name: own | {"covered": None} for name, own in scores.by_name().items()}
-    return {"fields": figures, "reference_gap": _checked_gap(figures, allowed, columns.origin)}
+    return {"fields": figures, "reference_gap": _checked_gap(scores, allowed, columns.origin)}
 
 
-def _checked_gap(
-    checks: dict[str, dict[str, Any]], allowed: Tolerance, origin: str
-) -> float | None:
+def _checked_gap(checks: Scores, allowed: Tolerance, origin: str) -> float | None:
     """As a share of how the fields vary. None if the check itself is unverified."""
-    for name, check in checks.items():
-        varies = check["error"] / (check["error_share"] or 1)
-        if check["stated"] is None:
-            return None
-        doubt = _DOUBT * check["stated"]
-        if check["error"] > doubt + allowed_error(allowed, (name,), np.array([varies]))[0]:
+    figures = checks.by_name()
+    most = allowed_error(allowed, checks.names, checks.variations())
+    for (name, check), own in zip(figures.items(), most, strict=True):
+        if check["stated"] is None or check["error_share"] is None:
+            continue
+        if check["error"] > _DOUBT * check["stated"] + own:
             raise InputError(
                 f"{origin} does not solve the stated equation: '{name}' is off by "
                 f"{check['error_share']:.1%} of how it varies. Check its coefficients, times, "
                 "centring and order of axes. To accept a rough reference, raise --tolerance."
             )
-    return float(max(check["error_share"] for check in checks.values()))
+    if any(check["stated"] is None for check in figures.values()):
+        return None
+    return float(max(check["error_share"] or 0 for check in figures.values()))

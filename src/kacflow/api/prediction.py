@@ -97,7 +97,7 @@ class Prediction:
         if count < 1:
             raise InputError("The number of inputs to verify must be at least 1.")
         problem, shape = self.predictor.problem, self.predictor.operator.shape
-        space, scores = space_of(problem), Scores(problem.answers)
+        space, scores = space_of(problem), Scores(problem.answers, len(problem.fields))
         predictor = replace(self.predictor, points=space.points(shape))
         chosen = np.unique(
             np.linspace(0, self.members.count - 1, min(count, self.members.count)).round()
@@ -108,7 +108,9 @@ class Prediction:
                 arrays |= {name: arrays[name][own] for name in self.members.sources}
                 batch = _joined(list(predictor.batches(arrays)))
                 truth = predictor.solved(arrays, np.arange(len(own)), 5).values
-                scores.add(batch.values, truth, batch.errors, space.weights(shape))
+                scores.add(
+                    batch.values, truth, batch.errors, space.weights(shape), predictor.start(arrays)
+                )
         return {
             name: figures | {"inputs": len(chosen)} for name, figures in scores.by_name().items()
         }

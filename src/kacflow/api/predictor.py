@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from kacflow.accuracy.calibration import Calibration
+from kacflow.accuracy.membership import departure, out_of_range
 from kacflow.accuracy.novelty import Seen
 from kacflow.api.solution import Batch
 from kacflow.model.operator import Operator
@@ -25,6 +26,9 @@ from kacflow.space.points import Points
 from kacflow.space.walls import Pins
 
 _VALUES_AT_ONCE = 2**21
+# Distances from a family, as shares of how it varies: what resampling and a table's digits explain,
+# and beyond that, what the stated error covers.
+_DOUBT, _ROUNDING, _JUST_INSIDE = 3.0, 1e-4, 2e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +79,15 @@ class Predictor:
                 batch.notes["unmet"] = int(not answers.met)
             yield batch
 
+    def start(self, arrays: dict[str, np.ndarray]) -> np.ndarray | None:
+        """(N, 1, fields + outputs, *points): the initial values, unless the problem is steady."""
+        if self.problem.domain.steady:
+            return None
+        shape, time = self.operator.shape, np.array([self.problem.domain.time.low])
+        inputs = read_given(self.problem, arrays, fine_enough=shape).inputs
+        initial = inputs.initial(largest(shape, inputs.shape))[:, None]
+        return inputs.space.at(np.nan_to_num(with_outputs(inputs, initial, time)), self.points)
+
     def solved(self, arrays: dict[str, np.ndarray], rows: np.ndarray, better: float) -> Answers:
         """Classically, and so many times `better` than the network."""
         # The family is no guide to an outsider, so an even grid is taken as it stands.
@@ -91,8 +104,12 @@ class Predictor:
         with np.errstate(all="ignore"):  # an outsider may overflow; it is not trusted
             seen = Seen.by(operator, inputs)
             latent = operator.on_host(seen.channels, seen.numbers, times)
-            errors = calibration.stated_error(self._readout, seen, given, times, latent)
+            doubt = np.hypot(given.doubt, given.history_doubt) + seen.lost
+            outside = np.maximum(departure(inputs, operator.shape) - _DOUBT * doubt - _ROUNDING, 0)
+            errors = calibration.stated_error(self._readout, seen, given, times, latent, outside)
             objections = calibration.novelty.objections(seen) | {
+                "parameters": out_of_range(inputs),
+                "no such member": ~(outside <= _JUST_INSIDE),
                 "time past the horizon": np.full(
                     len(latent), operator.scales.encode_times(times.max()) > 1 + 1e-6
                 ),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 from kacflow.errors import InputError, suggest
@@ -13,9 +14,13 @@ from kacflow.methods.method import Method
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import COMMON_SETTINGS
 from kacflow.report.page import Exhibits
+from kacflow.report.words import percent
 from kacflow.runs.checkpoint import Checkpoint
-from kacflow.solvers.survey import Survey, survey
+from kacflow.solvers.survey import Deadlines, Survey, survey
+from kacflow.space.measures import FAILED
 from kacflow.training.budget import DEFAULT_SECONDS, Budget
+
+_LEAST_SECONDS = 10.0, 16.0  # of those deadlines: loading and compiling take what they take
 
 # A run's parts, its result, and how to draw it.
 Finished = tuple[dict[str, Any], dict[str, Any], Callable[[], Exhibits]]
@@ -26,7 +31,8 @@ class Setup:
     problem: Problem
     method: Method
     budget: Budget
-    resumed: Checkpoint | None = None
+    resumed: Checkpoint | None
+    deadlines: Deadlines  # for the solves that come before training
 
     @classmethod
     def of(cls, problem: Problem, started: float, resumed: Checkpoint | None = None) -> "Setup":
@@ -63,7 +69,7 @@ class Setup:
             method.step_seconds / cheaper,
             resumed.effort if resumed else None,
         )
-        return cls(problem, method, budget, resumed)
+        return cls(problem, method, budget, resumed, _deadlines(budget))
 
     def random(self, purpose: str) -> np.random.Generator:
         """A stream of its own for each purpose, so that calibration never sees a training draw."""
@@ -76,9 +82,26 @@ class Setup:
 
     @cached_property
     def survey(self) -> Survey:
-        return survey(
-            self.problem, self.budget.effort, self.planned_tolerance, self.random("survey")
-        )
+        earlier = self.resumed.earlier if self.resumed else None
+        grid = tuple(earlier.choices["grid"]) if earlier else None
+        effort, tolerance = self.budget.effort, self.planned_tolerance
+        return survey(self.problem, effort, tolerance, self.random("survey"), self.deadlines, grid)
+
+
+def _deadlines(budget: Budget) -> Deadlines:
+    """Several processes must all choose alike, so their clocks take no part."""
+    if jax.process_count() > 1:
+        return Deadlines()
+    soft, hard = (budget.started + least for least in _LEAST_SECONDS)
+    return Deadlines(max(budget.deadline(0.25), soft), max(budget.deadline(0.8), hard))
+
+
+def failed_fit(problem: Problem, shares: dict[str, float | None]) -> str | None:
+    """A sentence, if some field's error is so large a share of its variation as to be useless."""
+    share, field = max((shares[field] or 0, field) for field in problem.fields)
+    if share <= FAILED:
+        return None
+    return f"The fit failed: the error of {field} is {percent(share)} of how it varies."
 
 
 def by_name(problem: Problem, figures: Iterable[float]) -> dict[str, float | None]:

@@ -1,6 +1,7 @@
 """Solving with a classical solver."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from kacflow.api.arguments import (
 from kacflow.api.sample import natural_points
 from kacflow.api.solution import Batch, Solution
 from kacflow.api.tally import Tally
-from kacflow.errors import InputError, suggest
+from kacflow.errors import InputError, note_failure, suggest
 from kacflow.files.naming import Hints
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance, read_tolerance
@@ -25,6 +26,7 @@ from kacflow.solvers import SCHEMES, default_scheme, particles
 from kacflow.solvers.family import check_stated
 from kacflow.solvers.solve import resampling_error, solve
 from kacflow.space.given import Given, read_given
+from kacflow.space.measures import FAILED
 from kacflow.space.members import Members
 from kacflow.space.points import Points
 from kacflow.space.walls import Pins
@@ -87,8 +89,18 @@ def simulate(
             .read_from(files_among(inputs, at))
         )
     answers = solve(SCHEMES[solver], given, times, points, aim)
-    notes = {"solver": solver, "grid": list(answers.finest.shape), "tolerance_met": answers.met}
+    notes: dict[str, Any] = {
+        "solver": solver,
+        "grid": list(answers.finest.shape),
+        "tolerance_met": answers.met,
+    }
     notes |= {} if problem.domain.steady else {"steps": answers.finest.steps}
+    if answers.share > FAILED and not answers.met:
+        notes["failure"] = (
+            f"At its limit on work, the solver's error is {answers.share:.0%} of how the solution "
+            "varies. Widen the problem's thinnest features, or shorten its span of time."
+        )
+        note_failure(notes["failure"])
     trusted = np.ones(given.inputs.count, bool)
     batch = Batch(problem, points, times, answers.values, answers.errors, trusted)
     return (

@@ -15,14 +15,15 @@ from kacflow.api.load import as_model
 from kacflow.api.model import Model
 from kacflow.api.one_solution import OneSolution
 from kacflow.api.operator_job import OperatorJob
-from kacflow.api.setup import Setup
+from kacflow.api.setup import Setup, failed_fit
 from kacflow.api.solution_job import SolutionJob
-from kacflow.errors import InputError
+from kacflow.errors import InputError, note_failure
 from kacflow.methods.method import OperatorMethod, SolutionMethod
 from kacflow.problem.problem import Problem
 from kacflow.report.page import Exhibits, page
 from kacflow.runs import checkpoint, folder
 from kacflow.runs.checkpoint import Checkpoint
+from kacflow.solvers.scheme import OutOfTimeError
 from kacflow.training import loop
 from kacflow.training.budget import Budget
 from kacflow.training.stage import Stage
@@ -59,6 +60,7 @@ def train(
 
     The options override the problem's `[training]` table. `seconds` count from `started` on
     the monotonic clock, which is now by default. `model.result["status"]` says why it stopped.
+    A fit that failed is kept too: it has `result["failure"]`, and warns with `FailureWarning`.
     With `resume`, training carries on from the checkpoint in `out`, if there is one.
     """
     started = time.monotonic() if started is None else started
@@ -73,7 +75,10 @@ def train(
     written = run if devices.is_first() else None
     with folder.claimed(written, overwrite or resume) if written else nullcontext():
         problem, resumed = _resumed(problem, run) if run and resume else (problem, None)
-        return _trained(Setup.of(problem, started, resumed), written, progress)
+        model = _trained(Setup.of(problem, started, resumed), written, progress)
+    if "failure" in model.result:
+        note_failure(model.result["failure"])
+    return model
 
 
 def _resumed(problem: Problem, run: Path) -> tuple[Problem, Checkpoint | None]:
@@ -95,7 +100,13 @@ def _trained(
     setup: Setup, out: Path | None, progress: Callable[[Progress], None]
 ) -> Model | OneSolution:
     problem, budget = setup.problem, setup.budget
-    job = _job(setup, lambda activity: progress(Progress(activity, budget)))
+    try:
+        job = _job(setup, lambda activity: progress(Progress(activity, budget)))
+    except OutOfTimeError:
+        raise InputError(
+            f"{budget.seconds:g} seconds are too few: the solves that come before training took "
+            f"them all. Try --seconds {max(60, 4 * budget.seconds):.0f}."
+        ) from None
     training = problem.document.get("training", {})
     fingerprint = checkpoint.fingerprint(problem)
 
@@ -116,17 +127,33 @@ def _trained(
         )
         progress(Progress("measuring the error", budget, record.steps))
         parts, findings, exhibits = job.finish(record.best)
-        result = {"status": status, "method": setup.method.name} | findings
+        result: dict[str, Any] = {"status": status, "method": setup.method.name} | findings
         result |= {
             "seed": problem.settings.seed,
             "steps": record.steps,
             "resumed_from_step": first.steps,
         }
+        if failure := result.get("failure") or failed_fit(problem, result["error_share"]):
+            result["failure"] = f"{failure} {_advice(setup, record.steps, status)}".strip()
         result["seconds"] = round(time.monotonic() - budget.started, 1)
         run = folder.Run(problem, parts, result, cache(lambda: _views(problem, result, exhibits())))
         if out is not None:
             folder.save(run, out, trained_here=True)
     return as_model(run)
+
+
+def _advice(setup: Setup, steps: int, status: str) -> str:
+    """What to change after a failed fit."""
+    settings = setup.problem.settings
+    if status == "interrupted":
+        return "Carry on with --resume."
+    longer = "--seconds" if setup.budget.steps is None else "--steps"
+    advice = f"It took {steps:,} steps. Give it several times the {longer}"
+    if settings.method or settings.network:
+        advice += ", or leave the method and the network to the defaults"
+    if setup.problem.random:
+        return f"{advice}. A narrower or smoother family is also easier to learn."
+    return f"{advice}. `kacflow check` says whether a classical solver applies."
 
 
 def _views(problem: Problem, result: dict[str, Any], exhibits: Exhibits) -> dict[str, bytes]:

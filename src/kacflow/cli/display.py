@@ -93,8 +93,9 @@ def evaluation(summary: Summary) -> str:
             f"solves the stated equation to {words.percent(gap)} of how it varies{some}"
         )
     for name, figures in summary["fields"].items():
-        shares = words.percent(figures["error_share"]), words.percent(figures["relative_l2"])
-        rows[name] = f"{_measured(figures)}; {shares[0]} of how it varies; relative L2 {shares[1]}"
+        rows[name] = _measured(figures) + words.with_share(
+            figures["relative_l2"], "; relative L2 {}"
+        )
     if summary.get("trusted", 0) < summary.get("inputs", 0):
         rows["Trusted"] = (
             f"{summary['trusted']} of {summary['inputs']}. The figures are the network's, for all."
@@ -109,7 +110,8 @@ def _measured(figures: Summary) -> str:
         if figures.get("covered") is None
         else f", which held in {figures['covered']:.0%} of frames"
     )
-    return f"true error {figures['error']:.2g}, stated {stated}{held}"
+    share = words.with_share(figures["error_share"], " ({} of how it varies)")
+    return f"true error {figures['error']:.2g}{share}, stated {stated}{held}"
 
 
 def simulation(summary: Summary) -> str:
@@ -128,7 +130,9 @@ def comparison(summary: Summary) -> str:
             figures + ("estimated, with " if "estimated" in entry else "") + words.settings(entry)
         )
 
-    rows = {"": "".join(f"{text:14}" for text in ("error", "one input", "in a batch"))}
+    rows = {
+        "": "".join(f"{text:14}" for text in ("error", "one input", f"among {summary['batch']}"))
+    }
     rows |= {
         name: row(e) for name, e in {"network": summary["network"], **summary["solvers"]}.items()
     }

@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 import kacflow
 from kacflow.cli import display, progress
+from kacflow.cli.exits import BAD_INPUT, ending_plainly
 from kacflow.cli.options import (
     ArrayOutput,
     At,
@@ -45,8 +46,8 @@ from kacflow.errors import InputError, SolveError, suggest
 if TYPE_CHECKING:
     from kacflow.api.prediction import Prediction
 
-STARTED = time.monotonic()
-BAD_INPUT, FELL_SHORT = 2, 3
+_READING = "loading the libraries, and reading the problem"
+_OPENING = "loading the libraries, and opening the run"
 
 app = typer.Typer(
     help=kacflow.__doc__,
@@ -75,7 +76,11 @@ def check(
     problem: ProblemName, changes: Changes = None, encoding: Encoding = None, as_json: Json = False
 ) -> None:
     """Say what was understood, and which methods apply or why not."""
-    summary = kacflow.check(read_problem(problem, changes, encoding))
+    started = time.monotonic()
+    with progress.shown(_READING) as status:
+        stated, examine = read_problem(problem, changes, encoding), kacflow.check
+        status.update("checking the problem")
+        summary = examine(stated, started=started)
     display.show(summary, display.check(summary), as_json)
     if all(summary["methods"].values()) and (summary["inputs"] or all(summary["solvers"].values())):
         raise typer.Exit(BAD_INPUT)
@@ -92,14 +97,16 @@ def sample(
     as_json: Json = False,
 ) -> None:
     """Draw inputs from the problem's own family."""
-    from kacflow.api.sample import draws
-    from kacflow.files.formats import write
+    with progress.shown(_READING) as status:
+        from kacflow.api.sample import draws
+        from kacflow.files.formats import write
 
-    stated = read_problem(problem, changes, encoding)
-    check_output(output, stated)
-    batches = draws(stated, count, seed)
-    first = next(batches)
-    write(output, chain([first], batches), count)
+        stated = read_problem(problem, changes, encoding)
+        check_output(output, stated)
+        status.update("drawing inputs")
+        batches = draws(stated, count, seed)
+        first = next(batches)
+        write(output, chain([first], batches), count)
     shapes = {name: (count, *a.shape[1:]) for name, a in first.of_members().items()}
     summary = {"output": str(output), "shapes": shapes}
     display.show(summary, display.written(summary), as_json)
@@ -125,9 +132,10 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a neural solver, and calibrate its error. Ctrl-C keeps the best model so far."""
-    stated = read_problem(problem, changes, encoding)
-    speaks = join(coordinator, processes, process)
-    with progress.bar(speaks) as update:
+    started = time.monotonic()
+    with progress.shown(_READING, not process) as status:
+        stated = read_problem(problem, changes, encoding)
+        status.speaks = speaks = join(coordinator, processes, process)
         model = kacflow.train(
             stated,
             output,
@@ -139,14 +147,16 @@ def train(
             seed=seed,
             overwrite=overwrite,
             resume=resume,
-            progress=lambda now: update(*progress.of_training(now)),
-            started=STARTED,
+            progress=lambda now: status.update(*progress.of_training(now)),
+            started=started,
         )
     if not speaks:
         return
     display.show(model.result, display.training(model.result, output), as_json)
     if model.result["status"] == "diverged":
         raise SolveError(f"Training diverged. {output} holds the best model before that.")
+    if failure := model.result.get("failure"):
+        raise SolveError(f"{failure} {output} holds the model.")
     if model.result["tolerance_met"] is False:
         raise SolveError(f"The tolerance was missed. {output} holds the model; try more --seconds.")
 
@@ -179,37 +189,42 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Predict solutions, each with its error."""
-    speaks = join(coordinator, processes, process)
-    hints = read_hints(names, axes, centring, encoding, sheet, time_origin, scale, at_scale)
-    model = kacflow.load(run)
-    check_output(output, model.problem, inputs, at)
-    if isinstance(model, kacflow.OneSolution):
-        if at or at_scale or summary or verify or coordinator:
-            raise InputError(
-                "--at, --summary, --verify and --coordinator are for operators. For one "
-                "solution, INPUT gives the points."
+    with progress.shown(_OPENING, not process) as status:
+        status.speaks = speaks = join(coordinator, processes, process)
+        hints = read_hints(names, axes, centring, encoding, sheet, time_origin, scale, at_scale)
+        model = kacflow.load(run)
+        check_output(output, model.problem, inputs, at)
+        status.update("predicting")
+        if isinstance(model, kacflow.OneSolution):
+            if at or at_scale or summary or verify or coordinator:
+                raise InputError(
+                    "--at, --summary, --verify and --coordinator are for operators. For one "
+                    "solution, INPUT gives the points."
+                )
+            readings = model.predict(inputs, times=read_times(times), hints=hints)
+            readings.save(output)
+            shapes = {name: readings[name].shape for name in model.problem.answers}
+            notes = {"output": str(output), "shapes": shapes, "error": model.result["error"]}
+        else:
+            prediction = model.stream(
+                inputs,
+                times=read_times(times),
+                at=at,
+                fallback=fallback,
+                hints=hints,
+                progress=lambda done, count: status.update(
+                    f"{done:,} of {count:,} inputs", done / count
+                ),
             )
-        readings = model.predict(inputs, times=read_times(times), hints=hints)
-        readings.save(output)
-        shapes = {name: readings[name].shape for name in model.problem.answers}
-        notes = {"output": str(output), "shapes": shapes, "error": model.result["error"]}
-        display.show(notes, display.readings(notes), as_json)
+            notes = _summarised(prediction, output, speaks) if summary else prediction.save(output)
+            notes |= {"output": str(output)}
+            notes |= {"verified": prediction.verify(verify)} if verify else {}
+    if not speaks:
         return
-    with progress.bar(speaks) as update:
-        prediction = model.stream(
-            inputs,
-            times=read_times(times),
-            at=at,
-            fallback=fallback,
-            hints=hints,
-            progress=lambda done, count: update(done / count, f"{done:,} of {count:,} inputs"),
-        )
-        notes = _summarised(prediction, output, speaks) if summary else prediction.save(output)
-        notes |= {"output": str(output)} | (
-            {"verified": prediction.verify(verify)} if verify else {}
-        )
-    if speaks:
-        display.show(notes, display.prediction(notes), as_json)
+    in_words = display.readings if isinstance(model, kacflow.OneSolution) else display.prediction
+    display.show(notes, in_words(notes), as_json)
+    if failure := model.result.get("failure"):
+        print(f"kacflow: The training of {run} failed. {failure}", file=sys.stderr)
 
 
 def _summarised(prediction: "Prediction", output: Path, writes: bool) -> dict[str, Any]:
@@ -242,22 +257,26 @@ def simulate(
     as_json: Json = False,
 ) -> None:
     """Solve with a classical solver, which refines itself and states its error."""
-    stated = read_problem(problem, changes, encoding)
-    check_output(output, stated, inputs, at)
-    solution = kacflow.simulate(
-        stated,
-        inputs,
-        times=read_times(times),
-        at=at,
-        solver=solver,
-        tolerance=tolerance,
-        seed=seed,
-        hints=read_hints(names, axes, centring, encoding, sheet, time_origin, scale, at_scale),
-    )
-    solution.save(output)
+    with progress.shown(_READING) as status:
+        stated = read_problem(problem, changes, encoding)
+        check_output(output, stated, inputs, at)
+        status.update("simulating")
+        solution = kacflow.simulate(
+            stated,
+            inputs,
+            times=read_times(times),
+            at=at,
+            solver=solver,
+            tolerance=tolerance,
+            seed=seed,
+            hints=read_hints(names, axes, centring, encoding, sheet, time_origin, scale, at_scale),
+        )
+        solution.save(output)
     shapes = {name: solution[name].shape for name in solution.notes["stated_error"]}
     summary = {"output": str(output), "shapes": shapes} | solution.notes
     display.show(summary, display.simulation(summary), as_json)
+    if failure := summary.get("failure"):
+        raise SolveError(f"{failure} {output} holds the solution and its error.")
     if tolerance is not None and not summary["tolerance_met"]:
         raise SolveError(f"The tolerance was missed. {output} holds the solution and its error.")
 
@@ -281,10 +300,11 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run against your own solutions, after checking that they solve its equation."""
-    hints = read_hints(names, axes, centring, encoding, sheet, time_origin, scale)
-    summary = kacflow.evaluate(
-        run, reference, inputs=inputs, times=read_times(times), tolerance=tolerance, hints=hints
-    )
+    with progress.shown("scoring the run"):
+        hints = read_hints(names, axes, centring, encoding, sheet, time_origin, scale)
+        summary = kacflow.evaluate(
+            run, reference, inputs=inputs, times=read_times(times), tolerance=tolerance, hints=hints
+        )
     display.show(summary, display.evaluation(summary), as_json)
 
 
@@ -295,7 +315,8 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the network as StableHLO, which runs without kacflow."""
-    summary = kacflow.export(run, output)
+    with progress.shown("exporting the network"):
+        summary = kacflow.export(run, output)
     rows = {
         side.title(): ", ".join(map(" ".join, summary[side].items())) for side in ("takes", "gives")
     }
@@ -305,7 +326,8 @@ def export(
 @app.command()
 def compare(run: RunFolder, as_json: Json = False) -> None:
     """Time the network against each classical solver, at the same error."""
-    summary = kacflow.compare(run)
+    with progress.shown("timing the network and the solvers"):
+        summary = kacflow.compare(run)
     display.show(summary, display.comparison(summary), as_json)
 
 
@@ -324,12 +346,5 @@ def demo(
 
 def main() -> None:
     gc.set_threshold(100_000)  # by default, it would keep scanning the libraries as they load
-    try:
-        with showing_notes():
-            app(prog_name="kacflow")
-    except (InputError, SolveError) as fault:
-        print(f"kacflow: {fault}", file=sys.stderr)
-        status = BAD_INPUT if isinstance(fault, InputError) else FELL_SHORT
-        if devices := sys.modules.get("kacflow.devices"):
-            devices.leave_at_once(status)
-        sys.exit(status)
+    with ending_plainly(), showing_notes():
+        app(prog_name="kacflow")

@@ -23,7 +23,8 @@ from kacflow.networks.layers import Embedding, Weights
 from kacflow.networks.reduced import Reduced
 from kacflow.problem.problem import Problem
 from kacflow.problem.traits import has_source, is_linear
-from kacflow.solvers.survey import Survey, graded_times
+from kacflow.solvers.frames import graded_times, switches_of
+from kacflow.solvers.survey import Survey
 from kacflow.space.history import knot_times
 from kacflow.space.modes import leading_modes, left_out
 from kacflow.training.stage import Descent
@@ -38,14 +39,18 @@ def frame_count(problem: Problem) -> int:
     """A history needs many steps anyway, and every stretch of it is a fresh example."""
     if problem.domain.steady:
         return 1
-    return FRAMES + bool(problem.histories) * min(len(knot_times(problem)), 300)
+    return 1 + len(graded_times(problem, FRAMES - 1, 0.5)) + _even_frames(problem)
+
+
+def _even_frames(problem: Problem) -> int:
+    return bool(problem.histories) * min(len(knot_times(problem)), 300)
 
 
 def draw_times(problem: Problem, rng: np.random.Generator) -> np.ndarray:
     domain = problem.domain
     span = problem.domain.time
-    even = frame_count(problem) - FRAMES
-    times = graded_times(domain, FRAMES - 1, rng.uniform(0.01, 0.99))
+    even = _even_frames(problem)
+    times = graded_times(problem, FRAMES - 1, rng.uniform(0.01, 0.99))
     if even > 0:
         times = np.union1d(
             times, span.low + span.length * (np.arange(even) + rng.uniform(0.01, 0.99)) / even
@@ -225,6 +230,7 @@ def _core(
         len(problem.numbers),
         8 if steady and not problem.numbers else 64,
         0 if steady else harmonics(survey),
+        tuple(map(task.scales.encode_times, switches_of(problem))),
     )
     width = problem.settings.width or width
     return Projected(

@@ -7,7 +7,8 @@ import numpy as np
 from sympy import Expr
 
 from kacflow.problem.traits import motions
-from kacflow.solvers.survey import Survey, time_weights
+from kacflow.solvers.frames import time_weights
+from kacflow.solvers.survey import Survey
 from kacflow.space.features import find_features
 
 _FEWEST_HARMONICS, _MOST_HARMONICS = 2, 256

@@ -106,7 +106,7 @@ def core(task: Task, hops: int) -> tuple[Conserving, dict[str, Any]]:
         shown = len(survey.inputs.channel_names) + len(senses.maps) + len(senses.sources)
         sizes = (shown, 1, len(damping_shapes(survey.shape)))
         correction = backbone(task, "fno", sizes, conditions, survey.shape, linear=False)
-        assert isinstance(correction, Fno)
+    assert correction is None or isinstance(correction, Fno)
     embedding = Embedding.create(task.rng, conditions, 8, 0)
     network = HopfLax.create(embedding, correction, math.ceil(reach) + 2, speed, stride)
     built = Conserving(network, senses, ((0.0,),), choose_mirrors(problem), hops, survey.shape)

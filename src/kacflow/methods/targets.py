@@ -22,9 +22,11 @@ from kacflow.problem.problem import Problem
 from kacflow.problem.traits import is_linear
 from kacflow.solvers.bulk import Quota, Solved, solve_family
 from kacflow.solvers.family import check_family
+from kacflow.solvers.frames import graded_times
 from kacflow.solvers.scheme import Scheme
-from kacflow.solvers.survey import Tuned, graded_times
+from kacflow.solvers.survey import Tuned
 from kacflow.space.choice import uses_elements
+from kacflow.space.features import refuse_hidden_jumps
 
 NETWORKS = ("reduced", *BACKBONES, shocks.NAME, "deeponet")
 SETTINGS = ("modes", "hops", "branch", "trunk", "derivative_weight")
@@ -52,6 +54,7 @@ def check_operator(problem: Problem, network: str | None, instead: str) -> None:
     check_is_a_family(problem)
     solvers.default_scheme(problem).check(problem)
     check_family(problem)
+    refuse_hidden_jumps(problem)
     check_network(problem, network, instead)
     if network == shocks.NAME:
         shocks.check(problem)
@@ -144,9 +147,10 @@ class Targets:
         )
 
     def at_shared_times(self) -> TrainingSet:
-        domain = self.task.survey.problem.domain
+        problem = self.task.survey.problem
+        domain = problem.domain
         times = np.unique(
-            [*[domain.time.low] * (not domain.steady), *graded_times(domain, _SHARED_FRAMES, 0.5)]
+            [*[domain.time.low] * (not domain.steady), *graded_times(problem, _SHARED_FRAMES, 0.5)]
         )
         return self.solve(
             lambda rng: times,
@@ -167,7 +171,9 @@ class Targets:
             count, _FEWEST_TRAJECTORIES, math.inf if task.earlier else task.budget.deadline(0.5)
         )
         return TrainingSet.collect(
-            solve_family(survey, self.solver, draw_times, quota, task.rng), survey, task.scales
+            solve_family(survey, self.solver, lambda _, rng: draw_times(rng), quota, task.rng),
+            survey,
+            task.scales,
         )
 
     @cached_property

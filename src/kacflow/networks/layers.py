@@ -24,13 +24,19 @@ class Embedding(eqx.Module):
     first: Weights
     second: Weights
     harmonics: int = eqx.field(static=True)
+    switches: tuple[float, ...] = eqx.field(static=True, default=())  # where a transient starts
 
     @classmethod
     def create(
-        cls, rng: np.random.Generator, conditions: int, width: int, harmonics: int
+        cls,
+        rng: np.random.Generator,
+        conditions: int,
+        width: int,
+        harmonics: int,
+        switches: tuple[float, ...] = (),
     ) -> "Embedding":
-        features = 3 + conditions + 2 * harmonics
-        return cls(matrix(rng, features, width), matrix(rng, width, width), harmonics)
+        features = 3 + conditions + 2 * harmonics + 3 * len(switches)
+        return cls(matrix(rng, features, width), matrix(rng, width, width), harmonics, switches)
 
     @property
     def size(self) -> int:
@@ -38,7 +44,7 @@ class Embedding(eqx.Module):
 
     @property
     def conditions(self) -> int:
-        return int(self.first.shape[0] - 3 - 2 * self.harmonics)
+        return int(self.first.shape[0] - 3 - 2 * self.harmonics - 3 * len(self.switches))
 
     def __call__(self, time: Array, conditions: Array) -> Array:
         """(B,) and (B, conditions), to (B, size)."""
@@ -47,6 +53,9 @@ class Embedding(eqx.Module):
         angles = time * (np.pi * np.arange(1, self.harmonics + 1, dtype=np.float32))
         waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)
         slow = [jnp.ones_like(time), 4 * time - 2, 4 * logarithm - 3, conditions]
+        if self.switches:
+            since = jnp.maximum(time - np.array(self.switches, np.float32), 0)
+            slow += [2 * since, 2 * jnp.sqrt(since + 1e-9), jnp.log1p(since / _EARLY) / 3]
         features = jnp.concatenate([*slow, waves / max(1, self.harmonics) ** 0.5], axis=1)
         hidden = jax.nn.silu(features @ self.first)
         return jnp.concatenate([features, hidden + jax.nn.silu(hidden @ self.second)], axis=1)

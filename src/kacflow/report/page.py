@@ -63,12 +63,9 @@ def _stated(problem: Problem) -> dict[str, str]:
 def _verdict(problem: Problem, result: dict[str, Any], name: str) -> str:
     if (error := result["error"][name]) is None:
         return f"The error of {name} is unverified."
-    share = words.percent(result["error_share"][name])
+    share = words.with_share(result["error_share"][name], ", which is {} of how much it varies")
     scope = "For a typical input, " if problem.random else ""
-    return (
-        f"{scope}{name} is off by about {error:.2g} in its own units, which is {share} of how "
-        "much it varies."
-    )
+    return f"{scope}{name} is off by about {error:.2g} in its own units{share}."
 
 
 def _as_data(film: Film, problem: Problem) -> dict[str, Any]:

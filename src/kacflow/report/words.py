@@ -33,21 +33,20 @@ def training(result: Summary) -> dict[str, str]:
         rows["Measured on"] = f"{reference['draws']} fresh inputs, against {solver(reference)}"
     else:
         rows["Checked by"] = result["check"]
-    return rows | _fit(result)
+    return rows | _fit(result) | ({"Failed": result["failure"]} if "failure" in result else {})
 
 
 def _error(result: Summary, name: str) -> str:
     if (error := result["error"][name]) is None:
         return "unverified"
-    parts = [
-        f"{error:.2g} root mean square, {percent(result['error_share'][name])} of how it varies"
-    ]
+    share, relative = (result[key][name] for key in ("error_share", "relative_l2"))
+    parts = [f"{error:.2g} root mean square" + with_share(share, ", {} of how it varies")]
     if (largest := result["largest_error"].get(name)) is not None:
         place = ", ".join(
             f"{n} = {x:.4g}" for n, x in result.get("largest_error_at", {}).get(name, {}).items()
         )
         parts.append(f"largest {largest:.2g}{place and ' at ' + place}")
-    return "; ".join([*parts, f"relative L2 {percent(result['relative_l2'][name])}"])
+    return "; ".join(parts) + with_share(relative, "; relative L2 {}")
 
 
 def _fit(result: Summary) -> dict[str, str]:
@@ -80,6 +79,8 @@ def _fit(result: Summary) -> dict[str, str]:
 
 
 def chosen(choices: Summary) -> dict[str, str]:
+    if choices["network"] is None:
+        return {"Network": f"chosen when training starts, since {choices['reason']}"}
     if "grid" in choices and "targets" not in choices:
         return {"Network": _network(choices)}
     if "targets" not in choices:
@@ -117,6 +118,11 @@ def _network(choices: Summary) -> str:
 
 def _grid(choices: Summary) -> str:
     return "×".join(map(str, choices["grid"]))
+
+
+def with_share(share: float | None, text: str) -> str:
+    """The text around a share, or nothing where its denominator is zero."""
+    return "" if share is None else text.format(percent(share))
 
 
 def percent(share: float) -> str:

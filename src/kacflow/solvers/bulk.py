@@ -1,5 +1,6 @@
 """Solving many members of a family at one tuned resolution."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from kacflow.solvers.refine import refine
 from kacflow.solvers.survey import Survey, Tuned
 from kacflow.space.inputs import Inputs
 
+_LOG = logging.getLogger(__name__)
 _ROUGHER = 4.0  # than any of the survey's members
 
 
@@ -39,7 +41,7 @@ class Quota:
 def solve_family(
     survey: Survey,
     tuned: Tuned,
-    draw_times: Callable[[np.random.Generator], np.ndarray],
+    draw_times: Callable[[Inputs, np.random.Generator], np.ndarray],
     quota: Quota,
     rng: np.random.Generator,
 ) -> Iterator[Solved]:
@@ -49,8 +51,10 @@ def solve_family(
         for index in range(math.ceil(quota.count / size)):
             if index * size >= quota.fewest and agreed(time.monotonic() > quota.deadline):
                 return
+            _LOG.info("%d of %d solved", index * size, quota.count)
             own = rng.spawn(1)[0]
-            yield survey.draw(size, own, tuned.sharing), draw_times(own)
+            inputs = survey.draw(size, own, tuned.sharing)
+            yield inputs, draw_times(inputs, own)
 
     solved = shared_out(lambda batch: [solve_stably(survey, tuned, *batch)], batches())
     return (Solved(*batch, values) for batch, (values,) in solved)

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+import sympy
 
 from kacflow.errors import InputError
 from kacflow.problem.flux import flux_forms
 from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import ZERO, names_in
 from kacflow.solvers.degenerate import check_signs
 from kacflow.solvers.posed import check_posed
 from kacflow.solvers.scheme import Advanced, Leg, Scheme, StepControl
@@ -33,6 +35,14 @@ class _FiniteElements(Scheme):
             if form.jumps:
                 raise InputError(
                     f"{form.place}: finite elements cannot take a fractional Laplacian."
+                )
+            leading = {form.capacity, *sum(form.conductivity, ())}
+            if leading == {ZERO} and form.field not in names_in(
+                sympy.Add(form.source, *form.carried)
+            ):
+                raise InputError(
+                    f"{form.place} is a constraint, and {form.field} acts as its pressure. "
+                    "Elements of one order are not stable for that."
                 )
         layout = layout_of(problem, space_of(problem).coarsest)
         anchored = {field for _, field, _ in layout.held}

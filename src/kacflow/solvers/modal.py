@@ -18,6 +18,7 @@ from kacflow.problem.symbolic import FracLaplace, names_in, quantities, show
 from kacflow.problem.traits import fixed_levels
 from kacflow.solvers.scheme import Advanced, Leg, Scheme, StepControl, within_leg
 from kacflow.solvers.stability import check_damped, linear_symbol
+from kacflow.space.choice import uses_elements
 from kacflow.space.evaluate import SpectralEvaluator, key_of, split_quotient
 from kacflow.space.grid import Grid, Shape, mode_numbers
 from kacflow.space.inputs import Inputs
@@ -55,6 +56,11 @@ class ModalScheme(Scheme):
 
     def check(self, problem: Problem) -> None:
         self.expressions(problem)
+        if uses_elements(problem):
+            raise InputError(
+                "Its reaction is too stiff for explicit steps, or would amplify the rounding of "
+                "Fourier modes ahead of a front."
+            )
 
     def check_inputs(self, inputs: Inputs, shape: Shape) -> None:
         check_damped(inputs)

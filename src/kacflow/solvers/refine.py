@@ -12,6 +12,7 @@ from kacflow.solvers.march import Resolution, Solver
 from kacflow.solvers.scheme import WorkLimitError
 from kacflow.space.grid import largest
 from kacflow.space.inputs import Inputs
+from kacflow.space.measures import is_zero
 
 Allowance = Callable[[np.ndarray], np.ndarray]  # solutions, to the error allowed in each frame
 
@@ -41,6 +42,7 @@ class Refined:
     met: bool
     last_three: tuple[np.ndarray, np.ndarray, np.ndarray]  # that the error is from
     ladder: Ladder
+    zero: np.ndarray  # (fields,): those that are rightly zero
 
 
 def starting_resolution(
@@ -65,11 +67,13 @@ def refine(
     allowance: Allowance,
     most_cost: float,
     derived: Derived | None = None,
+    until: float = math.inf,
 ) -> Refined:
     """Refine in time and in space until the error is allowed, or a solve would cost too much.
 
     Without any finite answer it goes on past `most_cost`, to tell a blow-up from instability.
     While solves are cheap, it also refines for the sake of any `derived` quantities.
+    Once it has an answer, it stops at the time `until` on the monotonic clock.
     """
     solver.scheme.check_inputs(inputs, start.shape)
     ladder = Ladder(solver, inputs, times)
@@ -92,11 +96,14 @@ def refine(
             break
         three = first, second, third = [ladder.solve(r).values for r in (coarse, halved, finest)]
         gaps = changes(solver, first, second, third)
-        excess = _excess(solver, times, gaps, allowance(third) + 1e-10 * solver.space.rms(third))
+        zero = is_zero(solver.space, third, gaps[0] + gaps[1])
+        allowed = np.where(zero, np.inf, allowance(third) + 1e-10 * solver.space.rms(third))
+        excess = _excess(solver, times, gaps, allowed)
         met = ladder.is_regular() and bool(excess.sum() <= 1)
         result = Refined(
-            coarse, finest, third, gaps[0] + gaps[1], met, (first, second, third), ladder
+            coarse, finest, third, gaps[0] + gaps[1], met, (first, second, third), ladder, zero
         )
+        ladder.solver = replace(solver, deadline=min(solver.deadline, until))
         if met and derived:
             *_, finest_own = own = list(map(derived.of, three))
             sizes = solver.space.rms(finest_own).max(axis=1, keepdims=True)
@@ -106,7 +113,8 @@ def refine(
         coarse = halved if excess[0] > excess[1] else replace(coarse, shape=finest.shape)
     if result is None:
         raise ladder.unsolved(coarse)
-    ladder.refuse_singular((result.error > solver.space.rms(result.values) / 2).any(axis=(1, 2)))
+    unsure = (result.error > solver.space.rms(result.values) / 2) & ~result.zero
+    ladder.refuse_singular(unsure.any(axis=(1, 2)))
     solver.scheme.check_solution(inputs, result.values, times)
     return result
 

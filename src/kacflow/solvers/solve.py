@@ -13,8 +13,9 @@ from kacflow.space.derived import check_derivable, check_tabulated_fields, with_
 from kacflow.space.features import find_features
 from kacflow.space.given import DOUBT_MARGIN, Given
 from kacflow.space.inputs import Inputs
-from kacflow.space.measures import allowed_error, frame_scales
+from kacflow.space.measures import allowed_error, frame_scales, variation
 from kacflow.space.points import Points
+from kacflow.space.thresholds import threshold_errors
 from kacflow.space.walls import Pins
 
 _MOST_SECONDS = 30.0  # nominal, for one solve of one batch
@@ -27,6 +28,7 @@ class Answers:
     errors: np.ndarray  # (N, times, fields)
     met: bool
     finest: Resolution
+    share: float  # the largest error of any input and field, as a share of how it varies
 
 
 def solve(
@@ -47,7 +49,7 @@ def solve(
     size = 2 * solver.batch_size(start.shape) if len(times) <= 100 else 1
     values = np.empty((inputs.count, len(times), len(problem.answers), *points.shape))
     errors = np.empty(values.shape[:3])
-    met, finest = True, start
+    met, finest, worst = True, start, 0.0
     for first in range(0, inputs.count, size):
         rows = slice(first, first + size)
         batch = inputs[rows]
@@ -67,12 +69,19 @@ def solve(
             with_outputs(batch, each, increasing) for each in refined.last_three
         )
         error = np.add(*changes(solver, first_try, halved, answer)) + _ROUNDING * space.rms(answer)
+        fields = len(problem.fields)
+        error[..., fields:] += threshold_errors(batch, refined.values, increasing)
+        varies = variation(space, refined.values, initial) + 1e-6 * space.rms(refined.values).max(
+            axis=1
+        )
+        shares = np.sqrt(np.mean(error[..., :fields] ** 2, axis=1)) / varies
+        worst = max(worst, float(np.max(shares * ~refined.zero)))
         values[rows] = space.at(answer, points)[:, order]
         errors[rows] = np.hypot(error, resampling_error(given[rows], answer))[:, order]
         met &= refined.met
         finest = max(finest, refined.resolution, key=lambda r: (math.prod(r.shape), r.steps))
     values = inputs.pinned(values, times, Pins.among(points, problem))
-    return Answers(values, errors, met, finest)
+    return Answers(values, errors, met, finest, worst)
 
 
 def resampling_error(given: Given, solutions: np.ndarray) -> np.ndarray:

@@ -4,16 +4,19 @@ They settle the model's grid, and the cheapest resolution at which a solver is g
 """
 
 import math
+import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from kacflow import limits
-from kacflow.problem.domain import Domain, Interval
+from kacflow.errors import InputError
 from kacflow.problem.problem import Problem
 from kacflow.problem.traits import is_linear
 from kacflow.solvers import default_scheme
+from kacflow.solvers.frames import graded_times, time_weights
 from kacflow.solvers.march import Resolution, Solver
 from kacflow.solvers.refine import Refined, refine, starting_resolution
 from kacflow.solvers.scheme import Scheme
@@ -33,18 +36,11 @@ _MOST_NODES = {1: 513, 2: 1500, 3: 15**3}  # in its mesh; finite elements are de
 _UNSTABLE = 0.5
 
 
-def graded_times(domain: Domain, count: int, phase: float) -> np.ndarray:
-    """Times that crowd the start, where solutions change fastest, and end on the horizon."""
-    span = domain.time
-    if domain.steady:
-        return np.array([span.high])
-    shares = ((np.arange(count - 1) + phase) / (count - 1)) ** 2
-    return np.append(span.low + span.length * shares, span.high)
+class Deadlines(NamedTuple):
+    """On the monotonic clock: for refining further, and for any solve at all."""
 
-
-def time_weights(span: Interval, times: np.ndarray) -> np.ndarray:
-    """The share of the span that each of the increasing times stands for."""
-    return np.diff([span.low, *(times[1:] + times[:-1]) / 2, span.high]) / span.length
+    soft: float = math.inf
+    hard: float = math.inf
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +75,7 @@ class Survey:
     inputs: Inputs
     times: np.ndarray
     best: Refined
+    deadlines: Deadlines
     _roughness: dict[Shape, np.ndarray] = field(default_factory=dict)
 
     @property
@@ -126,7 +123,9 @@ class Survey:
                 best = attempt(Resolution(shape := self.space.finer(shape), steps))
             else:
                 return best
-        while best.share > wanted:
+        while best.share > wanted and (
+            time.monotonic() < self.deadlines.soft or best.share > _ROUGH
+        ):
             in_space = replace(best.resolution, shape=self.space.finer(best.resolution.shape))
             in_time = _more_steps(best.resolution)
             options = (
@@ -164,13 +163,22 @@ class Survey:
 
     @cached_property
     def _scales(self) -> np.ndarray:
-        return frame_scales(self.space, self.best.values, self.inputs.initial(self.shape))
+        scales = frame_scales(self.space, self.best.values, self.inputs.initial(self.shape))
+        return np.where(self.best.zero, np.inf, scales + 1e-300)
 
 
 def survey(
-    problem: Problem, effort: float, tolerance: float | None, rng: np.random.Generator
+    problem: Problem,
+    effort: float,
+    tolerance: float | None,
+    rng: np.random.Generator,
+    deadlines: Deadlines,
+    settled: Shape | None = None,
 ) -> Survey:
-    """`effort` is the whole budget, in nominal seconds. `tolerance` is a share."""
+    """`effort` is the whole budget, in nominal seconds. `tolerance` is a share.
+
+    `settled` is the model's grid, if training has begun on one already.
+    """
     space, span = space_of(problem), problem.domain.time
     reach = min(_reach(problem, effort), tolerance or math.inf)
     axes = len(problem.domain.axes)
@@ -183,9 +191,9 @@ def survey(
     if elements and asked:  # between walls it is a floor, since elements hold less than waves do
         shape = space.fit(largest(shape, space.noticing(tuple(int(n / 1.5) for n in asked))))
     members = Inputs.draw(problem, shape, 16 if axes == 1 else 4 if elements else 2, rng)
-    solver = Solver(default_scheme(problem), problem, find_features(members), reach)
+    solver = Solver(default_scheme(problem), problem, find_features(members), reach, deadlines.hard)
     inputs = members.with_channels(members.channels(shape))
-    times = graded_times(problem.domain, FRAMES, 0.5)
+    times = graded_times(problem, FRAMES, 0.5)
     start = starting_resolution(solver, inputs, times, tolerance=1)
     # Where an initial value disagrees with a wall, the first frames hold a layer of no thickness.
     leniency = np.maximum(1, elements * 0.05 * span.length / (times - span.low))[:, None]
@@ -195,22 +203,26 @@ def survey(
         def allowance(values: np.ndarray) -> np.ndarray:
             return np.asarray(leniency * aim * frame_scales(space, values, initial))
 
-        return refine(
-            solver, inputs, times, start, allowance, share_of_effort * effort / inputs.count
-        )
+        most_cost = share_of_effort * effort / inputs.count
+        return refine(solver, inputs, times, start, allowance, most_cost, until=deadlines.soft)
 
     best = solved(
         replace(start, shape=largest(start.shape, space.fit(shape))),
         reach / 5,
         _SHARE_FOR_ONE_SOLVE,
     )
-    if np.mean(best.error / frame_scales(space, best.values, initial) / leniency) > _ROUGH:
+    shares = best.error * ~best.zero / (frame_scales(space, best.values, initial) + 1e-300)
+    if np.mean(shares / leniency) > _ROUGH and time.monotonic() < deadlines.soft:
         best = solved(best.start, _ROUGH, _MOST_FOR_ONE_SOLVE)
     check_tabulated_fields(problem, best.values, axis=2)
     if elements or not asked:
         needed = space.resolving_shape(best.values, reach / 3)
         shape = space.fit(largest(shape, needed), max(most_points, math.prod(shape)))
-    return Survey(solver, reach, shape, inputs, times, best)
+    if settled and space.fit(settled) != settled and len(settled) < axes:
+        raise InputError(
+            "This release meshes the domain in another way, so it cannot resume the run."
+        )
+    return Survey(solver, reach, settled or shape, inputs, times, best, deadlines)
 
 
 def _reach(problem: Problem, effort: float) -> float:

@@ -1,6 +1,9 @@
 """The problem's outputs, from fields that are held on a grid or a mesh."""
 
+import copy
 import math
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,16 +16,21 @@ from kacflow.problem.symbolic import (
     At,
     Maximum,
     Piecewise,
+    Reduction,
+    Step,
     Total,
     names_in,
     order,
+    outside_reductions,
     piece_of,
+    quantities,
     reductions_in,
     symbol,
 )
+from kacflow.space.base import Space
 from kacflow.space.choice import space_of
 from kacflow.space.elements import ElementEvaluator, Quadrature
-from kacflow.space.evaluate import Evaluator
+from kacflow.space.evaluate import Evaluator, key_of
 from kacflow.space.grid import Shape
 from kacflow.space.inputs import Inputs
 from kacflow.space.periodic import Periodic
@@ -31,6 +39,7 @@ from kacflow.space.points import Points
 from kacflow.space.rules import point_of, quadrature_for
 
 _VALUES_AT_ONCE = 2**20
+_THRESHOLD_POINTS = {1: 4096, 2: 20_000, 3: 20_000}
 
 
 def check_derivable(problem: Problem) -> None:
@@ -67,19 +76,45 @@ def check_tabulated_fields(problem: Problem, values: np.ndarray, axis: int) -> N
 
 def with_outputs(inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.ndarray:
     """(N, times, fields + outputs, *shape). An output that is one number is the same everywhere."""
-    problem, space = inputs.problem, inputs.space
-    if not problem.outputs:
+    if not (outputs := list(inputs.problem.outputs.values())):
         return values
+    return np.concatenate([values, derive(inputs, values, times, outputs)], axis=2)
+
+
+def derive(
+    inputs: Inputs,
+    values: np.ndarray,
+    times: np.ndarray,
+    expressions: list[Expr],
+    numbers: Mapping[str, np.ndarray] | None = None,
+) -> np.ndarray:
+    """(N, times, expressions, *shape), from the fields and any further `numbers` (N, times)."""
+    problem, space = inputs.problem, inputs.space
     shape = space.shape_of(values)
-    size = max(1, _VALUES_AT_ONCE // values[0].size)
-    derived = np.empty((*values.shape[:2], len(problem.outputs), *shape))
+    tests = any(thresholds_in(expression, problem) for expression in expressions)
+    points = math.prod(threshold_shape(space, shape) if tests else shape)
+    size = max(1, _VALUES_AT_ONCE // (math.prod(values.shape[1:3]) * points))
+    derived = np.empty((*values.shape[:2], len(expressions), *shape))
     for first in range(0, inputs.count, size):
         rows = slice(first, first + size)
         frames = _Frames(inputs[rows], values[rows], times)
-        for index, output in enumerate(problem.outputs.values()):
+        frames.numbers |= {name: array[rows].ravel() for name, array in (numbers or {}).items()}
+        for index, expression in enumerate(expressions):
             with np.errstate(all="ignore"):
-                derived[rows, :, index] = frames.output(output).reshape(-1, len(times), *shape)
-    return np.concatenate([values, derived], axis=2)
+                derived[rows, :, index] = frames.output(expression).reshape(-1, len(times), *shape)
+    return derived
+
+
+def thresholds_in(expression: Expr, problem: Problem) -> set[Expr]:
+    """The functions of the fields whose sign it tests."""
+    return {s.args[0] for s in expression.atoms(Step) if names_in(s) & set(problem.fields)}
+
+
+def threshold_shape(space: Space, shape: Shape) -> Shape:
+    """One on which to integrate across a threshold, which cuts through the cells."""
+    axes = len(space.domain.axes)
+    factor = (_THRESHOLD_POINTS[axes] / math.prod(shape)) ** (1 / axes)
+    return space.scaled(shape, factor) if factor > 1.2 else shape
 
 
 class _Frames:
@@ -103,13 +138,22 @@ class _Frames:
 
     def output(self, output: Expr) -> np.ndarray:
         for reduction in reductions_in(output):
-            self.numbers[reduction] = self._reduced(reduction)
+            if reduction not in self.numbers:
+                tests = thresholds_in(outside_reductions(reduction.args[0]), self.problem)
+                self.numbers[reduction] = (self._finer if tests else self)._reduced(reduction)
         if varies_in_space(output, self.problem.domain):
             return self._function(output)
         number = np.broadcast_to(Evaluator(self.numbers)(output), self.count)
         return np.broadcast_to(
             number.reshape(-1, *[1] * len(self.shape)), (self.count, *self.shape)
         )
+
+    @cached_property
+    def _finer(self) -> "_Frames":
+        finer = copy.copy(self)
+        finer.shape = threshold_shape(self.space, self.shape)
+        finer.functions = {n: self.space.sample(v, finer.shape) for n, v in self.functions.items()}
+        return finer
 
     def _in(self, part: Quadrature, expression: Expr) -> np.ndarray:
         functions = {
@@ -140,11 +184,21 @@ class _Frames:
         elements = self.space.elements(self.shape)
         return elements.project(self._in(elements.interior, expression)).T.reshape(-1, *self.shape)
 
+    def _at_a_point(self, expression: Expr, place: Places, point: Points) -> np.ndarray:
+        values = {
+            key_of(part): self.space.at(self._function(part), point)[:, 0]
+            for part in quantities(expression)
+            if not isinstance(part, Reduction)
+        }
+        return np.broadcast_to(Evaluator(self.numbers | place | values)(expression), self.count)
+
     def _reduced(self, reduction: Expr) -> np.ndarray:
         space, domain, inner = self.space, self.problem.domain, reduction.args[0]
         if isinstance(reduction, At):
             place = point_of(reduction, domain)
             point = Points(domain, {axis: place[axis] for axis in domain.axes}, scattered=True)
+            if thresholds_in(inner, self.problem):  # between nodes, a jump would be smeared
+                return self._at_a_point(inner, place, point)
             return space.at(self._function(inner, place), point)[:, 0]
         if isinstance(reduction, Maximum) and not piece_of(reduction):
             finer = space.sample(self._function(inner), space.oversampled(self.shape))

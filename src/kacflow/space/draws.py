@@ -38,10 +38,12 @@ def draw(
         case Laplacian() if not isinstance(space, Periodic):
             field = problem.fields.index(name) if name in problem.fields else 0
             return draw_between_walls(family, problem, field, of, shape, count, rng)
+        case Sines():
+            return np.tensordot(
+                rng.random((count, family.modes)), sine_waves(problem, name, shape), 1
+            )
     points = space.points(shape).within(problem.domain.box_along(of))
-    if isinstance(family, Sines):
-        values = _sines(family, points, count, rng, aliases=not isinstance(space, Periodic))
-    elif isinstance(space, Periodic):
+    if isinstance(space, Periodic):
         values = _on_grid(family, Grid.on(points.domain, points.shape), count, rng)
     else:
         assert isinstance(family, Gaussian)
@@ -60,25 +62,30 @@ def draw_history(problem: Problem, name: str, count: int, rng: np.random.Generat
         examples.check_reaches(span.high, name)
         return History(times, _like_examples(examples.at(times), None, count, rng))
     if isinstance(family, Sines):
-        return History(times, np.array(_sines(family, line, count, rng, aliases=True)))
+        return History(
+            times, rng.random((count, family.modes)) @ _sines(family, line, aliases=True)
+        )
     assert isinstance(family, Gaussian)
     box, grid = _padded(family, line)
     return History(times, Periodic(box).at(_on_grid(family, grid, count, rng), line.within(box)))
 
 
-def _sines(
-    family: Sines, points: Points, count: int, rng: np.random.Generator, aliases: bool
-) -> np.ndarray:
+def sine_waves(problem: Problem, name: str, shape: Shape) -> np.ndarray:
+    """(modes, *shape): the functions that a `sines` family weighs."""
+    family, of, space = problem.random[name].family, problem.random[name].of, space_of(problem)
+    assert isinstance(family, Sines)
+    points = space.points(shape).within(problem.domain.box_along(of))
+    waves = _sines(family, points, aliases=not isinstance(space, Periodic))
+    return waves if points.scattered else space.extend(waves, of, shape)
+
+
+def _sines(family: Sines, points: Points, aliases: bool) -> np.ndarray:
     """An even grid drops the modes that it cannot hold. Elements take the values at their nodes."""
     phases, *_ = points.phases()
-    modes = np.arange(
-        1, 1 + (family.modes if aliases else min(family.modes, (len(phases) - 1) // 2))
-    )
-    along = rng.random((count, family.modes))[:, : len(modes)] @ np.sin(
-        2 * np.pi * np.outer(modes, phases)
-    )
+    modes = np.arange(1, 1 + family.modes)[:, None]
+    along = np.sin(2 * np.pi * modes * phases) * (aliases | (2 * modes < len(phases)))
     return np.broadcast_to(
-        along.reshape(count, -1, *[1] * (len(points.shape) - 1)), (count, *points.shape)
+        along.reshape(len(modes), -1, *[1] * (len(points.shape) - 1)), (len(modes), *points.shape)
     )
 
 

@@ -6,6 +6,7 @@ from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance
 from kacflow.space.base import Space
 
+FAILED = 0.2  # an error, as a share of how a field varies, at which the answer is of no use
 _LEAST_SHARE_OF_VARIATION = 0.01
 
 
@@ -36,6 +37,31 @@ def frame_scales(space: Space, values: np.ndarray, initial: np.ndarray) -> np.nd
     started = space.resize(initial, space.shape_of(values))[:, None]
     whole = variation(space, np.concatenate([started, values], axis=1), initial)[:, None]
     return np.clip(space.spread(values), _LEAST_SHARE_OF_VARIATION * whole, whole)
+
+
+def is_zero(space: Space, values: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """(fields,): whether each is rightly zero, in solutions with errors (N, times, fields).
+
+    Such a field is only rounding: it is far smaller than another, and solves differ on it.
+    """
+    sizes = space.rms(values).max(axis=(0, 1))
+    return np.asarray((sizes <= 1e-9 * sizes.max()) & (sizes <= 10 * errors.max(axis=(0, 1))))
+
+
+def shares_of(
+    errors: np.ndarray, variations: np.ndarray, sizes: np.ndarray, zero: np.ndarray
+) -> np.ndarray:
+    """Errors over variations, for each field and then each output. NaN where nothing varies.
+
+    `sizes` are their root mean squares, and `zero` marks the fields that are rightly zero.
+    """
+    fields = len(zero)
+    with np.errstate(all="ignore"):
+        shares = np.where(variations > 1e-11 * sizes + 1e-290, errors / variations, np.nan)
+    shares[:fields][zero] = np.nan
+    # An output that is rightly constant varies by the solver's noise, far below any error.
+    shares[fields:][shares[fields:] > 10 * np.nanmax([1, *shares[:fields]])] = np.nan
+    return shares
 
 
 def allowed_error(tolerance: Tolerance, fields: tuple[str, ...], scales: np.ndarray) -> np.ndarray:

@@ -154,7 +154,7 @@ class _Pace:
 
 @contextmanager
 def deferring_interrupt() -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C into an event, so that the work so far can be kept."""
+    """Turn SIGTERM and the first Ctrl-C into an event, so that the work so far can be kept."""
     event = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield event
@@ -162,10 +162,12 @@ def deferring_interrupt() -> Iterator[threading.Event]:
 
     def note(number: int, frame: object) -> None:
         event.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    previous = signal.signal(signal.SIGINT, note)
+    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield event
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,173 @@
+"""Whether an input lies inside a family that has a finite description.
+
+Such a family is made of numbers in ranges: its parameters, and the weights of its sines. The
+nearest member is found by least squares within those ranges.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from kacflow.problem.families import Normal, Sines, Uniform
+from kacflow.problem.problem import Problem
+from kacflow.space.draws import sine_waves
+from kacflow.space.grid import Shape
+from kacflow.space.inputs import Inputs
+from kacflow.space.numbers import extremes
+
+_STARTS = 512
+_MOST_ITERATIONS = 25
+_NUDGE = 2e-4  # of a range, for a slope
+_FOUND = 1e-5  # of how the functions vary
+_VALUES_AT_ONCE = 2**20
+
+
+def out_of_range(inputs: Inputs) -> np.ndarray:
+    """(N,): whether any number that was given lies beyond its family's range."""
+    result = np.zeros(inputs.count, bool)
+    for name, declared in inputs.problem.random.items():
+        if name in inputs.values and isinstance(declared.family, Uniform | Normal):
+            (low, high), values = extremes(declared.family), inputs.values[name]
+            result |= ~((values >= low - 1e-6 * abs(low)) & (values <= high + 1e-6 * abs(high)))
+    return result
+
+
+def departure(inputs: Inputs, shape: Shape) -> np.ndarray:
+    """(N,): the distance from the nearest member, as a share of how the family's functions vary.
+
+    It is zero for whatever has no finite description. Fields are compared on `shape`.
+    """
+    problem, parts = inputs.problem, [np.zeros(inputs.count)]
+    for name, declared in problem.random.items():
+        if not isinstance(family := declared.family, Sines):
+            continue
+        if history := inputs.histories.get(name):
+            phases = (history.times - problem.domain.time.low) / problem.domain.time.length
+            waves = np.sin(2 * np.pi * np.outer(np.arange(1, family.modes + 1), phases))
+            parts.append(_from_sines(history.values, waves, family))
+        elif name in inputs.values:
+            own = inputs.space.shape_of(inputs.values[name])
+            waves = sine_waves(problem, name, own)
+            values = inputs.space.resize(inputs.values[name], inputs.space.shape_of(waves))
+            parts.append(_from_sines(values, waves, family))
+    given = tuple(f for f in problem.fields if f in inputs.values and f not in problem.random)
+    if shaped := _shaped(problem, given, frozenset(inputs.values), shape):
+        size = max(1, _VALUES_AT_ONCE // (math.prod(shape) * (1 + shaped.count)))
+        parts.append(
+            np.concatenate(
+                [shaped.departure(inputs[i : i + size]) for i in range(0, inputs.count, size)]
+            )
+        )
+    return np.asarray(np.max(parts, axis=0))
+
+
+def _from_sines(values: np.ndarray, waves: np.ndarray, family: Sines) -> np.ndarray:
+    rows, waves = values.reshape(len(values), -1), waves.reshape(len(waves), -1)
+    if rows.shape[1] <= 2 * family.modes + 1:  # too few points to tell the weights
+        return np.zeros(len(rows))
+    weights = np.clip(rows @ np.linalg.pinv(waves, 1e-8), 0, 1)
+    return np.asarray(np.sqrt(np.mean((rows - weights @ waves) ** 2, axis=1) / (family.modes / 6)))
+
+
+@lru_cache(maxsize=8)
+def _shaped(
+    problem: Problem, fields: tuple[str, ...], given: frozenset[str], shape: Shape
+) -> "_Shaped | None":
+    def is_finite(name: str) -> bool:
+        return isinstance(problem.random[name].family, Uniform | Normal | Sines)
+
+    fields = tuple(field for field in fields if all(map(is_finite, problem.shaping(field))))
+    names = [
+        n for n in problem.random if n not in given and any(n in problem.shaping(f) for f in fields)
+    ]
+    return _Shaped(problem, fields, tuple(names), shape) if names else None
+
+
+@dataclass(frozen=True, eq=False)
+class _Shaped:
+    """Initial fields that were given in place of the random values that shape them."""
+
+    problem: Problem
+    fields: tuple[str, ...]
+    names: tuple[str, ...]
+    shape: Shape
+
+    @cached_property
+    def _widths(self) -> list[int]:
+        return [getattr(self.problem.random[name].family, "modes", 1) for name in self.names]
+
+    @property
+    def count(self) -> int:
+        return sum(self._widths)
+
+    def _members(self, inputs: Inputs, shares: np.ndarray) -> np.ndarray:
+        """(N, fields, points), for each input's own shares (N, count) of the ranges."""
+        values = {name: array for name, array in inputs.values.items() if name not in self.fields}
+        for name, own in zip(
+            self.names, np.split(shares, np.cumsum(self._widths), 1), strict=False
+        ):
+            if isinstance(family := self.problem.random[name].family, Uniform | Normal):
+                low, high = extremes(family)
+                values[name] = (
+                    low * (high / low) ** own[:, 0]
+                    if family.logarithmic
+                    else low + (high - low) * own[:, 0]
+                )
+            else:
+                values[name] = np.tensordot(own, sine_waves(self.problem, name, self.shape), 1)
+        return self._flat(Inputs(self.problem, len(shares), values))
+
+    def _flat(self, inputs: Inputs) -> np.ndarray:
+        channels = [inputs.channel(field, self.shape) for field in self.fields]
+        return np.stack(channels, axis=1).reshape(inputs.count, len(self.fields), -1)
+
+    def departure(self, inputs: Inputs) -> np.ndarray:
+        """By Levenberg and Marquardt's method, from the nearest of many members."""
+        starts = np.random.default_rng(0).random((_STARTS, self.count))
+        members = self._members(inputs[np.arange(_STARTS) % inputs.count], starts)
+        sizes = members.std(axis=(0, 2))[:, None] * math.sqrt(members[0].size) + 1e-300
+        wanted, members = ((v / sizes).reshape(len(v), -1) for v in (self._flat(inputs), members))
+        centre = members.mean(axis=0)
+        closeness = (wanted - centre) @ (members - centre).T - np.sum(
+            (members - centre) ** 2, 1
+        ) / 2
+        shares, damping = starts[closeness.argmax(axis=1)], np.full(inputs.count, 1e-3)
+
+        def misfit(rows: np.ndarray, shares: np.ndarray) -> np.ndarray:
+            return (self._members(inputs[rows], shares) / sizes).reshape(len(rows), -1) - wanted[
+                rows
+            ]
+
+        rows = np.arange(inputs.count)
+        left = misfit(rows, shares)
+        for _ in range(_MOST_ITERATIONS):
+            if not len(
+                rows := rows[(np.linalg.norm(left[rows], axis=1) > _FOUND) & (damping[rows] < 1e3)]
+            ):
+                break
+            nudges = np.where(shares[rows] > 0.5, -_NUDGE, _NUDGE)[:, :, None] * np.eye(self.count)
+            nudged = misfit(
+                rows.repeat(self.count), (shares[rows, None] + nudges).reshape(-1, self.count)
+            )
+            slopes = nudged.reshape(len(rows), self.count, -1) - left[rows, None]
+            slopes /= nudges.sum(axis=2, keepdims=True)
+            tried = _step_within_bounds(shares[rows], left[rows], slopes, damping[rows])
+            after = misfit(rows, tried)
+            better = np.linalg.norm(after, axis=1) < 0.999 * np.linalg.norm(left[rows], axis=1)
+            shares[rows[better]], left[rows[better]] = tried[better], after[better]
+            damping[rows] *= np.where(better, 0.1, 30)
+        return np.asarray(np.linalg.norm(left, axis=1))
+
+
+def _step_within_bounds(
+    shares: np.ndarray, misfit: np.ndarray, slopes: np.ndarray, damping: np.ndarray
+) -> np.ndarray:
+    """A share that presses against 0 or 1 stays there."""
+    uphill = np.einsum("nkp,np->nk", slopes, misfit)
+    free = ~(((shares <= 0) & (uphill > 0)) | ((shares >= 1) & (uphill < 0)))
+    gram = (slopes @ slopes.mT) * free[:, :, None] * free[:, None]
+    identity = np.eye(shares.shape[1])
+    gram += identity * (damping[:, None, None] * gram + 1e-12)
+    return np.clip(shares - np.linalg.solve(gram, (uphill * free)[..., None])[..., 0], 0, 1)

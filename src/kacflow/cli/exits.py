@@ -1,0 +1,51 @@
+"""How a command ends: with a status and one message, and never a traceback."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kacflow.errors import FailureWarning, InputError, SolveError
+
+UNEXPECTED, BAD_INPUT, FELL_SHORT = 1, 2, 3
+
+
+@contextmanager
+def ending_plainly() -> Iterator[None]:
+    """SIGTERM, which a scheduler sends, stops a command as Ctrl-C does."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    try:
+        with warnings.catch_warnings(action="ignore", category=FailureWarning):
+            yield
+    except Exception as fault:
+        if os.environ.get("KACFLOW_TRACEBACK"):
+            traceback.print_exc()
+        status, message = _described(fault)
+        print(f"kacflow: {message}", file=sys.stderr)
+        if devices := sys.modules.get("kacflow.devices"):
+            devices.leave_at_once(status)
+        sys.exit(status)
+    finally:
+        if previous is not None:
+            signal.signal(signal.SIGTERM, previous)
+
+
+def _described(fault: Exception) -> tuple[int, str]:
+    if isinstance(fault, InputError | OSError):
+        return BAD_INPUT, str(fault)
+    if isinstance(fault, SolveError):
+        return FELL_SHORT, str(fault)
+    if isinstance(fault, MemoryError) or "RESOURCE_EXHAUSTED" in str(fault):
+        return FELL_SHORT, "There is not enough memory. Ask for fewer inputs, times or points."
+    place = traceback.extract_tb(fault.__traceback__)[-1]
+    first_line = str(fault).strip().partition("\n")[0]
+    return UNEXPECTED, (
+        f"This is a fault in kacflow: {type(fault).__name__} in {Path(place.filename).name}, line "
+        f"{place.lineno}: {first_line}. KACFLOW_TRACEBACK=1 shows the details, for a report."
+    )
