@@ -1,12 +1,15 @@
 import json
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
-from problems import TAU
+from problems import TAU, walled
 
 import kacflow
+from kacflow.api.check import solver_objections
+from kacflow.cli import progress
 
 
 def test_help_imports_no_numerical_library():
@@ -58,6 +61,37 @@ def test_a_failure_leaves_one_message_and_no_file(command, tmp_path, words, stat
 def test_a_missed_tolerance_exits_3_and_keeps_the_run(command):
     assert command("train", "diffusion", "-o", "run", "--steps", 20, "--tolerance", "1e-6")[0] == 3
     assert kacflow.load("run").result["tolerance_met"] is False
+
+
+def test_an_unforeseen_fault_is_one_line(command, monkeypatch):
+    monkeypatch.setattr("kacflow.api.sample.natural_points", lambda problem: 1 / 0)
+    status, _, messages = command("sample", "diffusion", "-o", "in.npz")
+    assert (status, messages.count("Traceback")) == (1, 0)
+    assert "a fault in kacflow: ZeroDivisionError" in messages
+
+
+def test_a_log_is_told_what_a_slow_command_is_doing(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_FIRST_SECONDS", 0.01)
+    messages = ""
+    with progress.shown("simulating"):
+        while "simulating" not in messages:
+            messages += capsys.readouterr().err
+    assert " s: simulating" in messages
+
+
+def test_check_stops_solving_when_its_time_is_up():
+    summary = kacflow.check("burgers", started=time.monotonic() - 60)
+    assert summary["methods"]["feynman-kac"] is summary["training"]["network"] is None
+
+
+def test_training_stops_solving_when_its_time_is_up():
+    with pytest.raises(kacflow.InputError, match="40 seconds are too few"):
+        kacflow.train("burgers", seconds=40, started=time.monotonic() - 40)
+
+
+@pytest.mark.parametrize("equation", ["u_xx + pi^2*u = 1", "(x - 0.5)*u_xx = 1"])
+def test_check_says_of_no_solver_that_it_applies_where_it_would_fail(equation):
+    assert all(solver_objections(walled(equation, "u = 0")).values())
 
 
 def test_a_pickle_in_an_input_is_refused(command):

@@ -14,6 +14,7 @@ from problems import TAU, decaying_sines, even, rms
 
 import kacflow
 from kacflow import InputError, Problem
+from kacflow.cores import serial_blas
 
 TIMES = np.array([0.05, 0.5, 2, 5])
 HEIGHTS = np.random.default_rng(1).random((300, 12))
@@ -111,10 +112,11 @@ def test_a_moved_run_answers_alike_in_a_new_process(run, model, tmp_path):
     moved = shutil.copytree(run, tmp_path / "elsewhere")
     np.savez(tmp_path / "in.npz", **inputs_on(even(64)))
     words = [sys.executable, "-m", "kacflow", "predict", moved, "in.npz", "-o", "out.npz"]
-    subprocess.run(words, cwd=tmp_path, check=True, capture_output=True)
-    with np.load(tmp_path / "out.npz") as written:
+    one_thread = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # more would sum in another order
+    subprocess.run(words, cwd=tmp_path, env=one_thread, check=True, capture_output=True)
+    with np.load(tmp_path / "out.npz") as written, serial_blas():
         for name, values in model.predict(tmp_path / "in.npz").items():
-            np.testing.assert_allclose(written[name], values, rtol=0, atol=1e-13)
+            np.testing.assert_array_equal(written[name], values)
 
 
 @pytest.mark.parametrize(

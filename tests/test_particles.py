@@ -119,11 +119,10 @@ def test_particles_agree_with_finite_elements(name):
     problem, at = AGAINST_ELEMENTS[name]
     times = None if problem.domain.steady else 1
     elements = kacflow.simulate(problem, times=times, at=at, tolerance="1%")
-    tolerance, most = ("10%", 0.1) if problem.domain.steady else (None, 0.04)  # those walk far
     particles = kacflow.simulate(
-        problem, times=times, at=at, solver="particles", tolerance=tolerance
+        problem, times=times, at=at, solver="particles", tolerance="u=0.026"
     )
-    assert rms(particles["u"] - elements["u"]) < 1.5 * particles["u_error"] < most
+    assert rms(particles["u"] - elements["u"]) < 1.5 * particles["u_error"] < 0.04
 
 
 def test_a_nonlinear_equation_is_refused_with_a_solver_that_works():

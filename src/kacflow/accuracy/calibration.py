@@ -24,7 +24,7 @@ _CLOSE_SPACINGS = 4
 # Only part of an error in short waves folds into those that last, and the sensitivity is already
 # that of the worst member, with a margin.
 _FOLDED = 0.33
-_USUAL = 0.98  # the share of the calibration draws that are not rare
+_USUAL = 0.9  # the share of the calibration draws that are not rare
 _GROWTH = 1.2  # e-foldings of the error, for each standard deviation beyond those
 
 

@@ -122,13 +122,15 @@ class Novelty:
         return np.asarray((seen.sketch - self.centre) @ self.whitening)
 
     def rarity(self, seen: Seen) -> np.ndarray:
-        """(N, 3): measures that grow towards the family's edge.
+        """(N, 4): measures that grow towards the family's edge.
 
-        They are the distance, the most along any one mode, and the largest size of a history.
+        They are the distance, the most along any one mode, the largest size of a history, and
+        how small the input is.
         """
         modes = np.abs(self._standardised(seen))
         in_time = np.abs(seen.histories).max(axis=(1, 2), initial=0)
-        return np.column_stack([np.linalg.norm(modes, axis=1), modes.max(axis=1), in_time])
+        small = -np.log(np.linalg.norm(seen.amplitudes, axis=1) + _SLACK) / 2
+        return np.column_stack([np.linalg.norm(modes, axis=1), modes.max(axis=1), in_time, small])
 
     def objections(self, seen: Seen) -> dict[str, np.ndarray]:
         """For each trait, which inputs are unlike the family in it."""

@@ -42,7 +42,7 @@ class Sensitivity:
             )
 
         def response(nudge: np.ndarray) -> np.ndarray:
-            sized = nudge * (_NUDGE * np.array(scales.sizes) / space.rms(nudge))[column]
+            sized = nudge * (_NUDGE * np.array(scales.sizes) / (space.rms(nudge) + 1e-150))[column]
             return to(survey.inputs.with_channels(channels + sized))
 
         def to(inputs: Inputs) -> np.ndarray:

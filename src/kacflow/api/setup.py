@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 
 from kacflow.errors import InputError, suggest
@@ -19,8 +18,6 @@ from kacflow.runs.checkpoint import Checkpoint
 from kacflow.solvers.survey import Deadlines, Survey, survey
 from kacflow.space.measures import FAILED
 from kacflow.training.budget import DEFAULT_SECONDS, Budget
-
-_LEAST_SECONDS = 10.0, 16.0  # of those deadlines: loading and compiling take what they take
 
 # A run's parts, its result, and how to draw it.
 Finished = tuple[dict[str, Any], dict[str, Any], Callable[[], Exhibits]]
@@ -69,7 +66,7 @@ class Setup:
             method.step_seconds / cheaper,
             resumed.effort if resumed else None,
         )
-        return cls(problem, method, budget, resumed, _deadlines(budget))
+        return cls(problem, method, budget, resumed, Deadlines())
 
     def random(self, purpose: str) -> np.random.Generator:
         """A stream of its own for each purpose, so that calibration never sees a training draw."""
@@ -86,14 +83,6 @@ class Setup:
         grid = tuple(earlier.choices["grid"]) if earlier else None
         effort, tolerance = self.budget.effort, self.planned_tolerance
         return survey(self.problem, effort, tolerance, self.random("survey"), self.deadlines, grid)
-
-
-def _deadlines(budget: Budget) -> Deadlines:
-    """Several processes must all choose alike, so their clocks take no part."""
-    if jax.process_count() > 1:
-        return Deadlines()
-    soft, hard = (budget.started + least for least in _LEAST_SECONDS)
-    return Deadlines(max(budget.deadline(0.25), soft), max(budget.deadline(0.8), hard))
 
 
 def failed_fit(problem: Problem, shares: dict[str, float | None]) -> str | None:

@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from kacflow import devices
 from kacflow.api.arguments import ProblemLike, as_problem
@@ -24,10 +26,14 @@ from kacflow.report.page import Exhibits, page
 from kacflow.runs import checkpoint, folder
 from kacflow.runs.checkpoint import Checkpoint
 from kacflow.solvers.scheme import OutOfTimeError
+from kacflow.solvers.survey import Deadlines
 from kacflow.training import loop
 from kacflow.training.budget import Budget
 from kacflow.training.stage import Stage
 
+# Of the budget: for refining the first solves, and for all solves. Loading and compiling take
+# what they take, so each has a least time too.
+_DEADLINE_SHARES, _LEAST_SECONDS = (0.25, 0.8), (10.0, 16.0)
 _FURTHER_FROM = 0.5  # the progress at which more training of a finished run starts
 
 
@@ -100,6 +106,7 @@ def _trained(
     setup: Setup, out: Path | None, progress: Callable[[Progress], None]
 ) -> Model | OneSolution:
     problem, budget = setup.problem, setup.budget
+    setup = replace(setup, deadlines=_deadlines(budget))
     try:
         job = _job(setup, lambda activity: progress(Progress(activity, budget)))
     except OutOfTimeError:
@@ -140,6 +147,16 @@ def _trained(
         if out is not None:
             folder.save(run, out, trained_here=True)
     return as_model(run)
+
+
+def _deadlines(budget: Budget) -> Deadlines:
+    """Several processes must all choose alike, so their clocks take no part."""
+    if jax.process_count() > 1:
+        return Deadlines()
+    pairs = zip(_DEADLINE_SHARES, _LEAST_SECONDS, strict=True)
+    return Deadlines(
+        *(max(budget.deadline(share), budget.started + least) for share, least in pairs)
+    )
 
 
 def _advice(setup: Setup, steps: int, status: str) -> str:

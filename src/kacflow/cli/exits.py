@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NoReturn
 
 from kacflow.errors import FailureWarning, InputError, SolveError
 
@@ -34,6 +35,13 @@ def ending_plainly() -> Iterator[None]:
     finally:
         if previous is not None:
             signal.signal(signal.SIGTERM, previous)
+
+
+def fall_short(message: str, speaks: bool = True) -> NoReturn:
+    """End a command that has written its result. Several processes all get here together."""
+    if speaks:
+        print(f"kacflow: {message}", file=sys.stderr)
+    sys.exit(FELL_SHORT)
 
 
 def _described(fault: Exception) -> tuple[int, str]:

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 import kacflow
 from kacflow.cli import display, progress
-from kacflow.cli.exits import BAD_INPUT, ending_plainly
+from kacflow.cli.exits import BAD_INPUT, ending_plainly, fall_short
 from kacflow.cli.options import (
     ArrayOutput,
     At,
@@ -41,7 +41,7 @@ from kacflow.cli.options import (
     read_times,
     showing_notes,
 )
-from kacflow.errors import InputError, SolveError, suggest
+from kacflow.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from kacflow.api.prediction import Prediction
@@ -150,15 +150,16 @@ def train(
             progress=lambda now: status.update(*progress.of_training(now)),
             started=started,
         )
-    if not speaks:
-        return
-    display.show(model.result, display.training(model.result, output), as_json)
+    if speaks:
+        display.show(model.result, display.training(model.result, output), as_json)
     if model.result["status"] == "diverged":
-        raise SolveError(f"Training diverged. {output} holds the best model before that.")
+        fall_short(f"Training diverged. {output} holds the best model before that.", speaks)
     if failure := model.result.get("failure"):
-        raise SolveError(f"{failure} {output} holds the model.")
+        fall_short(f"{failure} {output} holds the model.", speaks)
     if model.result["tolerance_met"] is False:
-        raise SolveError(f"The tolerance was missed. {output} holds the model; try more --seconds.")
+        fall_short(
+            f"The tolerance was missed. {output} holds the model; try more --seconds.", speaks
+        )
 
 
 @app.command()
@@ -276,9 +277,9 @@ def simulate(
     summary = {"output": str(output), "shapes": shapes} | solution.notes
     display.show(summary, display.simulation(summary), as_json)
     if failure := summary.get("failure"):
-        raise SolveError(f"{failure} {output} holds the solution and its error.")
+        fall_short(f"{failure} {output} holds the solution and its error.")
     if tolerance is not None and not summary["tolerance_met"]:
-        raise SolveError(f"The tolerance was missed. {output} holds the solution and its error.")
+        fall_short(f"The tolerance was missed. {output} holds the solution and its error.")
 
 
 @app.command()

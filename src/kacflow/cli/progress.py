@@ -68,7 +68,6 @@ def shown(activity: str, speaks: bool = True) -> Iterator[Status]:
         threading.Thread(target=keep_showing, daemon=True),
     )
     logger.setLevel(logging.INFO)
-    logger.propagate = False
     logger.addHandler(status)
     with bar:
         thread.start()
@@ -78,6 +77,7 @@ def shown(activity: str, speaks: bool = True) -> Iterator[Status]:
             ended.set()
             thread.join()
             logger.removeHandler(status)
+            logger.setLevel(logging.NOTSET)
 
 
 def of_training(progress: "Progress") -> tuple[str, float]:

@@ -16,6 +16,7 @@ from kacflow.methods.targets import NETWORKS, SETTINGS, Targets, check_is_a_fami
 from kacflow.problem.forms import feynman_kac_forms
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import symbol
+from kacflow.solvers.scheme import Scheme
 from kacflow.space.choice import uses_elements
 
 
@@ -34,11 +35,15 @@ def _check(problem: Problem) -> None:
     check_operator(problem, problem.settings.network, "--network reduced")
 
 
-def _targets(task: Task) -> Targets:
-    problem = task.survey.problem
+def scheme_for(problem: Problem) -> Scheme:
+    """The solver that makes the targets, unless a more accurate one is needed."""
     if uses_elements(problem) or _compresses(problem):
-        return Targets(task, solvers.default_scheme(problem))
-    return Targets(task, solvers.FEYNMAN_KAC)
+        return solvers.default_scheme(problem)
+    return solvers.FEYNMAN_KAC
+
+
+def _targets(task: Task) -> Targets:
+    return Targets(task, scheme_for(task.survey.problem))
 
 
 def _compresses(problem: Problem) -> bool:

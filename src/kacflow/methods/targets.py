@@ -96,7 +96,7 @@ class Targets:
         for count, scheme in product((enough, _FEWEST_TRAJECTORIES), schemes):
             sharing = scheme.sharing(problem)
             tried.append(survey.tune(scheme, survey.reach / 2, self._effort / count, sharing))
-            if tried[-1].share <= survey.aim:
+            if tried[-1].share <= min(survey.aim, _WORST_TARGETS):
                 return tried[-1]
         best = min(tried, key=lambda tuned: np.nan_to_num(tuned.share, nan=np.inf))
         if not best.share <= _WORST_TARGETS:

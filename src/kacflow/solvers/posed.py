@@ -56,7 +56,7 @@ def _check_diffusivity(weak: WeakForm, form: FluxForm, evaluate: Evaluator) -> N
     tensor = np.stack(entries, axis=-1).reshape(*entries[0].shape, *[len(form.conductivity)] * 2)
     principal = np.linalg.eigvalsh(tensor + tensor.mT)
     capacity = (
-        (1.0 if weak.problem.coefficients else np.sign(principal.sum(axis=-1).mean(axis=0)))
+        (1.0 if weak.problem.coefficients else np.copysign(1, principal.sum(axis=-1).mean(axis=0)))
         if problem.domain.steady
         else evaluate(form.capacity)
     )

@@ -59,10 +59,11 @@ class Tuned:
         return self.share < _UNSTABLE
 
     def summary(self) -> dict[str, object]:
+        steps = {} if self.solver.problem.domain.steady else {"steps": self.resolution.steps}
         return {
             "solver": self.solver.scheme.name,
             "grid": list(self.resolution.shape),
-            "steps": self.resolution.steps,
+            **steps,
             "error_share": self.share,
         }
 

@@ -59,8 +59,10 @@ def shares_of(
     with np.errstate(all="ignore"):
         shares = np.where(variations > 1e-11 * sizes + 1e-290, errors / variations, np.nan)
     shares[:fields][zero] = np.nan
-    # An output that is rightly constant varies by the solver's noise, far below any error.
-    shares[fields:][shares[fields:] > 10 * np.nanmax([1, *shares[:fields]])] = np.nan
+    # An output that is rightly zero or constant is rounding, or noise far below any error.
+    is_noise = shares[fields:] > 10 * np.nanmax([1, *shares[:fields]])
+    is_noise |= (shares[fields:] > 0.01) & (sizes[fields:] < 1e-11 * sizes[:fields].max())
+    shares[fields:][is_noise] = np.nan
     return shares
 
 
