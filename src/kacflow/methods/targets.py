@@ -14,7 +14,7 @@ from kacflow.errors import InputError, SolveError
 from kacflow.methods import fit_frames, fit_reduced, shocks
 from kacflow.methods.cores import BACKBONES, check_network, deeponet_core, hopping_core
 from kacflow.methods.fit_reduced import Compression
-from kacflow.methods.hops import choose_schedule
+from kacflow.methods.hops import Schedule, choose_schedule
 from kacflow.methods.method import Plan, Task
 from kacflow.methods.trajectories import TrainingSet, most_in_memory
 from kacflow.problem.hypercube import refuse_hypercube
@@ -211,6 +211,10 @@ class Targets:
     def preview(self) -> dict[str, Any]:
         return {"network": self.network[0], "reason": self.network[1]} | self.origin()
 
+    def _as_before(self, schedule: Schedule) -> Schedule:
+        earlier = self.task.earlier
+        return replace(schedule, hops=earlier.core.hops) if earlier else schedule
+
     def plan(self) -> Plan:
         task, (name, _), settings = self.task, self.network, self.task.survey.problem.settings
         if name == "reduced" or (settings.trunk == "pod" and settings.branch in (None, "mlp")):
@@ -223,7 +227,7 @@ class Targets:
             modes = fit_reduced.trunk_modes(task.survey, data) if settings.trunk == "pod" else None
             plan = fit_frames.plan(task, *deeponet_core(task, modes), data)
         elif name == shocks.NAME:
-            schedule = shocks.schedule(task.survey)
+            schedule = self._as_before(shocks.schedule(task.survey))
             count = self.affordable(schedule.frames)
             count = (
                 count
@@ -235,7 +239,7 @@ class Targets:
                 task, *shocks.core(task, _hops_of(data.times[0], schedule.hops)), data
             )
         else:
-            schedule = choose_schedule(task.survey)
+            schedule = self._as_before(choose_schedule(task.survey))
             data = self.solve(
                 schedule.draw_times,
                 0 if task.own else self.affordable(schedule.frames),
