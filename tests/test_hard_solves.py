@@ -90,6 +90,13 @@ def test_a_switch_at_a_random_time_on_fourier_modes():
     holds(periodic("u_t = u_xx + (t < t0)", 0, parameters=WHEN, outputs=MEAN), T0, {"t0": T0})
 
 
+def test_particles_stop_at_a_pulse_too():
+    problem = periodic("u_t = u_xx + where(t0 < t < t0 + 1e-4, 1e4, 0)", 0, parameters=WHEN)
+    options = {"times": [0.1, 1], "at": {"x": [0.5]}, "solver": "particles"}
+    solution = kacflow.simulate(problem, {"t0": T0[:2]}, **options)
+    np.testing.assert_allclose(solution["u"][..., 0], [[0, 1], [0, 1]], atol=1e-9)
+
+
 SPIKE = {"t": [0, 0.1, 0.3, 0.30001, 0.30002, 0.6, 1], "q": [0, 0, 0, 1e5, 0, 0, 0]}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from kacflow.cores import on_every_core
 from kacflow.errors import InputError, SolveError
+from kacflow.problem.domain import Interval
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance
 from kacflow.problem.symbolic import names_in
@@ -15,6 +16,7 @@ from kacflow.problem.traits import needs_elements
 from kacflow.solvers import default_scheme
 from kacflow.solvers.walk import SPENT, Walkers, process_of, walk
 from kacflow.space.evaluate import Evaluator
+from kacflow.space.events import fixed_events, input_events
 from kacflow.space.features import find_features
 from kacflow.space.inputs import Inputs
 from kacflow.space.measures import allowed_error
@@ -112,12 +114,23 @@ def walk_back(
     with jax.enable_x64(True):
         key = jax.random.key(int(np.random.SeedSequence(seed).generate_state(1)[0]))
         named = dict(zip(problem.numbers, map(float, numbers), strict=True))
-        walked = Walkers(
-            *jax.device_get(walk(process_of(problem), named, starts, times, lengths, steps, key))
-        )
+        stops = _stops(problem, named, float(times.max()), steps)
+        ended = walk(process_of(problem), named, starts, times, lengths, steps, key, stops)
+        walked = Walkers(*jax.device_get(ended))
     if domain.steady and np.abs(walked.weight).mean() > 100 * SPENT:
         raise SolveError("The walls absorb too few of the particles. Use --solver fem.")
     return walked
+
+
+def _stops(problem: Problem, numbers: dict[str, float], last: float, steps: int) -> np.ndarray:
+    """The start and each event, with times between them that grow in number as the steps do."""
+    span = Interval(problem.domain.time.low, max(last, problem.domain.time.high))
+    inputs = Inputs(problem, 1, {name: np.array([value]) for name, value in numbers.items()})
+    events = np.union1d(fixed_events(problem, span), input_events(inputs, span)[0])
+    if not len(events):
+        return events
+    ends, parts = np.append(span.low, events), math.ceil(steps / _FEWEST_STEPS)
+    return np.interp(np.arange(len(events) * parts + 1) / parts, np.arange(len(ends)), ends)
 
 
 def _initial_at(inputs: Inputs, places: np.ndarray) -> np.ndarray:

@@ -118,21 +118,30 @@ def walk(
     lengths: Array,
     steps: Array,
     key: Array,
+    stops: Array,
 ) -> Walkers:
-    """From `starts` (M, axes) at `times` (M,), back by `steps` steps of `lengths` (M,)."""
+    """From `starts` (M, axes) at `times` (M,), back by `steps` steps of `lengths` (M,).
 
-    def going(state: tuple[Array, Walkers]) -> Array:
-        return (state[0] < steps) & (jnp.abs(state[1].weight).mean() > SPENT)
+    A step also ends at each of the increasing `stops`. If there are any, the first is the start.
+    """
 
-    def one_step(state: tuple[Array, Walkers]) -> tuple[Array, Walkers]:
-        index, walkers = state
-        known = numbers | {"t": times - (index + 0.5) * lengths}
-        return index + 1, _Step(process, known, lengths).take(
-            walkers, jax.random.fold_in(key, index)
-        )
+    def going(state: tuple[Array, Array, Walkers]) -> Array:
+        return (state[0] < steps + len(stops)) & (jnp.abs(state[2].weight).mean() > SPENT)
+
+    def one_step(state: tuple[Array, Array, Walkers]) -> tuple[Array, Array, Walkers]:
+        index, now, walkers = state
+        length = lengths
+        if len(stops):
+            stop = stops[jnp.maximum(jnp.searchsorted(stops, now) - 1, 0)]
+            then = jnp.maximum(now - lengths, stop)
+            length = now - then
+        else:
+            then = times - (index + 1) * lengths
+        step = _Step(process, numbers | {"t": then + length / 2}, length)
+        return index + 1, then, step.take(walkers, jax.random.fold_in(key, index))
 
     fresh = Walkers(starts, jnp.ones_like(times), jnp.zeros_like(times))
-    return jax.lax.while_loop(going, one_step, (jnp.array(0), fresh))[1]
+    return jax.lax.while_loop(going, one_step, (jnp.array(0), times, fresh))[2]
 
 
 def stable_flight(key: Array, alpha: Any, shape: tuple[int, int]) -> Array:
