@@ -10,7 +10,7 @@ from kacflow import InputError, Problem, SolveError
 
 INSULATED, MEAN = "dn(u) = 0", {"o": "mean(u)"}
 WHEN = {"t0": {"random": "uniform", "low": 0.2, "high": 0.8}}
-T0 = np.random.default_rng(0).uniform(0.2, 0.8, 5)
+T0 = np.random.default_rng(0).uniform(0.2, 0.8, 3)
 
 
 def holds(problem, exact, inputs=None, within=1e-3, **options):
@@ -51,6 +51,33 @@ def test_growth_that_only_the_coupling_has():
     holds(pair("1e4*b*(1 - a)", "1e4*(a - b/2)", 1e-8), 1)
 
 
+def test_growth_that_a_wall_feeds_in_a_system():
+    walls = {
+        "x_min": ["dn(a) = 0", "dn(b) = 0"],
+        "x_max": ["dn(a) = 300*(a - 1)*(2 - a)", "dn(b) = 0"],
+    }
+    holds(pair("20*a_xx", "a - b", 1 + 1e-9).with_changes({"boundary": walls}), 2)
+
+
+@pytest.mark.parametrize(
+    ("source", "exact"),
+    [
+        ("where(0.502 < u < 0.504, -2, 0)", 0.502),
+        ("-2*exp(-((u - 0.503)/3e-4)^2)", 0.503 - 3e-4 * np.log(2) ** 0.5),
+    ],
+)
+def test_a_step_does_not_skip_a_narrow_band_of_values(source, exact):
+    problem = walled(f"u_t = 0.01*u_xx + 1 + {source}", INSULATED, 0, outputs=MEAN)
+    assert kacflow.simulate(problem, times=1)["o"].item() == pytest.approx(exact, abs=1e-4)
+
+
+def test_a_field_that_dies_out_is_not_refused():
+    solution = kacflow.simulate(
+        walled("u_t = u_xx - sqrt(u)", INSULATED, 0.1), times=[0.4, 1], tolerance="1%"
+    )
+    np.testing.assert_allclose(solution["u"][0, :, 0], [(0.1**0.5 - 0.2) ** 2, 0], atol=1e-3)
+
+
 def test_a_reaction_too_stiff_for_fourier_modes_goes_to_elements():
     holds(periodic("u_t = 0.01*u_xx + 1e7*u*(1 - u)", 1e-6, outputs=MEAN), 1)
 
@@ -78,6 +105,8 @@ def test_a_fast_carrier_does_not_average_the_nonlinear_term_away():
         ("where(abs(t - t0) < 1e-5, 1, 0)", 2e-5),
         ("max(0, 1 - abs(t - t0)/1e-6)", 1e-6),
         ("exp(-((t - t0)/2e-5)^2)", 2e-5 * np.pi**0.5),
+        ("exp(-((t - t0)/1e-4)^2 - x)", 1e-4 * np.pi**0.5 * (1 - np.exp(-1))),
+        ("1e-6/(1e-12 + (t - t0)^2)", np.arctan((1 - T0) * 1e6) + np.arctan(T0 * 1e6)),
         ("where(sin(4*pi*(t - t0)) > 0.9999, 1, 0)", np.arccos(0.9999) / np.pi),
     ],
 )

@@ -15,6 +15,7 @@ from kacflow.api.setup import Setup
 from kacflow.methods import feynman_kac
 from kacflow.methods.method import Task
 from kacflow.space.given import read_given
+from kacflow.space.inputs import Inputs
 
 X = even(128)
 
@@ -49,6 +50,15 @@ def test_a_field_that_stands_for_its_parameters_is_fitted_to_them():
     distances = departure(inputs, (64,))
     assert distances[:-4].max() < 1e-4
     assert distances[-4:].min() > 1e-2
+
+
+@pytest.mark.parametrize(
+    "initial", ["a*sin(2*pi*(x + b)) + c*sin(4*pi*(x + d))", "where(abs(x - b) < 0.1 + c/5, a, d)"]
+)
+def test_members_are_found_past_local_minima_and_jumps(initial):
+    problem = periodic("u_t = u_xx", initial, parameters=dict.fromkeys("abcd", uniform(0, 1)))
+    members = Inputs.draw(problem, (64,), 24, np.random.default_rng(5)).initial((64,))[:, 0]
+    assert departure(Inputs(problem, 24, {"u": members}), (64,)).max() < 2e-3
 
 
 def test_a_number_that_only_shapes_the_start_has_a_range_too():

@@ -5,6 +5,7 @@ nearest member is found by least squares within those ranges.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -12,15 +13,16 @@ import numpy as np
 
 from kacflow.problem.families import Normal, Sines, Uniform
 from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import levels_in
 from kacflow.space.draws import sine_waves
 from kacflow.space.grid import Shape
 from kacflow.space.inputs import Inputs
 from kacflow.space.numbers import extremes
 
-_STARTS = 512
+_STARTS, _TRIES, _TRIALS = 512, 12, 48
 _MOST_ITERATIONS = 25
 _NUDGE = 2e-4  # of a range, for a slope
-_FOUND = 1e-5  # of how the functions vary
+_FOUND = 1e-4  # of how the functions vary
 _VALUES_AT_ONCE = 2**20
 
 
@@ -54,12 +56,7 @@ def departure(inputs: Inputs, shape: Shape) -> np.ndarray:
             parts.append(_from_sines(values, waves, family))
     given = tuple(f for f in problem.fields if f in inputs.values and f not in problem.random)
     if shaped := _shaped(problem, given, frozenset(inputs.values), shape):
-        size = max(1, _VALUES_AT_ONCE // (math.prod(shape) * (1 + shaped.count)))
-        parts.append(
-            np.concatenate(
-                [shaped.departure(inputs[i : i + size]) for i in range(0, inputs.count, size)]
-            )
-        )
+        parts.append(shaped.departure(inputs))
     return np.asarray(np.max(parts, axis=0))
 
 
@@ -124,41 +121,68 @@ class _Shaped:
         return np.stack(channels, axis=1).reshape(inputs.count, len(self.fields), -1)
 
     def departure(self, inputs: Inputs) -> np.ndarray:
-        """By Levenberg and Marquardt's method, from the nearest of many members."""
+        """(N,), less what the search leaves of true members. So those are not turned away."""
+        size = max(1, _VALUES_AT_ONCE // (math.prod(self.shape) * (1 + self.count)))
+        batches = (inputs[first : first + size] for first in range(0, inputs.count, size))
+        found = np.concatenate([self._search(batch, _TRIES) for batch in batches])
+        if found.max() <= _FOUND:
+            return found
+        shares = np.random.default_rng(1).random((_TRIALS, self.count))
+        trials = inputs[np.arange(_TRIALS) % inputs.count]
+        members = self._members(trials, shares).reshape(_TRIALS, len(self.fields), *self.shape)
+        trials.values.update(zip(self.fields, members.swapaxes(0, 1), strict=True))
+        missed = self._search(trials, _TRIES // 2).max()
+        return np.asarray(np.maximum(found - 1.5 * missed - self._cell**0.5, 0))
+
+    @cached_property
+    def _cell(self) -> float:
+        """As a share of an axis, if the fields jump: no grid tells where a jump is more closely."""
+        jumps = any(levels_in(self.problem.initial[field]) for field in self.fields)
+        return jumps * math.prod(self.shape) ** (-1 / len(self.problem.domain.axes))
+
+    def _search(self, inputs: Inputs, tries: int) -> np.ndarray:
+        """From the nearest of many members, and then from the next nearest while that fails."""
         starts = np.random.default_rng(0).random((_STARTS, self.count))
         members = self._members(inputs[np.arange(_STARTS) % inputs.count], starts)
         sizes = members.std(axis=(0, 2))[:, None] * math.sqrt(members[0].size) + 1e-300
         wanted, members = ((v / sizes).reshape(len(v), -1) for v in (self._flat(inputs), members))
-        centre = members.mean(axis=0)
-        closeness = (wanted - centre) @ (members - centre).T - np.sum(
-            (members - centre) ** 2, 1
-        ) / 2
-        shares, damping = starts[closeness.argmax(axis=1)], np.full(inputs.count, 1e-3)
+        offsets = members - (centre := members.mean(axis=0))
+        nearest = np.argsort(np.sum(offsets**2, axis=1) / 2 - (wanted - centre) @ offsets.T, axis=1)
 
         def misfit(rows: np.ndarray, shares: np.ndarray) -> np.ndarray:
-            return (self._members(inputs[rows], shares) / sizes).reshape(len(rows), -1) - wanted[
-                rows
-            ]
+            tried = self._members(inputs[rows], shares) / sizes
+            return np.asarray(tried.reshape(len(rows), -1) - wanted[rows])
 
-        rows = np.arange(inputs.count)
-        left = misfit(rows, shares)
-        for _ in range(_MOST_ITERATIONS):
-            if not len(
-                rows := rows[(np.linalg.norm(left[rows], axis=1) > _FOUND) & (damping[rows] < 1e3)]
-            ):
-                break
-            nudges = np.where(shares[rows] > 0.5, -_NUDGE, _NUDGE)[:, :, None] * np.eye(self.count)
-            nudged = misfit(
-                rows.repeat(self.count), (shares[rows, None] + nudges).reshape(-1, self.count)
-            )
-            slopes = nudged.reshape(len(rows), self.count, -1) - left[rows, None]
-            slopes /= nudges.sum(axis=2, keepdims=True)
-            tried = _step_within_bounds(shares[rows], left[rows], slopes, damping[rows])
-            after = misfit(rows, tried)
-            better = np.linalg.norm(after, axis=1) < 0.999 * np.linalg.norm(left[rows], axis=1)
-            shares[rows[better]], left[rows[better]] = tried[better], after[better]
-            damping[rows] *= np.where(better, 0.1, 30)
-        return np.asarray(np.linalg.norm(left, axis=1))
+        result, enough = np.full(inputs.count, np.inf), _FOUND + self._cell**0.5
+        for rank in np.arange(tries) ** 2:
+            if len(rows := np.flatnonzero(result > enough)):
+                own = _fit(misfit, rows, starts[nearest[rows, rank]], max(_NUDGE, 4 * self._cell))
+                result[rows] = np.minimum(result[rows], own)
+        return result
+
+
+def _fit(
+    misfit: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    rows: np.ndarray,
+    shares: np.ndarray,
+    nudge: float,
+) -> np.ndarray:
+    """(rows,): the least misfit from these starts, by Levenberg and Marquardt's method."""
+    left, damping, count = misfit(rows, shares), np.full(len(rows), 1e-3), shares.shape[1]
+    for _ in range(_MOST_ITERATIONS):
+        sizes = np.linalg.norm(left, axis=1)
+        if not len(going := np.flatnonzero((sizes > _FOUND / 10) & (damping < 1e3))):
+            break
+        nudges = np.where(shares[going] > 0.5, -nudge, nudge)[:, :, None]
+        nudged = (shares[going, None] + nudges * np.eye(count)).reshape(-1, count)
+        changes = misfit(rows[going].repeat(count), nudged).reshape(len(going), count, -1)
+        slopes = (changes - left[going, None]) / nudges
+        tried = _step_within_bounds(shares[going], left[going], slopes, damping[going])
+        after = misfit(rows[going], tried)
+        better = np.linalg.norm(after, axis=1) < 0.999 * sizes[going]
+        shares[going[better]], left[going[better]] = tried[better], after[better]
+        damping[going] *= np.where(better, 0.1, 30)
+    return np.asarray(np.linalg.norm(left, axis=1))
 
 
 def _step_within_bounds(

@@ -40,8 +40,8 @@ def _check(problem: Problem) -> None:
     bootstrap.check(problem)
     if uses_elements(problem):
         raise InputError(
-            "Its spectral step needs a periodic box and constant diffusion. Use --method "
-            "feynman-kac."
+            "It needs a problem that the spectral solver can take, so at least a periodic box and "
+            "constant diffusion. Use --method feynman-kac."
         )
 
 

@@ -51,10 +51,9 @@ def _speed(problem: Problem) -> Expr:
 def needs_correction(problem: Problem) -> bool:
     """Whether there is more to learn than a quadratic flux and one diffusivity make."""
     (form,), unknown = flux_forms(problem), problem.unknown(problem.fields[0])
-    parts = partial(_speed(problem), unknown), form.conductivity[0][0] / form.capacity
-    varies = any(
-        "x" in names_in(part) for part in (*parts, _speed(problem).xreplace({unknown: ONE}))
-    )
+    at_rest = _speed(problem).xreplace({unknown: ONE})
+    parts = at_rest, partial(_speed(problem), unknown), form.conductivity[0][0] / form.capacity
+    varies = any(names_in(part) & {"x", form.field} for part in parts)
     return problem.domain.has_walls or varies or motions(problem)[0].source != 0
 
 
@@ -86,6 +85,11 @@ def _cells_crossed(survey: Survey) -> float:
 
 
 def schedule(survey: Survey) -> Schedule:
+    if not suits(survey):
+        raise InputError(
+            "The hopf-lax network needs a flux that curves one way, and this one curves both ways "
+            "over the family's solutions. Use --network fno."
+        )
     wanted = int(np.clip(math.ceil(_cells_crossed(survey) / _REACH), 1, _MOST_HOPS))
     return Schedule(survey.problem.domain.time, survey.problem.settings.hops or wanted)
 

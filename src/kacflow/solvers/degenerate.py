@@ -74,15 +74,16 @@ def is_degenerate(problem: Problem, evaluate: Evaluator) -> bool:
     return any(np.any(np.min(v, axis=0) <= 1e-3 * np.max(v, axis=0)) for v in sizes)
 
 
-def check_signs(problem: Problem, evaluate: Evaluator, weights: np.ndarray, start: bool) -> None:
-    """At quadrature points with these weights, at the `start` or in a solution."""
+def check_signs(problem: Problem, frames: list[Evaluator], weights: np.ndarray) -> None:
+    """At quadrature points with these weights: at the start, and in any later frames."""
+    start = len(frames) == 1 and not problem.domain.steady
     for expression, fault in _must_not_be_negative(problem).items():
-        values = np.nan_to_num(np.atleast_2d(evaluate(expression)))
+        values = [np.nan_to_num(np.atleast_2d(evaluate(expression))) for evaluate in frames]
         negative, whole = (
-            np.sqrt(np.sum(weights.reshape(-1, 1) * part**2, axis=0))
-            for part in (np.minimum(values, 0), values)
+            np.sqrt([np.sum(weights.reshape(-1, 1) * part(v) ** 2, axis=0) for v in values])
+            for part in (lambda v: np.minimum(v, 0), np.abs)
         )
-        if np.any(negative > _UNDERSHOOT[start] * whole):
+        if np.any(negative[-max(1, len(frames) - 1) :] > _UNDERSHOOT[start] * whole.max(axis=0)):
             if start:
                 raise InputError(f"{fault} at the start. So there is no stable solution.")
             raise SolveError(f"{fault} where the solution leads. So it has no stable continuation.")

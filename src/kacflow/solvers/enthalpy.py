@@ -4,60 +4,26 @@ A point may cross a band of latent heat within one step. The capacity at the ste
 miss that heat, and the enthalpy does not.
 """
 
-from functools import lru_cache
-
 import numpy as np
-import sympy
 from sympy import Expr
 
 from kacflow.problem.flux import FluxForm
-from kacflow.problem.functions import SATURATING
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import (
-    ONE,
     TIME,
-    ZERO,
-    affine_parts,
     names_in,
-    partial,
     quantities,
     uses_time,
 )
-from kacflow.problem.tabulated import Tabulated
+from kacflow.solvers.switches import break_points
 from kacflow.space.evaluate import Evaluator
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(3)
-_MOST_KNOTS = 64
-_ACROSS = np.array([1.0, 2.2, 3.6, 6.0])  # widths of a peak, from its middle
 
 
 def has_enthalpy(form: FluxForm, problem: Problem) -> bool:
     changing = names_in(form.capacity) & set(problem.fields)
     return changing == {form.field} and not uses_time(form.capacity)
-
-
-@lru_cache(maxsize=32)
-def _breaks(capacity: Expr, unknown: Expr) -> list[Expr]:
-    """The field's values at which the capacity may jump, have a kink or peak."""
-    found = set()
-    for part in sympy.preorder_traversal(capacity):
-        arguments = [part] if isinstance(part, sympy.Add) else []
-        if isinstance(part, sympy.Function) and part != unknown:
-            arguments = [*part.args[:1], part.args[0] - part.args[-1]]
-        if isinstance(part, Tabulated) and unknown in part.args:
-            knots = part.lookup.starts[part.args.index(unknown)]
-            arguments += [unknown - float(k) for k in knots[:: 1 + len(knots) // _MOST_KNOTS]]
-        if isinstance(part, SATURATING):  # across a smooth peak or step
-            slope, sizes = partial(part.args[0], unknown), [*-_ACROSS, *_ACROSS]
-            if (curvature := partial(slope, unknown)) == 0:
-                arguments += [part.args[0] - size for size in sizes]
-            elif unknown not in quantities(curvature):
-                arguments += [slope - size * (curvature**2) ** 0.25 for size in sizes]
-        for argument in arguments:
-            parts = affine_parts(argument, unknown.__eq__)
-            if parts and unknown in parts and unknown not in quantities(parts.get(ONE, ZERO)):
-                found.add(-parts.get(ONE, ZERO) / parts[unknown])
-    return sorted(found, key=sympy.default_sort_key)
 
 
 def enthalpy_change(
@@ -77,7 +43,7 @@ def enthalpy_change(
         return total
 
     result = integral(np.array([before, after]), known)
-    breaks = [np.broadcast_to(evaluate(b), after.shape) for b in _breaks(capacity, unknown)]
+    breaks = [np.broadcast_to(evaluate(b), after.shape) for b in break_points(capacity, unknown)]
     crossing = np.zeros(after.shape, bool)
     for value in breaks:
         crossing |= (before < value) != (after < value)

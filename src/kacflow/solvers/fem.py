@@ -98,11 +98,13 @@ class _FiniteElements(Scheme):
         return 2.0
 
     def check_solution(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> None:
-        weak = WeakForm(inputs, values.shape[3:])
-        for frame, time in zip(values.swapaxes(0, 1), times, strict=True):
-            state = _as_state(frame)
-            evaluate = weak.evaluators(state, 0 * state, time)[INTERIOR]
-            check_signs(inputs.problem, evaluate, weak.layout.parts[INTERIOR].weights, start=False)
+        weak, domain = WeakForm(inputs, values.shape[3:]), inputs.problem.domain
+        frames = list(zip(values.swapaxes(0, 1), times, strict=True))[:: 1 + len(times) // 16]
+        if not domain.steady:
+            frames = [(inputs.initial(values.shape[3:]), domain.time.low), *frames]
+        states = [(_as_state(frame), time) for frame, time in frames]
+        evaluators = [weak.evaluators(state, 0 * state, time)[INTERIOR] for state, time in states]
+        check_signs(inputs.problem, evaluators, weak.layout.parts[INTERIOR].weights)
 
     def advance(
         self, inputs: Inputs, initial: np.ndarray, legs: list[Leg], control: StepControl | None

@@ -33,7 +33,7 @@ def check_posed(weak: WeakForm, state: np.ndarray) -> None:
             )
             raise InputError(f"{place} is not a finite real number everywhere at the start.")
     if not problem.domain.steady:
-        check_signs(problem, evaluators[INTERIOR], weak.layout.parts[INTERIOR].weights, start=True)
+        check_signs(problem, [evaluators[INTERIOR]], weak.layout.parts[INTERIOR].weights)
     for time in np.linspace(start, problem.domain.time.high, 9):
         if not np.isfinite(weak.held_values(time)).all():
             when = "" if problem.domain.steady else f" at t = {time:g}"

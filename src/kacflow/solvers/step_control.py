@@ -1,24 +1,31 @@
 """Choosing the implicit steps' lengths from the solution's own rates.
 
 A long implicit step damps whatever is fast, be it decay, growth or oscillation. Two solves with
-such steps agree, and are both wrong. So a step must pass two tests: its error estimate is small,
-and no perturbation grows much within it, however small that perturbation still is.
+such steps agree, and are both wrong. So a step must pass three tests: its error estimate is small,
+no perturbation grows much within it, however small that still is, and it skips no band of a field's
+values in which a source differs.
 """
 
 import math
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
+import sympy
 from sympy import Expr
 
 from kacflow.problem.flux import flux_forms
+from kacflow.problem.functions import SATURATING
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import ZERO, order, partial
-from kacflow.solvers.degenerate import is_degenerate, with_real_roots
+from kacflow.problem.symbolic import Larger, Piecewise, order
+from kacflow.solvers.degenerate import is_degenerate
+from kacflow.solvers.growth import growth_over_limit
 from kacflow.solvers.scheme import Leg, StepControl, WorkLimitError, check_deadline
 from kacflow.solvers.sdirk import StalledError, Stepper
-from kacflow.solvers.weak import INTERIOR, WeakForm, slopes
+from kacflow.solvers.switches import break_points
+from kacflow.solvers.weak import INTERIOR, WeakForm
 
+_PASSING = 8  # times as many points may pass through a band in a step as lie in it
 _SHORTEST = 1e-13  # of the time itself; a solution that needs shorter steps is lost
 
 
@@ -30,6 +37,7 @@ class Integrator:
         self.state = self.first = state
         self.planned = 0
         self.estimates = control is not None and _may_oscillate(weak.problem)
+        self.bands = _bands(weak.problem) if control else []
         self.wanted = math.inf  # the length of the next step
         self.scale = np.zeros((weak.count, weak.layout.fields))
         self._growth_free = 0.0  # for fixed matrices, a length that is known to be short enough
@@ -38,7 +46,7 @@ class Integrator:
         """(N,): when each input was lost, or infinity."""
         time, longest = leg.start, (leg.stop - leg.start) / leg.steps
         self.planned += 2 * leg.steps
-        if self.estimates:
+        if self.estimates or self.bands:
             self._meet_the_walls(leg)
         while time < leg.stop:
             count = max(1, math.ceil((leg.stop - time) / min(longest, self.wanted) - 1e-6))
@@ -75,6 +83,8 @@ class Integrator:
             return np.where(stall.args[0], 16.0, 0.0)
         excess = np.maximum(growth, self._error(state, error) if self.estimates else 0)
         excess = np.where((np.abs(state) < 1e160).all(axis=1), excess, 1e4)
+        if self.bands:
+            excess = np.maximum(excess, 16.0 * self._skips_a_band(state, time))
         if excess.max() <= 1:
             self.state = state
         return excess
@@ -101,79 +111,47 @@ class Integrator:
 
     def _growth(self, time: float, length: float, leg: Leg) -> np.ndarray:
         """(N,): the e-foldings of the fastest perturbation in this step, over those allowed."""
-        weak, zero = self.weak, self.stepper.zero
-        reactions, on_walls = _growth_rates(weak.problem)
-        if not self.control or length <= self._growth_free or not (reactions or on_walls):
-            return np.zeros(weak.count)
-        limit = self.control.growth / length
-        time = min(time + length / 2, leg.stop)
-        evaluators = weak.evaluators(self.state, zero, time)
-        fields, points = weak.layout.fields, weak.layout.parts[INTERIOR].weights.size
-        jacobians = np.zeros((points, weak.count, fields, fields))
-        for (row, column), rate in reactions.items():
-            jacobians[..., row, column] = np.nan_to_num(
-                evaluators[INTERIOR](rate), posinf=0, neginf=0
-            )
-        local = _largest_growth(jacobians, limit) / limit
-        excess = local.max(axis=0)
-        walls = [name for name in on_walls if name in evaluators]
-        feeds = any(np.any(evaluators[name](on_walls[name]) > 0) for name in walls)
-        if fields == 1 and (feeds or excess.max() > 0.5):
-            grows = self._outgrows(time, limit / 2, local > 0.5, walls if feeds else [])
-            excess = np.where(
-                grows, excess if not feeds else np.maximum(excess, 2), np.minimum(excess, 0.4)
-            )
+        if not self.control or length <= self._growth_free:
+            return np.zeros(self.weak.count)
+        middle = min(time + length / 2, leg.stop)
+        excess = growth_over_limit(self.weak, self.state, middle, self.control.growth / length)
         if self.stepper.linear and excess.max() <= 1:
             self._growth_free = length
-        return np.asarray(excess)
+        return excess
 
-    def _outgrows(
-        self, time: float, limit: float, near: np.ndarray, walls: list[str]
-    ) -> np.ndarray:
-        """(N,): whether one field grows faster than the limit, once diffusion has had its say.
+    def _skips_a_band(self, state: np.ndarray, time: float) -> np.ndarray:
+        """(N,): whether the step hurries a field across a band of values in which a source differs.
 
-        By the maximum principle, (limit - L)x = 1 has a positive solution only if it does not.
+        That does no harm while enough points lie in the band, as they do along a front.
         """
-        layout, stepper = self.weak.layout, self.stepper
-        stiffness, mass = self.weak.matrices(self.state, stepper.zero, time)
-        load = layout.pattern.product(mass)(np.ones_like(self.state)) * ~layout.is_held
-        nodal = layout.pattern.inverse(layout.without_held(stiffness + limit * mass))(load).T
-        inside = np.where(near, layout.parts[INTERIOR].operators[0] @ nodal, np.inf)
-        values = np.vstack([inside, *(layout.parts[name].operators[0] @ nodal for name in walls)])
-        return np.asarray(~(values >= 0).all(axis=0))
+        assert self.control is not None
+        weak, skips = self.weak, np.zeros(self.weak.count, bool)
+        old, new = (
+            weak.evaluators(s, self.stepper.zero, time)[INTERIOR] for s in (self.state, state)
+        )
+        for unknown, breaks in self.bands:
+            before, after = old(unknown), new(unknown)
+            low, high = np.minimum(before, after), np.maximum(before, after)
+            ends = np.sort(np.broadcast_arrays(*(np.atleast_2d(old(b)) for b in breaks)), axis=0)
+            for first, last in pairwise(ends):
+                hurried = (low < last) & (high > first) & (last - first > 1e-9 * np.abs(last))
+                hurried &= high - low > self.control.growth * (last - first)
+                within = [np.sum((first <= v) & (v <= last), axis=0) for v in (before, after)]
+                skips |= hurried.sum(axis=0) > _PASSING * np.minimum(*within)
+        return skips
 
 
 def _rms(values: np.ndarray) -> np.ndarray:
     return np.asarray(np.sqrt(np.mean(values**2, axis=1)))
 
 
-def _largest_growth(jacobians: np.ndarray, limit: float) -> np.ndarray:
-    """(points, N). A field's own rate counts too, since diffusion can remove what offsets it."""
-    own = np.diagonal(jacobians, axis1=-2, axis2=-1)
-    result = own.max(axis=-1)
-    unsure = (own - np.abs(own) + np.abs(jacobians).sum(axis=-1)).max(axis=-1) > 0.3 * limit
-    if jacobians.shape[-1] > 1 and unsure.any():
-        coupled = np.linalg.eigvals(jacobians[unsure]).real.max(axis=-1)
-        result[unsure] = np.maximum(result[unsure], coupled)
-    return np.maximum(result, 0)
-
-
 @lru_cache(maxsize=32)
-def _growth_rates(problem: Problem) -> tuple[dict[tuple[int, int], Expr], dict[str, Expr]]:
-    """The reactions' Jacobian; and for one field, what each wall feeds back into it."""
-    forms, reactions = flux_forms(problem), {}
-    still = dict.fromkeys((s for field in problem.fields for s in problem.gradient(field)), ZERO)
-    for row, form in enumerate(forms):
-        for column, field in enumerate(problem.fields):
-            source = with_real_roots(form.source.xreplace(still) / form.capacity, problem)
-            if (rate := partial(source, problem.unknown(field))) != 0:
-                reactions[row, column] = rate
-    walls = {
-        slope.of.where: -slope.value * forms[0].capacity
-        for slope in slopes(problem)
-        if slope.of.where != INTERIOR and slope.trial == 0 and len(forms) == 1
-    }
-    return reactions, walls
+def _bands(problem: Problem) -> list[tuple[Expr, list[Expr]]]:
+    """Each field, and its values between which a source that switches or peaks is smooth."""
+    sources = [form.source for form in flux_forms(problem)]
+    switching = sympy.Tuple(*(p for s in sources for p in s.atoms(Piecewise, Larger, *SATURATING)))
+    found = [(u, break_points(switching, u)) for u in map(problem.unknown, problem.fields)]
+    return [(unknown, breaks) for unknown, breaks in found if len(breaks) > 1]
 
 
 @lru_cache(maxsize=32)

@@ -14,9 +14,9 @@ from kacflow.problem.domain import Interval
 from kacflow.problem.families import Normal, Uniform
 from kacflow.problem.functions import SATURATING
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import TIME, Larger, Step, names_in, uses_time
+from kacflow.problem.symbolic import TIME, ZERO, Exp, Larger, Step, names_in, uses_time
 from kacflow.problem.tabulated import Tabulated
-from kacflow.space.evaluate import Evaluator
+from kacflow.space.evaluate import Evaluator, is_reciprocal
 from kacflow.space.history import History
 from kacflow.space.inputs import Inputs
 from kacflow.space.numbers import extremes
@@ -24,6 +24,7 @@ from kacflow.space.zeros import crossings
 
 _SHARP = 1e-3  # of a table's range: how far a row lies off the line between its neighbours
 _SATURATED = np.array([0.4, 1.5, 4, 9, 20])  # sizes of their arguments, at which steps end
+_TAIL = 20 * 3.0 ** np.arange(1, 13)  # further ones, for a pulse that falls off like a power
 _BRIEF = 0.05  # of the span of time
 
 
@@ -32,20 +33,37 @@ def is_timed(level: Expr, problem: Problem) -> bool:
     return uses_time(level) and names_in(level) <= {"t", *problem.numbers, *problem.histories}
 
 
-def is_sudden(part: Expr, problem: Problem) -> bool:
-    """Whether it is a smooth pulse or step in time that is over within a small part of the span."""
-    if not isinstance(part, SATURATING) or not is_timed(part, problem):
-        return False
-    if names_in(part) & set(problem.histories):
-        return False
-    span, families = problem.domain.time, {n: problem.random[n].family for n in problem.numbers}
-    middles = {
-        name: sum(extremes(family)) / 2
-        for name, family in families.items()
-        if isinstance(family, Uniform | Normal)
+@lru_cache(maxsize=256)
+def sudden_argument(part: Expr, problem: Problem) -> Expr | None:
+    """For a smooth pulse or step that can be over within a small part of the span of time.
+
+    It is the function of time alone, past whose sizes of about 1 the pulse or the step lies.
+    """
+    argument = None
+    if isinstance(part, Exp):  # its other terms only scale it
+        terms = sympy.Add.make_args(part.args[0])
+        argument = sympy.Add(*(term for term in terms if is_timed(term, problem)))
+        argument = None if uses_time(part.args[0] - argument) else argument
+    elif isinstance(part, SATURATING):
+        argument = part.args[0]
+    elif is_reciprocal(part) and (derivatives := _parabola(part.base)) and derivatives[1] != 0:
+        slope, curvature = derivatives  # of a Lorentzian, whose width its least value gives
+        vertex = TIME - slope / curvature
+        least = part.base.xreplace({TIME: vertex.xreplace({TIME: ZERO})})
+        argument = slope / sympy.sqrt(2 * least * curvature)
+    if argument is None or not is_timed(argument, problem):
+        return None
+    if names_in(argument) & set(problem.histories):
+        return None
+    span, rng = problem.domain.time, np.random.default_rng(0)
+    corners = {
+        name: rng.choice(extremes(declared.family), (16, 1))
+        for name, declared in problem.random.items()
+        if isinstance(declared.family, Uniform | Normal)
     }
-    argument = Evaluator(middles | {"t": np.linspace(span.low, span.high, 4096)})(part.args[0])
-    return bool(np.mean(np.abs(argument) < _SATURATED[-1]) < _BRIEF)
+    values = Evaluator(corners | {"t": np.linspace(span.low, span.high, 4096)})(argument)
+    shares = np.mean(np.abs(values) < _SATURATED[-1], axis=-1)
+    return argument if np.isfinite(values).all() and np.min(shares) < _BRIEF else None
 
 
 @lru_cache(maxsize=32)
@@ -72,9 +90,10 @@ def _thresholds(term: Expr, problem: Problem, kinks: bool) -> Iterator[tuple[Exp
         yield part.args[0], np.zeros(1)
     for part in term.atoms(Larger) if kinks else ():
         yield part.args[0] - part.args[1], np.zeros(1)
-    for part in term.atoms(*SATURATING) if kinks else ():
-        if is_sudden(part, problem):
-            yield part.args[0], np.append(-_SATURATED, _SATURATED)
+    for part in term.atoms(sympy.Pow, *SATURATING) if kinks else ():
+        if (argument := sudden_argument(part, problem)) is not None:
+            sizes = np.append(_SATURATED, _TAIL) if is_reciprocal(part) else _SATURATED
+            yield argument, np.append(-sizes, sizes)
     for table in term.atoms(Tabulated):
         lookup = table.lookup
         for axis, line in enumerate(lookup.lines.values()):

@@ -21,7 +21,7 @@ from kacflow.problem.traits import fixed_levels
 from kacflow.space import fourier
 from kacflow.space.choice import space_of
 from kacflow.space.evaluate import Evaluator, is_reciprocal, split_quotient
-from kacflow.space.events import fixed_events, input_events, is_sudden, is_timed
+from kacflow.space.events import fixed_events, input_events, is_timed, sudden_argument
 from kacflow.space.grid import Grid, Shape, largest
 from kacflow.space.inputs import Inputs
 from kacflow.space.lattice import THINNEST, Lattices
@@ -119,9 +119,11 @@ def _between_events(term: Expr, problem: Problem) -> set[Expr]:
     def switches(part: Expr) -> bool:
         stepwise = isinstance(part, Tabulated) and part.lookup.is_stepwise
         jumps = (stepwise or isinstance(part, Step | Larger)) and is_timed(part, problem)
-        return jumps or is_sudden(part, problem)
+        return jumps or sudden_argument(part, problem) is not None
 
     def branch(part: Expr, state: int) -> Expr:
+        if isinstance(part, Exp):
+            return Exp(part.args[0] - sudden_argument(part, problem))
         if not isinstance(part, Step | Larger):
             return sympy.Dummy()
         return part.args[state] if isinstance(part, Larger) else sympy.Integer(state)

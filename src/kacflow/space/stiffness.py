@@ -3,6 +3,7 @@
 They are estimated before any solve, to choose the space in which to solve.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,7 +26,7 @@ _PROBES = 512
 _THIN = 1e-3  # of an axis; even cells resolve a thicker layer
 _RATIO = 4.0  # of one stretch of graded cells to the next
 _MOST_SITES = 8
-_MOST_E_FOLDINGS = 15.0  # after which rounding is a billionth of the field
+_MOST_E_FOLDINGS = 25.0  # after which rounding is a hundred-thousandth of the field
 _STIFF = 1e5  # a reaction's rate, times the span of time
 
 
@@ -78,7 +79,17 @@ def defeats_fourier_modes(problem: Problem) -> bool:
         )
         sizes = np.abs(start[form.field])
         empty = sizes < 1e-10 * sizes.max()
-        if np.mean(empty & (folds > _MOST_E_FOLDINGS)) > 0.02 or np.abs(folds).max() > _STIFF:
+        # Rounding grows only until the front, at twice the root of diffusivity·rate, gets there.
+        squared = (
+            probe.everywhere(rate * form.capacity / form.conductivity[0][0])
+            if form.conductivity[0][0] != 0
+            else np.inf
+        )
+        crossing = math.hypot(*problem.domain.lengths) / 4 * np.sqrt(np.abs(squared))
+        if (
+            np.mean(empty & (np.fmin(folds, crossing) > _MOST_E_FOLDINGS)) > 0.02
+            or np.abs(folds).max() > _STIFF
+        ):
             return True
     return False
 
