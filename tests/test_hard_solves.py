@@ -281,3 +281,85 @@ def test_an_ordinary_problem_is_solved(name):
 def test_no_solution_gets_no_answer(equation, boundary, initial, domain, fault, message):
     with pytest.raises(fault, match=message):
         kacflow.simulate(walled(equation, boundary, initial, domain))
+
+
+def test_an_uptake_that_saturates_stays_on_the_physical_side_of_its_pole():
+    # A first integral gives the flux: u_x^2 = 2V(u - K log(1 + u/K)), as the core is spent.
+    ends = {"x_min": "u = 1", "x_max": INSULATED}
+    steady = walled("u_xx = 100*u/(0.01 + u)", ends, None, outputs={"o": "at(-u_x, x=0)"})
+    holds(steady, np.sqrt(200 * (1 - 0.01 * np.log(101))))
+    spent = walled("u_t = u_xx - 2*u/(1e-6 + u)", INSULATED, 1, outputs={"o": "1 + mean(u)"})
+    holds(spent, 1)
+
+
+def test_a_field_may_cross_a_pole_that_is_cancelled():
+    ends = {"x_min": "u = 0", "x_max": "u = 3"}
+    source = "sin(u - 1)/(u - 1) - sin(3*x - 1)/(3*x - 1)"
+    holds(walled(f"u_xx = {source}", ends, None, outputs=MEAN), 1.5)
+
+
+@pytest.mark.parametrize("wall", [0, 0.01])
+def test_a_population_settles_to_its_positive_state(wall):
+    outputs = {"o": "at(u_x, x=0)"}
+    problem = walled("u_xx + 4000*u*(1 - u) = 0", f"u = {wall}", None, outputs=outputs)
+    holds(problem, np.sqrt(8000 * (1 / 6 - wall**2 / 2 + wall**3 / 3)))
+
+
+def test_a_mesh_too_coarse_for_a_steady_state_is_refined():
+    ends = {"x_min": "u = 1", "x_max": "u = 1/(1 + sqrt(1e4/6))^2"}
+    holds(walled("u_xx = 1e4*u^2", ends, None, outputs=MEAN), 1 / (1 + np.sqrt(1e4 / 6)))
+
+
+@pytest.mark.parametrize(
+    ("equation", "exact"),
+    [
+        ("u_t = u_xx + 0.6 + where(u > 0.4, 15, 0)", 0.4 + 15.6 / 3),
+        ("(1 + where(abs(u - 0.43) < 5e-5, 3000, 0))*u_t = u_xx + 1", 0.7),
+    ],
+)
+def test_a_flat_field_crosses_a_switch_at_the_right_time(equation, exact):
+    holds(walled(equation, INSULATED, 0, outputs=MEAN), exact, within=1e-2, tolerance="1%")
+
+
+def test_a_narrow_barrier_stops_a_periodic_field():
+    problem = periodic("u_t = u_xx + 1 - 2*exp(-((u - 0.43)/0.002)^2)", 0, outputs=MEAN)
+    holds(problem, 0.43 - 0.002 * np.sqrt(np.log(2)))
+
+
+def test_a_peak_in_conductivity_between_the_points_is_noticed():
+    peak = "1 + 0.002*exp(-((u - 0.43)/0.0005)^2)/(0.0005*sqrt(pi))"
+    ends, outputs = {"x_min": "u = 0", "x_max": "u = 1"}, {"o": "at(u_x, x=0)"}
+    holds(walled(f"div(({peak})*grad(u)) = 0", ends, None, outputs=outputs), 1.002, within=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("output", "exact"),
+    [
+        ("integral(where(x > 0.372 and x < 0.374, u, 0))", 0.002 * 0.373),
+        ("integral(u*where((x - 0.37)^2 + (y - 0.61)^2 < 0.01^2, 1, 0))", 0.37e-4 * np.pi),
+        ("integral(u*exp(-((x - 0.37)/0.002)^2))", 0.37 * 0.002 * np.sqrt(np.pi)),
+        ("maximum(u*(1.03 - u))", 0.515**2),
+    ],
+)
+def test_an_output_over_a_small_patch(output, exact):
+    problem = Problem(
+        fields=["u"],
+        equations=["laplace(u) = 0"],
+        domain={"x": [0, 1], "y": [0, 1]},
+        boundary={"outline": "u = x"},
+        outputs={"o": output},
+    )
+    holds(problem, exact)
+
+
+def test_a_quantity_that_converges_slowly_or_never_says_so():
+    ends = {"x_min": "u = 1", "x_max": "u = 0"}
+    with pytest.warns(kacflow.FailureWarning):
+        solution = kacflow.simulate(walled("div(x*grad(u)) = 0", ends, None, outputs=MEAN))
+    assert abs(solution["o"]) < 1.5 * solution["o_error"]  # the limit is 0
+
+
+def test_no_flux_crosses_a_wall_that_does_not_conduct():
+    ends = {"x_min": "dn(u) = 5", "x_max": INSULATED}
+    with pytest.raises(InputError, match="conductivity is zero"):
+        kacflow.simulate(walled("x^2*u_t = diff(x^2*u_x, x)", ends, 1))

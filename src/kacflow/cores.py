@@ -1,6 +1,7 @@
 """Spreading work over the processor's cores, where it is too small for XLA or BLAS to spread."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +19,7 @@ WORKERS = min(
     len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8
 )
 _libraries = cache(ThreadpoolController)
+_worker = threading.local()
 
 
 def serial_blas() -> AbstractContextManager[object]:
@@ -27,11 +29,21 @@ def serial_blas() -> AbstractContextManager[object]:
 
 def on_every_core(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
     """`map`, in threads."""
-    with serial_blas(), ThreadPoolExecutor(WORKERS) as pool:
+    cancelled = threading.Event()
+    pool = ThreadPoolExecutor(WORKERS, initializer=lambda: setattr(_worker, "cancelled", cancelled))
+    with serial_blas(), pool:
         running: deque[Future[Result]] = deque()
-        for job in jobs:
-            running.append(pool.submit(work, job))
-            if len(running) > WORKERS:
+        try:
+            for job in jobs:
+                running.append(pool.submit(work, job))
+                if len(running) > WORKERS:
+                    yield running.popleft().result()
+            while running:
                 yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+        finally:
+            cancelled.set()
+
+
+def is_cancelled() -> bool:
+    """In a job of `on_every_core`: whether its result is no longer wanted, as after Ctrl-C."""
+    return hasattr(_worker, "cancelled") and _worker.cancelled.is_set()

@@ -7,15 +7,14 @@ miss that heat, and the enthalpy does not.
 import numpy as np
 from sympy import Expr
 
+from kacflow.problem.breaks import break_points
 from kacflow.problem.flux import FluxForm
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import (
-    TIME,
     names_in,
     quantities,
     uses_time,
 )
-from kacflow.solvers.switches import break_points
 from kacflow.space.evaluate import Evaluator
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(3)
@@ -26,12 +25,12 @@ def has_enthalpy(form: FluxForm, problem: Problem) -> bool:
     return changing == {form.field} and not uses_time(form.capacity)
 
 
-def enthalpy_change(
+def integral_over_field(
     capacity: Expr, unknown: Expr, before: np.ndarray, evaluate: Evaluator
 ) -> np.ndarray:
     """(points, N): the capacity's integral, from `before` to the field that `evaluate` holds."""
     after = evaluate(unknown)
-    others = (quantities(capacity) | capacity.free_symbols) - {unknown, TIME}
+    others = (quantities(capacity) | capacity.free_symbols) - {unknown}
     known = {part.name: np.broadcast_to(evaluate(part), after.shape) for part in others}
 
     def integral(ends: np.ndarray, known: dict[str, np.ndarray]) -> np.ndarray:

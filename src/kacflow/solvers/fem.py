@@ -10,6 +10,7 @@ from kacflow.errors import InputError
 from kacflow.problem.flux import flux_forms
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import ZERO, names_in
+from kacflow.solvers.bands import bands_in_space, unseen_share
 from kacflow.solvers.degenerate import check_signs
 from kacflow.solvers.posed import check_posed
 from kacflow.solvers.scheme import Advanced, Leg, Scheme, StepControl
@@ -19,12 +20,20 @@ from kacflow.solvers.steady import steady_state, uniform_guess
 from kacflow.solvers.step_control import Integrator
 from kacflow.solvers.weak import INTERIOR, WeakForm, has_fixed_matrices, layout_of, slopes
 from kacflow.space.choice import space_of
+from kacflow.space.evaluate import Evaluator
 from kacflow.space.grid import Shape
 from kacflow.space.inputs import Inputs
 
 
 def _as_state(fields: np.ndarray) -> np.ndarray:
     return fields.reshape(*fields.shape[:2], -1).mT.reshape(len(fields), -1)
+
+
+def _frames(weak: WeakForm, values: np.ndarray, times: np.ndarray) -> list[Evaluator]:
+    """Up to 16 of them, at the quadrature points."""
+    pairs = list(zip(map(_as_state, values.swapaxes(0, 1)), times, strict=True))
+    chosen = pairs[:: 1 + len(times) // 16]
+    return [weak.evaluators(state, 0 * state, time)[INTERIOR] for state, time in chosen]
 
 
 class _FiniteElements(Scheme):
@@ -99,12 +108,18 @@ class _FiniteElements(Scheme):
 
     def check_solution(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> None:
         weak, domain = WeakForm(inputs, values.shape[3:]), inputs.problem.domain
-        frames = list(zip(values.swapaxes(0, 1), times, strict=True))[:: 1 + len(times) // 16]
+        frames = _frames(weak, values, times)
         if not domain.steady:
-            frames = [(inputs.initial(values.shape[3:]), domain.time.low), *frames]
-        states = [(_as_state(frame), time) for frame, time in frames]
-        evaluators = [weak.evaluators(state, 0 * state, time)[INTERIOR] for state, time in states]
-        check_signs(inputs.problem, evaluators, weak.layout.parts[INTERIOR].weights)
+            start = inputs.initial(values.shape[3:])[:, None]
+            frames = _frames(weak, start, np.array([domain.time.low])) + frames
+        check_signs(inputs.problem, frames, weak.layout.parts[INTERIOR].weights)
+
+    def unseen(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.ndarray:
+        if not bands_in_space(inputs.problem):
+            return np.zeros(1)
+        frames = _frames(WeakForm(inputs, values.shape[3:]), values, times)
+        with np.errstate(all="ignore"):
+            return np.asarray(np.max([unseen_share(inputs.problem, f) for f in frames], axis=0))
 
     def advance(
         self, inputs: Inputs, initial: np.ndarray, legs: list[Leg], control: StepControl | None

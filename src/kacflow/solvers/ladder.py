@@ -70,6 +70,14 @@ class Ladder:
     def finite(self) -> dict[Resolution, np.ndarray]:
         return {r: s.values for r, s in self.solves.items() if np.isinf(s.lost_at).all()}
 
+    def refinements(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """From coarse to fine: for each shape, a solve on it and the same solve on a finer one."""
+        solves, pairs = self.finite(), {}
+        for coarse, values in solves.items():
+            if (fine := replace(coarse, shape=self.solver.space.finer(coarse.shape))) in solves:
+                pairs[coarse.shape] = values, solves[fine]
+        return [pairs[shape] for shape in sorted(pairs, key=math.prod)]
+
     def _response_ratios(self) -> np.ndarray:
         """(refinements, N), for a steady problem."""
         responses = [s.response for s in self.solves.values() if s.response is not None]

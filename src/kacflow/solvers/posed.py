@@ -7,7 +7,7 @@ from sympy import Expr
 from kacflow.errors import InputError
 from kacflow.problem.conditions import Condition, Flux, conditions
 from kacflow.problem.flux import FluxForm, flux_forms
-from kacflow.problem.symbolic import normal, partial, show
+from kacflow.problem.symbolic import names_in, normal, partial, show
 from kacflow.solvers.degenerate import check_signs, nonnegative_conductivity
 from kacflow.solvers.weak import INTERIOR, WeakForm, across, integrands
 from kacflow.space.evaluate import Evaluator
@@ -113,6 +113,13 @@ def _check_wall(
                 "value."
             )
     if isinstance(condition, Flux):
+        names = names_in(sympy.Tuple(*across(form, axes)))
+        by_place = bool(names & set(axes)) and not names & {"t", *weak.problem.fields}
+        if by_place and np.any(~conormal.any(axis=-1) & (evaluate(condition.rest) != 0)):
+            raise InputError(
+                f"boundary.{name} gives {form.field} a slope where its conductivity is zero. No "
+                f"flux can cross there, so write dn({form.field}) = 0."
+            )
         direction = vector(condition.direction)
         lengths = np.linalg.norm(direction, axis=-1) * np.linalg.norm(conormal, axis=-1)
         if (np.abs(np.sum(direction * conormal, axis=-1)) < (1 - 1e-6) * lengths).any():

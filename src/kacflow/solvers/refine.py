@@ -9,7 +9,7 @@ import numpy as np
 
 from kacflow.solvers.ladder import Ladder, most_points
 from kacflow.solvers.march import Resolution, Solver
-from kacflow.solvers.scheme import WorkLimitError
+from kacflow.solvers.scheme import NoSteadyStateError, WorkLimitError
 from kacflow.space.grid import largest
 from kacflow.space.inputs import Inputs
 from kacflow.space.measures import is_zero
@@ -18,6 +18,9 @@ Allowance = Callable[[np.ndarray], np.ndarray]  # solutions, to the error allowe
 
 _RADIANS = 2.0  # that the fastest wave may turn by in one step
 _IN_ALL, _LEAST_IN_ALL = 1.5, 3.0  # all solves together, in limits on one; and nominal seconds
+_COARSE = 500  # points, up to which a mesh may be to blame if it has no steady state
+_SLOW, _NO_LIMIT = 0.75, 0.99  # ratios of one change on refining to the one before
+_NEARLY = 0.01  # of the variation: an error with which coarser solves show that a state exists
 _CHEAP = 50  # times below the limit on a solve's cost
 
 
@@ -84,18 +87,27 @@ def refine(
         if not ladder.fits(finest) or ladder.cost(finest) > limit:
             break
         in_all = max(_IN_ALL * limit * inputs.count, _LEAST_IN_ALL)
-        if result and ladder.total_cost(coarse, halved, finest) > in_all:
+        if ladder.total_cost(coarse, halved, finest) > in_all:
             break
         try:
             if (retry := ladder.after_loss(coarse)) is not None:
                 coarse = retry
                 continue
+        except NoSteadyStateError:
+            if result and result.error.max() < _NEARLY * solver.space.spread(result.values).max():
+                break
+            if result or math.prod(finest.shape) > _COARSE:
+                raise
+            coarse = ladder.above(finest)[1]
+            continue
         except WorkLimitError:
             if result is None:
                 raise
             break
         three = first, second, third = [ladder.solve(r).values for r in (coarse, halved, finest)]
-        gaps = changes(solver, first, second, third)
+        in_time, in_space = changes(solver, first, second, third)
+        unseen = solver.scheme.unseen(inputs, third, times)[:, None, None]
+        gaps = in_time, in_space + unseen * solver.space.spread(third)
         zero = is_zero(solver.space, third, gaps[0] + gaps[1])
         allowed = np.where(zero, np.inf, allowance(third) + 1e-10 * solver.space.rms(third))
         excess = _excess(solver, times, gaps, allowed)
@@ -113,6 +125,8 @@ def refine(
         coarse = halved if excess[0] > excess[1] else replace(coarse, shape=finest.shape)
     if result is None:
         raise ladder.unsolved(coarse)
+    if not result.met:
+        result = replace(result, error=result.error * slowness(ladder, np.asarray))
     unsure = (result.error > solver.space.rms(result.values) / 2) & ~result.zero
     ladder.refuse_singular(unsure.any(axis=(1, 2)))
     solver.scheme.check_solution(inputs, result.values, times)
@@ -125,6 +139,19 @@ def changes(
     """(N, times, fields): the errors in time and in space, whose sum is stated."""
     space, caution = solver.space, solver.scheme.caution(solver.problem)
     return space.distance(first, halved), caution * space.distance(halved, finest)
+
+
+def slowness(ladder: Ladder, of: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """(N, times, quantities): the sum of all later changes on refining, over the latest one.
+
+    It is 1 unless they fall slowly, as at a singularity, where a quantity may have no limit at all.
+    """
+    pairs = ladder.refinements()[-3:]
+    if len(pairs) < 3:
+        return np.ones(1)
+    gaps = np.array([ladder.solver.space.distance(of(rough), of(fine)) for rough, fine in pairs])
+    ratio = np.minimum(np.min(gaps[1:] / (gaps[:-1] + 1e-300), axis=0), _NO_LIMIT)
+    return np.where(ratio > _SLOW, ratio / (1 - ratio), 1)
 
 
 def _excess(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kacflow.cores import is_cancelled
 from kacflow.errors import SolveError
 from kacflow.problem.problem import Problem
 from kacflow.space.grid import Shape
@@ -57,8 +58,18 @@ class OutOfTimeError(WorkLimitError):
     """The clock has passed a solver's deadline."""
 
 
+class NoSteadyStateError(SolveError):
+    """On one mesh. A finer one may have such a state."""
+
+    def __str__(self) -> str:
+        return (
+            "Newton's method finds no steady state, and there may be none. Give the problem a span "
+            "of time, to see where it leads."
+        )
+
+
 def check_deadline(deadline: float) -> None:
-    if time.monotonic() > deadline:
+    if time.monotonic() > deadline or is_cancelled():
         raise OutOfTimeError("The solver ran out of time.")
 
 
@@ -100,6 +111,10 @@ class Scheme(ABC):
 
     def check_solution(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> None:  # noqa: B027
         """Refuse a solution (N, times, fields, *shape) that has left the range of its equation."""
+
+    def unseen(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """(N or 1,): an error that comparing solves would miss, as a share of the variation."""
+        return np.zeros(1)
 
     def caution(self, problem: Problem) -> float:
         """From the change on a finer grid, to a bound on the finer one's error."""

@@ -12,7 +12,7 @@ import numpy as np
 from kacflow.problem.flux import flux_forms
 from kacflow.problem.symbolic import uses_time
 from kacflow.solvers.degenerate import with_real_roots
-from kacflow.solvers.enthalpy import enthalpy_change, has_enthalpy
+from kacflow.solvers.enthalpy import has_enthalpy, integral_over_field
 from kacflow.solvers.scheme import Leg, within_leg
 from kacflow.solvers.sparse import Linear
 from kacflow.solvers.switches import ramp_widths
@@ -53,6 +53,7 @@ class Stepper:
         self.kinked = bool(self.capacities or ramp_widths(problem))
         self.length = math.nan  # of the stage that `inverse` is for
         self.inverse: Linear
+        self.stages: list[np.ndarray] = []  # the states within the latest step
         self.work = 0.0  # in steps of the usual cost
         self._residual_work = (1 / STAGES if self.linear else 1 / _USUAL_RESIDUALS) * (
             3 if self.capacities else 1
@@ -107,6 +108,7 @@ class Stepper:
         """The state (N, unknowns) after it, and an estimate of that state's error."""
         rates: list[np.ndarray] = []
         stored: list[Storage] = []
+        self.stages = []
         short, staged, gained = _DIAGONAL * length, state, self._enthalpy_since(state)
         for weights in _TABLEAU:
             base = state + length * sum(w * rate for w, rate in zip(weights, rates, strict=True))
@@ -123,6 +125,7 @@ class Stepper:
             staged = self._stage(base, staged if self.capacities else guess, time, short, storage)
             rates.append((staged - base) / short)
             stored.append(storage(staged))
+            self.stages.append(staged)
         return staged, length * np.tensordot(_ERROR, rates, 1)
 
     def _enthalpy_since(self, start: np.ndarray) -> Callable[[np.ndarray], Storage]:
@@ -137,7 +140,7 @@ class Stepper:
         def gained(state: np.ndarray) -> Storage:
             after = weak.evaluators(state, self.zero, 0)[INTERIOR]
             return {
-                field: enthalpy_change(self.capacities[field], unknown, before(unknown), after)
+                field: integral_over_field(self.capacities[field], unknown, before(unknown), after)
                 for field, unknown in unknowns.items()
             }
 

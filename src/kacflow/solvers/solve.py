@@ -5,21 +5,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kacflow.problem.domain import Interval
 from kacflow.problem.settings import Tolerance
 from kacflow.solvers.march import Resolution, Solver
-from kacflow.solvers.refine import Derived, changes, refine, starting_resolution
+from kacflow.solvers.refine import Derived, Refined, changes, refine, slowness, starting_resolution
 from kacflow.solvers.scheme import Scheme
 from kacflow.space.derived import check_derivable, check_tabulated_fields, with_outputs
+from kacflow.space.events import input_events
 from kacflow.space.features import find_features
 from kacflow.space.given import DOUBT_MARGIN, Given
 from kacflow.space.inputs import Inputs
-from kacflow.space.measures import allowed_error, frame_scales, variation
+from kacflow.space.measures import allowed_error, frame_scales, variation_since_start
 from kacflow.space.points import Points
-from kacflow.space.thresholds import threshold_errors
+from kacflow.space.thresholds import maximum_errors, threshold_errors
 from kacflow.space.walls import Pins
 
 _MOST_SECONDS = 30.0  # nominal, for one solve of one batch
 _ROUNDING = 1e-11  # of a solution's size; solves share it, so comparing them does not show it
+_TIME_ROUNDING = 4e-15  # of the time itself
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,15 +68,14 @@ def solve(
         most_cost = _MOST_SECONDS / batch.count
         refined = refine(solver, batch, increasing, start, allowance, most_cost, derived)
         check_tabulated_fields(problem, refined.values, axis=2)
-        first_try, halved, answer = (
-            with_outputs(batch, each, increasing) for each in refined.last_three
-        )
-        error = np.add(*changes(solver, first_try, halved, answer)) + _ROUNDING * space.rms(answer)
-        fields = len(problem.fields)
-        error[..., fields:] += threshold_errors(batch, refined.values, increasing)
-        varies = variation(space, refined.values, initial) + 1e-6 * space.rms(refined.values).max(
-            axis=1
-        )
+        answer = with_outputs(batch, refined.values, increasing)
+        error, fields = refined.error, len(problem.fields)
+        if derived:
+            of_outputs = _output_errors(refined, derived, answer[:, :, fields:])
+            error = np.concatenate([error, of_outputs], axis=2)
+        error = error + _rounding(batch, solver, increasing) * space.rms(answer)
+        varies = variation_since_start(space, refined.values, initial)
+        varies += 1e-6 * space.rms(refined.values).max(axis=1)
         shares = np.sqrt(np.mean(error[..., :fields] ** 2, axis=1)) / varies
         worst = max(worst, float(np.max(shares * ~refined.zero)))
         values[rows] = space.at(answer, points)[:, order]
@@ -82,6 +84,26 @@ def solve(
         finest = max(finest, refined.resolution, key=lambda r: (math.prod(r.shape), r.steps))
     values = inputs.pinned(values, times, Pins.among(points, problem))
     return Answers(values, errors, met, finest, worst)
+
+
+def _output_errors(refined: Refined, derived: Derived, outputs: np.ndarray) -> np.ndarray:
+    """(N, times, outputs), for those of the finest solve."""
+    ladder = refined.ladder
+    first, halved = map(derived.of, refined.last_three[:2])
+    error = np.add(*changes(ladder.solver, first, halved, outputs))
+    if (unmet := error > derived.rtol * ladder.solver.space.rms(outputs)).any():
+        error = np.where(unmet, error * slowness(ladder, derived.of), error)
+    solved = ladder.inputs, refined.values, ladder.times
+    return np.asarray(error + threshold_errors(*solved) + maximum_errors(*solved))
+
+
+def _rounding(inputs: Inputs, solver: Solver, times: np.ndarray) -> np.ndarray:
+    """(N, 1, 1), as a share. Far from t = 0, a short pulse's length is rounded too."""
+    span, shared = solver.problem.domain.time, solver.features.switching_times
+    own = input_events(inputs, Interval(span.low, times[-1]))
+    gaps = [np.diff(np.unique([span.low, *shared, *events])) for events in own]
+    shortest = np.array([gap[gap > 1e-13 * abs(span.low)].min(initial=np.inf) for gap in gaps])
+    return np.asarray(_ROUNDING + _TIME_ROUNDING * abs(span.low) / shortest)[:, None, None]
 
 
 def resampling_error(given: Given, solutions: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from kacflow.errors import SolveError
+from kacflow.solvers.scheme import NoSteadyStateError
 from kacflow.solvers.sdirk import NEWTON_TOLERANCE, Stepper, line_search
 from kacflow.solvers.weak import INTERIOR, WeakForm, has_fixed_matrices
 
@@ -19,6 +20,7 @@ def steady_state(weak: WeakForm) -> tuple[np.ndarray, np.ndarray]:
     """
     stepper = Stepper(weak)
     guess = stepper.with_held(uniform_guess(weak), 0)
+    weak.guard_poles(guess)
     state = _newton(stepper, guess)
     if state is None:  # a coefficient may vanish at the guess, or have a kink on the way
         sizes = np.abs(guess).max(axis=1, keepdims=True)
@@ -29,7 +31,37 @@ def steady_state(weak: WeakForm) -> tuple[np.ndarray, np.ndarray]:
             "The problem has no single steady state: its equations are singular. Check that the "
             "conditions fix each field."
         )
-    return state, _response(stepper)
+    if weak.is_past_a_pole(state, 0).any():
+        raise NoSteadyStateError
+    response = _response(stepper)
+    if (physical := _nonnegative_instead(stepper, state, response)) is not None:
+        state, response = physical, _response(stepper)
+    return state, np.abs(response).max(axis=1)
+
+
+def _nonnegative_instead(
+    stepper: Stepper, state: np.ndarray, response: np.ndarray
+) -> np.ndarray | None:
+    """For one field whose state is unstable and not positive, as a population's must be.
+
+    If zero lies below a solution and some level above one, there is a state between the two, to
+    which the field would settle. Newton's method finds it from above.
+    """
+    weak, zero = stepper.weak, stepper.zero
+    if stepper.linear or weak.layout.fields > 1 or np.any(stepper.held < 0):
+        return None
+    doubtful = (response.min(axis=1) < -0.1 * response.max(axis=1)) & (state.min(axis=1) <= 0)
+    if not doubtful.any():
+        return None
+    doubtful &= (stepper.residual(zero, zero, 0) <= 0).all(axis=1)
+    above, free = np.full(len(state), np.nan), ~weak.layout.is_held
+    for level in np.geomspace(1e9, 1e-6, 31):
+        falls = (stepper.residual(zero + level, zero, 0)[:, free] > 0).all(axis=1)
+        above[falls & (level >= stepper.held.max(axis=1, initial=0))] = level
+    if not (doubtful := doubtful & np.isfinite(above)).any():
+        return None
+    start = np.where(doubtful[:, None], above[:, None], state)
+    return _newton(stepper, stepper.with_held(start, 0))
 
 
 def _newton(stepper: Stepper, state: np.ndarray) -> np.ndarray | None:
@@ -67,10 +99,7 @@ def _newton_across_kinks(stepper: Stepper, state: np.ndarray) -> np.ndarray:
         if size < _ACROSS_KINKS:
             return state
         state, _ = line_search(residual, state, change, left)
-    raise SolveError(
-        "Newton's method finds no steady state, and there may be none. Give the problem a span of "
-        "time, to see where it leads."
-    )
+    raise NoSteadyStateError
 
 
 def _response(stepper: Stepper) -> np.ndarray:
@@ -80,8 +109,7 @@ def _response(stepper: Stepper) -> np.ndarray:
     phases = [(cells.columns[a] - span.low) / span.length for a, span in domain.space.items()]
     load = np.exp(sum((1 + math.sqrt(2 + i)) * phase for i, phase in enumerate(phases)))
     loads = (cells.integrals[0] @ load * np.sqrt(1 + np.arange(layout.fields))).ravel()
-    response = stepper.inverse(np.tile(loads * ~layout.is_held, (stepper.weak.count, 1)))
-    return np.asarray(np.abs(response).max(axis=1))
+    return stepper.inverse(np.tile(loads * ~layout.is_held, (stepper.weak.count, 1)))
 
 
 def uniform_guess(weak: WeakForm) -> np.ndarray:

@@ -3,29 +3,29 @@
 A long implicit step damps whatever is fast, be it decay, growth or oscillation. Two solves with
 such steps agree, and are both wrong. So a step must pass three tests: its error estimate is small,
 no perturbation grows much within it, however small that still is, and it skips no band of a field's
-values in which a source differs.
+values in which a rate differs.
 """
 
 import math
 from functools import lru_cache
-from itertools import pairwise
 
 import numpy as np
 import sympy
 from sympy import Expr
 
 from kacflow.problem.flux import flux_forms
-from kacflow.problem.functions import SATURATING
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import Larger, Piecewise, order
+from kacflow.problem.symbolic import Step, order
+from kacflow.solvers.bands import bands_in_time, rates_of, skips_a_band
 from kacflow.solvers.degenerate import is_degenerate
 from kacflow.solvers.growth import growth_over_limit
+from kacflow.solvers.poles import poles
 from kacflow.solvers.scheme import Leg, StepControl, WorkLimitError, check_deadline
 from kacflow.solvers.sdirk import StalledError, Stepper
-from kacflow.solvers.switches import break_points
+from kacflow.solvers.switches import ramp_widths
 from kacflow.solvers.weak import INTERIOR, WeakForm
 
-_PASSING = 8  # times as many points may pass through a band in a step as lie in it
+_AT_ONCE = 0.1  # of the points
 _SHORTEST = 1e-13  # of the time itself; a solution that needs shorter steps is lost
 
 
@@ -33,11 +33,13 @@ class Integrator:
     """Carries a batch's `state` (N, unknowns) through time."""
 
     def __init__(self, weak: WeakForm, state: np.ndarray, control: StepControl | None) -> None:
+        weak.guard_poles(state)
         self.weak, self.stepper, self.control = weak, Stepper(weak), control
         self.state = self.first = state
-        self.planned = 0
-        self.estimates = control is not None and _may_oscillate(weak.problem)
-        self.bands = _bands(weak.problem) if control else []
+        self.rate, self.planned = np.zeros_like(state), 0
+        self.switches = _switches(weak.problem)
+        self.estimates = control is not None and _needs_estimates(weak.problem)
+        self.bands = control is not None and bool(bands_in_time(weak.problem))
         self.wanted = math.inf  # the length of the next step
         self.scale = np.zeros((weak.count, weak.layout.fields))
         self._growth_free = 0.0  # for fixed matrices, a length that is known to be short enough
@@ -46,7 +48,7 @@ class Integrator:
         """(N,): when each input was lost, or infinity."""
         time, longest = leg.start, (leg.stop - leg.start) / leg.steps
         self.planned += 2 * leg.steps
-        if self.estimates or self.bands:
+        if self.estimates:
             self._meet_the_walls(leg)
         while time < leg.stop:
             count = max(1, math.ceil((leg.stop - time) / min(longest, self.wanted) - 1e-6))
@@ -80,14 +82,41 @@ class Integrator:
         except StalledError as stall:
             evaluate = self.weak.evaluators(self.state, self.stepper.zero, time)[INTERIOR]
             self.stepper.kinked |= is_degenerate(self.weak.problem, evaluate)
+            self.stepper.kinked |= bool(poles(self.weak.problem))
             return np.where(stall.args[0], 16.0, 0.0)
-        excess = np.maximum(growth, self._error(state, error) if self.estimates else 0)
+        rate, thrown = (state - self.state) / length, self._throws_a_switch(time)
+        # The estimate is blind to a switch that is thrown before the first stage.
+        error = np.hypot(error, thrown[:, None] * length / 4 * (rate - self.rate))
+        judged = self.estimates | thrown
+        excess = np.maximum(growth, judged * self._error(state, error) if judged.any() else 0)
         excess = np.where((np.abs(state) < 1e160).all(axis=1), excess, 1e4)
-        if self.bands:
-            excess = np.maximum(excess, 16.0 * self._skips_a_band(state, time))
+        excess = np.maximum(excess, 16.0 * self.weak.is_past_a_pole(state, time))
+        if self.control and self.bands:
+            old, new = (
+                self.weak.evaluators(each, self.stepper.zero, time)[INTERIOR]
+                for each in (self.state, state)
+            )
+            skips = skips_a_band(self.weak.problem, old, new, self.control.growth)
+            excess = np.maximum(excess, 16.0 * skips)
         if excess.max() <= 1:
-            self.state = state
+            self.state, self.rate = state, rate
         return excess
+
+    def _throws_a_switch(self, time: float) -> np.ndarray:
+        """(N,): whether a good part of the domain does so at once, in any stage of the last step.
+
+        The rates then jump. Where a front passes point after point, they do not.
+        """
+        weak, stages = self.weak, [self.state, *self.stepper.stages]
+        thrown = np.zeros(weak.count, bool)
+        if self.control and self.switches:
+            lowest, highest = (
+                weak.evaluators(extreme(stages, axis=0), self.stepper.zero, time)[INTERIOR]
+                for extreme in (np.min, np.max)
+            )
+            for level in self.switches:
+                thrown |= np.mean((lowest(level) > 0) != (highest(level) > 0), axis=0) > _AT_ONCE
+        return thrown
 
     def _error(self, state: np.ndarray, error: np.ndarray) -> np.ndarray:
         assert self.control is not None
@@ -119,44 +148,23 @@ class Integrator:
             self._growth_free = length
         return excess
 
-    def _skips_a_band(self, state: np.ndarray, time: float) -> np.ndarray:
-        """(N,): whether the step hurries a field across a band of values in which a source differs.
-
-        That does no harm while enough points lie in the band, as they do along a front.
-        """
-        assert self.control is not None
-        weak, skips = self.weak, np.zeros(self.weak.count, bool)
-        old, new = (
-            weak.evaluators(s, self.stepper.zero, time)[INTERIOR] for s in (self.state, state)
-        )
-        for unknown, breaks in self.bands:
-            before, after = old(unknown), new(unknown)
-            low, high = np.minimum(before, after), np.maximum(before, after)
-            ends = np.sort(np.broadcast_arrays(*(np.atleast_2d(old(b)) for b in breaks)), axis=0)
-            for first, last in pairwise(ends):
-                hurried = (low < last) & (high > first) & (last - first > 1e-9 * np.abs(last))
-                hurried &= high - low > self.control.growth * (last - first)
-                within = [np.sum((first <= v) & (v <= last), axis=0) for v in (before, after)]
-                skips |= hurried.sum(axis=0) > _PASSING * np.minimum(*within)
-        return skips
-
 
 def _rms(values: np.ndarray) -> np.ndarray:
     return np.asarray(np.sqrt(np.mean(values**2, axis=1)))
 
 
-@lru_cache(maxsize=32)
-def _bands(problem: Problem) -> list[tuple[Expr, list[Expr]]]:
-    """Each field, and its values between which a source that switches or peaks is smooth."""
-    sources = [form.source for form in flux_forms(problem)]
-    switching = sympy.Tuple(*(p for s in sources for p in s.atoms(Piecewise, Larger, *SATURATING)))
-    found = [(u, break_points(switching, u)) for u in map(problem.unknown, problem.fields)]
-    return [(unknown, breaks) for unknown, breaks in found if len(breaks) > 1]
+def _switches(problem: Problem) -> list[Expr]:
+    """The levels that a field moves, at whose zeros a rate jumps."""
+    rates = sympy.Tuple(*rates_of(problem))
+    return [level for level in ramp_widths(problem) if rates.has(Step(level))]
 
 
 @lru_cache(maxsize=32)
-def _may_oscillate(problem: Problem) -> bool:
-    """One field with no drift only grows or decays, and a long step is right to damp its decay."""
+def _needs_estimates(problem: Problem) -> bool:
+    """One field with no drift only grows or decays, and a long step is right to damp its decay.
+
+    That fails at a band: some stages have negative weights, and so can hold a field back from it.
+    """
     form, *others = flux_forms(problem)
     drifts = order(form.source, {form.field}) > 0 or any(part != 0 for part in form.carried)
-    return bool(others) or drifts
+    return bool(others) or drifts or bool(bands_in_time(problem))

@@ -1,5 +1,6 @@
 """A problem's weak form on one mesh: its residual, and the residual's derivatives."""
 
+import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -16,6 +17,7 @@ from kacflow.problem.symbolic import ZERO, function, names_in, normal, partial, 
 from kacflow.problem.traits import is_affine
 from kacflow.solvers.degenerate import nonnegative_conductivity, with_real_roots
 from kacflow.solvers.enthalpy import has_enthalpy
+from kacflow.solvers.poles import poles, starting_sides, with_guarded_poles
 from kacflow.solvers.sparse import Linear, Pattern
 from kacflow.solvers.switches import ramp_widths, with_ramps
 from kacflow.space.choice import space_of
@@ -89,11 +91,11 @@ def integrands(problem: Problem) -> tuple[Integrand, ...]:
                 inflow += conducts * condition.outward_slope(axes)
             if not isinstance(condition, Held):
                 result.append(Integrand(name, index, 0, -inflow))
-    return tuple(
-        replace(i, value=with_real_roots(with_ramps(i.value, problem), problem))
-        for i in result
-        if i.value != 0
-    )
+    return tuple(replace(i, value=_solvable(i.value, problem)) for i in result if i.value != 0)
+
+
+def _solvable(value: Expr, problem: Problem) -> Expr:
+    return with_real_roots(with_guarded_poles(with_ramps(value, problem), problem), problem)
 
 
 @lru_cache(maxsize=32)
@@ -214,6 +216,23 @@ class WeakForm:
         self.ramps = {
             width.name: np.full(1, 1e-200) for width in ramp_widths(self.problem).values()
         }
+        self.guards = starting_sides(self.problem, None)
+
+    def guard_poles(self, state: np.ndarray) -> None:
+        """From now on, keep each divisor on the side of zero that it has in this state."""
+        start = self.evaluators(state, np.zeros_like(state), self.problem.domain.time.low)
+        self.guards = starting_sides(self.problem, start[INTERIOR])
+
+    def is_past_a_pole(self, state: np.ndarray, time: float) -> np.ndarray:
+        """(N,): whether the guards alter the equations in this state."""
+        zero, guarded = np.zeros_like(state), poles(self.problem)
+        parts = self.evaluators(state, zero, time).values() if guarded else ()
+        if not any(np.any(part(pole.overshoot) > 0) for part in parts for pole in guarded):
+            return np.zeros(self.count, bool)
+        unguarded = copy.copy(self)
+        unguarded.guards = starting_sides(self.problem, None)
+        residuals = [weak.residual(state, zero, time) for weak in (self, unguarded)]
+        return np.asarray(np.not_equal(*residuals).any(axis=1))
 
     def widen_ramps(self, state: np.ndarray, time: float) -> None:
         """Keep each ramp's width in proportion to the largest size that its level has had."""
@@ -229,7 +248,7 @@ class WeakForm:
         histories = {
             name: values[:, 0] for name, values in self.inputs.at_times(np.array([time])).items()
         }
-        return self.numbers | self.ramps | histories | {"t": np.float64(time)}
+        return self.numbers | self.ramps | self.guards | histories | {"t": np.float64(time)}
 
     def evaluators(
         self, state: np.ndarray, rate: np.ndarray, time: float, storage: Storage | None = None

@@ -33,6 +33,7 @@ from kacflow.space.elements import ElementEvaluator, Quadrature
 from kacflow.space.evaluate import Evaluator, key_of
 from kacflow.space.grid import Shape
 from kacflow.space.inputs import Inputs
+from kacflow.space.integration import integration_shape, integration_space
 from kacflow.space.periodic import Periodic
 from kacflow.space.places import Places
 from kacflow.space.points import Points
@@ -140,13 +141,24 @@ class _Frames:
         for reduction in reductions_in(output):
             if reduction not in self.numbers:
                 tests = thresholds_in(outside_reductions(reduction.args[0]), self.problem)
-                self.numbers[reduction] = (self._finer if tests else self)._reduced(reduction)
+                frames = self._on(integration_space(reduction, self.space, self.problem))
+                self.numbers[reduction] = (frames._finer if tests else frames)._reduced(reduction)
         if varies_in_space(output, self.problem.domain):
             return self._function(output)
         number = np.broadcast_to(Evaluator(self.numbers)(output), self.count)
         return np.broadcast_to(
             number.reshape(-1, *[1] * len(self.shape)), (self.count, *self.shape)
         )
+
+    def _on(self, space: Space) -> "_Frames":
+        if space is self.space:
+            return self
+        moved = copy.copy(self)
+        vars(moved).pop("_finer", None)
+        moved.space, moved.shape = space, integration_shape(space, self.shape)
+        points = space.points(moved.shape)
+        moved.functions = {n: self.space.at(v, points) for n, v in self.functions.items()}
+        return moved
 
     @cached_property
     def _finer(self) -> "_Frames":

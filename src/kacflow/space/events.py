@@ -10,6 +10,7 @@ import numpy as np
 import sympy
 from sympy import Expr
 
+from kacflow.problem.breaks import branches
 from kacflow.problem.domain import Interval
 from kacflow.problem.families import Normal, Uniform
 from kacflow.problem.functions import SATURATING
@@ -46,8 +47,10 @@ def sudden_argument(part: Expr, problem: Problem) -> Expr | None:
         argument = None if uses_time(part.args[0] - argument) else argument
     elif isinstance(part, SATURATING):
         argument = part.args[0]
-    elif is_reciprocal(part) and (derivatives := _parabola(part.base)) and derivatives[1] != 0:
-        slope, curvature = derivatives  # of a Lorentzian, whose width its least value gives
+    elif is_reciprocal(part) and is_timed(part.base, problem):
+        slope, curvature = _parabola(part.base) or (ZERO, ZERO)
+        if curvature == 0:  # it is no Lorentzian, whose width its least value gives
+            return None
         vertex = TIME - slope / curvature
         least = part.base.xreplace({TIME: vertex.xreplace({TIME: ZERO})})
         argument = slope / sympy.sqrt(2 * least * curvature)
@@ -72,17 +75,9 @@ def _switches(problem: Problem, kinks: bool) -> list[tuple[Expr, np.ndarray]]:
     found: dict[Expr, list[float]] = {}
     for term in problem.terms:
         for argument, values in _thresholds(term, problem, kinks):
-            for branch in _branches(argument) if is_timed(argument, problem) else ():
+            for branch in branches(argument) if is_timed(argument, problem) else ():
                 found.setdefault(branch, []).extend(values)
     return [(part, np.unique(values)) for part, values in found.items() if uses_time(part)]
-
-
-def _branches(argument: Expr) -> set[Expr]:
-    """With each `max` replaced by either side. Theirs include its crossings, and are simpler."""
-    larger = sorted(argument.atoms(Larger), key=sympy.default_sort_key)
-    if not 0 < len(larger) <= 4:
-        return {argument}
-    return set().union(*(_branches(argument.xreplace({larger[0]: s})) for s in larger[0].args))
 
 
 def _thresholds(term: Expr, problem: Problem, kinks: bool) -> Iterator[tuple[Expr, np.ndarray]]:

@@ -15,15 +15,27 @@ from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.problem.domain import Interval
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import TIME, Exp, Larger, Step, names_in, quantities, show
+from kacflow.problem.symbolic import (
+    TIME,
+    Exp,
+    Larger,
+    Mean,
+    Step,
+    Total,
+    names_in,
+    quantities,
+    show,
+)
 from kacflow.problem.tabulated import Tabulated
 from kacflow.problem.traits import fixed_levels
 from kacflow.space import fourier
+from kacflow.space.base import Space
 from kacflow.space.choice import space_of
 from kacflow.space.evaluate import Evaluator, is_reciprocal, split_quotient
 from kacflow.space.events import fixed_events, input_events, is_timed, sudden_argument
 from kacflow.space.grid import Grid, Shape, largest
 from kacflow.space.inputs import Inputs
+from kacflow.space.integration import integration_space
 from kacflow.space.lattice import THINNEST, Lattices
 from kacflow.space.periodic import Periodic
 from kacflow.space.zeros import hidden_places, zeros_along
@@ -61,9 +73,10 @@ def find_features(inputs: Inputs, last: float = -math.inf) -> Features:
     initial = [value for name, value in problem.initial.items() if name not in inputs.values]
     initial = [value.xreplace({TIME: sympy.Float(problem.domain.time.low)}) for value in initial]
     needed = dict.fromkeys((*axes, "t"), 1)
-    for part in dict.fromkeys(part for e in terms + initial for part in closed_forms(e, problem)):
+    parts = {part: space for e in terms + initial for part in closed_forms(e, problem)}
+    for part, on in (_weights_of_outputs(problem) | parts).items():
         levels = fixed_levels([part], axes)
-        if levels and set(levels) <= space.aligned:  # cells end at these jumps
+        if levels and set(levels) <= on.aligned:  # cells end at these jumps
             continue
         for coordinate, points in _points_to_notice(part, inputs, span).items():
             if coordinate != "t" and points > limits.AXIS_POINTS // 2:
@@ -84,6 +97,17 @@ def find_features(inputs: Inputs, last: float = -math.inf) -> Features:
         tuple(fixed_events(problem, span).tolist()),
         max(map(len, input_events(inputs[:16], span))),
     )
+
+
+def _weights_of_outputs(problem: Problem) -> dict[Expr, Space]:
+    """The known functions of place within their integrals, and where each is integrated."""
+    return {
+        part: integration_space(integral, space_of(problem), problem)
+        for output in problem.outputs.values()
+        for integral in output.atoms(Total, Mean)
+        for part in closed_forms(_without_poles(integral.args[0], problem), problem)
+        if "t" not in names_in(part)
+    }
 
 
 def family_shape(problem: Problem, tolerance: float, most_points: int) -> Shape:

@@ -13,7 +13,7 @@ from kacflow.problem.shapes import Curve, Region
 from kacflow.space.evaluate import Evaluator
 
 CLOSE = 1e-4  # of the region's size; ends that are nearer than this become one
-_PROBE = 701
+_PROBE, _FEWEST_CHORDS = 701, 600
 _SHARP = np.cos(np.radians(30))
 
 
@@ -62,7 +62,10 @@ def _zero_lines(level: Expr, region: Region, close: float) -> list[Curve]:
     values = np.broadcast_to(Evaluator({"x": x, "y": y[:, None]})(level), (_PROBE, _PROBE))
     curves, boundary = [], region.area.boundary
     for found in contourpy.contour_generator(x, y, values, line_type="Separate").lines(0):
-        points = shapely.get_coordinates(shapely.simplify(shapely.LineString(found), close / 100))
+        line = shapely.LineString(found)
+        if 0 < line.length < _FEWEST_CHORDS * (x[1] - x[0]):
+            line = _onto_zeros(line.segmentize(line.length / _FEWEST_CHORDS), level, x[1] - x[0])
+        points = shapely.get_coordinates(line.simplify(min(close, CLOSE * line.length) / 100))
         if (
             len(points) > 8
             and shapely.dwithin(boundary, shapely.points(points), close).mean() > 0.9
@@ -73,6 +76,19 @@ def _zero_lines(level: Expr, region: Region, close: float) -> list[Curve]:
         corners = 1 + np.flatnonzero(np.sum(steps[1:] * steps[:-1], axis=1) < _SHARP)
         curves += [Curve(points[a : b + 1]) for a, b in pairwise([0, *corners, len(points) - 1])]
     return [curve for curve in curves if curve.line.length > close]
+
+
+def _onto_zeros(line: shapely.LineString, level: Expr, reach: float) -> shapely.LineString:
+    """By Newton's method. A small patch's chords cut off an area that no finer mesh gives back."""
+    start = points = shapely.get_coordinates(line)
+    nudges = 1e-4 * reach * np.array([[0, 0], [1, 0], [0, 1]])
+    for _ in range(4):
+        x, y = np.moveaxis(points + nudges[:, None], -1, 0)
+        values = np.broadcast_to(Evaluator({"x": x, "y": y})(level), x.shape)
+        slopes = (values[1:] - values[0]) / nudges[1, 0]
+        points = points - (slopes * values[0] / (np.sum(slopes**2, axis=0) + 1e-300)).T
+    near = np.linalg.norm(points - start, axis=1, keepdims=True) < reach
+    return shapely.LineString(np.where(near, points, start))
 
 
 def _split(curve: Curve, others: list[Curve], close: float) -> list[Curve]:

@@ -30,12 +30,19 @@ def variation(
     return np.minimum(deviation, change) + 1e-12 * np.abs(over_time(means)) + 1e-300
 
 
+def variation_since_start(space: Space, values: np.ndarray, initial: np.ndarray) -> np.ndarray:
+    """(N, fields), with the initial frame counted, since a single later one may be flat."""
+    if not space.domain.steady:
+        started = space.resize(initial, space.shape_of(values))[:, None]
+        values = np.concatenate([started, values], axis=1)
+    return variation(space, values, initial)
+
+
 def frame_scales(space: Space, values: np.ndarray, initial: np.ndarray) -> np.ndarray:
     """(N, times, fields): the variation, or less in frames where the field has flattened out."""
     if space.domain.steady:
         return np.asarray(space.spread(values) + 1e-7 * space.rms(values))
-    started = space.resize(initial, space.shape_of(values))[:, None]
-    whole = variation(space, np.concatenate([started, values], axis=1), initial)[:, None]
+    whole = variation_since_start(space, values, initial)[:, None]
     return np.clip(space.spread(values), _LEAST_SHARE_OF_VARIATION * whole, whole)
 
 

@@ -12,9 +12,11 @@ import sympy
 from sympy import Expr
 
 from kacflow.errors import InputError
+from kacflow.problem.breaks import band_ends
 from kacflow.problem.conditions import Flux, Held, conditions
 from kacflow.problem.families import Normal, Uniform
 from kacflow.problem.flux import FluxForm, flux_forms
+from kacflow.problem.functions import SATURATING
 from kacflow.problem.problem import Problem
 from kacflow.problem.symbolic import ONE, ZERO, names_in, partial, symbol
 from kacflow.problem.traits import is_linear
@@ -27,6 +29,7 @@ _THIN = 1e-3  # of an axis; even cells resolve a thicker layer
 _RATIO = 4.0  # of one stretch of graded cells to the next
 _MOST_SITES = 8
 _MOST_E_FOLDINGS = 25.0  # after which rounding is a hundred-thousandth of the field
+_NARROW = 0.1
 _STIFF = 1e5  # a reaction's rate, times the span of time
 
 
@@ -63,7 +66,7 @@ def _forms(problem: Problem) -> tuple[FluxForm, ...]:
 
 
 def defeats_fourier_modes(problem: Problem) -> bool:
-    """Whether a reaction is too stiff for explicit steps, or would amplify the modes' rounding.
+    """Whether a reaction is too stiff or sudden for even steps, or amplifies the modes' rounding.
 
     A transform leaves rounding everywhere. Ahead of a front that invades an unstable state, that
     grows until it overtakes the front. The rounding of finite elements is local.
@@ -89,8 +92,21 @@ def defeats_fourier_modes(problem: Problem) -> bool:
         if (
             np.mean(empty & (np.fmin(folds, crossing) > _MOST_E_FOLDINGS)) > 0.02
             or np.abs(folds).max() > _STIFF
+            or _has_a_narrow_band(form, problem, probe)
         ):
             return True
+    return False
+
+
+def _has_a_narrow_band(form: FluxForm, problem: Problem, start: _Probe) -> bool:
+    """Whether the source switches twice, or peaks, within a small part of a field's way there."""
+    for unknown in map(problem.unknown, problem.fields):
+        parts = [form.source, *sympy.Add.make_args(form.source), *form.source.atoms(*SATURATING)]
+        for ends in filter(None, (band_ends([part], unknown) for part in parts)):
+            values = np.array([start.everywhere(end) for end in ends])
+            way = np.abs(values.mean(axis=0) - start.everywhere(unknown))
+            if np.any(np.ptp(values, axis=0) < _NARROW * way):
+                return True
     return False
 
 

@@ -12,11 +12,20 @@ import sympy
 from sympy import Expr
 
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import Step, names_in, normal, outside_reductions, symbol
+from kacflow.problem.symbolic import (
+    Maximum,
+    Step,
+    names_in,
+    normal,
+    outside_reductions,
+    piece_of,
+    symbol,
+)
 from kacflow.space.derived import derive, threshold_shape, thresholds_in
 from kacflow.space.inputs import Inputs
 
 _MARGIN = symbol("margin of a threshold")
+_ABOVE = 5 / 8  # second differences: how far a peak can lie above a cell's middle, and more
 
 
 @lru_cache(maxsize=32)
@@ -50,4 +59,22 @@ def threshold_errors(
                 ]
                 three = derive(inputs, values, times, moved, {_MARGIN.name: margin})
                 result[..., column] += space.rms(np.diff(three, axis=2)).max(axis=2)
+    return result
+
+
+def maximum_errors(inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """(N, times, outputs): what a peak between the points adds. Nested grids may miss it alike."""
+    problem, space = inputs.problem, inputs.space
+    result = np.zeros((*values.shape[:2], len(problem.outputs)))
+    for column, output in enumerate(problem.outputs.values()):
+        for largest in (part for part in output.atoms(Maximum) if not piece_of(part)):
+            inner = derive(inputs, values, times, [largest.args[0]])[:, :, 0]
+            finer = space.sample(inner, space.oversampled(space.shape_of(values)))
+            peaks, tops = (
+                each.reshape(*values.shape[:2], -1).max(axis=-1)
+                for each in (finer + _ABOVE * np.abs(space.bends(finer)), finer)
+            )
+            moved = [output, output.xreplace({largest: largest + _MARGIN})]
+            both = derive(inputs, values, times, moved, {_MARGIN.name: peaks - tops})
+            result[..., column] += space.rms(both[:, :, 1] - both[:, :, 0])
     return result

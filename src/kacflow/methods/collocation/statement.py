@@ -24,6 +24,7 @@ from kacflow.problem.strong import continuous_terms, floating_fields, residual, 
 from kacflow.problem.symbolic import TIME, Mean, Step, names_in
 from kacflow.problem.traits import fixed_levels
 from kacflow.space.choice import space_of
+from kacflow.space.integration import integration_space
 from kacflow.space.places import (
     Places,
     by_condition,
@@ -60,10 +61,11 @@ Before = Callable[[Places], np.ndarray]  # to the jets at the end of the window 
 
 def rule_of(problem: Problem, nodes: int) -> Rule:
     """Quadrature on a mesh of about so many nodes."""
-    space, axes = space_of(problem), len(problem.domain.axes)
+    axes = len(problem.domain.axes)
 
     @cache
     def rule(reduction: Expr) -> tuple[Places, np.ndarray]:
+        space = integration_space(reduction, space_of(problem), problem)
         wanted = (
             (nodes,) if space.dimensions < axes else (round(nodes ** (1 / max(axes, 1.5))),) * axes
         )

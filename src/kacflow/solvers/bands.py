@@ -1,0 +1,84 @@
+"""Narrow bands of a field's values, in which a coefficient or a source differs.
+
+A step may pass over such a band, and a mesh may have no point in it. Solves at two resolutions then
+agree, and are both wrong.
+"""
+
+from functools import lru_cache
+from itertools import pairwise
+
+import numpy as np
+from sympy import Expr
+
+from kacflow.problem.breaks import band_ends
+from kacflow.problem.flux import flux_forms
+from kacflow.problem.problem import Problem
+from kacflow.problem.symbolic import ZERO, quantities
+from kacflow.solvers.enthalpy import has_enthalpy, integral_over_field
+from kacflow.space.evaluate import Evaluator, key_of
+
+_PASSING = 8  # times as many points may pass through a band in a step as lie in it
+
+
+def rates_of(problem: Problem) -> list[Expr]:
+    """The sources and capacities that a step samples. An enthalpy is integrated exactly."""
+    forms = flux_forms(problem)
+    capacities = [form.capacity for form in forms if not has_enthalpy(form, problem)]
+    return [form.source for form in forms] + capacities
+
+
+@lru_cache(maxsize=32)
+def bands_in_time(problem: Problem) -> list[tuple[Expr, list[Expr]]]:
+    """Each field that has bands in which a rate differs, and the ends of those bands."""
+    rates = rates_of(problem)
+    found = [(u, band_ends(rates, u)) for u in map(problem.unknown, problem.fields)]
+    return [(unknown, ends) for unknown, ends in found if ends]
+
+
+def skips_a_band(problem: Problem, old: Evaluator, new: Evaluator, share: float) -> np.ndarray:
+    """(N,): whether a step hurries a field across more than this share of a band.
+
+    That does no harm while enough points lie in the band, as they do along a front.
+    """
+    skips = np.zeros(1, bool)
+    for unknown, breaks in bands_in_time(problem):
+        before, after = old(unknown), new(unknown)
+        low, high = np.minimum(before, after), np.maximum(before, after)
+        ends = np.sort(np.broadcast_arrays(*(np.atleast_2d(old(b)) for b in breaks)), axis=0)
+        for first, last in pairwise(ends):
+            hurried = (low < last) & (high > first) & (last - first > 1e-9 * np.abs(last))
+            hurried &= high - low > share * (last - first)
+            within = [np.sum((first <= v) & (v <= last), axis=0) for v in (before, after)]
+            skips = skips | (hurried.sum(axis=0) > _PASSING * np.minimum(*within))
+    return skips
+
+
+@lru_cache(maxsize=32)
+def bands_in_space(problem: Problem) -> list[tuple[Expr, Expr]]:
+    """Each conductivity or source that has bands, with the field whose values they are of."""
+    still = dict.fromkeys((s for field in problem.fields for s in problem.gradient(field)), ZERO)
+    parts = dict.fromkeys(
+        part.xreplace(still)
+        for form in flux_forms(problem)
+        for part in (form.source, *(row[i] for i, row in enumerate(form.conductivity)))
+    )
+    unknowns = list(map(problem.unknown, problem.fields))
+    return [(part, u) for part in parts for u in unknowns if band_ends([part], u)]
+
+
+def unseen_share(problem: Problem, evaluate: Evaluator) -> np.ndarray:
+    """(N or 1,): how much of a term lies in peaks that fall between the field's values at points.
+
+    It is a share of that term's integral over the range of the field.
+    """
+    worst = np.zeros(1)
+    for part, unknown in bands_in_space(problem):
+        values = np.sort(evaluate(unknown), axis=0)
+        others = (quantities(part) | part.free_symbols) - {unknown}
+        known = {key_of(other): np.atleast_2d(evaluate(other))[:1] for other in others}
+        lower, upper = (Evaluator(known | {unknown.name: v}) for v in (values[:-1], values[1:]))
+        exact = integral_over_field(part, unknown, values[:-1], upper)
+        least, most = np.sort([lower(part), upper(part)], axis=0) * np.diff(values, axis=0)
+        unseen = np.nansum(np.abs(exact - np.clip(exact, least, most)), axis=0)
+        worst = np.fmax(worst, unseen / (np.nansum(np.abs(exact), axis=0) + 1e-300))
+    return np.minimum(worst, 1)
