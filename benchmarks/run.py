@@ -19,6 +19,7 @@ PERIODIC = [
     "fractional",
     "fractional-uneven",
     "burgers",
+    "burgers-fronts",
     "navier-stokes",
     "navier-stokes-turbulent",
 ]

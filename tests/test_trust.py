@@ -79,6 +79,32 @@ def test_the_stated_error_grows_towards_the_edge_of_a_gaussian_family():
     assert np.mean((gaps <= solution["u_error"][:, 0])[solution["trusted"]]) >= 0.9
 
 
+def test_a_trace_that_the_equation_amplifies_makes_an_outsider():
+    parameters = {"a": uniform(0.2, 0.8)}
+    problem = periodic(
+        "u_t = 0.001*u_xx + 10*u*(1 - u)", "a*exp(-((x - 0.5)/0.05)^2)", parameters=parameters
+    )
+    bump = 0.5 * np.exp(-(((X - 0.5) / 0.05) ** 2))
+    solution = kacflow.train(problem, steps=300).predict(
+        {"x": X, "u": np.array([bump, bump + 1e-4])}, times=1
+    )
+    assert solution["trusted"].tolist() == [True, False]
+    assert solution["u_error"].max() < 0.1
+    # Far from the bump, the trace grows by the logistic law.
+    assert solution["u"][1, 0, 0] == pytest.approx(1 / (1 + 9999 * np.exp(-10)), rel=1e-2)
+
+
+def test_a_pulse_at_a_random_time_is_learnt_from_rest():
+    equation = "u_t = 0.05*u_xx + where(t0 < t < t0 + 0.01, 100, 0)*cos(pi*x)"
+    problem = walled(equation, "dn(u) = 0", 0, parameters={"t0": uniform(0.2, 0.8)})
+    starts, rate = np.linspace(0.3, 0.48, 10), 0.05 * np.pi**2
+    solution = kacflow.train(problem, steps=400).predict({"t0": starts}, times=0.5)
+    heights = 100 * np.exp(-rate * (0.5 - starts)) * np.expm1(0.01 * rate) / rate
+    errors = rms(solution["u"][:, 0] - np.outer(heights, np.cos(np.pi * solution["x"])), -1)
+    assert errors.max() < 0.02
+    assert np.mean(errors <= solution["u_error"][:, 0]) >= 0.8
+
+
 def test_outputs_are_covered_around_a_switch_and_through_a_threshold():
     problem = walled(
         "u_t = 0.1*u_xx + where(t < 0.4, q, 0)*sin(pi*x)",

@@ -11,8 +11,10 @@ from kacflow.space.history import History
 from kacflow.space.inputs import Inputs
 from kacflow.space.measures import profile_at
 
-_NUDGE = 1e-3
+_NUDGE, _SMALL_NUDGE = 1e-3, 1e-7
+_LINEAR = 0.3  # of a field's size: the largest response that is still in proportion to its cause
 _SAFETY = 1.5
+_ORDINARY, _AMPLIFYING = 10.0, 100.0  # gains, from an error in the input to one in the solution
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,22 +43,27 @@ class Sensitivity:
                 rng.standard_normal((*channels.shape[:2], *shape)), resolution.shape
             )
 
-        def response(nudge: np.ndarray) -> np.ndarray:
-            sized = nudge * (_NUDGE * np.array(scales.sizes) / (space.rms(nudge) + 1e-150))[column]
-            return to(survey.inputs.with_channels(channels + sized))
+        def response(nudge: np.ndarray, size: float = _NUDGE) -> np.ndarray:
+            sized = nudge * (size * np.array(scales.sizes) / (space.rms(nudge) + 1e-150))[column]
+            change = to(survey.inputs.with_channels(channels + sized), size)
+            saturates = size == _NUDGE and np.any(size * change > _LINEAR * at_start)
+            return response(nudge, _SMALL_NUDGE) if saturates else change
 
-        def to(inputs: Inputs) -> np.ndarray:
+        def to(inputs: Inputs, size: float = _NUDGE) -> np.ndarray:
             nudged = survey.solver.march(inputs, survey.times, resolution)
-            change = space.rms(nudged.values - solves[resolution]).max(axis=0) / _NUDGE
-            return _SAFETY * np.vstack([at_start, np.where(np.isfinite(change), change, at_start)])
+            change = space.rms(nudged.values - solves[resolution]).max(axis=0) / size
+            change = np.where(np.isfinite(change), np.minimum(change, at_start / size), at_start)
+            return _SAFETY * np.vstack([at_start, change])
 
         broad = np.maximum(response(noise(space.coarsest)), _SAFETY * at_start)
-        white = fine = response(noise(survey.shape))
+        # What a grid loses lies where a function bends, and not in an empty, unstable stretch.
+        amplifies = np.any(broad > _AMPLIFYING * at_start)
+        where = np.abs(space.bends(channels)) ** 0.5 if amplifies else 1
+        white = fine = response(where * noise(survey.shape))
         if fine_enough:
             rough = noise(beyond)
-            fine = response(
-                rough - space.resize(space.resize(rough, survey.shape), resolution.shape)
-            )
+            held = space.resize(space.resize(rough, survey.shape), resolution.shape)
+            fine = response(where * (rough - held))
         histories = {}
         for (name, history), scale in zip(
             survey.inputs.histories.items(), scales.histories, strict=True
@@ -68,6 +75,11 @@ class Sensitivity:
         in_time = to(replace(survey.inputs, histories=histories)) if histories else 0 * broad
         in_time[0] = in_time[1]
         return cls(np.append(scales.start, survey.times), broad, white, fine, in_time)
+
+    def amplification(self, scales: Scales) -> float:
+        """How many times more closely than usual an input must match its family: at least 1."""
+        gain = np.max(self.to_broad / np.array(scales.sizes[: scales.fields]))
+        return float(gain / _ORDINARY if gain > _AMPLIFYING else 1)
 
     def error(
         self, times: np.ndarray, broad: np.ndarray, white: np.ndarray, fine: np.ndarray

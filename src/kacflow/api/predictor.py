@@ -105,11 +105,13 @@ class Predictor:
             seen = Seen.by(operator, inputs)
             latent = operator.on_host(seen.channels, seen.numbers, times)
             doubt = np.hypot(given.doubt, given.history_doubt) + seen.lost
-            outside = np.maximum(departure(inputs, operator.shape) - _DOUBT * doubt - _ROUNDING, 0)
+            strictness = calibration.sensitivity.amplification(operator.scales)
+            explained = (_DOUBT * doubt + _ROUNDING) / strictness
+            outside = np.maximum(departure(inputs, operator.shape) - explained, 0)
             errors = calibration.stated_error(self._readout, seen, given, times, latent, outside)
             objections = calibration.novelty.objections(seen) | {
                 "parameters": out_of_range(inputs),
-                "no such member": ~(outside <= _JUST_INSIDE),
+                "no such member": ~(outside <= _JUST_INSIDE / strictness),
                 "time past the horizon": np.full(
                     len(latent), operator.scales.encode_times(times.max()) > 1 + 1e-6
                 ),

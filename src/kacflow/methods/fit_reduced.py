@@ -12,7 +12,7 @@ from jax import Array
 
 from kacflow.devices import divided, full_batch
 from kacflow.methods.method import Plan, Task
-from kacflow.methods.pace import harmonics
+from kacflow.methods.pace import harmonics, moving_switches
 from kacflow.methods.symmetry import images, symmetries
 from kacflow.methods.trajectories import TrainingSet, frame_sizes
 from kacflow.model.memory import Memory
@@ -107,9 +107,8 @@ def compress_inputs(
     channels = scales.encode(survey.draw(count, rng).channels(survey.shape), len(survey.shape))
     centre = channels.mean(axis=0) * (not is_linear(survey.problem))
     most = survey.problem.settings.modes or MOST_MODES
-    return centre, Compression.of(
-        (channels - centre)[:, None] * _metric(survey), _negligible(survey), most
-    )
+    varying = np.where(np.abs(channels - centre) > 1e-12 * np.abs(centre), channels - centre, 0)
+    return centre, Compression.of(varying[:, None] * _metric(survey), _negligible(survey), most)
 
 
 def compress_solutions(survey: Survey, data: TrainingSet) -> Compression:
@@ -231,6 +230,7 @@ def _core(
         8 if steady and not problem.numbers else 64,
         0 if steady else harmonics(survey),
         tuple(map(task.scales.encode_times, switches_of(problem))),
+        moving_switches(survey, task.scales),
     )
     width = problem.settings.width or width
     return Projected(

@@ -6,9 +6,12 @@ from dataclasses import replace
 import numpy as np
 from sympy import Expr
 
+from kacflow.model.scales import Scales
+from kacflow.problem.domain import Interval
 from kacflow.problem.traits import motions
-from kacflow.solvers.frames import time_weights
+from kacflow.solvers.frames import MOST_SWITCHES, time_weights
 from kacflow.solvers.survey import Survey
+from kacflow.space.events import input_events
 from kacflow.space.features import find_features
 
 _FEWEST_HARMONICS, _MOST_HARMONICS = 2, 256
@@ -35,6 +38,22 @@ def harmonics(survey: Survey) -> int:
     # A history reaches the network by itself, so its own waves do not count.
     wanted = travelling + 2 * find_features(replace(survey.inputs, histories={})).detail
     return int(np.clip(math.ceil(wanted), _FEWEST_HARMONICS, _MOST_HARMONICS))
+
+
+def moving_switches(survey: Survey, scales: Scales) -> tuple[tuple[float, ...], ...]:
+    """The few times of each input's own events, as affine maps of its encoded numbers, or none."""
+    problem, span = survey.problem, survey.problem.domain.time
+    if not survey.solver.features.input_events or problem.histories:
+        return ()
+    inputs = survey.draw(16 + 2 * len(problem.numbers), np.random.default_rng(0))
+    events = input_events(inputs, Interval(span.low - span.length, span.high + span.length))
+    if len(set(map(len, events))) > 1 or len(events[0]) > MOST_SWITCHES:
+        return ()
+    numbers = np.c_[np.ones(inputs.count), scales.encode_numbers(inputs.numbers())]
+    times = scales.encode_times(np.array(events))
+    maps = np.linalg.lstsq(numbers, times)[0]
+    is_exact = np.abs(numbers @ maps - times).max(axis=0, initial=0) < 1e-4
+    return tuple(map(tuple, maps.T[is_exact].tolist()))
 
 
 def _turnovers(survey: Survey, rates: np.ndarray) -> float:

@@ -15,6 +15,7 @@ from kacflow.problem.problem import Problem
 from kacflow.solvers.bulk import Solved
 from kacflow.solvers.survey import Survey
 
+_RESTING = 2  # frames after the first
 _MOST_BYTES = 600 * 2**20
 
 
@@ -90,4 +91,8 @@ def frame_sizes(values: np.ndarray) -> np.ndarray:
     """(N, frames). A frame that has all but vanished is not chased into the rounding."""
     rows = values.reshape(*values.shape[:2], -1)
     sizes = np.sqrt(np.einsum("nfv,nfv->nf", rows, rows))
-    return np.asarray(sizes + 1e-4 * sizes.max(axis=1, keepdims=True) + 1e-12)
+    largest = sizes.max(axis=1, keepdims=True)
+    # Nor are those of a field that rests at zero until a load is switched on.
+    resting = np.maximum.accumulate(sizes, axis=1) < 1e-4 * largest
+    resting &= resting[:, : 1 + _RESTING].sum(axis=1, keepdims=True) > _RESTING
+    return np.asarray(np.where(resting, largest, sizes) + 1e-4 * largest + 1e-12)

@@ -25,6 +25,8 @@ class Embedding(eqx.Module):
     second: Weights
     harmonics: int = eqx.field(static=True)
     switches: tuple[float, ...] = eqx.field(static=True, default=())  # where a transient starts
+    # Such times that move: for each in order, its value at zero parameters, and its slopes by them.
+    moving: tuple[tuple[float, ...], ...] = eqx.field(static=True, default=())
 
     @classmethod
     def create(
@@ -34,9 +36,11 @@ class Embedding(eqx.Module):
         width: int,
         harmonics: int,
         switches: tuple[float, ...] = (),
+        moving: tuple[tuple[float, ...], ...] = (),
     ) -> "Embedding":
-        features = 3 + conditions + 2 * harmonics + 3 * len(switches)
-        return cls(matrix(rng, features, width), matrix(rng, width, width), harmonics, switches)
+        features = 3 + conditions + 2 * harmonics + 3 * len(switches) + 4 * len(moving)
+        weights = matrix(rng, features, width), matrix(rng, width, width)
+        return cls(*weights, harmonics, switches, moving)
 
     @property
     def size(self) -> int:
@@ -44,7 +48,8 @@ class Embedding(eqx.Module):
 
     @property
     def conditions(self) -> int:
-        return int(self.first.shape[0] - 3 - 2 * self.harmonics - 3 * len(self.switches))
+        of_time = 3 + 2 * self.harmonics + 3 * len(self.switches) + 4 * len(self.moving)
+        return int(self.first.shape[0] - of_time)
 
     def __call__(self, time: Array, conditions: Array) -> Array:
         """(B,) and (B, conditions), to (B, size)."""
@@ -54,8 +59,16 @@ class Embedding(eqx.Module):
         waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)
         slow = [jnp.ones_like(time), 4 * time - 2, 4 * logarithm - 3, conditions]
         if self.switches:
-            since = jnp.maximum(time - np.array(self.switches, np.float32), 0)
-            slow += [2 * since, 2 * jnp.sqrt(since + 1e-9), jnp.log1p(since / _EARLY) / 3]
+            slow += _transients(time, np.array(self.switches, np.float32))
+        if self.moving:
+            starts = jnp.hstack([slow[0], conditions]) @ np.array(self.moving, np.float32).T
+            lasting = jnp.maximum(jnp.diff(starts, append=starts[:, -1:] + 1), 1e-6)
+            slow += [*_transients(time, starts), 2 * jnp.clip((time - starts) / lasting, 0, 1)]
         features = jnp.concatenate([*slow, waves / max(1, self.harmonics) ** 0.5], axis=1)
         hidden = jax.nn.silu(features @ self.first)
         return jnp.concatenate([features, hidden + jax.nn.silu(hidden @ self.second)], axis=1)
+
+
+def _transients(time: Array, starts: Weights) -> list[Array]:
+    since = jnp.maximum(time - starts, 0)
+    return [2 * since, 2 * jnp.sqrt(since + 1e-9), jnp.log1p(since / _EARLY) / 3]

@@ -52,19 +52,22 @@ def _picture(problem: Problem, film: Film, example: Example, comparison: Compari
     figure, panels = new_figure(len(problem.fields), film.title)
     for index, (name, row) in enumerate(zip(problem.fields, panels, strict=True)):
         compare_in(row[:3], film, index, name)
-        _errors(row[3], example, comparison, index, name)
+        _errors(row[3], example, comparison, index, name, problem.domain.steady)
     return as_png(figure)
 
 
-def _errors(panel: Axes, example: Example, comparison: Comparison, index: int, name: str) -> None:
+def _errors(
+    panel: Axes, example: Example, comparison: Comparison, index: int, name: str, steady: bool
+) -> None:
     tiny = 1e-9 * comparison.typical_variation()[index]
-    others = comparison.times.ravel(), comparison.error[..., index].ravel() + tiny
-    panel.plot(*others, ".", color="0.75", markersize=2, label="measured, all inputs")
-    panel.plot(
-        example.times, example.error[:, index] + tiny, color="C0", label="measured, this input"
-    )
-    panel.plot(
-        example.times, example.stated[:, index], "--", color="C3", label="stated, this input"
-    )
-    panel.set(title=f"{name}: root mean square error", xlabel="t", yscale="log")
+    measured, own = comparison.error[..., index].ravel() + tiny, example.error[:, index] + tiny
+    along, own_along, stated = comparison.times.ravel(), example.times, example.stated[:, index]
+    if steady:
+        along, measured = np.linspace(0, 100, len(measured)), np.sort(measured)
+        own_along, own, stated = np.array([0, 100]), own.repeat(2), stated.repeat(2)
+    panel.plot(along, measured, ".", color="0.75", markersize=2, label="measured, all inputs")
+    panel.plot(own_along, own, color="C0", label="measured, this input")
+    panel.plot(own_along, stated, "--", color="C3", label="stated, this input")
+    label = "% of inputs with a smaller error" if steady else "t"
+    panel.set(title=f"{name}: root mean square error", xlabel=label, yscale="log")
     panel.legend(fontsize="small")
