@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import kacflow
 from kacflow import Problem
 
 TAU = 2 * np.pi
@@ -51,3 +52,12 @@ def circle(radius, x=0, y=0):
 SQUARE = {"x": [0, 1], "y": [0, 1]}
 RING = {"outline": circle(2), "holes": {"bore": circle(1)}}
 L_SHAPE = [[0, 0], [2, 0], [2, 1], [1, 1], [1, 2], [0, 2]]
+
+
+def holds(problem, exact, inputs=None, within=1e-3, **options):
+    """The output `o` at the end is right, and its stated error covers the gap."""
+    times = None if problem.domain.steady else problem.domain.time.high
+    solution = kacflow.simulate(problem, inputs, times=times, **options)
+    gaps, stated = np.abs(solution["o"].ravel() - exact), solution["o_error"].ravel()
+    assert (gaps <= stated).all()
+    assert (gaps <= within * np.abs(exact)).all()

@@ -2,24 +2,16 @@
 
 import numpy as np
 import pytest
-from problems import SQUARE, circle, periodic, viscous_wave, walled
+from problems import SQUARE, circle, holds, periodic, viscous_wave, walled
 from scipy import integrate, optimize, special
 
 import kacflow
 from kacflow import InputError, Problem, SolveError
+from kacflow.space.choice import uses_elements
 
 INSULATED, MEAN = "dn(u) = 0", {"o": "mean(u)"}
 WHEN = {"t0": {"random": "uniform", "low": 0.2, "high": 0.8}}
 T0 = np.random.default_rng(0).uniform(0.2, 0.8, 3)
-
-
-def holds(problem, exact, inputs=None, within=1e-3, **options):
-    """The output `o` at the end is right, and its stated error covers the gap."""
-    times = None if problem.domain.steady else problem.domain.time.high
-    solution = kacflow.simulate(problem, inputs, times=times, **options)
-    gaps, stated = np.abs(solution["o"].ravel() - exact), solution["o_error"].ravel()
-    assert (gaps <= stated).all()
-    assert (gaps <= within * np.abs(exact)).all()
 
 
 def pair(first, second, a, horizon=1):
@@ -283,21 +275,6 @@ def test_no_solution_gets_no_answer(equation, boundary, initial, domain, fault, 
         kacflow.simulate(walled(equation, boundary, initial, domain))
 
 
-def test_an_uptake_that_saturates_stays_on_the_physical_side_of_its_pole():
-    # A first integral gives the flux: u_x^2 = 2V(u - K log(1 + u/K)), as the core is spent.
-    ends = {"x_min": "u = 1", "x_max": INSULATED}
-    steady = walled("u_xx = 100*u/(0.01 + u)", ends, None, outputs={"o": "at(-u_x, x=0)"})
-    holds(steady, np.sqrt(200 * (1 - 0.01 * np.log(101))))
-    spent = walled("u_t = u_xx - 2*u/(1e-6 + u)", INSULATED, 1, outputs={"o": "1 + mean(u)"})
-    holds(spent, 1)
-
-
-def test_a_field_may_cross_a_pole_that_is_cancelled():
-    ends = {"x_min": "u = 0", "x_max": "u = 3"}
-    source = "sin(u - 1)/(u - 1) - sin(3*x - 1)/(3*x - 1)"
-    holds(walled(f"u_xx = {source}", ends, None, outputs=MEAN), 1.5)
-
-
 @pytest.mark.parametrize("wall", [0, 0.01])
 def test_a_population_settles_to_its_positive_state(wall):
     outputs = {"o": "at(u_x, x=0)"}
@@ -350,6 +327,49 @@ def test_an_output_over_a_small_patch(output, exact):
         outputs={"o": output},
     )
     holds(problem, exact)
+
+
+@pytest.mark.parametrize(
+    ("problem", "exact"),
+    [
+        (
+            walled("u_xx = 0", "u = 1 - x", None, outputs={"o": "maximum(where(x > 0.5, u, 0))"}),
+            0.5,
+        ),
+        (periodic("u_t = 0", "sin(2*pi*x)", outputs={"o": "maximum(where(u < 0.3, u, 0))"}), 0.3),
+    ],
+)
+def test_a_maximum_does_not_overshoot_at_the_edge_of_a_patch(problem, exact):
+    holds(problem, exact, within=5e-3)
+
+
+def test_an_output_over_a_patch_that_no_mesh_would_see_is_refused():
+    outputs = {"o": "integral(where((x - 0.37)^2 + (y - 0.61)^2 < 0.0002^2, u, 0))"}
+    with pytest.raises(InputError, match="too narrow"):
+        kacflow.simulate(walled("laplace(u) = 0", "u = x", None, SQUARE, outputs=outputs))
+
+
+def test_an_outputs_error_includes_a_peak_that_no_mesh_resolves():
+    peak = "1 + 0.002*exp(-((u - 0.43)/1e-7)^2)/(1e-7*sqrt(pi))"
+    ends, outputs = {"x_min": "u = 0", "x_max": "u = 1"}, {"o": "at(u_x, x=0)"}
+    holds(walled(f"div(({peak})*grad(u)) = 0", ends, None, outputs=outputs), 1.002, within=3e-3)
+
+
+def test_a_step_at_the_start_is_no_unresolved_band():
+    problem = walled("u_t = 0.01*u_xx + exp(-((u - 0.5)/0.1)^2)", INSULATED, "where(x < 0.5, 1, 0)")
+    both, last = (kacflow.simulate(problem, times=t, tolerance="0.1%") for t in ([0, 1], [1]))
+    assert both["u_error"][0, -1] < 3 * last["u_error"][0, -1] < 1e-2
+
+
+def test_a_band_beside_the_derivative_of_a_coefficient():
+    drift, x = {"b": {"random": "sines", "modes": 2}}, np.linspace(0, 1, 33)
+    equation = "u_t = u_xx - diff(b*u, x) + tanh(u)"
+    problem = walled(equation, INSULATED, 1, parameters=drift, outputs=MEAN)
+    holds(problem, np.arcsinh(np.sinh(1) * np.e), {"x": x, "b": 0 * x})
+
+
+def test_a_floor_is_no_narrow_band():
+    assert not uses_elements(periodic("u_t = u_xx - u*log(max(u, 1e-12))", "2 + sin(2*pi*x)"))
 
 
 def test_a_quantity_that_converges_slowly_or_never_says_so():

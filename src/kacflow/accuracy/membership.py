@@ -36,10 +36,11 @@ def out_of_range(inputs: Inputs) -> np.ndarray:
     return result
 
 
-def departure(inputs: Inputs, shape: Shape) -> np.ndarray:
+def departure(inputs: Inputs, shape: Shape, strictness: float = 1) -> np.ndarray:
     """(N,): the distance from the nearest member, as a share of how the family's functions vary.
 
-    It is zero for whatever has no finite description. Fields are compared on `shape`.
+    It is zero for whatever has no finite description. Fields are compared on `shape`, and the
+    search is `strictness` times closer than usual.
     """
     problem, parts = inputs.problem, [np.zeros(inputs.count)]
     for name, declared in problem.random.items():
@@ -56,7 +57,7 @@ def departure(inputs: Inputs, shape: Shape) -> np.ndarray:
             parts.append(_from_sines(values, waves, family))
     given = tuple(f for f in problem.fields if f in inputs.values and f not in problem.random)
     if shaped := _shaped(problem, given, frozenset(inputs.values), shape):
-        parts.append(shaped.departure(inputs))
+        parts.append(shaped.departure(inputs, strictness))
     return np.asarray(np.max(parts, axis=0))
 
 
@@ -120,19 +121,20 @@ class _Shaped:
         channels = [inputs.channel(field, self.shape) for field in self.fields]
         return np.stack(channels, axis=1).reshape(inputs.count, len(self.fields), -1)
 
-    def departure(self, inputs: Inputs) -> np.ndarray:
+    def departure(self, inputs: Inputs, strictness: float) -> np.ndarray:
         """(N,), less what the search leaves of true members. So those are not turned away."""
+        near = _FOUND / strictness
         size = max(1, _VALUES_AT_ONCE // (math.prod(self.shape) * (1 + self.count)))
         batches = (inputs[first : first + size] for first in range(0, inputs.count, size))
-        found = np.concatenate([self._search(batch, _TRIES) for batch in batches])
-        if found.max() <= _FOUND:
+        found = np.concatenate([self._search(batch, _TRIES, near) for batch in batches])
+        if found.max() <= near:
             return found
         shares = np.random.default_rng(1).random((_TRIALS, self.count))
         trials = inputs[np.arange(_TRIALS) % inputs.count]
         members = self._members(trials, shares).reshape(_TRIALS, len(self.fields), *self.shape)
         trials.values.update(zip(self.fields, members.swapaxes(0, 1), strict=True))
-        missed = self._search(trials, _TRIES // 2).max()
-        return np.asarray(np.maximum(found - 1.5 * missed - self._cell**0.5, 0))
+        missed = self._search(trials, _TRIES // 2, near).max()
+        return np.asarray(np.maximum(found - (1.5 * missed + self._cell**0.5) / strictness, 0))
 
     @cached_property
     def _cell(self) -> float:
@@ -140,7 +142,7 @@ class _Shaped:
         jumps = any(levels_in(self.problem.initial[field]) for field in self.fields)
         return jumps * math.prod(self.shape) ** (-1 / len(self.problem.domain.axes))
 
-    def _search(self, inputs: Inputs, tries: int) -> np.ndarray:
+    def _search(self, inputs: Inputs, tries: int, near: float) -> np.ndarray:
         """From the nearest of many members, and then from the next nearest while that fails."""
         starts = np.random.default_rng(0).random((_STARTS, self.count))
         members = self._members(inputs[np.arange(_STARTS) % inputs.count], starts)
@@ -153,10 +155,12 @@ class _Shaped:
             tried = self._members(inputs[rows], shares) / sizes
             return np.asarray(tried.reshape(len(rows), -1) - wanted[rows])
 
-        result, enough = np.full(inputs.count, np.inf), _FOUND + self._cell**0.5
+        result, enough = np.full(inputs.count, np.inf), near + self._cell**0.5
         for rank in np.arange(tries) ** 2:
             if len(rows := np.flatnonzero(result > enough)):
-                own = _fit(misfit, rows, starts[nearest[rows, rank]], max(_NUDGE, 4 * self._cell))
+                own = _fit(
+                    misfit, rows, starts[nearest[rows, rank]], max(_NUDGE, 4 * self._cell), near
+                )
                 result[rows] = np.minimum(result[rows], own)
         return result
 
@@ -166,12 +170,13 @@ def _fit(
     rows: np.ndarray,
     shares: np.ndarray,
     nudge: float,
+    near: float,
 ) -> np.ndarray:
     """(rows,): the least misfit from these starts, by Levenberg and Marquardt's method."""
     left, damping, count = misfit(rows, shares), np.full(len(rows), 1e-3), shares.shape[1]
     for _ in range(_MOST_ITERATIONS):
         sizes = np.linalg.norm(left, axis=1)
-        if not len(going := np.flatnonzero((sizes > _FOUND / 10) & (damping < 1e3))):
+        if not len(going := np.flatnonzero((sizes > near / 10) & (damping < 1e3))):
             break
         nudges = np.where(shares[going] > 0.5, -nudge, nudge)[:, :, None]
         nudged = (shares[going, None] + nudges * np.eye(count)).reshape(-1, count)

@@ -107,7 +107,7 @@ class Predictor:
             doubt = np.hypot(given.doubt, given.history_doubt) + seen.lost
             strictness = calibration.sensitivity.amplification(operator.scales)
             explained = (_DOUBT * doubt + _ROUNDING) / strictness
-            outside = np.maximum(departure(inputs, operator.shape) - explained, 0)
+            outside = np.maximum(departure(inputs, operator.shape, strictness) - explained, 0)
             errors = calibration.stated_error(self._readout, seen, given, times, latent, outside)
             objections = calibration.novelty.objections(seen) | {
                 "parameters": out_of_range(inputs),

@@ -36,8 +36,10 @@ def break_points(expression: Expr, unknown: Expr) -> list[Expr]:
     found = set()
     for part in sympy.preorder_traversal(expression):
         arguments = [part] if isinstance(part, sympy.Add) else []
-        if isinstance(part, sympy.Function) and part != unknown:
-            arguments = [*part.args[:1], part.args[0] - part.args[-1]]
+        if isinstance(part, Larger):
+            arguments = [part.args[0] - part.args[1]]
+        elif isinstance(part, sympy.Function) and part != unknown:
+            arguments = [part.args[0]]
         if isinstance(part, Tabulated) and unknown in part.args:
             knots = part.lookup.starts[part.args.index(unknown)]
             arguments += [unknown - float(k) for k in knots[:: 1 + len(knots) // _MOST_KNOTS]]

@@ -190,6 +190,10 @@ def quantities(expression: Expr) -> set[Expr]:
     return set().union(*map(quantities, expression.args))
 
 
+def is_reciprocal(factor: Expr) -> bool:
+    return isinstance(factor, sympy.Pow) and bool(factor.exp.is_negative)
+
+
 def uses_time(expression: Expr) -> bool:
     """Whether it depends on the time other than through a field."""
     if isinstance(expression, AppliedUndef):

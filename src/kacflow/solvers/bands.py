@@ -73,9 +73,14 @@ def unseen_share(problem: Problem, evaluate: Evaluator) -> np.ndarray:
     """
     worst = np.zeros(1)
     for part, unknown in bands_in_space(problem):
-        values = np.sort(evaluate(unknown), axis=0)
+        order = np.argsort(evaluate(unknown), axis=0)
         others = (quantities(part) | part.free_symbols) - {unknown}
-        known = {key_of(other): np.atleast_2d(evaluate(other))[:1] for other in others}
+        known = {
+            key_of(each): np.take_along_axis(np.broadcast_to(evaluate(each), order.shape), order, 0)
+            for each in (unknown, *others)
+        }
+        values = known.pop(unknown.name)
+        known = {key: each[1:] for key, each in known.items()}
         lower, upper = (Evaluator(known | {unknown.name: v}) for v in (values[:-1], values[1:]))
         exact = integral_over_field(part, unknown, values[:-1], upper)
         least, most = np.sort([lower(part), upper(part)], axis=0) * np.diff(values, axis=0)

@@ -15,7 +15,7 @@ from kacflow.problem.symbolic import (
     quantities,
     uses_time,
 )
-from kacflow.space.evaluate import Evaluator
+from kacflow.space.evaluate import Evaluator, key_of
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(3)
 
@@ -31,9 +31,9 @@ def integral_over_field(
     """(points, N): the capacity's integral, from `before` to the field that `evaluate` holds."""
     after = evaluate(unknown)
     others = (quantities(capacity) | capacity.free_symbols) - {unknown}
-    known = {part.name: np.broadcast_to(evaluate(part), after.shape) for part in others}
+    known = {key_of(part): np.broadcast_to(evaluate(part), after.shape) for part in others}
 
-    def integral(ends: np.ndarray, known: dict[str, np.ndarray]) -> np.ndarray:
+    def integral(ends: np.ndarray, known: dict[str | Expr, np.ndarray]) -> np.ndarray:
         """By Gauss's rule between each two ends (ends, ...)."""
         halves, total = np.diff(ends, axis=0) / 2, np.zeros(ends.shape[1:])
         for node, weight in zip(_NODES, _WEIGHTS, strict=True):

@@ -115,11 +115,15 @@ class _FiniteElements(Scheme):
         check_signs(inputs.problem, frames, weak.layout.parts[INTERIOR].weights)
 
     def unseen(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.ndarray:
-        if not bands_in_space(inputs.problem):
+        problem = inputs.problem
+        # No mesh has points within a jump of the initial value.
+        later = problem.domain.steady | (times > problem.domain.time.low)
+        if not bands_in_space(problem) or not later.any():
             return np.zeros(1)
-        frames = _frames(WeakForm(inputs, values.shape[3:]), values, times)
+        frames = _frames(WeakForm(inputs, values.shape[3:]), values[:, later], times[later])
         with np.errstate(all="ignore"):
-            return np.asarray(np.max([unseen_share(inputs.problem, f) for f in frames], axis=0))
+            shares = np.max([unseen_share(problem, frame) for frame in frames], axis=0)
+        return np.asarray(self.caution(problem) * shares)
 
     def advance(
         self, inputs: Inputs, initial: np.ndarray, legs: list[Leg], control: StepControl | None

@@ -46,6 +46,7 @@ class Refined:
     last_three: tuple[np.ndarray, np.ndarray, np.ndarray]  # that the error is from
     ladder: Ladder
     zero: np.ndarray  # (fields,): those that are rightly zero
+    unseen: np.ndarray  # (N or 1, 1, 1): the share of error from what all three solves missed
 
 
 def starting_resolution(
@@ -113,7 +114,15 @@ def refine(
         excess = _excess(solver, times, gaps, allowed)
         met = ladder.is_regular() and bool(excess.sum() <= 1)
         result = Refined(
-            coarse, finest, third, gaps[0] + gaps[1], met, (first, second, third), ladder, zero
+            coarse,
+            finest,
+            third,
+            gaps[0] + gaps[1],
+            met,
+            (first, second, third),
+            ladder,
+            zero,
+            unseen,
         )
         ladder.solver = replace(solver, deadline=min(solver.deadline, until))
         if met and derived:

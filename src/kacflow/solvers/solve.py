@@ -93,6 +93,7 @@ def _output_errors(refined: Refined, derived: Derived, outputs: np.ndarray) -> n
     error = np.add(*changes(ladder.solver, first, halved, outputs))
     if (unmet := error > derived.rtol * ladder.solver.space.rms(outputs)).any():
         error = np.where(unmet, error * slowness(ladder, derived.of), error)
+    error = error + refined.unseen * ladder.solver.space.rms(outputs)
     solved = ladder.inputs, refined.values, ladder.times
     return np.asarray(error + threshold_errors(*solved) + maximum_errors(*solved))
 

@@ -1,9 +1,9 @@
 """Choosing the implicit steps' lengths from the solution's own rates.
 
 A long implicit step damps whatever is fast, be it decay, growth or oscillation. Two solves with
-such steps agree, and are both wrong. So a step must pass three tests: its error estimate is small,
-no perturbation grows much within it, however small that still is, and it skips no band of a field's
-values in which a rate differs.
+such steps agree, and are both wrong. So a step's error estimate must be small, also across a
+switch. No perturbation may grow much within it, however small that still is. It must pass no pole,
+and skip no band of a field's values in which a rate differs.
 """
 
 import math
@@ -26,6 +26,7 @@ from kacflow.solvers.switches import ramp_widths
 from kacflow.solvers.weak import INTERIOR, WeakForm
 
 _AT_ONCE = 0.1  # of the points
+_MOMENTS = 8
 _SHORTEST = 1e-13  # of the time itself; a solution that needs shorter steps is lost
 
 
@@ -49,7 +50,7 @@ class Integrator:
         time, longest = leg.start, (leg.stop - leg.start) / leg.steps
         self.planned += 2 * leg.steps
         if self.estimates:
-            self._meet_the_walls(leg)
+            time = self._take_jumps(leg)
         while time < leg.stop:
             count = max(1, math.ceil((leg.stop - time) / min(longest, self.wanted) - 1e-6))
             length = (leg.stop - time) / count
@@ -128,15 +129,24 @@ class Integrator:
         self.scale = np.fmax(self.scale, varies)
         return np.asarray(np.max(_rms(errors) / (self.control.rtol * self.scale + 1e-300), axis=1))
 
-    def _meet_the_walls(self, leg: Leg) -> None:
-        """Take a held value's jump at once. No step is short enough to make its error small."""
-        stepper, length = self.stepper, 1e-9 * (leg.stop - leg.start)
-        held = stepper.with_held(self.state, leg.start + length)
-        if stepper.relative(held - self.state, held).max() > 1e-6:
+    def _take_jumps(self, leg: Leg) -> float:
+        """Take a held value's jump at once, since no step is short enough to make its error small.
+
+        Its undershoot may need a moment to return across a pole. This returns the time reached.
+        """
+        stepper, time, length = self.stepper, leg.start, 1e-9 * (leg.stop - leg.start)
+        held = stepper.with_held(self.state, time + length)
+        jumps = stepper.relative(held - self.state, held).max() > 1e-6
+        for _ in range(_MOMENTS):
+            if not (jumps or self.weak.is_past_a_pole(self.state, time).any()):
+                break
             try:
-                self.state = stepper.step(self.state, leg.start, length, leg)[0]
+                self.state, time = stepper.step(self.state, time, length, leg)[0], time + length
             except StalledError:
-                self.state = held
+                self.state = stepper.with_held(self.state, time + length)
+                stepper.kinked |= bool(poles(self.weak.problem))
+            jumps, length = False, 4 * length
+        return time
 
     def _growth(self, time: float, length: float, leg: Leg) -> np.ndarray:
         """(N,): the e-foldings of the fastest perturbation in this step, over those allowed."""

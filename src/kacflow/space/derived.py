@@ -111,6 +111,11 @@ def thresholds_in(expression: Expr, problem: Problem) -> set[Expr]:
     return {s.args[0] for s in expression.atoms(Step) if names_in(s) & set(problem.fields)}
 
 
+def is_smooth_maximum(part: Expr) -> bool:
+    """Whether it is sought between the nodes. Across a jump, interpolation would overshoot."""
+    return isinstance(part, Maximum) and not piece_of(part) and not part.args[0].has(Piecewise)
+
+
 def threshold_shape(space: Space, shape: Shape) -> Shape:
     """One on which to integrate across a threshold, which cuts through the cells."""
     axes = len(space.domain.axes)
@@ -212,10 +217,12 @@ class _Frames:
             if thresholds_in(inner, self.problem):  # between nodes, a jump would be smeared
                 return self._at_a_point(inner, place, point)
             return space.at(self._function(inner, place), point)[:, 0]
-        if isinstance(reduction, Maximum) and not piece_of(reduction):
+        if is_smooth_maximum(reduction):
             finer = space.sample(self._function(inner), space.oversampled(self.shape))
             return np.asarray(finer.reshape(self.count, -1).max(axis=1))
         if isinstance(space, Periodic):
+            if isinstance(reduction, Maximum):
+                return np.asarray(self._function(inner).reshape(self.count, -1).max(axis=1))
             return space.mean(self._function(inner)) * (
                 math.prod(domain.lengths) if isinstance(reduction, Total) else 1
             )

@@ -22,6 +22,7 @@ from kacflow.problem.symbolic import (
     Reduction,
     Step,
     Where,
+    is_reciprocal,
     names_in,
     quantities,
     show,
@@ -109,10 +110,6 @@ class Evaluator:
                 values = np.where(removable, self(slope / below.diff(axis)), values)
         self._limits -= 1
         return values
-
-
-def is_reciprocal(factor: Expr) -> bool:
-    return isinstance(factor, sympy.Pow) and bool(factor.exp.is_negative)
 
 
 @lru_cache(maxsize=2**12)

@@ -15,9 +15,18 @@ from kacflow.problem.domain import Interval
 from kacflow.problem.families import Normal, Uniform
 from kacflow.problem.functions import SATURATING
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import TIME, ZERO, Exp, Larger, Step, names_in, uses_time
+from kacflow.problem.symbolic import (
+    TIME,
+    ZERO,
+    Exp,
+    Larger,
+    Step,
+    is_reciprocal,
+    names_in,
+    uses_time,
+)
 from kacflow.problem.tabulated import Tabulated
-from kacflow.space.evaluate import Evaluator, is_reciprocal
+from kacflow.space.evaluate import Evaluator
 from kacflow.space.history import History
 from kacflow.space.inputs import Inputs
 from kacflow.space.numbers import extremes

@@ -22,6 +22,7 @@ from kacflow.problem.symbolic import (
     Mean,
     Step,
     Total,
+    is_reciprocal,
     names_in,
     quantities,
     show,
@@ -31,7 +32,7 @@ from kacflow.problem.traits import fixed_levels
 from kacflow.space import fourier
 from kacflow.space.base import Space
 from kacflow.space.choice import space_of
-from kacflow.space.evaluate import Evaluator, is_reciprocal, split_quotient
+from kacflow.space.evaluate import Evaluator, split_quotient
 from kacflow.space.events import fixed_events, input_events, is_timed, sudden_argument
 from kacflow.space.grid import Grid, Shape, largest
 from kacflow.space.inputs import Inputs
@@ -216,7 +217,8 @@ def refuse_hidden_jumps(problem: Problem) -> None:
     """A patch or a layer that is too narrow for any mesh would otherwise vanish without a trace."""
     domain = problem.domain
     zeros = {axis: list[tuple[float, Expr]]() for axis in problem.domain.axes}
-    for level in fixed_levels([*problem.terms, *problem.starts.values()], domain.coordinates):
+    stated = [*problem.terms, *problem.starts.values(), *problem.outputs.values()]
+    for level in fixed_levels(stated, domain.coordinates):
         spans = {name: span for name, span in domain.spans.items() if name in names_in(level)}
         if len(spans) > 1 and len(hidden_places(level, spans)):
             raise _too_narrow(level, "The patch inside ")

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from sympy import Expr
 
+from kacflow import limits
 from kacflow.problem.problem import Problem
 from kacflow.problem.shapes import box_region
 from kacflow.problem.symbolic import At, names_in, outside_reductions
@@ -12,6 +13,7 @@ from kacflow.problem.traits import fixed_levels
 from kacflow.space.base import Space
 from kacflow.space.grid import Shape
 from kacflow.space.lattice import Lattices
+from kacflow.space.periodic import Periodic
 from kacflow.space.triangles import Triangulations
 
 
@@ -20,7 +22,8 @@ def integration_space(reduction: Expr, own: Space, problem: Problem) -> Space:
     """One whose cells also end where the integrand switches, if the problem's `own` do not."""
     domain = problem.domain
     levels = fixed_levels([outside_reductions(reduction.args[0])], domain.axes)
-    if isinstance(reduction, At) or set(levels) <= own.aligned:
+    is_large = isinstance(own, Periodic) and own.dimensions == 3  # elements would take gigabytes
+    if isinstance(reduction, At) or set(levels) <= own.aligned or is_large:
         return own
     jumps = fixed_levels([*problem.terms, *problem.initial.values()], domain.axes) + levels
     changes = fixed_levels(domain.parts.values(), domain.axes)
@@ -35,4 +38,5 @@ def integration_space(reduction: Expr, own: Space, problem: Problem) -> Space:
 def integration_shape(space: Space, shape: Shape) -> Shape:
     """One of that space that loses little of a function which has this shape in another."""
     wanted = shape if len(shape) == space.dimensions else (math.prod(shape),)
-    return space.finer(space.fit(wanted))
+    most = limits.ELEMENT_NODES[len(space.domain.axes)]
+    return space.fit(space.finer(space.fit(wanted, most)), most)

@@ -14,6 +14,7 @@ from sympy import Expr
 from kacflow.errors import InputError
 from kacflow.problem.breaks import band_ends
 from kacflow.problem.conditions import Flux, Held, conditions
+from kacflow.problem.divisors import divisors
 from kacflow.problem.families import Normal, Uniform
 from kacflow.problem.flux import FluxForm, flux_forms
 from kacflow.problem.functions import SATURATING
@@ -30,6 +31,7 @@ _RATIO = 4.0  # of one stretch of graded cells to the next
 _MOST_SITES = 8
 _MOST_E_FOLDINGS = 25.0  # after which rounding is a hundred-thousandth of the field
 _NARROW = 0.1
+_NEAR_POLE = 0.02  # of a divisor at the start: even steps may all pass over a nearer pole alike
 _STIFF = 1e5  # a reaction's rate, times the span of time
 
 
@@ -75,6 +77,9 @@ def defeats_fourier_modes(problem: Problem) -> bool:
         return False
     start = {f: _Probe(problem, {}).everywhere(value) for f, value in problem.initial.items()}
     probe = _Probe(problem, start)
+    for divisor, constant in divisors(problem).items():
+        if np.any(np.abs(probe(constant)) < _NEAR_POLE * np.abs(probe(divisor))):
+            return True
     for form in forms:
         rate = partial(form.source, problem.unknown(form.field)) / form.capacity
         folds = (

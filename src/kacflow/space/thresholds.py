@@ -18,10 +18,10 @@ from kacflow.problem.symbolic import (
     names_in,
     normal,
     outside_reductions,
-    piece_of,
     symbol,
 )
-from kacflow.space.derived import derive, threshold_shape, thresholds_in
+from kacflow.space.base import Space
+from kacflow.space.derived import derive, is_smooth_maximum, threshold_shape, thresholds_in
 from kacflow.space.inputs import Inputs
 
 _MARGIN = symbol("margin of a threshold")
@@ -47,10 +47,8 @@ def threshold_errors(
     """
     problem, space = inputs.problem, inputs.space
     result = np.zeros((*values.shape[:2], len(problem.outputs)))
-    points = math.prod(threshold_shape(space, space.shape_of(values)))
     for index, level in enumerate(tested_levels(problem)):
-        tested = derive(inputs, values, times, [level]).reshape(*values.shape[:2], -1)
-        margin = np.ptp(tested, axis=-1) * points ** (-1 / len(problem.domain.axes))
+        margin = _spacing(space, derive(inputs, values, times, [level])[:, :, 0])
         margin += 0 if level_errors is None else level_errors[..., index]
         for column, output in enumerate(problem.outputs.values()):
             if output.has(Step(level)):
@@ -62,12 +60,31 @@ def threshold_errors(
     return result
 
 
+def _spacing(space: Space, level: np.ndarray) -> np.ndarray:
+    """(N, times): a change in a level (N, times, *shape) that moves its zeros past some point."""
+    shape, axes = space.shape_of(level), len(space.domain.axes)
+    finer, places = threshold_shape(space, shape), tuple(range(2, level.ndim))
+    result = np.ptp(level, axis=places) * math.prod(finer) ** (-1 / axes)
+    for axis in places if len(shape) == axes else ():
+        rises = np.abs(np.diff(level, axis=axis)) * np.diff(level > 0, axis=axis)
+        result = np.maximum(
+            result, 0.6 * rises.max(axis=places) * shape[axis - 2] / finer[axis - 2]
+        )
+    return np.asarray(result)
+
+
 def maximum_errors(inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.ndarray:
     """(N, times, outputs): what a peak between the points adds. Nested grids may miss it alike."""
     problem, space = inputs.problem, inputs.space
     result = np.zeros((*values.shape[:2], len(problem.outputs)))
     for column, output in enumerate(problem.outputs.values()):
-        for largest in (part for part in output.atoms(Maximum) if not piece_of(part)):
+        if not all(map(is_smooth_maximum, output.atoms(Maximum))):  # it may lie on a patch's edge
+            finer = space.sample(values, space.oversampled(space.shape_of(values)))
+            own, closer = (
+                derive(inputs, each, times, [output])[:, :, 0] for each in (values, finer)
+            )
+            result[..., column] += space.distance(own, closer)
+        for largest in filter(is_smooth_maximum, output.atoms(Maximum)):
             inner = derive(inputs, values, times, [largest.args[0]])[:, :, 0]
             finer = space.sample(inner, space.oversampled(space.shape_of(values)))
             peaks, tops = (
