@@ -368,6 +368,18 @@ def test_a_band_beside_the_derivative_of_a_coefficient():
     holds(problem, np.arcsinh(np.sinh(1) * np.e), {"x": x, "b": 0 * x})
 
 
+@pytest.mark.parametrize("start", ["0.37", "t0"])
+def test_a_brief_exponential_dose_is_not_stepped_over(start):
+    equation = f"u_t = u_xx + where(t > {start}, 1e7*exp(-1e7*(t - {start})), 0)"
+    parameters, inputs = (WHEN, {"t0": T0}) if start == "t0" else ({}, None)
+    holds(walled(equation, INSULATED, 0, parameters=parameters, outputs=MEAN), 1, inputs)
+
+
+def test_a_smooth_peak_of_latent_heat_is_integrated_within_the_stated_error():
+    capacity = "1 + 0.3*exp(-((u - 0.43)/0.0005)^2)/(0.0005*sqrt(pi))"
+    holds(walled(f"({capacity})*u_t = u_xx + 1", INSULATED, 0, outputs=MEAN), 0.7, within=1e-6)
+
+
 def test_a_floor_is_no_narrow_band():
     assert not uses_elements(periodic("u_t = u_xx - u*log(max(u, 1e-12))", "2 + sin(2*pi*x)"))
 

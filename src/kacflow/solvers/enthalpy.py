@@ -17,7 +17,8 @@ from kacflow.problem.symbolic import (
 )
 from kacflow.space.evaluate import Evaluator, key_of
 
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(3)
+# Halving a step does not shorten the pieces between breaks, so their rule must be all but exact.
+_WITHIN, _ACROSS = map(np.polynomial.legendre.leggauss, (3, 8))
 
 
 def has_enthalpy(form: FluxForm, problem: Problem) -> bool:
@@ -33,15 +34,17 @@ def integral_over_field(
     others = (quantities(capacity) | capacity.free_symbols) - {unknown}
     known = {key_of(part): np.broadcast_to(evaluate(part), after.shape) for part in others}
 
-    def integral(ends: np.ndarray, known: dict[str | Expr, np.ndarray]) -> np.ndarray:
+    def integral(
+        ends: np.ndarray, known: dict[str | Expr, np.ndarray], rule: tuple[np.ndarray, ...]
+    ) -> np.ndarray:
         """By Gauss's rule between each two ends (ends, ...)."""
         halves, total = np.diff(ends, axis=0) / 2, np.zeros(ends.shape[1:])
-        for node, weight in zip(_NODES, _WEIGHTS, strict=True):
+        for node, weight in zip(*rule, strict=True):
             values = Evaluator(known | {unknown.name: ends[:-1] + halves * (1 + node)})(capacity)
             total += weight * np.sum(values * halves, axis=0)
         return total
 
-    result = integral(np.array([before, after]), known)
+    result = integral(np.array([before, after]), known, _WITHIN)
     breaks = [np.broadcast_to(evaluate(b), after.shape) for b in break_points(capacity, unknown)]
     crossing = np.zeros(after.shape, bool)
     for value in breaks:
@@ -51,5 +54,5 @@ def integral_over_field(
         low, high = np.minimum(first, last), np.maximum(first, last)
         ends = np.sort([low, *(np.clip(b[crossing], low, high) for b in breaks), high], axis=0)
         own = {name: values[crossing] for name, values in known.items()}
-        result[crossing] = np.sign(last - first) * integral(ends, own)
+        result[crossing] = np.sign(last - first) * integral(ends, own, _ACROSS)
     return result

@@ -35,6 +35,7 @@ from kacflow.space.zeros import crossings
 _SHARP = 1e-3  # of a table's range: how far a row lies off the line between its neighbours
 _SATURATED = np.array([0.4, 1.5, 4, 9, 20])  # sizes of their arguments, at which steps end
 _TAIL = 20 * 3.0 ** np.arange(1, 13)  # further ones, for a pulse that falls off like a power
+_SPENT = 45.0  # e-foldings, past which even a very long step adds nothing
 _BRIEF = 0.05  # of the span of time
 
 
@@ -75,7 +76,15 @@ def sudden_argument(part: Expr, problem: Problem) -> Expr | None:
     }
     values = Evaluator(corners | {"t": np.linspace(span.low, span.high, 4096)})(argument)
     shares = np.mean(np.abs(values) < _SATURATED[-1], axis=-1)
-    return argument if np.isfinite(values).all() and np.min(shares) < _BRIEF else None
+    if not (np.isfinite(values).all() and np.min(shares) < _BRIEF):
+        return None
+    if _is_plain_exponential(part, argument):  # it has no peak, and its constants say when it acts
+        return sympy.Add(*(term for term in terms if names_in(term) <= {"t", *problem.numbers}))
+    return argument
+
+
+def _is_plain_exponential(part: Expr, argument: Expr) -> bool:
+    return isinstance(part, Exp) and not uses_time(argument.diff(TIME))
 
 
 @lru_cache(maxsize=32)
@@ -98,6 +107,10 @@ def _thresholds(term: Expr, problem: Problem, kinks: bool) -> Iterator[tuple[Exp
         if (argument := sudden_argument(part, problem)) is not None:
             sizes = np.append(_SATURATED, _TAIL) if is_reciprocal(part) else _SATURATED
             yield argument, np.append(-sizes, sizes)
+            if _is_plain_exponential(part, argument):  # it may also decay from the start
+                start = argument.xreplace({TIME: sympy.Float(problem.domain.time.low)})
+                yield argument - start, -sizes
+                yield argument, np.array([-_SPENT])
     for table in term.atoms(Tabulated):
         lookup = table.lookup
         for axis, line in enumerate(lookup.lines.values()):
