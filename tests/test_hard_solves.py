@@ -11,7 +11,7 @@ from kacflow.space.choice import uses_elements
 
 INSULATED, MEAN = "dn(u) = 0", {"o": "mean(u)"}
 WHEN = {"t0": {"random": "uniform", "low": 0.2, "high": 0.8}}
-T0 = np.random.default_rng(0).uniform(0.2, 0.8, 3)
+T0 = np.random.default_rng(0).uniform(0.2, 0.8, 5)
 
 
 def pair(first, second, a, horizon=1):

@@ -32,6 +32,7 @@ def test_an_uptake_stops_when_the_field_is_spent(uptake):
 
 def test_it_stops_on_a_periodic_box_too():
     holds(periodic("u_t = u_xx - 1.7*u/(1e-4 + u)", 1, outputs=LEFT), 1, tolerance="1%")
+    holds(periodic("u_t = u_xx - 1.7*u/(1e-8 + u)", 1, outputs=LEFT), 1)
 
 
 def test_the_undershoot_at_a_wall_returns_across_the_pole():

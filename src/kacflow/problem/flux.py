@@ -167,3 +167,9 @@ def _as_divergence(
     if underlying(quantity) != unknown and not _is_lazy(quantity):
         raise _refusal(equation, text, f"{show(quantity)} is not a derivative of {show(unknown)}")
     raise _refusal(equation, text, "it is above first order in time, or second order in space")
+
+
+def without_gradients(expression: Expr, problem: Problem) -> Expr:
+    """Its value where every field is flat."""
+    slopes = (slope for field in problem.fields for slope in problem.gradient(field))
+    return expression.xreplace(dict.fromkeys(slopes, ZERO))

@@ -11,9 +11,9 @@ import numpy as np
 from sympy import Expr
 
 from kacflow.problem.breaks import band_ends
-from kacflow.problem.flux import flux_forms
+from kacflow.problem.flux import flux_forms, without_gradients
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import ZERO, quantities
+from kacflow.problem.symbolic import quantities
 from kacflow.solvers.enthalpy import has_enthalpy, integral_over_field
 from kacflow.space.evaluate import Evaluator, key_of
 
@@ -56,9 +56,8 @@ def skips_a_band(problem: Problem, old: Evaluator, new: Evaluator, share: float)
 @lru_cache(maxsize=32)
 def bands_in_space(problem: Problem) -> list[tuple[Expr, Expr]]:
     """Each conductivity or source that has bands, with the field whose values they are of."""
-    still = dict.fromkeys((s for field in problem.fields for s in problem.gradient(field)), ZERO)
     parts = dict.fromkeys(
-        part.xreplace(still)
+        without_gradients(part, problem)
         for form in flux_forms(problem)
         for part in (form.source, *(row[i] for i, row in enumerate(form.conductivity)))
     )

@@ -5,9 +5,9 @@ from functools import lru_cache
 import numpy as np
 from sympy import Expr
 
-from kacflow.problem.flux import flux_forms
+from kacflow.problem.flux import flux_forms, without_gradients
 from kacflow.problem.problem import Problem
-from kacflow.problem.symbolic import ZERO, partial
+from kacflow.problem.symbolic import partial
 from kacflow.solvers.degenerate import with_real_roots
 from kacflow.solvers.weak import INTERIOR, WeakForm, slopes
 
@@ -73,10 +73,11 @@ def _largest_growth(jacobians: np.ndarray, limit: float) -> np.ndarray:
 def _rates(problem: Problem) -> tuple[dict[tuple[int, int], Expr], list[tuple[str, int, Expr]]]:
     """The reactions' Jacobian; and each wall, a field, and the sign of what it feeds back to it."""
     forms, reactions = flux_forms(problem), {}
-    still = dict.fromkeys((s for field in problem.fields for s in problem.gradient(field)), ZERO)
     for row, form in enumerate(forms):
         for column, field in enumerate(problem.fields):
-            source = with_real_roots(form.source.xreplace(still) / form.capacity, problem)
+            source = with_real_roots(
+                without_gradients(form.source, problem) / form.capacity, problem
+            )
             if (rate := partial(source, problem.unknown(field))) != 0:
                 reactions[row, column] = rate
     walls = [

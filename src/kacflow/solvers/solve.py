@@ -99,8 +99,10 @@ def _output_errors(refined: Refined, derived: Derived, outputs: np.ndarray) -> n
 
 
 def _rounding(inputs: Inputs, solver: Solver, times: np.ndarray) -> np.ndarray:
-    """(N, 1, 1), as a share. Far from t = 0, a short pulse's length is rounded too."""
+    """(N or 1, 1, 1), as a share. Far from t = 0, a short pulse's length is rounded too."""
     span, shared = solver.problem.domain.time, solver.features.switching_times
+    if span.low == 0:  # the second term vanishes, so no events need be found
+        return np.full((1, 1, 1), _ROUNDING)
     own = input_events(inputs, Interval(span.low, times[-1]))
     gaps = [np.diff(np.unique([span.low, *shared, *events])) for events in own]
     shortest = np.array([gap[gap > 1e-13 * abs(span.low)].min(initial=np.inf) for gap in gaps])
