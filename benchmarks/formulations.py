@@ -6,7 +6,7 @@ import numpy as np
 from numpy import cos, cosh, exp, pi, sin
 
 import kacflow
-from kacflow.space.places import in_domain, on_walls
+from kacflow.spaces.sampling import sample_boundary, sample_interior
 
 RATE = 20 - np.sqrt(400 + 4 * pi**2)
 
@@ -62,7 +62,7 @@ def measure(name, settings, seconds):
     problem = kacflow.Problem.load(name, {f"training.{key}": v for key, v in settings.items()})
     model = kacflow.train(problem, seconds=seconds)
     rng = np.random.default_rng(1)
-    places = in_domain(problem.domain, 20_000, rng)
+    places = sample_interior(problem.domain, 20_000, rng)
     truth = (
         EXACT[name](**places)
         if name in EXACT
@@ -75,7 +75,7 @@ def measure(name, settings, seconds):
         f"{model.result['seconds']:.0f}",
     ]
     if name == "pierced-polygon":
-        walls = on_walls(problem.domain, 4000, rng)
+        walls = sample_boundary(problem.domain, 4000, rng)
         x, y = walls["x"], walls["y"]
         held = np.where(np.hypot(x - 1.05, y - 0.85) < 0.4, 1, sin(x) * cos(y))
         cells.append(

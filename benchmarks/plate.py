@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 
 import kacflow
-from kacflow.model.readout import Readout
+from kacflow.inputs.length_scales import find_feature_scales
+from kacflow.inputs.user_arrays import resample_inputs
+from kacflow.models.readout import LatentDecoder
 from kacflow.solvers import FEM
-from kacflow.solvers.march import Resolution, Solver
-from kacflow.space.features import find_features
-from kacflow.space.given import read_given
+from kacflow.solvers.solver import Resolution, Solver
 
 FEW, MANY = 1000, 5000
 
@@ -41,23 +41,27 @@ def network(model, given, times):
     """From inputs on the model's mesh to answers at the case's points, in batches of 128."""
     inputs = given.inputs[np.arange(128) % given.inputs.count]
     shape = model.operator.shape
-    write = Readout(model.operator, inputs.space).at(given.points, frames=10**6)
+    write = LatentDecoder(model.operator, inputs.space).point_writer(given.points, frames=10**6)
     values = np.empty((128, len(times), 1, *given.points.shape))
 
     def answer():
-        write(model.operator.on_host(inputs.channels(shape), inputs.numbers(), times), values)
+        write(
+            model.operator.predict_latent(inputs.channels(shape), inputs.numbers(), times), values
+        )
 
     return quickest(answer, 20)[0] / 128, values[: given.inputs.count]
 
 
 def elements(given, times):
     inputs, space = given.inputs, given.inputs.space
-    solver = Solver(FEM, inputs.problem, find_features(inputs))
-    for shape in sorted({space.fit((nodes,)) for nodes in range(200, 3000, 100)}):
+    solver = Solver(FEM, inputs.problem, find_feature_scales(inputs))
+    for shape in sorted({space.fit_shape((nodes,)) for nodes in range(200, 3000, 100)}):
         for each in (1, 2):
 
             def answer(resolution=Resolution(shape, each * len(times))):  # noqa: B008
-                return space.at(solver.march(inputs, times, resolution).values, given.points)
+                return space.interpolate(
+                    solver.march(inputs, times, resolution).values, given.points
+                )
 
             spent, values = quickest(answer, 3)
             yield f"{shape[0]} nodes, {each} steps a frame", spent / inputs.count, values
@@ -86,7 +90,7 @@ def main():
     case, model = arguments.suite / "cases/plate", kacflow.load(arguments.run)
     arrays = dict(np.load(case / "input.npz"))
     reference = np.load(case / "reference.npz")
-    given = read_given(model.problem, arrays, model.operator.shape)
+    given = resample_inputs(model.problem, arrays, model.operator.shape)
     times = reference["t"]
 
     def row(name, milliseconds, error):

@@ -13,7 +13,7 @@ from problems import L_SHAPE, SQUARE, circle, decaying_sines, even, periodic, wa
 import kacflow
 from kacflow import Problem
 from kacflow.runs.folder import FORMAT_VERSION
-from kacflow.space.places import in_domain
+from kacflow.spaces.sampling import sample_interior
 
 RUNS = Path(__file__).parent / "runs"
 GOLDEN = "golden.npz"
@@ -142,7 +142,7 @@ def problems(folder):
 def questions(model):
     """Points; or members of the family on other points than the model's, and one far outside it."""
     problem = model.problem
-    points = in_domain(problem.domain, 16, np.random.default_rng(0))
+    points = sample_interior(problem.domain, 16, np.random.default_rng(0))
     if isinstance(model, kacflow.OneSolution):
         return points
     inputs = dict(kacflow.sample(problem.with_changes({"training": {}}), 4, seed=1))

@@ -8,7 +8,7 @@ import pytest
 from problems import TAU, walled
 
 import kacflow
-from kacflow.api.check import solver_objections
+from kacflow.api.check import solver_rejections
 from kacflow.cli import progress
 
 
@@ -64,16 +64,16 @@ def test_a_missed_tolerance_exits_3_and_keeps_the_run(command):
 
 
 def test_an_unforeseen_fault_is_one_line(command, monkeypatch):
-    monkeypatch.setattr("kacflow.api.sample.natural_points", lambda problem: 1 / 0)
+    monkeypatch.setattr("kacflow.api.sample.default_points", lambda problem: 1 / 0)
     status, _, messages = command("sample", "diffusion", "-o", "in.npz")
     assert (status, messages.count("Traceback")) == (1, 0)
     assert "a fault in kacflow: ZeroDivisionError" in messages
 
 
 def test_a_log_is_told_what_a_slow_command_is_doing(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "_FIRST_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "_FIRST_LOG_SECONDS", 0.01)
     messages = ""
-    with progress.shown("simulating"):
+    with progress.show_status("simulating"):
         while "simulating" not in messages:
             messages += capsys.readouterr().err
     assert " s: simulating" in messages
@@ -91,7 +91,7 @@ def test_training_stops_solving_when_its_time_is_up():
 
 @pytest.mark.parametrize("equation", ["u_xx + pi^2*u = 1", "(x - 0.5)*u_xx = 1"])
 def test_check_says_of_no_solver_that_it_applies_where_it_would_fail(equation):
-    assert all(solver_objections(walled(equation, "u = 0")).values())
+    assert all(solver_rejections(walled(equation, "u = 0")).values())
 
 
 def test_a_pickle_in_an_input_is_refused(command):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kacflow import InputError
 from kacflow import constructive as build
-from kacflow.constructive.network import shallow
+from kacflow.constructive.network import compose_with_relu
 
 BOUNDS = st.sampled_from([0.3, 1, 2.5])
 RAMPS = st.floats(1e-3, 0.1)
@@ -34,7 +34,7 @@ def test_any_network_is_rescaled_exactly_and_composes_within_the_bound(seed, siz
     first, second, third = (
         build.affine(size * rng.normal(size=(3, 3)), size * rng.normal(size=3)) for _ in range(3)
     )
-    network = shallow(shallow(first, second), third)
+    network = compose_with_relu(compose_with_relu(first, second), third)
     small, exact = build.rescaled(network, bound), network(CUBE)
     np.testing.assert_allclose(
         values(small, bound, CUBE), exact[:, 0], atol=1e-12 * np.abs(exact).max()

@@ -8,8 +8,8 @@ from problems import L_SHAPE, RING, SQUARE, TAU, circle, walled
 
 import kacflow
 from kacflow import InputError
-from kacflow.space.choice import space_of
-from kacflow.space.points import Points
+from kacflow.spaces.choice import discretise
+from kacflow.spaces.points import Points
 
 HEAT = "u_t = laplace(u)"
 
@@ -20,8 +20,8 @@ def test_a_mesh_covers_any_star_with_a_hole(radii, bore):
     angles = TAU * np.arange(len(radii)) / len(radii)
     corners = np.c_[radii * np.cos(angles), radii * np.sin(angles)]
     domain = {"outline": {"polygon": corners}, "holes": {"bore": circle(bore)}}
-    space = space_of(walled(HEAT, "u = 0", 0, domain))
-    elements = space.elements(space.fit((500,)))
+    space = discretise(walled(HEAT, "u = 0", 0, domain))
+    elements = space.elements(space.fit_shape((500,)))
     star = shapely.Polygon(corners)
     assert elements.interior.weights.sum() == pytest.approx(star.area - np.pi * bore**2, rel=1e-3)
     assert elements.boundary.weights.sum() == pytest.approx(star.length + TAU * bore, rel=1e-3)
@@ -30,13 +30,15 @@ def test_a_mesh_covers_any_star_with_a_hole(radii, bore):
 @pytest.mark.parametrize("domain", [SQUARE, {"outline": {"polygon": L_SHAPE}}])
 def test_elements_hold_a_quadratic_exactly(domain):
     def quadratic(points):
-        x, y = points.mesh().values()
+        x, y = points.meshgrid().values()
         return 1 + x * y - 2 * y**2
 
-    space = space_of(walled(HEAT, "u = 0", 0, domain))
-    at = Points.from_list(space.domain, np.random.default_rng(0).random((200, 2)))
+    space = discretise(walled(HEAT, "u = 0", 0, domain))
+    at = Points.from_array(space.domain, np.random.default_rng(0).random((200, 2)))
     np.testing.assert_allclose(
-        space.at(quadratic(space.points(space.coarsest)), at), quadratic(at), atol=1e-12
+        space.interpolate(quadratic(space.points(space.coarsest_shape)), at),
+        quadratic(at),
+        atol=1e-12,
     )
 
 

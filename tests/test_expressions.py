@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from problems import TAU, even, periodic
 
 from kacflow import InputError
-from kacflow.problem.expressions import Scope
-from kacflow.problem.symbolic import symbol
-from kacflow.problem.syntax import Source
-from kacflow.space.evaluate import SpectralEvaluator
-from kacflow.space.grid import Grid
+from kacflow.problem.language.expressions import Scope
+from kacflow.problem.language.symbolic import symbol
+from kacflow.problem.language.syntax import Source
+from kacflow.spaces.evaluate import SpectralEvaluator
+from kacflow.spaces.grid import Grid
 
 GRID = Grid(("x",), (0.0,), (1.0,), (16,))
 X = even(16)

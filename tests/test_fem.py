@@ -5,20 +5,20 @@ from scipy import optimize, special
 
 import kacflow
 from kacflow import InputError, Problem, SolveError
+from kacflow.inputs.batch import Inputs
+from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.solvers import FEM
-from kacflow.solvers.march import Resolution, Solver
-from kacflow.space.features import find_features
-from kacflow.space.inputs import Inputs
+from kacflow.solvers.solver import Resolution, Solver
 
 
 def error_of(problem, exact, shape, steps):
     inputs = Inputs(problem, 1, {})
-    space, solver = inputs.space, Solver(FEM, problem, find_features(inputs))
-    shape = space.fit(shape)
+    space, solver = inputs.space, Solver(FEM, problem, find_feature_scales(inputs))
+    shape = space.fit_shape(shape)
     values = solver.march(inputs, np.array([1.0]), Resolution(shape, steps)).values[0, 0, 0]
     cells = space.elements(shape).interior
     gaps = cells.operators[0] @ values.ravel() - exact(
-        *(cells.places[a].ravel() for a in cells.axes)
+        *(cells.points[a].ravel() for a in cells.axes)
     )
     return np.sqrt(np.average(gaps**2, weights=cells.weights.ravel())), values.size
 

@@ -16,10 +16,10 @@ from problems import SQUARE, even, periodic, walled
 
 import kacflow
 from kacflow import Hints, InputError
-from kacflow.accuracy import statistics
 from kacflow.files.formats import read_columns, write
-from kacflow.files.labelled import Labelled
-from kacflow.space.members import Members, opened
+from kacflow.files.labelled import LabelledArrays
+from kacflow.inputs.reader import SampleReader, open_columns
+from kacflow.numerics import statistics
 
 ROUGH = {"random": "gaussian", "std": 1, "length": 0.2}
 LINE = periodic("u_t = u_xx", ROUGH)
@@ -107,7 +107,7 @@ FLOW_HINTS = Hints({"u": "a"}, "N,x,y,t", "nodes")
 )
 def test_each_layout_gives_the_same_inputs(tmp_path, name, save, hints):
     save(tmp_path / name)
-    members = Members.of(PLANE, tmp_path / name, hints)
+    members = SampleReader.from_source(PLANE, tmp_path / name, hints)
     assert members.count == 3
     for rows in (slice(0, 1), slice(1, 3)):
         arrays = members.read(rows)
@@ -118,17 +118,17 @@ def test_each_layout_gives_the_same_inputs(tmp_path, name, save, hints):
 def test_an_order_or_a_centring_is_never_guessed(tmp_path):
     scipy.io.savemat(path := tmp_path / "a.mat", {"u": U[:, 0, :4]})
     with pytest.raises(InputError, match=r"more than one order.*--axes"):
-        Members.of(PLANE, path, Hints(centring="cells"))
+        SampleReader.from_source(PLANE, path, Hints(centring="cells"))
     with pytest.raises(InputError, match="--centring nodes, or --centring cells"):
-        Members.of(PLANE, path, Hints(axes="N,y,x"))
-    arrays = Members.of(PLANE, path, Hints(axes="N,y,x", centring="cells")).read()
+        SampleReader.from_source(PLANE, path, Hints(axes="N,y,x"))
+    arrays = SampleReader.from_source(PLANE, path, Hints(axes="N,y,x", centring="cells")).read()
     np.testing.assert_array_equal(arrays["u"], U[:, 0, :4].mT)
     np.testing.assert_allclose(arrays["x"], [0.125, 0.375, 0.625, 0.875])
 
 
 def test_cdf5_is_read_unless_it_is_cut_short(tmp_path):
     save_cdf5(path := tmp_path / "a.nc", {"x": X, "u": X**2})
-    np.testing.assert_array_equal(Members.of(LINE, path, Hints()).read()["u"], [X**2])
+    np.testing.assert_array_equal(SampleReader.from_source(LINE, path, Hints()).read()["u"], [X**2])
     path.write_bytes(path.read_bytes()[:-8])
     with pytest.raises(InputError, match="cut short within 'u'"):
         read_columns(path)
@@ -151,7 +151,7 @@ def test_a_value_that_netcdf_marks_as_missing_is_not_data(tmp_path, engine, mark
         path := tmp_path / "a.nc", engine=engine, encoding={"u": {"_FillValue": None}}
     )
     with pytest.raises(InputError, match=r"NaN at index \[2\].*fill value"):
-        Members.of(LINE, path, Hints()).read()
+        SampleReader.from_source(LINE, path, Hints()).read()
 
 
 def test_a_single_time_is_no_axis_of_a_tabulated_value(tmp_path):
@@ -173,8 +173,10 @@ def test_comsol_text_with_a_column_for_each_time(tmp_path):
         header=header,
         comments="",
     )
-    members = Members.with_solutions(PLANE, opened(path, PLANE, Hints(), ("u",)), Hints())
-    np.testing.assert_allclose(members.points.listed(), points)
+    members = SampleReader.with_solutions(
+        PLANE, open_columns(path, PLANE, Hints(), ("u",)), Hints()
+    )
+    np.testing.assert_allclose(members.points.to_array(), points)
     np.testing.assert_allclose(members.file.read("u")[0], [points.sum(1), points[:, 0]])
     np.testing.assert_allclose(members.read()["u"][0], points.sum(1))
 
@@ -198,12 +200,14 @@ def test_tabulated_values_and_observations_come_in_any_layout(tmp_path):
     (series,) = walled(
         "u_t = u_xx", "u = 0", "0", observations={"file": tmp_path / "u.mat"}
     ).observations
-    np.testing.assert_allclose(series.values, series.places["x"] + 10 * series.places["t"])
+    np.testing.assert_allclose(
+        series.values, series.coordinates["x"] + 10 * series.coordinates["t"]
+    )
 
 
 def labelled(rows):
     lines = {"t": (("t",), T), "x": (("x",), X), "y": (("y",), Y)}
-    return Labelled(
+    return LabelledArrays(
         lines | {"u": (("input", *"txy"), U[rows]), "trusted": (("input",), U[rows, 0, 0, 0] > 0.5)}
     )
 
@@ -211,7 +215,9 @@ def labelled(rows):
 @pytest.mark.parametrize("suffix", [".npz", ".csv", ".nc"])
 def test_what_is_written_in_parts_reads_back_whole(tmp_path, suffix):
     write(path := tmp_path / f"out{suffix}", [labelled(slice(2)), labelled(slice(2, 3))], 3)
-    members = Members.with_solutions(PLANE, opened(path, PLANE, Hints(), ("u",)), Hints())
+    members = SampleReader.with_solutions(
+        PLANE, open_columns(path, PLANE, Hints(), ("u",)), Hints()
+    )
     np.testing.assert_array_equal(members.file.read("u"), U)
     np.testing.assert_array_equal(members.file.coordinates["t"], T)
 
@@ -231,8 +237,8 @@ def test_a_vtk_series_has_a_file_for_each_frame_and_replaces_the_last(tmp_path):
 @pytest.mark.parametrize("line", [[2.0, 1, 0], [1.0, 0, 2]])
 def test_vtk_cells_are_the_right_way_out_along_any_order_of_points(tmp_path, axes, line):
     lines = {axis: ((axis,), np.array(line if axis == "y" else [0.0, 1])) for axis in axes}
-    table = Labelled(lines)
-    Labelled(lines | {"u": (tuple(axes), table.spread("y"))}).save(tmp_path / "out.pvd")
+    table = LabelledArrays(lines)
+    LabelledArrays(lines | {"u": (tuple(axes), table.broadcast("y"))}).save(tmp_path / "out.pvd")
     mesh = meshio.read(next((tmp_path / "out-vtk").iterdir()))
     corners = mesh.points[mesh.cells[0].data][..., : len(axes)]
     edges = corners[:, [1, 3, 4][: len(axes)]] - corners[:, :1]
@@ -250,7 +256,7 @@ def test_a_small_file_that_declares_a_huge_array_is_refused(tmp_path):
         file["x"] = X
     for name in ("a.npz", "a.h5"):
         with pytest.raises(InputError, match="limit of"):
-            Members.of(LINE, tmp_path / name, Hints()).read()
+            SampleReader.from_source(LINE, tmp_path / name, Hints()).read()
 
 
 def test_data_kept_in_another_file_are_refused(tmp_path):
@@ -273,13 +279,11 @@ def test_a_broken_file_is_refused(tmp_path, suffix):
 def test_statistics_in_batches_match_numpy(count, size):
     rows = 300 + np.random.default_rng(count).exponential(size=(count, 3))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(statistics, "_VALUES_IN_A_LEVEL", 0)
-        tally = statistics.Statistics(rows[0])
+        patch.setattr(statistics, "_VALUES_PER_LEVEL", 0)
+        tally = statistics.StreamingStatistics(rows[0])
     for first in range(0, count, size):
         tally.add(rows[first : first + size])
-    np.testing.assert_allclose(
-        [tally.mean(), tally.deviation()], [rows.mean(0), rows.std(0, ddof=1)]
-    )
+    np.testing.assert_allclose([tally.mean(), tally.std()], [rows.mean(0), rows.std(0, ddof=1)])
     ranks = np.mean(rows <= tally.quantiles()[:, None] + 1e-6, axis=1)
     assert np.abs(ranks.T - statistics.QUANTILES).max() <= 0.015 + 1 / count
 
@@ -295,13 +299,15 @@ def test_sample_writes_a_table_that_simulate_reads(command):
 
 def test_frames_are_not_taken_for_inputs_nor_any_array_for_the_field(tmp_path):
     scipy.io.savemat(path := tmp_path / "a.mat", {"x": X, "t": T, "usol": U[0, :, :, 0].T})
-    np.testing.assert_array_equal(Members.of(LINE, path, Hints()).read()["u"], U[:1, 0, :, 0])
+    np.testing.assert_array_equal(
+        SampleReader.from_source(LINE, path, Hints()).read()["u"], U[:1, 0, :, 0]
+    )
     scipy.io.savemat(path, {"x": X, "humidity": U[:, 0, :, 0]})
     with pytest.raises(InputError, match="--name"):
-        Members.of(LINE, path, Hints())
+        SampleReader.from_source(LINE, path, Hints())
     save_netcdf(path := tmp_path / "a.nc", "scipy")
     with pytest.raises(InputError, match="does not fit"):
-        Members.of(PLANE, path, Hints(axes="N,t,x,y"))
+        SampleReader.from_source(PLANE, path, Hints(axes="N,t,x,y"))
 
 
 def test_a_table_of_numbers_keeps_its_labels_and_loses_no_row(tmp_path):

@@ -7,7 +7,7 @@ from test_pinn import true_error
 
 import kacflow
 from kacflow import InputError, Problem
-from kacflow.space.places import on_walls
+from kacflow.spaces.sampling import sample_boundary
 
 SMALL = {"width": 8, "depth": 2}
 # Solved by exp(x), with a conductivity that varies, a held wall and a Robin one.
@@ -49,7 +49,7 @@ def test_values_hold_exactly_on_a_polygon_with_a_hole():
     shape = {"outline": {"polygon": L_SHAPE}, "holes": {"bore": circle(0.2, 0.5, 0.5)}}
     held = {"outline": "u = sin(x*y)", "bore": "u = 2"}
     problem = walled("laplace(u) = 1", held, domain=shape, training=SMALL | {"conditions": "exact"})
-    walls = on_walls(problem.domain, 500, np.random.default_rng(0))
+    walls = sample_boundary(problem.domain, 500, np.random.default_rng(0))
     x, y = walls["x"], walls["y"]
     values = kacflow.train(problem, steps=2).predict({"x": x, "y": y})["u"]
     assert (

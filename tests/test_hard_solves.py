@@ -7,7 +7,7 @@ from scipy import integrate, optimize, special
 
 import kacflow
 from kacflow import InputError, Problem, SolveError
-from kacflow.space.choice import uses_elements
+from kacflow.spaces.choice import uses_elements
 
 INSULATED, MEAN = "dn(u) = 0", {"o": "mean(u)"}
 WHEN = {"t0": {"random": "uniform", "low": 0.2, "high": 0.8}}

@@ -5,10 +5,10 @@ from problems import RING, SQUARE, TAU, decaying_sines, even, periodic, rms, wal
 
 import kacflow
 from kacflow import InputError, Problem
-from kacflow.api.setup import Setup
-from kacflow.methods import mcnp
-from kacflow.methods.method import Task
-from kacflow.networks.multiwavelet import filters
+from kacflow.api.setup import TrainingSetup
+from kacflow.methods.method import OperatorTask
+from kacflow.methods.operators import mcnp
+from kacflow.networks.multiwavelet import wavelet_filters
 
 HEAT = periodic("u_t = 0.01*u_xx", {"random": "sines", "modes": 2}, training={"grid": 16})
 HEIGHTS = np.random.default_rng(0).uniform(0.1, 0.9, (20, 2))
@@ -48,10 +48,10 @@ def test_each_method_and_network_learns_the_heat_equation(method, network, setti
 
 
 def particle_step(problem, start, length):
-    setup = Setup.of(problem.with_changes({"training.method": "mcnp"}), 0)
-    matrices = mcnp._upsampling(Task(setup.survey, setup.budget, None))
-    x = setup.survey.space.points(setup.survey.shape).coordinates["x"]
-    step = mcnp._ParticleStep(matrices, setup.problem, setup.survey.shape, 4000)
+    setup = TrainingSetup.of(problem.with_changes({"training.method": "mcnp"}), 0)
+    matrices = mcnp._upsampling_matrices(OperatorTask(setup.pilot, setup.budget, None))
+    x = setup.pilot.space.points(setup.pilot.shape).coordinates["x"]
+    step = mcnp._ParticleStep(matrices, setup.problem, setup.pilot.shape, 4000)
     return x, jax.jit(type(step).__call__)(
         step, {"u": start(x)[None], "t": np.zeros((1, 1))}, length, jax.random.key(0)
     )[0, 0]
@@ -85,7 +85,7 @@ def test_the_particles_mean_is_a_step_of_the_equation(problem, wave, exact):
 
 
 def test_multiwavelets_are_orthogonal_and_keep_a_constant_whole():
-    matrix = filters(8)
+    matrix = wavelet_filters(8)
     np.testing.assert_allclose(matrix.T @ matrix, np.eye(16), atol=1e-6)
     np.testing.assert_allclose(
         np.eye(16)[[0, 8]].sum(0) @ matrix, np.sqrt(2) * np.eye(16)[0], atol=1e-6

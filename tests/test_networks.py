@@ -5,7 +5,7 @@ import optax
 import pytest
 from problems import TAU, even
 
-from kacflow.networks.spectral import filtered, regridded
+from kacflow.networks.spectral import spectral_conv, spectral_resample
 from kacflow.training.soap import soap
 
 
@@ -25,7 +25,7 @@ def test_filtering_by_matrices_is_a_fourier_multiplier(shape):
     expected = np.fft.ifftn(
         np.fft.fftn(values) * multiplier * (np.abs(numbers) < 5).all(axis=0)
     ).real
-    result = filtered(
+    result = spectral_conv(
         jnp.array(values)[..., None, None], jnp.array(weights)[..., None], (False,) * len(shape)
     )
     np.testing.assert_allclose(result[..., 0, 0], expected, atol=1e-5)
@@ -34,7 +34,7 @@ def test_filtering_by_matrices_is_a_fourier_multiplier(shape):
 def test_between_walls_the_sines_have_weights_of_their_own():
     x, decay = np.linspace(0, 1, 33), np.exp(-0.1 * np.arange(8) ** 2)
     weights = np.array([[*0 * decay, *2 * decay], np.zeros(16)])
-    result = filtered(jnp.sin(3 * np.pi * x)[:, None, None], weights[..., None], (True,))
+    result = spectral_conv(jnp.sin(3 * np.pi * x)[:, None, None], weights[..., None], (True,))
     np.testing.assert_allclose(result[:, 0, 0], decay[3] * np.sin(3 * np.pi * x), atol=1e-6)
 
 
@@ -42,7 +42,9 @@ def test_regridding_keeps_a_smooth_function():
     def wave(nx, ny):
         return np.sin(TAU * (3 * even(nx)[:, None] - 2 * even(ny)) + 1)[..., None, None]
 
-    np.testing.assert_allclose(regridded(jnp.array(wave(48, 81)), (15, 8)), wave(15, 8), atol=1e-5)
+    np.testing.assert_allclose(
+        spectral_resample(jnp.array(wave(48, 81)), (15, 8)), wave(15, 8), atol=1e-5
+    )
 
 
 def test_soap_beats_adam_where_ill_conditioning_is_rotated():

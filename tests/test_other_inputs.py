@@ -8,9 +8,9 @@ from scipy.integrate import cumulative_simpson
 
 import kacflow
 from kacflow import InputError
-from kacflow.api.setup import Setup
-from kacflow.methods.symmetry import symmetries
-from kacflow.space.history import History
+from kacflow.api.setup import TrainingSetup
+from kacflow.inputs.history import TimeSeries
+from kacflow.methods.operators.symmetry import find_symmetries
 
 X = np.linspace(0, 1, 65)
 
@@ -66,7 +66,7 @@ def test_a_history_that_ends_too_soon_is_refused(heated):
 def test_a_history_is_interpolated_to_fourth_order():
     def error(count):
         t, between = np.linspace(0, 1, count + 1), np.linspace(0.2, 1, 1001)
-        return rms(History(t, np.exp(t)[None]).at(between) - np.exp(between))
+        return rms(TimeSeries(t, np.exp(t)[None]).at(between) - np.exp(between))
 
     assert np.log2(error(40) / error(80)) == pytest.approx(4, abs=0.1)
 
@@ -87,4 +87,7 @@ def test_only_true_symmetries_multiply_the_solutions(source, count):
         "parameters.g.length": 0.5,
         "training.steps": 1,
     }
-    assert len(symmetries(Setup.of(kacflow.Problem.load("darcy", changes), 0).survey)) == count
+    assert (
+        len(find_symmetries(TrainingSetup.of(kacflow.Problem.load("darcy", changes), 0).pilot))
+        == count
+    )

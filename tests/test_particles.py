@@ -4,9 +4,9 @@ from problems import L_SHAPE, RING, TAU, even, periodic, rms, walled
 
 import kacflow
 from kacflow import InputError
-from kacflow.solvers.particles import estimate, walk_back
-from kacflow.space.inputs import Inputs
-from kacflow.space.points import Points
+from kacflow.inputs.batch import Inputs
+from kacflow.spaces.points import Points
+from kacflow.stochastic.monte_carlo import estimate, simulate_backward
 
 
 def sampled(problem, x, walkers, steps, seed=0):
@@ -28,7 +28,7 @@ def test_the_error_falls_as_the_root_of_the_walkers_and_the_standard_error_says_
     estimates = [sampled(problem, x, walkers, 2) for walkers in (32, 2048)]
     errors = [rms(e.values - np.exp(-0.02 * np.pi**2) * np.sin(np.pi * x)) for e in estimates]
     assert np.log(errors[0] / errors[1]) / np.log(64) == pytest.approx(0.5, abs=0.05)
-    assert errors == pytest.approx([e.noise.item() for e in estimates], rel=0.15)
+    assert errors == pytest.approx([e.rms_standard_error.item() for e in estimates], rel=0.15)
 
 
 @pytest.mark.parametrize(
@@ -53,9 +53,9 @@ def test_the_bound_on_a_sampled_label():
     beta, kappa, step, cells, walkers, margin = 1.0, 0.01, 0.2, 64, 64, 0.06
     problem = periodic(f"u_t = {beta}*u_x + {kappa}*u_xx").with_changes({"domain.x": [0, TAU]})
     x, lipschitz, network_error = TAU * even(4096), 2.0, 0.01
-    ends = walk_back(
+    ends = simulate_backward(
         problem, [], x.repeat(walkers)[:, None], np.full(len(x) * walkers, step), 1, (0,)
-    ).place
+    ).position
     nearest = TAU / cells * np.rint(ends * cells / TAU).reshape(len(x), walkers)
     labels = np.mean(np.sin(2 * nearest) + network_error * np.sin(3 * nearest), axis=1)
     gaps = np.abs(labels - np.exp(-4 * kappa * step) * np.sin(2 * (x + beta * step)))

@@ -8,11 +8,11 @@ from scipy.special import erfc
 
 import kacflow
 from kacflow import InputError, Problem
-from kacflow.model.taylor import jets_of
-from kacflow.networks.jets import Orders
-from kacflow.problem.symbolic import symbol
-from kacflow.space.places import in_domain
-from kacflow.space.strata import Strata
+from kacflow.models.taylor import expression_jets
+from kacflow.networks.jets import MultiIndexSet
+from kacflow.numerics.strata import Strata
+from kacflow.problem.language.symbolic import symbol
+from kacflow.spaces.sampling import sample_interior
 
 BEAM = {"x_min": ["u = 0", "u_x = 0"], "x_max": ["EI*u_xx = 1", "u_xxx = 0"]}
 CASES = {
@@ -51,7 +51,7 @@ CASES = {
 
 
 def true_error(model, exact, name=None):
-    places = in_domain(model.problem.domain, 5000, np.random.default_rng(7))
+    places = sample_interior(model.problem.domain, 5000, np.random.default_rng(7))
     truth = exact(**places)
     return rms(model.predict(places)[name or model.problem.fields[0]] - truth), truth.std()
 
@@ -136,8 +136,10 @@ def test_an_unsound_problem_is_refused(make, message):
 def test_jets_agree_with_symbolic_derivatives():
     x, y = symbol("x"), symbol("y")
     expression = sympy.atan2(y, x - 2) * sympy.erf(x * y) + (1 + x**2) ** y
-    orders = Orders.including([(3, 1), (0, 2)])
-    jets = jets_of([expression], {"x": np.array([0.3]), "y": np.array([0.7])}, ("x", "y"), orders)
+    orders = MultiIndexSet.closure([(3, 1), (0, 2)])
+    jets = expression_jets(
+        [expression], {"x": np.array([0.3]), "y": np.array([0.7])}, ("x", "y"), orders
+    )
     exact = [float(expression.diff(x, a, y, b).subs({x: 0.3, y: 0.7})) for a, b in orders.indices]
     np.testing.assert_allclose(jets.ravel(), exact, rtol=1e-10)
 
@@ -145,7 +147,7 @@ def test_jets_agree_with_symbolic_derivatives():
 def test_strata_tile_the_box_and_crowd_where_the_mass_is():
     rng = np.random.default_rng(0)
     points = rng.random((4000, 2))
-    drawn, volumes = Strata.of(points, 1 + 9 * (points[:, 0] < 0.1), 777).draw(1, rng)
+    drawn, volumes = Strata.from_masses(points, 1 + 9 * (points[:, 0] < 0.1), 777).sample(1, rng)
     assert volumes.sum() == pytest.approx(1)
     assert volumes @ np.exp(drawn[:, 0]) == pytest.approx(np.e - 1, rel=3e-3)
     assert np.mean(drawn[:, 0] < 0.1) == pytest.approx(1 / 1.9, abs=0.06)

@@ -5,9 +5,9 @@ import kacflow
 from kacflow import InputError, Problem
 from kacflow.methods import default_method
 from kacflow.methods.method import OperatorMethod
-from kacflow.problem.forms import feynman_kac_forms
-from kacflow.problem.symbolic import show
-from kacflow.problem.traits import has_constant_coefficients, is_linear
+from kacflow.problem.forms.properties import has_constant_coefficients, is_linear
+from kacflow.problem.forms.semilinear import feynman_kac_forms
+from kacflow.problem.language.symbolic import format_expr
 
 SINES = {"random": "sines", "modes": 3}
 
@@ -29,7 +29,7 @@ def test_every_example_can_be_trained(name):
 )
 def test_one_equation_written_three_ways_has_one_form(equation):
     (form,) = feynman_kac_forms(periodic(equation))
-    assert (show(form.drift[0]), show(form.source)) == ("-u", "x")
+    assert (format_expr(form.drift[0]), format_expr(form.source)) == ("-u", "x")
     assert float(form.process.linear[0].coefficient) == pytest.approx(0.1)
 
 

@@ -30,12 +30,12 @@ def test_a_released_run_gives_the_answers_that_it_gave(run):
         elif name.endswith("_error"):
             np.testing.assert_allclose(found[name], values, rtol=1e-3, err_msg=name)
         else:
-            rows = slice(-1) if "trusted" in golden and name in model.problem.answers else ...
+            rows = slice(-1) if "trusted" in golden and name in model.problem.result_names else ...
             slack = precision * np.abs(values[rows]).max()
             np.testing.assert_allclose(found[name][rows], values[rows], 0, slack, err_msg=name)
     if (run / "checkpoint.safetensors").exists():
         (saved,) = checkpoint.load(run)
-        assert saved.record.steps == model.result["steps"]
+        assert saved.state.steps == model.result["steps"]
         assert not saved.differences(model.problem)
 
 

@@ -43,7 +43,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(
 
     kacflow.train(problem, tmp_path / "whole", steps=30, method=method)
     monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(loop, "_SAVING_SHARE", 1e9)
+    monkeypatch.setattr(loop, "_CHECKPOINT_FRACTION", 1e9)
     with pytest.raises(KilledError):
         kacflow.train(problem, tmp_path / "run", steps=30, method=method, progress=die)
     with pytest.raises(InputError, match="--resume"):

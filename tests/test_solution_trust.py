@@ -9,9 +9,9 @@ from test_pinn import true_error
 
 import kacflow
 from kacflow import InputError, Problem
-from kacflow.accuracy import examiner
+from kacflow.estimators.solutions import validator
 from kacflow.methods import METHODS
-from kacflow.methods.collocation.statement import Statement
+from kacflow.methods.collocation.problem import CollocationProblem
 
 FREE = "dn(u) = 0"
 SMALL = {"width": 8, "depth": 2}
@@ -21,7 +21,7 @@ BALL = {"x": [0, 1], "symmetry": "spherical"}
 @pytest.fixture(autouse=True)
 def no_classical_solve(monkeypatch):
     """As when none applies, or it is too dear."""
-    monkeypatch.setattr(examiner, "solve_classically", lambda problem, budget: None)
+    monkeypatch.setattr(validator, "solve_classically", lambda problem, budget: None)
 
 
 def stokes(boundary, **keys):
@@ -129,7 +129,7 @@ def test_what_a_network_misses_is_measured(make, exact):
 def test_an_interface_is_found_however_small_its_patch():
     disc = {"outline": circle(1)}
     problem = walled("div(where(x^2 + y^2 < 2.5e-5, 9, 1)*grad(u)) = 1", "u = 0", domain=disc)
-    (places,) = Statement(problem).interfaces.values()
+    (places,) = CollocationProblem(problem).interfaces.values()
     assert len(places["x"]) > 100
     np.testing.assert_allclose(np.hypot(places["x"], places["y"]), 5e-3)
 
@@ -215,7 +215,7 @@ def test_a_checkpoint_resumes_under_the_rules_that_it_began_with(tmp_path, monke
     """The later rules give this film a feature, and so the network more weights."""
     film = walled("div(where(abs(x - 0.5) < 1e-3, 1, 9)*grad(u)) = 1", "u = 0", training=SMALL)
     with monkeypatch.context() as patch:
-        patch.setattr(Statement, "revision", 1)
+        patch.setattr(CollocationProblem, "revision", 1)
         first = kacflow.train(film, tmp_path / "run", steps=2).result
     resumed = kacflow.train(film, tmp_path / "run", steps=3, resume=True).result
     assert first["weights"] == resumed["weights"] < kacflow.train(film, steps=1).result["weights"]

@@ -5,10 +5,10 @@ from scipy.integrate import solve_ivp
 
 import kacflow
 from kacflow import Problem, SolveError
+from kacflow.inputs.batch import Inputs
+from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.solvers import SCHEMES
-from kacflow.solvers.march import Resolution, Solver
-from kacflow.space.features import find_features
-from kacflow.space.inputs import Inputs
+from kacflow.solvers.solver import Resolution, Solver
 
 MODAL = ["spectral", "feynman-kac"]
 BURGERS = periodic("u_t + u*u_x = 0.05*u_xx", "0.2*pi*sin(2*pi*x)/(2 + cos(2*pi*x))")
@@ -34,7 +34,7 @@ MANUFACTURED = periodic(
 )
 def test_order_of_convergence(name, steps, problem, exact):
     inputs = Inputs(problem, 1, {})
-    solver = Solver(SCHEMES[name], problem, find_features(inputs))
+    solver = Solver(SCHEMES[name], problem, find_feature_scales(inputs))
     coarse, fine = (
         rms(solver.march(inputs, np.array([1.0]), Resolution((512,), n)).values - exact(even(512)))
         for n in (steps, 2 * steps)

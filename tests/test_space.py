@@ -6,8 +6,8 @@ from problems import TAU, even, periodic, rms
 from scipy import signal, stats
 
 import kacflow
-from kacflow.space import fourier
-from kacflow.space.given import read_given
+from kacflow.inputs.user_arrays import resample_inputs
+from kacflow.spaces.fourier import interpolation
 
 sizes = st.integers(4, 70)
 
@@ -16,7 +16,7 @@ sizes = st.integers(4, 70)
 def test_resizing_agrees_with_scipy(old, new):
     values = np.random.default_rng(old).standard_normal(old)
     np.testing.assert_allclose(
-        fourier.resize(values, (new,)), signal.resample(values, new), atol=1e-12
+        interpolation.resize(values, (new,)), signal.resample(values, new), atol=1e-12
     )
 
 
@@ -25,8 +25,10 @@ def test_sampling_keeps_every_mode_up_to_nyquist(old, new):
     def wave(x):
         return np.cos(TAU * (old // 2) * x) + np.sin(TAU * x)
 
-    np.testing.assert_allclose(fourier.sample(wave(even(old)), (new,)), wave(even(new)), atol=1e-11)
-    between = fourier.interpolation_matrix(old, even(new) ** 2) @ wave(even(old))
+    np.testing.assert_allclose(
+        interpolation.sample(wave(even(old)), (new,)), wave(even(new)), atol=1e-11
+    )
+    between = interpolation.interpolation_matrix(old, even(new) ** 2) @ wave(even(old))
     np.testing.assert_allclose(between, wave(even(new) ** 2), atol=1e-11)
 
 
@@ -90,5 +92,5 @@ def test_inputs_on_any_grid_are_the_same_function(x):
     def series(x):
         return np.sin(TAU * np.outer(x, np.arange(1, 13))) @ np.linspace(0.1, 1, 12)
 
-    read = read_given(kacflow.Problem.load("diffusion"), {"x": x, "u": series(x)})
+    read = resample_inputs(kacflow.Problem.load("diffusion"), {"x": x, "u": series(x)})
     assert rms(read.inputs.channel("u", (64,))[0] - series(even(64))) < 1e-6

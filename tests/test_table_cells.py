@@ -15,7 +15,7 @@ from released_runs import RUNS
 import kacflow
 from kacflow import Hints, InputError, InputWarning
 from kacflow.files.formats import read_columns
-from kacflow.space.members import Members, opened
+from kacflow.inputs.reader import SampleReader, open_columns
 
 pytestmark = pytest.mark.filterwarnings("ignore::kacflow.InputWarning")
 NUMBER = {"random": "uniform", "low": 0, "high": 9}
@@ -138,9 +138,9 @@ def test_labels_come_back_as_they_were(written, tmp_path, labels):
 
 
 def test_solutions_are_paired_with_their_inputs_by_label(written):
-    members = Members.of(GROWTH, written("input,a\nlow,1\nhigh,2\n"), Hints())
+    members = SampleReader.from_source(GROWTH, written("input,a\nlow,1\nhigh,2\n"), Hints())
     path = written("input\tt\tx\tu\nhigh\t1\t0\t2\nlow\t1\t0\t1\n", "b.txt")
-    solutions = members.beside(opened(path, GROWTH, Hints(), ("u",)), Hints())
+    solutions = members.match_solutions(open_columns(path, GROWTH, Hints(), ("u",)), Hints())
     assert solutions.read("u").ravel().tolist() == [1, 2]
 
 
@@ -220,16 +220,20 @@ def test_a_comsol_sweep_gives_an_input_for_each_case(written, separator, heading
     rows = [["% x", *(heading.format(a=a, t=t) for a, t in cases)]]
     rows += [[x, *(x + a * t for a, t in cases)] for x in (0, 0.5)]
     path = written("% Model: a.mph\n" + "\n".join(separator.join(map(str, row)) for row in rows))
-    members = Members.with_solutions(GROWTH, opened(path, GROWTH, Hints(), ("u",)), Hints())
+    members = SampleReader.with_solutions(
+        GROWTH, open_columns(path, GROWTH, Hints(), ("u",)), Hints()
+    )
     assert members.read()["a"].tolist() == [3, 2]
     assert members.file.read("u").tolist() == [[[0, 0.5], [1.5, 2]], [[0, 0.5], [1, 1.5]]]
     with pytest.raises(InputError, match="another 'a' than the problem's 3"):
-        opened(path, GROWTH.with_changes({"parameters.a": 3}), Hints(), ("u",))
+        open_columns(path, GROWTH.with_changes({"parameters.a": 3}), Hints(), ("u",))
 
 
 def test_a_sweep_in_rows_needs_no_labels(written):
     path = written("% a  Time (s)  x  u\n3 1 0 3\n3 1 0.5 3\n2 1 0 2\n2 1 0.5 2\n")
-    members = Members.with_solutions(GROWTH, opened(path, GROWTH, Hints(), ("u",)), Hints())
+    members = SampleReader.with_solutions(
+        GROWTH, open_columns(path, GROWTH, Hints(), ("u",)), Hints()
+    )
     assert members.file.read("u")[:, 0, 0].tolist() == members.read()["a"].tolist() == [3, 2]
 
 
@@ -239,7 +243,7 @@ def test_a_workbook_is_read_from_the_sheet_that_has_the_table(tmp_path):
     path = save_workbook(tmp_path / "a.xlsx", notes=[["By", "me"], ["Version", 2]], data=rows)
     domain = {"x": [0, 1], "t": [0, 3600]}
     (series,) = walled("u_t = u_xx", "u = 0", "0", domain, observations={"file": path}).observations
-    found = [series.places["t"], series.places["x"], series.values]
+    found = [series.coordinates["t"], series.coordinates["x"], series.values]
     assert np.array(found).tolist() == [[0, 3600], [0.1, 0.2], [1.234, 7]]
 
 
@@ -248,7 +252,7 @@ def test_a_doubtful_workbook_is_refused_with_the_cause(tmp_path, written):
     with pytest.raises(InputError, match=r"first, second\. Name one with --sheet"):
         read_columns(path, "x")
     with pytest.raises(InputError, match=r"sheet second, line 4: '\?!' under 'x'"):
-        read_columns(path, "x", Hints(sheet="second")).whole("x")
+        read_columns(path, "x", Hints(sheet="second")).read_finite("x")
     with pytest.raises(InputError, match="not a readable Excel workbook"):
         read_columns(written("x\n1\n", "b.xlsx"))
     with pytest.raises(InputError, match=r"Save it as \.xlsx"):

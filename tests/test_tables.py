@@ -6,7 +6,7 @@ from problems import walled
 
 import kacflow
 from kacflow import Hints, InputError
-from kacflow.files.tables import append_rows, read_table
+from kacflow.files.tables.table import append_rows, read_table
 
 CELLS = st.floats(-1e6, 1e6).map(lambda value: round(value, 4)) | st.just(np.nan)
 
@@ -34,7 +34,7 @@ def test_a_table_reads_the_same_however_it_was_saved(
     hints = Hints(encoding=None if "8" in encoding else encoding)
     table = read_table(path, names := ["time", "TC1", "TC2"], hints)
     np.testing.assert_array_equal(
-        np.transpose([table.with_gaps(table.find(n)) for n in names]), values
+        np.transpose([table.read_with_nan(table.find(n)) for n in names]), values
     )
 
 
@@ -51,7 +51,7 @@ def test_a_table_reads_the_same_however_it_was_saved(
 def test_a_doubtful_table_is_refused_with_the_cause(tmp_path, text, message):
     (tmp_path / "t.csv").write_text(text)
     with pytest.raises(InputError, match=message):
-        read_table(tmp_path / "t.csv", "xu").with_gaps("u")
+        read_table(tmp_path / "t.csv", "xu").read_with_nan("u")
 
 
 def test_text_that_looks_like_a_formula_is_written_as_text(tmp_path):

@@ -10,12 +10,12 @@ from released_runs import RUNS, uniform
 
 import kacflow
 from kacflow import FailureWarning, Problem, SolveError
-from kacflow.accuracy.membership import departure, out_of_range
-from kacflow.api.setup import Setup
-from kacflow.methods import feynman_kac
-from kacflow.methods.method import Task
-from kacflow.space.given import read_given
-from kacflow.space.inputs import Inputs
+from kacflow.api.setup import TrainingSetup
+from kacflow.estimators.operators.membership import distance_to_family, out_of_range
+from kacflow.inputs.batch import Inputs
+from kacflow.inputs.user_arrays import resample_inputs
+from kacflow.methods.method import OperatorTask
+from kacflow.methods.operators import feynman_kac
 
 X = even(128)
 
@@ -46,8 +46,8 @@ def test_a_field_that_stands_for_its_parameters_is_fitted_to_them():
     drawn = np.random.default_rng(0).uniform([0.2, 0.35], [0.8, 0.65], (40, 2))
     members = [*(bump(*pair) for pair in drawn), bump(0.8, 0.65, wave=0.1)]
     others = [bump(0.83, 0.5), bump(0.5, 0.66), bump(0.5, 0.5, 0.085), bump(0.5, 0.5, wave=-0.01)]
-    inputs = read_given(BUMPS, {"x": X, "u": np.array(members + others)}).inputs
-    distances = departure(inputs, (64,))
+    inputs = resample_inputs(BUMPS, {"x": X, "u": np.array(members + others)}).inputs
+    distances = distance_to_family(inputs, (64,))
     assert distances[:-4].max() < 1e-4
     assert distances[-4:].min() > 1e-2
 
@@ -57,13 +57,13 @@ def test_a_field_that_stands_for_its_parameters_is_fitted_to_them():
 )
 def test_members_are_found_past_local_minima_and_jumps(initial):
     problem = periodic("u_t = u_xx", initial, parameters=dict.fromkeys("abcd", uniform(0, 1)))
-    members = Inputs.draw(problem, (64,), 24, np.random.default_rng(5)).initial((64,))[:, 0]
-    assert departure(Inputs(problem, 24, {"u": members}), (64,)).max() < 2e-3
+    members = Inputs.sample(problem, (64,), 24, np.random.default_rng(5)).initial((64,))[:, 0]
+    assert distance_to_family(Inputs(problem, 24, {"u": members}), (64,)).max() < 2e-3
 
 
 def test_a_number_that_only_shapes_the_start_has_a_range_too():
     given = {"x": X, "g": 0 * X, "a": [0.5, 0.81, 0.5], "c": [0.5, 0.5, 0.34]}
-    assert out_of_range(read_given(BUMPS, given).inputs).tolist() == [False, True, True]
+    assert out_of_range(resample_inputs(BUMPS, given).inputs).tolist() == [False, True, True]
 
 
 def test_the_stated_error_grows_towards_the_edge_of_a_gaussian_family():
@@ -202,14 +202,14 @@ def test_shocks_are_learnt_by_default_and_conserved(tmp_path):
     ("name", "scheme"), [("burgers", "spectral"), ("navier-stokes", "feynman-kac")]
 )
 def test_only_a_drift_with_no_divergence_takes_the_feynman_kac_step(name, scheme):
-    assert feynman_kac.scheme_for(Problem.load(name)).name == scheme
+    assert feynman_kac.target_scheme(Problem.load(name)).name == scheme
 
 
 def test_targets_that_are_measured_to_be_wrong_are_refused():
-    setup = Setup.of(Problem.load("diffusion", {"training.steps": 1}), 0)
-    setup.survey.best.error[:] = 1
+    setup = TrainingSetup.of(Problem.load("diffusion", {"training.steps": 1}), 0)
+    setup.pilot.reference.error[:] = 1
     with pytest.raises(SolveError, match="nothing was trained"):
-        setup.method.plan(Task(setup.survey, setup.budget, setup.random("method")))
+        setup.method.plan(OperatorTask(setup.pilot, setup.budget, setup.rng("method")))
 
 
 def test_sigterm_keeps_a_calibrated_model(tmp_path):

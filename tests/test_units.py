@@ -12,8 +12,8 @@ from released_runs import RUNS
 
 import kacflow
 from kacflow import Hints, InputError, InputWarning
+from kacflow.inputs.reader import SampleReader, open_columns
 from kacflow.runs import checkpoint, folder
-from kacflow.space.members import Members, opened
 
 pytestmark = pytest.mark.filterwarnings("ignore::kacflow.InputWarning")
 HISTORY = {"random": "gaussian", "std": 1, "length": 1000, "of": ["t"]}
@@ -32,7 +32,7 @@ def observed(text, keys=(), **entry):
 
 
 def times_of(problem):
-    return problem.observations[0].places["t"].tolist()
+    return problem.observations[0].coordinates["t"].tolist()
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_factor_brings_a_file_to_the_problems_units():
     text = "t (min),x (mm),probe (mK)\n0,500,1000\n120,250,2000"
     scale = {"t": 60, "x": "1/1000", "u": 1e-3}
     (series,) = observed(text, scale=scale, columns={"probe": "u"}).observations
-    found = [series.places["t"], series.places["x"], series.values]
+    found = [series.coordinates["t"], series.coordinates["x"], series.values]
     assert np.array(found).tolist() == [[0, 7200], [0.5, 0.25], [1, 2]]
     with pytest.raises(InputError, match="names 'tt', which is not read"):
         observed(text, scale={"tt": 60}, columns={"probe": "u"})
@@ -66,7 +66,7 @@ def test_a_table_in_millimetres_is_not_used_for_its_first_millimetre():
         walled("u_xx = k", "u = 0", parameters={"k": {"file": "k.csv"}})
     entry = {"file": "k.csv", "scale": {"x": 1e-3}}
     (table,) = walled("u_xx = k", "u = 0", parameters={"k": entry}).tables
-    assert table.lookup.lines["x"].tolist() == [0, 1]
+    assert table.lookup.coordinates["x"].tolist() == [0, 1]
 
 
 def test_what_was_assumed_is_said_once(command):
@@ -94,7 +94,7 @@ def test_hours_since_a_date():
     def times(hours, unit, **hints):
         line = ("time", hours, {"units": unit})
         xarray.Dataset({"q": ("time", [1.0, 2, 3])}, {"time": line}).to_netcdf("q.nc")
-        return Members.of(HEATED, "q.nc", Hints(**hints)).read()["t"].tolist()
+        return SampleReader.from_source(HEATED, "q.nc", Hints(**hints)).read()["t"].tolist()
 
     with pytest.raises(InputError, match=r"t in hours since 2024-03-01, .*--scale t="):
         times([0, 1, 2], "hours since 2024-03-01")
@@ -152,7 +152,7 @@ def test_a_problems_files_share_one_time_origin():
 def test_each_input_starts_at_its_own_first_timestamp():
     rows = [f"day {d},2024-03-0{d} 1{h}:00,{d + h}\n" for d in (1, 2) for h in range(3)]
     Path("q.csv").write_text("input,time,q\n" + "".join(rows))
-    arrays = Members.of(HEATED, "q.csv", Hints()).read()
+    arrays = SampleReader.from_source(HEATED, "q.csv", Hints()).read()
     assert (arrays["t"].tolist(), arrays["q"].tolist()) == ([0, 3600, 7200], [[1, 2, 3], [2, 3, 4]])
 
 
@@ -160,7 +160,7 @@ def test_own_solutions_take_a_factor_and_an_encoding():
     Path("q.csv").write_text("t (h),q (°C)\n0,1\n2,3\n", "cp1252")
     entry = {"file": "q.csv", "encoding": "cp1252", "scale": {"t": 3600}}
     problem = HEATED.with_changes({"training.inputs": entry})
-    members = Members.of(problem, problem.folder / problem.settings.inputs, Hints())
+    members = SampleReader.from_source(problem, problem.folder / problem.settings.inputs, Hints())
     assert members.read()["t"].tolist() == [0, 7200]
 
 
@@ -175,8 +175,10 @@ def test_a_run_keeps_the_numbers_and_the_time_origin():
     Path("k.csv").unlink(), Path("seen.csv").unlink()
     again = kacflow.load(shutil.move("saved", "moved")).problem
     assert times_of(again) == [0, 7200]
-    assert again.observations[0].places["x"].tolist() == [0.5, 0.25]
-    assert again.tables[0].lookup.lines["x"].tolist() == [0, 1]
+    assert again.observations[0].coordinates["x"].tolist() == [0.5, 0.25]
+    assert again.tables[0].lookup.coordinates["x"].tolist() == [0, 1]
     assert checkpoint.fingerprint(again) == checkpoint.fingerprint(problem)
     Path("later.csv").write_text("time,x\n2024-03-01 12:30,0.5\n")
-    assert opened("later.csv", again, Hints(), ("x", "t"), "points").whole("t").tolist() == [1800]
+    assert open_columns("later.csv", again, Hints(), ("x", "t"), "points").read_finite(
+        "t"
+    ).tolist() == [1800]

@@ -18,16 +18,16 @@ Result = TypeVar("Result")
 WORKERS = min(
     len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8
 )
-_libraries = cache(ThreadpoolController)
+_threadpool_controller = cache(ThreadpoolController)
 _worker = threading.local()
 
 
 def serial_blas() -> AbstractContextManager[object]:
     """BLAS's idle threads spin, and so would take the cores from ours and from XLA's."""
-    return _libraries().limit(limits=1, user_api="blas")
+    return _threadpool_controller().limit(limits=1, user_api="blas")
 
 
-def on_every_core(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+def thread_map(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
     """`map`, in threads."""
     cancelled = threading.Event()
     pool = ThreadPoolExecutor(WORKERS, initializer=lambda: setattr(_worker, "cancelled", cancelled))

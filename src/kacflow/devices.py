@@ -17,14 +17,14 @@ from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from kacflow.cores import WORKERS, on_every_core
+from kacflow.cores import WORKERS, thread_map
 from kacflow.errors import InputError, SolveError
 
 Job = TypeVar("Job")
-Plain = TypeVar("Plain", bool, int, float)
+HostScalar = TypeVar("HostScalar", bool, int, float)
 
-_BATCH = "batch"
-_PATIENCE_SECONDS = 30  # for a process that has gone silent
+_BATCH_AXIS = "batch"
+_HEARTBEAT_SECONDS = 30  # for a process that has gone silent
 
 
 def join(coordinator: str, processes: int | None = None, index: int | None = None) -> None:
@@ -41,19 +41,19 @@ def join(coordinator: str, processes: int | None = None, index: int | None = Non
             processes,
             index,
             coordinator_bind_address=coordinator,
-            heartbeat_timeout_seconds=_PATIENCE_SECONDS,
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         )
     except ValueError as fault:
         raise InputError(f"Cannot join the other processes: {fault}") from fault
-    agreed(0)  # now, while every process is here to connect
+    broadcast_scalar(0)  # now, while every process is here to connect
 
 
-def is_first() -> bool:
+def is_main_process() -> bool:
     """Whether this is the one process that writes."""
     return jax.process_index() == 0
 
 
-def leave_at_once(status: int) -> None:
+def exit_if_distributed(status: int) -> None:
     """After a failure, JAX's own exit would wait for processes that will never come."""
     if jax.distributed.is_initialized():
         sys.stderr.flush()
@@ -61,7 +61,7 @@ def leave_at_once(status: int) -> None:
 
 
 @contextmanager
-def _together() -> Iterator[None]:
+def _catch_peer_failure() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as fault:
@@ -72,14 +72,14 @@ def _together() -> Iterator[None]:
         ) from fault
 
 
-def gathered(arrays: list[np.ndarray]) -> list[list[np.ndarray]]:
+def all_gather(arrays: list[np.ndarray]) -> list[list[np.ndarray]]:
     """Every process's arrays, in the processes' order."""
     if jax.process_count() == 1:
         return [arrays]
     stream = io.BytesIO()
     np.savez(stream, *arrays)
     own = np.frombuffer(stream.getbuffer(), np.uint8)
-    with _together():
+    with _catch_peer_failure():
         sizes = multihost_utils.process_allgather(np.int32(len(own)))
         room = 2 ** int(sizes.max()).bit_length()  # each size would be compiled anew
         contents = multihost_utils.process_allgather(np.pad(own, (0, room - len(own))))
@@ -90,16 +90,16 @@ def gathered(arrays: list[np.ndarray]) -> list[list[np.ndarray]]:
     return [list(file.values()) for file in files]
 
 
-def agreed(value: Plain) -> Plain:
+def broadcast_scalar(value: HostScalar) -> HostScalar:
     """The first process's. Clocks differ, and every process must take the same steps."""
     if jax.process_count() == 1:
         return value
-    with _together():
+    with _catch_peer_failure():
         bits = multihost_utils.broadcast_one_to_all(np.array([value], float).view(np.uint32))
     return type(value)(np.asarray(bits).view(float)[0])
 
 
-def shared_out(
+def distributed_map(
     work: Callable[[Job], list[np.ndarray]], jobs: Iterable[Job]
 ) -> Iterator[tuple[Job, list[np.ndarray]]]:
     """Each job is done on one device of one process, and every process gets every result."""
@@ -110,37 +110,37 @@ def shared_out(
             return numbered[1], work(numbered[1])
 
     if processes == 1:
-        yield from on_every_core(placed, enumerate(jobs))
+        yield from thread_map(placed, enumerate(jobs))
         return
     waiting = iter(jobs)
-    while some := list(islice(waiting, processes * agreed(WORKERS))):
-        done = list(on_every_core(placed, enumerate(some[jax.process_index() :: processes])))
+    while some := list(islice(waiting, processes * broadcast_scalar(WORKERS))):
+        done = list(thread_map(placed, enumerate(some[jax.process_index() :: processes])))
         for turn, first in enumerate(range(0, len(some), processes)):
-            results = gathered(done[turn][1] if turn < len(done) else [])
+            results = all_gather(done[turn][1] if turn < len(done) else [])
             yield from zip(some[first : first + processes], results, strict=False)
 
 
 @cache
 def _mesh(local: bool) -> Mesh:
-    return Mesh(np.array(jax.local_devices() if local else jax.devices()), (_BATCH,))
+    return Mesh(np.array(jax.local_devices() if local else jax.devices()), (_BATCH_AXIS,))
 
 
-def divided(batch: Array) -> Array:
+def shard_batch(batch: Array) -> Array:
     """Marks the leading axis as the one to divide among the devices."""
     if jax.sharding.get_abstract_mesh().empty:
         return batch
-    return jax.lax.with_sharding_constraint(batch, PartitionSpec(_BATCH))
+    return jax.lax.with_sharding_constraint(batch, PartitionSpec(_BATCH_AXIS))
 
 
-def full_batch(on_a_cpu: int) -> int:
+def device_batch_size(on_a_cpu: int) -> int:
     """An accelerator is idle on a batch that suits a CPU."""
     return on_a_cpu * (1 if jax.default_backend() == "cpu" else 16)
 
 
-_COPIES: dict[tuple[int, bool], Any] = {}
+_REPLICA_CACHE: dict[tuple[int, bool], Any] = {}
 
 
-def on_every_device(
+def run_sharded(
     compiled: Callable[..., Any], lasting: Any, *others: Any, local: bool = False
 ) -> Any:
     """Each device has every argument, and does its part of what is `divided`.
@@ -156,9 +156,9 @@ def on_every_device(
         values = np.asarray(leaf)
         return jax.make_array_from_callback(values.shape, whole, values.__getitem__)
 
-    if (key := (id(lasting), local)) not in _COPIES:
-        _COPIES[key] = jax.tree.map(copied, lasting)
-        finalize(lasting, _COPIES.pop, key)
-    with _together(), jax.set_mesh(mesh):
-        result = jax.device_put(compiled(_COPIES[key], *jax.tree.map(copied, others)), whole)
+    if (key := (id(lasting), local)) not in _REPLICA_CACHE:
+        _REPLICA_CACHE[key] = jax.tree.map(copied, lasting)
+        finalize(lasting, _REPLICA_CACHE.pop, key)
+    with _catch_peer_failure(), jax.set_mesh(mesh):
+        result = jax.device_put(compiled(_REPLICA_CACHE[key], *jax.tree.map(copied, others)), whole)
         return jax.tree.map(lambda leaf: np.asarray(leaf.addressable_data(0)), result)

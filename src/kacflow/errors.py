@@ -17,7 +17,7 @@ class InputWarning(UserWarning):
     """Something that was assumed of a file. The command line prints it on standard error."""
 
 
-def note(message: str) -> None:
+def warn_input(message: str) -> None:
     warnings.warn(message, InputWarning, stacklevel=1)  # from one place, so that it shows once
 
 
@@ -25,7 +25,7 @@ class FailureWarning(UserWarning):
     """A result was kept, and is of no use. The command line exits with 3."""
 
 
-def note_failure(message: str) -> None:
+def warn_failure(message: str) -> None:
     warnings.warn(message, FailureWarning, stacklevel=3)
 
 

@@ -11,10 +11,10 @@ from kacflow.errors import InputError, suggest
 from kacflow.files.arrays import real_array
 from kacflow.files.formats import read_columns
 from kacflow.files.naming import Hints
-from kacflow.files.units import check_scaled, converted
+from kacflow.files.units import check_scale_names, convert_units
+from kacflow.inputs.reader import ArraySource, SampleReader
 from kacflow.problem.problem import Problem
-from kacflow.space.members import Arrays, Members
-from kacflow.space.points import Points, read_points
+from kacflow.spaces.points import Points, read_points
 
 ProblemLike = Problem | str | Path
 Times = Sequence[float] | np.ndarray | float | None
@@ -28,7 +28,7 @@ def as_problem(problem: ProblemLike, encoding: str | None = None) -> Problem:
     return stated
 
 
-def files_among(*arguments: object) -> tuple[Path, ...]:
+def paths_in(*arguments: object) -> tuple[Path, ...]:
     return tuple(Path(one).absolute() for one in arguments if isinstance(one, str | Path))
 
 
@@ -53,40 +53,40 @@ def as_times(times: Times, problem: Problem) -> np.ndarray:
     return array
 
 
-def as_points(at: Arrays | None, members: Members, hints: Hints) -> Points | None:
+def as_points(at: ArraySource | None, members: SampleReader, hints: Hints) -> Points | None:
     """The scattered points that are asked for, if any are."""
     domain = members.problem.domain
-    if hints.at_scale and not files_among(at):
+    if hints.at_scale and not paths_in(at):
         raise InputError("--at-scale is for the file that --at names, and there is none.")
     if at is None:
         return None
     if isinstance(at, str | Path):
-        at = _points_in(Path(at), members, hints)
+        at = _read_points_file(Path(at), members, hints)
     for name in at:
         if name not in domain.axes:
             raise InputError(f"The points have '{name}', not an axis. {suggest(name, domain.axes)}")
     return read_points(at, domain, scattered=True)
 
 
-def _points_in(path: Path, members: Members, hints: Hints) -> dict[str, np.ndarray]:
+def _read_points_file(path: Path, members: SampleReader, hints: Hints) -> dict[str, np.ndarray]:
     domain = members.problem.domain
     columns = read_columns(path, domain.axes, hints)
     if "t" in columns.arrays and not domain.steady:
         raise InputError(f"{path} has times, which would be ignored. Ask for times with --times.")
     meanings = {columns.find(axis, domain.axes): axis for axis in domain.axes}
-    check_scaled(hints.at_scale, domain.axes, "--at-scale")
+    check_scale_names(hints.at_scale, domain.axes, "--at-scale")
     for name, axis in meanings.items():
-        units = members.units.get(axis), columns.about(name).unit
+        units = members.units.get(axis), columns.metadata_of(name).unit
         if axis in hints.scale and axis not in hints.at_scale and units[0] not in (None, units[1]):
             raise InputError(
-                f"--scale {axis} would apply to both {members.file.origin} and {path}, which give "
+                f"--scale {axis} would apply to both {members.file.source} and {path}, which give "
                 f"{axis} in {' and in '.join(unit or 'no unit' for unit in units)}. Give the "
                 f"factor for {path} with --at-scale {axis}=FACTOR."
             )
     scale = {**hints.scale, **hints.at_scale}
-    columns, assumed = converted(columns, meanings, scale, None, "--at-scale {}=FACTOR")
+    columns, assumed = convert_units(columns, meanings, scale, None, "--at-scale {}=FACTOR")
     assumed.check(domain.ranges, within=domain.axes)
-    return {axis: columns.whole(name) for name, axis in meanings.items()}
+    return {axis: columns.read_finite(name) for name, axis in meanings.items()}
 
 
 def check_output_size(*sizes: int) -> None:

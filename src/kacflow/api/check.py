@@ -8,27 +8,27 @@ from typing import Any
 import numpy as np
 
 from kacflow.api.arguments import ProblemLike, as_problem
-from kacflow.api.setup import Setup
+from kacflow.api.setup import TrainingSetup
 from kacflow.api.simulate import SOLVER_CHECKS
+from kacflow.data.pilot import Deadlines
 from kacflow.errors import InputError
+from kacflow.inputs.batch import Inputs
+from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.methods import METHODS, default_method
 from kacflow.methods.collocation.solvable import check_solvable
-from kacflow.methods.method import OperatorMethod, SolutionMethod, Task
-from kacflow.methods.sampled_dimensions import Hypercube
-from kacflow.problem.conditions import Condition, Held, conditions
+from kacflow.methods.method import OperatorMethod, OperatorTask, SolutionMethod
+from kacflow.methods.solutions.sampled_dimensions import HypercubeProblem
+from kacflow.problem.forms.conditions import BoundaryCondition, DirichletBC, boundary_conditions
+from kacflow.problem.forms.properties import is_linear
+from kacflow.problem.forms.strong import check_pointwise, residual
+from kacflow.problem.language.symbolic import format_expr, names_in, partial_derivative
 from kacflow.problem.problem import Problem
-from kacflow.problem.strong import check_pointwise, residual
-from kacflow.problem.symbolic import names_in, partial, show
-from kacflow.problem.traits import is_linear
 from kacflow.solvers import default_scheme
-from kacflow.solvers.family import check_family, check_stated
 from kacflow.solvers.scheme import OutOfTimeError, check_deadline
-from kacflow.solvers.survey import Deadlines
-from kacflow.space.choice import space_of
-from kacflow.space.features import find_features
-from kacflow.space.inputs import Inputs
+from kacflow.solvers.well_posed import check_family, check_fully_specified
+from kacflow.spaces.choice import discretise
 
-_MOST_SECONDS = 7.0
+_MAX_SECONDS = 7.0
 
 
 def check(problem: ProblemLike, *, started: float | None = None) -> dict[str, Any]:
@@ -40,8 +40,8 @@ def check(problem: ProblemLike, *, started: float | None = None) -> dict[str, An
     started = time.monotonic() if started is None else started
     problem = as_problem(problem)
     domain, usual = problem.domain, default_method(problem)
-    methods = {name: _objection(method.check, problem) for name, method in METHODS.items()}
-    solvers = solver_objections(problem)
+    methods = {name: _rejection(method.check, problem) for name, method in METHODS.items()}
+    solvers = solver_rejections(problem)
     if all(methods.values()) and (problem.random or all(solvers.values())):
         # A fault in the problem comes first.
         (check_family if problem.random and not domain.is_hypercube else usual.check)(problem)
@@ -49,13 +49,14 @@ def check(problem: ProblemLike, *, started: float | None = None) -> dict[str, An
         "fields": list(problem.fields),
         "domain": {name: [span.low, span.high] for name, span in domain.spans.items()},
         "periodic": list(domain.periodic),
-        "equations": [f"{show(residual(equation))} = 0" for equation in problem.equations],
-        "boundary": {name: _conditions(problem, name) for name in problem.boundary},
+        "equations": [f"{format_expr(residual(equation))} = 0" for equation in problem.equations],
+        "boundary": {name: _describe_conditions(problem, name) for name in problem.boundary},
         "linear": is_linear(problem),
-        "inputs": {name: list(declared.of) for name, declared in problem.random.items()},
-        "unknowns": {name: list(unknown.of) for name, unknown in problem.unknowns.items()},
+        "inputs": {name: list(declared.axes) for name, declared in problem.random.items()},
+        "unknowns": {name: list(unknown.axes) for name, unknown in problem.unknowns.items()},
         "observations": {
-            s.name: {"of": show(s.expression), "count": len(s.values)} for s in problem.observations
+            s.name: {"of": format_expr(s.expression), "count": len(s.values)}
+            for s in problem.observations
         },
         "outputs": list(problem.outputs),
         "methods": methods,
@@ -63,10 +64,10 @@ def check(problem: ProblemLike, *, started: float | None = None) -> dict[str, An
     }
     if methods.get(problem.settings.method or usual.name):
         return summary
-    deadline = started + _MOST_SECONDS
-    setup = replace(Setup.of(problem, started), deadlines=Deadlines(deadline, deadline))
+    deadline = started + _MAX_SECONDS
+    setup = replace(TrainingSetup.of(problem, started), deadlines=Deadlines(deadline, deadline))
     try:
-        choices = _choices(setup)
+        choices = _preview_choices(setup)
         if isinstance(setup.method, OperatorMethod):  # a survey that was cut short may mislead
             check_deadline(deadline)
     except OutOfTimeError:
@@ -74,57 +75,59 @@ def check(problem: ProblemLike, *, started: float | None = None) -> dict[str, An
     return summary | {"training": {"method": setup.method.name} | choices}
 
 
-def _choices(setup: Setup) -> dict[str, Any]:
+def _preview_choices(setup: TrainingSetup) -> dict[str, Any]:
     if isinstance(setup.method, SolutionMethod):
         return setup.method.plan(
-            setup.method.state(setup.problem), setup.budget, setup.random("method")
+            setup.method.formulate(setup.problem), setup.budget, setup.rng("method")
         ).choices
     if isinstance(setup.method, OperatorMethod):
-        return setup.method.preview(Task(setup.survey, setup.budget, setup.random("method")))
-    network = Hypercube.of(setup.problem, setup.random("scales")).network
-    return {"network": "mlp", "weights": network.count, "optimiser": "soap"}
+        return setup.method.preview(OperatorTask(setup.pilot, setup.budget, setup.rng("method")))
+    network = HypercubeProblem.from_problem(setup.problem, setup.rng("scales")).network
+    return {"network": "mlp", "weights": network.num_weights, "optimiser": "soap"}
 
 
-def solver_objections(problem: Problem) -> dict[str, str | None]:
+def solver_rejections(problem: Problem) -> dict[str, str | None]:
     """Why each solver does not apply, or None."""
-    stated = _objection(check_stated, problem)
-    own = {name: stated or _objection(test, problem) for name, test in SOLVER_CHECKS.items()}
-    shared = None if all(own.values()) else _objection(_check_posed, problem)
+    stated = _rejection(check_fully_specified, problem)
+    own = {name: stated or _rejection(test, problem) for name, test in SOLVER_CHECKS.items()}
+    shared = None if all(own.values()) else _rejection(_check_well_posed, problem)
     return {name: objection or shared for name, objection in own.items()}
 
 
-def _check_posed(problem: Problem) -> None:
+def _check_well_posed(problem: Problem) -> None:
     """What every solver finds as it starts."""
     check_family(problem)
-    space = space_of(problem)
-    inputs = Inputs.draw(problem, space.finer(space.coarsest), 2, np.random.default_rng(0))
-    find_features(inputs)
-    default_scheme(problem).check_inputs(inputs, space.finer(space.coarsest))
-    if not problem.random and not _objection(check_pointwise, problem):
+    space = discretise(problem)
+    inputs = Inputs.sample(
+        problem, space.finer_shape(space.coarsest_shape), 2, np.random.default_rng(0)
+    )
+    find_feature_scales(inputs)
+    default_scheme(problem).check_inputs(inputs, space.finer_shape(space.coarsest_shape))
+    if not problem.random and not _rejection(check_pointwise, problem):
         check_solvable(problem)
 
 
-def _conditions(problem: Problem, name: str) -> list[str]:
+def _describe_conditions(problem: Problem, name: str) -> list[str]:
     """By their kinds, if they are those of diffusing fields, and else as they were read."""
-    if problem.domain.is_hypercube or _objection(conditions, problem):
-        return [f"{show(residual(equation))} = 0" for equation in problem.boundary[name]]
+    if problem.domain.is_hypercube or _rejection(boundary_conditions, problem):
+        return [f"{format_expr(residual(equation))} = 0" for equation in problem.boundary[name]]
     return [
-        _condition(problem, *pair)
-        for pair in zip(problem.fields, conditions(problem)[name], strict=True)
+        _describe_condition(problem, *pair)
+        for pair in zip(problem.fields, boundary_conditions(problem)[name], strict=True)
     ]
 
 
-def _condition(problem: Problem, field: str, condition: Condition) -> str:
+def _describe_condition(problem: Problem, field: str, condition: BoundaryCondition) -> str:
     if condition is None:
         return f"none for {field}"
-    if isinstance(condition, Held):
+    if isinstance(condition, DirichletBC):
         return f"Dirichlet for {field}"
-    loss = partial(condition.rest, problem.unknown(field))
+    loss = partial_derivative(condition.remainder, problem.field_function(field))
     kind = "Neumann" if loss == 0 else "nonlinear Robin" if field in names_in(loss) else "Robin"
     return f"{kind} for {field}"
 
 
-def _objection(test: Callable[[Problem], object], problem: Problem) -> str | None:
+def _rejection(test: Callable[[Problem], object], problem: Problem) -> str | None:
     try:
         test(problem)
     except InputError as objection:

@@ -11,8 +11,8 @@ from kacflow.api.load import load
 from kacflow.api.model import Model
 from kacflow.api.one_solution import OneSolution
 from kacflow.errors import InputError
-from kacflow.files.atomic import check_apart, staged
-from kacflow.space.given import wanted_inputs
+from kacflow.files.atomic import atomic_write, check_not_inputs
+from kacflow.inputs.user_arrays import required_inputs
 
 _SUFFIXES = (".stablehlo", ".mlir")
 _PLATFORMS = ("cpu", "cuda")
@@ -28,7 +28,7 @@ def export(run: Model | OneSolution | str | Path, path: str | Path) -> dict[str,
         raise InputError(
             f"Cannot write {path}: the output must be a file named *.stablehlo or *.mlir."
         )
-    check_apart([path], model.problem.files)
+    check_not_inputs([path], model.problem.files)
     (count,) = jax.export.symbolic_shape("n")
     with jax.enable_x64(isinstance(model, OneSolution)):
         if isinstance(model, OneSolution):
@@ -41,35 +41,35 @@ def export(run: Model | OneSolution | str | Path, path: str | Path) -> dict[str,
             }
         function = jax.jit(
             lambda arrays: (
-                model(arrays) if isinstance(model, OneSolution) else _batch(model, arrays)
+                model(arrays) if isinstance(model, OneSolution) else _apply_batched(model, arrays)
             )
         )
         exported = jax.export.export(function, platforms=_PLATFORMS)(takes)
-    with staged(path) as draft:
+    with atomic_write(path) as draft:
         as_text = path.suffix.lower() == ".mlir"
         draft.write_bytes(exported.mlir_module().encode() if as_text else exported.serialize())
     gives = jax.tree.unflatten(exported.out_tree, exported.out_avals)
     return {
         "output": str(path),
-        "takes": {name: _spelt(array) for name, array in takes.items()},
-        "gives": {name: _spelt(array) for name, array in gives.items()},
+        "takes": {name: _format_array_type(array) for name, array in takes.items()},
+        "gives": {name: _format_array_type(array) for name, array in gives.items()},
     }
 
 
-def _spelt(array: Any) -> str:
+def _format_array_type(array: Any) -> str:
     return f"{array.dtype}[{', '.join(map(str, array.shape))}]"
 
 
 def _input_shapes(model: Model) -> dict[str, tuple[int, ...]]:
     """An initial field is given as its values. `t` is a time for each input."""
     problem, lines = model.problem, model.coordinates
-    wanted = wanted_inputs(
+    wanted = required_inputs(
         problem,
         {
             *problem.coefficients,
-            *problem.numbers,
-            *problem.histories,
-            *filter(problem.shaping, problem.fields),
+            *problem.scalar_inputs,
+            *problem.time_inputs,
+            *filter(problem.initial_inputs, problem.fields),
         },
     )
     on_a_mesh = len(model.operator.shape) < len(problem.domain.axes)
@@ -82,7 +82,7 @@ def _input_shapes(model: Model) -> dict[str, tuple[int, ...]]:
     return shapes | ({} if problem.domain.steady else {"t": ()})
 
 
-def _batch(model: Model, arrays: dict[str, jax.Array]) -> dict[str, Any]:
+def _apply_batched(model: Model, arrays: dict[str, jax.Array]) -> dict[str, Any]:
     def one(own: dict[str, jax.Array]) -> dict[str, jax.Array]:
         return model({name: values for name, values in own.items() if name != "t"}, own.get("t"))
 

@@ -6,50 +6,50 @@ from typing import Any
 
 import numpy as np
 
-from kacflow.accuracy.walkers import WalkerJudge
-from kacflow.accuracy.yardsticks import Yardsticks
-from kacflow.api.setup import Finished, Setup, by_name
-from kacflow.methods.sampled_dimensions import Hypercube, stage_for
-from kacflow.report.solution_picture import at_scattered_points
-from kacflow.space.measures import is_within
+from kacflow.api.setup import JobResult, TrainingSetup, by_name
+from kacflow.estimators.monte_carlo import FeynmanKacValidator
+from kacflow.estimators.solutions.normalisation import Normalisation
+from kacflow.methods.solutions.sampled_dimensions import HypercubeProblem, hypercube_trainer
+from kacflow.report.solution_picture import scatter_figures
+from kacflow.spaces.norms import is_within_tolerance
 
 
 class HypercubeJob:
-    earlier = None
+    saved_plan = None
 
-    def __init__(self, setup: Setup, announce: Callable[[str], None]) -> None:
+    def __init__(self, setup: TrainingSetup, announce: Callable[[str], None]) -> None:
         announce("walking to the walls, for a check")
-        self.cube = Hypercube.of(setup.problem, setup.random("scales"))
-        self.stage = stage_for(self.cube, setup.random("method"))
-        self.judge = WalkerJudge.of(self.cube, setup.random("reference"))
+        self.cube = HypercubeProblem.from_problem(setup.problem, setup.rng("scales"))
+        self.trainer = hypercube_trainer(self.cube, setup.rng("method"))
+        self.validator = FeynmanKacValidator.create(self.cube, setup.rng("reference"))
         # The judge's paths choose the model, so their estimate of its error would read low.
-        self.checker = WalkerJudge.of(self.cube, setup.random("calibration"))
+        self.test_validator = FeynmanKacValidator.create(self.cube, setup.rng("calibration"))
 
-    def finish(self, trained: Any) -> Finished:
+    def finish(self, trained: Any) -> JobResult:
         cube = self.cube
         problem = self.cube.problem
-        values = self.checker.values(trained)
-        each, size = self.checker.errors(trained)
+        values = self.test_validator.values(trained)
+        each, size = self.test_validator.errors(trained)
         errors = cube.amplitude * each
         error = np.array([cube.amplitude * size])
         amplitude = np.array([cube.amplitude])
         truth, weights = (values + errors)[:, None], np.full(len(values), 1 / len(values))
-        yardsticks = Yardsticks.of_fields(truth, None, weights, error, amplitude)
+        yardsticks = Normalisation.from_fields(truth, None, weights, error, amplitude)
         result = {
             "error": by_name(problem, error),
             "error_share": by_name(problem, error / yardsticks.variations),
             "largest_error": by_name(problem, [np.abs(errors).max()]),
             "relative_l2": by_name(problem, error / yardsticks.magnitudes),
-            "tolerance_met": is_within(problem, error, yardsticks.scales)
+            "tolerance_met": is_within_tolerance(problem, error, yardsticks.scales)
             if problem.settings.tolerance
             else None,
             "check": f"walkers from {len(values)} random points, by the Feynman-Kac formula",
             "network": "mlp",
-            "weights": cube.network.count,
+            "weights": cube.network.num_weights,
             "optimiser": "soap",
         }
         return (
             {"solution": cube.solution(trained)},
             result,
-            partial(at_scattered_points, problem.fields[0], values, errors, str(result["check"])),
+            partial(scatter_figures, problem.fields[0], values, errors, str(result["check"])),
         )

@@ -10,41 +10,48 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kacflow.api.arguments import Arrays, Times, as_points, as_times, check_output_size, files_among
+from kacflow.api.arguments import (
+    ArraySource,
+    Times,
+    as_points,
+    as_times,
+    check_output_size,
+    paths_in,
+)
 from kacflow.api.prediction import Prediction
 from kacflow.api.predictor import Predictor
 from kacflow.api.solution import Solution
-from kacflow.api.trained import Trained
+from kacflow.api.trained import TrainedModel
 from kacflow.errors import InputError
 from kacflow.files.naming import Hints
-from kacflow.model.operator import Operator
+from kacflow.inputs.history import lagrange_stencils
+from kacflow.inputs.reader import SampleReader
+from kacflow.inputs.user_arrays import required_inputs
+from kacflow.models.operator import Operator
 from kacflow.runs import folder
-from kacflow.space.choice import space_of
-from kacflow.space.given import wanted_inputs
-from kacflow.space.history import stencils
-from kacflow.space.members import Members
-from kacflow.space.walls import Pins
+from kacflow.spaces.boundary import DirichletNodes
+from kacflow.spaces.choice import discretise
 
 
-class Model(Trained):
+class Model(TrainedModel):
     """An operator. `predict` answers with an error. `model(inputs, t)` is the network alone."""
 
     def __init__(self, run: folder.Run) -> None:
         super().__init__(run)
         self.operator: Operator = jax.device_put(run.parts["operator"])
-        self._space = space_of(run.problem)
+        self._space = discretise(run.problem)
         self._points = self._space.points(self.operator.shape)
 
     @property
     def coordinates(self) -> dict[str, np.ndarray]:
         """Where `model(inputs, t)` takes and gives functions: a grid's lines, or a mesh's nodes."""
         return self._points.coordinates | (
-            {"t": self.operator.scales.knot_times} if self.problem.histories else {}
+            {"t": self.operator.scales.knot_times} if self.problem.time_inputs else {}
         )
 
     @cached_property
-    def _pins(self) -> Pins:
-        return Pins.among(self._points, self.problem)
+    def _dirichlet_nodes(self) -> DirichletNodes:
+        return DirichletNodes.from_points(self._points, self.problem)
 
     def __call__(self, inputs: Mapping[str, Any], t: Any = None) -> dict[str, Array]:
         """Each field, for one input on `model.coordinates`, at a time or a vector of times.
@@ -56,8 +63,8 @@ class Model(Trained):
         sizes = dict(zip(problem.domain.axes, points.shape, strict=False))
         knots = self.operator.scales.knot_times
         values: dict[Any, Any] = {"t": problem.domain.time.low}
-        for name, of in wanted_inputs(problem, set(inputs)).items():
-            of = tuple(sizes) if of and points.scattered and name not in problem.histories else of
+        for name, of in required_inputs(problem, set(inputs)).items():
+            of = tuple(sizes) if of and points.scattered and name not in problem.time_inputs else of
             array = jnp.asarray(inputs[name], float)
             expected = tuple((sizes | {"t": len(knots)})[axis] for axis in of)
             if array.shape != expected:
@@ -67,7 +74,7 @@ class Model(Trained):
                 )
             values[name] = (
                 array
-                if name in problem.histories
+                if name in problem.time_inputs
                 else array.reshape([sizes[axis] if axis in of else 1 for axis in sizes])
             )
         evaluate = self._space.evaluator(points.shape, values, jnp)
@@ -78,30 +85,33 @@ class Model(Trained):
             for n in (*problem.fields, *problem.coefficients)
         ]
         numbers = jnp.concatenate(
-            [jnp.zeros(0), *(values[name].ravel() for name in problem.numbers + problem.histories)]
+            [
+                jnp.zeros(0),
+                *(values[name].ravel() for name in problem.scalar_inputs + problem.time_inputs),
+            ]
         )
         if (t is None) != problem.domain.steady:
             raise InputError("Give a time t, unless the problem is steady.")
         times = jnp.asarray(problem.domain.time.high if t is None else t, float)
         histories = {}
-        for name in problem.histories:
-            columns, weights = stencils(knots, times.ravel(), xp=jnp)
+        for name in problem.time_inputs:
+            columns, weights = lagrange_stencils(knots, times.ravel(), xp=jnp)
             histories[name] = jnp.sum(values[name][columns] * weights, axis=-1)[None]
         fields = self.operator(jnp.stack(channels)[None], numbers[None], times.ravel())
         known = {
             name: jnp.broadcast_to(values[name], points.shape)[None]
-            for name in self._pins.names & set(problem.random) - set(histories)
+            for name in self._dirichlet_nodes.names & set(problem.random) - set(histories)
         }
-        fields = self._pins.apply(fields, known, times.ravel(), histories, jnp)[0]
+        fields = self._dirichlet_nodes.apply(fields, known, times.ravel(), histories, jnp)[0]
         shape = (*times.shape, *points.shape)
         return {name: fields[:, i].reshape(shape) for i, name in enumerate(problem.fields)}
 
     def predict(
         self,
-        inputs: Arrays,
+        inputs: ArraySource,
         *,
         times: Times = None,
-        at: Arrays | None = None,
+        at: ArraySource | None = None,
         fallback: bool = True,
         hints: Hints | None = None,
     ) -> Solution:
@@ -110,37 +120,41 @@ class Model(Trained):
         An input unlike the family has `trusted` false, and the classical solver answers it. With
         no `fallback` the network answers all the same, and the error is NaN.
         """
-        return self.stream(inputs, times=times, at=at, fallback=fallback, hints=hints).whole()
+        return self.stream(inputs, times=times, at=at, fallback=fallback, hints=hints).collect()
 
     def stream(
         self,
-        inputs: Arrays | Members,
+        inputs: ArraySource | SampleReader,
         *,
         times: Times = None,
-        at: Arrays | None = None,
+        at: ArraySource | None = None,
         fallback: bool = True,
         hints: Hints | None = None,
         progress: Callable[[int, int], None] = lambda done, count: None,
     ) -> Prediction:
         """`predict`, for more inputs than fit in memory: to iterate over, save or summarise."""
         problem, hints = self.problem, hints or Hints()
-        members = inputs if isinstance(inputs, Members) else Members.of(problem, inputs, hints)
+        members = (
+            inputs
+            if isinstance(inputs, SampleReader)
+            else SampleReader.from_source(problem, inputs, hints)
+        )
         given = members.points
         points = as_points(at, members, hints) or given or self._points
         predictor = Predictor(
             problem,
             self.operator,
-            self._run.parts["calibration"],
-            self.error_share,
+            self._run.parts["error_model"],
+            self.relative_error,
             as_times(times, problem),
             points,
             fallback,
             members.count,
         )
         check_output_size(*predictor.shape)
-        return Prediction(members, predictor, progress, files_among(inputs, at))
+        return Prediction(members, predictor, progress, paths_in(inputs, at))
 
     @property
-    def error_share(self) -> float:
+    def relative_error(self) -> float:
         """The least among the fields."""
         return min(self.result["error_share"][field] or math.inf for field in self.problem.fields)

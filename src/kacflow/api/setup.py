@@ -7,32 +7,34 @@ from typing import Any
 
 import numpy as np
 
+from kacflow.data.pilot import Deadlines, PilotStudy, run_pilot_study
 from kacflow.errors import InputError, suggest
 from kacflow.methods import METHODS, default_method
 from kacflow.methods.method import Method
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import COMMON_SETTINGS
-from kacflow.report.page import Exhibits
+from kacflow.report.page import ReportFigures
 from kacflow.report.words import percent
 from kacflow.runs.checkpoint import Checkpoint
-from kacflow.solvers.survey import Deadlines, Survey, survey
-from kacflow.space.measures import FAILED
+from kacflow.spaces.norms import FAILURE_THRESHOLD
 from kacflow.training.budget import DEFAULT_SECONDS, Budget
 
 # A run's parts, its result, and how to draw it.
-Finished = tuple[dict[str, Any], dict[str, Any], Callable[[], Exhibits]]
+JobResult = tuple[dict[str, Any], dict[str, Any], Callable[[], ReportFigures]]
 
 
 @dataclass(frozen=True, eq=False)
-class Setup:
+class TrainingSetup:
     problem: Problem
     method: Method
     budget: Budget
-    resumed: Checkpoint | None
+    checkpoint: Checkpoint | None
     deadlines: Deadlines  # for the solves that come before training
 
     @classmethod
-    def of(cls, problem: Problem, started: float, resumed: Checkpoint | None = None) -> "Setup":
+    def of(
+        cls, problem: Problem, started: float, resumed: Checkpoint | None = None
+    ) -> "TrainingSetup":
         settings = problem.settings
         name = settings.method or default_method(problem).name
         if name == "pinn" and problem.domain.is_hypercube:  # its form in many dimensions
@@ -64,31 +66,39 @@ class Setup:
             settings.seconds or DEFAULT_SECONDS,
             settings.steps,
             method.step_seconds / cheaper,
-            resumed.effort if resumed else None,
+            resumed.work_budget if resumed else None,
         )
         return cls(problem, method, budget, resumed, Deadlines())
 
-    def random(self, purpose: str) -> np.random.Generator:
+    def rng(self, purpose: str) -> np.random.Generator:
         """A stream of its own for each purpose, so that calibration never sees a training draw."""
         return np.random.default_rng([self.problem.settings.seed, *purpose.encode()])
 
     @property
     def planned_tolerance(self) -> float | None:
         tolerance = self.problem.settings.tolerance
-        return self.resumed.tolerance if self.resumed else tolerance.share if tolerance else None
+        return (
+            self.checkpoint.planned_rtol
+            if self.checkpoint
+            else tolerance.relative
+            if tolerance
+            else None
+        )
 
     @cached_property
-    def survey(self) -> Survey:
-        earlier = self.resumed.earlier if self.resumed else None
+    def pilot(self) -> PilotStudy:
+        earlier = self.checkpoint.saved_plan if self.checkpoint else None
         grid = tuple(earlier.choices["grid"]) if earlier else None
-        effort, tolerance = self.budget.effort, self.planned_tolerance
-        return survey(self.problem, effort, tolerance, self.random("survey"), self.deadlines, grid)
+        effort, tolerance = self.budget.work_budget, self.planned_tolerance
+        return run_pilot_study(
+            self.problem, effort, tolerance, self.rng("survey"), self.deadlines, grid
+        )
 
 
-def failed_fit(problem: Problem, shares: dict[str, float | None]) -> str | None:
+def fit_failure_message(problem: Problem, shares: dict[str, float | None]) -> str | None:
     """A sentence, if some field's error is so large a share of its variation as to be useless."""
     share, field = max((shares[field] or 0, field) for field in problem.fields)
-    if share <= FAILED:
+    if share <= FAILURE_THRESHOLD:
         return None
     return f"The fit failed: the error of {field} is {percent(share)} of how it varies."
 
@@ -97,5 +107,5 @@ def by_name(problem: Problem, figures: Iterable[float]) -> dict[str, float | Non
     """For each field and output, as JSON can hold it."""
     return {
         name: float(v) if np.isfinite(v) else None
-        for name, v in zip(problem.answers, figures, strict=False)
+        for name, v in zip(problem.result_names, figures, strict=False)
     }

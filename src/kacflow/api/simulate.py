@@ -6,35 +6,36 @@ from typing import Any
 import numpy as np
 
 from kacflow.api.arguments import (
-    Arrays,
+    ArraySource,
     ProblemLike,
     Times,
     as_points,
     as_problem,
     as_times,
     check_output_size,
-    files_among,
+    paths_in,
 )
-from kacflow.api.sample import natural_points
-from kacflow.api.solution import Batch, Solution
+from kacflow.api.sample import default_points
+from kacflow.api.solution import Solution, SolutionBatch
 from kacflow.api.tally import Tally
-from kacflow.errors import InputError, note_failure, suggest
+from kacflow.errors import InputError, suggest, warn_failure
 from kacflow.files.naming import Hints
+from kacflow.inputs.reader import SampleReader
+from kacflow.inputs.user_arrays import ResampledInputs, resample_inputs
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance, read_tolerance
-from kacflow.solvers import SCHEMES, default_scheme, particles
-from kacflow.solvers.family import check_stated
+from kacflow.solvers import SCHEMES, default_scheme
 from kacflow.solvers.solve import resampling_error, solve
-from kacflow.space.given import Given, read_given
-from kacflow.space.measures import FAILED
-from kacflow.space.members import Members
-from kacflow.space.points import Points
-from kacflow.space.walls import Pins
+from kacflow.solvers.well_posed import check_fully_specified
+from kacflow.spaces.boundary import DirichletNodes
+from kacflow.spaces.norms import FAILURE_THRESHOLD
+from kacflow.spaces.points import Points
+from kacflow.stochastic import monte_carlo
 
 SOLVER_CHECKS = {name: scheme.check for name, scheme in SCHEMES.items()} | {
-    particles.NAME: particles.check
+    monte_carlo.NAME: monte_carlo.check
 }
-_USUAL_WALKING, _MOST_WALKING = (
+_DEFAULT_PARTICLE_STEPS, _MAX_PARTICLE_STEPS = (
     2e8,
     2e9,
 )  # walkers' steps for one input, without and with a tolerance
@@ -42,10 +43,10 @@ _USUAL_WALKING, _MOST_WALKING = (
 
 def simulate(
     problem: ProblemLike,
-    inputs: Arrays | None = None,
+    inputs: ArraySource | None = None,
     *,
     times: Times = None,
-    at: Arrays | None = None,
+    at: ArraySource | None = None,
     solver: str | None = None,
     tolerance: str | float | None = None,
     seed: int = 0,
@@ -58,8 +59,8 @@ def simulate(
     """
     hints = hints or Hints()
     problem = as_problem(problem, hints.encoding)
-    check_stated(problem)
-    solver = _checked_solver(problem, solver)
+    check_fully_specified(problem)
+    solver = _resolve_solver(problem, solver)
     if inputs is None and problem.random:
         raise InputError(
             f"The problem has random values ({', '.join(problem.random)}), so it needs an input. "
@@ -67,56 +68,56 @@ def simulate(
         )
     if seed < 0:
         raise InputError("The seed must be at least 0.")
-    share = 2e-2 if solver == particles.NAME else 1e-4 if len(problem.domain.axes) == 1 else 1e-3
+    share = 2e-2 if solver == monte_carlo.NAME else 1e-4 if len(problem.domain.axes) == 1 else 1e-3
     aim = Tolerance(share, {}) if tolerance is None else read_tolerance(tolerance, problem.fields)
-    aim = replace(aim, share=aim.share or share)
-    members = Members.of(problem, inputs or {}, hints)
-    given = read_given(problem, members.read())
+    aim = replace(aim, relative=aim.relative or share)
+    members = SampleReader.from_source(problem, inputs or {}, hints)
+    given = resample_inputs(problem, members.read())
     times = as_times(times, problem)
-    points = as_points(at, members, hints) or given.points or natural_points(problem)[0]
-    check_output_size(given.inputs.count, len(times), len(problem.answers), *points.shape)
-    if solver == particles.NAME:
+    points = as_points(at, members, hints) or given.points or default_points(problem)[0]
+    check_output_size(given.inputs.count, len(times), len(problem.result_names), *points.shape)
+    if solver == monte_carlo.NAME:
         return (
-            _by_particles(
+            _simulate_particles(
                 given,
                 times,
                 points,
                 aim,
-                _USUAL_WALKING if tolerance is None else _MOST_WALKING,
+                _DEFAULT_PARTICLE_STEPS if tolerance is None else _MAX_PARTICLE_STEPS,
                 seed,
             )
-            .labelled(members.labels())
-            .read_from(files_among(inputs, at))
+            .with_labels(members.labels())
+            .add_sources(paths_in(inputs, at))
         )
     answers = solve(SCHEMES[solver], given, times, points, aim)
     notes: dict[str, Any] = {
         "solver": solver,
         "grid": list(answers.finest.shape),
-        "tolerance_met": answers.met,
+        "tolerance_met": answers.converged,
     }
     notes |= {} if problem.domain.steady else {"steps": answers.finest.steps}
-    if answers.share > FAILED and not answers.met:
+    if answers.relative_error > FAILURE_THRESHOLD and not answers.converged:
         notes["failure"] = (
-            f"At its limit on work, the solver's error is {answers.share:.0%} of how the solution "
+            f"At its limit on work, the solver's error is {answers.relative_error:.0%} of how the solution "
             "varies. Widen the problem's thinnest features, or shorten its span of time."
         )
-        note_failure(notes["failure"])
+        warn_failure(notes["failure"])
     trusted = np.ones(given.inputs.count, bool)
-    batch = Batch(problem, points, times, answers.values, answers.errors, trusted)
+    batch = SolutionBatch(problem, points, times, answers.values, answers.errors, trusted)
     return (
-        Solution.of(batch, _tallied(batch) | notes)
-        .labelled(members.labels())
-        .read_from(files_among(inputs, at))
+        Solution.of(batch, _batch_notes(batch) | notes)
+        .with_labels(members.labels())
+        .add_sources(paths_in(inputs, at))
     )
 
 
-def _tallied(batch: Batch) -> dict[str, object]:
+def _batch_notes(batch: SolutionBatch) -> dict[str, object]:
     tally = Tally()
     tally.add(batch)
     return tally.notes()
 
 
-def _checked_solver(problem: Problem, asked: str | None) -> str:
+def _resolve_solver(problem: Problem, asked: str | None) -> str:
     name, usual = asked or default_scheme(problem).name, default_scheme(problem)
     if name not in SOLVER_CHECKS:
         raise InputError(f"There is no solver '{name}'. {suggest(name, SOLVER_CHECKS)}")
@@ -130,8 +131,8 @@ def _checked_solver(problem: Problem, asked: str | None) -> str:
     return name
 
 
-def _by_particles(
-    given: Given,
+def _simulate_particles(
+    given: ResampledInputs,
     times: np.ndarray,
     points: Points,
     aim: Tolerance,
@@ -139,18 +140,22 @@ def _by_particles(
     seed: int,
 ) -> Solution:
     inputs, problem, space = given.inputs, given.inputs.problem, given.inputs.space
-    shape = space.fit(space.noticing((16,) * len(problem.domain.axes)))
+    shape = space.fit_shape(space.shape_for_counts((16,) * len(problem.domain.axes)))
     default_scheme(problem).check_inputs(inputs, shape)
-    estimate, error, met = particles.refined_estimate(inputs, times, points, aim, most_work, seed)
+    estimate, error, met = monte_carlo.adaptive_estimate(
+        inputs, times, points, aim, most_work, seed
+    )
     layout = (inputs.count, len(times), 1, *points.shape)
-    values = inputs.pinned(estimate.values.reshape(layout), times, Pins.among(points, problem))
+    values = inputs.apply_dirichlet(
+        estimate.values.reshape(layout), times, DirichletNodes.from_points(points, problem)
+    )
     errors = np.hypot(error[..., None], resampling_error(given, inputs.initial(shape)[:, None]))
     notes = {
-        "solver": particles.NAME,
-        "walkers": estimate.walkers,
+        "solver": monte_carlo.NAME,
+        "walkers": estimate.particle_count,
         "steps": estimate.steps,
         "tolerance_met": met,
     }
-    batch = Batch(problem, points, times, values, errors, np.ones(inputs.count, bool))
-    noise = batch.named("_standard_error", estimate.standard_errors.reshape(layout))
-    return Solution.of(batch, _tallied(batch) | notes, noise)
+    batch = SolutionBatch(problem, points, times, values, errors, np.ones(inputs.count, bool))
+    noise = batch.data_vars("_standard_error", estimate.standard_errors.reshape(layout))
+    return Solution.of(batch, _batch_notes(batch) | notes, noise)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from kacflow.accuracy.statistics import QUANTILES, Statistics
-from kacflow.api.solution import Batch, Parts
+from kacflow.api.solution import DataVars, SolutionBatch
+from kacflow.numerics.statistics import QUANTILES, StreamingStatistics
 from kacflow.solvers import default_scheme
 
 
@@ -18,7 +18,7 @@ class Tally:
         self.counts = Counter[str]()
         self.errors: list[np.ndarray] = []  # each input's mean and largest, over time
 
-    def add(self, batch: Batch) -> Batch:
+    def add(self, batch: SolutionBatch) -> SolutionBatch:
         self.inputs += len(batch.trusted)
         self.trusted += int(batch.trusted.sum())
         self.counts.update(batch.notes)
@@ -29,7 +29,7 @@ class Tally:
     def notes(self) -> dict[str, Any]:
         stated: dict[str, Any] = {}
         for name, errors in zip(
-            self.problem.answers, np.concatenate(self.errors, 1).T, strict=False
+            self.problem.result_names, np.concatenate(self.errors, 1).T, strict=False
         ):
             known = errors[np.isfinite(errors[:, 0])]
             stated[name] = (
@@ -39,7 +39,7 @@ class Tally:
             )
         return {"inputs": self.inputs, "trusted": self.trusted, "stated_error": stated}
 
-    def of_prediction(self, fallback: bool) -> dict[str, Any]:
+    def prediction_notes(self, fallback: bool) -> dict[str, Any]:
         unlike = {trait: n for trait, n in self.counts.items() if n and trait != "unmet"}
         solver = {
             "solver": default_scheme(self.problem).name,
@@ -52,24 +52,24 @@ class Tally:
         )
 
 
-class Summary:
+class EnsembleSummary:
     """The statistics of the answers themselves."""
 
-    def __init__(self, first: Batch) -> None:
-        self.values = Statistics(first.values[0])
+    def __init__(self, first: SolutionBatch) -> None:
+        self.values = StreamingStatistics(first.values[0])
         self.squared_errors = np.zeros(first.errors.shape[1:])
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: SolutionBatch) -> None:
         self.values.add(batch.values)
         self.squared_errors += np.sum(batch.errors**2, axis=0)
 
-    def named(self, batch: Batch) -> Parts:
-        figures = {"mean": self.values.mean(), "std": self.values.deviation()}
+    def data_vars(self, batch: SolutionBatch) -> DataVars:
+        figures = {"mean": self.values.mean(), "std": self.values.std()}
         figures |= {
             f"q{100 * q:02.0f}": v for q, v in zip(QUANTILES, self.values.quantiles(), strict=True)
         }
         figures["error"] = np.sqrt(self.squared_errors / self.values.count)
-        parts: Parts = {}
+        parts: DataVars = {}
         for kind, values in figures.items():
-            parts |= batch.named(f"_{kind}", values[None], of_each=False)
+            parts |= batch.data_vars(f"_{kind}", values[None], of_each=False)
         return parts

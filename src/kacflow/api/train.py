@@ -17,24 +17,24 @@ from kacflow.api.load import as_model
 from kacflow.api.model import Model
 from kacflow.api.one_solution import OneSolution
 from kacflow.api.operator_job import OperatorJob
-from kacflow.api.setup import Setup, failed_fit
+from kacflow.api.setup import TrainingSetup, fit_failure_message
 from kacflow.api.solution_job import SolutionJob
-from kacflow.errors import InputError, note_failure
+from kacflow.data.pilot import Deadlines
+from kacflow.errors import InputError, warn_failure
 from kacflow.methods.method import OperatorMethod, SolutionMethod
 from kacflow.problem.problem import Problem
-from kacflow.report.page import Exhibits, page
+from kacflow.report.page import ReportFigures, render_report
 from kacflow.runs import checkpoint, folder
 from kacflow.runs.checkpoint import Checkpoint
 from kacflow.solvers.scheme import OutOfTimeError
-from kacflow.solvers.survey import Deadlines
 from kacflow.training import loop
 from kacflow.training.budget import Budget
-from kacflow.training.stage import Stage
+from kacflow.training.trainer import Trainer
 
 # Of the budget: for refining the first solves, and for all solves. Loading and compiling take
 # what they take, so each has a least time too.
-_DEADLINE_SHARES, _LEAST_SECONDS = (0.25, 0.8), (10.0, 16.0)
-_FURTHER_FROM = 0.5  # the progress at which more training of a finished run starts
+_DEADLINE_FRACTIONS, _MIN_SECONDS = (0.25, 0.8), (10.0, 16.0)
+_WARM_RESTART_PROGRESS = 0.5  # the progress at which more training of a finished run starts
 
 
 @dataclass(frozen=True)
@@ -78,20 +78,20 @@ def train(
         raise InputError("To resume, name the run folder, and do not overwrite it.")
     if run is not None:
         folder.check_inputs_survive(run, problem, resume)
-    written = run if devices.is_first() else None
+    written = run if devices.is_main_process() else None
     with folder.claimed(written, overwrite or resume) if written else nullcontext():
-        problem, resumed = _resumed(problem, run) if run and resume else (problem, None)
-        model = _trained(Setup.of(problem, started, resumed), written, progress)
+        problem, resumed = _load_checkpoint(problem, run) if run and resume else (problem, None)
+        model = _run_training(TrainingSetup.of(problem, started, resumed), written, progress)
     if "failure" in model.result:
-        note_failure(model.result["failure"])
+        warn_failure(model.result["failure"])
     return model
 
 
-def _resumed(problem: Problem, run: Path) -> tuple[Problem, Checkpoint | None]:
+def _load_checkpoint(problem: Problem, run: Path) -> tuple[Problem, Checkpoint | None]:
     """With the run's own settings for those that were left out."""
     differences: list[str] = []
     for saved in checkpoint.load(run):
-        completed = _with_options(problem, _left_out(problem, saved))
+        completed = _with_options(problem, _inherited_settings(problem, saved))
         if not (differences := saved.differences(completed)):
             return completed, saved
     if differences:
@@ -102,13 +102,13 @@ def _resumed(problem: Problem, run: Path) -> tuple[Problem, Checkpoint | None]:
     return problem, None
 
 
-def _trained(
-    setup: Setup, out: Path | None, progress: Callable[[Progress], None]
+def _run_training(
+    setup: TrainingSetup, out: Path | None, progress: Callable[[Progress], None]
 ) -> Model | OneSolution:
     problem, budget = setup.problem, setup.budget
     setup = replace(setup, deadlines=_deadlines(budget))
     try:
-        job = _job(setup, lambda activity: progress(Progress(activity, budget)))
+        job = _make_job(setup, lambda activity: progress(Progress(activity, budget)))
     except OutOfTimeError:
         raise InputError(
             f"{budget.seconds:g} seconds are too few: the solves that come before training took "
@@ -117,33 +117,35 @@ def _trained(
     training = problem.document.get("training", {})
     fingerprint = checkpoint.fingerprint(problem)
 
-    def save(record: loop.Record) -> None:
+    def save(record: loop.TrainingState) -> None:
         if out is not None:
-            planned = budget.effort, setup.planned_tolerance, job.earlier
+            planned = budget.work_budget, setup.planned_tolerance, job.saved_plan
             checkpoint.save(Checkpoint(fingerprint, training, *planned, record), out)
 
     def report(steps: int, error: float | None) -> None:
         progress(Progress("training", budget, steps, error))
 
-    with loop.deferring_interrupt() as interrupted:
+    with loop.defer_interrupts() as interrupted:
         progress(Progress("compiling", budget))
-        first = _first_record(setup, job.stage)
-        listeners = loop.Listeners(report, save, interrupted)
-        record, status = loop.run(
-            job.stage, first, budget, problem.settings.seed, job.judge, listeners
+        first = _initial_training_state(setup, job.trainer)
+        listeners = loop.Callbacks(report, save, interrupted)
+        record, status = loop.run_training(
+            job.trainer, first, budget, problem.settings.seed, job.validator, listeners
         )
         progress(Progress("measuring the error", budget, record.steps))
-        parts, findings, exhibits = job.finish(record.best)
+        parts, findings, exhibits = job.finish(record.best_model)
         result: dict[str, Any] = {"status": status, "method": setup.method.name} | findings
         result |= {
             "seed": problem.settings.seed,
             "steps": record.steps,
             "resumed_from_step": first.steps,
         }
-        if failure := result.get("failure") or failed_fit(problem, result["error_share"]):
-            result["failure"] = f"{failure} {_advice(setup, record.steps, status)}".strip()
-        result["seconds"] = round(time.monotonic() - budget.started, 1)
-        run = folder.Run(problem, parts, result, cache(lambda: _views(problem, result, exhibits())))
+        if failure := result.get("failure") or fit_failure_message(problem, result["error_share"]):
+            result["failure"] = f"{failure} {_failure_advice(setup, record.steps, status)}".strip()
+        result["seconds"] = round(time.monotonic() - budget.start_time, 1)
+        run = folder.Run(
+            problem, parts, result, cache(lambda: _report_files(problem, result, exhibits()))
+        )
         if out is not None:
             folder.save(run, out, trained_here=True)
     return as_model(run)
@@ -153,13 +155,13 @@ def _deadlines(budget: Budget) -> Deadlines:
     """Several processes must all choose alike, so their clocks take no part."""
     if jax.process_count() > 1:
         return Deadlines()
-    pairs = zip(_DEADLINE_SHARES, _LEAST_SECONDS, strict=True)
+    pairs = zip(_DEADLINE_FRACTIONS, _MIN_SECONDS, strict=True)
     return Deadlines(
-        *(max(budget.deadline(share), budget.started + least) for share, least in pairs)
+        *(max(budget.deadline(share), budget.start_time + least) for share, least in pairs)
     )
 
 
-def _advice(setup: Setup, steps: int, status: str) -> str:
+def _failure_advice(setup: TrainingSetup, steps: int, status: str) -> str:
     """What to change after a failed fit."""
     settings = setup.problem.settings
     if status == "interrupted":
@@ -173,20 +175,27 @@ def _advice(setup: Setup, steps: int, status: str) -> str:
     return f"{advice}. `kacflow check` says whether a classical solver applies."
 
 
-def _views(problem: Problem, result: dict[str, Any], exhibits: Exhibits) -> dict[str, bytes]:
-    return {folder.PICTURE: exhibits.picture, folder.REPORT: page(problem, result, exhibits)}
+def _report_files(
+    problem: Problem, result: dict[str, Any], exhibits: ReportFigures
+) -> dict[str, bytes]:
+    return {
+        folder.PICTURE: exhibits.picture,
+        folder.REPORT: render_report(problem, result, exhibits),
+    }
 
 
-def _first_record(setup: Setup, stage: Stage) -> loop.Record:
-    if setup.resumed is None:
-        return loop.Record.first(stage)
-    record, steps = setup.resumed.record, setup.budget.steps
+def _initial_training_state(setup: TrainingSetup, stage: Trainer) -> loop.TrainingState:
+    if setup.checkpoint is None:
+        return loop.TrainingState.initial(stage)
+    record, steps = setup.checkpoint.state, setup.budget.steps
     if record.progress < 1 or (steps is not None and steps <= record.steps):
         return record
-    return record._replace(state=stage.reopened(record.state), progress=_FURTHER_FROM)
+    return record._replace(state=stage.resume_state(record.state), progress=_WARM_RESTART_PROGRESS)
 
 
-def _job(setup: Setup, announce: Callable[[str], None]) -> OperatorJob | SolutionJob | HypercubeJob:
+def _make_job(
+    setup: TrainingSetup, announce: Callable[[str], None]
+) -> OperatorJob | SolutionJob | HypercubeJob:
     if isinstance(setup.method, SolutionMethod):
         return SolutionJob(setup, setup.method, announce)
     if isinstance(setup.method, OperatorMethod):
@@ -194,11 +203,11 @@ def _job(setup: Setup, announce: Callable[[str], None]) -> OperatorJob | Solutio
     return HypercubeJob(setup, announce)
 
 
-def _left_out(problem: Problem, resumed: Checkpoint) -> dict[str, Any]:
+def _inherited_settings(problem: Problem, resumed: Checkpoint) -> dict[str, Any]:
     """The settings that the run had, and that were not given again."""
     given = set(problem.document.get("training", {}))
     given |= {"seconds", "steps"} if given & {"seconds", "steps"} else set()
-    return {key: value for key, value in resumed.training.items() if key not in given}
+    return {key: value for key, value in resumed.settings.items() if key not in given}
 
 
 def _with_options(problem: Problem, options: dict[str, Any]) -> Problem:

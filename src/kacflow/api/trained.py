@@ -7,7 +7,7 @@ from kacflow.problem.problem import Problem
 from kacflow.runs import folder
 
 
-class Trained:
+class TrainedModel:
     def __init__(self, run: folder.Run) -> None:
         self._run = run
 

@@ -12,12 +12,12 @@ def show(summary: Summary, text: str, as_json: bool) -> None:
     print(json.dumps(summary, indent=2) if as_json else text)
 
 
-def columns(rows: Mapping[str, str]) -> str:
+def format_table(rows: Mapping[str, str]) -> str:
     width = max(map(len, rows))
     return "\n".join(f"{key:{width}}  {text}".rstrip() for key, text in rows.items())
 
 
-def check(summary: Summary) -> str:
+def format_check(summary: Summary) -> str:
     spans = (f"{name} from {low:g} to {high:g}" for name, (low, high) in summary["domain"].items())
     rows = {"Fields": ", ".join(summary["fields"])}
     rows |= {f"Equation {number}": text for number, text in enumerate(summary["equations"], 1)}
@@ -41,30 +41,30 @@ def check(summary: Summary) -> str:
         for name, objection in summary[f"{kind.lower()}s"].items():
             rows[f"{kind} {name}"] = f"does not apply. {objection}" if objection else "applies"
     if "training" in summary:
-        rows |= words.chosen(summary["training"])
-    return columns(rows)
+        rows |= words.choice_rows(summary["training"])
+    return format_table(rows)
 
 
-def readings(summary: Summary) -> str:
+def format_point_values(summary: Summary) -> str:
     errors = (
         f"Stated error of {name}: {'unverified' if error is None else f'{error:.2g}'}"
         for name, error in summary["error"].items()
     )
-    return "\n".join([written(summary), *errors])
+    return "\n".join([format_output(summary), *errors])
 
 
-def training(result: Summary, run: Path) -> str:
+def format_training(result: Summary, run: Path) -> str:
     files = {"Picture": str(run / "picture.png"), "Report": str(run / "report.html")}
-    return columns(words.training(result) | files)
+    return format_table(words.training_rows(result) | files)
 
 
-def written(summary: Summary) -> str:
+def format_output(summary: Summary) -> str:
     shapes = ", ".join(f"{name} {shape}" for name, shape in summary["shapes"].items())
     return f"Wrote {summary['output']}: {shapes}."
 
 
-def prediction(summary: Summary) -> str:
-    lines = [written(summary), *_stated_errors(summary)]
+def format_prediction(summary: Summary) -> str:
+    lines = [format_output(summary), *_format_error_estimates(summary)]
     if outsiders := summary["inputs"] - summary["trusted"]:
         traits = ", ".join(f"{trait}: {n}" for trait, n in summary["unlike_the_family"].items())
         lines.append(f"{outsiders} of {summary['inputs']} inputs are unlike the family ({traits}).")
@@ -77,11 +77,13 @@ def prediction(summary: Summary) -> str:
                 "The classical solver answered them, up to its limit on work: see the error."
             )
     for name, check in summary.get("verified", {}).items():
-        lines.append(f"{name}, on {check['inputs']} solved classically: {_measured(check)}.")
+        lines.append(
+            f"{name}, on {check['inputs']} solved classically: {_format_true_error(check)}."
+        )
     return "\n".join(lines)
 
 
-def evaluation(summary: Summary) -> str:
+def format_evaluation(summary: Summary) -> str:
     rows = {"Reference": "could not be checked against the equation"}
     if (gap := summary["reference_gap"]) is not None:
         some = (
@@ -93,41 +95,43 @@ def evaluation(summary: Summary) -> str:
             f"solves the stated equation to {words.percent(gap)} of how it varies{some}"
         )
     for name, figures in summary["fields"].items():
-        rows[name] = _measured(figures) + words.with_share(
+        rows[name] = _format_true_error(figures) + words.with_percent(
             figures["relative_l2"], "; relative L2 {}"
         )
     if summary.get("trusted", 0) < summary.get("inputs", 0):
         rows["Trusted"] = (
             f"{summary['trusted']} of {summary['inputs']}. The figures are the network's, for all."
         )
-    return columns(rows)
+    return format_table(rows)
 
 
-def _measured(figures: Summary) -> str:
+def _format_true_error(figures: Summary) -> str:
     stated = "none" if figures["stated"] is None else f"{figures['stated']:.2g}"
     held = (
         ""
         if figures.get("covered") is None
         else f", which held in {figures['covered']:.0%} of frames"
     )
-    share = words.with_share(figures["error_share"], " ({} of how it varies)")
+    share = words.with_percent(figures["error_share"], " ({} of how it varies)")
     return f"true error {figures['error']:.2g}{share}, stated {stated}{held}"
 
 
-def simulation(summary: Summary) -> str:
-    how = f"Solved by {words.solver(summary)}"
+def format_simulation(summary: Summary) -> str:
+    how = f"Solved by {words.describe_solver(summary)}"
     how += "." if summary["tolerance_met"] else ", which is its limit on work."
-    return "\n".join([written(summary), how, *_stated_errors(summary)])
+    return "\n".join([format_output(summary), how, *_format_error_estimates(summary)])
 
 
-def comparison(summary: Summary) -> str:
+def format_comparison(summary: Summary) -> str:
     def row(entry: Summary | None) -> str:
         if entry is None:
             return "does not reach that error at a useful cost"
         times = (f"{entry[key]:.3g} ms" for key in ("single_ms", "batch_ms"))
         figures = "".join(f"{text:14}" for text in (words.percent(entry["error_share"]), *times))
         return (
-            figures + ("estimated, with " if "estimated" in entry else "") + words.settings(entry)
+            figures
+            + ("estimated, with " if "estimated" in entry else "")
+            + words.describe_settings(entry)
         )
 
     rows = {
@@ -152,10 +156,10 @@ def comparison(summary: Summary) -> str:
             f"{summary['training_seconds']:.0f} s of training pay for themselves after "
             f"{summary['pays_after']:,} solves. For fewer, use the solver."
         )
-    return f"{columns(rows)}\n{verdict}"
+    return f"{format_table(rows)}\n{verdict}"
 
 
-def _stated_errors(summary: Summary) -> list[str]:
+def _format_error_estimates(summary: Summary) -> list[str]:
     return [
         f"Stated error of {name}: {error['median']:.2g} (median), {error['largest']:.2g} (largest)"
         for name, error in summary["stated_error"].items()

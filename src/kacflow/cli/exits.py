@@ -13,11 +13,11 @@ from typing import NoReturn
 
 from kacflow.errors import FailureWarning, InputError, SolveError
 
-UNEXPECTED, BAD_INPUT, FELL_SHORT = 1, 2, 3
+EXIT_INTERNAL_ERROR, EXIT_BAD_INPUT, EXIT_FAILURE = 1, 2, 3
 
 
 @contextmanager
-def ending_plainly() -> Iterator[None]:
+def handle_errors() -> Iterator[None]:
     """SIGTERM, which a scheduler sends, stops a command as Ctrl-C does."""
     is_main = threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
@@ -27,7 +27,7 @@ def ending_plainly() -> Iterator[None]:
     except Exception as fault:
         if os.environ.get("KACFLOW_TRACEBACK"):
             traceback.print_exc()
-        status, message = _described(fault)
+        status, message = _status_and_message(fault)
         print(f"kacflow: {message}", file=sys.stderr)
         if devices := sys.modules.get("kacflow.devices"):
             devices.leave_at_once(status)
@@ -37,23 +37,23 @@ def ending_plainly() -> Iterator[None]:
             signal.signal(signal.SIGTERM, previous)
 
 
-def fall_short(message: str, speaks: bool = True) -> NoReturn:
+def exit_with_failure(message: str, speaks: bool = True) -> NoReturn:
     """End a command that has written its result. Several processes all get here together."""
     if speaks:
         print(f"kacflow: {message}", file=sys.stderr)
-    sys.exit(FELL_SHORT)
+    sys.exit(EXIT_FAILURE)
 
 
-def _described(fault: Exception) -> tuple[int, str]:
+def _status_and_message(fault: Exception) -> tuple[int, str]:
     if isinstance(fault, InputError | OSError):
-        return BAD_INPUT, str(fault)
+        return EXIT_BAD_INPUT, str(fault)
     if isinstance(fault, SolveError):
-        return FELL_SHORT, str(fault)
+        return EXIT_FAILURE, str(fault)
     if isinstance(fault, MemoryError) or "RESOURCE_EXHAUSTED" in str(fault):
-        return FELL_SHORT, "There is not enough memory. Ask for fewer inputs, times or points."
+        return EXIT_FAILURE, "There is not enough memory. Ask for fewer inputs, times or points."
     place = traceback.extract_tb(fault.__traceback__)[-1]
     first_line = str(fault).strip().partition("\n")[0]
-    return UNEXPECTED, (
+    return EXIT_INTERNAL_ERROR, (
         f"This is a fault in kacflow: {type(fault).__name__} in {Path(place.filename).name}, line "
         f"{place.lineno}: {first_line}. KACFLOW_TRACEBACK=1 shows the details, for a report."
     )

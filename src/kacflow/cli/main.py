@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 import kacflow
 from kacflow.cli import display, progress
-from kacflow.cli.exits import BAD_INPUT, ending_plainly, fall_short
+from kacflow.cli.exits import EXIT_BAD_INPUT, exit_with_failure, handle_errors
 from kacflow.cli.options import (
     ArrayOutput,
     At,
@@ -35,19 +35,19 @@ from kacflow.cli.options import (
     TimeOrigin,
     Tolerance,
     check_output,
-    join,
+    init_distributed,
+    print_input_warnings,
     read_hints,
     read_problem,
     read_times,
-    showing_notes,
 )
 from kacflow.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from kacflow.api.prediction import Prediction
 
-_READING = "loading the libraries, and reading the problem"
-_OPENING = "loading the libraries, and opening the run"
+_LOADING_PROBLEM = "loading the libraries, and reading the problem"
+_LOADING_RUN = "loading the libraries, and opening the run"
 
 app = typer.Typer(
     help=kacflow.__doc__,
@@ -64,7 +64,7 @@ def examples(name: Annotated[str | None, Argument()] = None, as_json: Json = Fal
     texts = kacflow.examples()
     if name is None:
         summaries = {key: text.splitlines()[0].lstrip("# ") for key, text in texts.items()}
-        display.show(summaries, display.columns(summaries), as_json)
+        display.show(summaries, display.format_table(summaries), as_json)
     elif name in texts:
         display.show({"name": name, "text": texts[name]}, texts[name].rstrip(), as_json)
     else:
@@ -77,13 +77,13 @@ def check(
 ) -> None:
     """Say what was understood, and which methods apply or why not."""
     started = time.monotonic()
-    with progress.shown(_READING) as status:
+    with progress.show_status(_LOADING_PROBLEM) as status:
         stated, examine = read_problem(problem, changes, encoding), kacflow.check
         status.update("checking the problem")
         summary = examine(stated, started=started)
-    display.show(summary, display.check(summary), as_json)
+    display.show(summary, display.format_check(summary), as_json)
     if all(summary["methods"].values()) and (summary["inputs"] or all(summary["solvers"].values())):
-        raise typer.Exit(BAD_INPUT)
+        raise typer.Exit(EXIT_BAD_INPUT)
 
 
 @app.command()
@@ -97,19 +97,19 @@ def sample(
     as_json: Json = False,
 ) -> None:
     """Draw inputs from the problem's own family."""
-    with progress.shown(_READING) as status:
-        from kacflow.api.sample import draws
+    with progress.show_status(_LOADING_PROBLEM) as status:
+        from kacflow.api.sample import sample_batches
         from kacflow.files.formats import write
 
         stated = read_problem(problem, changes, encoding)
         check_output(output, stated)
         status.update("drawing inputs")
-        batches = draws(stated, count, seed)
+        batches = sample_batches(stated, count, seed)
         first = next(batches)
         write(output, chain([first], batches), count)
-    shapes = {name: (count, *a.shape[1:]) for name, a in first.of_members().items()}
+    shapes = {name: (count, *a.shape[1:]) for name, a in first.per_sample().items()}
     summary = {"output": str(output), "shapes": shapes}
-    display.show(summary, display.written(summary), as_json)
+    display.show(summary, display.format_output(summary), as_json)
 
 
 @app.command()
@@ -133,9 +133,9 @@ def train(
 ) -> None:
     """Train a neural solver, and calibrate its error. Ctrl-C keeps the best model so far."""
     started = time.monotonic()
-    with progress.shown(_READING, not process) as status:
+    with progress.show_status(_LOADING_PROBLEM, not process) as status:
         stated = read_problem(problem, changes, encoding)
-        status.speaks = speaks = join(coordinator, processes, process)
+        status.is_primary = speaks = init_distributed(coordinator, processes, process)
         model = kacflow.train(
             stated,
             output,
@@ -147,17 +147,17 @@ def train(
             seed=seed,
             overwrite=overwrite,
             resume=resume,
-            progress=lambda now: status.update(*progress.of_training(now)),
+            progress=lambda now: status.update(*progress.training_status(now)),
             started=started,
         )
     if speaks:
-        display.show(model.result, display.training(model.result, output), as_json)
+        display.show(model.result, display.format_training(model.result, output), as_json)
     if model.result["status"] == "diverged":
-        fall_short(f"Training diverged. {output} holds the best model before that.", speaks)
+        exit_with_failure(f"Training diverged. {output} holds the best model before that.", speaks)
     if failure := model.result.get("failure"):
-        fall_short(f"{failure} {output} holds the model.", speaks)
+        exit_with_failure(f"{failure} {output} holds the model.", speaks)
     if model.result["tolerance_met"] is False:
-        fall_short(
+        exit_with_failure(
             f"The tolerance was missed. {output} holds the model; try more --seconds.", speaks
         )
 
@@ -190,8 +190,8 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Predict solutions, each with its error."""
-    with progress.shown(_OPENING, not process) as status:
-        status.speaks = speaks = join(coordinator, processes, process)
+    with progress.show_status(_LOADING_RUN, not process) as status:
+        status.is_primary = speaks = init_distributed(coordinator, processes, process)
         hints = read_hints(names, axes, centring, encoding, sheet, time_origin, scale, at_scale)
         model = kacflow.load(run)
         check_output(output, model.problem, inputs, at)
@@ -204,7 +204,7 @@ def predict(
                 )
             readings = model.predict(inputs, times=read_times(times), hints=hints)
             readings.save(output)
-            shapes = {name: readings[name].shape for name in model.problem.answers}
+            shapes = {name: readings[name].shape for name in model.problem.result_names}
             notes = {"output": str(output), "shapes": shapes, "error": model.result["error"]}
         else:
             prediction = model.stream(
@@ -217,18 +217,24 @@ def predict(
                     f"{done:,} of {count:,} inputs", done / count
                 ),
             )
-            notes = _summarised(prediction, output, speaks) if summary else prediction.save(output)
+            notes = (
+                _save_statistics(prediction, output, speaks) if summary else prediction.save(output)
+            )
             notes |= {"output": str(output)}
             notes |= {"verified": prediction.verify(verify)} if verify else {}
     if not speaks:
         return
-    in_words = display.readings if isinstance(model, kacflow.OneSolution) else display.prediction
+    in_words = (
+        display.format_point_values
+        if isinstance(model, kacflow.OneSolution)
+        else display.format_prediction
+    )
     display.show(notes, in_words(notes), as_json)
     if failure := model.result.get("failure"):
         print(f"kacflow: The training of {run} failed. {failure}", file=sys.stderr)
 
 
-def _summarised(prediction: "Prediction", output: Path, writes: bool) -> dict[str, Any]:
+def _save_statistics(prediction: "Prediction", output: Path, writes: bool) -> dict[str, Any]:
     statistics = prediction.summary()
     if writes:
         statistics.save(output)
@@ -258,7 +264,7 @@ def simulate(
     as_json: Json = False,
 ) -> None:
     """Solve with a classical solver, which refines itself and states its error."""
-    with progress.shown(_READING) as status:
+    with progress.show_status(_LOADING_PROBLEM) as status:
         stated = read_problem(problem, changes, encoding)
         check_output(output, stated, inputs, at)
         status.update("simulating")
@@ -275,11 +281,11 @@ def simulate(
         solution.save(output)
     shapes = {name: solution[name].shape for name in solution.notes["stated_error"]}
     summary = {"output": str(output), "shapes": shapes} | solution.notes
-    display.show(summary, display.simulation(summary), as_json)
+    display.show(summary, display.format_simulation(summary), as_json)
     if failure := summary.get("failure"):
-        fall_short(f"{failure} {output} holds the solution and its error.")
+        exit_with_failure(f"{failure} {output} holds the solution and its error.")
     if tolerance is not None and not summary["tolerance_met"]:
-        fall_short(f"The tolerance was missed. {output} holds the solution and its error.")
+        exit_with_failure(f"The tolerance was missed. {output} holds the solution and its error.")
 
 
 @app.command()
@@ -301,12 +307,12 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run against your own solutions, after checking that they solve its equation."""
-    with progress.shown("scoring the run"):
+    with progress.show_status("scoring the run"):
         hints = read_hints(names, axes, centring, encoding, sheet, time_origin, scale)
         summary = kacflow.evaluate(
             run, reference, inputs=inputs, times=read_times(times), tolerance=tolerance, hints=hints
         )
-    display.show(summary, display.evaluation(summary), as_json)
+    display.show(summary, display.format_evaluation(summary), as_json)
 
 
 @app.command()
@@ -316,20 +322,20 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the network as StableHLO, which runs without kacflow."""
-    with progress.shown("exporting the network"):
+    with progress.show_status("exporting the network"):
         summary = kacflow.export(run, output)
     rows = {
         side.title(): ", ".join(map(" ".join, summary[side].items())) for side in ("takes", "gives")
     }
-    display.show(summary, display.columns({"Wrote": str(output)} | rows), as_json)
+    display.show(summary, display.format_table({"Wrote": str(output)} | rows), as_json)
 
 
 @app.command()
 def compare(run: RunFolder, as_json: Json = False) -> None:
     """Time the network against each classical solver, at the same error."""
-    with progress.shown("timing the network and the solvers"):
+    with progress.show_status("timing the network and the solvers"):
         summary = kacflow.compare(run)
-    display.show(summary, display.comparison(summary), as_json)
+    display.show(summary, display.format_comparison(summary), as_json)
 
 
 @app.command()
@@ -347,5 +353,5 @@ def demo(
 
 def main() -> None:
     gc.set_threshold(100_000)  # by default, it would keep scanning the libraries as they load
-    with ending_plainly(), showing_notes():
+    with handle_errors(), print_input_warnings():
         app(prog_name="kacflow")

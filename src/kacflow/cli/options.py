@@ -93,13 +93,16 @@ def read_hints(
     pairs = [text.partition("=") for text in names or []]
     if not all(all(pair) for pair in pairs):
         raise InputError("--name must read OURS=THEIRS, as in u=a.")
-    theirs, factors = {ours: theirs for ours, _, theirs in pairs}, map(_factors, (scale, at_scale))
+    theirs, factors = (
+        {ours: theirs for ours, _, theirs in pairs},
+        map(_parse_scales, (scale, at_scale)),
+    )
     return kacflow.Hints(
         theirs, axes, centring, encoding, sheet, next(factors), next(factors), time_origin
     )
 
 
-def _factors(texts: list[str] | None) -> dict[str, float]:
+def _parse_scales(texts: list[str] | None) -> dict[str, float]:
     factors = {}
     for text in ",".join(texts).split(",") if texts else ():
         name, _, amount = text.partition("=")
@@ -114,7 +117,7 @@ def _factors(texts: list[str] | None) -> dict[str, float]:
 
 
 @contextmanager
-def showing_notes() -> Iterator[None]:
+def print_input_warnings() -> Iterator[None]:
     """What was assumed of a file goes to standard error, once."""
     shown, usual = set[str](), warnings.showwarning
 
@@ -130,7 +133,7 @@ def showing_notes() -> Iterator[None]:
         yield
 
 
-def join(coordinator: str | None, processes: int | None, process: int | None) -> bool:
+def init_distributed(coordinator: str | None, processes: int | None, process: int | None) -> bool:
     """Whether this is the process that writes and speaks."""
     if coordinator is None:
         if (processes, process) != (None, None):
@@ -139,4 +142,4 @@ def join(coordinator: str | None, processes: int | None, process: int | None) ->
     from kacflow import devices
 
     devices.join(coordinator, processes, process)
-    return devices.is_first()
+    return devices.is_main_process()

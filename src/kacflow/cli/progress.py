@@ -12,7 +12,10 @@ from kacflow.report import words
 if TYPE_CHECKING:
     from kacflow.api.train import Progress
 
-_FIRST_SECONDS, _LOG_SECONDS = 1.5, 5  # before a log's first line, and between its lines
+_FIRST_LOG_SECONDS, _LOG_INTERVAL_SECONDS = (
+    1.5,
+    5,
+)  # before a log's first line, and between its lines
 
 
 class Status(logging.Handler):
@@ -20,11 +23,11 @@ class Status(logging.Handler):
 
     def __init__(self, activity: str, speaks: bool) -> None:
         super().__init__()
-        self.speaks = speaks  # of several processes, only the first does
-        self.activity, self.detail, self.done = activity, "", 0.0
+        self.is_primary = speaks  # of several processes, only the first does
+        self.activity, self.detail, self.fraction_done = activity, "", 0.0
 
     def update(self, activity: str, done: float = 0.0) -> None:
-        self.activity, self.detail, self.done = activity, "", done
+        self.activity, self.detail, self.fraction_done = activity, "", done
 
     def emit(self, record: logging.LogRecord) -> None:
         self.detail = f": {record.getMessage()}"
@@ -35,7 +38,7 @@ class Status(logging.Handler):
 
 
 @contextmanager
-def shown(activity: str, speaks: bool = True) -> Iterator[Status]:
+def show_status(activity: str, speaks: bool = True) -> Iterator[Status]:
     """A terminal gets a bar, and a log gets a line now and then. A quick command gets neither."""
     from rich import progress as bars
     from rich.console import Console
@@ -54,14 +57,17 @@ def shown(activity: str, speaks: bool = True) -> Iterator[Status]:
     task, began, ended = bar.add_task(activity, total=1), time.monotonic(), threading.Event()
 
     def keep_showing() -> None:
-        pause = 0.25 if console.is_terminal else _FIRST_SECONDS
-        while not ended.wait(pause) and status.speaks:
+        pause = 0.25 if console.is_terminal else _FIRST_LOG_SECONDS
+        while not ended.wait(pause) and status.is_primary:
             bar.update(
-                task, completed=min(status.done, 0.999), description=status.text, refresh=True
+                task,
+                completed=min(status.fraction_done, 0.999),
+                description=status.text,
+                refresh=True,
             )
             if not console.is_terminal:
                 console.out(f"{time.monotonic() - began:.0f} s: {status.text}", highlight=False)
-                pause = _LOG_SECONDS
+                pause = _LOG_INTERVAL_SECONDS
 
     logger, thread = (
         logging.getLogger("kacflow"),
@@ -80,10 +86,10 @@ def shown(activity: str, speaks: bool = True) -> Iterator[Status]:
             logger.setLevel(logging.NOTSET)
 
 
-def of_training(progress: "Progress") -> tuple[str, float]:
+def training_status(progress: "Progress") -> tuple[str, float]:
     budget, text = progress.budget, progress.activity
     text += f", step {progress.steps}" if text == "training" else ""
     text += "" if progress.error is None else f": measured error {words.percent(progress.error)}"
     if budget.steps is None:
-        return text, (time.monotonic() - budget.started) / budget.seconds
+        return text, (time.monotonic() - budget.start_time) / budget.seconds
     return text, progress.steps / budget.steps

@@ -10,8 +10,8 @@ from kacflow.constructive.network import (
     affine,
     beside,
     check_size,
+    compose_with_relu,
     require,
-    shallow,
     together,
 )
 from kacflow.constructive.scaling import rescaled
@@ -66,14 +66,14 @@ def _square(levels: int, at_once: int) -> Network:
     gathered = affine([[*slopes * (-1) ** teeth, 0], [*slopes - (teeth == 0), 1]])
     for level in range(0, levels, at_once):
         corners = np.append(4.0**-level * teeth / len(teeth), 0)
-        network = network.merged(shallow(affine(spread, -corners), gathered))
+        network = network.merged(compose_with_relu(affine(spread, -corners), gathered))
     return network.merged(affine([0, 1]))
 
 
 def _product(levels: int, size: float) -> Network:
     require(size > 0, "The size must be positive.")
     sums = np.array([[1, 1], [1, 0], [0, 1]]) / (2 * size)
-    magnitudes = shallow(affine(np.vstack([sums, -sums])), affine(np.tile(np.eye(3), 2)))
+    magnitudes = compose_with_relu(affine(np.vstack([sums, -sums])), affine(np.tile(np.eye(3), 2)))
     squares = beside([_square(levels, 1)] * 3)
     return magnitudes.merged(squares).merged(affine(2 * size**2 * np.array([1, -1, -1])))
 

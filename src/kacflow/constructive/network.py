@@ -11,7 +11,7 @@ from scipy import sparse
 from kacflow import limits
 from kacflow.errors import InputError
 
-_VALUES_AT_ONCE = 2**21
+_CHUNK_VALUES = 2**21
 
 
 class Layer(NamedTuple):
@@ -84,10 +84,10 @@ class Network:
             f"Points need the shape (..., {self.inputs}), and have {points.shape}.",
         )
         rows = points.reshape(-1, self.inputs)
-        parts = np.array_split(rows, 1 + len(rows) * self.width // _VALUES_AT_ONCE)
-        return np.vstack(list(map(self._at, parts))).reshape(*points.shape[:-1], self.outputs)
+        parts = np.array_split(rows, 1 + len(rows) * self.width // _CHUNK_VALUES)
+        return np.vstack(list(map(self._forward, parts))).reshape(*points.shape[:-1], self.outputs)
 
-    def _at(self, rows: np.ndarray) -> np.ndarray:
+    def _forward(self, rows: np.ndarray) -> np.ndarray:
         values = rows.T
         for index, (weights, biases) in enumerate(self.layers):
             values = weights @ (np.maximum(values, 0) if index else values) + biases[:, None]
@@ -126,7 +126,7 @@ def affine(weights: Any, biases: Any = 0.0) -> Network:
     return Network((Layer(matrix, np.zeros(matrix.shape[0]) + biases),))
 
 
-def shallow(first: Network, second: Network) -> Network:
+def compose_with_relu(first: Network, second: Network) -> Network:
     """With a ReLU between them."""
     return Network(first.layers + second.layers)
 
@@ -136,7 +136,7 @@ def beside(networks: Sequence[Network]) -> Network:
     require(networks, "Give at least one network.")
     check_size(sum(network.size for network in networks))
     depth = max(network.depth for network in networks)
-    layers = zip(*(_deepened(network, depth).layers for network in networks), strict=True)
+    layers = zip(*(_pad_depth(network, depth).layers for network in networks), strict=True)
     return Network(
         tuple(
             Layer(
@@ -158,7 +158,7 @@ def together(networks: Sequence[Network]) -> Network:
     return affine(copies).merged(beside(networks))
 
 
-def _deepened(network: Network, depth: int) -> Network:
+def _pad_depth(network: Network, depth: int) -> Network:
     if network.depth == depth:
         return network
     split = network.then(affine(sparse.eye_array(network.outputs)))

@@ -10,13 +10,13 @@ from scipy import sparse
 from kacflow.constructive.arithmetic import monomials
 from kacflow.constructive.network import Network, affine, beside, check_size, require, together
 from kacflow.constructive.scaling import rescaled
-from kacflow.constructive.steps import gates, plain_interval, plain_step
+from kacflow.constructive.steps import gated_sum, unscaled_interval, unscaled_step
 
-_RAMP = 2.0**-32
+_DEFAULT_RAMP = 2.0**-32
 
 
 def on_cells(
-    pieces: Network, cells: int, size: float, ramp: float = _RAMP, bound: float = 1.0
+    pieces: Network, cells: int, size: float, ramp: float = _DEFAULT_RAMP, bound: float = 1.0
 ) -> Network:
     """With so many cells along each axis, each takes its own output of `pieces`, in C order.
 
@@ -29,11 +29,11 @@ def on_cells(
     )
     # The answer is 0 on the cells' faces, so those are moved off the round numbers.
     ends = np.linspace(-0.5, 0.5, cells + 1) + 2 * ramp * np.sign(np.arange(cells + 1) - 0.5)
-    line = together([plain_interval(low, high, ramp) for low, high in itertools.pairwise(ends)])
+    line = together([unscaled_interval(low, high, ramp) for low, high in itertools.pairwise(ends)])
     columns = (np.indices((cells,) * axes).reshape(axes, -1).T + cells * np.arange(axes)).ravel()
     sides = sparse.csr_array((np.ones(len(columns)), columns, axes * np.arange(count + 1)))
     switches = beside([line] * axes).then(affine(sides, 1 - axes))
-    return rescaled(together([switches, pieces]).then(gates(count, size)), bound)
+    return rescaled(together([switches, pieces]).then(gated_sum(count, size)), bound)
 
 
 def smooth(
@@ -42,7 +42,7 @@ def smooth(
     cells: int,
     degree: int = 1,
     levels: int = 12,
-    ramp: float = _RAMP,
+    ramp: float = _DEFAULT_RAMP,
     bound: float = 1.0,
 ) -> Network:
     """A polynomial on each cell. For a smooth function, the error falls as cells^-(degree + 1)."""
@@ -75,7 +75,9 @@ def smooth(
     return on_cells(monomials(powers, levels).then(affine(coefficients)), cells, size, ramp, bound)
 
 
-def horizon(boundary: Network, axis: int = 0, ramp: float = _RAMP, bound: float = 1.0) -> Network:
+def horizon(
+    boundary: Network, axis: int = 0, ramp: float = _DEFAULT_RAMP, bound: float = 1.0
+) -> Network:
     """The indicator of x[axis] + boundary(the other coordinates) ≥ 0."""
     require(
         boundary.outputs == 1 and 0 <= axis <= boundary.inputs,
@@ -83,10 +85,10 @@ def horizon(boundary: Network, axis: int = 0, ramp: float = _RAMP, bound: float 
     )
     unit = np.eye(boundary.inputs + 1)
     parts = together([affine(unit[axis]), affine(np.delete(unit, axis, 0)).merged(boundary)])
-    return rescaled(parts.merged(affine([1, 1])).then(plain_step(ramp)), bound)
+    return rescaled(parts.merged(affine([1, 1])).then(unscaled_step(ramp)), bound)
 
 
 def cut_off(function: Network, indicator: Network, size: float, bound: float = 1.0) -> Network:
     """A function that stays within `size`, where the indicator is 1; and 0 where that is."""
     require(function.outputs == indicator.outputs == 1, "Each network must have one output.")
-    return rescaled(together([indicator, function]).then(gates(1, size)), bound)
+    return rescaled(together([indicator, function]).then(gated_sum(1, size)), bound)

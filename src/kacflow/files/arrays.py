@@ -15,25 +15,25 @@ from numpy.lib import format as npy
 
 from kacflow import limits
 from kacflow.errors import InputError
-from kacflow.files.stored import Index, Stored, reading
+from kacflow.files.lazy import Index, LazyArray, wrap_read_errors
 
 
-def open_npz(path: Path) -> dict[str, Stored]:
-    with reading(path, ".npz file of arrays"):
+def open_npz(path: Path) -> dict[str, LazyArray]:
+    with wrap_read_errors(path, ".npz file of arrays"):
         archive = zipfile.ZipFile(path)
         members = {member.removesuffix(".npy"): member for member in archive.namelist()}
         return {
-            name: _stored(f"'{name}' in {path}", partial(archive.open, member))
+            name: _lazy_npy(f"'{name}' in {path}", partial(archive.open, member))
             for name, member in members.items()
         }
 
 
-def open_npy(path: Path) -> dict[str, Stored]:
-    with reading(path, ".npy file"):
-        return {path.stem: _stored(str(path), lambda: path.open("rb"))}
+def open_npy(path: Path) -> dict[str, LazyArray]:
+    with wrap_read_errors(path, ".npy file"):
+        return {path.stem: _lazy_npy(str(path), lambda: path.open("rb"))}
 
 
-def _stored(place: str, opened: Callable[[], IO[bytes]]) -> Stored:
+def _lazy_npy(place: str, opened: Callable[[], IO[bytes]]) -> LazyArray:
     with opened() as stream:
         first_version = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
@@ -46,7 +46,7 @@ def _stored(place: str, opened: Callable[[], IO[bytes]]) -> Stored:
         with opened() as stream:
             return npy.read_array(stream, allow_pickle=False)
 
-    whole = Stored(place, shape, read_whole, dtype.itemsize).held_whole()
+    whole = LazyArray(place, shape, read_whole, dtype.itemsize).cached()
 
     def read(index: Index) -> np.ndarray:
         if by_columns or not shape or len(rows := range(shape[0])[index[0]]) == shape[0]:
@@ -56,7 +56,7 @@ def _stored(place: str, opened: Callable[[], IO[bytes]]) -> Stored:
         values = np.frombuffer(kept_open().read(len(rows) * row_bytes), dtype)
         return values.reshape(len(rows), *shape[1:])[(slice(None), *index[1:])]
 
-    return Stored(place, shape, read, dtype.itemsize)
+    return LazyArray(place, shape, read, dtype.itemsize)
 
 
 def write_npz(

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from kacflow.errors import InputError
 
-SCRATCH = ".kacflow-"
+TEMP_PREFIX = ".kacflow-"
 
 
 @contextmanager
-def writing(destination: Path) -> Iterator[None]:
+def wrap_write_errors(destination: Path) -> Iterator[None]:
     try:
         yield
     except OSError as fault:
@@ -20,25 +20,25 @@ def writing(destination: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _scratch_beside(destination: Path) -> Iterator[Path]:
-    with writing(destination):
+def _sibling_temp_dir(destination: Path) -> Iterator[Path]:
+    with wrap_write_errors(destination):
         destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=destination.parent) as scratch:
+        with tempfile.TemporaryDirectory(prefix=TEMP_PREFIX, dir=destination.parent) as scratch:
             yield Path(scratch)
 
 
-def check_apart(written: Iterable[Path], read: Iterable[Path]) -> None:
+def check_not_inputs(written: Iterable[Path], read: Iterable[Path]) -> None:
     """Refuse to replace a file that is read, under any link or other spelling of its path."""
-    inputs = {_identity(path): path for path in read}
+    inputs = {_file_id(path): path for path in read}
     for path in written:
-        if (identity := _identity(path)) and identity in inputs:
+        if (identity := _file_id(path)) and identity in inputs:
             raise InputError(
                 f"The output {path} is also an input, {inputs[identity]}, which it would destroy. "
                 "Choose another name."
             )
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
+def _file_id(path: Path) -> tuple[int, int] | None:
     try:
         # Resolved first, since `new/../a.csv` leads to a.csv once the folder has been made.
         status = path.resolve().stat()
@@ -49,14 +49,14 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 def check_writable(destination: Path) -> None:
     """Fail now, rather than after the work, if nothing can be written at `destination`."""
-    with _scratch_beside(destination):
+    with _sibling_temp_dir(destination):
         pass
 
 
 @contextmanager
-def staged(destination: Path) -> Iterator[Path]:
+def atomic_write(destination: Path) -> Iterator[Path]:
     """Yield a path at which to make a file or a folder, and then move it to `destination`."""
-    with _scratch_beside(destination) as scratch:
+    with _sibling_temp_dir(destination) as scratch:
         draft = scratch / f"new{destination.suffix}"
         yield draft
         for path in [draft, *draft.rglob("*")]:

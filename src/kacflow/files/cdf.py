@@ -15,7 +15,7 @@ _TYPES = dict(enumerate(("i1", "S1", "i2", "i4", "f4", "f8", "u1", "u2", "u4", "
 
 
 @dataclass(frozen=True, eq=False)
-class Variable:
+class NetCDFVariable:
     name: str
     dimensions: tuple[str, ...]
     attributes: dict[str, Any]
@@ -23,13 +23,13 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class _Header:
+class _HeaderReader:
     """Each part is big-endian, and padded to four bytes."""
 
     stream: IO[bytes]
     count_bytes: int
 
-    def take(self, size: int) -> bytes:
+    def read_padded(self, size: int) -> bytes:
         if (
             size > limits.PROBLEM_FILE_BYTES
             or len(part := self.stream.read(size + -size % 4)) < size
@@ -37,43 +37,45 @@ class _Header:
             raise ValueError("its header is broken")
         return part[:size]
 
-    def number(self, size: int = 0) -> int:
-        return int.from_bytes(self.take(size or self.count_bytes), "big")
+    def read_int(self, size: int = 0) -> int:
+        return int.from_bytes(self.read_padded(size or self.count_bytes), "big")
 
     def dtype(self) -> np.dtype:
-        return np.dtype(">" + _TYPES[self.number(4)])
+        return np.dtype(">" + _TYPES[self.read_int(4)])
 
     def count(self) -> int:
-        if (count := self.number()) > limits.ARRAYS:
+        if (count := self.read_int()) > limits.ARRAYS:
             raise ValueError(f"it lists more entries than the limit of {limits.ARRAYS}")
         return count
 
     def names(self) -> Iterator[str]:
         """Of a list's entries. The caller reads the rest of each."""
-        self.take(4)  # the kind of list
-        return (self.take(self.number()).decode() for _ in range(self.count()))
+        self.read_padded(4)  # the kind of list
+        return (self.read_padded(self.read_int()).decode() for _ in range(self.count()))
 
     def attributes(self) -> dict[str, Any]:
         result = {}
         for name in self.names():
             dtype = self.dtype()
-            content = self.take(self.number() * dtype.itemsize)
+            content = self.read_padded(self.read_int() * dtype.itemsize)
             result[name] = content if dtype.kind == "S" else np.frombuffer(content, dtype)
         return result
 
 
-def read_variables(path: Path) -> list[Variable]:
+def read_variables(path: Path) -> list[NetCDFVariable]:
     with path.open("rb") as stream:
         version = stream.read(4)[3]
-        header = _Header(stream, 8 if version == 5 else 4)
-        records = header.number()
-        dimensions = [(name, header.number()) for name in header.names()]
+        header = _HeaderReader(stream, 8 if version == 5 else 4)
+        records = header.read_int()
+        dimensions = [(name, header.read_int()) for name in header.names()]
         header.attributes()
         entries = []
         for name in header.names():
-            axes = [dimensions[header.number()] for _ in range(header.count())]
-            attributes, dtype, _ = header.attributes(), header.dtype(), header.number()
-            entries.append((name, axes, attributes, dtype, header.number(4 if version == 1 else 8)))
+            axes = [dimensions[header.read_int()] for _ in range(header.count())]
+            attributes, dtype, _ = header.attributes(), header.dtype(), header.read_int()
+            entries.append(
+                (name, axes, attributes, dtype, header.read_int(4 if version == 1 else 8))
+            )
     # Variables along the unlimited dimension, whose length is written as 0, take turns by record.
     slabs = [
         dtype.itemsize * math.prod(size for _, size in axes[1:])
@@ -93,5 +95,5 @@ def read_variables(path: Path) -> list[Variable]:
         if end > len(content):
             raise ValueError(f"it is cut short within '{name}'")
         values = np.ndarray(shape, dtype, content, start, strides)
-        variables.append(Variable(name, tuple(axis for axis, _ in axes), attributes, values))
+        variables.append(NetCDFVariable(name, tuple(axis for axis, _ in axes), attributes, values))
     return variables

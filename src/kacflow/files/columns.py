@@ -10,8 +10,8 @@ import numpy as np
 from kacflow.errors import InputError, suggest
 from kacflow.files.arrays import real_array
 
-UNIT = r"\[[^\]]{0,60}\]|\((?:[^()]|\([^()]{0,60}\)){0,60}\)"
-_ENDS_IN_A_UNIT = re.compile(f"(?:{UNIT})$")
+UNIT_PATTERN = r"\[[^\]]{0,60}\]|\((?:[^()]|\([^()]{0,60}\)){0,60}\)"
+_ENDS_IN_A_UNIT = re.compile(f"(?:{UNIT_PATTERN})$")
 _FULL_WIDTH = str.maketrans("（）［］", "()[]")
 # A leading zero, or more digits than a float holds, marks an identifier.
 _QUANTITY = re.compile(r"\s*(?![-+]?0\d|\+|-?\d{16,}\s*$)[-.\d][-+.\deE]*\s*", re.ASCII)
@@ -61,7 +61,7 @@ class Metadata:
     heading: str = ""  # as it is written
     unit: str = ""
     cells: np.ndarray | None = None  # a table's column, as it is written
-    fault: str = ""  # why the column cannot be used as numbers
+    parse_error: str = ""  # why the column cannot be used as numbers
     optional: bool = False  # whether it only describes the rows, and so may go unused
     unconverted: np.ndarray | None = None  # a table's own numbers, if others have replaced them
 
@@ -70,58 +70,60 @@ class Metadata:
 class Columns:
     """Arrays by name. In a table each is a vector, with NaN for a gap or for text."""
 
-    origin: str
+    source: str
     arrays: Mapping[str, Any]  # they may still be `Stored`
-    lines: np.ndarray | None = None  # where each row of a table is in its file
+    line_numbers: np.ndarray | None = None  # where each row of a table is in its file
     metadata: Mapping[str, Metadata] = field(default_factory=dict)
     dimensions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # if they have names
-    own_order: bool = True  # whether the format has our order of axes: N, t, x, y, z
+    canonical_order: bool = True  # whether the format has our order of axes: N, t, x, y, z
 
     @property
     def names(self) -> list[str]:
         return list(self.arrays)
 
-    def about(self, name: str) -> Metadata:
+    def metadata_of(self, name: str) -> Metadata:
         return self.metadata.get(name) or Metadata(name)
 
     def find(self, name: str, taken: Collection[str] = ()) -> str:
         if (found := match_name(name, self.arrays, taken)) is None:
-            raise InputError(f"{self.origin} has no '{name}'. {suggest(name, self.arrays)}")
+            raise InputError(f"{self.source} has no '{name}'. {suggest(name, self.arrays)}")
         return found
 
-    def place(self, row: int) -> str:
-        where = f"index {row}" if self.lines is None else f"line {self.lines[row]}"
-        return f"{self.origin}, {where}"
+    def location(self, row: int) -> str:
+        where = f"index {row}" if self.line_numbers is None else f"line {self.line_numbers[row]}"
+        return f"{self.source}, {where}"
 
-    def missing(self, name: str, row: int) -> str:
-        return f"{self.place(row)}: '{self.about(name).heading or name}' is missing."
+    def missing_message(self, name: str, row: int) -> str:
+        return f"{self.location(row)}: '{self.metadata_of(name).heading or name}' is missing."
 
-    def with_gaps(self, name: str) -> np.ndarray:
-        if fault := self.about(name).fault:
+    def read_with_nan(self, name: str) -> np.ndarray:
+        if fault := self.metadata_of(name).parse_error:
             raise InputError(fault)
         values = np.asarray(self.arrays[name])
         gaps = np.isnan(values) if values.dtype.kind == "f" else np.zeros(values.shape, bool)
         filled = np.where(gaps, 0, values) if gaps.any() else values
-        numbers = real_array(filled, f"'{name}' in {self.origin}")
+        numbers = real_array(filled, f"'{name}' in {self.source}")
         return np.where(gaps, np.nan, numbers) if gaps.any() else numbers
 
-    def whole(self, name: str) -> np.ndarray:
-        values = self.with_gaps(name)
-        if self.lines is not None and np.isnan(values).any():
-            raise InputError(self.missing(name, int(np.isnan(values).argmax())))
-        return real_array(values, f"'{name}' in {self.origin}")
+    def read_finite(self, name: str) -> np.ndarray:
+        values = self.read_with_nan(name)
+        if self.line_numbers is not None and np.isnan(values).any():
+            raise InputError(self.missing_message(name, int(np.isnan(values).argmax())))
+        return real_array(values, f"'{name}' in {self.source}")
 
-    def unchanged(self, name: str) -> np.ndarray:
+    def read_lossless(self, name: str) -> np.ndarray:
         """A table's column, to pass through: as numbers if they lose nothing, or else as text."""
-        about, values = self.about(name), self.arrays[name]
+        about, values = self.metadata_of(name), self.arrays[name]
         assert about.cells is not None
         values = values if about.unconverted is None else about.unconverted
-        plain = not about.fault and all(map(_QUANTITY.fullmatch, about.cells[~np.isnan(values)]))
+        plain = not about.parse_error and all(
+            map(_QUANTITY.fullmatch, about.cells[~np.isnan(values)])
+        )
         return values if plain and not np.isnan(values).all() else about.cells
 
-    def with_numbers(self, name: str, values: Any) -> "Columns":
+    def with_values(self, name: str, values: Any) -> "Columns":
         """With these values for the array, whatever its cells held."""
-        about = replace(self.about(name), fault="")
+        about = replace(self.metadata_of(name), parse_error="")
         if about.cells is not None and about.unconverted is None:
             about = replace(about, unconverted=self.arrays[name])
         return replace(

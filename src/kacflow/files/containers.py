@@ -11,9 +11,9 @@ import numpy as np
 from kacflow.errors import InputError
 from kacflow.files import cdf
 from kacflow.files.columns import Columns, Metadata
-from kacflow.files.stored import Index, Stored, reading
+from kacflow.files.lazy import Index, LazyArray, wrap_read_errors
 
-NETCDF = (".nc", ".nc4", ".cdf")
+NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf")
 _MATLAB_NUMBERS = ("double", "single", "logical", "int", "uint")
 _ONLY_A_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 # What NetCDF leaves where nothing was written. Bytes have no value to spare.
@@ -22,7 +22,7 @@ _DEFAULT_FILLS = {
     **{f"u{size}": 2 ** (8 * size) - 1 for size in (2, 4)},
     **{"i8": 2 - 2**63, "u8": 2**64 - 2, "f4": 15 * 2.0**119, "f8": 15 * 2.0**119},
 }
-_PACKING = (
+_PACKING_ATTRIBUTES = (
     *("scale_factor", "add_offset", "_FillValue", "missing_value"),
     *("valid_min", "valid_max", "valid_range"),
 )
@@ -38,36 +38,38 @@ def open_matlab(path: Path) -> Columns:
     def reversed_axes(dataset: Any, index: Index) -> Any:
         return dataset[index[::-1]].T
 
-    with reading(path, "MATLAB file"), path.open("rb") as stream:
+    with wrap_read_errors(path, "MATLAB file"), path.open("rb") as stream:
         if scipy.io.matlab.matfile_version(stream)[0] == 2:  # version 7.3
             arrays = {
-                name: Stored(f"'{name}' in {path}", item.shape[::-1], partial(reversed_axes, item))
+                name: LazyArray(
+                    f"'{name}' in {path}", item.shape[::-1], partial(reversed_axes, item)
+                )
                 for name, item in _datasets(path).items()
             }
         else:
             arrays = {
-                name: Stored(f"'{name}' in {path}", shape, partial(read, name)).held_whole()
+                name: LazyArray(f"'{name}' in {path}", shape, partial(read, name)).cached()
                 for name, shape, kind in scipy.io.whosmat(stream)
                 if kind.startswith(_MATLAB_NUMBERS)
             }
-        return Columns(str(path), arrays, own_order=False)
+        return Columns(str(path), arrays, canonical_order=False)
 
 
 def open_container(path: Path) -> Columns:
     """HDF5, or NetCDF of any version. The content says which, since NetCDF 4 is HDF5 too."""
-    with reading(path, "NetCDF or HDF5 file"):
+    with wrap_read_errors(path, "NetCDF or HDF5 file"):
         with path.open("rb") as stream:
             classic = stream.read(4) in cdf.SIGNATURES
         if classic:
             found = [v for v in cdf.read_variables(path) if v.values.dtype.kind in "iuf"]
             return _columns(path, found, netcdf=True)
         datasets = _datasets(path)
-        netcdf = path.suffix.lower() in NETCDF or any(
+        netcdf = path.suffix.lower() in NETCDF_SUFFIXES or any(
             "_Netcdf4Dimid" in item.attrs or "_NCProperties" in item.file.attrs
             for item in datasets.values()
         )
         found = [
-            cdf.Variable(name, _dimensions(item) if netcdf else (), item.attrs, item)
+            cdf.NetCDFVariable(name, _dimensions(item) if netcdf else (), item.attrs, item)
             for name, item in datasets.items()
         ]
         return _columns(path, found, netcdf)
@@ -86,7 +88,11 @@ def _datasets(path: Path) -> dict[str, Any]:
         if isinstance(link, h5py.ExternalLink) or (is_data and (item.is_virtual or item.external)):
             raise InputError(f"'{name}' in {path} is kept in another file. Save it in this one.")
         numeric = is_data and item.dtype.kind in "biuf" and item.shape is not None
-        if numeric and "#" not in name and _ONLY_A_DIMENSION not in _text(item.attrs, "NAME"):
+        if (
+            numeric
+            and "#" not in name
+            and _ONLY_A_DIMENSION not in _text_attribute(item.attrs, "NAME")
+        ):
             found[name.replace("_nc4_non_coord_", "")] = item
     short = [name.rpartition("/")[2] for name in found]
     counts = Counter(short)
@@ -102,40 +108,43 @@ def _dimensions(dataset: Any) -> tuple[str, ...]:
     return tuple(s.name.rpartition("/")[2] for s in scales) if len(scales) == dataset.ndim else ()
 
 
-def _columns(path: Path, variables: list[cdf.Variable], netcdf: bool) -> Columns:
+def _columns(path: Path, variables: list[cdf.NetCDFVariable], netcdf: bool) -> Columns:
     arrays, metadata = {}, {}
     for one in variables:
-        stored = Stored(f"'{one.name}' in {path}", one.values.shape, one.values.__getitem__)
-        packed = netcdf or any(key in one.attributes for key in _PACKING)
+        stored = LazyArray(f"'{one.name}' in {path}", one.values.shape, one.values.__getitem__)
+        packed = netcdf or any(key in one.attributes for key in _PACKING_ATTRIBUTES)
         arrays[one.name] = (
-            stored.mapped(partial(_unpacked, one.attributes, netcdf)) if packed else stored
+            stored.map(partial(_decode_cf, one.attributes, netcdf)) if packed else stored
         )
-        unit, calendar = _text(one.attributes, "units"), _text(one.attributes, "calendar").lower()
+        unit, calendar = (
+            _text_attribute(one.attributes, "units"),
+            _text_attribute(one.attributes, "calendar").lower(),
+        )
         if calendar not in ("", "standard", "gregorian", "proleptic_gregorian"):
             unit += f", in the calendar {calendar}"
         metadata[one.name] = Metadata(one.name, unit)
     named = {
         v.name: v.dimensions for v in variables if netcdf and len(v.dimensions) == v.values.ndim
     }
-    return Columns(str(path), arrays, metadata=metadata, dimensions=named, own_order=False)
+    return Columns(str(path), arrays, metadata=metadata, dimensions=named, canonical_order=False)
 
 
-def _text(attributes: Mapping[str, Any], key: str) -> str:
+def _text_attribute(attributes: Mapping[str, Any], key: str) -> str:
     value = attributes.get(key, "")
     value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
     text = value.decode(errors="replace") if isinstance(value, bytes) else value
     return text.strip("\0 ") if isinstance(text, str) else ""
 
 
-def _unpacked(attributes: Mapping[str, Any], netcdf: bool, raw: np.ndarray) -> np.ndarray:
+def _decode_cf(attributes: Mapping[str, Any], netcdf: bool, raw: np.ndarray) -> np.ndarray:
     """By the CF conventions: scaled and shifted, with NaN for a value that is missing."""
-    given = {key: np.ravel(attributes[key]) for key in _PACKING if key in attributes}
+    given = {key: np.ravel(attributes[key]) for key in _PACKING_ATTRIBUTES if key in attributes}
     if netcdf and raw.dtype.str[1:] in _DEFAULT_FILLS:
         given.setdefault("_FillValue", np.array([_DEFAULT_FILLS[raw.dtype.str[1:]]], raw.dtype))
     missing = np.zeros(raw.shape, bool)
     for marks in (given[key] for key in ("_FillValue", "missing_value") if key in given):
         missing |= np.isin(raw, marks.astype(raw.dtype if raw.dtype.kind == "f" else float))
-    unsigned = raw.dtype.kind == "i" and _text(attributes, "_Unsigned").lower() == "true"
+    unsigned = raw.dtype.kind == "i" and _text_attribute(attributes, "_Unsigned").lower() == "true"
 
     def as_numbers(values: np.ndarray) -> np.ndarray:
         wrapped = unsigned and values.dtype.kind == "i"

@@ -21,13 +21,13 @@ _NAME = re.compile(rb'^ *1[ \t]+-?(\d+)[ \t]+"?(.*?)"?[ \r]*$', re.MULTILINE)
 
 
 @dataclass(frozen=True, eq=False)
-class Gmsh:
+class GmshMesh:
     points: np.ndarray  # (nodes, 3)
     blocks: list[Any]  # meshio's, each with a `type` and the `data` (cells, nodes)
     curves: dict[str, list[tuple[str, np.ndarray]]]  # each group's cells, with their type
 
 
-def read_gmsh(content: bytes) -> Gmsh:
+def read_gmsh(content: bytes) -> GmshMesh:
     """Version 2.2, 4.0 or 4.1, as text or binary. A group with no name goes by its number."""
     import meshio  # slow to import, and seldom needed
 
@@ -37,8 +37,8 @@ def read_gmsh(content: bytes) -> Gmsh:
         raise ValueError("it has no $MeshFormat")
     if b"$PartitionedEntities" in content:
         raise ValueError("it is partitioned. Save it in one piece")
-    listed, content = _without(b"PhysicalNames", content)
-    entities, content = _without(b"Entities", content)
+    listed, content = _split_section(b"PhysicalNames", content)
+    entities, content = _split_section(b"Entities", content)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         (rest := Path(folder, "rest.msh")).write_bytes(content)
         mesh = meshio.gmsh.read(rest)  # meshio.read would exit the process
@@ -52,12 +52,12 @@ def read_gmsh(content: bytes) -> Gmsh:
             for group in map(abs, [tag] if groups is None else groups.get(tag, ())):
                 cells = block.type, block.data[tags == tag]
                 curves.setdefault(names.get(group, str(group)), []).append(cells)
-    return Gmsh(
+    return GmshMesh(
         mesh.points, mesh.cells, curves | {n: [] for n in names.values() if n not in curves}
     )
 
 
-def _without(section: bytes, content: bytes) -> tuple[bytes, bytes]:
+def _split_section(section: bytes, content: bytes) -> tuple[bytes, bytes]:
     """A section's body, and the rest of the file."""
     before, found, after = content.partition(b"$" + section)
     body, closed, after = after.partition(b"$End" + section)

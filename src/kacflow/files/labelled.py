@@ -7,14 +7,14 @@ from typing import Self
 
 import numpy as np
 
-MEMBER, POINT = "input", "point"
+SAMPLE_DIM, POINT_DIM = "input", "point"
 
 Dimensions = tuple[str, ...]
-Verbatim = dict[str, tuple[str, np.ndarray] | None]
-Cells = Callable[[], np.ndarray | None]  # the triangles between scattered points in a plane
+VerbatimColumns = dict[str, tuple[str, np.ndarray] | None]
+TrianglesFn = Callable[[], np.ndarray | None]  # the triangles between scattered points in a plane
 
 
-class Labelled(dict[str, np.ndarray]):
+class LabelledArrays(dict[str, np.ndarray]):
     """Arrays by name. `dimensions` names the axes of each.
 
     `verbatim` has the heading and the cells of each array that came from a table, to be written to
@@ -22,15 +22,15 @@ class Labelled(dict[str, np.ndarray]):
     """
 
     def __init__(
-        self, parts: Mapping[str, tuple[Dimensions, np.ndarray]], cells: Cells = lambda: None
+        self, parts: Mapping[str, tuple[Dimensions, np.ndarray]], cells: TrianglesFn = lambda: None
     ) -> None:
         super().__init__({name: values for name, (_, values) in parts.items()})
         self.dimensions = {name: dimensions for name, (dimensions, _) in parts.items()}
-        self.cells = cells
-        self.verbatim: Verbatim = {}
+        self.triangles = cells
+        self.verbatim: VerbatimColumns = {}
         self.sources: tuple[Path, ...] = ()
 
-    def read_from(self, sources: Iterable[Path]) -> Self:
+    def add_sources(self, sources: Iterable[Path]) -> Self:
         """Marks these files as ones that `save` must not replace."""
         self.sources += tuple(sources)
         return self
@@ -42,24 +42,24 @@ class Labelled(dict[str, np.ndarray]):
             zip(self.dimensions[name], self[name].shape, strict=True) for name in self.dimensions
         )
         sizes = dict(chain.from_iterable(pairs))
-        return {key: sizes[key] for key in (MEMBER, *"txyz") if key in sizes} | sizes
+        return {key: sizes[key] for key in (SAMPLE_DIM, *"txyz") if key in sizes} | sizes
 
-    def spread(self, name: str, values: np.ndarray | None = None) -> np.ndarray:
+    def broadcast(self, name: str, values: np.ndarray | None = None) -> np.ndarray:
         """Over every dimension: that array, or other `values` of its shape."""
         values = self[name] if values is None else values
         sizes = self.sizes
         shape = [size if key in self.dimensions[name] else 1 for key, size in sizes.items()]
         return np.broadcast_to(values.reshape(shape), tuple(sizes.values()))
 
-    def of_members(self, wanted: bool = True) -> dict[str, np.ndarray]:
+    def per_sample(self, wanted: bool = True) -> dict[str, np.ndarray]:
         """Those with a row for each input, or else the others."""
-        return {n: v for n, v in self.items() if (MEMBER in self.dimensions[n]) == wanted}
+        return {n: v for n, v in self.items() if (SAMPLE_DIM in self.dimensions[n]) == wanted}
 
     def save(self, path: str | Path) -> None:
         """As `.npz`, `.csv`, `.nc` or `.pvd`. A file that it was made from is refused."""
-        from kacflow.files.formats import write  # which imports this module
+        from kacflow.files.formats import write
 
-        write(Path(path), [self], self.sizes.get(MEMBER, 1))
+        write(Path(path), [self], self.sizes.get(SAMPLE_DIM, 1))
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name}: {values.shape}" for name, values in self.items())

@@ -9,18 +9,18 @@ import numpy as np
 
 from kacflow import limits
 from kacflow.errors import InputError
-from kacflow.files.gmsh import Gmsh, read_gmsh
+from kacflow.files.gmsh import GmshMesh, read_gmsh
 from kacflow.files.text import read_bytes
 
 # The nodes in order around each kind of cell, and along each kind of line.
-_AROUND = {
+_CELL_NODE_ORDER = {
     "triangle": (0, 1, 2, 0),
     "quad": (0, 1, 2, 3, 0),
     "triangle6": (0, 3, 1, 4, 2, 5, 0),
     "quad8": (0, 4, 1, 5, 2, 6, 3, 7, 0),
     "quad9": (0, 4, 1, 5, 2, 6, 3, 7, 0),
 }
-_ALONG = {"line": (0, 1), "line3": (0, 2, 1)}
+_LINE_NODE_ORDER = {"line": (0, 1), "line3": (0, 2, 1)}
 
 Edge = tuple[int, int]
 
@@ -30,7 +30,7 @@ class MeshBoundary:
     points: np.ndarray  # (nodes, 2)
     edges: dict[Edge, frozenset[str]]  # each with the groups that it is in
     groups: tuple[str, ...]
-    faults: dict[str, str]  # why a group cannot stand for a piece of the boundary
+    group_errors: dict[str, str]  # why a group cannot stand for a piece of the boundary
     content: bytes  # the file, for a run to keep
 
 
@@ -45,15 +45,19 @@ def read_mesh_boundary(path: Path) -> MeshBoundary:
         raise InputError(f"{path} is broken, or is not a Gmsh mesh: {cause}.") from fault
 
 
-def _boundary(mesh: Gmsh, path: Path, content: bytes) -> MeshBoundary:
-    if others := {block.type for block in mesh.blocks} - {"vertex", *_AROUND, *_ALONG}:
+def _boundary(mesh: GmshMesh, path: Path, content: bytes) -> MeshBoundary:
+    if others := {block.type for block in mesh.blocks} - {
+        "vertex",
+        *_CELL_NODE_ORDER,
+        *_LINE_NODE_ORDER,
+    }:
         raise InputError(f"{path} has {min(others)} cells. Only plane meshes of order 1 or 2 work.")
     # A cell in two physical groups is listed twice.
     cells = {
         tuple(cell)
         for block in mesh.blocks
-        if block.type in _AROUND
-        for cell in block.data[:, _AROUND[block.type]].tolist()
+        if block.type in _CELL_NODE_ORDER
+        for cell in block.data[:, _CELL_NODE_ORDER[block.type]].tolist()
     }
     if not cells:
         raise InputError(f"{path} has no triangles or quadrilaterals. Is the surface in a group?")
@@ -68,7 +72,7 @@ def _boundary(mesh: Gmsh, path: Path, content: bytes) -> MeshBoundary:
         name: {
             edge
             for kind, lines in parts
-            for line in lines[:, _ALONG[kind]].tolist()
+            for line in lines[:, _LINE_NODE_ORDER[kind]].tolist()
             for edge in _edges(line)
         }
         for name, parts in mesh.curves.items()
@@ -81,7 +85,7 @@ def _boundary(mesh: Gmsh, path: Path, content: bytes) -> MeshBoundary:
     faults = {  # format 2.2 gives the tag 0 to cells that are in no group
         name: f"The physical curve '{name}' in {path} {fault}"
         for name, members in groups.items()
-        if name != "0" and (fault := _fault(members, set(edges), mesh.points))
+        if name != "0" and (fault := _group_error(members, set(edges), mesh.points))
     }
     return MeshBoundary(
         mesh.points[:, :2], edges, tuple(filter(groups.get, groups)), faults, content
@@ -92,7 +96,7 @@ def _edges(nodes: tuple[int, ...]) -> list[Edge]:
     return [(min(pair), max(pair)) for pair in pairwise(nodes)]
 
 
-def _fault(members: set[Edge], boundary: set[Edge], points: np.ndarray) -> str:
+def _group_error(members: set[Edge], boundary: set[Edge], points: np.ndarray) -> str:
     if not members:
         return (
             "has no cells. In format 2.2, Mesh.SaveAll drops the groups: save without it, or in "

@@ -14,7 +14,7 @@ from kacflow.files.columns import Columns, match_name, unused_name
 from kacflow.files.timestamps import read_origin
 
 CENTRINGS = ("nodes", "cells")
-_TIMES = ("time", "timestamp", "datetime", "date time", "date/time", "date_time", "date")
+_TIME_ALIASES = ("time", "timestamp", "datetime", "date time", "date/time", "date_time", "date")
 
 
 @dataclass(frozen=True)
@@ -69,23 +69,23 @@ class Hints:
         return tuple(axis.strip() for axis in listed)
 
 
-def spellings(name: str) -> list[str]:
+def aliases_of(name: str) -> list[str]:
     """Its own, and those of loggers and well-known data sets."""
-    return [name, f"{name}-coordinate", f"{name}sol", *_TIMES * (name == "t")]
+    return [name, f"{name}-coordinate", f"{name}sol", *_TIME_ALIASES * (name == "t")]
 
 
-def match_spelling(name: str, others: Iterable[str], taken: Collection[str]) -> str | None:
+def match_alias(name: str, others: Iterable[str], taken: Collection[str]) -> str | None:
     """The one of `others` that means `name`, by the first of its spellings that is there."""
     others = list(others)
-    free = (spelt for spelt in spellings(name) if spelt == name or spelt not in taken)
+    free = (spelt for spelt in aliases_of(name) if spelt == name or spelt not in taken)
     return next(filter(None, (match_name(spelt, others, taken) for spelt in free)), None)
 
 
-def find_spelling(columns: Columns, name: str, taken: Collection[str]) -> str:
-    return match_spelling(name, columns.names, taken) or columns.find(name, taken)
+def find_alias(columns: Columns, name: str, taken: Collection[str]) -> str:
+    return match_alias(name, columns.names, taken) or columns.find(name, taken)
 
 
-def renamed(
+def rename_columns(
     columns: Columns,
     known: Collection[str],
     hints: Hints,
@@ -107,20 +107,20 @@ def renamed(
     names = [
         n
         for n in columns.names
-        if columns.lines is not None or n.lower() not in _TIMES[1:] or n in known
+        if columns.line_numbers is not None or n.lower() not in _TIME_ALIASES[1:] or n in known
     ]
     for name in (name for name in used if name not in hints.names):
-        if found := match_spelling(name, (n for n in names if n not in ours), known):
+        if found := match_alias(name, (n for n in names if n not in ours), known):
             ours[found] = name
     lacking = [name for name in sought if name not in ours.values()]
-    nameless = columns.names if columns.origin.lower().endswith(".npy") else ["tensor"]
+    nameless = columns.names if columns.source.lower().endswith(".npy") else ["tensor"]
     if len(lacking) == 1 and nameless[0] in columns.arrays:
         ours.setdefault(nameless[0], lacking[0])
     # An array whose name went to another is kept, since a table's columns may pass through.
     displaced = [name for name in columns.names if name in ours.values() and name not in ours]
     kept = {name: name for name in columns.names} | ours
     kept |= {name: unused_name(name, {*columns.names, *known}) for name in displaced}
-    metadata = {name: columns.about(name) for name in columns.names}
+    metadata = {name: columns.metadata_of(name) for name in columns.names}
     metadata |= {name: replace(metadata[name], optional=True) for name in displaced}
 
     def moved(parts: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,14 +129,14 @@ def renamed(
     foreign = any(theirs.endswith("sol") and theirs != name for theirs, name in ours.items())
     return replace(
         columns,
-        arrays=_without_spare_time(moved(columns.arrays), "t-coordinate" in ours),
+        arrays=_drop_extra_time(moved(columns.arrays), "t-coordinate" in ours),
         metadata=moved(metadata),
         dimensions=moved(columns.dimensions),
-        own_order=columns.own_order and not foreign,
+        canonical_order=columns.canonical_order and not foreign,
     )
 
 
-def _without_spare_time(arrays: dict[str, Any], applies: bool) -> dict[str, Any]:
+def _drop_extra_time(arrays: dict[str, Any], applies: bool) -> dict[str, Any]:
     """PDEBench lists one time more than it has frames."""
     frames = {shape[1] for shape in map(np.shape, arrays.values()) if len(shape) > 2}
     if applies and frames == {math.prod(np.shape(arrays["t"])) - 1}:

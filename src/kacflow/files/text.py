@@ -4,14 +4,14 @@ from pathlib import Path
 
 from kacflow.errors import InputError
 
-NAME_THE_ENCODING = (
+ENCODING_ADVICE = (
     "Save it as UTF-8, or name its encoding, as in --encoding cp1252 or --encoding utf-16. In a "
     "problem file and in Hints, that is `encoding`."
 )
 
 
 def read_text(
-    path: Path, most_bytes: int, encoding: str | None = None, advice: str = NAME_THE_ENCODING
+    path: Path, most_bytes: int, encoding: str | None = None, advice: str = ENCODING_ADVICE
 ) -> str:
     """Without a byte-order mark, and with one kind of line end."""
     content, encoding = read_bytes(path, most_bytes), encoding or "UTF-8"

@@ -24,17 +24,17 @@ TIMESTAMP = re.compile(
     rf"(?:{_DATE})(?:(?:T|,? {{1,2}}){_CLOCK}(?:{_ZONE})?)?|{_DURATION.pattern}|{_CLOCK}",
     re.IGNORECASE,
 )
-_SINCE = re.compile(r"(\w+?)s? since (.+)", re.IGNORECASE)
-_SECONDS = {
+_CF_TIME_UNIT = re.compile(r"(\w+?)s? since (.+)", re.IGNORECASE)
+_SECONDS_PER_UNIT = {
     **dict.fromkeys(("s", "sec", "second"), 1.0),
     **dict.fromkeys(("min", "minute"), 60.0),
     **dict.fromkeys(("h", "hr", "hour"), 3600.0),
     **dict.fromkeys(("d", "day"), 86400.0),
     **{"millisecond": 1e-3, "microsecond": 1e-6, "nanosecond": 1e-9},
 }
-GIVE_THE_ORIGIN = "--time-origin, or `time_origin` in a problem file and in Hints"
+TIME_ORIGIN_OPTION = "--time-origin, or `time_origin` in a problem file and in Hints"
 
-Refusal = Callable[[int, str], InputError]  # from a row, and what is wrong with its cell
+ErrorFactory = Callable[[int, str], InputError]  # from a row, and what is wrong with its cell
 
 
 def read_origin(written: object) -> datetime:
@@ -50,7 +50,7 @@ def is_clock(cell: str) -> bool:
     return bool(_DURATION.fullmatch(cell) or re.fullmatch(_CLOCK, cell, re.IGNORECASE))
 
 
-def durations(cells: list[str], refusal: Refusal) -> np.ndarray:
+def parse_durations(cells: list[str], refusal: ErrorFactory) -> np.ndarray:
     """In seconds, from a stopwatch's h:mm:ss. A time of day could be read in two ways."""
     parts = [_DURATION.fullmatch(cell) for cell in cells]
     seconds = [
@@ -65,8 +65,8 @@ def durations(cells: list[str], refusal: Refusal) -> np.ndarray:
     return np.array(seconds)
 
 
-def since_origin(
-    cells: list[str], origin: datetime | None, refusal: Refusal
+def seconds_since_origin(
+    cells: list[str], origin: datetime | None, refusal: ErrorFactory
 ) -> tuple[np.ndarray, datetime]:
     """Seconds since `origin`, which is by default the earliest of them; and that origin."""
     import pandas as pd  # slow to import, and seldom needed
@@ -93,7 +93,7 @@ def since_origin(
     return np.asarray((stamps - pd.Timestamp(in_utc(origin))) / pd.Timedelta(seconds=1)), origin
 
 
-def _day_comes_first(cells: list[str], origin: datetime | None, refusal: Refusal) -> bool:
+def _day_comes_first(cells: list[str], origin: datetime | None, refusal: ErrorFactory) -> bool:
     """By a day past the 12th, by dots between the parts, or by the origin's date."""
     parts = [part for cell in cells if (part := _YEAR_LAST.match(cell))]
     pairs = np.array([(int(part[1]), int(part[3])) for part in parts])
@@ -110,20 +110,24 @@ def _day_comes_first(cells: list[str], origin: datetime | None, refusal: Refusal
     raise refusal(
         int(np.argmax(pairs[:, 0] != pairs[:, 1])),
         "may have its day or its month first. Write dates as in 2024-03-01, or give the first "
-        f"timestamp in that way with {GIVE_THE_ORIGIN}.",
+        f"timestamp in that way with {TIME_ORIGIN_OPTION}.",
     )
 
 
 def read_epoch(unit: str) -> tuple[float, datetime] | None:
     """For a unit such as `hours since 2024-03-01`: its length in seconds, and its start."""
-    if not (parts := _SINCE.fullmatch(unit)) or parts[1].lower() not in _SECONDS:
+    if not (parts := _CF_TIME_UNIT.fullmatch(unit)) or parts[1].lower() not in _SECONDS_PER_UNIT:
         return None
     import pandas as pd
 
     # Before the Gregorian calendar, and in a model's own calendar, days are counted otherwise.
     known = re.match(r"(1[6-9]|2\d)\d\d-", parts[2]) and "calendar" not in parts[2]
     start = pd.to_datetime(parts[2], format="mixed", errors="coerce") if known else pd.NaT
-    return None if start is pd.NaT else (_SECONDS[parts[1].lower()], start.to_pydatetime(False))
+    return (
+        None
+        if start is pd.NaT
+        else (_SECONDS_PER_UNIT[parts[1].lower()], start.to_pydatetime(False))
+    )
 
 
 def in_utc(moment: datetime) -> datetime:

@@ -15,10 +15,10 @@ import numpy as np
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.arrays import write_npz
-from kacflow.files.labelled import MEMBER, Labelled
-from kacflow.files.tables import append_rows
+from kacflow.files.labelled import SAMPLE_DIM, LabelledArrays
+from kacflow.files.tables.table import append_rows
 
-_ROWS_AT_ONCE = 2**16
+_CHUNK_ROWS = 2**16
 _PIECE = re.compile(r"[0-9a-f]{8}-\d+-\d+\.vtu")
 _CORNERS: dict[str, list[tuple[int, ...]]] = {
     "vertex": [()],
@@ -29,29 +29,29 @@ _CORNERS: dict[str, list[tuple[int, ...]]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Writing:
+class WriteJob:
     destination: Path
-    draft: Path
-    first: Labelled
-    later: Iterator[Labelled]
+    temp_path: Path
+    first: LabelledArrays
+    rest: Iterator[LabelledArrays]
     count: int
 
-    def parts(self) -> Iterator[tuple[int, Labelled]]:
+    def parts(self) -> Iterator[tuple[int, LabelledArrays]]:
         """Each with the index of its first input."""
         done = 0
-        for part in chain([self.first], self.later):
+        for part in chain([self.first], self.rest):
             yield done, part
-            done += part.sizes.get(MEMBER, 1)
+            done += part.sizes.get(SAMPLE_DIM, 1)
 
 
-def replaced_by(destination: Path) -> list[Path]:
+def overwritten_paths(destination: Path) -> list[Path]:
     """All that writing there may replace or delete."""
     if destination.suffix.lower() != ".pvd":
         return [destination]
-    return [destination, _folder_of(destination), *_pieces_in(_folder_of(destination))]
+    return [destination, _vtk_folder(destination), *_pieces_in(_vtk_folder(destination))]
 
 
-def _folder_of(index: Path) -> Path:
+def _vtk_folder(index: Path) -> Path:
     return index.with_name(f"{index.stem}-vtk")
 
 
@@ -60,48 +60,48 @@ def _pieces_in(folder: Path) -> list[Path]:
     return [path for path in found if _PIECE.fullmatch(path.name)]
 
 
-def to_npz(job: Writing) -> None:
-    rows = (part.of_members() for _, part in job.parts())
-    write_npz(job.draft, job.first.of_members(False), rows, job.count)
+def to_npz(job: WriteJob) -> None:
+    rows = (part.per_sample() for _, part in job.parts())
+    write_npz(job.temp_path, job.first.per_sample(False), rows, job.count)
 
 
-def to_csv(job: Writing) -> None:
+def to_csv(job: WriteJob) -> None:
     """A row for each input, time and point."""
     for done, part in job.parts():
         written = {name: part.verbatim.get(name, (name, part[name])) for name in part}
-        columns = {name: part.spread(name, own[1]) for name, own in written.items() if own}
+        columns = {name: part.broadcast(name, own[1]) for name, own in written.items() if own}
         shape = tuple(part.sizes.values())
-        if MEMBER in part.sizes:
+        if SAMPLE_DIM in part.sizes:
             numbers = done + np.arange(shape[0]).reshape(-1, *[1] * (len(shape) - 1))
-            columns = {MEMBER: np.broadcast_to(numbers, shape)} | columns
+            columns = {SAMPLE_DIM: np.broadcast_to(numbers, shape)} | columns
         headings = [(written.get(name) or (name,))[0] for name in columns]
-        for first in range(0, math.prod(shape), _ROWS_AT_ONCE):
-            rows = slice(first, first + _ROWS_AT_ONCE)
+        for first in range(0, math.prod(shape), _CHUNK_ROWS):
+            rows = slice(first, first + _CHUNK_ROWS)
             some = {name: values.flat[rows] for name, values in columns.items()}
-            append_rows(job.draft, some, headings)
+            append_rows(job.temp_path, some, headings)
 
 
-def to_netcdf(job: Writing) -> None:
+def to_netcdf(job: WriteJob) -> None:
     import h5netcdf
     import h5py
 
     first, sizes = job.first, job.first.sizes
     # Through a Python file, a full disk is an error that can be caught. HDF5's own can crash.
-    with job.draft.open("w+b") as stream, h5netcdf.File(stream, "w") as file:
-        file.dimensions = sizes | ({MEMBER: job.count} if MEMBER in sizes else {})
+    with job.temp_path.open("w+b") as stream, h5netcdf.File(stream, "w") as file:
+        file.dimensions = sizes | ({SAMPLE_DIM: job.count} if SAMPLE_DIM in sizes else {})
         for name, values in first.items():
             kind = {"b": "i1", "O": h5py.string_dtype()}.get(values.dtype.kind, values.dtype)
             variable = file.create_variable(
                 name.replace("/", " per "), first.dimensions[name], kind
             )
-            if MEMBER not in first.dimensions[name]:
+            if SAMPLE_DIM not in first.dimensions[name]:
                 variable[...] = values
         for done, part in job.parts():
-            for name, values in part.of_members().items():
+            for name, values in part.per_sample().items():
                 file[name][done : done + len(values)] = values
 
 
-def to_vtk(job: Writing) -> Callable[[], None]:
+def to_vtk(job: WriteJob) -> Callable[[], None]:
     """An index for ParaView, and a folder with a file for each input and time.
 
     The new files have new names, so the old index stays whole until it is replaced.
@@ -109,7 +109,7 @@ def to_vtk(job: Writing) -> Callable[[], None]:
     import meshio
 
     first, token = job.first, secrets.token_hex(4)
-    folder = _folder_of(job.destination)
+    folder = _vtk_folder(job.destination)
     times = first["t"] if first.dimensions.get("t") == ("t",) else np.zeros(1)
     if job.count * len(times) > limits.VTK_FILES:
         raise InputError(
@@ -119,18 +119,18 @@ def to_vtk(job: Writing) -> Callable[[], None]:
     points, cells = _mesh(first, len(times))
     root = ElementTree.Element("VTKFile", type="Collection", version="0.1")
     collection = ElementTree.SubElement(root, "Collection")
-    pieces = job.draft.parent
+    pieces = job.temp_path.parent
     for done, part in job.parts():
         names = [name for name in part if name.isidentifier() and part[name].dtype != object]
-        frames = {name: part.spread(name) for name in names if name not in (*"xyzt", MEMBER)}
-        for member, frame in product(range(part.sizes.get(MEMBER, 1)), range(len(times))):
-            index = (member,) * (MEMBER in part.sizes) + (frame,) * ("t" in part.sizes)
+        frames = {name: part.broadcast(name) for name in names if name not in (*"xyzt", SAMPLE_DIM)}
+        for member, frame in product(range(part.sizes.get(SAMPLE_DIM, 1)), range(len(times))):
+            index = (member,) * (SAMPLE_DIM in part.sizes) + (frame,) * ("t" in part.sizes)
             data = {name: values[index].ravel().astype(float) for name, values in frames.items()}
             name = f"{token}-{done + member}-{frame}.vtu"
             meshio.vtu.write(pieces / name, meshio.Mesh(points, cells, data))
             place = {"timestep": repr(float(times[frame])), "part": str(done + member)}
             ElementTree.SubElement(collection, "DataSet", place, file=f"{folder.name}/{name}")
-    ElementTree.ElementTree(root).write(job.draft, "utf-8", xml_declaration=True)
+    ElementTree.ElementTree(root).write(job.temp_path, "utf-8", xml_declaration=True)
     folder.mkdir(exist_ok=True)
     earlier = _pieces_in(folder)
     for piece in pieces.glob("*.vtu"):
@@ -143,8 +143,8 @@ def to_vtk(job: Writing) -> Callable[[], None]:
     return tidy
 
 
-def _mesh(part: Labelled, frames: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    space = {key: size for key, size in part.sizes.items() if key not in (MEMBER, "t")}
+def _mesh(part: LabelledArrays, frames: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    space = {key: size for key, size in part.sizes.items() if key not in (SAMPLE_DIM, "t")}
     numeric = {name for name in part if part[name].dtype != object}
     if "t" in numeric and "t" not in part.sizes and np.ptp(part["t"]) > 0:
         raise InputError("A VTK series needs the same points at every time. Use --times.")
@@ -153,9 +153,12 @@ def _mesh(part: Labelled, frames: int) -> tuple[np.ndarray, dict[str, np.ndarray
     numbers = np.arange(math.prod(space.values()))
     leading = (0,) * (len(part.sizes) - len(space))
     points = np.column_stack(
-        [part.spread(axis)[leading].ravel() if axis in numeric else 0.0 * numbers for axis in "xyz"]
+        [
+            part.broadcast(axis)[leading].ravel() if axis in numeric else 0.0 * numbers
+            for axis in "xyz"
+        ]
     )
-    if (triangles := part.cells()) is not None:
+    if (triangles := part.triangles()) is not None:
         return points, {"triangle": triangles}
     if not set(space) <= set("xyz") or len(numbers) == 1:
         return points, {"vertex": numbers[:, None]}

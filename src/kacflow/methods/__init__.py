@@ -1,19 +1,19 @@
 """Ways to train, one a file. Each says what it supports, and gives the loop its stage."""
 
-from kacflow.methods.adversarial import ADVERSARIAL
-from kacflow.methods.feynman_kac import FEYNMAN_KAC
-from kacflow.methods.galerkin import GALERKIN
-from kacflow.methods.mcnp import MCNP
+from kacflow.methods.literature.adversarial import ADVERSARIAL
+from kacflow.methods.literature.galerkin import GALERKIN
+from kacflow.methods.literature.physics_informed import PHYSICS_INFORMED
+from kacflow.methods.literature.pino import PINO
+from kacflow.methods.literature.ritz import RITZ
+from kacflow.methods.literature.two_step import TWO_STEP
+from kacflow.methods.literature.variational import VARIATIONAL
+from kacflow.methods.literature.xpinn import XPINN
 from kacflow.methods.method import Method
-from kacflow.methods.physics_informed import PHYSICS_INFORMED
-from kacflow.methods.pinn import PINN
-from kacflow.methods.pino import PINO
-from kacflow.methods.ritz import RITZ
-from kacflow.methods.sampled_dimensions import SAMPLED_DIMENSIONS
-from kacflow.methods.supervised import SUPERVISED
-from kacflow.methods.two_step import TWO_STEP
-from kacflow.methods.variational import VARIATIONAL
-from kacflow.methods.xpinn import XPINN
+from kacflow.methods.operators.feynman_kac import FEYNMAN_KAC
+from kacflow.methods.operators.mcnp import MCNP
+from kacflow.methods.operators.supervised import SUPERVISED
+from kacflow.methods.solutions.pinn import PINN
+from kacflow.methods.solutions.sampled_dimensions import SAMPLED_DIMENSIONS
 from kacflow.problem.problem import Problem
 
 METHODS: dict[str, Method] = {
@@ -41,5 +41,5 @@ def default_method(problem: Problem) -> Method:
         return SAMPLED_DIMENSIONS
     if not problem.random:
         return PINN
-    stepless = problem.domain.steady or problem.histories or problem.settings.solutions
+    stepless = problem.domain.steady or problem.time_inputs or problem.settings.solutions
     return SUPERVISED if stepless else FEYNMAN_KAC

@@ -7,42 +7,42 @@ from typing import Any
 
 import numpy as np
 
-from kacflow.methods.collocation.statement import Statement
-from kacflow.methods.collocation.windows import Window
-from kacflow.model.operator import Operator
-from kacflow.model.scales import Scales
-from kacflow.networks.mlp import Network
+from kacflow.data.generate import SolvedBatch
+from kacflow.data.pilot import PilotStudy
+from kacflow.methods.collocation.problem import CollocationProblem
+from kacflow.methods.collocation.trial.windows import TimeWindow
+from kacflow.models.operator import Operator
+from kacflow.models.scales import Scales
+from kacflow.networks.mlp import JetNetwork
 from kacflow.problem.problem import Problem
-from kacflow.solvers.bulk import Solved
-from kacflow.solvers.survey import Survey
 from kacflow.training.budget import Budget
-from kacflow.training.stage import Stage
+from kacflow.training.trainer import Trainer
 
 
 @dataclass(frozen=True, eq=False)
-class Earlier:
+class SavedPlan:
     """What a run that is resumed had settled on. Its weights fit no other bases."""
 
-    core: Any
+    backbone: Any
     choices: dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class OperatorTask:
     """What an operator's method starts from."""
 
-    survey: Survey
+    pilot: PilotStudy
     budget: Budget
     rng: np.random.Generator
-    own: Solved | None = None  # the user's solutions
-    earlier: Earlier | None = None
+    user_data: SolvedBatch | None = None  # the user's solutions
+    saved_plan: SavedPlan | None = None
 
     @cached_property
     def scales(self) -> Scales:
-        survey = self.survey
+        survey = self.pilot
         frames = [
             survey.inputs.initial(survey.shape)[:, None],
-            survey.space.sample(survey.best.values, survey.shape),
+            survey.space.sample(survey.reference.values, survey.shape),
         ]
         return Scales.fit(
             survey.inputs,
@@ -52,11 +52,11 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Plan:
+class OperatorPlan:
     """An untrained operator, and the stage whose result is its network."""
 
     operator: Operator
-    stage: Stage
+    trainer: Trainer
     choices: dict[str, Any]  # what was chosen, for the user to read
 
 
@@ -64,9 +64,9 @@ class Plan:
 class SolutionPlan:
     """The stage's result is `Fitted`."""
 
-    windows: list[Window]
-    network: Network
-    stage: Stage
+    windows: list[TimeWindow]
+    network: JetNetwork
+    trainer: Trainer
     choices: dict[str, Any]
 
 
@@ -81,11 +81,11 @@ class Method:
 
 @dataclass(frozen=True)
 class OperatorMethod(Method):
-    preview: Callable[[Task], dict[str, Any]]  # the main choices
-    plan: Callable[[Task], Plan]
+    preview: Callable[[OperatorTask], dict[str, Any]]  # the main choices
+    plan: Callable[[OperatorTask], OperatorPlan]
 
 
 @dataclass(frozen=True)
 class SolutionMethod(Method):
-    plan: Callable[[Statement, Budget, np.random.Generator], SolutionPlan]
-    state: Callable[[Problem], Statement] = Statement
+    plan: Callable[[CollocationProblem, Budget, np.random.Generator], SolutionPlan]
+    formulate: Callable[[Problem], CollocationProblem] = CollocationProblem

@@ -8,18 +8,22 @@ import numpy as np
 from jax import Array
 
 from kacflow.networks.fno import Fno
-from kacflow.networks.layers import Weights, matrix
+from kacflow.networks.layers import Weights, init_matrix
 from kacflow.networks.unet import Unet
 
 
-class Dense(eqx.Module):
+class ResidualMlp(eqx.Module):
     """Each matrix has its bias as the last row. Layers of equal width are residual."""
 
     matrices: tuple[Weights, ...]
 
     @classmethod
-    def create(cls, rng: np.random.Generator, sizes: tuple[int, ...], last_gain: float) -> "Dense":
-        *hidden, last = (matrix(rng, inputs + 1, outputs) for inputs, outputs in pairwise(sizes))
+    def create(
+        cls, rng: np.random.Generator, sizes: tuple[int, ...], last_gain: float
+    ) -> "ResidualMlp":
+        *hidden, last = (
+            init_matrix(rng, inputs + 1, outputs) for inputs, outputs in pairwise(sizes)
+        )
         return cls((*hidden, np.float32(last_gain) * last))
 
     def __call__(self, values: Array) -> Array:
@@ -32,5 +36,5 @@ class Dense(eqx.Module):
 
 class DeepOnet(eqx.Module):
     encoder: Fno | Unet | None  # the convolutional or FNO part of the branch
-    branch: Dense
-    trunk: Dense | None  # None where the trunk is the solutions' leading modes
+    branch: ResidualMlp
+    trunk: ResidualMlp | None  # None where the trunk is the solutions' leading modes

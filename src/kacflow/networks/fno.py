@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kacflow.networks.layers import Embedding, Weights, matrix
-from kacflow.networks.spectral import filtered
+from kacflow.networks.layers import Embedding, Weights, init_matrix
+from kacflow.networks.spectral import spectral_conv
 
 
-class Block(eqx.Module):
+class FnoBlock(eqx.Module):
     kernels: Weights
     gate: Weights
-    local: Weights
-    distant: Weights
-    outer: Weights
+    local_weights: Weights
+    spectral_weights: Weights
+    output_weights: Weights
 
 
 class Fno(eqx.Module):
@@ -30,12 +30,12 @@ class Fno(eqx.Module):
 
     embedding: Embedding
     lift: Weights
-    blocks: tuple[Block, ...]
+    blocks: tuple[FnoBlock, ...]
     gate: Weights
     head: Weights
-    rates: Weights
+    rate_head: Weights
     linear: bool = eqx.field(static=True)
-    walled: tuple[bool, ...] = eqx.field(static=True)
+    nonperiodic: tuple[bool, ...] = eqx.field(static=True)
 
     @classmethod
     def create(
@@ -52,22 +52,22 @@ class Fno(eqx.Module):
         inputs, outputs, rates = sizes
         width = widths[0]
 
-        def block(inner: int) -> Block:
-            return Block(
+        def block(inner: int) -> FnoBlock:
+            return FnoBlock(
                 _smooth_kernels(rng, modes, walled, width),
-                matrix(rng, embedding.size, (1 if linear else 3) * inner, 0.3),
-                matrix(rng, width, inner if linear else 2 * inner, 0.7),
-                matrix(rng, width, inner if linear else 2 * inner, 0.7),
-                matrix(rng, inner, width, 0.3),
+                init_matrix(rng, embedding.size, (1 if linear else 3) * inner, 0.3),
+                init_matrix(rng, width, inner if linear else 2 * inner, 0.7),
+                init_matrix(rng, width, inner if linear else 2 * inner, 0.7),
+                init_matrix(rng, inner, width, 0.3),
             )
 
         return cls(
             embedding,
-            matrix(rng, inputs, width),
+            init_matrix(rng, inputs, width),
             tuple(map(block, widths)),
-            matrix(rng, embedding.size, width, 0.1),
-            matrix(rng, width, outputs, 0.01),
-            matrix(rng, embedding.size, rates, 0.01),
+            init_matrix(rng, embedding.size, width, 0.1),
+            init_matrix(rng, width, outputs, 0.01),
+            init_matrix(rng, embedding.size, rates, 0.01),
             linear,
             walled,
         )
@@ -78,7 +78,8 @@ class Fno(eqx.Module):
         hidden = values @ self.lift
         for block in self.blocks:
             mixed = (
-                hidden @ block.local + filtered(hidden, block.kernels, self.walled) @ block.distant
+                hidden @ block.local_weights
+                + spectral_conv(hidden, block.kernels, self.nonperiodic) @ block.spectral_weights
             )
             if self.linear:
                 inner = mixed * (context @ block.gate)
@@ -86,8 +87,8 @@ class Fno(eqx.Module):
                 scale, shift, offset = jnp.split(context @ block.gate, 3, axis=1)
                 first, second = jnp.split(mixed, 2, axis=-1)
                 inner = jax.nn.silu(first * (1 + scale) + shift) * (second + offset)
-            hidden = hidden + inner @ block.outer
-        return (hidden * (1 + context @ self.gate)) @ self.head, context @ self.rates
+            hidden = hidden + inner @ block.output_weights
+        return (hidden * (1 + context @ self.gate)) @ self.head, context @ self.rate_head
 
 
 def _smooth_kernels(

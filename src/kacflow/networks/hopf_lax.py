@@ -23,9 +23,9 @@ class HopfLax(eqx.Module):
     embedding: Embedding
     head: Weights
     correction: Fno | None
-    reach: int = eqx.field(static=True)  # the most cells that anything moves in a hop
+    radius: int = eqx.field(static=True)  # the most cells that anything moves in a hop
     speed: float = eqx.field(static=True)  # the typical one, in cells a hop
-    stride: float = eqx.field(static=True)  # how that changes with a unit of the field
+    speed_gradient: float = eqx.field(static=True)  # how that changes with a unit of the field
 
     @classmethod
     def create(
@@ -39,21 +39,21 @@ class HopfLax(eqx.Module):
         assert self.correction is not None
         return self.correction(values, time, conditions)
 
-    def carried(self, padded: Array, share: Array, conditions: Array) -> Array:
+    def advect(self, padded: Array, share: Array, conditions: Array) -> Array:
         """(B, reach + cells + reach), after this share (B,) of a hop, as (B, cells)."""
         learnt = 0.3 * self.embedding(share, conditions) @ self.head
-        return jax.vmap(self._carried)(padded, share + 1e-6, learnt)
+        return jax.vmap(self._advect_one)(padded, share + 1e-6, learnt)
 
-    def _carried(self, padded: Array, share: Array, learnt: Array) -> Array:
-        reach, cells = self.reach, len(padded) - 2 * self.reach
-        sharpness = 0.5 * np.sign(self.stride) * jnp.exp(learnt[0])
+    def _advect_one(self, padded: Array, share: Array, learnt: Array) -> Array:
+        reach, cells = self.radius, len(padded) - 2 * self.radius
+        sharpness = 0.5 * np.sign(self.speed_gradient) * jnp.exp(learnt[0])
         shifts = np.arange(-reach, reach + 1, dtype=np.float32)
         # The cost is convex by construction, so no rare speed meets a minimum that was not learnt.
-        speeds = jnp.tanh((shifts / share - self.speed) / (3 * self.stride))
-        curvature = jnp.exp(jnp.polyval(learnt[:1:-1], speeds)) / (share * self.stride)
-        slope = _from_the_middle(curvature)
+        speeds = jnp.tanh((shifts / share - self.speed) / (3 * self.speed_gradient))
+        curvature = jnp.exp(jnp.polyval(learnt[:1:-1], speeds)) / (share * self.speed_gradient)
+        slope = _integrate_from_centre(curvature)
         slope += 2 * learnt[1] - jnp.interp(share * self.speed, shifts, slope)
-        cost = _from_the_middle(slope)
+        cost = _integrate_from_centre(slope)
         integral = jnp.pad(jnp.cumsum(padded - padded.mean()), (1, 0))
         around = integral[np.arange(cells + 1)[:, None] + np.arange(2 * reach, -1, -1)]
         tilted = cost - padded.mean() * shifts
@@ -62,7 +62,7 @@ class HopfLax(eqx.Module):
         return padded[reach : reach + cells] - jnp.diff(passed)
 
 
-def _from_the_middle(rates: Array) -> Array:
+def _integrate_from_centre(rates: Array) -> Array:
     """Their integral by the trapezium rule, from the middle of an odd number of points."""
     middle = len(rates) // 2
     halves = (rates[1:] + rates[:-1]) / 2

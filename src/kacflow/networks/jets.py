@@ -10,18 +10,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-Index = tuple[int, ...]  # how many derivatives along each coordinate
+MultiIndex = tuple[int, ...]  # how many derivatives along each coordinate
 Jet = Sequence[Any]
 
 
 @dataclass(frozen=True)
-class Orders:
+class MultiIndexSet:
     """The derivatives that are carried. The first is the value itself."""
 
-    indices: tuple[Index, ...]
+    indices: tuple[MultiIndex, ...]
 
     @classmethod
-    def including(cls, wanted: Iterable[Index]) -> "Orders":
+    def closure(cls, wanted: Iterable[MultiIndex]) -> "MultiIndexSet":
         lower = {i for index in wanted for i in itertools.product(*(range(n + 1) for n in index))}
         return cls(tuple(sorted(lower, key=lambda index: (sum(index), index))))
 
@@ -33,7 +33,7 @@ class Orders:
         return sum(self.indices[-1])
 
     @cached_property
-    def _leibniz(self) -> list[list[tuple[int, int, int]]]:
+    def _leibniz_terms(self) -> list[list[tuple[int, int, int]]]:
         """For each derivative of a product: which two derivatives meet, and how often."""
         return [
             [
@@ -46,12 +46,12 @@ class Orders:
 
     def product(self, first: Jet, second: Jet) -> list[Any]:
         return [
-            _total(
+            _sum_or_none(
                 count * first[i] * second[j]
                 for i, j, count in terms
                 if first[i] is not None and second[j] is not None
             )
-            for terms in self._leibniz
+            for terms in self._leibniz_terms
         ]
 
     def compose(self, derivatives: Sequence[Any], inner: Jet) -> list[Any]:
@@ -60,7 +60,7 @@ class Orders:
         while len(powers) < self.degree:
             powers.append(self.product(powers[-1], powers[0]))
         return [derivatives[0]] + [
-            _total(
+            _sum_or_none(
                 derivatives[k] / math.factorial(k) * power[i]
                 for k, power in enumerate(powers, 1)
                 if power[i] is not None
@@ -69,10 +69,13 @@ class Orders:
         ]
 
 
-def added(*jets: Jet) -> list[Any]:
-    return [_total(part for part in parts if part is not None) for parts in zip(*jets, strict=True)]
+def add_jets(*jets: Jet) -> list[Any]:
+    return [
+        _sum_or_none(part for part in parts if part is not None)
+        for parts in zip(*jets, strict=True)
+    ]
 
 
-def _total(terms: Iterable[Any]) -> Any:
+def _sum_or_none(terms: Iterable[Any]) -> Any:
     listed = list(terms)
     return sum(listed[1:], listed[0]) if listed else None

@@ -10,10 +10,10 @@ from jax import Array
 
 Weights = Any  # a NumPy or a JAX array
 
-_EARLY = 3e-3  # the share of the time span below which the logarithm of time levels off
+_LOG_TIME_OFFSET = 3e-3  # the share of the time span below which the logarithm of time levels off
 
 
-def matrix(rng: np.random.Generator, rows: int, columns: int, gain: float = 1.0) -> Weights:
+def init_matrix(rng: np.random.Generator, rows: int, columns: int, gain: float = 1.0) -> Weights:
     """Maps `rows` values of unit variance to `columns` values of variance `gain` squared."""
     return (gain * rng.standard_normal((rows, columns)) / np.sqrt(rows)).astype(np.float32)
 
@@ -21,12 +21,12 @@ def matrix(rng: np.random.Generator, rows: int, columns: int, gain: float = 1.0)
 class Embedding(eqx.Module):
     """Features of a time in [0, 1] and of the parameters, to scale and shift channels by."""
 
-    first: Weights
-    second: Weights
+    input_weights: Weights
+    hidden_weights: Weights
     harmonics: int = eqx.field(static=True)
-    switches: tuple[float, ...] = eqx.field(static=True, default=())  # where a transient starts
+    switch_times: tuple[float, ...] = eqx.field(static=True, default=())  # where a transient starts
     # Such times that move: for each in order, its value at zero parameters, and its slopes by them.
-    moving: tuple[tuple[float, ...], ...] = eqx.field(static=True, default=())
+    moving_switches: tuple[tuple[float, ...], ...] = eqx.field(static=True, default=())
 
     @classmethod
     def create(
@@ -39,36 +39,45 @@ class Embedding(eqx.Module):
         moving: tuple[tuple[float, ...], ...] = (),
     ) -> "Embedding":
         features = 3 + conditions + 2 * harmonics + 3 * len(switches) + 4 * len(moving)
-        weights = matrix(rng, features, width), matrix(rng, width, width)
+        weights = init_matrix(rng, features, width), init_matrix(rng, width, width)
         return cls(*weights, harmonics, switches, moving)
 
     @property
     def size(self) -> int:
-        return int(self.first.shape[0] + self.second.shape[1])
+        return int(self.input_weights.shape[0] + self.hidden_weights.shape[1])
 
     @property
-    def conditions(self) -> int:
-        of_time = 3 + 2 * self.harmonics + 3 * len(self.switches) + 4 * len(self.moving)
-        return int(self.first.shape[0] - of_time)
+    def num_conditions(self) -> int:
+        of_time = (
+            3 + 2 * self.harmonics + 3 * len(self.switch_times) + 4 * len(self.moving_switches)
+        )
+        return int(self.input_weights.shape[0] - of_time)
 
     def __call__(self, time: Array, conditions: Array) -> Array:
         """(B,) and (B, conditions), to (B, size)."""
         time = time[:, None]
-        logarithm = jnp.log1p(time / _EARLY) / float(np.log1p(1 / _EARLY))
+        logarithm = jnp.log1p(time / _LOG_TIME_OFFSET) / float(np.log1p(1 / _LOG_TIME_OFFSET))
         angles = time * (np.pi * np.arange(1, self.harmonics + 1, dtype=np.float32))
         waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)
         slow = [jnp.ones_like(time), 4 * time - 2, 4 * logarithm - 3, conditions]
-        if self.switches:
-            slow += _transients(time, np.array(self.switches, np.float32))
-        if self.moving:
-            starts = jnp.hstack([slow[0], conditions]) @ np.array(self.moving, np.float32).T
+        if self.switch_times:
+            slow += _transient_features(time, np.array(self.switch_times, np.float32))
+        if self.moving_switches:
+            starts = (
+                jnp.hstack([slow[0], conditions]) @ np.array(self.moving_switches, np.float32).T
+            )
             lasting = jnp.maximum(jnp.diff(starts, append=starts[:, -1:] + 1), 1e-6)
-            slow += [*_transients(time, starts), 2 * jnp.clip((time - starts) / lasting, 0, 1)]
+            slow += [
+                *_transient_features(time, starts),
+                2 * jnp.clip((time - starts) / lasting, 0, 1),
+            ]
         features = jnp.concatenate([*slow, waves / max(1, self.harmonics) ** 0.5], axis=1)
-        hidden = jax.nn.silu(features @ self.first)
-        return jnp.concatenate([features, hidden + jax.nn.silu(hidden @ self.second)], axis=1)
+        hidden = jax.nn.silu(features @ self.input_weights)
+        return jnp.concatenate(
+            [features, hidden + jax.nn.silu(hidden @ self.hidden_weights)], axis=1
+        )
 
 
-def _transients(time: Array, starts: Weights) -> list[Array]:
+def _transient_features(time: Array, starts: Weights) -> list[Array]:
     since = jnp.maximum(time - starts, 0)
-    return [2 * since, 2 * jnp.sqrt(since + 1e-9), jnp.log1p(since / _EARLY) / 3]
+    return [2 * since, 2 * jnp.sqrt(since + 1e-9), jnp.log1p(since / _LOG_TIME_OFFSET) / 3]

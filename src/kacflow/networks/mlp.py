@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from kacflow.networks.jets import Orders
+from kacflow.networks.jets import MultiIndexSet
 
 _SLOPE_GAIN = 5.0  # so that a slope learns faster than a weight
 
 
-class Network(ABC):
+class JetNetwork(ABC):
     """A function of features, for one solution. Its weights are one vector."""
 
     @property
@@ -23,60 +23,62 @@ class Network(ABC):
         """Of the matrices that the weights make up."""
 
     @abstractmethod
-    def start(self, first: "Start") -> np.ndarray:
+    def init_weights(self, first: "Initialiser") -> np.ndarray:
         """Its first weights, given those of each dense network in it."""
 
     @abstractmethod
-    def jets(self, matrices: list[Any], inputs: Any, orders: Orders, xp: Any) -> Any:
+    def jets(self, matrices: list[Any], inputs: Any, orders: MultiIndexSet, xp: Any) -> Any:
         """(`needs(orders)`, ..., features) to (orders, ..., fields)."""
 
-    def needs(self, orders: Orders) -> Orders:
+    def input_orders(self, orders: MultiIndexSet) -> MultiIndexSet:
         return orders
 
     @property
-    def count(self) -> int:
+    def num_weights(self) -> int:
         return sum(rows * columns for rows, columns in self.shapes)
 
-    def matrices(self, weights: Any) -> list[Any]:
+    def unflatten(self, weights: Any) -> list[Any]:
         ends = np.cumsum([0, *(rows * columns for rows, columns in self.shapes)])
         return [
             weights[a:b].reshape(s) for (a, b), s in zip(pairwise(ends), self.shapes, strict=True)
         ]
 
 
-Start = Callable[["Mlp", list[int]], list[np.ndarray]]  # from which features it takes
+Initialiser = Callable[["Mlp", list[int]], list[np.ndarray]]  # from which features it takes
 
 
 @dataclass(frozen=True)
-class Mlp(Network):
+class Mlp(JetNetwork):
     """Each layer's matrix has its bias as the last row. If `adaptive`, each has a slope too."""
 
     sizes: tuple[int, ...]
-    wavy: bool
+    sinusoidal: bool
     adaptive: bool = False
 
     @property
-    def layers(self) -> list[tuple[int, int]]:
+    def layer_shapes(self) -> list[tuple[int, int]]:
         return [(inputs + 1, outputs) for inputs, outputs in pairwise(self.sizes)]
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
-        return self.layers + [(1, len(self.sizes) - 2)] * self.adaptive
+        return self.layer_shapes + [(1, len(self.sizes) - 2)] * self.adaptive
 
-    def start(self, first: Start, features: Sequence[int] = ()) -> np.ndarray:
+    def init_weights(self, first: Initialiser, features: Sequence[int] = ()) -> np.ndarray:
         matrices = first(self, list(features or range(self.sizes[0])))
         return np.concatenate(
             [*map(np.ravel, matrices), np.zeros(self.adaptive * (len(matrices) - 1))]
         )
 
-    def jets(self, matrices: list[Any], inputs: Any, orders: Orders, xp: Any) -> Any:
+    def jets(self, matrices: list[Any], inputs: Any, orders: MultiIndexSet, xp: Any) -> Any:
         one = np.zeros((len(inputs), *[1] * (inputs.ndim - 1)), inputs.dtype)
         one[0] = 1
-        for depth, matrix in enumerate(matrices[: len(self.layers)]):
+        for depth, matrix in enumerate(matrices[: len(self.layer_shapes)]):
             if depth:
                 if self.adaptive:
                     inputs = inputs * (1 + _SLOPE_GAIN * matrices[-1][0, depth - 1])
-                activation = _sine if self.wavy and depth == 1 else _tanh
+                activation = (
+                    _sine_derivatives if self.sinusoidal and depth == 1 else _tanh_derivatives
+                )
                 inputs = xp.stack(
                     orders.compose(activation(inputs[0], orders.degree, xp), list(inputs))
                 )
@@ -85,12 +87,12 @@ class Mlp(Network):
         return inputs
 
 
-def _sine(value: Any, degree: int, xp: Any) -> list[Any]:
+def _sine_derivatives(value: Any, degree: int, xp: Any) -> list[Any]:
     sine, cosine = xp.sin(value), xp.cos(value) if degree else 0
     return [(sine, cosine, -sine, -cosine)[k % 4] for k in range(degree + 1)]
 
 
-def _tanh(value: Any, degree: int, xp: Any) -> list[Any]:
+def _tanh_derivatives(value: Any, degree: int, xp: Any) -> list[Any]:
     """Each derivative is a polynomial in the function itself."""
     derivatives, polynomial = [xp.tanh(value)], Polynomial([0, 1])
     for _ in range(degree):

@@ -15,15 +15,15 @@ import scipy.linalg
 from jax import Array
 from numpy.polynomial import legendre
 
-from kacflow.networks.layers import Embedding, Weights, matrix
-from kacflow.networks.stencil import convolved, kernel
+from kacflow.networks.layers import Embedding, Weights, init_matrix
+from kacflow.networks.stencil import init_kernel, stencil_conv
 
 _ORDER = 4
-_COARSEST = 4
+_COARSEST_CELLS = 4
 
 
 @cache
-def filters(width: int) -> np.ndarray:
+def wavelet_filters(width: int) -> np.ndarray:
     """Orthogonal: from the coefficients of two cells, to the smooth and the detail of both."""
     nodes, weights = legendre.leggauss(_ORDER)
     norms = np.sqrt(np.arange(_ORDER) + 0.5)
@@ -42,36 +42,36 @@ def filters(width: int) -> np.ndarray:
     return np.block(blocks).astype(np.float32)
 
 
-class Block(eqx.Module):
+class MultiwaveletBlock(eqx.Module):
     gate: Weights
     to_detail: Weights  # from the smooth part and the detail
     to_smooth: Weights  # from the detail
     coarsest: Weights
-    outer: Weights
+    output_weights: Weights
 
     def __call__(self, hidden: Array, context: Array, walled: tuple[bool, ...]) -> Array:
         scale, shift = jnp.split(context @ self.gate, 2, axis=1)
-        size = _COARSEST * 2 ** math.ceil(math.log2(max(len(hidden) / _COARSEST, 1)))
+        size = _COARSEST_CELLS * 2 ** math.ceil(math.log2(max(len(hidden) / _COARSEST_CELLS, 1)))
         padded = jnp.pad(
             hidden, [(0, size - len(hidden)), (0, 0), (0, 0)], "edge" if walled[0] else "wrap"
         )
         return (
             hidden
-            + jax.nn.silu(self._kernel(padded, walled)[: len(hidden)] * (1 + scale) + shift)
-            @ self.outer
+            + jax.nn.silu(self._apply_kernel(padded, walled)[: len(hidden)] * (1 + scale) + shift)
+            @ self.output_weights
         )
 
-    def _kernel(self, smooth: Array, walled: tuple[bool, ...]) -> Array:
-        if len(smooth) == _COARSEST:
-            return convolved(smooth, self.coarsest, walled)
+    def _apply_kernel(self, smooth: Array, walled: tuple[bool, ...]) -> Array:
+        if len(smooth) == _COARSEST_CELLS:
+            return stencil_conv(smooth, self.coarsest, walled)
         cells, batch, width = smooth.shape
-        both = jnp.concatenate([smooth[::2], smooth[1::2]], axis=-1) @ filters(width)
-        coarser = self._kernel(both[..., :width], walled) + convolved(
+        both = jnp.concatenate([smooth[::2], smooth[1::2]], axis=-1) @ wavelet_filters(width)
+        coarser = self._apply_kernel(both[..., :width], walled) + stencil_conv(
             both[..., width:], self.to_smooth, walled
         )
         pairs = (
-            jnp.concatenate([coarser, convolved(both, self.to_detail, walled)], axis=-1)
-            @ filters(width).T
+            jnp.concatenate([coarser, stencil_conv(both, self.to_detail, walled)], axis=-1)
+            @ wavelet_filters(width).T
         )
         return pairs.reshape(cells // 2, batch, 2, width).swapaxes(1, 2).reshape(smooth.shape)
 
@@ -81,10 +81,10 @@ class Multiwavelet(eqx.Module):
 
     embedding: Embedding
     lift: Weights
-    blocks: tuple[Block, ...]
+    blocks: tuple[MultiwaveletBlock, ...]
     head: Weights
-    rates: Weights
-    walled: tuple[bool, ...] = eqx.field(static=True)
+    rate_head: Weights
+    nonperiodic: tuple[bool, ...] = eqx.field(static=True)
 
     @classmethod
     def create(
@@ -98,23 +98,26 @@ class Multiwavelet(eqx.Module):
     ) -> "Multiwavelet":
         (inputs, outputs, rates), width = sizes, _ORDER * math.ceil(width / _ORDER)
 
-        def block() -> Block:
+        def block() -> MultiwaveletBlock:
             detail, smooth, coarsest = (
-                kernel(rng, 1, count * width, width, 0.6) for count in (2, 1, 1)
+                init_kernel(rng, 1, count * width, width, 0.6) for count in (2, 1, 1)
             )
-            return Block(
-                matrix(rng, embedding.size, 2 * width, 0.3),
+            return MultiwaveletBlock(
+                init_matrix(rng, embedding.size, 2 * width, 0.3),
                 detail,
                 smooth,
                 coarsest,
-                matrix(rng, width, width, 0.3),
+                init_matrix(rng, width, width, 0.3),
             )
 
-        heads = matrix(rng, width, outputs, 0.01), matrix(rng, embedding.size, rates, 0.01)
-        return cls(embedding, matrix(rng, inputs, width), (block(), block()), *heads, walled)
+        heads = (
+            init_matrix(rng, width, outputs, 0.01),
+            init_matrix(rng, embedding.size, rates, 0.01),
+        )
+        return cls(embedding, init_matrix(rng, inputs, width), (block(), block()), *heads, walled)
 
     def __call__(self, values: Array, time: Array, conditions: Array) -> tuple[Array, Array]:
         context, hidden = self.embedding(time, conditions), values @ self.lift
         for block in self.blocks:
-            hidden = block(hidden, context, self.walled)
-        return hidden @ self.head, context @ self.rates
+            hidden = block(hidden, context, self.nonperiodic)
+        return hidden @ self.head, context @ self.rate_head

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 
-def waves(size: int, modes: int, walled: bool = False) -> np.ndarray:
+def fourier_basis(size: int, modes: int, walled: bool = False) -> np.ndarray:
     """(size, 2·modes): the cosines and then the sines of the lowest modes, at even points.
 
     Between walls they are half waves, and the cosines and the sines are each a whole basis.
@@ -21,16 +21,16 @@ def waves(size: int, modes: int, walled: bool = False) -> np.ndarray:
     return np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
 
 
-def _analysis(size: int, modes: int, walled: bool = False) -> np.ndarray:
+def _analysis_matrix(size: int, modes: int, walled: bool = False) -> np.ndarray:
     """(2·modes, size): from values to the coefficients of `waves`."""
     weights = np.ones(size)
     weights[[0, -1]] = 0.5 if walled else 1
-    matrix = waves(size, modes, walled).T * weights
-    norms = np.sum(matrix * waves(size, modes, walled).T, axis=1, keepdims=True)
+    matrix = fourier_basis(size, modes, walled).T * weights
+    norms = np.sum(matrix * fourier_basis(size, modes, walled).T, axis=1, keepdims=True)
     return np.asarray(matrix / np.maximum(norms, 1) / (1 + walled), np.float32)
 
 
-def along_each_axis(matrices: list[np.ndarray], values: Array) -> Array:
+def apply_per_axis(matrices: list[np.ndarray], values: Array) -> Array:
     for axis, matrix in enumerate(matrices):
         before, after = values.shape[:axis], values.shape[axis + 1 :]
         lines = values.reshape(math.prod(before), matrix.shape[1], -1)
@@ -39,7 +39,7 @@ def along_each_axis(matrices: list[np.ndarray], values: Array) -> Array:
     return values
 
 
-def filtered(values: Array, weights: Array, walled: tuple[bool, ...]) -> Array:
+def spectral_conv(values: Array, weights: Array, walled: tuple[bool, ...]) -> Array:
     """Each channel's convolution with a kernel of its own.
 
     `weights` is (2^axes, *modes, channels): a kernel's even and odd parts along each axis.
@@ -47,7 +47,7 @@ def filtered(values: Array, weights: Array, walled: tuple[bool, ...]) -> Array:
     """
     shape = values.shape[:-2]
     modes = [count // (1 + wall) for count, wall in zip(weights.shape[1:-1], walled, strict=True)]
-    spectrum = along_each_axis(list(map(_analysis, shape, modes, walled)), values)
+    spectrum = apply_per_axis(list(map(_analysis_matrix, shape, modes, walled)), values)
     paired = [size for count in modes for size in (2, count)]
     parts = [spectrum.reshape(*paired, *values.shape[-2:])]
     for axis in range(0, len(paired), 2):
@@ -55,15 +55,17 @@ def filtered(values: Array, weights: Array, walled: tuple[bool, ...]) -> Array:
         parts += [jnp.flip(part, axis) * signs for part in parts]  # a quarter turn of each mode
     spread = [size for count, wall in zip(modes, walled, strict=True) for size in (1 + wall, count)]
     total = sum(part * w.reshape(*spread, 1, -1) for part, w in zip(parts, weights, strict=True))
-    return along_each_axis(
-        list(map(waves, shape, modes, walled)), jnp.reshape(total, spectrum.shape)
+    return apply_per_axis(
+        list(map(fourier_basis, shape, modes, walled)), jnp.reshape(total, spectrum.shape)
     )
 
 
-def regridded(values: Array, shape: tuple[int, ...]) -> Array:
+def spectral_resample(values: Array, shape: tuple[int, ...]) -> Array:
     """The modes that both grids hold, on a grid of this shape."""
     if values.shape[:-2] == shape:
         return values
     sizes = zip(values.shape[:-2], shape, strict=True)
     shared = [(old, new, (min(old, new) + 1) // 2) for old, new in sizes]
-    return along_each_axis([waves(n, m) @ _analysis(o, m) for o, n, m in shared], values)
+    return apply_per_axis(
+        [fourier_basis(n, m) @ _analysis_matrix(o, m) for o, n, m in shared], values
+    )

@@ -13,31 +13,31 @@ from kacflow.files.columns import Columns, split_unit
 from kacflow.files.formats import read_columns
 from kacflow.files.naming import Hints
 from kacflow.files.timestamps import read_origin
-from kacflow.files.units import Assumed, Spans, check_scaled, converted
-from kacflow.problem.documents import changed, named_files
+from kacflow.files.units import Ranges, UnitAssumptions, check_scale_names, convert_units
+from kacflow.problem.documents import apply_changes, referenced_files
 from kacflow.problem.entries import Table
 
 # How to read a file. A run embeds the numbers that they gave, so it drops these keys.
 READING_KEYS = ("encoding", "sheet", "scale")
 SHARED_KEYS = ("encoding", "time_origin")  # at the top of the problem, for all its files
-OWN_SOLUTIONS = ("inputs", "solutions")  # the keys of [training] that name files
+TRAINING_DATA_KEYS = ("inputs", "solutions")  # the keys of [training] that name files
 
 
 @dataclass(eq=False)
-class Data:
+class DataFiles:
     """`kept` is by the place of each file's name, such as `observations.file`."""
 
     folder: Path
-    top: Table
-    kept: dict[str, dict[str, np.ndarray] | bytes] = field(default_factory=dict)
-    _assumed: list[tuple[Assumed, bool]] = field(default_factory=list)
+    root: Table
+    embedded: dict[str, dict[str, np.ndarray] | bytes] = field(default_factory=dict)
+    _unit_assumptions: list[tuple[UnitAssumptions, bool]] = field(default_factory=list)
 
     @property
     def time_origin(self) -> datetime | None:
         """The date and time at t = 0: as the problem gives it, or else as its files do."""
-        if "time_origin" in self.top:
-            return read_origin(self.top["time_origin"])
-        return next((one.time_origin for one, _ in self._assumed if one.time_origin), None)
+        if "time_origin" in self.root:
+            return read_origin(self.root["time_origin"])
+        return next((one.time_origin for one, _ in self._unit_assumptions if one.time_origin), None)
 
     def path(self, table: Table, key: str) -> Path:
         if "\0" in table.text(key):
@@ -46,20 +46,20 @@ class Data:
 
     def hints(self, table: Table) -> Hints:
         """What a table of the problem says of the file that it names."""
-        encoded = table if "encoding" in table else self.top
+        encoded = table if "encoding" in table else self.root
         scale = table.table("scale")
         return Hints(
             axes=table.texts("axes") if "axes" in table else None,
             encoding=encoded.text("encoding") if "encoding" in encoded else None,
             sheet=table.text("sheet") if "sheet" in table else None,
             scale={name: scale.number(name) for name in scale.entries},
-            time_origin=self.top.entries.get("time_origin"),
+            time_origin=self.root.entries.get("time_origin"),
         )
 
-    def own_solutions(self) -> Iterator[tuple[Path, Table]]:
+    def training_files(self) -> Iterator[tuple[Path, Table]]:
         """The files that `[training]` names, each with what is said of it."""
-        training = self.top.table("training")
-        for key in (key for key in OWN_SOLUTIONS if key in training):
+        training = self.root.table("training")
+        for key in (key for key in TRAINING_DATA_KEYS if key in training):
             own = file_entry(training, key)
             yield self.path(own, "file"), own
 
@@ -71,11 +71,13 @@ class Data:
             raise table.error("values", f"cannot be used with '{key}'. Give one or the other.")
         listed = table.table("values")
         try:
-            return Columns(listed.place, {n: np.array(v, float) for n, v in listed.entries.items()})
+            return Columns(
+                listed.location, {n: np.array(v, float) for n, v in listed.entries.items()}
+            )
         except (TypeError, ValueError) as fault:
             raise table.error("values", "must hold a list of numbers for each name.") from fault
 
-    def converted(
+    def convert_units(
         self,
         table: Table,
         columns: Columns,
@@ -89,38 +91,38 @@ class Data:
         Its points must lie `within` the domain, or else reach across it. `episodes` are examples
         that each start at t = 0, whatever their dates.
         """
-        hints, place = self.hints(table), table.place_of("scale")
+        hints, place = self.hints(table), table.location_of("scale")
         bare = (split_unit(name)[0] for name in meanings)
-        check_scaled(hints.scale, [*meanings.values(), *meanings, *bare], place)
-        dated = hints.time_origin and not (episodes and columns.lines is not None)
+        check_scale_names(hints.scale, [*meanings.values(), *meanings, *bare], place)
+        dated = hints.time_origin and not (episodes and columns.line_numbers is not None)
         origin = self.time_origin if dated else None
         option = f"{place}.{{}} = FACTOR"
-        columns, assumed = converted(columns, meanings, hints.scale, origin, option, episodes)
+        columns, assumed = convert_units(columns, meanings, hints.scale, origin, option, episodes)
         assumed = replace(assumed, time_origin=None) if episodes else assumed
         if assumed.time_origin and self.time_origin not in (None, assumed.time_origin):
             raise InputError(
-                f"{columns.origin} starts at {assumed.time_origin}, and another of the problem's "
+                f"{columns.source} starts at {assumed.time_origin}, and another of the problem's "
                 f"files at {self.time_origin}. Say which date and time is t = 0, as in "
                 f"time_origin = {assumed.time_origin.isoformat()} at the top of the problem file."
             )
-        self._assumed.append((assumed, within))
+        self._unit_assumptions.append((assumed, within))
         return columns
 
-    def check_units(self, spans: Spans, across: Collection[str]) -> None:
+    def check_units(self, spans: Ranges, across: Collection[str]) -> None:
         """Once the domain is known. A table must reach `across` these coordinates."""
-        for assumed, within in self._assumed:
+        for assumed, within in self._unit_assumptions:
             assumed.check(spans, *((spans, ()) if within else ((), across)))
 
-    def keep(self, table: Table, used: dict[str, np.ndarray] | bytes, key: str = "file") -> None:
+    def embed(self, table: Table, used: dict[str, np.ndarray] | bytes, key: str = "file") -> None:
         if key in table:
-            self.kept[table.place_of(key)] = used
+            self.embedded[table.location_of(key)] = used
 
 
 def file_entry(table: Table, key: str) -> Table:
     """For a file's name alone, or a table with its name under `file` and how to read it."""
     if not isinstance(table[key], Mapping):
-        return Table({"file": table.text(key)}, table.place_of(key))
-    table.table(key).allow(["file", *READING_KEYS])
+        return Table({"file": table.text(key)}, table.location_of(key))
+    table.table(key).check_keys(["file", *READING_KEYS])
     return table.table(key)
 
 
@@ -128,8 +130,10 @@ def with_files_replaced(
     document: Mapping[str, Any], names: Mapping[str, Any], also: Collection[str] = ()
 ) -> dict[str, Any]:
     """With new `names` by each file's place, and without how to read it or the keys in `also`."""
-    result = changed(document, names)
-    for place in dict(named_files(document)).keys() - {"domain.mesh"}:  # that is copied as it is
+    result = apply_changes(document, names)
+    for place in dict(referenced_files(document)).keys() - {
+        "domain.mesh"
+    }:  # that is copied as it is
         table = result
         for key in place.split(".")[:-1]:
             table = table[key]

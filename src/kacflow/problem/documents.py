@@ -13,7 +13,7 @@ from kacflow.errors import InputError, suggest
 from kacflow.files.text import read_text
 
 _EXAMPLES = Path(__file__).parent / "examples"
-_ALWAYS_UTF_8 = "Save it as UTF-8, which TOML requires. --encoding is only for tables."
+_UTF_8_ADVICE = "Save it as UTF-8, which TOML requires. --encoding is only for tables."
 
 
 def examples() -> dict[str, str]:
@@ -28,20 +28,22 @@ def read_document(name: str | Path) -> tuple[dict[str, Any], Path, Path]:
     try:
         if not path.is_file() and str(name) in examples():
             document = tomllib.loads(examples()[str(name)])
-            folder = _EXAMPLES if any(named_files(document)) else Path()
+            folder = _EXAMPLES if any(referenced_files(document)) else Path()
             return document, folder, _EXAMPLES / f"{name}.toml"
         if not path.is_file():
             advice = suggest(path.stem, examples())
             raise InputError(f"'{name}' is neither a file nor a bundled example. {advice}")
-        text = read_text(path, limits.PROBLEM_FILE_BYTES, advice=_ALWAYS_UTF_8)
+        text = read_text(path, limits.PROBLEM_FILE_BYTES, advice=_UTF_8_ADVICE)
         return tomllib.loads(text), path.parent, path
     except OSError as fault:
         raise InputError(f"Cannot read {path}: {fault.strerror}.") from fault
     except (tomllib.TOMLDecodeError, RecursionError) as fault:
-        raise InputError(f"{path} is not valid TOML: {fault}.{_at_fault(text, fault)}") from fault
+        raise InputError(
+            f"{path} is not valid TOML: {fault}.{_quote_error_line(text, fault)}"
+        ) from fault
 
 
-def _at_fault(text: str, fault: Exception) -> str:
+def _quote_error_line(text: str, fault: Exception) -> str:
     """The line, since the cause may be a character that does not show."""
     if not (place := re.search(r"at line (\d+), column (\d+)", str(fault))):
         return ""
@@ -51,11 +53,11 @@ def _at_fault(text: str, fault: Exception) -> str:
     return f" The line is {line[:80]!r}{named}."
 
 
-def named_files(value: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+def referenced_files(value: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
     """Every path in a problem's document that a run embeds, after its dotted key."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from named_files(item, (*place, key))
+            yield from referenced_files(item, (*place, key))
     elif isinstance(value, str):
         match place:
             case ("domain", "mesh") | ("domain", "outline", "polygon") | ("observations", "file"):
@@ -78,7 +80,7 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return changes
 
 
-def changed(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def apply_changes(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A copy with each dotted key, such as `parameters.nu.high`, set to its new value."""
     result = copy.deepcopy(dict(document))
     for key, value in changes.items():

@@ -7,11 +7,11 @@ from sympy import Expr
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
-from kacflow.problem.data import Data
+from kacflow.problem.data import DataFiles
 from kacflow.problem.entries import Table
-from kacflow.problem.expressions import Scope
-from kacflow.problem.shapes import Region, box_figure, cut_holes, read_figure, read_mesh_region
-from kacflow.problem.symbolic import names_in
+from kacflow.problem.language.expressions import Scope
+from kacflow.problem.language.symbolic import names_in
+from kacflow.problem.shapes import Region, box_shape, cut_holes, read_mesh_region, read_shape
 
 AXES = ("x", "y", "z")
 SYMMETRIES = {"cylindrical": 1, "spherical": 2}  # the power of the radius in a volume
@@ -78,25 +78,25 @@ class Domain:
         return np.array([[span.low, span.high] for span in self.space.values()])
 
     @property
-    def has_walls(self) -> bool:
+    def has_boundary(self) -> bool:
         return self.region is not None or self.periodic != self.axes
 
     @property
-    def wall_names(self) -> tuple[str, ...]:
+    def boundary_names(self) -> tuple[str, ...]:
         sides = {f"{axis}_{end}": axis for axis in self.axes for end in ("min", "max")}
         names = (
             self.region.names if self.region else (*([] if self.is_hypercube else sides), "outline")
         )
         return (*(name for name in names if sides.get(name) not in self.periodic), *self.parts)
 
-    def box_along(self, axes: tuple[str, ...]) -> "Domain":
+    def sub_box(self, axes: tuple[str, ...]) -> "Domain":
         periodic = tuple(axis for axis in axes if axis in self.periodic)
         return Domain({axis: self.space[axis] for axis in axes}, self.time, periodic, self.steady)
 
 
 def read_axes(table: Table) -> tuple[str, ...]:
     """The axes of space. They are known before the ranges, which may use parameters."""
-    table.allow(_KEYS)
+    table.check_keys(_KEYS)
     if "dimensions" in table:
         for key in sorted(set(table.entries) - {"dimensions", "x"}):
             raise table.error(
@@ -118,7 +118,7 @@ def read_radial_power(table: Table) -> int:
     return SYMMETRIES[table.choice("symmetry", SYMMETRIES)] if "symmetry" in table else 0
 
 
-def read_domain(table: Table, data: Data) -> Domain:
+def read_domain(table: Table, data: DataFiles) -> Domain:
     axes, steady = read_axes(table), "t" not in table
     if "dimensions" in table:
         return Domain(
@@ -133,7 +133,7 @@ def read_domain(table: Table, data: Data) -> Domain:
         if named:
             raise table.error("periodic", "needs a box, and not an outline or a mesh.")
         region = _read_region(table, data)
-        space = _box_around(region, space, table)
+        space = _bounding_box(region, space, table)
     elif "holes" in table:
         if axes != ("x", "y"):
             raise table.error("holes", "need a domain in x and y.")
@@ -153,16 +153,16 @@ def read_domain(table: Table, data: Data) -> Domain:
     return domain
 
 
-def _read_region(table: Table, data: Data) -> Region:
+def _read_region(table: Table, data: DataFiles) -> Region:
     if "mesh" in table:
         for key in {"outline", "holes"} & set(table.entries):
             raise table.error(key, "cannot be used with a mesh, which gives the whole shape.")
         return read_mesh_region(table, data)
     if "outline" in table:
-        outline = read_figure(table.table("outline"), "outline", data)
+        outline = read_shape(table.table("outline"), "outline", data)
     else:
         spans = [_read_interval(table, axis) for axis in "xy"]
-        outline = box_figure(np.array([[span.low, span.high] for span in spans]))
+        outline = box_shape(np.array([[span.low, span.high] for span in spans]))
     holes = table.table("holes")
     if len(holes.entries) > limits.HOLES:
         raise table.error("holes", f"has more than the limit of {limits.HOLES}.")
@@ -170,11 +170,11 @@ def _read_region(table: Table, data: Data) -> Region:
         if name == "rest" or any(name in curve.names for curve in outline.curves):
             raise holes.error(name, "has a name that the boundary already uses.")
     return cut_holes(
-        outline, {name: read_figure(holes.table(name), name, data) for name in holes.entries}
+        outline, {name: read_shape(holes.table(name), name, data) for name in holes.entries}
     )
 
 
-def _box_around(region: Region, given: dict[str, Interval], table: Table) -> dict[str, Interval]:
+def _bounding_box(region: Region, given: dict[str, Interval], table: Table) -> dict[str, Interval]:
     box = {axis: Interval(*ends) for axis, ends in zip("xy", region.bounds.tolist(), strict=True)}
     for axis, span in given.items():
         if max(span.low - box[axis].low, box[axis].high - span.high) > 1e-6 * span.length:
@@ -197,7 +197,7 @@ def _check_symmetry(domain: Domain, table: Table) -> None:
 def _read_parts(table: Table, domain: Domain) -> dict[str, Expr]:
     parts = {name: table.scope.scalar(table.source(name)) for name in table.entries}
     for name, condition in parts.items():
-        if name in (*domain.wall_names, "rest"):
+        if name in (*domain.boundary_names, "rest"):
             raise table.error(name, "has a name that the boundary already uses.")
         if others := names_in(condition) - set(domain.axes):
             raise table.error(
@@ -209,7 +209,7 @@ def _read_parts(table: Table, domain: Domain) -> dict[str, Expr]:
 def _read_interval(table: Table, key: str) -> Interval:
     if not isinstance(table[key], list | tuple):
         raise table.error(key, f"must be a range such as [0, 1], and is {table[key]!r}.")
-    ends = table.labelled(key, ("low", "high"))
+    ends = table.per_label(key, ("low", "high"))
     low, high = ends.number("low"), ends.number("high")
     if not low < high:
         raise table.error(key, f"must run from low to high, and is [{low:g}, {high:g}].")

@@ -9,8 +9,8 @@ import sympy
 from sympy import Expr
 
 from kacflow.errors import InputError, suggest
-from kacflow.problem.expressions import Scope
-from kacflow.problem.syntax import Source
+from kacflow.problem.language.expressions import Scope
+from kacflow.problem.language.syntax import Source
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Table:
     """A table's entries, its place (such as `initial.u`), and the names that they may use."""
 
     entries: Mapping[str, Any]
-    place: str = ""
+    location: str = ""
     scope: Scope = field(default_factory=lambda: Scope((), {}))
 
     def __contains__(self, key: str) -> bool:
@@ -29,13 +29,13 @@ class Table:
             raise self.error(key, "is missing.")
         return self.entries[key]
 
-    def place_of(self, key: str) -> str:
-        return f"{self.place}.{key}" if self.place else key
+    def location_of(self, key: str) -> str:
+        return f"{self.location}.{key}" if self.location else key
 
     def error(self, key: str, message: str) -> InputError:
-        return InputError(f"{self.place_of(key)} {message}")
+        return InputError(f"{self.location_of(key)} {message}")
 
-    def allow(self, keys: Collection[str]) -> None:
+    def check_keys(self, keys: Collection[str]) -> None:
         """Refuse every other key."""
         for key in self.entries:
             if key not in keys:
@@ -45,7 +45,7 @@ class Table:
         entries = self.entries.get(key, {})
         if not isinstance(entries, Mapping):
             raise self.error(key, f"must be a table, and is {entries!r}.")
-        return Table(entries, self.place_of(key), self.scope)
+        return Table(entries, self.location_of(key), self.scope)
 
     def text(self, key: str) -> str:
         if not isinstance(self[key], str):
@@ -67,14 +67,14 @@ class Table:
         """A number or an expression, as text to parse."""
         value = self[key]
         if isinstance(value, str):
-            return Source(value, self.place_of(key))
+            return Source(value, self.location_of(key))
         if (
             isinstance(value, bool)
             or not isinstance(value, int | float)
             or not abs(value) < math.inf
         ):
             raise self.error(key, f"must be a finite number or an expression, and is {value!r}.")
-        return Source(str(value), self.place_of(key))
+        return Source(str(value), self.location_of(key))
 
     def expression(self, key: str) -> Expr:
         return self.scope.scalar(self.source(key))
@@ -101,7 +101,7 @@ class Table:
             )
         return int(value)
 
-    def labelled(self, key: str, labels: Collection[str]) -> "Table":
+    def per_label(self, key: str, labels: Collection[str]) -> "Table":
         """An entry with one value for each label: given as a list, as a table, or once for all."""
         value = self[key]
         if not isinstance(value, Mapping):
@@ -109,6 +109,6 @@ class Table:
             if len(values) != len(labels):
                 raise self.error(key, f"needs one value for each of: {', '.join(labels)}.")
             value = dict(zip(labels, values, strict=True))
-        table = Table(value, self.place_of(key), self.scope)
-        table.allow(labels)
+        table = Table(value, self.location_of(key), self.scope)
+        table.check_keys(labels)
         return table

@@ -7,13 +7,13 @@ import numpy as np
 
 from kacflow import limits
 from kacflow.errors import InputError
-from kacflow.files.arranged import arranged
-from kacflow.files.labelled import MEMBER
-from kacflow.files.naming import Hints, find_spelling, renamed
-from kacflow.problem.data import READING_KEYS, Data
+from kacflow.files.axes import to_dataset
+from kacflow.files.labelled import SAMPLE_DIM
+from kacflow.files.naming import Hints, find_alias, rename_columns
+from kacflow.problem.data import READING_KEYS, DataFiles
 from kacflow.problem.entries import Table
 
-FEWEST_SAMPLES = 8
+MIN_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class Normal:
 
 
 @dataclass(frozen=True)
-class Sines:
+class SineSeries:
     modes: int
 
 
 @dataclass(frozen=True)
-class Gaussian:
+class GaussianField:
     mean: float
     std: float
     lengths: dict[str, float]
@@ -46,34 +46,34 @@ class Gaussian:
 
 
 @dataclass(frozen=True)
-class Laplacian:
+class LaplacianField:
     sigma: float
     tau: float
     alpha: float
 
 
 @dataclass(frozen=True, eq=False)
-class Samples:
+class EmpiricalFamily:
     """The user's own examples, with whichever coordinates came in their file."""
 
     values: np.ndarray
     coordinates: dict[str, np.ndarray]
 
 
-NumberFamily = Uniform | Normal
-FunctionFamily = Sines | Gaussian | Laplacian | Samples
+ScalarFamily = Uniform | Normal
+FunctionFamily = SineSeries | GaussianField | LaplacianField | EmpiricalFamily
 
 
 @dataclass(frozen=True)
 class RandomInput:
     """A random number, or a random function of the axes in `of`."""
 
-    family: NumberFamily | FunctionFamily
-    of: tuple[str, ...]
-    place: str
+    family: ScalarFamily | FunctionFamily
+    axes: tuple[str, ...]
+    location: str
 
 
-_NUMBER_KEYS = {
+_SCALAR_KEYS = {
     "uniform": ("low", "high"),
     "log_uniform": ("low", "high"),
     "normal": ("mean", "std"),
@@ -87,38 +87,38 @@ _FUNCTION_KEYS = {
 }
 
 
-def read_random(table: Table, name: str, data: Data) -> RandomInput:
+def read_random(table: Table, name: str, data: DataFiles) -> RandomInput:
     if "random" not in table:
-        every_key = [key for keys in (_NUMBER_KEYS | _FUNCTION_KEYS).values() for key in keys]
-        table.allow(["random", "unknown", "of", *every_key])
-    kind = table.choice("random", _NUMBER_KEYS | _FUNCTION_KEYS)
-    if kind in _NUMBER_KEYS:
+        every_key = [key for keys in (_SCALAR_KEYS | _FUNCTION_KEYS).values() for key in keys]
+        table.check_keys(["random", "unknown", "of", *every_key])
+    kind = table.choice("random", _SCALAR_KEYS | _FUNCTION_KEYS)
+    if kind in _SCALAR_KEYS:
         if "of" in table:
             raise table.error("of", f"needs a family of functions: {', '.join(_FUNCTION_KEYS)}.")
-        table.allow(["random", *_NUMBER_KEYS[kind]])
-        return RandomInput(_read_number_family(table, kind), (), table.place)
-    table.allow(["random", "of", *_FUNCTION_KEYS[kind]])
-    of = _read_of(table)
+        table.check_keys(["random", *_SCALAR_KEYS[kind]])
+        return RandomInput(_read_scalar_family(table, kind), (), table.location)
+    table.check_keys(["random", "of", *_FUNCTION_KEYS[kind]])
+    of = _read_input_axes(table)
     family: FunctionFamily
     match kind:
         case "sines":
-            family = Sines(table.count("modes", 1, limits.AXIS_POINTS // 8))
+            family = SineSeries(table.count("modes", 1, limits.AXIS_POINTS // 8))
         case "gaussian":
             family = _read_gaussian(table, of)
         case "laplacian":
-            family = Laplacian(
+            family = LaplacianField(
                 table.positive("sigma"), table.number("tau"), table.positive("alpha")
             )
         case _:
             family = _read_samples(table, name, of, data)
-    return RandomInput(family, of, table.place)
+    return RandomInput(family, of, table.location)
 
 
-def _read_of(table: Table) -> tuple[str, ...]:
+def _read_input_axes(table: Table) -> tuple[str, ...]:
     axes = table.scope.axes
     named = table.texts("of") if "of" in table else axes
     if "t" in named and "t" in table.scope.names:
-        if len(named) > 1 or table.place.startswith("initial") or table["random"] == "laplacian":
+        if len(named) > 1 or table.location.startswith("initial") or table["random"] == "laplacian":
             raise table.error(
                 "of",
                 "names t. A random function of time is a parameter of t alone, and not laplacian.",
@@ -129,7 +129,7 @@ def _read_of(table: Table) -> tuple[str, ...]:
     return tuple(axis for axis in axes if axis in named)
 
 
-def _read_number_family(table: Table, kind: str) -> NumberFamily:
+def _read_scalar_family(table: Table, kind: str) -> ScalarFamily:
     if kind == "normal":
         return Normal(table.number("mean"), table.positive("std"), logarithmic=False)
     if kind == "log_normal":
@@ -141,12 +141,12 @@ def _read_number_family(table: Table, kind: str) -> NumberFamily:
     return Uniform(low, high, logarithmic)
 
 
-def _read_gaussian(table: Table, of: tuple[str, ...]) -> Gaussian:
-    lengths = table.labelled("length", of)
+def _read_gaussian(table: Table, of: tuple[str, ...]) -> GaussianField:
+    lengths = table.per_label("length", of)
     smoothness = table.number("smoothness") if "smoothness" in table else None
     if smoothness is not None and smoothness < 0.5:
         raise table.error("smoothness", f"must be 0.5 or more, and is {smoothness:g}.")
-    return Gaussian(
+    return GaussianField(
         table.number("mean", 0.0),
         table.positive("std"),
         {axis: lengths.positive(axis) for axis in of},
@@ -154,19 +154,19 @@ def _read_gaussian(table: Table, of: tuple[str, ...]) -> Gaussian:
     )
 
 
-def _read_samples(table: Table, name: str, of: tuple[str, ...], data: Data) -> Samples:
+def _read_samples(table: Table, name: str, of: tuple[str, ...], data: DataFiles) -> EmpiricalFamily:
     variable = table.text("variable") if "variable" in table else name
-    columns, known = data.columns(table, (variable, *of, MEMBER)), (variable, *of)
-    theirs = {own: find_spelling(columns, own, known) for own in known}
-    columns = renamed(columns, (*known, MEMBER), Hints(theirs), ())
-    columns = data.converted(table, columns, {own: own for own in known}, episodes=True)
-    file = arranged(columns, {variable: of}, {}, data.hints(table))
-    if file.count < FEWEST_SAMPLES:
+    columns, known = data.columns(table, (variable, *of, SAMPLE_DIM)), (variable, *of)
+    theirs = {own: find_alias(columns, own, known) for own in known}
+    columns = rename_columns(columns, (*known, SAMPLE_DIM), Hints(theirs), ())
+    columns = data.convert_units(table, columns, {own: own for own in known}, episodes=True)
+    file = to_dataset(columns, {variable: of}, {}, data.hints(table))
+    if file.count < MIN_SAMPLES:
         raise InputError(
-            f"'{variable}' in {file.origin} has {file.count} examples, and needs at least "
-            f"{FEWEST_SAMPLES}."
+            f"'{variable}' in {file.source} has {file.count} examples, and needs at least "
+            f"{MIN_SAMPLES}."
         )
     values = file.read(variable)
     coordinates = {axis: file.coordinates[axis] for axis in of}
-    data.keep(table, coordinates | {variable: values})
-    return Samples(values, coordinates)
+    data.embed(table, coordinates | {variable: values})
+    return EmpiricalFamily(values, coordinates)

@@ -5,24 +5,24 @@ from sympy import Expr
 from kacflow.errors import InputError
 from kacflow.problem.domain import Domain
 from kacflow.problem.entries import Table
-from kacflow.problem.expressions import Equation
-from kacflow.problem.parameters import Declared
-from kacflow.problem.symbolic import names_in, order
+from kacflow.problem.language.expressions import Equation
+from kacflow.problem.language.symbolic import derivative_order, names_in
+from kacflow.problem.parameters import Declarations
 
 
 def time_order(field: str, equations: tuple[Equation, ...]) -> int:
-    orders = (order(term.value, {field}, "t") for e in equations for term in e.terms)
+    orders = (derivative_order(term.value, {field}, "t") for e in equations for term in e.terms)
     return int(max(0, *orders))
 
 
 def read_initial(
-    table: Table, equations: tuple[Equation, ...], domain: Domain, declared: Declared
+    table: Table, equations: tuple[Equation, ...], domain: Domain, declared: Declarations
 ) -> dict[tuple[str, int], Expr]:
     """Each field's value (0) and rate (1). One that is "none" is left out."""
     fields, values = declared.fields, {}
     if domain.steady and table.entries:
         raise InputError("initial needs a span of time, and domain.t is missing.")
-    table.allow([*fields, *(f"{field}_t" for field in fields)])
+    table.check_keys([*fields, *(f"{field}_t" for field in fields)])
     for field in fields:
         if (needed := time_order(field, equations)) > 2:
             raise InputError(

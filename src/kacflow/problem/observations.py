@@ -9,49 +9,49 @@ from sympy import Expr
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
-from kacflow.files.arranged import arranged
+from kacflow.files.axes import to_dataset
 from kacflow.files.columns import Columns
-from kacflow.files.naming import Hints, match_spelling, renamed
-from kacflow.problem.data import READING_KEYS, Data
+from kacflow.files.naming import Hints, match_alias, rename_columns
+from kacflow.problem.data import READING_KEYS, DataFiles
 from kacflow.problem.entries import Table
-from kacflow.problem.symbolic import names_in, outside_reductions
-from kacflow.problem.syntax import Source
+from kacflow.problem.language.symbolic import mask_reductions, names_in
+from kacflow.problem.language.syntax import Source
 
 _IGNORE = "ignore"
 
 
 @dataclass(frozen=True, eq=False)
-class Series:
+class ObservationSeries:
     """One column's readings, without its gaps. A coordinate that does not matter is left out."""
 
     name: str
     expression: Expr
-    places: dict[str, np.ndarray]
+    coordinates: dict[str, np.ndarray]
     values: np.ndarray
     noise: float | None
 
 
 def read_observations(
-    table: Table, coordinates: tuple[str, ...], measurable: tuple[str, ...], data: Data
-) -> tuple[Series, ...]:
+    table: Table, coordinates: tuple[str, ...], measurable: tuple[str, ...], data: DataFiles
+) -> tuple[ObservationSeries, ...]:
     """`measurable` names the fields, the outputs and the unknowns."""
-    table.allow(["file", "values", "noise", "columns", "axes", *READING_KEYS])
-    table = replace(table, scope=replace(table.scope, on_wall=True, reducing=True))
+    table.check_keys(["file", "values", "noise", "columns", "axes", *READING_KEYS])
+    table = replace(table, scope=replace(table.scope, on_boundary=True, allows_reductions=True))
     listed = table.table("columns")
     columns = data.columns(table, (*listed.entries, *coordinates, *measurable))
-    meanings = _meanings(columns, listed, (*coordinates, *measurable))
+    meanings = _column_specs(columns, listed, (*coordinates, *measurable))
     ours = {name: meaning.text("field") for name, meaning in meanings.items()}
-    columns = data.converted(table, columns, ours, within=True)
+    columns = data.convert_units(table, columns, ours, within=True)
     arrays = _as_rows(columns, meanings, coordinates, data.hints(table))
     if len(sizes := {len(values) for values in arrays.values()}) > 1:
-        raise InputError(f"The columns of {columns.origin} differ in length: {sorted(sizes)}.")
+        raise InputError(f"The columns of {columns.source} differ in length: {sorted(sizes)}.")
     ignored = [key for key, meaning in listed.entries.items() if meaning == _IGNORE]
-    data.keep(table, arrays | dict.fromkeys(ignored, np.zeros(0)))
+    data.embed(table, arrays | dict.fromkeys(ignored, np.zeros(0)))
     places = {
         str(m["field"]): arrays[name] for name, m in meanings.items() if m["field"] in coordinates
     }
     series = tuple(
-        _series(name, meaning, arrays[name], places, table, columns)
+        _read_series(name, meaning, arrays[name], places, table, columns)
         for name, meaning in meanings.items()
         if meaning["field"] not in coordinates
     )
@@ -60,7 +60,7 @@ def read_observations(
             raise InputError(f"The column '{one.name}' observes no field or unknown.")
     if not 0 < (count := sum(len(one.values) for one in series)) <= limits.OBSERVATIONS:
         raise InputError(
-            f"{columns.origin} has {count} readings, and needs from 1 to the limit of "
+            f"{columns.source} has {count} readings, and needs from 1 to the limit of "
             f"{limits.OBSERVATIONS}."
         )
     return tuple(one for one in series if len(one.values))
@@ -73,7 +73,7 @@ def _as_rows(
     sizes = {math.prod(np.shape(columns.arrays[name])) for name in meanings}
     if max(sizes, default=0) > limits.TABLE_CELLS:
         raise InputError(
-            f"{columns.origin} has more readings than the limit of {limits.OBSERVATIONS}."
+            f"{columns.source} has more readings than the limit of {limits.OBSERVATIONS}."
         )
     if len(sizes) > 1:
         ours = {
@@ -81,35 +81,37 @@ def _as_rows(
         }
         of = tuple(name for name in coordinates if name in ours)
         wanted = {name: of for name in ours if name not in of}
-        rows = arranged(renamed(columns, ours, Hints(ours), ()), wanted, {}, hints).as_rows()
-        columns = Columns(columns.origin, {ours[name]: rows[name] for name in ours})
-    return {name: columns.with_gaps(name).ravel() for name in meanings}
+        rows = to_dataset(
+            rename_columns(columns, ours, Hints(ours), ()), wanted, {}, hints
+        ).as_rows()
+        columns = Columns(columns.source, {ours[name]: rows[name] for name in ours})
+    return {name: columns.read_with_nan(name).ravel() for name in meanings}
 
 
-def _meanings(columns: Columns, listed: Table, own: tuple[str, ...]) -> dict[str, Table]:
+def _column_specs(columns: Columns, listed: Table, own: tuple[str, ...]) -> dict[str, Table]:
     """For each column that is used, a table with what it holds under `field`."""
     result: dict[str, Table] = {}
     for key, meaning in listed.entries.items():
         entries = meaning if isinstance(meaning, Mapping) else {"field": listed.text(key)}
         result[columns.find(key, listed.entries)] = Table(
-            entries, listed.place_of(key), listed.scope
+            entries, listed.location_of(key), listed.scope
         )
     for name in own:
         given = any(
             meaning["field"] == name and len(meaning.entries) == 1 for meaning in result.values()
         )
         if not given and (
-            found := match_spelling(name, (n for n in columns.names if n not in result), own)
+            found := match_alias(name, (n for n in columns.names if n not in result), own)
         ):
             result[found] = Table({"field": name}, f"the column '{found}'", listed.scope)
     for name in columns.names:
-        if name in result or _only_describes(columns, name):
+        if name in result or _is_metadata(columns, name):
             continue
         try:
             listed.scope.scalar(Source(name, name))
         except InputError:
             raise InputError(
-                f"The column '{name}' of {columns.origin} matches nothing. {suggest(name, own)} "
+                f"The column '{name}' of {columns.source} matches nothing. {suggest(name, own)} "
                 "Say "
                 f'what it holds under observations.columns, or call it "{_IGNORE}" there.'
             ) from None
@@ -117,33 +119,35 @@ def _meanings(columns: Columns, listed: Table, own: tuple[str, ...]) -> dict[str
     return {name: meaning for name, meaning in result.items() if meaning["field"] != _IGNORE}
 
 
-def _only_describes(columns: Columns, name: str) -> bool:
+def _is_metadata(columns: Columns, name: str) -> bool:
     """As a column of remarks does, or the one level of a NetCDF file."""
     single = np.shape(columns.arrays[name]) == (1,) and columns.dimensions.get(name) == (name,)
-    return single or columns.about(name).optional
+    return single or columns.metadata_of(name).optional
 
 
-def _series(
+def _read_series(
     name: str,
     meaning: Table,
     values: np.ndarray,
     places: dict[str, np.ndarray],
     table: Table,
     columns: Columns,
-) -> Series:
+) -> ObservationSeries:
     coordinates = [c for c in (*table.scope.axes, "t") if c in table.scope.names]
-    meaning.allow(["field", "noise", *coordinates])
+    meaning.check_keys(["field", "noise", *coordinates])
     expression, read, own = meaning.expression("field"), ~np.isnan(values), {}
-    needed = names_in(outside_reductions(expression)) | (names_in(expression) & {"t"})
+    needed = names_in(mask_reductions(expression)) | (names_in(expression) & {"t"})
     for axis in (c for c in coordinates if c in needed):
         if axis not in meaning and axis not in places:
             raise InputError(
-                f"The column '{name}' of {columns.origin} has no {axis}. Add a column for it, or "
+                f"The column '{name}' of {columns.source} has no {axis}. Add a column for it, or "
                 f"give it under observations.columns, as in {{ field = ..., {axis} = 0 }}."
             )
         along = np.full(len(values), meaning.number(axis)) if axis in meaning else places[axis]
         if (lacking := read & np.isnan(along)).any():
-            raise InputError(f"{columns.place(int(lacking.argmax()))}: {axis} is missing.")
+            raise InputError(f"{columns.location(int(lacking.argmax()))}: {axis} is missing.")
         own[axis] = along[read]
     told = next((t for t in (meaning, table) if "noise" in t), None)
-    return Series(name, expression, own, values[read], told.positive("noise") if told else None)
+    return ObservationSeries(
+        name, expression, own, values[read], told.positive("noise") if told else None
+    )

@@ -8,8 +8,13 @@ from kacflow import limits
 from kacflow.errors import InputError, suggest
 from kacflow.problem.domain import Domain
 from kacflow.problem.entries import Table
+from kacflow.problem.language.symbolic import (
+    boundary_name_of,
+    mask_reductions,
+    names_in,
+    reductions_in,
+)
 from kacflow.problem.parameters import check_name
-from kacflow.problem.symbolic import names_in, outside_reductions, piece_of, reductions_in
 
 
 def read_outputs(table: Table, fields: tuple[str, ...], domain: Domain) -> dict[str, Expr]:
@@ -18,22 +23,22 @@ def read_outputs(table: Table, fields: tuple[str, ...], domain: Domain) -> dict[
         raise InputError(f"There are more outputs than the limit of {limits.OUTPUTS}.")
     outputs: dict[str, Expr] = {}
     for name in table.entries:
-        scope = replace(table.scope, names={**table.scope.names, **outputs}, reducing=True)
+        scope = replace(table.scope, names={**table.scope.names, **outputs}, allows_reductions=True)
         if (
             name in scope.names
             or name in ("t", "trusted")
             or name.removesuffix("_error") in {*fields, *table.entries} - {name}
         ):
             raise table.error(name, "has a name that is already in use.")
-        check_name(name, table.place_of(name), (), scope)
+        check_name(name, table.location_of(name), (), scope)
         outputs[name] = scope.scalar(table.source(name))
-        check_pieces(outputs[name], table.place_of(name), domain)
+        check_boundary_names(outputs[name], table.location_of(name), domain)
     return outputs
 
 
-def check_pieces(expression: Expr, place: str, domain: Domain) -> None:
-    known = (*domain.wall_names, "rest") if domain.has_walls else ()
-    for piece in map(piece_of, reductions_in(expression)):
+def check_boundary_names(expression: Expr, place: str, domain: Domain) -> None:
+    known = (*domain.boundary_names, "rest") if domain.has_boundary else ()
+    for piece in map(boundary_name_of, reductions_in(expression)):
         if piece and piece not in known:
             raise InputError(
                 f"{place}: '{piece}' is not a piece of the boundary. {suggest(piece, known)}"
@@ -41,7 +46,7 @@ def check_pieces(expression: Expr, place: str, domain: Domain) -> None:
 
 
 def coordinates_of(output: Expr, domain: Domain) -> list[str]:
-    names = names_in(outside_reductions(output)) | (names_in(output) & {"t"})
+    names = names_in(mask_reductions(output)) | (names_in(output) & {"t"})
     return [name for name in domain.coordinates if name in names]
 
 

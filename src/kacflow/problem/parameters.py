@@ -7,12 +7,12 @@ from typing import Any
 
 from kacflow import limits
 from kacflow.errors import InputError
-from kacflow.problem.data import Data
+from kacflow.problem.data import DataFiles
 from kacflow.problem.entries import Table
-from kacflow.problem.expressions import Scope, Value
 from kacflow.problem.families import RandomInput, read_random
-from kacflow.problem.symbolic import function
-from kacflow.problem.syntax import KEYWORDS, NAME, written_names
+from kacflow.problem.language.expressions import Scope, Value
+from kacflow.problem.language.symbolic import function
+from kacflow.problem.language.syntax import KEYWORDS, NAME, identifiers_in
 from kacflow.problem.tabulated import read_tabulated
 from kacflow.problem.unknowns import Unknown, read_unknown
 
@@ -28,11 +28,11 @@ def check_name(name: str, place: str, fields: tuple[str, ...], scope: Scope) -> 
 
 
 @dataclass(frozen=True, eq=False)
-class Declared:
+class Declarations:
     """Reads values, and collects those that are random or unknown."""
 
     fields: tuple[str, ...]
-    data: Data
+    data: DataFiles
     random: dict[str, RandomInput] = field(default_factory=dict)
     unknowns: dict[str, Unknown] = field(default_factory=dict)
 
@@ -44,31 +44,31 @@ class Declared:
         if "unknown" in own:
             name = f"initial.{key}" if initial else key
             self.unknowns[name] = read_unknown(own, coordinates, axes if initial else ())
-            return function(name, self.unknowns[name].of)
+            return function(name, self.unknowns[name].axes)
         if "random" not in own and ("file" in own or "values" in own):
             return read_tabulated(own, key, coordinates + self.fields * (not initial), self.data)
         self.random[key] = read_random(own, key, self.data)
-        return function(key, self.random[key].of)
+        return function(key, self.random[key].axes)
 
 
-def read_parameters(table: Table, declared: Declared) -> Scope:
+def read_parameters(table: Table, declared: Declarations) -> Scope:
     """The scope, with every parameter added."""
     if len(table.entries) > limits.PARAMETERS:
         raise InputError(f"There are more parameters than the limit of {limits.PARAMETERS}.")
     for name in table.entries:
-        check_name(name, table.place_of(name), declared.fields, table.scope)
+        check_name(name, table.location_of(name), declared.fields, table.scope)
     names = dict(table.scope.names)
-    for name in _in_order_of_use(table):
+    for name in _dependency_order(table):
         names[name] = declared.read(
             replace(table, scope=replace(table.scope, names=dict(names))), name
         )
     return replace(table.scope, names=names)
 
 
-def mentioned(value: Any) -> Iterator[str]:
+def referenced_names(value: Any) -> Iterator[str]:
     """Every name in an entry's expressions."""
     if isinstance(value, str):
-        yield from written_names(value)
+        yield from identifiers_in(value)
     elif isinstance(value, Mapping):
         for key, item in value.items():
             if key not in (
@@ -83,19 +83,19 @@ def mentioned(value: Any) -> Iterator[str]:
                 "encoding",
                 "sheet",
             ):
-                yield from mentioned(item)
+                yield from referenced_names(item)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from mentioned(item)
+            yield from referenced_names(item)
 
 
-def _in_order_of_use(table: Table) -> list[str]:
+def _dependency_order(table: Table) -> list[str]:
     def parameter_behind(name: str) -> str:
         split = table.scope.split_suffix(name)
         return split[0] if split and name not in table else name
 
     uses = {
-        name: [used for used in map(parameter_behind, mentioned(value)) if used in table]
+        name: [used for used in map(parameter_behind, referenced_names(value)) if used in table]
         for name, value in table.entries.items()
     }
     try:

@@ -9,17 +9,17 @@ from sympy import Add, Expr
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
-from kacflow.problem.data import OWN_SOLUTIONS, file_entry
+from kacflow.problem.data import TRAINING_DATA_KEYS, file_entry
 from kacflow.problem.entries import Table
-from kacflow.problem.symbolic import names_in
-from kacflow.problem.syntax import Source
+from kacflow.problem.language.symbolic import names_in
+from kacflow.problem.language.syntax import Source
 
 
 @dataclass(frozen=True)
 class Tolerance:
     """The error allowed in each field: in its own units, or else as a share of how it varies."""
 
-    share: float | None
+    relative: float | None
     absolute: dict[str, float]
 
 
@@ -59,7 +59,7 @@ class Settings:
     cuts: tuple[Expr, ...] = ()
 
 
-_COUNTS = {
+_INTEGER_RANGES = {
     "steps": (1, 10**9),
     "seed": (0, 2**31 - 1),
     "width": (2, 512),
@@ -74,25 +74,39 @@ _COUNTS = {
     "degree": (2, 4),
 }
 COMMON_SETTINGS = ("method", "network", "seconds", "steps", "tolerance", "seed", "grid", "width")
-_TEXTS: tuple[str, ...] = (
+_STRING_KEYS: tuple[str, ...] = (
     "method",
     "network",
     "optimiser",
     "branch",
     "trunk",
 )
-_TEXTS += ("conditions", "activation", "initialisation", "schedule", "batches")
-_AMOUNTS = ("seconds", "time_step", "step_weight", "derivative_weight", "learning_rate")
+_STRING_KEYS += ("conditions", "activation", "initialisation", "schedule", "batches")
+_FLOAT_KEYS = ("seconds", "time_step", "step_weight", "derivative_weight", "learning_rate")
 
 
 def read_settings(table: Table, fields: tuple[str, ...]) -> Settings:
-    table.allow([*_TEXTS, *OWN_SOLUTIONS, *_AMOUNTS, "tolerance", "grid", "cuts", *_COUNTS])
+    table.check_keys(
+        [
+            *_STRING_KEYS,
+            *TRAINING_DATA_KEYS,
+            *_FLOAT_KEYS,
+            "tolerance",
+            "grid",
+            "cuts",
+            *_INTEGER_RANGES,
+        ]
+    )
     if "seconds" in table and "steps" in table:
         raise InputError("Give either seconds or steps for training, and not both.")
-    plain: dict[str, Any] = {key: table.text(key) for key in _TEXTS if key in table}
-    plain |= {key: file_entry(table, key).text("file") for key in OWN_SOLUTIONS if key in table}
-    plain |= {key: table.count(key, *bounds) for key, bounds in _COUNTS.items() if key in table}
-    plain |= {key: table.positive(key) for key in _AMOUNTS if key in table}
+    plain: dict[str, Any] = {key: table.text(key) for key in _STRING_KEYS if key in table}
+    plain |= {
+        key: file_entry(table, key).text("file") for key in TRAINING_DATA_KEYS if key in table
+    }
+    plain |= {
+        key: table.count(key, *bounds) for key, bounds in _INTEGER_RANGES.items() if key in table
+    }
+    plain |= {key: table.positive(key) for key in _FLOAT_KEYS if key in table}
     return Settings(
         tolerance=read_tolerance(table["tolerance"], fields) if "tolerance" in table else None,
         grid=read_grid(table, limits.TRAINING_GRID_POINTS) if "grid" in table else None,
@@ -106,7 +120,10 @@ def read_settings(table: Table, fields: tuple[str, ...]) -> Settings:
 def _read_cut(table: Table, text: str) -> Expr:
     """An expression that is zero on it."""
     level = Add(
-        *(term.value for term in table.scope.equation(Source(text, table.place_of("cuts"))).terms)
+        *(
+            term.value
+            for term in table.scope.equation(Source(text, table.location_of("cuts"))).terms
+        )
     )
     if not names_in(level) or names_in(level) - {*table.scope.axes, "t"}:
         raise table.error("cuts", f"must be equations in the coordinates alone, and has '{text}'.")
@@ -119,7 +136,7 @@ def check_choice(key: str, value: str | None, known: Collection[str]) -> None:
 
 
 def read_grid(table: Table, most_points: int) -> tuple[int, ...]:
-    sizes = table.labelled("grid", table.scope.axes)
+    sizes = table.per_label("grid", table.scope.axes)
     shape = tuple(sizes.count(axis, 4, limits.AXIS_POINTS) for axis in table.scope.axes)
     if math.prod(shape) > most_points:
         raise table.error(

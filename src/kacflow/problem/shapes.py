@@ -10,11 +10,11 @@ import shapely
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.meshes import read_mesh_boundary
-from kacflow.problem.data import READING_KEYS, Data
+from kacflow.problem.data import READING_KEYS, DataFiles
 from kacflow.problem.entries import Table
 
 _CIRCLE_POINTS = 1024  # the polygon is within five millionths of a radius of the circle
-_TOUCHING = 1e-8  # of the region's size
+_GEOMETRY_RTOL = 1e-8  # of the region's size
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Region:
     area: shapely.Geometry
     curves: tuple[Curve, ...]
     names: tuple[str, ...]
-    faults: dict[str, str] = field(default_factory=dict)  # why a mesh's group cannot be used
+    group_errors: dict[str, str] = field(default_factory=dict)  # why a mesh's group cannot be used
 
     def __post_init__(self) -> None:
         shapely.prepare(self.area)
@@ -47,29 +47,29 @@ class Region:
 
 
 @dataclass(frozen=True, eq=False)
-class Figure:
+class PlaneShape:
     """A circle or a polygon."""
 
     area: shapely.Polygon
     curves: tuple[Curve, ...]
 
 
-def box_figure(bounds: np.ndarray) -> Figure:
+def box_shape(bounds: np.ndarray) -> PlaneShape:
     (left, right), (bottom, top) = bounds
     corners = np.array([[left, bottom], [right, bottom], [right, top], [left, top]])
     sides = zip(_edges(corners), ("y_min", "x_max", "y_max", "x_min"), strict=True)
     curves = tuple(Curve(edge, frozenset({side, "outline"})) for edge, side in sides)
-    return Figure(shapely.Polygon(corners), curves)
+    return PlaneShape(shapely.Polygon(corners), curves)
 
 
 def box_region(bounds: np.ndarray) -> Region:
-    return cut_holes(box_figure(bounds), {})
+    return cut_holes(box_shape(bounds), {})
 
 
-def read_figure(table: Table, name: str, data: Data) -> Figure:
+def read_shape(table: Table, name: str, data: DataFiles) -> PlaneShape:
     names = frozenset({name})
     in_a_file = isinstance(table.entries.get("polygon"), str)
-    table.allow(
+    table.check_keys(
         ["polygon", *READING_KEYS * in_a_file]
         if "polygon" in table
         else ["center", "radius", "polygon"]
@@ -78,39 +78,39 @@ def read_figure(table: Table, name: str, data: Data) -> Figure:
         x, y = _read_point(table, "center")
         angles = np.append(2 * np.pi * np.arange(_CIRCLE_POINTS) / _CIRCLE_POINTS, 0)
         points = [x, y] + table.positive("radius") * np.c_[np.cos(angles), np.sin(angles)]
-        return Figure(shapely.Polygon(points), (Curve(points, names, (x, y)),))
+        return PlaneShape(shapely.Polygon(points), (Curve(points, names, (x, y)),))
     corners = _read_corners(table, data)
     steps = np.linalg.norm(corners - np.roll(corners, 1, axis=0), axis=1)
-    corners = corners[steps > _TOUCHING * steps.max(initial=0)]
+    corners = corners[steps > _GEOMETRY_RTOL * steps.max(initial=0)]
     if len(corners) < 3:
         raise table.error("polygon", "needs at least three different points.")
     if not (area := shapely.Polygon(corners)).is_valid:
         raise table.error("polygon", f"crosses itself: {shapely.is_valid_reason(area)}.")
     # One order for either way round and any first point, so that each gives the same mesh.
     corners = shapely.get_coordinates(shapely.normalize(area))[:-1]
-    return Figure(area, tuple(Curve(edge, names) for edge in _edges(corners)))
+    return PlaneShape(area, tuple(Curve(edge, names) for edge in _edges(corners)))
 
 
-def _read_corners(table: Table, data: Data) -> np.ndarray:
+def _read_corners(table: Table, data: DataFiles) -> np.ndarray:
     if isinstance(points := table["polygon"], str):
         columns = data.columns(table, "xy", "polygon")
         names = columns.names if columns.names == ["1", "2"] else list(map(columns.find, "xy"))
-        columns = data.converted(table, columns, dict(zip(names, "xy", strict=True)))
-        lines = dict(zip("xy", (columns.whole(name).ravel() for name in names), strict=True))
-        data.keep(table, lines, "polygon")
+        columns = data.convert_units(table, columns, dict(zip(names, "xy", strict=True)))
+        lines = dict(zip("xy", (columns.read_finite(name).ravel() for name in names), strict=True))
+        data.embed(table, lines, "polygon")
         points = list(map(list, zip(*(line.tolist() for line in lines.values()), strict=False)))
     if not isinstance(points, list) or len(points) > limits.EDGES:
         raise table.error("polygon", f"must list points [x, y], up to the limit of {limits.EDGES}.")
     listed = Table(
-        {str(i): p for i, p in enumerate(points)}, table.place_of("polygon"), table.scope
+        {str(i): p for i, p in enumerate(points)}, table.location_of("polygon"), table.scope
     )
     return np.array([_read_point(listed, index) for index in listed.entries]).reshape(-1, 2)
 
 
-def cut_holes(outline: Figure, holes: dict[str, Figure]) -> Region:
+def cut_holes(outline: PlaneShape, holes: dict[str, PlaneShape]) -> Region:
     """A hole may cut into the outline, or into another hole."""
     for name, hole in holes.items():
-        if hole.area.intersection(outline.area).area <= _TOUCHING * hole.area.area:
+        if hole.area.intersection(outline.area).area <= _GEOMETRY_RTOL * hole.area.area:
             raise InputError(f"domain.holes.{name} lies outside the outline.")
     area = outline.area.difference(shapely.union_all([hole.area for hole in holes.values()]))
     if area.is_empty:
@@ -120,7 +120,7 @@ def cut_holes(outline: Figure, holes: dict[str, Figure]) -> Region:
     tree, curves = shapely.STRtree(lines), []
     for piece in shapely.get_parts(shapely.union_all(lines)):
         middle = piece.interpolate(0.5, normalized=True)
-        if edge.distance(middle) <= _TOUCHING * area.area**0.5:
+        if edge.distance(middle) <= _GEOMETRY_RTOL * area.area**0.5:
             curves.append(
                 replace(drawn[tree.nearest(middle)], points=shapely.get_coordinates(piece))
             )
@@ -128,17 +128,17 @@ def cut_holes(outline: Figure, holes: dict[str, Figure]) -> Region:
     return Region(area, tuple(curves), tuple(names))
 
 
-def read_mesh_region(table: Table, data: Data) -> Region:
+def read_mesh_region(table: Table, data: DataFiles) -> Region:
     """Only the mesh's shape and names are used. Straight runs of edges become one."""
     mesh = read_mesh_boundary(path := data.path(table, "mesh"))
-    data.keep(table, mesh.content, "mesh")
+    data.embed(table, mesh.content, "mesh")
     by_names = defaultdict(list)
     for edge, names in mesh.edges.items():
         by_names[names].append(mesh.points[list(edge)])
     size, curves = np.ptp(mesh.points, axis=0).max(), []
     for names, edges in by_names.items():
         for run in shapely.get_parts(shapely.line_merge(shapely.MultiLineString(edges))):
-            corners = shapely.get_coordinates(run.simplify(_TOUCHING * size))
+            corners = shapely.get_coordinates(run.simplify(_GEOMETRY_RTOL * size))
             curves += [Curve(edge, names) for edge in _edges(corners)[:-1]]
     if len(curves) > limits.EDGES:
         raise InputError(f"The boundary of {path} has more edges than the limit of {limits.EDGES}.")
@@ -152,7 +152,9 @@ def read_mesh_region(table: Table, data: Data) -> Region:
         curves = [
             replace(c, names=c.names | {"outline"}) if rim.covers(c.line) else c for c in curves
         ]
-    return Region(area, tuple(curves), tuple(dict.fromkeys([*mesh.groups, "outline"])), mesh.faults)
+    return Region(
+        area, tuple(curves), tuple(dict.fromkeys([*mesh.groups, "outline"])), mesh.group_errors
+    )
 
 
 def _edges(corners: np.ndarray) -> np.ndarray:
@@ -163,5 +165,5 @@ def _edges(corners: np.ndarray) -> np.ndarray:
 def _read_point(table: Table, key: str) -> tuple[float, float]:
     if not isinstance(table[key], list):
         raise table.error(key, f"must be a point such as [0, 1], and is {table[key]!r}.")
-    point = table.labelled(key, ("x", "y"))
+    point = table.per_label(key, ("x", "y"))
     return point.number("x"), point.number("y")

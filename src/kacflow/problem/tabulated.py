@@ -12,24 +12,24 @@ import sympy
 from sympy import Expr
 
 from kacflow import limits
-from kacflow.errors import InputError, note
+from kacflow.errors import InputError, warn_input
 from kacflow.files.columns import Columns, match_name
-from kacflow.files.naming import find_spelling, match_spelling
-from kacflow.problem.data import READING_KEYS, Data
+from kacflow.files.naming import find_alias, match_alias
+from kacflow.problem.data import READING_KEYS, DataFiles
 from kacflow.problem.entries import Table
-from kacflow.problem.symbolic import ZERO, Piecewise
+from kacflow.problem.language.symbolic import ZERO, Piecewise
 
-_KINDS = ("linear", "previous", "nearest", "cubic")
-_MOST_LEVELS = 256  # more jumps than this are left to refining
+_INTERPOLATION_KINDS = ("linear", "previous", "nearest", "cubic")
+_MAX_LEVEL_SETS = 256  # more jumps than this are left to refining
 
 
 @dataclass(frozen=True, eq=False)
-class Lookup:
+class LookupTable:
     """Values on a tensor grid, and how to interpolate them."""
 
     name: str
-    place: str
-    lines: dict[str, np.ndarray]
+    location: str
+    coordinates: dict[str, np.ndarray]
     values: np.ndarray
     kind: str
 
@@ -38,19 +38,20 @@ class Lookup:
         return self.kind in ("previous", "nearest")
 
     @cached_property
-    def reaches(self) -> list[tuple[float, float]]:
+    def valid_ranges(self) -> list[tuple[float, float]]:
         """Half a cell beyond each end. The last `previous` value lasts for a whole cell."""
         after = 1 if self.kind == "previous" else 0.5
         return [
-            (x[0] - (x[1] - x[0]) / 2, x[-1] + after * (x[-1] - x[-2])) for x in self.lines.values()
+            (x[0] - (x[1] - x[0]) / 2, x[-1] + after * (x[-1] - x[-2]))
+            for x in self.coordinates.values()
         ]
 
     @cached_property
-    def starts(self) -> list[np.ndarray]:
+    def knots(self) -> list[np.ndarray]:
         """Of each piece, along each axis."""
         if self.kind == "nearest":
-            return [np.append(x[0], (x[1:] + x[:-1]) / 2) for x in self.lines.values()]
-        return [x if self.is_stepwise else x[:-1] for x in self.lines.values()]
+            return [np.append(x[0], (x[1:] + x[:-1]) / 2) for x in self.coordinates.values()]
+        return [x if self.is_stepwise else x[:-1] for x in self.coordinates.values()]
 
     @cached_property
     def _polynomials(self) -> np.ndarray:
@@ -58,7 +59,7 @@ class Lookup:
         from scipy.interpolate import CubicSpline
 
         result = self.values
-        for axis, x in enumerate(self.lines.values()):
+        for axis, x in enumerate(self.coordinates.values()):
             first = np.moveaxis(result, axis, 0)
             if self.is_stepwise:
                 powers = first[None]
@@ -73,15 +74,15 @@ class Lookup:
         """The interpolant's derivative of these orders."""
         within = [
             xp.clip(a, *r)
-            for a, r in zip(xp.broadcast_arrays(*arguments), self.reaches, strict=True)
+            for a, r in zip(xp.broadcast_arrays(*arguments), self.valid_ranges, strict=True)
         ]
         pieces = [
             xp.maximum(xp.searchsorted(s, a, side="right") - 1, 0)
-            for s, a in zip(self.starts, within, strict=True)
+            for s, a in zip(self.knots, within, strict=True)
         ]
         result = xp.asarray(self._polynomials)[tuple(pieces)]
         for axis in reversed(range(len(pieces))):
-            offset = (within[axis] - xp.asarray(self.starts[axis])[pieces[axis]])[
+            offset = (within[axis] - xp.asarray(self.knots[axis])[pieces[axis]])[
                 (..., *[None] * axis)
             ]
             total = 0 * result[..., 0]
@@ -90,18 +91,18 @@ class Lookup:
             result = total
         return result
 
-    def check_reach(self, axis: int, low: float, high: float) -> None:
-        name, line = list(self.lines.items())[axis]
-        least, most = self.reaches[axis]
+    def check_range(self, axis: int, low: float, high: float) -> None:
+        name, line = list(self.coordinates.items())[axis]
+        least, most = self.valid_ranges[axis]
         if low < least - 1e-9 * (most - least) or high > most + 1e-9 * (most - least):
             raise InputError(
-                f"{self.place} is tabulated for {name} from {line[0]:g} to {line[-1]:g}, and is "
+                f"{self.location} is tabulated for {name} from {line[0]:g} to {line[-1]:g}, and is "
                 f"needed from {low:g} to {high:g}. Extend the table."
             )
 
 
 class Tabulated(Piecewise):
-    lookup: ClassVar[Lookup]
+    lookup: ClassVar[LookupTable]
     orders: ClassVar[tuple[int, ...]]
 
     @classmethod
@@ -109,61 +110,69 @@ class Tabulated(Piecewise):
         if not all(argument.is_Number for argument in arguments):
             return None
         for axis, argument in enumerate(arguments):
-            cls.lookup.check_reach(axis, float(argument), float(argument))
+            cls.lookup.check_range(axis, float(argument), float(argument))
         return sympy.Float(float(cls.lookup(list(map(float, arguments)), cls.orders)))
 
     def fdiff(self, argindex: int = 1) -> Expr:
         if self.lookup.is_stepwise:
             return ZERO
         orders = tuple(order + (axis == argindex) for axis, order in enumerate(self.orders, 1))
-        return _function(self.lookup, orders)(*self.args)
+        return _tabulated_class(self.lookup, orders)(*self.args)
 
-    def levels(self) -> list[Expr]:
+    def level_sets(self) -> list[Expr]:
         lookup, result = self.lookup, []
         for axis, argument in enumerate(self.args if lookup.is_stepwise else ()):
             changes = np.diff(np.moveaxis(lookup.values, axis, 0), axis=0) != 0
-            breaks = lookup.starts[axis][1:][changes.reshape(len(changes), -1).any(axis=1)]
-            result += [argument - float(at) for at in breaks[:: 1 + len(breaks) // _MOST_LEVELS]]
+            breaks = lookup.knots[axis][1:][changes.reshape(len(changes), -1).any(axis=1)]
+            result += [argument - float(at) for at in breaks[:: 1 + len(breaks) // _MAX_LEVEL_SETS]]
         return result
 
 
 @cache
-def _function(lookup: Lookup, orders: tuple[int, ...]) -> type[Tabulated]:
+def _tabulated_class(lookup: LookupTable, orders: tuple[int, ...]) -> type[Tabulated]:
     return type(lookup.name + "'" * sum(orders), (Tabulated,), {"lookup": lookup, "orders": orders})
 
 
-def read_tabulated(table: Table, name: str, arguments: tuple[str, ...], data: Data) -> Expr:
+def read_tabulated(table: Table, name: str, arguments: tuple[str, ...], data: DataFiles) -> Expr:
     """`arguments` names the coordinates and the fields."""
-    table.allow(["file", "values", "variable", "of", "interpolate", *READING_KEYS])
+    table.check_keys(["file", "values", "variable", "of", "interpolate", *READING_KEYS])
     variable = table.text("variable") if "variable" in table else name
     columns = data.columns(table, (variable, *arguments))
     found = columns.find(variable, arguments)
     others, taken = [n for n in columns.names if n != found], (variable, *arguments)
-    if columns.lines is None:  # a single level or time is no axis
+    if columns.line_numbers is None:  # a single level or time is no axis
         others = [n for n in others if math.prod(np.shape(columns.arrays[n])) > 1]
     of = (
         table.texts("of")
         if "of" in table
         else tuple(a for a in arguments if match_name(a, others, taken))
-        or tuple(a for a in arguments if match_spelling(a, others, taken))
+        or tuple(a for a in arguments if match_alias(a, others, taken))
     )
     if not of or len(set(of)) < len(of) or not set(of) <= set(arguments) - {variable}:
         raise table.error(
             "of",
-            f"must list what {columns.origin} tabulates '{variable}' in, from: "
+            f"must list what {columns.source} tabulates '{variable}' in, from: "
             f"{', '.join(arguments)}.",
         )
-    axes = {axis: find_spelling(columns, axis, taken) for axis in of}
+    axes = {axis: find_alias(columns, axis, taken) for axis in of}
     meanings = {theirs: axis for axis, theirs in axes.items()} | {found: name}
-    columns = data.converted(table, columns, meanings)
-    lines, values = _on_a_grid(columns, found, axes, _order(table, columns, found, axes))
-    data.keep(table, lines | {variable: values})
-    kind = table.choice("interpolate", _KINDS) if "interpolate" in table else _KINDS[0]
-    function = _function(Lookup(name, table.place, lines, values, kind), (0,) * len(of))
+    columns = data.convert_units(table, columns, meanings)
+    lines, values = _to_grid(columns, found, axes, _axis_order(table, columns, found, axes))
+    data.embed(table, lines | {variable: values})
+    kind = (
+        table.choice("interpolate", _INTERPOLATION_KINDS)
+        if "interpolate" in table
+        else _INTERPOLATION_KINDS[0]
+    )
+    function = _tabulated_class(
+        LookupTable(name, table.location, lines, values, kind), (0,) * len(of)
+    )
     return function(*(table.scope.names[axis] for axis in of))
 
 
-def _order(table: Table, columns: Columns, variable: str, axes: dict[str, str]) -> list[int] | None:
+def _axis_order(
+    table: Table, columns: Columns, variable: str, axes: dict[str, str]
+) -> list[int] | None:
     """Of an array's axes, if that is not the order of `of`."""
     shape = [size for size in np.shape(columns.arrays[variable]) if size > 1]
     lengths = [math.prod(np.shape(columns.arrays[name])) for name in axes.values()]
@@ -178,7 +187,7 @@ def _order(table: Table, columns: Columns, variable: str, axes: dict[str, str]) 
         return list(map(own.index, along))
     if len(set(shape)) == len(shape):
         return list(map(shape.index, lengths))
-    if not columns.own_order and "of" not in table:
+    if not columns.canonical_order and "of" not in table:
         raise table.error(
             "of",
             f"must list the axes of '{variable}' in their order, since its shape {tuple(shape)} "
@@ -187,26 +196,26 @@ def _order(table: Table, columns: Columns, variable: str, axes: dict[str, str]) 
     return None
 
 
-def _on_a_grid(
+def _to_grid(
     columns: Columns, variable: str, axes: dict[str, str], order: list[int] | None
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """From rows in any order, or from an array with a vector for each axis."""
     if math.prod(np.shape(columns.arrays[variable])) > limits.TABULATED_VALUES:
         raise InputError(
-            f"{columns.origin} has more values than the limit of {limits.TABULATED_VALUES}."
+            f"{columns.source} has more values than the limit of {limits.TABULATED_VALUES}."
         )
-    values = np.squeeze(columns.with_gaps(variable))
+    values = np.squeeze(columns.read_with_nan(variable))
     values = values.transpose(order or range(values.ndim))
-    places = [columns.with_gaps(name).ravel() for name in axes.values()]
+    places = [columns.read_with_nan(name).ravel() for name in axes.values()]
     if values.shape == tuple(map(len, places)):
         places = [mesh.ravel() for mesh in np.meshgrid(*places, indexing="ij")]
     elif any(place.shape != values.shape for place in places):
         raise InputError(
-            f"'{variable}' in {columns.origin} has shape {values.shape}, and its coordinates "
+            f"'{variable}' in {columns.source} has shape {values.shape}, and its coordinates "
             f"{tuple(map(len, places))}."
         )
     rows = np.column_stack([*places, values.ravel()])
-    used = _without_gaps(columns, [*axes.values(), variable], rows)
+    used = _complete_rows(columns, [*axes.values(), variable], rows)
     lines = {axis: np.unique(along[used]) for axis, along in zip(axes, rows.T, strict=False)}
     shape = tuple(map(len, lines.values()))
     distinct, first, owners = np.unique(
@@ -217,40 +226,46 @@ def _on_a_grid(
     if (clash := rows[used, -1] != values[owners]).any():
         row = used[clash.argmax()]
         raise InputError(
-            f"{columns.place(row)}: this is a second value at {_spelt(axes, rows[row])}. The table "
+            f"{columns.location(row)}: this is a second value at {_format_point(axes, rows[row])}. The table "
             f"must give {needs}. `of` lists what it is tabulated in."
         )
     if min(shape) < 2:
         raise InputError(
-            f"{columns.origin} must give {needs}, with at least two points along each."
+            f"{columns.source} must give {needs}, with at least two points along each."
         )
     if math.prod(shape) != len(values):
         given = set(map(tuple, distinct.tolist()))
         lacking = next(place for place in product(*lines.values()) if place not in given)
-        raise InputError(f"{columns.origin} must give {needs}, and lacks {_spelt(axes, lacking)}.")
+        raise InputError(
+            f"{columns.source} must give {needs}, and lacks {_format_point(axes, lacking)}."
+        )
     return lines, values.reshape(shape)
 
 
-def _spelt(axes: Iterable[str], place: Iterable[float]) -> str:
+def _format_point(axes: Iterable[str], place: Iterable[float]) -> str:
     return ", ".join(f"{axis} = {value:g}" for axis, value in zip(axes, place, strict=False))
 
 
-def _without_gaps(columns: Columns, names: list[str], rows: np.ndarray) -> np.ndarray:
+def _complete_rows(columns: Columns, names: list[str], rows: np.ndarray) -> np.ndarray:
     """The indices of the rows to use. `names` are those of their columns, with the value last."""
     gaps, spare = np.isnan(rows), np.zeros(len(rows), bool)
-    if columns.lines is not None and len(names) == 2:
+    if columns.line_numbers is not None and len(names) == 2:
         # Properties that share a table need not be known at the same points.
-        others = [n for n in columns.names if n not in names and not columns.about(n).optional]
+        others = [
+            n for n in columns.names if n not in names and not columns.metadata_of(n).optional
+        ]
         for other in others:
             spare |= gaps[:, -1] & ~np.isnan(columns.arrays[other])
     if (lacking := gaps & ~spare[:, None]).any():
         row, column = np.argwhere(lacking)[0]
-        if columns.lines is None:
-            columns.whole(names[column])  # it names the index
-        raise InputError(f"{columns.missing(names[column], row)} Fill it in, or delete the row.")
+        if columns.line_numbers is None:
+            columns.read_finite(names[column])  # it names the index
+        raise InputError(
+            f"{columns.missing_message(names[column], row)} Fill it in, or delete the row."
+        )
     if spare.any():
-        note(
-            f"{columns.missing(names[-1], int(spare.argmax()))} Such rows are taken to be for the "
+        warn_input(
+            f"{columns.missing_message(names[-1], int(spare.argmax()))} Such rows are taken to be for the "
             f"table's other columns, and are skipped: {spare.sum()} in all."
         )
     return np.flatnonzero(~spare)

@@ -13,12 +13,12 @@ class Unknown:
     guess: float
     low: float
     high: float
-    of: tuple[str, ...]
-    place: str
+    axes: tuple[str, ...]
+    location: str
 
 
 def read_unknown(table: Table, coordinates: tuple[str, ...], usual: tuple[str, ...]) -> Unknown:
-    table.allow(["unknown", "low", "high", "of"])
+    table.check_keys(["unknown", "low", "high", "of"])
     guess = table.number("unknown")
     low, high = table.number("low", -math.inf), table.number("high", math.inf)
     if low >= high:
@@ -30,4 +30,4 @@ def read_unknown(table: Table, coordinates: tuple[str, ...], usual: tuple[str, .
         raise table.error(
             "of", f"must list up to two of the coordinates: {', '.join(coordinates)}."
         )
-    return Unknown(guess, low, high, tuple(c for c in coordinates if c in named), table.place)
+    return Unknown(guess, low, high, tuple(c for c in coordinates if c in named), table.location)

@@ -6,62 +6,82 @@ from functools import partial
 import numpy as np
 from matplotlib.axes import Axes
 
-from kacflow.accuracy.reference import Comparison
+from kacflow.estimators.operators.reference import ErrorMetrics
 from kacflow.problem.problem import Problem
-from kacflow.report.page import Exhibits
-from kacflow.report.panels import Film, as_png, at_pixels, compare_in, new_figure, pixels_of
-from kacflow.space.choice import space_of
+from kacflow.report.page import ReportFigures
+from kacflow.report.panels import (
+    Animation,
+    as_png,
+    new_figure,
+    pixel_grid,
+    plot_comparison,
+    rasterise,
+)
+from kacflow.spaces.choice import discretise
 
-_MOST_FRAMES = 12
+_MAX_SNAPSHOTS = 12
 
 
 @dataclass(frozen=True, eq=False)
-class Example:
+class HeldOutSample:
     """One held-out input. Values are (times, fields, *shape), and errors (times, fields)."""
 
     times: np.ndarray
     prediction: np.ndarray
     reference: np.ndarray
     error: np.ndarray
-    stated: np.ndarray
+    estimated_error: np.ndarray
 
 
-def exhibits(problem: Problem, median: Example, worst: Example, comparison: Comparison) -> Exhibits:
+def operator_figures(
+    problem: Problem, median: HeldOutSample, worst: HeldOutSample, comparison: ErrorMetrics
+) -> ReportFigures:
     among = f"among {len(comparison.error)} that training never saw"
     films = [
-        _film(problem, median, f"The input of median error, {among}"),
-        _film(problem, worst, f"The worst case, {among}"),
+        _animation(problem, median, f"The input of median error, {among}"),
+        _animation(problem, worst, f"The worst case, {among}"),
     ]
-    return Exhibits(_picture(problem, films[0], median, comparison), films)
+    return ReportFigures(_render_png(problem, films[0], median, comparison), films)
 
 
-def _film(problem: Problem, example: Example, title: str) -> Film:
-    space, pixels = space_of(problem), pixels_of(problem.domain)
-    frames = np.unique(np.linspace(0, len(example.times) - 1, _MOST_FRAMES).round().astype(int))
+def _animation(problem: Problem, example: HeldOutSample, title: str) -> Animation:
+    space, pixels = discretise(problem), pixel_grid(problem.domain)
+    frames = np.unique(np.linspace(0, len(example.times) - 1, _MAX_SNAPSHOTS).round().astype(int))
     prediction, reference = (
-        at_pixels(partial(space.at, values[frames]), pixels)
+        rasterise(partial(space.interpolate, values[frames]), pixels)
         if problem.domain.region
-        else space.at(values[frames], pixels)
+        else space.interpolate(values[frames], pixels)
         for values in (example.prediction, example.reference)
     )
-    return Film(title, pixels, example.times[frames], prediction, reference)
+    return Animation(title, pixels, example.times[frames], prediction, reference)
 
 
-def _picture(problem: Problem, film: Film, example: Example, comparison: Comparison) -> bytes:
+def _render_png(
+    problem: Problem, film: Animation, example: HeldOutSample, comparison: ErrorMetrics
+) -> bytes:
     """A PNG with one row for each field."""
     figure, panels = new_figure(len(problem.fields), film.title)
     for index, (name, row) in enumerate(zip(problem.fields, panels, strict=True)):
-        compare_in(row[:3], film, index, name)
-        _errors(row[3], example, comparison, index, name, problem.domain.steady)
+        plot_comparison(row[:3], film, index, name)
+        _plot_errors(row[3], example, comparison, index, name, problem.domain.steady)
     return as_png(figure)
 
 
-def _errors(
-    panel: Axes, example: Example, comparison: Comparison, index: int, name: str, steady: bool
+def _plot_errors(
+    panel: Axes,
+    example: HeldOutSample,
+    comparison: ErrorMetrics,
+    index: int,
+    name: str,
+    steady: bool,
 ) -> None:
     tiny = 1e-9 * comparison.typical_variation()[index]
     measured, own = comparison.error[..., index].ravel() + tiny, example.error[:, index] + tiny
-    along, own_along, stated = comparison.times.ravel(), example.times, example.stated[:, index]
+    along, own_along, stated = (
+        comparison.times.ravel(),
+        example.times,
+        example.estimated_error[:, index],
+    )
     if steady:
         along, measured = np.linspace(0, 100, len(measured)), np.sort(measured)
         own_along, own, stated = np.array([0, 100]), own.repeat(2), stated.repeat(2)

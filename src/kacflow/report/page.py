@@ -11,19 +11,19 @@ from matplotlib import colormaps
 
 from kacflow.problem.problem import Problem
 from kacflow.report import words
-from kacflow.report.panels import Film
+from kacflow.report.panels import Animation
 from kacflow.report.typeset import typeset
 
-_LEVELS = 2**16 - 1  # the last stands for no value
+_QUANTISATION_LEVELS = 2**16 - 1  # the last stands for no value
 
 
 @dataclass(frozen=True, eq=False)
-class Exhibits:
+class ReportFigures:
     picture: bytes
-    films: list[Film]
+    animations: list[Animation]
 
 
-def page(problem: Problem, result: dict[str, Any], exhibits: Exhibits) -> bytes:
+def render_report(problem: Problem, result: dict[str, Any], exhibits: ReportFigures) -> bytes:
     template = files("kacflow.report").joinpath("page.html").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     palettes = {
@@ -34,17 +34,17 @@ def page(problem: Problem, result: dict[str, Any], exhibits: Exhibits) -> bytes:
         fields=problem.fields,
         equations=[typeset(equation) for equation in problem.equations],
         walls={name: list(map(typeset, equations)) for name, equations in problem.boundary.items()},
-        stated=_stated(problem),
-        verdicts=[_verdict(problem, result, name) for name in result["error"]],
-        rows=words.training(result),
+        stated=_problem_entries(problem),
+        verdicts=[_error_sentence(problem, result, name) for name in result["error"]],
+        rows=words.training_rows(result),
         picture=base64.b64encode(exhibits.picture).decode(),
-        films=[_as_data(film, problem) for film in exhibits.films],
+        films=[_encode_animation(film, problem) for film in exhibits.animations],
         palettes=palettes,
     )
     return text.encode()
 
 
-def _stated(problem: Problem) -> dict[str, str]:
+def _problem_entries(problem: Problem) -> dict[str, str]:
     """The other entries, as they were written."""
 
     def spelt(value: Any) -> str:
@@ -60,15 +60,15 @@ def _stated(problem: Problem) -> dict[str, str]:
     }
 
 
-def _verdict(problem: Problem, result: dict[str, Any], name: str) -> str:
+def _error_sentence(problem: Problem, result: dict[str, Any], name: str) -> str:
     if (error := result["error"][name]) is None:
         return f"The error of {name} is unverified."
-    share = words.with_share(result["error_share"][name], ", which is {} of how much it varies")
+    share = words.with_percent(result["error_share"][name], ", which is {} of how much it varies")
     scope = "For a typical input, " if problem.random else ""
     return f"{scope}{name} is off by about {error:.2g} in its own units{share}."
 
 
-def _as_data(film: Film, problem: Problem) -> dict[str, Any]:
+def _encode_animation(film: Animation, problem: Problem) -> dict[str, Any]:
     fields = []
     for index, name in enumerate(problem.fields):
         views, cut = film.views(index)
@@ -78,8 +78,8 @@ def _as_data(film: Film, problem: Problem) -> dict[str, Any]:
         ranges = np.array([[(low, high)] * len(gaps)] * 2 + [np.outer(gaps, [-1, 1])], float)
         column = (..., *[None] * (views.ndim - 2))
         starts, spans = ranges[..., 0][column], np.ptp(ranges, axis=-1)[column]
-        levels = np.clip((views - starts) / (spans + 1e-300), 0, 1) * (_LEVELS - 1)
-        packed = np.nan_to_num(levels.round(), nan=_LEVELS).astype("<u2").tobytes()
+        levels = np.clip((views - starts) / (spans + 1e-300), 0, 1) * (_QUANTISATION_LEVELS - 1)
+        packed = np.nan_to_num(levels.round(), nan=_QUANTISATION_LEVELS).astype("<u2").tobytes()
         fields.append(
             {
                 "name": name,

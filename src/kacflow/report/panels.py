@@ -10,14 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kacflow.problem.domain import Domain
-from kacflow.space.points import Points, inside
+from kacflow.spaces.points import Points, inside_region
 
 _TITLES = ("prediction", "reference", "difference")
 _PIXELS = {1: 600, 2: 112, 3: 32}
 
 
 @dataclass(frozen=True, eq=False)
-class Film:
+class Animation:
     """Values are (times, fields, *pixels), and NaN outside the domain."""
 
     title: str
@@ -37,17 +37,17 @@ class Film:
         return views[..., liveliest], f", z = {self.pixels.coordinates['z'][liveliest]:.3g}"
 
 
-def pixels_of(domain: Domain) -> Points:
+def pixel_grid(domain: Domain) -> Points:
     centres = (np.arange(_PIXELS[len(domain.axes)]) + 0.5) / _PIXELS[len(domain.axes)]
     return Points(
         domain, {axis: span.low + span.length * centres for axis, span in domain.space.items()}
     )
 
 
-def at_pixels(function: Callable[[Points], np.ndarray], pixels: Points) -> np.ndarray:
+def rasterise(function: Callable[[Points], np.ndarray], pixels: Points) -> np.ndarray:
     """(times, fields, *pixels), from a function of scattered points. NaN outside the domain."""
-    within = inside(pixels)
-    values = function(Points.from_list(pixels.domain, pixels.listed()[within]))
+    within = inside_region(pixels)
+    values = function(Points.from_array(pixels.domain, pixels.to_array()[within]))
     image = np.full((*values.shape[:2], len(within)), np.nan)
     image[..., within] = values
     return image.reshape(*values.shape[:2], *pixels.shape)
@@ -68,16 +68,16 @@ def as_png(figure: Figure) -> bytes:
     return stream.getvalue()
 
 
-def compare_in(panels: list[Axes], film: Film, field: int, name: str) -> None:
+def plot_comparison(panels: list[Axes], film: Animation, field: int, name: str) -> None:
     """Four of its frames on a line, or else the last."""
     if len(film.pixels.shape) > 1:
-        _images(panels, film, field, name)
+        _plot_images(panels, film, field, name)
         return
     frames = np.unique(np.linspace(0, len(film.times) - 1, 4).round().astype(int))
-    _lines(panels, film.pixels, film.times[frames], film.views(field)[0][:, frames], name)
+    _plot_lines(panels, film.pixels, film.times[frames], film.views(field)[0][:, frames], name)
 
 
-def _lines(
+def _plot_lines(
     panels: list[Axes], pixels: Points, times: np.ndarray, views: np.ndarray, name: str
 ) -> None:
     ((axis, points),) = pixels.coordinates.items()
@@ -92,7 +92,7 @@ def _lines(
     panels[2].ticklabel_format(axis="y", scilimits=(-2, 3))
 
 
-def _images(panels: list[Axes], film: Film, field: int, name: str) -> None:
+def _plot_images(panels: list[Axes], film: Animation, field: int, name: str) -> None:
     domain, (views, cut) = film.pixels.domain, film.views(field)
     planes = views[:, -1]
     where = ("" if domain.steady else f", t = {film.times[-1]:.4g}") + cut

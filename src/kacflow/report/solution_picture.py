@@ -7,30 +7,37 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from kacflow.accuracy.classical import frame_times, on_frames
-from kacflow.accuracy.verdict import Verdict
-from kacflow.problem.observations import Series
-from kacflow.report.page import Exhibits
-from kacflow.report.panels import Film, as_png, at_pixels, compare_in, new_figure, pixels_of
+from kacflow.estimators.solutions.a_posteriori import APosterioriEstimate
+from kacflow.estimators.solutions.classical import evaluate_snapshots, snapshot_times
+from kacflow.problem.observations import ObservationSeries
+from kacflow.report.page import ReportFigures
+from kacflow.report.panels import (
+    Animation,
+    as_png,
+    new_figure,
+    pixel_grid,
+    plot_comparison,
+    rasterise,
+)
 
-_MOST_SERIES = 6
+_MAX_SERIES = 6
 
 
-def exhibits(verdict: Verdict, result: dict[str, Any]) -> Exhibits:
+def solution_figures(verdict: APosterioriEstimate, result: dict[str, Any]) -> ReportFigures:
     domain = verdict.statement.problem.domain
-    pixels = pixels_of(domain)
-    times = frame_times(domain.time)[-1 if domain.steady else 0 :]
-    film = Film(
-        f"Checked by {verdict.check}",
+    pixels = pixel_grid(domain)
+    times = snapshot_times(domain.time)[-1 if domain.steady else 0 :]
+    film = Animation(
+        f"Checked by {verdict.description}",
         pixels,
         times,
-        at_pixels(lambda points: on_frames(verdict.model, points, times), pixels),
-        at_pixels(partial(verdict.reference, times=times), pixels),
+        rasterise(lambda points: evaluate_snapshots(verdict.model, points, times), pixels),
+        rasterise(partial(verdict.reference, times=times), pixels),
     )
-    return Exhibits(_picture(verdict, film, result), [film])
+    return ReportFigures(_render_png(verdict, film, result), [film])
 
 
-def at_scattered_points(name: str, values: np.ndarray, errors: np.ndarray, check: str) -> Exhibits:
+def scatter_figures(name: str, values: np.ndarray, errors: np.ndarray, check: str) -> ReportFigures:
     """For a domain with too many dimensions to draw."""
     figure, ((against, difference, spread, spare),) = new_figure(1, f"Checked by {check}")
     against.plot(values + errors, values, ".", markersize=3)
@@ -40,31 +47,31 @@ def at_scattered_points(name: str, values: np.ndarray, errors: np.ndarray, check
     spread.hist(np.nan_to_num(-errors, posinf=0, neginf=0), 30)
     spread.set(title=f"{name}: how the difference is spread")
     spare.set_visible(False)
-    return Exhibits(as_png(figure), [])
+    return ReportFigures(as_png(figure), [])
 
 
-def _picture(verdict: Verdict, film: Film, result: dict[str, Any]) -> bytes:
+def _render_png(verdict: APosterioriEstimate, film: Animation, result: dict[str, Any]) -> bytes:
     problem = verdict.statement.problem
     fits = _fit_panels(verdict, result)
     figure, panels = new_figure(len(problem.fields) + math.ceil(len(fits) / 4), film.title)
     for index, (name, row) in enumerate(zip(problem.fields, panels, strict=False)):
-        compare_in(row[:3], film, index, name)
-        _errors(row[3], verdict, index, name)
+        plot_comparison(row[:3], film, index, name)
+        _plot_errors(row[3], verdict, index, name)
     for index, panel in enumerate(panels[len(problem.fields) :].flat):
         fits[index](panel) if index < len(fits) else panel.set_visible(False)
     return as_png(figure)
 
 
-def _errors(panel: Axes, verdict: Verdict, index: int, name: str) -> None:
+def _plot_errors(panel: Axes, verdict: APosterioriEstimate, index: int, name: str) -> None:
     """Along the time, or else along the first axis."""
     domain = verdict.statement.problem.domain
     along = domain.axes[0] if domain.steady else "t"
-    errors, places = verdict.seen_errors
+    errors, places = verdict.sampled_errors
     counts, ends = np.histogram(places[along], 40)
     squares = np.histogram(
         places[along], ends, weights=np.nan_to_num(errors[:, index]).clip(-1e100, 1e100) ** 2
     )[0]
-    rounding = 1e-16 * verdict.yardsticks.scales[index]
+    rounding = 1e-16 * verdict.normalisation.scales[index]
     sizes = np.sqrt(squares[counts > 0] / counts[counts > 0]) + rounding
     panel.plot(((ends[1:] + ends[:-1]) / 2)[counts > 0], sizes, label="by the check")
     if np.isfinite(verdict.errors[index]):
@@ -73,24 +80,30 @@ def _errors(panel: Axes, verdict: Verdict, index: int, name: str) -> None:
     panel.legend(fontsize="small")
 
 
-def _fit_panels(verdict: Verdict, result: dict[str, Any]) -> list[Any]:
+def _fit_panels(verdict: APosterioriEstimate, result: dict[str, Any]) -> list[Any]:
     if verdict.posterior is None:
         return []
     pairs = list(
         zip(verdict.statement.problem.observations, verdict.posterior.misfits, strict=True)
-    )[:_MOST_SERIES]
-    panels = [partial(_readings, pairs, False), partial(_readings, pairs, True)]
+    )[:_MAX_SERIES]
+    panels = [partial(_plot_observations, pairs, False), partial(_plot_observations, pairs, True)]
     return panels + [
-        partial(_band, name, fit) for name, fit in result.get("unknowns", {}).items() if "at" in fit
+        partial(_plot_confidence_band, name, fit)
+        for name, fit in result.get("unknowns", {}).items()
+        if "at" in fit
     ]
 
 
-def _readings(pairs: list[tuple[Series, np.ndarray]], misfits: bool, panel: Axes) -> None:
+def _plot_observations(
+    pairs: list[tuple[ObservationSeries, np.ndarray]], misfits: bool, panel: Axes
+) -> None:
     for index, (series, misfit) in enumerate(pairs):
         along = max(
-            series.places, key=lambda name: len(np.unique(series.places[name])), default="reading"
+            series.coordinates,
+            key=lambda name: len(np.unique(series.coordinates[name])),
+            default="reading",
         )
-        x = series.places.get(along, np.arange(len(misfit)))
+        x = series.coordinates.get(along, np.arange(len(misfit)))
         label, order = (
             " " + series.name.replace("$", r"\$"),
             np.argsort(x),
@@ -104,7 +117,7 @@ def _readings(pairs: list[tuple[Series, np.ndarray]], misfits: bool, panel: Axes
             label=label,
         )
         if not misfits:
-            alone = sum(np.ptp(values) > 0 for values in series.places.values()) <= 1
+            alone = sum(np.ptp(values) > 0 for values in series.coordinates.values()) <= 1
             panel.plot(
                 x[order],
                 (series.values + misfit)[order],
@@ -120,7 +133,7 @@ def _readings(pairs: list[tuple[Series, np.ndarray]], misfits: bool, panel: Axes
     panel.legend(fontsize="small")
 
 
-def _band(name: str, fit: dict[str, Any], panel: Axes) -> None:
+def _plot_confidence_band(name: str, fit: dict[str, Any], panel: Axes) -> None:
     (along, x), *others = fit["at"].items()
     if others:
         panel.figure.colorbar(

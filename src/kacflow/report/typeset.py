@@ -8,10 +8,10 @@ from sympy import Expr
 from sympy.core.function import AppliedUndef
 from sympy.printing.mathml import MathMLPresentationPrinter
 
-from kacflow.problem.expressions import Equation
-from kacflow.problem.symbolic import SPELLINGS, Exp, measure, show
+from kacflow.problem.language.expressions import Equation
+from kacflow.problem.language.symbolic import DISPLAY_NAMES, Exp, format_expr, tree_size
 
-_MOST_NODES = 400
+_MAX_NODES = 400
 
 
 class _Printer(MathMLPresentationPrinter):
@@ -21,10 +21,10 @@ class _Printer(MathMLPresentationPrinter):
         return element
 
     def _print_Float(self, number: Expr) -> Any:
-        return self._leaf("mn", show(number))
+        return self._leaf("mn", format_expr(number))
 
     def _print_Symbol(self, name: Expr, style: str = "plain") -> Any:
-        return super()._print_Symbol(sympy.Symbol(show(name)))
+        return super()._print_Symbol(sympy.Symbol(format_expr(name)))
 
     def _print_Derivative(self, derivative: Expr) -> Any:
         name = "∂_" + "".join(axis.name for axis in derivative.variables)
@@ -35,14 +35,14 @@ class _Printer(MathMLPresentationPrinter):
             return super()._print_Symbol(sympy.Symbol(call.name))
         if isinstance(call, Exp):
             return self._print(sympy.Pow(sympy.Symbol("e"), call.args[0], evaluate=False))
-        name = SPELLINGS.get(type(call), type(call).__name__)
+        name = DISPLAY_NAMES.get(type(call), type(call).__name__)
         return super()._print_Function(sympy.Function(name)(*call.args))
 
 
 def typeset(equation: Equation) -> tuple[Markup | None, str]:
     """As it was understood, with its parameters' values, if that is short; and as written."""
     terms = [term.value for term in equation.terms if term.value != 0]
-    if sum(measure(term)[0] for term in terms) > _MOST_NODES:
+    if sum(tree_size(term)[0] for term in terms) > _MAX_NODES:
         return None, equation.source.text
     slopes = {
         d
@@ -50,7 +50,7 @@ def typeset(equation: Equation) -> tuple[Markup | None, str]:
         for d in term.atoms(sympy.Derivative)
         if isinstance(d.expr, AppliedUndef)
     }
-    named = [term.xreplace({d: sympy.Symbol(show(d)) for d in slopes}) for term in terms]
+    named = [term.xreplace({d: sympy.Symbol(format_expr(d)) for d in slopes}) for term in terms]
     markup = _Printer({"order": "none"}).doprint(sympy.Add(*named, evaluate=False))
     markup = markup.replace("<mo>-</mo>", "<mo>−</mo>")
     return Markup(

@@ -5,7 +5,7 @@ from typing import Any
 
 Summary = Mapping[str, Any]
 
-_STOPPED = {
+_STOP_REASONS = {
     "seconds": "the time was up",
     "steps": "the steps were done",
     "tolerance": "the tolerance was met",
@@ -15,41 +15,43 @@ _STOPPED = {
 }
 
 
-def training(result: Summary) -> dict[str, str]:
+def training_rows(result: Summary) -> dict[str, str]:
     spent = f"{result['steps']} steps in {result['seconds']:.0f} s"
     spent += f", resumed from step {result['resumed_from_step']}" * bool(
         result["resumed_from_step"]
     )
-    rows = {"Trained": f"{spent}, until {_STOPPED[result['status']]}"} | chosen(result)
+    rows = {"Trained": f"{spent}, until {_STOP_REASONS[result['status']]}"} | choice_rows(result)
     rows |= {
         f"Output {name}": f"{value:.8g}"
         for name, value in result.get("outputs", {}).items()
         if value is not None
     }
-    rows |= {f"Error of {name}": _error(result, name) for name in result["error"]}
+    rows |= {f"Error of {name}": _describe_error(result, name) for name in result["error"]}
     if "energy_error" in result:
         rows["Energy error"] = f"{result['energy_error']:.2g}, by the method's own estimate"
     if reference := result.get("calibration"):
-        rows["Measured on"] = f"{reference['draws']} fresh inputs, against {solver(reference)}"
+        rows["Measured on"] = (
+            f"{reference['draws']} fresh inputs, against {describe_solver(reference)}"
+        )
     else:
         rows["Checked by"] = result["check"]
-    return rows | _fit(result) | ({"Failed": result["failure"]} if "failure" in result else {})
+    return rows | _fit_rows(result) | ({"Failed": result["failure"]} if "failure" in result else {})
 
 
-def _error(result: Summary, name: str) -> str:
+def _describe_error(result: Summary, name: str) -> str:
     if (error := result["error"][name]) is None:
         return "unverified"
     share, relative = (result[key][name] for key in ("error_share", "relative_l2"))
-    parts = [f"{error:.2g} root mean square" + with_share(share, ", {} of how it varies")]
+    parts = [f"{error:.2g} root mean square" + with_percent(share, ", {} of how it varies")]
     if (largest := result["largest_error"].get(name)) is not None:
         place = ", ".join(
             f"{n} = {x:.4g}" for n, x in result.get("largest_error_at", {}).get(name, {}).items()
         )
         parts.append(f"largest {largest:.2g}{place and ' at ' + place}")
-    return "; ".join(parts) + with_share(relative, "; relative L2 {}")
+    return "; ".join(parts) + with_percent(relative, "; relative L2 {}")
 
 
-def _fit(result: Summary) -> dict[str, str]:
+def _fit_rows(result: Summary) -> dict[str, str]:
     rows = {}
     for name, fit in result.get("unknowns", {}).items():
         text = (
@@ -78,11 +80,11 @@ def _fit(result: Summary) -> dict[str, str]:
     return rows
 
 
-def chosen(choices: Summary) -> dict[str, str]:
+def choice_rows(choices: Summary) -> dict[str, str]:
     if choices["network"] is None:
         return {"Network": f"chosen when training starts, since {choices['reason']}"}
     if "grid" in choices and "targets" not in choices:
-        return {"Network": _network(choices)}
+        return {"Network": _describe_network(choices)}
     if "targets" not in choices:
         points = f" on {choices['points']} points" if "points" in choices else ""
         windows = (
@@ -97,30 +99,33 @@ def chosen(choices: Summary) -> dict[str, str]:
         if "trajectories" in choices["targets"]
         else ""
     )
-    return {"Network": _network(choices), "Targets": count + solver(choices["targets"])}
+    return {
+        "Network": _describe_network(choices),
+        "Targets": count + describe_solver(choices["targets"]),
+    }
 
 
-def solver(choices: Summary) -> str:
+def describe_solver(choices: Summary) -> str:
     if choices["solver"] is None:
         return "your own solutions"
-    return f"the {choices['solver']} solver, with {settings(choices)}"
+    return f"the {choices['solver']} solver, with {describe_settings(choices)}"
 
 
-def settings(choices: Summary) -> str:
-    counts = {"points": _grid(choices)} if "grid" in choices else {}
+def describe_settings(choices: Summary) -> str:
+    counts = {"points": _format_grid(choices)} if "grid" in choices else {}
     counts |= {name: f"{choices[name]:,}" for name in ("walkers", "steps") if name in choices}
     return " and ".join(f"{count} {name}" for name, count in counts.items())
 
 
-def _network(choices: Summary) -> str:
-    return f"{choices['network']} on {_grid(choices)} points, since {choices['reason']}"
+def _describe_network(choices: Summary) -> str:
+    return f"{choices['network']} on {_format_grid(choices)} points, since {choices['reason']}"
 
 
-def _grid(choices: Summary) -> str:
+def _format_grid(choices: Summary) -> str:
     return "×".join(map(str, choices["grid"]))
 
 
-def with_share(share: float | None, text: str) -> str:
+def with_percent(share: float | None, text: str) -> str:
     """The text around a share, or nothing where its denominator is zero."""
     return "" if share is None else text.format(percent(share))
 

@@ -11,16 +11,18 @@ import numpy as np
 import safetensors.numpy
 
 from kacflow.errors import InputError
-from kacflow.files.atomic import staged
+from kacflow.files.atomic import atomic_write
 from kacflow.methods import default_method
-from kacflow.methods.method import Earlier
+from kacflow.methods.method import SavedPlan
 from kacflow.problem.data import SHARED_KEYS, with_files_replaced
 from kacflow.problem.problem import Problem
-from kacflow.runs import folder
+from kacflow.runs import folder, v1
 from kacflow.runs.commit import current
 from kacflow.runs.encoding import decode, encode
-from kacflow.training.loop import Record
+from kacflow.runs.schema import CHECKPOINT_COMPONENTS
+from kacflow.training.loop import TrainingState
 
+CHECKPOINT_VERSION = 2  # its own, since a finished run opens without its checkpoint
 BUDGET_KEYS = ("seconds", "steps", "tolerance")
 _TREE = "tree"
 
@@ -28,11 +30,11 @@ _TREE = "tree"
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     fingerprint: dict[str, str]
-    training: dict[str, Any]  # the settings that it ran under
-    effort: float
-    tolerance: float | None  # the share that it was planned for
-    earlier: Earlier | None
-    record: Record
+    settings: dict[str, Any]  # the settings that it ran under
+    work_budget: float
+    planned_rtol: float | None
+    saved_plan: SavedPlan | None
+    state: TrainingState
 
     def differences(self, problem: Problem) -> list[str]:
         own = fingerprint(problem)
@@ -48,7 +50,7 @@ def fingerprint(problem: Problem) -> dict[str, str]:
         "training.seed": settings.seed,
         "training.method": settings.method or default_method(problem).name,
     }
-    for place, used in problem.data.kept.items():
+    for place, used in problem.data.embedded.items():
         content = used if isinstance(used, bytes) else b"".join(v.tobytes() for v in used.values())
         digests[place] = hashlib.sha256(content).hexdigest()
     entries: dict[str, str] = {}
@@ -66,9 +68,10 @@ def fingerprint(problem: Problem) -> dict[str, str]:
 
 def save(checkpoint: Checkpoint, run: Path) -> None:
     arrays: dict[str, np.ndarray] = {}
-    tree = {"format_version": folder.FORMAT_VERSION, "parts": encode(vars(checkpoint), "", arrays)}
+    parts = encode(vars(checkpoint), "", arrays, CHECKPOINT_COMPONENTS)
+    tree = {"format_version": CHECKPOINT_VERSION, "parts": parts}
     arrays[_TREE] = np.frombuffer(json.dumps(tree).encode(), np.uint8)
-    with staged(run / folder.UNFINISHED) as draft:
+    with atomic_write(run / folder.UNFINISHED) as draft:
         draft.write_bytes(safetensors.numpy.save(arrays))
 
 
@@ -81,6 +84,8 @@ def load(run: Path) -> Iterator[Checkpoint]:
         with folder.as_damage(run):
             arrays = safetensors.numpy.load(folder.own_file(run, name).read_bytes())
             tree = json.loads(arrays[_TREE].tobytes())
-            folder.check_version(run, tree["format_version"])
-            checkpoint = Checkpoint(**decode(tree["parts"], arrays))
+            version, parts = tree["format_version"], tree["parts"]
+            folder.check_version(run, version, CHECKPOINT_VERSION)
+            parts = v1.migrate_checkpoint(parts) if version == 1 else parts
+            checkpoint = Checkpoint(**decode(parts, arrays, CHECKPOINT_COMPONENTS))
         yield checkpoint

@@ -12,13 +12,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from kacflow.errors import InputError
-from kacflow.files.atomic import SCRATCH, staged, writing
+from kacflow.files.atomic import TEMP_PREFIX, atomic_write, wrap_write_errors
 
 _NEXT, _LOCK = ".next", ".lock"
 
 
 def is_bookkeeping(path: Path) -> bool:
-    return path.name in (_NEXT, _LOCK) or path.name.startswith(SCRATCH)
+    return path.name in (_NEXT, _LOCK) or path.name.startswith(TEMP_PREFIX)
 
 
 def current(folder: Path, name: str) -> Path:
@@ -34,7 +34,7 @@ def locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / _LOCK, timeout=0)
     if any(is_bookkeeping(path) for path in folder.glob(".*") if path.is_symlink()):
         raise InputError(f"{folder} holds a link where kacflow keeps its own files. Remove it.")
-    with writing(folder):
+    with wrap_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
@@ -43,9 +43,9 @@ def locked(folder: Path) -> Iterator[None]:
                 f"Another command is writing {folder}. Wait for it, or choose another name."
             ) from None
     try:
-        with writing(folder):
+        with wrap_write_errors(folder):
             _move_up(folder)
-            for leftover in folder.glob(f"{SCRATCH}*"):
+            for leftover in folder.glob(f"{TEMP_PREFIX}*"):
                 shutil.rmtree(leftover)
         yield
     finally:
@@ -61,10 +61,10 @@ def locked(folder: Path) -> Iterator[None]:
 @contextmanager
 def committed(folder: Path) -> Iterator[Path]:
     """Yield a folder to fill. The caller holds the lock."""
-    with staged(folder / _NEXT) as draft:
+    with atomic_write(folder / _NEXT) as draft:
         draft.mkdir()
         yield draft
-    with writing(folder):
+    with wrap_write_errors(folder):
         _move_up(folder)
 
 

@@ -19,16 +19,19 @@ import tomli_w
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.arrays import write_npz
-from kacflow.files.atomic import check_apart
+from kacflow.files.atomic import check_not_inputs
 from kacflow.files.text import read_text
 from kacflow.problem.data import with_files_replaced
-from kacflow.problem.documents import changed, named_files
+from kacflow.problem.documents import apply_changes, referenced_files
 from kacflow.problem.problem import Problem
+from kacflow.runs import v1
 from kacflow.runs.commit import committed, current, is_bookkeeping, locked
+from kacflow.runs.components import NewerVersionError
 from kacflow.runs.encoding import decode, encode
-from kacflow.space.choice import restore_space
+from kacflow.runs.schema import MODEL_COMPONENTS
+from kacflow.spaces.choice import restore_discretisation
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "run.json"
 PICTURE = "picture.png"
 REPORT = "report.html"
@@ -44,7 +47,7 @@ _DATA = re.compile(r"embedded-\d+\.(npz|msh)")
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """`parts` holds an `operator`, its `calibration` and its `layout`; or else one `solution`."""
+    """`parts` holds an `operator`, its `error_model` and its `layout`; or else one `solution`."""
 
     problem: Problem
     parts: dict[str, Any]
@@ -83,7 +86,7 @@ def check_inputs_survive(folder: Path, problem: Problem, resuming: bool = False)
     if resuming and is_finished(folder):
         with suppress(InputError), as_damage(folder):
             unchanged = list(_verified_files(folder).values())
-    check_apart((path for path in own_files(folder) if path not in unchanged), problem.files)
+    check_not_inputs((path for path in own_files(folder) if path not in unchanged), problem.files)
 
 
 @contextmanager
@@ -101,7 +104,9 @@ def save(run: Run, folder: Path, trained_here: bool) -> None:
     with committed(folder) as draft:
         _write_problem(run.problem, draft)
         arrays: dict[str, np.ndarray] = {}
-        tree = {name: encode(part, name, arrays) for name, part in run.parts.items()}
+        tree = {
+            name: encode(part, name, arrays, MODEL_COMPONENTS) for name, part in run.parts.items()
+        }
         (draft / _MODEL).write_text(json.dumps(tree), "utf-8")
         (draft / _WEIGHTS).write_bytes(safetensors.numpy.save(arrays))
         (draft / _RESULT).write_text(json.dumps(run.result, indent=2) + "\n", "utf-8")
@@ -147,6 +152,10 @@ def as_damage(folder: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except NewerVersionError as newer:
+        raise InputError(
+            f"The run folder {folder} has {newer}, newer than this kacflow reads. Upgrade kacflow."
+        ) from None
     except (
         OSError,
         ValueError,
@@ -175,20 +184,25 @@ def own_file(folder: Path, name: str) -> Path:
     return path
 
 
-def check_version(folder: Path, found: int) -> None:
-    if found > FORMAT_VERSION:
+def check_version(folder: Path, found: int, newest: int) -> None:
+    """Refuse a file that a later release saved."""
+    if found > newest:
         raise InputError(
             f"The run folder {folder} has format version {found}, newer than this kacflow reads "
-            f"({FORMAT_VERSION}). Upgrade kacflow."
+            f"({newest}). Upgrade kacflow."
         )
 
 
-def _verified_files(folder: Path) -> dict[str, Path]:
+def _manifest(folder: Path) -> Any:
     try:
-        manifest = json.loads(own_file(folder, MANIFEST).read_bytes())
+        return json.loads(own_file(folder, MANIFEST).read_bytes())
     except json.JSONDecodeError as fault:
         raise _damaged(folder, f"{MANIFEST} is not valid JSON") from fault
-    check_version(folder, manifest["format_version"])
+
+
+def _verified_files(folder: Path) -> dict[str, Path]:
+    manifest = _manifest(folder)
+    check_version(folder, manifest["format_version"], FORMAT_VERSION)
     names = [*_CHECKED, *filter(_DATA.fullmatch, manifest["sha256"])]
     files = {name: own_file(folder, name) for name in names}
     for name, path in files.items():
@@ -199,17 +213,18 @@ def _verified_files(folder: Path) -> dict[str, Path]:
 
 def _read(folder: Path, files: dict[str, Path]) -> Run:
     document = tomllib.loads(read_text(files[_PROBLEM], limits.RUN_FILE_BYTES))
-    named = dict(named_files(document))
+    named = dict(referenced_files(document))
     if outside := set(named.values()) - set(files):
         raise _damaged(folder, f"its problem names '{outside.pop()}', which is not part of it")
     moved = {place: files[name].relative_to(folder).as_posix() for place, name in named.items()}
-    problem = Problem(folder, **changed(document, moved)).read_from(own_files(folder))
+    problem = Problem(folder, **apply_changes(document, moved)).add_files(own_files(folder))
     arrays = safetensors.numpy.load(files[_WEIGHTS].read_bytes())
-    parts = {
-        name: decode(part, arrays) for name, part in json.loads(files[_MODEL].read_bytes()).items()
-    }
+    tree = json.loads(files[_MODEL].read_bytes())
+    if _manifest(folder)["format_version"] == 1:
+        tree = v1.migrate_model(tree)
+    parts = {name: decode(part, arrays, MODEL_COMPONENTS) for name, part in tree.items()}
     if "solution" not in parts:
-        restore_space(problem, parts["layout"])
+        restore_discretisation(problem, parts["layout"])
     shown = [name for name in (PICTURE, REPORT) if current(folder, name).exists()]
     views = {name: own_file(folder, name).read_bytes() for name in shown}
     return Run(problem, parts, json.loads(files[_RESULT].read_bytes()), lambda: views)
@@ -218,7 +233,7 @@ def _read(folder: Path, files: dict[str, Path]) -> Run:
 def _write_problem(problem: Problem, folder: Path) -> None:
     """The problem as it was trained, with the data that it refers to copied in."""
     moved = {}
-    for index, (place, used) in enumerate(problem.data.kept.items()):
+    for index, (place, used) in enumerate(problem.data.embedded.items()):
         file = folder / f"embedded-{index}.{'msh' if isinstance(used, bytes) else 'npz'}"
         moved[place] = file.name
         if isinstance(used, bytes):

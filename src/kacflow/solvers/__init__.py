@@ -1,11 +1,11 @@
 """Classical solvers. Each refines itself to a tolerance, and states its error."""
 
 from kacflow.problem.problem import Problem
-from kacflow.solvers.fem import FEM
-from kacflow.solvers.feynman_kac import FEYNMAN_KAC
+from kacflow.solvers.fem.scheme import FEM
+from kacflow.solvers.fourier.etdrk4 import SPECTRAL
+from kacflow.solvers.fourier.feynman_kac import FEYNMAN_KAC
 from kacflow.solvers.scheme import Scheme
-from kacflow.solvers.spectral import SPECTRAL
-from kacflow.space.choice import uses_elements
+from kacflow.spaces.choice import uses_elements
 
 SCHEMES: dict[str, Scheme] = {scheme.name: scheme for scheme in (SPECTRAL, FEYNMAN_KAC, FEM)}
 

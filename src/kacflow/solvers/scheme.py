@@ -10,13 +10,13 @@ import numpy as np
 
 from kacflow.cores import is_cancelled
 from kacflow.errors import SolveError
+from kacflow.inputs.batch import Inputs
 from kacflow.problem.problem import Problem
-from kacflow.space.grid import Shape
-from kacflow.space.inputs import Inputs
+from kacflow.spaces.grid import Shape
 
 
 @dataclass(frozen=True)
-class Leg:
+class TimeSegment:
     """Equal steps between two times."""
 
     start: float
@@ -24,7 +24,7 @@ class Leg:
     steps: int
 
 
-def within_leg(when: Any, start: Any, stop: Any, xp: Any = np) -> Any:
+def clip_to_segment(when: Any, start: Any, stop: Any, xp: Any = np) -> Any:
     """The time, moved just off either end, so that a switch there is read from the inside."""
     rounding = 2e-15 * xp.maximum(xp.abs(start), xp.abs(stop))
     margin = xp.minimum(1e-9 * (stop - start) + rounding, (stop - start) / 2)
@@ -36,12 +36,12 @@ class StepControl:
     """When a scheme that adapts its step takes shorter ones than a leg asks for."""
 
     rtol: float  # the error of one step, as a share of how the field varies
-    growth: float  # the most e-foldings of any perturbation in one step
-    most_steps: float  # beyond those that the legs ask for
+    max_growth: float  # the most e-foldings of any perturbation in one step
+    max_steps: float  # beyond those that the legs ask for
     deadline: float  # on the monotonic clock
 
 
-class Advanced(NamedTuple):
+class SegmentResult(NamedTuple):
     """The end of a leg."""
 
     values: np.ndarray  # (N, fields, *shape)
@@ -89,7 +89,7 @@ class Scheme(ABC):
         """Refuse inputs for which there is no stable solution, which no refining could mend."""
 
     @abstractmethod
-    def cost(self, problem: Problem, shape: Shape, legs: list[Leg], sharing: int) -> float:
+    def cost(self, problem: Problem, shape: Shape, legs: list[TimeSegment], sharing: int) -> float:
         """Nominal seconds for each of so many inputs with the same numbers. Counted, not timed."""
 
     @abstractmethod
@@ -97,8 +97,12 @@ class Scheme(ABC):
 
     @abstractmethod
     def advance(
-        self, inputs: Inputs, initial: np.ndarray, legs: list[Leg], control: StepControl | None
-    ) -> Iterator[Advanced]:
+        self,
+        inputs: Inputs,
+        initial: np.ndarray,
+        legs: list[TimeSegment],
+        control: StepControl | None,
+    ) -> Iterator[SegmentResult]:
         """From (N, fields, *shape), over each leg in turn. With no `control`, steps are even."""
 
     def overhead(self, problem: Problem) -> float:
@@ -112,14 +116,14 @@ class Scheme(ABC):
     def check_solution(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> None:  # noqa: B027
         """Refuse a solution (N, times, fields, *shape) that has left the range of its equation."""
 
-    def unseen(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.ndarray:
+    def unresolved_error(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.ndarray:
         """(N or 1,): an error that comparing solves would miss, as a share of the variation."""
         return np.zeros(1)
 
-    def caution(self, problem: Problem) -> float:
+    def safety_factor(self, problem: Problem) -> float:
         """From the change on a finer grid, to a bound on the finer one's error."""
         return 1.0
 
-    def sharing(self, problem: Problem) -> int:
+    def group_size(self, problem: Problem) -> int:
         """How many training draws it pays to give the same numbers."""
         return 1

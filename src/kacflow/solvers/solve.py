@@ -5,52 +5,63 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kacflow.inputs.batch import Inputs
+from kacflow.inputs.events import input_events
+from kacflow.inputs.length_scales import find_feature_scales
+from kacflow.inputs.user_arrays import INTERPOLATION_SAFETY_FACTOR, ResampledInputs
+from kacflow.outputs.compute import check_output_expressions, check_tabulated_fields, with_outputs
+from kacflow.outputs.thresholds import maximum_errors, threshold_errors
 from kacflow.problem.domain import Interval
 from kacflow.problem.settings import Tolerance
-from kacflow.solvers.march import Resolution, Solver
-from kacflow.solvers.refine import Derived, Refined, changes, refine, slowness, starting_resolution
+from kacflow.solvers.refine import (
+    DerivedQuantities,
+    RefinementResult,
+    refine,
+    refinement_errors,
+    slow_convergence_factor,
+    starting_resolution,
+)
 from kacflow.solvers.scheme import Scheme
-from kacflow.space.derived import check_derivable, check_tabulated_fields, with_outputs
-from kacflow.space.events import input_events
-from kacflow.space.features import find_features
-from kacflow.space.given import DOUBT_MARGIN, Given
-from kacflow.space.inputs import Inputs
-from kacflow.space.measures import allowed_error, frame_scales, variation_since_start
-from kacflow.space.points import Points
-from kacflow.space.thresholds import maximum_errors, threshold_errors
-from kacflow.space.walls import Pins
+from kacflow.solvers.solver import Resolution, Solver
+from kacflow.spaces.boundary import DirichletNodes
+from kacflow.spaces.norms import allowed_error, snapshot_scales, variation_since_start
+from kacflow.spaces.points import Points
 
-_MOST_SECONDS = 30.0  # nominal, for one solve of one batch
+_MAX_SECONDS = 30.0  # nominal, for one solve of one batch
 _ROUNDING = 1e-11  # of a solution's size; solves share it, so comparing them does not show it
 _TIME_ROUNDING = 4e-15  # of the time itself
 
 
 @dataclass(frozen=True, eq=False)
-class Answers:
+class SolveResult:
     values: np.ndarray  # (N, times, fields, *points)
     errors: np.ndarray  # (N, times, fields)
-    met: bool
+    converged: bool
     finest: Resolution
-    share: float  # the largest error of any input and field, as a share of how it varies
+    relative_error: float  # the largest error of any input and field, as a share of how it varies
 
 
 def solve(
-    scheme: Scheme, given: Given, times: np.ndarray, points: Points, tolerance: Tolerance
-) -> Answers:
+    scheme: Scheme, given: ResampledInputs, times: np.ndarray, points: Points, tolerance: Tolerance
+) -> SolveResult:
     """Each batch is refined for itself. The times may come in any order."""
     inputs, problem = given.inputs, given.inputs.problem
     scheme.check(problem)
-    check_derivable(problem)
+    check_output_expressions(problem)
     for name, history in inputs.histories.items():
-        history.check_reaches(times.max(), name)
+        history.check_covers(times.max(), name)
     space = inputs.space
-    rtol = tolerance.share or 1e-4
-    solver = Solver(scheme, problem, find_features(inputs, times.max()), rtol)
+    rtol = tolerance.relative or 1e-4
+    solver = Solver(scheme, problem, find_feature_scales(inputs, times.max()), rtol)
     increasing, order = np.unique(times, return_inverse=True)
-    detail = min(tolerance.share or 1e-6, 1e-4) / 10 if scheme.compiles else tolerance.share or 1e-3
+    detail = (
+        min(tolerance.relative or 1e-6, 1e-4) / 10
+        if scheme.compiles
+        else tolerance.relative or 1e-3
+    )
     start = starting_resolution(solver, inputs, increasing, detail)
     size = 2 * solver.batch_size(start.shape) if len(times) <= 100 else 1
-    values = np.empty((inputs.count, len(times), len(problem.answers), *points.shape))
+    values = np.empty((inputs.count, len(times), len(problem.result_names), *points.shape))
     errors = np.empty(values.shape[:3])
     met, finest, worst = True, start, 0.0
     for first in range(0, inputs.count, size):
@@ -59,13 +70,15 @@ def solve(
         initial = batch.initial(start.shape)
 
         def allowance(solution: np.ndarray, initial: np.ndarray = initial) -> np.ndarray:
-            return allowed_error(tolerance, problem.fields, frame_scales(space, solution, initial))
+            return allowed_error(
+                tolerance, problem.fields, snapshot_scales(space, solution, initial)
+            )
 
         def outputs(solution: np.ndarray, batch: Inputs = batch) -> np.ndarray:
             return with_outputs(batch, solution, increasing)[:, :, len(problem.fields) :]
 
-        derived = Derived(outputs, rtol) if problem.outputs else None
-        most_cost = _MOST_SECONDS / batch.count
+        derived = DerivedQuantities(outputs, rtol) if problem.outputs else None
+        most_cost = _MAX_SECONDS / batch.count
         refined = refine(solver, batch, increasing, start, allowance, most_cost, derived)
         check_tabulated_fields(problem, refined.values, axis=2)
         answer = with_outputs(batch, refined.values, increasing)
@@ -73,32 +86,34 @@ def solve(
         if derived:
             of_outputs = _output_errors(refined, derived, answer[:, :, fields:])
             error = np.concatenate([error, of_outputs], axis=2)
-        error = error + _rounding(batch, solver, increasing) * space.rms(answer)
+        error = error + _rounding_error(batch, solver, increasing) * space.rms(answer)
         varies = variation_since_start(space, refined.values, initial)
         varies += 1e-6 * space.rms(refined.values).max(axis=1)
         shares = np.sqrt(np.mean(error[..., :fields] ** 2, axis=1)) / varies
-        worst = max(worst, float(np.max(shares * ~refined.zero)))
-        values[rows] = space.at(answer, points)[:, order]
+        worst = max(worst, float(np.max(shares * ~refined.zero_fields)))
+        values[rows] = space.interpolate(answer, points)[:, order]
         errors[rows] = np.hypot(error, resampling_error(given[rows], answer))[:, order]
-        met &= refined.met
+        met &= refined.converged
         finest = max(finest, refined.resolution, key=lambda r: (math.prod(r.shape), r.steps))
-    values = inputs.pinned(values, times, Pins.among(points, problem))
-    return Answers(values, errors, met, finest, worst)
+    values = inputs.apply_dirichlet(values, times, DirichletNodes.from_points(points, problem))
+    return SolveResult(values, errors, met, finest, worst)
 
 
-def _output_errors(refined: Refined, derived: Derived, outputs: np.ndarray) -> np.ndarray:
+def _output_errors(
+    refined: RefinementResult, derived: DerivedQuantities, outputs: np.ndarray
+) -> np.ndarray:
     """(N, times, outputs), for those of the finest solve."""
-    ladder = refined.ladder
-    first, halved = map(derived.of, refined.last_three[:2])
-    error = np.add(*changes(ladder.solver, first, halved, outputs))
+    ladder = refined.hierarchy
+    first, halved = map(derived.evaluate, refined.last_three[:2])
+    error = np.add(*refinement_errors(ladder.solver, first, halved, outputs))
     if (unmet := error > derived.rtol * ladder.solver.space.rms(outputs)).any():
-        error = np.where(unmet, error * slowness(ladder, derived.of), error)
-    error = error + refined.unseen * ladder.solver.space.rms(outputs)
+        error = np.where(unmet, error * slow_convergence_factor(ladder, derived.evaluate), error)
+    error = error + refined.unresolved_error * ladder.solver.space.rms(outputs)
     solved = ladder.inputs, refined.values, ladder.times
     return np.asarray(error + threshold_errors(*solved) + maximum_errors(*solved))
 
 
-def _rounding(inputs: Inputs, solver: Solver, times: np.ndarray) -> np.ndarray:
+def _rounding_error(inputs: Inputs, solver: Solver, times: np.ndarray) -> np.ndarray:
     """(N or 1, 1, 1), as a share. Far from t = 0, a short pulse's length is rounded too."""
     span, shared = solver.problem.domain.time, solver.features.switching_times
     if span.low == 0:  # the second term vanishes, so no events need be found
@@ -109,17 +124,17 @@ def _rounding(inputs: Inputs, solver: Solver, times: np.ndarray) -> np.ndarray:
     return np.asarray(_ROUNDING + _TIME_ROUNDING * abs(span.low) / shortest)[:, None, None]
 
 
-def resampling_error(given: Given, solutions: np.ndarray) -> np.ndarray:
+def resampling_error(given: ResampledInputs, solutions: np.ndarray) -> np.ndarray:
     """(N, times, fields): what the inputs' doubt leaves in solutions (N, times, fields, *shape)."""
     space = given.inputs.space
-    initial = space.spread(given.inputs.initial(space.shape_of(solutions)))[:, None]
+    initial = space.std(given.inputs.initial(space.shape_of(solutions)))[:, None]
     fields = initial.shape[-1]
     sizes = [
-        np.maximum(initial, space.spread(solutions[:, :, :fields])),
+        np.maximum(initial, space.std(solutions[:, :, :fields])),
         space.rms(solutions[:, :, fields:]),
     ]
     return np.asarray(
-        DOUBT_MARGIN
-        * np.hypot(given.doubt, given.history_doubt)[:, None, None]
+        INTERPOLATION_SAFETY_FACTOR
+        * np.hypot(given.interpolation_error, given.time_interpolation_error)[:, None, None]
         * np.concatenate(sizes, axis=-1)
     )

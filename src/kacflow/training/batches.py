@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-SCHEMES = ("ordered", "shuffled", "replacement", "fresh")  # the last has no fixed set
+BATCH_SCHEMES = ("ordered", "shuffled", "replacement", "fresh")  # the last has no fixed set
 
 
-def batch_of(scheme: str, count: int, size: int, step: int, seed: int) -> np.ndarray:
+def batch_indices(scheme: str, count: int, size: int, step: int, seed: int) -> np.ndarray:
     """An epoch's last batch is what is left over."""
     if scheme == "replacement":
         return np.random.default_rng([seed, step]).permutation(count)[:size]

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 
 class BfgsState(NamedTuple):
-    inverse: Array
+    inverse_hessian: Array
     weights: Array  # this and the gradient are those of the last step
     gradient: Array
 
@@ -26,10 +26,12 @@ def bfgs() -> optax.GradientTransformation:
         curvature = moved @ change
         # Without positive curvature the update would lose definiteness, so it is skipped.
         gain = jnp.where(curvature > 0, 1 / curvature, 0)
-        pulled = gain * (state.inverse @ change)
+        pulled = gain * (state.inverse_hessian @ change)
         stretch = gain * (1 + change @ pulled)
         inverse = (
-            state.inverse + jnp.outer(stretch * moved - pulled, moved) - jnp.outer(moved, pulled)
+            state.inverse_hessian
+            + jnp.outer(stretch * moved - pulled, moved)
+            - jnp.outer(moved, pulled)
         )
         return unravel(inverse @ gradient), BfgsState(inverse, weights, gradient)
 

@@ -12,148 +12,164 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from kacflow.devices import agreed
+from kacflow.devices import broadcast_scalar
 from kacflow.training.budget import Budget
-from kacflow.training.stage import Stage, Stretch
+from kacflow.training.trainer import StepRange, Trainer
 
-_MEASUREMENTS = 25
+_NUM_VALIDATIONS = 25
 _CHUNK_SECONDS = 0.25
-_FEWEST_STEPS = 4
-_CHECKPOINT_SECONDS, _SAVING_SHARE = 10.0, 0.05
-_CLEARLY_WORSE = 1.25  # a few held-out inputs cannot rank models that are closer than this
+_MIN_TIMED_STEPS = 4
+_CHECKPOINT_SECONDS, _CHECKPOINT_FRACTION = 10.0, 0.05
+_BEST_ERROR_MARGIN = 1.25  # a few held-out inputs cannot rank models that are closer than this
 
 
-class Judge(Protocol):
+class Validator(Protocol):
     """Measures a model's true error, which the loop knows nothing about."""
 
-    def measure(self, model: Any) -> float | None:
+    def validate(self, model: Any) -> float | None:
         """None where it would cost too much. The latest model then counts as the best."""
 
-    def satisfied(self, model: Any) -> bool:
+    def meets_tolerance(self, model: Any) -> bool:
         """Whether the model that was just measured is good enough to stop at."""
 
     def seconds_to_finish(self) -> float:
         """How much of the budget to leave for what follows training."""
 
 
-class Record(NamedTuple):
+class TrainingState(NamedTuple):
     """All that a resumed run needs."""
 
     state: Any
-    best: Any
-    least_error: float = math.inf
+    best_model: Any
+    best_error: float = math.inf
     steps: int = 0
     progress: float = 0.0
 
     @classmethod
-    def first(cls, stage: Stage) -> "Record":
+    def initial(cls, stage: Trainer) -> "TrainingState":
         state = stage.init()
         return cls(state, stage.result(state))
 
 
 @dataclass(frozen=True)
-class Listeners:
+class Callbacks:
     report: Callable[[int, float | None], None]  # the steps, and the measured error
-    save: Callable[[Record], None]
+    save: Callable[[TrainingState], None]
     interrupted: threading.Event
 
 
-def run(
-    stage: Stage, record: Record, budget: Budget, seed: int, judge: Judge, listeners: Listeners
-) -> tuple[Record, str]:
+def run_training(
+    stage: Trainer,
+    record: TrainingState,
+    budget: Budget,
+    seed: int,
+    judge: Validator,
+    listeners: Callbacks,
+) -> tuple[TrainingState, str]:
     """Train until the budget, the judge or the user says stop; and say which did.
 
     That is seconds, steps, tolerance, converged, interrupted or diverged.
     """
-    pace, saving, status = _Pace(budget, record), _Saving(listeners.save), ""
+    pace, saving, status = _StepScheduler(budget, record), _Checkpointer(listeners.save), ""
     if budget.steps is not None and record.steps >= budget.steps:
         listeners.save(record)
         return record, "steps"
     while not status:
         state, due = pace.advance(stage, record.state, seed)
         record = record._replace(state=state, steps=pace.steps, progress=pace.progress)
-        if stopping := agreed(listeners.interrupted.is_set()) or due or stage.finished(state):
-            record, status = _judged(stage, record, judge, listeners.report)
-            pace.leave(judge.seconds_to_finish())
-            stopping = agreed(listeners.interrupted.is_set())
+        if (
+            stopping := broadcast_scalar(listeners.interrupted.is_set())
+            or due
+            or stage.converged(state)
+        ):
+            record, status = _validate(stage, record, judge, listeners.report)
+            pace.reserve(judge.seconds_to_finish())
+            stopping = broadcast_scalar(listeners.interrupted.is_set())
         if not status and (stopping or record.progress >= 1):
             status = "interrupted" if stopping else "seconds" if budget.steps is None else "steps"
         if status != "diverged":
-            saving.offer(record, urgent=bool(status))
+            saving.maybe_save(record, urgent=bool(status))
     return record, status
 
 
-def _judged(
-    stage: Stage, record: Record, judge: Judge, report: Callable[[int, float | None], None]
-) -> tuple[Record, str]:
+def _validate(
+    stage: Trainer,
+    record: TrainingState,
+    judge: Validator,
+    report: Callable[[int, float | None], None],
+) -> tuple[TrainingState, str]:
     model = stage.result(record.state)
-    error = judge.measure(model)
+    error = judge.validate(model)
     report(record.steps, error)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(model)):
         return record, "diverged"
-    if error is None or error < _CLEARLY_WORSE * record.least_error:
-        record = record._replace(best=model, least_error=min(error or math.inf, record.least_error))
-    if judge.satisfied(model):
-        return record._replace(best=model), "tolerance"
-    return record, "converged" if stage.finished(record.state) else ""
+    if error is None or error < _BEST_ERROR_MARGIN * record.best_error:
+        record = record._replace(
+            best_model=model, best_error=min(error or math.inf, record.best_error)
+        )
+    if judge.meets_tolerance(model):
+        return record._replace(best_model=model), "tolerance"
+    return record, "converged" if stage.converged(record.state) else ""
 
 
-class _Saving:
-    def __init__(self, save: Callable[[Record], None]) -> None:
-        self.save, self.due = save, time.monotonic() + _CHECKPOINT_SECONDS
+class _Checkpointer:
+    def __init__(self, save: Callable[[TrainingState], None]) -> None:
+        self.save, self.next_save_time = save, time.monotonic() + _CHECKPOINT_SECONDS
 
-    def offer(self, record: Record, urgent: bool) -> None:
-        if urgent or time.monotonic() >= self.due:
+    def maybe_save(self, record: TrainingState, urgent: bool) -> None:
+        if urgent or time.monotonic() >= self.next_save_time:
             began = time.monotonic()
             self.save(record)
-            self.due = began + max(_CHECKPOINT_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)
+            self.next_save_time = began + max(
+                _CHECKPOINT_SECONDS, (time.monotonic() - began) / _CHECKPOINT_FRACTION
+            )
 
 
-class _Pace:
+class _StepScheduler:
     """Cuts the budget into compiled chunks of steps. Their sizes never change the weights."""
 
-    def __init__(self, budget: Budget, record: Record) -> None:
+    def __init__(self, budget: Budget, record: TrainingState) -> None:
         self.budget = budget
         self.steps = self.first_step = record.steps
         self.first_progress = record.progress
-        self.step_seconds = self.began = self.ends = math.inf
+        self.step_seconds = self.start_time = self.end_time = math.inf
         self.progress = record.steps / budget.steps if budget.steps else record.progress
 
-    def leave(self, seconds: float) -> None:
-        self.began = min(self.began, time.monotonic())
-        self.ends = self.budget.deadline() - seconds
+    def reserve(self, seconds: float) -> None:
+        self.start_time = min(self.start_time, time.monotonic())
+        self.end_time = self.budget.deadline() - seconds
 
-    def advance(self, stage: Stage, state: Any, seed: int) -> tuple[Any, bool]:
+    def advance(self, stage: Trainer, state: Any, seed: int) -> tuple[Any, bool]:
         """One chunk; and whether a measurement is due. The first step compiles, so it is alone."""
         taken, total, before = self.steps - self.first_step, self.budget.steps, self.progress
-        count = agreed(max(1, int(min(_CHUNK_SECONDS / self.step_seconds, taken))))
+        count = broadcast_scalar(max(1, int(min(_CHUNK_SECONDS / self.step_seconds, taken))))
         rate = (
-            (1 - self.first_progress) / max(self.ends - self.began, 1e-9)
-            if taken >= _FEWEST_STEPS
+            (1 - self.first_progress) / max(self.end_time - self.start_time, 1e-9)
+            if taken >= _MIN_TIMED_STEPS
             else 0
         )
-        line = (self.steps, before, agreed(self.step_seconds * rate if rate else 0.0))
+        line = (self.steps, before, broadcast_scalar(self.step_seconds * rate if rate else 0.0))
         if total is not None:
-            every = math.ceil(total / _MEASUREMENTS)
+            every = math.ceil(total / _NUM_VALIDATIONS)
             count = min(count, every - self.steps % every, total - self.steps)
             line = (0, 0.0, 1 / total)
         began = time.monotonic()
-        state = stage.advance(state, Stretch(seed, self.steps, self.steps + count, line))
+        state = stage.advance(state, StepRange(seed, self.steps, self.steps + count, line))
         self.step_seconds = (time.monotonic() - began) / count
         self.steps = self.steps + count
         if total is not None:
             self.progress = self.steps / total
             return state, self.steps % every == 0 or self.steps in (1, total)
         if rate:
-            self.progress = agreed(
-                max(before, self.first_progress + rate * (time.monotonic() - self.began))
+            self.progress = broadcast_scalar(
+                max(before, self.first_progress + rate * (time.monotonic() - self.start_time))
             )
-        crossed = int(self.progress * _MEASUREMENTS) > int(before * _MEASUREMENTS)
+        crossed = int(self.progress * _NUM_VALIDATIONS) > int(before * _NUM_VALIDATIONS)
         return state, crossed or not taken
 
 
 @contextmanager
-def deferring_interrupt() -> Iterator[threading.Event]:
+def defer_interrupts() -> Iterator[threading.Event]:
     """Turn SIGTERM and the first Ctrl-C into an event, so that the work so far can be kept."""
     event = threading.Event()
     if threading.current_thread() is not threading.main_thread():

@@ -1,0 +1,1 @@
+"""Solver-made training data: the pilot study, and stored datasets."""

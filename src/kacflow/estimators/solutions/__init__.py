@@ -1,0 +1,1 @@
+"""One solution's error: a posteriori estimates, and intervals for fitted unknowns."""

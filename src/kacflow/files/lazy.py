@@ -1,0 +1,77 @@
+"""An array that stays in its file until a part of it is asked for."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from kacflow import limits
+from kacflow.errors import InputError
+
+Index = tuple[slice, ...]
+
+
+@contextmanager
+def wrap_read_errors(place: object, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as fault:
+        raise InputError(f"Cannot read {place}: {fault.strerror}.") from fault
+    except Exception as fault:  # each library raises whatever its parsing happens to meet
+        raise InputError(f"{place} is not a readable {kind}: {fault}") from fault
+
+
+@dataclass(frozen=True, eq=False)
+class LazyArray:
+    location: str
+    shape: tuple[int, ...]
+    read: Callable[[Index], Any]
+    itemsize: int = 8
+
+    def check_stream_size(self) -> None:
+        self._check_size(self.shape, limits.STREAMED_BYTES)
+
+    def _check_size(self, shape: tuple[int, ...], most: int) -> None:
+        if (size := max(8, self.itemsize) * math.prod(shape)) > most:
+            raise InputError(
+                f"{self.location} has shape {self.shape}, and would take {size / 2**30:.1f} GiB, past "
+                f"the limit of {most // 2**30} GiB."
+            )
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        parts = zip(self.shape, index, strict=True)
+        self._check_size(tuple(len(range(size)[part]) for size, part in parts), limits.ARRAY_BYTES)
+        with wrap_read_errors(self.location, "array"):
+            return np.asarray(self.read(index))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self[(slice(None),) * len(self.shape)], dtype)
+
+    def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "LazyArray":
+        """With `change` applied to each part as it is read."""
+        return replace(self, read=lambda index: change(np.asarray(self.read(index))))
+
+    def reshape(self, shape: tuple[int, ...]) -> "LazyArray":
+        """`shape` may differ only by axes of length one."""
+
+        def read(index: Index) -> np.ndarray:
+            parts = iter(part for part, size in zip(index, shape, strict=True) if size != 1)
+            own = self[tuple(slice(None) if size == 1 else next(parts) for size in self.shape)]
+            return own.reshape([len(range(n)[part]) for n, part in zip(shape, index, strict=True)])
+
+        return replace(self, shape=shape, read=read)
+
+    def cached(self) -> "LazyArray":
+        """For a format that cannot give a part: it is read once, when any of it is asked for."""
+        whole: list[np.ndarray] = []
+
+        def read(index: Index) -> np.ndarray:
+            whole[:] = whole or [np.asarray(self)]
+            return whole[0][index]
+
+        return LazyArray(self.location, self.shape, read, self.itemsize)

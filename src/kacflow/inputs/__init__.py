@@ -1,0 +1,1 @@
+"""An operator's inputs: sampling them from their families, and resampling a user's arrays."""

@@ -1,0 +1,1 @@
+"""Trial functions: the closed forms that are built in around a network."""

@@ -1,0 +1,1 @@
+"""Methods that reproduce a paper, for comparison. None is a default."""

@@ -1,0 +1,57 @@
+"""PINO: the two losses of `mcnp`, with a pseudo-spectral step in place of the particles."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from kacflow.errors import InputError
+from kacflow.methods.method import OperatorMethod, OperatorPlan, OperatorTask
+from kacflow.methods.operators import bootstrap
+from kacflow.problem.forms.semilinear import semilinear_forms
+from kacflow.problem.problem import Problem
+from kacflow.spaces.choice import uses_elements
+from kacflow.spaces.evaluate import SpectralEvaluator
+from kacflow.spaces.grid import Grid
+
+
+class _SpectralStep(eqx.Module):
+    """Euler's, with the linear terms taken exactly."""
+
+    problem: Problem = eqx.field(static=True)
+    grid: Grid = eqx.field(static=True)
+
+    def __call__(self, values: dict[Any, Any], length: Array, key: Array) -> Array:
+        evaluate, fields = SpectralEvaluator(self.grid, values, xp=jnp), []
+        for form in semilinear_forms(self.problem):
+            rate = sum(
+                evaluate(term.coefficient) * evaluate.fourier_symbol(term.quantity)
+                for term in form.linear
+            )
+            moved = self.grid.to_spectrum(
+                values[form.field] + length * evaluate(form.remainder_rhs), jnp
+            )
+            fields.append(self.grid.to_values(jnp.exp(length * rate) * moved, jnp))
+        return jnp.stack(fields, axis=1)
+
+
+def _check(problem: Problem) -> None:
+    bootstrap.check(problem)
+    if uses_elements(problem):
+        raise InputError(
+            "It needs a problem that the spectral solver can take, so at least a periodic box and "
+            "constant diffusion. Use --method feynman-kac."
+        )
+
+
+def _plan(task: OperatorTask) -> OperatorPlan:
+    problem = task.pilot.problem
+    return bootstrap.plan(
+        task, _SpectralStep(problem, Grid.from_domain(problem.domain, task.pilot.shape)), {}
+    )
+
+
+PINO = OperatorMethod(
+    "pino", bootstrap.NETWORKS, bootstrap.SETTINGS, 0.01, _check, bootstrap.preview, _plan
+)

@@ -1,0 +1,1 @@
+"""Methods that train an operator, from a family of inputs to their solutions."""

@@ -1,0 +1,72 @@
+"""Training by the Feynman-Kac formula, with no data from the user.
+
+The targets are the Feynman-Kac step, applied repeatedly to fresh draws from the problem's own
+family. So this is regression on a solver's output, and the solver is made for large steps. Between
+walls the step needs sampled particles, and finite elements reach the same targets far sooner. Where
+a drift compresses the field, the step does not conserve it and so misplaces shocks. The spectral
+solver makes the targets there.
+"""
+
+import sympy
+
+from kacflow import solvers
+from kacflow.errors import InputError
+from kacflow.methods.method import OperatorMethod, OperatorTask
+from kacflow.methods.operators.regression import (
+    NETWORKS,
+    SETTINGS,
+    RegressionPlanner,
+    check_is_parametric,
+    check_operator,
+)
+from kacflow.problem.forms.semilinear import feynman_kac_forms
+from kacflow.problem.language.symbolic import symbol
+from kacflow.problem.problem import Problem
+from kacflow.solvers.scheme import Scheme
+from kacflow.spaces.choice import uses_elements
+
+
+def check_form(problem: Problem) -> None:
+    check_is_parametric(problem)
+    if problem.domain.steady:
+        raise InputError(
+            "The problem is steady, and this method steps in time. Use --method supervised."
+        )
+    if not uses_elements(problem):
+        feynman_kac_forms(problem)
+
+
+def _check(problem: Problem) -> None:
+    check_form(problem)
+    check_operator(problem, problem.settings.network, "--network reduced")
+
+
+def target_scheme(problem: Problem) -> Scheme:
+    """The solver that makes the targets, unless a more accurate one is needed."""
+    if uses_elements(problem) or _has_compressible_drift(problem):
+        return solvers.default_scheme(problem)
+    return solvers.FEYNMAN_KAC
+
+
+def _planner(task: OperatorTask) -> RegressionPlanner:
+    return RegressionPlanner(task, target_scheme(task.pilot.problem))
+
+
+def _has_compressible_drift(problem: Problem) -> bool:
+    """Whether any drift has a divergence."""
+    axes = list(map(symbol, problem.domain.axes))
+    return any(
+        sympy.expand(sympy.Add(*map(sympy.diff, form.drift, axes))) != 0
+        for form in feynman_kac_forms(problem)
+    )
+
+
+FEYNMAN_KAC = OperatorMethod(
+    name="feynman-kac",
+    networks=NETWORKS,
+    settings=SETTINGS,
+    step_seconds=0.01,
+    check=_check,
+    preview=lambda task: _planner(task).preview(),
+    plan=lambda task: _planner(task).plan(),
+)

@@ -1,0 +1,46 @@
+"""A physics-informed neural network: one solution, from its residuals at scattered points."""
+
+import numpy as np
+
+from kacflow.errors import InputError
+from kacflow.methods.collocation import plan as collocation
+from kacflow.methods.collocation.problem import CollocationProblem
+from kacflow.methods.collocation.trial.divergence_free import solenoidal_network, velocity_fields
+from kacflow.methods.collocation.trial.windows import choose_windows
+from kacflow.methods.method import SolutionMethod, SolutionPlan
+from kacflow.methods.solutions import separable
+from kacflow.problem.problem import Problem
+from kacflow.training.budget import Budget
+
+
+def _check(problem: Problem) -> None:
+    collocation.check(problem)
+    if problem.settings.network == "separable":
+        separable.check(problem)
+    elif problem.settings.network == "divergence-free":
+        velocity_fields(problem)
+        if problem.settings.conditions == "exact":
+            raise InputError("A velocity cannot have both its divergence and its walls built in.")
+
+
+def _plan(statement: CollocationProblem, budget: Budget, rng: np.random.Generator) -> SolutionPlan:
+    asked = statement.problem.settings.network
+    if asked == "separable":
+        return separable.plan(statement, rng)
+    windows = choose_windows(statement, soft=asked == "divergence-free")
+    dense = collocation.dense_network(windows, budget)
+    return collocation.plan(
+        windows,
+        solenoidal_network(dense, statement.scales) if asked == "divergence-free" else dense,
+        rng,
+    )
+
+
+PINN = SolutionMethod(
+    name="pinn",
+    networks=("mlp", "divergence-free", "separable"),
+    settings=(*collocation.SETTINGS, "windows"),
+    step_seconds=0.1,
+    check=_check,
+    plan=_plan,
+)

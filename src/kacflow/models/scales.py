@@ -1,0 +1,97 @@
+"""Between physical units and numbers of order one."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from kacflow.inputs.batch import Inputs
+from kacflow.inputs.history import knot_times
+from kacflow.problem.families import Normal, Uniform
+from kacflow.spaces.distributions import loc_and_scale
+
+
+@dataclass(frozen=True)
+class ParameterScale:
+    centre: float
+    scale: float
+    logarithmic: bool
+
+    def encode(self, value: Any, xp: Any = np) -> Any:
+        return ((xp.log(value) if self.logarithmic else value) - self.centre) / self.scale
+
+
+@dataclass(frozen=True)
+class Scales:
+    """A shift and a size for each channel, of which the first `fields` are the fields.
+
+    They are Python floats, applied in the caller's precision. The networks work in float32,
+    which would otherwise lose a millikelvin beside 300 K.
+    """
+
+    shifts: tuple[float, ...]
+    magnitudes: tuple[float, ...]
+    num_fields: int
+    parameters: tuple[ParameterScale, ...]
+    start_time: float
+    duration: float
+    histories: tuple[ParameterScale, ...]
+    num_knots: int  # even times, at which each history follows the numbers
+
+    @classmethod
+    def fit(cls, inputs: Inputs, channels: np.ndarray, solutions: np.ndarray) -> "Scales":
+        """From some inputs (N, channels, *grid) and solutions (N, times, fields, *grid)."""
+        problem, count = inputs.problem, len(inputs.problem.fields)
+        samples = [solutions[:, :, index] for index in range(count)]
+        samples += [channels[:, index] for index in range(count, channels.shape[1])]
+        means, deviations = ([float(of(s)) for s in samples] for of in (np.mean, np.std))
+        # A shift is left out where it gains little, so that zero stays zero in linear problems.
+        shifts = [m if abs(m) > d else 0.0 for m, d in zip(means, deviations, strict=True)]
+        sizes = [max(d, 1e-9 * abs(m)) or 1.0 for m, d in zip(means, deviations, strict=True)]
+        families = [problem.random[name].family for name in problem.scalar_inputs]
+        numbers = tuple(
+            ParameterScale(*loc_and_scale(family), family.logarithmic)
+            for family in families
+            if isinstance(family, Uniform | Normal)
+        )
+        span = problem.domain.time
+        histories = tuple(
+            ParameterScale(float(h.values.mean()), float(h.values.std()) or 1.0, False)
+            for h in inputs.histories.values()
+        )
+        knots = len(knot_times(problem)) * bool(histories)
+        return cls(
+            tuple(shifts), tuple(sizes), count, numbers, span.low, span.length, histories, knots
+        )
+
+    @property
+    def knot_times(self) -> np.ndarray:
+        return self.start_time + self.duration * np.linspace(0, 1, self.num_knots)
+
+    def parameter_matrix(self, inputs: Inputs) -> np.ndarray:
+        """(N, numbers + histories·knots), in physical units."""
+        return np.hstack([inputs.numbers(), *inputs.at_times(self.knot_times).values()])
+
+    def encode(self, values: Any, dimensions: int) -> Any:
+        """(..., channels or fields, *grid), in the precision given."""
+        shifts, sizes = self._shift_and_scale(values.shape[-dimensions - 1], dimensions)
+        return (values - shifts) / sizes
+
+    def decode(self, values: Any, dimensions: int, shifted: bool = True) -> Any:
+        shifts, sizes = self._shift_and_scale(self.num_fields, dimensions)
+        return values * sizes + shifts * shifted
+
+    def encode_parameters(self, numbers: Any, xp: Any = np) -> Any:
+        ends = np.cumsum([0, *[1] * len(self.parameters), *[self.num_knots] * len(self.histories)])
+        parts = zip(self.parameters + self.histories, pairwise(ends), strict=True)
+        return xp.hstack(
+            [numbers[:, :0], *(scale.encode(numbers[:, a:b], xp) for scale, (a, b) in parts)]
+        )
+
+    def encode_times(self, times: Any) -> Any:
+        return (times - self.start_time) / self.duration
+
+    def _shift_and_scale(self, count: int, dimensions: int) -> tuple[np.ndarray, np.ndarray]:
+        shape = (count, *[1] * dimensions)
+        return np.reshape(self.shifts[:count], shape), np.reshape(self.magnitudes[:count], shape)

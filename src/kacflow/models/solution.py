@@ -1,0 +1,204 @@
+"""One solution: a network for each window of time, with what is built in around it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from sympy import Expr
+
+from kacflow.cores import thread_map
+from kacflow.models.taylor import expression_jets
+from kacflow.models.unknowns import UnknownsLayout
+from kacflow.networks.jets import MultiIndex, MultiIndexSet
+from kacflow.networks.mlp import JetNetwork
+from kacflow.problem.language.symbolic import symbol
+from kacflow.spaces.evaluate import Evaluator
+from kacflow.spaces.sampling import PointSet
+
+_CHUNK_SIZE = 512  # points at once; one size is compiled, and it stays in the cache
+# A GPU would otherwise round the factors of a float32 product to ten bits.
+_highest_precision = partial(jax.default_matmul_precision, "highest")
+
+
+@dataclass(frozen=True)
+class TrialFunction:
+    """Each field is its lift + its factor·network(features), for times up to `end`."""
+
+    coordinates: tuple[str, ...]
+    features: tuple[Expr, ...]
+    lifts: tuple[Expr, ...]
+    factors: tuple[Expr, ...]
+    end_time: float
+
+    def feature_derivatives(self, index: MultiIndex) -> tuple[Expr, ...]:
+        """The features' derivatives of these orders."""
+        taken = [
+            symbol(name)
+            for name, count in zip(self.coordinates, index, strict=True)
+            for _ in range(count)
+        ]
+        return tuple(reduce(Expr.diff, taken, feature) for feature in self.features)
+
+
+class TrialEvaluator:
+    """A trial function at fixed points, as a function of the weights. It works in float64."""
+
+    def __init__(
+        self, trial: TrialFunction, network: JetNetwork, places: PointSet, orders: MultiIndexSet
+    ) -> None:
+        self.network, self.orders = network, orders
+        self.features = expression_jets(
+            trial.features, places, trial.coordinates, network.input_orders(orders)
+        )
+        self.lifts, self.factors = (
+            expression_jets(part, places, trial.coordinates, orders)
+            for part in (trial.lifts, trial.factors)
+        )
+
+    def jets(self, weights: np.ndarray) -> np.ndarray:
+        """(points, orders, fields)."""
+        parts = self._map_chunks(_jets, weights, self.features, self.factors)
+        return np.asarray(self.lifts + np.concatenate(list(parts))[: len(self.lifts)])
+
+    def pointwise_vjp(
+        self, weights: np.ndarray, points: np.ndarray, slopes: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """Chunks of (points, weights): the gradient of Σ slopes·jets, at each of these points."""
+        parts = self._map_chunks(
+            _pointwise_vjp, weights, self.features[points], self.factors[points], slopes
+        )
+        return (part[: len(points) - index * _CHUNK_SIZE] for index, part in enumerate(parts))
+
+    def vjp(self, weights: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """The sum of those, for slopes at every point."""
+        return np.asarray(sum(self._map_chunks(_vjp, weights, self.features, self.factors, slopes)))
+
+    def _map_chunks(
+        self, compiled: Any, weights: np.ndarray, *arrays: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        devices = jax.local_devices()
+
+        def work(first: int) -> np.ndarray:
+            parts = [array[first : first + _CHUNK_SIZE] for array in arrays]
+            if lacking := _CHUNK_SIZE - len(parts[0]):
+                parts = [np.pad(part, [(0, lacking), (0, 0), (0, 0)]) for part in parts]
+            device = devices[first // _CHUNK_SIZE % len(devices)]
+            with jax.enable_x64(True), jax.default_device(device), _highest_precision():
+                return np.asarray(compiled(self.network, self.orders, weights, *parts))
+
+        starts = range(0, len(arrays[0]), _CHUNK_SIZE)
+        yield work(0)  # alone, so that it is compiled once
+        yield from thread_map(work, starts[1:])
+
+
+def _constrained_jets(
+    network: JetNetwork,
+    orders: MultiIndexSet,
+    matrices: list[Array],
+    features: Array,
+    factors: Array,
+) -> Array:
+    return jnp.stack(
+        orders.product(list(factors), list(network.jets(matrices, features, orders, jnp)))
+    )
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _jets(
+    network: JetNetwork, orders: MultiIndexSet, weights: Array, features: Array, factors: Array
+) -> Array:
+    matrices = network.unflatten(weights)
+    return _constrained_jets(
+        network, orders, matrices, features.swapaxes(0, 1), factors.swapaxes(0, 1)
+    ).swapaxes(0, 1)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _vjp(
+    network: JetNetwork,
+    orders: MultiIndexSet,
+    weights: Array,
+    features: Array,
+    factors: Array,
+    slopes: Array,
+) -> Array:
+    return jax.grad(lambda w: jnp.vdot(_jets(network, orders, w, features, factors), slopes))(
+        weights
+    )
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _pointwise_vjp(
+    network: JetNetwork, orders: MultiIndexSet, weights: Array, *arrays: Array
+) -> Array:
+    def at_one(features: Array, factors: Array, slopes: Array) -> Array:
+        def pulled(matrices: list[Array]) -> Array:
+            return jnp.vdot(_constrained_jets(network, orders, matrices, features, factors), slopes)
+
+        return jnp.concatenate(
+            [part.ravel() for part in jax.grad(pulled)(network.unflatten(weights))]
+        )
+
+    return jax.vmap(at_one)(*arrays)
+
+
+@dataclass(frozen=True, eq=False)
+class TimeWindowedSolution:
+    trial_functions: tuple[TrialFunction, ...]
+    network: JetNetwork
+    weights: np.ndarray  # (windows, weights)
+    unknowns: UnknownsLayout
+    unknown_values: np.ndarray  # the unknowns' latent values
+
+    def __call__(self, coordinates: Mapping[str, Any], xp: Any = np) -> Any:
+        """(*points, fields). With `jax.numpy` it is a pure function."""
+        shape = xp.broadcast_shapes(*map(np.shape, coordinates.values()))
+        values_only = MultiIndexSet.closure([(0,) * len(self.trial_functions[0].coordinates)])
+        result = None
+        for trial, weights in reversed(list(zip(self.trial_functions, self.weights, strict=True))):
+            time = coordinates.get("t", 0.0)
+            evaluate = Evaluator(
+                {**coordinates, "t": xp.maximum(time, self._start_time(trial))}, xp
+            )
+            parts = (
+                trial.lifts,
+                trial.factors,
+                *map(trial.feature_derivatives, self.network.input_orders(values_only).indices),
+            )
+            lifts, factors, *features = (
+                xp.stack([xp.broadcast_to(evaluate(e), shape) for e in part], axis=-1)
+                for part in parts
+            )
+            matrices = self.network.unflatten(weights)
+            with _highest_precision():
+                outputs = self.network.jets(matrices, xp.stack(features), values_only, xp)[0]
+            own = lifts + factors * outputs
+            result = (
+                own
+                if result is None
+                else xp.where(xp.asarray(time <= trial.end_time)[..., None], own, result)
+            )
+        return result
+
+    def _start_time(self, trial: TrialFunction) -> float:
+        return max(
+            (other.end_time for other in self.trial_functions if other.end_time < trial.end_time),
+            default=-np.inf,
+        )
+
+    def jets(self, places: PointSet, orders: MultiIndexSet) -> np.ndarray:
+        """(points, orders, fields)."""
+        times = places.get("t", np.zeros(len(places[self.trial_functions[0].coordinates[0]])))
+        windows = np.searchsorted([trial.end_time for trial in self.trial_functions[:-1]], times)
+        result = np.empty((len(times), len(orders), len(self.trial_functions[0].lifts)))
+        for window in np.unique(windows):
+            own = {name: values[windows == window] for name, values in places.items()}
+            result[windows == window] = TrialEvaluator(
+                self.trial_functions[window], self.network, own, orders
+            ).jets(self.weights[window])
+        return result

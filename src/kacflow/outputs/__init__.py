@@ -1,0 +1,1 @@
+"""The quantities of interest in a problem's `[outputs]`, computed from its fields."""

@@ -1,0 +1,1 @@
+"""The forms that solvers and methods need an equation in, each derived from its parsed tree."""

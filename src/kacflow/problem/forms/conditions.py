@@ -1,0 +1,83 @@
+"""Recognising what a boundary condition says: a value that is held, or a flux."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import sympy
+from sympy import Derivative, Expr
+
+from kacflow.errors import InputError
+from kacflow.problem.language.expressions import Equation
+from kacflow.problem.language.symbolic import (
+    ONE,
+    TIME,
+    ZERO,
+    affine_parts,
+    derivative_order,
+    names_in,
+    normal,
+)
+from kacflow.problem.problem import Problem
+
+
+@dataclass(frozen=True)
+class DirichletBC:
+    """A Dirichlet condition."""
+
+    value: Expr
+
+
+@dataclass(frozen=True)
+class FluxBC:
+    """direction·∇u + rest = 0: a Neumann or Robin condition, or a radiating wall."""
+
+    direction: tuple[Expr, ...]
+    remainder: Expr
+
+    def normal_derivative(self, axes: tuple[str, ...]) -> Expr:
+        along = sympy.Add(*(a * normal(axis) for a, axis in zip(self.direction, axes, strict=True)))
+        return -self.remainder / along
+
+
+BoundaryCondition = DirichletBC | FluxBC | None
+
+
+@lru_cache(maxsize=32)
+def boundary_conditions(problem: Problem) -> dict[str, tuple[BoundaryCondition, ...]]:
+    """For each named piece of boundary, each field's condition. None where it has none."""
+    result = {}
+    for name, equations in problem.boundary.items():
+        by_field: dict[str, BoundaryCondition] = {}
+        for equation in equations:
+            field, condition = _classify_condition(equation, problem)
+            if field in by_field:
+                raise InputError(f"boundary.{name} has two conditions for {field}.")
+            by_field[field] = condition
+        result[name] = tuple(map(by_field.get, problem.fields))
+    return result
+
+
+def _classify_condition(equation: Equation, problem: Problem) -> tuple[str, DirichletBC | FluxBC]:
+    total = sympy.Add(*(term.value for term in equation.terms))
+    place = equation.source.location
+    sloped = [field for field in problem.fields if derivative_order(total, {field}) > 0]
+    used = sloped or [field for field in problem.fields if field in names_in(total)]
+    if len(used) == 1 and not any(TIME in d.variables for d in total.atoms(Derivative)):
+        (field,) = used
+        chosen = problem.gradient(field) if sloped else (problem.field_function(field),)
+        parts = affine_parts(total, chosen.__contains__) or {}
+        rest = parts.get(ONE, ZERO)
+        weights = tuple(parts.get(part, ZERO) for part in chosen)
+        if (
+            parts
+            and sloped
+            and max(derivative_order(part, {field}) for part in parts.values()) <= 0
+        ):
+            return field, FluxBC(weights, rest)
+        if parts and not sloped and weights != (ZERO,):
+            return field, DirichletBC(-rest / weights[0])
+    field = problem.fields[0]
+    raise InputError(
+        f"{place}: '{equation.source.text}' must give one field's value, as in {field} = 0, or "
+        f"its normal derivative, as in dn({field}) = h*(20 - {field})."
+    )

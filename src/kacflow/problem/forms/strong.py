@@ -1,0 +1,150 @@
+"""Equations as they hold at each point: their residuals, and what must not jump."""
+
+from functools import lru_cache
+
+import sympy
+from sympy import Derivative, Expr
+from sympy.core.function import AppliedUndef
+
+from kacflow.errors import InputError
+from kacflow.problem.initial import time_order
+from kacflow.problem.language.expressions import Equation
+from kacflow.problem.language.symbolic import (
+    TIME,
+    ZERO,
+    Called,
+    FracLaplace,
+    derivative_order,
+    format_expr,
+    jumps_along,
+    level_sets_in,
+    names_in,
+    normal,
+    partial_derivative,
+    quantities,
+)
+from kacflow.problem.problem import Problem
+
+
+def residual(equation: Equation) -> Expr:
+    return sympy.Add(*(term.value for term in equation.terms))
+
+
+def space_order(problem: Problem, field: str, axes: tuple[str, ...] | None = None) -> int:
+    along = axes or problem.domain.axes
+    return int(max(0, *(derivative_order(residual(e), {field}, along) for e in problem.equations)))
+
+
+def initial_residuals(problem: Problem) -> dict[tuple[str, int], Expr]:
+    return {
+        (f, n): problem.field_function(f).diff(TIME, n) - value
+        for (f, n), value in problem.initial_conditions.items()
+    }
+
+
+def nullspace_fields(problem: Problem) -> list[str]:
+    """Those that only ever appear differentiated in space, as a pressure does."""
+    parts = [
+        *problem.terms,
+        *initial_residuals(problem).values(),
+        *(s.expression for s in problem.observations),
+    ]
+    seen = set().union(*(_undifferentiated_fields(part, problem) for part in parts))
+    return [field for field in problem.fields if field not in seen]
+
+
+def pressure_fields(problem: Problem) -> list[str]:
+    """Those of first order in space and none in time, beside fields of a higher order."""
+    orders = {field: space_order(problem, field) for field in problem.fields}
+    return [
+        field
+        for field, own in orders.items()
+        if own == 1 < max(orders.values()) and not time_order(field, problem.equations)
+    ]
+
+
+def _undifferentiated_fields(expression: Expr, problem: Problem) -> set[str]:
+    if isinstance(expression, AppliedUndef):
+        return {expression.name}
+    if isinstance(expression, Derivative) and isinstance(expression.expr, AppliedUndef):
+        return {expression.expr.name} if set(expression.variables) == {TIME} else set()
+    return set().union(*(_undifferentiated_fields(part, problem) for part in expression.args))
+
+
+@lru_cache(maxsize=32)
+def interface_terms(problem: Problem) -> tuple[Expr, ...]:
+    """What has one value on both sides of a jump: each flux, and the derivatives below it."""
+    terms = []
+    for equation in problem.equations:
+        total, flux = residual(equation), ZERO
+        for quantity in sorted(quantities(total), key=sympy.default_sort_key):
+            if isinstance(quantity, Derivative) and (
+                _is_unevaluated(quantity) or derivative_order(quantity, set(problem.fields)) > 1
+            ):
+                *first, last = quantity.variables
+                inner = Derivative(quantity.expr, *first) if first else quantity.expr
+                flux += partial_derivative(total, quantity) * normal(last.name) * inner
+                terms += _lower_order_terms(inner, problem)
+        terms.append(flux)
+    return tuple(term for term in dict.fromkeys(terms) if term != 0)
+
+
+def _lower_order_terms(expression: Expr, problem: Problem) -> list[Expr]:
+    """Whatever is differentiated within it, apart from the fields, which a network keeps whole."""
+    result = []
+    for quantity in sorted(quantities(expression), key=sympy.default_sort_key):
+        if isinstance(quantity, Derivative) and names_in(quantity) & set(problem.fields):
+            *first, last = quantity.variables
+            if first or _is_unevaluated(quantity):
+                inner = Derivative(quantity.expr, *first) if first else quantity.expr
+                result += [normal(last.name) * inner, *_lower_order_terms(inner, problem)]
+    return result
+
+
+def _is_unevaluated(derivative: Expr) -> bool:
+    return not isinstance(derivative.expr, AppliedUndef)
+
+
+def check_pointwise(problem: Problem) -> None:
+    """Refuse a term that has no right value at single points."""
+    coordinates, fields = set(problem.domain.coordinates), set(problem.fields)
+    for equation in sum(problem.boundary.values(), problem.equations):
+        for term in equation.terms:
+            if reason := _unsupported_reason(
+                term.value, problem, coordinates, fields, equation in problem.equations
+            ):
+                raise InputError(f"{equation.source.location}: the term '{term.text}' {reason}.")
+
+
+def _unsupported_reason(
+    term: Expr, problem: Problem, coordinates: set[str], fields: set[str], inside: bool
+) -> str | None:
+    if term.has(FracLaplace):
+        return "is nonlocal. Give what it stands for a field and an equation of its own"
+    if any(names_in(call.args[1]) - coordinates for call in term.atoms(Called)):
+        return "calls an unknown function of more than the coordinates"
+    for derivative in term.atoms(Derivative) if inside else ():
+        if moving := [
+            level for level in level_sets_in(derivative) if names_in(level) - coordinates
+        ]:
+            return f"differentiates a jump that moves with {format_expr(moving[0])}. Smooth it with tanh"
+        if _is_unevaluated(derivative) and any(space_order(problem, field) < 2 for field in fields):
+            return "differentiates a jump, across which a field of first order would jump too"
+        weight = partial_derivative(term, derivative)
+        if derivative_order(derivative, fields, problem.domain.axes) > 1 and any(
+            jumps_along(weight, axis) for axis in derivative.variables
+        ):
+            return (
+                "has a coefficient that jumps. To keep the flux continuous, write it as "
+                "div(k*grad(u)), with any capacity on the time derivative"
+            )
+    return None
+
+
+def lacks_initial_condition(problem: Problem) -> bool:
+    orders = {field: time_order(field, problem.equations) for field in problem.fields}
+    return any(
+        (field, n) not in problem.initial_conditions
+        for field in orders
+        for n in range(orders[field])
+    )

@@ -1,0 +1,1 @@
+"""The expression language: its grammar, its functions, and its translation to SymPy."""

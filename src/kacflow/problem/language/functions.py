@@ -1,0 +1,50 @@
+"""The functions and comparisons that an expression may use."""
+
+import math
+from collections.abc import Callable
+
+import sympy
+from sympy import Expr
+
+from kacflow.problem.language.symbolic import At, Exp, Larger, Maximum, Mean, Step, Total
+
+UNARY_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    **{
+        name: getattr(sympy, name)
+        for trigonometric in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+        for name in (trigonometric, f"a{trigonometric}")
+    },
+    "exp": Exp,
+    "log": sympy.log,
+    "log10": lambda value: sympy.log(value) / math.log(10),
+    "sqrt": sympy.sqrt,
+    "sech": lambda value: 1 / sympy.cosh(value),
+    "erf": sympy.erf,
+    "erfc": lambda value: 1 - sympy.erf(value),
+    "abs": lambda value: Larger(value, -value),
+    "sign": lambda value: Step(value) - Step(-value),
+}
+COMPARISON_FUNCTIONS: dict[
+    str, Callable[[Expr], Expr]
+] = {  # each takes the left side less the right
+    "<": lambda excess: Step(-excess),
+    ">": Step,
+    "<=": lambda excess: 1 - Step(excess),
+    ">=": lambda excess: 1 - Step(-excess),
+    "!=": lambda excess: Step(excess) + Step(-excess),
+    "==": lambda excess: 1 - Step(excess) - Step(-excess),
+}
+ARGUMENT_COUNTS = dict.fromkeys(
+    [*UNARY_FUNCTIONS, "grad", "div", "dn", "laplace", "sum", "inv_laplace"], 1
+) | {
+    **dict.fromkeys(("atan2", "min", "max", "diff", "dot", "frac_laplace"), 2),
+    "where": 3,
+}
+SATURATING_FUNCTIONS = (
+    Exp,
+    sympy.tanh,
+    sympy.erf,
+    sympy.cosh,
+)  # of which smooth pulses and steps are made
+VARIADIC_FUNCTIONS = ("min", "max", "diff")
+REDUCTIONS = {"integral": Total, "mean": Mean, "maximum": Maximum, "minimum": Maximum, "at": At}

@@ -1,0 +1,297 @@
+"""The SymPy vocabulary that equations are parsed into, and questions about its trees.
+
+Switches are opaque functions of our own, because SymPy's `Piecewise` and `Max` try to decide
+their conditions, which takes unbounded time.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache
+from typing import Any
+
+import sympy
+from sympy import Expr
+from sympy.core.function import AppliedUndef
+from sympy.printing.str import StrPrinter
+
+ZERO, ONE = sympy.Integer(0), sympy.Integer(1)
+
+
+def symbol(name: str) -> sympy.Symbol:
+    return sympy.Symbol(name, real=True)
+
+
+def function(name: str, of: Collection[str]) -> Expr:
+    """A named function of the given coordinates, or a plain symbol if there are none."""
+    return sympy.Function(name, real=True)(*map(symbol, of)) if of else symbol(name)
+
+
+def normal(axis: str) -> sympy.Symbol:
+    """A component of a wall's outward normal, under a name that no user can write."""
+    return symbol(f"normal {axis}")
+
+
+TIME = symbol("t")
+
+
+class Exp(sympy.Function):
+    """SymPy's own would turn exp(1000*x - 1000) into a product of zero and infinity."""
+
+    @classmethod
+    def eval(cls, power: Expr) -> Expr | None:
+        return sympy.exp(power).evalf(17) if power.is_Number else None
+
+    def fdiff(self, argindex: int = 1) -> Expr:
+        return self
+
+
+class Piecewise(sympy.Function):
+    """A function that may jump."""
+
+    def level_sets(self) -> list[Expr]:
+        """It jumps where one of these is zero."""
+        return [self.args[0]]
+
+
+class Step(Piecewise):
+    """1 where the argument is positive, else 0. Every condition is made of these."""
+
+    @classmethod
+    def eval(cls, level: Expr) -> Expr | None:
+        return (ONE if level > 0 else ZERO) if level.is_Number else None
+
+    def _eval_derivative(self, coordinate: Expr) -> Expr:
+        return ZERO
+
+
+class Where(sympy.Function):
+    """The second argument where the first is not zero, else the third."""
+
+    @classmethod
+    def eval(cls, condition: Expr, chosen: Expr, otherwise: Expr) -> Expr | None:
+        if chosen == otherwise:
+            return chosen
+        return (otherwise if condition.is_zero else chosen) if condition.is_Number else None
+
+    def _eval_derivative(self, coordinate: Expr) -> Expr:
+        condition, chosen, otherwise = self.args
+        return Where(condition, chosen.diff(coordinate), otherwise.diff(coordinate))
+
+
+class Larger(sympy.Function):
+    """The larger of two values."""
+
+    @classmethod
+    def eval(cls, first: Expr, second: Expr) -> Expr | None:
+        return max(first, second) if first.is_Number and second.is_Number else None
+
+    def _eval_derivative(self, coordinate: Expr) -> Expr:
+        first, second = self.args
+        return Where(Step(first - second), first.diff(coordinate), second.diff(coordinate))
+
+
+class FracLaplace(sympy.Function):
+    """(-Δ)^(alpha/2) of the first argument, with zero mean. Inverse powers have alpha < 0."""
+
+    @classmethod
+    def eval(cls, operand: Expr, alpha: Expr) -> Expr | None:
+        if operand.is_Number:
+            return ZERO
+        factor, rest = operand.as_coeff_Mul()
+        return None if factor is ONE else factor * cls(rest, alpha)
+
+    def _eval_derivative(self, coordinate: Expr) -> Expr:
+        return FracLaplace(self.args[0].diff(coordinate), self.args[1])
+
+
+class Called(sympy.Function):
+    """A random or unknown function of one coordinate, or its derivative, at the second argument."""
+
+    def _eval_derivative(self, coordinate: Expr) -> Expr:
+        called, argument = self.args
+        return Called(called.diff(*base_operand(called).args), argument) * argument.diff(coordinate)
+
+
+class Reduction(sympy.Function):
+    """A number for each time, from its first argument's values over space."""
+
+
+class Total(Reduction):
+    """The integral over the domain, or over the piece of boundary that a second argument names."""
+
+
+class Mean(Reduction):
+    """The same, divided by the domain's or the piece's size."""
+
+
+class Maximum(Reduction):
+    """The largest value there."""
+
+
+class At(Reduction):
+    """The value at the point that the other arguments give."""
+
+
+def boundary_name_of(reduction: Expr) -> str | None:
+    named = len(reduction.args) > 1 and not isinstance(reduction, At)
+    return reduction.args[1].name.removeprefix("piece ") if named else None
+
+
+def mask_reductions(expression: Expr) -> Expr:
+    return expression.xreplace({part: sympy.Dummy() for part in expression.atoms(Reduction)})
+
+
+def reductions_in(expression: Expr) -> list[Expr]:
+    """Each comes after those inside it."""
+    parts = sympy.postorder_traversal(expression)
+    return list(dict.fromkeys(part for part in parts if isinstance(part, Reduction)))
+
+
+def expand_derivatives(expression: Expr, replacements: Mapping[Expr, Expr] | None = None) -> Expr:
+    """With these replaced, and then every derivative taken, as it is on either side of a jump."""
+    if replacements and expression in replacements:
+        return replacements[expression]
+    if expression.is_Atom or isinstance(expression, AppliedUndef):
+        return expression
+    if isinstance(expression, sympy.Derivative):
+        return expand_derivatives(expression.expr, replacements).diff(*expression.variables)
+    parts = [expand_derivatives(part, replacements) for part in expression.args]
+    if isinstance(expression, Called):
+        (coordinate,) = base_operand(expression.args[0]).args
+        calls = {part: Called(part, parts[1]) for part in quantities(parts[0])}
+        return parts[0].xreplace(calls | {coordinate: parts[1]})
+    return expression.func(*parts)
+
+
+@lru_cache(maxsize=2**14)
+def tree_size(expression: Expr) -> tuple[int, int]:
+    """The nodes and the depth of a tree, in time that follows its distinct parts alone."""
+    parts = [] if isinstance(expression, AppliedUndef) else list(map(tree_size, expression.args))
+    return 1 + sum(nodes for nodes, _ in parts), 1 + max((depth for _, depth in parts), default=0)
+
+
+def names_in(expression: Expr) -> set[str]:
+    """Every coordinate, field and random parameter that an expression depends on."""
+    return {part.name for part in expression.atoms(sympy.Symbol, AppliedUndef)}
+
+
+def level_sets_in(expression: Expr) -> set[Expr]:
+    return {level for part in expression.atoms(Piecewise) for level in part.level_sets()}
+
+
+def jumps_along(expression: Expr, coordinate: Expr) -> bool:
+    switches = [*level_sets_in(expression), *(where.args[0] for where in expression.atoms(Where))]
+    return any(switch.has(coordinate) for switch in switches)
+
+
+def quantities(expression: Expr) -> set[Expr]:
+    """The outermost functions, derivatives and nonlocal terms: what an equation is algebraic in."""
+    if isinstance(expression, AppliedUndef | sympy.Derivative | FracLaplace | Called | Reduction):
+        return {expression}
+    return set().union(*map(quantities, expression.args))
+
+
+def is_reciprocal(factor: Expr) -> bool:
+    return isinstance(factor, sympy.Pow) and bool(factor.exp.is_negative)
+
+
+def uses_time(expression: Expr) -> bool:
+    """Whether it depends on the time other than through a field."""
+    if isinstance(expression, AppliedUndef):
+        return bool(expression.args == (TIME,))
+    parts = expression.args[:1] if isinstance(expression, sympy.Derivative) else expression.args
+    return expression == TIME or any(map(uses_time, parts))
+
+
+def base_operand(quantity: Expr) -> Expr:
+    """What a chain of derivatives and nonlocal operators acts on."""
+    while isinstance(quantity, sympy.Derivative | FracLaplace):
+        quantity = quantity.args[0]
+    return quantity
+
+
+def derivative_order(expression: Expr, fields: set[str], along: Collection[str] = "xyzt") -> float:
+    """How many derivatives an expression takes of these fields; -inf if it has none of them."""
+    if isinstance(expression, AppliedUndef):
+        return 0 if expression.name in fields else -float("inf")
+    if isinstance(expression, sympy.Derivative):
+        return derivative_order(expression.expr, fields, along) + sum(
+            axis.name in along for axis in expression.variables
+        )
+    if isinstance(expression, FracLaplace):
+        operand, alpha = expression.args
+        return derivative_order(operand, fields, along) + (set(along) != {"t"}) * (
+            float(alpha) if alpha.is_Number else 2
+        )
+    return max(
+        (derivative_order(part, fields, along) for part in expression.args), default=-float("inf")
+    )
+
+
+def partial_derivative(expression: Expr, quantity: Expr) -> Expr:
+    """The derivative by one quantity, with every other held fixed."""
+    stand_ins = {part: sympy.Dummy(real=True) for part in quantities(expression)}
+    if quantity not in stand_ins:
+        return ZERO
+    derivative = expression.xreplace(stand_ins).diff(stand_ins[quantity])
+    return derivative.xreplace({stand_in: part for part, stand_in in stand_ins.items()})
+
+
+def affine_parts(expression: Expr, chosen: Callable[[Expr], bool]) -> dict[Expr, Expr] | None:
+    """Each chosen quantity's coefficient, with the rest under the key 1. None if not affine."""
+    if not any(map(chosen, quantities(expression))):
+        return {ONE: expression}
+    if quantities(expression) == {expression}:
+        return {expression: ONE}
+    if not isinstance(expression, sympy.Add | sympy.Mul | Where):
+        return None
+    splits = [parts for item in expression.args if (parts := affine_parts(item, chosen))]
+    varying = [set(parts) != {ONE} for parts in splits]
+    if len(splits) < len(expression.args):
+        return None
+    keys = list(dict.fromkeys(key for parts in splits for key in parts))
+    if isinstance(expression, sympy.Add):
+        return {key: sympy.Add(*(parts.get(key, ZERO) for parts in splits)) for key in keys}
+    if isinstance(expression, Where):
+        condition, first, second = splits
+        branches = {key: (first.get(key, ZERO), second.get(key, ZERO)) for key in keys}
+        return None if varying[0] else {k: Where(condition[ONE], *b) for k, b in branches.items()}
+    if sum(varying) > 1:
+        return None
+    carrier = splits.pop(varying.index(True))
+    factor = sympy.Mul(*(parts[ONE] for parts in splits))
+    return {key: factor * coefficient for key, coefficient in carrier.items()}
+
+
+DISPLAY_NAMES = {
+    Step: "step",
+    Where: "where",
+    Larger: "max",
+    FracLaplace: "frac_laplace",
+    Exp: "exp",
+}
+DISPLAY_NAMES |= {Total: "integral", Mean: "mean", Maximum: "maximum", At: "at", Called: "call"}
+
+
+class _Printer(StrPrinter):
+    def _print_Float(self, number: Any) -> str:
+        return f"{float(number):.6g}"
+
+    def _print_Symbol(self, name: Any) -> str:
+        return str(name.name.replace("normal ", "n_").removeprefix("piece "))
+
+    def _print_Derivative(self, derivative: Any) -> str:
+        axes = [axis.name for axis in derivative.variables]
+        if isinstance(derivative.expr, AppliedUndef):
+            return f"{derivative.expr.name}_{''.join(axes)}"
+        return f"diff({self._print(derivative.expr)}, {', '.join(axes)})"
+
+    def _print_Function(self, call: Any) -> str:
+        if isinstance(call, AppliedUndef):
+            return str(call.name)
+        name = DISPLAY_NAMES.get(type(call), type(call).__name__)
+        return f"{name}({self.stringify(call.args, ', ')})"
+
+
+def format_expr(expression: Expr) -> str:
+    """An expression much as a user would write it."""
+    return str(_Printer().doprint(expression)).replace("**", "^")

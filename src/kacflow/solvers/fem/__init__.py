@@ -1,0 +1,1 @@
+"""The finite element solver."""

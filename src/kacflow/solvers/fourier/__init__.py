@@ -1,0 +1,1 @@
+"""Time integrators on Fourier modes."""

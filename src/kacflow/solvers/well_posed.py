@@ -1,0 +1,69 @@
+"""Refusing a problem that is ill-posed anywhere in the range of its random numbers."""
+
+import itertools
+
+import numpy as np
+
+from kacflow.errors import InputError
+from kacflow.inputs.batch import Inputs
+from kacflow.outputs.compute import check_output_expressions
+from kacflow.problem.families import Normal, Uniform
+from kacflow.problem.forms.flux import flux_forms
+from kacflow.problem.forms.poisson import reject_hypercube
+from kacflow.problem.forms.strong import lacks_initial_condition
+from kacflow.problem.language.symbolic import names_in
+from kacflow.problem.problem import Problem
+from kacflow.solvers import FEM
+from kacflow.solvers.fourier.stability import check_damped
+from kacflow.spaces.choice import discretise, uses_elements
+from kacflow.spaces.distributions import family_bounds
+
+_MAX_CORNER_PARAMETERS = 6  # numbers whose extremes are tried in every combination
+
+
+def check_fully_specified(problem: Problem) -> None:
+    """Refuse a problem that only observations complete."""
+    reject_hypercube(problem)
+    if problem.unknowns:
+        raise InputError(
+            f"{next(iter(problem.unknowns.values())).location} is unknown. `kacflow train` fits it."
+        )
+    if lacks_initial_condition(problem):
+        raise InputError('An initial value is "none". `kacflow train` fits it to observations.')
+
+
+def check_family(problem: Problem) -> None:
+    check_fully_specified(problem)
+    check_output_expressions(problem)
+    families = [problem.random[name].family for name in problem.scalar_inputs]
+    ranges = [family_bounds(family) for family in families if isinstance(family, Uniform | Normal)]
+    corners = np.array(list(itertools.product(*ranges[:_MAX_CORNER_PARAMETERS])))
+    rng = np.random.default_rng(0)
+    values = dict(zip(problem.scalar_inputs, corners.T, strict=False))
+    for name, ends in zip(problem.scalar_inputs, ranges, strict=True):
+        values.setdefault(name, rng.choice(ends, len(corners)))
+    if not uses_elements(problem):
+        check_damped(Inputs(problem, len(corners), values))
+        return
+    FEM.check(problem)
+    space = discretise(problem)
+    shape = space.finer_shape(space.coarsest_shape)
+    drawn = Inputs.sample(problem, shape, len(corners), rng)
+    FEM.check_inputs(Inputs(problem, len(corners), drawn.values | values, drawn.histories), shape)
+
+
+def has_positive_diffusivity(inputs: Inputs, channels: np.ndarray) -> np.ndarray:
+    """(N,): a quick look at the points of these channels, where a random function sets it."""
+    problem, space = inputs.problem, inputs.space
+    result = np.ones(inputs.count, bool)
+    if not problem.coefficients or not uses_elements(problem):
+        return result
+    evaluate = inputs.with_channels(channels).evaluator(space.shape_of(channels))
+    for form in flux_forms(problem):
+        for axis, row in enumerate(form.conductivity):
+            if names_in(ratio := row[axis] / (form.capacity or 1)) & set(
+                problem.coefficients
+            ) and not names_in(ratio) & set(problem.time_inputs):
+                values = evaluate(ratio).reshape(inputs.count, -1)
+                result &= (values > 0).all(axis=1)
+    return result

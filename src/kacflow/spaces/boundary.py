@@ -1,0 +1,257 @@
+"""Which boundary condition holds where."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import shapely
+import sympy
+from sympy import Expr
+
+from kacflow.errors import InputError
+from kacflow.problem.domain import Domain
+from kacflow.problem.forms.conditions import DirichletBC, FluxBC, boundary_conditions
+from kacflow.problem.forms.strong import residual
+from kacflow.problem.language.symbolic import (
+    ZERO,
+    Step,
+    Where,
+    expand_derivatives,
+    names_in,
+    partial_derivative,
+    quantities,
+    symbol,
+)
+from kacflow.problem.problem import Problem
+from kacflow.problem.shapes import Curve
+from kacflow.spaces.choice import discretise
+from kacflow.spaces.elements import FiniteElements, Quadrature
+from kacflow.spaces.evaluate import Evaluator
+from kacflow.spaces.points import COORDINATE_RTOL, Points
+
+_CURVE_RTOL = 1e-5  # of the domain's size; a circle is held as a polygon that is closer than this
+
+
+def has_symmetry_axis(domain: Domain) -> bool:
+    """Whether the domain reaches the radius 0, which is no wall."""
+    return bool(domain.radial_power) and domain.space["x"].low == 0
+
+
+def is_boundary_curve(curve: Curve, domain: Domain) -> bool:
+    wraps = any(f"{a}_{end}" in curve.names for a in domain.periodic for end in ("min", "max"))
+    return not wraps and not (has_symmetry_axis(domain) and not curve.points[:, 0].any())
+
+
+def in_boundary_part(condition: Expr, domain: Domain, evaluate: Evaluator) -> Any:
+    """Whether a part's condition holds, exactly or with `==` and `<=` allowed some rounding."""
+    slack = (_CURVE_RTOL * max(domain.lengths)) ** 2
+
+    def snapped(level: Expr) -> Expr:
+        steepness = sympy.Add(*(level.diff(symbol(axis)) ** 2 for axis in domain.axes))
+        return Where(Step(level**2 - slack * steepness), Step(level), 0)
+
+    lenient = condition.xreplace({step: snapped(step.args[0]) for step in condition.atoms(Step)})
+    return (evaluate(condition) != 0) | (evaluate(lenient) != 0)
+
+
+def boundary_masks(
+    domain: Domain, points: np.ndarray, depth: float = COORDINATE_RTOL
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """For points (points, axes): which lie on a wall, and which on each named piece.
+
+    A point may lie so far inside a box, as a share of the axis.
+    """
+    on = {name: np.zeros(len(points), bool) for name in domain.boundary_names}
+    if domain.region is None:
+        for along, (axis, span) in zip(points.T, domain.space.items(), strict=True):
+            for end, inside in (("min", along - span.low), ("max", span.high - along)):
+                if (name := f"{axis}_{end}") in on and not (
+                    name == "x_min" and has_symmetry_axis(domain)
+                ):
+                    on[name] = (-COORDINATE_RTOL * span.length <= inside) & (
+                        inside <= depth * span.length
+                    )
+                    on["outline"] |= on[name]
+        walled = on["outline"]
+    else:
+        walls = [curve for curve in domain.region.curves if is_boundary_curve(curve, domain)]
+        tree = shapely.STRtree([wall.line for wall in walls])
+        reach = _CURVE_RTOL * max(domain.lengths)
+        rows, near = tree.query(shapely.points(points), "dwithin", reach)
+        close = shapely.dwithin(  # beside a tiny hole, that reach is far into the domain
+            tree.geometries[near],
+            shapely.points(points[rows]),
+            _curve_tolerances(walls, reach)[near],
+        )
+        rows, near = rows[close], near[close]
+        walled = np.isin(np.arange(len(points)), rows)
+        for name, mask in on.items():
+            mask[rows[np.array([name in wall.names for wall in walls], bool)[near]]] = True
+    digits = 12 - np.ceil(np.log10(np.abs([domain.origins, domain.lengths]).sum(axis=0))).astype(
+        int
+    )
+    rounded = {a: along.round(d) for a, along, d in zip(domain.axes, points.T, digits, strict=True)}
+    for name, condition in domain.parts.items():
+        on[name] = walled & in_boundary_part(condition, domain, Evaluator({**rounded}))
+    return walled, on
+
+
+def _curve_tolerances(walls: list[Curve], reach: float) -> np.ndarray:
+    return np.array(
+        [min(reach, 1e-3 * w.line.length) if w.line.is_closed else reach for w in walls]
+    )
+
+
+def condition_masks(
+    problem: Problem, points: np.ndarray
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Which points lie on a wall, and which under each key of `[boundary]`."""
+    walled, on = boundary_masks(problem.domain, points, _boundary_rtol(problem))
+    named = {name: on[name] for name in problem.boundary if name != "rest"}
+    if "rest" in problem.boundary:
+        named["rest"] = walled & ~np.any([np.zeros_like(walled), *named.values()], axis=0)
+    return walled, named
+
+
+def _boundary_rtol(problem: Problem) -> float:
+    """Beside a thin layer, a point that is nearly on the wall has another value than the wall."""
+    return (
+        COORDINATE_RTOL
+        if problem.domain.is_hypercube
+        else min(COORDINATE_RTOL, 1e-4 * discretise(problem).min_layer_width)
+    )
+
+
+def axis_dirichlet_fields(problem: Problem) -> list[int]:
+    """The fields that a condition makes zero on the axis of symmetry. It refuses any other.
+
+    A bounded solution has no flux through the axis. Its value there is zero if the equation has a
+    term such as u/x^2, and is otherwise not ours to choose.
+    """
+    if not has_symmetry_axis(problem.domain) or "x_min" not in problem.boundary:
+        return []
+    held = []
+    for index, condition in enumerate(boundary_conditions(problem)["x_min"]):
+        field = problem.fields[index]
+        if isinstance(condition, FluxBC) and (
+            condition.remainder != 0 or set(condition.direction[1:]) - {ZERO}
+        ):
+            raise InputError(
+                f"boundary.x_min is the axis of symmetry, which has no area. No bounded {field} "
+                "has a flux through it. Leave the condition out, or start x at a small radius."
+            )
+        if isinstance(condition, DirichletBC):
+            if condition.value != 0 or not _vanishes_on_axis(problem, field):
+                raise InputError(
+                    "boundary.x_min is the axis of symmetry, where no value can be held, except 0 "
+                    f"in an equation with a term such as {field}/x^2. Leave the condition out, or "
+                    "start x at a small radius."
+                )
+            held.append(index)
+    return held
+
+
+def _vanishes_on_axis(problem: Problem, field: str) -> bool:
+    """Whether a factor on the field, over the largest on its derivatives, grows like 1/x^2."""
+    unknown, radii = (
+        problem.field_function(field),
+        problem.domain.lengths[0] * np.array([1e-9, 1e-8]),
+    )
+    for equation in problem.equations:
+        total = expand_derivatives(residual(equation))
+        ratio = partial_derivative(total, unknown) / partial_derivative(
+            total, unknown.diff(symbol("x"), 2)
+        )
+        others = dict.fromkeys([*names_in(ratio), *quantities(ratio)], 0.7)
+        if ratio.is_finite is not False and ratio is not sympy.nan:
+            sizes = np.abs(Evaluator(others | {"x": radii})(ratio)) * radii**2
+            if sizes[0] > sizes[1] / 2 > 0:
+                return True
+    return False
+
+
+def boundary_facets(problem: Problem, elements: FiniteElements) -> dict[str, Quadrature]:
+    """The facets under each key of `[boundary]`. Each facet of a wall must be under just one."""
+    domain, centres = problem.domain, elements.boundary.centres()
+    walled, named = condition_masks(problem, centres)
+    pieces = boundary_masks(domain, centres, _boundary_rtol(problem))[1]
+
+    def describe(where: np.ndarray) -> str:
+        row = int(np.argmax(where))
+        return ", ".join(f"{a} = {x:.4g}" for a, x in zip(domain.axes, centres[row], strict=True))
+
+    for name in domain.parts:
+        if not pieces[name].any():
+            raise InputError(f"domain.parts.{name} matches no stretch of the boundary.")
+    for name, mask in named.items():
+        if name == "x_min" and has_symmetry_axis(domain):
+            axis_dirichlet_fields(problem)
+        elif name != "rest" and not mask.any():
+            raise InputError(f"boundary.{name} matches no stretch of the boundary.")
+    count = np.sum([np.zeros(len(centres), int), *named.values()], axis=0)
+    if (twice := count > 1).any():
+        first, second, *_ = (name for name, mask in named.items() if mask[np.argmax(twice)])
+        raise InputError(
+            f"boundary.{first} and boundary.{second} both cover the wall at {describe(twice)}. "
+            "Give each piece one condition; `rest` stands for all that is not named."
+        )
+    if (bare := walled & (count == 0)).any():
+        names = sorted(
+            (n for n in pieces if pieces[n][np.argmax(bare)]), key=lambda n: pieces[n].sum()
+        )
+        raise InputError(
+            f"The boundary has no condition on {names[0] if names else 'the wall'} (at "
+            f"{describe(bare)}). Name it or `rest` under [boundary], or list the axis as periodic."
+        )
+    return {name: elements.boundary[mask] for name, mask in named.items() if mask.any()}
+
+
+@dataclass(frozen=True, eq=False)
+class DirichletNodes:
+    """The points, among some, at which a wall holds a field's value."""
+
+    points: Points
+    constraints: list[
+        tuple[int, np.ndarray, Expr]
+    ]  # a field, indices into the points, and the value
+
+    @classmethod
+    def from_points(cls, points: Points, problem: Problem) -> "DirichletNodes":
+        named = condition_masks(problem, points.to_array())[1] if problem.boundary else {}
+        held = [
+            (field, np.flatnonzero(mask), condition.value)
+            for name, mask in named.items()
+            for field, condition in enumerate(boundary_conditions(problem)[name])
+            if isinstance(condition, DirichletBC) and mask.any()
+        ]
+        on_the_axis = np.flatnonzero(points.to_array()[:, 0] == 0)
+        held += [(field, on_the_axis, ZERO) for field in axis_dirichlet_fields(problem)]
+        return cls(points, held)
+
+    @property
+    def names(self) -> set[str]:
+        return set().union(*(names_in(value) for _, _, value in self.constraints))
+
+    def apply(
+        self,
+        values: Any,
+        known: dict[str, Any],
+        times: Any,
+        histories: dict[str, Any],
+        xp: Any = np,
+    ) -> Any:
+        """For (N, times, fields, *points), with `known` numbers (N,) and functions (N, *points)."""
+        flat = values.reshape(*values.shape[:3], -1)
+        for field, indices, value in self.constraints:
+            at = dict(zip(self.points.coordinates, self.points.to_array()[indices].T, strict=True))
+            for name, array in known.items():
+                rows = array.reshape(len(array), 1, -1)
+                at[name] = rows[..., indices] if array.ndim > 1 else rows
+            wall = Evaluator(
+                {**at, **{n: h[..., None] for n, h in histories.items()}, "t": times[:, None]}, xp
+            )(value)
+            if xp is np:
+                flat[:, :, field, indices] = wall
+            else:
+                flat = flat.at[:, :, field, indices].set(wall)
+        return flat.reshape(values.shape)

@@ -1,0 +1,1 @@
+"""Fourier modes on a periodic box."""

@@ -1,0 +1,126 @@
+"""Moving values between even grids, by way of their trigonometric interpolant."""
+
+import math
+
+import numpy as np
+from scipy import fft
+
+from kacflow.spaces.grid import Shape
+from kacflow.spaces.points import COORDINATE_RTOL
+
+_CHUNK_VALUES = 2**22  # the most interpolation weights to hold at once
+
+
+def resize_axis(values: np.ndarray, axis: int, size: int, shift: float = 0.0) -> np.ndarray:
+    """Add or drop modes to fit `size` points, which start `shift` periods further along."""
+    old = values.shape[axis]
+    if old == size and not shift:
+        return values
+    spectrum = np.moveaxis(fft.rfft(values, axis=axis, norm="forward"), axis, -1)
+    # The Nyquist entry of an even size stands for two modes, of half its height each.
+    if old % 2 == 0:
+        spectrum[..., -1] /= 2
+    spectrum = spectrum[..., : size // 2 + 1]
+    if shift:
+        spectrum = spectrum * np.exp(2j * np.pi * shift * np.arange(spectrum.shape[-1]))
+    if size % 2 == 0 and size <= old:
+        spectrum[..., -1] *= 2
+    return np.moveaxis(fft.irfft(spectrum, size, norm="forward"), -1, axis)
+
+
+def sample_axis(values: np.ndarray, axis: int, size: int, shift: float = 0.0) -> np.ndarray:
+    """The interpolant's values at `size` even points, with no mode dropped."""
+    stride = math.ceil(values.shape[axis] / size)
+    fine = np.moveaxis(resize_axis(values, axis, stride * size, shift), axis, -1)
+    return np.moveaxis(fine[..., ::stride], -1, axis)
+
+
+def resize(values: np.ndarray, shape: Shape) -> np.ndarray:
+    """The nearest function that a grid of this shape can hold."""
+    for axis, size in enumerate(shape, -len(shape)):
+        values = resize_axis(values, axis, size)
+    return values
+
+
+def sample(values: np.ndarray, shape: Shape) -> np.ndarray:
+    """The same function's values at the points of another grid."""
+    for axis, size in enumerate(shape, -len(shape)):
+        values = sample_axis(values, axis, size)
+    return values
+
+
+def interpolation_matrix(size: int, phases: np.ndarray) -> np.ndarray:
+    """(points, size): from values on an even grid to points given as fractions of the period."""
+    waves = np.exp(-2j * np.pi * np.outer(phases, np.arange(size // 2 + 1)))
+    return fft.irfft(waves, size)
+
+
+def uniform_shift(phases: np.ndarray) -> float | None:
+    """Where the points start, if they are evenly spaced over exactly one period."""
+    offsets = phases - np.arange(len(phases)) / len(phases)
+    if np.ptp(offsets) > COORDINATE_RTOL:
+        return None
+    return 0.0 if abs(phases[0]) < 1e-12 else float(offsets.mean())
+
+
+def fourier_interpolate(
+    values: np.ndarray, phases: list[np.ndarray], scattered: bool
+) -> np.ndarray:
+    """The interpolant's values at fractions of the periods: a grid's lines, or scattered."""
+    if scattered and len(phases) > 1:
+        return _at_scattered(values, phases)
+    for axis, along in enumerate(phases, -len(phases)):
+        values = _along_axis(values, axis, along)
+    return values
+
+
+def _along_axis(values: np.ndarray, axis: int, phases: np.ndarray) -> np.ndarray:
+    if (shift := uniform_shift(phases)) is not None:
+        return sample_axis(values, axis, len(phases), shift)
+    size, last = values.shape[axis], np.moveaxis(values, axis, -1)
+    blocks = np.array_split(phases, math.ceil(len(phases) * size / _CHUNK_VALUES))
+    parts = [last @ interpolation_matrix(size, block).T for block in blocks]
+    return np.moveaxis(np.concatenate(parts, axis=-1), -1, axis)
+
+
+def _at_scattered(values: np.ndarray, phases: list[np.ndarray]) -> np.ndarray:
+    shape, count = values.shape[-len(phases) :], len(phases[0])
+    blocks = min(count, math.ceil(count * values.size / shape[-1] / _CHUNK_VALUES))
+    parts = []
+    for rows in np.array_split(np.arange(count), blocks):
+        *others, last = map(interpolation_matrix, shape, (p[rows] for p in phases))
+        part = values @ last.T
+        for weights in reversed(others):
+            part = np.einsum("...ip,pi->...p", part, weights)
+        parts.append(part)
+    return np.concatenate(parts, axis=-1)
+
+
+def resolving_shape(values: np.ndarray, dimensions: int, tolerance: float) -> Shape:
+    """The smallest grid that loses at most this share of how each of the functions varies."""
+    space = tuple(range(-dimensions, 0))
+    varying = values - values.mean(axis=space, keepdims=True)
+    allowed = tolerance**2 * np.mean(varying**2, axis=space) / dimensions
+    allowed += 1e-26 * np.mean(values**2, axis=space)
+    sizes = []
+    for axis in space:
+        energy = 2 * np.abs(fft.rfft(varying, axis=axis, norm="forward")) ** 2
+        energy = energy.mean(axis=tuple(other for other in space if other != axis))
+        from_mode = np.cumsum(energy[..., ::-1], axis=-1)[..., ::-1]
+        modes = int((from_mode > allowed[..., None]).sum(axis=-1).max())
+        sizes.append(max(1, min(values.shape[axis], 2 * modes)))
+    return tuple(sizes)
+
+
+def fast_fft_size(least: float) -> int:
+    """The next even size whose FFT is quick."""
+    return 2 * int(fft.next_fast_len(math.ceil(least / 2), real=True))
+
+
+def fast_fft_shape(shape: Shape, most_points: float, least: int = 8) -> Shape:
+    """A grid for quick FFTs that is at least this fine, or the nearest with few enough points."""
+    sizes = [fast_fft_size(max(size, least)) for size in shape]
+    while math.prod(sizes) > most_points and max(sizes) > least:
+        widest = sizes.index(max(sizes))
+        sizes[widest] = max(least, 2 * int(fft.prev_fast_len(sizes[widest] // 2 - 1, real=True)))
+    return tuple(sizes)

@@ -1,0 +1,71 @@
+"""Even grids on a periodic box."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kacflow.problem.domain import Domain
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Each axis starts at the box's low end, and leaves out the high end, which repeats it.
+
+    Arrays on a grid have its axes last.
+    """
+
+    axes: tuple[str, ...]
+    origins: tuple[float, ...]
+    lengths: tuple[float, ...]
+    shape: Shape
+
+    @classmethod
+    def from_domain(cls, domain: Domain, shape: Shape) -> "Grid":
+        origins = tuple(interval.low for interval in domain.space.values())
+        return cls(domain.axes, origins, domain.lengths, tuple(shape))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def array_axes(self) -> tuple[int, ...]:
+        return tuple(range(-len(self.shape), 0))
+
+    def coordinates(self) -> dict[str, np.ndarray]:
+        spans = zip(self.axes, self.origins, self.lengths, self.shape, strict=True)
+        return {axis: origin + length * np.arange(n) / n for axis, origin, length, n in spans}
+
+    def meshgrid(self) -> dict[str, np.ndarray]:
+        """The coordinates, shaped to broadcast against one another."""
+        return dict(zip(self.axes, np.ix_(*self.coordinates().values()), strict=True))
+
+    def wavenumbers(self) -> tuple[np.ndarray, ...]:
+        """Radians per unit length along each axis, shaped to broadcast against a spectrum."""
+        modes = mode_numbers(self.shape)
+        return tuple(2 * np.pi * m / length for m, length in zip(modes, self.lengths, strict=True))
+
+    def to_spectrum(self, values: Any, xp: Any = np) -> Any:
+        full = xp.broadcast_to(values, np.broadcast_shapes(np.shape(values), self.shape))
+        return xp.fft.rfftn(full, axes=self.array_axes)
+
+    def to_values(self, spectrum: Any, xp: Any = np) -> Any:
+        return xp.fft.irfftn(spectrum, s=self.shape, axes=self.array_axes)
+
+
+def mode_numbers(shape: Shape) -> tuple[np.ndarray, ...]:
+    """The signed mode along each axis, shaped to broadcast against a real FFT of this shape."""
+    whole = [np.rint(np.fft.fftfreq(n, 1 / n)) for n in shape[:-1]]
+    return np.ix_(*whole, np.arange(shape[-1] // 2 + 1, dtype=float))
+
+
+def max_shape(*shapes: Shape) -> Shape:
+    return tuple(max(sizes) for sizes in zip(*shapes, strict=True))
+
+
+def format_shape(shape: Shape) -> str:
+    return "×".join(map(str, shape))

@@ -1,0 +1,1 @@
+"""Quadratic Lagrange elements, on tensor-product meshes and on triangles."""

@@ -1,0 +1,81 @@
+"""What lattices and triangulations share: functions that are quadratic in each cell."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sympy import Derivative, Expr
+
+from kacflow.problem.language.symbolic import level_sets_in
+from kacflow.spaces.discretisation import Discretisation, NamedArrays
+from kacflow.spaces.elements import ElementEvaluator
+from kacflow.spaces.evaluate import Evaluator
+from kacflow.spaces.grid import Shape
+
+
+class LagrangeDiscretisation(Discretisation):
+    def resolving_shape(self, values: np.ndarray, tolerance: float) -> Shape:
+        shape, whole = self.coarsest_shape, self.shape_of(values)
+        allowed = np.linalg.norm(tolerance * self.std(values) + 1e-13 * self.rms(values))
+        while math.prod(shape) < math.prod(whole):
+            if np.linalg.norm(self.distance(values, self.resize(values, shape))) <= allowed:
+                return shape
+            shape = self._refine_for(shape, values)
+        return whole
+
+    @abstractmethod
+    def _refine_for(self, shape: Shape, values: np.ndarray) -> Shape:
+        """A slightly finer shape, to hold these functions better."""
+
+    def evaluator(self, shape: Shape, values: Mapping[Any, Any], xp: Any = np) -> Evaluator:
+        return _LagrangeEvaluator(self, shape, values, xp)
+
+    def project(self, expression: Expr, values: NamedArrays, shape: Shape) -> np.ndarray:
+        laid = self.broadcast_inputs(values, shape)
+        if not level_sets_in(expression):
+            result = self.evaluator(shape, laid)(expression)
+            return np.broadcast_to(result, np.broadcast_shapes(np.shape(result), (1, *shape)))
+        # A node on a jump would take one side's value, and so misplace the jump.
+        elements = self.elements(shape)
+        numbers = {name: array for name, array in values.items() if array.ndim == 1}
+        functions = {n: laid[n].reshape(len(laid[n]), -1).T for n in values if n not in numbers}
+        evaluate = ElementEvaluator(
+            elements, elements.interior, numbers | {"t": laid["t"]}, functions
+        )
+        return elements.project(np.atleast_2d(evaluate(expression))).T.reshape(-1, *shape)
+
+
+class _LagrangeEvaluator(Evaluator):
+    def __init__(
+        self, space: LagrangeDiscretisation, shape: Shape, values: Mapping[Any, Any], xp: Any
+    ) -> None:
+        super().__init__({**space.points(shape).meshgrid(), **values}, xp)
+        self.space, self.shape = space, shape
+
+    def _quantity(self, quantity: Expr) -> Any:
+        if not isinstance(quantity, Derivative):
+            return super()._quantity(quantity)
+        inner = self(quantity.expr)
+        inner = np.broadcast_to(inner, np.broadcast_shapes(np.shape(inner), self.shape))
+        values = inner.reshape(-1, math.prod(self.shape)).T
+        for axis in quantity.variables:
+            values = self.space.elements(self.shape).differentiate(values, axis.name)
+        return values.T.reshape(inner.shape)
+
+
+def apply_sparse(matrix: sparse.csr_array, values: np.ndarray, axis: int = -1) -> np.ndarray:
+    """A sparse matrix, on one axis of an array."""
+    first = np.moveaxis(values, axis, 0)
+    result = matrix @ first.reshape(len(first), -1)
+    return np.moveaxis(result.reshape(-1, *first.shape[1:]), 0, axis)
+
+
+def stencil_matrix(columns: np.ndarray, weights: np.ndarray, size: int) -> sparse.csr_array:
+    """(rows, size), from each row's few columns and weights."""
+    rows, each = columns.shape
+    return sparse.csr_array(
+        (weights.ravel(), columns.ravel(), each * np.arange(rows + 1)), (rows, size)
+    )

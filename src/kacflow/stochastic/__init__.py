@@ -1,0 +1,1 @@
+"""Stochastic processes, their sample paths, and Monte Carlo estimates by the Feynman-Kac formula."""
