@@ -41,7 +41,9 @@ def network(model, given, times):
     """From inputs on the model's mesh to answers at the case's points, in batches of 128."""
     inputs = given.inputs[np.arange(128) % given.inputs.count]
     shape = model.operator.shape
-    write = LatentDecoder(model.operator, inputs.space).point_writer(given.points, frames=10**6)
+    write = LatentDecoder(model.operator, inputs.discretisation).point_writer(
+        given.points, frames=10**6
+    )
     values = np.empty((128, len(times), 1, *given.points.shape))
 
     def answer():
@@ -53,14 +55,14 @@ def network(model, given, times):
 
 
 def elements(given, times):
-    inputs, space = given.inputs, given.inputs.space
+    inputs, discretisation = given.inputs, given.inputs.discretisation
     solver = Solver(FEM, inputs.problem, find_feature_scales(inputs))
-    for shape in sorted({space.fit_shape((nodes,)) for nodes in range(200, 3000, 100)}):
+    for shape in sorted({discretisation.fit_shape((nodes,)) for nodes in range(200, 3000, 100)}):
         for each in (1, 2):
 
             def answer(resolution=Resolution(shape, each * len(times))):  # noqa: B008
-                return space.interpolate(
-                    solver.march(inputs, times, resolution).values, given.points
+                return discretisation.interpolate(
+                    solver.march(inputs, times, resolution).solution.coefficients, given.points
                 )
 
             spent, values = quickest(answer, 3)

@@ -13,9 +13,11 @@ from kacflow.solvers.solver import Resolution, Solver
 
 def error_of(problem, exact, shape, steps):
     inputs = Inputs(problem, 1, {})
-    space, solver = inputs.space, Solver(FEM, problem, find_feature_scales(inputs))
+    space, solver = inputs.discretisation, Solver(FEM, problem, find_feature_scales(inputs))
     shape = space.fit_shape(shape)
-    values = solver.march(inputs, np.array([1.0]), Resolution(shape, steps)).values[0, 0, 0]
+    values = solver.march(inputs, np.array([1.0]), Resolution(shape, steps)).solution.coefficients[
+        0, 0, 0
+    ]
     cells = space.elements(shape).interior
     gaps = cells.operators[0] @ values.ravel() - exact(
         *(cells.points[a].ravel() for a in cells.axes)

@@ -50,7 +50,7 @@ def test_each_method_and_network_learns_the_heat_equation(method, network, setti
 def particle_step(problem, start, length):
     setup = TrainingSetup.of(problem.with_changes({"training.method": "mcnp"}), 0)
     matrices = mcnp._upsampling_matrices(OperatorTask(setup.pilot, setup.budget, None))
-    x = setup.pilot.space.points(setup.pilot.shape).coordinates["x"]
+    x = setup.pilot.discretisation.points(setup.pilot.shape).coordinates["x"]
     step = mcnp._ParticleStep(matrices, setup.problem, setup.pilot.shape, 4000)
     return x, jax.jit(type(step).__call__)(
         step, {"u": start(x)[None], "t": np.zeros((1, 1))}, length, jax.random.key(0)

@@ -36,7 +36,10 @@ def test_order_of_convergence(name, steps, problem, exact):
     inputs = Inputs(problem, 1, {})
     solver = Solver(SCHEMES[name], problem, find_feature_scales(inputs))
     coarse, fine = (
-        rms(solver.march(inputs, np.array([1.0]), Resolution((512,), n)).values - exact(even(512)))
+        rms(
+            solver.march(inputs, np.array([1.0]), Resolution((512,), n)).solution.coefficients
+            - exact(even(512))
+        )
         for n in (steps, 2 * steps)
     )
     assert np.log2(coarse / fine) == pytest.approx(SCHEMES[name].order, abs=0.1)

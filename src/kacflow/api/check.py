@@ -97,12 +97,17 @@ def solver_rejections(problem: Problem) -> dict[str, str | None]:
 def _check_well_posed(problem: Problem) -> None:
     """What every solver finds as it starts."""
     check_family(problem)
-    space = discretise(problem)
+    discretisation = discretise(problem)
     inputs = Inputs.sample(
-        problem, space.finer_shape(space.coarsest_shape), 2, np.random.default_rng(0)
+        problem,
+        discretisation.finer_shape(discretisation.coarsest_shape),
+        2,
+        np.random.default_rng(0),
     )
     find_feature_scales(inputs)
-    default_scheme(problem).check_inputs(inputs, space.finer_shape(space.coarsest_shape))
+    default_scheme(problem).check_inputs(
+        inputs, discretisation.finer_shape(discretisation.coarsest_shape)
+    )
     if not problem.random and not _rejection(check_pointwise, problem):
         check_solvable(problem)
 

@@ -39,8 +39,8 @@ class Model(TrainedModel):
     def __init__(self, run: folder.Run) -> None:
         super().__init__(run)
         self.operator: Operator = jax.device_put(run.parts["operator"])
-        self._space = discretise(run.problem)
-        self._points = self._space.points(self.operator.shape)
+        self._discretisation = discretise(run.problem)
+        self._points = self._discretisation.points(self.operator.shape)
 
     @property
     def coordinates(self) -> dict[str, np.ndarray]:
@@ -77,7 +77,7 @@ class Model(TrainedModel):
                 if name in problem.time_inputs
                 else array.reshape([sizes[axis] if axis in of else 1 for axis in sizes])
             )
-        evaluate = self._space.evaluator(points.shape, values, jnp)
+        evaluate = self._discretisation.evaluator(points.shape, values, jnp)
         channels = [
             jnp.broadcast_to(
                 values[n] if n in values else evaluate(problem.initial[n]), points.shape

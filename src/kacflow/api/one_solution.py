@@ -170,10 +170,10 @@ def _coordinates_in(columns: Columns, coordinates: tuple[str, ...], problem: Pro
     }
     given = {name: columns.read_finite(key) for name, key in found.items()}
     if is_grid(columns, found.values(), problem.fields):
-        space = [name for name in given if name != "t"]
-        shared = len(space) > 1 and {columns.dimensions.get(name, name) for name in space} == {
-            (POINT_DIM,)
-        }
+        discretisation = [name for name in given if name != "t"]
+        shared = len(discretisation) > 1 and {
+            columns.dimensions.get(name, name) for name in discretisation
+        } == {(POINT_DIM,)}
         return {
             name: ((POINT_DIM if shared and name != "t" else name,), values.ravel())
             for name, values in given.items()

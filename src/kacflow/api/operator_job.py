@@ -92,7 +92,7 @@ class OperatorJob:
         parts = {
             "operator": operator,
             "error_model": calibration,
-            "layout": self.pilot.space.layout(operator.shape),
+            "layout": self.pilot.discretisation.layout(operator.shape),
         }
         varies = np.isfinite(comparison.relative_error(zero))
         shares = np.sum(comparison.error / comparison.typical_variation(), (1, 2), where=varies)
@@ -110,14 +110,14 @@ def _example(
 ) -> HeldOutSample:
     index, row = divmod(member, reference.batches[0].inputs.count)
     batch = reference.batches[index]
-    readout = LatentDecoder(operator, batch.inputs.space)
+    readout = LatentDecoder(operator, batch.inputs.discretisation)
     given = ResampledInputs(batch.inputs, None, *np.zeros((2, batch.inputs.count)))
     latent, seen = (
         predict_latent(operator, batch),
         EncodedInputs.from_inputs(operator, batch.inputs),
     )
     stated = calibration.estimate(readout, seen, given, batch.times, latent)
-    prediction = readout.values(latent)[row]
+    prediction = readout.field(latent)[row]
     return HeldOutSample(
-        batch.times, prediction, batch.values[row], comparison.error[member], stated[row]
+        batch.times, prediction, batch.solution[row], comparison.error[member], stated[row]
     )

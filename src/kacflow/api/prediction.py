@@ -105,11 +105,11 @@ class Prediction:
         if count < 1:
             raise InputError("The number of inputs to verify must be at least 1.")
         problem, shape = self.predictor.problem, self.predictor.operator.shape
-        space, scores = (
+        discretisation, scores = (
             discretise(problem),
             MetricAccumulator(problem.result_names, len(problem.fields)),
         )
-        predictor = replace(self.predictor, points=space.points(shape))
+        predictor = replace(self.predictor, points=discretisation.points(shape))
         chosen = np.unique(
             np.linspace(0, self.samples.count - 1, min(count, self.samples.count)).round()
         ).astype(int)
@@ -123,7 +123,7 @@ class Prediction:
                     batch.values,
                     truth,
                     batch.errors,
-                    space.weights(shape),
+                    discretisation.weights(shape),
                     predictor.initial_values(arrays),
                 )
         return {

@@ -85,10 +85,9 @@ class Predictor:
             return None
         shape, time = self.operator.shape, np.array([self.problem.domain.time.low])
         inputs = resample_inputs(self.problem, arrays, fine_enough=shape).inputs
-        initial = inputs.initial(max_shape(shape, inputs.shape))[:, None]
-        return inputs.space.interpolate(
-            np.nan_to_num(with_outputs(inputs, initial, time)), self.points
-        )
+        initial = inputs.initial_field(max_shape(shape, inputs.shape))[:, None]
+        whole = with_outputs(inputs, initial, time)
+        return whole.with_coefficients(np.nan_to_num(whole.coefficients)).at(self.points)
 
     def solve_classically(
         self, arrays: dict[str, np.ndarray], rows: np.ndarray, better: float
@@ -128,9 +127,7 @@ class Predictor:
                 "finite answer": ~np.isfinite(latent.reshape(len(latent), -1).sum(axis=1)),
             }
             if self.problem.outputs:
-                values = inputs.space.interpolate(
-                    with_outputs(inputs, self._readout.values(latent), times), self.points
-                )
+                values = with_outputs(inputs, self._readout.field(latent), times).at(self.points)
             else:
                 self._decode_into(latent, values)
         trusted = ~np.any(list(objections.values()), axis=0)

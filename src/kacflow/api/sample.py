@@ -28,24 +28,28 @@ _CHUNK_VALUES = 2**23
 
 def default_points(problem: Problem) -> tuple[Points, Shape]:
     """The problem's own grid, or else points that show its inputs well; and a shape as fine."""
-    space, domain = discretise(problem), problem.domain
+    discretisation, domain = discretise(problem), problem.domain
     axes = len(domain.axes)
     if domain.region:
-        shape = max_shape(family_shape(problem, 1e-3, _MAX_NODES), space.fit_shape((_MIN_NODES,)))
-        return space.points(shape), shape
-    counts, periodic = problem.settings.grid, isinstance(space, FourierDiscretisation)
+        shape = max_shape(
+            family_shape(problem, 1e-3, _MAX_NODES), discretisation.fit_shape((_MIN_NODES,))
+        )
+        return discretisation.points(shape), shape
+    counts, periodic = problem.settings.grid, isinstance(discretisation, FourierDiscretisation)
     if counts is None:
         counts = (_MIN_POINTS[axes] + (not periodic),) * axes
-        if space.ndim == axes:
+        if discretisation.ndim == axes:
             counts = max_shape(
                 counts, family_shape(problem, 1e-4, _MAX_POINTS[axes] // (1 if periodic else 3))
             )
     lines = {
         axis: np.linspace(span.low, span.high, count, endpoint=axis not in domain.periodic)
-        for (axis, span), count in zip(domain.space.items(), counts, strict=True)
+        for (axis, span), count in zip(domain.intervals.items(), counts, strict=True)
     }
-    fine = space.fit_shape(
-        space.shape_for_counts(tuple(math.ceil(n / 1.5) * (2 if axes == 1 else 1) for n in counts))
+    fine = discretisation.fit_shape(
+        discretisation.shape_for_counts(
+            tuple(math.ceil(n / 1.5) * (2 if axes == 1 else 1) for n in counts)
+        )
     )
     return Points(domain, lines), counts if periodic else fine
 
@@ -87,7 +91,7 @@ def _at_points(batch: Inputs, name: str, points: Points) -> tuple[Dimensions, np
         return (SAMPLE_DIM, "t"), batch.histories[name].values
     if not (of := batch.problem.random[name].axes):
         return (SAMPLE_DIM,), batch.values[name]
-    whole = batch.space.interpolate(batch.values[name], points)
+    whole = batch.discretisation.interpolate(batch.values[name], points)
     if points.scattered:
         return (SAMPLE_DIM, POINT_DIM), whole
     return (SAMPLE_DIM, *of), whole[

@@ -139,8 +139,14 @@ def _simulate_particles(
     most_work: float,
     seed: int,
 ) -> Solution:
-    inputs, problem, space = given.inputs, given.inputs.problem, given.inputs.space
-    shape = space.fit_shape(space.shape_for_counts((16,) * len(problem.domain.axes)))
+    inputs, problem, discretisation = (
+        given.inputs,
+        given.inputs.problem,
+        given.inputs.discretisation,
+    )
+    shape = discretisation.fit_shape(
+        discretisation.shape_for_counts((16,) * len(problem.domain.axes))
+    )
     default_scheme(problem).check_inputs(inputs, shape)
     estimate, error, met = monte_carlo.adaptive_estimate(
         inputs, times, points, aim, most_work, seed
@@ -149,7 +155,9 @@ def _simulate_particles(
     values = inputs.apply_dirichlet(
         estimate.values.reshape(layout), times, DirichletNodes.from_points(points, problem)
     )
-    errors = np.hypot(error[..., None], resampling_error(given, inputs.initial(shape)[:, None]))
+    errors = np.hypot(
+        error[..., None], resampling_error(given, inputs.initial_field(shape)[:, None])
+    )
     notes = {
         "solver": monte_carlo.NAME,
         "walkers": estimate.particle_count,

@@ -12,6 +12,7 @@ from kacflow.data.pilot import PilotStudy, TunedSolver
 from kacflow.devices import broadcast_scalar, distributed_map
 from kacflow.inputs.batch import Inputs
 from kacflow.solvers.refine import refine
+from kacflow.spaces.field import Field, Space
 
 _LOG = logging.getLogger(__name__)
 _MAX_ROUGHNESS_RATIO = 4.0  # than any of the survey's members
@@ -23,10 +24,10 @@ class SolvedBatch:
 
     inputs: Inputs
     times: np.ndarray
-    values: np.ndarray  # (N, times, fields, *grid)
+    solution: Field  # (N, times, fields)
 
     def __getitem__(self, rows: slice) -> "SolvedBatch":
-        return SolvedBatch(self.inputs[rows], self.times, self.values[rows])
+        return SolvedBatch(self.inputs[rows], self.times, self.solution[rows])
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ def solve_family(
             yield inputs, draw_times(inputs, own)
 
     solved = distributed_map(lambda batch: [solve_stably(survey, tuned, *batch)], batches())
-    return (SolvedBatch(*batch, values) for batch, (values,) in solved)
+    space = Space(survey.discretisation, tuned.resolution.shape)
+    return (SolvedBatch(*batch, Field(space, values)) for batch, (values,) in solved)
 
 
 def solve_stably(
@@ -73,18 +75,18 @@ def solve_stably(
 
     Instability shows as roughness long before it overflows, and more steps then smooth it away.
     """
-    solver, resolution, space = tuned.solver, tuned.resolution, survey.space
+    solver, resolution = tuned.solver, tuned.resolution
     usual, before = survey.roughness(resolution.shape, times), np.array(np.nan)
     for _ in range(3):
-        values = solver.march(inputs, times, resolution).values
+        solution = solver.march(inputs, times, resolution).solution
         with np.errstate(all="ignore"):
-            roughness = space.rms(space.second_differences(values))
+            roughness = solution.second_differences().rms()
             settled = (roughness <= _MAX_ROUGHNESS_RATIO * usual) | (
                 np.abs(roughness / before - 1) < 0.1
             )
         if settled.all() or (not solver.scheme.compiles and np.isfinite(roughness).all()):
-            return values
+            return solution.coefficients
         resolution = replace(resolution, steps=2 * resolution.steps)
         before = roughness
     refined = refine(solver, inputs, times, resolution, lambda values: np.array(np.inf), 0)
-    return space.resize(refined.values, resolution.shape)
+    return refined.solution.resize(resolution.shape).coefficients

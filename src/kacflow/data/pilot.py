@@ -25,6 +25,7 @@ from kacflow.solvers.scheme import Scheme
 from kacflow.solvers.solver import Resolution, Solver
 from kacflow.spaces.choice import discretise, uses_elements
 from kacflow.spaces.discretisation import Discretisation
+from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.norms import interpolate_profile, snapshot_scales
 
@@ -84,8 +85,8 @@ class PilotStudy:
         return self.solver.problem
 
     @property
-    def space(self) -> Discretisation:
-        return self.solver.space
+    def discretisation(self) -> Discretisation:
+        return self.solver.discretisation
 
     @property
     def effective_rtol(self) -> float:
@@ -103,10 +104,9 @@ class PilotStudy:
         """(times, fields): the most that a member has on this grid, or a negligible amount."""
         if shape not in self._roughness:
             start = self.inputs.initial(shape)[:, None]
-            values = np.concatenate(
-                [start, self.space.resize(self.reference.values, shape)], axis=1
-            )
-            sizes = self.space.rms(self.space.second_differences(values)).max(axis=0)
+            later = self.reference.solution.resize(shape)
+            whole = later.with_coefficients(np.hstack([start, later.coefficients]))
+            sizes = whole.second_differences().rms().max(axis=0)
             self._roughness[shape] = sizes + self.target_rtol * self._scales.mean(axis=(0, 1))
         known = np.append(self.problem.domain.time.low, self.times)
         return interpolate_profile(times, known, self._roughness[shape])
@@ -118,7 +118,7 @@ class PilotStudy:
         solver = replace(self.solver, scheme=scheme)
         attempt = partial(self._try_resolution, solver, sharing)
         wanted = max(wanted, 1.5 * self._relative_error(self._reference_error))
-        shape = self.space.fit_shape(
+        shape = self.discretisation.fit_shape(
             max_shape(self.shape, solver.features.shape), limits.GRID_POINTS
         )
         steps = solver.min_steps(self.times) // (1 if scheme.compiles else 2)
@@ -127,13 +127,15 @@ class PilotStudy:
             if best.resolution.steps < 2 * self.reference.resolution.steps:
                 best = attempt(_more_steps(best.resolution))
             elif math.prod(shape) < math.prod(self.reference.resolution.shape):
-                best = attempt(Resolution(shape := self.space.finer_shape(shape), steps))
+                best = attempt(Resolution(shape := self.discretisation.finer_shape(shape), steps))
             else:
                 return best
         while best.relative_error > wanted and (
             time.monotonic() < self.deadlines.soft or best.relative_error > _ROUGH_RTOL
         ):
-            in_space = replace(best.resolution, shape=self.space.finer_shape(best.resolution.shape))
+            in_space = replace(
+                best.resolution, shape=self.discretisation.finer_shape(best.resolution.shape)
+            )
             in_time = _more_steps(best.resolution)
             options = (
                 [in_space]
@@ -159,7 +161,7 @@ class PilotStudy:
         )
         solved = solved or solver.march(self.inputs, self.times, resolution)
         with np.errstate(all="ignore"):
-            gap = self.space.distance(solved.values, self.reference.values)
+            gap = solved.solution.distance(self.reference.solution)
             gap = np.hypot(gap, self._reference_error)
             share = self._relative_error(gap)
         cost = solved.work_ratio * solver.cost(resolution, self.times, sharing)
@@ -176,7 +178,7 @@ class PilotStudy:
 
     @cached_property
     def _scales(self) -> np.ndarray:
-        scales = snapshot_scales(self.space, self.reference.values, self.inputs.initial(self.shape))
+        scales = snapshot_scales(self.reference.solution, self.inputs.initial_field(self.shape))
         return np.where(self.reference.zero_fields, np.inf, scales + 1e-300)
 
 
@@ -192,7 +194,7 @@ def run_pilot_study(
 
     `settled` is the model's grid, if training has begun on one already.
     """
-    space, span = discretise(problem), problem.domain.time
+    discretisation, span = discretise(problem), problem.domain.time
     reach = min(_attainable_rtol(problem, effort), tolerance or math.inf)
     axes = len(problem.domain.axes)
     elements = uses_elements(problem)
@@ -202,8 +204,8 @@ def run_pilot_study(
     most_points = min(int(usual * max(1, effort / 240)), limits.TRAINING_GRID_POINTS)
     shape = asked if asked and not elements else family_shape(problem, reach / 10, most_points)
     if elements and asked:  # between walls it is a floor, since elements hold less than waves do
-        shape = space.fit_shape(
-            max_shape(shape, space.shape_for_counts(tuple(int(n / 1.5) for n in asked)))
+        shape = discretisation.fit_shape(
+            max_shape(shape, discretisation.shape_for_counts(tuple(int(n / 1.5) for n in asked)))
         )
     members = Inputs.sample(problem, shape, 16 if axes == 1 else 4 if elements else 2, rng)
     solver = Solver(
@@ -214,30 +216,30 @@ def run_pilot_study(
     start = starting_resolution(solver, inputs, times, tolerance=1)
     # Where an initial value disagrees with a wall, the first frames hold a layer of no thickness.
     leniency = np.maximum(1, elements * 0.05 * span.length / (times - span.low))[:, None]
-    initial = inputs.initial(shape)
+    initial = inputs.initial_field(shape)
 
     def solved(start: Resolution, aim: float, share_of_effort: float) -> RefinementResult:
-        def allowance(values: np.ndarray) -> np.ndarray:
-            return np.asarray(leniency * aim * snapshot_scales(space, values, initial))
+        def allowance(solution: Field) -> np.ndarray:
+            return np.asarray(leniency * aim * snapshot_scales(solution, initial))
 
         most_cost = share_of_effort * effort / inputs.count
         return refine(solver, inputs, times, start, allowance, most_cost, until=deadlines.soft)
 
     best = solved(
-        replace(start, shape=max_shape(start.shape, space.fit_shape(shape))),
+        replace(start, shape=max_shape(start.shape, discretisation.fit_shape(shape))),
         reach / 5,
         _SOLVE_FRACTION,
     )
-    shares = (
-        best.error * ~best.zero_fields / (snapshot_scales(space, best.values, initial) + 1e-300)
-    )
+    shares = best.error * ~best.zero_fields / (snapshot_scales(best.solution, initial) + 1e-300)
     if np.mean(shares / leniency) > _ROUGH_RTOL and time.monotonic() < deadlines.soft:
         best = solved(best.start, _ROUGH_RTOL, _MAX_SOLVE_FRACTION)
-    check_tabulated_fields(problem, best.values, axis=2)
+    check_tabulated_fields(problem, best.solution.coefficients, axis=2)
     if elements or not asked:
-        needed = space.resolving_shape(best.values, reach / 3)
-        shape = space.fit_shape(max_shape(shape, needed), max(most_points, math.prod(shape)))
-    if settled and space.fit_shape(settled) != settled and len(settled) < axes:
+        needed = best.solution.resolving_shape(reach / 3)
+        shape = discretisation.fit_shape(
+            max_shape(shape, needed), max(most_points, math.prod(shape))
+        )
+    if settled and discretisation.fit_shape(settled) != settled and len(settled) < axes:
         raise InputError(
             "This release meshes the domain in another way, so it cannot resume the run."
         )

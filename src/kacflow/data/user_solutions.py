@@ -11,6 +11,7 @@ from kacflow.inputs.reader import SampleReader, open_columns
 from kacflow.inputs.resampling import interpolate_to_space
 from kacflow.inputs.user_arrays import ResampledInputs, resample_inputs
 from kacflow.problem.problem import Problem
+from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.points import check_times
 
@@ -32,7 +33,8 @@ def read_user_data(survey: PilotStudy) -> tuple[SolvedBatch, SolvedBatch]:
     given = resample_inputs(problem, members.with_points_of(solutions).read(), survey.shape)
     times, values = _resample_solutions(given, solutions, survey.shape)
     order = np.random.default_rng(0).permutation(given.inputs.count)
-    solved = SolvedBatch(given.inputs[order], times, np.concatenate(values, axis=2)[order])
+    solution = Field(Space(survey.discretisation, survey.shape), np.concatenate(values, axis=2))
+    solved = SolvedBatch(given.inputs[order], times, solution[order])
     held = min(given.inputs.count // 5, _MAX_HELD_OUT)
     return solved[held:], solved[:held]
 
@@ -42,22 +44,24 @@ def _resample_solutions(
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     """The times, and (N, times, 1, *shape) for each field."""
     problem, points, count = given.inputs.problem, given.points, given.inputs.count
-    domain, space = problem.domain, given.inputs.space
+    domain, discretisation = problem.domain, given.inputs.discretisation
     assert points is not None
     times, values = _snapshot_times(problem, solutions), []
     for field in problem.fields:
         array = solutions.read(field)
         lifted = interpolate_to_space(
-            array.reshape(-1, *points.shape), points, space, f"the solution '{field}'", None, shape
+            array.reshape(-1, *points.shape),
+            points,
+            discretisation,
+            f"the solution '{field}'",
+            None,
+            shape,
         ).values
-        values.append(space.resize(lifted, shape).reshape(count, len(times), 1, *shape))
+        values.append(discretisation.resize(lifted, shape).reshape(count, len(times), 1, *shape))
     if times[0] == domain.time.low:
-        start = np.concatenate(values, axis=2)[:, 0]
-        initial = given.inputs.initial(shape)
-        if (
-            np.median(space.rms(start - initial) / (space.rms(initial) + space.rms(start) + 1e-300))
-            > 0.1
-        ):
+        initial = given.inputs.initial_field(shape)
+        start = initial.with_coefficients(np.concatenate(values, axis=2)[:, 0])
+        if np.median(start.distance(initial) / (initial.rms() + start.rms() + 1e-300)) > 0.1:
             raise InputError(
                 f"The first frames in {solutions.source} are not the inputs' initial values. Are "
                 "they in the same order?"

@@ -14,6 +14,7 @@ from kacflow.spaces.boundary import DirichletNodes
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.evaluate import Evaluator
+from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.points import Points
 
@@ -56,7 +57,7 @@ class Inputs:
         )
 
     @property
-    def space(self) -> Discretisation:
+    def discretisation(self) -> Discretisation:
         return discretise(self.problem)
 
     @property
@@ -67,7 +68,7 @@ class Inputs:
     def shape(self) -> Shape:
         """The one that holds every function given."""
         given = [array.shape[1:] for array in self.values.values() if array.ndim > 1]
-        return max_shape((1,) * self.space.ndim, *given)
+        return max_shape((1,) * self.discretisation.ndim, *given)
 
     def numbers(self) -> np.ndarray:
         """(N, numbers): the random numbers in the equations."""
@@ -80,7 +81,9 @@ class Inputs:
 
     def evaluator(self, shape: Shape) -> Evaluator:
         """Evaluates expressions of these inputs, at the initial time, as (N, *shape)."""
-        return self.space.evaluator(shape, self.space.broadcast_inputs(self.values, shape))
+        return self.discretisation.evaluator(
+            shape, self.discretisation.broadcast_inputs(self.values, shape)
+        )
 
     def channels(self, shape: Shape) -> np.ndarray:
         """(N, channels, *shape), with the detail that does not fit dropped."""
@@ -90,19 +93,25 @@ class Inputs:
         """(N, fields, *shape)."""
         return np.stack([self.channel(name, shape) for name in self.problem.fields], axis=1)
 
+    def initial_field(self, shape: Shape) -> Field:
+        """Return the initial values as a field, (N, fields)."""
+        return Field(Space(self.discretisation, shape), self.initial(shape))
+
     def channel(self, name: str, shape: Shape) -> np.ndarray:
         if name in self.values:
             array = self.values[name]
             array = array if array.ndim > 1 else array.reshape(-1, *[1] * len(shape))
-            return self.space.resize(array, shape)
+            return self.discretisation.resize(array, shape)
         expression = self.problem.initial[name]
         used = {other: self.values[other] for other in names_in(expression) & set(self.values)}
         for index, call in enumerate(sorted(expression.atoms(Called), key=str)):
-            used[f"call {index}"] = self._evaluate_call(call, self.space.oversampled_shape(shape))
+            used[f"call {index}"] = self._evaluate_call(
+                call, self.discretisation.oversampled_shape(shape)
+            )
             expression = expression.xreplace(
                 {call: function(f"call {index}", self.problem.domain.axes)}
             )
-        values = self.space.project(expression, used, shape)
+        values = self.discretisation.project(expression, used, shape)
         if not np.isfinite(values).all():
             raise InputError(
                 f"initial.{name} is not a finite real number everywhere in the domain."
@@ -112,13 +121,13 @@ class Inputs:
     def _evaluate_call(self, call: Expr, shape: Shape) -> np.ndarray:
         """A random function of one axis, at the values that an expression takes on this shape."""
         (called, argument), domain = call.args, self.problem.domain
-        axis, span = called.args[0].name, domain.space[called.args[0].name]
-        if names_in(argument) - set(domain.axes) or self.space.ndim < len(domain.axes):
+        axis, span = called.args[0].name, domain.intervals[called.args[0].name]
+        if names_in(argument) - set(domain.axes) or self.discretisation.ndim < len(domain.axes):
             raise InputError(
                 f"{called.name} can be called only in a box, on an expression of the coordinates."
             )
         along = np.broadcast_to(
-            Evaluator(self.space.points(shape).meshgrid())(argument), shape
+            Evaluator(self.discretisation.points(shape).meshgrid())(argument), shape
         ).ravel()
         if (
             axis not in domain.periodic
@@ -130,9 +139,9 @@ class Inputs:
             )
         places = {
             name: along if name == axis else np.full_like(along, s.low)
-            for name, s in domain.space.items()
+            for name, s in domain.intervals.items()
         }
-        return self.space.interpolate(
+        return self.discretisation.interpolate(
             self.values[called.name], Points(domain, places, True)
         ).reshape(-1, *shape)
 
@@ -148,6 +157,7 @@ class Inputs:
         """Solutions at some points, with the exact value wherever a wall holds one."""
         used = {name: self.values[name] for name in pins.names & set(self.values)}
         known = {
-            n: self.space.interpolate(v, pins.points) if v.ndim > 1 else v for n, v in used.items()
+            n: self.discretisation.interpolate(v, pins.points) if v.ndim > 1 else v
+            for n, v in used.items()
         }
         return np.asarray(pins.apply(values, known, times, self.at_times(times)))

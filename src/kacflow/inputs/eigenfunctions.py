@@ -33,15 +33,15 @@ def sample_laplacian_field(
     count: int,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    space, domain = discretise(problem), problem.domain
+    discretisation, domain = discretise(problem), problem.domain
     ends = {axis: axis_bc_kinds(problem, field, axis) for axis in of}
     plain = not (domain.region or domain.radial_power or "other" in sum(ends.values(), ()))
     if of == domain.axes and not plain:
         own, eigenvalues, functions = _fem_eigenpairs(problem, field)
         heights = _sample_coefficients(family, eigenvalues, count, rng)
-        return space.resize((heights @ functions).reshape(count, *own), shape)
-    box = space.subspace(of) if space.ndim == len(domain.axes) else None
-    points = space.points(shape).with_domain(domain.sub_box(of))
+        return discretisation.resize((heights @ functions).reshape(count, *own), shape)
+    box = discretisation.subspace(of) if discretisation.ndim == len(domain.axes) else None
+    points = discretisation.points(shape).with_domain(domain.sub_box(of))
     sizes = points.shape if box else (int(math.sqrt(shape[0])),) * len(of)
     numbers, waves = zip(
         *map(
@@ -59,16 +59,18 @@ def sample_laplacian_field(
         math.prod(lengths)
     )
     values = _sum_modes(heights, waves, points)
-    return space.extend(values, of, shape) if box else values
+    return discretisation.extend(values, of, shape) if box else values
 
 
 def axis_bc_kinds(problem: Problem, field: int, axis: str) -> BCKinds:
     """What each of the two walls across an axis does to a field."""
     if axis in problem.domain.periodic:
         return "periodic", "periodic"
-    space, unknown = discretise(problem), problem.field_function(problem.fields[field])
+    discretisation, unknown = discretise(problem), problem.field_function(problem.fields[field])
     kinds: list[set[str]] = [set(), set()]
-    for name, facets in boundary_facets(problem, space.elements(space.coarsest_shape)).items():
+    for name, facets in boundary_facets(
+        problem, discretisation.elements(discretisation.coarsest_shape)
+    ).items():
         condition = boundary_conditions(problem)[name][field]
         absorbs = (
             isinstance(condition, FluxBC) and partial_derivative(condition.remainder, unknown) != 0
@@ -116,9 +118,9 @@ def _sum_modes(heights: np.ndarray, waves: tuple[np.ndarray, ...], points: Point
 @lru_cache(maxsize=8)
 def _fem_eigenpairs(problem: Problem, field: int) -> tuple[Shape, np.ndarray, np.ndarray]:
     """By finite elements. A Robin wall takes its coefficient from the middle of its range."""
-    space, axes = discretise(problem), problem.domain.axes
-    shape = space.fit_shape((_MAX_NODES,) * space.ndim, _MAX_NODES)
-    elements = space.elements(shape)
+    discretisation, axes = discretise(problem), problem.domain.axes
+    shape = discretisation.fit_shape((_MAX_NODES,) * discretisation.ndim, _MAX_NODES)
+    elements = discretisation.elements(shape)
     size, cells = len(elements.nodes), elements.interior
     stiffness = sparse.hstack(cells.integrals[1:]) @ sparse.vstack(cells.operators[1:])
     families = {name: problem.random[name].family for name in problem.scalar_inputs}

@@ -65,7 +65,11 @@ def find_feature_scales(inputs: Inputs, last: float = -math.inf) -> FeatureScale
     """Up to the horizon, or to the `last` time if that is later."""
     check_jumps_resolvable(inputs.problem)
     span = Interval(inputs.problem.domain.time.low, max(inputs.problem.domain.time.high, last))
-    problem, space, axes = inputs.problem, inputs.space, inputs.problem.domain.axes
+    problem, discretisation, axes = (
+        inputs.problem,
+        inputs.discretisation,
+        inputs.problem.domain.axes,
+    )
     terms = [
         branch
         for term in problem.terms
@@ -74,7 +78,7 @@ def find_feature_scales(inputs: Inputs, last: float = -math.inf) -> FeatureScale
     initial = [value for name, value in problem.initial.items() if name not in inputs.values]
     initial = [value.xreplace({TIME: sympy.Float(problem.domain.time.low)}) for value in initial]
     needed = dict.fromkeys((*axes, "t"), 1)
-    parts = {part: space for e in terms + initial for part in closed_forms(e, problem)}
+    parts = {part: discretisation for e in terms + initial for part in closed_forms(e, problem)}
     for part, on in (_output_weights(problem) | parts).items():
         levels = static_level_sets([part], axes)
         if levels and set(levels) <= on.aligned_level_sets:  # cells end at these jumps
@@ -91,7 +95,7 @@ def find_feature_scales(inputs: Inputs, last: float = -math.inf) -> FeatureScale
         needed["t"] = max(
             needed["t"], int(np.sum((span.low < history.times) & (history.times < span.high))) // 4
         )
-    shape = space.shape_for_counts(tuple(needed[axis] for axis in axes))
+    shape = discretisation.shape_for_counts(tuple(needed[axis] for axis in axes))
     return FeatureScales(
         shape,
         math.ceil(needed["t"] * problem.domain.time.length / span.length),
@@ -113,20 +117,22 @@ def _output_weights(problem: Problem) -> dict[Expr, Discretisation]:
 
 def family_shape(problem: Problem, tolerance: float, most_points: int) -> Shape:
     """A grid that holds the problem's random inputs, to this share of how they vary."""
-    space = discretise(problem)
+    discretisation = discretise(problem)
     probe = (_FAMILY_PROBE_SIZES[len(problem.domain.axes)],) * len(problem.domain.axes)
     if not isinstance(
-        space, FourierDiscretisation
+        discretisation, FourierDiscretisation
     ):  # meshes are dear, and one past the cap tells enough
-        probe = space.finer_shape(
-            space.fit_shape(probe if space.ndim > 1 else (most_points,), most_points)
+        probe = discretisation.finer_shape(
+            discretisation.fit_shape(
+                probe if discretisation.ndim > 1 else (most_points,), most_points
+            )
         )
     inputs = Inputs.sample(problem, probe, 8, np.random.default_rng(0))
     noticed = find_feature_scales(inputs).shape
-    held = space.resolving_shape(
-        inputs.channels(space.fit_shape(max_shape(probe, noticed), 2**20)), tolerance
+    held = discretisation.resolving_shape(
+        inputs.channels(discretisation.fit_shape(max_shape(probe, noticed), 2**20)), tolerance
     )
-    return space.fit_shape(max_shape(held, noticed), most_points)
+    return discretisation.fit_shape(max_shape(held, noticed), most_points)
 
 
 def _without_poles(term: Expr, problem: Problem) -> Expr:
@@ -181,7 +187,9 @@ def closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
 
 def _points_to_resolve(part: Expr, inputs: Inputs, times: Interval) -> dict[str, int]:
     domain, names = inputs.problem.domain, names_in(part)
-    spans = {name: span for name, span in (domain.space | {"t": times}).items() if name in names}
+    spans = {
+        name: span for name, span in (domain.intervals | {"t": times}).items() if name in names
+    }
     size = _PROBE_SIZES[len(spans)]
     # An irrational offset keeps the probe off poles and jumps, which sit at round numbers.
     origins = tuple(span.low + span.length / (math.pi * size) for span in spans.values())

@@ -36,23 +36,23 @@ def sample_input(
     """(count,) numbers, or functions of this shape."""
     family = problem.random[name].family
     of = problem.random[name].axes
-    space = discretise(problem)
+    discretisation = discretise(problem)
     match family:
         case Uniform() | Normal():
             return sample_scalars(family, count, rng)
         case EmpiricalFamily():
             return _smoothed_bootstrap(
-                space.resize(_examples(problem, name), shape), space, count, rng
+                discretisation.resize(_examples(problem, name), shape), discretisation, count, rng
             )
-        case LaplacianField() if not isinstance(space, FourierDiscretisation):
+        case LaplacianField() if not isinstance(discretisation, FourierDiscretisation):
             field = problem.fields.index(name) if name in problem.fields else 0
             return sample_laplacian_field(family, problem, field, of, shape, count, rng)
         case SineSeries():
             return np.tensordot(
                 rng.random((count, family.modes)), sine_basis(problem, name, shape), 1
             )
-    points = space.points(shape).with_domain(problem.domain.sub_box(of))
-    if isinstance(space, FourierDiscretisation):
+    points = discretisation.points(shape).with_domain(problem.domain.sub_box(of))
+    if isinstance(discretisation, FourierDiscretisation):
         values = _sample_on_grid(family, Grid.from_domain(points.domain, points.shape), count, rng)
     else:
         assert isinstance(family, GaussianField)
@@ -60,7 +60,7 @@ def sample_input(
         values = FourierDiscretisation(box).interpolate(
             _sample_on_grid(family, grid, count, rng), points.with_domain(box)
         )
-    return values if points.scattered else space.extend(values, of, shape)
+    return values if points.scattered else discretisation.extend(values, of, shape)
 
 
 def sample_time_series(
@@ -90,11 +90,15 @@ def sample_time_series(
 
 def sine_basis(problem: Problem, name: str, shape: Shape) -> np.ndarray:
     """(modes, *shape): the functions that a `sines` family weighs."""
-    family, of, space = problem.random[name].family, problem.random[name].axes, discretise(problem)
+    family, of, discretisation = (
+        problem.random[name].family,
+        problem.random[name].axes,
+        discretise(problem),
+    )
     assert isinstance(family, SineSeries)
-    points = space.points(shape).with_domain(problem.domain.sub_box(of))
-    waves = _sines(family, points, aliases=not isinstance(space, FourierDiscretisation))
-    return waves if points.scattered else space.extend(waves, of, shape)
+    points = discretisation.points(shape).with_domain(problem.domain.sub_box(of))
+    waves = _sines(family, points, aliases=not isinstance(discretisation, FourierDiscretisation))
+    return waves if points.scattered else discretisation.extend(waves, of, shape)
 
 
 def _sines(family: SineSeries, points: Points, aliases: bool) -> np.ndarray:
@@ -111,7 +115,7 @@ def _padded_box(family: GaussianField, points: Points) -> tuple[Domain, Grid]:
     """A periodic box so much larger than the domain that its far sides are not correlated."""
     domain, smooth = points.domain, family.smoothness is None
     spans, sizes = {}, []
-    for index, (axis, span) in enumerate(domain.space.items()):
+    for index, (axis, span) in enumerate(domain.intervals.items()):
         length = family.lengths[axis]
         padding = 0 if axis in domain.periodic else (6 if smooth else 12) * length
         spans[axis] = Interval(span.low, span.high + padding)
@@ -120,7 +124,7 @@ def _padded_box(family: GaussianField, points: Points) -> tuple[Domain, Grid]:
         sizes.append(
             min(2 * math.ceil(density * spans[axis].length / 2) + 3, _MAX_POINTS[len(domain.axes)])
         )
-    box = replace(domain, space=spans, periodic=domain.axes)
+    box = replace(domain, intervals=spans, periodic=domain.axes)
     return box, Grid.from_domain(box, tuple(sizes))
 
 
@@ -162,19 +166,22 @@ def _laplacian_variances(family: LaplacianField, grid: Grid) -> np.ndarray:
 
 @lru_cache(maxsize=8)
 def _examples(problem: Problem, name: str) -> np.ndarray:
-    declared, space = problem.random[name], discretise(problem)
+    declared, discretisation = problem.random[name], discretise(problem)
     assert isinstance(declared.family, EmpiricalFamily)
-    values, own = declared.family.values, space.subspace(declared.axes)
+    values, own = declared.family.values, discretisation.subspace(declared.axes)
     points = read_points(declared.family.coordinates, own.domain, values.ndim <= len(declared.axes))
-    return space.extend(
+    return discretisation.extend(
         interpolate_to_space(values, points, own, declared.location).values,
         declared.axes,
-        space.coarsest_shape,
+        discretisation.coarsest_shape,
     )
 
 
 def _smoothed_bootstrap(
-    examples: np.ndarray, space: Discretisation | None, count: int, rng: np.random.Generator
+    examples: np.ndarray,
+    discretisation: Discretisation | None,
+    count: int,
+    rng: np.random.Generator,
 ) -> np.ndarray:
     """A smoothed bootstrap: it keeps the examples' mean, covariance and some of their shape.
 
@@ -193,9 +200,9 @@ def _smoothed_bootstrap(
         1 - _BOOTSTRAP_NOISE**2
     )
     spanned = mean + (mixing @ deviations).reshape(count, *shape)
-    if not isinstance(space, FourierDiscretisation):
+    if not isinstance(discretisation, FourierDiscretisation):
         return spanned
-    grid = Grid.from_domain(space.domain, shape)
+    grid = Grid.from_domain(discretisation.domain, shape)
     spectrum = np.sqrt(np.mean(np.abs(grid.to_spectrum(unseen)) ** 2, axis=0) / grid.size)
     white = grid.to_spectrum(rng.standard_normal((count, *shape)))
     return np.asarray(spanned + grid.to_values(spectrum * white))

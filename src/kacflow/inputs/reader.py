@@ -72,7 +72,7 @@ def arrange_for_problem(
     columns: Columns, wanted: Mapping[str, Axes], problem: Problem, hints: Hints
 ) -> Dataset:
     domain = problem.domain
-    lines = {a: (s.low, s.high, a in domain.periodic) for a, s in domain.space.items()}
+    lines = {a: (s.low, s.high, a in domain.periodic) for a, s in domain.intervals.items()}
     return to_dataset(columns, wanted, {} if domain.region else lines, hints)
 
 
@@ -141,7 +141,7 @@ class SampleReader:
         problem = self.problem
         wanted = {solutions.find(field): problem.domain.coordinates for field in problem.fields}
         file = arrange_for_problem(solutions, wanted, problem, hints)
-        for axis, span in problem.domain.space.items():
+        for axis, span in problem.domain.intervals.items():
             own = file.coordinates[axis]
             other = self.file.coordinates.get(axis, file.coordinates[axis])
             if (

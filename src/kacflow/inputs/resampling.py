@@ -16,6 +16,7 @@ from kacflow.errors import InputError
 from kacflow.inputs.kriging import gp_regression
 from kacflow.inputs.scattered import scattered_matrix
 from kacflow.spaces.discretisation import Discretisation
+from kacflow.spaces.field import Field, Space
 from kacflow.spaces.fourier import interpolation
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.lagrange.discretisation import apply_sparse
@@ -38,28 +39,28 @@ class Interpolant:
 def interpolate_to_space(
     values: np.ndarray,
     points: Points,
-    space: Discretisation,
+    discretisation: Discretisation,
     name: str,
     examples: PriorSampler | None = None,
     fine_enough: Shape | None = None,
 ) -> Interpolant:
     """`examples` draws from the family. It is called only where the points need its help."""
-    if len(space.domain.axes) > 1 and (points.scattered or space.ndim == 1):
+    if len(discretisation.domain.axes) > 1 and (points.scattered or discretisation.ndim == 1):
         return _from_scattered(
-            values.reshape(len(values), -1), points, space, name, examples, fine_enough
+            values.reshape(len(values), -1), points, discretisation, name, examples, fine_enough
         )
     variances, widest = np.zeros(len(values)), 0.0
     for index, (axis, phases) in enumerate(
-        zip(space.domain.axes, points.unit_coordinates(), strict=True)
+        zip(discretisation.domain.axes, points.unit_coordinates(), strict=True)
     ):
-        periodic = axis in space.domain.periodic
+        periodic = axis in discretisation.domain.periodic
         phases, lines, gap = _sort_axis(
             phases, np.moveaxis(values, index + 1, -1), periodic, axis, name
         )
         least = fine_enough[index] if fine_enough else 0
         along = (
-            _ElementAxis(space.lines[index], least)
-            if isinstance(space, TensorProductDiscretisation)
+            _ElementAxis(discretisation.lines[index], least)
+            if isinstance(discretisation, TensorProductDiscretisation)
             else _FourierAxis(least)
         )
         if examples and along.needs_prior(phases):
@@ -197,22 +198,24 @@ def _interpolate_with_prior(
 def _from_scattered(
     values: np.ndarray,
     points: Points,
-    space: Discretisation,
+    discretisation: Discretisation,
     name: str,
     examples: PriorSampler | None,
     fine_enough: Shape | None,
 ) -> Interpolant:
     given = Points.from_array(points.domain, points.to_array())
-    if fine_enough and np.array_equal(given.to_array(), space.points(fine_enough).to_array()):
+    if fine_enough and np.array_equal(
+        given.to_array(), discretisation.points(fine_enough).to_array()
+    ):
         return Interpolant(values.reshape(-1, *fine_enough), np.zeros(len(values)), 0.0)
-    shape = fine_enough or space.coarsest_shape
+    shape = fine_enough or discretisation.coarsest_shape
     wanted = values.shape[1] * (0.7 if fine_enough else 2)
-    while math.prod(shape) < min(wanted, limits.ELEMENT_NODES[len(space.domain.axes)] / 4):
-        shape = space.finer_shape(shape)
-    quadratic, gap = scattered_matrix(given, space.points(shape), 2)
+    while math.prod(shape) < min(wanted, limits.ELEMENT_NODES[len(discretisation.domain.axes)] / 4):
+        shape = discretisation.finer_shape(shape)
+    quadratic, gap = scattered_matrix(given, discretisation.points(shape), 2)
     if gap > 2 * _MAX_GAP or values.shape[1] < 16:
         raise _too_sparse_error("The points", gap, name)
-    linear, _ = scattered_matrix(given, space.points(shape), 1)
+    linear, _ = scattered_matrix(given, discretisation.points(shape), 1)
     fit, unseen = np.zeros(1), np.zeros(1)
     if examples and values.shape[1] <= _MAX_REGRESSION_POINTS:
         drawn = examples()
@@ -220,10 +223,12 @@ def _from_scattered(
         fit, values, unseen = gp_regression(
             values,
             drawn.reshape(len(drawn), -1),
-            lambda m: space.interpolate(m.reshape(-1, *own), given),
+            lambda m: discretisation.interpolate(m.reshape(-1, *own), given),
         )
-        fit = space.resize(fit.reshape(-1, *own), shape)
+        fit = discretisation.resize(fit.reshape(-1, *own), shape)
     rest, change = (
         apply_sparse(m, values).reshape(-1, *shape) for m in (quadratic, quadratic - linear)
     )
-    return Interpolant(fit + rest, np.sqrt(unseen + space.rms(change) ** 2), gap)
+    return Interpolant(
+        fit + rest, np.sqrt(unseen + Field(Space(discretisation, shape), change).rms() ** 2), gap
+    )

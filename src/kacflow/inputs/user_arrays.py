@@ -15,6 +15,7 @@ from kacflow.inputs.length_scales import family_shape
 from kacflow.inputs.resampling import Interpolant, interpolate_to_space
 from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import discretise
+from kacflow.spaces.field import Field
 from kacflow.spaces.fourier.discretisation import FourierDiscretisation
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.points import Points, read_coordinate, read_points
@@ -102,7 +103,9 @@ def resample_inputs(
             lifted = _resample_input(problem, name, array, own[name], fine_enough)
             array, gap = lifted.values, max(gap, lifted.max_gap)
             doubt = np.hypot(
-                doubt, lifted.interpolation_error / (discretise(problem).std(array) + 1e-300)
+                doubt,
+                lifted.interpolation_error
+                / (Field.from_array(discretise(problem), array).std() + 1e-300),
             )
         values[name] = np.broadcast_to(array, (count, *array.shape[1:]))
     return ResampledInputs(
@@ -180,15 +183,15 @@ def _with_batch_axis(
 def _resample_input(
     problem: Problem, name: str, values: np.ndarray, points: Points, fine_enough: Shape | None
 ) -> Interpolant:
-    space, axes, of = discretise(problem), problem.domain.axes, points.domain.axes
+    discretisation, axes, of = discretise(problem), problem.domain.axes, points.domain.axes
     if np.prod(values.shape[1:]) > limits.GRID_POINTS // 4:
         raise InputError(f"'{name}' has more points than the limit of {limits.GRID_POINTS // 4}.")
     ignored = tuple(index for index, axis in enumerate(axes, 1) if axis not in of)
-    gridded = space.ndim == len(axes)
+    gridded = discretisation.ndim == len(axes)
 
     @cache
     def examples() -> np.ndarray:
-        shape = None if isinstance(space, FourierDiscretisation) else fine_enough
+        shape = None if isinstance(discretisation, FourierDiscretisation) else fine_enough
         shape = shape or family_shape(
             problem, 1e-6, 513 if len(axes) == 1 else 2**14 if gridded else 4000
         )
@@ -204,9 +207,11 @@ def _resample_input(
     lifted = interpolate_to_space(
         values,
         points,
-        space.subspace(of),
+        discretisation.subspace(of),
         f"the input '{name}'",
         *((examples, enough) if helped else ()),
     )
-    extended = space.extend(lifted.values, of, fine_enough or space.coarsest_shape)
+    extended = discretisation.extend(
+        lifted.values, of, fine_enough or discretisation.coarsest_shape
+    )
     return replace(lifted, values=extended)

@@ -42,7 +42,7 @@ class OperatorTask:
         survey = self.pilot
         frames = [
             survey.inputs.initial(survey.shape)[:, None],
-            survey.space.sample(survey.reference.values, survey.shape),
+            survey.reference.solution.sample(survey.shape).coefficients,
         ]
         return Scales.fit(
             survey.inputs,

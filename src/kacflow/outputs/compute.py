@@ -33,6 +33,7 @@ from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.elements import ElementEvaluator, Quadrature
 from kacflow.spaces.evaluate import Evaluator, key_of
+from kacflow.spaces.field import Field, Space
 from kacflow.spaces.fourier.discretisation import FourierDiscretisation
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.integration import integration_discretisation, integration_shape
@@ -44,7 +45,7 @@ _THRESHOLD_POINTS = {1: 4096, 2: 20_000, 3: 20_000}
 
 
 def check_output_expressions(problem: Problem) -> None:
-    space = discretise(problem)
+    discretisation = discretise(problem)
     for name, output in problem.outputs.items():
         if derivative_order(output, set(problem.fields), "t") > 0:
             raise InputError(
@@ -63,7 +64,9 @@ def check_output_expressions(problem: Problem) -> None:
             if isinstance(reduction, At):
                 point_of(reduction, problem.domain)
             elif boundary_name_of(reduction):
-                quadrature_for(reduction, problem, space.elements(space.coarsest_shape))
+                quadrature_for(
+                    reduction, problem, discretisation.elements(discretisation.coarsest_shape)
+                )
 
 
 def check_tabulated_fields(problem: Problem, values: np.ndarray, axis: int) -> None:
@@ -75,35 +78,36 @@ def check_tabulated_fields(problem: Problem, values: np.ndarray, axis: int) -> N
                 table.lookup.check_range(index, own.min(), own.max())
 
 
-def with_outputs(inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """(N, times, fields + outputs, *shape). An output that is one number is the same everywhere."""
-    if not (outputs := list(inputs.problem.outputs.values())):
-        return values
-    return np.concatenate([values, evaluate_outputs(inputs, values, times, outputs)], axis=2)
+def with_outputs(inputs: Inputs, solution: Field, times: np.ndarray) -> Field:
+    """Return (N, times, fields + outputs). An output that is one number is the same everywhere."""
+    if not (expressions := list(inputs.problem.outputs.values())):
+        return solution
+    parts = solution, evaluate_outputs(inputs, solution, times, expressions)
+    return solution.with_coefficients(np.concatenate([p.coefficients for p in parts], axis=2))
 
 
 def evaluate_outputs(
     inputs: Inputs,
-    values: np.ndarray,
+    solution: Field,
     times: np.ndarray,
     expressions: list[Expr],
     numbers: Mapping[str, np.ndarray] | None = None,
-) -> np.ndarray:
-    """(N, times, expressions, *shape), from the fields and any further `numbers` (N, times)."""
-    problem, space = inputs.problem, inputs.space
-    shape = space.shape_of(values)
+) -> Field:
+    """Return (N, times, expressions), from the fields and any further `numbers` (N, times)."""
+    problem, discretisation = inputs.problem, inputs.discretisation
+    shape, values = solution.shape, solution.coefficients
     tests = any(thresholds_in(expression, problem) for expression in expressions)
-    points = math.prod(threshold_shape(space, shape) if tests else shape)
+    points = math.prod(threshold_shape(discretisation, shape) if tests else shape)
     size = max(1, _CHUNK_VALUES // (math.prod(values.shape[1:3]) * points))
     derived = np.empty((*values.shape[:2], len(expressions), *shape))
     for first in range(0, inputs.count, size):
         rows = slice(first, first + size)
-        frames = _Snapshots(inputs[rows], values[rows], times)
+        frames = _Snapshots(inputs[rows], solution[rows], times)
         frames.numbers |= {name: array[rows].ravel() for name, array in (numbers or {}).items()}
         for index, expression in enumerate(expressions):
             with np.errstate(all="ignore"):
                 derived[rows, :, index] = frames.output(expression).reshape(-1, len(times), *shape)
-    return derived
+    return solution.with_coefficients(derived)
 
 
 def thresholds_in(expression: Expr, problem: Problem) -> set[Expr]:
@@ -118,19 +122,19 @@ def is_smooth_maximum(part: Expr) -> bool:
     )
 
 
-def threshold_shape(space: Discretisation, shape: Shape) -> Shape:
+def threshold_shape(discretisation: Discretisation, shape: Shape) -> Shape:
     """One on which to integrate across a threshold, which cuts through the cells."""
-    axes = len(space.domain.axes)
+    axes = len(discretisation.domain.axes)
     factor = (_THRESHOLD_POINTS[axes] / math.prod(shape)) ** (1 / axes)
-    return space.scaled_shape(shape, factor) if factor > 1.2 else shape
+    return discretisation.scaled_shape(shape, factor) if factor > 1.2 else shape
 
 
 class _Snapshots:
     """Every input and time, along one axis."""
 
-    def __init__(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> None:
-        self.problem, self.space = inputs.problem, inputs.space
-        self.shape: Shape = self.space.shape_of(values)
+    def __init__(self, inputs: Inputs, solution: Field, times: np.ndarray) -> None:
+        self.problem, self.discretisation = inputs.problem, inputs.discretisation
+        self.shape, values = solution.shape, solution.coefficients
         self.count, problem = inputs.count * len(times), inputs.problem
         self.numbers: dict[Any, Any] = {
             n: inputs.values[n].repeat(len(times)) for n in problem.scalar_inputs
@@ -149,7 +153,7 @@ class _Snapshots:
             if reduction not in self.numbers:
                 tests = thresholds_in(mask_reductions(reduction.args[0]), self.problem)
                 frames = self._on_space(
-                    integration_discretisation(reduction, self.space, self.problem)
+                    integration_discretisation(reduction, self.discretisation, self.problem)
                 )
                 self.numbers[reduction] = (frames._refined if tests else frames)._reduce(reduction)
         if varies_in_space(output, self.problem.domain):
@@ -159,30 +163,37 @@ class _Snapshots:
             number.reshape(-1, *[1] * len(self.shape)), (self.count, *self.shape)
         )
 
-    def _on_space(self, space: Discretisation) -> "_Snapshots":
-        if space is self.space:
+    def _on_space(self, discretisation: Discretisation) -> "_Snapshots":
+        if discretisation is self.discretisation:
             return self
         moved = copy.copy(self)
-        vars(moved).pop("_finer", None)
-        moved.space, moved.shape = space, integration_shape(space, self.shape)
-        points = space.points(moved.shape)
-        moved.functions = {n: self.space.interpolate(v, points) for n, v in self.functions.items()}
+        vars(moved).pop("_refined", None)
+        moved.discretisation, moved.shape = (
+            discretisation,
+            integration_shape(discretisation, self.shape),
+        )
+        points = discretisation.points(moved.shape)
+        moved.functions = {
+            n: self.discretisation.interpolate(v, points) for n, v in self.functions.items()
+        }
         return moved
 
     @cached_property
     def _refined(self) -> "_Snapshots":
         finer = copy.copy(self)
-        finer.shape = threshold_shape(self.space, self.shape)
-        finer.functions = {n: self.space.sample(v, finer.shape) for n, v in self.functions.items()}
+        finer.shape = threshold_shape(self.discretisation, self.shape)
+        finer.functions = {
+            n: self.discretisation.sample(v, finer.shape) for n, v in self.functions.items()
+        }
         return finer
 
     def _at_quadrature(self, part: Quadrature, expression: Expr) -> np.ndarray:
         functions = {
             name: values.reshape(self.count, -1).T for name, values in self.functions.items()
         }
-        values = ElementEvaluator(self.space.elements(self.shape), part, self.numbers, functions)(
-            expression
-        )
+        values = ElementEvaluator(
+            self.discretisation.elements(self.shape), part, self.numbers, functions
+        )(expression)
         return np.broadcast_to(values, (part.weights.size, self.count))
 
     def _nodal_values(self, expression: Expr, known: PointSet | None = None) -> np.ndarray:
@@ -195,46 +206,48 @@ class _Snapshots:
                     if name not in self.problem.domain.axes
                 }
             )
-        if isinstance(self.space, FourierDiscretisation) or not expression.has(
+        if isinstance(self.discretisation, FourierDiscretisation) or not expression.has(
             Derivative, Piecewise
         ):
             numbers = {
                 key: value.reshape(-1, *[1] * len(self.shape))
                 for key, value in self.numbers.items()
             }
-            values = self.space.evaluator(self.shape, numbers | self.functions)(expression)
+            values = self.discretisation.evaluator(self.shape, numbers | self.functions)(expression)
             return np.broadcast_to(values, (self.count, *self.shape))
-        elements = self.space.elements(self.shape)
+        elements = self.discretisation.elements(self.shape)
         return elements.project(self._at_quadrature(elements.interior, expression)).T.reshape(
             -1, *self.shape
         )
 
     def _at_point(self, expression: Expr, place: PointSet, point: Points) -> np.ndarray:
         values = {
-            key_of(part): self.space.interpolate(self._nodal_values(part), point)[:, 0]
+            key_of(part): self.discretisation.interpolate(self._nodal_values(part), point)[:, 0]
             for part in quantities(expression)
             if not isinstance(part, Reduction)
         }
         return np.broadcast_to(Evaluator(self.numbers | place | values)(expression), self.count)
 
     def _reduce(self, reduction: Expr) -> np.ndarray:
-        space, domain, inner = self.space, self.problem.domain, reduction.args[0]
+        discretisation, domain, inner = self.discretisation, self.problem.domain, reduction.args[0]
         if isinstance(reduction, At):
             place = point_of(reduction, domain)
             point = Points(domain, {axis: place[axis] for axis in domain.axes}, scattered=True)
             if thresholds_in(inner, self.problem):  # between nodes, a jump would be smeared
                 return self._at_point(inner, place, point)
-            return space.interpolate(self._nodal_values(inner, place), point)[:, 0]
+            return discretisation.interpolate(self._nodal_values(inner, place), point)[:, 0]
         if is_smooth_maximum(reduction):
-            finer = space.sample(self._nodal_values(inner), space.oversampled_shape(self.shape))
+            finer = discretisation.sample(
+                self._nodal_values(inner), discretisation.oversampled_shape(self.shape)
+            )
             return np.asarray(finer.reshape(self.count, -1).max(axis=1))
-        if isinstance(space, FourierDiscretisation):
+        if isinstance(discretisation, FourierDiscretisation):
             if isinstance(reduction, Maximum):
                 return np.asarray(self._nodal_values(inner).reshape(self.count, -1).max(axis=1))
-            return space.mean(self._nodal_values(inner)) * (
+            return Field(Space(discretisation, self.shape), self._nodal_values(inner)).mean() * (
                 math.prod(domain.lengths) if isinstance(reduction, Total) else 1
             )
-        part, weights = quadrature_for(reduction, self.problem, space.elements(self.shape))
+        part, weights = quadrature_for(reduction, self.problem, discretisation.elements(self.shape))
         values = self._at_quadrature(part, inner)
         return np.asarray(
             values.max(axis=0) if isinstance(reduction, Maximum) else weights @ values

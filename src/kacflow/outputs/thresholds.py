@@ -27,7 +27,7 @@ from kacflow.problem.language.symbolic import (
     symbol,
 )
 from kacflow.problem.problem import Problem
-from kacflow.spaces.discretisation import Discretisation
+from kacflow.spaces.field import Field
 
 _MARGIN = symbol("margin of a threshold")
 _PEAK_OVERSHOOT = (
@@ -45,34 +45,33 @@ def output_level_sets(problem: Problem) -> list[Expr]:
 
 
 def threshold_errors(
-    inputs: Inputs, values: np.ndarray, times: np.ndarray, level_errors: np.ndarray | None = None
+    inputs: Inputs, solution: Field, times: np.ndarray, level_errors: np.ndarray | None = None
 ) -> np.ndarray:
-    """(N, times, outputs), for fields (N, times, fields, *shape).
+    """(N, times, outputs), for a solution (N, times, fields).
 
     `level_errors` (N, times, levels) are those of `tested_levels`. The spacing of the quadrature's
     points adds to them.
     """
-    problem, space = inputs.problem, inputs.space
-    result = np.zeros((*values.shape[:2], len(problem.outputs)))
+    problem = inputs.problem
+    result = np.zeros((inputs.count, len(times), len(problem.outputs)))
     for index, level in enumerate(output_level_sets(problem)):
-        margin = _quadrature_margin(
-            space, evaluate_outputs(inputs, values, times, [level])[:, :, 0]
-        )
+        margin = _quadrature_margin(evaluate_outputs(inputs, solution, times, [level])[:, :, 0])
         margin += 0 if level_errors is None else level_errors[..., index]
         for column, output in enumerate(problem.outputs.values()):
             if output.has(Step(level)):
                 moved = [
                     output.xreplace({Step(level): Step(level + s * _MARGIN)}) for s in (-1, 0, 1)
                 ]
-                three = evaluate_outputs(inputs, values, times, moved, {_MARGIN.name: margin})
-                result[..., column] += space.rms(np.diff(three, axis=2)).max(axis=2)
+                three = evaluate_outputs(inputs, solution, times, moved, {_MARGIN.name: margin})
+                result[..., column] += three[:, :, 1:].distance(three[:, :, :-1]).max(axis=2)
     return result
 
 
-def _quadrature_margin(space: Discretisation, level: np.ndarray) -> np.ndarray:
-    """(N, times): a change in a level (N, times, *shape) that moves its zeros past some point."""
-    shape, axes = space.shape_of(level), len(space.domain.axes)
-    finer, places = threshold_shape(space, shape), tuple(range(2, level.ndim))
+def _quadrature_margin(level_set: Field) -> np.ndarray:
+    """(N, times): a change in a level set (N, times) that moves its zeros past some point."""
+    discretisation, level = level_set.discretisation, level_set.coefficients
+    shape, axes = level_set.shape, len(discretisation.domain.axes)
+    finer, places = threshold_shape(discretisation, shape), tuple(range(2, level.ndim))
     result = np.ptp(level, axis=places) * math.prod(finer) ** (-1 / axes)
     for axis in places if len(shape) == axes else ():
         rises = np.abs(np.diff(level, axis=axis)) * np.diff(level > 0, axis=axis)
@@ -82,28 +81,26 @@ def _quadrature_margin(space: Discretisation, level: np.ndarray) -> np.ndarray:
     return np.asarray(result)
 
 
-def maximum_errors(inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.ndarray:
+def maximum_errors(inputs: Inputs, solution: Field, times: np.ndarray) -> np.ndarray:
     """(N, times, outputs): what a peak between the points adds. Nested grids may miss it alike."""
-    problem, space = inputs.problem, inputs.space
-    result = np.zeros((*values.shape[:2], len(problem.outputs)))
-    for column, output in enumerate(problem.outputs.values()):
+    outputs, batch = inputs.problem.outputs.values(), (inputs.count, len(times))
+    result = np.zeros((*batch, len(outputs)))
+    for column, output in enumerate(outputs):
         if not all(map(is_smooth_maximum, output.atoms(Maximum))):  # it may lie on a patch's edge
-            finer = space.sample(values, space.oversampled_shape(space.shape_of(values)))
             own, closer = (
-                evaluate_outputs(inputs, each, times, [output])[:, :, 0] for each in (values, finer)
+                evaluate_outputs(inputs, each, times, [output])[:, :, 0]
+                for each in (solution, solution.oversample())
             )
-            result[..., column] += space.distance(own, closer)
+            result[..., column] += own.distance(closer)
         for largest in filter(is_smooth_maximum, output.atoms(Maximum)):
-            inner = evaluate_outputs(inputs, values, times, [largest.args[0]])[:, :, 0]
-            finer = space.sample(inner, space.oversampled_shape(space.shape_of(values)))
+            inner = evaluate_outputs(inputs, solution, times, [largest.args[0]])[:, :, 0]
+            finer = inner.oversample()
+            overshoot = _PEAK_OVERSHOOT * np.abs(finer.second_differences().coefficients)
             peaks, tops = (
-                each.reshape(*values.shape[:2], -1).max(axis=-1)
-                for each in (
-                    finer + _PEAK_OVERSHOOT * np.abs(space.second_differences(finer)),
-                    finer,
-                )
+                each.reshape(*batch, -1).max(axis=-1)
+                for each in (finer.coefficients + overshoot, finer.coefficients)
             )
             moved = [output, output.xreplace({largest: largest + _MARGIN})]
-            both = evaluate_outputs(inputs, values, times, moved, {_MARGIN.name: peaks - tops})
-            result[..., column] += space.rms(both[:, :, 1] - both[:, :, 0])
+            both = evaluate_outputs(inputs, solution, times, moved, {_MARGIN.name: peaks - tops})
+            result[..., column] += both[:, :, 1].distance(both[:, :, 0])
     return result

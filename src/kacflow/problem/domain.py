@@ -35,7 +35,7 @@ class Domain:
     A steady problem has the span from 0 to 1, and its solution is the one at the end.
     """
 
-    space: dict[str, Interval]
+    intervals: dict[str, Interval]
     time: Interval
     periodic: tuple[str, ...]
     steady: bool = False
@@ -45,12 +45,12 @@ class Domain:
 
     @property
     def axes(self) -> tuple[str, ...]:
-        return tuple(self.space)
+        return tuple(self.intervals)
 
     @property
     def is_hypercube(self) -> bool:
         """Whether x is a vector."""
-        return "x[0]" in self.space
+        return "x[0]" in self.intervals
 
     @property
     def coordinates(self) -> tuple[str, ...]:
@@ -58,7 +58,7 @@ class Domain:
 
     @property
     def spans(self) -> dict[str, Interval]:
-        return self.space | ({} if self.steady else {"t": self.time})
+        return self.intervals | ({} if self.steady else {"t": self.time})
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:
@@ -66,16 +66,16 @@ class Domain:
 
     @property
     def origins(self) -> tuple[float, ...]:
-        return tuple(interval.low for interval in self.space.values())
+        return tuple(interval.low for interval in self.intervals.values())
 
     @property
     def lengths(self) -> tuple[float, ...]:
-        return tuple(interval.length for interval in self.space.values())
+        return tuple(interval.length for interval in self.intervals.values())
 
     @property
     def bounds(self) -> np.ndarray:
         """(axes, ends)."""
-        return np.array([[span.low, span.high] for span in self.space.values()])
+        return np.array([[span.low, span.high] for span in self.intervals.values()])
 
     @property
     def has_boundary(self) -> bool:
@@ -91,7 +91,9 @@ class Domain:
 
     def sub_box(self, axes: tuple[str, ...]) -> "Domain":
         periodic = tuple(axis for axis in axes if axis in self.periodic)
-        return Domain({axis: self.space[axis] for axis in axes}, self.time, periodic, self.steady)
+        return Domain(
+            {axis: self.intervals[axis] for axis in axes}, self.time, periodic, self.steady
+        )
 
 
 def read_axes(table: Table) -> tuple[str, ...]:
@@ -187,7 +189,7 @@ def _bounding_box(region: Region, given: dict[str, Interval], table: Table) -> d
 def _check_symmetry(domain: Domain, table: Table) -> None:
     if not domain.radial_power:
         return
-    if "x" not in domain.axes or "x" in domain.periodic or domain.space["x"].low < 0:
+    if "x" not in domain.axes or "x" in domain.periodic or domain.intervals["x"].low < 0:
         raise table.error("symmetry", "makes x a radius, which cannot be negative or periodic.")
     if len(domain.axes) + domain.radial_power > 3:
         others = "one axial coordinate" if domain.radial_power == 1 else "no other axis"

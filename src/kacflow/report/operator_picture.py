@@ -1,7 +1,6 @@
 """An operator's picture: prediction, reference, their difference, and error against time."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,18 +16,18 @@ from kacflow.report.panels import (
     plot_comparison,
     rasterise,
 )
-from kacflow.spaces.choice import discretise
+from kacflow.spaces.field import Field
 
 _MAX_SNAPSHOTS = 12
 
 
 @dataclass(frozen=True, eq=False)
 class HeldOutSample:
-    """One held-out input. Values are (times, fields, *shape), and errors (times, fields)."""
+    """One held-out input. Fields and errors are (times, fields)."""
 
     times: np.ndarray
-    prediction: np.ndarray
-    reference: np.ndarray
+    prediction: Field
+    reference: Field
     error: np.ndarray
     estimated_error: np.ndarray
 
@@ -45,13 +44,11 @@ def operator_figures(
 
 
 def _animation(problem: Problem, example: HeldOutSample, title: str) -> Animation:
-    space, pixels = discretise(problem), pixel_grid(problem.domain)
+    pixels = pixel_grid(problem.domain)
     frames = np.unique(np.linspace(0, len(example.times) - 1, _MAX_SNAPSHOTS).round().astype(int))
     prediction, reference = (
-        rasterise(partial(space.interpolate, values[frames]), pixels)
-        if problem.domain.region
-        else space.interpolate(values[frames], pixels)
-        for values in (example.prediction, example.reference)
+        rasterise(field[frames].at, pixels) if problem.domain.region else field[frames].at(pixels)
+        for field in (example.prediction, example.reference)
     )
     return Animation(title, pixels, example.times[frames], prediction, reference)
 

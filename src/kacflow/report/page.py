@@ -93,6 +93,6 @@ def _encode_animation(film: Animation, problem: Problem) -> dict[str, Any]:
         "title": film.title,
         "times": [] if domain.steady else film.times.tolist(),
         "shape": film.pixels.shape[:2],
-        "spans": [[axis, span.low, span.high] for axis, span in domain.space.items()][:2],
+        "spans": [[axis, span.low, span.high] for axis, span in domain.intervals.items()][:2],
         "fields": fields,
     }

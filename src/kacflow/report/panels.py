@@ -40,7 +40,7 @@ class Animation:
 def pixel_grid(domain: Domain) -> Points:
     centres = (np.arange(_PIXELS[len(domain.axes)]) + 0.5) / _PIXELS[len(domain.axes)]
     return Points(
-        domain, {axis: span.low + span.length * centres for axis, span in domain.space.items()}
+        domain, {axis: span.low + span.length * centres for axis, span in domain.intervals.items()}
     )
 
 

@@ -10,6 +10,7 @@ from kacflow import limits
 from kacflow.errors import SolveError
 from kacflow.inputs.batch import Inputs
 from kacflow.solvers.solver import MarchResult, Resolution, Solver
+from kacflow.spaces.field import Field
 from kacflow.spaces.grid import format_shape
 
 _LOG = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class SolveHierarchy:
         halved = (
             coarse if self.solver.problem.domain.steady else replace(coarse, steps=2 * coarse.steps)
         )
-        return halved, replace(halved, shape=self.solver.space.finer_shape(coarse.shape))
+        return halved, replace(halved, shape=self.solver.discretisation.finer_shape(coarse.shape))
 
     def solve(self, resolution: Resolution) -> MarchResult:
         if resolution not in self.solves:
@@ -72,15 +73,15 @@ class SolveHierarchy:
         size = 8 * points * self.inputs.count * len(self.times) * len(self.solver.problem.fields)
         return points <= max_grid_points(self.solver) and size <= limits.SOLVE_BYTES
 
-    def finite_solves(self) -> dict[Resolution, np.ndarray]:
-        return {r: s.values for r, s in self.solves.items() if np.isinf(s.lost_at).all()}
+    def finite_solves(self) -> dict[Resolution, Field]:
+        return {r: s.solution for r, s in self.solves.items() if np.isinf(s.lost_at).all()}
 
-    def refinement_pairs(self) -> list[tuple[np.ndarray, np.ndarray]]:
+    def refinement_pairs(self) -> list[tuple[Field, Field]]:
         """From coarse to fine: for each shape, a solve on it and the same solve on a finer one."""
         solves, pairs = self.finite_solves(), {}
         for coarse, values in solves.items():
             if (
-                fine := replace(coarse, shape=self.solver.space.finer_shape(coarse.shape))
+                fine := replace(coarse, shape=self.solver.discretisation.finer_shape(coarse.shape))
             ) in solves:
                 pairs[coarse.shape] = values, solves[fine]
         return [pairs[shape] for shape in sorted(pairs, key=math.prod)]
@@ -134,17 +135,17 @@ class SolveHierarchy:
 
     def _check_blow_up(self, halved: Resolution, finest: Resolution) -> None:
         """Two grids also fail together where a shock forms, but they differ just before it."""
-        solver, space = self.solver, self.solver.space
+        solver = self.solver
         row = int(self.solve(finest).lost_at.argmin())
         lasted = min(map(self._survival_time, (halved, finest)))
         times = solver.problem.domain.time.low + lasted * _BLOW_UP_FRACTIONS
         rough, fine = (
-            solver.march(self.inputs[row : row + 1], times, resolution).values[0]
+            solver.march(self.inputs[row : row + 1], times, resolution).solution[0]
             for resolution in (halved, finest)
         )
         with np.errstate(all="ignore"):
-            agree = np.all(space.distance(rough, fine) <= 0.2 * space.rms(fine))
-            flat = fine.reshape(*fine.shape[:2], -1)
+            agree = np.all(rough.distance(fine) <= 0.2 * fine.rms())
+            flat = fine.coefficients.reshape(len(times), len(solver.problem.fields), -1)
             first, then = np.diff([flat.max(axis=-1), -flat.min(axis=-1)], axis=1).swapaxes(0, 1)
             runs_away = (then > 1.2 * first) & (first > 0.01 * np.ptp(flat[0], axis=-1))
         if agree and runs_away.any():

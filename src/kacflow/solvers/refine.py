@@ -11,12 +11,13 @@ from kacflow.inputs.batch import Inputs
 from kacflow.solvers.hierarchy import SolveHierarchy, max_grid_points
 from kacflow.solvers.scheme import NoSteadyStateError, WorkLimitError
 from kacflow.solvers.solver import Resolution, Solver
+from kacflow.spaces.field import Field
 from kacflow.spaces.grid import max_shape
 from kacflow.spaces.norms import is_zero_field
 
 ToleranceFunction = Callable[
-    [np.ndarray], np.ndarray
-]  # solutions, to the error allowed in each frame
+    [Field], np.ndarray
+]  # solutions, to the error allowed in each snapshot
 
 _MAX_PHASE_STEP = 2.0  # that the fastest wave may turn by in one step
 _TOTAL_COST_FACTOR, _MIN_TOTAL_COST = (
@@ -34,7 +35,7 @@ _CHEAP_FACTOR = 50  # times below the limit on a solve's cost
 class DerivedQuantities(NamedTuple):
     """Quantities of the fields, and the error to aim at as a share of their size."""
 
-    evaluate: Callable[[np.ndarray], np.ndarray]
+    evaluate: Callable[[Field], Field]
     rtol: float
 
 
@@ -47,10 +48,10 @@ class RefinementResult:
 
     start: Resolution  # of the coarsest of the last three
     resolution: Resolution
-    values: np.ndarray
+    solution: Field
     error: np.ndarray
     converged: bool
-    last_three: tuple[np.ndarray, np.ndarray, np.ndarray]  # that the error is from
+    last_three: tuple[Field, Field, Field]  # that the error is from
     hierarchy: SolveHierarchy
     zero_fields: np.ndarray  # (fields,): those that are rightly zero
     unresolved_error: (
@@ -62,17 +63,17 @@ def starting_resolution(
     solver: Solver, inputs: Inputs, times: np.ndarray, tolerance: float
 ) -> Resolution:
     """The coarsest grid that holds the given functions, and notices the problem's features."""
-    space = solver.space
+    discretisation = solver.discretisation
     functions = [array for array in inputs.values.values() if array.ndim > 1]
-    held = [space.resolving_shape(array, tolerance) for array in functions]
-    least = space.shape_for_counts(
-        (16 if len(space.domain.axes) < 3 else 6,) * len(space.domain.axes)
+    held = [discretisation.resolving_shape(array, tolerance) for array in functions]
+    least = discretisation.shape_for_counts(
+        (16 if len(discretisation.domain.axes) < 3 else 6,) * len(discretisation.domain.axes)
     )
-    shape = space.fit_shape(
+    shape = discretisation.fit_shape(
         max_shape(least, solver.features.shape, *held), max_grid_points(solver) / 5
     )
     fewest = solver.min_steps(times)
-    turns = solver.scheme.fastest_rate(inputs, shape) * (times[-1] - space.domain.time.low)
+    turns = solver.scheme.fastest_rate(inputs, shape) * (times[-1] - discretisation.domain.time.low)
     return Resolution(
         shape, fewest * 2 ** math.ceil(math.log2(max(1, turns / fewest / _MAX_PHASE_STEP)))
     )
@@ -114,10 +115,7 @@ def refine(
                 coarse = retry
                 continue
         except NoSteadyStateError:
-            if (
-                result
-                and result.error.max() < _EXISTENCE_RTOL * solver.space.std(result.values).max()
-            ):
+            if result and result.error.max() < _EXISTENCE_RTOL * result.solution.std().max():
                 break
             if result or math.prod(finest.shape) > _COARSE_POINTS:
                 raise
@@ -127,12 +125,12 @@ def refine(
             if result is None:
                 raise
             break
-        three = first, second, third = [ladder.solve(r).values for r in (coarse, halved, finest)]
+        three = first, second, third = [ladder.solve(r).solution for r in (coarse, halved, finest)]
         in_time, in_space = refinement_errors(solver, first, second, third)
-        unseen = solver.scheme.unresolved_error(inputs, third, times)[:, None, None]
-        gaps = in_time, in_space + unseen * solver.space.std(third)
-        zero = is_zero_field(solver.space, third, gaps[0] + gaps[1])
-        allowed = np.where(zero, np.inf, allowance(third) + 1e-10 * solver.space.rms(third))
+        unseen = solver.scheme.unresolved_error(inputs, third.coefficients, times)[:, None, None]
+        gaps = in_time, in_space + unseen * third.std()
+        zero = is_zero_field(third, gaps[0] + gaps[1])
+        allowed = np.where(zero, np.inf, allowance(third) + 1e-10 * third.rms())
         excess = _error_ratios(solver, times, gaps, allowed)
         met = ladder.is_nonsingular() and bool(excess.sum() <= 1)
         result = RefinementResult(
@@ -149,7 +147,7 @@ def refine(
         ladder.solver = replace(solver, deadline=min(solver.deadline, until))
         if met and derived:
             *_, finest_own = own = list(map(derived.evaluate, three))
-            sizes = solver.space.rms(finest_own).max(axis=1, keepdims=True)
+            sizes = finest_own.rms().max(axis=1, keepdims=True)
             excess = _error_ratios(
                 solver, times, refinement_errors(solver, *own), derived.rtol * sizes
             )
@@ -159,23 +157,23 @@ def refine(
     if result is None:
         raise ladder.failure_error(coarse)
     if not result.converged:
-        result = replace(result, error=result.error * slow_convergence_factor(ladder, np.asarray))
-    unsure = (result.error > solver.space.rms(result.values) / 2) & ~result.zero_fields
+        result = replace(result, error=result.error * slow_convergence_factor(ladder))
+    unsure = (result.error > result.solution.rms() / 2) & ~result.zero_fields
     ladder.check_nonsingular(unsure.any(axis=(1, 2)))
-    solver.scheme.check_solution(inputs, result.values, times)
+    solver.scheme.check_solution(inputs, result.solution.coefficients, times)
     return result
 
 
 def refinement_errors(
-    solver: Solver, first: np.ndarray, halved: np.ndarray, finest: np.ndarray
+    solver: Solver, first: Field, halved: Field, finest: Field
 ) -> tuple[np.ndarray, np.ndarray]:
     """(N, times, fields): the errors in time and in space, whose sum is stated."""
-    space, caution = solver.space, solver.scheme.safety_factor(solver.problem)
-    return space.distance(first, halved), caution * space.distance(halved, finest)
+    safety_factor = solver.scheme.safety_factor(solver.problem)
+    return first.distance(halved), safety_factor * halved.distance(finest)
 
 
 def slow_convergence_factor(
-    ladder: SolveHierarchy, of: Callable[[np.ndarray], np.ndarray]
+    ladder: SolveHierarchy, of: Callable[[Field], Field] = lambda solution: solution
 ) -> np.ndarray:
     """(N, times, quantities): the sum of all later changes on refining, over the latest one.
 
@@ -184,7 +182,7 @@ def slow_convergence_factor(
     pairs = ladder.refinement_pairs()[-3:]
     if len(pairs) < 3:
         return np.ones(1)
-    gaps = np.array([ladder.solver.space.distance(of(rough), of(fine)) for rough, fine in pairs])
+    gaps = np.array([of(rough).distance(of(fine)) for rough, fine in pairs])
     ratio = np.minimum(np.min(gaps[1:] / (gaps[:-1] + 1e-300), axis=0), _MAX_RATIO)
     return np.where(ratio > _SLOW_RATIO, ratio / (1 - ratio), 1)
 

@@ -24,6 +24,7 @@ from kacflow.solvers.refine import (
 from kacflow.solvers.scheme import Scheme
 from kacflow.solvers.solver import Resolution, Solver
 from kacflow.spaces.boundary import DirichletNodes
+from kacflow.spaces.field import Field
 from kacflow.spaces.norms import allowed_error, snapshot_scales, variation_since_start
 from kacflow.spaces.points import Points
 
@@ -50,7 +51,6 @@ def solve(
     check_output_expressions(problem)
     for name, history in inputs.histories.items():
         history.check_covers(times.max(), name)
-    space = inputs.space
     rtol = tolerance.relative or 1e-4
     solver = Solver(scheme, problem, find_feature_scales(inputs, times.max()), rtol)
     increasing, order = np.unique(times, return_inverse=True)
@@ -67,31 +67,29 @@ def solve(
     for first in range(0, inputs.count, size):
         rows = slice(first, first + size)
         batch = inputs[rows]
-        initial = batch.initial(start.shape)
+        initial = batch.initial_field(start.shape)
 
-        def allowance(solution: np.ndarray, initial: np.ndarray = initial) -> np.ndarray:
-            return allowed_error(
-                tolerance, problem.fields, snapshot_scales(space, solution, initial)
-            )
+        def allowance(solution: Field, initial: Field = initial) -> np.ndarray:
+            return allowed_error(tolerance, problem.fields, snapshot_scales(solution, initial))
 
-        def outputs(solution: np.ndarray, batch: Inputs = batch) -> np.ndarray:
+        def outputs(solution: Field, batch: Inputs = batch) -> Field:
             return with_outputs(batch, solution, increasing)[:, :, len(problem.fields) :]
 
         derived = DerivedQuantities(outputs, rtol) if problem.outputs else None
         most_cost = _MAX_SECONDS / batch.count
         refined = refine(solver, batch, increasing, start, allowance, most_cost, derived)
-        check_tabulated_fields(problem, refined.values, axis=2)
-        answer = with_outputs(batch, refined.values, increasing)
+        check_tabulated_fields(problem, refined.solution.coefficients, axis=2)
+        answer = with_outputs(batch, refined.solution, increasing)
         error, fields = refined.error, len(problem.fields)
         if derived:
             of_outputs = _output_errors(refined, derived, answer[:, :, fields:])
             error = np.concatenate([error, of_outputs], axis=2)
-        error = error + _rounding_error(batch, solver, increasing) * space.rms(answer)
-        varies = variation_since_start(space, refined.values, initial)
-        varies += 1e-6 * space.rms(refined.values).max(axis=1)
+        error = error + _rounding_error(batch, solver, increasing) * answer.rms()
+        varies = variation_since_start(refined.solution, initial)
+        varies += 1e-6 * refined.solution.rms().max(axis=1)
         shares = np.sqrt(np.mean(error[..., :fields] ** 2, axis=1)) / varies
         worst = max(worst, float(np.max(shares * ~refined.zero_fields)))
-        values[rows] = space.interpolate(answer, points)[:, order]
+        values[rows] = answer.at(points)[:, order]
         errors[rows] = np.hypot(error, resampling_error(given[rows], answer))[:, order]
         met &= refined.converged
         finest = max(finest, refined.resolution, key=lambda r: (math.prod(r.shape), r.steps))
@@ -100,16 +98,16 @@ def solve(
 
 
 def _output_errors(
-    refined: RefinementResult, derived: DerivedQuantities, outputs: np.ndarray
+    refined: RefinementResult, derived: DerivedQuantities, outputs: Field
 ) -> np.ndarray:
     """(N, times, outputs), for those of the finest solve."""
     ladder = refined.hierarchy
     first, halved = map(derived.evaluate, refined.last_three[:2])
     error = np.add(*refinement_errors(ladder.solver, first, halved, outputs))
-    if (unmet := error > derived.rtol * ladder.solver.space.rms(outputs)).any():
+    if (unmet := error > derived.rtol * outputs.rms()).any():
         error = np.where(unmet, error * slow_convergence_factor(ladder, derived.evaluate), error)
-    error = error + refined.unresolved_error * ladder.solver.space.rms(outputs)
-    solved = ladder.inputs, refined.values, ladder.times
+    error = error + refined.unresolved_error * outputs.rms()
+    solved = ladder.inputs, refined.solution, ladder.times
     return np.asarray(error + threshold_errors(*solved) + maximum_errors(*solved))
 
 
@@ -124,17 +122,10 @@ def _rounding_error(inputs: Inputs, solver: Solver, times: np.ndarray) -> np.nda
     return np.asarray(_ROUNDING + _TIME_ROUNDING * abs(span.low) / shortest)[:, None, None]
 
 
-def resampling_error(given: ResampledInputs, solutions: np.ndarray) -> np.ndarray:
-    """(N, times, fields): what the inputs' doubt leaves in solutions (N, times, fields, *shape)."""
-    space = given.inputs.space
-    initial = space.std(given.inputs.initial(space.shape_of(solutions)))[:, None]
+def resampling_error(given: ResampledInputs, solution: Field) -> np.ndarray:
+    """Return (N, times, fields + outputs): the error that resampling the inputs leaves."""
+    initial = given.inputs.initial_field(solution.shape).std()[:, None]
     fields = initial.shape[-1]
-    sizes = [
-        np.maximum(initial, space.std(solutions[:, :, :fields])),
-        space.rms(solutions[:, :, fields:]),
-    ]
-    return np.asarray(
-        INTERPOLATION_SAFETY_FACTOR
-        * np.hypot(given.interpolation_error, given.time_interpolation_error)[:, None, None]
-        * np.concatenate(sizes, axis=-1)
-    )
+    sizes = [np.maximum(initial, solution[:, :, :fields].std()), solution[:, :, fields:].rms()]
+    relative = np.hypot(given.interpolation_error, given.time_interpolation_error)[:, None, None]
+    return np.asarray(INTERPOLATION_SAFETY_FACTOR * relative * np.concatenate(sizes, axis=-1))

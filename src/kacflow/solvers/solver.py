@@ -14,6 +14,7 @@ from kacflow.problem.problem import Problem
 from kacflow.solvers.scheme import Scheme, StepControl, TimeSegment, check_deadline
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
+from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape
 
 _MIN_DIVISIONS = 8
@@ -32,7 +33,7 @@ class Resolution:
 
 @dataclass(frozen=True, eq=False)
 class MarchResult:
-    values: np.ndarray  # (N, times, fields, *shape); NaN once any of a batch is lost
+    solution: Field  # (N, times, fields); NaN once any of a batch is lost
     lost_at: np.ndarray  # (N,): when each stopped being finite, or infinity
     work_ratio: float  # the work that it took, over that of `Solver.cost`
     response: np.ndarray | None  # (N,): a steady state's, to a fixed load
@@ -53,7 +54,7 @@ class Solver:
     deadline: float = math.inf  # on the monotonic clock; past it, solving raises OutOfTimeError
 
     @property
-    def space(self) -> Discretisation:
+    def discretisation(self) -> Discretisation:
         return discretise(self.problem)
 
     def cost(self, resolution: Resolution, times: np.ndarray, sharing: int = 1) -> float:
@@ -74,14 +75,16 @@ class Solver:
         batches = [inputs[rows[first : first + size]] for first in range(0, padded, size)]
         parts = list(thread_map(lambda batch: self._march_batch(batch, times, resolution), batches))
 
-        def joined(name: str) -> np.ndarray:
-            return np.concatenate([getattr(part, name) for part in parts])[: inputs.count]
+        def joined(arrays: list[np.ndarray]) -> np.ndarray:
+            return np.concatenate(arrays)[: inputs.count]
+
+        responses = [part.response for part in parts if part.response is not None]
 
         return MarchResult(
-            joined("values"),
-            joined("lost_at"),
+            parts[0].solution.with_coefficients(joined([p.solution.coefficients for p in parts])),
+            joined([part.lost_at for part in parts]),
             float(np.mean([part.work_ratio for part in parts])),
-            None if parts[0].response is None else joined("response"),
+            joined(responses) if responses else None,
         )
 
     def _march_batch(
@@ -107,7 +110,8 @@ class Solver:
             if np.isfinite(lost_at).any():
                 break
             values[:, times == leg.stop] = end.values[:, None]
-        return MarchResult(values, lost_at, max(1, steps / planned), response)
+        solution = Field(Space(self.discretisation, resolution.shape), values)
+        return MarchResult(solution, lost_at, max(1, steps / planned), response)
 
     def _step_control(self, refinement: float, steps_a_second: float) -> StepControl | None:
         """It tightens with the number of steps, so that twice as many halve the short ones too."""

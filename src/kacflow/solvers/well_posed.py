@@ -46,19 +46,19 @@ def check_family(problem: Problem) -> None:
         check_damped(Inputs(problem, len(corners), values))
         return
     FEM.check(problem)
-    space = discretise(problem)
-    shape = space.finer_shape(space.coarsest_shape)
+    discretisation = discretise(problem)
+    shape = discretisation.finer_shape(discretisation.coarsest_shape)
     drawn = Inputs.sample(problem, shape, len(corners), rng)
     FEM.check_inputs(Inputs(problem, len(corners), drawn.values | values, drawn.histories), shape)
 
 
 def has_positive_diffusivity(inputs: Inputs, channels: np.ndarray) -> np.ndarray:
     """(N,): a quick look at the points of these channels, where a random function sets it."""
-    problem, space = inputs.problem, inputs.space
+    problem, discretisation = inputs.problem, inputs.discretisation
     result = np.ones(inputs.count, bool)
     if not problem.coefficients or not uses_elements(problem):
         return result
-    evaluate = inputs.with_channels(channels).evaluator(space.shape_of(channels))
+    evaluate = inputs.with_channels(channels).evaluator(discretisation.shape_of(channels))
     for form in flux_forms(problem):
         for axis, row in enumerate(form.conductivity):
             if names_in(ratio := row[axis] / (form.capacity or 1)) & set(

@@ -34,7 +34,7 @@ _CURVE_RTOL = 1e-5  # of the domain's size; a circle is held as a polygon that i
 
 def has_symmetry_axis(domain: Domain) -> bool:
     """Whether the domain reaches the radius 0, which is no wall."""
-    return bool(domain.radial_power) and domain.space["x"].low == 0
+    return bool(domain.radial_power) and domain.intervals["x"].low == 0
 
 
 def is_boundary_curve(curve: Curve, domain: Domain) -> bool:
@@ -63,7 +63,7 @@ def boundary_masks(
     """
     on = {name: np.zeros(len(points), bool) for name in domain.boundary_names}
     if domain.region is None:
-        for along, (axis, span) in zip(points.T, domain.space.items(), strict=True):
+        for along, (axis, span) in zip(points.T, domain.intervals.items(), strict=True):
             for end, inside in (("min", along - span.low), ("max", span.high - along)):
                 if (name := f"{axis}_{end}") in on and not (
                     name == "x_min" and has_symmetry_axis(domain)

@@ -10,7 +10,7 @@ from sympy import Expr
 
 from kacflow.problem.domain import Domain
 from kacflow.spaces.evaluate import Evaluator
-from kacflow.spaces.grid import Shape, max_shape
+from kacflow.spaces.grid import Shape
 from kacflow.spaces.points import Points
 
 if TYPE_CHECKING:
@@ -84,9 +84,9 @@ class Discretisation(ABC):
         """The same functions' values at the points of another shape."""
         return self.resize(values, shape)
 
+    @abstractmethod
     def band_rms(self, values: np.ndarray) -> np.ndarray:
         """(..., bands): the size of each function at a few scales."""
-        return self.rms(self.second_differences(values))[..., None]
 
     def sketch_nodes(self, shape: Shape) -> tuple[int, ...]:
         """The flat indices of the few nodes that `sketch` keeps."""
@@ -129,19 +129,3 @@ class Discretisation(ABC):
             name: self.resize(array, shape) if array.ndim > 1 else array.reshape(column)
             for name, array in values.items()
         }
-
-    def mean(self, values: np.ndarray) -> np.ndarray:
-        flat = values.reshape(*values.shape[: -self.ndim], math.prod(self.shape_of(values)))
-        return np.asarray(flat @ self.weights(self.shape_of(values)).ravel())
-
-    def rms(self, values: np.ndarray) -> np.ndarray:
-        return np.sqrt(self.mean(np.square(values, dtype=float)))
-
-    def std(self, values: np.ndarray) -> np.ndarray:
-        """The standard deviation over space."""
-        return self.rms(values - self.mean(values)[(..., *[None] * self.ndim)])
-
-    def distance(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """The root mean square difference of two functions, each at its own fineness."""
-        shape = max_shape(self.shape_of(first), self.shape_of(second))
-        return self.rms(self.resize(first, shape) - self.resize(second, shape))

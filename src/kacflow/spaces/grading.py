@@ -42,7 +42,7 @@ class _ProbeEvaluator(Evaluator):
         rng = np.random.default_rng(0)
         values: dict[str, Any] = {
             axis: rng.uniform(span.low, span.high, _PROBE_COUNT)
-            for axis, span in problem.domain.space.items()
+            for axis, span in problem.domain.intervals.items()
         }
         for name, declared in problem.random.items():
             if isinstance(declared.family, Uniform | Normal):
@@ -124,7 +124,7 @@ def _has_narrow_band(form: FluxForm, problem: Problem, start: _ProbeEvaluator) -
 def mesh_grading(problem: Problem, jumps: list[Expr]) -> dict[str, list[float]]:
     """For each axis of a box, where cells should end to resolve thin layers, as shares of it."""
     domain, result = problem.domain, {}
-    for axis, span in domain.space.items() if len(domain.axes) < 3 else ():
+    for axis, span in domain.intervals.items() if len(domain.axes) < 3 else ():
         thinnest: dict[tuple[float, int], float] = {}
         for form in _forms(problem):
             for site, side, width in _boundary_layers(problem, form, axis, jumps):
@@ -151,7 +151,7 @@ def _boundary_layers(
     Diffusion balances a drift over conductivity/drift, at the end that the drift runs into. It
     balances a reaction, or a drift that changes sign, over the root of conductivity/rate.
     """
-    index, span = problem.domain.axes.index(axis), problem.domain.space[axis]
+    index, span = problem.domain.axes.index(axis), problem.domain.intervals[axis]
     unknown, conductivity = problem.field_function(form.field), form.conductivity[index][index]
     if conductivity == 0:
         return

@@ -25,7 +25,7 @@ class Grid:
 
     @classmethod
     def from_domain(cls, domain: Domain, shape: Shape) -> "Grid":
-        origins = tuple(interval.low for interval in domain.space.values())
+        origins = tuple(interval.low for interval in domain.intervals.values())
         return cls(domain.axes, origins, domain.lengths, tuple(shape))
 
     @property

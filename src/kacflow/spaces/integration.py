@@ -41,8 +41,10 @@ def integration_discretisation(
     )
 
 
-def integration_shape(space: Discretisation, shape: Shape) -> Shape:
+def integration_shape(discretisation: Discretisation, shape: Shape) -> Shape:
     """One of that space that loses little of a function which has this shape in another."""
-    wanted = shape if len(shape) == space.ndim else (math.prod(shape),)
-    most = limits.ELEMENT_NODES[len(space.domain.axes)]
-    return space.fit_shape(space.finer_shape(space.fit_shape(wanted, most)), most)
+    wanted = shape if len(shape) == discretisation.ndim else (math.prod(shape),)
+    most = limits.ELEMENT_NODES[len(discretisation.domain.axes)]
+    return discretisation.fit_shape(
+        discretisation.finer_shape(discretisation.fit_shape(wanted, most)), most
+    )

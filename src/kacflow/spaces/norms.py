@@ -4,7 +4,7 @@ import numpy as np
 
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance
-from kacflow.spaces.discretisation import Discretisation
+from kacflow.spaces.field import Field
 
 FAILURE_THRESHOLD = (
     0.2  # an error, as a share of how a field varies, at which the answer is of no use
@@ -12,53 +12,47 @@ FAILURE_THRESHOLD = (
 _MIN_VARIATION_FRACTION = 0.01
 
 
-def variation(
-    space: Discretisation,
-    values: np.ndarray,
-    initial: np.ndarray,
-    weights: np.ndarray | None = None,
-) -> np.ndarray:
-    """(N, fields), for solutions (N, times, fields, *shape) whose times have these weights.
+def variation(solution: Field, initial: Field, weights: np.ndarray | None = None) -> np.ndarray:
+    """Return how much each field varies, (N, fields), in its own units.
 
+    `solution` is (N, times, fields), `initial` (N, fields), and the times' `weights` (N, times).
     It is the standard deviation over space and time, so that kelvin and Celsius agree, or the
     change from the start where that is less, so that predicting no change never looks good.
     """
-    means = space.mean(values)
+    means = solution.mean()
     weighted = None if weights is None else np.broadcast_to(weights[..., None], means.shape)
 
     def over_time(quantity: np.ndarray) -> np.ndarray:
         return np.average(quantity, axis=1, weights=weighted)
 
     drift = over_time((means - over_time(means)[:, None]) ** 2)
-    deviation = np.sqrt(over_time(space.std(values) ** 2) + drift)
-    change = np.sqrt(over_time(space.distance(values, initial[:, None]) ** 2))
+    deviation = np.sqrt(over_time(solution.std() ** 2) + drift)
+    change = np.sqrt(over_time(solution.distance(initial[:, None]) ** 2))
     return np.minimum(deviation, change) + 1e-12 * np.abs(over_time(means)) + 1e-300
 
 
-def variation_since_start(
-    space: Discretisation, values: np.ndarray, initial: np.ndarray
-) -> np.ndarray:
-    """(N, fields), with the initial frame counted, since a single later one may be flat."""
-    if not space.domain.steady:
-        started = space.resize(initial, space.shape_of(values))[:, None]
-        values = np.concatenate([started, values], axis=1)
-    return variation(space, values, initial)
+def variation_since_start(solution: Field, initial: Field) -> np.ndarray:
+    """Return `variation` with the initial snapshot counted, since one later one may be flat."""
+    if not solution.discretisation.domain.steady:
+        start = initial.resize(solution.shape).coefficients[:, None]
+        solution = solution.with_coefficients(np.hstack([start, solution.coefficients]))
+    return variation(solution, initial)
 
 
-def snapshot_scales(space: Discretisation, values: np.ndarray, initial: np.ndarray) -> np.ndarray:
-    """(N, times, fields): the variation, or less in frames where the field has flattened out."""
-    if space.domain.steady:
-        return np.asarray(space.std(values) + 1e-7 * space.rms(values))
-    whole = variation_since_start(space, values, initial)[:, None]
-    return np.clip(space.std(values), _MIN_VARIATION_FRACTION * whole, whole)
+def snapshot_scales(solution: Field, initial: Field) -> np.ndarray:
+    """Return (N, times, fields): the variation, or less where the field has flattened out."""
+    if solution.discretisation.domain.steady:
+        return np.asarray(solution.std() + 1e-7 * solution.rms())
+    whole = variation_since_start(solution, initial)[:, None]
+    return np.clip(solution.std(), _MIN_VARIATION_FRACTION * whole, whole)
 
 
-def is_zero_field(space: Discretisation, values: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """(fields,): whether each is rightly zero, in solutions with errors (N, times, fields).
+def is_zero_field(solution: Field, errors: np.ndarray) -> np.ndarray:
+    """Return (fields,): whether each is rightly zero, given its errors (N, times, fields).
 
     Such a field is only rounding: it is far smaller than another, and solves differ on it.
     """
-    sizes = space.rms(values).max(axis=(0, 1))
+    sizes = solution.rms().max(axis=(0, 1))
     return np.asarray((sizes <= 1e-9 * sizes.max()) & (sizes <= 10 * errors.max(axis=(0, 1))))
 
 

@@ -44,7 +44,7 @@ class Points:
 
     def unit_coordinates(self) -> list[np.ndarray]:
         """The coordinates, as shares of the domain's box."""
-        spans = self.domain.space.items()
+        spans = self.domain.intervals.items()
         return [(self.coordinates[axis] - span.low) / span.length for axis, span in spans]
 
     def with_domain(self, domain: Domain) -> "Points":
@@ -74,7 +74,9 @@ def read_points(arrays: Mapping[str, object], domain: Domain, scattered: bool) -
         if (outside := ~inside_region(points)).any():
             raise _outside_error(points, int(np.argmax(outside)), "")
         return points
-    for (axis, span), phases in zip(domain.space.items(), points.unit_coordinates(), strict=True):
+    for (axis, span), phases in zip(
+        domain.intervals.items(), points.unit_coordinates(), strict=True
+    ):
         if (outside := np.abs(phases - 0.5) > 0.5 + COORDINATE_RTOL).any():
             named = points if scattered else points.with_domain(domain.sub_box((axis,)))
             where = f", where {axis} runs from {span.low:g} to {span.high:g}"

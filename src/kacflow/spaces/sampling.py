@@ -84,7 +84,7 @@ def sample_boundary(domain: Domain, count: int, rng: np.random.Generator) -> Poi
 
 
 def project_to_side(domain: Domain, axis: str, sign: int, places: PointSet) -> PointSet:
-    span, count = domain.space[axis], count_points(places)
+    span, count = domain.intervals[axis], count_points(places)
     normals = {normal(a).name: np.full(count, float(sign * (a == axis))) for a in domain.axes}
     return places | normals | {axis: np.full(count, span.high if sign > 0 else span.low)}
 
@@ -159,7 +159,7 @@ def with_normals(domain: Domain, places: PointSet) -> PointSet:
     """With the normal of the wall that each point is on, or NaN where it is on none."""
     normals = np.full((count_points(places), len(domain.axes)), np.nan)
     if domain.region is None:
-        for index, (axis, span) in enumerate(domain.space.items()):
+        for index, (axis, span) in enumerate(domain.intervals.items()):
             for sign, end in ((-1, span.low), (1, span.high)) * (axis not in domain.periodic):
                 normals[np.abs(places[axis] - end) <= 1e-4 * span.length] = (
                     sign * np.eye(len(domain.axes))[index]

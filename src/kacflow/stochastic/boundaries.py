@@ -60,7 +60,9 @@ def signed_distance_of(domain: Domain) -> tuple[SignedDistance, list[frozenset[s
         names = [c.names for c in curves]
     else:
         rows, names = [], []
-        for unit, (axis, span) in zip(np.eye(len(domain.axes)), domain.space.items(), strict=True):
+        for unit, (axis, span) in zip(
+            np.eye(len(domain.axes)), domain.intervals.items(), strict=True
+        ):
             for name, end, inward in (
                 (f"{axis}_min", span.low, unit),
                 (f"{axis}_max", span.high, -unit),

@@ -148,7 +148,7 @@ def _initial_at(inputs: Inputs, places: np.ndarray) -> np.ndarray:
     expression = problem.field_function(field) if field in inputs.values else problem.initial[field]
     used = {name: inputs.values[name] for name in names_in(expression) & set(inputs.values)}
     known = {
-        n: inputs.space.interpolate(v, points) if v.ndim > 1 else v[:, None]
+        n: inputs.discretisation.interpolate(v, points) if v.ndim > 1 else v[:, None]
         for n, v in used.items()
     }
     return np.asarray(Evaluator(points.meshgrid() | known | {"t": domain.time.low})(expression))

@@ -8,6 +8,7 @@ from kacflow.data.pilot import PilotStudy
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.models.scales import Scales
+from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.norms import interpolate_profile
 
@@ -34,22 +35,26 @@ class ErrorAmplification:
         cls, survey: PilotStudy, scales: Scales, rng: np.random.Generator
     ) -> "ErrorAmplification":
         """Nudge the survey's members, and solve again."""
-        space, solves = survey.space, survey.reference.hierarchy.finite_solves()
-        beyond = space.scaled_shape(survey.shape, 1.25)
+        discretisation, solves = survey.discretisation, survey.reference.hierarchy.finite_solves()
+        beyond = discretisation.scaled_shape(survey.shape, 1.25)
         fine_enough = [r for r in solves if max_shape(r.shape, beyond) == r.shape]
         resolution = min(fine_enough or solves, key=lambda r: (r.shape, -r.steps))
         channels = survey.inputs.channels(resolution.shape)
-        column = (..., *[None] * space.ndim)
+        space = Space(discretisation, resolution.shape)
+        column = (..., *[None] * discretisation.ndim)
         at_start = np.array([scales.magnitudes[: scales.num_fields]])
 
         def noise(shape: Shape) -> np.ndarray:
-            return space.resize(
+            return discretisation.resize(
                 rng.standard_normal((*channels.shape[:2], *shape)), resolution.shape
             )
 
         def response(nudge: np.ndarray, size: float = _PERTURBATION) -> np.ndarray:
             sized = (
-                nudge * (size * np.array(scales.magnitudes) / (space.rms(nudge) + 1e-150))[column]
+                nudge
+                * (size * np.array(scales.magnitudes) / (Field(space, nudge).rms() + 1e-150))[
+                    column
+                ]
             )
             change = to(survey.inputs.with_channels(channels + sized), size)
             saturates = size == _PERTURBATION and np.any(size * change > _LINEAR_LIMIT * at_start)
@@ -57,18 +62,22 @@ class ErrorAmplification:
 
         def to(inputs: Inputs, size: float = _PERTURBATION) -> np.ndarray:
             nudged = survey.solver.march(inputs, survey.times, resolution)
-            change = space.rms(nudged.values - solves[resolution]).max(axis=0) / size
+            change = nudged.solution.distance(solves[resolution]).max(axis=0) / size
             change = np.where(np.isfinite(change), np.minimum(change, at_start / size), at_start)
             return _SAFETY_FACTOR * np.vstack([at_start, change])
 
-        broad = np.maximum(response(noise(space.coarsest_shape)), _SAFETY_FACTOR * at_start)
+        broad = np.maximum(
+            response(noise(discretisation.coarsest_shape)), _SAFETY_FACTOR * at_start
+        )
         # What a grid loses lies where a function bends, and not in an empty, unstable stretch.
         amplifies = np.any(broad > _HIGH_GAIN * at_start)
-        where = np.abs(space.second_differences(channels)) ** 0.5 if amplifies else 1
+        where = np.abs(discretisation.second_differences(channels)) ** 0.5 if amplifies else 1
         white = fine = response(where * noise(survey.shape))
         if fine_enough:
             rough = noise(beyond)
-            held = space.resize(space.resize(rough, survey.shape), resolution.shape)
+            held = discretisation.resize(
+                discretisation.resize(rough, survey.shape), resolution.shape
+            )
             fine = response(where * (rough - held))
         histories = {}
         for (name, history), scale in zip(

@@ -18,6 +18,7 @@ from kacflow.solvers import default_scheme
 from kacflow.solvers.refine import refine, starting_resolution
 from kacflow.solvers.scheme import Scheme
 from kacflow.solvers.solver import Resolution, Solver
+from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.norms import variation
 from kacflow.spaces.points import Points
@@ -59,43 +60,41 @@ class SolverBenchmark:
         return Solver(default_scheme(self.problem), self.problem, features, self.expected_rtol)
 
     @cached_property
-    def _fine_solution(self) -> np.ndarray:
-        space = self._solver.space
+    def _fine_solution(self) -> Field:
+        discretisation = self._solver.discretisation
         start = starting_resolution(self._solver, self.samples, self.times, 1)
-        initial = self.samples.initial(self.operator.shape)
+        initial = self.samples.initial_field(self.operator.shape)
         return refine(
             self._solver,
             self.samples,
             self.times,
-            replace(start, shape=max_shape(start.shape, space.fit_shape(self.operator.shape))),
-            lambda values: self.expected_rtol / 4 * variation(space, values, initial)[:, None],
+            replace(
+                start, shape=max_shape(start.shape, discretisation.fit_shape(self.operator.shape))
+            ),
+            lambda solution: self.expected_rtol / 4 * variation(solution, initial)[:, None],
             _REFERENCE_SECONDS / self.samples.count,
-        ).values
+        ).solution
 
     @cached_property
-    def _truth(self) -> tuple[np.ndarray, np.ndarray]:
+    def _truth(self) -> tuple[Field, np.ndarray]:
         """At the model's points; and how each member varies."""
-        space, shape = self._solver.space, self.operator.shape
-        return space.sample(self._fine_solution, shape), variation(
-            space, self._fine_solution, self.samples.initial(shape)
-        )
+        fine, shape = self._fine_solution, self.operator.shape
+        return fine.sample(shape), variation(fine, self.samples.initial_field(shape))
 
-    def relative_error(self, values: np.ndarray) -> float:
+    def relative_error(self, solution: Field) -> float:
         """The error, as a share of how the fields vary."""
-        space, (truth, varies) = self._solver.space, self._truth
+        truth, varies = self._truth
         with np.errstate(all="ignore"):
-            return float(
-                np.mean(
-                    space.rms(space.sample(values, self.operator.shape) - truth) / varies[:, None]
-                )
-            )
+            return float(np.mean(solution.sample(truth.shape).distance(truth) / varies[:, None]))
 
     @cached_property
     def network_result(self) -> BenchmarkResult:
-        shape, space = self.operator.shape, self._solver.space
-        write = LatentDecoder(self.operator, space).point_writer(space.points(shape), frames=10**6)
+        shape, discretisation = self.operator.shape, self._solver.discretisation
+        write = LatentDecoder(self.operator, discretisation).point_writer(
+            discretisation.points(shape), frames=10**6
+        )
 
-        def answer(inputs: Inputs) -> np.ndarray:
+        def answer(inputs: Inputs) -> Field:
             values = np.empty((inputs.count, len(self.times), len(self.problem.fields), *shape))
             write(
                 self.operator.predict_latent(
@@ -105,7 +104,7 @@ class SolverBenchmark:
                 ),
                 values,
             )
-            return values
+            return Field(Space(discretisation, shape), values)
 
         return {"error_share": self.relative_error(answer(self.samples)), **self._timings(answer)}
 
@@ -128,10 +127,8 @@ class SolverBenchmark:
             return None
         resolution, share = best
 
-        def answer(inputs: Inputs) -> np.ndarray:
-            return solver.space.sample(
-                solver.march(inputs, self.times, resolution).values, self.operator.shape
-            )
+        def answer(inputs: Inputs) -> Field:
+            return solver.march(inputs, self.times, resolution).solution.sample(self.operator.shape)
 
         settings = {"grid": list(resolution.shape), "steps": resolution.steps, "cost": most_cost}
         return {
@@ -142,15 +139,15 @@ class SolverBenchmark:
 
     def _candidate_shapes(self) -> Iterator[Shape]:
         """From the coarsest, without those that could not even hold the solutions well enough."""
-        space = self._solver.space
-        finest = space.shape_of(self._fine_solution)
+        discretisation = self._solver.discretisation
+        finest = self._fine_solution.shape
         shapes = {
-            space.fit_shape(tuple(math.ceil(n * 1.2**-power) for n in finest))
+            discretisation.fit_shape(tuple(math.ceil(n * 1.2**-power) for n in finest))
             for power in range(1, 26)
         }
         for shape in sorted(shapes - {finest}):
             if (
-                self.relative_error(space.resize(self._fine_solution, shape))
+                self.relative_error(self._fine_solution.resize(shape))
                 <= 2 * self.network_result["error_share"]
             ):
                 yield shape
@@ -162,7 +159,7 @@ class SolverBenchmark:
         while (
             solver.cost(resolution := Resolution(shape, each * _SNAPSHOTS), self.times) <= most_cost
         ):
-            share = self.relative_error(solver.march(self.samples, self.times, resolution).values)
+            share = self.relative_error(solver.march(self.samples, self.times, resolution).solution)
             if share <= self.network_result["error_share"]:
                 return resolution, share
             if 0.9 * before < share < 0.5 or each > 2**12:  # more steps no longer help
@@ -172,8 +169,8 @@ class SolverBenchmark:
 
     def run_particles(self) -> BenchmarkResult:
         """Scaled up from a few points, since the error falls as the root of the work."""
-        space, walkers, steps = self._solver.space, 256, 16
-        listed = space.points(self.operator.shape).to_array()
+        discretisation, walkers, steps = self._solver.discretisation, 256, 16
+        listed = discretisation.points(self.operator.shape).to_array()
         few = Points.from_array(
             self.problem.domain, np.random.default_rng(0).permutation(listed)[:16]
         )

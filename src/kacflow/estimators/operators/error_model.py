@@ -27,6 +27,7 @@ from kacflow.models.operator import Operator
 from kacflow.models.readout import LatentDecoder
 from kacflow.outputs.compute import evaluate_outputs
 from kacflow.outputs.thresholds import output_level_sets, threshold_errors
+from kacflow.spaces.field import Field
 from kacflow.spaces.norms import interpolate_profile
 
 _ROUNDING = 2e-7  # of float32, as a share of a field's size
@@ -75,7 +76,7 @@ class ErrorModel:
         of_outputs = more * own[..., fields:]
         if self.level_set_bounds:
             levels = more * _evaluate_bounds(self.level_set_bounds, features, groups, fields)
-            of_outputs += threshold_errors(given.inputs, readout.values(latent), times, levels)
+            of_outputs += threshold_errors(given.inputs, readout.field(latent), times, levels)
         return np.concatenate([whole, of_outputs], axis=-1)
 
     def _total_error(
@@ -99,7 +100,9 @@ class ErrorModel:
         excess = np.sqrt(np.maximum(seen.projection_error**2 - self.covered_projection_error**2, 0))
         excess = np.maximum(excess, outside * amplitude)
         # Between points that are close together, resampling can only get short waves wrong.
-        along_an_axis = math.prod(readout.operator.shape) ** (1 / len(seen.space.domain.axes))
+        along_an_axis = math.prod(readout.operator.shape) ** (
+            1 / len(seen.discretisation.domain.axes)
+        )
         close = given.max_gap * along_an_axis <= _CLOSE_SPACINGS
         inherited = self.amplification.propagate(
             times,
@@ -139,7 +142,7 @@ def _history_interpolation_error(
         history.at_other_degree(operator.scales.knot_times) for history in inputs.histories.values()
     ]
     moved = operator.predict_latent(seen.channels, np.hstack([inputs.numbers(), *others]), times)
-    return readout.space.rms(readout.values(moved) - readout.values(latent))
+    return readout.field(moved).distance(readout.field(latent))
 
 
 def fit_error_model(
@@ -150,12 +153,12 @@ def fit_error_model(
 ) -> tuple[ErrorModel, ErrorMetrics]:
     """Fit the bounds to the network's errors on the reference draws."""
     batches, fields = reference.batches, operator.scales.num_fields
-    readout = LatentDecoder(operator, batches[0].inputs.space)
+    readout = LatentDecoder(operator, batches[0].inputs.discretisation)
     seen = [EncodedInputs.from_inputs(operator, batch.inputs) for batch in batches]
     latents = [predict_latent(operator, batch) for batch in batches]
     answers = list(zip(batches, latents, strict=True))
     comparison = ErrorMetrics.concatenate(
-        [ErrorMetrics.from_prediction(b, readout.values(z)) for b, z in answers]
+        [ErrorMetrics.from_prediction(b, readout.field(z)) for b, z in answers]
     )
     named = [
         error_features(readout, novelty, own, batch.inputs, batch.times, latent)
@@ -180,14 +183,14 @@ def fit_error_model(
     least = 1e-2 * _ROUNDING * sizes
     level_bounds: tuple[ConformalBound, ...] = ()
     if output_level_sets(batches[0].inputs.problem):
-        of_levels = np.concatenate([_level_set_errors(b, readout.values(z)) for b, z in answers])
+        of_levels = np.concatenate([_level_set_errors(b, readout.field(z)) for b, z in answers])
         level_bounds = fitted(of_levels, 1e-4 * of_levels.mean(axis=(0, 1)), fields)
         parts = zip(answers, each_features, each_groups, strict=True)
         explained = np.concatenate(
             [
                 threshold_errors(
                     b.inputs,
-                    readout.values(z),
+                    readout.field(z),
                     b.times,
                     _evaluate_bounds(level_bounds, f, g, fields),
                 )
@@ -210,11 +213,11 @@ def fit_error_model(
     return calibration, comparison
 
 
-def _level_set_errors(solved: SolvedBatch, answer: np.ndarray) -> np.ndarray:
+def _level_set_errors(solved: SolvedBatch, answer: Field) -> np.ndarray:
     """(N, times, levels)."""
     inputs, levels = solved.inputs, output_level_sets(solved.inputs.problem)
     ours, truth = (
-        evaluate_outputs(inputs, v, solved.times, levels) for v in (answer, solved.values)
+        evaluate_outputs(inputs, v, solved.times, levels) for v in (answer, solved.solution)
     )
     with np.errstate(all="ignore"):
-        return inputs.space.distance(ours, truth)
+        return ours.distance(truth)

@@ -51,9 +51,11 @@ def distance_to_family(inputs: Inputs, shape: Shape, strictness: float = 1) -> n
             waves = np.sin(2 * np.pi * np.outer(np.arange(1, family.modes + 1), phases))
             parts.append(_distance_to_sines(history.values, waves, family))
         elif name in inputs.values:
-            own = inputs.space.shape_of(inputs.values[name])
+            own = inputs.discretisation.shape_of(inputs.values[name])
             waves = sine_basis(problem, name, own)
-            values = inputs.space.resize(inputs.values[name], inputs.space.shape_of(waves))
+            values = inputs.discretisation.resize(
+                inputs.values[name], inputs.discretisation.shape_of(waves)
+            )
             parts.append(_distance_to_sines(values, waves, family))
     given = tuple(f for f in problem.fields if f in inputs.values and f not in problem.random)
     if shaped := _parametric_fields(problem, given, frozenset(inputs.values), shape):

@@ -13,6 +13,7 @@ from kacflow.inputs.history import TimeSeries
 from kacflow.models.operator import Operator
 from kacflow.numerics.pod import pod_modes
 from kacflow.spaces.discretisation import Discretisation
+from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape, max_shape
 
 _TOLERANCE = 1e-3  # of a channel's size; the stated error covers departures smaller than this
@@ -23,7 +24,7 @@ _LEADING_MODES = 32
 class EncodedInputs:
     """A batch as the model's grid holds it."""
 
-    space: Discretisation
+    discretisation: Discretisation
     channels: np.ndarray  # (N, channels, *grid), in physical units
     numbers: np.ndarray
     encoded: np.ndarray  # the channels, in numbers of order one
@@ -34,16 +35,17 @@ class EncodedInputs:
 
     @classmethod
     def from_inputs(cls, operator: Operator, inputs: Inputs) -> "EncodedInputs":
-        shape, space, lost = operator.shape, inputs.space, np.zeros(inputs.count)
+        shape, discretisation, lost = operator.shape, inputs.discretisation, np.zeros(inputs.count)
         channels = inputs.channels(shape)
         from_expression = not set(inputs.channel_names) <= set(inputs.values)
         finest = max_shape(
-            inputs.shape, space.oversampled_shape(shape) if from_expression else shape
+            inputs.shape, discretisation.oversampled_shape(shape) if from_expression else shape
         )
         if finest != shape:
-            gaps = space.distance(inputs.channels(finest), channels)
+            fine = Field(Space(discretisation, finest), inputs.channels(finest))
+            gaps = fine.distance(Field(Space(discretisation, shape), channels))
             lost = np.linalg.norm(gaps / np.array(operator.scales.magnitudes), axis=1)
-        encoded = operator.scales.encode(channels, space.ndim)
+        encoded = operator.scales.encode(channels, discretisation.ndim)
         scales, lost_in_time = operator.scales, np.zeros(inputs.count)
         numbers = scales.parameter_matrix(inputs)
         at_knots = numbers[:, len(scales.parameters) :].reshape(
@@ -66,7 +68,7 @@ class EncodedInputs:
             at_knots.shape
         )
         return cls(
-            space,
+            discretisation,
             channels,
             numbers,
             encoded,
@@ -79,11 +81,11 @@ class EncodedInputs:
     @cached_property
     def amplitudes(self) -> np.ndarray:
         """(N, channels), encoded."""
-        return self.space.std(self.encoded)
+        return Field.from_array(self.discretisation, self.encoded).std()
 
     def sketch(self, nodes: tuple[int, ...]) -> np.ndarray:
         """(N, few): a small linear copy of the encoded channels, for comparing with others."""
-        return self.space.sketch(self.encoded, nodes)
+        return self.discretisation.sketch(self.encoded, nodes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +111,7 @@ class OODDetector:
             ]
 
         members = drawn(count, shape)
-        nodes = survey.space.sketch_nodes(shape)
+        nodes = survey.discretisation.sketch_nodes(shape)
         coarse = np.concatenate([seen.sketch(nodes) for seen in members])
         centre = coarse.mean(axis=0)
         modes, sizes = pod_modes(coarse[::2] - centre, _LEADING_MODES)
@@ -118,7 +120,7 @@ class OODDetector:
         parts = [unbounded._statistics(seen) for seen in members]
         traits = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         # Users may have the same family on a finer grid, with detail that ours drops.
-        detailed = drawn(max(16, count // 32), survey.space.oversampled_shape(shape))
+        detailed = drawn(max(16, count // 32), survey.discretisation.oversampled_shape(shape))
         traits["finest detail"] = np.concatenate([seen.truncation_error for seen in detailed])
         bounds = {name: _bounds(name, values) for name, values in traits.items()}
         return replace(unbounded, bounds=bounds)
@@ -165,9 +167,9 @@ class OODDetector:
                 "detail in time": np.hypot(sizes[2], seen.history_error[:, None]),
             }
         return histories | {
-            "mean": seen.space.mean(seen.encoded),
+            "mean": Field.from_array(seen.discretisation, seen.encoded).mean(),
             "amplitude": seen.amplitudes,
-            "spectrum": seen.space.band_rms(seen.encoded),
+            "spectrum": seen.discretisation.band_rms(seen.encoded),
             "finest detail": seen.truncation_error,
             "shape": self.mahalanobis_distance(seen),
             "modes": seen.projection_error,

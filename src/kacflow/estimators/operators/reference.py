@@ -17,6 +17,7 @@ from kacflow.inputs.events import input_events
 from kacflow.models.operator import Operator
 from kacflow.models.readout import LatentDecoder
 from kacflow.outputs.compute import with_outputs
+from kacflow.spaces.field import Field
 from kacflow.spaces.norms import to_relative_errors, variation
 from kacflow.training.budget import Budget
 
@@ -44,25 +45,25 @@ class ErrorMetrics:
     weights: np.ndarray  # (N, times): the share of the time span that each frame stands for
 
     @classmethod
-    def from_prediction(cls, solved: SolvedBatch, answer: np.ndarray) -> "ErrorMetrics":
-        space, count = solved.inputs.space, solved.inputs.count
+    def from_prediction(cls, solved: SolvedBatch, prediction: Field) -> "ErrorMetrics":
+        inputs, count = solved.inputs, solved.inputs.count
         truth, answer = (
-            with_outputs(solved.inputs, v, solved.times) for v in (solved.values, answer)
+            with_outputs(inputs, field, solved.times) for field in (solved.solution, prediction)
         )
-        shape, span = space.shape_of(answer), space.domain.time
+        shape, span = answer.shape, inputs.problem.domain.time
         with np.errstate(all="ignore"):  # a network that diverged is measured too
-            between = space.resize(answer, space.shape_of(truth)) - truth
+            gap = answer.resize(truth.shape).coefficients - truth.coefficients
+            difference = truth.with_coefficients(gap)
             # Users ask for the model's own points and for others. The error must hold at both.
-            error = np.maximum(space.rms(between), space.rms(space.sample(between, shape)))
-        largest = np.abs(between).reshape(*error.shape, -1).max(axis=-1)
+            error = np.maximum(difference.rms(), difference.sample(shape).rms())
+        largest = np.abs(gap).reshape(*error.shape, -1).max(axis=-1)
         weights = np.tile(time_weights(span, solved.times), (count, 1))
-        initial = with_outputs(
-            solved.inputs, solved.inputs.initial(shape)[:, None], np.array([span.low])
-        )
-        varies = variation(space, truth, np.nan_to_num(initial[:, 0]), weights)
-        level = np.sum(space.mean(truth) * weights[..., None], axis=1)
+        start = with_outputs(inputs, inputs.initial_field(shape)[:, None], np.array([span.low]))
+        initial = start.with_coefficients(np.nan_to_num(start.coefficients[:, 0]))
+        varies = variation(truth, initial, weights)
+        level = np.sum(truth.mean() * weights[..., None], axis=1)
         times = np.tile(solved.times, (count, 1))
-        return cls(times, error, largest, space.rms(truth), varies, level, weights)
+        return cls(times, error, largest, truth.rms(), varies, level, weights)
 
     @classmethod
     def concatenate(cls, parts: list["ErrorMetrics"]) -> "ErrorMetrics":
@@ -119,10 +120,10 @@ def predict_latent(operator: Operator, solved: SolvedBatch) -> np.ndarray:
 
 
 def measure_errors(operator: Operator, batches: list[SolvedBatch]) -> ErrorMetrics:
-    readout = LatentDecoder(operator, batches[0].inputs.space)
+    readout = LatentDecoder(operator, batches[0].inputs.discretisation)
     return ErrorMetrics.concatenate(
         [
-            ErrorMetrics.from_prediction(b, readout.values(predict_latent(operator, b)))
+            ErrorMetrics.from_prediction(b, readout.field(predict_latent(operator, b)))
             for b in batches
         ]
     )

@@ -41,7 +41,7 @@ class OperatorValidator:
     _measurements: int = field(init=False, default=0)
 
     def validate(self, model: object) -> float:
-        held_out = SolvedBatch(self.pilot.inputs, self.pilot.times, self.pilot.reference.values)
+        held_out = SolvedBatch(self.pilot.inputs, self.pilot.times, self.pilot.reference.solution)
         began, zero = time.monotonic(), self.pilot.reference.zero_fields
         self._last_metrics = measure_errors(self.operator.with_network(model), [held_out])
         self._measurements += 1

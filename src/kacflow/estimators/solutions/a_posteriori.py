@@ -28,6 +28,7 @@ from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.forms.strong import nullspace_fields
 from kacflow.problem.language.symbolic import reductions_in
 from kacflow.problem.outputs import coordinates_of, varies_in_space
+from kacflow.spaces.field import Field
 from kacflow.spaces.points import Points
 from kacflow.spaces.sampling import (
     PointSet,
@@ -223,7 +224,7 @@ class APosterioriEstimate:
             return errors, _rms(errors, weights), _rms(self._uncertainty(slopes), weights)
 
     @cached_property
-    def _differences(self) -> np.ndarray | None:
+    def _differences(self) -> Field | None:
         return self.classical.differences(self.model) if self.classical else None
 
     @cached_property
@@ -233,7 +234,7 @@ class APosterioriEstimate:
         estimate = estimate * np.nan if self._unreliable_reason else estimate
         if classical is None or self._differences is None:
             return estimate, False
-        gap = _rms(classical.space.rms(self._differences))
+        gap = _rms(self._differences.rms())
         unseen = self._error_between_snapshots(classical.times, estimate)
         if np.all(gap >= _DECISIVE_RATIO * classical.error):
             return np.hypot(gap, unseen), True
@@ -336,9 +337,7 @@ class APosterioriEstimate:
         if is_missed and (classical := self.classical):
             points = Points(domain, {axis: places[axis] for axis in domain.axes}, scattered=True)
             frames = np.resize(np.arange(len(classical.times)), len(weights))
-            truth = classical.space.interpolate(classical.values, points)[
-                frames, :, np.arange(len(frames))
-            ]
+            truth = classical.solution.at(points)[frames, :, np.arange(len(frames))]
         elif not self._unreliable_reason and not self.second_model:
             truth = truth + np.nan_to_num(self._quadrature_errors[0])
             start = start + np.nan_to_num(self._pointwise_errors(first, weights)[0])
@@ -367,7 +366,8 @@ class APosterioriEstimate:
         places |= {
             name: times.repeat(len(points.to_array())) for name in self.sample_points if name == "t"
         }
-        return np.moveaxis(self._differences, 1, -1).reshape(count_points(places), -1), places
+        errors = np.moveaxis(self._differences.coefficients, 1, -1)
+        return errors.reshape(count_points(places), -1), places
 
     def max_errors(self) -> list[tuple[float, dict[str, float]]]:
         """For each field, the largest error that the check saw, and its place."""
@@ -381,14 +381,9 @@ class APosterioriEstimate:
     def reference(self, points: Points, times: np.ndarray) -> np.ndarray:
         """(times, fields, points): the check's own solution, at some of `frame_times`."""
         if self._forward_error[1] and self.classical:
-            return self.classical.space.interpolate(
-                self.classical.values[
-                    np.searchsorted(self.classical.times, times).clip(
-                        max=len(self.classical.times) - 1
-                    )
-                ],
-                points,
-            )
+            known = self.classical.times
+            nearest = np.searchsorted(known, times).clip(max=len(known) - 1)
+            return self.classical.solution[nearest].at(points)
         steady = points.domain.steady
         frames = [
             points.coordinates | ({} if steady else {"t": np.full(points.shape, time)})

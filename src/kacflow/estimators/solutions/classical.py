@@ -19,7 +19,7 @@ from kacflow.solvers.fem.well_posed import ObliqueBoundaryError
 from kacflow.solvers.refine import refine, starting_resolution
 from kacflow.solvers.scheme import WorkLimitError
 from kacflow.solvers.solver import Solver
-from kacflow.spaces.discretisation import Discretisation
+from kacflow.spaces.field import Field
 from kacflow.spaces.points import Points
 from kacflow.training.budget import Budget
 
@@ -37,26 +37,26 @@ def snapshot_times(span: Interval) -> np.ndarray:
 @dataclass(frozen=True, eq=False)
 class ClassicalSolution:
     solver: str
-    space: Discretisation
     times: np.ndarray
-    values: np.ndarray  # (times, fields, *shape)
+    solution: Field  # (times, fields)
     error: np.ndarray  # (fields,)
     problem: Problem
-    coarse_values: tuple[np.ndarray, ...]  # the values of the solves that the error is from
+    coarse_solutions: tuple[Field, ...]  # the solves that the error is from
 
     @property
     def points(self) -> Points:
-        return self.space.points(self.space.shape_of(self.values))
+        return self.solution.space.points
 
-    def differences(self, model: TimeWindowedSolution) -> np.ndarray:
+    def differences(self, model: TimeWindowedSolution) -> Field:
         """The network, less this."""
-        return evaluate_snapshots(model, self.points, self.times) - self.values
+        values = evaluate_snapshots(model, self.points, self.times)
+        return self.solution.with_coefficients(values - self.solution.coefficients)
 
     def rms_difference(self, model: TimeWindowedSolution) -> np.ndarray:
-        return np.asarray(np.sqrt(np.mean(self.space.rms(self.differences(model)) ** 2, axis=0)))
+        return np.asarray(np.sqrt(np.mean(self.differences(model).rms() ** 2, axis=0)))
 
     def variation(self) -> np.ndarray:
-        spread, means = self.space.std(self.values), self.space.mean(self.values)
+        spread, means = self.solution.std(), self.solution.mean()
         return np.asarray(np.sqrt(np.mean(spread**2, axis=0) + means.var(axis=0)) + 1e-300)
 
     @cached_property
@@ -68,8 +68,8 @@ class ClassicalSolution:
             return None
         inputs, first = Inputs(self.problem, 1, {}), len(self.problem.fields)
         means = [
-            self.space.mean(with_outputs(inputs, values[None], self.times))[0, :, first:]
-            for values in (*self.coarse_values, self.values)
+            with_outputs(inputs, solution[None], self.times).mean()[0, :, first:]
+            for solution in (*self.coarse_solutions, self.solution)
         ]
         changes = np.abs(np.diff(means, axis=0)).sum(axis=0)
         return means[-1], 2 * np.sqrt(np.mean(changes**2, axis=0))
@@ -97,7 +97,6 @@ def solve_classically(problem: Problem, budget: Budget) -> ClassicalSolution | N
     deadline = time.monotonic() + budget.deadline(_DEADLINE_FRACTION) - budget.start_time
     solver = Solver(scheme, problem, find_feature_scales(inputs), _STEP_RTOL, deadline)
     times = np.array([domain.time.high]) if domain.steady else snapshot_times(domain.time)
-    space = solver.space
     start = starting_resolution(solver, inputs, times, 1)
     try:
         scheme.check_inputs(inputs, start.shape)
@@ -111,17 +110,16 @@ def solve_classically(problem: Problem, budget: Budget) -> ClassicalSolution | N
             inputs,
             times,
             start,
-            lambda v: _REFINEMENT_RTOL * space.std(v).max(axis=1, keepdims=True),
+            lambda solution: _REFINEMENT_RTOL * solution.std().max(axis=1, keepdims=True),
             _BUDGET_FRACTION * effort,
         )
     except WorkLimitError:
         return None
-    check_tabulated_fields(problem, refined.values, axis=2)
+    check_tabulated_fields(problem, refined.solution.coefficients, axis=2)
     return ClassicalSolution(
         scheme.name,
-        space,
         times,
-        refined.values[0],
+        refined.solution[0],
         np.sqrt(np.mean(refined.error[0] ** 2, axis=0)),
         problem,
         tuple(values[0] for values in refined.last_three[:2]),

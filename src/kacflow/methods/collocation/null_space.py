@@ -137,7 +137,7 @@ def _smallest_singular_value(
 
 def _splines(statement: CollocationProblem, name: str, count: int) -> BSplineBasis:
     domain = statement.problem.domain
-    degree, span = min(_DEGREE, count - 1), domain.space[name]
+    degree, span = min(_DEGREE, count - 1), domain.intervals[name]
     shares = np.linspace(0, 1, 1 + count - degree * (name not in domain.periodic))
     if statement.context.orders.degree == len(domain.axes) == 1 and not domain.periodic:
         graded = np.geomspace(1e-7, shares[1], 30)[:-1]  # a mode may grow fast towards an end

@@ -75,9 +75,15 @@ def reduction_rule(problem: Problem, nodes: int) -> ReductionRule:
 
     @cache
     def rule(reduction: Expr) -> tuple[PointSet, np.ndarray]:
-        space = integration_discretisation(reduction, discretise(problem), problem)
-        wanted = (nodes,) if space.ndim < axes else (round(nodes ** (1 / max(axes, 1.5))),) * axes
-        return meshfree_quadrature(reduction, problem, space.elements(space.fit_shape(wanted)))
+        discretisation = integration_discretisation(reduction, discretise(problem), problem)
+        wanted = (
+            (nodes,)
+            if discretisation.ndim < axes
+            else (round(nodes ** (1 / max(axes, 1.5))),) * axes
+        )
+        return meshfree_quadrature(
+            reduction, problem, discretisation.elements(discretisation.fit_shape(wanted))
+        )
 
     return rule
 
@@ -129,7 +135,7 @@ class CollocationProblem:
     def thin_layers(self) -> list[tuple[str, Interval]]:
         """The thin layers between two interfaces across an axis of space."""
         found = []
-        for axis, span in self.problem.domain.space.items():
+        for axis, span in self.problem.domain.intervals.items():
             levels = [level for level in self.interfaces if names_in(level) == {axis}]
             shares = np.unique([s for level in levels for s in zeros_along(level, axis, span)])
             found += [
@@ -303,8 +309,8 @@ def _sample_interface(problem: Problem, level: Expr, rng: np.random.Generator) -
             )
             for name, width in patch.widths.items()
         }
-        space = {axis: spans[axis] for axis in domain.axes}
-        near = replace(domain, space=space, time=spans.get("t", domain.time))
+        discretisation = {axis: spans[axis] for axis in domain.axes}
+        near = replace(domain, intervals=discretisation, time=spans.get("t", domain.time))
         parts.append(sample_level_set(near, level, 500, rng))
     return concat_points(*parts)
 

@@ -115,9 +115,9 @@ def _inflows(
     """(times, points): what each quadrature point adds. None if some wall leaves its flux free."""
     problem, domain = statement.problem, statement.problem.domain
     rule = reduction_rule(problem, nodes)
-    space = discretise(problem)
+    discretisation = discretise(problem)
     walls = (
-        boundary_facets(problem, space.elements(space.coarsest_shape))
+        boundary_facets(problem, discretisation.elements(discretisation.coarsest_shape))
         if domain.has_boundary
         else {}
     )

@@ -39,8 +39,8 @@ def check_well_posed(problem: Problem) -> None:
         if (field, 0) in problem.initial_conditions and not time_order(field, problem.equations):
             raise InputError(f"initial.{field} would do nothing: no equation has {field}_t.")
     if problem.domain.has_boundary:
-        space = discretise(problem)
-        boundary_facets(problem, space.elements(space.coarsest_shape))
+        discretisation = discretise(problem)
+        boundary_facets(problem, discretisation.elements(discretisation.coarsest_shape))
     for field in nullspace_fields(problem):
         if space_order(problem, field) > 1 or len(problem.fields) == 1:
             raise InputError(

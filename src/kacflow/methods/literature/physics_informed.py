@@ -187,7 +187,7 @@ def _plan(task: OperatorTask) -> OperatorPlan:
     problem = task.pilot.problem
     core, choices = build_deeponet(task)
     pool = InputPool.sample(task)
-    listed = survey.space.points(survey.shape).to_array()
+    listed = survey.discretisation.points(survey.shape).to_array()
     places = dict(zip(problem.domain.axes, listed.T, strict=True))
     walled, named = (
         condition_masks(problem, listed) if problem.boundary else (np.zeros(len(listed), bool), {})
@@ -217,7 +217,7 @@ def _plan(task: OperatorTask) -> OperatorPlan:
         if q.is_Derivative and q.expr.name in problem.coefficients
     }
     slopes = {
-        str(q): survey.space.evaluator(survey.shape, known)(q)
+        str(q): survey.discretisation.evaluator(survey.shape, known)(q)
         .reshape(len(pool.channels), -1)
         .astype("f4")
         for q in derivatives

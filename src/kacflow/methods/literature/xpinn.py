@@ -37,7 +37,7 @@ def _interfaces(problem: Problem) -> tuple[Expr, ...]:
     walled = [axis for axis in domain.axes if axis not in domain.periodic]
     if domain.steady and not walled:
         raise InputError("A steady periodic problem has nowhere to cut. Use --method pinn.")
-    name = max(walled, key=lambda axis: domain.space[axis].length) if domain.steady else "t"
+    name = max(walled, key=lambda axis: domain.intervals[axis].length) if domain.steady else "t"
     return (symbol(name) - domain.spans[name].low - domain.spans[name].length / 2,)
 
 

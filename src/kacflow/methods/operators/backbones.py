@@ -151,7 +151,7 @@ def build_deeponet(
     each = round((_SENSORS / (4 if encoder else 1)) ** (1 / len(shape)))
     lines = [np.unique(np.linspace(0, size - 1, each).round().astype(np.int32)) for size in shape]
     sensors = np.ravel_multi_index(np.ix_(*lines), shape).ravel().astype(np.int32)
-    places = (survey.space.points(shape).to_array() - domain.origins) / domain.lengths
+    places = (survey.discretisation.points(shape).to_array() - domain.origins) / domain.lengths
     walled = tuple(axis not in domain.periodic for axis in domain.axes)
     frequencies = _trunk_frequencies(task, trunk, walled)
     inputs = sum(walled) + 2 + 2 * frequencies.shape[1]
@@ -192,7 +192,7 @@ def _trunk_frequencies(task: OperatorTask, trunk: str, walled: tuple[bool, ...])
     survey, unit = task.pilot, np.eye(len(walled) + 1)
     waves = [unit[axis] for axis, wall in enumerate(walled) if not wall]
     if trunk == "fourier":
-        held = survey.space.resolving_shape(survey.reference.values, 0.02)
+        held = survey.reference.solution.resolving_shape(0.02)
         most = min(math.prod(held) ** (1 / len(walled)) / 2, 32 / len(walled))
         for axis, wall in enumerate(walled):
             waves += [unit[axis] * (n / 2 if wall else n + 1) for n in range(1, math.ceil(most))]

@@ -96,7 +96,9 @@ def _truncation_rtol(survey: PilotStudy) -> float:
 
 
 def _sqrt_weights(survey: PilotStudy) -> np.ndarray:
-    return np.sqrt(survey.space.weights(survey.shape) * math.prod(survey.shape), dtype=np.float32)
+    return np.sqrt(
+        survey.discretisation.weights(survey.shape) * math.prod(survey.shape), dtype=np.float32
+    )
 
 
 def fit_input_pod(

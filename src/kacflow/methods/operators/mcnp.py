@@ -169,7 +169,7 @@ class _ParticleStep(eqx.Module):
         index = jnp.arange(len(fine)).reshape(-1, *[1] * len(self.shape))
         crossings = []
         for number, ((axis, span), matrix) in enumerate(
-            zip(domain.space.items(), self.upsampling, strict=True)
+            zip(domain.intervals.items(), self.upsampling, strict=True)
         ):
             fine = jnp.moveaxis(jnp.tensordot(matrix, fine, (1, number + 1)), 0, number + 1)
             phase = jnp.nan_to_num(
@@ -228,7 +228,7 @@ class _ParticleStep(eqx.Module):
 
 def _upsampling_matrices(task: OperatorTask) -> tuple[np.ndarray, ...]:
     """Fourier's along a periodic axis, and the elements' own between walls."""
-    space = task.pilot.space
+    discretisation = task.pilot.discretisation
     shape = task.pilot.shape
     domain = task.pilot.problem.domain
     matrices = []
@@ -236,10 +236,10 @@ def _upsampling_matrices(task: OperatorTask) -> tuple[np.ndarray, ...]:
         factor = task.pilot.problem.settings.upsampling or max(
             2, math.ceil(_FINE_POINTS[len(shape)] / size)
         )
-        if isinstance(space, TensorProductDiscretisation):
+        if isinstance(discretisation, TensorProductDiscretisation):
             wall = axis not in domain.periodic
             matrices.append(
-                space.lines[number]
+                discretisation.lines[number]
                 .interpolation_matrix(size, np.linspace(0, 1, factor * (size - wall) + wall, wall))
                 .toarray()
             )

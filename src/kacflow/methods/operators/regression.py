@@ -123,7 +123,7 @@ class RegressionPlanner:
     def max_truncation_error(self) -> float:
         """What `reduced` may leave out of the inputs, before the fno is likely to do better."""
         survey, problem = self.task.pilot, self.task.pilot.problem
-        hops = survey.space.ndim == len(problem.domain.axes) and not problem.time_inputs
+        hops = survey.discretisation.ndim == len(problem.domain.axes) and not problem.time_inputs
         return (
             max(survey.target_rtol, _FNO_RTOL) * (20 if problem.domain.steady else 1)
             if hops
@@ -184,9 +184,13 @@ class RegressionPlanner:
         """Or else take the user's own, after the initial frame if they are to be `started`."""
         task, survey = self.task, self.task.pilot
         if own := task.user_data:
-            first = np.concatenate([own.inputs.initial(survey.shape)[:, None], own.values], axis=1)
+            first = np.concatenate(
+                [own.inputs.initial(survey.shape)[:, None], own.solution.coefficients], axis=1
+            )
             whole = SolvedBatch(
-                own.inputs, np.append(survey.problem.domain.time.low, own.times), first
+                own.inputs,
+                np.append(survey.problem.domain.time.low, own.times),
+                own.solution.with_coefficients(first),
             )
             return TrainingSet.from_batches([whole if started else own], survey, task.scales)
         quota = SampleQuota(

@@ -156,11 +156,11 @@ def _static_channels(survey: PilotStudy, known: list[Expr], rng: np.random.Gener
             near = [np.exp(-distance / 2) for distance in (indices, indices.max() - indices)]
             shapes.append(np.array([2 * indices / indices.max() - 1, *near]))
     if known:
-        draws = Inputs.sample(problem, survey.space.coarsest_shape, 32, rng).values
+        draws = Inputs.sample(problem, survey.discretisation.coarsest_shape, 32, rng).values
         column = (-1, *[1] * len(shape))
         values = {name: draws[name].reshape(column) for name in problem.scalar_inputs}
         values["t"] = rng.uniform(span.low, span.high, 32).reshape(column)
-        evaluate = survey.space.evaluator(shape, values)
+        evaluate = survey.discretisation.evaluator(shape, values)
         snapshots = [
             np.nan_to_num(np.broadcast_to(evaluate(part), (32, *shape)), posinf=0, neginf=0)
             for part in known

@@ -36,8 +36,10 @@ _MAX_ROLLOUT_STEPS = 96
 
 def check(problem: Problem) -> None:
     """It needs u_t + f(u)_x = diffusion + source, with a flux that is not linear."""
-    space, fields = discretise(problem), set(problem.fields)
-    simple = len(problem.fields) == len(problem.domain.axes) == 1 and space.min_layer_width == 1
+    discretisation, fields = discretise(problem), set(problem.fields)
+    simple = (
+        len(problem.fields) == len(problem.domain.axes) == 1 and discretisation.min_layer_width == 1
+    )
     if simple and not problem.domain.steady and not problem.time_inputs:
         speed = _wave_speed(problem)
         if fields <= names_in(speed) <= {*fields, *problem.scalar_inputs, "x", "t"} and (
@@ -69,7 +71,7 @@ def needs_correction(problem: Problem) -> bool:
 
 def modes_needed(survey: PilotStudy) -> int:
     """How many waves hold the survey's solutions to a thousandth."""
-    return survey.space.resolving_shape(survey.reference.values, 1e-3)[0]
+    return survey.reference.solution.resolving_shape(1e-3)[0]
 
 
 def is_applicable(survey: PilotStudy) -> bool:

@@ -57,7 +57,8 @@ def _is_equivariant(turn: SymmetryTransform, survey: PilotStudy) -> bool:
     inputs = survey.inputs
     resolution = replace(survey.reference.resolution, shape=survey.shape)
     plain, turned = (
-        survey.solver.march(members, survey.times, resolution).values
+        survey.solver.march(members, survey.times, resolution).solution
         for members in (inputs, inputs.with_channels(turn(inputs.channels(survey.shape))))
     )
-    return bool(np.all(survey.space.rms(turned - turn(plain)) <= 1e-7 * survey.space.std(plain)))
+    expected = plain.with_coefficients(turn(plain.coefficients))
+    return bool(np.all(turned.distance(expected) <= 1e-7 * plain.std()))

@@ -13,13 +13,16 @@ from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.models.scales import Scales
 from kacflow.problem.domain import Interval
 from kacflow.problem.forms.properties import transport_terms
+from kacflow.spaces.field import Field
 
 _MIN_HARMONICS, _MAX_HARMONICS = 2, 256
 
 
 def pilot_rms(survey: PilotStudy, expression: Expr) -> float:
     """Its root mean square over the members, space and time."""
-    return _rms_over_time(survey, survey.space.rms(evaluate_on_pilot(survey, expression)))
+    return _rms_over_time(
+        survey, Field(survey.reference.solution.space, evaluate_on_pilot(survey, expression)).rms()
+    )
 
 
 def count_turnovers(survey: PilotStudy, rates: list[Expr]) -> float:
@@ -31,7 +34,9 @@ def count_turnovers(survey: PilotStudy, rates: list[Expr]) -> float:
 
 def count_net_turnovers(survey: PilotStudy) -> float:
     """The same, for the whole rate of change."""
-    return _turnovers_from_rates(survey, np.gradient(survey.reference.values, survey.times, axis=1))
+    return _turnovers_from_rates(
+        survey, np.gradient(survey.reference.solution.coefficients, survey.times, axis=1)
+    )
 
 
 def count_time_harmonics(survey: PilotStudy) -> int:
@@ -64,10 +69,15 @@ def event_time_maps(survey: PilotStudy, scales: Scales) -> tuple[tuple[float, ..
 
 
 def _turnovers_from_rates(survey: PilotStudy, rates: np.ndarray) -> float:
-    sizes = survey.space.std(survey.reference.values)
+    sizes = survey.reference.solution.std()
     sizes = np.maximum(sizes, sizes.mean(axis=1, keepdims=True))
-    varies = sizes > 1e-9 * survey.space.rms(survey.reference.values)
-    speeds = np.divide(survey.space.std(rates), sizes, out=np.zeros_like(sizes), where=varies)
+    varies = sizes > 1e-9 * survey.reference.solution.rms()
+    speeds = np.divide(
+        Field(survey.reference.solution.space, rates).std(),
+        sizes,
+        out=np.zeros_like(sizes),
+        where=varies,
+    )
     return survey.problem.domain.time.length * _rms_over_time(survey, speeds.max(axis=-1))
 
 
@@ -77,14 +87,19 @@ def evaluate_on_pilot(survey: PilotStudy, expression: Expr) -> np.ndarray:
     column = (-1, 1, *[1] * len(shape))
     values = {name: survey.inputs.values[name].reshape(column) for name in problem.scalar_inputs}
     values |= {name: survey.inputs.channel(name, shape)[:, None] for name in problem.coefficients}
-    values |= {name: survey.reference.values[:, :, i] for i, name in enumerate(problem.fields)}
+    values |= {
+        name: survey.reference.solution.coefficients[:, :, i]
+        for i, name in enumerate(problem.fields)
+    }
     values |= {
         name: at.reshape(*at.shape, *column[2:])
         for name, at in survey.inputs.at_times(survey.times).items()
     }
     values["t"] = survey.times.reshape(column).swapaxes(0, 1)
-    result = np.nan_to_num(survey.space.evaluator(shape, values)(expression), posinf=0, neginf=0)
-    return np.broadcast_to(result, survey.reference.values[:, :, 0].shape)
+    result = np.nan_to_num(
+        survey.discretisation.evaluator(shape, values)(expression), posinf=0, neginf=0
+    )
+    return np.broadcast_to(result, survey.reference.solution.coefficients[:, :, 0].shape)
 
 
 def _rms_over_time(survey: PilotStudy, sizes: np.ndarray) -> float:

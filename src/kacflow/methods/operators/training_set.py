@@ -36,7 +36,7 @@ class TrainingSet:
                 scales.encode(batch.inputs.channels(survey.shape), dimensions),
                 scales.encode_parameters(scales.parameter_matrix(batch.inputs)),
                 np.tile(scales.encode_times(batch.times), (batch.inputs.count, 1)),
-                scales.encode(survey.space.sample(batch.values, survey.shape), dimensions),
+                scales.encode(batch.solution.sample(survey.shape).coefficients, dimensions),
             )
             return [part.astype(np.float32) for part in parts]
 

@@ -75,7 +75,7 @@ class HypercubeProblem:
         return self.network.sizes[0]
 
     def coordinates(self, points: Any) -> dict[str, Any]:
-        spans = self.problem.domain.space.items()
+        spans = self.problem.domain.intervals.items()
         return {
             axis: span.low + span.length * (points[:, i] + 1) / 2
             for i, (axis, span) in enumerate(spans)
@@ -111,7 +111,9 @@ class HypercubeProblem:
 
     def solution(self, matrices: list[Any]) -> TimeWindowedSolution:
         domain = self.problem.domain
-        features = tuple(2 * (symbol(a) - s.low) / s.length - 1 for a, s in domain.space.items())
+        features = tuple(
+            2 * (symbol(a) - s.low) / s.length - 1 for a, s in domain.intervals.items()
+        )
         trial = TrialFunction(
             domain.axes, features, (self.shift * ONE,), (self.amplitude * ONE,), domain.time.high
         )

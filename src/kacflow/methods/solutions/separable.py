@@ -180,7 +180,7 @@ def _residual_grids(
             terms,
             ((axis, end), *((normal(a).name, sign * (a == axis)) for a in problem.domain.axes)),
         )
-        for axis, span in problem.domain.space.items()
+        for axis, span in problem.domain.intervals.items()
         for sign, end in ((-1.0, span.low), (1.0, span.high))
         if (places[normal(axis).name] == sign).any()
     ]

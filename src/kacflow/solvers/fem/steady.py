@@ -109,7 +109,7 @@ def _load_response(stepper: SDIRKStepper) -> np.ndarray:
     layout, domain = stepper.dofs, stepper.assembler.problem.domain
     cells = layout.quadratures[INTERIOR]
     # A load with no symmetry, so that it excites every mode.
-    phases = [(cells.columns[a] - span.low) / span.length for a, span in domain.space.items()]
+    phases = [(cells.columns[a] - span.low) / span.length for a, span in domain.intervals.items()]
     load = np.exp(sum((1 + math.sqrt(2 + i)) * phase for i, phase in enumerate(phases)))
     loads = (cells.integrals[0] @ load * np.sqrt(1 + np.arange(layout.field_count))).ravel()
     return stepper.inverse(np.tile(loads * ~layout.is_dirichlet, (stepper.assembler.count, 1)))

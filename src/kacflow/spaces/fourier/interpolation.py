@@ -98,14 +98,14 @@ def _at_scattered(values: np.ndarray, phases: list[np.ndarray]) -> np.ndarray:
 
 def resolving_shape(values: np.ndarray, dimensions: int, tolerance: float) -> Shape:
     """The smallest grid that loses at most this share of how each of the functions varies."""
-    space = tuple(range(-dimensions, 0))
-    varying = values - values.mean(axis=space, keepdims=True)
-    allowed = tolerance**2 * np.mean(varying**2, axis=space) / dimensions
-    allowed += 1e-26 * np.mean(values**2, axis=space)
+    discretisation = tuple(range(-dimensions, 0))
+    varying = values - values.mean(axis=discretisation, keepdims=True)
+    allowed = tolerance**2 * np.mean(varying**2, axis=discretisation) / dimensions
+    allowed += 1e-26 * np.mean(values**2, axis=discretisation)
     sizes = []
-    for axis in space:
+    for axis in discretisation:
         energy = 2 * np.abs(fft.rfft(varying, axis=axis, norm="forward")) ** 2
-        energy = energy.mean(axis=tuple(other for other in space if other != axis))
+        energy = energy.mean(axis=tuple(other for other in discretisation if other != axis))
         from_mode = np.cumsum(energy[..., ::-1], axis=-1)[..., ::-1]
         modes = int((from_mode > allowed[..., None]).sum(axis=-1).max())
         sizes.append(max(1, min(values.shape[axis], 2 * modes)))

@@ -13,18 +13,22 @@ from kacflow.problem.language.symbolic import level_sets_in
 from kacflow.spaces.discretisation import Discretisation, NamedArrays
 from kacflow.spaces.elements import ElementEvaluator
 from kacflow.spaces.evaluate import Evaluator
+from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape
 
 
 class LagrangeDiscretisation(Discretisation):
     def resolving_shape(self, values: np.ndarray, tolerance: float) -> Shape:
-        shape, whole = self.coarsest_shape, self.shape_of(values)
-        allowed = np.linalg.norm(tolerance * self.std(values) + 1e-13 * self.rms(values))
-        while math.prod(shape) < math.prod(whole):
-            if np.linalg.norm(self.distance(values, self.resize(values, shape))) <= allowed:
+        field, shape = Field.from_array(self, values), self.coarsest_shape
+        allowed = np.linalg.norm(tolerance * field.std() + 1e-13 * field.rms())
+        while math.prod(shape) < math.prod(field.shape):
+            if np.linalg.norm(field.distance(field.resize(shape))) <= allowed:
                 return shape
             shape = self._refine_for(shape, values)
-        return whole
+        return field.shape
+
+    def band_rms(self, values: np.ndarray) -> np.ndarray:
+        return Field.from_array(self, values).second_differences().rms()[..., None]
 
     @abstractmethod
     def _refine_for(self, shape: Shape, values: np.ndarray) -> Shape:
@@ -50,10 +54,14 @@ class LagrangeDiscretisation(Discretisation):
 
 class _LagrangeEvaluator(Evaluator):
     def __init__(
-        self, space: LagrangeDiscretisation, shape: Shape, values: Mapping[Any, Any], xp: Any
+        self,
+        discretisation: LagrangeDiscretisation,
+        shape: Shape,
+        values: Mapping[Any, Any],
+        xp: Any,
     ) -> None:
-        super().__init__({**space.points(shape).meshgrid(), **values}, xp)
-        self.space, self.shape = space, shape
+        super().__init__({**discretisation.points(shape).meshgrid(), **values}, xp)
+        self.discretisation, self.shape = discretisation, shape
 
     def _quantity(self, quantity: Expr) -> Any:
         if not isinstance(quantity, Derivative):
@@ -62,7 +70,7 @@ class _LagrangeEvaluator(Evaluator):
         inner = np.broadcast_to(inner, np.broadcast_shapes(np.shape(inner), self.shape))
         values = inner.reshape(-1, math.prod(self.shape)).T
         for axis in quantity.variables:
-            values = self.space.elements(self.shape).differentiate(values, axis.name)
+            values = self.discretisation.elements(self.shape).differentiate(values, axis.name)
         return values.T.reshape(inner.shape)
 
 

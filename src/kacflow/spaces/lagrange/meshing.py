@@ -143,7 +143,7 @@ def _node_arclengths(curve: Curve, sizes: _SizeField, domain: Domain) -> np.ndar
     probe = curve.line.length * (1 - np.cos(np.linspace(0, np.pi, count))) / 2
     places = _points_along(curve, probe)
     wanted = sizes(places)
-    for index, (axis, span) in enumerate(domain.space.items()):
+    for index, (axis, span) in enumerate(domain.intervals.items()):
         if axis in domain.periodic and {f"{axis}_min", f"{axis}_max"} & curve.names:
             places[:, index] = span.low + span.high - places[:, index]
             wanted = np.minimum(wanted, sizes(places))

@@ -13,6 +13,7 @@ from kacflow.problem.domain import Domain
 from kacflow.problem.language.symbolic import names_in
 from kacflow.spaces.discretisation import Discretisation, MeshLayout
 from kacflow.spaces.elements import FiniteElements
+from kacflow.spaces.field import Field
 from kacflow.spaces.fourier import interpolation
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.lagrange.discretisation import (
@@ -114,7 +115,7 @@ class TensorProductDiscretisation(LagrangeDiscretisation):
                 for level in levels
                 if names_in(level) == {axis}
             }
-            for axis, span in domain.space.items()
+            for axis, span in domain.intervals.items()
         }
         self.lines = [
             IntervalMesh(chain(self.grading.get(a, ()), *zeros[a].values()), a in domain.periodic)
@@ -127,7 +128,7 @@ class TensorProductDiscretisation(LagrangeDiscretisation):
         self._weights = cache(self._product_weights)
 
     def points(self, shape: Shape) -> Points:
-        parts = zip(self.domain.space.items(), self.lines, shape, strict=True)
+        parts = zip(self.domain.intervals.items(), self.lines, shape, strict=True)
         return Points(
             self.domain, {a: span.low + span.length * line.nodes(n) for (a, span), line, n in parts}
         )
@@ -190,10 +191,13 @@ class TensorProductDiscretisation(LagrangeDiscretisation):
         return tuple(math.ceil(1.5 * count) for count in counts)
 
     def _refine_for(self, shape: Shape, values: np.ndarray) -> Shape:
-        whole = self.shape_of(values)
+        field = Field.from_array(self, values)
+        whole = field.shape
         losses = np.array(
             [
-                np.linalg.norm(self.distance(values, line.resize(values, axis, shape[axis])))
+                np.linalg.norm(
+                    field.distance(Field.from_array(self, line.resize(values, axis, shape[axis])))
+                )
                 for axis, line in enumerate(self.lines, -self.ndim)
             ]
         )

@@ -39,7 +39,7 @@ class LayerFeatures:
         """To each side or circle that some of these points lie on; and those points."""
         domain = self.problem.domain
         on = boundary_masks(domain, stack_points(places, domain.axes))[1]
-        for axis, span in domain.space.items():
+        for axis, span in domain.intervals.items():
             for distance, end in (
                 (symbol(axis) - span.low, span.low),
                 (span.high - symbol(axis), span.high),
@@ -91,7 +91,7 @@ class LayerFeatures:
                     other = coefficients[sizes.jet_index(axis, lower)]
                     if other and (highest - lower != 2 or other * leading < 0):
                         thickness = min(thickness, abs(leading / other) ** (1 / (highest - lower)))
-                length = problem.domain.space[axis].length
+                length = problem.domain.intervals[axis].length
                 if 0 < _THIN_LAYER_RATIO * thickness < length and (
                     is_linear(problem) or (problem.domain.steady and len(problem.fields) == 1)
                 ):
@@ -165,7 +165,7 @@ class LayerFeatures:
         result = [(level, one) for level in levels if is_closed_form(level, problem)]
         smooth = [value for value in values if is_closed_form(value, problem)]
         for axis in domain.periodic if smooth else ():
-            span, few = domain.space[axis], select_points(self.interior, slice(50))
+            span, few = domain.intervals[axis], select_points(self.interior, slice(50))
             ends = [
                 expression_jets(
                     smooth,

@@ -113,7 +113,7 @@ def _singular_exponent(
         middle = dict(zip("xy", points.mean(axis=0), strict=True)) | {"t": times}
         first, second = (Evaluator(middle)(value) for value in held)
         across = {
-            a: np.linspace(s.low, s.high, 50)[:, None] for a, s in problem.domain.space.items()
+            a: np.linspace(s.low, s.high, 50)[:, None] for a, s in problem.domain.intervals.items()
         }
         varies = np.ptp(
             np.concatenate(

@@ -44,7 +44,7 @@ def approximate_distance(
 
 
 def _side_distances(problem: Problem, walls: list[PointSet]) -> Iterator[Expr]:
-    for axis, span in problem.domain.space.items():
+    for axis, span in problem.domain.intervals.items():
         for sign, end in ((-1, span.low), (1, span.high)):
             if any((places[normal(axis).name] == sign).any() for places in walls):
                 yield sign * (end - symbol(axis)) / span.length + _OUTWARD_OFFSET

@@ -120,7 +120,7 @@ def _enforce_on_box(
     lift, factor, kept = base.lift, base.factor, set(base.enforced)
     if problem.domain.region or problem.domain.parts:
         return base
-    for axis, span in problem.domain.space.items():
+    for axis, span in problem.domain.intervals.items():
         held: dict[int, Expr] = {}
         for name, places in walls.items():
             for term in map(residual, problem.boundary[name]):

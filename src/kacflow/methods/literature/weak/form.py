@@ -176,14 +176,20 @@ class WeakForm:
 
     def elements(self, nodes: float) -> FiniteElements:
         """With about so many nodes, or more if the problem's features need them."""
-        space, domain = discretise(self.problem), self.problem.domain
+        discretisation, domain = discretise(self.problem), self.problem.domain
         sides = np.clip(
             np.array(domain.lengths) / np.exp(np.mean(np.log(domain.lengths))), 0.4, 2.5
         )
-        wanted = np.array([nodes]) if space.ndim < len(sides) else nodes ** (1 / len(sides)) * sides
+        wanted = (
+            np.array([nodes])
+            if discretisation.ndim < len(sides)
+            else nodes ** (1 / len(sides)) * sides
+        )
         noticing = find_feature_scales(Inputs(self.problem, 1, {})).shape
-        return space.elements(
-            space.fit_shape(max_shape(tuple(np.ceil(wanted).astype(int).tolist()), noticing))
+        return discretisation.elements(
+            discretisation.fit_shape(
+                max_shape(tuple(np.ceil(wanted).astype(int).tolist()), noticing)
+            )
         )
 
     def penalty_rows(self, rule: WeakQuadrature, stiffness: float) -> list[ResidualRows]:
