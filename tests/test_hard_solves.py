@@ -7,7 +7,7 @@ from scipy import integrate, optimize, special
 
 import kacflow
 from kacflow import InputError, Problem, SolveError
-from kacflow.spaces.choice import uses_elements
+from kacflow.spaces.choice import discretise
 
 INSULATED, MEAN = "dn(u) = 0", {"o": "mean(u)"}
 WHEN = {"t0": {"random": "uniform", "low": 0.2, "high": 0.8}}
@@ -381,7 +381,7 @@ def test_a_smooth_peak_of_latent_heat_is_integrated_within_the_stated_error():
 
 
 def test_a_floor_is_no_narrow_band():
-    assert not uses_elements(periodic("u_t = u_xx - u*log(max(u, 1e-12))", "2 + sin(2*pi*x)"))
+    assert discretise(periodic("u_t = u_xx - u*log(max(u, 1e-12))", "2 + sin(2*pi*x)")).is_spectral
 
 
 def test_a_quantity_that_converges_slowly_or_never_says_so():

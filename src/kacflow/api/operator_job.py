@@ -10,12 +10,11 @@ from kacflow.api.setup import JobResult, TrainingSetup, by_name, fit_failure_mes
 from kacflow.data.user_solutions import read_user_data
 from kacflow.estimators.operators.amplification import ErrorAmplification
 from kacflow.estimators.operators.error_model import ErrorModel, fit_error_model
+from kacflow.estimators.operators.metrics import ErrorMetrics, predict_latent
 from kacflow.estimators.operators.ood import EncodedInputs, OODDetector
 from kacflow.estimators.operators.reference import (
     MIN_SAMPLES,
-    ErrorMetrics,
     ReferenceSet,
-    predict_latent,
     reference_from_data,
     reference_solver,
     solve_reference,

@@ -16,7 +16,6 @@ from kacflow.inputs.history import knot_times
 from kacflow.inputs.length_scales import family_shape
 from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.fourier.discretisation import FourierDiscretisation
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.points import Points, delaunay_triangles
 
@@ -35,7 +34,7 @@ def default_points(problem: Problem) -> tuple[Points, Shape]:
             family_shape(problem, 1e-3, _MAX_NODES), discretisation.fit_shape((_MIN_NODES,))
         )
         return discretisation.points(shape), shape
-    counts, periodic = problem.settings.grid, isinstance(discretisation, FourierDiscretisation)
+    counts, periodic = problem.settings.grid, discretisation.is_spectral
     if counts is None:
         counts = (_MIN_POINTS[axes] + (not periodic),) * axes
         if discretisation.ndim == axes:

@@ -30,7 +30,7 @@ def handle_errors() -> Iterator[None]:
         status, message = _status_and_message(fault)
         print(f"kacflow: {message}", file=sys.stderr)
         if devices := sys.modules.get("kacflow.devices"):
-            devices.leave_at_once(status)
+            devices.exit_if_distributed(status)
         sys.exit(status)
     finally:
         if previous is not None:

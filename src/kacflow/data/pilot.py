@@ -23,7 +23,7 @@ from kacflow.solvers import default_scheme
 from kacflow.solvers.refine import RefinementResult, refine, starting_resolution
 from kacflow.solvers.scheme import Scheme
 from kacflow.solvers.solver import Resolution, Solver
-from kacflow.spaces.choice import discretise, uses_elements
+from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape, max_shape
@@ -197,7 +197,7 @@ def run_pilot_study(
     discretisation, span = discretise(problem), problem.domain.time
     reach = min(_attainable_rtol(problem, effort), tolerance or math.inf)
     axes = len(problem.domain.axes)
-    elements = uses_elements(problem)
+    elements = not discretisation.is_spectral
     asked = problem.settings.grid
     usual = (_MAX_NODES if elements else _MAX_POINTS)[axes]
     usual //= 4 if problem.time_inputs else 1  # their many steps leave less for the mesh
@@ -248,7 +248,7 @@ def run_pilot_study(
 
 def _attainable_rtol(problem: Problem, effort: float) -> float:
     """What such problems reach in a minute, and better with more effort."""
-    linear = (1e-4, 3e-3, 5e-3) if uses_elements(problem) else (1e-5, 1e-4, 1e-3)
+    linear = (1e-5, 1e-4, 1e-3) if discretise(problem).is_spectral else (1e-4, 3e-3, 5e-3)
     typical = linear if is_linear(problem) else (3e-4, 3e-3, 1e-2)
     if problem.domain.steady and not is_linear(problem):  # a solve gives only one frame
         typical = (1e-4, 1e-2, 2e-2)

@@ -7,7 +7,6 @@ from functools import lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
-import shapely
 import sympy
 from sympy import Expr
 
@@ -204,13 +203,8 @@ def _points_to_resolve(part: Expr, inputs: Inputs, times: Interval) -> dict[str,
         )(part)
         values = np.broadcast_to(values, probe.shape)
         if domain.region and {"x", "y"} <= set(spans):
-            values = np.where(
-                shapely.intersects_xy(
-                    domain.region.area, probe.meshgrid()["x"], probe.meshgrid()["y"]
-                ),
-                values,
-                0,
-            )
+            plane = np.stack(np.broadcast_arrays(*(probe.meshgrid()[a] for a in "xy")), axis=-1)
+            values = np.where(domain.region.intersects(plane), values, 0)
         if not np.isfinite(values).all():  # `where` may drop it; if not, the solver will say so
             continue
         if isinstance(part, Exp) and not values.any():

@@ -44,7 +44,7 @@ def sample_input(
             return _smoothed_bootstrap(
                 discretisation.resize(_examples(problem, name), shape), discretisation, count, rng
             )
-        case LaplacianField() if not isinstance(discretisation, FourierDiscretisation):
+        case LaplacianField() if not discretisation.is_spectral:
             field = problem.fields.index(name) if name in problem.fields else 0
             return sample_laplacian_field(family, problem, field, of, shape, count, rng)
         case SineSeries():
@@ -52,7 +52,7 @@ def sample_input(
                 rng.random((count, family.modes)), sine_basis(problem, name, shape), 1
             )
     points = discretisation.points(shape).with_domain(problem.domain.sub_box(of))
-    if isinstance(discretisation, FourierDiscretisation):
+    if discretisation.is_spectral:
         values = _sample_on_grid(family, Grid.from_domain(points.domain, points.shape), count, rng)
     else:
         assert isinstance(family, GaussianField)
@@ -97,7 +97,7 @@ def sine_basis(problem: Problem, name: str, shape: Shape) -> np.ndarray:
     )
     assert isinstance(family, SineSeries)
     points = discretisation.points(shape).with_domain(problem.domain.sub_box(of))
-    waves = _sines(family, points, aliases=not isinstance(discretisation, FourierDiscretisation))
+    waves = _sines(family, points, aliases=not discretisation.is_spectral)
     return waves if points.scattered else discretisation.extend(waves, of, shape)
 
 
@@ -200,7 +200,7 @@ def _smoothed_bootstrap(
         1 - _BOOTSTRAP_NOISE**2
     )
     spanned = mean + (mixing @ deviations).reshape(count, *shape)
-    if not isinstance(discretisation, FourierDiscretisation):
+    if discretisation is None or not discretisation.is_spectral:
         return spanned
     grid = Grid.from_domain(discretisation.domain, shape)
     spectrum = np.sqrt(np.mean(np.abs(grid.to_spectrum(unseen)) ** 2, axis=0) / grid.size)

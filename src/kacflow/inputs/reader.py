@@ -16,9 +16,10 @@ from kacflow.files.naming import Hints, rename_columns
 from kacflow.files.tables.pivot import Axes, SampleLabels
 from kacflow.files.timestamps import read_origin
 from kacflow.files.units import check_scale_names, convert_units
+from kacflow.geometry.base import COORDINATE_RTOL
 from kacflow.inputs.user_arrays import are_scattered, required_inputs
 from kacflow.problem.problem import Problem
-from kacflow.spaces.points import COORDINATE_RTOL, Points, read_points
+from kacflow.spaces.points import Points, read_points
 
 ArraySource = Mapping[str, Any] | str | Path
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from kacflow import limits
 from kacflow.errors import InputError
+from kacflow.geometry.base import COORDINATE_RTOL
 from kacflow.inputs.kriging import gp_regression
 from kacflow.inputs.scattered import scattered_matrix
 from kacflow.spaces.discretisation import Discretisation
@@ -21,7 +22,7 @@ from kacflow.spaces.fourier import interpolation
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.lagrange.discretisation import apply_sparse
 from kacflow.spaces.lagrange.tensor_product import IntervalMesh, TensorProductDiscretisation
-from kacflow.spaces.points import COORDINATE_RTOL, Points
+from kacflow.spaces.points import Points
 
 _MAX_GAP = 0.25  # of an axis
 _MAX_REGRESSION_POINTS = 20_000  # scattered points; more need no help from the family

@@ -16,7 +16,6 @@ from kacflow.inputs.resampling import Interpolant, interpolate_to_space
 from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.field import Field
-from kacflow.spaces.fourier.discretisation import FourierDiscretisation
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.points import Points, read_coordinate, read_points
 
@@ -191,7 +190,7 @@ def _resample_input(
 
     @cache
     def examples() -> np.ndarray:
-        shape = None if isinstance(discretisation, FourierDiscretisation) else fine_enough
+        shape = None if discretisation.is_spectral else fine_enough
         shape = shape or family_shape(
             problem, 1e-6, 513 if len(axes) == 1 else 2**14 if gridded else 4000
         )

@@ -34,7 +34,6 @@ from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.elements import ElementEvaluator, Quadrature
 from kacflow.spaces.evaluate import Evaluator, key_of
 from kacflow.spaces.field import Field, Space
-from kacflow.spaces.fourier.discretisation import FourierDiscretisation
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.integration import integration_discretisation, integration_shape
 from kacflow.spaces.points import Points
@@ -206,9 +205,7 @@ class _Snapshots:
                     if name not in self.problem.domain.axes
                 }
             )
-        if isinstance(self.discretisation, FourierDiscretisation) or not expression.has(
-            Derivative, Piecewise
-        ):
+        if self.discretisation.is_spectral or not expression.has(Derivative, Piecewise):
             numbers = {
                 key: value.reshape(-1, *[1] * len(self.shape))
                 for key, value in self.numbers.items()
@@ -241,7 +238,7 @@ class _Snapshots:
                 self._nodal_values(inner), discretisation.oversampled_shape(self.shape)
             )
             return np.asarray(finer.reshape(self.count, -1).max(axis=1))
-        if isinstance(discretisation, FourierDiscretisation):
+        if discretisation.is_spectral:
             if isinstance(reduction, Maximum):
                 return np.asarray(self._nodal_values(inner).reshape(self.count, -1).max(axis=1))
             return Field(Space(discretisation, self.shape), self._nodal_values(inner)).mean() * (

@@ -1,17 +1,22 @@
 """Where and when the equations hold."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from sympy import Expr
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
+from kacflow.geometry.base import Geometry
+from kacflow.geometry.box import Box
+from kacflow.geometry.construction import cut_holes, rectangle
+from kacflow.geometry.plane import PlaneRegion
 from kacflow.problem.data import DataFiles
 from kacflow.problem.entries import Table
 from kacflow.problem.language.expressions import Scope
 from kacflow.problem.language.symbolic import names_in
-from kacflow.problem.shapes import Region, box_shape, cut_holes, read_mesh_region, read_shape
+from kacflow.problem.shapes import read_mesh_region, read_shape
 
 AXES = ("x", "y", "z")
 SYMMETRIES = {"cylindrical": 1, "spherical": 2}  # the power of the radius in a volume
@@ -39,7 +44,7 @@ class Domain:
     time: Interval
     periodic: tuple[str, ...]
     steady: bool = False
-    region: Region | None = None
+    region: PlaneRegion | None = None
     parts: dict[str, Expr] = field(default_factory=dict)
     radial_power: int = 0
 
@@ -76,6 +81,25 @@ class Domain:
     def bounds(self) -> np.ndarray:
         """(axes, ends)."""
         return np.array([[span.low, span.high] for span in self.intervals.values()])
+
+    @property
+    def has_symmetry_axis(self) -> bool:
+        """Whether the domain reaches the radius 0, which is no part of its boundary."""
+        return bool(self.radial_power) and self.intervals["x"].low == 0
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        """The shape in space. Its periodic sides, and any axis of symmetry, are open."""
+        periodic = frozenset(f"{axis}_{end}" for axis in self.periodic for end in ("min", "max"))
+        if self.region is None:
+            axis = {"x_min"} if self.has_symmetry_axis else set()
+            return Box(self.axes, self.bounds, periodic | axis)
+        open_curves = frozenset(
+            curve
+            for curve in self.region.curves
+            if curve.names & periodic or (self.has_symmetry_axis and not curve.points[:, 0].any())
+        )
+        return replace(self.region, open_curves=open_curves)
 
     @property
     def has_boundary(self) -> bool:
@@ -155,7 +179,7 @@ def read_domain(table: Table, data: DataFiles) -> Domain:
     return domain
 
 
-def _read_region(table: Table, data: DataFiles) -> Region:
+def _read_region(table: Table, data: DataFiles) -> PlaneRegion:
     if "mesh" in table:
         for key in {"outline", "holes"} & set(table.entries):
             raise table.error(key, "cannot be used with a mesh, which gives the whole shape.")
@@ -164,7 +188,7 @@ def _read_region(table: Table, data: DataFiles) -> Region:
         outline = read_shape(table.table("outline"), "outline", data)
     else:
         spans = [_read_interval(table, axis) for axis in "xy"]
-        outline = box_shape(np.array([[span.low, span.high] for span in spans]))
+        outline = rectangle(np.array([[span.low, span.high] for span in spans]))
     holes = table.table("holes")
     if len(holes.entries) > limits.HOLES:
         raise table.error("holes", f"has more than the limit of {limits.HOLES}.")
@@ -176,7 +200,9 @@ def _read_region(table: Table, data: DataFiles) -> Region:
     )
 
 
-def _bounding_box(region: Region, given: dict[str, Interval], table: Table) -> dict[str, Interval]:
+def _bounding_box(
+    region: PlaneRegion, given: dict[str, Interval], table: Table
+) -> dict[str, Interval]:
     box = {axis: Interval(*ends) for axis, ends in zip("xy", region.bounds.tolist(), strict=True)}
     for axis, span in given.items():
         if max(span.low - box[axis].low, box[axis].high - span.high) > 1e-6 * span.length:

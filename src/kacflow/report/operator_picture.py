@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.axes import Axes
 
-from kacflow.estimators.operators.reference import ErrorMetrics
+from kacflow.estimators.operators.metrics import ErrorMetrics
 from kacflow.problem.problem import Problem
 from kacflow.report.page import ReportFigures
 from kacflow.report.panels import (

@@ -5,11 +5,11 @@ from kacflow.solvers.fem.scheme import FEM
 from kacflow.solvers.fourier.etdrk4 import SPECTRAL
 from kacflow.solvers.fourier.feynman_kac import FEYNMAN_KAC
 from kacflow.solvers.scheme import Scheme
-from kacflow.spaces.choice import uses_elements
+from kacflow.spaces.choice import discretise
 
 SCHEMES: dict[str, Scheme] = {scheme.name: scheme for scheme in (SPECTRAL, FEYNMAN_KAC, FEM)}
 
 
 def default_scheme(problem: Problem) -> Scheme:
     """The most accurate that applies: the independent check, and the fallback."""
-    return FEM if uses_elements(problem) else SPECTRAL
+    return SPECTRAL if discretise(problem).is_spectral else FEM

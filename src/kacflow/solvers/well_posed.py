@@ -15,7 +15,7 @@ from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem
 from kacflow.solvers import FEM
 from kacflow.solvers.fourier.stability import check_damped
-from kacflow.spaces.choice import discretise, uses_elements
+from kacflow.spaces.choice import discretise
 from kacflow.spaces.distributions import family_bounds
 
 _MAX_CORNER_PARAMETERS = 6  # numbers whose extremes are tried in every combination
@@ -42,7 +42,7 @@ def check_family(problem: Problem) -> None:
     values = dict(zip(problem.scalar_inputs, corners.T, strict=False))
     for name, ends in zip(problem.scalar_inputs, ranges, strict=True):
         values.setdefault(name, rng.choice(ends, len(corners)))
-    if not uses_elements(problem):
+    if discretise(problem).is_spectral:
         check_damped(Inputs(problem, len(corners), values))
         return
     FEM.check(problem)
@@ -56,7 +56,7 @@ def has_positive_diffusivity(inputs: Inputs, channels: np.ndarray) -> np.ndarray
     """(N,): a quick look at the points of these channels, where a random function sets it."""
     problem, discretisation = inputs.problem, inputs.discretisation
     result = np.ones(inputs.count, bool)
-    if not problem.coefficients or not uses_elements(problem):
+    if not problem.coefficients or discretise(problem).is_spectral:
         return result
     evaluate = inputs.with_channels(channels).evaluator(discretisation.shape_of(channels))
     for form in flux_forms(problem):

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import shapely
 import sympy
 from sympy import Expr
 
 from kacflow.errors import InputError
+from kacflow.geometry.base import COORDINATE_RTOL
+from kacflow.geometry.plane import CURVE_RTOL
 from kacflow.problem.domain import Domain
 from kacflow.problem.forms.conditions import DirichletBC, FluxBC, boundary_conditions
 from kacflow.problem.forms.strong import residual
@@ -23,28 +24,15 @@ from kacflow.problem.language.symbolic import (
     symbol,
 )
 from kacflow.problem.problem import Problem
-from kacflow.problem.shapes import Curve
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.elements import FiniteElements, Quadrature
 from kacflow.spaces.evaluate import Evaluator
-from kacflow.spaces.points import COORDINATE_RTOL, Points
-
-_CURVE_RTOL = 1e-5  # of the domain's size; a circle is held as a polygon that is closer than this
-
-
-def has_symmetry_axis(domain: Domain) -> bool:
-    """Whether the domain reaches the radius 0, which is no wall."""
-    return bool(domain.radial_power) and domain.intervals["x"].low == 0
-
-
-def is_boundary_curve(curve: Curve, domain: Domain) -> bool:
-    wraps = any(f"{a}_{end}" in curve.names for a in domain.periodic for end in ("min", "max"))
-    return not wraps and not (has_symmetry_axis(domain) and not curve.points[:, 0].any())
+from kacflow.spaces.points import Points
 
 
 def in_boundary_part(condition: Expr, domain: Domain, evaluate: Evaluator) -> Any:
     """Whether a part's condition holds, exactly or with `==` and `<=` allowed some rounding."""
-    slack = (_CURVE_RTOL * max(domain.lengths)) ** 2
+    slack = (CURVE_RTOL * max(domain.lengths)) ** 2
 
     def snapped(level: Expr) -> Expr:
         steepness = sympy.Add(*(level.diff(symbol(axis)) ** 2 for axis in domain.axes))
@@ -61,32 +49,8 @@ def boundary_masks(
 
     A point may lie so far inside a box, as a share of the axis.
     """
-    on = {name: np.zeros(len(points), bool) for name in domain.boundary_names}
-    if domain.region is None:
-        for along, (axis, span) in zip(points.T, domain.intervals.items(), strict=True):
-            for end, inside in (("min", along - span.low), ("max", span.high - along)):
-                if (name := f"{axis}_{end}") in on and not (
-                    name == "x_min" and has_symmetry_axis(domain)
-                ):
-                    on[name] = (-COORDINATE_RTOL * span.length <= inside) & (
-                        inside <= depth * span.length
-                    )
-                    on["outline"] |= on[name]
-        walled = on["outline"]
-    else:
-        walls = [curve for curve in domain.region.curves if is_boundary_curve(curve, domain)]
-        tree = shapely.STRtree([wall.line for wall in walls])
-        reach = _CURVE_RTOL * max(domain.lengths)
-        rows, near = tree.query(shapely.points(points), "dwithin", reach)
-        close = shapely.dwithin(  # beside a tiny hole, that reach is far into the domain
-            tree.geometries[near],
-            shapely.points(points[rows]),
-            _curve_tolerances(walls, reach)[near],
-        )
-        rows, near = rows[close], near[close]
-        walled = np.isin(np.arange(len(points)), rows)
-        for name, mask in on.items():
-            mask[rows[np.array([name in wall.names for wall in walls], bool)[near]]] = True
+    walled, pieces = domain.geometry.boundary_masks(points, depth)
+    on = {name: pieces.get(name, np.zeros_like(walled)) for name in domain.boundary_names}
     digits = 12 - np.ceil(np.log10(np.abs([domain.origins, domain.lengths]).sum(axis=0))).astype(
         int
     )
@@ -94,12 +58,6 @@ def boundary_masks(
     for name, condition in domain.parts.items():
         on[name] = walled & in_boundary_part(condition, domain, Evaluator({**rounded}))
     return walled, on
-
-
-def _curve_tolerances(walls: list[Curve], reach: float) -> np.ndarray:
-    return np.array(
-        [min(reach, 1e-3 * w.line.length) if w.line.is_closed else reach for w in walls]
-    )
 
 
 def condition_masks(
@@ -128,7 +86,7 @@ def axis_dirichlet_fields(problem: Problem) -> list[int]:
     A bounded solution has no flux through the axis. Its value there is zero if the equation has a
     term such as u/x^2, and is otherwise not ours to choose.
     """
-    if not has_symmetry_axis(problem.domain) or "x_min" not in problem.boundary:
+    if not problem.domain.has_symmetry_axis or "x_min" not in problem.boundary:
         return []
     held = []
     for index, condition in enumerate(boundary_conditions(problem)["x_min"]):
@@ -184,7 +142,7 @@ def boundary_facets(problem: Problem, elements: FiniteElements) -> dict[str, Qua
         if not pieces[name].any():
             raise InputError(f"domain.parts.{name} matches no stretch of the boundary.")
     for name, mask in named.items():
-        if name == "x_min" and has_symmetry_axis(domain):
+        if name == "x_min" and domain.has_symmetry_axis:
             axis_dirichlet_fields(problem)
         elif name != "rest" and not mask.any():
             raise InputError(f"boundary.{name} matches no stretch of the boundary.")

@@ -2,11 +2,11 @@
 
 from weakref import WeakKeyDictionary
 
+from kacflow.geometry.construction import box_region
 from kacflow.problem.forms.poisson import reject_hypercube
-from kacflow.problem.forms.properties import needs_elements, static_level_sets
+from kacflow.problem.forms.properties import needs_flux_form, static_level_sets
 from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem
-from kacflow.problem.shapes import box_region
 from kacflow.spaces.discretisation import Discretisation, MeshLayout
 from kacflow.spaces.fourier.discretisation import FourierDiscretisation
 from kacflow.spaces.grading import is_unsuited_to_fourier, mesh_grading
@@ -24,11 +24,6 @@ def discretise(problem: Problem) -> Discretisation:
     return _SPACES[problem]
 
 
-def uses_elements(problem: Problem) -> bool:
-    """Whether its functions are held on finite elements, and not as Fourier modes."""
-    return not isinstance(discretise(problem), FourierDiscretisation)
-
-
 def restore_discretisation(problem: Problem, layout: MeshLayout) -> None:
     """Use the space that a run was saved with, whatever this release would have chosen."""
     if not layout:
@@ -39,7 +34,7 @@ def restore_discretisation(problem: Problem, layout: MeshLayout) -> None:
 def _choose_discretisation(problem: Problem) -> Discretisation:
     reject_hypercube(problem)
     domain, settings = problem.domain, problem.settings
-    if not needs_elements(problem) and not is_unsuited_to_fourier(problem):
+    if not needs_flux_form(problem) and not is_unsuited_to_fourier(problem):
         return FourierDiscretisation(domain)
     jumps = static_level_sets([*problem.terms, *problem.initial.values()], domain.axes)
     changes = static_level_sets(domain.parts.values(), domain.axes)

@@ -2,12 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from sympy import Expr
 
+from kacflow.geometry.construction import box_region
+from kacflow.geometry.plane import Curve
 from kacflow.problem.domain import Domain
 from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.grid import Shape
@@ -22,6 +24,7 @@ MeshLayout = tuple[np.ndarray, ...]
 
 class Discretisation(ABC):
     domain: Domain
+    is_spectral: ClassVar[bool]  # Fourier modes on a periodic box; otherwise finite elements
     ndim: int  # of an array, which a mesh of triangles has one of
     aligned_level_sets: frozenset[Expr] = frozenset()  # levels whose zeros lie between cells
 
@@ -79,6 +82,10 @@ class Discretisation(ABC):
     @abstractmethod
     def extend(self, values: np.ndarray, axes: tuple[str, ...], shape: Shape) -> np.ndarray:
         """Functions of `along(axes)` as functions of this space, at least as fine as `shape`."""
+
+    def boundary_curves(self) -> Sequence[Curve]:
+        """The edges of a domain in x and y. Those of a triangle mesh end where a condition does."""
+        return (self.domain.region or box_region(self.domain.bounds)).curves
 
     def sample(self, values: np.ndarray, shape: Shape) -> np.ndarray:
         """The same functions' values at the points of another shape."""

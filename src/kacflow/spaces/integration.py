@@ -6,12 +6,11 @@ from functools import lru_cache
 from sympy import Expr
 
 from kacflow import limits
+from kacflow.geometry.construction import box_region
 from kacflow.problem.forms.properties import static_level_sets
 from kacflow.problem.language.symbolic import At, mask_reductions, names_in
 from kacflow.problem.problem import Problem
-from kacflow.problem.shapes import box_region
 from kacflow.spaces.discretisation import Discretisation
-from kacflow.spaces.fourier.discretisation import FourierDiscretisation
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation
 from kacflow.spaces.lagrange.triangles import TriangleDiscretisation
@@ -24,9 +23,7 @@ def integration_discretisation(
     """One whose cells also end where the integrand switches, if the problem's `own` do not."""
     domain = problem.domain
     levels = static_level_sets([mask_reductions(reduction.args[0])], domain.axes)
-    is_large = (
-        isinstance(own, FourierDiscretisation) and own.ndim == 3
-    )  # elements would take gigabytes
+    is_large = own.is_spectral and own.ndim == 3  # elements would take gigabytes
     if isinstance(reduction, At) or set(levels) <= own.aligned_level_sets or is_large:
         return own
     jumps = static_level_sets([*problem.terms, *problem.initial.values()], domain.axes) + levels

@@ -4,16 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import shapely
 
 from kacflow.errors import InputError
 from kacflow.files.arrays import real_array
+from kacflow.geometry.base import COORDINATE_RTOL
 from kacflow.problem.domain import Domain
-
-COORDINATE_RTOL = (
-    1e-6  # as a share of an axis; it allows for coordinates that were saved in float32
-)
-_OUTLINE_RTOL = 1e-4  # it allows for points on a curve, written to four or five digits
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,14 +80,8 @@ def read_points(arrays: Mapping[str, object], domain: Domain, scattered: bool) -
 
 
 def inside_region(points: Points) -> np.ndarray:
-    """(points,): whether each lies in the domain's region, or nearly on its boundary."""
-    region, listed = points.domain.region, points.to_array()
-    if region is None:
-        return np.ones(len(listed), bool)
-    result = shapely.intersects_xy(region.area, listed)
-    near = _OUTLINE_RTOL * max(points.domain.lengths)
-    result[~result] = shapely.dwithin(region.area, shapely.points(listed[~result]), near)
-    return np.asarray(result)
+    """Return (points,): whether each lies in the domain, or nearly on its boundary."""
+    return points.domain.geometry.covers(points.to_array())
 
 
 def _outside_error(points: Points, index: int, where: str) -> InputError:

@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 
 import numpy as np
-import shapely
 from sympy import Expr
 
 from kacflow.problem.domain import Domain
 from kacflow.problem.language.symbolic import normal, symbol
 from kacflow.problem.problem import Problem
-from kacflow.problem.shapes import Curve
-from kacflow.spaces.boundary import condition_masks, has_symmetry_axis, is_boundary_curve
+from kacflow.spaces.boundary import condition_masks
 from kacflow.spaces.evaluate import Evaluator
 
 PointSet = dict[str, np.ndarray]  # coordinates by name, and on a surface its normal
@@ -33,17 +31,10 @@ def concat_points(*parts: PointSet) -> PointSet:
 
 
 def is_inside(domain: Domain, places: PointSet) -> np.ndarray:
-    within = np.all(
-        [
-            (s.low < places[n]) & (places[n] < s.high)
-            for n, s in domain.spans.items()
-            if n in places
-        ],
-        axis=0,
-    )
-    if domain.region is None:
-        return np.asarray(within)
-    return np.asarray(within & shapely.contains_xy(domain.region.area, places["x"], places["y"]))
+    """Return (points,): whether each lies strictly inside, in space and in any time it has."""
+    spans = ((span, places[name]) for name, span in domain.spans.items() if name in places)
+    within = np.all([(s.low < values) & (values < s.high) for s, values in spans], axis=0)
+    return np.asarray(within & domain.geometry.contains(stack_points(places, domain.axes)))
 
 
 def sample_box(domain: Domain, count: int, rng: np.random.Generator) -> PointSet:
@@ -52,7 +43,7 @@ def sample_box(domain: Domain, count: int, rng: np.random.Generator) -> PointSet
 
 def volume_fraction(domain: Domain) -> float:
     """The share of its box that the domain fills."""
-    return domain.region.area.area / float(np.prod(domain.lengths)) if domain.region else 1.0
+    return domain.geometry.volume_fraction(domain.bounds)
 
 
 def sample_interior(domain: Domain, count: int, rng: np.random.Generator) -> PointSet:
@@ -61,51 +52,14 @@ def sample_interior(domain: Domain, count: int, rng: np.random.Generator) -> Poi
 
 
 def sample_boundary(domain: Domain, count: int, rng: np.random.Generator) -> PointSet:
-    """About so many, with a fair share on every side and edge however short it is."""
-    if domain.region is None:
-        sides = [
-            (axis, sign) for axis in domain.axes if axis not in domain.periodic for sign in (-1, 1)
-        ]
-        sides = [side for side in sides if side != ("x", -1) or not has_symmetry_axis(domain)]
-        return concat_points(
-            *(
-                project_to_side(domain, *side, sample_box(domain, count // len(sides), rng))
-                for side in sides
-            )
-        )
-    walls = [curve for curve in domain.region.curves if is_boundary_curve(curve, domain)]
-    lengths = np.array([curve.line.length for curve in walls])
-    counts = 2 + count * (lengths / lengths.sum() + 1 / len(walls)) / 2
-    parts = [
-        _points_on_curve(domain, c, rng.random(int(n))) for c, n in zip(walls, counts, strict=True)
-    ]
-    places = concat_points(*parts)
-    return sample_box(domain, count_points(places), rng) | places
+    """Return about `count` random points on the boundary, with normals and any random times."""
+    points, normals = domain.geometry.sample_boundary(count, rng)
+    places = sample_box(domain, len(points), rng) | dict(zip(domain.axes, points.T, strict=True))
+    return places | _by_normal_name(domain, normals)
 
 
-def project_to_side(domain: Domain, axis: str, sign: int, places: PointSet) -> PointSet:
-    span, count = domain.intervals[axis], count_points(places)
-    normals = {normal(a).name: np.full(count, float(sign * (a == axis))) for a in domain.axes}
-    return places | normals | {axis: np.full(count, span.high if sign > 0 else span.low)}
-
-
-def _points_on_curve(domain: Domain, curve: Curve, shares: np.ndarray) -> PointSet:
-    assert domain.region is not None
-    points = shapely.get_coordinates(
-        shapely.line_interpolate_point(curve.line, shares, normalized=True)
-    )
-    if curve.centre is None:
-        along = curve.points[-1] - curve.points[0]
-        normals = np.tile(np.array([along[1], -along[0]]) / np.linalg.norm(along), (len(points), 1))
-    else:
-        normals = (points - curve.centre) / np.linalg.norm(points - curve.centre, axis=1)[:, None]
-    inward = shapely.contains_xy(domain.region.area, points + 1e-7 * max(domain.lengths) * normals)
-    if curve.centre is not None:
-        points = curve.centre + np.linalg.norm(curve.points - curve.centre, axis=1).max() * normals
-    normals *= -1 if inward.mean() > 0.5 else 1
-    return dict(
-        zip(("x", "y", normal("x").name, normal("y").name), (*points.T, *normals.T), strict=True)
-    )
+def _by_normal_name(domain: Domain, normals: np.ndarray) -> PointSet:
+    return {normal(axis).name: along for axis, along in zip(domain.axes, normals.T, strict=True)}
 
 
 def stack_points(places: PointSet, axes: tuple[str, ...]) -> np.ndarray:
@@ -157,22 +111,5 @@ def offset_both_sides(domain: Domain, places: PointSet, further: float = 1.0) ->
 
 def with_normals(domain: Domain, places: PointSet) -> PointSet:
     """With the normal of the wall that each point is on, or NaN where it is on none."""
-    normals = np.full((count_points(places), len(domain.axes)), np.nan)
-    if domain.region is None:
-        for index, (axis, span) in enumerate(domain.intervals.items()):
-            for sign, end in ((-1, span.low), (1, span.high)) * (axis not in domain.periodic):
-                normals[np.abs(places[axis] - end) <= 1e-4 * span.length] = (
-                    sign * np.eye(len(domain.axes))[index]
-                )
-    else:
-        points = shapely.points(stack_points(places, domain.axes))
-        for curve in domain.region.curves:
-            if (near := shapely.dwithin(curve.line, points, 1e-4 * max(domain.lengths))).any():
-                shares = shapely.line_locate_point(curve.line, points[near], normalized=True)
-                found = _points_on_curve(
-                    domain, curve, np.append(shares, np.linspace(0.1, 0.9, 2 * len(shares) + 1))
-                )
-                normals[near] = stack_points(found, tuple(normal(a).name for a in "xy"))[
-                    : len(shares)
-                ]
-    return places | {normal(axis).name: normals[:, i] for i, axis in enumerate(domain.axes)}
+    normals = domain.geometry.normals_at(stack_points(places, domain.axes))
+    return places | _by_normal_name(domain, normals)

@@ -4,12 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import shapely
 from jax import Array
 
 from kacflow.problem.domain import Domain
-from kacflow.problem.shapes import Curve, Region
-from kacflow.spaces.boundary import has_symmetry_axis, is_boundary_curve
 
 
 class SignedDistance(NamedTuple):
@@ -53,54 +50,7 @@ class SignedDistance(NamedTuple):
 
 
 def signed_distance_of(domain: Domain) -> tuple[SignedDistance, list[frozenset[str]]]:
-    """And the names that each goes by."""
-    if domain.region:
-        curves = [curve for curve in domain.region.curves if is_boundary_curve(curve, domain)]
-        rows = [_curve_row(curve, domain.region) for curve in curves]
-        names = [c.names for c in curves]
-    else:
-        rows, names = [], []
-        for unit, (axis, span) in zip(
-            np.eye(len(domain.axes)), domain.intervals.items(), strict=True
-        ):
-            for name, end, inward in (
-                (f"{axis}_min", span.low, unit),
-                (f"{axis}_max", span.high, -unit),
-            ):
-                if axis not in domain.periodic and not (
-                    name == "x_min" and has_symmetry_axis(domain)
-                ):
-                    rows.append((end * unit, inward, 0 * unit, 0.0, (-1.0, 1.0), (False, False)))
-                    names.append(frozenset({name, "outline"}))
-    return SignedDistance(*(np.array([row[i] for row in rows]) for i in range(6))), names
-
-
-def _curve_row(curve: Curve, region: Region) -> tuple[object, ...]:
-    nudge = 1e-4 * min(curve.line.length, region.area.area**0.5)
-    middle = shapely.get_coordinates(curve.line.interpolate(0.5, normalized=True))[0]
-    if curve.centre:
-        radius = np.linalg.norm(curve.points[0] - curve.centre)
-        outward = (middle - curve.centre) / np.linalg.norm(middle - curve.centre)
-        hole = shapely.contains_xy(region.area, *(middle + nudge * outward))
-        cosine = -2.0 if curve.line.is_closed else np.cos(curve.line.length / radius / 2)
-        return (
-            curve.centre,
-            outward,
-            np.zeros(2),
-            -radius if hole else radius,
-            (cosine, cosine),
-            (False, False),
-        )
-    first, last = curve.points[[0, -1]]
-    along = (last - first) / curve.line.length
-    left = np.array([-along[1], along[0]])
-    inward = left if shapely.contains_xy(region.area, *(middle + nudge * left)) else -left
-    beyond = shapely.points([first - nudge * along, last + nudge * along])
-    return (
-        first,
-        inward,
-        along,
-        0.0,
-        (0.0, curve.line.length),
-        shapely.distance(region.area, beyond) > nudge / 100,
-    )
+    """Return the distance from each piece of the boundary, and the names that each goes by."""
+    pieces = domain.geometry.boundary_primitives()
+    columns = (np.array([piece[i] for piece in pieces]) for i in range(len(SignedDistance._fields)))
+    return SignedDistance(*columns), [piece.names for piece in pieces]

@@ -12,7 +12,7 @@ from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import fixed_events, input_events
 from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.problem.domain import Interval
-from kacflow.problem.forms.properties import needs_elements
+from kacflow.problem.forms.properties import needs_flux_form
 from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance
@@ -46,7 +46,7 @@ def check(problem: Problem) -> None:
     process_of(problem)
     if problem.outputs:
         raise InputError("Particles give values at single points, and no [outputs].")
-    if needs_elements(problem):
+    if needs_flux_form(problem):
         default_scheme(problem).check(problem)
 
 

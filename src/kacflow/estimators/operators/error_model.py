@@ -14,13 +14,9 @@ from kacflow.estimators.operators.features import (
     stack_features,
     time_groups,
 )
+from kacflow.estimators.operators.metrics import ErrorMetrics, predict_latent
 from kacflow.estimators.operators.ood import EncodedInputs, OODDetector
-from kacflow.estimators.operators.reference import (
-    MIN_SAMPLES,
-    ErrorMetrics,
-    ReferenceSet,
-    predict_latent,
-)
+from kacflow.estimators.operators.reference import MIN_SAMPLES, ReferenceSet
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.user_arrays import INTERPOLATION_SAFETY_FACTOR, ResampledInputs
 from kacflow.models.operator import Operator

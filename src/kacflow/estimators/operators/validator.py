@@ -7,7 +7,7 @@ import numpy as np
 
 from kacflow.data.generate import SolvedBatch
 from kacflow.data.pilot import PilotStudy
-from kacflow.estimators.operators.reference import ErrorMetrics, measure_errors
+from kacflow.estimators.operators.metrics import ErrorMetrics, measure_errors
 from kacflow.models.operator import Operator
 from kacflow.outputs.thresholds import output_level_sets
 from kacflow.spaces.norms import is_within_tolerance

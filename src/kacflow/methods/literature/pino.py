@@ -11,7 +11,7 @@ from kacflow.methods.method import OperatorMethod, OperatorPlan, OperatorTask
 from kacflow.methods.operators import bootstrap
 from kacflow.problem.forms.semilinear import semilinear_forms
 from kacflow.problem.problem import Problem
-from kacflow.spaces.choice import uses_elements
+from kacflow.spaces.choice import discretise
 from kacflow.spaces.evaluate import SpectralEvaluator
 from kacflow.spaces.grid import Grid
 
@@ -38,7 +38,7 @@ class _SpectralStep(eqx.Module):
 
 def _check(problem: Problem) -> None:
     bootstrap.check(problem)
-    if uses_elements(problem):
+    if not discretise(problem).is_spectral:
         raise InputError(
             "It needs a problem that the spectral solver can take, so at least a periodic box and "
             "constant diffusion. Use --method feynman-kac."

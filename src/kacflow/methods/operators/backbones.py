@@ -26,7 +26,6 @@ from kacflow.problem.forms.properties import has_constant_coefficients, transpor
 from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import check_choice
-from kacflow.spaces.choice import uses_elements
 from kacflow.spaces.grid import Shape
 
 BACKBONES = ("fno", "unet", "multiwavelet")
@@ -125,7 +124,7 @@ def _coarse_shape(survey: PilotStudy, strides: tuple[tuple[float, ...], ...]) ->
     reacts = any(names_in(motion.source) & channels for motion in transport_terms(survey.problem))
     if (
         reacts
-        or uses_elements(survey.problem)
+        or not survey.discretisation.is_spectral
         or len(survey.shape) == 1
         or not all(map(any, strides))
     ):

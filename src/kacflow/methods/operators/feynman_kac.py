@@ -23,7 +23,7 @@ from kacflow.problem.forms.semilinear import feynman_kac_forms
 from kacflow.problem.language.symbolic import symbol
 from kacflow.problem.problem import Problem
 from kacflow.solvers.scheme import Scheme
-from kacflow.spaces.choice import uses_elements
+from kacflow.spaces.choice import discretise
 
 
 def check_form(problem: Problem) -> None:
@@ -32,7 +32,7 @@ def check_form(problem: Problem) -> None:
         raise InputError(
             "The problem is steady, and this method steps in time. Use --method supervised."
         )
-    if not uses_elements(problem):
+    if discretise(problem).is_spectral:
         feynman_kac_forms(problem)
 
 
@@ -43,7 +43,7 @@ def _check(problem: Problem) -> None:
 
 def target_scheme(problem: Problem) -> Scheme:
     """The solver that makes the targets, unless a more accurate one is needed."""
-    if uses_elements(problem) or _has_compressible_drift(problem):
+    if not discretise(problem).is_spectral or _has_compressible_drift(problem):
         return solvers.default_scheme(problem)
     return solvers.FEYNMAN_KAC
 

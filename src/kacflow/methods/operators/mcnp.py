@@ -35,7 +35,7 @@ from kacflow.problem.language.symbolic import (
 )
 from kacflow.problem.problem import Problem
 from kacflow.spaces.boundary import condition_masks
-from kacflow.spaces.choice import discretise, uses_elements
+from kacflow.spaces.choice import discretise
 from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.fourier import interpolation
 from kacflow.spaces.grid import Shape
@@ -67,7 +67,7 @@ def _particle_processes(problem: Problem) -> tuple[_ParticleProcess, ...]:
     ):
         own = problem.field_function(field)
         walls = tuple(_end_conditions(problem, index, axis) for axis in range(len(axes)))
-        if uses_elements(problem):
+        if not discretise(problem).is_spectral:
             form = flux_forms(problem)[index]
             diagonal = [row[i] for i, row in enumerate(form.conductivity)]
             drift = tuple(

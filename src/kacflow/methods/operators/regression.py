@@ -31,7 +31,7 @@ from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.problem import Problem
 from kacflow.solvers.scheme import Scheme
 from kacflow.solvers.well_posed import check_family
-from kacflow.spaces.choice import uses_elements
+from kacflow.spaces.choice import discretise
 
 NETWORKS = ("reduced", *BACKBONES, shocks.NAME, "deeponet")
 SETTINGS = ("modes", "hops", "branch", "trunk", "derivative_weight")
@@ -149,7 +149,11 @@ class RegressionPlanner:
         settles = max(3 * rank, 512) * (
             1 + (8 if problem.domain.steady else 2) * len(problem.scalar_inputs)
         )
-        return min(count, settles) if is_linear(problem) and uses_elements(problem) else count
+        return (
+            min(count, settles)
+            if is_linear(problem) and not discretise(problem).is_spectral
+            else count
+        )
 
     @cached_property
     def first_batch(self) -> TrainingSet:

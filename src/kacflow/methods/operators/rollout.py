@@ -22,7 +22,7 @@ from kacflow.problem.forms.properties import has_constant_coefficients, transpor
 from kacflow.problem.forms.semilinear import semilinear_forms
 from kacflow.problem.language.symbolic import base_operand, names_in, quantities, uses_time
 from kacflow.problem.problem import Problem
-from kacflow.spaces.choice import uses_elements
+from kacflow.spaces.choice import discretise
 from kacflow.spaces.evaluate import SpectralEvaluator
 from kacflow.spaces.grid import Grid
 
@@ -64,7 +64,7 @@ def choose_schedule(survey: PilotStudy, asked: bool = True) -> RolloutSchedule:
         return RolloutSchedule(span, 1, steady=True)
     if (hops := asked and problem.settings.hops) or has_constant_coefficients(problem):
         return RolloutSchedule(span, hops or 1)
-    if uses_elements(problem):
+    if not discretise(problem).is_spectral:
         rates = [motion.advection + motion.source for motion in transport_terms(problem)]
     else:
         rates = [form.remainder_rhs for form in semilinear_forms(problem)]
@@ -108,7 +108,7 @@ def choose_auxiliary_inputs(
             isinstance(base, AppliedUndef)
             and base != quantity
             and not names_in(quantity) & set(problem.scalar_inputs)
-            and not uses_elements(problem)
+            and discretise(problem).is_spectral
         ):
             size = pilot_rms(survey, quantity) or 1
             sources.append(names.index(base.name))
@@ -121,7 +121,7 @@ def choose_auxiliary_inputs(
     stacked = np.reshape([np.broadcast_to(f, modes) for f in filters], (-1, *modes))
     shown = (
         [term.value for e in problem.equations for term in e.terms]
-        if uses_elements(problem)
+        if not discretise(problem).is_spectral
         else parts
     )
     maps = _static_channels(

@@ -26,7 +26,7 @@ from kacflow.problem.tabulated import Tabulated
 
 
 @lru_cache(maxsize=32)
-def needs_elements(problem: Problem) -> bool:
+def needs_flux_form(problem: Problem) -> bool:
     """Whether Fourier modes will not do: walls, a steady state, histories, varying diffusion."""
     if problem.domain.has_boundary or problem.domain.steady or problem.time_inputs:
         return True
@@ -66,7 +66,7 @@ def has_source(problem: Problem) -> bool:
 
 def has_constant_coefficients(problem: Problem) -> bool:
     """Whether the problem is linear, and each Fourier mode evolves by itself."""
-    if needs_elements(problem):
+    if needs_flux_form(problem):
         return False
     names = {*problem.fields, *problem.coefficients}
     for form in semilinear_forms(problem):
@@ -111,7 +111,7 @@ class TransportTerms:
 def transport_terms(problem: Problem) -> tuple[TransportTerms, ...]:
     """What moves and feeds each field, apart from diffusion and the walls."""
     gradients = list(map(problem.gradient, problem.fields))
-    if needs_elements(problem):
+    if needs_flux_form(problem):
         parts = [
             (
                 [partial_derivative(form.source, slope) / (form.capacity or 1) for slope in slopes],

@@ -19,7 +19,7 @@ from kacflow.problem.language.symbolic import FracLaplace, format_expr, names_in
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fourier.stability import check_damped, linear_symbol
 from kacflow.solvers.scheme import Scheme, SegmentResult, StepControl, TimeSegment, clip_to_segment
-from kacflow.spaces.choice import uses_elements
+from kacflow.spaces.choice import discretise
 from kacflow.spaces.evaluate import SpectralEvaluator, key_of, split_quotient
 from kacflow.spaces.grid import Grid, Shape, mode_numbers
 
@@ -58,7 +58,7 @@ class ModalScheme(Scheme):
 
     def check(self, problem: Problem) -> None:
         self.expressions(problem)
-        if uses_elements(problem):
+        if not discretise(problem).is_spectral:
             raise InputError(
                 "Its reaction is too stiff for explicit steps, or would amplify the rounding of "
                 "Fourier modes ahead of a front."

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 class FourierDiscretisation(Discretisation):
     """A function that ignores an axis may have a single point along it."""
 
+    is_spectral = True
+
     def __init__(self, domain: Domain) -> None:
         self.domain, self.ndim = domain, len(domain.axes)
         self._element_space = TensorProductDiscretisation(domain, [])

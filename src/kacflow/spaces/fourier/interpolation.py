@@ -5,8 +5,8 @@ import math
 import numpy as np
 from scipy import fft
 
+from kacflow.geometry.base import COORDINATE_RTOL
 from kacflow.spaces.grid import Shape
-from kacflow.spaces.points import COORDINATE_RTOL
 
 _CHUNK_VALUES = 2**22  # the most interpolation weights to hold at once
 

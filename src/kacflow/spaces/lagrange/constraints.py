@@ -9,7 +9,7 @@ import shapely
 from shapely.ops import substring
 from sympy import Expr
 
-from kacflow.problem.shapes import Curve, Region
+from kacflow.geometry.plane import Curve, PlaneRegion
 from kacflow.spaces.evaluate import Evaluator
 
 SNAP_RTOL = 1e-4  # of the region's size; ends that are nearer than this become one
@@ -33,7 +33,9 @@ class MeshGeometry:
         return [*self.walls, *self.interfaces]
 
     @classmethod
-    def from_region(cls, region: Region, jumps: list[Expr], changes: list[Expr]) -> "MeshGeometry":
+    def from_region(
+        cls, region: PlaneRegion, jumps: list[Expr], changes: list[Expr]
+    ) -> "MeshGeometry":
         """The zeros of `jumps` cross the region. Those of `changes` only cut its boundary."""
         close = SNAP_RTOL * np.ptp(region.bounds, axis=1).max()
         contours = {level: _zero_contours(level, region, close) for level in (*jumps, *changes)}
@@ -56,7 +58,7 @@ class MeshGeometry:
         return cls(walls, interfaces, ends[singular], frozenset(lv for lv in jumps if contours[lv]))
 
 
-def _zero_contours(level: Expr, region: Region, close: float) -> list[Curve]:
+def _zero_contours(level: Expr, region: PlaneRegion, close: float) -> list[Curve]:
     # Irrational margins keep the probe off round numbers.
     x, y = (
         np.linspace(a - (b - a) / np.pi**4, b + (b - a) / np.e**4, _PROBE_SIZE)
@@ -116,7 +118,7 @@ def _split(curve: Curve, others: list[Curve], close: float) -> list[Curve]:
     return [replace(curve, points=shapely.get_coordinates(part)) for part in parts]
 
 
-def _is_reentrant(corners: np.ndarray, region: Region, close: float) -> np.ndarray:
+def _is_reentrant(corners: np.ndarray, region: PlaneRegion, close: float) -> np.ndarray:
     angles = 2 * np.pi * (np.arange(32) + 0.5) / 32
     around = corners[:, None] + close * np.c_[np.cos(angles), np.sin(angles)]
     return np.asarray(

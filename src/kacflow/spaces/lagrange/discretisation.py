@@ -18,6 +18,8 @@ from kacflow.spaces.grid import Shape
 
 
 class LagrangeDiscretisation(Discretisation):
+    is_spectral = False
+
     def resolving_shape(self, values: np.ndarray, tolerance: float) -> Shape:
         field, shape = Field.from_array(self, values), self.coarsest_shape
         allowed = np.linalg.norm(tolerance * field.std() + 1e-13 * field.rms())

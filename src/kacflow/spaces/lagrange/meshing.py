@@ -9,8 +9,8 @@ import shapely
 from scipy.spatial import Delaunay, KDTree
 
 from kacflow.errors import InputError
+from kacflow.geometry.plane import Curve, PlaneRegion
 from kacflow.problem.domain import Domain
-from kacflow.problem.shapes import Curve, Region
 from kacflow.spaces.lagrange.constraints import SNAP_RTOL, MeshGeometry
 
 _GROWTH_RATE = 0.45  # of an edge's length, with the distance from a feature
@@ -29,11 +29,11 @@ class Mesh:
     cells: np.ndarray  # (cells, 6): three corners, and the middle of each of the SIDES
 
 
-def coarsest_spacing(region: Region) -> float:
+def coarsest_spacing(region: PlaneRegion) -> float:
     return math.sqrt(region.area.area) / 3
 
 
-def triangulate(domain: Domain, region: Region, lines: MeshGeometry, factor: float) -> Mesh:
+def triangulate(domain: Domain, region: PlaneRegion, lines: MeshGeometry, factor: float) -> Mesh:
     """With edges of `factor` times the coarsest spacing, and shorter ones near features."""
     sizes = _SizeField(region, lines, factor)
     stations = [_node_arclengths(curve, sizes, domain) for curve in lines.curves]
@@ -70,7 +70,7 @@ def triangulate(domain: Domain, region: Region, lines: MeshGeometry, factor: flo
 class _SizeField:
     """The length that an edge should have at each place."""
 
-    def __init__(self, region: Region, lines: MeshGeometry, factor: float) -> None:
+    def __init__(self, region: PlaneRegion, lines: MeshGeometry, factor: float) -> None:
         self.factor, self.max_size = factor, factor * coarsest_spacing(region)
         curves = lines.curves
         has_tiny = min(map(_curvature_radius, curves)) < _TINY_FEATURE * coarsest_spacing(region)
@@ -180,7 +180,7 @@ def _curve_nodes(
     return points[kept], edges, np.vstack(middles)
 
 
-def _interior_nodes(region: Region, sizes: _SizeField, lines: KDTree) -> np.ndarray:
+def _interior_nodes(region: PlaneRegion, sizes: _SizeField, lines: KDTree) -> np.ndarray:
     """Nodes of nested hexagonal lattices, each used where its spacing is the one wanted."""
     spacing = sizes.max_size
     origin, extent = (region.bounds[:, 0], np.ptp(region.bounds, axis=1))

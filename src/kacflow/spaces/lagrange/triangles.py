@@ -1,7 +1,7 @@
 """Functions on a plane region: quadratic elements on ever finer triangulations of it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import count
@@ -14,8 +14,9 @@ from sympy import Expr
 
 from kacflow import limits
 from kacflow.errors import InputError
+from kacflow.geometry.base import COORDINATE_RTOL
+from kacflow.geometry.plane import Curve, PlaneRegion
 from kacflow.problem.domain import Domain
-from kacflow.problem.shapes import Region
 from kacflow.spaces.discretisation import Discretisation, MeshLayout
 from kacflow.spaces.elements import FiniteElements
 from kacflow.spaces.grid import Shape
@@ -27,7 +28,7 @@ from kacflow.spaces.lagrange.discretisation import (
 )
 from kacflow.spaces.lagrange.meshing import TRIANGLE_EDGES, Mesh, coarsest_spacing, triangulate
 from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation
-from kacflow.spaces.points import COORDINATE_RTOL, Points
+from kacflow.spaces.points import Points
 
 _REFINEMENT_RATIO = 1.25  # the ratio of one mesh's spacing to the next's
 _LUMPED_WEIGHTS = np.repeat([1 / 19, 16 / 57], 3)  # of a cell: the diagonal of its mass matrix
@@ -147,7 +148,7 @@ class TriangleDiscretisation(LagrangeDiscretisation):
     """A ladder of meshes, each made when it is first needed and known by its count of nodes."""
 
     def __init__(
-        self, domain: Domain, region: Region, jumps: list[Expr], changes: list[Expr]
+        self, domain: Domain, region: PlaneRegion, jumps: list[Expr], changes: list[Expr]
     ) -> None:
         self.domain, self.ndim, self.region = domain, 1, region
         self.lines = MeshGeometry.from_region(region, jumps, changes)
@@ -172,6 +173,9 @@ class TriangleDiscretisation(LagrangeDiscretisation):
 
     def _mesh(self, shape: Shape) -> _Triangulation:
         return self._by_size[shape[0]]
+
+    def boundary_curves(self) -> Sequence[Curve]:
+        return self.lines.walls
 
     def points(self, shape: Shape) -> Points:
         return Points.from_array(self.domain, self._mesh(shape).nodes)

@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-import shapely
 import sympy
 from sympy import Expr
 
 from kacflow.errors import InputError
+from kacflow.geometry.construction import box_region
+from kacflow.geometry.plane import PlaneRegion
 from kacflow.problem.forms.conditions import DirichletBC, boundary_conditions
 from kacflow.problem.forms.strong import pressure_fields
 from kacflow.problem.language.symbolic import ONE, names_in, symbol
 from kacflow.problem.problem import Problem
-from kacflow.problem.shapes import Region, box_region
 from kacflow.spaces.boundary import condition_masks
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.evaluate import Evaluator
@@ -40,9 +40,7 @@ def corner_features(problem: Problem) -> list[Expr]:
         if curve.centre
     }
     holes = [
-        (c, r)
-        for c, r in circles.items()
-        if not shapely.intersects_xy(region.area, *c) and r < size / 3
+        (c, r) for c, r in circles.items() if not region.intersects(np.array(c)) and r < size / 3
     ]
     return features + [
         sympy.log(((X - x) ** 2 + (Y - y) ** 2) / r**2) / 4 for (x, y), r in holes[:_MAX_HOLES]
@@ -74,9 +72,9 @@ def _singular_corners(problem: Problem, field: int) -> list[tuple[float, complex
     """For each: the power of the distance in this field, its place, and a way into the domain."""
     domain, found = problem.domain, []
     region = domain.region or box_region(domain.bounds)
-    for corner in _junctions(problem, region):
+    for corner in _junctions(problem):
         ring = corner + 2e-4 * max(domain.lengths) * _UNIT_CIRCLE
-        within = shapely.contains_xy(region.area, ring.real, ring.imag)
+        within = region.contains(np.c_[ring.real, ring.imag])
         edges, angle = ring[within != np.roll(within, 1)], 2 * np.pi * within.mean()
         if (
             len(edges) == 2
@@ -86,19 +84,17 @@ def _singular_corners(problem: Problem, field: int) -> list[tuple[float, complex
     return found
 
 
-def _junctions(problem: Problem, region: Region) -> list[complex]:
+def _junctions(problem: Problem) -> list[complex]:
     """Where curves meet, or a part of the boundary ends."""
-    lines = getattr(discretise(problem), "lines", None)
-    curves = getattr(lines, "walls", region.curves)
+    curves = discretise(problem).boundary_curves()
     return list(np.unique([complex(*curve.points[end]) for curve in curves for end in (0, -1)]))
 
 
 def _singular_exponent(
-    problem: Problem, field: int, region: Region, edges: np.ndarray, angle: float
+    problem: Problem, field: int, region: PlaneRegion, edges: np.ndarray, angle: float
 ) -> float:
     """Of the distance, in the leading term at a corner. It is 0 where a held value jumps."""
-    near = shapely.shortest_line(region.area.boundary, shapely.points(edges.real, edges.imag))
-    points = shapely.get_coordinates(near)[::2]
+    points = region.project_to_edge(np.c_[edges.real, edges.imag])
     named = condition_masks(problem, points)[1]
     keys = [next((name for name, mask in named.items() if mask[side]), None) for side in (0, 1)]
     if None in keys:
@@ -126,12 +122,12 @@ def _singular_exponent(
 
 
 def _wedge_functions(
-    region: Region, power: float, corner: complex, inward: complex
+    region: PlaneRegion, power: float, corner: complex, inward: complex
 ) -> Iterator[Expr]:
     """Harmonic functions of w = (z - corner)/(z - pole), whose cut lies outside the domain."""
     outward, size = -inward / abs(inward), np.ptp(region.bounds, axis=1).max()
     ray = corner + outward * size * np.geomspace(1e-3, 2, 200)
-    blocked = shapely.intersects_xy(region.area, ray.real, ray.imag)
+    blocked = region.intersects(np.c_[ray.real, ray.imag])
     pole = (corner + ray[blocked.argmax() if blocked.any() else -1]) / 2
     corner += 1e-9 * size * outward  # so that no point of the domain is singular
     (a, b), (c, d) = ((X - float(z.real), Y - float(z.imag)) for z in (corner, pole))

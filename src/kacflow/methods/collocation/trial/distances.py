@@ -7,14 +7,13 @@ import math
 from collections.abc import Collection, Iterator
 
 import numpy as np
-import shapely
 import sympy
 from sympy import Expr
 
 from kacflow.errors import InputError
+from kacflow.geometry.plane import Curve
 from kacflow.problem.language.symbolic import ONE, normal, symbol
 from kacflow.problem.problem import Problem
-from kacflow.problem.shapes import Curve, box_region
 from kacflow.spaces.boundary import condition_masks
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.evaluate import Evaluator
@@ -54,13 +53,12 @@ def _boundary_curves(problem: Problem, keys: Collection[str]) -> list[Curve]:
     domain = problem.domain
     if domain.axes != ("x", "y"):
         raise InputError("Named parts of a boundary can be built in only in a plane.")
-    lines = getattr(discretise(problem), "lines", None)
-    curves = getattr(lines, "walls", (domain.region or box_region(domain.bounds)).curves)
-    middles = shapely.get_coordinates([c.line.interpolate(0.5, normalized=True) for c in curves])
+    curves = discretise(problem).boundary_curves()
+    middles = np.array([curve.midpoint for curve in curves])
     named = condition_masks(problem, middles)[1]
     chosen = [curve for i, curve in enumerate(curves) if any(named[key][i] for key in keys)]
     bent = any(
-        not c.centre and c.line.length > (1 + 1e-9) * math.dist(*c.points[[0, -1]]) for c in chosen
+        not c.centre and c.length > (1 + 1e-9) * math.dist(*c.points[[0, -1]]) for c in chosen
     )
     if bent or len(chosen) > _MAX_CURVES:
         raise InputError(
@@ -102,6 +100,6 @@ def _level_set_and_trim(curve: Curve) -> tuple[Expr, Expr]:
 
 
 def _orient_inward(level: Expr, curve: Curve, inside: PointSet) -> Expr:
-    middle = shapely.get_coordinates(curve.line.interpolate(0.5, normalized=True))[0]
+    middle = curve.midpoint
     nearest = np.hypot(inside["x"] - middle[0], inside["y"] - middle[1]).argmin()
     return float(np.sign(Evaluator(inside)(level)[nearest])) * level + _OUTWARD_OFFSET

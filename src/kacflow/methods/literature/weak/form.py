@@ -18,7 +18,7 @@ from kacflow.models.solution import TrialEvaluator, TrialFunction
 from kacflow.networks.mlp import JetNetwork
 from kacflow.problem.forms.conditions import DirichletBC, FluxBC, boundary_conditions
 from kacflow.problem.forms.flux import flux_forms
-from kacflow.problem.forms.properties import needs_elements
+from kacflow.problem.forms.properties import needs_flux_form
 from kacflow.problem.language.symbolic import normal
 from kacflow.problem.problem import Problem
 from kacflow.solvers.well_posed import check_family
@@ -37,7 +37,7 @@ def check_weak_form(problem: Problem) -> None:
         (not domain.steady, "a steady problem"),
         (len(problem.fields) > 1, "one field"),
         (problem.observations, "a problem with no observations"),
-        (not needs_elements(problem), "a domain with a wall"),
+        (not needs_flux_form(problem), "a domain with a wall"),
     ):
         if wrong:
             raise InputError(f"A weak form here needs {what}. Use --method pinn.")

@@ -1,0 +1,1 @@
+"""Shapes in space, behind one interface. Nothing here knows of equations or problem files."""

@@ -1,0 +1,82 @@
+"""An axis-aligned box, in any number of dimensions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kacflow.geometry.base import COORDINATE_RTOL, NEAR_BOUNDARY_RTOL, BoundaryPrimitive, Geometry
+
+
+@dataclass(frozen=True, eq=False)
+class Box(Geometry):
+    """Its sides have names such as `x_min`, and are all part of the `outline`."""
+
+    axes: tuple[str, ...]
+    bounds: np.ndarray  # (axes, 2)
+    open_sides: frozenset[str] = frozenset()
+
+    def volume_fraction(self, bounds: np.ndarray) -> float:
+        return 1.0
+
+    def contains(self, points: np.ndarray) -> np.ndarray:
+        low, high = self.bounds.T
+        return np.asarray(np.all((low < points) & (points < high), axis=1))
+
+    def covers(self, points: np.ndarray) -> np.ndarray:
+        offsets = (points - self.bounds.mean(axis=1)) / self._lengths
+        return np.asarray(np.all(np.abs(offsets) <= 0.5 + COORDINATE_RTOL, axis=1))
+
+    def boundary_masks(
+        self, points: np.ndarray, depth: float
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        masks, outline = {}, np.zeros(len(points), bool)
+        for name, axis, sign, end in self._sides():
+            inside, length = sign * (end - points[:, axis]), self._lengths[axis]
+            masks[name] = (-COORDINATE_RTOL * length <= inside) & (inside <= depth * length)
+            outline |= masks[name]
+        return outline, masks | {"outline": outline}
+
+    def sample_boundary(
+        self, count: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        sides, dimensions = list(self._sides()), len(self.axes)
+        shape = (len(sides), dimensions, count // len(sides))
+        points = rng.uniform(self.bounds[:, :1], self.bounds[:, 1:], shape)
+        normals = np.zeros(shape)
+        for index, (_, axis, sign, end) in enumerate(sides):
+            points[index, axis], normals[index, axis] = end, sign
+        return np.hstack(list(points)).T, np.hstack(list(normals)).T
+
+    def normals_at(self, points: np.ndarray) -> np.ndarray:
+        normals = np.full(points.shape, np.nan)
+        for _, axis, sign, end in self._sides():
+            near = np.abs(points[:, axis] - end) <= NEAR_BOUNDARY_RTOL * self._lengths[axis]
+            normals[near] = sign * np.eye(len(self.axes))[axis]
+        return normals
+
+    def boundary_primitives(self) -> list[BoundaryPrimitive]:
+        units = np.eye(len(self.axes))
+        return [
+            BoundaryPrimitive(
+                anchor=end * units[axis],
+                inward_normal=-sign * units[axis],
+                tangent=np.zeros(len(units)),
+                radius=0.0,
+                extent=(-1.0, 1.0),
+                overhangs=(False, False),
+                names=frozenset({name, "outline"}),
+            )
+            for name, axis, sign, end in self._sides()
+        ]
+
+    @property
+    def _lengths(self) -> np.ndarray:
+        return np.asarray(self.bounds[:, 1] - self.bounds[:, 0])
+
+    def _sides(self) -> Iterator[tuple[str, int, int, float]]:
+        """Each side that is not open: its name, its axis, its normal's sign and its coordinate."""
+        for index, (axis, (low, high)) in enumerate(zip(self.axes, self.bounds, strict=True)):
+            for name, sign, end in ((f"{axis}_min", -1, low), (f"{axis}_max", 1, high)):
+                if name not in self.open_sides:
+                    yield name, index, sign, float(end)
