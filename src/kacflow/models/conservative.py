@@ -13,7 +13,14 @@ class HopfLaxRollout(AutoregressiveRollout):
 
     network: HopfLax  # type: ignore[assignment]
 
-    def step(self, channels: Array, numbers: Array, start: Array, share: Array) -> Array:
+    def step(
+        self,
+        channels: Array,
+        numbers: Array,
+        start: Array,
+        share: Array,
+        exact_gradient: bool = False,
+    ) -> Array:
         network, ((mirror,),) = self.network, self.parities
         field = channels[:, 0]
         padded = jnp.pad(field, [(0, 0), (network.radius,) * 2], "edge" if mirror else "wrap")
@@ -22,7 +29,7 @@ class HopfLaxRollout(AutoregressiveRollout):
             moved = jnp.where(np.arange(field.shape[1]) % (field.shape[1] - 1) == 0, field, moved)
         if network.correction is None:
             return moved[:, None]
-        return super().step(channels.at[:, 0].set(moved), numbers, start, share)
+        return super().step(channels.at[:, 0].set(moved), numbers, start, share, exact_gradient)
 
     def batch_size(self, shape: tuple[int, ...]) -> int:
         return 1

@@ -22,11 +22,11 @@ class HistoryEncoder(eqx.Module):
     def features(self, histories: Any, times: Any, xp: Any) -> Any:
         """(B, histories·knots) and (T,), to (B, T, histories·(1 + moments))."""
         nodes, weights = np.polynomial.legendre.leggauss(2 * self.num_moments + 16)
+        tables = np.append(0, (nodes + 1) / 2), weights, np.linspace(0, 1, self.num_knots)
+        nodes, weights, knots = (table.astype(times.dtype) for table in tables)
         reach = xp.sqrt(xp.maximum(times, 1e-12))[:, None]
-        roots = reach * np.append(0, (nodes + 1) / 2)
-        columns, factors = lagrange_stencils(
-            np.linspace(0, 1, self.num_knots), times[:, None] - roots**2, xp=xp
-        )
+        roots = reach * nodes
+        columns, factors = lagrange_stencils(knots, times[:, None] - roots**2, xp=xp)
         past = xp.sum(
             histories.reshape(len(histories), -1, self.num_knots)[:, :, columns] * factors, axis=-1
         )

@@ -63,7 +63,14 @@ class AutoregressiveRollout(OperatorBackbone):
     rollout_steps: int = eqx.field(static=True)
     coarse_shape: Shape = eqx.field(static=True)
 
-    def step(self, channels: Array, numbers: Array, start: Array, share: Array) -> Array:
+    def step(
+        self,
+        channels: Array,
+        numbers: Array,
+        start: Array,
+        share: Array,
+        exact_gradient: bool = False,
+    ) -> Array:
         """The fields after this share (B,) of a hop, from the channels at the time `start`."""
         shape, count = channels.shape[2:], len(self.displacement_scales)
         shown = jnp.moveaxis(
@@ -80,7 +87,9 @@ class AutoregressiveRollout(OperatorBackbone):
             zip(self.displacement_scales, self.parities, strict=True)
         ):
             moves = [stride * next(outputs) if stride else None for stride in strides]
-            carried = _advect_and_damp(channels[:, index], moves, exponents[:, index], mirrors)
+            carried = _advect_and_damp(
+                channels[:, index], moves, exponents[:, index], mirrors, exact_gradient
+            )
             fields.append(carried + next(outputs) / self.rollout_steps**0.5)
         return jnp.stack(fields, axis=1).astype(channels.dtype)
 
@@ -90,7 +99,8 @@ class AutoregressiveRollout(OperatorBackbone):
         def from_hop(fields: Array, index: Array, share: Array | float) -> Array:
             bounded = jnp.clip(fields, -_CLIP_VALUE, _CLIP_VALUE)
             current = jnp.concatenate([bounded, channels[:, count:]], axis=1)
-            return self.step(current, numbers, ones * index / self.rollout_steps, ones * share)
+            start = ones * index / self.rollout_steps
+            return self.step(current, numbers, start, ones * share, exact_gradient=True)
 
         # One loop makes the hops and then the answers, so that the network is compiled once.
         def advance(states: Array, job: tuple[Array, Array, Array]) -> tuple[Array, None]:
@@ -125,7 +135,14 @@ class UnsharedRollout(AutoregressiveRollout):
     Each array of weights has the hops as its first axis.
     """
 
-    def step(self, channels: Array, numbers: Array, start: Array, share: Array) -> Array:
+    def step(
+        self,
+        channels: Array,
+        numbers: Array,
+        start: Array,
+        share: Array,
+        exact_gradient: bool = False,
+    ) -> Array:
         index = jnp.round(start[0] * self.rollout_steps).astype(int)
         network = jax.tree.map(lambda weights: weights[index], self.network)
         shown = jnp.moveaxis(
@@ -136,7 +153,11 @@ class UnsharedRollout(AutoregressiveRollout):
 
 
 def _advect_and_damp(
-    field: Array, moves: list[Array | None], exponents: Array, mirrors: Parities
+    field: Array,
+    moves: list[Array | None],
+    exponents: Array,
+    mirrors: Parities,
+    exact_gradient: bool,
 ) -> Array:
     """Damped by half, moved, and damped by half again."""
     unfolded, lines = periodic_extension(field, mirrors)
@@ -150,9 +171,9 @@ def _advect_and_damp(
             signs = tuple(abs(m) * (-1 if other == axis else 1) for other, m in enumerate(mirrors))
             moves[axis] = None if move is None else reflect(move, signs) / (1 + abs(mirrors[axis]))
         # A gradient through the look-up would be a slow scatter. The other half has one.
-        spectrum = grid.to_spectrum(
-            interpolate_displaced(spectrum * jax.lax.stop_gradient(half), moves, grid), jnp
-        )
+        first_half = half if exact_gradient else jax.lax.stop_gradient(half)
+        moved = interpolate_displaced(spectrum * first_half, moves, grid)
+        spectrum = grid.to_spectrum(moved, jnp)
     return crop_extension(grid.to_values(spectrum * half, jnp), field.shape[1:]) + lines
 
 

@@ -46,7 +46,7 @@ class HopfLax(eqx.Module):
 
     def _advect_one(self, padded: Array, share: Array, learnt: Array) -> Array:
         reach, cells = self.radius, len(padded) - 2 * self.radius
-        sharpness = 0.5 * np.sign(self.speed_gradient) * jnp.exp(learnt[0])
+        sharpness = 0.5 * float(np.sign(self.speed_gradient)) * jnp.exp(learnt[0])
         shifts = np.arange(-reach, reach + 1, dtype=np.float32)
         # The cost is convex by construction, so no rare speed meets a minimum that was not learnt.
         speeds = jnp.tanh((shifts / share - self.speed) / (3 * self.speed_gradient))
