@@ -5,13 +5,20 @@ BIN := $(VENV)/bin
 # Without cached bytecode, each of the tests' processes takes three times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest lint
+.PHONY: demo docs test test-slow test-lowest lint
 
 demo: $(VENV)/installed
 	$(BIN)/kacflow demo --overwrite
 
+docs: $(VENV)/installed
+	$(BIN)/mkdocs build --quiet
+
 test: $(VENV)/installed
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --cov
+
+# The checks that are too long for CI.
+test-slow: $(VENV)/installed
+	$(BIN)/pytest -n 2 -m slow
 
 # With the lowest version of each dependency that pyproject.toml allows.
 test-lowest:

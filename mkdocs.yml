@@ -1,0 +1,58 @@
+site_name: kacflow
+strict: true
+use_directory_urls: false
+
+theme:
+  name: material
+  font: false # no request leaves the reader's machine
+  features: [navigation.sections, content.code.copy]
+
+markdown_extensions: [pymdownx.superfences, pymdownx.highlight, tables]
+
+validation:
+  anchors: warn
+  omitted_files: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            inherited_members: true
+            filters: ["!^_", "^__call__$"]
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+
+nav:
+  - index.md
+  - tutorial.md
+  - Guides:
+      - guides/python.md
+      - guides/uncertainty.md
+      - guides/sensors.md
+      - guides/own-solutions.md
+      - guides/one-solution.md
+      - guides/inverse-problems.md
+      - guides/resume.md
+      - guides/devices.md
+  - Reference:
+      - reference/problem-file.md
+      - reference/domains.md
+      - reference/commands.md
+      - reference/files.md
+      - reference/methods.md
+      - reference/run-folder.md
+      - reference/api.md
+      - reference/constructive.md
+      - reference/glossary.md
+  - Explanation:
+      - explanation/error.md
+      - explanation/operators.md
+      - explanation/pinn.md
+      - explanation/solvers.md
+      - explanation/architecture.md
+  - benchmarks.md
