@@ -3,11 +3,10 @@ strict: true
 use_directory_urls: false
 
 theme:
-  name: material
-  font: false # no request leaves the reader's machine
-  features: [navigation.sections, content.code.copy]
+  name: readthedocs
+  highlightjs: false # so that no request leaves the reader's machine
 
-markdown_extensions: [pymdownx.superfences, pymdownx.highlight, tables]
+markdown_extensions: [pymdownx.superfences, tables]
 
 validation:
   anchors: warn
