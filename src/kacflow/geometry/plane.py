@@ -63,11 +63,11 @@ class PlaneRegion(Geometry):
         return float(self.area.area / np.prod(np.ptp(bounds, axis=1)))
 
     def contains(self, points: np.ndarray) -> np.ndarray:
-        return np.asarray(shapely.contains_xy(self.area, points))
+        return np.asarray(shapely.contains_xy(self.area, points[..., 0], points[..., 1]))
 
     def intersects(self, points: np.ndarray) -> np.ndarray:
         """Return (...,): whether points (..., 2) lie inside or exactly on the edge."""
-        return np.asarray(shapely.intersects_xy(self.area, points))
+        return np.asarray(shapely.intersects_xy(self.area, points[..., 0], points[..., 1]))
 
     def covers(self, points: np.ndarray) -> np.ndarray:
         result = self.intersects(points)
