@@ -10,26 +10,30 @@ from kacflow.geometry.base import COORDINATE_RTOL, NEAR_BOUNDARY_RTOL, BoundaryP
 
 @dataclass(frozen=True, eq=False)
 class Box(Geometry):
-    """Its sides have names such as `x_min`, and are all part of the `outline`."""
+    """A box whose sides have names such as `x_min`, and are all part of the `outline`."""
 
     axes: tuple[str, ...]
     bounds: np.ndarray  # (axes, 2)
     open_sides: frozenset[str] = frozenset()
 
     def volume_fraction(self, bounds: np.ndarray) -> float:
+        """Return 1, since a box is its own bounding box."""
         return 1.0
 
     def contains(self, points: np.ndarray) -> np.ndarray:
+        """Return whether each point lies strictly between the bounds on every axis."""
         low, high = self.bounds.T
         return np.asarray(np.all((low < points) & (points < high), axis=1))
 
     def covers(self, points: np.ndarray) -> np.ndarray:
+        """Return whether each point lies within the bounds, up to float32 rounding."""
         offsets = (points - self.bounds.mean(axis=1)) / self._lengths
         return np.asarray(np.all(np.abs(offsets) <= 0.5 + COORDINATE_RTOL, axis=1))
 
     def boundary_masks(
         self, points: np.ndarray, depth: float
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Return masks for the outline and for each side that is not open."""
         masks, outline = {}, np.zeros(len(points), bool)
         for name, axis, sign, end in self._sides():
             inside, length = sign * (end - points[:, axis]), self._lengths[axis]
@@ -40,6 +44,7 @@ class Box(Geometry):
     def sample_boundary(
         self, count: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
+        """Return equally many uniform points on each side, whatever its area."""
         sides, dimensions = list(self._sides()), len(self.axes)
         shape = (len(sides), dimensions, count // len(sides))
         points = rng.uniform(self.bounds[:, :1], self.bounds[:, 1:], shape)
@@ -49,6 +54,7 @@ class Box(Geometry):
         return np.hstack(list(points)).T, np.hstack(list(normals)).T
 
     def normals_at(self, points: np.ndarray) -> np.ndarray:
+        """Return each point's normal. At a corner it is that of the last axis."""
         normals = np.full(points.shape, np.nan)
         for _, axis, sign, end in self._sides():
             near = np.abs(points[:, axis] - end) <= NEAR_BOUNDARY_RTOL * self._lengths[axis]
@@ -56,6 +62,7 @@ class Box(Geometry):
         return normals
 
     def boundary_primitives(self) -> list[BoundaryPrimitive]:
+        """Return a plane for each side."""
         units = np.eye(len(self.axes))
         return [
             BoundaryPrimitive(
@@ -75,7 +82,7 @@ class Box(Geometry):
         return np.asarray(self.bounds[:, 1] - self.bounds[:, 0])
 
     def _sides(self) -> Iterator[tuple[str, int, int, float]]:
-        """Each side that is not open: its name, its axis, its normal's sign and its coordinate."""
+        """Yield each side that is not open: its name, axis, normal's sign and coordinate."""
         for index, (axis, (low, high)) in enumerate(zip(self.axes, self.bounds, strict=True)):
             for name, sign, end in ((f"{axis}_min", -1, low), (f"{axis}_max", 1, high)):
                 if name not in self.open_sides:

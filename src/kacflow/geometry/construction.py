@@ -17,7 +17,7 @@ _TOUCHING_RTOL = 1e-8  # of the region's size
 
 
 class InvalidPolygonError(ValueError):
-    """Its message completes a sentence that starts with the polygon's name."""
+    """A polygon is degenerate. The message completes a sentence that starts with its name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,15 +70,15 @@ def cut_holes(outline: PlaneShape, holes: Mapping[str, PlaneShape]) -> PlaneRegi
     area = outline.area.difference(shapely.union_all([hole.area for hole in holes.values()]))
     if area.is_empty:
         raise InputError("domain.holes leave nothing of the domain.")
-    drawn = [curve for shape in (outline, *holes.values()) for curve in shape.curves]
-    lines, edge = [curve.line for curve in drawn], area.boundary
+    all_curves = [curve for shape in (outline, *holes.values()) for curve in shape.curves]
+    lines, edge = [curve.line for curve in all_curves], area.boundary
     tree, curves = shapely.STRtree(lines), []
     for piece in shapely.get_parts(shapely.union_all(lines)):
         middle = piece.interpolate(0.5, normalized=True)
         if edge.distance(middle) <= _TOUCHING_RTOL * area.area**0.5:
             points = shapely.get_coordinates(piece)
-            curves.append(replace(drawn[tree.nearest(middle)], points=points))
-    names = sorted(set().union(*(curve.names for curve in drawn)))
+            curves.append(replace(all_curves[tree.nearest(middle)], points=points))
+    names = sorted(set().union(*(curve.names for curve in all_curves)))
     return PlaneRegion(area, tuple(curves), tuple(names))
 
 
@@ -114,5 +114,5 @@ def mesh_region(mesh: MeshBoundary, source: str) -> PlaneRegion:
 
 
 def _edges(corners: np.ndarray) -> np.ndarray:
-    """(corners, ends, 2): from each corner to the next, and from the last to the first."""
+    """Return (corners, ends, 2): from each corner to the next, and from the last to the first."""
     return np.stack([corners, np.roll(corners, -1, axis=0)], axis=1)

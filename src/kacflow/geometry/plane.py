@@ -60,9 +60,11 @@ class PlaneRegion(Geometry):
         return np.asarray(shapely.bounds(self.area).reshape(2, 2).T)
 
     def volume_fraction(self, bounds: np.ndarray) -> float:
+        """Return the region's area over that of the box."""
         return float(self.area.area / np.prod(np.ptp(bounds, axis=1)))
 
     def contains(self, points: np.ndarray) -> np.ndarray:
+        """Return (...,): whether points (..., 2) lie strictly inside. Circles are polygons."""
         return np.asarray(shapely.contains_xy(self.area, points[..., 0], points[..., 1]))
 
     def intersects(self, points: np.ndarray) -> np.ndarray:
@@ -70,6 +72,7 @@ class PlaneRegion(Geometry):
         return np.asarray(shapely.intersects_xy(self.area, points[..., 0], points[..., 1]))
 
     def covers(self, points: np.ndarray) -> np.ndarray:
+        """Return whether each point lies inside, or within `NEAR_BOUNDARY_RTOL` of the region."""
         result = self.intersects(points)
         others = shapely.points(points[~result])
         result[~result] = shapely.dwithin(self.area, others, NEAR_BOUNDARY_RTOL * self._size)
@@ -83,14 +86,16 @@ class PlaneRegion(Geometry):
     def boundary_masks(
         self, points: np.ndarray, depth: float
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Return masks of the points within `CURVE_RTOL` of a curve. `depth` is not used."""
         curves, tolerance = self._boundary_curves, CURVE_RTOL * self._size
         tree = shapely.STRtree([curve.line for curve in curves])
         rows, near = tree.query(shapely.points(points), "dwithin", tolerance)
         # Beside a tiny hole, that tolerance would reach far into the region.
-        own = [min(tolerance, 1e-3 * c.length) if c.line.is_closed else tolerance for c in curves]
-        close = shapely.dwithin(
-            tree.geometries[near], shapely.points(points[rows]), np.array(own)[near]
+        tolerances = np.array(
+            [min(tolerance, 1e-3 * c.length) if c.line.is_closed else tolerance for c in curves]
         )
+        located = shapely.points(points[rows])
+        close = shapely.dwithin(tree.geometries[near], located, tolerances[near])
         rows, near = rows[close], near[close]
         masks = {name: np.zeros(len(points), bool) for name in self.names}
         for name, mask in masks.items():
@@ -100,6 +105,7 @@ class PlaneRegion(Geometry):
     def sample_boundary(
         self, count: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
+        """Divide half of the points among the curves by length, and half equally."""
         curves = self._boundary_curves
         lengths = np.array([curve.length for curve in curves])
         counts = 2 + count * (lengths / lengths.sum() + 1 / len(curves)) / 2
@@ -108,17 +114,19 @@ class PlaneRegion(Geometry):
         return points, normals
 
     def normals_at(self, points: np.ndarray) -> np.ndarray:
+        """Return each point's normal, on open curves too. At a corner it is the last curve's."""
         normals, located = np.full(points.shape, np.nan), shapely.points(points)
         for curve in self.curves:
             near = shapely.dwithin(curve.line, located, NEAR_BOUNDARY_RTOL * self._size)
             if count := int(near.sum()):
-                own = shapely.line_locate_point(curve.line, located[near], normalized=True)
+                located_at = shapely.line_locate_point(curve.line, located[near], normalized=True)
                 # Points at a corner cannot tell which side is inside, so others outvote them.
-                fractions = np.append(own, np.linspace(0.1, 0.9, 2 * count + 1))
+                fractions = np.append(located_at, np.linspace(0.1, 0.9, 2 * count + 1))
                 normals[near] = self._on_curve(curve, fractions)[1][:count]
         return normals
 
     def boundary_primitives(self) -> list[BoundaryPrimitive]:
+        """Return an arc or a straight edge for each curve that is not open."""
         return [self._arc(c) if c.centre else self._edge(c) for c in self._boundary_curves]
 
     @property
@@ -130,7 +138,7 @@ class PlaneRegion(Geometry):
         return [curve for curve in self.curves if curve not in self.open_curves]
 
     def _on_curve(self, curve: Curve, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The points at these fractions of a curve, and their outward normals."""
+        """Return the points at these fractions of a curve, and their outward normals."""
         points = curve.interpolate(fractions)
         if curve.centre is None:
             along = curve.points[-1] - curve.points[0]
@@ -146,6 +154,7 @@ class PlaneRegion(Geometry):
         return points, -normals if inward.mean() > 0.5 else normals
 
     def _probe_distance(self, curve: Curve) -> float:
+        """Return a step off the curve that is short enough to tell which side is inside."""
         return 1e-4 * min(curve.length, math.sqrt(self.area.area))
 
     def _arc(self, curve: Curve) -> BoundaryPrimitive:

@@ -1,4 +1,4 @@
-"""A batch of an operator's inputs, which can be held at any fineness."""
+"""A batch of an operator's inputs, which can be evaluated on any level of the discretisation."""
 
 from dataclasses import dataclass, field, replace
 
@@ -21,7 +21,10 @@ from kacflow.spaces.points import Points
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """Numbers (N,) and functions (N, *shape) by name. A field's name is its initial value.
+    """N samples of a problem's random inputs.
+
+    `values` holds scalars (N,) and functions of space (N, *shape) by name, where a field's name
+    stands for its initial value. `histories` holds the functions of time.
 
     The *channels* are the fields' initial values, and then the equations' random functions.
     """
@@ -35,62 +38,59 @@ class Inputs:
     def sample(
         cls, problem: Problem, shape: Shape, count: int, rng: np.random.Generator
     ) -> "Inputs":
+        """Sample every random input from its family, with functions on this level."""
         values = {
-            n: sample_input(problem, n, shape, count, rng)
-            for n in problem.random
-            if n not in problem.time_inputs
+            name: sample_input(problem, name, shape, count, rng)
+            for name in problem.random
+            if name not in problem.time_inputs
         }
-        return cls(
-            problem,
-            count,
-            values,
-            {n: sample_time_series(problem, n, count, rng) for n in problem.time_inputs},
-        )
+        histories = {
+            name: sample_time_series(problem, name, count, rng) for name in problem.time_inputs
+        }
+        return cls(problem, count, values, histories)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Inputs":
+        """Return some of the samples."""
         values = {name: array[rows] for name, array in self.values.items()}
-        return Inputs(
-            self.problem,
-            len(np.arange(self.count)[rows]),
-            values,
-            {n: h[rows] for n, h in self.histories.items()},
-        )
+        histories = {name: history[rows] for name, history in self.histories.items()}
+        return Inputs(self.problem, len(np.arange(self.count)[rows]), values, histories)
 
     @property
     def discretisation(self) -> Discretisation:
+        """The problem's discretisation, on whose levels the functions are."""
         return discretise(self.problem)
 
     @property
     def channel_names(self) -> tuple[str, ...]:
+        """The names of the fields, and then of the random functions in the equations."""
         return (*self.problem.fields, *self.problem.coefficients)
 
     @property
     def shape(self) -> Shape:
-        """The one that holds every function given."""
-        given = [array.shape[1:] for array in self.values.values() if array.ndim > 1]
-        return max_shape((1,) * self.discretisation.ndim, *given)
+        """The smallest shape that holds every function in the batch."""
+        shapes = [array.shape[1:] for array in self.values.values() if array.ndim > 1]
+        return max_shape((1,) * self.discretisation.ndim, *shapes)
 
     def numbers(self) -> np.ndarray:
-        """(N, numbers): the random numbers in the equations."""
+        """Return (N, scalars): the random scalars in the equations."""
         columns = [self.values[name] for name in self.problem.scalar_inputs]
         return np.array(columns).reshape(len(columns), self.count).T
 
     def at_times(self, times: np.ndarray) -> dict[str, np.ndarray]:
-        """(N, times) for each history."""
+        """Return each function of time at these times, (N, times)."""
         return {name: history.at(times) for name, history in self.histories.items()}
 
     def evaluator(self, shape: Shape) -> Evaluator:
-        """Evaluates expressions of these inputs, at the initial time, as (N, *shape)."""
-        return self.discretisation.evaluator(
-            shape, self.discretisation.broadcast_inputs(self.values, shape)
-        )
+        """Return an evaluator of expressions of these inputs, at the initial time, on a level."""
+        values = self.discretisation.broadcast_inputs(self.values, shape)
+        return self.discretisation.evaluator(shape, values)
 
     def channels(self, shape: Shape) -> np.ndarray:
-        """(N, channels, *shape), with the detail that does not fit dropped."""
+        """Return (N, channels, *shape), less any detail that this level cannot hold."""
         return np.stack([self.channel(name, shape) for name in self.channel_names], axis=1)
 
     def initial(self, shape: Shape) -> np.ndarray:
-        """(N, fields, *shape)."""
+        """Return the fields' initial values, (N, fields, *shape)."""
         return np.stack([self.channel(name, shape) for name in self.problem.fields], axis=1)
 
     def initial_field(self, shape: Shape) -> Field:
@@ -98,6 +98,7 @@ class Inputs:
         return Field(Space(self.discretisation, shape), self.initial(shape))
 
     def channel(self, name: str, shape: Shape) -> np.ndarray:
+        """Return one channel, (N, *shape). Raise `InputError` if its formula is not finite."""
         if name in self.values:
             array = self.values[name]
             array = array if array.ndim > 1 else array.reshape(-1, *[1] * len(shape))
@@ -105,12 +106,9 @@ class Inputs:
         expression = self.problem.initial[name]
         used = {other: self.values[other] for other in names_in(expression) & set(self.values)}
         for index, call in enumerate(sorted(expression.atoms(Called), key=str)):
-            used[f"call {index}"] = self._evaluate_call(
-                call, self.discretisation.oversampled_shape(shape)
-            )
-            expression = expression.xreplace(
-                {call: function(f"call {index}", self.problem.domain.axes)}
-            )
+            key = f"call {index}"
+            used[key] = self._evaluate_call(call, self.discretisation.oversampled_shape(shape))
+            expression = expression.xreplace({call: function(key, self.problem.domain.axes)})
         values = self.discretisation.project(expression, used, shape)
         if not np.isfinite(values).all():
             raise InputError(
@@ -119,45 +117,42 @@ class Inputs:
         return np.broadcast_to(values, (self.count, *shape))
 
     def _evaluate_call(self, call: Expr, shape: Shape) -> np.ndarray:
-        """A random function of one axis, at the values that an expression takes on this shape."""
-        (called, argument), domain = call.args, self.problem.domain
-        axis, span = called.args[0].name, domain.intervals[called.args[0].name]
+        """Return (N, *shape): a call such as f(1 - x), of a random function of one axis."""
+        called, argument = call.args
+        domain, axis = self.problem.domain, called.args[0].name
+        span = domain.intervals[axis]
         if names_in(argument) - set(domain.axes) or self.discretisation.ndim < len(domain.axes):
             raise InputError(
                 f"{called.name} can be called only in a box, on an expression of the coordinates."
             )
-        along = np.broadcast_to(
-            Evaluator(self.discretisation.points(shape).meshgrid())(argument), shape
-        ).ravel()
-        if (
-            axis not in domain.periodic
-            and np.abs((along - span.low) / span.length - 0.5).max() > 0.5 + 1e-9
-        ):
+        nodes = self.discretisation.points(shape).meshgrid()
+        along = np.broadcast_to(Evaluator(nodes)(argument), shape).ravel()
+        is_outside = np.abs((along - span.low) / span.length - 0.5).max() > 0.5 + 1e-9
+        if is_outside and axis not in domain.periodic:
             raise InputError(
                 f"{called.name} is called outside {span.low:g} to {span.high:g}, where it is "
                 "defined."
             )
-        places = {
-            name: along if name == axis else np.full_like(along, s.low)
-            for name, s in domain.intervals.items()
+        coordinates = {
+            name: along if name == axis else np.full_like(along, other.low)
+            for name, other in domain.intervals.items()
         }
-        return self.discretisation.interpolate(
-            self.values[called.name], Points(domain, places, True)
-        ).reshape(-1, *shape)
+        points = Points(domain, coordinates, scattered=True)
+        return self.discretisation.interpolate(self.values[called.name], points).reshape(-1, *shape)
 
     def with_channels(self, channels: np.ndarray) -> "Inputs":
-        """The same numbers, with these functions."""
-        numbers = {name: self.values[name] for name in self.problem.scalar_inputs}
+        """Return the same scalars and time series, with these channels, (N, channels, *shape)."""
+        scalars = {name: self.values[name] for name in self.problem.scalar_inputs}
         functions = dict(zip(self.channel_names, channels.swapaxes(0, 1), strict=True))
-        return replace(self, values=numbers | functions)
+        return replace(self, values=scalars | functions)
 
     def apply_dirichlet(
-        self, values: np.ndarray, times: np.ndarray, pins: DirichletNodes
+        self, values: np.ndarray, times: np.ndarray, nodes: DirichletNodes
     ) -> np.ndarray:
-        """Solutions at some points, with the exact value wherever a wall holds one."""
-        used = {name: self.values[name] for name in pins.names & set(self.values)}
-        known = {
-            n: self.discretisation.interpolate(v, pins.points) if v.ndim > 1 else v
+        """Set the prescribed values in solutions (N, times, fields, *points), and return them."""
+        used = {name: self.values[name] for name in nodes.names & set(self.values)}
+        at_nodes = {
+            n: self.discretisation.interpolate(v, nodes.points) if v.ndim > 1 else v
             for n, v in used.items()
         }
-        return np.asarray(pins.apply(values, known, times, self.at_times(times)))
+        return np.asarray(nodes.apply(values, at_nodes, times, self.at_times(times)))

@@ -1,6 +1,6 @@
-"""The times at which a term of the equations jumps, has a kink or changes suddenly.
+"""Events: the times at which a term of the equations jumps, has a kink or changes suddenly.
 
-A solver stops at each.
+A solver ends a step at each, so that it neither misses one nor loses its order across it.
 """
 
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ import numpy as np
 import sympy
 from sympy import Expr
 
+from kacflow.defaults import inputs as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.problem.domain import Interval
@@ -32,31 +33,19 @@ from kacflow.spaces.distributions import family_bounds
 from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.level_sets import crossings
 
-_KINK_RTOL = 1e-3  # of a table's range: how far a row lies off the line between its neighbours
-_SATURATION_ARGUMENTS = np.array(
-    [0.4, 1.5, 4, 9, 20]
-)  # sizes of their arguments, at which steps end
-_TAIL_ARGUMENTS = 20 * 3.0 ** np.arange(
-    1, 13
-)  # further ones, for a pulse that falls off like a power
-_DECAY_E_FOLDINGS = 45.0  # e-foldings, past which even a very long step adds nothing
-_PULSE_FRACTION = 0.05  # of the span of time
-
 
 def depends_only_on_time(level: Expr, problem: Problem) -> bool:
-    """Whether it depends on the time, and otherwise only on inputs that are the same everywhere."""
-    return uses_time(level) and names_in(level) <= {
-        "t",
-        *problem.scalar_inputs,
-        *problem.time_inputs,
-    }
+    """Return whether it depends on time, and otherwise only on inputs that are uniform in space."""
+    uniform = {"t", *problem.scalar_inputs, *problem.time_inputs}
+    return uses_time(level) and names_in(level) <= uniform
 
 
 @lru_cache(maxsize=256)
 def pulse_argument(part: Expr, problem: Problem) -> Expr | None:
-    """For a smooth pulse or step that can be over within a small part of the span of time.
+    """Return the argument of a smooth pulse or step that can be brief, or else None.
 
-    It is the function of time alone, past whose sizes of about 1 the pulse or the step lies.
+    The part may be an exponential, a saturating function such as tanh, or a Lorentzian. Its
+    argument is a function of time alone, and is about 1 in size while the part changes.
     """
     argument = None
     if isinstance(part, Exp):  # its other terms only scale it
@@ -66,12 +55,12 @@ def pulse_argument(part: Expr, problem: Problem) -> Expr | None:
     elif isinstance(part, SATURATING_FUNCTIONS):
         argument = part.args[0]
     elif is_reciprocal(part) and depends_only_on_time(part.base, problem):
-        slope, curvature = _quadratic_derivatives(part.base) or (ZERO, ZERO)
-        if curvature == 0:  # it is no Lorentzian, whose width its least value gives
+        derivative, curvature = _quadratic_derivatives(part.base) or (ZERO, ZERO)
+        if curvature == 0:  # not a Lorentzian, whose width follows from its divisor's minimum
             return None
-        vertex = TIME - slope / curvature
-        least = part.base.xreplace({TIME: vertex.xreplace({TIME: ZERO})})
-        argument = slope / sympy.sqrt(2 * least * curvature)
+        vertex = TIME - derivative / curvature
+        minimum = part.base.xreplace({TIME: vertex.xreplace({TIME: ZERO})})
+        argument = derivative / sympy.sqrt(2 * minimum * curvature)
     if argument is None or not depends_only_on_time(argument, problem):
         return None
     if names_in(argument) & set(problem.time_inputs):
@@ -83,8 +72,8 @@ def pulse_argument(part: Expr, problem: Problem) -> Expr | None:
         if isinstance(declared.family, Uniform | Normal)
     }
     values = Evaluator(corners | {"t": np.linspace(span.low, span.high, 4096)})(argument)
-    shares = np.mean(np.abs(values) < _SATURATION_ARGUMENTS[-1], axis=-1)
-    if not (np.isfinite(values).all() and np.min(shares) < _PULSE_FRACTION):
+    active_fractions = np.mean(np.abs(values) < defaults.SATURATION_ARGUMENTS[-1], axis=-1)
+    if not (np.isfinite(values).all() and np.min(active_fractions) < defaults.PULSE_FRACTION):
         return None
     if _is_plain_exponential(part, argument):  # it has no peak, and its constants say when it acts
         return sympy.Add(
@@ -94,12 +83,13 @@ def pulse_argument(part: Expr, problem: Problem) -> Expr | None:
 
 
 def _is_plain_exponential(part: Expr, argument: Expr) -> bool:
+    """Return whether the part is exp(a·t + b), which only grows or decays."""
     return isinstance(part, Exp) and not uses_time(argument.diff(TIME))
 
 
 @lru_cache(maxsize=32)
 def _event_functions(problem: Problem, kinks: bool) -> list[tuple[Expr, np.ndarray]]:
-    """Each function of time, and the values of it at which a term jumps or has a kink."""
+    """Return each function of time, and its values at which a term jumps or has a kink."""
     found: dict[Expr, list[float]] = {}
     for term in problem.terms:
         for argument, values in _thresholds(term, problem, kinks):
@@ -109,22 +99,20 @@ def _event_functions(problem: Problem, kinks: bool) -> list[tuple[Expr, np.ndarr
 
 
 def _thresholds(term: Expr, problem: Problem, kinks: bool) -> Iterator[tuple[Expr, np.ndarray]]:
+    """Yield each argument within a term, and the values of it that are events."""
     for part in term.atoms(Step):
         yield part.args[0], np.zeros(1)
     for part in term.atoms(Larger) if kinks else ():
         yield part.args[0] - part.args[1], np.zeros(1)
     for part in term.atoms(sympy.Pow, *SATURATING_FUNCTIONS) if kinks else ():
         if (argument := pulse_argument(part, problem)) is not None:
-            sizes = (
-                np.append(_SATURATION_ARGUMENTS, _TAIL_ARGUMENTS)
-                if is_reciprocal(part)
-                else _SATURATION_ARGUMENTS
-            )
+            tail = defaults.TAIL_ARGUMENTS if is_reciprocal(part) else ()
+            sizes = np.array([*defaults.SATURATION_ARGUMENTS, *tail])
             yield argument, np.append(-sizes, sizes)
             if _is_plain_exponential(part, argument):  # it may also decay from the start
                 start = argument.xreplace({TIME: sympy.Float(problem.domain.time.low)})
                 yield argument - start, -sizes
-                yield argument, np.array([-_DECAY_E_FOLDINGS])
+                yield argument, np.array([-defaults.DECAY_E_FOLDINGS])
     for table in term.atoms(Tabulated):
         lookup = table.lookup
         for axis, line in enumerate(lookup.coordinates.values()):
@@ -136,17 +124,23 @@ def _thresholds(term: Expr, problem: Problem, kinks: bool) -> Iterator[tuple[Exp
 
 
 def _kinks(line: np.ndarray, rows: np.ndarray, linear: bool) -> np.ndarray:
-    """The rows that stand out, and their neighbours. On a smooth curve, only crowded ones do."""
+    """Return the coordinates of a table's rows that stand out, and of their neighbours.
+
+    If the table is interpolated smoothly, only rows that are closely spaced count.
+    """
     gaps = np.diff(line)
     before, after = gaps[:-1, None], gaps[1:, None]
     chord = (after * rows[:-2] + before * rows[2:]) / (before + after)
-    sharp = np.abs(rows[1:-1] - chord).max(axis=1) > _KINK_RTOL * np.ptp(rows)
+    sharp = np.abs(rows[1:-1] - chord).max(axis=1) > defaults.KINK_RTOL * np.ptp(rows)
     sharp &= linear | (np.minimum(before, after)[:, 0] < gaps.mean() / 2)
     return line[np.convolve(np.pad(sharp, 1), np.ones(3))[1:-1] > 0]
 
 
 def fixed_events(problem: Problem, span: Interval, kinks: bool = True) -> np.ndarray:
-    """The increasing times, within the span, that every input shares: jumps, and any `kinks`."""
+    """Return the increasing times within the span of the events that every sample has.
+
+    Without `kinks`, only jumps count.
+    """
     times = [
         _crossings(argument, values, span, {}, {})
         for argument, values in _event_functions(problem, kinks)
@@ -156,7 +150,7 @@ def fixed_events(problem: Problem, span: Interval, kinks: bool = True) -> np.nda
 
 
 def input_events(inputs: Inputs, span: Interval) -> list[np.ndarray]:
-    """For each input, the increasing times within the span that depend on that input."""
+    """Return, for each sample, the increasing times of the events that depend on its inputs."""
     problem = inputs.problem
     moving = [pair for pair in _event_functions(problem, kinks=True) if names_in(pair[0]) != {"t"}]
     sampled = [_kinks(h.times, h.values.T, linear=False) for h in inputs.histories.values()]
@@ -165,47 +159,47 @@ def input_events(inputs: Inputs, span: Interval) -> list[np.ndarray]:
     if not moving:
         return [shared] * inputs.count
 
-    def of_one(row: int) -> np.ndarray:
-        numbers = {name: inputs.values[name][row] for name in problem.scalar_inputs}
+    def sample_events(row: int) -> np.ndarray:
+        scalars = {name: inputs.values[name][row] for name in problem.scalar_inputs}
         histories = {name: history[row : row + 1] for name, history in inputs.histories.items()}
-        times = [_crossings(*pair, span, numbers, histories) for pair in moving]
+        times = [_crossings(*pair, span, scalars, histories) for pair in moving]
         return np.unique(np.concatenate([shared, *times]))
 
-    return list(map(of_one, range(inputs.count)))
+    return list(map(sample_events, range(inputs.count)))
 
 
 def _crossings(
     argument: Expr,
     values: np.ndarray,
     span: Interval,
-    numbers: dict[str, float],
+    scalars: dict[str, float],
     histories: dict[str, TimeSeries],
 ) -> np.ndarray:
-    """The times within the span at which the argument passes any of the values."""
+    """Return the times within the span at which the argument passes any of the values."""
     used = {name: histories[name] for name in names_in(argument) & set(histories)}
 
     def at(times: np.ndarray) -> np.ndarray:
-        known = {name: history.at(times)[0] for name, history in used.items()}
-        return np.asarray(Evaluator(numbers | known | {"t": times})(argument))
+        series = {name: history.at(times)[0] for name, history in used.items()}
+        return np.asarray(Evaluator(scalars | series | {"t": times})(argument))
 
     with np.errstate(all="ignore"):
         if derivatives := _quadratic_derivatives(argument):
-            slope, curvature = map(Evaluator(numbers | {"t": span.low}), derivatives)
+            derivative, curvature = map(Evaluator(scalars | {"t": span.low}), derivatives)
             if curvature == 0:
-                times = span.low + (values - at(np.array(span.low))) / slope
+                times = span.low + (values - at(np.array(span.low))) / derivative
             else:
-                vertex = np.array(span.low - slope / curvature)
-                reach = np.sqrt(2 * (values - at(vertex)) / curvature)
-                times = np.append(vertex - reach, vertex + reach)
+                vertex = np.array(span.low - derivative / curvature)
+                half_width = np.sqrt(2 * (values - at(vertex)) / curvature)
+                times = np.append(vertex - half_width, vertex + half_width)
         else:
-            shares = crossings(lambda shares: at(span.low + span.length * shares), values)
-            times = span.low + span.length * shares
+            fractions = crossings(lambda fractions: at(span.low + span.length * fractions), values)
+            times = span.low + span.length * fractions
     return np.asarray(times[(span.low < times) & (times < span.high)])
 
 
 @lru_cache(maxsize=256)
 def _quadratic_derivatives(argument: Expr) -> tuple[Expr, Expr] | None:
-    """Its first two derivatives, if it is a polynomial in time of no higher degree."""
+    """Return the first two time derivatives of a polynomial of degree 2 or less, or else None."""
     if any(map(uses_time, argument.atoms(sympy.Function))) or uses_time(argument.diff(TIME, 2)):
         return None
     return argument.diff(TIME), argument.diff(TIME, 2)

@@ -1,4 +1,4 @@
-"""Inputs that are functions of time. A value depends on no sample beyond the next."""
+"""Inputs that are functions of time, interpolated so that no knot beyond the next one matters."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,21 +6,23 @@ from typing import Any
 import numpy as np
 
 from kacflow import limits
+from kacflow.defaults import inputs as defaults
 from kacflow.errors import InputError
 from kacflow.problem.domain import Interval
 from kacflow.problem.families import EmpiricalFamily, GaussianField, SineSeries
 from kacflow.problem.problem import Problem
 
-_MAX_SPACING_RATIO = 3.0  # the ratio of two spacings, past which a cubic could run wild
-
 
 @dataclass(frozen=True, eq=False)
 class TimeSeries:
+    """N functions of time, by their values at shared, increasing knots."""
+
     times: np.ndarray
     values: np.ndarray  # (N, times)
 
     @classmethod
     def read(cls, times: np.ndarray, values: np.ndarray, name: str, span: Interval) -> "TimeSeries":
+        """Sort a user's series. Raise `InputError` if it is malformed, or starts too late."""
         order = np.argsort(times)
         times = times[order]
         if not 2 <= len(times) <= limits.HISTORY_SAMPLES or np.diff(times).min() <= 0:
@@ -34,6 +36,7 @@ class TimeSeries:
         return cls(times, values[:, order])
 
     def check_covers(self, time: float, name: str) -> None:
+        """Raise `InputError` if the series ends more than half a spacing before this time."""
         if time > (3 * self.times[-1] - self.times[-2]) / 2:
             raise InputError(
                 f"'{name}' ends at t = {self.times[-1]:g}, and is needed up to {time:g}. Is t in "
@@ -44,58 +47,59 @@ class TimeSeries:
         return TimeSeries(self.times, self.values[rows])
 
     def at(self, times: np.ndarray, degree: int = 3) -> np.ndarray:
-        """(N, times)."""
+        """Return the values at these times, (N, times), by piecewise polynomials of this degree."""
         columns, weights = lagrange_stencils(self.times, times, degree)
         return np.asarray(np.sum(self.values[:, columns] * weights, axis=-1))
 
     def at_other_degree(self, times: np.ndarray) -> np.ndarray:
-        """By a polynomial of another degree."""
+        """Return the values by a degree other than 3, to estimate the error of `at`."""
         return self.at(times, 4 if len(self.times) > 4 else 1)
 
     def interpolation_error(self, span: Interval) -> np.ndarray:
-        """(N,): the likely root mean square error of interpolating."""
+        """Return (N,): the likely root mean square error of `at`, within the span."""
         middles = (self.times[1:] + self.times[:-1]) / 2
         middles = middles[(span.low < middles) & (middles < span.high)]
-        return np.asarray(
-            np.sqrt(
-                np.sum((self.at(middles) - self.at_other_degree(middles)) ** 2, axis=1)
-                / (2 * len(middles) or 1)
-            )
-        )
+        squares = np.sum((self.at(middles) - self.at_other_degree(middles)) ** 2, axis=1)
+        # The error is zero at the knots, so its mean square is about half that between them.
+        return np.asarray(np.sqrt(squares / (2 * len(middles) or 1)))
 
 
-def lagrange_stencils(samples: Any, times: Any, degree: int = 3, xp: Any = np) -> tuple[Any, Any]:
-    """(*times, degree + 1): the polynomial through the next sample, and those before it."""
-    degree, samples = min(degree, len(samples) - 1), xp.asarray(samples)
-    times = xp.minimum(times, (3 * samples[-1] - samples[-2]) / 2)
-    following = xp.clip(xp.searchsorted(samples, times), 1, len(samples) - 1)
+def lagrange_stencils(knots: Any, times: Any, degree: int = 3, xp: Any = np) -> tuple[Any, Any]:
+    """Return the indices of the knots that give each time's value, and their weights.
+
+    Both are (*times, degree + 1). The polynomial passes through the next knot and those before it,
+    or through the first few knots at the start. Among very uneven knots it is a straight line.
+    """
+    degree, knots = min(degree, len(knots) - 1), xp.asarray(knots)
+    times = xp.minimum(times, (3 * knots[-1] - knots[-2]) / 2)
+    following = xp.clip(xp.searchsorted(knots, times), 1, len(knots) - 1)
     columns = xp.maximum(following, degree)[..., None] + np.arange(-degree, 1)
-    nodes, others = samples[columns], ~np.eye(degree + 1, dtype=bool)
+    nodes, others = knots[columns], ~np.eye(degree + 1, dtype=bool)
     spans = xp.where(others, nodes[..., :, None] - nodes[..., None, :], 1)
     curved = xp.prod(xp.where(others, (times[..., None] - nodes)[..., None, :] / spans, 1), axis=-1)
-    share = ((times - samples[following - 1]) / (samples[following] - samples[following - 1]))[
-        ..., None
-    ]
-    straight = share * (columns == following[..., None]) + (1 - share) * (
-        columns == following[..., None] - 1
-    )
+
+    start, end = knots[following - 1], knots[following]
+    fraction = ((times - start) / (end - start))[..., None]
+    is_start, is_end = columns == following[..., None] - 1, columns == following[..., None]
+    straight = fraction * is_end + (1 - fraction) * is_start
+
     steps = xp.diff(nodes, axis=-1)
-    return columns, xp.where(
-        (steps.max(axis=-1) <= _MAX_SPACING_RATIO * steps.min(axis=-1))[..., None], curved, straight
-    )
+    is_even = steps.max(axis=-1) <= defaults.MAX_SPACING_RATIO * steps.min(axis=-1)
+    return columns, xp.where(is_even[..., None], curved, straight)
 
 
 def knot_times(problem: Problem) -> np.ndarray:
-    """Even times that hold every history in the family."""
-    span, counts = problem.domain.time, [32.0]
+    """Return uniform times that resolve every family of time series in the problem."""
+    span = problem.domain.time
+    counts: list[float] = [defaults.MIN_KNOT_INTERVALS]
     for name in problem.time_inputs:
         match family := problem.random[name].family:
+            case GaussianField(smoothness=None):
+                counts.append(defaults.KNOTS_PER_SMOOTH_LENGTH * span.length / family.lengths["t"])
             case GaussianField():
-                counts.append(
-                    (8 if family.smoothness is None else 24) * span.length / family.lengths["t"]
-                )
+                counts.append(defaults.KNOTS_PER_MATERN_LENGTH * span.length / family.lengths["t"])
             case SineSeries():
-                counts.append(24 * family.modes)
+                counts.append(defaults.KNOTS_PER_PERIOD * family.modes)
             case EmpiricalFamily():
                 counts.append(len(family.coordinates["t"]) - 1)
-    return np.linspace(span.low, span.high, 1 + int(min(max(counts), 2048)))
+    return np.linspace(span.low, span.high, 1 + int(min(max(counts), defaults.MAX_KNOT_INTERVALS)))

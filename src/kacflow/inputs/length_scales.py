@@ -11,6 +11,7 @@ import sympy
 from sympy import Expr
 
 from kacflow import limits
+from kacflow.defaults import inputs as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import depends_only_on_time, fixed_events, input_events, pulse_argument
@@ -40,10 +41,6 @@ from kacflow.spaces.integration import integration_discretisation
 from kacflow.spaces.lagrange.tensor_product import MIN_CELL_WIDTH, TensorProductDiscretisation
 from kacflow.spaces.level_sets import hidden_sign_changes, zeros_along
 
-_PROBE_SIZES = {1: 2**16, 2: 768, 3: 96, 4: 32}  # by how many coordinates an expression has
-_FAMILY_PROBE_SIZES = {1: 4096, 2: 256, 3: 48}
-_DETECTION_RTOL = 0.3
-
 
 @dataclass(frozen=True)
 class FeatureScales:
@@ -51,60 +48,69 @@ class FeatureScales:
 
     shape: Shape
     time_divisions: int
-    switching_times: tuple[float, ...]  # those that every input shares
-    max_input_events: int  # the most further ones that an input has
+    switching_times: tuple[float, ...]  # the events that every sample has
+    max_input_events: int  # the most further events that one sample has
 
     @property
     def effective_divisions(self) -> int:
         """The divisions that a smooth function of time needs, to follow the switches too."""
-        return self.time_divisions + 4 * (len(self.switching_times) + self.max_input_events)
+        events = len(self.switching_times) + self.max_input_events
+        return self.time_divisions + defaults.DIVISIONS_PER_EVENT * events
 
 
-def find_feature_scales(inputs: Inputs, last: float = -math.inf) -> FeatureScales:
-    """Up to the horizon, or to the `last` time if that is later."""
-    check_jumps_resolvable(inputs.problem)
-    span = Interval(inputs.problem.domain.time.low, max(inputs.problem.domain.time.high, last))
-    problem, discretisation, axes = (
-        inputs.problem,
-        inputs.discretisation,
-        inputs.problem.domain.axes,
-    )
-    terms = [
-        branch
-        for term in problem.terms
-        for branch in _between_events(_without_poles(term, problem), problem)
-    ]
-    initial = [value for name, value in problem.initial.items() if name not in inputs.values]
-    initial = [value.xreplace({TIME: sympy.Float(problem.domain.time.low)}) for value in initial]
+def find_feature_scales(inputs: Inputs, last_time: float = -math.inf) -> FeatureScales:
+    """Return the resolution that notices every feature, up to the horizon or a later `last_time`.
+
+    Raises:
+        InputError: A feature is too narrow for the limit on a grid's points.
+    """
+    problem, discretisation = inputs.problem, inputs.discretisation
+    check_jumps_resolvable(problem)
+    axes, time = problem.domain.axes, problem.domain.time
+    span = Interval(time.low, max(time.high, last_time))
     needed = dict.fromkeys((*axes, "t"), 1)
-    parts = {part: discretisation for e in terms + initial for part in closed_forms(e, problem)}
-    for part, on in (_output_weights(problem) | parts).items():
+    parts = _output_weights(problem) | dict.fromkeys(_known_functions(inputs), discretisation)
+    for part, mesh in parts.items():
         levels = static_level_sets([part], axes)
-        if levels and set(levels) <= on.aligned_level_sets:  # cells end at these jumps
+        if levels and set(levels) <= mesh.aligned_level_sets:  # cells end at these jumps
             continue
         for coordinate, points in _points_to_resolve(part, inputs, span).items():
             if coordinate != "t" and points > limits.AXIS_POINTS // 2:
                 raise _too_narrow_error(part)
             if coordinate == "t":  # steps also end at a table's sharp rows
-                points = min(
-                    [points, *(table.lookup.values.size for table in part.atoms(Tabulated))]
-                )
+                table_sizes = [table.lookup.values.size for table in part.atoms(Tabulated)]
+                points = min([points, *table_sizes])
             needed[coordinate] = max(needed[coordinate], points)
     for history in inputs.histories.values():
-        needed["t"] = max(
-            needed["t"], int(np.sum((span.low < history.times) & (history.times < span.high))) // 4
-        )
-    shape = discretisation.shape_for_counts(tuple(needed[axis] for axis in axes))
+        knots = int(np.sum((span.low < history.times) & (history.times < span.high)))
+        needed["t"] = max(needed["t"], knots // defaults.KNOTS_PER_DIVISION)
     return FeatureScales(
-        shape,
-        math.ceil(needed["t"] * problem.domain.time.length / span.length),
+        discretisation.shape_for_counts(tuple(needed[axis] for axis in axes)),
+        math.ceil(needed["t"] * time.length / span.length),
         tuple(fixed_events(problem, span).tolist()),
-        max(map(len, input_events(inputs[:16], span))),
+        max(map(len, input_events(inputs[: defaults.EVENT_PROBE_SAMPLES], span))),
     )
 
 
+def _known_functions(inputs: Inputs) -> list[Expr]:
+    """Return the known functions in the terms, and in the initial values that are formulae."""
+    problem = inputs.problem
+    terms = [
+        branch
+        for term in problem.terms
+        for branch in _between_events(_without_poles(term, problem), problem)
+    ]
+    start = {TIME: sympy.Float(problem.domain.time.low)}
+    initial = [
+        value.xreplace(start)
+        for name, value in problem.initial.items()
+        if name not in inputs.values
+    ]
+    return [part for expression in terms + initial for part in closed_forms(expression, problem)]
+
+
 def _output_weights(problem: Problem) -> dict[Expr, Discretisation]:
-    """The known functions of place within their integrals, and where each is integrated."""
+    """Return the known functions of space in the outputs' integrals, and the mesh for each."""
     return {
         part: integration_discretisation(integral, discretise(problem), problem)
         for output in problem.outputs.values()
@@ -114,47 +120,45 @@ def _output_weights(problem: Problem) -> dict[Expr, Discretisation]:
     }
 
 
-def family_shape(problem: Problem, tolerance: float, most_points: int) -> Shape:
-    """A grid that holds the problem's random inputs, to this share of how they vary."""
-    discretisation = discretise(problem)
-    probe = (_FAMILY_PROBE_SIZES[len(problem.domain.axes)],) * len(problem.domain.axes)
-    if not isinstance(
-        discretisation, FourierDiscretisation
-    ):  # meshes are dear, and one past the cap tells enough
-        probe = discretisation.finer_shape(
-            discretisation.fit_shape(
-                probe if discretisation.ndim > 1 else (most_points,), most_points
-            )
-        )
-    inputs = Inputs.sample(problem, probe, 8, np.random.default_rng(0))
-    noticed = find_feature_scales(inputs).shape
-    held = discretisation.resolving_shape(
-        inputs.channels(discretisation.fit_shape(max_shape(probe, noticed), 2**20)), tolerance
-    )
-    return discretisation.fit_shape(max_shape(held, noticed), most_points)
+def family_shape(problem: Problem, rtol: float, max_points: int) -> Shape:
+    """Return a level that holds the random inputs to `rtol` of their standard deviation."""
+    discretisation, ndim = discretise(problem), len(problem.domain.axes)
+    probe = (defaults.FAMILY_PROBE_SIZES[ndim],) * ndim
+    if not isinstance(discretisation, FourierDiscretisation):
+        # Meshes are costly, and one level past the cap tells enough.
+        target = probe if discretisation.ndim > 1 else (max_points,)
+        probe = discretisation.finer_shape(discretisation.fit_shape(target, max_points))
+    inputs = Inputs.sample(problem, probe, defaults.FAMILY_PROBE_SAMPLES, np.random.default_rng(0))
+    for_features = find_feature_scales(inputs).shape
+    channels = inputs.channels(discretisation.fit_shape(max_shape(probe, for_features), 2**20))
+    for_samples = discretisation.resolving_shape(channels, rtol)
+    return discretisation.fit_shape(max_shape(for_samples, for_features), max_points)
 
 
 def _without_poles(term: Expr, problem: Problem) -> Expr:
-    """A pole is no narrow feature: 1/x is a radius's, and one in a condition is off its wall."""
-    in_equation = any(term is own.value for e in problem.equations for own in e.terms)
+    """Hide the poles that are no narrow features, on a domain with a boundary.
+
+    A factor 1/x comes from a radius, and a pole in a boundary condition lies off its boundary.
+    """
+    in_equation = any(term is other.value for e in problem.equations for other in e.terms)
     divisors = (power for power in term.atoms(sympy.Pow) if power.exp.is_negative)
     spatial = (power for power in divisors if names_in(power) & set(problem.domain.axes))
     poles = [p for p in spatial if not quantities(p) and (p.base.is_Symbol or not in_equation)]
-    return (
-        term.xreplace({pole: sympy.Dummy() for pole in poles})
-        if problem.domain.has_boundary
-        else term
-    )
+    if not problem.domain.has_boundary:
+        return term
+    return term.xreplace({pole: sympy.Dummy() for pole in poles})
 
 
 def _between_events(term: Expr, problem: Problem) -> set[Expr]:
-    """With its switches in time all on, and all off. Steps end at them, so they hide nothing."""
+    """Return the term with its switches in time all on, and all off.
+
+    Steps end at the switches, so those need no resolving.
+    """
 
     def switches(part: Expr) -> bool:
         stepwise = isinstance(part, Tabulated) and part.lookup.is_stepwise
-        jumps = (stepwise or isinstance(part, Step | Larger)) and depends_only_on_time(
-            part, problem
-        )
+        is_piecewise = stepwise or isinstance(part, Step | Larger)
+        jumps = is_piecewise and depends_only_on_time(part, problem)
         return jumps or pulse_argument(part, problem) is not None
 
     def branch(part: Expr, state: int) -> Expr:
@@ -168,7 +172,10 @@ def _between_events(term: Expr, problem: Problem) -> set[Expr]:
 
 
 def closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
-    """Each part that is a known function of the coordinates. A sum would hide its small terms."""
+    """Yield each part that is a known function of the coordinates and the random inputs.
+
+    A sum is yielded term by term, since its large terms would hide its small ones.
+    """
     if expression.is_Atom or quantities(expression) == {expression}:
         return
     varies = names_in(expression) & {*problem.domain.axes, "t"}
@@ -185,23 +192,25 @@ def closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
 
 
 def _points_to_resolve(part: Expr, inputs: Inputs, times: Interval) -> dict[str, int]:
+    """Return the grid points that notice a known function, along each of its coordinates.
+
+    Each random scalar in it is tried at the samples where it is least and greatest.
+    """
     domain, names = inputs.problem.domain, names_in(part)
     spans = {
         name: span for name, span in (domain.intervals | {"t": times}).items() if name in names
     }
-    size = _PROBE_SIZES[len(spans)]
+    size = defaults.FEATURE_PROBE_SIZES[len(spans)]
     # An irrational offset keeps the probe off poles and jumps, which sit at round numbers.
     origins = tuple(span.low + span.length / (math.pi * size) for span in spans.values())
     lengths = tuple(span.length for span in spans.values())
     probe = Grid(tuple(spans), origins, lengths, (size,) * len(spans))
-    numbers = {name: array for name, array in inputs.values.items() if name in names}
-    rows = {int(pick(array)) for array in numbers.values() for pick in (np.argmin, np.argmax)}
+    scalars = {name: array for name, array in inputs.values.items() if name in names}
+    rows = {int(pick(array)) for array in scalars.values() for pick in (np.argmin, np.argmax)}
     needed = (1,) * len(spans)
     for row in rows or {0}:
-        values = Evaluator(
-            probe.meshgrid() | {name: array[row] for name, array in numbers.items()}
-        )(part)
-        values = np.broadcast_to(values, probe.shape)
+        sample = {name: array[row] for name, array in scalars.items()}
+        values = np.broadcast_to(Evaluator(probe.meshgrid() | sample)(part), probe.shape)
         if domain.region and {"x", "y"} <= set(spans):
             plane = np.stack(np.broadcast_arrays(*(probe.meshgrid()[a] for a in "xy")), axis=-1)
             values = np.where(domain.region.intersects(plane), values, 0)
@@ -209,9 +218,8 @@ def _points_to_resolve(part: Expr, inputs: Inputs, times: Interval) -> dict[str,
             continue
         if isinstance(part, Exp) and not values.any():
             raise _too_narrow_error(part)
-        shape = interpolation.resolving_shape(
-            values / (np.abs(values).max() or 1), len(spans), _DETECTION_RTOL
-        )
+        scaled = values / (np.abs(values).max() or 1)
+        shape = interpolation.resolving_shape(scaled, len(spans), defaults.DETECTION_RTOL)
         needed = max_shape(needed, shape)
     return dict(zip(spans, needed, strict=True))
 
@@ -226,7 +234,7 @@ def _too_narrow_error(part: Expr, jump: str = "") -> InputError:
 
 @lru_cache(maxsize=32)
 def check_jumps_resolvable(problem: Problem) -> None:
-    """A patch or a layer that is too narrow for any mesh would otherwise vanish without a trace."""
+    """Raise `InputError` for a patch or a layer so narrow that any mesh would lose it."""
     domain = problem.domain
     zeros = {axis: list[tuple[float, Expr]]() for axis in problem.domain.axes}
     stated = [*problem.terms, *problem.initial_conditions.values(), *problem.outputs.values()]
@@ -235,10 +243,10 @@ def check_jumps_resolvable(problem: Problem) -> None:
         if len(spans) > 1 and len(hidden_sign_changes(level, spans)):
             raise _too_narrow_error(level, "The patch inside ")
         if len(spans) == 1 and (axis := min(spans)) in zeros:
-            zeros[axis] += [(share, level) for share in zeros_along(level, axis, spans[axis])]
-    narrowest = (
-        4 * MIN_CELL_WIDTH if isinstance(discretise(problem), TensorProductDiscretisation) else 1e-4
-    )
+            zeros[axis] += [(zero, level) for zero in zeros_along(level, axis, spans[axis])]
+    # Only a tensor-product mesh puts cell edges around a layer, however thin it is.
+    is_tensor = isinstance(discretise(problem), TensorProductDiscretisation)
+    narrowest = 4 * MIN_CELL_WIDTH if is_tensor else 1e-4
     for found in zeros.values():
         for (first, level), (second, _) in pairwise(sorted(found, key=lambda zero: zero[0])):
             if 1e-15 < second - first < narrowest:

@@ -1,4 +1,4 @@
-"""Drawing from the families that a problem declares."""
+"""Sampling scalars, functions and time series from the families that a problem declares."""
 
 import math
 from dataclasses import replace
@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from kacflow.defaults import inputs as defaults
 from kacflow.inputs.eigenfunctions import sample_laplacian_field
 from kacflow.inputs.history import TimeSeries, knot_times
 from kacflow.inputs.resampling import interpolate_to_space
@@ -26,46 +27,42 @@ from kacflow.spaces.fourier.discretisation import FourierDiscretisation
 from kacflow.spaces.grid import Grid, Shape
 from kacflow.spaces.points import Points, read_points
 
-_BOOTSTRAP_NOISE = 0.5  # the share of a user's example that each draw replaces with noise like it
-_MAX_POINTS = {1: 2**14, 2: 512, 3: 96}  # along an axis of a Gaussian field's own grid
-
 
 def sample_input(
     problem: Problem, name: str, shape: Shape, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """(count,) numbers, or functions of this shape."""
+    """Sample one random input: scalars (count,), or functions (count, ...) for this level.
+
+    On a Fourier grid, a function has a single point along any axis that it does not depend on.
+    """
     family = problem.random[name].family
-    of = problem.random[name].axes
+    axes = problem.random[name].axes
     discretisation = discretise(problem)
     match family:
         case Uniform() | Normal():
             return sample_scalars(family, count, rng)
         case EmpiricalFamily():
-            return _smoothed_bootstrap(
-                discretisation.resize(_examples(problem, name), shape), discretisation, count, rng
-            )
+            examples = discretisation.resize(_examples(problem, name), shape)
+            return _smoothed_bootstrap(examples, discretisation, count, rng)
         case LaplacianField() if not discretisation.is_spectral:
             field = problem.fields.index(name) if name in problem.fields else 0
-            return sample_laplacian_field(family, problem, field, of, shape, count, rng)
+            return sample_laplacian_field(family, problem, field, axes, shape, count, rng)
         case SineSeries():
-            return np.tensordot(
-                rng.random((count, family.modes)), sine_basis(problem, name, shape), 1
-            )
-    points = discretisation.points(shape).with_domain(problem.domain.sub_box(of))
+            amplitudes = rng.random((count, family.modes))
+            return np.tensordot(amplitudes, sine_basis(problem, name, shape), 1)
+    points = discretisation.points(shape).with_domain(problem.domain.sub_box(axes))
     if discretisation.is_spectral:
         values = _sample_on_grid(family, Grid.from_domain(points.domain, points.shape), count, rng)
     else:
         assert isinstance(family, GaussianField)
-        box, grid = _padded_box(family, points)
-        values = FourierDiscretisation(box).interpolate(
-            _sample_on_grid(family, grid, count, rng), points.with_domain(box)
-        )
-    return values if points.scattered else discretisation.extend(values, of, shape)
+        values = _sample_at_points(family, points, count, rng)
+    return values if points.scattered else discretisation.extend(values, axes, shape)
 
 
 def sample_time_series(
     problem: Problem, name: str, count: int, rng: np.random.Generator
 ) -> TimeSeries:
+    """Sample one random function of time, at the problem's `knot_times`."""
     family = problem.random[name].family
     span = problem.domain.time
     times = knot_times(problem)
@@ -75,34 +72,27 @@ def sample_time_series(
         examples.check_covers(span.high, name)
         return TimeSeries(times, _smoothed_bootstrap(examples.at(times), None, count, rng))
     if isinstance(family, SineSeries):
-        return TimeSeries(
-            times, rng.random((count, family.modes)) @ _sines(family, line, aliases=True)
-        )
+        amplitudes = rng.random((count, family.modes))
+        return TimeSeries(times, amplitudes @ _sines(family, line, aliases=True))
     assert isinstance(family, GaussianField)
-    box, grid = _padded_box(family, line)
-    return TimeSeries(
-        times,
-        FourierDiscretisation(box).interpolate(
-            _sample_on_grid(family, grid, count, rng), line.with_domain(box)
-        ),
-    )
+    return TimeSeries(times, _sample_at_points(family, line, count, rng))
 
 
 def sine_basis(problem: Problem, name: str, shape: Shape) -> np.ndarray:
-    """(modes, *shape): the functions that a `sines` family weighs."""
-    family, of, discretisation = (
-        problem.random[name].family,
-        problem.random[name].axes,
-        discretise(problem),
-    )
+    """Return (modes, *shape): the functions of which a `sines` family takes random sums."""
+    family, axes = problem.random[name].family, problem.random[name].axes
+    discretisation = discretise(problem)
     assert isinstance(family, SineSeries)
-    points = discretisation.points(shape).with_domain(problem.domain.sub_box(of))
+    points = discretisation.points(shape).with_domain(problem.domain.sub_box(axes))
     waves = _sines(family, points, aliases=not discretisation.is_spectral)
-    return waves if points.scattered else discretisation.extend(waves, of, shape)
+    return waves if points.scattered else discretisation.extend(waves, axes, shape)
 
 
 def _sines(family: SineSeries, points: Points, aliases: bool) -> np.ndarray:
-    """An even grid drops the modes that it cannot hold. Elements take the values at their nodes."""
+    """Return sin(2πkx) along the first axis, for each of the family's modes k.
+
+    Without `aliases`, a mode that a uniform grid of these points cannot hold is zero.
+    """
     phases, *_ = points.unit_coordinates()
     modes = np.arange(1, 1 + family.modes)[:, None]
     along = np.sin(2 * np.pi * modes * phases) * (aliases | (2 * modes < len(phases)))
@@ -111,19 +101,29 @@ def _sines(family: SineSeries, points: Points, aliases: bool) -> np.ndarray:
     )
 
 
+def _sample_at_points(
+    family: GaussianField, points: Points, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Sample a Gaussian field at any points, by embedding their domain in a periodic box."""
+    box, grid = _padded_box(family, points)
+    values = _sample_on_grid(family, grid, count, rng)
+    return FourierDiscretisation(box).interpolate(values, points.with_domain(box))
+
+
 def _padded_box(family: GaussianField, points: Points) -> tuple[Domain, Grid]:
-    """A periodic box so much larger than the domain that its far sides are not correlated."""
+    """Return a periodic box in which the domain's far sides are uncorrelated, and a grid on it."""
     domain, smooth = points.domain, family.smoothness is None
+    padding_lengths = defaults.SMOOTH_PADDING if smooth else defaults.MATERN_PADDING
     spans, sizes = {}, []
     for index, (axis, span) in enumerate(domain.intervals.items()):
         length = family.lengths[axis]
-        padding = 0 if axis in domain.periodic else (6 if smooth else 12) * length
+        padding = 0 if axis in domain.periodic else padding_lengths * length
         spans[axis] = Interval(span.low, span.high + padding)
-        given = 2 * math.sqrt(points.shape[0]) if points.scattered else points.shape[index]
-        density = min(given / span.length, 2.5 / length if smooth else math.inf)
-        sizes.append(
-            min(2 * math.ceil(density * spans[axis].length / 2) + 3, _MAX_POINTS[len(domain.axes)])
-        )
+        across = 2 * math.sqrt(points.shape[0]) if points.scattered else points.shape[index]
+        max_density = defaults.SMOOTH_POINTS_PER_LENGTH / length if smooth else math.inf
+        density = min(across / span.length, max_density)
+        size = 2 * math.ceil(density * spans[axis].length / 2) + 3
+        sizes.append(min(size, defaults.MAX_FIELD_POINTS[len(domain.axes)]))
     box = replace(domain, intervals=spans, periodic=domain.axes)
     return box, Grid.from_domain(box, tuple(sizes))
 
@@ -131,7 +131,7 @@ def _padded_box(family: GaussianField, points: Points) -> tuple[Domain, Grid]:
 def _sample_on_grid(
     family: GaussianField | LaplacianField, grid: Grid, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Stationary Gaussian fields, from the variance that each complex Fourier mode adds."""
+    """Sample a stationary Gaussian field on a periodic grid, by filtering white noise."""
     variances = (
         _gaussian_variances(family, grid)
         if isinstance(family, GaussianField)
@@ -144,6 +144,8 @@ def _sample_on_grid(
 
 
 def _gaussian_variances(family: GaussianField, grid: Grid) -> np.ndarray:
+    """Return each complex mode's variance, for a squared-exponential or Matérn covariance."""
+
     def density(on: Grid) -> np.ndarray:
         pairs = zip(on.axes, on.wavenumbers(), strict=True)
         squared = np.asarray(sum((family.lengths[axis] * k) ** 2 for axis, k in pairs))
@@ -152,13 +154,14 @@ def _gaussian_variances(family: GaussianField, grid: Grid) -> np.ndarray:
         power = family.smoothness + len(on.shape) / 2
         return (1 + squared / (2 * family.smoothness)) ** -power
 
-    # Normalised on one dense grid, so that a coarse grid's draws are a fine grid's, truncated.
+    # Normalised on one dense grid, so that a coarse grid's samples are a fine grid's, truncated.
     dimensions = len(grid.shape)
-    dense = density(replace(grid, shape=(_MAX_POINTS[dimensions],) * dimensions))
+    dense = density(replace(grid, shape=(defaults.MAX_FIELD_POINTS[dimensions],) * dimensions))
     return family.std**2 * density(grid) / (2 * dense.sum() - dense[..., 0].sum())
 
 
 def _laplacian_variances(family: LaplacianField, grid: Grid) -> np.ndarray:
+    """Return each complex mode's variance, for the covariance σ²(-Δ + τ²)^(-α) with no mean."""
     eigenvalues = sum(k**2 for k in grid.wavenumbers())
     shifted = np.where(eigenvalues > 0, eigenvalues + family.tau**2, np.inf)
     return family.sigma**2 * shifted**-family.alpha / math.prod(grid.lengths)
@@ -166,15 +169,14 @@ def _laplacian_variances(family: LaplacianField, grid: Grid) -> np.ndarray:
 
 @lru_cache(maxsize=8)
 def _examples(problem: Problem, name: str) -> np.ndarray:
+    """Return an empirical family's examples, resampled into the problem's discretisation."""
     declared, discretisation = problem.random[name], discretise(problem)
     assert isinstance(declared.family, EmpiricalFamily)
-    values, own = declared.family.values, discretisation.subspace(declared.axes)
-    points = read_points(declared.family.coordinates, own.domain, values.ndim <= len(declared.axes))
-    return discretisation.extend(
-        interpolate_to_space(values, points, own, declared.location).values,
-        declared.axes,
-        discretisation.coarsest_shape,
-    )
+    values, subspace = declared.family.values, discretisation.subspace(declared.axes)
+    scattered = values.ndim <= len(declared.axes)
+    points = read_points(declared.family.coordinates, subspace.domain, scattered)
+    resampled = interpolate_to_space(values, points, subspace, declared.location).values
+    return discretisation.extend(resampled, declared.axes, discretisation.coarsest_shape)
 
 
 def _smoothed_bootstrap(
@@ -183,26 +185,23 @@ def _smoothed_bootstrap(
     count: int,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """A smoothed bootstrap: it keeps the examples' mean, covariance and some of their shape.
+    """Sample by a smoothed bootstrap, which keeps the examples' mean, covariance and some shape.
 
-    Further examples would reach outside the span of these. On a periodic box, random fields with
-    the spectrum of what held-out examples leave unexplained stand for that.
+    Further examples would lie outside the span of these. On a periodic box, random fields stand for
+    that, with the spectrum of what the others leave unexplained in held-out examples.
     """
     mean, shape = examples.mean(axis=0), examples.shape[1:]
     deviations = (examples - mean).reshape(len(examples), -1)
-    held_out = np.arange(len(examples)) % 4 == 0
+    held_out = np.arange(len(examples)) % defaults.BOOTSTRAP_HOLDOUT_STRIDE == 0
     weights = np.linalg.lstsq(deviations[~held_out].T, deviations[held_out].T, rcond=1e-6)[0]
-    unseen = (deviations[held_out] - weights.T @ deviations[~held_out]).reshape(-1, *shape)
-    mixing = (
-        _BOOTSTRAP_NOISE * rng.standard_normal((count, len(examples))) / math.sqrt(len(examples))
-    )
-    mixing[np.arange(count), rng.integers(len(examples), size=count)] += math.sqrt(
-        1 - _BOOTSTRAP_NOISE**2
-    )
+    unexplained = (deviations[held_out] - weights.T @ deviations[~held_out]).reshape(-1, *shape)
+    noise = defaults.BOOTSTRAP_NOISE
+    mixing = noise * rng.standard_normal((count, len(examples))) / math.sqrt(len(examples))
+    mixing[np.arange(count), rng.integers(len(examples), size=count)] += math.sqrt(1 - noise**2)
     spanned = mean + (mixing @ deviations).reshape(count, *shape)
     if discretisation is None or not discretisation.is_spectral:
         return spanned
     grid = Grid.from_domain(discretisation.domain, shape)
-    spectrum = np.sqrt(np.mean(np.abs(grid.to_spectrum(unseen)) ** 2, axis=0) / grid.size)
+    spectrum = np.sqrt(np.mean(np.abs(grid.to_spectrum(unexplained)) ** 2, axis=0) / grid.size)
     white = grid.to_spectrum(rng.standard_normal((count, *shape)))
     return np.asarray(spanned + grid.to_values(spectrum * white))

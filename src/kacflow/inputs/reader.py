@@ -1,4 +1,4 @@
-"""An operator's inputs, and any solutions to them, from a file in any layout, a few at a time."""
+"""Reading an operator's inputs, and any solutions, from a file in any layout, in batches."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -23,17 +23,31 @@ from kacflow.spaces.points import Points, read_points
 
 ArraySource = Mapping[str, Any] | str | Path
 
-_CHUNK_VALUES, _MAX_BATCH_SIZE = 2**21, 4096
+_CHUNK_VALUES = 2**21
+_MAX_BATCH_SIZE = 4096
 
 
 def open_columns(
     source: ArraySource,
     problem: Problem,
     hints: Hints,
-    sought: tuple[str, ...],
+    functions: tuple[str, ...],
     role: Literal["inputs", "solutions", "points"] = "solutions",
 ) -> Columns:
-    """With the problem's names, in its units. `sought` are the functions that it should hold."""
+    """Open a file or a mapping of arrays, with the problem's names and in its units.
+
+    Args:
+        source: A path, or arrays by name.
+        problem: The problem whose names and units to use.
+        hints: The user's options for the file. If there are none and the problem lists the file as
+            training data, that entry's are used.
+        functions: The names of the functions that it should hold, or of the coordinates for
+            "points".
+        role: What the file is for, which decides what is checked.
+
+    Raises:
+        InputError: It cannot be read, or its names, units or constants contradict the problem.
+    """
     domain, option = problem.domain, "--scale {}=FACTOR"
     known = (
         *domain.coordinates,
@@ -42,27 +56,27 @@ def open_columns(
         *(f"{field}_initial" for field in problem.fields),
         SAMPLE_DIM,
     )
-    used = sought if role == "points" else known
+    used = functions if role == "points" else known
     if isinstance(source, str | Path):
         for path, entry in problem.data.training_files():
             if path == source and hints == Hints():
                 hints, option = problem.data.hints(entry), f"{entry.location}.scale.{{}} = FACTOR"
         columns = read_columns(Path(source), used, hints)
-        columns = rename_columns(columns, known, hints, () if role == "points" else sought, used)
+        columns = rename_columns(columns, known, hints, () if role == "points" else functions, used)
     elif isinstance(source, Mapping):
         columns = Columns("The input", source)
         columns = rename_columns(columns, known, hints, (), used) if hints.names else columns
     else:
         raise InputError("Give arrays by name, as in {'x': x, 'u': u}, or the path of a file.")
     check_scale_names(hints.scale, known if role != "points" else domain.coordinates, "The scale")
-    given = read_origin(hints.time_origin) if hints.time_origin else problem.data.time_origin
+    time_origin = read_origin(hints.time_origin) if hints.time_origin else problem.data.time_origin
     meanings = {name: name for name in used if name in columns.arrays and name != SAMPLE_DIM}
     columns, assumed = convert_units(
-        columns, meanings, hints.scale, given, option, role != "points"
+        columns, meanings, hints.scale, time_origin, option, role != "points"
     )
     # An operator answers past the span of time, so its files may go on beyond it.
     within = domain.axes if problem.random else domain.coordinates
-    varied = {axis for name in sought if role == "inputs" for axis in problem.random[name].axes}
+    varied = {axis for name in functions if role == "inputs" for axis in problem.random[name].axes}
     assumed.check(domain.ranges, within, varied - {"t"})
     if role != "points" or not columns.canonical_order:
         _check_constants(problem, columns)
@@ -70,30 +84,34 @@ def open_columns(
 
 
 def arrange_for_problem(
-    columns: Columns, wanted: Mapping[str, Axes], problem: Problem, hints: Hints
+    columns: Columns, variables: Mapping[str, Axes], problem: Problem, hints: Hints
 ) -> Dataset:
+    """Arrange columns as a dataset in which each of the `variables` has the axes given for it."""
     domain = problem.domain
     lines = {a: (s.low, s.high, a in domain.periodic) for a, s in domain.intervals.items()}
-    return to_dataset(columns, wanted, {} if domain.region else lines, hints)
+    return to_dataset(columns, variables, {} if domain.region else lines, hints)
 
 
 @dataclass(frozen=True, eq=False)
 class SampleReader:
+    """Reads samples of a problem's inputs from a dataset, a batch at a time."""
+
     problem: Problem
     file: Dataset
     sources: dict[str, str]  # the variable that holds each input
-    units: dict[str, str]  # that the file states for each array, if any
+    units: dict[str, str]  # the unit that the file states for each array, if any
 
     @classmethod
     def from_source(cls, problem: Problem, source: ArraySource, hints: Hints) -> "SampleReader":
-        """A field that comes with its later frames gives its first."""
-        sought = tuple(name for name, declared in problem.random.items() if declared.axes)
-        columns = open_columns(source, problem, hints, sought, "inputs")
-        starts = _initial_value_names(problem, columns)
+        """Open a source of inputs. Of a field with several snapshots, the first is the input."""
+        functions = tuple(name for name, declared in problem.random.items() if declared.axes)
+        columns = open_columns(source, problem, hints, functions, "inputs")
+        initial_names = _initial_value_names(problem, columns)
         names = {
-            name.removesuffix("_initial") if name in starts.values() else name
+            name.removesuffix("_initial") if name in initial_names.values() else name
             for name in columns.names
-            if name in (*problem.random, *problem.fields, *starts.values(), *problem.domain.axes)
+            if name
+            in (*problem.random, *problem.fields, *initial_names.values(), *problem.domain.axes)
             or not columns.metadata_of(name).optional
         }
         if not columns.canonical_order:  # such a file holds much else
@@ -102,53 +120,50 @@ class SampleReader:
         timed = "t" in columns.arrays and not problem.time_inputs and not problem.domain.steady
         inputs = required_inputs(problem, names - {SAMPLE_DIM, *["t"] * timed})
         optional = ("t?",) * (not problem.domain.steady)
-        wanted = {
-            starts.get(n, n): of + optional * (starts.get(n) == n) for n, of in inputs.items()
+        variables = {
+            initial_names.get(name, name): axes + optional * (initial_names.get(name) == name)
+            for name, axes in inputs.items()
         }
-        file = arrange_for_problem(columns, wanted, problem, hints)
-        if (
-            timed
-            and columns.canonical_order
-            and not any("t" in v.axes for v in file.variables.values())
-        ):
+        file = arrange_for_problem(columns, variables, problem, hints)
+        is_time_used = any("t" in variable.axes for variable in file.variables.values())
+        if timed and columns.canonical_order and not is_time_used:
             raise InputError(
                 "The input has 't', which would be ignored. Ask for times with --times."
             )
-        return cls(
-            problem, file, {name: starts.get(name, name) for name in inputs}, _units(columns)
-        )
+        sources = {name: initial_names.get(name, name) for name in inputs}
+        return cls(problem, file, sources, _units(columns))
 
     @classmethod
     def with_solutions(cls, problem: Problem, columns: Columns, hints: Hints) -> "SampleReader":
-        """From one file that holds each field at some times, and the inputs that led to them."""
+        """Open one file that holds each field at some times, and the inputs that led to them."""
         domain = problem.domain
-        starts = _initial_value_names(problem, columns)
-        given = {name for name in problem.random if name in columns.arrays}
+        initial_names = _initial_value_names(problem, columns)
+        provided = {name for name in problem.random if name in columns.arrays}
         for field in problem.fields:
             columns.find(field)
-            if field in problem.random or not given >= set(problem.initial_inputs(field)):
-                given = given - set(problem.initial_inputs(field)) | {field}
-        inputs = required_inputs(problem, given)
-        wanted = {starts.get(name, name): of for name, of in inputs.items()}
-        file = arrange_for_problem(
-            columns, wanted | dict.fromkeys(problem.fields, domain.coordinates), problem, hints
-        )
-        return cls(
-            problem, file, {name: starts.get(name, name) for name in inputs}, _units(columns)
-        )
+            if field in problem.random or not provided >= set(problem.initial_inputs(field)):
+                provided = provided - set(problem.initial_inputs(field)) | {field}
+        inputs = required_inputs(problem, provided)
+        variables = {initial_names.get(name, name): axes for name, axes in inputs.items()}
+        variables |= dict.fromkeys(problem.fields, domain.coordinates)
+        file = arrange_for_problem(columns, variables, problem, hints)
+        sources = {name: initial_names.get(name, name) for name in inputs}
+        return cls(problem, file, sources, _units(columns))
 
     def match_solutions(self, solutions: Columns, hints: Hints) -> Dataset:
-        """Solutions from a file of their own, on the same points."""
+        """Return solutions from a file of their own, in the order of these inputs.
+
+        Raises:
+            InputError: Their points or their number differ from those of the inputs.
+        """
         problem = self.problem
-        wanted = {solutions.find(field): problem.domain.coordinates for field in problem.fields}
-        file = arrange_for_problem(solutions, wanted, problem, hints)
+        variables = {solutions.find(field): problem.domain.coordinates for field in problem.fields}
+        file = arrange_for_problem(solutions, variables, problem, hints)
         for axis, span in problem.domain.intervals.items():
-            own = file.coordinates[axis]
-            other = self.file.coordinates.get(axis, file.coordinates[axis])
-            if (
-                own.shape != other.shape
-                or np.abs(own - other).max() > COORDINATE_RTOL * span.length
-            ):
+            found = file.coordinates[axis]
+            expected = self.file.coordinates.get(axis, found)
+            tolerance = COORDINATE_RTOL * span.length
+            if found.shape != expected.shape or np.abs(found - expected).max() > tolerance:
                 raise InputError(
                     f"The coordinate '{axis}' in {file.source} differs from that of the inputs."
                 )
@@ -157,18 +172,19 @@ class SampleReader:
         return file.reindex_like(self.file)
 
     def with_points_of(self, solutions: Dataset) -> "SampleReader":
+        """Return a reader that takes any coordinate that it lacks from the solutions."""
         coordinates = {axis: solutions.coordinates[axis] for axis in self.problem.domain.axes}
-        return replace(
-            self, file=replace(self.file, coordinates=coordinates | self.file.coordinates)
-        )
+        file = replace(self.file, coordinates=coordinates | self.file.coordinates)
+        return replace(self, file=file)
 
     @property
     def count(self) -> int:
+        """The number of samples."""
         return self.file.count
 
     @property
     def points(self) -> Points | None:
-        """Those of the coordinates, if every axis has one."""
+        """The points that the inputs are given at, or None if an axis has no coordinate."""
         domain, file = self.problem.domain, self.file
         if not set(domain.axes) <= set(file.coordinates):
             return None
@@ -178,31 +194,32 @@ class SampleReader:
             for v in file.variables.values()
             if len({*v.axes} & {*"xyz"}) > 1 or POINT_DIM in v.axes
         ]
-        return read_points(
-            lines, domain, POINT_DIM in wide[0] if wide else are_scattered(lines, [])
-        )
+        scattered = POINT_DIM in wide[0] if wide else are_scattered(lines, [])
+        return read_points(lines, domain, scattered)
 
     def labels(self, rows: slice = slice(None)) -> SampleLabels | None:
-        """Those that a table gave these members, to write beside their answers."""
+        """Return the labels that a table gave these samples, to write beside their answers."""
         labels = self.file.labels
         return labels and SampleLabels(labels.values[rows], labels.cells[rows])
 
-    def batches(self, values_each: int = 1) -> Iterator[slice]:
-        most = _CHUNK_VALUES // max(self.file.values_per_sample, values_each)
-        size = 2 ** int(np.log2(np.clip(most, 1, _MAX_BATCH_SIZE)))
+    def batches(self, values_per_sample: int = 1) -> Iterator[slice]:
+        """Return slices of the samples that fit in memory, with answers of this size."""
+        max_size = _CHUNK_VALUES // max(self.file.values_per_sample, values_per_sample)
+        size = 2 ** int(np.log2(np.clip(max_size, 1, _MAX_BATCH_SIZE)))
         return (slice(first, min(first + size, self.count)) for first in range(0, self.count, size))
 
     def read(self, rows: slice = slice(None)) -> dict[str, np.ndarray]:
-        """The coordinates, and each input with a row for each of these members."""
+        """Return the coordinates, and each input with a row for each of these samples."""
         problem, file, count = self.problem, self.file, len(range(self.count)[rows])
         kept = problem.domain.coordinates if problem.time_inputs else problem.domain.axes
         result = {axis: file.coordinates[axis] for axis in kept if axis in file.coordinates}
         for name, source in self.sources.items():
             axes = file.variables[source].axes
-            framed = "t" in axes and name not in problem.time_inputs
-            values = file.read(source, rows, self._first_snapshot(name) if framed else slice(None))
+            has_snapshots = "t" in axes and name not in problem.time_inputs
+            times = self._first_snapshot(name) if has_snapshots else slice(None)
+            values = file.read(source, rows, times)
             values = values if "N" in axes else np.broadcast_to(values, (count, *values.shape))
-            result[name] = values[:, 0] if framed else values
+            result[name] = values[:, 0] if has_snapshots else values
         return result
 
     def _first_snapshot(self, name: str) -> slice:
@@ -221,12 +238,12 @@ def _units(columns: Columns) -> dict[str, str]:
 
 
 def _initial_value_names(problem: Problem, columns: Columns) -> dict[str, str]:
-    """The array that has each field's initial value."""
+    """Return the name of the array that has each field's initial value."""
     return {f: f"{f}_initial" if f"{f}_initial" in columns.arrays else f for f in problem.fields}
 
 
 def _check_constants(problem: Problem, columns: Columns) -> None:
-    """A file may record a parameter that is not random, if the problem has the same value."""
+    """Raise `InputError` if the file records a fixed parameter, with another value."""
     for name, value in problem.document.get("parameters", {}).items():
         if (
             isinstance(value, int | float)

@@ -1,4 +1,4 @@
-"""Which boundary condition holds where."""
+"""Which boundary condition holds at each point or facet, and the values that are prescribed."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -31,12 +31,12 @@ from kacflow.spaces.points import Points
 
 
 def in_boundary_part(condition: Expr, domain: Domain, evaluate: Evaluator) -> Any:
-    """Whether a part's condition holds, exactly or with `==` and `<=` allowed some rounding."""
+    """Return where a part's condition holds, exactly or with `==` and `<=` allowed rounding."""
     slack = (CURVE_RTOL * max(domain.lengths)) ** 2
 
     def snapped(level: Expr) -> Expr:
-        steepness = sympy.Add(*(level.diff(symbol(axis)) ** 2 for axis in domain.axes))
-        return Where(Step(level**2 - slack * steepness), Step(level), 0)
+        squared_gradient = sympy.Add(*(level.diff(symbol(axis)) ** 2 for axis in domain.axes))
+        return Where(Step(level**2 - slack * squared_gradient), Step(level), 0)
 
     lenient = condition.xreplace({step: snapped(step.args[0]) for step in condition.atoms(Step)})
     return (evaluate(condition) != 0) | (evaluate(lenient) != 0)
@@ -45,50 +45,54 @@ def in_boundary_part(condition: Expr, domain: Domain, evaluate: Evaluator) -> An
 def boundary_masks(
     domain: Domain, points: np.ndarray, depth: float = COORDINATE_RTOL
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """For points (points, axes): which lie on a wall, and which on each named piece.
+    """Return which points (points, axes) lie on the boundary, and which on each named piece.
 
-    A point may lie so far inside a box, as a share of the axis.
+    On a box, a point may lie inside by `depth`, as a fraction of the axis.
     """
-    walled, pieces = domain.geometry.boundary_masks(points, depth)
-    on = {name: pieces.get(name, np.zeros_like(walled)) for name in domain.boundary_names}
-    digits = 12 - np.ceil(np.log10(np.abs([domain.origins, domain.lengths]).sum(axis=0))).astype(
-        int
-    )
+    on_boundary, pieces = domain.geometry.boundary_masks(points, depth)
+    masks = {name: pieces.get(name, np.zeros_like(on_boundary)) for name in domain.boundary_names}
+    # Twelve significant digits, so that rounding cannot move a point off the end of a part.
+    magnitudes = np.abs([domain.origins, domain.lengths]).sum(axis=0)
+    digits = 12 - np.ceil(np.log10(magnitudes)).astype(int)
     rounded = {a: along.round(d) for a, along, d in zip(domain.axes, points.T, digits, strict=True)}
     for name, condition in domain.parts.items():
-        on[name] = walled & in_boundary_part(condition, domain, Evaluator({**rounded}))
-    return walled, on
+        masks[name] = on_boundary & in_boundary_part(condition, domain, Evaluator({**rounded}))
+    return on_boundary, masks
 
 
 def condition_masks(
     problem: Problem, points: np.ndarray
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Which points lie on a wall, and which under each key of `[boundary]`."""
-    walled, on = boundary_masks(problem.domain, points, _boundary_rtol(problem))
-    named = {name: on[name] for name in problem.boundary if name != "rest"}
+    """Return which points lie on the boundary, and which under each key of `[boundary]`."""
+    on_boundary, pieces = boundary_masks(problem.domain, points, _boundary_rtol(problem))
+    named = {name: pieces[name] for name in problem.boundary if name != "rest"}
     if "rest" in problem.boundary:
-        named["rest"] = walled & ~np.any([np.zeros_like(walled), *named.values()], axis=0)
-    return walled, named
+        named["rest"] = on_boundary & ~np.any([np.zeros_like(on_boundary), *named.values()], axis=0)
+    return on_boundary, named
 
 
 def _boundary_rtol(problem: Problem) -> float:
-    """Beside a thin layer, a point that is nearly on the wall has another value than the wall."""
-    return (
-        COORDINATE_RTOL
-        if problem.domain.is_hypercube
-        else min(COORDINATE_RTOL, 1e-4 * discretise(problem).min_layer_width)
-    )
+    """Return how far inside a box a boundary point may lie, as a fraction of the axis.
+
+    It is less beside a thin layer, where a point close to the boundary has quite another value.
+    """
+    if problem.domain.is_hypercube:
+        return COORDINATE_RTOL
+    return min(COORDINATE_RTOL, 1e-4 * discretise(problem).min_layer_width)
 
 
 def axis_dirichlet_fields(problem: Problem) -> list[int]:
-    """The fields that a condition makes zero on the axis of symmetry. It refuses any other.
+    """Return the indices of the fields that a condition makes zero on the axis of symmetry.
 
     A bounded solution has no flux through the axis. Its value there is zero if the equation has a
-    term such as u/x^2, and is otherwise not ours to choose.
+    term such as u/x², and otherwise cannot be prescribed.
+
+    Raises:
+        InputError: A condition on the axis asks for anything else.
     """
     if not problem.domain.has_symmetry_axis or "x_min" not in problem.boundary:
         return []
-    held = []
+    indices = []
     for index, condition in enumerate(boundary_conditions(problem)["x_min"]):
         field = problem.fields[index]
         if isinstance(condition, FluxBC) and (
@@ -101,25 +105,23 @@ def axis_dirichlet_fields(problem: Problem) -> list[int]:
         if isinstance(condition, DirichletBC):
             if condition.value != 0 or not _vanishes_on_axis(problem, field):
                 raise InputError(
-                    "boundary.x_min is the axis of symmetry, where no value can be held, except 0 "
-                    f"in an equation with a term such as {field}/x^2. Leave the condition out, or "
-                    "start x at a small radius."
+                    "boundary.x_min is the axis of symmetry, where no value can be prescribed, "
+                    f"except 0 in an equation with a term such as {field}/x^2. Leave the condition "
+                    "out, or start x at a small radius."
                 )
-            held.append(index)
-    return held
+            indices.append(index)
+    return indices
 
 
 def _vanishes_on_axis(problem: Problem, field: str) -> bool:
-    """Whether a factor on the field, over the largest on its derivatives, grows like 1/x^2."""
-    unknown, radii = (
-        problem.field_function(field),
-        problem.domain.lengths[0] * np.array([1e-9, 1e-8]),
-    )
+    """Return whether the coefficient of u, over that of u_xx, grows like 1/x² at the axis."""
+    unknown = problem.field_function(field)
+    radii = problem.domain.lengths[0] * np.array([1e-9, 1e-8])
     for equation in problem.equations:
         total = expand_derivatives(residual(equation))
-        ratio = partial_derivative(total, unknown) / partial_derivative(
-            total, unknown.diff(symbol("x"), 2)
-        )
+        diffusivity = partial_derivative(total, unknown.diff(symbol("x"), 2))
+        ratio = partial_derivative(total, unknown) / diffusivity
+        # Any value that is not special will do for the other quantities.
         others = dict.fromkeys([*names_in(ratio), *quantities(ratio)], 0.7)
         if ratio.is_finite is not False and ratio is not sympy.nan:
             sizes = np.abs(Evaluator(others | {"x": radii})(ratio)) * radii**2
@@ -129,9 +131,13 @@ def _vanishes_on_axis(problem: Problem, field: str) -> bool:
 
 
 def boundary_facets(problem: Problem, elements: FiniteElements) -> dict[str, Quadrature]:
-    """The facets under each key of `[boundary]`. Each facet of a wall must be under just one."""
+    """Return the quadrature on the facets under each key of `[boundary]` that has any.
+
+    Raises:
+        InputError: A facet is under two keys or none, or a key or a part matches no facet.
+    """
     domain, centres = problem.domain, elements.boundary.centres()
-    walled, named = condition_masks(problem, centres)
+    on_boundary, named = condition_masks(problem, centres)
     pieces = boundary_masks(domain, centres, _boundary_rtol(problem))[1]
 
     def describe(where: np.ndarray) -> str:
@@ -150,15 +156,16 @@ def boundary_facets(problem: Problem, elements: FiniteElements) -> dict[str, Qua
     if (twice := count > 1).any():
         first, second, *_ = (name for name, mask in named.items() if mask[np.argmax(twice)])
         raise InputError(
-            f"boundary.{first} and boundary.{second} both cover the wall at {describe(twice)}. "
-            "Give each piece one condition; `rest` stands for all that is not named."
+            f"boundary.{first} and boundary.{second} both cover the boundary at "
+            f"{describe(twice)}. Give each piece one condition; `rest` stands for all that is not "
+            "named."
         )
-    if (bare := walled & (count == 0)).any():
+    if (bare := on_boundary & (count == 0)).any():
         names = sorted(
             (n for n in pieces if pieces[n][np.argmax(bare)]), key=lambda n: pieces[n].sum()
         )
         raise InputError(
-            f"The boundary has no condition on {names[0] if names else 'the wall'} (at "
+            f"The boundary has no condition on {names[0] if names else 'one stretch'} (at "
             f"{describe(bare)}). Name it or `rest` under [boundary], or list the axis as periodic."
         )
     return {name: elements.boundary[mask] for name, mask in named.items() if mask.any()}
@@ -166,50 +173,58 @@ def boundary_facets(problem: Problem, elements: FiniteElements) -> dict[str, Qua
 
 @dataclass(frozen=True, eq=False)
 class DirichletNodes:
-    """The points, among some, at which a wall holds a field's value."""
+    """The points, among some, at which a Dirichlet condition prescribes a field's value."""
 
     points: Points
-    constraints: list[
-        tuple[int, np.ndarray, Expr]
-    ]  # a field, indices into the points, and the value
+    # Each is a field's index, flat indices into the points, and the value there.
+    constraints: list[tuple[int, np.ndarray, Expr]]
 
     @classmethod
     def from_points(cls, points: Points, problem: Problem) -> "DirichletNodes":
+        """Find those of the points that lie under the problem's Dirichlet conditions."""
         named = condition_masks(problem, points.to_array())[1] if problem.boundary else {}
-        held = [
+        constraints = [
             (field, np.flatnonzero(mask), condition.value)
             for name, mask in named.items()
             for field, condition in enumerate(boundary_conditions(problem)[name])
             if isinstance(condition, DirichletBC) and mask.any()
         ]
-        on_the_axis = np.flatnonzero(points.to_array()[:, 0] == 0)
-        held += [(field, on_the_axis, ZERO) for field in axis_dirichlet_fields(problem)]
-        return cls(points, held)
+        on_axis = np.flatnonzero(points.to_array()[:, 0] == 0)
+        constraints += [(field, on_axis, ZERO) for field in axis_dirichlet_fields(problem)]
+        return cls(points, constraints)
 
     @property
     def names(self) -> set[str]:
+        """The names that the prescribed values depend on."""
         return set().union(*(names_in(value) for _, _, value in self.constraints))
 
     def apply(
         self,
         values: Any,
-        known: dict[str, Any],
+        inputs: dict[str, Any],
         times: Any,
         histories: dict[str, Any],
         xp: Any = np,
     ) -> Any:
-        """For (N, times, fields, *points), with `known` numbers (N,) and functions (N, *points)."""
+        """Return the solutions with the prescribed values set. NumPy's may be changed in place.
+
+        Args:
+            values: Solutions at the points, (N, times, fields, *points.shape).
+            inputs: The scalars (N,) and functions (N, *points.shape) among `names`.
+            times: The snapshots' times, (times,).
+            histories: The inputs that are functions of time, each (N, times).
+            xp: `numpy` or `jax.numpy`.
+        """
         flat = values.reshape(*values.shape[:3], -1)
         for field, indices, value in self.constraints:
             at = dict(zip(self.points.coordinates, self.points.to_array()[indices].T, strict=True))
-            for name, array in known.items():
+            for name, array in inputs.items():
                 rows = array.reshape(len(array), 1, -1)
                 at[name] = rows[..., indices] if array.ndim > 1 else rows
-            wall = Evaluator(
-                {**at, **{n: h[..., None] for n, h in histories.items()}, "t": times[:, None]}, xp
-            )(value)
+            at |= {name: history[..., None] for name, history in histories.items()}
+            prescribed = Evaluator({**at, "t": times[:, None]}, xp)(value)
             if xp is np:
-                flat[:, :, field, indices] = wall
+                flat[:, :, field, indices] = prescribed
             else:
-                flat = flat.at[:, :, field, indices].set(wall)
+                flat = flat.at[:, :, field, indices].set(prescribed)
         return flat.reshape(values.shape)

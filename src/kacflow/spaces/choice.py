@@ -1,6 +1,9 @@
-"""Which space a problem's functions live in."""
+"""The choice of discretisation for a problem: Fourier modes, a tensor mesh or triangles."""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from weakref import WeakKeyDictionary
+
+from sympy import Expr
 
 from kacflow.geometry.construction import box_region
 from kacflow.problem.forms.poisson import reject_hypercube
@@ -13,40 +16,80 @@ from kacflow.spaces.grading import is_unsuited_to_fourier, mesh_grading
 from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation
 from kacflow.spaces.lagrange.triangles import TriangleDiscretisation
 
-_SPACES: WeakKeyDictionary[Problem, Discretisation] = (
-    WeakKeyDictionary()
-)  # each keeps the meshes it made
+# One for each problem, since a discretisation keeps the meshes that it has made.
+_DISCRETISATIONS: WeakKeyDictionary[Problem, Discretisation] = WeakKeyDictionary()
 
 
 def discretise(problem: Problem) -> Discretisation:
-    if problem not in _SPACES:
-        _SPACES[problem] = _choose_discretisation(problem)
-    return _SPACES[problem]
+    """Return the problem's discretisation. It is chosen on the first call, and then kept."""
+    if problem not in _DISCRETISATIONS:
+        _DISCRETISATIONS[problem] = _choose_discretisation(problem)
+    return _DISCRETISATIONS[problem]
 
 
 def restore_discretisation(problem: Problem, layout: MeshLayout) -> None:
-    """Use the space that a run was saved with, whatever this release would have chosen."""
+    """Use the mesh that a run was saved with, whatever this release would have chosen.
+
+    An empty layout stands for Fourier modes.
+    """
     if not layout:
-        _SPACES[problem] = FourierDiscretisation(problem.domain)
+        _DISCRETISATIONS[problem] = FourierDiscretisation(problem.domain)
     discretise(problem).restore_layout(layout)
+
+
+def lagrange_discretisation(
+    problem: Problem,
+    *,
+    prefer_triangles: bool,
+    grading: Callable[[], Mapping[str, list[float]]],
+    extra_jumps: Sequence[Expr] = (),
+) -> Discretisation:
+    """Return quadratic elements whose cells end where a coefficient or a condition changes.
+
+    A plane region gets triangles, and a box a tensor-product mesh.
+
+    Args:
+        problem: Its terms, initial values and boundary parts say where cells must end.
+        prefer_triangles: Triangulate a box too, if it is a rectangle with no periodic side.
+        grading: Returns further cell edges along each axis, as fractions of it. It is called only
+            for a tensor-product mesh.
+        extra_jumps: Further level-set functions, on whose zeros cells must end.
+    """
+    domain, region = problem.domain, problem.domain.region
+    jumps = [*_coefficient_jumps(problem), *extra_jumps]
+    changes = _condition_changes(problem)
+    if region is None and prefer_triangles and domain.axes == ("x", "y") and not domain.periodic:
+        region = box_region(domain.bounds)
+    if region is not None:
+        return TriangleDiscretisation(domain, region, jumps, changes)
+    return TensorProductDiscretisation(domain, jumps + changes, grading())
+
+
+def any_slanted(levels: Iterable[Expr]) -> bool:
+    """Return whether any depends on several axes, so that a tensor mesh cannot follow its zeros."""
+    return any(len(names_in(level)) > 1 for level in levels)
 
 
 def _choose_discretisation(problem: Problem) -> Discretisation:
     reject_hypercube(problem)
-    domain, settings = problem.domain, problem.settings
     if not needs_flux_form(problem) and not is_unsuited_to_fourier(problem):
-        return FourierDiscretisation(domain)
-    jumps = static_level_sets([*problem.terms, *problem.initial.values()], domain.axes)
-    changes = static_level_sets(domain.parts.values(), domain.axes)
-    region = domain.region
-    # Triangles can follow a slanted jump, and crowd where a wall's condition changes.
-    irregular = changes or any(len(names_in(level)) > 1 for level in jumps)
-    on_a_grid = settings.network not in (None, "reduced", "mlp") or settings.method == "mcnp"
-    gridded = on_a_grid or settings.grid or domain.periodic
-    if region is None and domain.axes == ("x", "y") and irregular and not gridded:
-        region = box_region(domain.bounds)
-    if region:
-        return TriangleDiscretisation(domain, region, jumps, changes)
-    return TensorProductDiscretisation(
-        domain, jumps + changes, {} if on_a_grid else mesh_grading(problem, jumps)
+        return FourierDiscretisation(problem.domain)
+    settings, jumps = problem.settings, _coefficient_jumps(problem)
+    # Triangles can follow a slanted jump, and be refined where a boundary condition changes.
+    is_irregular = bool(_condition_changes(problem)) or any_slanted(jumps)
+    needs_grid = settings.network not in (None, "reduced", "mlp") or settings.method == "mcnp"
+    return lagrange_discretisation(
+        problem,
+        prefer_triangles=is_irregular and not needs_grid and not settings.grid,
+        grading=lambda: {} if needs_grid else mesh_grading(problem, jumps),
     )
+
+
+def _coefficient_jumps(problem: Problem) -> list[Expr]:
+    """Return the level-set functions on whose zeros a term or an initial value jumps."""
+    return static_level_sets([*problem.terms, *problem.initial.values()], problem.domain.axes)
+
+
+def _condition_changes(problem: Problem) -> list[Expr]:
+    """Return the level-set functions on whose zeros a named part of the boundary ends."""
+    return static_level_sets(problem.domain.parts.values(), problem.domain.axes)

@@ -1,136 +1,177 @@
-"""Functions on a domain, held at any fineness. An array's last axes say which fineness."""
+"""A discretisation: the hierarchy of ever finer function spaces on one domain.
+
+Three classes describe discrete functions:
+
+    Discretisation   every level, and the transfers between levels    one for each problem
+    Space            one level: a discretisation and a `shape`        a grid or a mesh
+    Field            functions on one level: a space and an array     a batch of solutions
+
+A level is named by its *shape*, which is that of one function's nodal values: the points along each
+axis for a grid or a tensor mesh, and `(nodes,)` for triangles. Not every shape names a level, so
+get one from `fit_shape` or `scaled_shape`.
+
+The methods here take bare arrays (..., *shape), whose last axes say which level they are on.
+`Space` and `Field`, in `kacflow.spaces.field`, wrap them, and are what most code should use. To add
+a kind of discretisation, subclass this one and return it from `kacflow.spaces.choice`.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from sympy import Expr
 
+from kacflow.defaults import spaces as defaults
 from kacflow.geometry.construction import box_region
 from kacflow.geometry.plane import Curve
 from kacflow.problem.domain import Domain
+from kacflow.spaces.elements import FiniteElements
 from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.points import Points
 
-if TYPE_CHECKING:
-    from kacflow.spaces.elements import FiniteElements
-
-NamedArrays = Mapping[str, np.ndarray]  # numbers (N,) and functions (N, *shape)
+# Scalars (N,) and functions (N, *shape), for N samples.
+NamedArrays = Mapping[str, np.ndarray]
+# What a run stores of a mesh: each axis's cell edges, or the points and cells of triangles.
 MeshLayout = tuple[np.ndarray, ...]
+
+_SKETCH_NODES = 256
 
 
 class Discretisation(ABC):
+    """A hierarchy of function spaces on a domain, each named by the shape of its nodal values.
+
+    Saved runs depend on the numbers that `second_differences`, `band_rms`, `sketch`, `resize` and
+    `interpolate` return: their error models and detectors were fitted to them.
+    """
+
     domain: Domain
     is_spectral: ClassVar[bool]  # Fourier modes on a periodic box; otherwise finite elements
-    ndim: int  # of an array, which a mesh of triangles has one of
-    aligned_level_sets: frozenset[Expr] = frozenset()  # levels whose zeros lie between cells
+    ndim: int  # the length of a shape: 1 for triangles, and otherwise the number of axes
+    aligned_level_sets: frozenset[Expr] = frozenset()  # those whose zeros lie on cell edges
 
     @abstractmethod
     def points(self, shape: Shape) -> Points:
-        """Where the values of an array of this shape lie."""
+        """Return the nodes of a level."""
 
     @abstractmethod
     def weights(self, shape: Shape) -> np.ndarray:
-        """The share of the domain that each point stands for."""
+        """Return (*shape): the fraction of the domain that each node stands for.
+
+        They sum to 1, and take no account of the radius on a domain with a symmetry.
+        """
 
     @abstractmethod
     def resize(self, values: np.ndarray, shape: Shape) -> np.ndarray:
-        """The same functions, less any detail that this shape cannot hold."""
+        """Transfer functions to another level, and drop any detail that it cannot hold."""
 
     @abstractmethod
-    def interpolate(self, values: np.ndarray, points: Points) -> np.ndarray: ...
+    def interpolate(self, values: np.ndarray, points: Points) -> np.ndarray:
+        """Evaluate functions at any points of the domain, as (..., *points.shape)."""
 
     @abstractmethod
     def second_differences(self, values: np.ndarray) -> np.ndarray:
-        """Second differences: what is left of a function once its smooth part is taken away."""
+        """Return the undivided second differences, which are small where a function is smooth."""
 
     @abstractmethod
-    def fit_shape(self, shape: Shape, most_points: float = math.inf) -> Shape:
-        """A shape that is at least this fine, or else the finest with few enough points."""
+    def fit_shape(self, shape: Shape, max_points: float = math.inf) -> Shape:
+        """Return a level at least this fine, or else the finest with at most `max_points`."""
 
     @abstractmethod
     def scaled_shape(self, shape: Shape, factor: float) -> Shape:
-        """A shape with about this many times the points along each axis of the domain."""
+        """Return a level with about `factor` times the points along each axis of the domain."""
 
     @abstractmethod
     def shape_for_counts(self, counts: Shape) -> Shape:
-        """A shape that resolves what an even grid with these counts along the axes does."""
+        """Return a shape that resolves what a uniform grid with these counts of points does.
+
+        Pass it to `fit_shape` to get a level.
+        """
 
     @abstractmethod
-    def resolving_shape(self, values: np.ndarray, tolerance: float) -> Shape:
-        """The coarsest shape that loses at most this share of how the functions vary."""
+    def resolving_shape(self, values: np.ndarray, rtol: float) -> Shape:
+        """Return the coarsest shape that loses at most `rtol` of the standard deviation."""
 
     @abstractmethod
     def evaluator(self, shape: Shape, values: Mapping[Any, Any], xp: Any = np) -> Evaluator:
-        """For values that broadcast against this shape."""
+        """Return an evaluator at a level's nodes, for `values` that broadcast against it."""
 
     @abstractmethod
     def project(self, expression: Expr, values: NamedArrays, shape: Shape) -> np.ndarray:
-        """(N or 1, *shape): an expression of these values, at the initial time."""
+        """Return (N or 1, *shape): an expression of these values, at the initial time."""
 
     @abstractmethod
-    def elements(self, shape: Shape) -> "FiniteElements":
-        """Quadratic finite elements whose nodes are the points of this shape."""
+    def elements(self, shape: Shape) -> FiniteElements:
+        """Return quadratic finite elements with as many nodes as this level has."""
 
     @abstractmethod
     def subspace(self, axes: tuple[str, ...]) -> "Discretisation":
-        """The space of functions of these axes alone."""
+        """Return the discretisation of functions of these axes alone."""
 
     @abstractmethod
     def extend(self, values: np.ndarray, axes: tuple[str, ...], shape: Shape) -> np.ndarray:
-        """Functions of `along(axes)` as functions of this space, at least as fine as `shape`."""
+        """Return functions (N, ...) of `subspace(axes)` as functions of the whole domain.
+
+        They are constant along the other axes, where a mesh makes them at least as fine as `shape`.
+        """
 
     def boundary_curves(self) -> Sequence[Curve]:
-        """The edges of a domain in x and y. Those of a triangle mesh end where a condition does."""
+        """Return the edges of a domain in x and y. A triangle mesh's end where a condition does."""
         return (self.domain.region or box_region(self.domain.bounds)).curves
 
     def sample(self, values: np.ndarray, shape: Shape) -> np.ndarray:
-        """The same functions' values at the points of another shape."""
+        """Evaluate functions at the nodes of another level. Detail that it lacks is aliased."""
         return self.resize(values, shape)
 
     @abstractmethod
     def band_rms(self, values: np.ndarray) -> np.ndarray:
-        """(..., bands): the size of each function at a few scales."""
+        """Return (..., bands): the root mean square of each function at a few length scales."""
 
     def sketch_nodes(self, shape: Shape) -> tuple[int, ...]:
-        """The flat indices of the few nodes that `sketch` keeps."""
-        return tuple(np.random.default_rng(0).permutation(math.prod(shape))[:256].tolist())
+        """Return the flat indices of the few nodes that `sketch` keeps."""
+        return tuple(
+            np.random.default_rng(0).permutation(math.prod(shape))[:_SKETCH_NODES].tolist()
+        )
 
     def sketch(self, values: np.ndarray, nodes: tuple[int, ...]) -> np.ndarray:
-        """(N, few): a small linear copy of (N, channels, *shape), for comparing with others."""
+        """Return (N, few): a small linear image of (N, channels, *shape), to compare samples."""
         return values.reshape(*values.shape[:2], -1)[..., nodes].reshape(len(values), -1)
 
     def layout(self, shape: Shape) -> MeshLayout:
-        """Where the points of this shape are, for a run to store."""
+        """Return the arrays that fix a level's nodes, for a run to store."""
         return ()
 
-    def restore_layout(self, layout: MeshLayout) -> None:  # noqa: B027 (an even grid has nothing to adopt)
-        """Use a stored layout for its shape, whatever this release would have chosen."""
+    def restore_layout(self, layout: MeshLayout) -> None:  # noqa: B027 (a uniform grid has none)
+        """Use a stored layout for its level, whatever this release would have chosen."""
 
     @property
     def min_layer_width(self) -> float:
-        """The thinnest layer that has cells of its own, as a share of its axis."""
+        """The width of the thinnest layer with cells of its own, as a fraction of its axis."""
         return 1.0
 
     @property
     def coarsest_shape(self) -> Shape:
+        """The coarsest level."""
         return self.fit_shape((1,) * self.ndim)
 
     def finer_shape(self, shape: Shape) -> Shape:
-        return self.scaled_shape(shape, 2 if len(self.domain.axes) == 1 else 1.5)
+        """Return the next level of a convergence study."""
+        is_line = len(self.domain.axes) == 1
+        factor = defaults.REFINEMENT_FACTOR_1D if is_line else defaults.REFINEMENT_FACTOR
+        return self.scaled_shape(shape, factor)
 
     def oversampled_shape(self, shape: Shape) -> Shape:
-        """A shape on which to see what this one misses."""
+        """Return a level that is fine enough to show what lies between this one's nodes."""
         return self.finer_shape(shape)
 
     def shape_of(self, values: np.ndarray) -> Shape:
+        """Return the level that an array of functions is on."""
         return values.shape[-self.ndim :]
 
     def broadcast_inputs(self, values: NamedArrays, shape: Shape) -> dict[Any, Any]:
-        """Numbers and functions that broadcast against this shape, with the initial time."""
+        """Return scalars and functions that broadcast against a level, and the initial `t`."""
         column = (-1, *[1] * self.ndim)
         return {"t": np.float64(self.domain.time.low)} | {
             name: self.resize(array, shape) if array.ndim > 1 else array.reshape(column)

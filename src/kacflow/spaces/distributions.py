@@ -1,24 +1,27 @@
-"""The families of random numbers."""
+"""The distributions of random scalars: uniform and normal, of the value or its logarithm."""
 
 import math
 
 import numpy as np
 
+from kacflow.defaults import spaces as defaults
 from kacflow.problem.families import Normal, ScalarFamily, Uniform
-
-NORMAL_CUTOFF = 4.5  # standard deviations; seven draws in a million lie further out
 
 
 def sample_scalars(family: ScalarFamily, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Return (count,) independent samples."""
     standard = (
         rng.uniform(-1, 1, count) if isinstance(family, Uniform) else rng.standard_normal(count)
     )
-    centre, spread = loc_and_scale(family)
-    return np.exp(centre + spread * standard) if family.logarithmic else centre + spread * standard
+    loc, scale = loc_and_scale(family)
+    return np.exp(loc + scale * standard) if family.logarithmic else loc + scale * standard
 
 
 def loc_and_scale(family: ScalarFamily) -> tuple[float, float]:
-    """Of the number, or of its logarithm if the family is logarithmic."""
+    """Return the mean and standard deviation, or a uniform family's centre and half-width.
+
+    For a logarithmic family they are those of the logarithm.
+    """
     if isinstance(family, Normal):
         return family.mean, family.std
     low, high = (math.log(e) if family.logarithmic else e for e in (family.low, family.high))
@@ -26,8 +29,8 @@ def loc_and_scale(family: ScalarFamily) -> tuple[float, float]:
 
 
 def family_bounds(family: ScalarFamily) -> tuple[float, float]:
-    """The range that counts as within the family."""
+    """Return the lowest and highest values that count as within the family."""
     if isinstance(family, Uniform):
         return family.low, family.high
-    low, high = (family.mean + sign * NORMAL_CUTOFF * family.std for sign in (-1, 1))
+    low, high = (family.mean + sign * defaults.NORMAL_CUTOFF * family.std for sign in (-1, 1))
     return (math.exp(low), math.exp(high)) if family.logarithmic else (low, high)

@@ -1,4 +1,4 @@
-"""SymPy expressions to arrays, in NumPy or JAX, by walking the tree. Nothing is `eval`ed."""
+"""Evaluation of SymPy expressions in NumPy or JAX, by walking the tree with no `eval`."""
 
 import operator
 from collections.abc import Mapping
@@ -36,13 +36,18 @@ _MAX_LHOPITAL_DEPTH = 4  # times that L'Hôpital's rule is applied to one quotie
 
 
 class Evaluator:
-    """Evaluates each distinct part once. `values` holds arrays by name, or by whole expression."""
+    """Evaluates expressions on arrays, each distinct subexpression once.
+
+    `values` holds arrays by name, or by whole expression, and `xp` is `numpy` or `jax.numpy`.
+    Subclasses add derivatives, by overriding `_quantity`.
+    """
 
     def __init__(self, values: Mapping[Any, Any], xp: Any = np) -> None:
         self.xp, self._values = xp, dict(values)
         self._lhopital_depth = 0
 
     def __call__(self, expression: Expr) -> Any:
+        """Return the expression's values. Raise `InputError` if a part of it has none."""
         key = key_of(expression)
         if key not in self._values:
             with np.errstate(all="ignore"):  # `where` evaluates the branch that it drops, too
@@ -50,7 +55,7 @@ class Evaluator:
         return self._values[key]
 
     def _quantity(self, quantity: Expr) -> Any:
-        """A function, a derivative or a nonlocal term that has no value of its own."""
+        """Evaluate a function, a derivative or a nonlocal term that is not among the values."""
         raise InputError(f"'{format_expr(quantity)}' cannot be evaluated here.")
 
     def _compute(self, expression: Expr) -> Any:
@@ -91,7 +96,7 @@ class Evaluator:
         return getattr(xp, type(expression).__name__.lower())(*arguments)
 
     def _lhopital_product(self, quotient: Expr, factors: list[Any]) -> Any:
-        """The product, with L'Hôpital's rule wherever it is 0/0, as sin(x)/x is at 0."""
+        """Multiply the factors, with L'Hôpital's rule wherever that is 0/0, as sin(x)/x is at 0."""
         values = reduce(operator.mul, factors)
         if np.isfinite(values).all() or self._lhopital_depth == _MAX_LHOPITAL_DEPTH:
             return values
@@ -99,41 +104,47 @@ class Evaluator:
         if not divisors:  # any zero beats a logarithm
             vanishes = reduce(operator.or_, (np.equal(factor, 0) for factor in factors))
             return np.where(np.isnan(values) & vanishes, 0, values)
-        above = sympy.Mul(*(part for part in quotient.args if part not in divisors))
-        below = sympy.Mul(*(1 / part for part in divisors))
+        numerator = sympy.Mul(*(part for part in quotient.args if part not in divisors))
+        denominator = sympy.Mul(*(1 / part for part in divisors))
         self._lhopital_depth += 1
-        for axis in sorted(below.free_symbols, key=str):
-            slope = above.diff(axis)
-            rounding = np.nan_to_num(1e-12 * np.abs(self(axis) * self(slope)))
-            removable = ~np.isfinite(values) & (np.abs(self(above)) <= rounding)
+        for axis in sorted(denominator.free_symbols, key=str):
+            derivative = numerator.diff(axis)
+            rounding = np.nan_to_num(1e-12 * np.abs(self(axis) * self(derivative)))
+            removable = ~np.isfinite(values) & (np.abs(self(numerator)) <= rounding)
             if removable.any():
-                values = np.where(removable, self(slope / below.diff(axis)), values)
+                values = np.where(removable, self(derivative / denominator.diff(axis)), values)
         self._lhopital_depth -= 1
         return values
 
 
 @lru_cache(maxsize=2**12)
 def split_quotient(expression: Expr) -> tuple[Expr | None, Expr]:
-    """A product's factors of the coordinates alone, if one may be infinite where another is zero.
+    """Split off a product's factors of the coordinates alone, if they may give 0/0 or 0·log 0.
 
-    The second part is the product of the other factors.
+    Returns:
+        Their product, or None if there is no such risk; and the product of the other factors.
     """
     if not isinstance(expression, sympy.Mul):
         return None, expression
     for coordinates in (_AXES, _AXES | {"t"}):
-        own = [
+        factors = [
             part
             for part in expression.args
             if not part.is_number and names_in(part) <= coordinates and not quantities(part)
         ]
-        unbounded = [part for part in own if is_reciprocal(part) or isinstance(part, sympy.log)]
-        if 0 < len(unbounded) < len(own) and isinstance(quotient := sympy.Mul(*own), sympy.Mul):
-            return quotient, sympy.Mul(*(part for part in expression.args if part not in own))
+        unbounded = [part for part in factors if is_reciprocal(part) or isinstance(part, sympy.log)]
+        if 0 < len(unbounded) < len(factors) and isinstance(
+            quotient := sympy.Mul(*factors), sympy.Mul
+        ):
+            return quotient, sympy.Mul(*(part for part in expression.args if part not in factors))
     return None, expression
 
 
 class SpectralEvaluator(Evaluator):
-    """On an even periodic grid. `spectra` holds fields whose real FFT is known."""
+    """Evaluates on a uniform periodic grid, with derivatives by FFT.
+
+    `spectra` holds the fields whose real FFT is already known.
+    """
 
     def __init__(
         self,
@@ -150,6 +161,7 @@ class SpectralEvaluator(Evaluator):
         return self.grid.to_values(self.spectrum(quantity), self.xp)
 
     def spectrum(self, expression: Expr) -> Any:
+        """Return the expression's real FFT."""
         key = key_of(expression)
         if key not in self._spectra:
             if isinstance(expression, Derivative | FracLaplace):
@@ -160,7 +172,7 @@ class SpectralEvaluator(Evaluator):
         return self._spectra[key]
 
     def fourier_symbol(self, quantity: Expr) -> Any:
-        """What a chain of derivatives and nonlocal operators multiplies each mode by."""
+        """Return what a chain of derivatives and fractional Laplacians multiplies each mode by."""
         if not isinstance(quantity, Derivative | FracLaplace):
             return 1.0
         return self._multiplier(quantity) * self.fourier_symbol(quantity.args[0])
@@ -169,9 +181,8 @@ class SpectralEvaluator(Evaluator):
         wavenumbers = self.grid.wavenumbers()
         if isinstance(operation, FracLaplace):
             squared = sum(k**2 for k in wavenumbers)
-            return (squared > 0) * np.where(squared > 0, squared, 1) ** (
-                self(operation.args[1]) / 2
-            )
+            power = self(operation.args[1]) / 2
+            return (squared > 0) * np.where(squared > 0, squared, 1) ** power
         multiplier: Any = 1.0
         for axis, k, size in zip(self.grid.axes, wavenumbers, self.grid.shape, strict=True):
             if count := operation.variables.count(symbol(axis)):
@@ -187,4 +198,5 @@ NUMPY_FUNCTIONS |= {f"a{name}" for name in _TRIGONOMETRIC}
 
 
 def key_of(expression: Expr) -> str | Expr:
+    """Return the key of an expression among an evaluator's values: its name, if it has one."""
     return expression.name if isinstance(expression, sympy.Symbol | AppliedUndef) else expression

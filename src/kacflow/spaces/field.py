@@ -1,4 +1,15 @@
-"""A finite-dimensional function space, and functions in it."""
+"""One level of a discretisation (`Space`), and functions on it (`Field`).
+
+A `Discretisation` is the whole hierarchy of grids or meshes on a domain, and does the arithmetic. A
+`Space` picks one level of it, and a `Field` pairs a space with nodal values. Since a field knows
+its hierarchy, it can move to another level, and be compared with a field that is on one:
+
+    discretisation = discretise(problem)
+    space = Space(discretisation, discretisation.fit_shape((64,)))
+    field = Field(space, np.sin(space.points.coordinates["x"]))
+    finer = field.resize(discretisation.finer_shape(space.shape))
+    field.distance(finer)
+"""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +31,7 @@ class Space:
 
     @property
     def points(self) -> Points:
-        """The nodes."""
+        """The nodes, at which a field's coefficients are its values."""
         return self.discretisation.points(self.shape)
 
     @property

@@ -1,4 +1,4 @@
-"""The points at which users give and want values: any tensor grid, or scattered."""
+"""The points at which users give and ask for values: any tensor grid, or scattered."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +13,11 @@ from kacflow.problem.domain import Domain
 
 @dataclass(frozen=True, eq=False)
 class Points:
-    """One vector for each axis: the lines of a grid, or the coordinates of scattered points."""
+    """A tensor grid or a list of points, in the domain's units.
+
+    `coordinates` has one vector for each axis: the lines of the grid, or one entry for each
+    scattered point.
+    """
 
     domain: Domain
     coordinates: dict[str, np.ndarray]
@@ -21,35 +25,38 @@ class Points:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of one function's values at these points."""
         sizes = tuple(map(len, self.coordinates.values()))
         return sizes[:1] if self.scattered else sizes
 
     def meshgrid(self) -> dict[str, np.ndarray]:
-        """The coordinates, shaped to broadcast against one another."""
+        """Return the coordinates, shaped to broadcast against one another."""
         lines = self.coordinates.values()
         return dict(zip(self.coordinates, lines if self.scattered else np.ix_(*lines), strict=True))
 
     def to_array(self) -> np.ndarray:
-        """(points, axes)."""
+        """Return the points as rows, (points, axes), with the last axis varying fastest."""
         return np.stack([a.ravel() for a in np.broadcast_arrays(*self.meshgrid().values())], axis=1)
 
     @classmethod
-    def from_array(cls, domain: Domain, listed: np.ndarray) -> "Points":
-        return cls(domain, dict(zip(domain.axes, listed.T, strict=True)), scattered=True)
+    def from_array(cls, domain: Domain, rows: np.ndarray) -> "Points":
+        """Return scattered points from rows, (points, axes)."""
+        return cls(domain, dict(zip(domain.axes, rows.T, strict=True)), scattered=True)
 
     def unit_coordinates(self) -> list[np.ndarray]:
-        """The coordinates, as shares of the domain's box."""
+        """Return each axis's coordinates as fractions of the domain's box."""
         spans = self.domain.intervals.items()
         return [(self.coordinates[axis] - span.low) / span.length for axis, span in spans]
 
     def with_domain(self, domain: Domain) -> "Points":
-        """The same points in another domain, which may have fewer axes."""
+        """Return the same points in another domain, which may have fewer axes."""
         return Points(
             domain, {axis: self.coordinates[axis] for axis in domain.axes}, self.scattered
         )
 
 
 def read_coordinate(values: object, axis: str) -> np.ndarray:
+    """Return a user's coordinate as a real vector, or raise `InputError`."""
     array = real_array(values, f"The coordinate '{axis}'")
     if array.size != max(array.shape, default=1):
         raise InputError(f"The coordinate '{axis}' must be a vector, and has shape {array.shape}.")
@@ -57,22 +64,21 @@ def read_coordinate(values: object, axis: str) -> np.ndarray:
 
 
 def read_points(arrays: Mapping[str, object], domain: Domain, scattered: bool) -> Points:
-    """Points that all lie within the domain."""
+    """Return a user's coordinates as points. Raise `InputError` if any is outside the domain."""
     if missing := [axis for axis in domain.axes if axis not in arrays]:
         raise InputError(f"The coordinate '{missing[0]}' is missing.")
-    points = Points(
-        domain, {axis: read_coordinate(arrays[axis], axis) for axis in domain.axes}, scattered
-    )
-    if scattered and len({len(vector) for vector in points.coordinates.values()}) > 1:
+    coordinates = {axis: read_coordinate(arrays[axis], axis) for axis in domain.axes}
+    points = Points(domain, coordinates, scattered)
+    if scattered and len({len(vector) for vector in coordinates.values()}) > 1:
         raise InputError("Scattered points need as many values in each coordinate.")
     if domain.region is not None:
         if (outside := ~inside_region(points)).any():
             raise _outside_error(points, int(np.argmax(outside)), "")
         return points
-    for (axis, span), phases in zip(
+    for (axis, span), fractions in zip(
         domain.intervals.items(), points.unit_coordinates(), strict=True
     ):
-        if (outside := np.abs(phases - 0.5) > 0.5 + COORDINATE_RTOL).any():
+        if (outside := np.abs(fractions - 0.5) > 0.5 + COORDINATE_RTOL).any():
             named = points if scattered else points.with_domain(domain.sub_box((axis,)))
             where = f", where {axis} runs from {span.low:g} to {span.high:g}"
             raise _outside_error(named, int(np.argmax(outside)), where)
@@ -85,19 +91,18 @@ def inside_region(points: Points) -> np.ndarray:
 
 
 def _outside_error(points: Points, index: int, where: str) -> InputError:
-    place = zip(points.coordinates, points.to_array()[index], strict=True)
-    text = ", ".join(f"{axis} = {value:g}" for axis, value in place)
+    point = zip(points.coordinates, points.to_array()[index], strict=True)
+    text = ", ".join(f"{axis} = {value:g}" for axis, value in point)
     return InputError(f"The point {text} (index {index}) lies outside the domain{where}.")
 
 
 def check_times(times: np.ndarray | None, domain: Domain) -> None:
+    """Raise `InputError` if any time lies outside the domain's span."""
+    if times is None:
+        return
     span = domain.time
-    if (
-        times is not None
-        and (
-            outside := np.abs((times - span.low) / span.length - 0.5) > 0.5 + COORDINATE_RTOL
-        ).any()
-    ):
+    outside = np.abs((times - span.low) / span.length - 0.5) > 0.5 + COORDINATE_RTOL
+    if outside.any():
         raise InputError(
             f"The time t = {times[outside.argmax()]:g} (index {outside.argmax()}) lies outside the "
             f"domain, where t runs from {span.low:g} to {span.high:g}."
@@ -105,16 +110,18 @@ def check_times(times: np.ndarray | None, domain: Domain) -> None:
 
 
 def delaunay_triangles(points: Points) -> np.ndarray | None:
-    """For drawing scattered points in a plane: Delaunay's, without those across a hole."""
+    """Return (triangles, 3) for plotting scattered points in a plane, or None if there are none.
+
+    They are Delaunay's, less those across a hole.
+    """
     from scipy.spatial import Delaunay, QhullError
 
     if not points.scattered or len(points.coordinates) != 2:
         return None
     try:
-        triangles = Delaunay(listed := points.to_array()).simplices
+        triangles = Delaunay(rows := points.to_array()).simplices
     except QhullError:  # they are too few, or in a line
         return None
-    kept = triangles[
-        inside_region(Points.from_array(points.domain, listed[triangles].mean(axis=1)))
-    ]
+    centres = Points.from_array(points.domain, rows[triangles].mean(axis=1))
+    kept = triangles[inside_region(centres)]
     return kept if len(kept) else None

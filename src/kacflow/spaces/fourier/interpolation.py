@@ -1,4 +1,7 @@
-"""Moving values between even grids, by way of their trigonometric interpolant."""
+"""Trigonometric interpolation of values on uniform periodic grids.
+
+A *phase* is a coordinate as a fraction of the period.
+"""
 
 import math
 
@@ -29,34 +32,34 @@ def resize_axis(values: np.ndarray, axis: int, size: int, shift: float = 0.0) ->
 
 
 def sample_axis(values: np.ndarray, axis: int, size: int, shift: float = 0.0) -> np.ndarray:
-    """The interpolant's values at `size` even points, with no mode dropped."""
+    """Return the interpolant's values at `size` uniform points, with no mode dropped."""
     stride = math.ceil(values.shape[axis] / size)
     fine = np.moveaxis(resize_axis(values, axis, stride * size, shift), axis, -1)
     return np.moveaxis(fine[..., ::stride], -1, axis)
 
 
 def resize(values: np.ndarray, shape: Shape) -> np.ndarray:
-    """The nearest function that a grid of this shape can hold."""
+    """Return the nearest functions, in L², that a grid of this shape can hold."""
     for axis, size in enumerate(shape, -len(shape)):
         values = resize_axis(values, axis, size)
     return values
 
 
 def sample(values: np.ndarray, shape: Shape) -> np.ndarray:
-    """The same function's values at the points of another grid."""
+    """Return the same functions' values at the points of another grid."""
     for axis, size in enumerate(shape, -len(shape)):
         values = sample_axis(values, axis, size)
     return values
 
 
 def interpolation_matrix(size: int, phases: np.ndarray) -> np.ndarray:
-    """(points, size): from values on an even grid to points given as fractions of the period."""
+    """Return (points, size): the matrix from values on a uniform grid to those at the phases."""
     waves = np.exp(-2j * np.pi * np.outer(phases, np.arange(size // 2 + 1)))
     return fft.irfft(waves, size)
 
 
 def uniform_shift(phases: np.ndarray) -> float | None:
-    """Where the points start, if they are evenly spaced over exactly one period."""
+    """Return the first phase, if they are evenly spaced over exactly one period, or else None."""
     offsets = phases - np.arange(len(phases)) / len(phases)
     if np.ptp(offsets) > COORDINATE_RTOL:
         return None
@@ -66,7 +69,10 @@ def uniform_shift(phases: np.ndarray) -> float | None:
 def fourier_interpolate(
     values: np.ndarray, phases: list[np.ndarray], scattered: bool
 ) -> np.ndarray:
-    """The interpolant's values at fractions of the periods: a grid's lines, or scattered."""
+    """Evaluate the interpolant at one vector of phases for each axis.
+
+    They are the lines of a grid, or with `scattered` the coordinates of single points.
+    """
     if scattered and len(phases) > 1:
         return _at_scattered(values, phases)
     for axis, along in enumerate(phases, -len(phases)):
@@ -96,31 +102,31 @@ def _at_scattered(values: np.ndarray, phases: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(parts, axis=-1)
 
 
-def resolving_shape(values: np.ndarray, dimensions: int, tolerance: float) -> Shape:
-    """The smallest grid that loses at most this share of how each of the functions varies."""
-    discretisation = tuple(range(-dimensions, 0))
-    varying = values - values.mean(axis=discretisation, keepdims=True)
-    allowed = tolerance**2 * np.mean(varying**2, axis=discretisation) / dimensions
-    allowed += 1e-26 * np.mean(values**2, axis=discretisation)
+def resolving_shape(values: np.ndarray, ndim: int, rtol: float) -> Shape:
+    """Return the smallest grid that loses at most `rtol` of each function's standard deviation."""
+    axes = tuple(range(-ndim, 0))
+    varying = values - values.mean(axis=axes, keepdims=True)
+    allowed = rtol**2 * np.mean(varying**2, axis=axes) / ndim
+    allowed += 1e-26 * np.mean(values**2, axis=axes)
     sizes = []
-    for axis in discretisation:
+    for axis in axes:
         energy = 2 * np.abs(fft.rfft(varying, axis=axis, norm="forward")) ** 2
-        energy = energy.mean(axis=tuple(other for other in discretisation if other != axis))
-        from_mode = np.cumsum(energy[..., ::-1], axis=-1)[..., ::-1]
-        modes = int((from_mode > allowed[..., None]).sum(axis=-1).max())
+        energy = energy.mean(axis=tuple(other for other in axes if other != axis))
+        tail_energy = np.cumsum(energy[..., ::-1], axis=-1)[..., ::-1]
+        modes = int((tail_energy > allowed[..., None]).sum(axis=-1).max())
         sizes.append(max(1, min(values.shape[axis], 2 * modes)))
     return tuple(sizes)
 
 
-def fast_fft_size(least: float) -> int:
-    """The next even size whose FFT is quick."""
-    return 2 * int(fft.next_fast_len(math.ceil(least / 2), real=True))
+def fast_fft_size(min_size: float) -> int:
+    """Return the next even size whose FFT is quick."""
+    return 2 * int(fft.next_fast_len(math.ceil(min_size / 2), real=True))
 
 
-def fast_fft_shape(shape: Shape, most_points: float, least: int = 8) -> Shape:
-    """A grid for quick FFTs that is at least this fine, or the nearest with few enough points."""
-    sizes = [fast_fft_size(max(size, least)) for size in shape]
-    while math.prod(sizes) > most_points and max(sizes) > least:
+def fast_fft_shape(shape: Shape, max_points: float, min_size: int = 8) -> Shape:
+    """Return a grid for quick FFTs at least this fine, or the nearest within `max_points`."""
+    sizes = [fast_fft_size(max(size, min_size)) for size in shape]
+    while math.prod(sizes) > max_points and max(sizes) > min_size:
         widest = sizes.index(max(sizes))
-        sizes[widest] = max(least, 2 * int(fft.prev_fast_len(sizes[widest] // 2 - 1, real=True)))
+        sizes[widest] = max(min_size, 2 * int(fft.prev_fast_len(sizes[widest] // 2 - 1, real=True)))
     return tuple(sizes)

@@ -1,4 +1,4 @@
-"""Looking up periodic functions between grid points, with cubic B-splines."""
+"""Periodic cubic B-spline interpolation in JAX, for semi-Lagrangian steps."""
 
 import itertools
 import math
@@ -13,9 +13,11 @@ from kacflow.spaces.grid import Grid, mode_numbers
 
 
 def interpolate_displaced(spectrum: Array, displacement: list[Array | None], grid: Grid) -> Array:
-    """The functions with these spectra, at every grid point moved by `displacement`.
+    """Evaluate the functions with these spectra at every grid point, moved by `displacement`.
 
-    Along an axis whose displacement is None, nothing is interpolated.
+    That has an array for each axis, in the domain's units. Along an axis whose displacement is
+    None, nothing is interpolated. Dividing by the B-spline's frequency response, (2 + cos θ)/3,
+    gives the coefficients of the spline through the grid's values.
     """
     axes = zip(displacement, mode_numbers(grid.shape), grid.shape, grid.lengths, strict=True)
     cells: list[Array | None] = []
@@ -32,6 +34,7 @@ def interpolate_displaced(spectrum: Array, displacement: list[Array | None], gri
 
 
 def _interpolate_one(coefficients: Array, cells: list[Array | None]) -> Array:
+    """Evaluate one spline at grid points that are displaced by so many cells."""
     padded = jnp.pad(coefficients, [(0, 0) if c is None else (1, 2) for c in cells], mode="wrap")
     strides = [math.prod(padded.shape[axis + 1 :]) for axis in range(padded.ndim)]
     corner, stencils = jnp.zeros(coefficients.shape, jnp.int32), []
@@ -50,11 +53,12 @@ def _interpolate_one(coefficients: Array, cells: list[Array | None]) -> Array:
     return total
 
 
-def _weights(part: Array) -> tuple[Array, ...]:
-    rest = 1 - part
+def _weights(fraction: Array) -> tuple[Array, ...]:
+    """Return the four cubic B-splines at this fraction of a cell."""
+    rest = 1 - fraction
     return (
         rest**3 / 6,
-        2 / 3 - part**2 * (1 - part / 2),
+        2 / 3 - fraction**2 * (1 - fraction / 2),
         2 / 3 - rest**2 * (1 - rest / 2),
-        part**3 / 6,
+        fraction**3 / 6,
     )

@@ -1,4 +1,4 @@
-"""What lattices and triangulations share: functions that are quadratic in each cell."""
+"""What tensor-product meshes and triangles have in common: quadratic Lagrange elements."""
 
 import math
 from abc import abstractmethod
@@ -18,11 +18,14 @@ from kacflow.spaces.grid import Shape
 
 
 class LagrangeDiscretisation(Discretisation):
+    """Meshes of continuous functions that are quadratic in each cell."""
+
     is_spectral = False
 
-    def resolving_shape(self, values: np.ndarray, tolerance: float) -> Shape:
+    def resolving_shape(self, values: np.ndarray, rtol: float) -> Shape:
+        """Refine from the coarsest level until the batch as a whole loses little enough."""
         field, shape = Field.from_array(self, values), self.coarsest_shape
-        allowed = np.linalg.norm(tolerance * field.std() + 1e-13 * field.rms())
+        allowed = np.linalg.norm(rtol * field.std() + 1e-13 * field.rms())
         while math.prod(shape) < math.prod(field.shape):
             if np.linalg.norm(field.distance(field.resize(shape))) <= allowed:
                 return shape
@@ -30,27 +33,29 @@ class LagrangeDiscretisation(Discretisation):
         return field.shape
 
     def band_rms(self, values: np.ndarray) -> np.ndarray:
+        """Return a single band: the root mean square of the second differences."""
         return Field.from_array(self, values).second_differences().rms()[..., None]
 
     @abstractmethod
     def _refine_for(self, shape: Shape, values: np.ndarray) -> Shape:
-        """A slightly finer shape, to hold these functions better."""
+        """Return a slightly finer level, which holds these functions better."""
 
     def evaluator(self, shape: Shape, values: Mapping[Any, Any], xp: Any = np) -> Evaluator:
+        """Return an evaluator whose derivatives are L² projections onto the nodes."""
         return _LagrangeEvaluator(self, shape, values, xp)
 
     def project(self, expression: Expr, values: NamedArrays, shape: Shape) -> np.ndarray:
-        laid = self.broadcast_inputs(values, shape)
+        """Return the values at the nodes, or the L² projection if the expression jumps."""
+        inputs = self.broadcast_inputs(values, shape)
         if not level_sets_in(expression):
-            result = self.evaluator(shape, laid)(expression)
+            result = self.evaluator(shape, inputs)(expression)
             return np.broadcast_to(result, np.broadcast_shapes(np.shape(result), (1, *shape)))
         # A node on a jump would take one side's value, and so misplace the jump.
         elements = self.elements(shape)
-        numbers = {name: array for name, array in values.items() if array.ndim == 1}
-        functions = {n: laid[n].reshape(len(laid[n]), -1).T for n in values if n not in numbers}
-        evaluate = ElementEvaluator(
-            elements, elements.interior, numbers | {"t": laid["t"]}, functions
-        )
+        scalars = {name: array for name, array in values.items() if array.ndim == 1}
+        functions = {n: inputs[n].reshape(len(inputs[n]), -1).T for n in values if n not in scalars}
+        constants = scalars | {"t": inputs["t"]}
+        evaluate = ElementEvaluator(elements, elements.interior, constants, functions)
         return elements.project(np.atleast_2d(evaluate(expression))).T.reshape(-1, *shape)
 
 
@@ -77,15 +82,15 @@ class _LagrangeEvaluator(Evaluator):
 
 
 def apply_sparse(matrix: sparse.csr_array, values: np.ndarray, axis: int = -1) -> np.ndarray:
-    """A sparse matrix, on one axis of an array."""
+    """Multiply one axis of an array by a sparse matrix."""
     first = np.moveaxis(values, axis, 0)
     result = matrix @ first.reshape(len(first), -1)
     return np.moveaxis(result.reshape(-1, *first.shape[1:]), 0, axis)
 
 
 def stencil_matrix(columns: np.ndarray, weights: np.ndarray, size: int) -> sparse.csr_array:
-    """(rows, size), from each row's few columns and weights."""
-    rows, each = columns.shape
+    """Return a sparse matrix (rows, size), from each row's columns and weights, (rows, few)."""
+    rows, width = columns.shape
     return sparse.csr_array(
-        (weights.ravel(), columns.ravel(), each * np.arange(rows + 1)), (rows, size)
+        (weights.ravel(), columns.ravel(), width * np.arange(rows + 1)), (rows, size)
     )

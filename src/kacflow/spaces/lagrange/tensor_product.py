@@ -1,4 +1,4 @@
-"""Functions on a box with walls: quadratic elements whose nodes form a tensor grid."""
+"""Quadratic elements on a box, with nodes that form a tensor grid."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 from sympy import Expr
 
+from kacflow.defaults import spaces as defaults
 from kacflow.problem.domain import Domain
 from kacflow.problem.language.symbolic import names_in
 from kacflow.spaces.discretisation import Discretisation, MeshLayout
@@ -24,12 +25,14 @@ from kacflow.spaces.lagrange.discretisation import (
 from kacflow.spaces.level_sets import zeros_along
 from kacflow.spaces.points import Points
 
-MIN_CELL_WIDTH = 1e-11  # as a share of an axis; breaks that are closer than this are one
-_MIN_CELLS = 2
+MIN_CELL_WIDTH = 1e-11  # as a fraction of an axis; breakpoints that are closer become one
 
 
 class IntervalMesh:
-    """One axis, from 0 to 1, with a cell's end at each of the `breaks`."""
+    """Meshes of [0, 1] at every fineness, with a cell edge at each of the `breaks`.
+
+    A mesh is named by its `size`, the number of nodes: cell edges and midpoints in turn.
+    """
 
     def __init__(self, breaks: Iterable[float], periodic: bool) -> None:
         inner = np.array(sorted(b for b in breaks if MIN_CELL_WIDTH < b < 1 - MIN_CELL_WIDTH))
@@ -38,44 +41,48 @@ class IntervalMesh:
         self.restored_edges: dict[int, np.ndarray] = {}
 
     def fit_size(self, size: float) -> int:
-        """Two points for each cell, and one more at a far wall."""
-        least = max(size - (not self.periodic), 2 * _MIN_CELLS * (len(self.breaks) - 1))
-        return interpolation.fast_fft_size(least) + (not self.periodic)
+        """Return a valid size at least this large: two nodes a cell, and one at a far boundary."""
+        min_size = max(size - (not self.periodic), 2 * defaults.MIN_CELLS * (len(self.breaks) - 1))
+        return interpolation.fast_fft_size(min_size) + (not self.periodic)
 
     def cell_edges(self, size: int) -> np.ndarray:
-        """Of the cells. A thin layer gets more than its share."""
+        """Return (cells + 1,) edges. A thin segment gets more than its proportion of cells."""
         if size in self.restored_edges:
             return self.restored_edges[size]
         lengths, cells = np.diff(self.breaks), size // 2
-        shares = np.cumsum(lengths + 0.3 / len(lengths)) / 1.3
-        counts = 1 + np.diff(np.rint(shares * (cells - len(lengths))), prepend=0).astype(int)
+        weight = defaults.EQUAL_CELL_WEIGHT
+        cumulative = np.cumsum(lengths + weight / len(lengths)) / (1 + weight)
+        counts = 1 + np.diff(np.rint(cumulative * (cells - len(lengths))), prepend=0).astype(int)
         return np.interp(np.arange(cells + 1), np.append(0, counts.cumsum()), self.breaks)
 
     def nodes(self, size: int) -> np.ndarray:
-        ends = self.cell_edges(size)
-        return np.interp(np.arange(size) / 2, np.arange(len(ends)), ends)
+        """Return the nodes, (size,)."""
+        edges = self.cell_edges(size)
+        return np.interp(np.arange(size) / 2, np.arange(len(edges)), edges)
 
     def weights(self, size: int) -> np.ndarray:
-        """Simpson's rule."""
+        """Return the weights of Simpson's rule, (size,)."""
         lengths = np.diff(self.cell_edges(size))
         return np.bincount(
             self._cell_nodes(np.arange(len(lengths)), size).ravel(),
             np.outer(lengths, [1, 4, 1]).ravel() / 6,
         )
 
-    def stencils(self, size: int, phases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(points, 3): the nodes that each point's value comes from, and their weights."""
-        ends, phases = self.cell_edges(size), phases % 1 if self.periodic else phases
-        cells = np.clip(np.searchsorted(ends, phases) - 1, 0, len(ends) - 2)
-        s = (phases - ends[cells]) / np.diff(ends)[cells]
-        return self._cell_nodes(cells, size), np.stack(
-            [(1 - s) * (1 - 2 * s), 4 * s * (1 - s), s * (2 * s - 1)], axis=1
-        )
+    def stencils(self, size: int, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the nodes that each point's value comes from, and their weights, (points, 3)."""
+        edges = self.cell_edges(size)
+        fractions = fractions % 1 if self.periodic else fractions
+        cells = np.clip(np.searchsorted(edges, fractions) - 1, 0, len(edges) - 2)
+        s = (fractions - edges[cells]) / np.diff(edges)[cells]
+        weights = np.stack([(1 - s) * (1 - 2 * s), 4 * s * (1 - s), s * (2 * s - 1)], axis=1)
+        return self._cell_nodes(cells, size), weights
 
-    def interpolation_matrix(self, size: int, phases: np.ndarray) -> sparse.csr_array:
-        return stencil_matrix(*self.stencils(size, phases), size)
+    def interpolation_matrix(self, size: int, fractions: np.ndarray) -> sparse.csr_array:
+        """Return (points, size): the matrix from nodal values to those at points of [0, 1]."""
+        return stencil_matrix(*self.stencils(size, fractions), size)
 
     def resize(self, values: np.ndarray, axis: int, size: int) -> np.ndarray:
+        """Interpolate one axis of an array at another mesh's nodes. One value is a constant."""
         if values.shape[axis] == 1:
             return values.repeat(size, axis)
         if values.shape[axis] == size:
@@ -83,7 +90,7 @@ class IntervalMesh:
         return apply_sparse(_transfer_matrix(self, values.shape[axis], size), values, axis)
 
     def second_differences(self, size: int) -> sparse.csr_array:
-        """At each cell's middle node, and nothing at its ends."""
+        """Return the matrix of u[i-1] - 2·u[i] + u[i+1] at midpoints, and of 0 at cell edges."""
         middle = np.arange(size) % 2
         return stencil_matrix(
             self._cell_nodes(np.arange(size) // 2, size), np.outer(middle, [1.0, -2, 1]), size
@@ -99,9 +106,10 @@ def _transfer_matrix(line: IntervalMesh, old: int, new: int) -> sparse.csr_array
 
 
 class TensorProductDiscretisation(LagrangeDiscretisation):
-    """Cells end wherever one of the `levels` that depends on a single axis is zero.
+    """Products of an `IntervalMesh` along each axis of a box.
 
-    They also end at each axis's `grading`, which is in shares of its span.
+    Cells end wherever one of the `levels` that depends on a single axis is zero. They also end at
+    each axis's `grading`, which is in fractions of its span.
     """
 
     def __init__(
@@ -128,37 +136,40 @@ class TensorProductDiscretisation(LagrangeDiscretisation):
         self._weights = cache(self._product_weights)
 
     def points(self, shape: Shape) -> Points:
+        """Return the tensor grid of cell edges and midpoints."""
         parts = zip(self.domain.intervals.items(), self.lines, shape, strict=True)
         return Points(
             self.domain, {a: span.low + span.length * line.nodes(n) for (a, span), line, n in parts}
         )
 
     def weights(self, shape: Shape) -> np.ndarray:
+        """Return the product of Simpson's rules."""
         return self._weights(shape)
 
     def _product_weights(self, shape: Shape) -> np.ndarray:
-        each = (
+        factors = (
             line.weights(n) if n > 1 else np.ones(1)
             for line, n in zip(self.lines, shape, strict=True)
         )
-        return np.asarray(reduce(np.multiply.outer, each))
+        return np.asarray(reduce(np.multiply.outer, factors))
 
     def resize(self, values: np.ndarray, shape: Shape) -> np.ndarray:
+        """Interpolate at the other level's nodes, one axis at a time."""
         for axis, line in enumerate(self.lines, -self.ndim):
             values = line.resize(values, axis, shape[axis])
         return values
 
     def interpolate(self, values: np.ndarray, points: Points) -> np.ndarray:
-        shape, phases = self.shape_of(values), points.unit_coordinates()
+        """Evaluate each cell's polynomial. A point outside takes the nearest cell's."""
+        shape, fractions = self.shape_of(values), points.unit_coordinates()
         if not points.scattered:
             for axis, line in enumerate(self.lines, -self.ndim):
-                values = apply_sparse(
-                    line.interpolation_matrix(shape[axis], phases[axis]), values, axis
-                )
+                matrix = line.interpolation_matrix(shape[axis], fractions[axis])
+                values = apply_sparse(matrix, values, axis)
             return values
         columns = np.zeros((*points.shape, 1), int)
         weights = np.ones((*points.shape, 1))
-        for line, size, along in zip(self.lines, shape, phases, strict=True):
+        for line, size, along in zip(self.lines, shape, fractions, strict=True):
             nodes, factors = line.stencils(size, along)
             columns = (columns[..., None] * size + nodes[:, None]).reshape(len(along), -1)
             weights = (weights[..., None] * factors[:, None]).reshape(len(along), -1)
@@ -166,83 +177,86 @@ class TensorProductDiscretisation(LagrangeDiscretisation):
         return apply_sparse(stencil_matrix(columns, weights, flat.shape[-1]), flat)
 
     def second_differences(self, values: np.ndarray) -> np.ndarray:
-        lines = enumerate(self.lines, -self.ndim)
-        return np.asarray(
-            sum(
-                apply_sparse(line.second_differences(values.shape[a]), values, a)
-                for a, line in lines
-            )
+        """Return the sum over the axes of the second differences within cells."""
+        along_axes = (
+            apply_sparse(line.second_differences(values.shape[axis]), values, axis)
+            for axis, line in enumerate(self.lines, -self.ndim)
         )
+        return np.asarray(sum(along_axes))
 
-    def fit_shape(self, shape: Shape, most_points: float = math.inf) -> Shape:
-        wanted = np.array(shape, float)
+    def fit_shape(self, shape: Shape, max_points: float = math.inf) -> Shape:
+        """Round each size up to a valid one, and shrink the largest until there are few enough."""
+        target = np.array(shape, float)
         while True:
             sizes = tuple(
-                line.fit_size(size) for line, size in zip(self.lines, wanted, strict=True)
+                line.fit_size(size) for line, size in zip(self.lines, target, strict=True)
             )
-            if math.prod(sizes) <= most_points or wanted.max() < 2:
+            if math.prod(sizes) <= max_points or target.max() < 2:
                 return sizes
-            wanted[wanted > 0.7 * wanted.max()] *= 0.95
+            target[target > 0.7 * target.max()] *= 0.95
 
     def scaled_shape(self, shape: Shape, factor: float) -> Shape:
+        """Scale the number of cells along each axis."""
         return self.fit_shape(tuple(math.ceil(size // 2 * 2 * factor) for size in shape))
 
     def shape_for_counts(self, counts: Shape) -> Shape:
-        return tuple(math.ceil(1.5 * count) for count in counts)
+        """Return somewhat more nodes than the counts, since the elements are only quadratic."""
+        return tuple(math.ceil(defaults.NODES_PER_GRID_POINT * count) for count in counts)
 
     def _refine_for(self, shape: Shape, values: np.ndarray) -> Shape:
+        """Refine only the axes along which most is lost."""
         field = Field.from_array(self, values)
-        whole = field.shape
-        losses = np.array(
-            [
-                np.linalg.norm(
-                    field.distance(Field.from_array(self, line.resize(values, axis, shape[axis])))
-                )
-                for axis, line in enumerate(self.lines, -self.ndim)
-            ]
-        )
-        finer = np.where(
-            losses >= losses.max() / 2, np.minimum(self.scaled_shape(shape, 1.25), whole), shape
-        )
-        return whole if tuple(finer) == shape else tuple(finer.tolist())
+        losses = np.zeros(self.ndim)
+        for axis, line in enumerate(self.lines, -self.ndim):
+            coarse = Field.from_array(self, line.resize(values, axis, shape[axis]))
+            losses[axis] = np.linalg.norm(field.distance(coarse))
+        scaled = np.minimum(self.scaled_shape(shape, defaults.TENSOR_SEARCH_FACTOR), field.shape)
+        finer = np.where(losses >= losses.max() / 2, scaled, shape)
+        return field.shape if tuple(finer) == shape else tuple(finer.tolist())
 
     def elements(self, shape: Shape) -> FiniteElements:
+        """Return the elements on intervals, rectangles or bricks. The last few are cached."""
         return self._elements(shape)
 
     def _build_elements(self, shape: Shape) -> FiniteElements:
         import skfem
 
-        ends = [line.cell_edges(size) for line, size in zip(self.lines, shape, strict=True)]
+        edges = [line.cell_edges(size) for line, size in zip(self.lines, shape, strict=True)]
         kind = (skfem.MeshLine1, skfem.MeshQuad1, skfem.MeshHex1)[self.ndim - 1]
         element = (skfem.ElementLineP2, skfem.ElementQuad2, skfem.ElementHex2)[self.ndim - 1]
 
         def node_at(points: np.ndarray) -> np.ndarray:
             halves = [
-                np.interp(p, e, 2 * np.arange(len(e))) for p, e in zip(points.T, ends, strict=True)
+                np.interp(p, e, 2 * np.arange(len(e))) for p, e in zip(points.T, edges, strict=True)
             ]
             return np.asarray(np.ravel_multi_index(np.rint(halves).astype(int), shape, mode="wrap"))
 
         return FiniteElements.from_mesh(
-            self.domain, kind.init_tensor(*ends), element(), self.points(shape).to_array(), node_at
+            self.domain, kind.init_tensor(*edges), element(), self.points(shape).to_array(), node_at
         )
 
     def subspace(self, axes: tuple[str, ...]) -> Discretisation:
+        """Return the meshes of these axes, with the same breakpoints."""
         if axes == self.domain.axes:
             return self
         return TensorProductDiscretisation(self.domain.sub_box(axes), self.level_sets, self.grading)
 
     @property
     def min_layer_width(self) -> float:
+        """The least distance between two breakpoints, as a fraction of their axis."""
         return min(float(np.diff(line.breaks).min()) for line in self.lines)
 
     def extend(self, values: np.ndarray, axes: tuple[str, ...], shape: Shape) -> np.ndarray:
+        """Repeat the functions along the other axes, on a level at least as fine as `shape`."""
         ignored = [index for index, axis in enumerate(self.domain.axes, 1) if axis not in axes]
         values = np.expand_dims(values, tuple(ignored))
         return self.resize(values, max_shape(self.shape_of(values), shape))
 
     def layout(self, shape: Shape) -> MeshLayout:
+        """Return the cell edges along each axis, as fractions of it."""
         return tuple(line.cell_edges(size) for line, size in zip(self.lines, shape, strict=True))
 
     def restore_layout(self, layout: MeshLayout) -> None:
-        for line, ends in zip(self.lines, layout, strict=True):
-            line.restored_edges[2 * len(ends) - 1 - line.periodic] = ends
+        """Use these cell edges for the sizes that they have."""
+        for line, edges in zip(self.lines, layout, strict=True):
+            line.restored_edges[2 * len(edges) - 1 - line.periodic] = edges

@@ -1,0 +1,160 @@
+"""Tuned constants of `kacflow.spaces` and `kacflow.numerics`. All are empirical unless derived."""
+
+# Choosing a discretisation, from the equation's coefficients.
+
+# Random points at which coefficients are evaluated. Fewer may miss a small stiff patch.
+COEFFICIENT_PROBE_COUNT = 512
+
+# E-foldings of an unstable state, past which finite elements replace Fourier modes. By then
+# rounding has grown to about a hundred-thousandth of the field.
+MAX_E_FOLDINGS = 25.0
+
+# Fraction of the domain that must be in such a state. If smaller, a field's isolated zeros count.
+MIN_UNSTABLE_FRACTION = 0.02
+
+# A reaction's rate times the span of time. A stiffer one needs the adaptive implicit steps of the
+# finite element solver.
+STIFFNESS_THRESHOLD = 1e5
+
+# The range of a field over which a source switches on and off, as a fraction of the distance from
+# its initial value. Equal steps may pass over a narrower band.
+NARROW_BAND = 0.1
+
+# The distance to a pole, as a fraction of the divisor's initial value. Equal steps of any size may
+# all pass over a nearer pole alike, so that refinement does not reveal it.
+NEAR_POLE = 0.02
+
+# Standard deviations that count as within a normal family. Seven samples in a million lie further
+# out. If smaller, more true samples are flagged as out of distribution.
+NORMAL_CUTOFF = 4.5
+
+# Grading a box's mesh towards thin layers.
+
+# Fraction of an axis. Uniform cells resolve a thicker layer.
+THIN_LAYER_WIDTH = 1e-3
+
+# Fraction of an axis. A thinner layer gets no cells: they would be close to the mesh's rounding.
+MIN_LAYER_WIDTH = 1e-10
+
+# Ratio of one segment of graded cells to the next. Smaller costs more cells, and larger resolves
+# the layer's tail less well.
+GRADING_RATIO = 4.0
+
+# Fraction of an axis, from the layer, at which grading ends and uniform cells take over.
+GRADED_EXTENT = 0.05
+
+# Layers graded on one axis, thinnest first. Each enlarges even the coarsest mesh.
+MAX_LAYERS = 8
+
+# The layer around a thin bore, as a fraction of its radius: the field varies as the radius does.
+BORE_LAYER_WIDTH = 0.25
+
+# Finding the zeros of level-set functions.
+
+# Probe points along each axis, by the number of axes. More find narrower patches, and cost memory.
+LEVEL_PROBE_SIZES = {1: 2**16 + 1, 2: 701, 3: 96, 4: 32}
+
+# Zeros kept along one axis. Each becomes a cell edge, so this bounds the coarsest mesh.
+MAX_ZEROS = 256
+
+# Local extrema searched for a sign change between probe points. Each costs 22 evaluations.
+MAX_DIPS = 16
+
+# Levels of a discretisation.
+
+# Ratio of points along each axis from one level to the next finer. Two levels that are too close
+# have nearly the same error, and in 2D and 3D a doubling costs too much.
+REFINEMENT_FACTOR_1D = 2
+REFINEMENT_FACTOR = 1.5
+
+# Ratio of points along each axis, by the number of axes, of the grid on which expressions are
+# evaluated before they are truncated to Fourier modes. Less lets more alias.
+FOURIER_OVERSAMPLING = {1: 4, 2: 2, 3: 1.5}
+
+# Further ratio for an expression with a jump, which a grid misplaces by up to half a spacing.
+MAX_JUMP_OVERSAMPLING = 60.7
+
+# Nodes of quadratic elements for each point of a Fourier grid that resolves the same feature.
+NODES_PER_GRID_POINT = 1.5
+
+# Cells in the coarsest mesh of an axis, for each segment between breakpoints.
+MIN_CELLS = 2
+
+# Cells that are divided equally among an axis's segments, for each one that is divided by length.
+# With none, refinement would add no cells to a thin layer.
+EQUAL_CELL_WEIGHT = 0.3
+
+# Ratio of one trial level to the next, in the search for the coarsest that resolves a function.
+# Larger overshoots it further, and smaller takes more trials.
+TENSOR_SEARCH_FACTOR = 1.25
+TRIANGLE_SEARCH_FACTOR = 1.1
+
+# Triangle meshes. Their "spacing" is the edge length far from any feature.
+
+# Ratio of one mesh's spacing to the next's. Larger leaves fewer sizes to choose from, and smaller
+# makes more meshes on the way to a fine one.
+MESH_SPACING_RATIO = 1.25
+
+# Nodes grow as this power of the refinement factor. It is under 2, since those near features grow
+# more slowly.
+NODE_GROWTH_EXPONENT = 1.5
+
+# Edges across a square of the region's area, in the coarsest mesh.
+COARSEST_EDGES_ACROSS = 3
+
+# Growth of an edge's length with its distance from a feature. Faster gives fewer, worse cells.
+SIZE_GROWTH_RATE = 0.45
+
+# Radius of curvature, as a fraction of the spacing, under which the cells that grow away from a
+# feature are refined too: around a tiny hole, most of the error is there.
+TINY_FEATURE = 0.03
+
+# Edge length on a boundary or an interface, as a fraction of the spacing, since layers form there.
+BOUNDARY_SIZE_FACTOR = 0.7
+
+# Edge length on a curve, as a fraction of its radius of curvature, in the coarsest mesh. Longer
+# quadratic edges follow it less well.
+CURVATURE_SIZE_FACTOR = 0.8
+
+# Edge length at a re-entrant corner or a change of condition, as a fraction of the spacing, in the
+# coarsest mesh. It shrinks as the spacing squared, since the solution is singular there.
+SINGULAR_SIZE_FACTOR = 0.25
+
+# Edge length in a narrow gap between two curves, in widths of the gap. Longer gives flatter cells.
+GAP_SIZE_FACTOR = 3
+
+# A lattice of interior nodes is halved where the edge length asked for is under this fraction of
+# its spacing. Larger gives more nodes.
+LATTICE_HALVING_FRACTION = 0.67
+
+# Least distance from an interior node to a curve's nodes, in edge lengths. Nearer makes slivers.
+CURVE_CLEARANCE = 0.6
+
+# Passes of Laplacian smoothing. Each improves the cells, and costs a Delaunay triangulation.
+SMOOTHING_STEPS = 4
+
+# Passes that split edges which the triangulation misses, and the most edges as a multiple of those
+# planned. Past either the domain is refused, since two of its curves all but touch.
+MAX_REPAIRS = 20
+MAX_SPLIT_FACTOR = 50
+
+# Probe points along each axis for tracing an interface. A patch between them is missed.
+CONTOUR_PROBE_SIZE = 701
+
+# Chords in even a small interface. Fewer cut off an area that no finer mesh gives back.
+MIN_CHORDS = 600
+
+# Degrees by which an interface must turn at one point to have a corner, where a node is placed.
+CORNER_ANGLE = 30
+
+# Banded least squares.
+
+# Multiples of the diagonal added to the normal equations. The least that can be factorised is
+# used: it fixes the unknowns that no row does, and a larger one biases the rest.
+RIDGES = (1e-14, 1e-12, 1e-10, 1e-7)
+
+# Conjugate gradients stop after so many iterations, or once the relative change has been under the
+# tolerance for `POLISH_PATIENCE` in a row: a lost mode shows only after the others converge.
+MAX_POLISH_ITERATIONS = 25
+POLISH_RTOL = 1e-4
+POLISH_PATIENCE = 3
