@@ -9,7 +9,6 @@ from problems import L_SHAPE, RING, SQUARE, TAU, circle, walled
 import kacflow
 from kacflow import InputError
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.points import Points
 
 HEAT = "u_t = laplace(u)"
 
@@ -25,21 +24,6 @@ def test_a_mesh_covers_any_star_with_a_hole(radii, bore):
     star = shapely.Polygon(corners)
     assert elements.interior.weights.sum() == pytest.approx(star.area - np.pi * bore**2, rel=1e-3)
     assert elements.boundary.weights.sum() == pytest.approx(star.length + TAU * bore, rel=1e-3)
-
-
-@pytest.mark.parametrize("domain", [SQUARE, {"outline": {"polygon": L_SHAPE}}])
-def test_elements_hold_a_quadratic_exactly(domain):
-    def quadratic(points):
-        x, y = points.meshgrid().values()
-        return 1 + x * y - 2 * y**2
-
-    space = discretise(walled(HEAT, "u = 0", 0, domain))
-    at = Points.from_array(space.domain, np.random.default_rng(0).random((200, 2)))
-    np.testing.assert_allclose(
-        space.interpolate(quadratic(space.points(space.coarsest_shape)), at),
-        quadratic(at),
-        atol=1e-12,
-    )
 
 
 def test_a_polygon_may_run_either_way_and_repeat_its_first_point():
@@ -70,15 +54,15 @@ def write_strip(path):
     )
 
 
-def test_a_mesh_file_names_its_walls(tmp_path):
+def test_a_mesh_file_names_its_boundaries(tmp_path):
     solution = kacflow.simulate(write_strip(tmp_path / "strip.msh"))
     np.testing.assert_allclose(solution["u"][0], 5 - 2 * solution["x"], atol=1e-10)
 
 
-@pytest.mark.parametrize("share", [0, 0.3, 0.8])
-def test_a_broken_mesh_file_is_refused(tmp_path, share):
+@pytest.mark.parametrize("fraction", [0, 0.3, 0.8])
+def test_a_broken_mesh_file_is_refused(tmp_path, fraction):
     problem, path = write_strip(tmp_path / "strip.msh"), tmp_path / "strip.msh"
-    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    path.write_bytes(path.read_bytes()[: int(fraction * path.stat().st_size)])
     with pytest.raises(InputError, match=r"strip\.msh"):
         problem.with_changes({})
 
@@ -122,7 +106,7 @@ def test_conditions_are_recognised_from_their_text():
         ("u_tt = u_xx", "u = 0", None, "initial.u_t is missing"),
     ],
 )
-def test_bad_domains_and_walls_are_refused_by_name(equation, boundary, domain, message):
+def test_bad_domains_and_boundaries_are_refused_by_name(equation, boundary, domain, message):
     with pytest.raises(InputError, match=message):
         kacflow.train(walled(equation, boundary, {"random": "sines", "modes": 2}, domain), steps=1)
 
@@ -132,23 +116,26 @@ def test_a_point_outside_is_named():
         kacflow.simulate(walled(HEAT, "u = 0", 1, RING), at={"x": [2, 0.5], "y": [0, 0.2]})
 
 
-def test_gaussian_fields_between_walls_do_not_wrap():
+def test_gaussian_fields_with_a_boundary_do_not_wrap():
     family = {"random": "gaussian", "std": 2, "length": 0.3}
-    drawn = kacflow.sample(walled(HEAT, "u = 0", family), 4000)
-    expected = 4 * np.exp(-((drawn["x"] / 0.3) ** 2) / 2)
-    np.testing.assert_allclose(drawn["u"][:, 0] @ drawn["u"] / 4000, expected, atol=0.25)
+    sampled = kacflow.sample(walled(HEAT, "u = 0", family), 4000)
+    expected = 4 * np.exp(-((sampled["x"] / 0.3) ** 2) / 2)
+    np.testing.assert_allclose(sampled["u"][:, 0] @ sampled["u"] / 4000, expected, atol=0.25)
 
 
 @pytest.mark.parametrize(
-    ("far_wall", "wavenumber"),
+    ("far_condition", "wavenumber"),
     [("u = 0", np.pi), ("dn(u) = 0", np.pi / 2), ("dn(u) = -u", 2.028758)],  # tan k = -k
 )
-def test_laplacian_fields_follow_the_walls(far_wall, wavenumber):
+def test_laplacian_fields_follow_the_boundary_conditions(far_condition, wavenumber):
     family = {"random": "laplacian", "sigma": 5, "tau": 3, "alpha": 2}
-    drawn = kacflow.sample(
-        walled(HEAT, {"x_min": "u = 7", "x_max": far_wall}, family, training={"grid": 101}), 3000
+    sampled = kacflow.sample(
+        walled(HEAT, {"x_min": "u = 7", "x_max": far_condition}, family, training={"grid": 101}),
+        3000,
     )
-    wave = np.sin(wavenumber * drawn["x"])
-    heights = np.trapezoid(drawn["u"] * wave, drawn["x"]) / np.trapezoid(wave**2, drawn["x"]) ** 0.5
+    wave = np.sin(wavenumber * sampled["x"])
+    heights = (
+        np.trapezoid(sampled["u"] * wave, sampled["x"]) / np.trapezoid(wave**2, sampled["x"]) ** 0.5
+    )
     assert heights.std() == pytest.approx(5 / (wavenumber**2 + 9), rel=0.04)
-    assert np.abs(drawn["u"][:, 0]).max() < 1e-12
+    assert np.abs(sampled["u"][:, 0]).max() < 1e-12

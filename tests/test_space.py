@@ -32,7 +32,7 @@ def test_sampling_keeps_every_mode_up_to_nyquist(old, new):
     np.testing.assert_allclose(between, wave(even(new) ** 2), atol=1e-11)
 
 
-def draws(family, count=4000):
+def samples(family, count=4000):
     return kacflow.sample(periodic("u_t = u_xx", family, training={"grid": 256}), count)["u"]
 
 
@@ -46,7 +46,7 @@ def draws(family, count=4000):
     ],
 )
 def test_random_numbers_follow_their_law(family, law):
-    assert stats.kstest(draws(family), law.cdf).pvalue > 1e-3
+    assert stats.kstest(samples(family), law.cdf).pvalue > 1e-3
 
 
 @pytest.mark.parametrize(
@@ -57,25 +57,27 @@ def test_random_numbers_follow_their_law(family, law):
     ],
 )
 def test_gaussian_fields_have_their_covariance(extra, correlation):
-    values = draws({"random": "gaussian", "mean": 3, "std": 2, "length": 0.05} | extra) - 3
+    values = samples({"random": "gaussian", "mean": 3, "std": 2, "length": 0.05} | extra) - 3
     measured = [np.mean(values * np.roll(values, lag, axis=1)) for lag in range(40)]
     np.testing.assert_allclose(measured, 4 * correlation(even(256)[:40] / 0.05), atol=0.08)
 
 
 def test_laplacian_fields_have_their_spectrum():
-    values = draws({"random": "laplacian", "sigma": 5, "tau": 3, "alpha": 2})
+    values = samples({"random": "laplacian", "sigma": 5, "tau": 3, "alpha": 2})
     for n in (1, 2, 7):
         coefficient = values @ (2**0.5 * np.cos(TAU * n * even(256))) / 256
         assert coefficient.std() == pytest.approx(5 / ((TAU * n) ** 2 + 9), rel=0.04)
     assert np.abs(values.mean(axis=1)).max() < 1e-12
 
 
-def test_draws_like_samples_keep_their_mean_and_spread(tmp_path):
+def test_samples_like_examples_keep_their_mean_and_spread(tmp_path):
     heights = np.random.default_rng(0).uniform(1, 2, (200, 1))
     examples = heights * np.sin(TAU * even(50))
     np.savez(tmp_path / "mine.npz", x=even(50), u=examples)
-    drawn = draws({"random": "samples", "file": str(tmp_path / "mine.npz")})[:, 64]
-    assert (drawn.mean(), drawn.std()) == pytest.approx((heights.mean(), heights.std()), rel=0.04)
+    sampled = samples({"random": "samples", "file": str(tmp_path / "mine.npz")})[:, 64]
+    assert (sampled.mean(), sampled.std()) == pytest.approx(
+        (heights.mean(), heights.std()), rel=0.04
+    )
 
 
 @pytest.mark.parametrize(
