@@ -15,20 +15,22 @@ from threadpoolctl import ThreadpoolController
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-WORKERS = min(
-    len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8
-)
+_NUM_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+WORKERS = min(_NUM_CORES or 1, 8)
 _threadpool_controller = cache(ThreadpoolController)
 _worker = threading.local()
 
 
 def serial_blas() -> AbstractContextManager[object]:
-    """BLAS's idle threads spin, and so would take the cores from ours and from XLA's."""
+    """Return a context in which BLAS has one thread.
+
+    Its idle threads spin, and so would take the cores from ours and from XLA's.
+    """
     return _threadpool_controller().limit(limits=1, user_api="blas")
 
 
 def thread_map(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
-    """`map`, in threads."""
+    """Yield `work(job)` for each job in order, computed in threads a few jobs ahead."""
     cancelled = threading.Event()
     pool = ThreadPoolExecutor(WORKERS, initializer=lambda: setattr(_worker, "cancelled", cancelled))
     with serial_blas(), pool:
@@ -45,5 +47,5 @@ def thread_map(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[R
 
 
 def is_cancelled() -> bool:
-    """In a job of `on_every_core`: whether its result is no longer wanted, as after Ctrl-C."""
+    """Return whether this job of `thread_map` is no longer wanted, as after Ctrl-C."""
     return hasattr(_worker, "cancelled") and _worker.cancelled.is_set()

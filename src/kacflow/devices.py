@@ -28,9 +28,15 @@ _HEARTBEAT_SECONDS = 30  # for a process that has gone silent
 
 
 def join(coordinator: str, processes: int | None = None, index: int | None = None) -> None:
-    """Call it before any other use of JAX. Under Slurm or Open MPI, the numbers may be left out.
+    """Join the other processes of a distributed run. Call it before any other use of JAX.
 
-    The first process listens at `coordinator`, a host and a port, and nowhere else.
+    Args:
+        coordinator: HOST:PORT. The first process listens there, and nowhere else.
+        processes: Their number. Under Slurm or Open MPI, this and `index` may be left out.
+        index: This process's, from 0.
+
+    Raises:
+        InputError: If the address is malformed, or JAX refuses the arguments.
     """
     host, _, port = coordinator.rpartition(":")
     if not host or not port.isdigit():
@@ -49,12 +55,12 @@ def join(coordinator: str, processes: int | None = None, index: int | None = Non
 
 
 def is_main_process() -> bool:
-    """Whether this is the one process that writes."""
+    """Return whether this is the one process that writes."""
     return jax.process_index() == 0
 
 
 def exit_if_distributed(status: int) -> None:
-    """After a failure, JAX's own exit would wait for processes that will never come."""
+    """Exit at once in a distributed run, where JAX's own exit would wait for failed processes."""
     if jax.distributed.is_initialized():
         sys.stderr.flush()
         os._exit(status)
@@ -62,6 +68,7 @@ def exit_if_distributed(status: int) -> None:
 
 @contextmanager
 def _catch_peer_failure() -> Iterator[None]:
+    """Turn a failed collective operation into a `SolveError`."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as fault:
@@ -73,16 +80,18 @@ def _catch_peer_failure() -> Iterator[None]:
 
 
 def all_gather(arrays: list[np.ndarray]) -> list[list[np.ndarray]]:
-    """Every process's arrays, in the processes' order."""
+    """Return every process's arrays, in the processes' order. Their shapes may differ."""
     if jax.process_count() == 1:
         return [arrays]
     stream = io.BytesIO()
     np.savez(stream, *arrays)
-    own = np.frombuffer(stream.getbuffer(), np.uint8)
+    payload = np.frombuffer(stream.getbuffer(), np.uint8)
     with _catch_peer_failure():
-        sizes = multihost_utils.process_allgather(np.int32(len(own)))
-        room = 2 ** int(sizes.max()).bit_length()  # each size would be compiled anew
-        contents = multihost_utils.process_allgather(np.pad(own, (0, room - len(own))))
+        sizes = multihost_utils.process_allgather(np.int32(len(payload)))
+        padded_size = 2 ** int(sizes.max()).bit_length()  # each size would be compiled anew
+        contents = multihost_utils.process_allgather(
+            np.pad(payload, (0, padded_size - len(payload)))
+        )
     files = (
         np.load(io.BytesIO(part[:size].tobytes()))
         for part, size in zip(contents, sizes, strict=True)
@@ -91,7 +100,7 @@ def all_gather(arrays: list[np.ndarray]) -> list[list[np.ndarray]]:
 
 
 def broadcast_scalar(value: HostScalar) -> HostScalar:
-    """The first process's. Clocks differ, and every process must take the same steps."""
+    """Return the first process's value. Clocks differ, and all must take the same steps."""
     if jax.process_count() == 1:
         return value
     with _catch_peer_failure():
@@ -102,22 +111,27 @@ def broadcast_scalar(value: HostScalar) -> HostScalar:
 def distributed_map(
     work: Callable[[Job], list[np.ndarray]], jobs: Iterable[Job]
 ) -> Iterator[tuple[Job, list[np.ndarray]]]:
-    """Each job is done on one device of one process, and every process gets every result."""
+    """Yield each job with its result, in order.
+
+    Each job is done on one device of one process, and every process gets every result.
+    """
     devices, processes = jax.local_devices(), jax.process_count()
 
-    def placed(numbered: tuple[int, Job]) -> tuple[Job, list[np.ndarray]]:
+    def run_on_device(numbered: tuple[int, Job]) -> tuple[Job, list[np.ndarray]]:
         with jax.default_device(devices[numbered[0] % len(devices)] if devices[1:] else None):
             return numbered[1], work(numbered[1])
 
     if processes == 1:
-        yield from thread_map(placed, enumerate(jobs))
+        yield from thread_map(run_on_device, enumerate(jobs))
         return
-    waiting = iter(jobs)
-    while some := list(islice(waiting, processes * broadcast_scalar(WORKERS))):
-        done = list(thread_map(placed, enumerate(some[jax.process_index() :: processes])))
-        for turn, first in enumerate(range(0, len(some), processes)):
+    pending = iter(jobs)
+    while round_jobs := list(islice(pending, processes * broadcast_scalar(WORKERS))):
+        done = list(
+            thread_map(run_on_device, enumerate(round_jobs[jax.process_index() :: processes]))
+        )
+        for turn, first in enumerate(range(0, len(round_jobs), processes)):
             results = all_gather(done[turn][1] if turn < len(done) else [])
-            yield from zip(some[first : first + processes], results, strict=False)
+            yield from zip(round_jobs[first : first + processes], results, strict=False)
 
 
 @cache
@@ -126,14 +140,14 @@ def _mesh(local: bool) -> Mesh:
 
 
 def shard_batch(batch: Array) -> Array:
-    """Marks the leading axis as the one to divide among the devices."""
+    """Mark the leading axis as the one to divide among the devices, within `run_sharded`."""
     if jax.sharding.get_abstract_mesh().empty:
         return batch
     return jax.lax.with_sharding_constraint(batch, PartitionSpec(_BATCH_AXIS))
 
 
 def device_batch_size(on_a_cpu: int) -> int:
-    """An accelerator is idle on a batch that suits a CPU."""
+    """Scale up a batch size that suits a CPU, on which an accelerator would be idle."""
     return on_a_cpu * (1 if jax.default_backend() == "cpu" else 16)
 
 
@@ -141,24 +155,27 @@ _REPLICA_CACHE: dict[tuple[int, bool], Any] = {}
 
 
 def run_sharded(
-    compiled: Callable[..., Any], lasting: Any, *others: Any, local: bool = False
+    compiled: Callable[..., Any], constant: Any, *others: Any, local: bool = False
 ) -> Any:
-    """Each device has every argument, and does its part of what is `divided`.
+    """Return `compiled(constant, *others)`, computed on all devices.
 
-    `lasting` is copied to them once. With `local`, other processes take no part.
+    Each device has every argument, and does its part of what `shard_batch` marks. `constant` is
+    copied to them only once. With `local`, other processes take no part.
     """
     mesh = _mesh(local)
     if mesh.size == 1:
-        return jax.block_until_ready(compiled(lasting, *others))
-    whole = NamedSharding(mesh, PartitionSpec())
+        return jax.block_until_ready(compiled(constant, *others))
+    replicated = NamedSharding(mesh, PartitionSpec())
 
-    def copied(leaf: Any) -> Array:
+    def replicate(leaf: Any) -> Array:
         values = np.asarray(leaf)
-        return jax.make_array_from_callback(values.shape, whole, values.__getitem__)
+        return jax.make_array_from_callback(values.shape, replicated, values.__getitem__)
 
-    if (key := (id(lasting), local)) not in _REPLICA_CACHE:
-        _REPLICA_CACHE[key] = jax.tree.map(copied, lasting)
-        finalize(lasting, _REPLICA_CACHE.pop, key)
+    if (key := (id(constant), local)) not in _REPLICA_CACHE:
+        _REPLICA_CACHE[key] = jax.tree.map(replicate, constant)
+        finalize(constant, _REPLICA_CACHE.pop, key)
     with _catch_peer_failure(), jax.set_mesh(mesh):
-        result = jax.device_put(compiled(_REPLICA_CACHE[key], *jax.tree.map(copied, others)), whole)
+        result = jax.device_put(
+            compiled(_REPLICA_CACHE[key], *jax.tree.map(replicate, others)), replicated
+        )
         return jax.tree.map(lambda leaf: np.asarray(leaf.addressable_data(0)), result)

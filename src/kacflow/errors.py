@@ -1,4 +1,4 @@
-"""The two ways that kacflow stops short, its notes, and help with wording them."""
+"""The errors and warnings that kacflow raises, and help with wording them."""
 
 import warnings
 from collections.abc import Iterable
@@ -14,10 +14,11 @@ class SolveError(RuntimeError):
 
 
 class InputWarning(UserWarning):
-    """Something that was assumed of a file. The command line prints it on standard error."""
+    """Something was assumed about a file. The command line prints it on standard error."""
 
 
 def warn_input(message: str) -> None:
+    """Issue an `InputWarning`."""
     warnings.warn(message, InputWarning, stacklevel=1)  # from one place, so that it shows once
 
 
@@ -26,11 +27,12 @@ class FailureWarning(UserWarning):
 
 
 def warn_failure(message: str) -> None:
+    """Issue a `FailureWarning`, attributed to the code that called this function's caller."""
     warnings.warn(message, FailureWarning, stacklevel=3)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of the `known` names, or else lists them."""
+    """Return a sentence that offers the nearest of the `known` names, or else lists them."""
     names = list(dict.fromkeys(known))
     by_lower_case = {other.lower(): other for other in names}
     if nearest := get_close_matches(name.lower(), by_lower_case, n=1):

@@ -15,11 +15,14 @@ _CHUNK_VALUES = 2**21
 
 
 class Layer(NamedTuple):
+    """The affine map x ↦ weights·x + biases."""
+
     weights: sparse.csr_array  # (outputs, inputs)
     biases: np.ndarray
 
 
 def check_size(weights: float) -> None:
+    """Raise an `InputError` if a network with so many nonzero weights is too large to build."""
     if weights > limits.CONSTRUCTED_WEIGHTS:
         raise InputError(
             f"The network would have about {weights:.2g} nonzero weights, past the limit of "
@@ -28,13 +31,14 @@ def check_size(weights: float) -> None:
 
 
 def require(condition: Any, message: str) -> None:
+    """Raise an `InputError` with this message unless the condition holds."""
     if not condition:
         raise InputError(message)
 
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """Affine layers, with a ReLU between each and the next."""
+    """Affine layers, with a ReLU φ between each and the next."""
 
     layers: tuple[Layer, ...]
 
@@ -49,35 +53,38 @@ class Network:
 
     @property
     def inputs(self) -> int:
+        """The number of inputs."""
         return int(self.layers[0].weights.shape[1])
 
     @property
     def outputs(self) -> int:
+        """The number of outputs."""
         return len(self.layers[-1].biases)
 
     @property
     def depth(self) -> int:
+        """The number of affine layers."""
         return len(self.layers)
 
     @property
     def width(self) -> int:
-        """Of the widest hidden layer."""
+        """The number of neurons in the widest hidden layer."""
         return max((len(layer.biases) for layer in self.layers[:-1]), default=0)
 
     @property
     def size(self) -> int:
-        """The nonzero weights and biases."""
+        """The number of nonzero weights and biases."""
         return sum(
             layer.weights.count_nonzero() + np.count_nonzero(layer.biases) for layer in self.layers
         )
 
     @property
     def largest_weight(self) -> float:
-        """Biases count too."""
+        """The largest magnitude of a weight or a bias."""
         return float(np.max([np.abs(np.append(w.data, b)).max() for w, b in self.layers]))
 
     def __call__(self, points: Any) -> np.ndarray:
-        """(..., inputs) to (..., outputs)."""
+        """Map points (..., inputs) to (..., outputs)."""
         points = np.asarray(points, float)
         require(
             points.shape[-1:] == (self.inputs,),
@@ -94,7 +101,7 @@ class Network:
         return values.T
 
     def then(self, other: "Network") -> "Network":
-        """The other, of this one's outputs. They pass as φ(z) - φ(-z), so no weight changes."""
+        """Return other ∘ self. The outputs pass as φ(z) - φ(-z), so no weight grows."""
         (weights, biases), (following, offsets) = self.layers[-1], other.layers[0]
         both = Layer(sparse.vstack([weights, -weights], "csr"), np.append(biases, -biases))
         joined = Layer(sparse.hstack([following, -following], "csr"), offsets)
@@ -105,7 +112,7 @@ class Network:
         return Network((*self.layers[:-1], both, joined, *other.layers[1:]))
 
     def merged(self, other: "Network") -> "Network":
-        """The same in one layer fewer than the two have, at the price of larger weights."""
+        """Return other ∘ self in one layer fewer than `then`, at the price of larger weights."""
         (weights, biases), (following, offsets) = self.layers[-1], other.layers[0]
         require(
             self.outputs == other.inputs,
@@ -116,6 +123,7 @@ class Network:
 
 
 def affine(weights: Any, biases: Any = 0.0) -> Network:
+    """Return the network of one layer. A vector of weights gives one output."""
     matrix = sparse.csr_array(
         weights if sparse.issparse(weights) else np.atleast_2d(weights), dtype=float
     )
@@ -127,12 +135,15 @@ def affine(weights: Any, biases: Any = 0.0) -> Network:
 
 
 def compose_with_relu(first: Network, second: Network) -> Network:
-    """With a ReLU between them."""
+    """Return second ∘ φ ∘ first."""
     return Network(first.layers + second.layers)
 
 
 def beside(networks: Sequence[Network]) -> Network:
-    """Each on inputs of its own. A shallower one is carried on by weights of 1."""
+    """Run the networks in parallel, each on inputs of its own.
+
+    A shallower one is extended by weights of 1.
+    """
     require(networks, "Give at least one network.")
     check_size(sum(network.size for network in networks))
     depth = max(network.depth for network in networks)
@@ -140,8 +151,8 @@ def beside(networks: Sequence[Network]) -> Network:
     return Network(
         tuple(
             Layer(
-                sparse.block_diag([own.weights for own in same], "csr"),
-                np.concatenate([own.biases for own in same]),
+                sparse.block_diag([layer.weights for layer in same], "csr"),
+                np.concatenate([layer.biases for layer in same]),
             )
             for same in layers
         )
@@ -149,7 +160,7 @@ def beside(networks: Sequence[Network]) -> Network:
 
 
 def together(networks: Sequence[Network]) -> Network:
-    """All on the same inputs."""
+    """Run the networks in parallel, all on the same inputs."""
     require(
         len({network.inputs for network in networks}) == 1,
         "The networks must have as many inputs each.",
@@ -159,6 +170,7 @@ def together(networks: Sequence[Network]) -> Network:
 
 
 def _pad_depth(network: Network, depth: int) -> Network:
+    """Return the same function, in so many layers."""
     if network.depth == depth:
         return network
     split = network.then(affine(sparse.eye_array(network.outputs)))

@@ -11,7 +11,10 @@ _GROWTH = 4.0  # in each layer of an amplifier, unless the bound allows more
 
 
 def amplifier(gain: float, bound: float = 1.0, inputs: int = 1) -> Network:
-    """x to gain·x. Copies of φ(x) and of φ(-x) add up to what one weight may not be."""
+    """Return x ↦ gain·x, with no weight above the bound.
+
+    Copies of φ(x) and of φ(-x) add up to what a single weight may not be.
+    """
     require(
         0 < bound < math.inf and math.isfinite(gain),
         "The bound must be positive, and the gain finite.",
@@ -20,17 +23,18 @@ def amplifier(gain: float, bound: float = 1.0, inputs: int = 1) -> Network:
     growth = copies * bound
     depth = max(1, math.ceil(math.log(max(abs(gain) / bound, 1), growth)))
     check_size(2 * inputs * (depth - 1) * copies**2 + 4 * inputs * copies)
-    signs, each = np.repeat([bound, -bound], copies), sparse.eye_array(inputs)
-    layers = affine(sparse.kron(each, signs[:, None])).layers
+    signs = np.repeat([bound, -bound], copies)
+    identity = sparse.eye_array(inputs)
+    layers = affine(sparse.kron(identity, signs[:, None])).layers
     if depth > 1:
         spread = sparse.kron(sparse.eye_array(2 * inputs), np.full((copies, copies), bound))
         layers += affine(spread).layers * (depth - 1)
-    share = np.clip(gain / bound / growth**depth, -1, 1)
-    return Network(layers + affine(sparse.kron(each, share * signs[None])).layers)
+    remainder = np.clip(gain / bound / growth**depth, -1, 1)
+    return Network(layers + affine(sparse.kron(identity, remainder * signs[None])).layers)
 
 
 def rescaled(network: Network, bound: float = 1.0) -> Network:
-    """The same function, with no weight above the bound.
+    """Return the same function, with no weight above the bound.
 
     Each layer shrinks by a power of two, which rounds nothing. An amplifier then undoes them all.
     """

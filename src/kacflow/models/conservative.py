@@ -1,4 +1,4 @@
-"""The `hopf-lax` network over a long time: it hops as `fno` does, and conserves as it carries."""
+"""The `hopf-lax` backbone: a rollout whose steps conserve the field."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +9,7 @@ from kacflow.networks.hopf_lax import HopfLax
 
 
 class HopfLaxRollout(AutoregressiveRollout):
-    """For one field on one axis."""
+    """A rollout of `HopfLax` layers, for one field on one axis."""
 
     network: HopfLax  # type: ignore[assignment]
 
@@ -18,18 +18,21 @@ class HopfLaxRollout(AutoregressiveRollout):
         channels: Array,
         numbers: Array,
         start: Array,
-        share: Array,
+        fraction: Array,
         exact_gradient: bool = False,
     ) -> Array:
-        network, ((mirror,),) = self.network, self.parities
+        """Apply the Hopf-Lax layer, and then any correction as an ordinary rollout step."""
+        network = self.network
+        ((parity,),) = self.parities
         field = channels[:, 0]
-        padded = jnp.pad(field, [(0, 0), (network.radius,) * 2], "edge" if mirror else "wrap")
-        moved = network.advect(padded, share, self.auxiliary.conditioning(numbers, start))
-        if mirror < 0:  # both walls hold their values
+        padded = jnp.pad(field, [(0, 0), (network.radius,) * 2], "edge" if parity else "wrap")
+        moved = network.advect(padded, fraction, self.auxiliary.conditioning(numbers, start))
+        if parity < 0:  # Dirichlet conditions at both ends
             moved = jnp.where(np.arange(field.shape[1]) % (field.shape[1] - 1) == 0, field, moved)
         if network.correction is None:
             return moved[:, None]
-        return super().step(channels.at[:, 0].set(moved), numbers, start, share, exact_gradient)
+        return super().step(channels.at[:, 0].set(moved), numbers, start, fraction, exact_gradient)
 
     def batch_size(self, shape: tuple[int, ...]) -> int:
+        """Return 1: a single sample already fills an array of cells by shifts."""
         return 1

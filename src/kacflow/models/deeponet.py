@@ -1,4 +1,4 @@
-"""A DeepONet between its sensors and the model's points."""
+"""The `deeponet` backbone: a DeepONet between its sensors and the surrogate's points."""
 
 import math
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.defaults import networks as defaults
 from kacflow.models.operator import OperatorBackbone
 from kacflow.networks.deeponet import DeepOnet
 from kacflow.networks.layers import Weights
@@ -14,6 +15,8 @@ from kacflow.spaces.grid import Shape
 
 
 class DeepOnetBackbone(OperatorBackbone):
+    """Evaluates Σₖ branchₖ(input)·trunkₖ(x, t), or Σₖ branchₖ(input, t)·modeₖ(x) with POD modes."""
+
     network: DeepOnet
     sensors: Weights  # indices into the points
     points: Weights  # (points, axes), in the unit box
@@ -24,84 +27,78 @@ class DeepOnetBackbone(OperatorBackbone):
 
     @property
     def rollout_steps(self) -> int:
+        """One: it reaches every time directly."""
         return 1
 
     def branch_inputs(self, channels: Array, numbers: Array) -> Array:
+        """Return (B, features): the channels, or their encoding, at the sensors; and `numbers`."""
         if self.network.encoder is not None:
-            shown = jnp.moveaxis(
-                jnp.concatenate([channels, jnp.ones_like(channels[:, :1])], 1), (0, 1), (-2, -1)
+            with_ones = jnp.concatenate([channels, jnp.ones_like(channels[:, :1])], 1)
+            values = jnp.moveaxis(with_ones, (0, 1), (-2, -1))
+            encoded, _ = self.network.encoder(
+                values, jnp.ones(len(channels), channels.dtype), numbers
             )
-            channels = jnp.moveaxis(
-                10
-                * self.network.encoder(shown, jnp.ones(len(channels), channels.dtype), numbers)[0],
-                (-2, -1),
-                (0, 1),
-            )
+            channels = jnp.moveaxis(defaults.ENCODER_OUTPUT_GAIN * encoded, (-2, -1), (0, 1))
         at_sensors = channels.reshape(*channels.shape[:2], -1)[..., self.sensors]
         return jnp.hstack([at_sensors.reshape(len(channels), -1), numbers])
 
     def coefficients(self, channels: Array, numbers: Array) -> Array:
-        """(B, rank)."""
+        """Return the branch's outputs (B, rank). It needs a learnt trunk."""
         return self.network.branch(self.branch_inputs(channels, numbers))
 
     def trunk_inputs(self, points: Array) -> Array:
-        """For points (..., axes + 1) whose last coordinate is the time."""
-        angles, time = 2 * np.pi * points @ self.frequencies, points[..., -1:]
-        straight = [
-            2 * points[..., axis, None] - 1 for axis, wall in enumerate(self.nonperiodic) if wall
+        """Return Fourier and linear features of points (..., axes + 1), which end in time."""
+        angles = 2 * np.pi * points @ self.frequencies
+        time = points[..., -1:]
+        coordinates = [
+            2 * points[..., axis, None] - 1
+            for axis, bounded in enumerate(self.nonperiodic)
+            if bounded
         ]
         return jnp.concatenate(
-            [*straight, 4 * time - 2, 2 * jnp.exp(-10 * time), jnp.cos(angles), jnp.sin(angles)],
+            [*coordinates, 4 * time - 2, 2 * jnp.exp(-10 * time), jnp.cos(angles), jnp.sin(angles)],
             axis=-1,
         )
 
     def trunk(self, points: Array) -> Array:
-        """(..., fields, rank)."""
+        """Return the basis functions (..., fields, rank) at points (..., axes + 1)."""
         assert self.network.trunk is not None
-        return self.network.trunk(self.trunk_inputs(points)).reshape(
-            *points.shape[:-1], self.num_fields, -1
-        )
+        outputs = self.network.trunk(self.trunk_inputs(points))
+        return outputs.reshape(*points.shape[:-1], self.num_fields, -1)
 
     def space_time_points(self, times: Array) -> Array:
-        """(T, points, axes + 1)."""
+        """Return (T, points, axes + 1): each of the surrogate's points at each time."""
         shape = (len(times), len(self.points))
-        return jnp.concatenate(
-            [
-                jnp.broadcast_to(self.points, (*shape, len(self.nonperiodic))),
-                jnp.broadcast_to(times[:, None, None], (*shape, 1)),
-            ],
-            axis=-1,
-        )
+        space = jnp.broadcast_to(self.points, (*shape, len(self.nonperiodic)))
+        time = jnp.broadcast_to(times[:, None, None], (*shape, 1))
+        return jnp.concatenate([space, time], axis=-1)
 
     def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
+        """Return the encoded fields (B, T, fields, *grid)."""
         count, shape = len(channels), channels.shape[2:]
         if self.modes is None:
-            values = jnp.einsum(
-                "br,tpfr->btfp",
-                self.coefficients(channels, numbers),
-                self.trunk(self.space_time_points(times)),
-            )
+            coefficients = self.coefficients(channels, numbers)
+            basis = self.trunk(self.space_time_points(times))
+            values = jnp.einsum("br,tpfr->btfp", coefficients, basis)
             return values.reshape(count, len(times), self.num_fields, *shape)
-        clock = self.trunk_inputs(self.space_time_points(times)[:, 0])
-        both = jnp.hstack(
-            [
-                self.branch_inputs(channels, numbers).repeat(len(times), 0),
-                jnp.tile(clock, (count, 1)),
-            ]
-        )
-        return jnp.tensordot(
-            self.network.branch(both).reshape(count, len(times), -1), self.modes, 1
-        )
+        time_features = self.trunk_inputs(self.space_time_points(times)[:, 0])
+        input_features = self.branch_inputs(channels, numbers).repeat(len(times), 0)
+        features = jnp.hstack([input_features, jnp.tile(time_features, (count, 1))])
+        coefficients = self.network.branch(features).reshape(count, len(times), -1)
+        return jnp.tensordot(coefficients, self.modes, 1)
 
-    def step(self, channels: Array, numbers: Array, start: Array, share: Array) -> Array:
-        """All of the batch is taken to the first one's time."""
-        return self(channels, numbers, share[:1])[:, 0]
+    def step(self, channels: Array, numbers: Array, start: Array, fraction: Array) -> Array:
+        """Return the fields (B, fields, *grid), all at the time `fraction[0]`, like a rollout."""
+        return self(channels, numbers, fraction[:1])[:, 0]
 
     def output_modes(self, shape: Shape) -> None:
-        return None
+        """Return None, since it gives the fields themselves."""
+        return
 
     def projection_error(self, channels: np.ndarray) -> np.ndarray:
+        """Return zeros. What falls between the sensors is not measured."""
         return np.zeros(len(channels))
 
     def batch_size(self, shape: Shape) -> int:
+        """Return the samples that make about 2¹⁶ points, up to 64."""
         return int(np.clip(2**16 // math.prod(shape), 1, 64))

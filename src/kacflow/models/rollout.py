@@ -1,9 +1,4 @@
-"""The `fno` network over a long time: it hops, and each hop starts where the last one ended.
-
-Over one hop the Feynman-Kac formula has three parts: the particles move, they spread, and they
-collect a source. The network learns all three, as a displacement, a damping and an added field.
-Fine detail is then carried along, and the network itself can work on a coarse grid.
-"""
+"""Backbones that reach a time in rollout steps, each of which starts where the last one ended."""
 
 import math
 
@@ -13,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.defaults import networks as defaults
 from kacflow.models.operator import OperatorBackbone
 from kacflow.models.reflection import Parities, crop_extension, periodic_extension, reflect
 from kacflow.networks.fno import Fno
@@ -25,20 +21,24 @@ from kacflow.spaces.grid import Grid, Shape, mode_numbers
 
 Backbone = Fno | Unet | Multiwavelet
 
-_CLIP_VALUE = 100.0  # in typical sizes; it keeps a barely trained network from overflowing
-
 
 class AuxiliaryInputs(eqx.Module):
-    """What the network is shown beside the channels, such as a flow's velocity and its forcing."""
+    """What a network takes beside the channels, such as a flow's velocity and its forcing.
 
-    filter_channels: tuple[int, ...] = eqx.field(
-        static=True
-    )  # the channel that each filter acts on
-    filters: Weights  # (2, filters, *modes): real and imaginary parts
-    static_fields: Weights  # (maps, *grid): fixed functions of place
-    harmonics: int = eqx.field(static=True)  # of the time at which a hop starts
+    Attributes:
+        filter_channels: The channel that each filter acts on.
+        filters: Fourier multipliers (2, filters, *modes), as real and imaginary parts.
+        static_fields: Fixed functions of position, (fields, *grid).
+        harmonics: The number of harmonics of the time at which a step starts.
+    """
+
+    filter_channels: tuple[int, ...] = eqx.field(static=True)
+    filters: Weights
+    static_fields: Weights
+    harmonics: int = eqx.field(static=True)
 
     def input_channels(self, channels: Array, grid: Grid) -> Array:
+        """Append the static fields and the filtered channels to (B, channels, *grid)."""
         parts = [
             channels,
             jnp.broadcast_to(self.static_fields, (len(channels), *self.static_fields.shape)),
@@ -49,16 +49,35 @@ class AuxiliaryInputs(eqx.Module):
         return jnp.concatenate(parts, axis=1)
 
     def conditioning(self, numbers: Array, start: Array) -> Array:
+        """Return (B, numbers + 1 + 2·harmonics): the parameters, and features of the start time."""
         angles = start[:, None] * (np.pi * np.arange(1, self.harmonics + 1, dtype=np.float32))
         return jnp.hstack([numbers, 2 * start[:, None] - 1, jnp.cos(angles), jnp.sin(angles)])
 
 
 class AutoregressiveRollout(OperatorBackbone):
+    """A learnt semi-Lagrangian scheme, with one network for all its steps.
+
+    Over one step the Feynman-Kac formula has three parts: the particles move, they spread, and they
+    collect a source. The network learns a displacement d, a Fourier damping D and a source s:
+
+        u ← D[(D u)(x + d(x))] + s(x)
+
+    Fine detail is then carried along, and the network itself can work on a coarse grid.
+
+    It needs a uniform grid on a box. Errors accumulate from step to step, so it does badly on long
+    chaotic runs. It does not conserve the field, and so can misplace shocks.
+
+    Attributes:
+        displacement_scales: The typical displacement in a step, by field and axis, as a fraction of
+            the axis. Where it is 0, none is learnt.
+        parities: How each field is extended past the boundary.
+        rollout_steps: The number of equal steps in the span of time.
+        coarse_shape: The network's grid.
+    """
+
     network: Backbone
     auxiliary: AuxiliaryInputs
-    displacement_scales: tuple[tuple[float, ...], ...] = eqx.field(
-        static=True
-    )  # in spans, by field and axis
+    displacement_scales: tuple[tuple[float, ...], ...] = eqx.field(static=True)
     parities: tuple[Parities, ...] = eqx.field(static=True)
     rollout_steps: int = eqx.field(static=True)
     coarse_shape: Shape = eqx.field(static=True)
@@ -68,71 +87,86 @@ class AutoregressiveRollout(OperatorBackbone):
         channels: Array,
         numbers: Array,
         start: Array,
-        share: Array,
+        fraction: Array,
         exact_gradient: bool = False,
     ) -> Array:
-        """The fields after this share (B,) of a hop, from the channels at the time `start`."""
+        """Return the fields (B, fields, *grid) after all or part of one rollout step.
+
+        Args:
+            channels: The current fields, and then the other channels.
+            start: The encoded times (B,) at which the step starts.
+            fraction: How much (B,) of the step to take, from 0 to 1.
+            exact_gradient: If False, derivatives leave out a part that is slow to compute. That
+                suits training only. The values are the same.
+        """
         shape, count = channels.shape[2:], len(self.displacement_scales)
-        shown = jnp.moveaxis(
-            self.auxiliary.input_channels(channels, unit_grid(shape)), (0, 1), (-2, -1)
-        )
+        inputs = spectral_resample(self._network_inputs(channels), self.coarse_shape)
         conditions = self.auxiliary.conditioning(numbers, start)
-        learnt, rates = self.network(spectral_resample(shown, self.coarse_shape), share, conditions)
-        outputs = iter(
-            jnp.moveaxis(spectral_resample(learnt * share[:, None], shape), (-1, -2), (0, 1))
-        )
-        exponents = share[:, None, None] * jnp.exp(2 * rates.reshape(len(share), count, -1) - 2)
+        learnt, rates = self.network(inputs, fraction, conditions)
+        learnt = spectral_resample(learnt * fraction[:, None], shape)
+        outputs = iter(jnp.moveaxis(learnt, (-1, -2), (0, 1)))
+        rates = rates.reshape(len(fraction), count, -1)
+        exponents = fraction[:, None, None] * jnp.exp(2 * rates - 2)
         fields = []
-        for index, (strides, mirrors) in enumerate(
-            zip(self.displacement_scales, self.parities, strict=True)
-        ):
-            moves = [stride * next(outputs) if stride else None for stride in strides]
+        for index, scales in enumerate(self.displacement_scales):
+            parities = self.parities[index]
+            displacements = [scale * next(outputs) if scale else None for scale in scales]
             carried = _advect_and_damp(
-                channels[:, index], moves, exponents[:, index], mirrors, exact_gradient
+                channels[:, index], displacements, exponents[:, index], parities, exact_gradient
             )
             fields.append(carried + next(outputs) / self.rollout_steps**0.5)
         return jnp.stack(fields, axis=1).astype(channels.dtype)
 
+    def _network_inputs(self, channels: Array) -> Array:
+        """Add the auxiliary channels, and change to the networks' layout (*grid, B, inputs)."""
+        extended = self.auxiliary.input_channels(channels, unit_grid(channels.shape[2:]))
+        return jnp.moveaxis(extended, (0, 1), (-2, -1))
+
     def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
-        count, ones = len(self.displacement_scales), jnp.ones(len(channels), channels.dtype)
+        """Return the encoded fields (B, T, fields, *grid). Derivatives of this are exact."""
+        count, steps = len(self.displacement_scales), self.rollout_steps
+        ones = jnp.ones(len(channels), channels.dtype)
 
-        def from_hop(fields: Array, index: Array, share: Array | float) -> Array:
-            bounded = jnp.clip(fields, -_CLIP_VALUE, _CLIP_VALUE)
+        def step_from(fields: Array, index: Array, fraction: Array | float) -> Array:
+            bounded = jnp.clip(fields, -defaults.ROLLOUT_CLIP, defaults.ROLLOUT_CLIP)
             current = jnp.concatenate([bounded, channels[:, count:]], axis=1)
-            start = ones * index / self.rollout_steps
-            return self.step(current, numbers, start, ones * share, exact_gradient=True)
+            start = ones * index / steps
+            return self.step(current, numbers, start, ones * fraction, exact_gradient=True)
 
-        # One loop makes the hops and then the answers, so that the network is compiled once.
+        # One loop takes the whole steps and then a partial one for each time, so that the
+        # network is compiled once.
         def advance(states: Array, job: tuple[Array, Array, Array]) -> tuple[Array, None]:
-            index, share, slot = job
-            return states.at[slot].set(from_hop(states[index], index, share)), None
+            index, fraction, slot = job
+            return states.at[slot].set(step_from(states[index], index, fraction)), None
 
-        within = jnp.clip(
-            jnp.ceil(times * self.rollout_steps).astype(int) - 1, 0, self.rollout_steps - 1
-        )
-        indices = jnp.concatenate([jnp.arange(self.rollout_steps - 1), within])
-        rests = jnp.clip(times * self.rollout_steps - within, 0, 1)
-        shares = jnp.concatenate([jnp.ones(self.rollout_steps - 1, rests.dtype), rests])
+        last_steps = jnp.clip(jnp.ceil(times * steps).astype(int) - 1, 0, steps - 1)
+        indices = jnp.concatenate([jnp.arange(steps - 1), last_steps])
+        remainders = times * steps - last_steps
+        # `jnp.clip` would halve the derivative at the end of a step.
+        remainders = jnp.where(remainders < 0, 0, jnp.where(remainders > 1, 1, remainders))
+        fractions = jnp.concatenate([jnp.ones(steps - 1, remainders.dtype), remainders])
         slots = 1 + jnp.arange(len(indices))
         states = jnp.repeat(channels[None, :, :count], 1 + len(indices), axis=0)
-        return jax.lax.scan(advance, states, (indices, shares, slots))[0][
-            self.rollout_steps :
-        ].swapaxes(0, 1)
+        states, _ = jax.lax.scan(advance, states, (indices, fractions, slots))
+        return states[steps:].swapaxes(0, 1)
 
     def output_modes(self, shape: Shape) -> None:
-        return None
+        """Return None, since it gives the fields themselves."""
+        return
 
     def projection_error(self, channels: np.ndarray) -> np.ndarray:
+        """Return zeros, since it takes the whole grid."""
         return np.zeros(len(channels))
 
     def batch_size(self, shape: Shape) -> int:
+        """Return the samples that make about 2¹³ points, up to 16."""
         return int(np.clip(2**13 // math.prod(shape), 1, 16))
 
 
 class UnsharedRollout(AutoregressiveRollout):
-    """As in the MCNP paper: a network of its own for each hop, which gives the fields outright.
+    """A rollout with a network for each step, as in the MCNP paper (Zhang et al.).
 
-    Each array of weights has the hops as its first axis.
+    Each network gives the fields outright. Each array of weights has the steps as its first axis.
     """
 
     def step(
@@ -140,50 +174,59 @@ class UnsharedRollout(AutoregressiveRollout):
         channels: Array,
         numbers: Array,
         start: Array,
-        share: Array,
+        fraction: Array,
         exact_gradient: bool = False,
     ) -> Array:
+        """Apply the network of the step that begins at `start[0]` to the whole batch."""
         index = jnp.round(start[0] * self.rollout_steps).astype(int)
         network = jax.tree.map(lambda weights: weights[index], self.network)
-        shown = jnp.moveaxis(
-            self.auxiliary.input_channels(channels, unit_grid(channels.shape[2:])), (0, 1), (-2, -1)
-        )
-        learnt, _ = network(shown, share, self.auxiliary.conditioning(numbers, start))
+        conditions = self.auxiliary.conditioning(numbers, start)
+        learnt, _ = network(self._network_inputs(channels), fraction, conditions)
         return jnp.moveaxis(learnt, (-2, -1), (0, 1)).astype(channels.dtype)
 
 
 def _advect_and_damp(
     field: Array,
-    moves: list[Array | None],
+    displacements: list[Array | None],
     exponents: Array,
-    mirrors: Parities,
+    parities: Parities,
     exact_gradient: bool,
 ) -> Array:
-    """Damped by half, moved, and damped by half again."""
-    unfolded, lines = periodic_extension(field, mirrors)
-    grid = unit_grid(unfolded.shape[1:])
+    """Damp a field (B, *grid), displace it, and damp it again, as in Strang splitting.
+
+    `exponents` (B, axes + 1) weigh `damping_basis`.
+    """
+    extended, lines = periodic_extension(field, parities)
+    grid = unit_grid(extended.shape[1:])
     half = jnp.exp(-jnp.tensordot(exponents, damping_basis(grid.shape), 1))
-    spectrum = grid.to_spectrum(unfolded, jnp)
-    if all(move is None for move in moves):
+    spectrum = grid.to_spectrum(extended, jnp)
+    if all(displacement is None for displacement in displacements):
         spectrum = spectrum * half
     else:
-        for axis, move in enumerate(moves):
-            signs = tuple(abs(m) * (-1 if other == axis else 1) for other, m in enumerate(mirrors))
-            moves[axis] = None if move is None else reflect(move, signs) / (1 + abs(mirrors[axis]))
-        # A gradient through the look-up would be a slow scatter. The other half has one.
+        for axis, displacement in enumerate(displacements):
+            signs = tuple(abs(m) * (-1 if other == axis else 1) for other, m in enumerate(parities))
+            if displacement is not None:
+                # A reflected axis is twice as long.
+                displacements[axis] = reflect(displacement, signs) / (1 + abs(parities[axis]))
+        # A gradient through the interpolation is a slow scatter, so training leaves it out. The
+        # second half of the damping still gives one.
         first_half = half if exact_gradient else jax.lax.stop_gradient(half)
-        moved = interpolate_displaced(spectrum * first_half, moves, grid)
+        moved = interpolate_displaced(spectrum * first_half, displacements, grid)
         spectrum = grid.to_spectrum(moved, jnp)
     return crop_extension(grid.to_values(spectrum * half, jnp), field.shape[1:]) + lines
 
 
 def unit_grid(shape: Shape) -> Grid:
+    """Return the periodic grid of this shape on the unit box."""
     count = len(shape)
     return Grid(tuple("xyz"[:count]), (0.0,) * count, (1.0,) * count, shape)
 
 
 def damping_basis(shape: Shape) -> np.ndarray:
-    """(shapes, *modes): the learnt damping is a positive sum of these."""
+    """Return (axes + 1, *modes): k² along each axis, and |k|⁸, with k = 1 at the Nyquist mode.
+
+    The exponent of the learnt damping is a positive sum of these. Saved weights depend on them.
+    """
     squares = [
         (2 * mode / size) ** 2 for mode, size in zip(mode_numbers(shape), shape, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""Between physical units and numbers of order one."""
+"""The affine maps between physical units and encoded values, which are of order one."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,20 +14,29 @@ from kacflow.spaces.distributions import loc_and_scale
 
 @dataclass(frozen=True)
 class ParameterScale:
+    """The map from a parameter, or from its logarithm, to a value of order one."""
+
     centre: float
     scale: float
     logarithmic: bool
 
     def encode(self, value: Any, xp: Any = np) -> Any:
+        """Return (value - centre)/scale, of the logarithm if it is `logarithmic`."""
         return ((xp.log(value) if self.logarithmic else value) - self.centre) / self.scale
 
 
 @dataclass(frozen=True)
 class Scales:
-    """A shift and a size for each channel, of which the first `fields` are the fields.
+    """The shifts and scales of an operator's channels, parameters and time.
 
-    They are Python floats, applied in the caller's precision. The networks work in float32,
-    which would otherwise lose a millikelvin beside 300 K.
+    They are Python floats, applied in the caller's precision. Networks train in float32, which
+    would otherwise lose a millikelvin beside 300 K.
+
+    Attributes:
+        shifts: One for each channel, of which the first `num_fields` are the fields.
+        magnitudes: Likewise. A channel is encoded as (value - shift)/magnitude.
+        histories: The scale of each input that is a function of time.
+        num_knots: The number of evenly spaced times at which each history is given.
     """
 
     shifts: tuple[float, ...]
@@ -37,11 +46,11 @@ class Scales:
     start_time: float
     duration: float
     histories: tuple[ParameterScale, ...]
-    num_knots: int  # even times, at which each history follows the numbers
+    num_knots: int
 
     @classmethod
     def fit(cls, inputs: Inputs, channels: np.ndarray, solutions: np.ndarray) -> "Scales":
-        """From some inputs (N, channels, *grid) and solutions (N, times, fields, *grid)."""
+        """Fit scales to channels (N, channels, *grid) and solutions (N, times, fields, *grid)."""
         problem, count = inputs.problem, len(inputs.problem.fields)
         samples = [solutions[:, :, index] for index in range(count)]
         samples += [channels[:, index] for index in range(count, channels.shape[1])]
@@ -67,22 +76,28 @@ class Scales:
 
     @property
     def knot_times(self) -> np.ndarray:
+        """The physical times at which histories are given."""
         return self.start_time + self.duration * np.linspace(0, 1, self.num_knots)
 
     def parameter_matrix(self, inputs: Inputs) -> np.ndarray:
-        """(N, numbers + histories·knots), in physical units."""
+        """Return (N, parameters + histories·knots), in physical units."""
         return np.hstack([inputs.numbers(), *inputs.at_times(self.knot_times).values()])
 
     def encode(self, values: Any, dimensions: int) -> Any:
-        """(..., channels or fields, *grid), in the precision given."""
+        """Encode (..., channels or fields, *grid), where the grid has so many `dimensions`."""
         shifts, sizes = self._shift_and_scale(values.shape[-dimensions - 1], dimensions)
         return (values - shifts) / sizes
 
     def decode(self, values: Any, dimensions: int, shifted: bool = True) -> Any:
+        """Map encoded fields (..., fields, *grid) to physical units.
+
+        A difference or a derivative of fields is not `shifted`.
+        """
         shifts, sizes = self._shift_and_scale(self.num_fields, dimensions)
         return values * sizes + shifts * shifted
 
     def encode_parameters(self, numbers: Any, xp: Any = np) -> Any:
+        """Encode a `parameter_matrix`."""
         ends = np.cumsum([0, *[1] * len(self.parameters), *[self.num_knots] * len(self.histories)])
         parts = zip(self.parameters + self.histories, pairwise(ends), strict=True)
         return xp.hstack(
@@ -90,6 +105,7 @@ class Scales:
         )
 
     def encode_times(self, times: Any) -> Any:
+        """Map physical times to fractions of the span of time."""
         return (times - self.start_time) / self.duration
 
     def _shift_and_scale(self, count: int, dimensions: int) -> tuple[np.ndarray, np.ndarray]:

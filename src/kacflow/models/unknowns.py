@@ -1,4 +1,4 @@
-"""Unknowns as one vector of numbers of order one, which is zero at the guesses."""
+"""An inverse problem's unknowns, as one latent vector of order one that is zero at the guesses."""
 
 import math
 from collections.abc import Mapping
@@ -11,17 +11,19 @@ import scipy.linalg
 import sympy
 from sympy import Expr
 
+from kacflow.defaults import networks as defaults
 from kacflow.numerics.bsplines import BSplineBasis
 from kacflow.problem.language.symbolic import function
 from kacflow.problem.problem import Problem
 
-_CELLS = {1: 24, 2: 8}  # along each coordinate of an unknown function
-_DEGREE = 4
-
 
 @dataclass(frozen=True, eq=False)
 class Parameterisation:
-    """The value is guess·exp(z) if `logarithmic`, and else guess + scale·z."""
+    """One unknown, as guess·exp(z) if it is `logarithmic`, and else as guess + scale·z.
+
+    The latent z is a number, or a tensor-product spline of the `coordinates`. Its coefficients
+    start at `offset` in the latent vector.
+    """
 
     name: str
     coordinates: tuple[str, ...]
@@ -33,29 +35,35 @@ class Parameterisation:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of coefficients along each coordinate; () for a scalar."""
         return tuple(splines.count for splines in self.splines)
 
     @property
     def indices(self) -> slice:
+        """The place of its coefficients in the latent vector."""
         return slice(self.offset, self.offset + math.prod(self.shape))
 
     def decode(self, z: Any, xp: Any = np) -> Any:
+        """Map latent values to physical ones."""
         return self.guess * xp.exp(z) if self.logarithmic else self.guess + self.scale * z
 
     def encode(self, value: float) -> float:
-        return (
-            math.log(value / self.guess) if self.logarithmic else (value - self.guess) / self.scale
-        )
+        """Map a physical value to a latent one."""
+        if self.logarithmic:
+            return math.log(value / self.guess)
+        return (value - self.guess) / self.scale
 
     def basis(self, arguments: list[np.ndarray], orders: tuple[int, ...]) -> np.ndarray:
-        """(points, coefficients), for a derivative of these orders."""
-        each = (
-            s.design_matrix(x, n) for s, x, n in zip(self.splines, arguments, orders, strict=True)
-        )
-        return reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1), each)
+        """Return (points, coefficients): the splines' derivatives of these orders, at the points.
+
+        `arguments` holds one array (points,) for each coordinate.
+        """
+        axes = zip(self.splines, arguments, orders, strict=True)
+        factors = (splines.design_matrix(x, order) for splines, x, order in axes)
+        return reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1), factors)
 
     def difference_matrix(self) -> np.ndarray:
-        """The second differences of the coefficients, along each axis."""
+        """Return the matrix that gives the coefficients' second differences along each axis."""
         unit = np.eye(math.prod(self.shape)).reshape(*self.shape, -1)
         parts = [
             np.diff(unit, 2, axis=axis).reshape(-1, unit.shape[-1])
@@ -66,51 +74,53 @@ class Parameterisation:
 
 @dataclass(frozen=True, eq=False)
 class UnknownsLayout:
+    """The parameterisation of each unknown, in the order of the latent vector."""
+
     by_name: dict[str, Parameterisation]
 
     @classmethod
     def from_problem(cls, problem: Problem, scales: Mapping[str, float]) -> "UnknownsLayout":
-        """`scales` gives a size to those that are guessed as zero."""
-        each, first = {}, 0
+        """Lay out a problem's unknowns. `scales` gives a size to those that are guessed as zero."""
+        by_name, offset = {}, 0
         for name, unknown in problem.unknowns.items():
             spans = [problem.domain.spans[axis] for axis in unknown.axes]
+            cells = defaults.UNKNOWN_SPLINE_CELLS[len(spans)] if spans else 0
             splines = tuple(
-                BSplineBasis(np.linspace(s.low, s.high, _CELLS[len(spans)] + 1), _DEGREE)
+                BSplineBasis(np.linspace(s.low, s.high, cells + 1), defaults.UNKNOWN_SPLINE_DEGREE)
                 for s in spans
             )
             scale = abs(unknown.guess) or scales.get(name, 1.0)
-            each[name] = Parameterisation(
-                name, unknown.axes, splines, unknown.guess, scale, unknown.low > 0, first
+            by_name[name] = Parameterisation(
+                name, unknown.axes, splines, unknown.guess, scale, unknown.low > 0, offset
             )
-            first = each[name].indices.stop
-        return cls(each)
+            offset = by_name[name].indices.stop
+        return cls(by_name)
 
     @property
     def size(self) -> int:
-        return max((latent.indices.stop for latent in self.by_name.values()), default=0)
+        """The length of the latent vector."""
+        return max((entry.indices.stop for entry in self.by_name.values()), default=0)
 
     def substitutions(self) -> dict[Expr, Expr]:
-        """After which an unknown's name means its latent value."""
-        symbols = {
-            function(name, latent.coordinates): latent for name, latent in self.by_name.items()
-        }
-        return {z: latent.decode(z, sympy) for z, latent in symbols.items()}
+        """Return the substitutions after which an unknown's name means its latent value."""
+        symbols = {function(name, entry.coordinates): entry for name, entry in self.by_name.items()}
+        return {z: entry.decode(z, sympy) for z, entry in symbols.items()}
 
     def bounds(self, problem: Problem) -> np.ndarray:
-        """(2, count). A spline lies within the bounds of its coefficients."""
+        """Return the latent vector's bounds (2, size). A spline lies within its coefficients'."""
         result = np.empty((2, self.size))
-        for name, latent in self.by_name.items():
+        for name, entry in self.by_name.items():
             unknown = problem.unknowns[name]
-            result[:, latent.indices] = [
-                [latent.encode(unknown.low)],
-                [latent.encode(unknown.high)],
+            result[:, entry.indices] = [
+                [entry.encode(unknown.low)],
+                [entry.encode(unknown.high)],
             ]
         return result
 
     def penalty_matrix(self, smoothing: np.ndarray) -> np.ndarray:
-        """Rows whose squares are the prior, for a weight of each unknown."""
+        """Return the matrix P of the smoothness prior ‖Pz‖², given a weight for each unknown."""
         parts = (
-            np.sqrt(weight) * latent.difference_matrix()
-            for weight, latent in zip(smoothing, self.by_name.values(), strict=True)
+            np.sqrt(weight) * entry.difference_matrix()
+            for weight, entry in zip(smoothing, self.by_name.values(), strict=True)
         )
         return np.asarray(scipy.linalg.block_diag(np.zeros((0, 0)), *parts))

@@ -1,4 +1,4 @@
-"""First weights for a dense network: our own, and the published schemes."""
+"""Initial weights for a dense network: the default scheme, and the published ones."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,32 +6,35 @@ from functools import partial
 
 import numpy as np
 
+from kacflow.defaults import networks as defaults
 from kacflow.networks.mlp import Mlp
 
-_ASYMMETRIC_STD = 0.6007  # it keeps the second moment from growing (Lu et al., 2020)
+# It keeps the second moment from growing with depth (Lu et al., 2020).
+_ASYMMETRIC_STD = 0.6007
 
 
 @dataclass(frozen=True, eq=False)
 class FeatureStatistics:
-    """What is known of a network's inputs."""
+    """What an initialiser may use of a network's inputs."""
 
-    frequencies: np.ndarray  # at which the solution varies in each
+    frequencies: np.ndarray  # (inputs,): how fast the solution varies with each, in radians
     examples: np.ndarray  # (points, inputs)
 
 
 def frequency_init(
     network: Mlp, inputs: FeatureStatistics, rng: np.random.Generator
 ) -> list[np.ndarray]:
+    """Spread the first layer's weights uniformly over the frequencies that the solution has."""
     first, *hidden, last = (rng.standard_normal(s) / np.sqrt(s[0]) for s in network.layer_shapes)
     first[:-1] = inputs.frequencies[:, None] * rng.uniform(-1, 1, first[:-1].shape)
     first[-1] = rng.uniform(-1, 1, first.shape[1]) * (np.pi if network.sinusoidal else 1)
-    return [first, *hidden, 0.1 * last]
+    return [first, *hidden, defaults.DENSE_HEAD_GAIN * last]
 
 
 def _variance_scaling_init(
     glorot: bool, uniform: bool, network: Mlp, inputs: FeatureStatistics, rng: np.random.Generator
 ) -> list[np.ndarray]:
-    """With no biases. Kaiming's variance goes by the inputs alone."""
+    """Use Glorot's variance 2/(inputs + outputs), or Kaiming's 2/inputs, and zero biases."""
     matrices = []
     for rows, columns in network.layer_shapes:
         size = (rows - 1, columns)
@@ -43,7 +46,10 @@ def _variance_scaling_init(
 def _asymmetric_init(
     network: Mlp, inputs: FeatureStatistics, rng: np.random.Generator
 ) -> list[np.ndarray]:
-    """After the first layer, one positive entry for each neuron keeps it from being born dead."""
+    """Use the randomised asymmetric initialisation (Lu et al., 2020).
+
+    After the first layer, one positive entry for each neuron keeps a ReLU from being born dead.
+    """
     matrices = _variance_scaling_init(False, False, network, inputs, rng)[:1]
     for rows, columns in network.layer_shapes[1:]:
         matrices.append(rng.normal(0, _ASYMMETRIC_STD / np.sqrt(rows - 1), (rows, columns)))
@@ -54,15 +60,16 @@ def _asymmetric_init(
 def _data_dependent_init(
     network: Mlp, inputs: FeatureStatistics, rng: np.random.Generator
 ) -> list[np.ndarray]:
-    """Each neuron of the first layer is centred on one of the points."""
+    """Use Kaiming's weights, and centre each neuron of the first layer on one of the points."""
     first, *rest = _variance_scaling_init(False, False, network, inputs, rng)
     first[-1] = -np.sum(rng.choice(inputs.examples, first.shape[1]).T * first[:-1], axis=0)
     return [first, *rest]
 
 
-INITIALISERS: dict[
-    str, Callable[[Mlp, FeatureStatistics, np.random.Generator], list[np.ndarray]]
-] = {
+# Each scheme returns one matrix (inputs + 1, outputs) for each layer, with the bias as its last
+# row.
+_Scheme = Callable[[Mlp, FeatureStatistics, np.random.Generator], list[np.ndarray]]
+INITIALISERS: dict[str, _Scheme] = {
     "frequencies": frequency_init,
     "glorot": partial(_variance_scaling_init, True, False),
     "glorot-uniform": partial(_variance_scaling_init, True, True),

@@ -1,8 +1,4 @@
-"""The multiwavelet operator of Gupta, Xiao and Bogdan (2021), on one axis.
-
-Each group of channels is read as Legendre coefficients on a cell. The kernel is applied in its
-non-standard form: three small convolutions that every scale shares, and a matrix on the coarsest.
-"""
+"""A multiwavelet neural operator on one axis."""
 
 import math
 from functools import cache
@@ -15,16 +11,21 @@ import scipy.linalg
 from jax import Array
 from numpy.polynomial import legendre
 
+from kacflow.defaults import networks as defaults
 from kacflow.networks.layers import Embedding, Weights, init_matrix
 from kacflow.networks.stencil import init_kernel, stencil_conv
 
-_ORDER = 4
+# Saved weights depend on both.
+_ORDER = 4  # Legendre polynomials on a cell
 _COARSEST_CELLS = 4
 
 
 @cache
 def wavelet_filters(width: int) -> np.ndarray:
-    """Orthogonal: from the coefficients of two cells, to the smooth and the detail of both."""
+    """Return the orthogonal matrix (2·width, 2·width) of one level of the multiwavelet transform.
+
+    It maps the Legendre coefficients of two cells to the smooth part and the detail of their union.
+    """
     nodes, weights = legendre.leggauss(_ORDER)
     norms = np.sqrt(np.arange(_ORDER) + 0.5)
     halves = [
@@ -43,41 +44,50 @@ def wavelet_filters(width: int) -> np.ndarray:
 
 
 class MultiwaveletBlock(eqx.Module):
+    """A residual block, h ← h + silu(K(h)·(1 + scale) + shift)·W, with a multiwavelet kernel K."""
+
     gate: Weights
     to_detail: Weights  # from the smooth part and the detail
     to_smooth: Weights  # from the detail
     coarsest: Weights
     output_weights: Weights
 
-    def __call__(self, hidden: Array, context: Array, walled: tuple[bool, ...]) -> Array:
+    def __call__(self, hidden: Array, context: Array, nonperiodic: tuple[bool, ...]) -> Array:
+        """Update `hidden` (cells, B, width), given the embedding `context` (B, size)."""
         scale, shift = jnp.split(context @ self.gate, 2, axis=1)
         size = _COARSEST_CELLS * 2 ** math.ceil(math.log2(max(len(hidden) / _COARSEST_CELLS, 1)))
-        padded = jnp.pad(
-            hidden, [(0, size - len(hidden)), (0, 0), (0, 0)], "edge" if walled[0] else "wrap"
-        )
-        return (
-            hidden
-            + jax.nn.silu(self._apply_kernel(padded, walled)[: len(hidden)] * (1 + scale) + shift)
-            @ self.output_weights
-        )
+        padding = [(0, size - len(hidden)), (0, 0), (0, 0)]
+        padded = jnp.pad(hidden, padding, "edge" if nonperiodic[0] else "wrap")
+        mixed = self._apply_kernel(padded, nonperiodic)[: len(hidden)]
+        return hidden + jax.nn.silu(mixed * (1 + scale) + shift) @ self.output_weights
 
-    def _apply_kernel(self, smooth: Array, walled: tuple[bool, ...]) -> Array:
+    def _apply_kernel(self, smooth: Array, nonperiodic: tuple[bool, ...]) -> Array:
+        """Decompose by one level, recurse on the smooth part, and reconstruct."""
         if len(smooth) == _COARSEST_CELLS:
-            return stencil_conv(smooth, self.coarsest, walled)
+            return stencil_conv(smooth, self.coarsest, nonperiodic)
         cells, batch, width = smooth.shape
         both = jnp.concatenate([smooth[::2], smooth[1::2]], axis=-1) @ wavelet_filters(width)
-        coarser = self._apply_kernel(both[..., :width], walled) + stencil_conv(
-            both[..., width:], self.to_smooth, walled
-        )
-        pairs = (
-            jnp.concatenate([coarser, stencil_conv(both, self.to_detail, walled)], axis=-1)
-            @ wavelet_filters(width).T
-        )
+        coarser = self._apply_kernel(both[..., :width], nonperiodic)
+        coarser = coarser + stencil_conv(both[..., width:], self.to_smooth, nonperiodic)
+        detail = stencil_conv(both, self.to_detail, nonperiodic)
+        pairs = jnp.concatenate([coarser, detail], axis=-1) @ wavelet_filters(width).T
         return pairs.reshape(cells // 2, batch, 2, width).swapaxes(1, 2).reshape(smooth.shape)
 
 
 class Multiwavelet(eqx.Module):
-    """It is called as the `Fno` is."""
+    """The multiwavelet operator of Gupta, Xiao and Bogdan (2021).
+
+    Each group of four channels is read as Legendre coefficients on a cell, and split level by level
+    into a smooth part s and a detail d. The kernel is applied in its non-standard form,
+
+        d ← A·d + B·s,    s ← C·d + (the result from the next coarser level)
+
+    where A, B and C are three-point convolutions that all levels share. The coarsest has its own.
+
+    Arrays are (cells, B, channels), on one uniform axis. The cells are padded to a power of two,
+    which breaks the periodicity of other grids.
+    On the diffusion benchmark it is far less accurate than an `Fno`.
+    """
 
     embedding: Embedding
     lift: Weights
@@ -94,30 +104,36 @@ class Multiwavelet(eqx.Module):
         embedding: Embedding,
         width: int,
         shape: tuple[int, ...],
-        walled: tuple[bool, ...],
+        nonperiodic: tuple[bool, ...],
     ) -> "Multiwavelet":
-        (inputs, outputs, rates), width = sizes, _ORDER * math.ceil(width / _ORDER)
+        """Initialise two blocks, as `Unet.create` does. `width` is rounded up to whole groups."""
+        inputs, outputs, rates = sizes
+        width = _ORDER * math.ceil(width / _ORDER)
 
         def block() -> MultiwaveletBlock:
             detail, smooth, coarsest = (
-                init_kernel(rng, 1, count * width, width, 0.6) for count in (2, 1, 1)
+                init_kernel(rng, 1, count * width, width, defaults.MULTIWAVELET_KERNEL_GAIN)
+                for count in (2, 1, 1)
             )
             return MultiwaveletBlock(
-                init_matrix(rng, embedding.size, 2 * width, 0.3),
+                init_matrix(rng, embedding.size, 2 * width, defaults.GATE_GAIN),
                 detail,
                 smooth,
                 coarsest,
-                init_matrix(rng, width, width, 0.3),
+                init_matrix(rng, width, width, defaults.RESIDUAL_GAIN),
             )
 
         heads = (
-            init_matrix(rng, width, outputs, 0.01),
-            init_matrix(rng, embedding.size, rates, 0.01),
+            init_matrix(rng, width, outputs, defaults.GRID_HEAD_GAIN),
+            init_matrix(rng, embedding.size, rates, defaults.GRID_HEAD_GAIN),
         )
-        return cls(embedding, init_matrix(rng, inputs, width), (block(), block()), *heads, walled)
+        lift = init_matrix(rng, inputs, width)
+        return cls(embedding, lift, (block(), block()), *heads, nonperiodic)
 
     def __call__(self, values: Array, time: Array, conditions: Array) -> tuple[Array, Array]:
-        context, hidden = self.embedding(time, conditions), values @ self.lift
+        """Return outputs and rates, with the shapes of `Fno.__call__`."""
+        context = self.embedding(time, conditions)
+        hidden = values @ self.lift
         for block in self.blocks:
             hidden = block(hidden, context, self.nonperiodic)
         return hidden @ self.head, context @ self.rate_head

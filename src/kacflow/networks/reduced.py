@@ -1,4 +1,4 @@
-"""A small dense network between the coefficients of two bases. No step touches a grid."""
+"""A small dense network between the coefficients of two reduced bases. It touches no grid."""
 
 from dataclasses import replace
 
@@ -7,21 +7,31 @@ import jax
 import numpy as np
 from jax import Array
 
+from kacflow.defaults import networks as defaults
 from kacflow.networks.layers import Embedding, Weights, init_matrix
-
-_RESIDUAL_INIT_SCALE = np.float32(0.03)
 
 
 class ReducedBlock(eqx.Module):
+    """The weights of one block of a `ReducedNetwork`."""
+
     gates: Weights  # a scale, and a shift unless the network is linear
     input_weights: Weights
     output_weights: Weights
 
 
 class ReducedNetwork(eqx.Module):
-    """Residual blocks, scaled and shifted by time and the parameters.
+    """A residual network from an input's POD coefficients to a solution's.
 
-    If `linear`, nothing but those scales acts on the coefficients' path.
+    With c the embedding of time and the parameters, and h the lifted input, each block is
+
+        h ← h + silu(h·W_input·(1 + c·W_scale) + c·W_shift)·W_output
+
+    If `linear`, it is h ← h + (h·W_input·(c·W_scale))·W_output, so the output is linear in the
+    input.
+
+    Its cost does not depend on the grid, and it works on any domain. It is no better than its
+    bases, so it does badly where singular values decay slowly: moving fronts, shocks and rough
+    inputs.
     """
 
     embedding: Embedding
@@ -41,36 +51,43 @@ class ReducedNetwork(eqx.Module):
         depth: int,
         linear: bool,
     ) -> "ReducedNetwork":
+        """Initialise `depth` blocks. `ranks` are those of the input basis and the output basis."""
+
+        def init_gate() -> Weights:
+            return init_matrix(rng, embedding.size, width, defaults.GATE_GAIN)
+
         blocks = tuple(
             ReducedBlock(
-                np.stack([init_matrix(rng, embedding.size, width, 0.3) for _ in range(2 - linear)]),
+                np.stack([init_gate() for _ in range(1 if linear else 2)]),
                 init_matrix(rng, width, width),
-                init_matrix(rng, width, width, 0.3),
+                init_matrix(rng, width, width, defaults.RESIDUAL_GAIN),
             )
             for _ in range(depth)
         )
-        gate = init_matrix(rng, embedding.size, width, 0.3)
-        lift, head = init_matrix(rng, ranks[0], width), init_matrix(rng, width, ranks[1], 0.1)
+        gate = init_gate()
+        lift = init_matrix(rng, ranks[0], width)
+        head = init_matrix(rng, width, ranks[1], defaults.DENSE_HEAD_GAIN)
         return cls(embedding, lift, blocks, gate, head, linear)
 
     def init_from_linear(self, linear_map: np.ndarray) -> "ReducedNetwork":
-        """Nearly this map (input rank, output rank), with a channel for each of its directions."""
-        left, sizes, right = np.linalg.svd(linear_map, full_matrices=False)
-        lift, head = self.lift.copy(), _RESIDUAL_INIT_SCALE * self.head
-        kept = min(len(head), len(sizes))
-        roots = np.sqrt(sizes[:kept] + 1e-3 * sizes[0])
+        """Return a network that nearly computes `linear_map` (input rank, output rank).
+
+        Each of the map's leading singular directions takes one hidden channel.
+        """
+        left, singular_values, right = np.linalg.svd(linear_map, full_matrices=False)
+        shrink = np.float32(defaults.LINEAR_INIT_PERTURBATION)
+        lift, head = self.lift.copy(), shrink * self.head
+        kept = min(len(head), len(singular_values))
+        roots = np.sqrt(singular_values[:kept] + 1e-3 * singular_values[0])
         lift[:, :kept] = left[:, :kept] * roots
-        head[:kept] = right[:kept] * (sizes[:kept] / (roots + 1e-30))[:, None]
+        head[:kept] = right[:kept] * (singular_values[:kept] / (roots + 1e-30))[:, None]
         blocks = tuple(
-            replace(block, output_weights=_RESIDUAL_INIT_SCALE * block.output_weights)
-            for block in self.blocks
+            replace(block, output_weights=shrink * block.output_weights) for block in self.blocks
         )
-        return replace(
-            self, lift=lift, blocks=blocks, gate=_RESIDUAL_INIT_SCALE * self.gate, head=head
-        )
+        return replace(self, lift=lift, blocks=blocks, gate=shrink * self.gate, head=head)
 
     def __call__(self, coefficients: Array, time: Array, conditions: Array) -> Array:
-        """(B, input rank), (B,) and (B, conditions), to (B, output rank)."""
+        """Map coefficients (B, input rank) to (B, output rank), at times (B,) in [0, 1]."""
         context = self.embedding(time, conditions)
         hidden = coefficients @ self.lift
         for block in self.blocks:

@@ -1,7 +1,4 @@
-"""A sum of products of one small network for each coordinate (Cho et al., 2023).
-
-On a tensor grid, each of those is evaluated only along its own line.
-"""
+"""A network that is a sum of products of functions of one coordinate."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -15,36 +12,48 @@ from kacflow.networks.mlp import Initialiser, JetNetwork, Mlp
 
 @dataclass(frozen=True)
 class SeparableNetwork(JetNetwork):
+    """A separable network (Cho et al., 2023): u(x₁, ..., x_d) = Σᵣ Πᵢ fᵢᵣ(xᵢ).
+
+    Each fᵢ is a small dense network. On a tensor grid it is evaluated only along its own axis, so
+    n^d points take d·n evaluations. It does badly on solutions of high rank, such as a diagonal
+    front.
+    """
+
     factors: tuple[Mlp, ...]  # each gives fields·rank outputs
-    feature_indices: tuple[tuple[int, ...], ...]  # that each takes
+    feature_indices: tuple[tuple[int, ...], ...]  # the features that each factor takes
     num_fields: int
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
+        """The shapes of each factor's matrices in turn."""
         return [shape for factor in self.factors for shape in factor.shapes]
 
-    def init_weights(self, first: Initialiser) -> np.ndarray:
-        def lively(factor: Mlp, features: list[int]) -> list[np.ndarray]:
-            """A product of small factors would have no gradient."""
-            *others, last = first(factor, features)
+    def init_weights(self, initialiser: Initialiser) -> np.ndarray:
+        """Initialise each factor with outputs of order one."""
+
+        def with_unit_outputs(factor: Mlp, features: list[int]) -> list[np.ndarray]:
+            """Rescale the last layer, since a product of small factors has no gradient."""
+            *others, last = initialiser(factor, features)
             return [*others, last / last.std() / np.sqrt(len(last))]
 
         pairs = zip(self.factors, self.feature_indices, strict=True)
-        return np.concatenate([factor.init_weights(lively, own) for factor, own in pairs])
+        return np.concatenate(
+            [factor.init_weights(with_unit_outputs, indices) for factor, indices in pairs]
+        )
 
     def factor_jets(
         self, axis: int, matrices: list[Any], inputs: Any, orders: MultiIndexSet, xp: Any
     ) -> Any:
-        """From the jets of one factor's own features, to (orders, ..., fields, rank)."""
+        """Map the jets of one factor's own features to (orders, ..., fields, rank)."""
         size = len(self.factors[0].shapes)
-        outputs = self.factors[axis].jets(
-            matrices[axis * size : (axis + 1) * size], inputs, orders, xp
-        )
+        factor_matrices = matrices[axis * size : (axis + 1) * size]
+        outputs = self.factors[axis].jets(factor_matrices, inputs, orders, xp)
         return outputs.reshape(*outputs.shape[:-1], self.num_fields, -1)
 
     def jets(self, matrices: list[Any], inputs: Any, orders: MultiIndexSet, xp: Any) -> Any:
+        """Multiply the factors' jets at scattered points, and sum over the rank."""
         factors = (
-            list(self.factor_jets(axis, matrices, inputs[..., np.array(own)], orders, xp))
-            for axis, own in enumerate(self.feature_indices)
+            list(self.factor_jets(axis, matrices, inputs[..., np.array(indices)], orders, xp))
+            for axis, indices in enumerate(self.feature_indices)
         )
         return xp.stack(reduce(orders.product, factors)).sum(axis=-1)

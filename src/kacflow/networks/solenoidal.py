@@ -12,45 +12,52 @@ from kacflow.networks.mlp import Initialiser, JetNetwork, Mlp
 
 @dataclass(frozen=True)
 class DivergenceFreeNetwork(JetNetwork):
-    """`inner` gives a potential for each pair of axes, and then the fields that are no velocity."""
+    """A divergence-free network (Shin, Zhang and Karniadakis).
+
+        uᵢ = gainᵢ·Σⱼ ∂ⱼψᵢⱼ,    ψᵢⱼ = -ψⱼᵢ
+
+    `potential` gives ψᵢⱼ for each pair of axes i < j, and then the fields that are not velocities.
+    In two dimensions ψ is the stream function. It needs one more order of derivatives than a plain
+    network, and cannot represent a net flux out of a hole, which has no single-valued potential.
+    """
 
     potential: Mlp
     velocity_fields: tuple[int, ...]  # the field along each axis
-    gains: tuple[float, ...]  # from a potential's slope to each of those
+    gains: tuple[float, ...]  # from a potential's derivative to each of those
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
+        """The shapes of the potential's matrices."""
         return self.potential.shapes
 
-    def init_weights(self, first: Initialiser) -> np.ndarray:
-        return self.potential.init_weights(first)
+    def init_weights(self, initialiser: Initialiser) -> np.ndarray:
+        """Initialise the potential."""
+        return self.potential.init_weights(initialiser)
 
     def input_orders(self, orders: MultiIndexSet) -> MultiIndexSet:
+        """Add one derivative along each axis of space, for the curl."""
         axes = range(len(self.velocity_fields))
         return MultiIndexSet.closure(
             _increment(index, axis) for index in orders.indices for axis in axes
         )
 
     def jets(self, matrices: list[Any], inputs: Any, orders: MultiIndexSet, xp: Any) -> Any:
+        """Take the curl of the potential's jets, and put each component in its field's place."""
         needed = self.input_orders(orders)
         pairs = list(combinations(range(len(self.velocity_fields)), 2))
         outputs = self.potential.jets(matrices, inputs, needed, xp)
 
-        def slope(output: int, axis: int | None) -> Any:
-            return outputs[
-                np.array([needed.indices.index(_increment(i, axis)) for i in orders.indices]),
-                ...,
-                output,
-            ]
+        def derivative(output: int, axis: int | None) -> Any:
+            rows = [needed.indices.index(_increment(index, axis)) for index in orders.indices]
+            return outputs[np.array(rows), ..., output]
 
-        along = [0] * len(self.velocity_fields)
-        for output, (first, second) in enumerate(pairs):
-            along[first] += slope(output, second)
-            along[second] -= slope(output, first)
-        fields = [slope(output, None) for output in range(len(pairs), outputs.shape[-1])]
-        for field, gain, component in sorted(
-            zip(self.velocity_fields, self.gains, along, strict=True)
-        ):
+        velocity = [0] * len(self.velocity_fields)
+        for output, (i, j) in enumerate(pairs):
+            velocity[i] += derivative(output, j)
+            velocity[j] -= derivative(output, i)
+        fields = [derivative(output, None) for output in range(len(pairs), outputs.shape[-1])]
+        components = zip(self.velocity_fields, self.gains, velocity, strict=True)
+        for field, gain, component in sorted(components):
             fields.insert(field, gain * component)
         return xp.stack(fields, axis=-1)
 

@@ -1,4 +1,4 @@
-"""A network of its own for each subdomain."""
+"""A dense network for each subdomain."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,26 +11,35 @@ from kacflow.networks.mlp import Initialiser, JetNetwork, Mlp
 
 @dataclass(frozen=True)
 class SubdomainNetwork(JetNetwork):
-    """The last features are masks: each is 1 in its own subdomain, and 0 elsewhere."""
+    """The network of an XPINN (Jagtap and Karniadakis, 2020): u = Σₖ maskₖ·fₖ(features).
+
+    The last `num_subdomains` features are the masks: each is 1 in its subdomain, and 0 elsewhere.
+    The result jumps at the interfaces, unless the loss joins the pieces. Every network is evaluated
+    at every point, so the cost grows with the number of subdomains.
+    """
 
     subnetwork: Mlp
     num_subdomains: int
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
+        """The shapes of each subdomain's matrices in turn."""
         return self.subnetwork.shapes * self.num_subdomains
 
-    def init_weights(self, first: Initialiser) -> np.ndarray:
+    def init_weights(self, initialiser: Initialiser) -> np.ndarray:
+        """Initialise each subdomain's network independently."""
         return np.concatenate(
-            [self.subnetwork.init_weights(first) for _ in range(self.num_subdomains)]
+            [self.subnetwork.init_weights(initialiser) for _ in range(self.num_subdomains)]
         )
 
     def jets(self, matrices: list[Any], inputs: Any, orders: MultiIndexSet, xp: Any) -> Any:
-        size, features = len(self.subnetwork.shapes), inputs[..., : -self.num_subdomains]
+        """Sum the masked jets. A mask counts as constant."""
+        size = len(self.subnetwork.shapes)
+        features = inputs[..., : -self.num_subdomains]
         return sum(
-            inputs[0, ..., patch - self.num_subdomains, None]
+            inputs[0, ..., index - self.num_subdomains, None]
             * self.subnetwork.jets(
-                matrices[patch * size : (patch + 1) * size], features, orders, xp
+                matrices[index * size : (index + 1) * size], features, orders, xp
             )
-            for patch in range(self.num_subdomains)
+            for index in range(self.num_subdomains)
         )

@@ -1,1 +1,1 @@
-"""The one training loop, and its optimiser. It knows stages, not PDEs."""
+"""The training loop, its budget and its optimisers. They know nothing of PDEs."""

@@ -1,14 +1,19 @@
-"""Which of a fixed set of points a step takes."""
+"""Mini-batches from a fixed set of points."""
 
 import math
 
 import numpy as np
 
-BATCH_SCHEMES = ("ordered", "shuffled", "replacement", "fresh")  # the last has no fixed set
+# "fresh" samples new points at each step, so it needs no indices.
+BATCH_SCHEMES = ("ordered", "shuffled", "replacement", "fresh")
 
 
 def batch_indices(scheme: str, count: int, size: int, step: int, seed: int) -> np.ndarray:
-    """An epoch's last batch is what is left over."""
+    """Return the indices, out of `count`, of the batch of this `size` that a step takes.
+
+    "ordered" and "shuffled" visit each point once in an epoch, whose last batch is what is left
+    over. "replacement" chooses each batch independently, with no point twice in one batch.
+    """
     if scheme == "replacement":
         return np.random.default_rng([seed, step]).permutation(count)[:size]
     epoch, batch = divmod(step, math.ceil(count / size))

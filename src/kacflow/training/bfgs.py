@@ -1,4 +1,4 @@
-"""BFGS with a dense inverse Hessian. Optax has only the form with limited memory."""
+"""BFGS with a dense inverse Hessian. Optax has only the limited-memory form."""
 
 from typing import Any, NamedTuple
 
@@ -9,12 +9,24 @@ from jax.flatten_util import ravel_pytree
 
 
 class BfgsState(NamedTuple):
+    """The inverse Hessian's estimate, and the flat weights and gradient of the last step."""
+
     inverse_hessian: Array
-    weights: Array  # this and the gradient are those of the last step
+    weights: Array
     gradient: Array
 
 
 def bfgs() -> optax.GradientTransformation:
+    """Return the transformation from a gradient g to the direction H·g, which the caller subtracts.
+
+    With s and y the changes in the weights and the gradient, and ρ = 1/(sᵀy),
+
+        H ← (I - ρ·syᵀ)·H·(I - ρ·ysᵀ) + ρ·ssᵀ
+
+    from H = I. `update` needs the weights as `params`. It does no line search. Memory and time grow
+    as the square of the number of weights, and noisy gradients spoil H.
+    """
+
     def init(weights: Any) -> BfgsState:
         flat = ravel_pytree(weights)[0]
         return BfgsState(jnp.eye(len(flat)), flat, jnp.zeros_like(flat))

@@ -1,4 +1,4 @@
-"""Minimising a sum of squares in float64: by Levenberg-Marquardt, or along a direction."""
+"""Minimisers of a sum of squares within bounds, in float64."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,102 +11,117 @@ import optax
 import scipy.linalg
 
 from kacflow.cores import WORKERS, thread_map
+from kacflow.defaults import training as defaults
 from kacflow.training.bfgs import bfgs
 from kacflow.training.schedules import SCHEDULES, Schedule
 from kacflow.training.soap import soap
 
-_DIFFERENCE_STEP = 0.1  # of a step, for its second derivative
-_MAX_ACCELERATION_RATIO = 0.75
-_MAX_ATTEMPTS = 8
-
 
 class LeastSquares(Protocol):
+    """The problem of minimising ‖r(weights)‖²."""
+
     @property
     def bounds(self) -> np.ndarray:
-        """(2, weights)."""
+        """The lower and upper bounds on the weights, (2, weights)."""
 
-    def residuals(self, weights: np.ndarray) -> np.ndarray: ...
+    def residuals(self, weights: np.ndarray) -> np.ndarray:
+        """Return r, (residuals,)."""
 
     def jacobian(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The residuals r, and J."""
+        """Return r and its Jacobian J (residuals, weights), which the caller may overwrite."""
 
 
 class LeastSquaresWithGradient(LeastSquares, Protocol):
+    """A least-squares problem that can give its gradient without forming the Jacobian."""
+
     def gradient(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """r, and Jᵀr."""
+        """Return r and Jᵀr."""
 
 
 class Minimiser(Protocol):
+    """An iterative method for a least-squares problem, which may change between its steps."""
+
     @property
     def resample_period(self) -> int:
-        """How many steps it should have on one set of points."""
+        """The number of steps that it should take on one set of points."""
 
-    def init(self, weights: np.ndarray) -> Any: ...
+    def init(self, weights: np.ndarray) -> Any:
+        """Return the state from which to start."""
 
     def step(
-        self, weights: np.ndarray, memory: Any, squares: LeastSquaresWithGradient, progress: float
-    ) -> tuple[np.ndarray, Any]: ...
+        self, weights: np.ndarray, state: Any, problem: LeastSquaresWithGradient, progress: float
+    ) -> tuple[np.ndarray, Any]:
+        """Return the weights and state after one step, at this `progress` through the budget."""
 
 
 def _sum_of_squares(residuals: np.ndarray) -> float:
+    """Return ‖r‖², or a huge value if it is not finite."""
     with np.errstate(all="ignore"):
         return float(np.nan_to_num(residuals @ residuals, nan=np.inf))
 
 
 @dataclass(frozen=True)
 class LevenbergMarquardt:
-    """With geodesic acceleration (Transtrum and Sethna, 2012). Its memory is the damping."""
+    """Levenberg-Marquardt with geodesic acceleration (Transtrum and Sethna, 2012).
 
-    resample_period = 8
+    A step is v + a/2, where r″ is the second derivative of r along v, by a finite difference:
+
+        (JᵀJ + λI)·v = -Jᵀr,    (JᵀJ + λI)·a = -Jᵀr″
+
+    Its state is the damping λ, which rises until a step lowers the loss. Weights that press against
+    a bound are frozen for the step. It factorises a dense matrix, so it suits a few thousand
+    weights.
+    """
+
+    resample_period = defaults.LEVENBERG_MARQUARDT_RESAMPLE_PERIOD
 
     def init(self, weights: np.ndarray) -> np.ndarray:
-        return np.array(1e-2)
+        """Return the initial damping."""
+        return np.array(defaults.INITIAL_DAMPING)
 
     def step(
-        self, weights: np.ndarray, memory: np.ndarray, squares: LeastSquares, progress: float
+        self, weights: np.ndarray, state: np.ndarray, problem: LeastSquares, progress: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        residuals, jacobian = squares.jacobian(weights)
+        """Lower the loss, or else keep the weights. They become NaN if r is not finite."""
+        residuals, jacobian = problem.jacobian(weights)
         if not np.isfinite(residuals).all():
-            return weights * np.nan, memory
-        low, high = squares.bounds
+            return weights * np.nan, state
+        low, high = problem.bounds
         downhill = -residuals @ jacobian
-        if (
-            held := ((weights <= low) & (downhill < 0)) | ((weights >= high) & (downhill > 0))
-        ).any():
-            jacobian[:, held], downhill[held] = 0, 0
-        gram, damping = gram_matrix(jacobian), float(memory)
-        least = 1e-17 * np.trace(gram)
-        for attempt in range(_MAX_ATTEMPTS):
-            damping = float(np.clip(damping, least, 1e8))
+        active = ((weights <= low) & (downhill < 0)) | ((weights >= high) & (downhill > 0))
+        if active.any():
+            jacobian[:, active], downhill[active] = 0, 0
+        gram, damping = gram_matrix(jacobian), float(state)
+        min_damping = 1e-17 * np.trace(gram)
+        loss = _sum_of_squares(residuals)
+        for attempt in range(defaults.MAX_DAMPING_ATTEMPTS):
+            damping = float(np.clip(damping, min_damping, 1e8))
             if solve := _damped_solver(gram, damping):
                 velocity = solve(downhill)
-                probed = squares.residuals(weights + _DIFFERENCE_STEP * velocity)
+                h = defaults.GEODESIC_DIFFERENCE_STEP
+                probed = problem.residuals(weights + h * velocity)
                 with np.errstate(all="ignore"):
-                    bend = solve(
-                        -2
-                        / _DIFFERENCE_STEP
-                        * ((probed - residuals) / _DIFFERENCE_STEP - jacobian @ velocity)
-                        @ jacobian
-                    )
-                gentle = np.linalg.norm(bend) <= 2 * _MAX_ACCELERATION_RATIO * np.linalg.norm(
-                    velocity
-                )
-                trial = np.clip(weights + velocity + bend / 2, low, high)
-                if gentle and _sum_of_squares(squares.residuals(trial)) < _sum_of_squares(
-                    residuals
-                ):
-                    return trial, np.array(damping / (1.3 if attempt else 2.5))
-            damping *= 3
+                    curvature = 2 / h * ((probed - residuals) / h - jacobian @ velocity)
+                    acceleration = solve(-curvature @ jacobian)
+                limit = 2 * defaults.MAX_ACCELERATION_RATIO * np.linalg.norm(velocity)
+                is_gentle = np.linalg.norm(acceleration) <= limit
+                trial = np.clip(weights + velocity + acceleration / 2, low, high)
+                if is_gentle and _sum_of_squares(problem.residuals(trial)) < loss:
+                    if attempt:
+                        return trial, np.array(damping / defaults.DAMPING_DECREASE_AFTER_RETRY)
+                    return trial, np.array(damping / defaults.DAMPING_DECREASE)
+            damping *= defaults.DAMPING_INCREASE
         return weights, np.array(damping)
 
 
 def gram_matrix(jacobian: np.ndarray) -> np.ndarray:
-    return np.asarray(
-        sum(thread_map(lambda part: part.T @ part, np.array_split(jacobian, WORKERS)))
-    )
+    """Return JᵀJ, with the rows divided among the cores."""
+    parts = np.array_split(jacobian, WORKERS)
+    return np.asarray(sum(thread_map(lambda part: part.T @ part, parts)))
 
 
 def _damped_solver(gram: np.ndarray, damping: float) -> Callable[[np.ndarray], np.ndarray] | None:
+    """Factorise gram + damping·I by Cholesky's method. Return None if it is not definite."""
     damped = gram.copy().T
     damped[np.diag_indices(len(gram))] += damping
     root, failed = scipy.linalg.lapack.dpotrf(damped, lower=1, clean=0, overwrite_a=1)
@@ -115,13 +130,16 @@ def _damped_solver(gram: np.ndarray, damping: float) -> Callable[[np.ndarray], n
 
 @dataclass(frozen=True)
 class OptaxMinimiser:
-    """A direction from Optax. With no learning rate, the step is halved until it helps."""
+    """Descent along the directions that an Optax transformation makes of Jᵀr.
+
+    With no learning rate, it backtracks: the step is halved until the loss falls.
+    """
 
     transform: optax.GradientTransformation
     learning_rate: float | None
     shapes: tuple[tuple[int, int], ...]  # of the matrices that the weights make up
     schedule: Schedule = SCHEDULES["linear"]
-    resample_period = 200
+    resample_period = defaults.FIRST_ORDER_RESAMPLE_PERIOD
 
     def _unflatten(self, vector: Any) -> list[Any]:
         ends = np.cumsum([rows * columns for rows, columns in self.shapes])
@@ -135,34 +153,45 @@ class OptaxMinimiser:
         return jax.jit(self.transform.update)
 
     def init(self, weights: np.ndarray) -> tuple[Any, np.ndarray]:
+        """Return the transformation's state, and a step count of zero."""
         with jax.enable_x64(True):
             return self.transform.init(self._unflatten(weights)), np.array(0)
 
     def step(
-        self, weights: np.ndarray, memory: Any, squares: LeastSquaresWithGradient, progress: float
+        self, weights: np.ndarray, state: Any, problem: LeastSquaresWithGradient, progress: float
     ) -> tuple[np.ndarray, Any]:
-        (state, count), (residuals, gradient) = memory, squares.gradient(weights)
+        """Step within the bounds. If backtracking fails, keep the weights and start afresh."""
+        opt_state, count = state
+        residuals, gradient = problem.gradient(weights)
         with jax.enable_x64(True), jax.default_matmul_precision("highest"):
-            parts, state = self._update(self._unflatten(gradient), state, self._unflatten(weights))
+            gradients, matrices = self._unflatten(gradient), self._unflatten(weights)
+            parts, opt_state = self._update(gradients, opt_state, matrices)
         direction = np.concatenate([np.ravel(part) for part in jax.device_get(parts)])
         if self.learning_rate is not None:
             rate = self.learning_rate * float(self.schedule(count + 1, progress))
-            return np.clip(weights - rate * direction, *squares.bounds), (state, count + 1)
-        for halvings in range(20):
-            trial = np.clip(weights - direction / 2**halvings, *squares.bounds)
-            if _sum_of_squares(squares.residuals(trial)) < _sum_of_squares(residuals):
-                return trial, (state, count + 1)
+            return np.clip(weights - rate * direction, *problem.bounds), (opt_state, count + 1)
+        for halvings in range(defaults.MAX_HALVINGS):
+            trial = np.clip(weights - direction / 2**halvings, *problem.bounds)
+            if _sum_of_squares(problem.residuals(trial)) < _sum_of_squares(residuals):
+                return trial, (opt_state, count + 1)
         return weights, self.init(weights)
+
+
+def _clipped_momentum() -> optax.GradientTransformation:
+    clip = optax.clip_by_global_norm(defaults.SGD_MAX_GRADIENT_NORM)
+    return optax.chain(clip, optax.trace(defaults.SGD_MOMENTUM))
 
 
 Shapes = tuple[tuple[int, int], ...]
 MINIMISERS: dict[str, Callable[[Shapes], Minimiser]] = {
     "levenberg-marquardt": lambda shapes: LevenbergMarquardt(),
-    "l-bfgs": lambda shapes: OptaxMinimiser(optax.scale_by_lbfgs(50), None, shapes),
-    "bfgs": lambda shapes: OptaxMinimiser(bfgs(), None, shapes),
-    "sgd": lambda shapes: OptaxMinimiser(
-        optax.chain(optax.clip_by_global_norm(1.0), optax.trace(0.9)), 1e-2, shapes
+    "l-bfgs": lambda shapes: OptaxMinimiser(
+        optax.scale_by_lbfgs(defaults.LBFGS_MEMORY), None, shapes
     ),
-    "adam": lambda shapes: OptaxMinimiser(optax.scale_by_adam(), 5e-3, shapes),
-    "soap": lambda shapes: OptaxMinimiser(soap(), 5e-3, shapes),
+    "bfgs": lambda shapes: OptaxMinimiser(bfgs(), None, shapes),
+    "sgd": lambda shapes: OptaxMinimiser(_clipped_momentum(), defaults.SGD_LEARNING_RATE, shapes),
+    "adam": lambda shapes: OptaxMinimiser(
+        optax.scale_by_adam(), defaults.ADAPTIVE_LEARNING_RATE, shapes
+    ),
+    "soap": lambda shapes: OptaxMinimiser(soap(), defaults.ADAPTIVE_LEARNING_RATE, shapes),
 }

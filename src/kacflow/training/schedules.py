@@ -1,4 +1,4 @@
-"""The share of the learning rate to use, from the count of steps and the progress."""
+"""Learning-rate schedules: a factor on the rate, from the step count and the progress in [0, 1]."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,19 +6,19 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-Schedule = Callable[[Any, Any], Any]
+from kacflow.defaults import training as defaults
 
-_WARM_UP_STEPS = 30
-_PLATEAU_FRACTION = 0.2  # of the budget, before the learning rate falls in a line to zero
+Schedule = Callable[[Any, Any], Any]
 
 
 def linear(count: Any, progress: Any) -> Any:
-    return jnp.clip((1 - progress) / (1 - _PLATEAU_FRACTION), 0, 1) * jnp.minimum(
-        1, count / _WARM_UP_STEPS
-    )
+    """Warm up over the first steps, stay at 1, and then fall linearly to 0 at the end."""
+    decay = jnp.clip((1 - progress) / (1 - defaults.PLATEAU_FRACTION), 0, 1)
+    return decay * jnp.minimum(1, count / defaults.WARM_UP_STEPS)
 
 
 def _from_optax(schedule: optax.Schedule) -> Schedule:
+    """Adapt an Optax schedule whose steps are percentages of the budget."""
     return lambda count, progress: schedule(100 * progress)
 
 

@@ -1,4 +1,4 @@
-"""Which networks suit a problem, and building those that work on its grid or at its sensors."""
+"""Checking and building the backbones that work on a problem's grid, or at sensors on it."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from kacflow.data.pilot import PilotStudy
+from kacflow.defaults import networks as defaults
 from kacflow.errors import InputError
 from kacflow.methods.method import OperatorTask
 from kacflow.methods.operators.rollout import (
@@ -16,7 +17,13 @@ from kacflow.methods.operators.rollout import (
 )
 from kacflow.methods.operators.time_scales import count_time_harmonics
 from kacflow.models.deeponet import DeepOnetBackbone
-from kacflow.models.rollout import AutoregressiveRollout, Backbone, UnsharedRollout, damping_basis
+from kacflow.models.rollout import (
+    AutoregressiveRollout,
+    AuxiliaryInputs,
+    Backbone,
+    UnsharedRollout,
+    damping_basis,
+)
 from kacflow.networks.deeponet import DeepOnet, ResidualMlp
 from kacflow.networks.fno import Fno
 from kacflow.networks.layers import Embedding
@@ -30,15 +37,16 @@ from kacflow.spaces.grid import Shape
 
 BACKBONES = ("fno", "unet", "multiwavelet")
 _MAX_AXES = {"fno": 3, "unet": 2, "multiwavelet": 1}
-_BRANCHES, _TRUNKS = {"mlp": None, "convolutional": "unet", "fno": "fno"}, ("fourier", "mlp", "pod")
-_COARSE_POINTS = 32
-_MAX_MODES = {1: 64, 2: 12, 3: 6}
-_SENSORS = 256
-_RANK = 96
+# The encoder of each kind of DeepONet branch.
+_BRANCHES = {"mlp": None, "convolutional": "unet", "fno": "fno"}
+_TRUNKS = ("fourier", "mlp", "pod")
 
 
-def check_network(problem: Problem, name: str | None, instead: str) -> None:
-    """`instead` is an option that would work."""
+def check_network(problem: Problem, name: str | None, alternative: str) -> None:
+    """Raise an `InputError` if the network `name`, or its settings, do not suit the problem.
+
+    `alternative` is an option that works on any shape, for the message to offer.
+    """
     settings = problem.settings
     for key, value, known in (
         ("branch", settings.branch, _BRANCHES),
@@ -52,10 +60,11 @@ def check_network(problem: Problem, name: str | None, instead: str) -> None:
             "Only the reduced network keeps a function of time causal. Use --method supervised "
             "--network reduced."
         )
-    if gridded := name if name in BACKBONES else _BRANCHES[settings.branch or "mlp"]:
+    gridded = name if name in BACKBONES else _BRANCHES[settings.branch or "mlp"]
+    if gridded:
         what = f"The {name} network" if name in BACKBONES else f"The {settings.branch} branch"
         if problem.domain.region:
-            raise InputError(f"{what} needs a box with no holes. Use {instead}.")
+            raise InputError(f"{what} needs a box with no holes. Use {alternative}.")
         if len(problem.domain.axes) > _MAX_AXES[gridded]:
             raise InputError(
                 f"{what} works on at most {_MAX_AXES[gridded]} axes. Use --network fno."
@@ -70,129 +79,165 @@ def build_network(
     shape: Shape,
     linear: bool,
 ) -> Backbone:
+    """Initialise one of `BACKBONES` for a grid of this shape.
+
+    `sizes` holds the numbers of input channels, output channels and rates. Only an FNO can be
+    `linear`.
+    """
     problem, rng = task.pilot.problem, task.rng
-    width = problem.settings.width or (16 if task.budget.work_budget < 150 else 24)
-    walled = tuple(axis not in problem.domain.periodic for axis in problem.domain.axes)
-    embedding = Embedding.create(
-        rng, conditions, 32, count_time_harmonics(task.pilot) if linear else 0
-    )
+    is_long = task.budget.work_budget >= defaults.LONG_BUDGET
+    default_width = defaults.LONG_BUDGET_GRID_WIDTH if is_long else defaults.GRID_WIDTH
+    width = problem.settings.width or default_width
+    nonperiodic = tuple(axis not in problem.domain.periodic for axis in problem.domain.axes)
+    harmonics = count_time_harmonics(task.pilot) if linear else 0
+    embedding = Embedding.create(rng, conditions, defaults.EMBEDDING_WIDTH, harmonics)
     if name != "fno":
-        return (Unet if name == "unet" else Multiwavelet).create(
-            rng, sizes, embedding, width, shape, walled
-        )
-    modes = tuple(
-        min(problem.settings.modes or _MAX_MODES[len(shape)], size // 2 + 1) for size in shape
-    )
-    return Fno.create(rng, sizes, embedding, (width,) * (1 if linear else 3), modes, linear, walled)
+        architecture = Unet if name == "unet" else Multiwavelet
+        return architecture.create(rng, sizes, embedding, width, shape, nonperiodic)
+    max_modes = problem.settings.modes or defaults.MAX_FNO_MODES[len(shape)]
+    modes = tuple(min(max_modes, size // 2 + 1) for size in shape)
+    widths = (width,) * (1 if linear else defaults.FNO_DEPTH)
+    return Fno.create(rng, sizes, embedding, widths, modes, linear, nonperiodic)
+
+
+def count_network_inputs(pilot: PilotStudy, auxiliary: AuxiliaryInputs) -> tuple[int, int]:
+    """Return the numbers of channels and of conditions that a rollout's network takes."""
+    extra_channels = len(auxiliary.static_fields) + len(auxiliary.filter_channels)
+    conditions = len(pilot.problem.scalar_inputs) + 1 + 2 * auxiliary.harmonics
+    return len(pilot.inputs.channel_names) + extra_channels, conditions
 
 
 def build_rollout(
-    task: OperatorTask, name: str, hops: int, chained: bool = False
+    task: OperatorTask, name: str, rollout_steps: int, chained: bool = False
 ) -> tuple[AutoregressiveRollout, dict[str, Any]]:
-    """And what was chosen."""
-    survey, problem = task.pilot, task.pilot.problem
+    """Return a rollout of the network `name`, and the choices made, for `result.json`.
+
+    If `chained`, each step has a network of its own. A resumed run keeps its saved backbone.
+    """
+    pilot, problem = task.pilot, task.pilot.problem
     linear = name == "fno" and has_constant_coefficients(problem)
     fields = len(problem.fields)
-    senses = choose_auxiliary_inputs(survey, task.scales, task.rng)
-    strides = choose_displacements(survey, hops)
-    coarse = survey.shape if chained else _coarse_shape(survey, strides)
-    sizes = (
-        len(survey.inputs.channel_names) + len(senses.static_fields) + len(senses.filter_channels),
-        fields + int(np.count_nonzero(strides)) * (not chained),
-        fields * len(damping_basis(survey.shape)),
-    )
-    conditions = len(problem.scalar_inputs) + 1 + 2 * senses.harmonics
+    auxiliary = choose_auxiliary_inputs(pilot, task.scales, task.rng)
+    displacements = choose_displacements(pilot, rollout_steps)
+    coarse = pilot.shape if chained else _coarse_shape(pilot, displacements)
+    inputs, conditions = count_network_inputs(pilot, auxiliary)
+    outputs = fields if chained else fields + int(np.count_nonzero(displacements))
+    sizes = (inputs, outputs, fields * len(damping_basis(pilot.shape)))
     networks = [
         build_network(task, name, sizes, conditions, coarse, linear)
-        for _ in range(hops if chained else 1)
+        for _ in range(rollout_steps if chained else 1)
     ]
     network = jax.tree.map(lambda *each: np.stack(each), *networks) if chained else networks[0]
-    core = (UnsharedRollout if chained else AutoregressiveRollout)(
-        network, senses, strides, choose_parities(problem), hops, coarse
-    )
-    return task.saved_plan.backbone if task.saved_plan else core, {
+    rollout = UnsharedRollout if chained else AutoregressiveRollout
+    parities = choose_parities(problem)
+    backbone = rollout(network, auxiliary, displacements, parities, rollout_steps, coarse)
+    choices = {
         "linear": linear,
         "width": networks[0].lift.shape[1],
-        "hops": hops,
+        "hops": rollout_steps,
         "network_grid": list(coarse),
     }
+    return task.saved_plan.backbone if task.saved_plan else backbone, choices
 
 
-def _coarse_shape(survey: PilotStudy, strides: tuple[tuple[float, ...], ...]) -> Shape:
-    """Where fine detail is only carried, and never made by a source, half the points will do."""
-    channels = set(survey.inputs.channel_names)
-    reacts = any(names_in(motion.source) & channels for motion in transport_terms(survey.problem))
+def _coarse_shape(pilot: PilotStudy, displacements: tuple[tuple[float, ...], ...]) -> Shape:
+    """Return the network's grid.
+
+    Where fine detail is only carried, and never made by a source, half the points will do.
+    """
+    channels = set(pilot.inputs.channel_names)
+    reacts = any(names_in(motion.source) & channels for motion in transport_terms(pilot.problem))
     if (
         reacts
-        or not survey.discretisation.is_spectral
-        or len(survey.shape) == 1
-        or not all(map(any, strides))
+        or not pilot.discretisation.is_spectral
+        or len(pilot.shape) == 1
+        or not all(map(any, displacements))
     ):
-        return survey.shape
-    return tuple(min(size, max(_COARSE_POINTS, size // 2)) for size in survey.shape)
+        return pilot.shape
+    return tuple(min(size, max(defaults.MIN_COARSE_POINTS, size // 2)) for size in pilot.shape)
 
 
 def build_deeponet(
     task: OperatorTask, modes: np.ndarray | None = None
 ) -> tuple[DeepOnetBackbone, dict[str, Any]]:
-    """With `modes` (rank, fields, *shape) as its trunk, if they are given."""
-    survey, rng, problem = task.pilot, task.rng, task.pilot.problem
-    settings, domain, shape = problem.settings, problem.domain, survey.shape
+    """Return a DeepONet, and the choices made, for `result.json`.
+
+    `modes` (rank, fields, *shape) take the place of its trunk. A resumed run keeps its saved
+    backbone.
+    """
+    pilot, rng, problem = task.pilot, task.rng, task.pilot.problem
+    settings, domain, shape = problem.settings, problem.domain, pilot.shape
     branch = settings.branch or "mlp"
     trunk = settings.trunk or _TRUNKS[0]
-    width = settings.width or 128
-    channels, encoder = len(survey.inputs.channel_names), None
+    width = settings.width or defaults.DEEPONET_WIDTH
+    num_fields, num_parameters = len(problem.fields), len(problem.scalar_inputs)
+
+    channels, num_sensors, encoder = len(pilot.inputs.channel_names), float(defaults.SENSORS), None
     if name := _BRANCHES[branch]:
-        encoder = build_network(
-            task, name, (channels + 1, 4, 1), len(problem.scalar_inputs), shape, False
-        )
-        channels = 4
-    each = round((_SENSORS / (4 if encoder else 1)) ** (1 / len(shape)))
-    lines = [np.unique(np.linspace(0, size - 1, each).round().astype(np.int32)) for size in shape]
-    sensors = np.ravel_multi_index(np.ix_(*lines), shape).ravel().astype(np.int32)
-    places = (survey.discretisation.points(shape).to_array() - domain.origins) / domain.lengths
-    walled = tuple(axis not in domain.periodic for axis in domain.axes)
-    frequencies = _trunk_frequencies(task, trunk, walled)
-    inputs = sum(walled) + 2 + 2 * frequencies.shape[1]
-    rank = settings.modes or _RANK if modes is None else len(modes)
-    seen = channels * len(sensors) + len(problem.scalar_inputs)
+        sizes = (channels + 1, defaults.ENCODER_CHANNELS, 1)
+        encoder = build_network(task, name, sizes, num_parameters, shape, linear=False)
+        channels = defaults.ENCODER_CHANNELS
+        num_sensors /= channels
     assert not isinstance(encoder, Multiwavelet)
+    sensors = _even_sensors(shape, num_sensors)
+
+    points = (pilot.discretisation.points(shape).to_array() - domain.origins) / domain.lengths
+    nonperiodic = tuple(axis not in domain.periodic for axis in domain.axes)
+    frequencies = _trunk_frequencies(task, trunk, nonperiodic)
+    trunk_inputs = sum(nonperiodic) + 2 + 2 * frequencies.shape[1]
+    branch_inputs = channels * len(sensors) + num_parameters
+    if modes is None:
+        rank = settings.modes or defaults.DEEPONET_RANK
+    else:  # fixed modes do not depend on time, so the branch does
+        rank = len(modes)
+        branch_inputs += trunk_inputs
+
+    branch_sizes = (branch_inputs, width, width, width, rank)
+    trunk_sizes = (trunk_inputs, width, width, width, width, rank * num_fields)
     network = DeepOnet(
         encoder,
-        ResidualMlp.create(
-            rng, (seen + inputs * (modes is not None), width, width, width, rank), 0.1
-        ),
-        ResidualMlp.create(
-            rng, (inputs, width, width, width, width, rank * len(problem.fields)), 0.3
-        )
-        if modes is None
-        else None,
+        ResidualMlp.create(rng, branch_sizes, defaults.DENSE_HEAD_GAIN),
+        ResidualMlp.create(rng, trunk_sizes, defaults.TRUNK_HEAD_GAIN) if modes is None else None,
     )
-    core = DeepOnetBackbone(
+    backbone = DeepOnetBackbone(
         network,
         sensors,
-        places.astype("f4"),
+        points.astype("f4"),
         frequencies.astype("f4"),
         modes,
-        walled,
-        len(problem.fields),
+        nonperiodic,
+        num_fields,
     )
-    return task.saved_plan.backbone if task.saved_plan else core, {
+    choices = {
         "branch": branch,
         "trunk": trunk,
         "width": width,
         "sensors": len(sensors),
         "rank": rank,
     }
+    return task.saved_plan.backbone if task.saved_plan else backbone, choices
 
 
-def _trunk_frequencies(task: OperatorTask, trunk: str, walled: tuple[bool, ...]) -> np.ndarray:
-    """One turn along each periodic axis; and for Fourier features, the solutions' own waves."""
-    survey, unit = task.pilot, np.eye(len(walled) + 1)
-    waves = [unit[axis] for axis, wall in enumerate(walled) if not wall]
+def _even_sensors(shape: Shape, count: float) -> np.ndarray:
+    """Return the flat indices of about so many points, evenly spaced along each axis."""
+    per_axis = round(count ** (1 / len(shape)))
+    lines = [np.unique(np.linspace(0, n - 1, per_axis).round().astype(np.int32)) for n in shape]
+    return np.ravel_multi_index(np.ix_(*lines), shape).ravel().astype(np.int32)
+
+
+def _trunk_frequencies(task: OperatorTask, trunk: str, nonperiodic: tuple[bool, ...]) -> np.ndarray:
+    """Return the wave vectors (axes + 1, waves) of the trunk's features, in turns.
+
+    Each periodic axis has one of a single turn. A Fourier trunk adds those that the solutions have.
+    """
+    pilot, unit = task.pilot, np.eye(len(nonperiodic) + 1)
+    waves = [unit[axis] for axis, bounded in enumerate(nonperiodic) if not bounded]
     if trunk == "fourier":
-        held = survey.reference.solution.resolving_shape(0.02)
-        most = min(math.prod(held) ** (1 / len(walled)) / 2, 32 / len(walled))
-        for axis, wall in enumerate(walled):
-            waves += [unit[axis] * (n / 2 if wall else n + 1) for n in range(1, math.ceil(most))]
+        resolving_shape = pilot.reference.solution.resolving_shape(defaults.TRUNK_RTOL)
+        resolved_waves = math.prod(resolving_shape) ** (1 / len(nonperiodic)) / 2
+        max_waves = min(resolved_waves, defaults.MAX_TRUNK_WAVES / len(nonperiodic))
+        for axis, bounded in enumerate(nonperiodic):
+            waves += [
+                unit[axis] * (n / 2 if bounded else n + 1) for n in range(1, math.ceil(max_waves))
+            ]
     return np.reshape(waves, (-1, len(unit))).T

@@ -1,4 +1,4 @@
-"""Which problems the `hopf-lax` network suits, and building it for one."""
+"""Checking and building the `hopf-lax` backbone, for scalar conservation laws with shocks."""
 
 import math
 from typing import Any
@@ -7,9 +7,10 @@ import numpy as np
 from sympy import Expr
 
 from kacflow.data.pilot import PilotStudy
+from kacflow.defaults import networks as defaults
 from kacflow.errors import InputError
 from kacflow.methods.method import OperatorTask
-from kacflow.methods.operators.backbones import build_network
+from kacflow.methods.operators.backbones import build_network, count_network_inputs
 from kacflow.methods.operators.rollout import (
     RolloutSchedule,
     choose_auxiliary_inputs,
@@ -28,23 +29,17 @@ from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import discretise
 
 NAME = "hopf-lax"
-_STENCIL_RADIUS = (
-    96  # cells, on either side: longer hops cost more to train, and shorter ones add up errors
-)
-_MAX_ROLLOUT_STEPS = 96
 
 
 def check(problem: Problem) -> None:
-    """It needs u_t + f(u)_x = diffusion + source, with a flux that is not linear."""
+    """Raise an `InputError` unless it is u_t + f(u)_x = diffusion + source, with f nonlinear."""
     discretisation, fields = discretise(problem), set(problem.fields)
-    simple = (
-        len(problem.fields) == len(problem.domain.axes) == 1 and discretisation.min_layer_width == 1
-    )
-    if simple and not problem.domain.steady and not problem.time_inputs:
+    is_scalar_1d = len(problem.fields) == len(problem.domain.axes) == 1
+    is_uniform = is_scalar_1d and discretisation.min_layer_width == 1
+    if is_uniform and not problem.domain.steady and not problem.time_inputs:
         speed = _wave_speed(problem)
-        if fields <= names_in(speed) <= {*fields, *problem.scalar_inputs, "x", "t"} and (
-            derivative_order(speed, fields) == 0
-        ):
+        allowed = {*fields, *problem.scalar_inputs, "x", "t"}
+        if fields <= names_in(speed) <= allowed and derivative_order(speed, fields) == 0:
             return
     raise InputError(
         "The hopf-lax network needs one field on one axis, whose speed depends on its own value, "
@@ -53,15 +48,17 @@ def check(problem: Problem) -> None:
 
 
 def _wave_speed(problem: Problem) -> Expr:
+    """Return f′(u)."""
     return -transport_terms(problem)[0].drift[0]
 
 
 def needs_correction(problem: Problem) -> bool:
-    """Whether there is more to learn than a quadratic flux and one diffusivity make."""
-    (form,), unknown = flux_forms(problem), problem.field_function(problem.fields[0])
-    at_rest = _wave_speed(problem).xreplace({unknown: ONE})
+    """Return whether there is more to learn than periodic Burgers' equation, up to constants."""
+    (form,) = flux_forms(problem)
+    unknown = problem.field_function(problem.fields[0])
+    unit_speed = _wave_speed(problem).xreplace({unknown: ONE})
     parts = (
-        at_rest,
+        unit_speed,
         partial_derivative(_wave_speed(problem), unknown),
         form.conductivity[0][0] / form.capacity,
     )
@@ -69,72 +66,83 @@ def needs_correction(problem: Problem) -> bool:
     return problem.domain.has_boundary or varies or transport_terms(problem)[0].source != 0
 
 
-def modes_needed(survey: PilotStudy) -> int:
-    """How many waves hold the survey's solutions to a thousandth."""
-    return survey.reference.solution.resolving_shape(1e-3)[0]
+def modes_needed(pilot: PilotStudy) -> int:
+    """Return the size of the grid that resolves the pilot's solutions to `SHOCK_RTOL`."""
+    return pilot.reference.solution.resolving_shape(defaults.SHOCK_RTOL)[0]
 
 
-def is_applicable(survey: PilotStudy) -> bool:
-    """Whether it applies, and the flux curves one way over all that the survey has seen."""
+def is_applicable(pilot: PilotStudy) -> bool:
+    """Return whether `check` passes, and the flux curves one way on the pilot's solutions."""
     try:
-        check(survey.problem)
+        check(pilot.problem)
     except InputError:
         return False
-    bends = _flux_curvature(survey)
-    return bool(min(np.mean(bends > 0), np.mean(bends < 0)) < 0.02)
+    curvature = _flux_curvature(pilot)
+    minority = min(np.mean(curvature > 0), np.mean(curvature < 0))
+    return bool(minority < defaults.MAX_NONCONVEX_FRACTION)
 
 
-def _flux_curvature(survey: PilotStudy) -> np.ndarray:
-    problem = survey.problem
-    return evaluate_on_pilot(
-        survey, partial_derivative(_wave_speed(problem), problem.field_function(problem.fields[0]))
-    )
+def _flux_curvature(pilot: PilotStudy) -> np.ndarray:
+    """Return f″(u) on the pilot's solutions."""
+    problem = pilot.problem
+    unknown = problem.field_function(problem.fields[0])
+    return evaluate_on_pilot(pilot, partial_derivative(_wave_speed(problem), unknown))
 
 
-def _cells_crossed(survey: PilotStudy) -> float:
-    """In the whole span of time, at a speed that few members of the family exceed."""
-    domain = survey.problem.domain
-    fastest = 1.7 * np.abs(evaluate_on_pilot(survey, _wave_speed(survey.problem))).max()
-    return float(fastest * domain.time.length / domain.lengths[0] * survey.shape[0])
+def _cells_crossed(pilot: PilotStudy) -> float:
+    """Return the cells crossed in the whole span of time, at a speed that few samples exceed."""
+    domain = pilot.problem.domain
+    speeds = evaluate_on_pilot(pilot, _wave_speed(pilot.problem))
+    fastest = defaults.WAVE_SPEED_SAFETY_FACTOR * np.abs(speeds).max()
+    return float(fastest * domain.time.length / domain.lengths[0] * pilot.shape[0])
 
 
-def rollout_schedule(survey: PilotStudy) -> RolloutSchedule:
-    if not is_applicable(survey):
+def rollout_schedule(pilot: PilotStudy) -> RolloutSchedule:
+    """Choose steps in which a wave crosses a bounded number of cells.
+
+    Raises:
+        InputError: If the network is not applicable.
+    """
+    if not is_applicable(pilot):
         raise InputError(
             "The hopf-lax network needs a flux that curves one way, and this one curves both ways "
             "over the family's solutions. Use --network fno."
         )
-    wanted = int(
-        np.clip(math.ceil(_cells_crossed(survey) / _STENCIL_RADIUS), 1, _MAX_ROLLOUT_STEPS)
-    )
-    return RolloutSchedule(survey.problem.domain.time, survey.problem.settings.hops or wanted)
+    needed = math.ceil(_cells_crossed(pilot) / defaults.HOPF_LAX_CELLS_PER_STEP)
+    steps = int(np.clip(needed, 1, defaults.MAX_HOPF_LAX_STEPS))
+    return RolloutSchedule(pilot.problem.domain.time, pilot.problem.settings.hops or steps)
 
 
-def build_hopf_lax(task: OperatorTask, hops: int) -> tuple[HopfLaxRollout, dict[str, Any]]:
-    """And what was chosen."""
-    survey, problem = task.pilot, task.pilot.problem
-    (form,), (cells,), domain = flux_forms(problem), survey.shape, problem.domain
-    senses = choose_auxiliary_inputs(survey, task.scales, task.rng)
-    in_cells = cells / domain.lengths[0]
-    hop = domain.time.length / hops
-    diffusivity = np.abs(evaluate_on_pilot(survey, form.conductivity[0][0] / form.capacity)).max()
-    reach = _cells_crossed(survey) / hops + 6 * math.sqrt(2 * diffusivity * hop) * in_cells
-    speed = float(np.mean(evaluate_on_pilot(survey, _wave_speed(problem)))) * hop * in_cells
-    stride = float(np.mean(_flux_curvature(survey))) * task.scales.magnitudes[0] * hop * in_cells
-    conditions, correction = len(problem.scalar_inputs) + 1 + 2 * senses.harmonics, None
+def build_hopf_lax(task: OperatorTask, rollout_steps: int) -> tuple[HopfLaxRollout, dict[str, Any]]:
+    """Return a Hopf-Lax rollout, and the choices made, for `result.json`.
+
+    A resumed run keeps its saved backbone.
+    """
+    pilot, problem = task.pilot, task.pilot.problem
+    auxiliary = choose_auxiliary_inputs(pilot, task.scales, task.rng)
+    inputs, conditions = count_network_inputs(pilot, auxiliary)
+    correction = None
     if needs_correction(problem):
-        shown = (
-            len(survey.inputs.channel_names)
-            + len(senses.static_fields)
-            + len(senses.filter_channels)
-        )
-        sizes = (shown, 1, len(damping_basis(survey.shape)))
-        correction = build_network(task, "fno", sizes, conditions, survey.shape, linear=False)
+        sizes = (inputs, 1, len(damping_basis(pilot.shape)))
+        correction = build_network(task, "fno", sizes, conditions, pilot.shape, linear=False)
     assert correction is None or isinstance(correction, Fno)
-    embedding = Embedding.create(task.rng, conditions, 8, 0)
-    network = HopfLax.create(embedding, correction, math.ceil(reach) + 2, speed, stride)
-    built = HopfLaxRollout(network, senses, ((0.0,),), choose_parities(problem), hops, survey.shape)
-    return task.saved_plan.backbone if task.saved_plan else built, {
-        "hops": hops,
-        "reach": network.radius,
-    }
+    embedding = Embedding.create(task.rng, conditions, defaults.HOPF_LAX_EMBEDDING_WIDTH, 0)
+    network = HopfLax.create(embedding, correction, *_step_scales(task, rollout_steps))
+    parities = choose_parities(problem)
+    backbone = HopfLaxRollout(network, auxiliary, ((0.0,),), parities, rollout_steps, pilot.shape)
+    choices = {"hops": rollout_steps, "reach": network.radius}
+    return task.saved_plan.backbone if task.saved_plan else backbone, choices
+
+
+def _step_scales(task: OperatorTask, rollout_steps: int) -> tuple[int, float, float]:
+    """Return the `radius`, `speed` and `speed_gradient` of a `HopfLax` layer."""
+    pilot, problem = task.pilot, task.pilot.problem
+    (form,) = flux_forms(problem)
+    density = pilot.shape[0] / problem.domain.lengths[0]  # cells in a unit of length
+    duration = problem.domain.time.length / rollout_steps
+    diffusivity = np.abs(evaluate_on_pilot(pilot, form.conductivity[0][0] / form.capacity)).max()
+    spread = defaults.DIFFUSION_RADIUS * math.sqrt(2 * diffusivity * duration) * density
+    radius = math.ceil(_cells_crossed(pilot) / rollout_steps + spread) + 2
+    speed = float(np.mean(evaluate_on_pilot(pilot, _wave_speed(problem))))
+    speed_gradient = float(np.mean(_flux_curvature(pilot))) * task.scales.magnitudes[0]
+    return radius, speed * duration * density, speed_gradient * duration * density

@@ -1,4 +1,4 @@
-"""More solutions for no more solves, from a box's symmetries."""
+"""Data augmentation by the symmetries of a box: more solutions for no more solves."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,29 +15,31 @@ from kacflow.problem.forms.properties import is_linear
 SymmetryTransform = Callable[[np.ndarray], np.ndarray]
 
 
-def find_symmetries(survey: PilotStudy) -> list[SymmetryTransform]:
-    """The reflections and the exchange of axes that hold, where solutions are scarce."""
-    scarce = survey.problem.domain.steady and not is_linear(survey.problem)
-    return (
-        [turn for turn in _candidate_transforms(survey) if _is_equivariant(turn, survey)]
-        if scarce
-        else []
-    )
+def find_symmetries(pilot: PilotStudy) -> list[SymmetryTransform]:
+    """Return the reflections, and at most one exchange of axes, that map solutions to solutions.
+
+    It looks only in steady nonlinear problems, whose solutions are scarce.
+    """
+    if not pilot.problem.domain.steady or is_linear(pilot.problem):
+        return []
+    candidates = _candidate_transforms(pilot)
+    return [transform for transform in candidates if _is_equivariant(transform, pilot)]
 
 
-def augment(data: TrainingSet, turns: list[SymmetryTransform]) -> Iterator[TrainingSet]:
-    """The data, under each combination of the turns. They share its memory."""
-    if not turns:
+def augment(data: TrainingSet, transforms: list[SymmetryTransform]) -> Iterator[TrainingSet]:
+    """Yield the data under each combination of the transforms, as views of its memory."""
+    if not transforms:
         yield data
         return
-    for image in augment(data, turns[1:]):
-        yield image
-        yield replace(image, channels=turns[0](image.channels), values=turns[0](image.values))
+    first, *others = transforms
+    for variant in augment(data, others):
+        yield variant
+        yield replace(variant, channels=first(variant.channels), values=first(variant.values))
 
 
-def _candidate_transforms(survey: PilotStudy) -> list[SymmetryTransform]:
-    """Those that leave the family as it is."""
-    problem, shape = survey.problem, survey.shape
+def _candidate_transforms(pilot: PilotStudy) -> list[SymmetryTransform]:
+    """Return the transforms that leave the distribution of the inputs unchanged."""
+    problem, shape = pilot.problem, pilot.shape
     axes = problem.domain.axes
     families = [r.family for r in problem.random.values() if r.axes]
     stationary = [family for family in families if isinstance(family, GaussianField)]
@@ -52,13 +54,13 @@ def _candidate_transforms(survey: PilotStudy) -> list[SymmetryTransform]:
     return [*(partial(np.flip, axis=-1 - i) for i in range(len(axes))), *swaps[:1]]
 
 
-def _is_equivariant(turn: SymmetryTransform, survey: PilotStudy) -> bool:
-    """Whether turned inputs give the turned solutions, to rounding."""
-    inputs = survey.inputs
-    resolution = replace(survey.reference.resolution, shape=survey.shape)
-    plain, turned = (
-        survey.solver.march(members, survey.times, resolution).solution
-        for members in (inputs, inputs.with_channels(turn(inputs.channels(survey.shape))))
+def _is_equivariant(transform: SymmetryTransform, pilot: PilotStudy) -> bool:
+    """Return whether transformed inputs give the transformed solutions, to rounding."""
+    inputs = pilot.inputs
+    resolution = replace(pilot.reference.resolution, shape=pilot.shape)
+    plain, transformed = (
+        pilot.solver.march(samples, pilot.times, resolution).solution
+        for samples in (inputs, inputs.with_channels(transform(inputs.channels(pilot.shape))))
     )
-    expected = plain.with_coefficients(turn(plain.coefficients))
-    return bool(np.all(turned.distance(expected) <= 1e-7 * plain.std()))
+    expected = plain.with_coefficients(transform(plain.coefficients))
+    return bool(np.all(transformed.distance(expected) <= 1e-7 * plain.std()))
