@@ -129,3 +129,40 @@ def test_the_rosenbrock_function_cut_off_by_a_sine():
 def test_a_request_too_large_is_refused_with_its_size(request_):
     with pytest.raises(InputError, match=r"about \d.* nonzero weights"):
         request_()
+
+
+@pytest.mark.parametrize(("gain", "bound"), [(0.2, 1), (-1000, 0.3), (77, 2.5)])
+def test_an_amplifier_multiplies_each_input(gain, bound):
+    network = build.amplifier(gain, bound, 3)
+    assert network.largest_weight <= bound
+    np.testing.assert_allclose(network(CUBE), gain * CUBE, rtol=1e-13)
+
+
+def test_networks_of_different_depths_run_in_parallel():
+    deep, shallow, x = build.square(3), build.affine(-0.5, 0.25), CUBE[:, :1]
+    np.testing.assert_allclose(
+        build.together([deep, shallow])(x), np.hstack([deep(x), 0.25 - 0.5 * x]), atol=1e-15
+    )
+    np.testing.assert_allclose(
+        build.beside([shallow, deep])(CUBE[:, :2]),
+        np.hstack([0.25 - 0.5 * x, deep(CUBE[:, 1:2])]),
+        atol=1e-15,
+    )
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        (lambda: build.step(0.1)(CUBE), r"shape \(\.\.\., 1\)"),
+        (lambda: build.step(0.1).then(build.product(2)), "1 outputs cannot feed 2 inputs"),
+        (lambda: build.affine([np.inf]), "not a finite number"),
+        (lambda: build.interval(0, 0.1, 0.06), "half of 0.1"),
+        (lambda: build.square(3, 2), "multiple of at_once"),
+        (lambda: build.monomial([0.5], 2), "whole power"),
+        (lambda: build.step(0.1, bound=0), "must be positive"),
+        (lambda: build.smooth(lambda x: x * np.nan, 1, 2), "not finite"),
+    ],
+)
+def test_a_request_that_makes_no_sense_is_refused(request_, message):
+    with pytest.raises(InputError, match=message):
+        request_()
