@@ -27,7 +27,10 @@ _highest_precision = partial(jax.default_matmul_precision, "highest")
 
 @dataclass(frozen=True)
 class TrialFunction:
-    """Each field is its lift + its factor·network(features), for times up to `end`."""
+    """Each field is its lift + its factor·network(features), for times up to `end_time`.
+
+    The features, lifts and factors are closed forms in the coordinates.
+    """
 
     coordinates: tuple[str, ...]
     features: tuple[Expr, ...]
@@ -36,57 +39,62 @@ class TrialFunction:
     end_time: float
 
     def feature_derivatives(self, index: MultiIndex) -> tuple[Expr, ...]:
-        """The features' derivatives of these orders."""
-        taken = [
+        """Differentiate the features symbolically, by this multi-index."""
+        axes = [
             symbol(name)
             for name, count in zip(self.coordinates, index, strict=True)
             for _ in range(count)
         ]
-        return tuple(reduce(Expr.diff, taken, feature) for feature in self.features)
+        return tuple(reduce(Expr.diff, axes, feature) for feature in self.features)
 
 
 class TrialEvaluator:
     """A trial function at fixed points, as a function of the weights. It works in float64."""
 
     def __init__(
-        self, trial: TrialFunction, network: JetNetwork, places: PointSet, orders: MultiIndexSet
+        self, trial: TrialFunction, network: JetNetwork, points: PointSet, orders: MultiIndexSet
     ) -> None:
         self.network, self.orders = network, orders
         self.features = expression_jets(
-            trial.features, places, trial.coordinates, network.input_orders(orders)
+            trial.features, points, trial.coordinates, network.input_orders(orders)
         )
         self.lifts, self.factors = (
-            expression_jets(part, places, trial.coordinates, orders)
+            expression_jets(part, points, trial.coordinates, orders)
             for part in (trial.lifts, trial.factors)
         )
 
     def jets(self, weights: np.ndarray) -> np.ndarray:
-        """(points, orders, fields)."""
+        """Return the fields' derivatives, (points, orders, fields)."""
         parts = self._map_chunks(_jets, weights, self.features, self.factors)
         return np.asarray(self.lifts + np.concatenate(list(parts))[: len(self.lifts)])
 
     def pointwise_vjp(
-        self, weights: np.ndarray, points: np.ndarray, slopes: np.ndarray
+        self, weights: np.ndarray, points: np.ndarray, cotangents: np.ndarray
     ) -> Iterator[np.ndarray]:
-        """Chunks of (points, weights): the gradient of Σ slopes·jets, at each of these points."""
+        """Yield chunks of (points, weights): the gradient of Σ cotangents·jets at each point.
+
+        `points` holds indices, which may repeat, and `cotangents` is (points, orders, fields).
+        """
         parts = self._map_chunks(
-            _pointwise_vjp, weights, self.features[points], self.factors[points], slopes
+            _pointwise_vjp, weights, self.features[points], self.factors[points], cotangents
         )
         return (part[: len(points) - index * _CHUNK_SIZE] for index, part in enumerate(parts))
 
-    def vjp(self, weights: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        """The sum of those, for slopes at every point."""
-        return np.asarray(sum(self._map_chunks(_vjp, weights, self.features, self.factors, slopes)))
+    def vjp(self, weights: np.ndarray, cotangents: np.ndarray) -> np.ndarray:
+        """Return the gradient (weights,) of Σ cotangents·jets, summed over all the points."""
+        parts = self._map_chunks(_vjp, weights, self.features, self.factors, cotangents)
+        return np.asarray(sum(parts))
 
     def _map_chunks(
         self, compiled: Any, weights: np.ndarray, *arrays: np.ndarray
     ) -> Iterator[np.ndarray]:
+        """Apply a compiled function to padded chunks of the points, on each device in turn."""
         devices = jax.local_devices()
 
         def work(first: int) -> np.ndarray:
             parts = [array[first : first + _CHUNK_SIZE] for array in arrays]
-            if lacking := _CHUNK_SIZE - len(parts[0]):
-                parts = [np.pad(part, [(0, lacking), (0, 0), (0, 0)]) for part in parts]
+            if padding := _CHUNK_SIZE - len(parts[0]):
+                parts = [np.pad(part, [(0, padding), (0, 0), (0, 0)]) for part in parts]
             device = devices[first // _CHUNK_SIZE % len(devices)]
             with jax.enable_x64(True), jax.default_device(device), _highest_precision():
                 return np.asarray(compiled(self.network, self.orders, weights, *parts))
@@ -103,19 +111,18 @@ def _constrained_jets(
     features: Array,
     factors: Array,
 ) -> Array:
-    return jnp.stack(
-        orders.product(list(factors), list(network.jets(matrices, features, orders, jnp)))
-    )
+    """Return the jets of factor·network, with the orders on the first axis."""
+    outputs = network.jets(matrices, features, orders, jnp)
+    return jnp.stack(orders.product(list(factors), list(outputs)))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _jets(
     network: JetNetwork, orders: MultiIndexSet, weights: Array, features: Array, factors: Array
 ) -> Array:
-    matrices = network.unflatten(weights)
-    return _constrained_jets(
-        network, orders, matrices, features.swapaxes(0, 1), factors.swapaxes(0, 1)
-    ).swapaxes(0, 1)
+    features, factors = features.swapaxes(0, 1), factors.swapaxes(0, 1)
+    jets = _constrained_jets(network, orders, network.unflatten(weights), features, factors)
+    return jets.swapaxes(0, 1)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -125,30 +132,33 @@ def _vjp(
     weights: Array,
     features: Array,
     factors: Array,
-    slopes: Array,
+    cotangents: Array,
 ) -> Array:
-    return jax.grad(lambda w: jnp.vdot(_jets(network, orders, w, features, factors), slopes))(
-        weights
-    )
+    def projected(weights: Array) -> Array:
+        return jnp.vdot(_jets(network, orders, weights, features, factors), cotangents)
+
+    return jax.grad(projected)(weights)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _pointwise_vjp(
     network: JetNetwork, orders: MultiIndexSet, weights: Array, *arrays: Array
 ) -> Array:
-    def at_one(features: Array, factors: Array, slopes: Array) -> Array:
-        def pulled(matrices: list[Array]) -> Array:
-            return jnp.vdot(_constrained_jets(network, orders, matrices, features, factors), slopes)
+    def at_one(features: Array, factors: Array, cotangents: Array) -> Array:
+        def projected(matrices: list[Array]) -> Array:
+            jets = _constrained_jets(network, orders, matrices, features, factors)
+            return jnp.vdot(jets, cotangents)
 
-        return jnp.concatenate(
-            [part.ravel() for part in jax.grad(pulled)(network.unflatten(weights))]
-        )
+        gradients = jax.grad(projected)(network.unflatten(weights))
+        return jnp.concatenate([gradient.ravel() for gradient in gradients])
 
     return jax.vmap(at_one)(*arrays)
 
 
 @dataclass(frozen=True, eq=False)
 class TimeWindowedSolution:
+    """A trained solution: one trial function, and its weights, for each window of time."""
+
     trial_functions: tuple[TrialFunction, ...]
     network: JetNetwork
     weights: np.ndarray  # (windows, weights)
@@ -156,15 +166,17 @@ class TimeWindowedSolution:
     unknown_values: np.ndarray  # the unknowns' latent values
 
     def __call__(self, coordinates: Mapping[str, Any], xp: Any = np) -> Any:
-        """(*points, fields). With `jax.numpy` it is a pure function."""
+        """Return the fields (*points, fields), at coordinates that broadcast against each other.
+
+        With `jax.numpy` it is a pure function.
+        """
         shape = xp.broadcast_shapes(*map(np.shape, coordinates.values()))
         values_only = MultiIndexSet.closure([(0,) * len(self.trial_functions[0].coordinates)])
-        result = None
+        time, result = coordinates.get("t", 0.0), None
         for trial, weights in reversed(list(zip(self.trial_functions, self.weights, strict=True))):
-            time = coordinates.get("t", 0.0)
-            evaluate = Evaluator(
-                {**coordinates, "t": xp.maximum(time, self._start_time(trial))}, xp
-            )
+            # A window's features may have no value before it starts.
+            clipped = xp.maximum(time, self._start_time(trial))
+            evaluate = Evaluator({**coordinates, "t": clipped}, xp)
             parts = (
                 trial.lifts,
                 trial.factors,
@@ -177,28 +189,24 @@ class TimeWindowedSolution:
             matrices = self.network.unflatten(weights)
             with _highest_precision():
                 outputs = self.network.jets(matrices, xp.stack(features), values_only, xp)[0]
-            own = lifts + factors * outputs
-            result = (
-                own
-                if result is None
-                else xp.where(xp.asarray(time <= trial.end_time)[..., None], own, result)
-            )
+            fields = lifts + factors * outputs
+            if result is not None:
+                fields = xp.where(xp.asarray(time <= trial.end_time)[..., None], fields, result)
+            result = fields
         return result
 
     def _start_time(self, trial: TrialFunction) -> float:
-        return max(
-            (other.end_time for other in self.trial_functions if other.end_time < trial.end_time),
-            default=-np.inf,
-        )
+        ends = (other.end_time for other in self.trial_functions)
+        return max((end for end in ends if end < trial.end_time), default=-np.inf)
 
-    def jets(self, places: PointSet, orders: MultiIndexSet) -> np.ndarray:
-        """(points, orders, fields)."""
-        times = places.get("t", np.zeros(len(places[self.trial_functions[0].coordinates[0]])))
+    def jets(self, points: PointSet, orders: MultiIndexSet) -> np.ndarray:
+        """Return the fields' derivatives (points, orders, fields), in float64."""
+        times = points.get("t", np.zeros(len(points[self.trial_functions[0].coordinates[0]])))
         windows = np.searchsorted([trial.end_time for trial in self.trial_functions[:-1]], times)
         result = np.empty((len(times), len(orders), len(self.trial_functions[0].lifts)))
         for window in np.unique(windows):
-            own = {name: values[windows == window] for name, values in places.items()}
-            result[windows == window] = TrialEvaluator(
-                self.trial_functions[window], self.network, own, orders
-            ).jets(self.weights[window])
+            within = windows == window
+            chosen = {name: values[within] for name, values in points.items()}
+            evaluator = TrialEvaluator(self.trial_functions[window], self.network, chosen, orders)
+            result[within] = evaluator.jets(self.weights[window])
         return result

@@ -7,86 +7,85 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
+from kacflow.defaults import collocation as defaults
 from kacflow.methods.collocation.problem import CollocationProblem
 from kacflow.methods.collocation.residuals import CollocationSystem, ResidualRows
 from kacflow.problem.problem import Problem
 from kacflow.training.least_squares import gram_matrix
 
-_MAX_PHYSICS_WEIGHT = 1000.0  # how much more the equations weigh than the observations, in the end
-_RAMP_FRACTION = 0.6  # the share of the budget over which they come to
-_WEIGHT_PRIOR_STD = 2.0  # of the prior on a network's weights, where only observations settle them
-
 
 class Hyperparameters(NamedTuple):
-    noise: np.ndarray  # of each series
-    smoothing: np.ndarray  # the weight of each unknown's roughness
-    data_weight: np.ndarray  # of a misfit as large as its noise
+    """The weights of an inverse problem's data and priors, which training estimates as it goes."""
+
+    noise: np.ndarray  # the standard deviation of each series, in its units
+    smoothing: np.ndarray  # the weight of each unknown's squared second differences
+    data_weight: np.ndarray  # the row that a misfit as large as its noise gives
 
     @classmethod
-    def initial(cls, statement: CollocationProblem) -> "Hyperparameters":
-        return cls(
-            observation_scales(statement),
-            np.full(len(statement.problem.unknowns), 1e3),
-            np.array(0.0),
-        )
+    def initial(cls, formulation: CollocationProblem) -> "Hyperparameters":
+        """Start with noise as large as the signal, and with strong smoothing."""
+        smoothing = np.full(len(formulation.problem.unknowns), defaults.INITIAL_SMOOTHING)
+        return cls(observation_scales(formulation), smoothing, np.array(0.0))
 
     def update_noise(
-        self, statement: CollocationProblem, misfits: list[np.ndarray], progress: float
+        self, formulation: CollocationProblem, misfits: list[np.ndarray], progress: float
     ) -> "Hyperparameters":
-        """Early on the observations lead, so that a poor guess is soon left behind."""
-        sizes = observation_scales(statement)
-        noise = np.maximum(noise_levels(statement.problem, misfits), 1e-9 * sizes)
-        stiffness = _MAX_PHYSICS_WEIGHT ** min(1, progress / _RAMP_FRACTION)
-        weight = np.exp(np.mean(np.log(noise / sizes))) / math.sqrt(
-            stiffness * sum(map(np.size, misfits))
-        )
+        """Estimate the noise from each series' misfits, and set the data's weight for `progress`.
+
+        Early on the observations lead, so that a poor guess is soon left behind.
+        """
+        sizes = observation_scales(formulation)
+        noise = np.maximum(noise_levels(formulation.problem, misfits), 1e-9 * sizes)
+        ramp = min(1, progress / defaults.PHYSICS_RAMP_FRACTION)
+        relative_noise = np.exp(np.mean(np.log(noise / sizes)))
+        readings = sum(map(np.size, misfits))
+        weight = relative_noise / math.sqrt(defaults.MAX_PHYSICS_WEIGHT**ramp * readings)
         return self._replace(noise=noise, data_weight=np.array(weight))
 
     def data_rows(
-        self, statement: CollocationProblem, jitter: np.random.Generator | None
+        self, formulation: CollocationProblem, jitter: np.random.Generator | None
     ) -> list[ResidualRows]:
-        """With `jitter`, the readings get as much noise again."""
-        result = []
-        for series, noise in zip(statement.problem.observations, self.noise, strict=True):
+        """Return a weighted block for each series. `jitter` adds as much noise again to it."""
+        blocks = []
+        for series, noise in zip(formulation.problem.observations, self.noise, strict=True):
             extra = noise * jitter.standard_normal(len(series.values)) if jitter else 0
-            result.append(
-                replace(
-                    statement.observation_rows(series),
-                    scale=self.data_weight / noise,
-                    target=series.values + extra,
-                )
-            )
-        return result
+            rows = formulation.observation_rows(series)
+            blocks.append(replace(rows, scale=self.data_weight / noise, target=rows.target + extra))
+        return blocks
 
-    def prior_rows(self, statement: CollocationProblem, weights: int) -> np.ndarray:
-        """Rows on the network's weights and the latent values."""
-        decays = bool(statement.problem.observations) and not statement.determined
-        parts = (
-            np.eye(weights * decays, weights) / _WEIGHT_PRIOR_STD,
-            statement.context.latents.penalty_matrix(self.smoothing),
-        )
-        return np.asarray(self.data_weight * scipy.linalg.block_diag(*parts))
+    def prior_rows(self, formulation: CollocationProblem, num_weights: int) -> np.ndarray:
+        """Return linear rows (rows, weights + latent values) whose squares are the priors.
+
+        The network's weights have one only where observations stand in for conditions.
+        """
+        has_decay = bool(formulation.problem.observations) and not formulation.determined
+        decay = np.eye(num_weights * has_decay, num_weights) / defaults.WEIGHT_PRIOR_STD
+        roughness = formulation.context.latents.penalty_matrix(self.smoothing)
+        return np.asarray(self.data_weight * scipy.linalg.block_diag(decay, roughness))
 
     def update_smoothing(
-        self, statement: CollocationProblem, jacobian: np.ndarray, latent: np.ndarray
+        self, formulation: CollocationProblem, jacobian: np.ndarray, latent: np.ndarray
     ) -> "Hyperparameters":
-        """MacKay's step towards the smoothing that makes the observations most likely."""
+        """Take MacKay's step towards the smoothing that makes the observations most likely.
+
+        For a weight λ on ‖Dz‖² and a posterior covariance C, it is λ ← (rank D - λ·tr DCDᵀ)/‖Dz‖².
+        `jacobian` is that of all the rows, with the `latent` values z as its last columns.
+        """
         gram, count = gram_matrix(jacobian), len(latent)
         gram[np.diag_indices(len(gram))] += 1e-14 * np.trace(gram)
-        covariance = (
-            self.data_weight**2 * np.linalg.solve(gram, np.eye(len(gram))[:, -count:])[-count:]
-        )
+        inverse = np.linalg.solve(gram, np.eye(len(gram))[:, -count:])[-count:]
+        covariance = self.data_weight**2 * inverse
         smoothing = self.smoothing.copy()
-        for index, unknown in enumerate(statement.context.latents.by_name.values()):
-            if unknown.coordinates:
-                rough, part = unknown.difference_matrix(), unknown.indices
-                settled = np.linalg.matrix_rank(rough) - smoothing[index] * np.sum(
-                    rough @ covariance[part, part] * rough
-                )
-                wanted = max(settled, 0.5) / (np.sum((rough @ latent[part]) ** 2) + 1e-12)
-                smoothing[index] = min(
-                    np.clip(wanted, smoothing[index] / 4, 2 * smoothing[index]), 1e8
-                )
+        for index, unknown in enumerate(formulation.context.latents.by_name.values()):
+            if not unknown.coordinates:
+                continue
+            differences, part = unknown.difference_matrix(), unknown.indices
+            trace = np.sum(differences @ covariance[part, part] * differences)
+            well_determined = np.linalg.matrix_rank(differences) - smoothing[index] * trace
+            roughness = np.sum((differences @ latent[part]) ** 2) + 1e-12
+            target = max(well_determined, defaults.MIN_EFFECTIVE_PARAMETERS) / roughness
+            low, high = (factor * smoothing[index] for factor in defaults.SMOOTHING_STEP_FACTORS)
+            smoothing[index] = min(np.clip(target, low, high), defaults.MAX_SMOOTHING)
         return self._replace(smoothing=smoothing)
 
 
@@ -98,40 +97,33 @@ class SolutionFit(NamedTuple):
     metrics: dict[str, float]  # that the method itself has to report
 
 
-def observation_scales(statement: CollocationProblem) -> np.ndarray:
-    """How much each series would change with a typical change in the fields."""
-    sizes, series = statement.scales, statement.problem.observations
-    if not series:
+def observation_scales(formulation: CollocationProblem) -> np.ndarray:
+    """Return how much each series would change with a typical change in the fields."""
+    scales, observations = formulation.scales, formulation.problem.observations
+    if not observations:
         return np.zeros(0)
-    collocation = CollocationSystem(sizes.context, map(statement.observation_rows, series))
-    changes = sizes.row_scales(
-        collocation, np.zeros(sizes.context.latents.size), sizes.typical_jets()[None]
-    )
+    system = CollocationSystem(scales.context, map(formulation.observation_rows, observations))
+    latent = np.zeros(scales.context.latents.size)
+    responses = system.split(scales.row_scales(system, latent, scales.typical_jets()[None]))
     return np.array(
         [
-            part.mean() or np.abs(one.values).mean() or 1
-            for part, one in zip(collocation.split(changes), series, strict=True)
+            response.mean() or np.abs(series.values).mean() or 1
+            for response, series in zip(responses, observations, strict=True)
         ]
     )
 
 
 def pooled_rms_misfit(problem: Problem, misfits: list[np.ndarray]) -> np.ndarray:
-    """The root mean square misfit of each series, pooled with others of the same kind."""
+    """Return each series' root mean square misfit, pooled with others of the same kind."""
     kinds = [(series.expression, series.noise) for series in problem.observations]
-    pooled = [
-        np.concatenate(
-            [m.ravel() for m, other in zip(misfits, kinds, strict=True) if other == kind]
-        )
-        for kind in kinds
-    ]
-    return np.array([np.sqrt(np.mean(values**2)) for values in pooled])
+
+    def pooled(kind: object) -> np.ndarray:
+        return np.concatenate([m.ravel() for m, k in zip(misfits, kinds, strict=True) if k == kind])
+
+    return np.array([np.sqrt(np.mean(pooled(kind) ** 2)) for kind in kinds])
 
 
 def noise_levels(problem: Problem, misfits: list[np.ndarray]) -> np.ndarray:
-    """As given, unless the misfit is larger."""
-    return np.asarray(
-        np.maximum(
-            pooled_rms_misfit(problem, misfits),
-            [series.noise or 0 for series in problem.observations],
-        )
-    )
+    """Return each series' stated noise, or its pooled misfit if that is larger."""
+    stated = [series.noise or 0 for series in problem.observations]
+    return np.asarray(np.maximum(pooled_rms_misfit(problem, misfits), stated))

@@ -1,4 +1,7 @@
-"""Where a problem's expressions have features so narrow that random points would miss them."""
+"""Where a problem's expressions have features so narrow that random points would miss them.
+
+The search works in the unit box, on arrays of positions shaped (coordinates, ...).
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,15 +12,14 @@ import scipy.ndimage
 import sympy
 from sympy import Expr
 
+from kacflow.defaults import collocation as defaults
 from kacflow.problem.domain import Interval
 from kacflow.problem.forms.properties import is_closed_form
 from kacflow.problem.language.symbolic import Exp, Step, names_in
 from kacflow.problem.problem import Problem
 from kacflow.spaces.evaluate import Evaluator
 
-_PROBE_SIZES = {1: 4097, 2: 129, 3: 33, 4: 13}
-_MAX_MINIMA = 32  # for one part of an expression
-_MAX_WIDTH, _MIN_WIDTH = 0.01, 1e-10  # as shares of a span
+_MIN_WIDTH = 1e-10  # as a fraction of a span; anything narrower is a point
 _FRONT_FUNCTIONS = (sympy.tanh, sympy.erf, sympy.atan)
 
 
@@ -31,7 +33,7 @@ class NarrowFeature:
 
 
 def narrow_features(expression: Expr, problem: Problem) -> list[NarrowFeature]:
-    """Pulses, spots, thin layers and fronts that are under a hundredth of some span wide."""
+    """Find the pulses, spots, thin layers and fronts that are narrow beside some span."""
     parts = expression.atoms(Exp, Step, sympy.cosh, sympy.Pow, *_FRONT_FUNCTIONS)
     return [
         feature
@@ -44,24 +46,28 @@ def narrow_features(expression: Expr, problem: Problem) -> list[NarrowFeature]:
 
 @lru_cache(maxsize=256)
 def _features_of(part: Expr, problem: Problem) -> list[NarrowFeature]:
-    """A function's argument is broad even where the function is not, so it can be searched."""
+    """Search a function's argument, which is broad even where the function is not."""
     argument = part.args[0]
     spans = {n: span for n, span in problem.domain.spans.items() if n in names_in(argument)}
 
-    def level(shares: np.ndarray) -> np.ndarray:
-        values = Evaluator(_from_unit_box(spans, shares))(argument)
-        return np.nan_to_num(values + 0 * shares[0], nan=np.inf)
+    def level(positions: np.ndarray) -> np.ndarray:
+        values = Evaluator(_from_unit_box(spans, positions))(argument)
+        return np.nan_to_num(values + 0 * positions[0], nan=np.inf)
 
-    probe = np.indices((_PROBE_SIZES[len(spans)],) * len(spans)) / (_PROBE_SIZES[len(spans)] - 1)
+    size = defaults.FEATURE_GRID_SIZES[len(spans)]
+    grid = np.indices((size,) * len(spans)) / (size - 1)
     if isinstance(part, Step):  # the middle of the smaller side
-        sign = 1 if np.median(level(probe)) > 0 else -1
-        centres = _minima(lambda shares: sign * level(shares), probe)
+        sign = 1 if np.median(level(grid)) > 0 else -1
+        centres = _minima(lambda positions: sign * level(positions), grid)
         centres = centres[:, sign * level(centres) < 0]
     else:
-        centres = _minima(lambda shares: np.abs(level(shares)), probe)
-    is_relative = isinstance(part, Step | sympy.Pow)
-    centres = centres if is_relative else centres[:, np.abs(level(centres)) < 5]
-    changes = np.abs(level(centres)) if is_relative else np.ones(centres.shape[1])
+        centres = _minima(lambda positions: np.abs(level(positions)), grid)
+    # A step or a power has no scale of its own, and ends where its argument changes by itself.
+    if isinstance(part, Step | sympy.Pow):
+        changes = np.abs(level(centres))
+    else:
+        centres = centres[:, np.abs(level(centres)) < defaults.MAX_FEATURE_ARGUMENT]
+        changes = np.ones(centres.shape[1])
     widths = np.array(list(_widths(level, centres, changes)))
     lengths = np.array([span.length for span in spans.values()])
     return [
@@ -71,21 +77,22 @@ def _features_of(part: Expr, problem: Problem) -> list[NarrowFeature]:
             not isinstance(part, _FRONT_FUNCTIONS),
         )
         for centre, width in zip(centres.T, widths.T, strict=True)
-        if _MIN_WIDTH < width.min() < _MAX_WIDTH
+        if _MIN_WIDTH < width.min() < defaults.NARROW_FEATURE_WIDTH
     ]
 
 
-def _from_unit_box(spans: dict[str, Interval], shares: np.ndarray) -> dict[str, np.ndarray]:
-    return {n: s.low + s.length * own for (n, s), own in zip(spans.items(), shares, strict=True)}
+def _from_unit_box(spans: dict[str, Interval], positions: np.ndarray) -> dict[str, np.ndarray]:
+    pairs = zip(spans.items(), positions, strict=True)
+    return {name: span.low + span.length * along for (name, span), along in pairs}
 
 
-def _minima(height: Callable[[np.ndarray], np.ndarray], probe: np.ndarray) -> np.ndarray:
-    """(coordinates, minima): the probe's local minima, each refined by a shrinking stencil."""
-    heights, count = height(probe), len(probe)
-    least = heights == scipy.ndimage.minimum_filter(heights, 3, mode="nearest")
-    least &= heights < scipy.ndimage.maximum_filter(heights, 3, mode="nearest")
-    centres = probe[:, least][:, :: 1 + least.sum() // _MAX_MINIMA]
-    stencil = np.indices((5,) * count).reshape(count, 1, -1) / 2 - 1
+def _minima(height: Callable[[np.ndarray], np.ndarray], grid: np.ndarray) -> np.ndarray:
+    """Return the grid's local minima (coordinates, minima), refined by a shrinking stencil."""
+    heights, dimensions = height(grid), len(grid)
+    is_minimum = heights == scipy.ndimage.minimum_filter(heights, 3, mode="nearest")
+    is_minimum &= heights < scipy.ndimage.maximum_filter(heights, 3, mode="nearest")
+    centres = grid[:, is_minimum][:, :: 1 + is_minimum.sum() // defaults.MAX_FEATURES]
+    stencil = np.indices((5,) * dimensions).reshape(dimensions, 1, -1) / 2 - 1
     stencil = stencil[..., np.argsort(np.abs(stencil).sum(axis=(0, 1)))]  # a tie stays put
     for halvings in range(36):
         tried = np.clip(centres[..., None] + stencil / len(heights) / 2**halvings, 0, 1)
@@ -96,7 +103,7 @@ def _minima(height: Callable[[np.ndarray], np.ndarray], probe: np.ndarray) -> np
 def _widths(
     level: Callable[[np.ndarray], np.ndarray], centres: np.ndarray, changes: np.ndarray
 ) -> Iterator[np.ndarray]:
-    """For each coordinate, the least distance from each centre over which the level changes so."""
+    """Yield, by coordinate, the least distance from each centre at which the level changes so."""
     distances = np.geomspace(_MIN_WIDTH / 10, 1, 200)
     for direction in np.eye(len(centres))[..., None, None]:
         moved = [np.clip(centres[..., None] + s * direction * distances, 0, 1) for s in (-1, 1)]

@@ -1,4 +1,4 @@
-"""From a statement and the settings, to a network and the stage that trains it."""
+"""From a formulation and the settings, to a network and its trainer."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,9 @@ from itertools import count
 import numpy as np
 
 from kacflow import limits
+from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
+from kacflow.methods.collocation.compiler import compile_residual
 from kacflow.methods.collocation.solvable import check_solvable
 from kacflow.methods.collocation.trainer import CollocationSetup, CollocationTrainer
 from kacflow.methods.collocation.trial.windows import TimeWindow
@@ -16,7 +18,7 @@ from kacflow.methods.method import SolutionPlan
 from kacflow.networks.initialisers import INITIALISERS
 from kacflow.networks.mlp import JetNetwork, Mlp
 from kacflow.problem.forms.properties import is_linear
-from kacflow.problem.language.symbolic import expand_derivatives, symbol
+from kacflow.problem.language.symbolic import symbol
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import check_choice
 from kacflow.training.batches import BATCH_SCHEMES
@@ -28,12 +30,10 @@ NETWORK_SETTINGS = ("depth", "points", "conditions", "activation", "initialisati
 _FIRST_ORDER_SETTINGS = ("learning_rate", "schedule", "batches", "batch_size")
 SETTINGS = (*NETWORK_SETTINGS, "optimiser", "derivative_weight", *_FIRST_ORDER_SETTINGS)
 _DEFAULT_OPTIMISER = "levenberg-marquardt"
-_WEIGHTS_AT_ONE_MINUTE = 700  # a step costs their cube
-_ROWS_PER_WEIGHT = 3.0
-_OSCILLATORY_FREQUENCY = 7.0  # radians across half the domain
 
 
 def check(problem: Problem) -> None:
+    """Raise InputError if the settings conflict, or the problem has no one stable solution."""
     settings = problem.settings
     check_choice("optimiser", settings.optimiser, MINIMISERS)
     check_choice("conditions", settings.conditions, ("soft", "exact", "augmented-lagrangian"))
@@ -57,60 +57,69 @@ def check(problem: Problem) -> None:
     check_solvable(problem)
 
 
-def dense_network(windows: list[TimeWindow], budget: Budget, share: float = 1.0) -> Mlp:
-    """With this share of the weights. Waves need a wide first layer, and fronts need depth."""
+def dense_network(windows: list[TimeWindow], budget: Budget, fraction: float = 1.0) -> Mlp:
+    """Size a network for each window, with this fraction of the weights that the budget affords.
+
+    Waves need a wide first layer of sines, and fronts need depth.
+    """
     first, problem = windows[0], windows[0].formulation.problem
     settings, fields = problem.settings, len(problem.fields)
-    effort = budget.work_budget
-    wanted = (
-        _WEIGHTS_AT_ONE_MINUTE * (effort / len(_phases(windows)) / 54) ** (1 / 3) * fields**0.15
-    )
-    wanted *= share * (0.4, 1, 1.2, 1.3)[len(problem.domain.coordinates) - 1]
-    wavy = bool(first.frequencies.max() > _OSCILLATORY_FREQUENCY)
-    depth = settings.depth or (3 if wavy or wanted < 300 else 4 if is_linear(problem) else 5)
+    work = budget.work_budget / len(_phases(windows)) / defaults.REFERENCE_WORK_BUDGET
+    # A Levenberg-Marquardt step costs the cube of the number of weights.
+    target = defaults.REFERENCE_WEIGHTS * work ** (1 / 3) * fields**defaults.WEIGHTS_FIELD_EXPONENT
+    target *= fraction * defaults.WEIGHTS_BY_DIMENSION[len(problem.domain.coordinates)]
+    oscillatory = bool(first.frequencies.max() > defaults.OSCILLATORY_FREQUENCY)
+    if settings.depth:
+        depth = settings.depth
+    elif oscillatory or target < defaults.SMALL_NETWORK_WEIGHTS:
+        depth = defaults.SHALLOW_DEPTH
+    else:
+        depth = defaults.LINEAR_DEPTH if is_linear(problem) else defaults.NONLINEAR_DEPTH
 
     def of_width(width: int) -> Mlp:
-        return Mlp(
-            (len(first.frequencies), *[width] * depth, fields),
-            wavy,
-            settings.activation == "adaptive",
-        )
+        sizes = (len(first.frequencies), *[width] * depth, fields)
+        return Mlp(sizes, oscillatory, settings.activation == "adaptive")
 
-    return of_width(
-        settings.width or next(w for w in count(8) if of_width(w).num_weights >= min(wanted, 4000))
-    )
+    if settings.width:
+        return of_width(settings.width)
+    networks = map(of_width, count(defaults.MIN_WIDTH))
+    return next(n for n in networks if n.num_weights >= min(target, defaults.MAX_WEIGHTS))
 
 
 def _phases(windows: list[TimeWindow]) -> list[TimeWindow]:
+    """List the windows in training order. An underdetermined problem is fitted twice."""
     return windows if windows[0].formulation.determined else windows * 2
 
 
 def plan(windows: list[TimeWindow], network: JetNetwork, rng: np.random.Generator) -> SolutionPlan:
+    """Choose the points and the optimiser, and initialise the network for each window."""
     problem = windows[0].formulation.problem
-    name = windows[0].formulation.problem.settings.optimiser or _DEFAULT_OPTIMISER
-    phases = (
-        list(map(_with_sobolev_terms, _phases(windows)))
-        if problem.settings.derivative_weight
-        else _phases(windows)
-    )
-    statement, rows = phases[0].formulation, len(phases[0].residual_terms[0].expressions)
-    points = problem.settings.points or min(
-        math.ceil(_ROWS_PER_WEIGHT * network.num_weights / rows**0.7), 20_000
-    )
-    if name in (_DEFAULT_OPTIMISER, "bfgs"):
+    settings, phases = problem.settings, _phases(windows)
+    optimiser = settings.optimiser or _DEFAULT_OPTIMISER
+    if settings.derivative_weight:
+        phases = list(map(_with_sobolev_terms, phases))
+    formulation, rows = phases[0].formulation, len(phases[0].residual_terms[0].expressions)
+    affordable = defaults.POINTS_PER_WEIGHT * network.num_weights
+    affordable /= rows**defaults.POINTS_EQUATION_EXPONENT
+    points = settings.points or min(math.ceil(affordable), defaults.MAX_POINTS)
+    if optimiser in (_DEFAULT_OPTIMISER, "bfgs"):
         check_jacobian_size(network.num_weights, points * rows)
-    latents = statement.context.latents.size
-    minimiser = _minimiser(problem, name, (*network.shapes, *[(1, latents)] * bool(latents)))
-    first = np.array([window.init_weights(network, rng) for window in phases])
-    choices = {"network": problem.settings.network or "mlp", "weights": network.num_weights}
-    choices |= {"windows": len(windows), "points": points, "optimiser": name}
-    stage = CollocationTrainer(
-        CollocationSetup(statement, phases, network, minimiser, points, first)
-    )
-    return SolutionPlan(windows, network, stage, choices)
+    latents = formulation.context.latents.size
+    minimiser = _minimiser(problem, optimiser, (*network.shapes, *[(1, latents)] * bool(latents)))
+    weights = np.array([window.init_weights(network, rng) for window in phases])
+    setup = CollocationSetup(formulation, phases, network, minimiser, points, weights)
+    choices = {
+        "network": settings.network or "mlp",
+        "weights": network.num_weights,
+        "windows": len(windows),
+        "points": points,
+        "optimiser": optimiser,
+    }
+    return SolutionPlan(windows, network, CollocationTrainer(setup), choices)
 
 
 def check_jacobian_size(weights: int, rows: int) -> None:
+    """Raise InputError if the Jacobian and two Gram matrices would pass the limit on memory."""
     if 8 * weights * (rows + 2 * weights) > limits.JACOBIAN_BYTES:
         raise InputError(
             f"{weights} weights on {rows} residuals are past the limit for a second-order "
@@ -127,19 +136,18 @@ def _minimiser(problem: Problem, name: str, shapes: tuple[tuple[int, int], ...])
 
 
 def _with_sobolev_terms(window: TimeWindow) -> TimeWindow:
-    """A Sobolev residual: its first derivatives are to vanish too."""
-    (inside, *others), problem = window.residual_terms, window.formulation.problem
-    slopes = [
-        expand_derivatives(term).diff(symbol(name))
-        for term in inside.expressions
+    """Make the interior residual a Sobolev one: its first derivatives are to vanish too."""
+    (interior, *others), problem = window.residual_terms, window.formulation.problem
+    gradients = [
+        compile_residual(expression, problem).expression.diff(symbol(name))
+        for expression in interior.expressions
         for name in problem.domain.coordinates
     ]
-    weights = (1.0,) * len(inside.expressions) + (problem.settings.derivative_weight or 0.0,) * len(
-        slopes
+    weight = problem.settings.derivative_weight or 0.0
+    interior = replace(
+        interior,
+        expressions=(*interior.expressions, *gradients),
+        weights=(1.0,) * len(interior.expressions) + (weight,) * len(gradients),
     )
-    inside = replace(inside, expressions=(*inside.expressions, *slopes), weights=weights)
-    return replace(
-        window,
-        formulation=window.formulation.with_jets_for(slopes),
-        residual_terms=[inside, *others],
-    )
+    formulation = window.formulation.with_jets_for(gradients)
+    return replace(window, formulation=formulation, residual_terms=[interior, *others])

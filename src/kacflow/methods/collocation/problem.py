@@ -1,4 +1,4 @@
-"""What one solution must satisfy: each kind of residual, and how to draw points for it."""
+"""What one solution must satisfy: each kind of residual, and how to sample points for it."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 from sympy import Expr
 
+from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
 from kacflow.methods.collocation.narrow_features import narrow_features
 from kacflow.methods.collocation.residuals import (
@@ -49,59 +50,72 @@ from kacflow.spaces.sampling import (
     split_by_condition,
 )
 
-INTERIOR, INITIAL, INTERFACE, GAUGE = "inside", "start", "interface", "gauge"
-BOUNDARY = "wall"
-_BOUNDARY_POOL_SIZE = 20_000
+# The kinds of residual term.
+INTERIOR = "interior"
+BOUNDARY = "boundary"
+INITIAL = "initial"
+INTERFACE = "interface"  # what must not jump across one
+GAUGE = "gauge"  # the mean of a field that is fixed only up to a constant
+
 _MAX_INTERFACES = 24
-_THIN_LAYER_WIDTH = 0.005  # of a span
 
 
 @dataclass(frozen=True)
 class ResidualTerm:
-    """Terms that vanish on one kind of place. `piece` is the key of a wall."""
+    """Expressions that are to vanish on one kind of point."""
 
     kind: str
     expressions: tuple[Expr, ...]
-    boundary_name: str = ""
-    weights: tuple[float, ...] = (1.0,)  # of the terms' squares
+    boundary_name: str = ""  # a key of [boundary]
+    weights: tuple[float, ...] = (1.0,)  # of the expressions' squares
 
 
-PreviousJets = Callable[[PointSet], np.ndarray]  # to the jets at the end of the window before
+# From points, to the jets there of the previous time window's solution.
+PreviousJets = Callable[[PointSet], np.ndarray]
 
 
 def reduction_rule(problem: Problem, nodes: int) -> ReductionRule:
-    """Quadrature on a mesh of about so many nodes."""
+    """Return a cached quadrature for each reduction, on a mesh of about so many nodes."""
     axes = len(problem.domain.axes)
 
     @cache
     def rule(reduction: Expr) -> tuple[PointSet, np.ndarray]:
         discretisation = integration_discretisation(reduction, discretise(problem), problem)
-        wanted = (
-            (nodes,)
-            if discretisation.ndim < axes
-            else (round(nodes ** (1 / max(axes, 1.5))),) * axes
-        )
-        return meshfree_quadrature(
-            reduction, problem, discretisation.elements(discretisation.fit_shape(wanted))
-        )
+        per_axis = round(nodes ** (1 / max(axes, 1.5)))
+        shape = (nodes,) if discretisation.ndim < axes else (per_axis,) * axes
+        elements = discretisation.elements(discretisation.fit_shape(shape))
+        return meshfree_quadrature(reduction, problem, elements)
 
     return rule
 
 
-def complete_coordinates(problem: Problem, places: PointSet, expression: Expr) -> PointSet:
-    """With normals if it needs them, and any value for the coordinates that it ignores."""
-    domain, count = problem.domain, count_points(places) if places else 1
-    filler = sample_interior(domain, 1, np.random.default_rng(0))
-    return with_normals_if_needed(
-        expression, domain, {n: v.repeat(count) for n, v in filler.items()} | places
-    )
+def complete_coordinates(problem: Problem, points: PointSet, expression: Expr) -> PointSet:
+    """Add any value for the coordinates that the points lack, and normals if they are needed."""
+    domain, count = problem.domain, count_points(points) if points else 1
+    anywhere = sample_interior(domain, 1, np.random.default_rng(0))
+    filler = {name: value.repeat(count) for name, value in anywhere.items()}
+    return with_normals_if_needed(expression, domain, filler | points)
 
 
 class CollocationProblem:
-    """Subdomains with networks of their own meet where one of the `cuts` is zero."""
+    """A problem's residuals, with pools of points for them and the scales of its fields.
 
-    # Of the rules that choose the scales and the features. A checkpoint's weights fit only those
-    # that it was trained under, so a run that is resumed sets this before anything is measured.
+    Args:
+        problem: One with nothing random.
+        cuts: Level sets at whose zeros subdomains with networks of their own meet.
+
+    Attributes:
+        determined: Whether the conditions alone settle the solution.
+        interior: Uniform points, on which the problem is measured.
+        boundary: Shuffled points with normals, for each key of [boundary].
+        interfaces: Points on each level set where the equations jump or subdomains meet.
+
+    Raises:
+        InputError: If there are too many interfaces, or too many or too few conditions.
+    """
+
+    # The version of the rules that choose the scales and the features. A checkpoint's weights fit
+    # only those that it was trained under, so a resumed run sets this before anything is measured.
     revision = 2
 
     def __init__(self, problem: Problem, cuts: tuple[Expr, ...] = ()) -> None:
@@ -110,221 +124,221 @@ class CollocationProblem:
         rng = np.random.default_rng(0)
         domain = problem.domain
         self.determined = is_determined(problem)
-        self.interior = sample_interior(domain, 4000, rng)
-        self.boundary = (
-            split_by_condition(problem, sample_boundary(domain, _BOUNDARY_POOL_SIZE, rng))
-            if domain.has_boundary
-            else {}
-        )
-        self.boundary = {
-            name: select_points(p, rng.permutation(count_points(p)))
-            for name, p in self.boundary.items()
-        }
+        self.interior = sample_interior(domain, defaults.PROBE_POINTS, rng)
+        self.boundary: dict[str, PointSet] = {}
+        if domain.has_boundary:
+            pool = sample_boundary(domain, defaults.BOUNDARY_POOL_POINTS, rng)
+            for name, points in split_by_condition(problem, pool).items():
+                self.boundary[name] = select_points(points, rng.permutation(count_points(points)))
         levels = static_level_sets(list(map(residual, problem.equations)), domain.coordinates)
         levels = list(dict.fromkeys([*levels, *cuts]))
         if len(levels) > _MAX_INTERFACES:
             raise InputError(
                 f"The equations jump at {len(levels)} places, past the limit of {_MAX_INTERFACES}."
             )
-        crossing = {level: _sample_interface(problem, level, rng) for level in levels}
-        self.interfaces = {
-            level: places for level, places in crossing.items() if count_points(places)
-        }
+        pools = {level: _sample_interface(problem, level, rng) for level in levels}
+        self.interfaces = {level: points for level, points in pools.items() if count_points(points)}
 
     @cached_property
     def thin_layers(self) -> list[tuple[str, Interval]]:
-        """The thin layers between two interfaces across an axis of space."""
-        found = []
+        """The axis and the extent of each thin layer between two interfaces across an axis."""
+        layers = []
         for axis, span in self.problem.domain.intervals.items():
             levels = [level for level in self.interfaces if names_in(level) == {axis}]
-            shares = np.unique([s for level in levels for s in zeros_along(level, axis, span)])
-            found += [
+            fractions = np.unique([f for level in levels for f in zeros_along(level, axis, span)])
+            layers += [
                 (axis, Interval(span.low + span.length * low, span.low + span.length * high))
-                for low, high in pairwise(shares.tolist())
-                if 1e-11 < high - low < _THIN_LAYER_WIDTH
+                for low, high in pairwise(fractions.tolist())
+                if 1e-11 < high - low < defaults.THIN_FILM_WIDTH
             ]
-        return found
+        return layers
 
     @cached_property
     def scales(self) -> CharacteristicScales:
-        problem, sets = self.problem, {}
-        for equation in problem.equations:
-            sets[equation.source.location] = ResidualRows((residual(equation),), [self.interior])
-        for name, places in self.boundary.items():
-            for equation in problem.boundary[name]:
-                sets[f"boundary.{name}: '{equation.source.text}'"] = ResidualRows(
-                    (residual(equation),), [select_points(places, slice(1000))]
-                )
-        for (field, count), term in initial_residuals(problem).items():
-            sets[f"initial.{field}{'_t' * count}"] = ResidualRows((term,), [self.initial_points])
-        sets |= {f"The column '{s.name}'": self.observation_rows(s) for s in problem.observations}
+        """The fields' sizes and wavenumbers. Measuring them refuses an unstable problem."""
+        problem, blocks = self.problem, self._data_blocks()
         terms = [
-            *(rows.terms[0] for rows in sets.values()),
+            *(block.terms[0] for block in blocks.values()),
             *problem.outputs.values(),
             *interface_terms(problem),
         ]
-        language = ResidualContext.of(
-            problem, UnknownsLayout.from_problem(problem, {}), terms, reduction_rule(problem, 150)
-        )
-        sizes = estimate_scales(language, sets, self.interior, self.revision)
+        rule = reduction_rule(problem, defaults.REDUCTION_NODES)
+        context = ResidualContext.of(problem, UnknownsLayout.from_problem(problem, {}), terms, rule)
+        scales = estimate_scales(context, blocks, self.interior, self.revision)
         if all(unknown.guess for unknown in problem.unknowns.values()):
-            return sizes
-        latents = UnknownsLayout.from_problem(problem, _unknown_scales(sizes, list(sets.values())))
-        return replace(sizes, context=replace(language, latents=latents))
+            return scales
+        latents = UnknownsLayout.from_problem(problem, _unknown_scales(scales, blocks.values()))
+        return replace(scales, context=replace(context, latents=latents))
+
+    def _data_blocks(self) -> dict[str, ResidualRows]:
+        """Return a block for each equation, condition and series, by its name in messages."""
+        problem, blocks = self.problem, {}
+        for equation in problem.equations:
+            blocks[equation.source.location] = ResidualRows((residual(equation),), [self.interior])
+        for name, pool in self.boundary.items():
+            points = select_points(pool, slice(defaults.BOUNDARY_PROBE_POINTS))
+            for equation in problem.boundary[name]:
+                label = f"boundary.{name}: '{equation.source.text}'"
+                blocks[label] = ResidualRows((residual(equation),), [points])
+        for (field, order), term in initial_residuals(problem).items():
+            blocks[f"initial.{field}{'_t' * order}"] = ResidualRows((term,), [self.initial_points])
+        for series in problem.observations:
+            blocks[f"The column '{series.name}'"] = self.observation_rows(series)
+        return blocks
 
     @property
     def context(self) -> ResidualContext:
+        """The layout of the jets and of the unknowns."""
         return self.scales.context
 
     def with_jets_for(self, terms: Iterable[Expr]) -> "CollocationProblem":
-        """With jets of the orders that these terms need too."""
-        result, language = copy.copy(self), self.context
-        more = ResidualContext.of(self.problem, language.latents, terms, language.quadrature).orders
-        orders = MultiIndexSet.closure(language.orders.indices + more.indices)
-        result.scales = replace(self.scales, context=replace(language, orders=orders))
+        """Return a copy whose jets also hold the derivatives that these terms need."""
+        result, context = copy.copy(self), self.context
+        more = ResidualContext.of(self.problem, context.latents, terms, context.quadrature).orders
+        orders = MultiIndexSet.closure(context.orders.indices + more.indices)
+        result.scales = replace(self.scales, context=replace(context, orders=orders))
         return result
 
     @cached_property
     def initial_points(self) -> PointSet:
-        return self.interior | {
-            "t": np.full(count_points(self.interior), self.problem.domain.time.low)
-        }
+        """The interior points, moved to the initial time."""
+        times = np.full(count_points(self.interior), self.problem.domain.time.low)
+        return self.interior | {"t": times}
 
     def observation_rows(self, series: ObservationSeries) -> ResidualRows:
-        places = complete_coordinates(self.problem, series.coordinates, series.expression)
-        return ResidualRows(
-            (series.expression,),
-            [select_points(places, np.arange(len(series.values)) % count_points(places))],
-            target=series.values,
-        )
+        """Return the unscaled misfit of each reading in a series."""
+        points = complete_coordinates(self.problem, series.coordinates, series.expression)
+        by_reading = select_points(points, np.arange(len(series.values)) % count_points(points))
+        return ResidualRows((series.expression,), [by_reading], target=series.values)
 
     def residual_terms(self, later: bool) -> list[ResidualTerm]:
-        """In the first window of time, or in a `later` one."""
-        problem, fields = self.problem, self.problem.fields
-        carried = [
-            problem.field_function(f).diff(TIME, n)
-            for f in fields
-            for n in range(time_order(f, problem.equations))
+        """List all that must vanish in the first time window, or in a `later` one.
+
+        The interior comes first. A later window's initial terms are the state that it carries on
+        from, and `rows` gives them their targets.
+        """
+        problem = self.problem
+        equations = tuple(map(residual, problem.equations))
+        state = [
+            problem.field_function(field).diff(TIME, n)
+            for field in problem.fields
+            for n in range(time_order(field, problem.equations))
         ]
-        shared = (
-            (*map(problem.field_function, fields), *map(residual, problem.equations))
-            if self.subdomain_cuts
-            else ()
-        )
-        demands = [
-            ResidualTerm(INTERIOR, tuple(map(residual, problem.equations))),
+        continuous = interface_terms(problem) if self.interfaces else ()
+        if self.interfaces and self.subdomain_cuts:
+            continuous = (*continuous, *map(problem.field_function, problem.fields), *equations)
+        means = tuple(Mean(problem.field_function(field)) for field in nullspace_fields(problem))
+        terms = [
+            ResidualTerm(INTERIOR, equations),
             *(
                 ResidualTerm(BOUNDARY, tuple(map(residual, problem.boundary[name])), name)
                 for name in self.boundary
             ),
-            ResidualTerm(INITIAL, tuple(carried if later else initial_residuals(problem).values())),
-            ResidualTerm(
-                INTERFACE, (*interface_terms(problem), *shared) if self.interfaces else ()
-            ),
-            ResidualTerm(
-                GAUGE,
-                tuple(Mean(problem.field_function(field)) for field in nullspace_fields(problem)),
-            ),
+            ResidualTerm(INITIAL, tuple(state if later else initial_residuals(problem).values())),
+            ResidualTerm(INTERFACE, continuous),
+            ResidualTerm(GAUGE, means),
         ]
-        return [demand for demand in demands if demand.expressions]
+        return [term for term in terms if term.expressions]
 
     def window_domain(self, window: Interval) -> Domain:
+        """Return the domain, with its time cut down to a window."""
         return replace(self.problem.domain, time=window)
 
-    def dimensions(self, demand: ResidualTerm) -> int:
-        """Of the places where it holds."""
+    def dimensions(self, term: ResidualTerm) -> int:
+        """Return the dimension, in space and time, of the set on which a term holds."""
         domain = self.problem.domain
-        return {INTERIOR: len(domain.coordinates), GAUGE: int(not domain.steady)}.get(
-            demand.kind, len(domain.coordinates) - 1
-        )
+        if term.kind == GAUGE:
+            return int(not domain.steady)
+        return len(domain.coordinates) - (term.kind != INTERIOR)
 
     def sample(
-        self, demand: ResidualTerm, window: Interval, count: int, rng: np.random.Generator
+        self, term: ResidualTerm, window: Interval, count: int, rng: np.random.Generator
     ) -> PointSet:
-        """Evenly. There may be none on an interface that the window does not meet."""
+        """Sample about `count` uniform points where a term holds, within a time window.
+
+        There are none on an interface that the window does not meet.
+        """
         domain = self.window_domain(window)
-        if demand.kind == INTERFACE:
+        if term.kind == INTERFACE:
             pools = [
-                self._restrict_to_window(p, level, window, rng)
-                for level, p in self.interfaces.items()
+                self._restrict_to_window(points, level, window, rng)
+                for level, points in self.interfaces.items()
             ]
+            each = 1 + count // len(pools)
             return concat_points(
-                *(
-                    select_points(p, rng.permutation(count_points(p))[: 1 + count // len(pools)])
-                    for p in pools
-                )
+                *(select_points(pool, rng.permutation(count_points(pool))[:each]) for pool in pools)
             )
-        if demand.kind == BOUNDARY:
-            pool = self.boundary[demand.boundary_name]
-            places = select_points(pool, rng.choice(count_points(pool), count))
-            return places | (
-                {} if domain.steady else {"t": rng.uniform(window.low, window.high, count)}
-            )
-        places = sample_interior(domain, count, rng)
-        return places | (
-            {"t": np.full(count_points(places), window.low)} if demand.kind == INITIAL else {}
-        )
+        if term.kind == BOUNDARY:
+            pool = self.boundary[term.boundary_name]
+            points = select_points(pool, rng.choice(count_points(pool), count))
+            if domain.steady:
+                return points
+            return points | {"t": rng.uniform(window.low, window.high, count)}
+        points = sample_interior(domain, count, rng)
+        if term.kind == INITIAL:
+            return points | {"t": np.full(count_points(points), window.low)}
+        return points
 
     def _restrict_to_window(
-        self, places: PointSet, level: Expr, window: Interval, rng: np.random.Generator
+        self, points: PointSet, level: Expr, window: Interval, rng: np.random.Generator
     ) -> PointSet:
+        """Give a fixed interface's points new times, or keep a moving one's in the window."""
         if self.problem.domain.steady:
-            return places
+            return points
         if "t" not in names_in(level):
-            return places | {"t": rng.uniform(window.low, window.high, count_points(places))}
+            return points | {"t": rng.uniform(window.low, window.high, count_points(points))}
         margin = 1e-7 * window.length
-        return select_points(
-            places, (window.low + margin < places["t"]) & (places["t"] < window.high - margin)
-        )
+        within = (window.low + margin < points["t"]) & (points["t"] < window.high - margin)
+        return select_points(points, within)
 
     def rows(
-        self, demand: ResidualTerm, places: PointSet, before: PreviousJets | None
+        self, term: ResidualTerm, points: PointSet, previous: PreviousJets | None
     ) -> ResidualRows:
-        if demand.kind == INTERFACE:
-            return ResidualRows(demand.expressions, offset_both_sides(self.problem.domain, places))
-        rows = ResidualRows(demand.expressions, [places])
-        if demand.kind == INITIAL and before is not None:
-            carried = CollocationSystem(self.context, [rows]).values(
-                before(places), np.zeros(self.context.latents.size)
-            )
+        """Return a term's unscaled rows. The `previous` window sets an initial term's targets."""
+        if term.kind == INTERFACE:
+            return ResidualRows(term.expressions, offset_both_sides(self.problem.domain, points))
+        rows = ResidualRows(term.expressions, [points])
+        if term.kind == INITIAL and previous is not None:
+            latent = np.zeros(self.context.latents.size)
+            carried = CollocationSystem(self.context, [rows]).values(previous(points), latent)
             return replace(rows, target=carried.reshape(rows.shape))
         return rows
 
 
 @lru_cache(maxsize=4)
 def collocation_problem(problem: Problem) -> CollocationProblem:
-    """One that every method's check shares. It must not be changed."""
+    """Return the cached formulation that every method's check shares. Do not change it."""
     return CollocationProblem(problem)
 
 
 def _sample_interface(problem: Problem, level: Expr, rng: np.random.Generator) -> PointSet:
-    """With points around each patch or layer that is too small for even draws to hit."""
+    """Sample a level set's zeros, and again around each patch too small for that to hit."""
     domain = problem.domain
-    parts = [sample_level_set(domain, level, 2000, rng)]
+    parts = [sample_level_set(domain, level, defaults.INTERFACE_POOL_POINTS, rng)]
     for patch in narrow_features(Step(level), problem):
-        spans = domain.spans | {
-            name: Interval(
-                max(domain.spans[name].low, patch.centre[name] - 3 * width),
-                min(domain.spans[name].high, patch.centre[name] + 3 * width),
+        spans = dict(domain.spans)
+        for name, width in patch.widths.items():
+            centre, radius = patch.centre[name], defaults.PATCH_RADIUS * width
+            spans[name] = Interval(
+                max(spans[name].low, centre - radius), min(spans[name].high, centre + radius)
             )
-            for name, width in patch.widths.items()
-        }
-        discretisation = {axis: spans[axis] for axis in domain.axes}
-        near = replace(domain, intervals=discretisation, time=spans.get("t", domain.time))
-        parts.append(sample_level_set(near, level, 500, rng))
+        intervals = {axis: spans[axis] for axis in domain.axes}
+        near = replace(domain, intervals=intervals, time=spans.get("t", domain.time))
+        parts.append(sample_level_set(near, level, defaults.PATCH_POOL_POINTS, rng))
     return concat_points(*parts)
 
 
-def _unknown_scales(sizes: CharacteristicScales, sets: list[ResidualRows]) -> dict[str, float]:
-    """For each unknown, the change that upsets some residual as much as the fields can."""
-    latents, scales = sizes.context.latents, dict[str, float]()
-    for rows in sets:
-        collocation = CollocationSystem(sizes.context, [rows])
-        zero = np.zeros(latents.size)
-        jets = sizes.constant_jets(count_points(collocation.points)) + sizes.typical_jets()
-        size = sizes.row_scales(collocation, zero, sizes.typical_jets()[None]).mean()
-        slopes = collocation.linearise(jets, zero).d_unknowns
-        for name, latent in latents.by_name.items():
-            if size and (effect := np.abs(slopes[:, latent.indices].sum(axis=1)).mean()):
-                scales[name] = min(scales.get(name, np.inf), size / effect)
-    return scales
+def _unknown_scales(
+    scales: CharacteristicScales, blocks: Iterable[ResidualRows]
+) -> dict[str, float]:
+    """Return, for each unknown, the change that upsets some residual as much as the fields can."""
+    latents, changes = scales.context.latents, dict[str, float]()
+    for block in blocks:
+        system, zero = CollocationSystem(scales.context, [block]), np.zeros(latents.size)
+        jets = scales.constant_jets(count_points(system.points)) + scales.typical_jets()
+        response = scales.row_scales(system, zero, scales.typical_jets()[None]).mean()
+        d_unknowns = system.linearise(jets, zero).d_unknowns
+        for name, unknown in latents.by_name.items():
+            if response and (effect := np.abs(d_unknowns[:, unknown.indices].sum(axis=1)).mean()):
+                changes[name] = min(changes.get(name, np.inf), response / effect)
+    return changes

@@ -1,55 +1,67 @@
-"""Rows of a least-squares problem: expressions of the fields' jets at points, and their slopes.
+"""Rows of a least-squares problem: residuals at points, and their derivatives by the jets.
 
-Nothing here knows what gives the jets, so a network and its independent check share it.
+The compiler evaluates one expression at points. This module adds what couples several points:
+jumps across interfaces, and reductions such as integrals. Nothing here knows what gives the jets,
+so a network and the splines that check its error share it.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import sympy
-from sympy import Derivative, Expr
+from sympy import Expr
 
-from kacflow.methods.collocation.removable_singularities import poles_in, with_limits
-from kacflow.models.unknowns import UnknownsLayout
-from kacflow.networks.jets import MultiIndex, MultiIndexSet
-from kacflow.problem.language.symbolic import (
-    At,
-    Called,
-    Maximum,
-    Reduction,
-    base_operand,
-    expand_derivatives,
-    quantities,
-    reductions_in,
+from kacflow.methods.collocation.compiler import (
+    CompiledResidual,
+    ResidualEvaluator,
+    compile_residual,
+    multi_index,
+    zero_nonfinite,
 )
+from kacflow.models.unknowns import Parameterisation, UnknownsLayout
+from kacflow.networks.jets import MultiIndex, MultiIndexSet
+from kacflow.problem.language.symbolic import At, Called, Maximum, Reduction, base_operand
 from kacflow.problem.problem import Problem
 from kacflow.spaces.evaluate import Evaluator, key_of
 from kacflow.spaces.sampling import PointSet, concat_points, count_points
 
+# From a reduction, to the points and weights of its quadrature.
 ReductionRule = Callable[[Expr], tuple[PointSet, np.ndarray]]
 
 
 @dataclass(frozen=True, eq=False)
 class ResidualRows:
-    """A row for each term and place: scale·(term - target). With two sides, it is the jump."""
+    """A block with one row, scale·(term - target), for each term and point.
+
+    With two `sides`, the term is its value on the first less that on the second. The scale and the
+    target broadcast against (terms, points).
+    """
 
     terms: tuple[Expr, ...]
     sides: list[PointSet]
-    scale: Any = 1.0  # this and the target broadcast against (terms, places)
+    scale: Any = 1.0
     target: Any = 0.0
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The number of terms, and of points."""
         return len(self.terms), count_points(self.sides[0])
 
 
 @dataclass(frozen=True, eq=False)
 class Linearisation:
-    """Rows, and their slopes by the jets: (orders, fields) for each pair of row and point."""
+    """The rows' values and their sparse Jacobian, which has an entry for each row and its points.
+
+    Attributes:
+        values: (rows,).
+        rows: (pairs,), the row of each pair of a row and a point that it depends on.
+        points: (pairs,), the index of that point in `CollocationSystem.points`.
+        d_jets: (pairs, orders, fields), the row's derivative by the jets at that point.
+        d_unknowns: (rows, latent values).
+    """
 
     values: np.ndarray
     rows: np.ndarray
@@ -58,22 +70,13 @@ class Linearisation:
     d_unknowns: np.ndarray
 
     def sum_by_row(self, by_pair: np.ndarray) -> np.ndarray:
+        """Sum an array (pairs,) into one of (rows,)."""
         return np.bincount(self.rows, by_pair, len(self.values))
 
 
 @dataclass(frozen=True, eq=False)
-class _Stencil:
-    """Points (rows, points), over which an expression is summed."""
-
-    coordinates: PointSet
-    weights: np.ndarray | None  # None for the largest
-    indices: np.ndarray  # their numbers among all
-    bases: dict[Expr, np.ndarray] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, eq=False)
 class ResidualContext:
-    """What every set of rows of one problem shares."""
+    """What all the rows of one problem share: the layout of the jets and of the unknowns."""
 
     problem: Problem
     latents: UnknownsLayout
@@ -84,238 +87,229 @@ class ResidualContext:
     def of(
         cls, problem: Problem, latents: UnknownsLayout, terms: Iterable[Expr], rule: ReductionRule
     ) -> "ResidualContext":
-        coordinates = problem.domain.coordinates
-        limited = (with_limits(expand_derivatives(term), problem.domain) for term in terms)
-        found = set().union(*(term.atoms(Derivative) for term in limited))
-        wanted = [_multi_index(d, coordinates) for d in found if d.expr.name in problem.fields]
-        return cls(
-            problem,
-            latents,
-            MultiIndexSet.closure(
-                [*wanted, *map(tuple, np.eye(len(coordinates), dtype=int).tolist())]
-            ),
-            rule,
+        """Make a context whose jets hold the gradient, and every derivative in these terms."""
+        indices = set(map(tuple, np.eye(len(problem.domain.coordinates), dtype=int).tolist()))
+        for term in terms:
+            indices |= compile_residual(term, problem).with_limits().multi_indices
+        return cls(problem, latents, MultiIndexSet.closure(indices), rule)
+
+    @cached_property
+    def _substitutions(self) -> dict[Expr, Expr]:
+        return self.latents.substitutions()
+
+    def compile(self, term: Expr, points: PointSet) -> CompiledResidual:
+        """Compile a term in the latent values, with limits if it may be evaluated on a pole."""
+        residual = compile_residual(term, self.problem, self._substitutions)
+        meets_pole = any(
+            residual.expression.has(At, Maximum) or np.any(points[name] == position)
+            for name, position in residual.poles
         )
+        return residual.with_limits() if meets_pole else residual
 
 
-@lru_cache(maxsize=512)
-def _pointwise(term: Expr, latents: UnknownsLayout) -> Expr:
-    return expand_derivatives(term, latents.substitutions())
+@dataclass(frozen=True, eq=False)
+class _Stencil:
+    """The points (rows, points) over which some residuals are summed, for each row."""
+
+    residuals: tuple[CompiledResidual, ...]
+    coordinates: PointSet
+    weights: np.ndarray | None  # None takes the maximum
+    indices: np.ndarray  # into the system's points
+    bases: dict[Expr, np.ndarray] = field(default_factory=dict)  # of unknown functions, cached
 
 
-def _multi_index(quantity: Expr, coordinates: Iterable[str]) -> MultiIndex:
-    taken = [axis.name for axis in quantity.variables] if isinstance(quantity, Derivative) else []
-    return tuple(map(taken.count, coordinates))
-
-
-@lru_cache(maxsize=512)
-def _partials(expression: Expr, latents: UnknownsLayout) -> dict[Expr, Expr]:
-    """By each quantity and each unknown number."""
-    stand_ins = {
-        part: sympy.Dummy(real=True)
-        for part in sorted(quantities(expression), key=sympy.default_sort_key)
-    }
-    plain = expression.xreplace(stand_ins)
-    back = {new: old for old, new in stand_ins.items()}
-    numbers = {s: s for s in sorted(plain.free_symbols, key=str) if s.name in latents.by_name}
-    return {part: plain.diff(by).xreplace(back) for part, by in (stand_ins | numbers).items()}
+# A block's stencil for each reduction, innermost first, and last under None that of its terms.
+_Stencils = dict[Expr | None, _Stencil]
 
 
 class CollocationSystem:
-    """Several sets of rows, and all the points at which they need jets."""
+    """Blocks of rows, as a function of the jets at `points` and of the latent values.
 
-    def __init__(self, language: ResidualContext, sets: Iterable[ResidualRows]) -> None:
-        self.context, coordinates = language, language.problem.domain.coordinates
-        self.blocks = [
-            replace(
-                rows, terms=tuple(self._expand_term(term, rows.sides[0]) for term in rows.terms)
-            )
-            for rows in sets
-        ]
+    Rows are ordered by block, then by term, then by point.
+    """
+
+    def __init__(self, context: ResidualContext, blocks: Iterable[ResidualRows]) -> None:
+        self.context = context
+        self.blocks = list(blocks)
+        coordinates = context.problem.domain.coordinates
         self._point_sets: list[PointSet] = [{name: np.zeros(0) for name in coordinates}]
         self._stencils = list(map(self._build_stencils, self.blocks))
         self.points = concat_points(*self._point_sets)
 
-    def _expand_term(self, term: Expr, places: PointSet) -> Expr:
-        """With its limits at any poles, if it could be evaluated right on one."""
-        domain, term = self.context.problem.domain, _pointwise(term, self.context.latents)
-        poles = poles_in(term, domain)
-        if poles and (term.has(At, Maximum) or any(np.any(places[n] == x) for n, x in poles)):
-            return with_limits(term, domain)
-        return term
-
-    def _build_stencils(self, rows: ResidualRows) -> dict[Expr | None, _Stencil]:
-        """A site for each reduction, the innermost first, and under None the rows' own."""
-        own = {
-            name: np.stack([side[name] for side in rows.sides], axis=1) for name in rows.sides[0]
-        }
-        sites: dict[Expr | None, _Stencil] = {}
-        for reduction in reductions_in(sympy.Tuple(*rows.terms)):
-            places, weights = self.context.quadrature(reduction)
-            sites[reduction] = self._add_stencil(
-                places | {n: own[n][:, :1] for n in own if n == "t"},
+    def _build_stencils(self, block: ResidualRows) -> _Stencils:
+        count, first_side = block.shape[1], block.sides[0]
+        residuals = tuple(self.context.compile(term, first_side) for term in block.terms)
+        sides = {name: np.stack([side[name] for side in block.sides], 1) for name in first_side}
+        times = {"t": sides["t"][:, :1]} if "t" in sides else {}
+        operands = {r: operand for each in residuals for r, operand in each.reductions.items()}
+        stencils: _Stencils = {}
+        for reduction, operand in operands.items():
+            points, weights = self.context.quadrature(reduction)
+            stencils[reduction] = self._add_stencil(
+                (operand,),
+                points | times,
                 None if isinstance(reduction, Maximum) else weights,
-                rows.shape[1],
+                count,
             )
-        return sites | {
-            None: self._add_stencil(own, np.array([1.0, -1.0])[: len(rows.sides)], rows.shape[1])
-        }
+        signs = np.array([1.0, -1.0])[: len(block.sides)]
+        return stencils | {None: self._add_stencil(residuals, sides, signs, count)}
 
-    def _add_stencil(self, places: PointSet, weights: np.ndarray | None, count: int) -> _Stencil:
-        shape = np.broadcast_shapes((count, 1), *map(np.shape, places.values()))
+    def _add_stencil(
+        self,
+        residuals: tuple[CompiledResidual, ...],
+        points: PointSet,
+        weights: np.ndarray | None,
+        count: int,
+    ) -> _Stencil:
+        """Make a stencil for `count` rows, and append its points to the system's."""
+        shape = np.broadcast_shapes((count, 1), *map(np.shape, points.values()))
         first = sum(map(count_points, self._point_sets))
-        places = {name: np.broadcast_to(values, shape) for name, values in places.items()}
-        self._point_sets.append({name: places[name].ravel() for name in self._point_sets[0]})
-        return _Stencil(places, weights, first + np.arange(np.prod(shape)).reshape(shape))
+        points = {name: np.broadcast_to(values, shape) for name, values in points.items()}
+        self._point_sets.append({name: points[name].ravel() for name in self._point_sets[0]})
+        indices = first + np.arange(np.prod(shape)).reshape(shape)
+        return _Stencil(residuals, points, weights, indices)
 
     def split(self, values: np.ndarray) -> list[np.ndarray]:
-        """(terms, places) for each set."""
-        ends = np.cumsum([np.prod(rows.shape) for rows in self.blocks])[:-1]
-        return [
-            part.reshape(rows.shape)
-            for part, rows in zip(np.split(values, ends), self.blocks, strict=True)
-        ]
+        """Split an array (rows,) into one of (terms, points) for each block."""
+        ends = np.cumsum([np.prod(block.shape) for block in self.blocks])[:-1]
+        parts = zip(np.split(values, ends), self.blocks, strict=True)
+        return [part.reshape(block.shape) for part, block in parts]
 
     def values(self, jets: np.ndarray, latent: np.ndarray) -> np.ndarray:
-        return np.concatenate(
-            [np.zeros(0), *(p.values().ravel() for p in self._forward_passes(jets, latent))]
-        )
+        """Return the rows, for jets (points, orders, fields) and these latent values."""
+        parts = (forward.values().ravel() for forward in self._forward_passes(jets, latent))
+        return np.concatenate([np.zeros(0), *parts])
 
     def linearise(self, jets: np.ndarray, latent: np.ndarray) -> Linearisation:
-        values, by_latent, pairs, first = [], [], [], 0
-        for evaluated in self._forward_passes(jets, latent):
-            values.append(evaluated.values().ravel())
-            scales = np.broadcast_to(evaluated.rows.scale, evaluated.rows.shape)
-            for term, scale in zip(evaluated.rows.terms, scales, strict=True):
-                by_latent.append(np.zeros((len(scale), len(latent))))
-                for points, slopes in evaluated.vjp(term, scale, by_latent[-1]):
+        """Return the rows and their derivatives. A derivative that is not finite is zero."""
+        values, d_unknowns, pairs, first = [], [], [], 0
+        for forward in self._forward_passes(jets, latent):
+            values.append(forward.values().ravel())
+            scales = np.broadcast_to(forward.block.scale, forward.block.shape)
+            for residual, scale in zip(forward.stencils[None].residuals, scales, strict=True):
+                d_unknowns.append(np.zeros((len(scale), len(latent))))
+                for points, d_jets in forward.vjp(residual, scale, d_unknowns[-1]):
                     rows = np.repeat(first + np.arange(len(scale)), points.shape[1])
-                    pairs.append((rows, points.ravel(), slopes.reshape(-1, *jets.shape[1:])))
+                    pairs.append((rows, points.ravel(), d_jets.reshape(-1, *jets.shape[1:])))
                 first += len(scale)
-        rows, points, slopes = map(np.concatenate, zip(*pairs, strict=True))
+        rows, points, d_jets = map(np.concatenate, zip(*pairs, strict=True))
         return Linearisation(
             np.concatenate(values),
             rows,
             points,
-            _zero_nonfinite(slopes),
-            _zero_nonfinite(np.vstack(by_latent)),
+            zero_nonfinite(d_jets),
+            zero_nonfinite(np.vstack(d_unknowns)),
         )
 
     def _forward_passes(self, jets: np.ndarray, latent: np.ndarray) -> Iterator["_ForwardPass"]:
-        for rows, sites in zip(self.blocks, self._stencils, strict=True):
-            yield _ForwardPass(self.context, rows, sites, jets, latent)
-
-
-def _zero_nonfinite(slopes: np.ndarray) -> np.ndarray:
-    """The slope of a root is infinite at zero, and a step can do without it."""
-    return np.nan_to_num(slopes, copy=False, posinf=0, neginf=0)
+        for block, stencils in zip(self.blocks, self._stencils, strict=True):
+            yield _ForwardPass(self.context, block, stencils, jets, latent)
 
 
 class _ForwardPass:
-    """One set of rows, evaluated forward through its sites."""
+    """One block, evaluated from its innermost reduction outwards. `vjp` is the reverse pass."""
 
     def __init__(
         self,
-        language: ResidualContext,
-        rows: ResidualRows,
-        sites: dict[Expr | None, _Stencil],
+        context: ResidualContext,
+        block: ResidualRows,
+        stencils: _Stencils,
         jets: np.ndarray,
         latent: np.ndarray,
     ) -> None:
-        self.context, self.rows, self.stencils, self.jet_shape = (
-            language,
-            rows,
-            sites,
-            jets.shape[1:],
-        )
-        self.evaluators = dict[Expr | None, Evaluator]()
+        self.context, self.block, self.stencils = context, block, stencils
+        self.jets, self.latent = jets, latent
+        self.evaluators = dict[Expr | None, ResidualEvaluator]()
         self.weights = dict[Expr | None, Any]()
         known: dict[Any, Any] = {
-            n: latent[u.offset] for n, u in language.latents.by_name.items() if not u.coordinates
+            name: latent[unknown.offset]
+            for name, unknown in context.latents.by_name.items()
+            if not unknown.coordinates
         }
-        for reduction, site in sites.items():
-            values = known | site.coordinates
-            expressions = rows.terms if reduction is None else reduction.args[:1]
-            for quantity in set().union(*(_partials(e, language.latents) for e in expressions)):
-                if slot := self._jet_index(quantity):
-                    values[key_of(quantity)] = jets[(site.indices, *slot)]
-                elif not isinstance(quantity, Reduction | sympy.Symbol):
-                    values[key_of(quantity)] = (
-                        self._basis(quantity, site)
-                        @ latent[self._parameterisation(quantity).indices]
-                    )
-            self.evaluators[reduction], self.weights[reduction] = Evaluator(values), site.weights
-            if reduction is not None:
-                inner = np.broadcast_to(
-                    self.evaluators[reduction](reduction.args[0]), site.indices.shape
-                )
-                if site.weights is None:
-                    self.weights[reduction] = (
-                        np.arange(inner.shape[1]) == inner.argmax(axis=1)[:, None]
-                    )
-                known[reduction] = np.sum(inner * self.weights[reduction], axis=1, keepdims=True)
+        for reduction, stencil in stencils.items():
+            evaluate = self.evaluators[reduction] = self._evaluator(stencil, known)
+            self.weights[reduction] = stencil.weights
+            if reduction is None:
+                continue
+            operand = np.broadcast_to(evaluate(stencil.residuals[0]), stencil.indices.shape)
+            if stencil.weights is None:
+                largest = operand.argmax(axis=1)[:, None]
+                self.weights[reduction] = np.arange(operand.shape[1]) == largest
+            known[reduction] = np.sum(operand * self.weights[reduction], axis=1, keepdims=True)
 
-    def _jet_index(self, quantity: Expr) -> tuple[int, int] | None:
-        problem = self.context.problem
-        name = getattr(base_operand(quantity), "name", None)
-        if name not in problem.fields:
-            return None
-        return self.context.orders.indices.index(
-            _multi_index(quantity, problem.domain.coordinates)
-        ), problem.fields.index(name)
+    def _evaluator(self, stencil: _Stencil, known: dict[Any, Any]) -> ResidualEvaluator:
+        """Evaluate on a stencil, with the jets as provider and splines for unknown functions."""
 
-    def _parameterisation(self, quantity: Expr) -> Any:
+        def read_jets(field: int, index: MultiIndex) -> np.ndarray:
+            return self.jets[stencil.indices, self.context.orders.indices.index(index), field]
+
+        functions = {
+            quantity
+            for residual in stencil.residuals
+            for quantity in residual.quantities
+            if quantity not in residual.derivatives and not isinstance(quantity, Reduction)
+        }
+        splines = {
+            key_of(q): self._basis(q, stencil) @ self.latent[self._unknown(q).indices]
+            for q in functions
+        }
+        values = known | stencil.coordinates | splines
+        return ResidualEvaluator(stencil.residuals, read_jets, values)
+
+    def _unknown(self, quantity: Expr) -> Parameterisation:
         called = quantity.args[0] if isinstance(quantity, Called) else quantity
         return self.context.latents.by_name[base_operand(called).name]
 
-    def _basis(self, quantity: Expr, site: _Stencil) -> np.ndarray:
-        if quantity not in site.bases:
-            latent, evaluate = self._parameterisation(quantity), Evaluator(site.coordinates)
-            called, *arguments = (
-                quantity.args
-                if isinstance(quantity, Called)
-                else (quantity, *base_operand(quantity).args)
-            )
-            at = [np.broadcast_to(evaluate(a), site.indices.shape).ravel() for a in arguments]
-            site.bases[quantity] = latent.basis(
-                at, _multi_index(called, latent.coordinates)
-            ).reshape(*site.indices.shape, -1)
-        return site.bases[quantity]
+    def _basis(self, quantity: Expr, stencil: _Stencil) -> np.ndarray:
+        """Return the splines (rows, points, coefficients) of an unknown function's derivative."""
+        if quantity not in stencil.bases:
+            unknown, shape = self._unknown(quantity), stencil.indices.shape
+            if isinstance(quantity, Called):
+                called, *arguments = quantity.args
+            else:
+                called, arguments = quantity, list(base_operand(quantity).args)
+            evaluate = Evaluator(stencil.coordinates)
+            at = [np.broadcast_to(evaluate(argument), shape).ravel() for argument in arguments]
+            basis = unknown.basis(at, multi_index(called, unknown.coordinates))
+            stencil.bases[quantity] = basis.reshape(*shape, -1)
+        return stencil.bases[quantity]
 
     def values(self) -> np.ndarray:
-        own, shape = self.evaluators[None], self.stencils[None].indices.shape
+        """Return the block's rows, (terms, points)."""
+        evaluate, stencil = self.evaluators[None], self.stencils[None]
         with np.errstate(all="ignore"):
             sums = [
-                np.sum(np.broadcast_to(own(term), shape) * self.weights[None], axis=1)
-                for term in self.rows.terms
+                np.sum(np.broadcast_to(evaluate(r), stencil.indices.shape) * stencil.weights, 1)
+                for r in stencil.residuals
             ]
-            return np.asarray(self.rows.scale * (np.array(sums) - self.rows.target))
+            return np.asarray(self.block.scale * (np.array(sums) - self.block.target))
 
     def vjp(
-        self, term: Expr, scale: np.ndarray, by_latent: np.ndarray
+        self, term: CompiledResidual, scale: np.ndarray, d_unknowns: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each site's points and slopes. Those by the unknowns are added to `by_latent`."""
-        pulls: dict[Expr | None, Any] = defaultdict(float, {None: scale})
-        for reduction, site in reversed(self.stencils.items()):
-            if reduction not in pulls:
+        """Yield the point indices of each stencil that a term uses, and the derivatives there.
+
+        Those are (rows, points, orders, fields). The derivatives by the latent values are added to
+        `d_unknowns`.
+        """
+        adjoints: dict[Expr | None, Any] = defaultdict(float, {None: scale})
+        for reduction, stencil in reversed(self.stencils.items()):
+            if reduction not in adjoints:
                 continue
-            slopes = np.zeros((*site.indices.shape, *self.jet_shape))
-            expression = term if reduction is None else reduction.args[0]
-            for quantity, slope in _partials(expression, self.context.latents).items():
+            d_jets = np.zeros((*stencil.indices.shape, *self.jets.shape[1:]))
+            residual = term if reduction is None else stencil.residuals[0]
+            for quantity, partial in self.evaluators[reduction].linearise(residual).items():
                 with np.errstate(all="ignore"):
-                    pull = (
-                        pulls[reduction][:, None]
-                        * self.weights[reduction]
-                        * self.evaluators[reduction](slope)
-                    )
-                if slot := self._jet_index(quantity):
-                    slopes[(..., *slot)] = pull
+                    adjoint = adjoints[reduction][:, None] * self.weights[reduction] * partial
+                if quantity in residual.derivatives:
+                    field, index = residual.derivatives[quantity]
+                    d_jets[..., self.context.orders.indices.index(index), field] = adjoint
                 elif isinstance(quantity, Reduction):
-                    pulls[quantity] = pulls[quantity] + pull.sum(axis=1)
+                    adjoints[quantity] = adjoints[quantity] + adjoint.sum(axis=1)
                 elif quantity.is_Symbol:
-                    by_latent[:, self._parameterisation(quantity).offset] += pull.sum(axis=1)
+                    d_unknowns[:, self._unknown(quantity).offset] += adjoint.sum(axis=1)
                 else:
-                    by_latent[:, self._parameterisation(quantity).indices] += np.einsum(
-                        "rq,rqc->rc", pull, self._basis(quantity, site)
+                    d_unknowns[:, self._unknown(quantity).indices] += np.einsum(
+                        "rq,rqc->rc", adjoint, self._basis(quantity, stencil)
                     )
-            yield site.indices, slopes
+            yield stencil.indices, d_jets

@@ -1,4 +1,7 @@
-"""How large each field is, and how fast it varies, as far as the problem's own terms tell."""
+"""How large each field is, and how fast it varies, as far as the problem's own terms tell.
+
+Nothing is solved. The residuals are linearised about constant fields, and their terms balanced.
+"""
 
 import math
 from collections.abc import Iterable
@@ -9,6 +12,7 @@ import numpy as np
 import sympy
 from sympy import Expr
 
+from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
 from kacflow.methods.collocation.narrow_features import narrow_features
 from kacflow.methods.collocation.residuals import CollocationSystem, ResidualContext, ResidualRows
@@ -23,319 +27,340 @@ from kacflow.problem.language.symbolic import (
 )
 from kacflow.spaces.sampling import PointSet, count_points, select_points
 
-_MAX_KURTOSIS = 8.0  # the kurtosis past which a function is a few narrow features, and no waves
+_FEW_POINTS = 16  # enough for a search that evaluates a block many times
 
 
 @dataclass(frozen=True, eq=False)
 class CharacteristicScales:
+    """Each field is expected to be its shift, plus waves of about its amplitude."""
+
     context: ResidualContext
-    shifts: np.ndarray  # of each field
-    amplitudes: np.ndarray
-    wavenumbers: np.ndarray  # along each coordinate
-    revision: int
+    shifts: np.ndarray  # (fields,), in their units
+    amplitudes: np.ndarray  # (fields,)
+    wavenumbers: np.ndarray  # (coordinates,), in radians per unit
+    revision: int  # see `CollocationProblem.revision`
 
     @cached_property
     def lengths(self) -> np.ndarray:
+        """The domain's extent along each coordinate."""
         return np.array([span.length for span in self.context.problem.domain.spans.values()])
 
+    @property
+    def lowest_wavenumbers(self) -> np.ndarray:
+        """The wavenumbers of the longest waves that the domain holds."""
+        return defaults.LOWEST_WAVENUMBER / self.lengths
+
     def typical_jets(self, wavenumbers: np.ndarray | None = None) -> np.ndarray:
-        """(orders, fields), without the shifts. By default they are those of the longest waves."""
-        k = 2.5 / self.lengths if wavenumbers is None else wavenumbers
-        return np.outer(
-            np.prod(k ** np.array(self.context.orders.indices), axis=1), self.amplitudes
-        )
+        """Return the sizes (orders, fields) of the jets of waves, by default the longest."""
+        k = self.lowest_wavenumbers if wavenumbers is None else wavenumbers
+        by_order = np.prod(k ** np.array(self.context.orders.indices), axis=1)
+        return np.outer(by_order, self.amplitudes)
 
     def constant_jets(self, count: int, offset: float = 0.0) -> np.ndarray:
-        """Constant fields, this many amplitudes above their shifts."""
+        """Return jets at `count` points of constant fields, `offset` amplitudes above the shift."""
         jets = np.zeros((count, len(self.context.orders), len(self.shifts)))
         jets[:, 0] = self.shifts + offset * self.amplitudes
         return jets
 
     def row_scales(
-        self, collocation: CollocationSystem, latent: np.ndarray, changes: np.ndarray
+        self, system: CollocationSystem, latent: np.ndarray, changes: np.ndarray
     ) -> np.ndarray:
-        """How much each row changes, if the jets change by these (points or 1, orders, fields)."""
-        count, result = count_points(collocation.points), 0.0
-        for sign in (-0.7, 0.7):
-            linear = collocation.linearise(
-                self.constant_jets(count) + sign * self.typical_jets(), latent
-            )
-            by_pair = np.abs(linear.d_jets) * (
-                changes[linear.points] if len(changes) > 1 else changes
-            )
-            result += linear.sum_by_row(by_pair.sum(axis=(1, 2))) / 2
+        """Return how much each row changes, if the jets change by (points or 1, orders, fields).
+
+        It is Σ|∂row/∂jet|·change, averaged over two typical states in case a row is nonlinear.
+        """
+        count, result = count_points(system.points), 0.0
+        for offset in (-defaults.ROW_SCALE_OFFSET, defaults.ROW_SCALE_OFFSET):
+            state = self.constant_jets(count) + offset * self.typical_jets()
+            linear = system.linearise(state, latent)
+            by_pair = changes[linear.points] if len(changes) > 1 else changes
+            result += linear.sum_by_row((np.abs(linear.d_jets) * by_pair).sum(axis=(1, 2))) / 2
         return np.asarray(result)
 
-    def coefficients(self, places: PointSet, offset: float = 1.0) -> np.ndarray:
-        """(equations, places, orders, fields), about constant fields."""
-        problem = self.context.problem
+    def coefficients(self, points: PointSet, offset: float = 1.0) -> np.ndarray:
+        """Linearise the equations about constant fields: (equations, points, orders, fields)."""
+        rows = ResidualRows(tuple(map(residual, self.context.problem.equations)), [points])
+        state = self.constant_jets(count_points(points), offset)
         latent = np.zeros(self.context.latents.size)
-        rows = ResidualRows(tuple(map(residual, problem.equations)), [places])
-        slopes = (
-            CollocationSystem(self.context, [rows])
-            .linearise(self.constant_jets(count_points(places), offset), latent)
-            .d_jets
-        )
-        return slopes.reshape(*rows.shape, *slopes.shape[1:])
+        d_jets = CollocationSystem(self.context, [rows]).linearise(state, latent).d_jets
+        return d_jets.reshape(*rows.shape, *d_jets.shape[1:])
 
     def jet_index(self, coordinate: str, order: int) -> int:
-        index = tuple(
-            order * (name == coordinate) for name in self.context.problem.domain.coordinates
-        )
+        """Return the position in a jet of the derivative of this order along one coordinate."""
+        coordinates = self.context.problem.domain.coordinates
+        index = tuple(order * (name == coordinate) for name in coordinates)
         return self.context.orders.indices.index(index)
 
 
 def estimate_scales(
-    language: ResidualContext, sets: dict[str, ResidualRows], inside: PointSet, revision: int
+    context: ResidualContext, blocks: dict[str, ResidualRows], interior: PointSet, revision: int
 ) -> CharacteristicScales:
-    """From one term in each set: the equations, the conditions and the observations, by name."""
-    fields = language.problem.fields
-    lengths = np.array([span.length for span in language.problem.domain.spans.values()])
-    sizes = CharacteristicScales(
-        language, np.zeros(len(fields)), np.ones(len(fields)), 2.5 / lengths, revision
-    )
-    sizes = replace(sizes, shifts=_shifts(sizes, sets))
-    sizes = replace(sizes, wavenumbers=_data_wavenumbers(sizes, sets))
-    sizes = replace(sizes, amplitudes=_amplitudes(sizes, sets, inside))
-    _check_stable(sizes, inside)
-    return replace(sizes, wavenumbers=_with_natural_wavenumbers(sizes, inside))
+    """Estimate the scales from one-term blocks for the equations, conditions and observations.
+
+    Raises:
+        InputError: If a block, which is named by its key, is not finite; or if short waves would
+            grow without bound.
+    """
+    count = len(context.problem.fields)
+    scales = CharacteristicScales(context, np.zeros(count), np.ones(count), np.zeros(0), revision)
+    scales = replace(scales, wavenumbers=scales.lowest_wavenumbers)
+    scales = replace(scales, shifts=_shifts(scales, blocks))
+    scales = replace(scales, wavenumbers=_data_wavenumbers(scales, blocks))
+    scales = replace(scales, amplitudes=_amplitudes(scales, blocks, interior))
+    _check_stable(scales, interior)
+    return replace(scales, wavenumbers=_with_natural_wavenumbers(scales, interior))
+
+
+def _is_observed(block: ResidualRows) -> bool:
+    return np.ndim(block.target) > 0
 
 
 def _linearise_at_shifts(
-    sizes: CharacteristicScales, rows: ResidualRows
+    scales: CharacteristicScales, block: ResidualRows
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The values for fields that are their shifts; and the slopes' sizes (orders, fields)."""
-    collocation = CollocationSystem(sizes.context, [rows])
-    linear = collocation.linearise(
-        sizes.constant_jets(count_points(collocation.points)), np.zeros(sizes.context.latents.size)
-    )
-    slopes = _typical_coefficients(sizes, np.abs(linear.d_jets), rows.terms)
-    return linear.values, slopes * len(linear.d_jets) / len(linear.values)
+    """Return the rows where fields equal their shifts, and typical |∂row/∂jet| (orders, fields)."""
+    system = CollocationSystem(scales.context, [block])
+    state = scales.constant_jets(count_points(system.points))
+    linear = system.linearise(state, np.zeros(scales.context.latents.size))
+    by_pair = _typical_coefficients(scales, np.abs(linear.d_jets), block.terms)
+    return linear.values, by_pair * len(linear.d_jets) / len(linear.values)
+
+
+def _values_at_shifts(scales: CharacteristicScales, block: ResidualRows) -> np.ndarray:
+    """Return the rows where the fields equal their shifts: what the data alone leave over."""
+    system = CollocationSystem(scales.context, [block])
+    state = scales.constant_jets(count_points(system.points))
+    return system.values(state, np.zeros(scales.context.latents.size))
 
 
 def _typical_coefficients(
-    sizes: CharacteristicScales, coefficients: np.ndarray, terms: Iterable[Expr]
+    scales: CharacteristicScales, coefficients: np.ndarray, terms: Iterable[Expr]
 ) -> np.ndarray:
-    """Their mean over the first axis; or the median, where a radius's 1/x would swamp that."""
+    """Take the mean over the first axis; or the median, where a radius's 1/x would swamp that."""
     powers = set().union(*(term.atoms(sympy.Pow) for term in terms))
     has_pole = any(power.base == symbol("x") and power.exp.is_negative for power in powers)
     means = coefficients.mean(axis=0)
-    medians = np.median(coefficients, axis=0) if has_pole and sizes.revision > 1 else means
+    medians = np.median(coefficients, axis=0) if has_pole and scales.revision > 1 else means
     return np.asarray(np.where(medians > 0, medians, means))
 
 
-def _shifts(sizes: CharacteristicScales, sets: dict[str, ResidualRows]) -> np.ndarray:
-    """The mean of the values that are given outright, or else the level that suits the walls."""
-    problem, shifts = sizes.context.problem, sizes.shifts.copy()
-    for index, field in enumerate(problem.fields):
-        own, stated, others = (
-            problem.field_function(field),
-            list[ResidualRows](),
-            list[ResidualRows](),
-        )
-        for rows in sets.values():
-            (term,) = rows.terms
-            if quantities(term) & set(map(problem.field_function, problem.fields)) == {own}:
-                plain = (
-                    derivative_order(term, set(problem.fields)) == 0
-                    and partial_derivative(term, own).is_Number
-                )
-                (stated if plain else others).append(rows)
-        if stated:
-            given = [
-                -_linearise_at_shifts(sizes, rows)[0]
-                / float(partial_derivative(rows.terms[0], own))
-                for rows in stated
-            ]
-            shifts[index] = np.nan_to_num(np.mean(list(map(np.mean, given))))
+def _shifts(scales: CharacteristicScales, blocks: dict[str, ResidualRows]) -> np.ndarray:
+    """Return each field's mean prescribed value, or else the level that suits its conditions."""
+    problem, shifts = scales.context.problem, scales.shifts.copy()
+    functions = list(map(problem.field_function, problem.fields))
+    for index, function in enumerate(functions):
+        prescribed, others = [], []
+        for block in blocks.values():
+            (term,) = block.terms
+            if quantities(term) & set(functions) != {function}:
+                continue
+            is_algebraic = derivative_order(term, set(problem.fields)) == 0
+            if is_algebraic and (factor := partial_derivative(term, function)).is_Number:
+                prescribed.append(np.mean(-_values_at_shifts(scales, block) / float(factor)))
+            else:
+                others.append(block)
+        if prescribed:
+            shifts[index] = np.nan_to_num(np.mean(prescribed))
         elif others and problem.domain.steady:
-            levels = np.append(0, np.outer(np.geomspace(1e-6, 1e9, 76), [1, -1]))
-            few = CollocationSystem(
-                sizes.context,
-                [
-                    replace(r, sides=[select_points(r.sides[0], slice(16))])
-                    for r in others
-                    if np.ndim(r.target) == 0
-                ],
-            )
-            jets = sizes.constant_jets(count_points(few.points))
-            latent = np.zeros(sizes.context.latents.size)
-            imbalances = []
-            for jets[:, 0, index] in levels:
-                imbalances.append(np.abs(few.values(jets, latent)).sum())
-            shifts[index] = levels[np.nan_to_num(imbalances, nan=np.inf).argmin()]
+            shifts[index] = _balancing_level(scales, others, index)
     return shifts
 
 
-def _data_wavenumbers(sizes: CharacteristicScales, sets: dict[str, ResidualRows]) -> np.ndarray:
-    """Of the sources, the initial values and the walls' data."""
-    domain, result = sizes.context.problem.domain, sizes.wavenumbers.copy()
-    for name, rows in sets.items():
-        (places,), values = rows.sides, _linearise_at_shifts(sizes, rows)[0]
+def _balancing_level(scales: CharacteristicScales, blocks: list[ResidualRows], field: int) -> float:
+    """Search, over 15 decades of either sign, for the constant that leaves the least residual."""
+    levels = np.append(0, np.outer(np.geomspace(1e-6, 1e9, 76), [1, -1]))
+    thinned = [
+        replace(block, sides=[select_points(block.sides[0], slice(_FEW_POINTS))])
+        for block in blocks
+        if not _is_observed(block)
+    ]
+    system = CollocationSystem(scales.context, thinned)
+    jets = scales.constant_jets(count_points(system.points))
+    latent = np.zeros(scales.context.latents.size)
+    imbalances = []
+    for level in levels:
+        jets[:, 0, field] = level
+        imbalances.append(np.abs(system.values(jets, latent)).sum())
+    return float(levels[np.nan_to_num(imbalances, nan=np.inf).argmin()])
+
+
+def _data_wavenumbers(scales: CharacteristicScales, blocks: dict[str, ResidualRows]) -> np.ndarray:
+    """Return the highest wavenumbers in the sources, the initial values and the boundary data."""
+    domain, wavenumbers = scales.context.problem.domain, scales.wavenumbers.copy()
+    for name, block in blocks.items():
+        (points,), values = block.sides, _values_at_shifts(scales, block)
         if not np.isfinite(values).all():
-            if not np.isfinite(
-                _linearise_at_shifts(replace(sizes, shifts=sizes.shifts + 0.37), rows)[0]
-            ).all():
+            # The shift itself may be singular, as zero is for log(u), so try an arbitrary other.
+            elsewhere = replace(scales, shifts=scales.shifts + 0.37)
+            if not np.isfinite(_values_at_shifts(elsewhere, block)).all():
                 raise InputError(f"{name} is not a finite real number everywhere.")
             continue
-        spread = values.std()
-        if (
-            np.ndim(rows.target)
-            or spread <= 1e-9 * np.abs(values).max()
-            or np.mean(((values - values.mean()) / spread) ** 4) > _MAX_KURTOSIS
-        ):
+        std = values.std()
+        if _is_observed(block) or std <= 1e-9 * np.abs(values).max():
+            continue
+        if np.mean(((values - values.mean()) / std) ** 4) > defaults.MAX_KURTOSIS:
             continue
         for axis, (coordinate, span) in enumerate(domain.spans.items()):
-            if np.ptp(places[coordinate]) > 0 and len(np.unique(places[coordinate])) > 2:
+            if len(np.unique(points[coordinate])) > 2:
                 step = 1e-6 * span.length
-                moved = _linearise_at_shifts(
-                    sizes, replace(rows, sides=[places | {coordinate: places[coordinate] + step}])
-                )[0]
-                slopes = np.nan_to_num(np.abs(moved - values) / step)
-                result[axis] = max(result[axis], np.quantile(slopes, 0.75) / spread)
-    return result
+                moved = replace(block, sides=[points | {coordinate: points[coordinate] + step}])
+                gradients = np.nan_to_num(np.abs(_values_at_shifts(scales, moved) - values) / step)
+                typical = np.quantile(gradients, defaults.GRADIENT_QUANTILE)
+                wavenumbers[axis] = max(wavenumbers[axis], typical / std)
+    return wavenumbers
 
 
 def _amplitudes(
-    sizes: CharacteristicScales, sets: dict[str, ResidualRows], inside: PointSet
+    scales: CharacteristicScales, blocks: dict[str, ResidualRows], interior: PointSet
 ) -> np.ndarray:
-    """What it takes to balance the data; or for a field with none, the other fields."""
-    unit = sizes.typical_jets(sizes.wavenumbers)
-    amplitudes = np.zeros(len(sizes.shifts))
-    equations = {equation.source.location for equation in sizes.context.problem.equations}
-    # Materials in series conduct as their harmonic mean does.
-    leading = np.abs(sizes.coefficients(inside)[:, :, -1]).sum(axis=0)
-    contrast = np.nan_to_num(
-        np.clip(leading.mean(axis=0) / (np.quantile(leading, 0.2, axis=0) + 1e-300), 1, 1e6)
-    )
-    for name, rows in sets.items():
-        values, slopes = _linearise_at_shifts(sizes, rows)
-        own = sizes.typical_jets(_wavenumbers_near(sizes, rows))
-        responses = slopes[0] + np.sum(slopes[1:] * own[1:], axis=0) / contrast
-        used = np.flatnonzero(slopes.sum(axis=1))
-        if len(used) and np.isfinite(values).all():
-            field = int(slopes[used[-1]].argmax())
-            forcing = (
-                np.abs(values).mean()
-                if name in equations
-                else math.sqrt(values.std() * np.abs(values).max()) + abs(values.mean())
-            )
-            forcing = max(forcing, _mean_of_peaks(sizes, rows) if sizes.revision > 1 else 0)
-            amplitudes[field] = max(amplitudes[field], forcing / responses[field])
-    amplitudes[amplitudes < 1e-9 * np.abs(sizes.shifts)] = 0
-    for _ in amplitudes:
-        coefficients = np.abs(replace(sizes, amplitudes=amplitudes).coefficients(inside)).mean(
-            axis=1
-        )
-        responses = np.sum(coefficients * unit, axis=1)
+    """Return the amplitudes that balance the data; or for a field with none, the other fields."""
+    unit_jets = scales.typical_jets(scales.wavenumbers)
+    amplitudes = _forced_amplitudes(scales, blocks, interior)
+    amplitudes[amplitudes < 1e-9 * np.abs(scales.shifts)] = 0
+    for _ in amplitudes:  # each pass follows the coupling one field further
+        coefficients = replace(scales, amplitudes=amplitudes).coefficients(interior)
+        responses = np.sum(np.abs(coefficients).mean(axis=1) * unit_jets, axis=1)
         driven = responses @ amplitudes
         for field in np.flatnonzero(amplitudes == 0).tolist():
             usable = (responses[:, field] > 0) & (driven > 0)
             amplitudes[field] = min(driven[usable] / responses[usable, field], default=0)
-    return np.where(
-        amplitudes > 0, amplitudes, np.where(sizes.shifts != 0, np.abs(sizes.shifts), 1)
-    )
+    fallback = np.where(scales.shifts != 0, np.abs(scales.shifts), 1)
+    return np.where(amplitudes > 0, amplitudes, fallback)
 
 
-def _wavenumbers_near(sizes: CharacteristicScales, rows: ResidualRows) -> np.ndarray:
-    """A flux through a small hole, such as a well, drives a field over about the hole's size."""
-    domain, (places,) = sizes.context.problem.domain, rows.sides
-    extent = max(np.ptp(places[axis]) for axis in domain.axes)
-    is_small = 0 < extent < 0.02 * max(domain.lengths) and normal(domain.axes[0]).name in places
-    if not (is_small and len(domain.axes) > 1 and np.ndim(rows.target) == 0 and sizes.revision > 1):
-        return sizes.wavenumbers
-    in_space = np.arange(len(sizes.wavenumbers)) < len(domain.axes)
-    return np.asarray(np.maximum(sizes.wavenumbers, in_space / (2 * extent)))
+def _forced_amplitudes(
+    scales: CharacteristicScales, blocks: dict[str, ResidualRows], interior: PointSet
+) -> np.ndarray:
+    """Balance each block's data with the field that has its highest derivative. Others get 0."""
+    amplitudes = np.zeros(len(scales.shifts))
+    equations = {equation.source.location for equation in scales.context.problem.equations}
+    # Materials in series conduct as their harmonic mean does.
+    leading = np.abs(scales.coefficients(interior)[:, :, -1]).sum(axis=0)
+    poor = np.quantile(leading, defaults.CONTRAST_QUANTILE, axis=0) + 1e-300
+    contrast = np.nan_to_num(np.clip(leading.mean(axis=0) / poor, 1, defaults.MAX_CONTRAST))
+    for name, block in blocks.items():
+        values, coefficients = _linearise_at_shifts(scales, block)
+        jets = scales.typical_jets(_wavenumbers_near(scales, block))
+        responses = coefficients[0] + np.sum(coefficients[1:] * jets[1:], axis=0) / contrast
+        orders = np.flatnonzero(coefficients.sum(axis=1))
+        if not (len(orders) and np.isfinite(values).all()):
+            continue
+        field = int(coefficients[orders[-1]].argmax())
+        if name in equations:
+            forcing = np.abs(values).mean()
+        else:
+            forcing = math.sqrt(values.std() * np.abs(values).max()) + abs(values.mean())
+        forcing = max(forcing, _mean_of_peaks(scales, block) if scales.revision > 1 else 0)
+        amplitudes[field] = max(amplitudes[field], forcing / responses[field])
+    return amplitudes
 
 
-def _mean_of_peaks(sizes: CharacteristicScales, rows: ResidualRows) -> float:
-    """The most that one narrow pulse or spot adds to the data's mean. Few points ever hit it."""
-    problem, (places,) = sizes.context.problem, rows.sides
-    means = [0.0]
-    for peak in narrow_features(rows.terms[0], problem) if np.ndim(rows.target) == 0 else ():
-        free = [name for name in peak.centre if np.ptp(places[name]) > 0]
-        there = select_points(places, slice(16))
-        there |= {name: np.full(count_points(there), peak.centre[name]) for name in free}
-        share = math.prod(min(1, 2 * peak.widths[n] / problem.domain.spans[n].length) for n in free)
-        heights = np.abs(_linearise_at_shifts(sizes, replace(rows, sides=[there]))[0])
-        means.append(peak.is_peak * share * np.nan_to_num(heights, posinf=0).mean())
+def _wavenumbers_near(scales: CharacteristicScales, block: ResidualRows) -> np.ndarray:
+    """Return the wavenumbers beside a block's points.
+
+    A flux through a small hole, such as a well, drives a field over about the hole's size.
+    """
+    domain, (points,) = scales.context.problem.domain, block.sides
+    extent = max(np.ptp(points[axis]) for axis in domain.axes)
+    is_boundary = normal(domain.axes[0]).name in points and not _is_observed(block)
+    is_small = 0 < extent < defaults.SMALL_HOLE_SIZE * max(domain.lengths)
+    if not (is_boundary and is_small and len(domain.axes) > 1 and scales.revision > 1):
+        return scales.wavenumbers
+    in_space = np.arange(len(scales.wavenumbers)) < len(domain.axes)
+    return np.asarray(np.maximum(scales.wavenumbers, in_space / (2 * extent)))
+
+
+def _mean_of_peaks(scales: CharacteristicScales, block: ResidualRows) -> float:
+    """Return the most that one narrow pulse or spot adds to the data's mean. Few points hit it."""
+    problem, (points,) = scales.context.problem, block.sides
+    spans, means = problem.domain.spans, [0.0]
+    for peak in () if _is_observed(block) else narrow_features(block.terms[0], problem):
+        free = [name for name in peak.centre if np.ptp(points[name]) > 0]
+        at_peak = select_points(points, slice(_FEW_POINTS))
+        at_peak |= {name: np.full(count_points(at_peak), peak.centre[name]) for name in free}
+        fraction = math.prod(min(1, 2 * peak.widths[name] / spans[name].length) for name in free)
+        heights = np.abs(_values_at_shifts(scales, replace(block, sides=[at_peak])))
+        means.append(peak.is_peak * fraction * np.nan_to_num(heights, posinf=0).mean())
     return max(means)
 
 
 def field_coefficients(
-    sizes: CharacteristicScales, places: PointSet, field: int, offset: float = 1.0
+    scales: CharacteristicScales, points: PointSet, field: int, offset: float = 1.0
 ) -> np.ndarray:
-    """(places, orders, fields) in the equation with the field's rate, or else its highest order."""
-    problem = sizes.context.problem
+    """Return the coefficients (points, orders, fields) of the equation that governs a field.
+
+    That is the one with the field's rate, or else with its highest derivative.
+    """
+    problem = scales.context.problem
     name = {problem.fields[field]}
     orders = [
         (derivative_order(residual(e), name, "t"), derivative_order(residual(e), name))
         for e in problem.equations
     ]
-    return np.asarray(sizes.coefficients(places, offset)[orders.index(max(orders))])
+    return np.asarray(scales.coefficients(points, offset)[orders.index(max(orders))])
 
 
-def _check_stable(sizes: CharacteristicScales, inside: PointSet) -> None:
-    """Short waves must not grow ever faster."""
-    problem = sizes.context.problem
-    if len(problem.fields) > 1 or not (in_time := time_order(problem.fields[0], problem.equations)):
+def _check_stable(scales: CharacteristicScales, interior: PointSet) -> None:
+    """Refuse an evolution equation for one field whose short waves would grow ever faster."""
+    problem, field = scales.context.problem, scales.context.problem.fields[0]
+    if len(problem.fields) > 1 or not (in_time := time_order(field, problem.equations)):
         return
-    coefficients = field_coefficients(sizes, inside, 0, offset=0)[..., 0]
+    coefficients = field_coefficients(scales, interior, 0, offset=0)[..., 0]
+    inertia = coefficients[:, scales.jet_index("t", in_time)]
     for axis in problem.domain.axes:
-        if (highest := space_order(problem, problem.fields[0], (axis,))) and highest % 2 == 0:
-            damping = (
-                coefficients[:, sizes.jet_index(axis, highest)]
-                * coefficients[:, sizes.jet_index("t", in_time)]
-            )
+        if (highest := space_order(problem, field, (axis,))) and highest % 2 == 0:
+            damping = coefficients[:, scales.jet_index(axis, highest)] * inertia
             if ((-1) ** (highest // 2) * damping < 0).any():
                 raise InputError(
                     f"{problem.equations[0].source.location} has no stable solution: the sign of "
-                    f"{problem.fields[0]}_{axis * highest} is that of a negative diffusivity or "
-                    "stiffness."
+                    f"{field}_{axis * highest} is that of a negative diffusivity or stiffness."
                 )
 
 
-def natural_wavenumbers(sizes: CharacteristicScales, inside: PointSet) -> np.ndarray:
-    """(coordinates,): of the equations' own waves, whatever the data are."""
-    return _with_natural_wavenumbers(replace(sizes, wavenumbers=2.5 / sizes.lengths), inside)
+def natural_wavenumbers(scales: CharacteristicScales, interior: PointSet) -> np.ndarray:
+    """Return the wavenumbers (coordinates,) of the equations' own waves, whatever the data are."""
+    without_data = replace(scales, wavenumbers=scales.lowest_wavenumbers)
+    return _with_natural_wavenumbers(without_data, interior)
 
 
-def _with_natural_wavenumbers(sizes: CharacteristicScales, inside: PointSet) -> np.ndarray:
-    """The equations' own waves: in space as Helmholtz's are, and in time by their dispersion."""
-    problem, result = sizes.context.problem, sizes.wavenumbers.copy()
-    indices = np.array(sizes.context.orders.indices)
+def _with_natural_wavenumbers(scales: CharacteristicScales, interior: PointSet) -> np.ndarray:
+    """Raise the wavenumbers to the equations' own: Helmholtz's in space, dispersion's in time."""
+    problem, wavenumbers = scales.context.problem, scales.wavenumbers.copy()
     for field, name in enumerate(problem.fields):
-        coefficients = field_coefficients(sizes, inside, field)
-        in_time = time_order(name, problem.equations)
-        if not in_time:
-            for axis, coordinate in enumerate(problem.domain.axes):
-                if space_order(problem, name, (coordinate,)) == 2:
-                    reaction, diffusion = coefficients[
-                        :, [0, sizes.jet_index(coordinate, 2)], field
-                    ].mean(axis=0)
-                    if reaction * diffusion > 0:
-                        result[axis] = max(result[axis], math.sqrt(reaction / diffusion))
+        coefficients = field_coefficients(scales, interior, field)
+        if in_time := time_order(name, problem.equations):
+            wavenumbers[-1] = max(wavenumbers[-1], _frequency(scales, coefficients, field, in_time))
             continue
-        rates = _typical_coefficients(sizes, np.abs(coefficients), map(residual, problem.equations))
-        rates = rates * sizes.typical_jets(sizes.wavenumbers)
-        rates[indices[:, -1] > 0] = 0
-        if in_time == 1:  # even derivatives of the field itself only damp it
-            rates[indices.sum(axis=1) % 2 == 0, field] = 0
-        inertia = (
-            np.abs(coefficients[:, sizes.jet_index("t", in_time), field]).mean()
-            * sizes.amplitudes[field]
-        )
-        result[-1] = max(result[-1], (rates.sum() / (inertia or np.inf)) ** (1 / in_time))
-    return result
+        for axis, coordinate in enumerate(problem.domain.axes):
+            if space_order(problem, name, (coordinate,)) == 2:
+                orders = [0, scales.jet_index(coordinate, 2)]
+                reaction, diffusion = coefficients[:, orders, field].mean(axis=0)
+                if reaction * diffusion > 0:
+                    wavenumbers[axis] = max(wavenumbers[axis], math.sqrt(reaction / diffusion))
+    return wavenumbers
 
 
-def growth_rate(sizes: CharacteristicScales, inside: PointSet) -> float:
-    """The fastest at which a reaction makes a small change grow."""
-    problem, rates = sizes.context.problem, [0.0]
+def _frequency(
+    scales: CharacteristicScales, coefficients: np.ndarray, field: int, in_time: int
+) -> float:
+    """Return the angular frequency at which a field's time derivative balances its other terms."""
+    indices = np.array(scales.context.orders.indices)
+    equations = map(residual, scales.context.problem.equations)
+    rates = _typical_coefficients(scales, np.abs(coefficients), equations)
+    rates = rates * scales.typical_jets(scales.wavenumbers)
+    rates[indices[:, -1] > 0] = 0
+    if in_time == 1:  # even derivatives of the field itself only damp it
+        rates[indices.sum(axis=1) % 2 == 0, field] = 0
+    mass = np.abs(coefficients[:, scales.jet_index("t", in_time), field]).mean()
+    return float((rates.sum() / (mass * scales.amplitudes[field] or np.inf)) ** (1 / in_time))
+
+
+def growth_rate(scales: CharacteristicScales, interior: PointSet) -> float:
+    """Return the fastest rate, per unit time, at which a reaction makes a small change grow."""
+    problem, rates = scales.context.problem, [0.0]
     for field, name in enumerate(problem.fields):
         for offset in np.linspace(-1, 1, 5) if time_order(name, problem.equations) == 1 else ():
-            reaction, inertia = field_coefficients(sizes, inside, field, offset)[
-                :, [0, sizes.jet_index("t", 1)], field
-            ].mean(axis=0)
+            coefficients = field_coefficients(scales, interior, field, offset)
+            reaction, inertia = coefficients[:, [0, scales.jet_index("t", 1)], field].mean(axis=0)
             rates.append(-reaction / (inertia or np.inf))
     return max(rates)

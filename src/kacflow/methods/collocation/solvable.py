@@ -6,6 +6,7 @@ import numpy as np
 import sympy
 from sympy import Expr
 
+from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
 from kacflow.methods.collocation.null_space import constant_state, undetermined_field
 from kacflow.methods.collocation.problem import (
@@ -33,59 +34,65 @@ from kacflow.spaces.choice import discretise
 from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.sampling import PointSet, count_points
 
-_IMBALANCE_RTOL = 1e-4  # of all that flows in and out
-_NUM_TIMES = 13
-
 
 def check_solvable(problem: Problem) -> None:
     """Raise InputError for a net flow that nothing takes up, or for a singular linear problem."""
-    if objection := _unsolvable_reason(problem):
-        raise InputError(objection)
+    if reason := _unsolvable_reason(problem):
+        raise InputError(reason)
 
 
 @lru_cache(maxsize=8)
 def _unsolvable_reason(problem: Problem) -> str | None:
-    statement = collocation_problem(problem)
-    state = constant_state(statement)  # measuring the sizes refuses an unstable problem
-    if problem.observations or not statement.determined:
+    formulation = collocation_problem(problem)
+    state = constant_state(formulation)  # measuring the scales refuses an unstable problem
+    if problem.observations or not formulation.determined:
         return None
     for equation in problem.equations if nullspace_fields(problem) else ():
-        if imbalance := _net_inflow(statement, residual(equation)):
+        if imbalance := _net_inflow(formulation, residual(equation)):
             return (
-                f"There is no solution: {equation.source.location} conserves a flow, and the walls "
-                f"and sources give a net inflow of {imbalance:.3g}. Balance them, or give one wall "
-                "an outflow condition in place of its normal velocity."
+                f"There is no solution: {equation.source.location} conserves a flow, and the "
+                f"boundary and sources give a net inflow of {imbalance:.3g}. Balance them, or give "
+                "one part of the boundary an outflow condition in place of its normal velocity."
             )
     if not (problem.domain.steady and is_linear(problem)):
         return None
-    field = undetermined_field(statement, state)
+    field = undetermined_field(formulation, state)
     return field and (
         f"The problem is singular, or too nearly so to solve: with no load, {field} can still be "
         "other than zero, so there is no solution or more than one. It is at a resonance or a "
-        "buckling load, or the conditions leave a motion free or hardly hold it. Change the "
-        "coefficient, add damping, or hold that motion."
+        "buckling load, or the conditions leave a motion free or hardly restrain it. Change the "
+        "coefficient, add damping, or restrain that motion."
     )
 
 
-def _net_inflow(statement: CollocationProblem, equation: Expr) -> float | None:
-    """The net inflow, if the equation is a divergence whose flux every wall gives."""
-    if (flux := _outward_flux(statement, equation)) is None:
+def _net_inflow(formulation: CollocationProblem, equation: Expr) -> float | None:
+    """Return the net inflow, if the equation is a divergence whose flux is prescribed all round.
+
+    It is None too if the inflow is within the error of the quadrature.
+    """
+    if (flux := _outward_flux(formulation, equation)) is None:
         return None
-    coarse, fine = (_inflows(statement, equation, flux, nodes) for nodes in (1100, 3000))
+    coarse, fine = (_inflows(formulation, equation, flux, n) for n in defaults.INFLOW_NODES)
     if coarse is None or fine is None:
         return None
     net = fine.sum(axis=1)
-    doubt = (
-        _IMBALANCE_RTOL * np.abs(fine).sum(axis=1).max()
-        + 5 * np.abs(net - coarse.sum(axis=1)).max()
+    quadrature_error = np.abs(net - coarse.sum(axis=1)).max()
+    tolerance = (
+        defaults.INFLOW_RTOL * np.abs(fine).sum(axis=1).max()
+        + defaults.INFLOW_SAFETY_FACTOR * quadrature_error
     )
     worst = float(net[np.abs(net).argmax()])
-    return worst if abs(worst) > doubt else None
+    return worst if abs(worst) > tolerance else None
 
 
-def _outward_flux(statement: CollocationProblem, equation: Expr) -> Expr | None:
-    """F·n, where the equation is div F + source = 0 and F is linear in the fields."""
-    problem, domain = statement.problem, statement.problem.domain
+def _linear_parts(problem: Problem, term: Expr) -> dict[Expr, Expr] | None:
+    """Return the coefficient of each field and derivative, or None if the term is nonlinear."""
+    return affine_parts(term, lambda part: derivative_order(part, set(problem.fields)) >= 0)
+
+
+def _outward_flux(formulation: CollocationProblem, equation: Expr) -> Expr | None:
+    """Return F·n, if the equation is div F + source = 0 and F is linear in the fields."""
+    problem, domain = formulation.problem, formulation.problem.domain
     fields = set(problem.fields)
     if (
         derivative_order(equation, fields) != 1
@@ -93,90 +100,79 @@ def _outward_flux(statement: CollocationProblem, equation: Expr) -> Expr | None:
         or reductions_in(equation)
     ):
         return None
-    parts = affine_parts(
-        expand_derivatives(equation), lambda part: derivative_order(part, fields) >= 0
-    )
-    if parts is None:
+    if (parts := _linear_parts(problem, expand_derivatives(equation))) is None:
         return None
-    evaluate, volume = Evaluator(statement.interior), symbol("x") ** domain.radial_power
+    evaluate, volume = Evaluator(formulation.interior), symbol("x") ** domain.radial_power
     flux = ZERO
     for field in map(problem.field_function, problem.fields):
-        weights = {axis: parts.get(field.diff(symbol(axis)), ZERO) for axis in domain.axes}
-        spread = sympy.Add(*((volume * w).diff(symbol(a)) / volume for a, w in weights.items()))
-        if not np.allclose(evaluate(parts.get(field, ZERO)), evaluate(spread), 1e-9, 0):
+        # div(w·u) = w·∇u + u·div w, so the coefficient of u must be the divergence of w.
+        w = {axis: parts.get(field.diff(symbol(axis)), ZERO) for axis in domain.axes}
+        divergence = sympy.Add(*((volume * w[axis]).diff(symbol(axis)) / volume for axis in w))
+        if not np.allclose(evaluate(parts.get(field, ZERO)), evaluate(divergence), 1e-9, 0):
             return None
-        flux += field * sympy.Add(*(w * normal(axis) for axis, w in weights.items()))
+        flux += field * sympy.Add(*(w[axis] * normal(axis) for axis in w))
     return flux
 
 
 def _inflows(
-    statement: CollocationProblem, equation: Expr, flux: Expr, nodes: int
+    formulation: CollocationProblem, equation: Expr, flux: Expr, nodes: int
 ) -> np.ndarray | None:
-    """(times, points): what each quadrature point adds. None if some wall leaves its flux free."""
-    problem, domain = statement.problem, statement.problem.domain
-    rule = reduction_rule(problem, nodes)
-    discretisation = discretise(problem)
-    walls = (
-        boundary_facets(problem, discretisation.elements(discretisation.coarsest_shape))
-        if domain.has_boundary
-        else {}
-    )
-    times = np.linspace(domain.time.low, domain.time.high, 1 if domain.steady else _NUM_TIMES)
-    sign = np.sign(np.sum(Evaluator(statement.interior)(_leading_coefficient(problem, equation))))
+    """Return the inflow (times, points) at each quadrature point, or None if a flux is free."""
+    problem, domain = formulation.problem, formulation.problem.domain
+    rule, discretisation = reduction_rule(problem, nodes), discretise(problem)
+    names: list[str] = []
+    if domain.has_boundary:
+        names += boundary_facets(problem, discretisation.elements(discretisation.coarsest_shape))
+    num_times = 1 if domain.steady else defaults.INFLOW_TIMES
+    times = np.linspace(domain.time.low, domain.time.high, num_times)
+    sign = np.sign(np.sum(Evaluator(formulation.interior)(_leading_coefficient(problem, equation))))
     parts = []
-    for name in (None, *walls):
-        piece = () if name is None else (symbol(f"piece {name}"),)
-        places, weights = rule(Total(ONE, *piece))
-        places = {n: np.tile(x, len(times)) for n, x in places.items()}
-        places |= {} if domain.steady else {"t": times.repeat(len(weights))}
-        given = (
-            _prescribed_flux(statement, flux, name, places)
-            if name
-            else _linearise_at_zero(statement, (equation,), places)[0][:, 0]
-        )
-        if given is None:
+    for name in (None, *names):
+        over = () if name is None else (symbol(f"piece {name}"),)
+        points, weights = rule(Total(ONE, *over))
+        points = {n: np.tile(x, len(times)) for n, x in points.items()}
+        points |= {} if domain.steady else {"t": times.repeat(len(weights))}
+        if name:
+            outflow = _prescribed_flux(formulation, flux, name, points)
+        else:
+            outflow = _linearise_at_zero(formulation, (equation,), points)[0][:, 0]
+        if outflow is None:
             return None
-        parts.append(-sign * weights * given.reshape(len(times), -1))
+        parts.append(-sign * weights * outflow.reshape(len(times), -1))
     return np.hstack(parts)
 
 
 def _leading_coefficient(problem: Problem, equation: Expr) -> Expr:
-    """The sum of the slopes' coefficients, whose sign tells which way round it was written."""
-    parts = (
-        affine_parts(
-            expand_derivatives(equation), lambda p: derivative_order(p, set(problem.fields)) >= 0
-        )
-        or {}
-    )
-    return sympy.Add(*(weight for part, weight in parts.items() if part.is_Derivative))
+    """Sum the derivatives' coefficients. The sign tells which way round it was written."""
+    parts = _linear_parts(problem, expand_derivatives(equation)) or {}
+    return sympy.Add(*(coefficient for part, coefficient in parts.items() if part.is_Derivative))
 
 
 def _linearise_at_zero(
-    statement: CollocationProblem, terms: tuple[Expr, ...], places: PointSet
+    formulation: CollocationProblem, terms: tuple[Expr, ...], points: PointSet
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For fields that are zero: the values (places, terms), and slopes (places, terms, jets)."""
-    collocation = CollocationSystem(statement.context, [ResidualRows(terms, [places])])
-    jets = 0 * statement.scales.constant_jets(count_points(places))
-    linear = collocation.linearise(jets, np.zeros(0))
-    slopes = (linear.d_jets * statement.scales.typical_jets()).reshape(len(terms), len(jets), -1)
-    return linear.values.reshape(len(terms), -1).T, slopes.swapaxes(0, 1)
+    """Return values (points, terms) and scaled derivatives (points, terms, jets) at zero fields."""
+    system = CollocationSystem(formulation.context, [ResidualRows(terms, [points])])
+    jets = 0 * formulation.scales.constant_jets(count_points(points))
+    linear = system.linearise(jets, np.zeros(0))
+    scaled = (linear.d_jets * formulation.scales.typical_jets()).reshape(len(terms), len(jets), -1)
+    return linear.values.reshape(len(terms), -1).T, scaled.swapaxes(0, 1)
 
 
 def _prescribed_flux(
-    statement: CollocationProblem, flux: Expr, wall: str, places: PointSet
+    formulation: CollocationProblem, flux: Expr, name: str, points: PointSet
 ) -> np.ndarray | None:
-    """The flux at each place, if it is a combination of the wall's linear conditions."""
-    fields = set(statement.problem.fields)
+    """Return the flux at each point of a boundary, if its linear conditions combine to give it."""
+    problem = formulation.problem
     terms = [
         term
-        for term in map(residual, statement.problem.boundary[wall])
-        if not reductions_in(term)
-        and affine_parts(term, lambda part: derivative_order(part, fields) >= 0)
+        for term in map(residual, problem.boundary[name])
+        if not reductions_in(term) and _linear_parts(problem, term)
     ]
-    values, slopes = _linearise_at_zero(statement, (flux, *terms), places)
-    sizes = np.linalg.norm(slopes[:, 1:], axis=2) + 1e-300
-    wanted, conditions = slopes[:, :1], slopes[:, 1:] / sizes[..., None]
-    mixture = wanted @ np.linalg.pinv(conditions)
-    if np.abs(mixture @ conditions - wanted).max() > 1e-9 * np.abs(wanted).max():
+    values, derivatives = _linearise_at_zero(formulation, (flux, *terms), points)
+    norms = np.linalg.norm(derivatives[:, 1:], axis=2) + 1e-300
+    target, conditions = derivatives[:, :1], derivatives[:, 1:] / norms[..., None]
+    combination = target @ np.linalg.pinv(conditions)
+    if np.abs(combination @ conditions - target).max() > 1e-9 * np.abs(target).max():
         return None
-    return np.asarray(-np.sum(mixture[:, 0] * values[:, 1:] / sizes, axis=1))
+    return np.asarray(-np.sum(combination[:, 0] * values[:, 1:] / norms, axis=1))

@@ -20,20 +20,22 @@ def _check(problem: Problem) -> None:
     elif problem.settings.network == "divergence-free":
         velocity_fields(problem)
         if problem.settings.conditions == "exact":
-            raise InputError("A velocity cannot have both its divergence and its walls built in.")
+            raise InputError(
+                "A velocity cannot have both its divergence and its boundary values built in."
+            )
 
 
-def _plan(statement: CollocationProblem, budget: Budget, rng: np.random.Generator) -> SolutionPlan:
-    asked = statement.problem.settings.network
-    if asked == "separable":
-        return separable.plan(statement, rng)
-    windows = choose_windows(statement, soft=asked == "divergence-free")
+def _plan(
+    formulation: CollocationProblem, budget: Budget, rng: np.random.Generator
+) -> SolutionPlan:
+    name = formulation.problem.settings.network
+    if name == "separable":
+        return separable.plan(formulation, rng)
+    divergence_free = name == "divergence-free"
+    windows = choose_windows(formulation, soft=divergence_free)
     dense = collocation.dense_network(windows, budget)
-    return collocation.plan(
-        windows,
-        solenoidal_network(dense, statement.scales) if asked == "divergence-free" else dense,
-        rng,
-    )
+    network = solenoidal_network(dense, formulation.scales) if divergence_free else dense
+    return collocation.plan(windows, network, rng)
 
 
 PINN = SolutionMethod(

@@ -4,6 +4,7 @@ The loss multiplies two such estimates of the residual, so that their noise adds
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import equinox as eqx
@@ -11,14 +12,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from sympy import Derivative
 
+from kacflow.defaults import collocation as defaults
 from kacflow.devices import device_batch_size, shard_batch
 from kacflow.errors import InputError
+from kacflow.methods.collocation.compiler import (
+    CompiledResidual,
+    ResidualEvaluator,
+    compile_residual,
+    zero_nonfinite,
+)
 from kacflow.methods.method import Method
 from kacflow.models.solution import TimeWindowedSolution, TrialFunction
 from kacflow.models.unknowns import UnknownsLayout
 from kacflow.networks.initialisers import FeatureStatistics, frequency_init
-from kacflow.networks.jets import MultiIndexSet
+from kacflow.networks.jets import MultiIndex, MultiIndexSet
 from kacflow.networks.mlp import Mlp
 from kacflow.problem.forms.poisson import poisson_form
 from kacflow.problem.language.symbolic import ONE, symbol
@@ -26,15 +35,16 @@ from kacflow.problem.problem import Problem
 from kacflow.spaces.evaluate import Evaluator
 from kacflow.training.trainer import GradientTrainer
 
-_INTERIOR_POINTS, _BOUNDARY_POINTS, _SAMPLED_AXES = 32, 384, 4
-_LEARNING_RATE = 3e-3
-_BOUNDARY_WEIGHT = 10.0
-_VALUE_ONLY, _SECOND_ORDER = MultiIndexSet.closure([(0,)]), MultiIndexSet.closure([(2,)])
+_VALUE_ONLY = MultiIndexSet.closure([(0,)])
+_SECOND_ORDER = MultiIndexSet.closure([(2,)])
 
 
 @dataclass(frozen=True, eq=False)
 class HypercubeProblem:
-    """The problem on [-1, 1]^d, for a field of order one."""
+    """The problem Δv + source(x, v) = 0 on [-1, 1]^d, where the field is shift + amplitude·v.
+
+    Every method takes `points` (points, d) in that cube, and works with v, which is of order one.
+    """
 
     problem: Problem
     network: Mlp
@@ -43,27 +53,31 @@ class HypercubeProblem:
 
     @classmethod
     def from_problem(cls, problem: Problem, rng: np.random.Generator) -> "HypercubeProblem":
-        settings, count = problem.settings, len(problem.domain.axes)
-        width = settings.width or int(np.clip(2 * count, 48, 256))
-        network = Mlp((count, width, *[min(width, 48)] * ((settings.depth or 2) - 1), 1), True)
-        points = rng.uniform(-1, 1, (4000, count))
-        plain = cls(problem, network, 0.0, 1.0)
-        held = plain.dirichlet_values(
-            project_to_boundary(points, rng.integers(count, size=len(points)))
-        )
-        source = plain.source(points, held.mean())
-        if not np.isfinite([held, source]).all():
+        """Choose the network, and measure the field's size from the data at random points.
+
+        Raises:
+            InputError: If the data are not finite, or the source grows too fast with the field.
+        """
+        settings, dimensions = problem.settings, len(problem.domain.axes)
+        width = settings.width or int(np.clip(2 * dimensions, *defaults.HYPERCUBE_FIRST_WIDTHS))
+        depth = settings.depth or defaults.HYPERCUBE_DEPTH
+        later_widths = [min(width, defaults.HYPERCUBE_LATER_WIDTH)] * (depth - 1)
+        network = Mlp((dimensions, width, *later_widths, 1), True)
+        points = rng.uniform(-1, 1, (defaults.PROBE_POINTS, dimensions))
+        unscaled = cls(problem, network, 0.0, 1.0)
+        boundary = project_to_boundary(points, rng.integers(dimensions, size=len(points)))
+        prescribed = unscaled.dirichlet_values(boundary)
+        source = unscaled.source(points, prescribed.mean())
+        if not np.isfinite([prescribed, source]).all():
             raise InputError(
-                "The equation or the wall's value is not a finite real number everywhere."
+                "The equation or the boundary value is not a finite real number everywhere."
             )
-        # A walker leaves after a time of about 1/d², and gathers the source until then.
-        amplitude = held.std() + np.sqrt(np.mean(source**2)) / count**2
-        cube = cls(problem, network, float(held.mean()), float(amplitude) or 1.0)
-        # Beyond a share of the lowest eigenvalue, the walkers' weights have no finite variance.
-        if any(
-            cube.source_derivative(points, level).max() > count * np.pi**2 / 16
-            for level in (-1, 0, 1)
-        ):
+        # A particle leaves after a time of about 1/d², and gathers the source until then.
+        amplitude = prescribed.std() + np.sqrt(np.mean(source**2)) / dimensions**2
+        cube = cls(problem, network, float(prescribed.mean()), float(amplitude) or 1.0)
+        lowest_eigenvalue = dimensions * np.pi**2 / 4
+        max_growth = defaults.HYPERCUBE_MAX_GROWTH * lowest_eigenvalue
+        if any(cube.source_derivative(points, v).max() > max_growth for v in (-1, 0, 1)):
             raise InputError(
                 "With domain.dimensions, the field may drive its own source only weakly, or its "
                 "error could not be checked."
@@ -72,9 +86,11 @@ class HypercubeProblem:
 
     @property
     def dimensions(self) -> int:
+        """The number of axes, d."""
         return self.network.sizes[0]
 
     def coordinates(self, points: Any) -> dict[str, Any]:
+        """Return the points' physical coordinates, by name."""
         spans = self.problem.domain.intervals.items()
         return {
             axis: span.low + span.length * (points[:, i] + 1) / 2
@@ -82,37 +98,63 @@ class HypercubeProblem:
         }
 
     def dirichlet_values(self, points: Any, xp: Any = np) -> Any:
+        """Return the prescribed v, (points,), at points of the boundary."""
         value = Evaluator(self.coordinates(points), xp)(poisson_form(self.problem).dirichlet_value)
         return (value - self.shift) / self.amplitude + 0 * points[:, 0]
 
+    @cached_property
+    def _residual(self) -> CompiledResidual:
+        """d·u_ss + source, whose mean over the axes s is the residual. The first stands for s."""
+        problem = self.problem
+        field = problem.field_function(problem.fields[0])
+        second = Derivative(field, (symbol(problem.domain.axes[0]), 2))
+        return compile_residual(self.dimensions * second + poisson_form(problem).source, problem)
+
+    @property
+    def _laplacian_unit(self) -> float:
+        """Δu in physical units, where Δv is 1."""
+        return self.amplitude / (self.problem.domain.lengths[0] / 2) ** 2
+
+    def _evaluator(self, points: Any, values: Any, second: Any, xp: Any) -> ResidualEvaluator:
+        """Evaluate the residual from v and from its second derivatives along sampled axes."""
+
+        def provide(field: int, index: MultiIndex) -> Any:
+            if any(index):
+                return self._laplacian_unit * second
+            return self.shift + self.amplitude * values
+
+        return ResidualEvaluator([self._residual], provide, self.coordinates(points), xp)
+
     def source(self, points: Any, values: Any, xp: Any = np) -> Any:
-        known = self.coordinates(points) | {
-            self.problem.fields[0]: self.shift + self.amplitude * values
-        }
-        scale = (self.problem.domain.lengths[0] / 2) ** 2 / self.amplitude
-        return scale * Evaluator(known, xp)(poisson_form(self.problem).source) + 0 * points[:, 0]
+        """Return the source, (points,), where v has these values."""
+        evaluate = self._evaluator(points, values, 0 * points[:, 0], xp)
+        return evaluate(self._residual) / self._laplacian_unit
 
     def source_derivative(self, points: np.ndarray, values: Any) -> np.ndarray:
-        """The source's slope by the field."""
-        return (
-            np.asarray(self.source(points, values + 1e-4) - self.source(points, values - 1e-4))
-            / 2e-4
-        )
+        """Return the source's derivative by v, (points,). It is zero where it is not finite."""
+        zeros = np.zeros(len(points))
+        partials = self._evaluator(points, values + zeros, zeros, np).linearise(self._residual)
+        by_field = partials.get(self.problem.field_function(self.problem.fields[0]), 0.0)
+        return zero_nonfinite(zeros + by_field * (self.amplitude / self._laplacian_unit))
 
     def values(self, matrices: list[Any], points: Any, xp: Any = np) -> Any:
+        """Return the network's v, (points,)."""
         return self.network.jets(matrices, points[None], _VALUE_ONLY, xp)[0, :, 0]
 
     def residuals(self, matrices: list[Any], points: Any, axes: Any, xp: Any = np) -> Any:
-        """(points, samples): each from the second derivative along one of `axes`."""
+        """Estimate the residual as d·v_ss + source, for each of `axes` (points, samples) as s."""
         directions = (axes[..., None] == np.arange(self.dimensions)).astype(points.dtype)
         jets = xp.stack([points[:, None] + 0 * directions, directions, 0 * directions])
         value, _, second = self.network.jets(matrices, jets, _SECOND_ORDER, xp)[..., 0]
-        return self.dimensions * second + self.source(points, value[:, 0], xp)[:, None]
+        evaluate = self._evaluator(points, value[:, 0], second.T, xp)
+        return evaluate(self._residual).T / self._laplacian_unit
 
     def solution(self, matrices: list[Any]) -> TimeWindowedSolution:
+        """Return the trained network as a solution in physical units."""
         domain = self.problem.domain
         features = tuple(
-            2 * (symbol(a) - s.low) / s.length - 1 for a, s in domain.intervals.items()
+            2 * (symbol(axis) - span.low) / span.length - 1
+            for axis, span in domain.intervals.items()
         )
         trial = TrialFunction(
             domain.axes, features, (self.shift * ONE,), (self.amplitude * ONE,), domain.time.high
@@ -124,6 +166,7 @@ class HypercubeProblem:
 
 
 def project_to_boundary(points: Any, axes: Any, xp: Any = np) -> Any:
+    """Move each point of [-1, 1]^d along its one of `axes` (points,), to the nearer side."""
     return xp.where(axes[:, None] == np.arange(points.shape[1]), xp.sign(points), points)
 
 
@@ -131,36 +174,39 @@ class _SampledDimensionsLoss(eqx.Module):
     cube: HypercubeProblem = eqx.field(static=True)
 
     def loss(self, network: list[Array], key: Array) -> Array:
-        cube = self.cube
-        count = self.cube.dimensions
-        keys = jax.random.split(key, 4)
-        inside, outer = (
-            shard_batch(jax.random.uniform(own, (device_batch_size(n), count), "f4", -1, 1))
-            for own, n in zip(
-                keys, (_INTERIOR_POINTS * (4 if count < 10 else 1), _BOUNDARY_POINTS), strict=False
-            )
-        )
-        walls = project_to_boundary(
-            outer, jax.random.randint(keys[2], (len(outer),), 0, count), jnp
-        )
-        sampled = min(count, _SAMPLED_AXES)
-        firsts = jax.random.randint(keys[3], (len(inside), 2, 1), 0, count)
-        axes = ((firsts + np.arange(sampled) * (count // sampled)) % count).reshape(len(inside), -1)
-        estimates = (
-            cube.residuals(network, inside, axes, jnp).reshape(len(inside), 2, -1).mean(axis=2)
-        )
-        misfit = cube.values(network, walls, jnp) - cube.dirichlet_values(walls, jnp)
-        return jnp.mean(estimates.prod(axis=1)) / count**2 + _BOUNDARY_WEIGHT * jnp.mean(misfit**2)
+        """Return an unbiased estimate of the mean squared residual, plus the boundary penalty."""
+        cube, dimensions = self.cube, self.cube.dimensions
+        interior_key, boundary_key, side_key, axis_key = jax.random.split(key, 4)
+
+        def uniform(key: Array, count: int) -> Array:
+            shape = (device_batch_size(count), dimensions)
+            return jnp.asarray(shard_batch(jax.random.uniform(key, shape, "f4", -1, 1)))
+
+        is_high = dimensions >= defaults.HYPERCUBE_HIGH_DIMENSIONS
+        interior = uniform(interior_key, defaults.HYPERCUBE_INTERIOR_POINTS[is_high])
+        boundary = uniform(boundary_key, defaults.HYPERCUBE_BOUNDARY_POINTS)
+        sides = jax.random.randint(side_key, (len(boundary),), 0, dimensions)
+        boundary = project_to_boundary(boundary, sides, jnp)
+
+        # Each of the two estimates takes evenly spaced axes, from a random first one.
+        sampled = min(dimensions, defaults.HYPERCUBE_SAMPLED_AXES)
+        first_axes = jax.random.randint(axis_key, (len(interior), 2, 1), 0, dimensions)
+        axes = (first_axes + np.arange(sampled) * (dimensions // sampled)) % dimensions
+        residuals = cube.residuals(network, interior, axes.reshape(len(interior), -1), jnp)
+        estimates = residuals.reshape(len(interior), 2, -1).mean(axis=2)
+        misfit = cube.values(network, boundary, jnp) - cube.dirichlet_values(boundary, jnp)
+        penalty = defaults.HYPERCUBE_BOUNDARY_PENALTY * jnp.mean(misfit**2)
+        return jnp.mean(estimates.prod(axis=1)) / dimensions**2 + penalty
 
 
 def hypercube_trainer(cube: HypercubeProblem, rng: np.random.Generator) -> GradientTrainer:
-    frequencies = np.full(cube.dimensions, 2 / np.sqrt(cube.dimensions))
-    first = frequency_init(
-        cube.network, FeatureStatistics(frequencies, np.zeros((0, cube.dimensions))), rng
+    """Return a trainer whose result is the matrices of the cube's network."""
+    frequency = defaults.HYPERCUBE_FREQUENCY / np.sqrt(cube.dimensions)
+    features = FeatureStatistics(
+        np.full(cube.dimensions, frequency), np.zeros((0, cube.dimensions))
     )
-    return GradientTrainer(
-        [matrix.astype("f4") for matrix in first], _SampledDimensionsLoss(cube), _LEARNING_RATE
-    )
+    matrices = [matrix.astype("f4") for matrix in frequency_init(cube.network, features, rng)]
+    return GradientTrainer(matrices, _SampledDimensionsLoss(cube), defaults.HYPERCUBE_LEARNING_RATE)
 
 
 def _check(problem: Problem) -> None:

@@ -1,4 +1,4 @@
-"""Closed forms that are positive inside a domain, and vanish on chosen walls.
+"""Closed forms that are positive inside a domain, and vanish on chosen parts of its boundary.
 
 An edge is trimmed to its ends, and edges are joined, by Rvachev's R-functions.
 """
@@ -10,6 +10,7 @@ import numpy as np
 import sympy
 from sympy import Expr
 
+from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
 from kacflow.geometry.plane import Curve
 from kacflow.problem.language.symbolic import ONE, normal, symbol
@@ -21,46 +22,49 @@ from kacflow.spaces.sampling import PointSet, sample_interior
 
 X, Y = symbol("x"), symbol("y")
 _MAX_CURVES = 64
-_OUTWARD_OFFSET = (
-    1e-13  # each zero lies this far out, so that a slope on the wall is the one from inside
-)
+# Each zero lies this far out, so that a derivative on the boundary is the one from inside.
+_OUTWARD_OFFSET = 1e-13
 
 
 def approximate_distance(
-    problem: Problem, walls: dict[str, PointSet], keys: Collection[str]
+    problem: Problem, boundary: dict[str, PointSet], keys: Collection[str]
 ) -> Expr:
-    """On the walls under these keys of `[boundary]`, and on no others. It is at most about 1."""
+    """Return a function, at most about 1, that vanishes under these keys of [boundary] alone.
+
+    `boundary` holds points for every key.
+
+    Raises:
+        InputError: If those parts are not sides of a box, straight edges or arcs.
+    """
     domain = problem.domain
-    inside = sample_interior(problem.domain, 4000, np.random.default_rng(0))
+    interior = sample_interior(domain, defaults.PROBE_POINTS, np.random.default_rng(0))
     if domain.region is None and not domain.parts:
-        whole = sympy.Mul(*_side_distances(problem, [walls[key] for key in keys]))
+        distance = sympy.Mul(*_side_distances(problem, [boundary[key] for key in keys]))
     else:
-        others = [places for key, places in walls.items() if key not in keys]
-        whole = _distance_to_curves(
-            _boundary_curves(problem, keys), max(domain.lengths), [inside, *others]
-        )
-    return whole / float(np.max(Evaluator(inside)(whole)))
+        others = [points for key, points in boundary.items() if key not in keys]
+        curves = _boundary_curves(problem, keys)
+        distance = _distance_to_curves(curves, max(domain.lengths), [interior, *others])
+    return distance / float(np.max(Evaluator(interior)(distance)))
 
 
-def _side_distances(problem: Problem, walls: list[PointSet]) -> Iterator[Expr]:
+def _side_distances(problem: Problem, parts: list[PointSet]) -> Iterator[Expr]:
+    """Yield the relative distance to each side of the box that some of these points lie on."""
     for axis, span in problem.domain.intervals.items():
         for sign, end in ((-1, span.low), (1, span.high)):
-            if any((places[normal(axis).name] == sign).any() for places in walls):
+            if any((points[normal(axis).name] == sign).any() for points in parts):
                 yield sign * (end - symbol(axis)) / span.length + _OUTWARD_OFFSET
 
 
 def _boundary_curves(problem: Problem, keys: Collection[str]) -> list[Curve]:
-    domain = problem.domain
-    if domain.axes != ("x", "y"):
+    if problem.domain.axes != ("x", "y"):
         raise InputError("Named parts of a boundary can be built in only in a plane.")
     curves = discretise(problem).boundary_curves()
-    middles = np.array([curve.midpoint for curve in curves])
-    named = condition_masks(problem, middles)[1]
-    chosen = [curve for i, curve in enumerate(curves) if any(named[key][i] for key in keys)]
-    bent = any(
+    masks = condition_masks(problem, np.array([curve.midpoint for curve in curves]))[1]
+    chosen = [curve for i, curve in enumerate(curves) if any(masks[key][i] for key in keys)]
+    is_bent = any(
         not c.centre and c.length > (1 + 1e-9) * math.dist(*c.points[[0, -1]]) for c in chosen
     )
-    if bent or len(chosen) > _MAX_CURVES:
+    if is_bent or len(chosen) > _MAX_CURVES:
         raise InputError(
             f"Values can be built in only on circles and on up to {_MAX_CURVES} straight edges."
         )
@@ -68,26 +72,28 @@ def _boundary_curves(problem: Problem, keys: Collection[str]) -> list[Curve]:
 
 
 def _distance_to_curves(curves: list[Curve], size: float, elsewhere: list[PointSet]) -> Expr:
-    """A line or circle that the domain lies to one side of needs no trimming, and stays smooth."""
+    """Join the distances to some curves, which must not vanish `elsewhere` (the interior first).
+
+    A line or circle that the domain lies to one side of needs no trimming, and stays smooth.
+    """
     smooth, trimmed = dict[Expr, Expr](), []
     for curve in curves:
-        level, within = (part / size for part in _level_set_and_trim(curve))
-        values = [Evaluator(places)(level) for places in elsewhere]
-        sign, clear = np.sign(np.mean(values[0])), np.concatenate(values)
-        if np.all(sign * clear > 1e-9):
-            smooth[level] = sympy.tanh(
-                (float(sign) * level + _OUTWARD_OFFSET) / np.abs(clear).max()
-            )
+        level, trim = (part / size for part in _level_set_and_trim(curve))
+        by_set = [Evaluator(points)(level) for points in elsewhere]
+        sign, values = np.sign(np.mean(by_set[0])), np.concatenate(by_set)
+        if np.all(sign * values > 1e-9):
+            inward = float(sign) * level + _OUTWARD_OFFSET
+            smooth[level] = sympy.tanh(inward / np.abs(values).max())
         else:
             level = _orient_inward(level, curve, elsewhere[0])
-            beyond = (sympy.sqrt(within**2 + level**4) - within) / 2
+            beyond = (sympy.sqrt(trim**2 + level**4) - trim) / 2
             trimmed.append(sympy.sqrt(level**2 + beyond**2))
     joined = 1 / sympy.Add(*(1 / part for part in trimmed)) if trimmed else ONE
     return sympy.Mul(*smooth.values()) * joined
 
 
 def _level_set_and_trim(curve: Curve) -> tuple[Expr, Expr]:
-    """A distance from the whole line or circle; and one that is positive along the curve alone."""
+    """Return a distance from the whole line or circle, and a function positive along the curve."""
     (a, b), (c, d) = curve.points[[0, -1]].tolist()
     length = math.hypot(c - a, d - b)
     chord = ((X - a) * (d - b) - (Y - b) * (c - a)) / (length or 1)
@@ -99,7 +105,8 @@ def _level_set_and_trim(curve: Curve) -> tuple[Expr, Expr]:
     return (squared - radius**2) / (2 * radius), float(side) * chord if length else radius * ONE
 
 
-def _orient_inward(level: Expr, curve: Curve, inside: PointSet) -> Expr:
-    middle = curve.midpoint
-    nearest = np.hypot(inside["x"] - middle[0], inside["y"] - middle[1]).argmin()
-    return float(np.sign(Evaluator(inside)(level)[nearest])) * level + _OUTWARD_OFFSET
+def _orient_inward(level: Expr, curve: Curve, interior: PointSet) -> Expr:
+    """Give a level set the sign that makes it positive just inside the curve."""
+    x, y = curve.midpoint
+    nearest = np.hypot(interior["x"] - x, interior["y"] - y).argmin()
+    return float(np.sign(Evaluator(interior)(level)[nearest])) * level + _OUTWARD_OFFSET

@@ -1,4 +1,4 @@
-"""Finding the fields that an equation says have no divergence."""
+"""Finding the fields that an equation says have no divergence, and a network that has none."""
 
 import math
 from dataclasses import replace
@@ -13,17 +13,21 @@ from kacflow.problem.problem import Problem
 
 
 def velocity_fields(problem: Problem) -> tuple[int, ...]:
-    """The field along each axis."""
+    """Return the position of the velocity's component along each axis.
+
+    Raises:
+        InputError: If no equation is like u_x + v_y = 0, or an axis is periodic.
+    """
     axes = problem.domain.axes
-    slopes = {
-        problem.field_function(f).diff(symbol(a)): (a, i)
-        for i, f in enumerate(problem.fields)
-        for a in axes
+    gradients = {
+        problem.field_function(field).diff(symbol(axis)): (axis, index)
+        for index, field in enumerate(problem.fields)
+        for axis in axes
     }
     for equation in problem.equations if len(axes) > 1 and not problem.domain.periodic else ():
-        parts = affine_parts(residual(equation), slopes.__contains__) or {ONE: ONE}
+        parts = affine_parts(residual(equation), gradients.__contains__) or {ONE: ONE}
         if parts.pop(ONE, 0) == 0 and len(parts) == len(axes) and len(set(parts.values())) == 1:
-            along = dict(map(slopes.__getitem__, parts))
+            along = dict(map(gradients.__getitem__, parts))
             if len(set(along.values())) == len(axes):
                 return tuple(along[axis] for axis in axes)
     raise InputError(
@@ -32,9 +36,11 @@ def velocity_fields(problem: Problem) -> tuple[int, ...]:
     )
 
 
-def solenoidal_network(dense: Mlp, sizes: CharacteristicScales) -> DivergenceFreeNetwork:
-    velocity = velocity_fields(sizes.context.problem)
-    speeds, axes = sizes.amplitudes[list(velocity)], len(velocity)
-    potential = speeds.max() / sizes.wavenumbers[:axes].mean()
-    inner = replace(dense, sizes=(*dense.sizes[:-1], dense.sizes[-1] - axes + math.comb(axes, 2)))
-    return DivergenceFreeNetwork(inner, velocity, tuple((potential / speeds).tolist()))
+def solenoidal_network(dense: Mlp, scales: CharacteristicScales) -> DivergenceFreeNetwork:
+    """Return a network like `dense`, whose velocity is the curl of a potential."""
+    velocity = velocity_fields(scales.context.problem)
+    speeds, axes = scales.amplitudes[list(velocity)], len(velocity)
+    potential_scale = speeds.max() / scales.wavenumbers[:axes].mean()
+    outputs = dense.sizes[-1] - axes + math.comb(axes, 2)
+    potential = replace(dense, sizes=(*dense.sizes[:-1], outputs))
+    return DivergenceFreeNetwork(potential, velocity, tuple((potential_scale / speeds).tolist()))

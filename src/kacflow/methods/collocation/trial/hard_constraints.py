@@ -1,6 +1,7 @@
 """Conditions that are built into the network, so that they hold whatever its weights are."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ from kacflow.problem.initial import time_order
 from kacflow.problem.language.symbolic import (
     ONE,
     TIME,
+    ZERO,
     Larger,
     Piecewise,
     Where,
@@ -35,7 +37,11 @@ from kacflow.spaces.sampling import PointSet
 
 @dataclass(frozen=True)
 class HardConstraint:
-    """A field is lift + factor·network. `kept` are the residuals that then vanish, by piece."""
+    """A field is lift + factor·network.
+
+    `enforced` holds each residual that then vanishes, after its key of [boundary], or after "" for
+    an initial condition.
+    """
 
     lift: Expr
     factor: Expr
@@ -43,135 +49,139 @@ class HardConstraint:
 
 
 def hard_constraint(
-    sizes: CharacteristicScales, index: int, walls: dict[str, PointSet], start: PointSet | None
+    scales: CharacteristicScales,
+    index: int,
+    boundary: dict[str, PointSet],
+    initial: PointSet | None,
 ) -> HardConstraint:
-    """The values that whole sides of a box hold, and the start if its points are given.
+    """Build one field's Dirichlet conditions on whole sides of a box in, and its initial values.
 
-    Data that disagree at a corner cannot be built in, and are left to the loss.
+    Data that disagree at a corner cannot be built in, and are left to the loss. With the setting
+    `conditions = "exact"`, distance functions serve for those and for other shapes.
+
+    Args:
+        scales: Give the field's shift and amplitude, which are used where nothing is built in.
+        index: The field's position.
+        boundary: Points on each part of the boundary whose conditions may be built in.
+        initial: Points at the initial time, or None to leave the initial values to the loss.
     """
-    problem = sizes.context.problem
-    plain = HardConstraint(sympy.Float(sizes.shifts[index]), sympy.Float(sizes.amplitudes[index]))
-    field = problem.fields[index]
-    started = _enforce_initial(plain, sizes, index) if start else None
+    problem = scales.context.problem
+    plain = HardConstraint(sympy.Float(scales.shifts[index]), sympy.Float(scales.amplitudes[index]))
+    with_initial = _enforce_initial(plain, scales, index) if initial else None
     exact = problem.settings.conditions == "exact"
-    boxed = not (problem.domain.region or problem.domain.parts)
-    for base in (started, plain) if boxed or not exact else ():
-        if base is not None:
-            candidate = _enforce_on_box(base, sizes, field, walls)
-            places = walls | {"": start or {}}
-            if all(
-                _vanishes(term, candidate, sizes, index, places[name])
-                for name, term in candidate.enforced
-            ):
-                return candidate
-    return _enforce_by_distance(plain, sizes, index, walls) if exact else plain
+    is_box = not (problem.domain.region or problem.domain.parts)
+    points = boundary | {"": initial or {}}
+    for base in (with_initial, plain) if is_box or not exact else ():
+        if base is None:
+            continue
+        candidate = _enforce_on_box(base, scales, index, boundary) if is_box else base
+        if all(_vanishes(t, candidate, scales, index, points[n]) for n, t in candidate.enforced):
+            return candidate
+    return _enforce_by_distance(plain, scales, index, boundary) if exact else plain
 
 
-def _is_smooth(value: Expr, sizes: CharacteristicScales) -> bool:
-    problem = sizes.context.problem
-    if sizes.revision > 1 and poles_in(value, problem.domain):  # its jets would cancel badly
+def _is_smooth(value: Expr, scales: CharacteristicScales) -> bool:
+    """Return whether a value is a closed form with derivatives of every order."""
+    problem = scales.context.problem
+    if scales.revision > 1 and poles_in(value, problem.domain):  # its jets would cancel badly
         return False
-    rough = any(
-        not power.exp.is_Integer and names_in(power.base) for power in value.atoms(sympy.Pow)
-    )
-    return is_closed_form(value, problem) and not value.has(Piecewise, Where, Larger) and not rough
+    if any(not power.exp.is_Integer and names_in(power.base) for power in value.atoms(sympy.Pow)):
+        return False
+    return is_closed_form(value, problem) and not value.has(Piecewise, Where, Larger)
 
 
 def _enforce_initial(
-    plain: HardConstraint, sizes: CharacteristicScales, index: int
+    plain: HardConstraint, scales: CharacteristicScales, index: int
 ) -> HardConstraint | None:
-    problem = sizes.context.problem
-    field, span = problem.fields[index], problem.domain.time
-    values = [
-        problem.initial_conditions.get((field, n))
-        for n in range(time_order(field, problem.equations))
-    ]
-    if not values or not all(value is not None and _is_smooth(value, sizes) for value in values):
+    """Blend from the initial values' Taylor polynomial in time. None if one is not smooth."""
+    problem = scales.context.problem
+    field, start = problem.fields[index], problem.domain.time.low
+    orders = range(time_order(field, problem.equations))
+    values = [problem.initial_conditions.get((field, n)) for n in orders]
+    if not values or not all(value is not None and _is_smooth(value, scales) for value in values):
         return None
-    given = {
-        n: value.xreplace({TIME: sympy.Float(span.low)})
-        for n, value in enumerate(values)
-        if value is not None
-    }
-    ramp = sympy.tanh(float(sizes.wavenumbers[-1]) / 2 * (TIME - span.low)) ** len(given)
-    taylor = sympy.Add(*(value * (TIME - span.low) ** n for n, value in given.items()))
-    kept = {
-        ("", problem.field_function(field).diff(TIME, n) - problem.initial_conditions[field, n])
-        for n in given
-    }
+    stated = {n: problem.initial_conditions[field, n] for n in orders}
+    at_start = {TIME: sympy.Float(start)}
+    taylor = sympy.Add(*(stated[n].xreplace(at_start) * (TIME - start) ** n for n in orders))
+    ramp = sympy.tanh(float(scales.wavenumbers[-1]) / 2 * (TIME - start)) ** len(orders)
+    enforced = {("", problem.field_function(field).diff(TIME, n) - stated[n]) for n in orders}
     return HardConstraint(
-        taylor + ramp * (plain.lift - taylor), plain.factor * ramp, frozenset(kept)
+        taylor + ramp * (plain.lift - taylor), plain.factor * ramp, frozenset(enforced)
     )
 
 
-def _dirichlet_value(term: Expr, sizes: CharacteristicScales, field: str) -> Expr | None:
-    own = sizes.context.problem.field_function(field)
-    parts = affine_parts(term, own.__eq__) or {}
-    if own in parts and _is_smooth(value := -parts.get(ONE, 0 * ONE) / parts[own], sizes):
-        return value
-    return None
+def _conditions(
+    scales: CharacteristicScales, index: int, boundary: dict[str, PointSet]
+) -> Iterator[tuple[str, Expr, Expr | None]]:
+    """Yield each condition's key and residual, and the field's value if it sets a smooth one."""
+    problem = scales.context.problem
+    field = problem.field_function(problem.fields[index])
+    for name in boundary:
+        for term in map(residual, problem.boundary[name]):
+            parts = affine_parts(term, field.__eq__) or {}
+            value = -parts.get(ONE, ZERO) / parts[field] if field in parts else None
+            yield name, term, value if value is not None and _is_smooth(value, scales) else None
 
 
 def _enforce_on_box(
-    base: HardConstraint, sizes: CharacteristicScales, field: str, walls: dict[str, PointSet]
+    base: HardConstraint, scales: CharacteristicScales, index: int, boundary: dict[str, PointSet]
 ) -> HardConstraint:
-    """Transfinite interpolation: each side in turn mends what the lift gets wrong on it."""
-    problem = sizes.context.problem
-    lift, factor, kept = base.lift, base.factor, set(base.enforced)
-    if problem.domain.region or problem.domain.parts:
-        return base
-    for axis, span in problem.domain.intervals.items():
-        held: dict[int, Expr] = {}
-        for name, places in walls.items():
-            for term in map(residual, problem.boundary[name]):
-                if (value := _dirichlet_value(term, sizes, field)) is not None:
-                    held |= {
-                        int(sign): value for sign in np.unique(places[normal(axis).name]) if sign
-                    }
-                    kept.add((name, term))
-        coordinate, before = symbol(axis), lift
-        share = (coordinate - span.low) / span.length
-        for sign, value in held.items():
-            end, nearness = (span.high, share) if sign > 0 else (span.low, 1 - share)
-            lift += (nearness if len(held) > 1 else 1) * (value - before).xreplace(
-                {coordinate: sympy.Float(end)}
-            )
-            factor *= math.pow(2, len(held) - 1) * (1 - nearness)
-    return HardConstraint(lift, factor, frozenset(kept))
+    """Interpolate transfinitely: each axis in turn mends what the lift gets wrong on its sides."""
+    dirichlet = [each for each in _conditions(scales, index, boundary) if each[2] is not None]
+    lift, factor = base.lift, base.factor
+    for axis, span in scales.context.problem.domain.intervals.items():
+        by_side = {
+            int(sign): value
+            for name, _, value in dirichlet
+            for sign in np.unique(boundary[name][normal(axis).name])
+            if sign
+        }
+        coordinate, previous = symbol(axis), lift
+        fraction = (coordinate - span.low) / span.length
+        for sign, value in by_side.items():
+            end, nearness = (span.high, fraction) if sign > 0 else (span.low, 1 - fraction)
+            gap = (value - previous).xreplace({coordinate: sympy.Float(end)})
+            lift += (nearness if len(by_side) > 1 else 1) * gap
+            factor *= math.pow(2, len(by_side) - 1) * (1 - nearness)
+    return HardConstraint(lift, factor, base.enforced | {each[:2] for each in dirichlet})
 
 
 def _enforce_by_distance(
-    plain: HardConstraint, sizes: CharacteristicScales, index: int, walls: dict[str, PointSet]
+    plain: HardConstraint, scales: CharacteristicScales, index: int, boundary: dict[str, PointSet]
 ) -> HardConstraint:
-    """On any shape. The lift weighs each held value by its nearness."""
-    problem, field = sizes.context.problem, sizes.context.problem.fields[index]
-    held: dict[Expr, list[str]] = {}
-    kept = set()
-    for name in walls:
-        for term in map(residual, problem.boundary[name]):
-            if (value := _dirichlet_value(term, sizes, field)) is not None:
-                held.setdefault(value, []).append(name)
-                kept.add((name, term))
-            elif quantities(term) == {problem.field_function(field)}:
-                raise InputError(
-                    f"boundary.{name} can be built in only if its value is a smooth expression."
-                )
-    if not held:
+    """Build values in on any shape. The lift weighs each by the inverse of the distance to it."""
+    problem = scales.context.problem
+    names_by_value, enforced = dict[Expr, list[str]](), set()
+    for name, term, value in _conditions(scales, index, boundary):
+        if value is not None:
+            names_by_value.setdefault(value, []).append(name)
+            enforced.add((name, term))
+        elif quantities(term) == {problem.field_function(problem.fields[index])}:
+            raise InputError(
+                f"boundary.{name} can be built in only if its value is a smooth expression."
+            )
+    if not enforced:
         return plain
-    distances = [approximate_distance(problem, walls, keys) for keys in held.values()]
-    shares = [sympy.Mul(*distances[:i], *distances[i + 1 :]) for i in range(len(held))]
-    blend = sympy.Add(*map(sympy.Mul, held, shares)) / sympy.Add(*shares)
-    factor = approximate_distance(problem, walls, [name for name, _ in kept])
-    return HardConstraint(blend, plain.factor * factor, frozenset(kept))
+    distances = [approximate_distance(problem, boundary, keys) for keys in names_by_value.values()]
+    weights = [sympy.Mul(*distances[:i], *distances[i + 1 :]) for i in range(len(distances))]
+    lift = sympy.Add(*map(sympy.Mul, names_by_value, weights)) / sympy.Add(*weights)
+    factor = approximate_distance(problem, boundary, [name for name, _ in enforced])
+    return HardConstraint(lift, plain.factor * factor, frozenset(enforced))
 
 
 def _vanishes(
-    term: Expr, built: HardConstraint, sizes: CharacteristicScales, index: int, places: PointSet
+    term: Expr,
+    constraint: HardConstraint,
+    scales: CharacteristicScales,
+    index: int,
+    points: PointSet,
 ) -> bool:
-    own = sizes.context.problem.field_function(sizes.context.problem.fields[index])
-    if built.lift.has(sympy.nan, sympy.zoo, sympy.oo, sympy.I):
+    """Return whether the lift meets a condition at these points, to rounding."""
+    problem = scales.context.problem
+    field = problem.field_function(problem.fields[index])
+    if constraint.lift.has(sympy.nan, sympy.zoo, sympy.oo, sympy.I):
         return False
-    (quantity,) = (q for q in quantities(term) if base_operand(q) == own)
-    left = expand_derivatives(term / partial_derivative(term, quantity), {own: built.lift})
-    scale = sizes.typical_jets()[sizes.jet_index("t", int(quantity != own)), index]
-    return bool(np.all(np.abs(Evaluator(places)(left)) <= 1e-9 * scale))
+    (quantity,) = (q for q in quantities(term) if base_operand(q) == field)
+    misfit = expand_derivatives(term / partial_derivative(term, quantity), {field: constraint.lift})
+    scale = scales.typical_jets()[scales.jet_index("t", int(quantity != field)), index]
+    return bool(np.all(np.abs(Evaluator(points)(misfit)) <= 1e-9 * scale))
