@@ -57,11 +57,9 @@ def test_hopf_lax_refuses_a_flux_with_an_inflection():
         ("u_t + u*u_x = 0.1*u_xx", False),
         ("u_t + exp(u)*u_x = 0.1*u_xx", True),
         ("u_t + u*u_x = 0.1*u_xx - u^3", True),
-        pytest.param(
-            "u_t + u*u_x = 0.1*u_xx - u",
-            True,
-            marks=pytest.mark.xfail(reason="transport_terms leaves linear decay out of the source"),
-        ),
+        ("u_t + u*u_x = 0.1*u_xx - u", True),
+        ("u_t + diff(u^2/2, x) = 0.1*u_xx", False),
+        ("u_t + u*u_x = -0.1*frac_laplace(u, 1.5)", True),
     ],
 )
 def test_hopf_lax_needs_a_correction_for_all_but_burgers_equation(equation, needed):

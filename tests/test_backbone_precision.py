@@ -69,6 +69,4 @@ def test_float32_stays_float32_when_float64_is_enabled(name):
     with jax.enable_x64(True):
         program = jax.make_jaxpr(backbone.__call__)(*cast(inputs, jnp.float32))
     assert program.out_avals[0].dtype == np.float32
-    if np.any(getattr(backbone, "displacement_scales", 0)):
-        pytest.xfail("interpolate_displaced multiplies the spectrum by a float64 table")
     assert not re.search(r"(f64|c128)\[\d", str(program))

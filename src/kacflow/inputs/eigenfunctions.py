@@ -26,7 +26,7 @@ from kacflow.spaces.points import Points
 
 # The condition at each end of an axis: _DIRICHLET, "neumann", "periodic" or "other".
 BCKinds = tuple[str, str]
-_DIRICHLET = "held"
+_DIRICHLET = "dirichlet"
 
 
 def sample_laplacian_field(

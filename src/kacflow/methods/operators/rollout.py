@@ -106,7 +106,7 @@ def choose_displacements(pilot: PilotStudy, rollout_steps: int) -> tuple[tuple[f
 
 def choose_parities(problem: Problem) -> tuple[Parities, ...]:
     """Return how to extend each field past the ends of each axis. See `Parities`."""
-    signs = {("periodic", "periodic"): 0, ("held", "held"): -1}
+    signs = {("periodic", "periodic"): 0, ("dirichlet", "dirichlet"): -1}
     return tuple(
         tuple(signs.get(axis_bc_kinds(problem, field, axis), 1) for axis in problem.domain.axes)
         for field in range(len(problem.fields))

@@ -24,7 +24,13 @@ from kacflow.networks.hopf_lax import HopfLax
 from kacflow.networks.layers import Embedding
 from kacflow.problem.forms.flux import flux_forms
 from kacflow.problem.forms.properties import transport_terms
-from kacflow.problem.language.symbolic import ONE, derivative_order, names_in, partial_derivative
+from kacflow.problem.language.symbolic import (
+    ONE,
+    ZERO,
+    derivative_order,
+    names_in,
+    partial_derivative,
+)
 from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import discretise
 
@@ -63,7 +69,9 @@ def needs_correction(problem: Problem) -> bool:
         form.conductivity[0][0] / form.capacity,
     )
     varies = any(names_in(part) & {"x", form.field} for part in parts)
-    return problem.domain.has_boundary or varies or transport_terms(problem)[0].source != 0
+    source = form.source.xreplace(dict.fromkeys(problem.gradient(form.field), ZERO))
+    has_other_terms = source != 0 or bool(form.fractional_terms)
+    return problem.domain.has_boundary or varies or has_other_terms
 
 
 def modes_needed(pilot: PilotStudy) -> int:

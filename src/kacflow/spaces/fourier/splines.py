@@ -26,7 +26,7 @@ def interpolate_displaced(spectrum: Array, displacement: list[Array | None], gri
         cells.append(None if along is None else along * (size / length))
         if along is not None:
             response = response * (2 + np.cos(2 * np.pi * mode / size)) / 3
-    coefficients = grid.to_values(spectrum * (1 / response), jnp)
+    coefficients = grid.to_values(spectrum * np.asarray(1 / response, spectrum.real.dtype), jnp)
     shape = np.broadcast_shapes(coefficients.shape, *(np.shape(c) for c in cells if c is not None))
     lines = (-1, *grid.shape)
     batch = jax.tree.map(lambda a: jnp.broadcast_to(a, shape).reshape(lines), (coefficients, cells))
