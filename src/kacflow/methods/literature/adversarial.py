@@ -10,17 +10,23 @@ import numpy as np
 import scipy.linalg
 from sympy import Expr
 
+from kacflow.defaults import literature as defaults
+from kacflow.methods.collocation.least_squares import NetworkLeastSquares
 from kacflow.methods.collocation.plan import NETWORK_SETTINGS, dense_network
 from kacflow.methods.collocation.problem import CollocationProblem, collocation_problem
 from kacflow.methods.collocation.trial.distances import approximate_distance
-from kacflow.methods.collocation.trial.windows import choose_windows
+from kacflow.methods.collocation.trial.windows import TimeWindow, choose_windows
 from kacflow.methods.literature.weak.dual_norm import (
     DualNormResidual,
     flux_boundaries,
     norm_weights,
     weak_residual_rows,
 )
-from kacflow.methods.literature.weak.form import WeakForm, check_weak_form, quadrature_points
+from kacflow.methods.literature.weak.scaled_form import (
+    ScaledWeakForm,
+    check_weak_form,
+    quadrature_points,
+)
 from kacflow.methods.literature.weak.trainer import (
     WeakFormSetup,
     WeakFormState,
@@ -35,136 +41,140 @@ from kacflow.problem.problem import Problem
 from kacflow.spaces.sampling import concat_points
 from kacflow.training.budget import Budget
 
-_TESTS_PER_WEIGHT = 1.5
-_ASCENT_RATE = 0.02  # of a hidden weight's typical size, in each ascent
-_EIGENVALUE_RTOL = (
-    1e-11  # the least share of the largest that an eigenvalue of the tests' norms has
-)
-
 
 class _AdversarialTrainer(WeakFormTrainer):
-    """A state's `own` is the adversary's hidden layer."""
+    """Trains both networks. A state's `aux` is the adversary's hidden layer.
+
+    That layer is (features + 1, neurons), with the biases in its last row.
+    """
 
     adversary: Mlp
     initial_hidden: np.ndarray
 
     def init(self) -> WeakFormState:
+        """Start with the adversary's random hidden layer."""
         return super().init()._replace(aux=self.initial_hidden)
 
     def step(self, state: WeakFormState, key: Any, progress: Any) -> WeakFormState:
+        """Step the solution, and also the adversary when the mesh is about to change."""
         after = super().step(state, key, progress)
         if mesh_index(after.steps) == mesh_index(state.steps):
             return after
-        return after._replace(
-            aux=self._ascent_step(state._replace(weights=after.weights), progress)
-        )
+        hidden = self._ascent_step(state._replace(weights=after.weights), progress)
+        return after._replace(aux=hidden)
 
-    def _adversary_probe(self, turn: int) -> TrialEvaluator:
-        """The adversary at the points inside, and then at those on the open walls."""
-        balance, rule = self.setup.form, self.setup.quadrature(turn)
+    def _adversary_evaluator(self, mesh: int) -> TrialEvaluator:
+        """Return the adversary at the interior's points, then at those of the flux boundaries."""
+        form, rule = self.setup.form, self.setup.quadrature(mesh)
 
         def make() -> TrialEvaluator:
-            factor = _dirichlet_factor(balance)
+            factor = _dirichlet_factor(form)
             trial = replace(self.setup.window.trial, lifts=(ZERO,), factors=(factor,))
-            places = concat_points(
-                *map(quadrature_points, (rule.interior, *flux_boundaries(balance, rule).values()))
-            )
-            return TrialEvaluator(trial, self.adversary, places, balance.context.orders)
+            quadratures = rule.interior, *flux_boundaries(form, rule).values()
+            points = concat_points(*map(quadrature_points, quadratures))
+            return TrialEvaluator(trial, self.adversary, points, form.context.orders)
 
-        return self.setup.cached(("probe", turn), None, make)
+        return self.setup.cached(("adversary", mesh), None, make)
 
     def _jet_indices(self) -> list[int]:
-        """Of the value and of the slope along each axis, among the jets."""
-        balance = self.setup.form
-        units = np.eye(len(balance.gradient), dtype=int).tolist()
-        return [0, *(balance.context.orders.indices.index(tuple(unit)) for unit in units)]
+        """Return where a jet holds the value, and the derivative along each axis."""
+        form = self.setup.form
+        units = np.eye(len(form.gradient), dtype=int).tolist()
+        return [0, *(form.context.orders.indices.index(tuple(unit)) for unit in units)]
+
+    def _integrand_rows(self, mesh: int) -> NetworkLeastSquares:
+        setup = self.setup
+
+        def make() -> NetworkLeastSquares:
+            row_sets = weak_residual_rows(setup.form, setup.quadrature(mesh))
+            return setup.form.least_squares(row_sets, setup.window.trial, setup.network)
+
+        return setup.cached(mesh, None, make)
 
     def least_squares(self, state: WeakFormState, progress: float) -> DualNormResidual:
-        setting, turn = self.setup, mesh_index(state.steps)
-        balance, rule = setting.form, setting.quadrature(turn)
+        """Return the residual against the span of the adversary's neurons and a constant."""
+        setup, mesh = self.setup, mesh_index(state.steps)
 
         def make() -> DualNormResidual:
-            probe, count = self._adversary_probe(turn), rule.interior.weights.size
-            each = np.eye(state.aux.shape[1] + 1)
-            neurons = self.adversary.jets(
-                [state.aux, each], probe.features.swapaxes(0, 1), probe.orders, np
-            )
-            jets = np.array(probe.orders.product(list(probe.factors.swapaxes(0, 1)), list(neurons)))
-            inside = jets[self._jet_indices(), :count].reshape(-1, len(each))
-            weighted = inside * np.sqrt(norm_weights(balance, rule))[:, None]
-            sizes, directions = scipy.linalg.eigh(weighted.T @ weighted)
-            kept = sizes > _EIGENVALUE_RTOL * sizes[-1]
-            rows = setting.cached(
-                turn,
-                None,
-                lambda: balance.least_squares(
-                    weak_residual_rows(balance, rule), setting.window.trial, setting.network
-                ),
-            )
-            return DualNormResidual(
-                rows,
-                np.vstack([inside, jets[0, count:]]).T,
-                (directions[:, kept] / np.sqrt(sizes[kept])).T,
-            )
+            rule, evaluator = setup.quadrature(mesh), self._adversary_evaluator(mesh)
+            orders, num_interior = evaluator.orders, rule.interior.weights.size
+            # With the identity as its last layer, the network gives each neuron as an output.
+            identity = np.eye(state.aux.shape[1] + 1)
+            features = evaluator.features.swapaxes(0, 1)
+            neurons = self.adversary.jets([state.aux, identity], features, orders, np)
+            jets = np.array(orders.product(list(evaluator.factors.swapaxes(0, 1)), list(neurons)))
+            interior = jets[self._jet_indices(), :num_interior].reshape(-1, len(identity))
+            weighted = interior * np.sqrt(norm_weights(setup.form, rule))[:, None]
+            eigenvalues, eigenvectors = scipy.linalg.eigh(weighted.T @ weighted)
+            kept = eigenvalues > defaults.GRAM_EIGENVALUE_RTOL * eigenvalues[-1]
+            whitening = (eigenvectors[:, kept] / np.sqrt(eigenvalues[kept])).T
+            test_functions = np.vstack([interior, jets[0, num_interior:]]).T
+            return DualNormResidual(self._integrand_rows(mesh), test_functions, whitening)
 
-        return setting.cached("tested", (turn, state.aux.tobytes()), make)
+        return setup.cached("dual norm", (mesh, state.aux.tobytes()), make)
 
     def _ascent_step(self, state: WeakFormState, progress: float) -> np.ndarray:
-        """Up the gradient of residual(v) - |v|²/2, at the worst last layer."""
-        tested, turn = self.least_squares(state, progress), mesh_index(state.steps)
-        probe = self._adversary_probe(turn)
-        norms = norm_weights(self.setup.form, self.setup.quadrature(turn))
-        pulls = tested.rows.residuals(state.weights)[: tested.test_functions.shape[1]]
-        last = tested.whitening.T @ (tested.whitening @ (tested.test_functions @ pulls))
-        inside, walls = np.split(pulls, [len(norms)])
-        inside = (inside - norms * (last @ tested.test_functions)[: len(norms)]).reshape(
-            len(self._jet_indices()), -1
-        )
-        slopes = np.zeros_like(probe.lifts)
-        slopes[: inside.shape[1], self._jet_indices(), 0], slopes[inside.shape[1] :, 0, 0] = (
-            inside.T,
-            walls,
-        )
-        gradient = self.adversary.unflatten(probe.vjp(np.append(state.aux, last), slopes))[0]
-        return np.asarray(
-            state.aux
-            + _ASCENT_RATE
-            * (1 - progress)
-            * self.initial_hidden.std()
-            * gradient
-            / (gradient.std() + 1e-300)
-        )
+        """Move the hidden layer up the gradient of residual(v) - ‖v‖²/2, at the worst v."""
+        dual, mesh = self.least_squares(state, progress), mesh_index(state.steps)
+        evaluator, indices = self._adversary_evaluator(mesh), self._jet_indices()
+        weights = norm_weights(self.setup.form, self.setup.quadrature(mesh))
+        integrands = dual.rows.residuals(state.weights)[: dual.test_functions.shape[1]]
+        last_layer = dual.whitening.T @ (dual.whitening @ (dual.test_functions @ integrands))
+        worst = (last_layer @ dual.test_functions)[: len(weights)]
+        interior, boundary = np.split(integrands, [len(weights)])
+        interior = (interior - weights * worst).reshape(len(indices), -1)
+        cotangents, num_interior = np.zeros_like(evaluator.lifts), interior.shape[1]
+        cotangents[:num_interior, indices, 0] = interior.T
+        cotangents[num_interior:, 0, 0] = boundary
+        flat_gradient = evaluator.vjp(np.append(state.aux, last_layer), cotangents)
+        gradient = self.adversary.unflatten(flat_gradient)[0]
+        step_size = defaults.ASCENT_RATE * (1 - progress) * self.initial_hidden.std()
+        return np.asarray(state.aux + step_size * gradient / (gradient.std() + 1e-300))
 
 
-def _dirichlet_factor(balance: WeakForm) -> Expr:
-    """On every test function, so that it vanishes on the held walls."""
-    walls = balance.formulation.boundary
-    return (
-        approximate_distance(balance.problem, walls, balance.dirichlet)
-        if balance.dirichlet
-        else ONE
-    )
+def _dirichlet_factor(form: ScaledWeakForm) -> Expr:
+    """Return the factor that makes every test function vanish on the Dirichlet boundary."""
+    if not form.dirichlet:
+        return ONE
+    return approximate_distance(form.problem, form.formulation.boundary, form.dirichlet)
 
 
 def _check(problem: Problem) -> None:
     check_weak_form(problem)
-    _dirichlet_factor(WeakForm(collocation_problem(problem)))
+    _dirichlet_factor(ScaledWeakForm(collocation_problem(problem)))
 
 
-def _plan(statement: CollocationProblem, budget: Budget, rng: np.random.Generator) -> SolutionPlan:
-    (window,) = choose_windows(statement)
-    axes = len(statement.problem.domain.axes)
-    network = dense_network([window], budget, 0.35)
-    count = round(_TESTS_PER_WEIGHT * network.num_weights)
-    # Steep enough to tell apart, and each centred somewhere in the domain.
+def _random_hidden_layer(
+    window: TimeWindow, axes: int, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Return `count` neurons that are steep enough to tell apart, each centred in the domain."""
     directions = rng.standard_normal((len(window.frequencies), count))
-    directions[axes:] *= 0.3
-    slopes = min(count ** (1 / axes) / 2.5, 20) * directions / np.linalg.norm(directions, axis=0)
-    hidden = np.vstack([slopes, -np.sum(window.sample_features(count, rng).T * slopes, axis=0)])
-    setting = WeakFormSetup(WeakForm(statement), window, network, window.init_weights(network, rng))
-    return _AdversarialTrainer(setting, Mlp((len(slopes), count, 1), False), hidden).plan(
-        tests=count
-    )
+    directions[axes:] *= defaults.EXTRA_FEATURE_WEIGHT
+    per_axis = count ** (1 / axes)
+    steepness = min(per_axis / defaults.NEURONS_PER_STEEPNESS, defaults.MAX_NEURON_STEEPNESS)
+    matrix = steepness * directions / np.linalg.norm(directions, axis=0)
+    biases = -np.sum(window.sample_features(count, rng).T * matrix, axis=0)
+    return np.vstack([matrix, biases])
 
 
-ADVERSARIAL = SolutionMethod("adversarial", ("mlp",), NETWORK_SETTINGS, 0.1, _check, _plan)
+def _plan(
+    formulation: CollocationProblem, budget: Budget, rng: np.random.Generator
+) -> SolutionPlan:
+    (window,) = choose_windows(formulation)
+    network = dense_network([window], budget, defaults.ADVERSARIAL_WEIGHT_FRACTION)
+    count = round(defaults.ADVERSARY_NEURONS_PER_WEIGHT * network.num_weights)
+    hidden = _random_hidden_layer(window, len(formulation.problem.domain.axes), count, rng)
+    weights = window.init_weights(network, rng)
+    setup = WeakFormSetup(ScaledWeakForm(formulation), window, network, weights)
+    adversary = Mlp((len(window.frequencies), count, 1), False)
+    return _AdversarialTrainer(setup, adversary, hidden).plan(tests=count)
+
+
+ADVERSARIAL = SolutionMethod(
+    name="adversarial",
+    networks=("mlp",),
+    settings=NETWORK_SETTINGS,
+    step_seconds=defaults.SOLUTION_STEP_SECONDS,
+    check=_check,
+    plan=_plan,
+)

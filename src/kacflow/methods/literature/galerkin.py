@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
+from kacflow.defaults import literature as defaults
 from kacflow.errors import InputError
 from kacflow.methods.collocation.evidence import SolutionFit
 from kacflow.methods.collocation.least_squares import NetworkLeastSquares
@@ -21,10 +22,11 @@ from kacflow.methods.collocation.trial.windows import choose_windows
 from kacflow.methods.literature.ritz import check_energy
 from kacflow.methods.literature.weak.energy import (
     EnergyLeastSquares,
+    count_rows,
     energy_rows,
     min_reaction_coefficients,
 )
-from kacflow.methods.literature.weak.form import WeakForm
+from kacflow.methods.literature.weak.scaled_form import ScaledWeakForm
 from kacflow.methods.literature.weak.trainer import (
     WeakFormSetup,
     WeakFormState,
@@ -37,188 +39,209 @@ from kacflow.problem.problem import Problem
 from kacflow.training.budget import Budget
 from kacflow.training.least_squares import LevenbergMarquardt
 
-_DIRICHLET_PENALTY = 3e3  # of a held wall that is not built in
-_FREQUENCY_GROWTH = 1.6  # how much higher each network's first frequencies are than the last's
-
 
 class GalerkinExpansion(NamedTuple):
-    """The networks that are done, and the answer's coefficient on each."""
+    """The answer so far, as a sum of the finished networks.
+
+    Attributes:
+        basis: Their weights, (networks, weights).
+        coefficients: The answer's coefficient on each, (networks,).
+        scale: The factor on the network in training, which keeps its weights of order one.
+    """
 
     basis: np.ndarray
     coefficients: np.ndarray
-    scale: float  # of the network in training, whose own weights stay of order one
+    scale: float
 
 
 @dataclass(frozen=True, eq=False)
 class _RowIncrement:
-    """The change in some rows, from the change in the jets. No digits cancel in it."""
+    """The change in some affine rows, from the change in the jets. No digits cancel in it."""
 
     linear: Linearisation
 
     def values(self, jets: np.ndarray, latent: np.ndarray) -> np.ndarray:
-        return self.linear.sum_by_row(
-            np.sum(self.linear.d_jets * jets[self.linear.points], axis=(1, 2))
-        )
+        """Return each row's change."""
+        changes = np.sum(self.linear.d_jets * jets[self.linear.points], axis=(1, 2))
+        return self.linear.sum_by_row(changes)
 
     def linearise(self, jets: np.ndarray, latent: np.ndarray) -> Linearisation:
+        """Return those changes, with their constant derivatives."""
         return replace(self.linear, values=self.values(jets, latent))
 
 
 class _GalerkinTrainer(WeakFormTrainer):
-    initial_weights: np.ndarray  # (networks, weights)
+    """Trains the networks in turn. A state's `aux` is a `GalerkinExpansion`.
+
+    `initial_weights` is (networks, weights), and its last row is for the error estimator.
+    """
+
+    initial_weights: np.ndarray
+
+    @property
+    def _basis_size(self) -> int:
+        return len(self.initial_weights) - 1
 
     def init(self) -> WeakFormState:
+        """Start the first network, on an empty basis."""
         return self._start_network(0, GalerkinExpansion(self.initial_weights[:0], np.zeros(0), 1.0))
 
     def step(self, state: WeakFormState, key: Any, progress: Any) -> WeakFormState:
-        done = len(state.aux.basis)
-        if (
-            done < len(self.initial_weights) - 1
-            and progress * (len(self.initial_weights) - 0.4) >= done + 1
-        ):
+        """Take a step, first moving on to the next network if this one's time is up."""
+        finished = len(state.aux.basis)
+        due = progress * (len(self.initial_weights) - defaults.ESTIMATOR_TIME_SAVING)
+        if finished < self._basis_size and due >= finished + 1:
             state = self._start_network(state.steps, self._galerkin_solve(state))
         return super().step(state, key, progress)
 
     def resume_state(self, state: WeakFormState) -> WeakFormState:
-        """The last network of the basis is trained further, and then a new estimate is made."""
+        """Reopen the last network of the basis, to train it further before a new estimate."""
         basis, coefficients, _ = state.aux
         if not len(basis):
             return state
         earlier = GalerkinExpansion(basis[:-1], coefficients[:-1], float(coefficients[-1]))
         return state._replace(weights=basis[-1], aux=earlier)
 
-    def _increment_energy(self, turn: int) -> EnergyLeastSquares:
-        """The energy of a change. Each square's value pulls on it, as the remainder does."""
-        setting, balance = self.setup, self.setup.form
+    def _increment_energy(self, mesh: int) -> EnergyLeastSquares:
+        """Return the change in energy when a network is added to the trial function's lift.
+
+        Since (r + δ)² - r² = δ² + 2rδ, each squared row's value at the lift is its linear weight.
+        """
+        setup, form = self.setup, self.setup.form
 
         def make() -> EnergyLeastSquares:
-            squared, summed = energy_rows(balance, setting.quadrature(turn), _DIRICHLET_PENALTY)
-            rows = balance.least_squares(squared + summed, setting.window.trial, setting.network)
-            linear = rows.system.linearise(rows.probe.lifts, np.zeros(0))
+            penalty = defaults.GALERKIN_DIRICHLET_PENALTY
+            squared, summed = energy_rows(form, setup.quadrature(mesh), penalty)
+            rows = form.least_squares(squared + summed, setup.window.trial, setup.network)
+            at_lift = rows.system.linearise(rows.probe.lifts, np.zeros(0))
             rows.probe.lifts = 0 * rows.probe.lifts
-            count = sum(math.prod(own.shape) for own in squared)
-            pulls = np.where(np.arange(len(linear.values)) < count, linear.values, 1)
-            return EnergyLeastSquares(
-                NetworkLeastSquares(_RowIncrement(linear), rows.probe, rows.prior, rows.bounds),
-                count,
-                pulls,
+            num_squared = count_rows(squared)
+            is_squared = np.arange(len(at_lift.values)) < num_squared
+            increments = NetworkLeastSquares(
+                _RowIncrement(at_lift), rows.probe, rows.prior, rows.bounds
             )
+            linear_weights = np.where(is_squared, at_lift.values, 1)
+            return EnergyLeastSquares(increments, num_squared, linear_weights)
 
-        return setting.cached(turn, None, make)
+        return setup.cached(mesh, None, make)
 
-    def _error_energy(self, grown: GalerkinExpansion, turn: int) -> EnergyLeastSquares:
-        """The energy of a network that is added to the answer so far."""
+    def _error_energy(self, expansion: GalerkinExpansion, mesh: int) -> EnergyLeastSquares:
+        """Return the change in energy when a network is added to the answer so far."""
 
         def make() -> EnergyLeastSquares:
-            energy = self._increment_energy(turn)
-            pulls = energy.linear_weights.copy()
-            for weights, coefficient in zip(grown.basis, grown.coefficients, strict=True):
-                pulls[: energy.num_squared] += (
-                    coefficient * energy.rows.residuals(weights)[: energy.num_squared]
-                )
-            return replace(energy, linear_weights=pulls)
+            energy = self._increment_energy(mesh)
+            linear_weights, squared = energy.linear_weights.copy(), slice(energy.num_squared)
+            for weights, coefficient in zip(expansion.basis, expansion.coefficients, strict=True):
+                linear_weights[squared] += coefficient * energy.rows.residuals(weights)[squared]
+            return replace(energy, linear_weights=linear_weights)
 
-        return self.setup.cached(("error", turn), grown.coefficients.tobytes(), make)
+        return self.setup.cached(("error", mesh), expansion.coefficients.tobytes(), make)
 
     def least_squares(self, state: WeakFormState, progress: float) -> EnergyLeastSquares:
+        """Return the energy of the error, in units of the current network's scale."""
         energy = self._error_energy(state.aux, mesh_index(state.steps))
-        return replace(
-            energy, linear_weights=energy.linear_weights / state.aux.scale
-        ).with_offset_for(state.weights)
+        scaled = replace(energy, linear_weights=energy.linear_weights / state.aux.scale)
+        return scaled.with_offset_for(state.weights)
 
-    def _start_network(self, steps: int, grown: GalerkinExpansion) -> WeakFormState:
-        """A new network, with its last layer fitted."""
-        weights = self.initial_weights[len(grown.basis)].copy()
-        energy = self._error_energy(grown, 0)
+    def _start_network(self, steps: int, expansion: GalerkinExpansion) -> WeakFormState:
+        """Return the state for a new network, with its last layer fitted and of unit energy."""
+        weights = self.initial_weights[len(expansion.basis)].copy()
+        energy = self._error_energy(expansion, 0)
         ends = np.cumsum([rows * columns for rows, columns in self.setup.network.layer_shapes])
-        neurons = energy.rows.jacobian(weights)[1][:, ends[-2] : ends[-1]]
-        last, norm = _minimise_energy(neurons, energy, 1e-5)
-        weights[ends[-2] : ends[-1]] = last / norm
-        return WeakFormState(
-            weights, LevenbergMarquardt().init(weights), steps, grown._replace(scale=norm)
-        )
+        last_layer = slice(ends[-2], ends[-1])
+        neurons = energy.rows.jacobian(weights)[1][:, last_layer]
+        fitted, norm = _minimise_energy(neurons, energy, defaults.LAST_LAYER_RIDGE)
+        weights[last_layer] = fitted / norm
+        damping = LevenbergMarquardt().init(weights)
+        return WeakFormState(weights, damping, steps, expansion._replace(scale=norm))
 
     def _galerkin_solve(self, state: WeakFormState) -> GalerkinExpansion:
-        """The Galerkin system on every network so far."""
+        """Add the current network to the basis, and solve the Galerkin system on all of it."""
         energy = self._error_energy(state.aux, 1)
         basis = np.vstack([state.aux.basis, state.weights])
-        change, _ = _minimise_energy(
-            np.column_stack(list(map(energy.rows.residuals, basis))), energy, 1e-13
-        )
-        return GalerkinExpansion(
-            basis, np.append(state.aux.coefficients, 0) + change, state.aux.scale
-        )
+        columns = np.column_stack(list(map(energy.rows.residuals, basis)))
+        change, _ = _minimise_energy(columns, energy, defaults.GALERKIN_RIDGE)
+        coefficients = np.append(state.aux.coefficients, 0) + change
+        return GalerkinExpansion(basis, coefficients, state.aux.scale)
 
     def result(self, state: WeakFormState) -> SolutionFit:
-        grown, figures = state.aux, {}
-        if len(grown.basis) < len(self.initial_weights) - 1:
-            grown = self._galerkin_solve(state)
+        """Return the sum as one network, with `energy_error` once the estimator has started."""
+        expansion, metrics = state.aux, {}
+        if len(expansion.basis) < self._basis_size:
+            expansion = self._galerkin_solve(state)
         else:
-            energy = self._error_energy(grown, 2)
+            energy = self._error_energy(expansion, 2)
             _, norm = _minimise_energy(energy.rows.residuals(state.weights)[:, None], energy, 0)
-            figures["energy_error"] = self.setup.form.dimensional_norm(norm)
-        return (
-            super()
-            .result(state)
-            ._replace(vectors=self._merge_networks(grown)[None], metrics=figures)
-        )
+            metrics["energy_error"] = self.setup.form.dimensional_norm(norm)
+        merged = self._merge_networks(expansion)
+        return super().result(state)._replace(vectors=merged[None], metrics=metrics)
 
-    def _merge_networks(self, grown: GalerkinExpansion) -> np.ndarray:
-        """The sum of the networks, as one that is so many times as wide."""
-        spare = len(self.initial_weights) - 1 - len(grown.basis)
-        each = map(self.setup.network.unflatten, np.pad(grown.basis, [(0, spare), (0, 0)]))
-        first, *hidden, last = map(np.array, zip(*each, strict=True))
-        last = last * np.pad(grown.coefficients, (0, spare))[:, None, None]
+    def _merge_networks(self, expansion: GalerkinExpansion) -> np.ndarray:
+        """Return the weights of one wide network that computes the sum, padded with zeros."""
+        missing = self._basis_size - len(expansion.basis)
+        padded = np.pad(expansion.basis, [(0, missing), (0, 0)])
+        networks = map(self.setup.network.unflatten, padded)
+        first, *hidden, last = map(np.array, zip(*networks, strict=True))
+        last = last * np.pad(expansion.coefficients, (0, missing))[:, None, None]
+        # Each layer is (networks, inputs + 1, outputs), with its biases in the last row.
         layers = [
             np.hstack(list(first)),
             *(np.vstack([scipy.linalg.block_diag(*m[:, :-1]), m[:, -1].ravel()]) for m in hidden),
+            last[:, :-1],
+            last[:, -1].sum(axis=0),
         ]
-        return np.concatenate(
-            [*map(np.ravel, layers), last[:, :-1].ravel(), last[:, -1].sum(axis=0)]
-        )
+        return np.concatenate([layer.ravel() for layer in layers])
 
 
 def _minimise_energy(
     columns: np.ndarray, energy: EnergyLeastSquares, ridge: float
 ) -> tuple[np.ndarray, float]:
-    """The combination of these changes in the rows that has least energy; and its norm."""
+    """Return the combination of some changes that has least energy, and its energy norm.
+
+    Each column of (rows, changes) is one change in the rows. The ridge is a fraction of the Gram
+    matrix's trace.
+    """
     gram = columns[: energy.num_squared].T @ columns[: energy.num_squared]
-    best = -np.linalg.solve(
-        gram + (ridge * np.trace(gram) + 1e-300) * np.eye(len(gram)),
-        energy.linear_weights @ columns,
-    )
+    regularised = gram + (ridge * np.trace(gram) + 1e-300) * np.eye(len(gram))
+    best = -np.linalg.solve(regularised, energy.linear_weights @ columns)
     return best, math.sqrt(max(best @ gram @ best, 1e-300))
 
 
 def _check(problem: Problem) -> None:
     check_energy(problem)
-    # Only then is the energy's remainder linear in the field, as `_at_the_lift` takes it to be.
-    if (
-        not is_linear(problem)
-        or min(min_reaction_coefficients(WeakForm(collocation_problem(problem)))) < 0
-    ):
+    form = ScaledWeakForm(collocation_problem(problem))
+    # Only then is the energy's remainder linear in the field, as `_increment_energy` assumes.
+    if not is_linear(problem) or min(min_reaction_coefficients(form)) < 0:
         raise InputError(
             "It needs a linear problem, in which the field does not drive its own source. Use "
             "--method ritz."
         )
 
 
-def _plan(statement: CollocationProblem, budget: Budget, rng: np.random.Generator) -> SolutionPlan:
-    (window,) = choose_windows(statement)
-    count = 4 if len(statement.problem.domain.axes) == 1 else 3
-    network = dense_network([window], budget, 0.35)
-    finer = [
-        replace(window, frequencies=window.frequencies * _FREQUENCY_GROWTH**n) for n in range(count)
+def _plan(
+    formulation: CollocationProblem, budget: Budget, rng: np.random.Generator
+) -> SolutionPlan:
+    (window,) = choose_windows(formulation)
+    is_1d = len(formulation.problem.domain.axes) == 1
+    count = defaults.GALERKIN_NETWORKS_1D if is_1d else defaults.GALERKIN_NETWORKS
+    network = dense_network([window], budget, defaults.GALERKIN_WEIGHT_FRACTION)
+    windows = [
+        replace(window, frequencies=window.frequencies * defaults.FREQUENCY_GROWTH**index)
+        for index in range(count)
     ]
-    starts = np.array([own.init_weights(network, rng) for own in finer])
-    plan = _GalerkinTrainer(
-        WeakFormSetup(WeakForm(statement), window, network, starts[0]), starts
-    ).plan(networks=count - 1)
+    weights = np.array([each.init_weights(network, rng) for each in windows])
+    setup = WeakFormSetup(ScaledWeakForm(formulation), window, network, weights[0])
+    plan = _GalerkinTrainer(setup, weights).plan(networks=count - 1)
     first, *hidden, last = network.sizes
-    return replace(
-        plan, network=replace(network, sizes=(first, *((count - 1) * n for n in hidden), last))
-    )
+    merged_sizes = (first, *((count - 1) * width for width in hidden), last)
+    return replace(plan, network=replace(network, sizes=merged_sizes))
 
 
-_SETTINGS = tuple(key for key in NETWORK_SETTINGS if key != "activation")
-GALERKIN = SolutionMethod("galerkin", ("mlp",), _SETTINGS, 0.1, _check, _plan)
+GALERKIN = SolutionMethod(
+    name="galerkin",
+    networks=("mlp",),
+    settings=tuple(key for key in NETWORK_SETTINGS if key != "activation"),
+    step_seconds=defaults.SOLUTION_STEP_SECONDS,
+    check=_check,
+    plan=_plan,
+)

@@ -1,14 +1,18 @@
 """The deep Ritz method (E and Yu, 2018): the network minimises a symmetric problem's energy."""
 
-import math
-
 import numpy as np
 
+from kacflow.defaults import literature as defaults
 from kacflow.methods.collocation.plan import NETWORK_SETTINGS, dense_network
 from kacflow.methods.collocation.problem import CollocationProblem, collocation_problem
 from kacflow.methods.collocation.trial.windows import choose_windows
-from kacflow.methods.literature.weak.energy import EnergyLeastSquares, check_symmetric, energy_rows
-from kacflow.methods.literature.weak.form import WeakForm, check_weak_form
+from kacflow.methods.literature.weak.energy import (
+    EnergyLeastSquares,
+    check_symmetric,
+    count_rows,
+    energy_rows,
+)
+from kacflow.methods.literature.weak.scaled_form import ScaledWeakForm, check_weak_form
 from kacflow.methods.literature.weak.trainer import (
     WeakFormSetup,
     WeakFormState,
@@ -19,39 +23,43 @@ from kacflow.methods.method import SolutionMethod, SolutionPlan
 from kacflow.problem.problem import Problem
 from kacflow.training.budget import Budget
 
-# A held wall that is not built in leaks by about the inverse of its stiffness.
-_DIRICHLET_PENALTIES = (1e2, 1e3, 1e4, 1e4, 1e4)
-
 
 class _RitzTrainer(WeakFormTrainer):
     def least_squares(self, state: WeakFormState, progress: float) -> EnergyLeastSquares:
-        setting, turn = self.setup, mesh_index(state.steps)
-        stiffness = _DIRICHLET_PENALTIES[
-            int(np.clip(progress, 0, 0.99) * len(_DIRICHLET_PENALTIES))
-        ]
+        """Return the energy, with a Dirichlet penalty that rises as training goes on."""
+        setup, mesh = self.setup, mesh_index(state.steps)
+        penalties = defaults.RITZ_DIRICHLET_PENALTIES
+        penalty = penalties[int(np.clip(progress, 0, 0.99) * len(penalties))]
 
         def make() -> EnergyLeastSquares:
-            squared, summed = energy_rows(setting.form, setting.quadrature(turn), stiffness)
-            rows = setting.form.least_squares(
-                squared + summed, setting.window.trial, setting.network
-            )
-            counts = [sum(math.prod(own.shape) for own in sets) for sets in (squared, summed)]
+            squared, summed = energy_rows(setup.form, setup.quadrature(mesh), penalty)
+            rows = setup.form.least_squares(squared + summed, setup.window.trial, setup.network)
+            counts = [count_rows(squared), count_rows(summed)]
             return EnergyLeastSquares(rows, counts[0], np.repeat([0.0, 1.0], counts))
 
-        return setting.cached(turn, stiffness, make).with_offset_for(state.weights)
+        return setup.cached(mesh, penalty, make).with_offset_for(state.weights)
 
 
 def check_energy(problem: Problem) -> None:
+    """Raise `InputError` unless the problem has a weak form whose energy has a minimum."""
     check_weak_form(problem)
-    check_symmetric(WeakForm(collocation_problem(problem)))
+    check_symmetric(ScaledWeakForm(collocation_problem(problem)))
 
 
-def _plan(statement: CollocationProblem, budget: Budget, rng: np.random.Generator) -> SolutionPlan:
-    (window,) = choose_windows(statement)
-    network = dense_network([window], budget, 0.4)
-    return _RitzTrainer(
-        WeakFormSetup(WeakForm(statement), window, network, window.init_weights(network, rng))
-    ).plan()
+def _plan(
+    formulation: CollocationProblem, budget: Budget, rng: np.random.Generator
+) -> SolutionPlan:
+    (window,) = choose_windows(formulation)
+    network = dense_network([window], budget, defaults.RITZ_WEIGHT_FRACTION)
+    weights = window.init_weights(network, rng)
+    return _RitzTrainer(WeakFormSetup(ScaledWeakForm(formulation), window, network, weights)).plan()
 
 
-RITZ = SolutionMethod("ritz", ("mlp",), NETWORK_SETTINGS, 0.1, check_energy, _plan)
+RITZ = SolutionMethod(
+    name="ritz",
+    networks=("mlp",),
+    settings=NETWORK_SETTINGS,
+    step_seconds=defaults.SOLUTION_STEP_SECONDS,
+    check=check_energy,
+    plan=_plan,
+)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.defaults import literature as defaults
 from kacflow.devices import shard_batch
 from kacflow.methods.literature.physics_informed import check_trunk, preview
 from kacflow.methods.method import OperatorMethod, OperatorPlan, OperatorTask
@@ -21,156 +22,159 @@ from kacflow.networks.deeponet import DeepOnet, ResidualMlp
 from kacflow.networks.layers import Weights
 from kacflow.training.trainer import GradientTrainer, StepRange, Trainer
 
-_TRUNK_FRACTION = 0.5
-_LEARNING_RATE = 2e-3
-_BATCH_SIZE, _POINTS = 64, 768
-
 
 class _TrunkLoss(eqx.Module):
-    """What is left once each solution's free coefficients are fitted, by least squares."""
+    """The first step's loss, in which each solution has free coefficients on the trunk."""
 
     backbone: DeepOnetBackbone
     snapshots: SnapshotData
 
     def loss(self, trunk: ResidualMlp, key: Array) -> Array:
-        core = replace(self.backbone, network=replace(self.backbone.network, trunk=trunk))
+        """Return the relative error of the least-squares fit to a batch, at random points."""
+        backbone = replace(self.backbone, network=replace(self.backbone.network, trunk=trunk))
         data = self.snapshots
+        batch_size, num_points = defaults.TWO_STEP_BATCH_SIZE, defaults.TRUNK_POINTS
+        num_samples, num_snapshots = data.times.shape
         keys = jax.random.split(key, 3)
-        member, frame, point = (
-            jax.random.randint(k, (n,), 0, most)
-            for k, n, most in zip(
-                keys,
-                (_BATCH_SIZE, _POINTS, _POINTS),
-                (*data.times.shape, len(core.points)),
-                strict=True,
-            )
-        )
-        weights = 1 / data.norms[:, frame].mean(axis=0)[:, None, None]
-        basis = (
-            weights * core.trunk(jnp.column_stack([core.points[point], data.times[0, frame]]))
-        ).reshape(_POINTS * core.num_fields, -1)
-        values = data.values.reshape(*data.values.shape[:3], -1)[member[:, None], frame, :, point]
-        truth = (weights[..., 0] * values).reshape(_BATCH_SIZE, -1).T
+        sample = jax.random.randint(keys[0], (batch_size,), 0, num_samples)
+        snapshot = jax.random.randint(keys[1], (num_points,), 0, num_snapshots)
+        point = jax.random.randint(keys[2], (num_points,), 0, len(backbone.points))
+        weights = 1 / data.norms[:, snapshot].mean(axis=0)[:, None, None]
+        coordinates = jnp.column_stack([backbone.points[point], data.times[0, snapshot]])
+        basis = weights * backbone.trunk(coordinates)
+        basis = basis.reshape(num_points * backbone.num_fields, -1)
+        flat = data.values.reshape(*data.values.shape[:3], -1)
+        values = flat[sample[:, None], snapshot, :, point]
+        truth = (weights[..., 0] * values).reshape(batch_size, -1).T
         gram = basis.T @ basis
-        free = jax.lax.stop_gradient(
-            jnp.linalg.solve(
-                gram + 1e-6 * jnp.trace(gram) * jnp.eye(len(gram), dtype=gram.dtype),
-                basis.T @ truth,
-            )
-        )
-        return jnp.sqrt(jnp.mean((basis @ free - truth) ** 2) / jnp.mean(truth**2))
+        ridge = defaults.TRUNK_RIDGE * jnp.trace(gram) * jnp.eye(len(gram), dtype=gram.dtype)
+        coefficients = jax.lax.stop_gradient(jnp.linalg.solve(gram + ridge, basis.T @ truth))
+        return jnp.sqrt(jnp.mean((basis @ coefficients - truth) ** 2) / jnp.mean(truth**2))
 
 
 class _BranchLoss(eqx.Module):
+    """The second step's loss, against each solution's coefficients on the orthonormal trunk."""
+
     backbone: DeepOnetBackbone
     snapshots: SnapshotData
     branch_targets: Weights
 
     def loss(self, network: DeepOnet, key: Array) -> Array:
-        member = shard_batch(jax.random.randint(key, (_BATCH_SIZE,), 0, len(self.branch_targets)))
-        guess = replace(self.backbone, network=network).coefficients(
-            self.snapshots.channels[member], self.snapshots.numbers[member]
+        """Return a batch's mean distance from its targets."""
+        shape = (defaults.TWO_STEP_BATCH_SIZE,)
+        sample = shard_batch(jax.random.randint(key, shape, 0, len(self.branch_targets)))
+        predicted = replace(self.backbone, network=network).coefficients(
+            self.snapshots.channels[sample], self.snapshots.numbers[sample]
         )
-        return jnp.mean(
-            jnp.sqrt(jnp.sum((guess - self.branch_targets[member]) ** 2, axis=1) + 1e-12)
-        )
+        squared = jnp.sum((predicted - self.branch_targets[sample]) ** 2, axis=1)
+        return jnp.mean(jnp.sqrt(squared + 1e-12))
 
 
 class TwoStepState(NamedTuple):
+    """The state of two-step training.
+
+    Attributes:
+        inner: The state of the current step's gradient trainer.
+        trunk: The orthonormal trunk, or None during the first step.
+        branch_targets: Each solution's coefficients on it, (solutions, modes), or None likewise.
+    """
+
     inner: Any
-    trunk: ResidualMlp | None  # this and the branch's targets come with the second step
+    trunk: ResidualMlp | None
     branch_targets: Weights | None
 
 
 class _TwoStepTrainer(Trainer):
+    """Trains the trunk for the first part of the budget, and the branch for the rest."""
+
     backbone: DeepOnetBackbone
     snapshots: SnapshotData
 
     def _inner_trainer(self, state: TwoStepState) -> GradientTrainer:
+        network, rate = self.backbone.network, defaults.TWO_STEP_LEARNING_RATE
         if state.trunk is None:
-            return GradientTrainer(
-                self.backbone.network.trunk,
-                _TrunkLoss(self.backbone, self.snapshots),
-                _LEARNING_RATE,
-            )
-        return GradientTrainer(
-            replace(self.backbone.network, trunk=None),
-            _BranchLoss(self.backbone, self.snapshots, state.branch_targets),
-            _LEARNING_RATE,
-        )
+            return GradientTrainer(network.trunk, _TrunkLoss(self.backbone, self.snapshots), rate)
+        loss = _BranchLoss(self.backbone, self.snapshots, state.branch_targets)
+        return GradientTrainer(replace(network, trunk=None), loss, rate)
 
     def init(self) -> TwoStepState:
+        """Start on the trunk."""
         return TwoStepState(self._inner_trainer(TwoStepState(None, None, None)).init(), None, None)
 
     def step(self, state: TwoStepState, key: Array, progress: Array) -> TwoStepState:
+        """Take one gradient step on the trunk or the branch. Only `advance` changes over."""
         return state._replace(inner=self._inner_trainer(state).step(state.inner, key, progress))
 
     def result(self, state: TwoStepState) -> DeepOnet:
+        """Return the whole network. During the first step its branch is untrained."""
         trained = self._inner_trainer(state).result(state.inner)
-        return (
-            replace(self.backbone.network, trunk=trained)
-            if state.trunk is None
-            else replace(trained, trunk=state.trunk)
-        )
+        if state.trunk is None:
+            return replace(self.backbone.network, trunk=trained)
+        return replace(trained, trunk=state.trunk)
 
-    def advance(self, state: TwoStepState, stretch: StepRange) -> TwoStepState:
-        step, progress, slope = stretch.progress_line
-        steps = range(stretch.start, stretch.stop)
-        turn = next((i for i in steps if stretch.progress_at(i) >= _TRUNK_FRACTION), None)
-        if state.trunk is None and turn is not None:
-            state = self.advance(state, replace(stretch, stop=turn))
+    def advance(self, state: TwoStepState, steps: StepRange) -> TwoStepState:
+        """Take some steps, changing over to the branch when it is due.
+
+        The trunk and the branch each see progress run from 0 to 1, and so get a full schedule.
+        """
+        split = defaults.TRUNK_FRACTION
+        indices = range(steps.start, steps.stop)
+        changeover = next((i for i in indices if steps.progress_at(i) >= split), None)
+        if state.trunk is None and changeover is not None:
+            state = self.advance(state, replace(steps, stop=changeover))
             state = self._orthonormalise_trunk(self.result(state))
-            stretch = replace(stretch, start=turn)
             state = state._replace(inner=self._inner_trainer(state).init())
-        start, share = (
-            (0, _TRUNK_FRACTION) if state.trunk is None else (_TRUNK_FRACTION, 1 - _TRUNK_FRACTION)
-        )
-        own = replace(stretch, progress_line=(step, (progress - start) / share, slope / share))
-        return state._replace(inner=self._inner_trainer(state).advance(state.inner, own))
+            steps = replace(steps, start=changeover)
+        start, fraction = (0, split) if state.trunk is None else (split, 1 - split)
+        step, progress, per_step = steps.progress_line
+        line = (step, (progress - start) / fraction, per_step / fraction)
+        inner = self._inner_trainer(state).advance(state.inner, replace(steps, progress_line=line))
+        return state._replace(inner=inner)
 
     def _orthonormalise_trunk(self, network: DeepOnet) -> TwoStepState:
-        """By a truncated SVD, since a trunk seldom has full rank."""
-        core, data = replace(self.backbone, network=network), self.snapshots
+        """Return the orthonormal trunk and the branch's targets, with no inner state yet.
+
+        It uses a truncated SVD, since a trunk seldom has full rank. Both are scaled so that the
+        targets have a root mean square norm of 1.
+        """
+        backbone, data = replace(self.backbone, network=network), self.snapshots
         weights = np.mean(data.norms) / np.mean(np.asarray(data.norms), axis=0)[:, None, None]
-        basis = (
-            np.asarray(core.trunk(core.space_time_points(data.times[0])), float).swapaxes(1, 2)
-            * weights[..., None]
+        trunk_values = np.asarray(backbone.trunk(backbone.space_time_points(data.times[0])), float)
+        basis = trunk_values.swapaxes(1, 2) * weights[..., None]
+        left, singular_values, right = np.linalg.svd(
+            basis.reshape(-1, basis.shape[-1]), full_matrices=False
         )
-        left, sizes, right = np.linalg.svd(basis.reshape(-1, basis.shape[-1]), full_matrices=False)
-        kept, values = sizes > 1e-5 * sizes[0], np.asarray(data.values)
-        wanted = (values.reshape(*values.shape[:3], -1) * weights.astype("f4")).reshape(
-            len(values), -1
-        ) @ (left * kept).astype("f4")
-        scale = np.sqrt(np.mean(np.sum(wanted**2, axis=1)))
+        kept = singular_values > defaults.TRUNK_RANK_RTOL * singular_values[0]
+        values = np.asarray(data.values)
+        weighted = values.reshape(*values.shape[:3], -1) * weights.astype("f4")
+        targets = weighted.reshape(len(values), -1) @ (left * kept).astype("f4")
+        scale = np.sqrt(np.mean(np.sum(targets**2, axis=1)))
         assert network.trunk is not None
         *hidden, last = network.trunk.matrices
-        mixed = np.reshape(last, (len(last), core.num_fields, -1)) @ (
-            scale * right.T * kept / (sizes + 1e-300)
-        )
-        return TwoStepState(
-            None,
-            ResidualMlp((*hidden, mixed.reshape(last.shape).astype("f4"))),
-            jnp.asarray(wanted / scale),
-        )
+        change_of_basis = scale * right.T * kept / (singular_values + 1e-300)
+        new_last = np.reshape(last, (len(last), backbone.num_fields, -1)) @ change_of_basis
+        trunk = ResidualMlp((*hidden, new_last.reshape(last.shape).astype("f4")))
+        return TwoStepState(None, trunk, jnp.asarray(targets / scale))
 
 
 def _plan(task: OperatorTask) -> OperatorPlan:
-    solved, (core, choices) = supervised_planner(task), build_deeponet(task)
-    data = solved.solve_at_shared_times()
-    stage = jax.device_put(_TwoStepTrainer(core, SnapshotData.from_training_set(data, task)))
+    planner = supervised_planner(task)
+    backbone, choices = build_deeponet(task)
+    data = planner.solve_at_shared_times()
+    trainer = jax.device_put(_TwoStepTrainer(backbone, SnapshotData.from_training_set(data, task)))
     return OperatorPlan(
-        Operator(stage.backbone, task.scales, task.pilot.shape),
-        stage,
-        preview(task) | choices | solved.data_summary(data),
+        Operator(trainer.backbone, task.scales, task.pilot.shape),
+        trainer,
+        preview(task) | choices | planner.data_summary(data),
     )
 
 
 TWO_STEP = OperatorMethod(
-    "two-step",
-    ("deeponet",),
-    ("modes", "branch", "trunk", "inputs", "solutions"),
-    0.01,
-    check_trunk,
-    preview,
-    _plan,
+    name="two-step",
+    networks=("deeponet",),
+    settings=("modes", "branch", "trunk", "inputs", "solutions"),
+    step_seconds=defaults.TWO_STEP_STEP_SECONDS,
+    check=check_trunk,
+    preview=preview,
+    plan=_plan,
 )

@@ -1,12 +1,14 @@
 """hp-VPINN (Kharazmi et al., 2021): the weak residual against polynomials on elements.
 
-The tests are made orthonormal first, so that neither a small element nor a high degree dominates.
+The test functions are made orthonormal first, so that neither a small element nor a high degree
+dominates.
 """
 
 import numpy as np
 import scipy.linalg
 from scipy import sparse
 
+from kacflow.defaults import literature as defaults
 from kacflow.errors import InputError
 from kacflow.methods.collocation.plan import NETWORK_SETTINGS, dense_network
 from kacflow.methods.collocation.problem import CollocationProblem, collocation_problem
@@ -17,7 +19,11 @@ from kacflow.methods.literature.weak.dual_norm import (
     norm_weights,
     weak_residual_rows,
 )
-from kacflow.methods.literature.weak.form import WeakForm, WeakQuadrature, check_weak_form
+from kacflow.methods.literature.weak.scaled_form import (
+    ScaledWeakForm,
+    WeakQuadrature,
+    check_weak_form,
+)
 from kacflow.methods.literature.weak.trainer import (
     WeakFormSetup,
     WeakFormState,
@@ -28,76 +34,76 @@ from kacflow.methods.method import SolutionMethod, SolutionPlan
 from kacflow.problem.problem import Problem
 from kacflow.training.budget import Budget
 
-_TESTS_PER_POINT = 0.25
-_MAX_TESTS = 6000
-
 
 def _degree(problem: Problem) -> int:
-    return 2 if len(problem.domain.axes) == 3 else problem.settings.degree or 3
+    """Return the test polynomials' degree. In three dimensions there are only quadratics."""
+    if len(problem.domain.axes) == 3:
+        return 2
+    return problem.settings.degree or defaults.VARIATIONAL_DEGREE
 
 
-def _test_space(balance: WeakForm, nodes: float) -> tuple[WeakQuadrature, np.ndarray]:
-    """On a mesh of at least so many nodes: the rule, and the tests that vanish on held walls."""
-    rule = WeakQuadrature.of(
-        balance.problem, *balance.elements(nodes).of_degree(_degree(balance.problem))
-    )
-    closed = [
-        rule.non_boundary_facets,
-        *(part for name, part in rule.boundary.items() if name in balance.dirichlet),
-    ]
-    free = np.setdiff1d(
-        np.arange(rule.interior.node_count),
-        np.concatenate([part.active_nodes() for part in closed]),
-    )
-    if len(free) > _MAX_TESTS:
+def _test_space(form: ScaledWeakForm, nodes: float) -> tuple[WeakQuadrature, np.ndarray]:
+    """Return the rules on a mesh of at least so many nodes, and the test functions' indices.
+
+    They are the shape functions that vanish on every outer facet but those with a flux condition.
+    """
+    problem = form.problem
+    rule = WeakQuadrature.of(problem, *form.elements(nodes).of_degree(_degree(problem)))
+    dirichlet = [facets for name, facets in rule.boundary.items() if name in form.dirichlet]
+    excluded = [facets.active_nodes() for facets in (rule.non_boundary_facets, *dirichlet)]
+    free = np.setdiff1d(np.arange(rule.interior.node_count), np.concatenate(excluded))
+    if len(free) > defaults.MAX_TESTS:
         raise InputError(
             f"The problem's features need {len(free)} test functions, past the limit of "
-            f"{_MAX_TESTS}. Lower training.degree, or use --method pinn."
+            f"{defaults.MAX_TESTS}. Lower training.degree, or use --method pinn."
         )
     return rule, free
 
 
 def _check(problem: Problem) -> None:
     check_weak_form(problem)
-    _test_space(WeakForm(collocation_problem(problem)), 1)
+    _test_space(ScaledWeakForm(collocation_problem(problem)), 1)
 
 
-def _weak_residual(setting: WeakFormSetup, turn: int) -> DualNormResidual:
-    balance = setting.form
-    nodes = (
-        _TESTS_PER_POINT
-        * setting.num_points
-        * (2 / _degree(balance.problem)) ** len(balance.gradient)
-        * 1.3 ** (turn - 1)
-    )
-    rule, free = _test_space(balance, nodes)
-    inside = sparse.vstack(rule.interior.operators, "csr")[:, free].T
-    walls = [part.operators[0][:, free].T for part in flux_boundaries(balance, rule).values()]
-    root = np.linalg.cholesky((inside * norm_weights(balance, rule) @ inside.T).toarray())
-    rows = balance.least_squares(
-        weak_residual_rows(balance, rule), setting.window.trial, setting.network
-    )
-    return DualNormResidual(
-        rows, sparse.hstack([inside, *walls], "csr"), scipy.linalg.lapack.dtrtri(root, lower=1)[0]
-    )
+def _weak_residual(setup: WeakFormSetup, mesh: int) -> DualNormResidual:
+    """Return the residual on one mesh, whitened by the Cholesky factor of the Gram matrix."""
+    form = setup.form
+    tests = defaults.TESTS_PER_POINT * setup.num_points
+    # A mesh's nodes are counted for quadratic elements.
+    nodes_per_test = (2 / _degree(form.problem)) ** len(form.gradient)
+    rule, free = _test_space(form, tests * nodes_per_test * defaults.TEST_MESH_RATIO ** (mesh - 1))
+    interior = sparse.vstack(rule.interior.operators, "csr")[:, free].T
+    boundary = [facets.operators[0][:, free].T for facets in flux_boundaries(form, rule).values()]
+    gram = (interior * norm_weights(form, rule) @ interior.T).toarray()
+    whitening, _ = scipy.linalg.lapack.dtrtri(np.linalg.cholesky(gram), lower=1)
+    rows = form.least_squares(weak_residual_rows(form, rule), setup.window.trial, setup.network)
+    return DualNormResidual(rows, sparse.hstack([interior, *boundary], "csr"), whitening)
 
 
 class _VariationalTrainer(WeakFormTrainer):
     def least_squares(self, state: WeakFormState, progress: float) -> DualNormResidual:
-        turn = mesh_index(state.steps)
-        return self.setup.cached(turn, None, lambda: _weak_residual(self.setup, turn))
+        """Return the residual against the current mesh's polynomials."""
+        mesh = mesh_index(state.steps)
+        return self.setup.cached(mesh, None, lambda: _weak_residual(self.setup, mesh))
 
 
-def _plan(statement: CollocationProblem, budget: Budget, rng: np.random.Generator) -> SolutionPlan:
-    (window,) = choose_windows(statement)
-    network = dense_network([window], budget, 0.5)
-    setting = WeakFormSetup(WeakForm(statement), window, network, window.init_weights(network, rng))
-    stage = _VariationalTrainer(setting)
-    return stage.plan(
-        degree=_degree(statement.problem), tests=len(stage.least_squares(stage.init(), 0).whitening)
-    )
+def _plan(
+    formulation: CollocationProblem, budget: Budget, rng: np.random.Generator
+) -> SolutionPlan:
+    (window,) = choose_windows(formulation)
+    network = dense_network([window], budget, defaults.VARIATIONAL_WEIGHT_FRACTION)
+    weights = window.init_weights(network, rng)
+    setup = WeakFormSetup(ScaledWeakForm(formulation), window, network, weights)
+    trainer = _VariationalTrainer(setup)
+    tests = len(trainer.least_squares(trainer.init(), 0).whitening)
+    return trainer.plan(degree=_degree(formulation.problem), tests=tests)
 
 
 VARIATIONAL = SolutionMethod(
-    "variational", ("mlp",), (*NETWORK_SETTINGS, "degree"), 0.1, _check, _plan
+    name="variational",
+    networks=("mlp",),
+    settings=(*NETWORK_SETTINGS, "degree"),
+    step_seconds=defaults.SOLUTION_STEP_SECONDS,
+    check=_check,
+    plan=_plan,
 )

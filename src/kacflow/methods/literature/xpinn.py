@@ -9,6 +9,7 @@ import numpy as np
 import sympy
 from sympy import Expr
 
+from kacflow.defaults import literature as defaults
 from kacflow.errors import InputError
 from kacflow.methods.collocation import plan as collocation
 from kacflow.methods.collocation.problem import CollocationProblem
@@ -23,49 +24,48 @@ from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.sampling import sample_interior
 from kacflow.training.budget import Budget
 
-_MAX_SUBDOMAINS = 8
-
 
 def _interfaces(problem: Problem) -> tuple[Expr, ...]:
-    """As given; or else where a coefficient jumps; or else halfway in time, or along the length."""
+    """Return the level sets whose zeros divide the subdomains.
+
+    They are `training.cuts`, or else where a coefficient jumps. Failing both, the span of time is
+    halved, or the longest axis of a steady problem.
+    """
     domain = problem.domain
     jumps = static_level_sets(list(map(residual, problem.equations)), domain.coordinates)
-    if cuts := problem.settings.cuts or tuple(
-        j for j in jumps if not names_in(j) & set(domain.periodic)
-    ):
+    usable_jumps = tuple(jump for jump in jumps if not names_in(jump) & set(domain.periodic))
+    if cuts := problem.settings.cuts or usable_jumps:
         return cuts
-    walled = [axis for axis in domain.axes if axis not in domain.periodic]
-    if domain.steady and not walled:
+    bounded = [axis for axis in domain.axes if axis not in domain.periodic]
+    if domain.steady and not bounded:
         raise InputError("A steady periodic problem has nowhere to cut. Use --method pinn.")
-    name = max(walled, key=lambda axis: domain.intervals[axis].length) if domain.steady else "t"
+    name = max(bounded, key=lambda axis: domain.intervals[axis].length) if domain.steady else "t"
     return (symbol(name) - domain.spans[name].low - domain.spans[name].length / 2,)
 
 
 def _subdomain_masks(problem: Problem) -> list[Expr]:
-    """One for each combination of sides that the domain has points on."""
-    cuts = _interfaces(problem)
-    evaluate = Evaluator(sample_interior(problem.domain, 50_000, np.random.default_rng(0)))
+    """Return an indicator function for each combination of the cuts' sides that has points."""
+    cuts, rng = _interfaces(problem), np.random.default_rng(0)
+    evaluate = Evaluator(sample_interior(problem.domain, defaults.SUBDOMAIN_SEARCH_POINTS, rng))
     sides = np.array([evaluate(level) > 0 for level in cuts])
-    for level, own in zip(cuts, sides, strict=True):
+    for level, is_above in zip(cuts, sides, strict=True):
         if names_in(level) & set(problem.domain.periodic):
             raise InputError(
                 f"The cut {format_expr(level)} = 0 crosses a periodic axis. Cut along another."
             )
-        if problem.settings.cuts and own.all() == own.any():
+        if problem.settings.cuts and is_above.all() == is_above.any():
             raise InputError(f"The cut {format_expr(level)} = 0 misses the domain.")
-    if len(found := np.unique(sides.T, axis=0)) > _MAX_SUBDOMAINS:
+    subdomains = np.unique(sides.T, axis=0)
+    if len(subdomains) > defaults.MAX_SUBDOMAINS:
         raise InputError(
-            f"The cuts make {len(found)} subdomains, past the limit of {_MAX_SUBDOMAINS}."
+            f"The cuts make {len(subdomains)} subdomains, past the limit of "
+            f"{defaults.MAX_SUBDOMAINS}."
         )
-    return [
-        sympy.Mul(
-            *(
-                Step(level) if above else 1 - Step(level)
-                for level, above in zip(cuts, row, strict=True)
-            )
-        )
-        for row in found
-    ]
+
+    def side(level: Expr, above: bool) -> Expr:
+        return Step(level) if above else 1 - Step(level)
+
+    return [sympy.Mul(*map(side, cuts, subdomain)) for subdomain in subdomains]
 
 
 def _check(problem: Problem) -> None:
@@ -73,23 +73,24 @@ def _check(problem: Problem) -> None:
     _subdomain_masks(problem)
 
 
-def _plan(statement: CollocationProblem, budget: Budget, rng: np.random.Generator) -> SolutionPlan:
-    (window,) = choose_windows(statement, single=True)
-    masks = _subdomain_masks(statement.problem)
-    network = SubdomainNetwork(
-        collocation.dense_network([window], budget, 1.2 / len(masks)), len(masks)
-    )
+def _plan(
+    formulation: CollocationProblem, budget: Budget, rng: np.random.Generator
+) -> SolutionPlan:
+    (window,) = choose_windows(formulation, single=True)
+    masks = _subdomain_masks(formulation.problem)
+    fraction = defaults.XPINN_WEIGHT_FRACTION / len(masks)
+    network = SubdomainNetwork(collocation.dense_network([window], budget, fraction), len(masks))
     masked = replace(window, trial=replace(window.trial, features=(*window.trial.features, *masks)))
     plan = collocation.plan([masked], network, rng)
     return replace(plan, choices=plan.choices | {"subdomains": len(masks)})
 
 
 XPINN = SolutionMethod(
-    "xpinn",
-    ("mlp",),
-    (*collocation.SETTINGS, "cuts"),
-    0.1,
-    _check,
-    _plan,
-    lambda problem: CollocationProblem(problem, _interfaces(problem)),
+    name="xpinn",
+    networks=("mlp",),
+    settings=(*collocation.SETTINGS, "cuts"),
+    step_seconds=defaults.SOLUTION_STEP_SECONDS,
+    check=_check,
+    plan=_plan,
+    formulate=lambda problem: CollocationProblem(problem, _interfaces(problem)),
 )

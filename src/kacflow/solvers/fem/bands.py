@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 from sympy import Expr
 
+from kacflow.defaults import fem as defaults
 from kacflow.problem.forms.breakpoints import transition_breakpoints
 from kacflow.problem.forms.flux import flux_forms, without_gradients
 from kacflow.problem.language.symbolic import quantities
@@ -17,11 +18,9 @@ from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.enthalpy import has_enthalpy, integral_over_field
 from kacflow.spaces.evaluate import Evaluator, key_of
 
-_MAX_CROSSING_RATIO = 8  # times as many points may pass through a band in a step as lie in it
-
 
 def rate_terms(problem: Problem) -> list[Expr]:
-    """The sources and capacities that a step samples. An enthalpy is integrated exactly."""
+    """Return the sources and capacities that a step samples. An enthalpy is integrated instead."""
     forms = flux_forms(problem)
     capacities = [form.capacity for form in forms if not has_enthalpy(form, problem)]
     return [form.source for form in forms] + capacities
@@ -29,18 +28,17 @@ def rate_terms(problem: Problem) -> list[Expr]:
 
 @lru_cache(maxsize=32)
 def temporal_bands(problem: Problem) -> list[tuple[Expr, list[Expr]]]:
-    """Each field that has bands in which a rate differs, and the ends of those bands."""
+    """Return each field that has bands in which a rate differs, with the ends of those bands."""
     rates = rate_terms(problem)
-    found = [
-        (u, transition_breakpoints(rates, u)) for u in map(problem.field_function, problem.fields)
-    ]
-    return [(unknown, ends) for unknown, ends in found if ends]
+    unknowns = map(problem.field_function, problem.fields)
+    return [(u, ends) for u in unknowns if (ends := transition_breakpoints(rates, u))]
 
 
-def skips_a_band(problem: Problem, old: Evaluator, new: Evaluator, share: float) -> np.ndarray:
-    """(N,): whether a step hurries a field across more than this share of a band.
+def skips_a_band(problem: Problem, old: Evaluator, new: Evaluator, fraction: float) -> np.ndarray:
+    """Return whether a step moves a field through a band by over `fraction` of its width, (N,).
 
-    That does no harm while enough points lie in the band, as they do along a front.
+    That does no harm, and does not count, while enough points lie in the band, as they do along a
+    front. `old` and `new` evaluate the states before and after the step.
     """
     skips = np.zeros(1, bool)
     for unknown, breaks in temporal_bands(problem):
@@ -48,34 +46,36 @@ def skips_a_band(problem: Problem, old: Evaluator, new: Evaluator, share: float)
         low, high = np.minimum(before, after), np.maximum(before, after)
         ends = np.sort(np.broadcast_arrays(*(np.atleast_2d(old(b)) for b in breaks)), axis=0)
         for first, last in pairwise(ends):
-            hurried = (low < last) & (high > first) & (last - first > 1e-9 * np.abs(last))
-            hurried &= high - low > share * (last - first)
+            width = last - first
+            meets_band = (low < last) & (high > first) & (width > 1e-9 * np.abs(last))
+            too_fast = np.sum(meets_band & (high - low > fraction * width), axis=0)
             within = [np.sum((first <= v) & (v <= last), axis=0) for v in (before, after)]
-            skips = skips | (hurried.sum(axis=0) > _MAX_CROSSING_RATIO * np.minimum(*within))
+            skips = skips | (too_fast > defaults.MAX_CROSSING_RATIO * np.minimum(*within))
     return skips
 
 
 @lru_cache(maxsize=32)
 def spatial_bands(problem: Problem) -> list[tuple[Expr, Expr]]:
-    """Each conductivity or source that has bands, with the field whose values they are of."""
-    parts = dict.fromkeys(
-        without_gradients(part, problem)
+    """Return each conductivity or source that has bands, with the field that they are bands of."""
+    terms = dict.fromkeys(
+        without_gradients(term, problem)
         for form in flux_forms(problem)
-        for part in (form.source, *(row[i] for i, row in enumerate(form.conductivity)))
+        for term in (form.source, *(row[i] for i, row in enumerate(form.conductivity)))
     )
     unknowns = list(map(problem.field_function, problem.fields))
-    return [(part, u) for part in parts for u in unknowns if transition_breakpoints([part], u)]
+    return [(term, u) for term in terms for u in unknowns if transition_breakpoints([term], u)]
 
 
 def unresolved_fraction(problem: Problem, evaluate: Evaluator) -> np.ndarray:
-    """(N or 1,): how much of a term lies in peaks that fall between the field's values at points.
+    """Return the largest fraction of a term that lies in peaks that the points miss, (N or 1,).
 
-    It is a share of that term's integral over the range of the field.
+    The field's values at the points are sorted. Between two neighbours, whatever of the term's
+    integral over the field lies outside the bounds that its two end values give is unresolved.
     """
     worst = np.zeros(1)
-    for part, unknown in spatial_bands(problem):
+    for term, unknown in spatial_bands(problem):
         order = np.argsort(evaluate(unknown), axis=0)
-        others = (quantities(part) | part.free_symbols) - {unknown}
+        others = (quantities(term) | term.free_symbols) - {unknown}
         known = {
             key_of(each): np.take_along_axis(np.broadcast_to(evaluate(each), order.shape), order, 0)
             for each in (unknown, *others)
@@ -83,8 +83,8 @@ def unresolved_fraction(problem: Problem, evaluate: Evaluator) -> np.ndarray:
         values = known.pop(unknown.name)
         known = {key: each[1:] for key, each in known.items()}
         lower, upper = (Evaluator(known | {unknown.name: v}) for v in (values[:-1], values[1:]))
-        exact = integral_over_field(part, unknown, values[:-1], upper)
-        least, most = np.sort([lower(part), upper(part)], axis=0) * np.diff(values, axis=0)
-        unseen = np.nansum(np.abs(exact - np.clip(exact, least, most)), axis=0)
-        worst = np.fmax(worst, unseen / (np.nansum(np.abs(exact), axis=0) + 1e-300))
+        exact = integral_over_field(term, unknown, values[:-1], upper)
+        bounds = np.sort([lower(term), upper(term)], axis=0) * np.diff(values, axis=0)
+        unresolved = np.nansum(np.abs(exact - np.clip(exact, bounds[0], bounds[1])), axis=0)
+        worst = np.fmax(worst, unresolved / (np.nansum(np.abs(exact), axis=0) + 1e-300))
     return np.minimum(worst, 1)

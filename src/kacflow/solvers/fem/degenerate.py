@@ -11,14 +11,12 @@ import numpy as np
 import sympy
 from sympy import Expr
 
+from kacflow.defaults import fem as defaults
 from kacflow.errors import InputError, SolveError
 from kacflow.problem.forms.flux import FluxForm, Vector, flux_forms
 from kacflow.problem.language.symbolic import ZERO, Larger, Step, Where, format_expr, names_in
 from kacflow.problem.problem import Problem
 from kacflow.spaces.evaluate import Evaluator
-
-# The root mean square of the negative part over that of the whole: at the start, and later.
-_UNDERSHOOT = {True: 0.1, False: 0.01}
 
 
 def _uses_fields(expression: Expr, problem: Problem) -> bool:
@@ -30,19 +28,26 @@ def _may_vanish(conductivity: Expr, problem: Problem) -> bool:
 
 
 def _is_root(part: Expr, problem: Problem) -> bool:
+    """Return whether it is a power of the fields that is not real for a negative base."""
     if not isinstance(part, sympy.Pow) or part.exp.is_negative:
         return False
-    whole = part.exp.is_Number and float(part.exp).is_integer()
-    return not whole and _uses_fields(part.base, problem)
+    is_integer = part.exp.is_Number and float(part.exp).is_integer()
+    return not is_integer and _uses_fields(part.base, problem)
 
 
 def with_real_roots(expression: Expr, problem: Problem) -> Expr:
+    """Return the expression with each root b^p of the fields replaced by max(b, 0)^p."""
     return expression.replace(
         lambda part: _is_root(part, problem), lambda root: Larger(root.base, ZERO) ** root.exp
     )
 
 
 def nonnegative_conductivity(form: FluxForm, problem: Problem) -> tuple[Vector, ...]:
+    """Return the conductivity, with its diagonal zero wherever a field would make it diffuse back.
+
+    That is where its sign differs from the capacity's. A steady problem only gets real roots.
+    """
+
     def clipped(k: Expr) -> Expr:
         real = with_real_roots(k, problem)
         return Where(Step(real * form.capacity), real, ZERO) if _may_vanish(k, problem) else real
@@ -55,35 +60,53 @@ def nonnegative_conductivity(form: FluxForm, problem: Problem) -> tuple[Vector, 
 
 @lru_cache(maxsize=32)
 def _nonnegative_terms(problem: Problem) -> dict[Expr, str]:
-    """Each with what is wrong if it is."""
-    result = {}
+    """Return each expression that is clipped at zero, with the message for when it is negative."""
+    faults = {}
     for form in flux_forms(problem):
         diagonal = [row[i] for i, row in enumerate(form.conductivity)]
         parts = (form.capacity, form.source, *diagonal, *form.advective_flux)
         for root in (p for part in parts for p in part.atoms(sympy.Pow) if _is_root(p, problem)):
-            result[root.base] = f"{form.location}: '{format_expr(root)}' is not a real number"
+            faults[root.base] = f"{form.location}: '{format_expr(root)}' is not a real number"
         for k in (k for k in diagonal if _may_vanish(k, problem)):
-            fault = f"{form.location} has negative diffusivity, since its conductivity is {format_expr(k)},"
-            result[k * form.capacity] = fault
-    return {with_real_roots(value, problem): fault for value, fault in result.items()}
+            faults[k * form.capacity] = (
+                f"{form.location} has negative diffusivity, since its conductivity is "
+                f"{format_expr(k)},"
+            )
+    return {with_real_roots(value, problem): fault for value, fault in faults.items()}
 
 
 def is_degenerate(problem: Problem, evaluate: Evaluator) -> bool:
-    """Whether any such coefficient is all but zero somewhere."""
-    sizes = map(evaluate, _nonnegative_terms(problem))
-    return any(np.any(np.min(v, axis=0) <= 1e-3 * np.max(v, axis=0)) for v in sizes)
+    """Return whether any clipped coefficient is all but zero somewhere, in any sample."""
+    return any(
+        np.any(np.min(values, axis=0) <= defaults.DEGENERATE_FRACTION * np.max(values, axis=0))
+        for values in map(evaluate, _nonnegative_terms(problem))
+    )
 
 
-def check_signs(problem: Problem, frames: list[Evaluator], weights: np.ndarray) -> None:
-    """At quadrature points with these weights: at the start, and in any later frames."""
-    start = len(frames) == 1 and not problem.domain.steady
+def check_signs(problem: Problem, snapshots: list[Evaluator], weights: np.ndarray) -> None:
+    """Refuse a solution in which a clipped coefficient is negative by more than an undershoot.
+
+    Args:
+        problem: The problem that was solved.
+        snapshots: Evaluators at the interior's quadrature points: the initial value or the steady
+            state, and then any later snapshots. With later ones, the first only sets the scale.
+        weights: The quadrature's weights.
+
+    Raises:
+        InputError: If the fault is in the initial value.
+        SolveError: If it is in the solution.
+    """
+    at_start = len(snapshots) == 1 and not problem.domain.steady
+    allowed = defaults.MAX_INITIAL_UNDERSHOOT if at_start else defaults.MAX_UNDERSHOOT
+
+    def norm(values: np.ndarray) -> np.ndarray:
+        return np.sqrt(np.sum(weights.reshape(-1, 1) * values**2, axis=0))
+
     for expression, fault in _nonnegative_terms(problem).items():
-        values = [np.nan_to_num(np.atleast_2d(evaluate(expression))) for evaluate in frames]
-        negative, whole = (
-            np.sqrt([np.sum(weights.reshape(-1, 1) * part(v) ** 2, axis=0) for v in values])
-            for part in (lambda v: np.minimum(v, 0), np.abs)
-        )
-        if np.any(negative[-max(1, len(frames) - 1) :] > _UNDERSHOOT[start] * whole.max(axis=0)):
-            if start:
+        values = [np.nan_to_num(np.atleast_2d(evaluate(expression))) for evaluate in snapshots]
+        scale = np.max([norm(each) for each in values], axis=0)
+        negative = np.array([norm(np.minimum(each, 0)) for each in values[1:] or values])
+        if np.any(negative > allowed * scale):
+            if at_start:
                 raise InputError(f"{fault} at the start. So there is no stable solution.")
             raise SolveError(f"{fault} where the solution leads. So it has no stable continuation.")

@@ -6,24 +6,21 @@ from collections.abc import Iterator
 import numpy as np
 import sympy
 
+from kacflow.defaults import fem as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
-from kacflow.problem.forms.flux import flux_forms
+from kacflow.problem.forms.flux import FluxForm, flux_forms
+from kacflow.problem.forms.weak import INTERIOR
 from kacflow.problem.language.symbolic import ZERO, names_in
 from kacflow.problem.problem import Problem
-from kacflow.solvers.fem.assembly import (
-    INTERIOR,
-    Assembler,
-    dof_map_of,
-    has_constant_jacobian,
-    jacobian_terms,
-)
+from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.bands import spatial_bands, unresolved_fraction
 from kacflow.solvers.fem.degenerate import check_signs
+from kacflow.solvers.fem.dofs import dof_map_of
 from kacflow.solvers.fem.sdirk import STAGES
-from kacflow.solvers.fem.sparse import MAX_BANDWIDTH
 from kacflow.solvers.fem.steady import steady_state, uniform_guess
 from kacflow.solvers.fem.step_control import AdaptiveIntegrator
+from kacflow.solvers.fem.terms import has_constant_jacobian, jacobian_terms
 from kacflow.solvers.fem.well_posed import check_well_posed
 from kacflow.solvers.scheme import Scheme, SegmentResult, StepControl, TimeSegment
 from kacflow.spaces.choice import discretise
@@ -32,136 +29,168 @@ from kacflow.spaces.grid import Shape
 
 
 def _as_state(fields: np.ndarray) -> np.ndarray:
+    """Reorder nodal values (N, fields, *shape) as a state (N, unknowns)."""
     return fields.reshape(*fields.shape[:2], -1).mT.reshape(len(fields), -1)
 
 
-def _snapshot_evaluators(weak: Assembler, values: np.ndarray, times: np.ndarray) -> list[Evaluator]:
-    """Up to 16 of them, at the quadrature points."""
-    pairs = list(zip(map(_as_state, values.swapaxes(0, 1)), times, strict=True))
-    chosen = pairs[:: 1 + len(times) // 16]
-    return [weak.evaluators(state, 0 * state, time)[INTERIOR] for state, time in chosen]
+def _snapshot_evaluators(
+    assembler: Assembler, values: np.ndarray, times: np.ndarray
+) -> list[Evaluator]:
+    """Return evaluators for some evenly spaced snapshots of (N, times, fields, *shape)."""
+    stride = 1 + len(times) // defaults.MAX_CHECKED_SNAPSHOTS
+    return [
+        assembler.interior_evaluator(_as_state(snapshot), time)
+        for snapshot, time in zip(values.swapaxes(0, 1)[::stride], times[::stride], strict=True)
+    ]
+
+
+def _check_form(form: FluxForm) -> None:
+    if form.fractional_terms:
+        raise InputError(f"{form.location}: finite elements cannot take a fractional Laplacian.")
+    leading = {form.capacity, *sum(form.conductivity, ())}
+    lower_order = sympy.Add(form.source, *form.advective_flux)
+    if leading == {ZERO} and form.field not in names_in(lower_order):
+        raise InputError(
+            f"{form.location} is a constraint, and {form.field} acts as its pressure. "
+            "Elements of one order are not stable for that."
+        )
 
 
 class _FEMScheme(Scheme):
-    name, order, compiles = "fem", 4, False
+    """Continuous quadratic elements, with an SDIRK method of fourth order in time."""
+
+    name = "fem"
+    order = 4
+    compiles = False
 
     def check(self, problem: Problem) -> None:
+        """Refuse a nonlocal term, a pressure, and a steady field that has a free constant."""
         for form in flux_forms(problem):
-            if form.fractional_terms:
-                raise InputError(
-                    f"{form.location}: finite elements cannot take a fractional Laplacian."
-                )
-            leading = {form.capacity, *sum(form.conductivity, ())}
-            if leading == {ZERO} and form.field not in names_in(
-                sympy.Add(form.source, *form.advective_flux)
-            ):
-                raise InputError(
-                    f"{form.location} is a constraint, and {form.field} acts as its pressure. "
-                    "Elements of one order are not stable for that."
-                )
-        layout = dof_map_of(problem, discretise(problem).coarsest_shape)
-        anchored = {field for _, field, _ in layout.dirichlet}
+            _check_form(form)
+        dofs = dof_map_of(problem, discretise(problem).coarsest_shape)
+        anchored = {field for _, field, _ in dofs.dirichlet}
         anchored |= {
-            s.field
-            for s in jacobian_terms(problem)
-            if s.trial == 0 and s.integrand.region in layout.quadratures
+            term.field
+            for term in jacobian_terms(problem)
+            if term.trial == 0 and term.integrand.region in dofs.quadratures
         }
-        if problem.domain.steady and (loose := set(range(layout.field_count)) - anchored):
+        if problem.domain.steady and (floating := set(range(dofs.field_count)) - anchored):
             raise InputError(
-                f"The steady {problem.fields[min(loose)]} is fixed only up to a constant. Hold its "
-                "value on some piece of the boundary."
+                f"The steady {problem.fields[min(floating)]} is fixed only up to a constant. "
+                "Prescribe its value on some piece of the boundary."
             )
 
     def check_inputs(self, inputs: Inputs, shape: Shape) -> None:
-        weak = Assembler(inputs, shape)
+        """Check the equations at the initial value, or at a steady problem's first guess."""
+        assembler = Assembler(inputs, shape)
         with np.errstate(all="ignore"):
-            steady = inputs.problem.domain.steady
-            check_well_posed(
-                weak, uniform_guess(weak) if steady else _as_state(inputs.initial(shape))
-            )
+            if inputs.problem.domain.steady:
+                check_well_posed(assembler, uniform_guess(assembler))
+            else:
+                check_well_posed(assembler, _as_state(inputs.initial(shape)))
 
-    def cost(self, problem: Problem, shape: Shape, legs: list[TimeSegment], sharing: int) -> float:
-        axes = len(problem.domain.axes)
-        fields = len(problem.fields)
+    def cost(
+        self, problem: Problem, shape: Shape, segments: list[TimeSegment], group_size: int
+    ) -> float:
+        """Count the banded solves and factorisations. A group shares the factorisations."""
+        axes, fields, nodes = len(problem.domain.axes), len(problem.fields), math.prod(shape)
         linear = has_constant_jacobian(problem)
-        unknowns = fields * math.prod(shape)
         band = min(
-            fields * 2 * math.prod(shape) ** (1 - 1 / axes), MAX_BANDWIDTH * (1, 1.5, 10)[axes - 1]
+            fields * 2 * nodes ** (1 - 1 / axes),
+            defaults.MAX_BANDWIDTH * defaults.BANDWIDTH_CAPS[axes],
         )
-        solve = 1e-9 * unknowns * (45 + 0.8 * band + (not linear) * 25 * axes**2)
-        factorise = 1e-9 * unknowns * (100 * axes**2 + 0.1 * band**2) / sharing
+        solve_ns = defaults.SOLVE_NS + defaults.SOLVE_NS_PER_DIAGONAL * band
+        if not linear:
+            solve_ns += defaults.NONLINEAR_ASSEMBLY_NS * axes**2
+        factorise_ns = defaults.JACOBIAN_ASSEMBLY_NS * axes**2 + defaults.FACTORISE_NS * band**2
+        unknowns = fields * nodes
+        solve = 1e-9 * unknowns * solve_ns
+        factorise = 1e-9 * unknowns * factorise_ns / group_size
         if problem.domain.steady:
-            return (1 if linear else 8) * (solve + 3 * factorise)
-        stages = STAGES * sum(leg.steps for leg in legs)
-        return stages * solve * (1 if linear else 3) + len(legs) * factorise * (1 if linear else 4)
+            iterations = 1 if linear else defaults.TYPICAL_STEADY_ITERATIONS
+            return iterations * (solve + defaults.STEADY_FACTORISATIONS * factorise)
+        stages = STAGES * sum(segment.steps for segment in segments)
+        iterations = 1 if linear else defaults.TYPICAL_STAGE_ITERATIONS
+        factorisations = 1 if linear else defaults.TYPICAL_FACTORISATIONS
+        return stages * solve * iterations + len(segments) * factorise * factorisations
 
     def overhead(self, problem: Problem) -> float:
-        return 3e-4 if has_constant_jacobian(problem) else 3e-3
+        """Return Python's time in a step, which is larger where each stage assembles."""
+        if has_constant_jacobian(problem):
+            return defaults.LINEAR_STEP_OVERHEAD
+        return defaults.NONLINEAR_STEP_OVERHEAD
 
     def batch_size(self, problem: Problem, shape: Shape) -> int:
-        most = 2**14 if len(problem.domain.axes) == 1 else 2**13
-        return int(2 ** np.clip(np.floor(np.log2(most / math.prod(shape))), 0, 5))
+        """Return the largest power of two whose nodes together fit in one batch."""
+        is_1d = len(problem.domain.axes) == 1
+        fitting = (defaults.BATCH_NODES_1D if is_1d else defaults.BATCH_NODES) / math.prod(shape)
+        return int(np.clip(2 ** np.floor(np.log2(fitting)), 1, defaults.MAX_BATCH_SIZE))
 
     def group_size(self, problem: Problem) -> int:
-        """They then share their factorisations, which are most of the work beyond one axis."""
-        by_numbers = has_constant_jacobian(problem) and not problem.coefficients
-        pays = (
-            by_numbers
-            and len(problem.domain.axes) > 1
-            and len(problem.scalar_inputs) < len(problem.random)
-        )
-        return 1 if not pays else 8 if len(problem.scalar_inputs) <= 2 else 4
+        """Group samples if they can share factorisations, which are most of the work beyond 1D."""
+        scalars = len(problem.scalar_inputs)
+        scalars_fix_matrix = has_constant_jacobian(problem) and not problem.coefficients
+        other_inputs_vary = scalars < len(problem.random)
+        if not (scalars_fix_matrix and other_inputs_vary and len(problem.domain.axes) > 1):
+            return 1
+        if scalars <= defaults.FEW_SCALAR_INPUTS:
+            return defaults.GROUP_SIZE_FEW_SCALARS
+        return defaults.GROUP_SIZE_MANY_SCALARS
 
     def safety_factor(self, problem: Problem) -> float:
-        """At a corner, or at a jump that the cells cannot follow, the error may fall like h."""
-        return 2.0
+        """Allow for an error that falls only like h, as at a corner or a jump inside a cell."""
+        return defaults.SAFETY_FACTOR
 
     def check_solution(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> None:
-        weak, domain = Assembler(inputs, values.shape[3:]), inputs.problem.domain
-        frames = _snapshot_evaluators(weak, values, times)
+        """Refuse a solution that makes a conductivity, or the base of a root, negative."""
+        shape, domain = values.shape[3:], inputs.problem.domain
+        assembler = Assembler(inputs, shape)
+        snapshots = _snapshot_evaluators(assembler, values, times)
         if not domain.steady:
-            start = inputs.initial(values.shape[3:])[:, None]
-            frames = _snapshot_evaluators(weak, start, np.array([domain.time.low])) + frames
-        check_signs(inputs.problem, frames, weak.dofs.quadratures[INTERIOR].weights)
+            initial = _as_state(inputs.initial(shape))
+            snapshots.insert(0, assembler.interior_evaluator(initial, domain.time.low))
+        check_signs(inputs.problem, snapshots, assembler.dofs.quadratures[INTERIOR].weights)
 
     def unresolved_error(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Return the relative error from peaks in a coefficient that fall between the points."""
         problem = inputs.problem
-        # No mesh has points within a jump of the initial value.
+        # The start is left out, since no mesh has points within a jump of the initial value.
         later = problem.domain.steady | (times > problem.domain.time.low)
         if not spatial_bands(problem) or not later.any():
             return np.zeros(1)
-        frames = _snapshot_evaluators(
-            Assembler(inputs, values.shape[3:]), values[:, later], times[later]
-        )
+        assembler = Assembler(inputs, values.shape[3:])
+        snapshots = _snapshot_evaluators(assembler, values[:, later], times[later])
         with np.errstate(all="ignore"):
-            shares = np.max([unresolved_fraction(problem, frame) for frame in frames], axis=0)
-        return np.asarray(self.safety_factor(problem) * shares)
+            fractions = [unresolved_fraction(problem, snapshot) for snapshot in snapshots]
+        return np.asarray(self.safety_factor(problem) * np.max(fractions, axis=0))
 
     def advance(
         self,
         inputs: Inputs,
         initial: np.ndarray,
-        legs: list[TimeSegment],
+        segments: list[TimeSegment],
         control: StepControl | None,
     ) -> Iterator[SegmentResult]:
-        def fields(state: np.ndarray) -> np.ndarray:
+        """Integrate over each segment in turn. A steady problem yields its one state."""
+
+        def as_fields(state: np.ndarray) -> np.ndarray:
             return state.reshape(len(state), -1, initial.shape[1]).mT.reshape(initial.shape)
 
-        weak, state = Assembler(inputs, initial.shape[2:]), _as_state(initial)
+        assembler = Assembler(inputs, initial.shape[2:])
         if inputs.problem.domain.steady:
             with np.errstate(all="ignore"):
-                state, response = steady_state(weak)
-            yield SegmentResult(
-                fields(state), np.full(inputs.count, np.inf), legs[0].steps, response
-            )
+                state, response = steady_state(assembler)
+            never = np.full(inputs.count, np.inf)
+            yield SegmentResult(as_fields(state), never, segments[0].steps, response)
             return
         with np.errstate(all="ignore"):
-            integrator = AdaptiveIntegrator(weak, state, control)
-        for leg in legs:
-            before = integrator.stepper.work
+            integrator = AdaptiveIntegrator(assembler, _as_state(initial), control)
+        for segment in segments:
+            work_before = integrator.stepper.work
             with np.errstate(all="ignore"):
-                lost_at = integrator.integrate(leg)
-            yield SegmentResult(fields(integrator.state), lost_at, integrator.stepper.work - before)
+                lost_at = integrator.integrate(segment)
+            work = integrator.stepper.work - work_before
+            yield SegmentResult(as_fields(integrator.state), lost_at, work)
 
 
 FEM = _FEMScheme()

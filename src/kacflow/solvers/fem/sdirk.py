@@ -1,6 +1,7 @@
 """One step of Hairer and Wanner's five-stage SDIRK method, which is L-stable and of fourth order.
 
-Its stages share one matrix, and it damps the shock of an initial value that disagrees with a wall.
+Its stages share one matrix, and it damps the shock of an initial value that disagrees with a
+Dirichlet condition.
 """
 
 import math
@@ -9,15 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from kacflow.defaults import fem as defaults
 from kacflow.problem.forms.flux import flux_forms
 from kacflow.problem.language.symbolic import uses_time
-from kacflow.solvers.fem.assembly import INTERIOR, Assembler, EnthalpyRates, has_constant_jacobian
+from kacflow.solvers.fem.assembly import Assembler, EnthalpyRates
 from kacflow.solvers.fem.degenerate import with_real_roots
 from kacflow.solvers.fem.enthalpy import has_enthalpy, integral_over_field
+from kacflow.solvers.fem.line_search import line_search
 from kacflow.solvers.fem.sparse import LinearMap
 from kacflow.solvers.fem.switches import ramp_widths
+from kacflow.solvers.fem.terms import has_constant_jacobian
 from kacflow.solvers.scheme import TimeSegment, clip_to_segment
 
+# The Butcher tableau's diagonal, and its rows below that. The last stage is the step's result.
 _DIAGONAL = 1 / 4
 _TABLEAU = (
     (),
@@ -26,23 +31,33 @@ _TABLEAU = (
     (371 / 1360, -137 / 2720, 15 / 544),
     (25 / 24, -49 / 48, 125 / 16, -85 / 12),
 )
-_ERROR_WEIGHTS = (-3 / 16, -27 / 32, 25 / 32, 0, 1 / 4)  # the weights, less those of third order
+# The method's weights, less those of the embedded method of third order.
+_ERROR_WEIGHTS = (-3 / 16, -27 / 32, 25 / 32, 0, 1 / 4)
 STAGES = len(_TABLEAU)
-NEWTON_TOLERANCE = 1e-9  # of how a field varies
-_MAX_ITERATIONS, _MAX_LINE_SEARCH_STEPS = 14, 12
-_RESIDUALS_PER_STEP = 24  # in a step of a smooth nonlinear problem
 
 
 class NewtonConvergenceError(Exception):
-    """Newton's method did not settle. `args[0]` marks the inputs."""
+    """Newton's method did not converge. `args[0]` is a mask (N,) of the samples at fault."""
 
 
 class SDIRKStepper:
-    """One batch's stages. Each solves residual(state, (state - base)/length, time) = 0."""
+    """Time steps for one batch. Each stage solves residual(u, (u - base)/stage_dt, time) = 0.
 
-    def __init__(self, weak: Assembler) -> None:
-        problem = weak.problem
-        self.assembler, self.dofs = weak, weak.dofs
+    States are (N, unknowns). With an infinite `stage_dt`, that is the steady problem.
+
+    Attributes:
+        linear: Whether the matrices are constant, so that a stage is one linear solve.
+        nonsmooth: Whether Newton's method uses a line search. A caller may switch it on.
+        capacities: The capacity of each field that has an enthalpy, by the field's index.
+        inverse: Solves with the latest factorised matrix, which is for a stage of `stage_dt`.
+        stages: The states at the stages of the latest step.
+        work: The work done so far, in steps of the usual cost.
+    """
+
+    def __init__(self, assembler: Assembler) -> None:
+        problem = assembler.problem
+        self.assembler = assembler
+        self.dofs = assembler.dofs
         self.linear = has_constant_jacobian(problem)
         self.time_dependent = any(map(uses_time, problem.terms))
         self.capacities = {
@@ -51,45 +66,45 @@ class SDIRKStepper:
             if has_enthalpy(form, problem)
         }
         self.nonsmooth = bool(self.capacities or ramp_widths(problem))
-        self.stage_dt = math.nan  # of the stage that `inverse` is for
+        self.stage_dt = math.nan
         self.inverse: LinearMap
-        self.stages: list[np.ndarray] = []  # the states within the latest step
-        self.work = 0.0  # in steps of the usual cost
-        self._residual_work = (1 / STAGES if self.linear else 1 / _RESIDUALS_PER_STEP) * (
-            3 if self.capacities else 1
-        )
-        zero, start = np.zeros((weak.count, self.dofs.size)), problem.domain.time.low
-        self.dirichlet_values, self.zero = weak.dirichlet_values(start), zero
+        self.stages: list[np.ndarray] = []
+        self.work = 0.0
+        self._residual_work = 1 / (STAGES if self.linear else defaults.RESIDUALS_PER_STEP)
+        if self.capacities:
+            self._residual_work *= defaults.ENTHALPY_RESIDUAL_COST
+        start = problem.domain.time.low
+        self.zero = np.zeros((assembler.count, self.dofs.size))
+        self.dirichlet_values = assembler.dirichlet_values(start)
         if self.linear:
-            self.matrices = weak.jacobians(zero, zero, start)
+            self.matrices = assembler.jacobians(self.zero, self.zero, start)
             self.stiffness, self.mass = map(self.dofs.pattern.matvec, self.matrices)
-            self.load = weak.residual(zero, zero, start)
+            self.load = assembler.residual(self.zero, self.zero, start)
 
-    def factorise(self, state: np.ndarray, rate: np.ndarray, time: float, length: float) -> None:
-        layout, problem = self.dofs, self.assembler.problem
-        kept_length, self.inverse = layout.cached_inverse
-        if not math.isclose(length, kept_length, rel_tol=1e-10):
-            stiffness, mass = (
-                self.matrices if self.linear else self.assembler.jacobians(state, rate, time)
-            )
-            self.inverse = layout.pattern.factorise(
-                layout.eliminate_dirichlet(stiffness + mass / length)
-            )
+    def factorise(self, state: np.ndarray, rate: np.ndarray, time: float, stage_dt: float) -> None:
+        """Set `inverse` to solve with stiffness + mass/stage_dt, linearised about this state."""
+        dofs, assembler = self.dofs, self.assembler
+        cached_dt, self.inverse = dofs.cached_inverse
+        if not math.isclose(stage_dt, cached_dt, rel_tol=1e-10):
+            matrices = self.matrices if self.linear else assembler.jacobians(state, rate, time)
+            stiffness, mass = matrices
+            entries = dofs.eliminate_dirichlet(stiffness + mass / stage_dt)
+            self.inverse = dofs.pattern.factorise(entries)
+            problem = assembler.problem
             if self.linear and not problem.scalar_inputs and not problem.coefficients:
-                layout.cached_inverse = length, self.inverse
-        self.stage_dt = length
-        self.work += 0 if self.linear else 3 / _RESIDUALS_PER_STEP
+                dofs.cached_inverse = stage_dt, self.inverse
+        self.stage_dt = stage_dt
+        if not self.linear:
+            self.work += defaults.RESIDUALS_PER_FACTORISATION / defaults.RESIDUALS_PER_STEP
 
     def residual(
         self, state: np.ndarray, rate: np.ndarray, time: float, storage: EnthalpyRates | None = None
     ) -> np.ndarray:
-        """(N, unknowns), and zero wherever a value is held."""
+        """Return the residual (N, unknowns), with zeros at the prescribed unknowns."""
         if self.linear:
-            load = (
-                self.assembler.residual(self.zero, self.zero, time)
-                if self.time_dependent
-                else self.load
-            )
+            load = self.load
+            if self.time_dependent:
+                load = self.assembler.residual(self.zero, self.zero, time)
             residual = self.stiffness(state) + (load + self.mass(rate) if rate.any() else load)
         else:
             residual = self.assembler.residual(state, rate, time, storage)
@@ -98,6 +113,7 @@ class SDIRKStepper:
         return residual
 
     def apply_dirichlet(self, state: np.ndarray, time: float) -> np.ndarray:
+        """Return a copy of the state that has the prescribed values at this time."""
         state = state.copy()
         state[:, self.dofs.is_dirichlet] = (
             self.assembler.dirichlet_values(time) if self.time_dependent else self.dirichlet_values
@@ -105,117 +121,109 @@ class SDIRKStepper:
         return state
 
     def relative_change(self, change: np.ndarray, state: np.ndarray) -> np.ndarray:
-        """(N,): the largest change, as a share of how its field varies."""
+        """Return each sample's largest change, over the range of the field that changes, (N,)."""
         changes, fields = (a.reshape(len(a), -1, self.dofs.field_count) for a in (change, state))
-        scale = np.ptp(fields, axis=1) + 1e-4 * np.abs(fields).max(axis=1) + 1e-300
+        floor = defaults.FLAT_FIELD_FRACTION * np.abs(fields).max(axis=1)
+        scale = np.ptp(fields, axis=1) + floor + 1e-300
         return np.asarray(np.max(np.abs(changes).max(axis=1) / scale, axis=1))
 
     def step(
-        self, state: np.ndarray, start: float, length: float, leg: TimeSegment
+        self, state: np.ndarray, start: float, dt: float, segment: TimeSegment
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The state (N, unknowns) after it, and an estimate of that state's error."""
+        """Return the state at `start + dt`, and the embedded estimate of its error.
+
+        The stages' times are kept inside the segment, since the equations may switch at its ends.
+
+        Raises:
+            NewtonConvergenceError: If a stage does not converge.
+        """
         rates: list[np.ndarray] = []
-        stored: list[EnthalpyRates] = []
+        enthalpy_rates: list[EnthalpyRates] = []
         self.stages = []
-        short, staged, gained = _DIAGONAL * length, state, self._enthalpy_change(state)
+        stage, stage_dt = state, _DIAGONAL * dt
+        enthalpy_change = self._enthalpy_change(state)
         for weights in _TABLEAU:
-            base = state + length * sum(w * rate for w, rate in zip(weights, rates, strict=True))
-            spent: dict[int, Any] = {
-                field: length * sum(w * s[field] for w, s in zip(weights, stored, strict=True))
+            base = state + dt * _weighted_sum(weights, rates)
+            explicit_change = {
+                field: dt * _weighted_sum(weights, [each[field] for each in enthalpy_rates])
                 for field in self.capacities
             }
 
-            def storage(now: np.ndarray, spent: dict[int, Any] = spent) -> EnthalpyRates:
-                return {field: (gain - spent[field]) / short for field, gain in gained(now).items()}
+            def storage(now: np.ndarray, known: dict[int, Any] = explicit_change) -> EnthalpyRates:
+                changes = enthalpy_change(now)
+                return {field: (changes[field] - known[field]) / stage_dt for field in changes}
 
-            time = float(
-                clip_to_segment(start + length * sum(weights) + short, leg.start, leg.stop)
-            )
-            guess = base if self.linear or not rates else base + short * rates[-1]
-            staged = self._solve_stage(
-                base, staged if self.capacities else guess, time, short, storage
-            )
-            rates.append((staged - base) / short)
-            stored.append(storage(staged))
-            self.stages.append(staged)
-        return staged, length * np.tensordot(_ERROR_WEIGHTS, rates, 1)
+            stage_time = start + dt * sum(weights) + stage_dt
+            time = float(clip_to_segment(stage_time, segment.start, segment.stop))
+            if self.capacities:
+                guess = stage
+            else:
+                guess = base if self.linear or not rates else base + stage_dt * rates[-1]
+            stage = self._solve_stage(base, guess, time, stage_dt, storage)
+            rates.append((stage - base) / stage_dt)
+            enthalpy_rates.append(storage(stage))
+            self.stages.append(stage)
+        return stage, dt * np.tensordot(_ERROR_WEIGHTS, rates, 1)
 
-    def _enthalpy_change(self, start: np.ndarray) -> Callable[[np.ndarray], EnthalpyRates]:
+    def _enthalpy_change(self, start: np.ndarray) -> Callable[[np.ndarray], dict[int, np.ndarray]]:
+        """Return the function from a state to each enthalpy's change since `start`, (points, N)."""
         if not self.capacities:
             return lambda state: {}
-        weak = self.assembler
-        unknowns = {
-            field: weak.problem.field_function(weak.problem.fields[field])
-            for field in self.capacities
-        }
-        before = weak.evaluators(start, self.zero, 0)[INTERIOR]
+        problem = self.assembler.problem
+        unknowns = {i: problem.field_function(problem.fields[i]) for i in self.capacities}
+        before = self.assembler.interior_evaluator(start, 0)
 
-        def gained(state: np.ndarray) -> EnthalpyRates:
-            after = weak.evaluators(state, self.zero, 0)[INTERIOR]
+        def change(state: np.ndarray) -> dict[int, np.ndarray]:
+            after = self.assembler.interior_evaluator(state, 0)
             return {
                 field: integral_over_field(self.capacities[field], unknown, before(unknown), after)
                 for field, unknown in unknowns.items()
             }
 
-        return gained
+        return change
 
     def _solve_stage(
         self,
         base: np.ndarray,
         guess: np.ndarray,
         time: float,
-        length: float,
+        stage_dt: float,
         storage: Callable[[np.ndarray], EnthalpyRates],
     ) -> np.ndarray:
-        def residual(state: np.ndarray) -> np.ndarray:
-            return self.residual(state, (state - base) / length, time, storage(state))
+        """Solve one stage by Newton's method, keeping a factorisation while it converges fast."""
 
-        state, before = self.apply_dirichlet(guess, time), math.nan
-        stale, left = not math.isclose(length, self.stage_dt, rel_tol=1e-10), residual(state)
-        for _ in range(_MAX_ITERATIONS * (4 if self.nonsmooth else 1)):
+        def residual_at(state: np.ndarray) -> np.ndarray:
+            return self.residual(state, (state - base) / stage_dt, time, storage(state))
+
+        state = self.apply_dirichlet(guess, time)
+        residual = residual_at(state)
+        stale = not math.isclose(stage_dt, self.stage_dt, rel_tol=1e-10)
+        previous_size = math.nan
+        max_iterations = defaults.MAX_STAGE_ITERATIONS
+        if self.nonsmooth:
+            max_iterations = defaults.MAX_NONSMOOTH_STAGE_ITERATIONS
+        for _ in range(max_iterations):
             if stale:
-                self.factorise(state, (state - base) / length, time, length)
-            change = self.inverse(left)
+                self.factorise(state, (state - base) / stage_dt, time, stage_dt)
+            correction = self.inverse(residual)
+            corrected = state - correction
             if self.linear:
-                return state - change
-            sizes = self.relative_change(change, state - change)
+                return corrected
+            sizes = self.relative_change(correction, corrected)
             if not np.isfinite(size := sizes.max()):
                 break
-            if size * min(1, size / before) <= NEWTON_TOLERANCE:
-                return state - change
+            # The rate of contraction predicts the next correction.
+            if size * min(1, size / previous_size) <= defaults.NEWTON_RTOL:
+                return corrected
             if self.nonsmooth:
-                state, left = line_search(residual, state, change, left)
+                state, residual = line_search(residual_at, state, correction, residual)
             else:
-                state, left = state - change, residual(state - change)
-            stale, before = size > 0.1 * before, size
+                state, residual = corrected, residual_at(corrected)
+            stale = size > defaults.REFACTORISE_CONTRACTION * previous_size
+            previous_size = size
         self.stage_dt = math.nan
         raise NewtonConvergenceError(~(sizes < sizes.max()))
 
 
-def line_search(
-    residual: Callable[[np.ndarray], np.ndarray],
-    state: np.ndarray,
-    change: np.ndarray,
-    left: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The state and the residual after as much of a change as does not overshoot.
-
-    Across a kink, whole changes can go round in a cycle. The residual's component along the
-    change falls steadily, and regula falsi finds where it nearly vanishes.
-    """
-    first = np.sum(change * left, axis=1)
-    share, lower, upper = np.ones(len(state)), np.zeros(len(state)), np.ones(len(state))
-    at_lower, at_upper = np.ones(len(state)), -np.ones(len(state))
-    for _ in range(_MAX_LINE_SEARCH_STEPS):
-        moved = state - share[:, None] * change
-        left = residual(moved)
-        along = np.nan_to_num(np.sum(change * left, axis=1) / first)
-        settled = (along > -0.3) & ((along < 0.5) | (share == 1))
-        if settled.all():
-            break
-        over = along < 0
-        upper, at_upper = np.where(over, [share, along], [upper, at_upper])
-        lower, at_lower = np.where(over, [lower, at_lower], [share, along])
-        between = np.clip(np.nan_to_num(at_lower / (at_lower - at_upper)), 0.15, 0.85)
-        share = np.where(settled, share, lower + between * (upper - lower))
-    return moved, left
+def _weighted_sum(weights: tuple[float, ...], arrays: list[np.ndarray]) -> Any:
+    return sum(weight * array for weight, array in zip(weights, arrays, strict=True))

@@ -4,34 +4,40 @@ import math
 
 import numpy as np
 
+from kacflow.defaults import fem as defaults
 from kacflow.errors import SolveError
-from kacflow.solvers.fem.assembly import INTERIOR, Assembler, has_constant_jacobian
-from kacflow.solvers.fem.sdirk import NEWTON_TOLERANCE, SDIRKStepper, line_search
+from kacflow.problem.forms.weak import INTERIOR
+from kacflow.solvers.fem.assembly import Assembler
+from kacflow.solvers.fem.line_search import line_search
+from kacflow.solvers.fem.sdirk import SDIRKStepper
+from kacflow.solvers.fem.terms import has_constant_jacobian
 from kacflow.solvers.scheme import NoSteadyStateError
 
-_MAX_ITERATIONS, _MAX_HALVINGS = 100, 30
-_NONSMOOTH_RTOL = 1e-8  # of how a field varies
 
+def steady_state(assembler: Assembler) -> tuple[np.ndarray, np.ndarray]:
+    """Return the steady state (N, unknowns), and the peak (N,) of its response to a smooth load.
 
-def steady_state(weak: Assembler) -> tuple[np.ndarray, np.ndarray]:
-    """The state (N, unknowns), and the size (N,) of its response to a fixed, smooth load.
+    That response converges as the mesh is refined, unless the equations are singular.
 
-    That response settles as the mesh is refined, unless the equations are singular.
+    Raises:
+        NoSteadyStateError: If Newton's method finds no state on this mesh, or one past a pole.
+        SolveError: If the equations are singular.
     """
-    stepper = SDIRKStepper(weak)
-    guess = stepper.apply_dirichlet(uniform_guess(weak), 0)
-    weak.guard_poles(guess)
+    stepper = SDIRKStepper(assembler)
+    guess = stepper.apply_dirichlet(uniform_guess(assembler), 0)
+    assembler.guard_poles(guess)
     state = _newton(stepper, guess)
-    if state is None:  # a coefficient may vanish at the guess, or have a kink on the way
-        sizes = np.abs(guess).max(axis=1, keepdims=True)
-        raised = guess + np.where(sizes > 0, sizes, 1)
+    if state is None:
+        # A coefficient may vanish at the guess, or have a kink on the way.
+        magnitudes = np.abs(guess).max(axis=1, keepdims=True)
+        raised = guess + np.where(magnitudes > 0, magnitudes, 1)
         state = _nonsmooth_newton(stepper, stepper.apply_dirichlet(raised, 0))
     if not (np.abs(state) < 1e150).all():
         raise SolveError(
             "The problem has no single steady state: its equations are singular. Check that the "
             "conditions fix each field."
         )
-    if weak.is_past_a_pole(state, 0).any():
+    if assembler.is_past_a_pole(state, 0).any():
         raise NoSteadyStateError
     response = _load_response(stepper)
     if (physical := _nonnegative_state(stepper, state, response)) is not None:
@@ -42,94 +48,107 @@ def steady_state(weak: Assembler) -> tuple[np.ndarray, np.ndarray]:
 def _nonnegative_state(
     stepper: SDIRKStepper, state: np.ndarray, response: np.ndarray
 ) -> np.ndarray | None:
-    """For one field whose state is unstable and not positive, as a population's must be.
+    """Replace one field's state that is unstable and not positive, as a population's must be.
 
-    If zero lies below a solution and some level above one, there is a state between the two, to
-    which the field would settle. Newton's method finds it from above.
+    If zero is a subsolution and some uniform value a supersolution, there is a state between the
+    two, to which the field would settle. Newton's method finds it from above. Return None if no
+    sample needs that, or it fails.
     """
-    weak, zero = stepper.assembler, stepper.zero
-    if stepper.linear or weak.dofs.field_count > 1 or np.any(stepper.dirichlet_values < 0):
+    dofs, zero = stepper.dofs, stepper.zero
+    if stepper.linear or dofs.field_count > 1 or np.any(stepper.dirichlet_values < 0):
         return None
-    doubtful = (response.min(axis=1) < -0.1 * response.max(axis=1)) & (state.min(axis=1) <= 0)
-    if not doubtful.any():
+    unstable = response.min(axis=1) < -defaults.UNSTABLE_RESPONSE_FRACTION * response.max(axis=1)
+    retry = unstable & (state.min(axis=1) <= 0)
+    if not retry.any():
         return None
-    doubtful &= (stepper.residual(zero, zero, 0) <= 0).all(axis=1)
-    above, free = np.full(len(state), np.nan), ~weak.dofs.is_dirichlet
-    for level in np.geomspace(1e9, 1e-6, 31):
-        falls = (stepper.residual(zero + level, zero, 0)[:, free] > 0).all(axis=1)
-        above[falls & (level >= stepper.dirichlet_values.max(axis=1, initial=0))] = level
-    if not (doubtful := doubtful & np.isfinite(above)).any():
+    retry &= (stepper.residual(zero, zero, 0) <= 0).all(axis=1)
+    supersolution = np.full(len(state), np.nan)
+    max_prescribed = stepper.dirichlet_values.max(axis=1, initial=0)
+    lowest, highest = defaults.GUESS_RANGE
+    for level in np.geomspace(highest, lowest, 31):
+        falls = (stepper.residual(zero + level, zero, 0)[:, ~dofs.is_dirichlet] > 0).all(axis=1)
+        supersolution[falls & (level >= max_prescribed)] = level
+    retry &= np.isfinite(supersolution)
+    if not retry.any():
         return None
-    start = np.where(doubtful[:, None], above[:, None], state)
+    start = np.where(retry[:, None], supersolution[:, None], state)
     return _newton(stepper, stepper.apply_dirichlet(start, 0))
 
 
 def _newton(stepper: SDIRKStepper, state: np.ndarray) -> np.ndarray | None:
-    """Each step is shortened until the next correction is smaller."""
+    """Iterate, halving each step until the next correction is smaller. Return None on failure."""
     zero = stepper.zero
-    for _ in range(_MAX_ITERATIONS):
+    for _ in range(defaults.MAX_STEADY_ITERATIONS):
         stepper.assembler.widen_ramps(state, 0)
         stepper.factorise(state, zero, 0, math.inf)
-        change = stepper.inverse(stepper.residual(state, zero, 0))
-        share = np.ones((len(state), 1))
-        if not stepper.linear and not np.isfinite(change).all():
+        correction = stepper.inverse(stepper.residual(state, zero, 0))
+        corrected = state - correction
+        if stepper.linear:
+            return corrected
+        if not np.isfinite(correction).all():
             break
-        if (
-            stepper.linear
-            or stepper.relative_change(change, state - change).max() < NEWTON_TOLERANCE
-        ):
-            return state - change
-        for _ in range(_MAX_HALVINGS):
-            following = stepper.inverse(stepper.residual(state - share * change, zero, 0))
-            better = np.linalg.norm(following, axis=1) <= np.linalg.norm(change, axis=1)
-            if (done := better | (stepper.relative_change(change, state) < 1e-7)).all():
+        if stepper.relative_change(correction, corrected).max() < defaults.NEWTON_RTOL:
+            return corrected
+        negligible = stepper.relative_change(correction, state) < defaults.UNDAMPED_CORRECTION
+        damping = np.ones((len(state), 1))
+        for _ in range(defaults.MAX_HALVINGS):
+            following = stepper.inverse(stepper.residual(state - damping * correction, zero, 0))
+            smaller = np.linalg.norm(following, axis=1) <= np.linalg.norm(correction, axis=1)
+            if (accepted := smaller | negligible).all():
                 break
-            share[~done] /= 2
-        state = state - share * change
+            damping[~accepted] /= 2
+        state = state - damping * correction
     return None
 
 
 def _nonsmooth_newton(stepper: SDIRKStepper, state: np.ndarray) -> np.ndarray:
-    def residual(state: np.ndarray) -> np.ndarray:
+    """Iterate with a line search. Raise `NoSteadyStateError` on failure."""
+
+    def residual_at(state: np.ndarray) -> np.ndarray:
         return stepper.residual(state, stepper.zero, 0)
 
-    for _ in range(3 * _MAX_ITERATIONS):
+    for _ in range(defaults.MAX_NONSMOOTH_STEADY_ITERATIONS):
         stepper.assembler.widen_ramps(state, 0)
         stepper.factorise(state, stepper.zero, 0, math.inf)
-        change = stepper.inverse(left := residual(state))
-        if not np.isfinite(size := stepper.relative_change(change, state).max()):
+        residual = residual_at(state)
+        correction = stepper.inverse(residual)
+        if not np.isfinite(size := stepper.relative_change(correction, state).max()):
             break
-        if size < _NONSMOOTH_RTOL:
+        if size < defaults.NONSMOOTH_NEWTON_RTOL:
             return state
-        state, _ = line_search(residual, state, change, left)
+        state, _ = line_search(residual_at, state, correction, residual)
     raise NoSteadyStateError
 
 
 def _load_response(stepper: SDIRKStepper) -> np.ndarray:
-    layout, domain = stepper.dofs, stepper.assembler.problem.domain
-    cells = layout.quadratures[INTERIOR]
+    """Solve with the latest Jacobian for a fixed positive load, (N, unknowns)."""
+    dofs, domain = stepper.dofs, stepper.assembler.problem.domain
+    cells = dofs.quadratures[INTERIOR]
     # A load with no symmetry, so that it excites every mode.
     phases = [(cells.columns[a] - span.low) / span.length for a, span in domain.intervals.items()]
     load = np.exp(sum((1 + math.sqrt(2 + i)) * phase for i, phase in enumerate(phases)))
-    loads = (cells.integrals[0] @ load * np.sqrt(1 + np.arange(layout.field_count))).ravel()
-    return stepper.inverse(np.tile(loads * ~layout.is_dirichlet, (stepper.assembler.count, 1)))
+    loads = (cells.integrals[0] @ load * np.sqrt(1 + np.arange(dofs.field_count))).ravel()
+    return stepper.inverse(np.tile(loads * ~dofs.is_dirichlet, (stepper.assembler.count, 1)))
 
 
-def uniform_guess(weak: Assembler) -> np.ndarray:
-    """For each field the mean of its held values, or else the level that balances best."""
-    layout = weak.dofs
-    guess, held = np.zeros((weak.count, layout.size)), weak.dirichlet_values(0)
-    owners = np.flatnonzero(layout.is_dirichlet) % layout.field_count
-    for field in range(layout.field_count):
-        own = guess[:, field :: layout.field_count]
-        if (owners == field).any():
-            own[:] = held[:, owners == field].mean(axis=1, keepdims=True)
-        elif not has_constant_jacobian(weak.problem):
-            levels, imbalances = np.geomspace(1e-6, 1e9, 61), []
+def uniform_guess(assembler: Assembler) -> np.ndarray:
+    """Return a first guess (N, unknowns) in which each field is uniform.
+
+    A field takes the mean of its Dirichlet values. With none, it takes the positive value that
+    best balances its sources against its outflow, or zero if the problem is linear.
+    """
+    dofs = assembler.dofs
+    guess, prescribed = np.zeros((assembler.count, dofs.size)), assembler.dirichlet_values(0)
+    prescribed_fields = np.flatnonzero(dofs.is_dirichlet) % dofs.field_count
+    for field in range(dofs.field_count):
+        unknowns = np.s_[:, field :: dofs.field_count]
+        if (prescribed_fields == field).any():
+            guess[unknowns] = prescribed[:, prescribed_fields == field].mean(axis=1, keepdims=True)
+        elif not has_constant_jacobian(assembler.problem):
+            levels, imbalances = np.geomspace(*defaults.GUESS_RANGE, 61), []
             for level in levels:
-                own[:] = level
-                imbalances.append(
-                    weak.residual(guess, 0 * guess, 0)[:, field :: layout.field_count].sum(axis=1)
-                )
-            own[:] = levels[np.argmin(np.nan_to_num(np.abs(imbalances), nan=np.inf), axis=0), None]
+                guess[unknowns] = level
+                imbalances.append(assembler.residual(guess, 0 * guess, 0)[unknowns].sum(axis=1))
+            best = np.argmin(np.nan_to_num(np.abs(imbalances), nan=np.inf), axis=0)
+            guess[unknowns] = levels[best, None]
     return guess

@@ -13,10 +13,11 @@ import numpy as np
 import sympy
 from sympy import Expr
 
+from kacflow.defaults import fem as defaults
 from kacflow.problem.forms.flux import flux_forms
 from kacflow.problem.language.symbolic import Step, derivative_order
 from kacflow.problem.problem import Problem
-from kacflow.solvers.fem.assembly import INTERIOR, Assembler
+from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.bands import rate_terms, skips_a_band, temporal_bands
 from kacflow.solvers.fem.degenerate import is_degenerate
 from kacflow.solvers.fem.growth import growth_ratio
@@ -25,140 +26,171 @@ from kacflow.solvers.fem.sdirk import NewtonConvergenceError, SDIRKStepper
 from kacflow.solvers.fem.switches import ramp_widths
 from kacflow.solvers.scheme import StepControl, TimeSegment, WorkLimitError, check_deadline
 
-_SWITCH_FRACTION = 0.1  # of the points
-_MAX_JUMP_STEPS = 8
-_MIN_RELATIVE_STEP = 1e-13  # of the time itself; a solution that needs shorter steps is lost
+# The error estimate of one step goes with this power of its length.
+_ERROR_ORDER = 4
 
 
 class AdaptiveIntegrator:
-    """Carries a batch's `state` (N, unknowns) through time."""
+    """Carries a batch's state through time, with steps that all its samples share.
 
-    def __init__(self, weak: Assembler, state: np.ndarray, control: StepControl | None) -> None:
-        weak.guard_poles(state)
-        self.assembler, self.stepper, self.control = weak, SDIRKStepper(weak), control
+    With no `control`, a step is shortened only if it fails, overflows or passes a pole.
+
+    Attributes:
+        state: The current state, (N, unknowns).
+        rate: The mean time derivative over the latest step.
+        next_dt: The longest that the next step may be.
+        scale: The largest variation (N, fields) so far, which errors are relative to.
+    """
+
+    def __init__(
+        self, assembler: Assembler, state: np.ndarray, control: StepControl | None
+    ) -> None:
+        problem = assembler.problem
+        assembler.guard_poles(state)
+        self.assembler = assembler
+        self.stepper = SDIRKStepper(assembler)
+        self.control = control
         self.state = self.initial_state = state
-        self.rate, self.planned_steps = np.zeros_like(state), 0
-        self.switch_level_sets = _switch_level_sets(weak.problem)
-        self.estimates_error = control is not None and _needs_error_estimate(weak.problem)
-        self.has_bands = control is not None and bool(temporal_bands(weak.problem))
-        self.next_dt = math.inf  # the length of the next step
-        self.scale = np.zeros((weak.count, weak.dofs.field_count))
-        self._safe_dt = 0.0  # for fixed matrices, a length that is known to be short enough
+        self.rate = np.zeros_like(state)
+        self.planned_steps = 0
+        self.switch_level_sets = _switch_level_sets(problem)
+        self.estimates_error = control is not None and _needs_error_estimate(problem)
+        self.has_bands = control is not None and bool(temporal_bands(problem))
+        self.next_dt = math.inf
+        self.scale = np.zeros((assembler.count, assembler.dofs.field_count))
+        # With constant matrices, a step that was once short enough for the growth stays so.
+        self._safe_dt = 0.0
 
-    def integrate(self, leg: TimeSegment) -> np.ndarray:
-        """(N,): when each input was lost, or infinity."""
-        time, longest = leg.start, (leg.stop - leg.start) / leg.steps
-        self.planned_steps += 2 * leg.steps
+    def integrate(self, segment: TimeSegment) -> np.ndarray:
+        """Advance `state` over a segment. Return when each sample blew up, or infinity, (N,).
+
+        Raises:
+            WorkLimitError: If it needs more steps or more time than `control` allows.
+        """
+        time, max_dt = segment.start, (segment.stop - segment.start) / segment.steps
+        self.planned_steps += 2 * segment.steps
         if self.estimates_error:
-            time = self._apply_jumps(leg)
-        while time < leg.stop:
-            count = max(1, math.ceil((leg.stop - time) / min(longest, self.next_dt) - 1e-6))
-            length = (leg.stop - time) / count
-            if self.control and self.stepper.work - self.planned_steps > self.control.max_steps:
-                raise WorkLimitError(
-                    f"At t = {time:.3g} the solution needs steps of {length:.1g}, and that many "
-                    "are past the limit on a solver's work. Shorten the span of time."
-                )
-            check_deadline(self.control.deadline if self.control else math.inf)
-            excess = self._try_step(time, length, leg)
-            if excess.max() <= 1:
-                time = leg.stop if count == 1 else time + length
-                # A new length needs a new factorisation, so a small gain is not taken.
-                if (factor := min(4, 0.8 * (excess.max() + 1e-9) ** -0.25)) >= 1.25:
-                    self.next_dt = max(self.next_dt, factor * length)
+            time = self._apply_jumps(segment)
+        while time < segment.stop:
+            remaining = segment.stop - time
+            count = max(1, math.ceil(remaining / min(max_dt, self.next_dt) - 1e-6))
+            dt = remaining / count
+            self._check_limits(time, dt)
+            ratios = self._try_step(time, dt, segment)
+            worst = ratios.max()
+            if worst <= 1:
+                time = segment.stop if count == 1 else time + dt
+                factor = min(defaults.MAX_STEP_GROWTH, _step_factor(worst + 1e-9))
+                if factor >= defaults.MIN_STEP_GROWTH:
+                    self.next_dt = max(self.next_dt, factor * dt)
                 continue
-            self.next_dt = length * float(np.clip(0.8 * excess.max() ** -0.25, 0.1, 0.7))
-            if self.next_dt < _MIN_RELATIVE_STEP * (abs(time) + 1e-12 * longest):
-                return np.where(excess < excess.max(), np.inf, time)
-        return np.where((np.abs(self.state) < 1e150).all(axis=1), np.inf, leg.stop)
+            self.next_dt = dt * float(np.clip(_step_factor(worst), *defaults.STEP_SHRINK_RANGE))
+            if self.next_dt < defaults.MIN_RELATIVE_STEP * (abs(time) + 1e-12 * max_dt):
+                return np.where(ratios < worst, np.inf, time)
+        return np.where((np.abs(self.state) < 1e150).all(axis=1), np.inf, segment.stop)
 
-    def _try_step(self, time: float, length: float, leg: TimeSegment) -> np.ndarray:
-        """(N,): the step's error over the allowed one. If none is above 1, the step is taken."""
-        self.assembler.widen_ramps(self.stepper.apply_dirichlet(self.state, time), time)
-        growth = self._growth_ratio(time, length, leg) ** 4
-        if growth.max() > 1:
-            return growth
-        try:
-            state, error = self.stepper.step(self.state, time, length, leg)
-        except NewtonConvergenceError as stall:
-            evaluate = self.assembler.evaluators(self.state, self.stepper.zero, time)[INTERIOR]
-            self.stepper.nonsmooth |= is_degenerate(self.assembler.problem, evaluate)
-            self.stepper.nonsmooth |= bool(poles(self.assembler.problem))
-            return np.where(stall.args[0], 16.0, 0.0)
-        rate, thrown = (state - self.state) / length, self._crosses_switch(time)
-        # The estimate is blind to a switch that is thrown before the first stage.
-        error = np.hypot(error, thrown[:, None] * length / 4 * (rate - self.rate))
-        judged = self.estimates_error | thrown
-        excess = np.maximum(growth, judged * self._error_ratio(state, error) if judged.any() else 0)
-        excess = np.where((np.abs(state) < 1e160).all(axis=1), excess, 1e4)
-        excess = np.maximum(excess, 16.0 * self.assembler.is_past_a_pole(state, time))
-        if self.control and self.has_bands:
-            old, new = (
-                self.assembler.evaluators(each, self.stepper.zero, time)[INTERIOR]
-                for each in (self.state, state)
+    def _check_limits(self, time: float, dt: float) -> None:
+        if self.control and self.stepper.work - self.planned_steps > self.control.max_steps:
+            raise WorkLimitError(
+                f"At t = {time:.3g} the solution needs steps of {dt:.1g}, and that many "
+                "are past the limit on a solver's work. Shorten the span of time."
             )
-            skips = skips_a_band(self.assembler.problem, old, new, self.control.max_growth)
-            excess = np.maximum(excess, 16.0 * skips)
-        if excess.max() <= 1:
+        check_deadline(self.control.deadline if self.control else math.inf)
+
+    def _try_step(self, time: float, dt: float, segment: TimeSegment) -> np.ndarray:
+        """Return a step's error over the allowed one, (N,). If none is above 1, take the step."""
+        assembler, stepper, problem = self.assembler, self.stepper, self.assembler.problem
+        assembler.widen_ramps(stepper.apply_dirichlet(self.state, time), time)
+        ratios = self._growth_ratio(time, dt, segment) ** _ERROR_ORDER
+        if ratios.max() > 1:
+            return ratios
+        try:
+            state, error = stepper.step(self.state, time, dt, segment)
+        except NewtonConvergenceError as failure:
+            degenerate = is_degenerate(problem, assembler.interior_evaluator(self.state, time))
+            stepper.nonsmooth |= degenerate or bool(poles(problem))
+            return np.where(failure.args[0], defaults.FAILED_STEP_RATIO, 0.0)
+        rate, switched = (state - self.state) / dt, self._crosses_switch(time)
+        # The estimate is blind to a switch before the first stage, a quarter of the way in.
+        error = np.hypot(error, switched[:, None] * dt / 4 * (rate - self.rate))
+        controlled = self.estimates_error | switched
+        if controlled.any():
+            ratios = np.maximum(ratios, controlled * self._error_ratio(state, error))
+        is_bounded = (np.abs(state) < 1e160).all(axis=1)
+        ratios = np.where(is_bounded, ratios, defaults.OVERFLOW_STEP_RATIO)
+        failed = assembler.is_past_a_pole(state, time)
+        if self.control and self.has_bands:
+            old, new = (assembler.interior_evaluator(each, time) for each in (self.state, state))
+            failed = failed | skips_a_band(problem, old, new, self.control.max_growth)
+        ratios = np.maximum(ratios, defaults.FAILED_STEP_RATIO * failed)
+        if ratios.max() <= 1:
             self.state, self.rate = state, rate
-        return excess
+        return ratios
 
     def _crosses_switch(self, time: float) -> np.ndarray:
-        """(N,): whether a good part of the domain does so at once, in any stage of the last step.
+        """Return whether much of the domain crossed a switch in the latest step's stages, (N,).
 
         The rates then jump. Where a front passes point after point, they do not.
         """
-        weak, stages = self.assembler, [self.state, *self.stepper.stages]
-        thrown = np.zeros(weak.count, bool)
+        switched = np.zeros(self.assembler.count, bool)
         if self.control and self.switch_level_sets:
-            lowest, highest = (
-                weak.evaluators(extreme(stages, axis=0), self.stepper.zero, time)[INTERIOR]
-                for extreme in (np.min, np.max)
-            )
+            stages = [self.state, *self.stepper.stages]
+            lowest = self.assembler.interior_evaluator(np.min(stages, axis=0), time)
+            highest = self.assembler.interior_evaluator(np.max(stages, axis=0), time)
             for level in self.switch_level_sets:
-                thrown |= (
-                    np.mean((lowest(level) > 0) != (highest(level) > 0), axis=0) > _SWITCH_FRACTION
-                )
-        return thrown
+                crossed = (lowest(level) > 0) != (highest(level) > 0)
+                switched |= np.mean(crossed, axis=0) > defaults.SWITCH_FRACTION
+        return switched
 
     def _error_ratio(self, state: np.ndarray, error: np.ndarray) -> np.ndarray:
+        """Return the worst field's RMS error over the allowed one, (N,), and update `scale`."""
         assert self.control is not None
-        new, first, errors = (
+        new, initial, errors = (
             values.reshape(len(values), -1, self.assembler.dofs.field_count)
             for values in (state, self.initial_state, error)
         )
-        varies = np.maximum(new.std(axis=1), _rms(new - first)) + 1e-4 * _rms(new)
-        self.scale = np.fmax(self.scale, varies)
+        variation = np.maximum(new.std(axis=1), _rms(new - initial))
+        self.scale = np.fmax(self.scale, variation + defaults.FLAT_FIELD_FRACTION * _rms(new))
         return np.asarray(np.max(_rms(errors) / (self.control.rtol * self.scale + 1e-300), axis=1))
 
-    def _apply_jumps(self, leg: TimeSegment) -> float:
-        """Take a held value's jump at once, since no step is short enough to make its error small.
+    def _apply_jumps(self, segment: TimeSegment) -> float:
+        """Take any jump in a Dirichlet value at the segment's start, and return the time reached.
 
-        Its undershoot may need a moment to return across a pole. This returns the time reached.
+        No step is short enough to make its error small, so these steps are not controlled. The
+        jump's undershoot may need a moment to return across a pole.
         """
-        stepper, time, length = self.stepper, leg.start, 1e-9 * (leg.stop - leg.start)
-        held = stepper.apply_dirichlet(self.state, time + length)
-        jumps = stepper.relative_change(held - self.state, held).max() > 1e-6
-        for _ in range(_MAX_JUMP_STEPS):
+        stepper, time = self.stepper, segment.start
+        dt = defaults.JUMP_STEP_FRACTION * (segment.stop - segment.start)
+        prescribed = stepper.apply_dirichlet(self.state, time + dt)
+        change = stepper.relative_change(prescribed - self.state, prescribed).max()
+        jumps = change > defaults.DIRICHLET_JUMP_RTOL
+        for _ in range(defaults.MAX_JUMP_STEPS):
             if not (jumps or self.assembler.is_past_a_pole(self.state, time).any()):
                 break
             try:
-                self.state, time = stepper.step(self.state, time, length, leg)[0], time + length
+                self.state, _error = stepper.step(self.state, time, dt, segment)
+                time += dt
             except NewtonConvergenceError:
-                self.state = stepper.apply_dirichlet(self.state, time + length)
+                self.state = stepper.apply_dirichlet(self.state, time + dt)
                 stepper.nonsmooth |= bool(poles(self.assembler.problem))
-            jumps, length = False, 4 * length
+            jumps = False
+            dt *= defaults.JUMP_STEP_GROWTH
         return time
 
-    def _growth_ratio(self, time: float, length: float, leg: TimeSegment) -> np.ndarray:
-        """(N,): the e-foldings of the fastest perturbation in this step, over those allowed."""
-        if not self.control or length <= self._safe_dt:
+    def _growth_ratio(self, time: float, dt: float, segment: TimeSegment) -> np.ndarray:
+        """Return the fastest perturbation's e-foldings in this step over those allowed, (N,)."""
+        if not self.control or dt <= self._safe_dt:
             return np.zeros(self.assembler.count)
-        middle = min(time + length / 2, leg.stop)
-        excess = growth_ratio(self.assembler, self.state, middle, self.control.max_growth / length)
-        if self.stepper.linear and excess.max() <= 1:
-            self._safe_dt = length
-        return excess
+        middle = min(time + dt / 2, segment.stop)
+        ratios = growth_ratio(self.assembler, self.state, middle, self.control.max_growth / dt)
+        if self.stepper.linear and ratios.max() <= 1:
+            self._safe_dt = dt
+        return ratios
+
+
+def _step_factor(error_ratio: float) -> float:
+    """Return the factor on a step that would bring its error safely within the tolerance."""
+    return defaults.STEP_SAFETY * error_ratio ** (-1 / _ERROR_ORDER)
 
 
 def _rms(values: np.ndarray) -> np.ndarray:
@@ -166,19 +198,19 @@ def _rms(values: np.ndarray) -> np.ndarray:
 
 
 def _switch_level_sets(problem: Problem) -> list[Expr]:
-    """The levels that a field moves, at whose zeros a rate jumps."""
+    """Return the functions of the fields at whose zeros a rate jumps."""
     rates = sympy.Tuple(*rate_terms(problem))
     return [level for level in ramp_widths(problem) if rates.has(Step(level))]
 
 
 @lru_cache(maxsize=32)
 def _needs_error_estimate(problem: Problem) -> bool:
-    """One field with no drift only grows or decays, and a long step is right to damp its decay.
+    """Return whether every step's error must be controlled.
 
-    That fails at a band: some stages have negative weights, and so can hold a field back from it.
+    One field with no drift only grows or decays, and a long step is right to damp its decay.
+    That fails at a band: some stages have negative weights, and so can keep a field back from it.
     """
     form, *others = flux_forms(problem)
-    drifts = derivative_order(form.source, {form.field}) > 0 or any(
-        part != 0 for part in form.advective_flux
-    )
-    return bool(others) or drifts or bool(temporal_bands(problem))
+    has_drift = derivative_order(form.source, {form.field}) > 0
+    has_advection = any(component != 0 for component in form.advective_flux)
+    return bool(others) or has_drift or has_advection or bool(temporal_bands(problem))

@@ -1,4 +1,4 @@
-"""Switches that a field throws, as in a thermostat or at a melting point.
+"""Switches that depend on a field, as in a thermostat or at a melting point.
 
 An implicit step may have no solution across such a jump. Each becomes a steep ramp, whose width
 falls with the square of the mesh's spacing, so that refining shows its effect.
@@ -19,7 +19,7 @@ def _is_field_switch(part: Expr, problem: Problem) -> bool:
 
 @lru_cache(maxsize=32)
 def ramp_widths(problem: Problem) -> dict[Expr, Expr]:
-    """For each level that a field moves, the symbol for the width of its ramp."""
+    """Return a symbol for the width of each ramp, by the level set at whose zero it switches."""
     steps = set().union(*(term.atoms(Step) for term in problem.terms))
     levels = sorted(
         (s.args[0] for s in steps if _is_field_switch(s, problem)), key=sympy.default_sort_key
@@ -28,6 +28,7 @@ def ramp_widths(problem: Problem) -> dict[Expr, Expr]:
 
 
 def with_ramps(expression: Expr, problem: Problem) -> Expr:
+    """Return the expression with each field's switch step(s) replaced by clip(s/width, 0, 1)."""
     widths = ramp_widths(problem)
     if not widths or expression.is_Atom:
         return expression
@@ -38,6 +39,6 @@ def with_ramps(expression: Expr, problem: Problem) -> Expr:
         return expression
     if isinstance(expression, Where) and parts[0] != expression.args[0]:
         # A branch may not be finite where it is dropped.
-        share, chosen, otherwise = parts
-        return Where(share, share * chosen, ZERO) + Where(1 - share, (1 - share) * otherwise, ZERO)
+        ramp, chosen, otherwise = parts
+        return Where(ramp, ramp * chosen, ZERO) + Where(1 - ramp, (1 - ramp) * otherwise, ZERO)
     return expression.func(*parts)

@@ -1,131 +1,157 @@
-"""Refusing a weak form that has no stable solution, or whose walls do not fit its equations."""
+"""Refusing a problem with no stable solution, or whose conditions do not fit its equations."""
 
 import numpy as np
 import sympy
-from sympy import Expr
 
 from kacflow.errors import InputError
-from kacflow.problem.forms.conditions import BoundaryCondition, FluxBC, boundary_conditions
-from kacflow.problem.forms.flux import FluxForm, flux_forms
+from kacflow.problem.forms.conditions import FluxBC, boundary_conditions
+from kacflow.problem.forms.flux import FluxForm, Vector, flux_forms
+from kacflow.problem.forms.weak import INTERIOR, conormal_vector, dot
 from kacflow.problem.language.symbolic import format_expr, names_in, normal, partial_derivative
-from kacflow.solvers.fem.assembly import INTERIOR, Assembler, conormal_vector, integrands
+from kacflow.problem.problem import Problem
+from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.degenerate import check_signs, nonnegative_conductivity
+from kacflow.solvers.fem.terms import integrands
 from kacflow.spaces.evaluate import Evaluator
 
 
 class ObliqueBoundaryError(InputError):
-    """A limit of finite elements, and no fault in the problem."""
+    """A flux condition is not along the conormal: a limit of the solver, and no user's fault."""
 
 
-def check_well_posed(weak: Assembler, state: np.ndarray) -> None:
-    """At this state (N, unknowns), at the initial time."""
-    problem, start = weak.problem, weak.problem.domain.time.low
-    evaluators = weak.evaluators(state, np.zeros_like(state), start)
-    for integrand in integrands(problem):
-        if (
-            integrand.region in evaluators
-            and not np.isfinite(evaluators[integrand.region](integrand.value)).all()
-        ):
-            place = (
-                f"boundary.{integrand.region}"
-                if integrand.region
-                else flux_forms(problem)[integrand.field].location
-            )
-            raise InputError(f"{place} is not a finite real number everywhere at the start.")
+def check_well_posed(assembler: Assembler, state: np.ndarray) -> None:
+    """Check the coefficients and the boundary conditions at an initial state (N, unknowns).
+
+    Raises:
+        InputError: If a term is not finite, a diffusivity is negative, a capacity vanishes, or a
+            piece of boundary lacks the condition that it needs or has one that it cannot take.
+    """
+    problem, quadratures = assembler.problem, assembler.dofs.quadratures
+    evaluators = assembler.evaluators(state, np.zeros_like(state), problem.domain.time.low)
+    _check_integrands_finite(problem, evaluators)
     if not problem.domain.steady:
-        check_signs(problem, [evaluators[INTERIOR]], weak.dofs.quadratures[INTERIOR].weights)
-    for time in np.linspace(start, problem.domain.time.high, 9):
-        if not np.isfinite(weak.dirichlet_values(time)).all():
-            when = "" if problem.domain.steady else f" at t = {time:g}"
-            raise InputError(f"A value that [boundary] holds is not a finite real number{when}.")
+        check_signs(problem, [evaluators[INTERIOR]], quadratures[INTERIOR].weights)
+    _check_dirichlet_finite(assembler)
     for index, form in enumerate(flux_forms(problem)):
-        _check_diffusivity(weak, form, evaluators[INTERIOR])
-        for name in weak.dofs.quadratures.keys() - {INTERIOR}:
-            _check_boundary(
-                weak, form, name, boundary_conditions(problem)[name][index], evaluators[name]
+        _check_diffusivity(assembler, form, evaluators[INTERIOR])
+        for name in quadratures.keys() - {INTERIOR}:
+            condition = boundary_conditions(problem)[name][index]
+            if condition is None:
+                _check_needs_no_condition(problem, form, name, evaluators[name])
+            elif isinstance(condition, FluxBC):
+                _check_flux_condition(problem, form, name, condition, evaluators[name])
+
+
+def _check_integrands_finite(problem: Problem, evaluators: dict[str, Evaluator]) -> None:
+    for integrand in integrands(problem):
+        region = integrand.region
+        if region in evaluators and not np.isfinite(evaluators[region](integrand.value)).all():
+            equation = flux_forms(problem)[integrand.field].location
+            location = equation if region == INTERIOR else f"boundary.{region}"
+            raise InputError(f"{location} is not a finite real number everywhere at the start.")
+
+
+def _check_dirichlet_finite(assembler: Assembler) -> None:
+    domain = assembler.problem.domain
+    for time in np.linspace(domain.time.low, domain.time.high, 9):
+        if not np.isfinite(assembler.dirichlet_values(time)).all():
+            when = "" if domain.steady else f" at t = {time:g}"
+            raise InputError(
+                f"A value that [boundary] prescribes is not a finite real number{when}."
             )
 
 
-def _check_diffusivity(weak: Assembler, form: FluxForm, evaluate: Evaluator) -> None:
-    problem, interior = weak.problem, weak.dofs.quadratures[INTERIOR]
-    entries = np.broadcast_arrays(
-        *(
-            np.atleast_2d(evaluate(k))
-            for row in nonnegative_conductivity(form, problem)
-            for k in row
-        )
-    )
-    tensor = np.stack(entries, axis=-1).reshape(*entries[0].shape, *[len(form.conductivity)] * 2)
-    principal = np.linalg.eigvalsh(tensor + tensor.mT)
-    capacity = (
-        (1.0 if weak.problem.coefficients else np.copysign(1, principal.sum(axis=-1).mean(axis=0)))
-        if problem.domain.steady
-        else evaluate(form.capacity)
-    )
-    if not problem.domain.steady and not np.all(capacity * np.atleast_2d(capacity)[:1] > 0):
+def _check_diffusivity(assembler: Assembler, form: FluxForm, evaluate: Evaluator) -> None:
+    """Refuse a capacity that vanishes, or a conductivity with an eigenvalue of the other sign."""
+    problem, dimensions = assembler.problem, len(form.conductivity)
+    rows = nonnegative_conductivity(form, problem)
+    entries = np.broadcast_arrays(*(np.atleast_2d(evaluate(k)) for row in rows for k in row))
+    tensor = np.stack(entries, axis=-1).reshape(*entries[0].shape, dimensions, dimensions)
+    eigenvalues = np.linalg.eigvalsh(tensor + tensor.mT)
+    if not problem.domain.steady:
+        capacity = evaluate(form.capacity)
+        if not np.all(capacity * np.atleast_2d(capacity)[:1] > 0):
+            raise InputError(
+                f"{form.location}: the factor on {form.field}_t, {format_expr(form.capacity)}, is "
+                "zero somewhere."
+            )
+        sign = np.sign(capacity)
+    elif problem.coefficients:
+        sign = np.ones(())
+    else:
+        # A steady equation may be written with either sign.
+        sign = np.copysign(1, eigenvalues.sum(axis=-1).mean(axis=0))
+    signed = eigenvalues * sign[..., None]
+    negative = (signed < -1e-10 * np.abs(signed).max(axis=-1, keepdims=True)).any(axis=-1)
+    if negative.any():
+        mean = sympy.Add(*(row[i] for i, row in enumerate(form.conductivity))) / dimensions
         raise InputError(
-            f"{form.location}: the factor on {form.field}_t, {format_expr(form.capacity)}, is zero somewhere."
-        )
-    signed = principal * np.sign(capacity)[..., None]
-    if (
-        negative := (signed < -1e-10 * np.abs(signed).max(axis=-1, keepdims=True)).any(axis=-1)
-    ).any():
-        point, member = np.argwhere(negative)[0]
-        place = (
-            {axis: interior.columns[axis][point, 0] for axis in problem.domain.axes}
-            if len(negative) > 1
-            else {}
-        )
-        numbers = {name: values[member % len(values)] for name, values in weak.numbers.items()}
-        where = ", ".join(f"{name} = {value:.4g}" for name, value in (place | numbers).items())
-        trace = sympy.Add(*(row[i] for i, row in enumerate(form.conductivity))) / len(
-            form.conductivity
-        )
-        raise InputError(
-            f"{form.location} has negative diffusivity{f' where {where}' if where else ''}, so "
-            f"there is no stable solution. Its conductivity is {format_expr(trace)}."
+            f"{form.location} has negative diffusivity{_describe_first(assembler, negative)}, so "
+            f"there is no stable solution. Its conductivity is {format_expr(mean)}."
         )
 
 
-def _check_boundary(
-    weak: Assembler, form: FluxForm, name: str, condition: BoundaryCondition, evaluate: Evaluator
+def _describe_first(assembler: Assembler, mask: np.ndarray) -> str:
+    """Return " where x = ..., k = ..." for the first true entry of a mask (points or 1, N or 1)."""
+    point, sample = np.argwhere(mask)[0]
+    coordinates = assembler.dofs.quadratures[INTERIOR].columns
+    axes = assembler.problem.domain.axes if len(mask) > 1 else ()
+    values = {axis: coordinates[axis][point, 0] for axis in axes}
+    values |= {name: each[sample % len(each)] for name, each in assembler.numbers.items()}
+    listed = ", ".join(f"{name} = {value:.4g}" for name, value in values.items())
+    return f" where {listed}" if listed else ""
+
+
+def _evaluate_vector(problem: Problem, vector: Vector, evaluate: Evaluator) -> np.ndarray:
+    """Return a vector's values at a boundary's points, (points, N or 1, axes)."""
+    at_points = evaluate(normal(problem.domain.axes[0]))
+    _, *components = np.broadcast_arrays(at_points, *map(evaluate, vector))
+    return np.stack(components, axis=-1)
+
+
+def _check_needs_no_condition(
+    problem: Problem, form: FluxForm, name: str, evaluate: Evaluator
 ) -> None:
-    axes, own = weak.problem.domain.axes, weak.problem.field_function(form.field)
-
-    def vector(components: tuple[Expr, ...]) -> np.ndarray:
-        parts = np.broadcast_arrays(evaluate(normal(axes[0])), *map(evaluate, components))
-        return np.stack(parts[1:], axis=-1)
-
-    conormal = vector(conormal_vector(form, axes))
-    if condition is None and conormal.any():
+    """Refuse a piece of boundary with no condition, if the field diffuses or flows in there."""
+    axes = problem.domain.axes
+    if _evaluate_vector(problem, conormal_vector(form, axes), evaluate).any():
         raise InputError(
             f"boundary.{name} has no condition for {form.field}, which diffuses there. For an "
-            f"insulated wall or an outflow, write dn({form.field}) = 0."
+            f"insulated boundary or an outflow, write dn({form.field}) = 0."
         )
-    if not conormal.any() and not weak.problem.domain.steady:
-        drifts = [
-            partial_derivative(form.source, s) + partial_derivative(c, own)
-            for s, c in zip(weak.problem.gradient(form.field), form.advective_flux, strict=True)
-        ]
-        inflow = evaluate(sympy.Add(*map(sympy.Mul, drifts, map(normal, axes))) / form.capacity)
-        entering = inflow > 1e-9 * np.abs(vector(tuple(drifts))).max()
-        if condition is None and np.any(entering):
-            raise InputError(
-                f"boundary.{name} has no condition, and {form.field} flows in there. Give its "
-                "value."
-            )
-    if isinstance(condition, FluxBC):
-        names = names_in(sympy.Tuple(*conormal_vector(form, axes)))
-        by_place = bool(names & set(axes)) and not names & {"t", *weak.problem.fields}
-        if by_place and np.any(~conormal.any(axis=-1) & (evaluate(condition.remainder) != 0)):
-            raise InputError(
-                f"boundary.{name} gives {form.field} a slope where its conductivity is zero. No "
-                f"flux can cross there, so write dn({form.field}) = 0."
-            )
-        direction = vector(condition.direction)
-        lengths = np.linalg.norm(direction, axis=-1) * np.linalg.norm(conormal, axis=-1)
-        if (np.abs(np.sum(direction * conormal, axis=-1)) < (1 - 1e-6) * lengths).any():
-            raise ObliqueBoundaryError(
-                f"boundary.{name} must give the flux of {form.field} across the wall. Its "
-                "derivative is along another direction than that of the flux."
-            )
+    if problem.domain.steady:
+        return
+    unknown = problem.field_function(form.field)
+    drift = tuple(
+        partial_derivative(form.source, derivative) + partial_derivative(flux, unknown)
+        for derivative, flux in zip(problem.gradient(form.field), form.advective_flux, strict=True)
+    )
+    inflow = evaluate(dot(drift, tuple(map(normal, axes))) / form.capacity)
+    if np.any(inflow > 1e-9 * np.abs(_evaluate_vector(problem, drift, evaluate)).max()):
+        raise InputError(
+            f"boundary.{name} has no condition, and {form.field} flows in there. Give its value."
+        )
+
+
+def _check_flux_condition(
+    problem: Problem, form: FluxForm, name: str, condition: FluxBC, evaluate: Evaluator
+) -> None:
+    """Refuse a flux condition that the weak form's boundary term cannot impose."""
+    axes = problem.domain.axes
+    symbolic = conormal_vector(form, axes)
+    conormal = _evaluate_vector(problem, symbolic, evaluate)
+    names = names_in(sympy.Tuple(*symbolic))
+    varies_only_in_space = bool(names & set(axes)) and not names & {"t", *problem.fields}
+    insulating = ~conormal.any(axis=-1)
+    if varies_only_in_space and np.any(insulating & (evaluate(condition.remainder) != 0)):
+        raise InputError(
+            f"boundary.{name} gives {form.field} a normal derivative where its conductivity is "
+            f"zero. No flux can cross there, so write dn({form.field}) = 0."
+        )
+    direction = _evaluate_vector(problem, condition.direction, evaluate)
+    lengths = np.linalg.norm(direction, axis=-1) * np.linalg.norm(conormal, axis=-1)
+    if (np.abs(np.sum(direction * conormal, axis=-1)) < (1 - 1e-6) * lengths).any():
+        raise ObliqueBoundaryError(
+            f"boundary.{name} must give the flux of {form.field} across the boundary. Its "
+            "derivative is along another direction than that of the flux."
+        )

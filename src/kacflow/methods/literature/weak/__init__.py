@@ -1,1 +1,1 @@
-"""What the methods that integrate by parts share."""
+"""What the neural methods that integrate by parts share: losses, quadrature and a trainer."""

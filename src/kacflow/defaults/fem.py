@@ -1,0 +1,188 @@
+"""The tuned constants of the finite element solver. The values are empirical unless stated.
+
+A field's "variation" is how much it varies over the domain.
+"""
+
+# Newton's method
+
+# The largest correction, over the field's variation, at which an iteration has converged. It must
+# stay far below the discretisation error; a smaller one only costs iterations.
+NEWTON_RTOL = 1e-9
+# The same for a steady problem with kinks, where convergence is no longer quadratic.
+NONSMOOTH_NEWTON_RTOL = 1e-8
+# A correction below this fraction of the variation is taken undamped, since rounding would then
+# decide whether the next one is smaller.
+UNDAMPED_CORRECTION = 1e-7
+# The fraction of a field's magnitude that is added to its variation, so that a flat field has a
+# scale. With less, rounding counts as error; with more, a small signal on a large offset is lost.
+FLAT_FIELD_FRACTION = 1e-4
+# Iterations in one stage of a time step. With fewer, steps are rejected that would have converged;
+# with more, time goes on steps that should be shortened.
+MAX_STAGE_ITERATIONS = 14
+# The same where the equations have kinks, and each iteration may be cut short by a line search.
+MAX_NONSMOOTH_STAGE_ITERATIONS = 56
+# Iterations for a steady state, and for the second attempt with a line search. With fewer, a
+# problem is said to have no steady state too soon; with more, that answer comes late.
+MAX_STEADY_ITERATIONS = 100
+MAX_NONSMOOTH_STEADY_ITERATIONS = 300
+# Halvings of one steady correction, which shrink it by up to 1e-9.
+MAX_HALVINGS = 30
+# The Jacobian is factorised anew when a correction is more than this fraction of the last one.
+# A smaller value costs factorisations, and a larger one iterations.
+REFACTORISE_CONTRACTION = 0.1
+# Residual evaluations in one line search, after which the last trial is taken.
+MAX_LINE_SEARCH_STEPS = 12
+# A line search ends when the residual's component along the correction, over its first value,
+# lies in this range. A narrower range costs evaluations, and a wider one lets iterations cycle.
+LINE_SEARCH_ACCEPTANCE = (-0.3, 0.5)
+# Each trial lies between these fractions of the bracket, so that regula falsi cannot stall.
+LINE_SEARCH_SAFEGUARD = (0.15, 0.85)
+
+# Steady states
+
+# The uniform values that are tried as a first guess or an upper bound, in the field's own units.
+# A solution far outside this range may not be found.
+GUESS_RANGE = (1e-6, 1e9)
+# A state counts as unstable if its response to a positive load dips below minus this fraction of
+# its peak. With less, an undershoot starts a needless second solve.
+UNSTABLE_RESPONSE_FRACTION = 0.1
+
+# Step control
+
+# The factor on the step that the error estimate suggests. Nearer 1, more steps are rejected.
+STEP_SAFETY = 0.8
+# The range of factors by which a step grows. A new length needs a new factorisation, so a smaller
+# gain is not taken; a larger one outruns the error estimate.
+MIN_STEP_GROWTH = 1.25
+MAX_STEP_GROWTH = 4
+# The range of factors by which a rejected step shrinks.
+STEP_SHRINK_RANGE = (0.1, 0.7)
+# The error ratio given to a step on which Newton's method fails, or which passes a pole or skips
+# a band. At fourth order, 16 halves the step before the safety factor.
+FAILED_STEP_RATIO = 16.0
+# The error ratio given to a step that overflows. It shrinks the step as far as is allowed.
+OVERFLOW_STEP_RATIO = 1e4
+# The shortest step, over the time itself. A solution that needs shorter steps has blown up. It is
+# a few hundred rounding errors of the time, so it cannot be much smaller.
+MIN_RELATIVE_STEP = 1e-13
+# The fraction of the points that must cross a switch in one step for the rates to count as
+# jumping. With less, a moving front forces short steps; with more, a jump is stepped over.
+SWITCH_FRACTION = 0.1
+# A change in the Dirichlet values above this fraction of the variation, within the first step
+# below, is a jump.
+DIRICHLET_JUMP_RTOL = 1e-6
+# The first step over such a jump, as a fraction of the segment. Its error is not controlled, so it
+# must be very short. Each further one is `JUMP_STEP_GROWTH` times as long.
+JUMP_STEP_FRACTION = 1e-9
+JUMP_STEP_GROWTH = 4
+MAX_JUMP_STEPS = 8
+
+# Growth of perturbations. Each is a growth rate over the largest that the step allows.
+
+# Given to a growth that the resolvent test clears, so that the next step may be longer.
+SAFE_GROWTH_RATIO = 0.4
+# Given to a boundary feedback that fails that test. It must exceed 1, to reject the step.
+UNSAFE_GROWTH_RATIO = 2
+# The rate at which the resolvent is tested. A smaller one clears fewer steps.
+RESOLVENT_GROWTH_RATIO = 0.5
+# Eigenvalues are computed only where Gershgorin's bound exceeds this. Smaller is slower.
+GERSHGORIN_GROWTH_RATIO = 0.3
+
+# Degenerate coefficients and poles
+
+# The largest root mean square of a coefficient's negative part, over that of the coefficient,
+# that is put down to undershoot: in the projected initial value, and later. With less, sound
+# problems with fronts are refused; with more, a negative diffusivity is clipped in silence.
+MAX_INITIAL_UNDERSHOOT = 0.1
+MAX_UNDERSHOOT = 0.01
+# A coefficient whose minimum is below this fraction of its maximum is degenerate, and a failure
+# of Newton's method then switches the line search on.
+DEGENERATE_FRACTION = 1e-3
+# A divisor starts on one side of zero if it reaches less than this fraction as far on the other.
+# It is more than the projection of a jump overshoots by. With less, such a pole goes unguarded.
+POLE_UNDERSHOOT = 0.4
+# The smallest magnitude of a guarded divisor, over its magnitude at the start or where the fields
+# are zero. A larger one refuses solutions that come close to the pole.
+MIN_DIVISOR_RATIO = 1e-6
+
+# Narrow bands of a field's values
+
+# How many times more points may cross a band in one step than lie in it. With less, a moving
+# front forces short steps; with more, a step may skip the band.
+MAX_CROSSING_RATIO = 8
+# Where a smooth peak or step is cut into pieces for quadrature, in widths from its middle.
+PEAK_OFFSETS = (1.0, 2.2, 3.6, 6.0)
+# A table's knots are thinned to at most this many breakpoints. Each costs a piece of quadrature.
+MAX_KNOTS = 64
+# Gauss points for the change in an enthalpy over a step, and for each piece between breakpoints.
+# Halving a step does not shorten the pieces, so their rule must be all but exact.
+ENTHALPY_POINTS = 3
+PIECEWISE_ENTHALPY_POINTS = 8
+
+# The stated error
+
+# The factor from the change on a finer mesh to the stated error. At a corner, or at a jump that
+# the cells cannot follow, the error may fall only like h.
+SAFETY_FACTOR = 2.0
+# The most snapshots that are checked for negative coefficients and unresolved bands. Each costs
+# an evaluation at every quadrature point.
+MAX_CHECKED_SNAPSHOTS = 16
+
+# Linear algebra
+
+# The half-bandwidth past which a general sparse factorisation is quicker than a banded one.
+MAX_BANDWIDTH = 170
+# In three dimensions, the size of the band (half-bandwidth times unknowns) past which iterating
+# is quicker than factorising.
+MAX_BAND_ENTRIES = 6 * 10**6
+# BiCGStab's relative residual. A larger one would show in the answer of a linear problem, which
+# gets one solve. After the iterations below, the matrix counts as singular.
+ITERATIVE_RTOL = 1e-9
+MAX_LINEAR_ITERATIONS = 5000
+# SuperLU keeps a diagonal pivot that is this fraction of the largest in its column. A larger
+# value is more stable, and fills in more.
+PIVOT_THRESHOLD = 0.01
+
+# Batches
+
+# Nodes times samples in one batch, along one axis and along more. Larger batches spread Python's
+# overhead, and need more memory.
+BATCH_NODES_1D = 2**14
+BATCH_NODES = 2**13
+# The samples of a batch share their time steps, so the hardest one slows the rest.
+MAX_BATCH_SIZE = 32
+# Training samples that share their scalar inputs, and so one factorisation: for at most
+# `FEW_SCALAR_INPUTS` of those, and for more. Larger groups cover the scalars' range more thinly.
+FEW_SCALAR_INPUTS = 2
+GROUP_SIZE_FEW_SCALARS = 8
+GROUP_SIZE_MANY_SCALARS = 4
+
+# The cost model, in one CPU's nominal time. It chooses solvers and resolutions, and decides
+# whether a budget is refused. It is counted and not timed, so that runs are reproducible.
+
+# Nanoseconds for each unknown in one solve: fixed, for each diagonal of the band, and for
+# assembling a nonlinear residual (times the square of the number of axes).
+SOLVE_NS = 45
+SOLVE_NS_PER_DIAGONAL = 0.8
+NONLINEAR_ASSEMBLY_NS = 25
+# Nanoseconds for each unknown in one factorisation: times the square of the number of axes, and
+# times the square of the bandwidth.
+JACOBIAN_ASSEMBLY_NS = 100
+FACTORISE_NS = 0.1
+# By the number of axes, the multiple of `MAX_BANDWIDTH` at which the cost stops growing with it.
+BANDWIDTH_CAPS = {1: 1, 2: 1.5, 3: 10}
+# A steady solve's set-up, in factorisations.
+STEADY_FACTORISATIONS = 3
+# For a nonlinear problem: iterations for a steady state, iterations in a stage, and
+# factorisations in a segment.
+TYPICAL_STEADY_ITERATIONS = 8
+TYPICAL_STAGE_ITERATIONS = 3
+TYPICAL_FACTORISATIONS = 4
+# Seconds of Python in each step of a whole batch.
+LINEAR_STEP_OVERHEAD = 3e-4
+NONLINEAR_STEP_OVERHEAD = 3e-3
+# Work is counted in steps of a smooth nonlinear problem, which take so many residuals.
+RESIDUALS_PER_STEP = 24
+# The cost of a factorisation, and of a residual with an enthalpy, in plain residuals.
+RESIDUALS_PER_FACTORISATION = 3
+ENTHALPY_RESIDUAL_COST = 3

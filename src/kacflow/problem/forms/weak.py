@@ -1,0 +1,149 @@
+"""The weak form of a problem's equations, in SymPy alone, with no mesh.
+
+Multiply a flux form by a test function v that vanishes on the Dirichlet boundary, and integrate
+by parts. With K the conductivity and c the advective flux, each field u then satisfies
+
+    ∫ (capacity·u_t + sink)·v + (K∇u + c)·∇v dx + Σ ∫ outflow·v ds = 0,
+
+where the sum runs over the pieces of boundary that have no Dirichlet condition. In cylindrical
+or spherical symmetry, dx and ds carry the weight x^`domain.radial_power`.
+
+The finite element solver and the neural weak methods both start from this form.
+"""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import sympy
+from sympy import Expr
+
+from kacflow.problem.forms.conditions import DirichletBC, FluxBC, boundary_conditions
+from kacflow.problem.forms.flux import FluxForm, Vector, flux_forms
+from kacflow.problem.language.symbolic import normal
+from kacflow.problem.problem import Problem
+
+# The region of an integral over the domain. Any other region is a key of `[boundary]`.
+INTERIOR = ""
+
+
+@dataclass(frozen=True)
+class Integrand:
+    """One term of a weak form: the integral of `value` times a test function over a region.
+
+    Attributes:
+        region: `INTERIOR`, or a key of `[boundary]`.
+        field: The index of the field whose test function it is.
+        test: 0 for the test function itself, or 1, 2, 3 for its derivative along that axis.
+        value: What multiplies the test function.
+    """
+
+    region: str
+    field: int
+    test: int
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class WeakForm:
+    """One field's weak form, in the terms of the module's equation.
+
+    Attributes:
+        field: The field's index in `problem.fields`.
+        gradient: The components of ∇u.
+        capacity: The factor on u_t, which is zero in a steady problem.
+        conductivity: The rows of K.
+        advective_flux: The part c of the flux that is free of ∇u.
+        sink: Minus the source. It may use every field's gradient.
+        outflow: -(K∇u + c)·n on each piece of boundary with no Dirichlet condition, where n is
+            the outward normal. The piece's flux condition stands in for ∇u.
+        dirichlet: The prescribed value on each of the other pieces.
+    """
+
+    field: int
+    gradient: Vector
+    capacity: Expr
+    conductivity: tuple[Vector, ...]
+    advective_flux: Vector
+    sink: Expr
+    outflow: dict[str, Expr]
+    dirichlet: dict[str, Expr]
+
+    @property
+    def flux(self) -> Vector:
+        """Return K∇u + c, which multiplies the test function's gradient."""
+        return tuple(
+            dot(row, self.gradient) + advected
+            for row, advected in zip(self.conductivity, self.advective_flux, strict=True)
+        )
+
+    def integrands(self, storage: Expr) -> list[Integrand]:
+        """Return the terms that are not zero, with `storage` in the place of capacity·u_t.
+
+        The caller supplies that term, since it depends on how time is discretised.
+        """
+        interior = enumerate((storage + self.sink, *self.flux))
+        terms = [Integrand(INTERIOR, self.field, test, value) for test, value in interior]
+        terms += [Integrand(name, self.field, 0, value) for name, value in self.outflow.items()]
+        return [term for term in terms if term.value != 0]
+
+    def divided_by(self, divisor: float) -> "WeakForm":
+        """Return the form with every integrand divided by a constant. It has the same solution."""
+        return replace(
+            self,
+            capacity=self.capacity / divisor,
+            conductivity=tuple(tuple(k / divisor for k in row) for row in self.conductivity),
+            advective_flux=tuple(component / divisor for component in self.advective_flux),
+            sink=self.sink / divisor,
+            outflow={name: value / divisor for name, value in self.outflow.items()},
+        )
+
+
+@lru_cache(maxsize=32)
+def weak_forms(problem: Problem) -> tuple[WeakForm, ...]:
+    """Return each field's weak form, in the fields' order.
+
+    The caller must refuse what this form cannot express: a fractional Laplacian, a flux condition
+    whose derivative is not along the conormal, and a piece of boundary that conducts but has no
+    condition.
+
+    Raises:
+        InputError: If an equation has no flux form, or a boundary condition is not recognised.
+    """
+    return tuple(_weak_form(index, form, problem) for index, form in enumerate(flux_forms(problem)))
+
+
+def _weak_form(index: int, form: FluxForm, problem: Problem) -> WeakForm:
+    axes = problem.domain.axes
+    outward = tuple(map(normal, axes))
+    normal_conductivity = dot(conormal_vector(form, axes), outward)
+    outflow, dirichlet = {}, {}
+    for name, conditions in boundary_conditions(problem).items():
+        condition = conditions[index]
+        if isinstance(condition, DirichletBC):
+            dirichlet[name] = condition.value
+            continue
+        inflow = dot(form.advective_flux, outward)
+        if isinstance(condition, FluxBC):
+            inflow += normal_conductivity * condition.normal_derivative(axes)
+        outflow[name] = -inflow
+    return WeakForm(
+        field=index,
+        gradient=problem.gradient(form.field),
+        capacity=form.capacity,
+        conductivity=form.conductivity,
+        advective_flux=form.advective_flux,
+        sink=-form.source,
+        outflow=outflow,
+        dirichlet=dirichlet,
+    )
+
+
+def conormal_vector(form: FluxForm, axes: tuple[str, ...]) -> Vector:
+    """Return Kᵀn, whose product with ∇u is the diffusive flux through the boundary."""
+    outward = tuple(map(normal, axes))
+    return tuple(dot(column, outward) for column in zip(*form.conductivity, strict=True))
+
+
+def dot(left: Vector, right: Vector) -> Expr:
+    """Return the scalar product of two symbolic vectors."""
+    return sympy.Add(*map(sympy.Mul, left, right))
