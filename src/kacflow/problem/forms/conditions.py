@@ -1,4 +1,4 @@
-"""Recognising what a boundary condition says: a value that is held, or a flux."""
+"""Recognising what a boundary condition says: a prescribed value, or a flux."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -22,19 +22,23 @@ from kacflow.problem.problem import Problem
 
 @dataclass(frozen=True)
 class DirichletBC:
-    """A Dirichlet condition."""
+    """A Dirichlet condition, u = value."""
 
     value: Expr
 
 
 @dataclass(frozen=True)
 class FluxBC:
-    """direction·∇u + rest = 0: a Neumann or Robin condition, or a radiating wall."""
+    """A Neumann, Robin or radiation condition, direction·∇u + remainder = 0."""
 
     direction: tuple[Expr, ...]
     remainder: Expr
 
     def normal_derivative(self, axes: tuple[str, ...]) -> Expr:
+        """Return -remainder/(direction·n), which is ∂u/∂n if the direction is the normal's.
+
+        If it is the conormal Kᵀn, then n·Kn times the result is the flux n·K∇u.
+        """
         along = sympy.Add(*(a * normal(axis) for a, axis in zip(self.direction, axes, strict=True)))
         return -self.remainder / along
 
@@ -44,7 +48,11 @@ BoundaryCondition = DirichletBC | FluxBC | None
 
 @lru_cache(maxsize=32)
 def boundary_conditions(problem: Problem) -> dict[str, tuple[BoundaryCondition, ...]]:
-    """For each named piece of boundary, each field's condition. None where it has none."""
+    """Return each field's condition, or None, on each piece of boundary under `[boundary]`.
+
+    Raises:
+        InputError: If a condition is of neither kind, or a piece has two for one field.
+    """
     result = {}
     for name, equations in problem.boundary.items():
         by_field: dict[str, BoundaryCondition] = {}
@@ -58,26 +66,24 @@ def boundary_conditions(problem: Problem) -> dict[str, tuple[BoundaryCondition, 
 
 
 def _classify_condition(equation: Equation, problem: Problem) -> tuple[str, DirichletBC | FluxBC]:
+    """Return the field that a boundary equation is for, and what it prescribes."""
     total = sympy.Add(*(term.value for term in equation.terms))
-    place = equation.source.location
-    sloped = [field for field in problem.fields if derivative_order(total, {field}) > 0]
-    used = sloped or [field for field in problem.fields if field in names_in(total)]
+    location = equation.source.location
+    differentiated = [field for field in problem.fields if derivative_order(total, {field}) > 0]
+    used = differentiated or [field for field in problem.fields if field in names_in(total)]
     if len(used) == 1 and not any(TIME in d.variables for d in total.atoms(Derivative)):
         (field,) = used
-        chosen = problem.gradient(field) if sloped else (problem.field_function(field),)
+        chosen = problem.gradient(field) if differentiated else (problem.field_function(field),)
         parts = affine_parts(total, chosen.__contains__) or {}
         rest = parts.get(ONE, ZERO)
         weights = tuple(parts.get(part, ZERO) for part in chosen)
-        if (
-            parts
-            and sloped
-            and max(derivative_order(part, {field}) for part in parts.values()) <= 0
-        ):
+        is_first_order = all(derivative_order(part, {field}) <= 0 for part in parts.values())
+        if parts and differentiated and is_first_order:
             return field, FluxBC(weights, rest)
-        if parts and not sloped and weights != (ZERO,):
+        if parts and not differentiated and weights != (ZERO,):
             return field, DirichletBC(-rest / weights[0])
     field = problem.fields[0]
     raise InputError(
-        f"{place}: '{equation.source.text}' must give one field's value, as in {field} = 0, or "
+        f"{location}: '{equation.source.text}' must give one field's value, as in {field} = 0, or "
         f"its normal derivative, as in dn({field}) = h*(20 - {field})."
     )

@@ -16,25 +16,30 @@ from kacflow.problem.language.symbolic import (
 from kacflow.problem.problem import Problem
 from kacflow.problem.tabulated import Tabulated
 
+# How far to each side of a divisor's zero a switch is tested.
 _POLE_OFFSET = 1e-12
 
 
 @lru_cache(maxsize=32)
 def singular_divisors(problem: Problem) -> dict[Expr, Expr]:
-    """Each one whose zero is a pole, and its value where the fields are zero."""
+    """Return each divisor whose zero is a pole, with its value where the fields are zero.
+
+    It leaves out a divisor that the numerator cancels, that a `where` drops, that holds a gradient,
+    or that vanishes with the fields.
+    """
     unknowns = list(map(problem.field_function, problem.fields))
     # A table refuses to be read outside its range, as at a pole or at zero.
     tables = {t: sympy.Dummy() for term in problem.terms for t in term.atoms(Tabulated)}
     found, harmless = set(), set()
     for term in problem.terms:
         term = simplify_divisors(term, problem).xreplace(tables)
-        own = _divisors_in(term)
-        found |= own
-        harmless |= {divisor for divisor in own if _is_guarded(divisor, term, unknowns)}
-        harmless |= {
-            d for product in term.atoms(sympy.Mul) for d in _removable_divisors(product, unknowns)
-        }
-    restored, result = {dummy: table for table, dummy in tables.items()}, {}
+        divisors = _divisors_in(term)
+        found |= divisors
+        harmless |= {divisor for divisor in divisors if _is_guarded(divisor, term, unknowns)}
+        for product in term.atoms(sympy.Mul):
+            harmless |= _removable_divisors(product, unknowns)
+    restored = {dummy: table for table, dummy in tables.items()}
+    result = {}
     for divisor in found - harmless:
         functions = divisor.atoms(sympy.Function) - quantities(divisor)
         plain = [u for u in unknowns if not any(function.has(u) for function in functions)]
@@ -46,7 +51,7 @@ def singular_divisors(problem: Problem) -> dict[Expr, Expr]:
 
 
 def simplify_divisors(expression: Expr, problem: Problem) -> Expr:
-    """With 1/(1 + K/u) written as u/(u + K)."""
+    """Return the expression with each 1/(1 + K/u) written as u/(u + K)."""
     unknowns = set(map(problem.field_function, problem.fields))
 
     def is_nested(part: Expr) -> bool:
@@ -66,24 +71,24 @@ def _divisors_in(expression: Expr) -> set[Expr]:
 
 
 def _zeros(divisor: Expr, unknowns: list[Expr]) -> list[dict[Expr, Expr]]:
-    """Of a divisor that is affine in a field."""
+    """Return the substitutions that make a divisor zero, where it is affine in a field."""
     return [{u: root} for u in unknowns for root in break_points(divisor, u)]
 
 
 def _removable_divisors(product: Expr, unknowns: list[Expr]) -> set[Expr]:
-    """The divisors whose zero the numerator shares."""
-    above = sympy.Mul(*(factor for factor in product.args if not is_reciprocal(factor)))
+    """Return the divisors in a product whose zero the numerator shares."""
+    numerator = sympy.Mul(*(factor for factor in product.args if not is_reciprocal(factor)))
     return {
         factor.base
         for factor in filter(is_reciprocal, product.args)
-        if any(above.xreplace(place).is_zero for place in _zeros(factor.base, unknowns))
+        if any(numerator.xreplace(zero).is_zero for zero in _zeros(factor.base, unknowns))
     }
 
 
 def _is_guarded(divisor: Expr, term: Expr, unknowns: list[Expr]) -> bool:
-    """Whether a `where` drops it on either side of its zero."""
-    for place in _zeros(divisor, unknowns):
-        levels = {test: test.args[0].xreplace(place) for test in term.atoms(Step)}
+    """Return whether a `where` drops the divisor on at least one side of its zero."""
+    for zero in _zeros(divisor, unknowns):
+        levels = {test: test.args[0].xreplace(zero) for test in term.atoms(Step)}
         for side in (-_POLE_OFFSET, _POLE_OFFSET):
             tested = {
                 test: Step(at + side)

@@ -1,4 +1,4 @@
-"""Properties of a problem that defaults follow from."""
+"""Properties of a problem, such as linearity, from which solvers and methods are chosen."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from sympy import Derivative, Expr
 from sympy.core.function import AppliedUndef
 
 from kacflow.errors import InputError
-from kacflow.problem.forms.flux import flux_forms
+from kacflow.problem.forms.flux import FluxForm, flux_forms
 from kacflow.problem.forms.semilinear import explicit_rhs, feynman_kac_forms, semilinear_forms
 from kacflow.problem.language.symbolic import (
     ONE,
@@ -27,7 +27,11 @@ from kacflow.problem.tabulated import Tabulated
 
 @lru_cache(maxsize=32)
 def needs_flux_form(problem: Problem) -> bool:
-    """Whether Fourier modes will not do: walls, a steady state, histories, varying diffusion."""
+    """Return whether Fourier modes cannot solve the problem, so that it needs its flux form.
+
+    That is so with a boundary, a steady state, a random function of time, or a diffusivity that
+    varies.
+    """
     if problem.domain.has_boundary or problem.domain.steady or problem.time_inputs:
         return True
     try:
@@ -41,6 +45,7 @@ def needs_flux_form(problem: Problem) -> bool:
 
 
 def is_affine(expression: Expr, names: Collection[str]) -> bool:
+    """Return whether it is affine in the named functions and their derivatives together."""
     parts = affine_parts(expression, lambda quantity: bool(names_in(quantity) & set(names)))
     nested = [base_operand(part) for part in parts or () if part != ONE]
     inner = [part for part in nested if not isinstance(part, AppliedUndef)]
@@ -48,7 +53,7 @@ def is_affine(expression: Expr, names: Collection[str]) -> bool:
 
 
 def is_linear(problem: Problem) -> bool:
-    """Whether solutions are affine in the initial fields and the random functions together."""
+    """Return whether solutions are affine in the initial fields and random functions together."""
     return all(
         is_affine(term, (*problem.fields, *problem.coefficients, *problem.time_inputs))
         for term in problem.terms
@@ -56,7 +61,7 @@ def is_linear(problem: Problem) -> bool:
 
 
 def has_source(problem: Problem) -> bool:
-    """For a linear problem: whether the solution can be anything but zero when its inputs are."""
+    """Return whether a linear problem's solution can be nonzero when its inputs are zero."""
     names = {*problem.fields, *problem.coefficients}
     return any(
         term.xreplace({part: ZERO for part in quantities(term) if names_in(part) & names}) != 0
@@ -65,7 +70,7 @@ def has_source(problem: Problem) -> bool:
 
 
 def has_constant_coefficients(problem: Problem) -> bool:
-    """Whether the problem is linear, and each Fourier mode evolves by itself."""
+    """Return whether the problem is linear, and each Fourier mode evolves by itself."""
     if needs_flux_form(problem):
         return False
     names = {*problem.fields, *problem.coefficients}
@@ -82,14 +87,16 @@ def has_constant_coefficients(problem: Problem) -> bool:
 
 
 def is_closed_form(expression: Expr, problem: Problem) -> bool:
-    """Whether it is an elementary function of the coordinates alone."""
-    return names_in(expression) <= set(problem.domain.coordinates) and not expression.has(
-        Tabulated, Derivative
-    )
+    """Return whether it is an elementary function of the coordinates alone."""
+    of_coordinates = names_in(expression) <= set(problem.domain.coordinates)
+    return of_coordinates and not expression.has(Tabulated, Derivative)
 
 
 def static_level_sets(expressions: Collection[Expr], axes: tuple[str, ...]) -> list[Expr]:
-    """Functions of place alone, at whose zeros these expressions switch."""
+    """Return the functions of `axes` alone at whose zeros these expressions switch.
+
+    Each comes with one sign only, and their order is reproducible.
+    """
     levels = set().union(*map(level_sets_in, expressions))
     fixed = {-level if level.could_extract_minus_sign() else level for level in levels}
     usable = [
@@ -100,29 +107,29 @@ def static_level_sets(expressions: Collection[Expr], axes: tuple[str, ...]) -> l
 
 @dataclass(frozen=True)
 class TransportTerms:
-    """u_t = drift·∇u + source + diffusion."""
+    """The terms of u_t = drift·∇u + source + diffusion. `advection` is drift·∇u."""
 
     drift: tuple[Expr, ...]
     source: Expr
-    advection: Expr  # drift·∇u
+    advection: Expr
+
+
+def _drift_and_source(form: FluxForm, gradient: tuple[Expr, ...]) -> tuple[list[Expr], Expr]:
+    capacity = form.capacity or 1
+    drift = [partial_derivative(form.source, derivative) / capacity for derivative in gradient]
+    return drift, form.source.xreplace(dict.fromkeys(gradient, ZERO)) / capacity
 
 
 @lru_cache(maxsize=32)
 def transport_terms(problem: Problem) -> tuple[TransportTerms, ...]:
-    """What moves and feeds each field, apart from diffusion and the walls."""
+    """Return what moves and feeds each field, apart from diffusion and the boundary."""
     gradients = list(map(problem.gradient, problem.fields))
     if needs_flux_form(problem):
-        parts = [
-            (
-                [partial_derivative(form.source, slope) / (form.capacity or 1) for slope in slopes],
-                form.source.xreplace(dict.fromkeys(slopes, ZERO)) / (form.capacity or 1),
-            )
-            for form, slopes in zip(flux_forms(problem), gradients, strict=True)
-        ]
+        parts = list(map(_drift_and_source, flux_forms(problem), gradients))
     else:
         pairs = zip(feynman_kac_forms(problem), gradients, strict=True)
-        parts = [(form.total_drift(slopes), form.source) for form, slopes in pairs]
+        parts = [(form.total_drift(gradient), form.source) for form, gradient in pairs]
     return tuple(
-        TransportTerms(tuple(drift), source, sympy.Add(*map(sympy.Mul, drift, slopes)))
-        for (drift, source), slopes in zip(parts, gradients, strict=True)
+        TransportTerms(tuple(drift), source, sympy.Add(*map(sympy.Mul, drift, gradient)))
+        for (drift, source), gradient in zip(parts, gradients, strict=True)
     )

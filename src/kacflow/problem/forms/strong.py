@@ -27,43 +27,47 @@ from kacflow.problem.problem import Problem
 
 
 def residual(equation: Equation) -> Expr:
+    """Return the sum of an equation's terms, which is zero where it holds."""
     return sympy.Add(*(term.value for term in equation.terms))
 
 
 def space_order(problem: Problem, field: str, axes: tuple[str, ...] | None = None) -> int:
+    """Return the highest order of a field's derivatives in the equations, along these axes.
+
+    By default they are all the axes of space.
+    """
     along = axes or problem.domain.axes
     return int(max(0, *(derivative_order(residual(e), {field}, along) for e in problem.equations)))
 
 
 def initial_residuals(problem: Problem) -> dict[tuple[str, int], Expr]:
+    """Return each initial condition's residual, by its field and its order in time."""
     return {
-        (f, n): problem.field_function(f).diff(TIME, n) - value
-        for (f, n), value in problem.initial_conditions.items()
+        (field, order): problem.field_function(field).diff(TIME, order) - value
+        for (field, order), value in problem.initial_conditions.items()
     }
 
 
 def nullspace_fields(problem: Problem) -> list[str]:
-    """Those that only ever appear differentiated in space, as a pressure does."""
-    parts = [
-        *problem.terms,
-        *initial_residuals(problem).values(),
-        *(s.expression for s in problem.observations),
-    ]
-    seen = set().union(*(_undifferentiated_fields(part, problem) for part in parts))
-    return [field for field in problem.fields if field not in seen]
+    """Return the fields that appear only differentiated in space, as a pressure does."""
+    observed = (observation.expression for observation in problem.observations)
+    parts = [*problem.terms, *initial_residuals(problem).values(), *observed]
+    anchored = set().union(*(_undifferentiated_fields(part, problem) for part in parts))
+    return [field for field in problem.fields if field not in anchored]
 
 
 def pressure_fields(problem: Problem) -> list[str]:
-    """Those of first order in space and none in time, beside fields of a higher order."""
+    """Return the fields of first order in space and none in time, beside ones of higher order."""
     orders = {field: space_order(problem, field) for field in problem.fields}
     return [
         field
-        for field, own in orders.items()
-        if own == 1 < max(orders.values()) and not time_order(field, problem.equations)
+        for field, order in orders.items()
+        if order == 1 < max(orders.values()) and not time_order(field, problem.equations)
     ]
 
 
 def _undifferentiated_fields(expression: Expr, problem: Problem) -> set[str]:
+    """Return the names of the functions that appear with no derivative in space."""
     if isinstance(expression, AppliedUndef):
         return {expression.name}
     if isinstance(expression, Derivative) and isinstance(expression.expr, AppliedUndef):
@@ -73,7 +77,7 @@ def _undifferentiated_fields(expression: Expr, problem: Problem) -> set[str]:
 
 @lru_cache(maxsize=32)
 def interface_terms(problem: Problem) -> tuple[Expr, ...]:
-    """What has one value on both sides of a jump: each flux, and the derivatives below it."""
+    """Return what is continuous across an interface: each flux, and the derivatives below it."""
     terms = []
     for equation in problem.equations:
         total, flux = residual(equation), ZERO
@@ -90,7 +94,7 @@ def interface_terms(problem: Problem) -> tuple[Expr, ...]:
 
 
 def _lower_order_terms(expression: Expr, problem: Problem) -> list[Expr]:
-    """Whatever is differentiated within it, apart from the fields, which a network keeps whole."""
+    """Return what is differentiated within it, apart from the fields, which are continuous."""
     result = []
     for quantity in sorted(quantities(expression), key=sympy.default_sort_key):
         if isinstance(quantity, Derivative) and names_in(quantity) & set(problem.fields):
@@ -106,34 +110,30 @@ def _is_unevaluated(derivative: Expr) -> bool:
 
 
 def check_pointwise(problem: Problem) -> None:
-    """Refuse a term that has no right value at single points."""
-    coordinates, fields = set(problem.domain.coordinates), set(problem.fields)
+    """Raise `InputError` for a term that cannot be imposed at single points, as a PINN does."""
     for equation in sum(problem.boundary.values(), problem.equations):
         for term in equation.terms:
-            if reason := _unsupported_reason(
-                term.value, problem, coordinates, fields, equation in problem.equations
-            ):
+            if reason := _unsupported_reason(term.value, problem, equation in problem.equations):
                 raise InputError(f"{equation.source.location}: the term '{term.text}' {reason}.")
 
 
-def _unsupported_reason(
-    term: Expr, problem: Problem, coordinates: set[str], fields: set[str], inside: bool
-) -> str | None:
+def _unsupported_reason(term: Expr, problem: Problem, in_interior: bool) -> str | None:
+    """Return why a term has no meaning at single points, as a sentence's end, or None."""
+    coordinates, fields = set(problem.domain.coordinates), set(problem.fields)
     if term.has(FracLaplace):
         return "is nonlocal. Give what it stands for a field and an equation of its own"
     if any(names_in(call.args[1]) - coordinates for call in term.atoms(Called)):
         return "calls an unknown function of more than the coordinates"
-    for derivative in term.atoms(Derivative) if inside else ():
-        if moving := [
-            level for level in level_sets_in(derivative) if names_in(level) - coordinates
-        ]:
-            return f"differentiates a jump that moves with {format_expr(moving[0])}. Smooth it with tanh"
+    for derivative in term.atoms(Derivative) if in_interior else ():
+        moving = [level for level in level_sets_in(derivative) if names_in(level) - coordinates]
+        if moving:
+            level = format_expr(moving[0])
+            return f"differentiates a jump that moves with {level}. Smooth it with tanh"
         if _is_unevaluated(derivative) and any(space_order(problem, field) < 2 for field in fields):
             return "differentiates a jump, across which a field of first order would jump too"
         weight = partial_derivative(term, derivative)
-        if derivative_order(derivative, fields, problem.domain.axes) > 1 and any(
-            jumps_along(weight, axis) for axis in derivative.variables
-        ):
+        order = derivative_order(derivative, fields, problem.domain.axes)
+        if order > 1 and any(jumps_along(weight, axis) for axis in derivative.variables):
             return (
                 "has a coefficient that jumps. To keep the flux continuous, write it as "
                 "div(k*grad(u)), with any capacity on the time derivative"
@@ -142,6 +142,7 @@ def _unsupported_reason(
 
 
 def lacks_initial_condition(problem: Problem) -> bool:
+    """Return whether any field has fewer initial conditions than its order in time."""
     orders = {field: time_order(field, problem.equations) for field in problem.fields}
     return any(
         (field, n) not in problem.initial_conditions

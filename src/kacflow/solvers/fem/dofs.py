@@ -105,7 +105,7 @@ class DofMap:
 
     @cached_property
     def _elimination_masks(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return which entries join two free unknowns, and which are a prescribed one's diagonal."""
+        """Return which entries join two free unknowns, and which are a Dirichlet diagonal."""
         rows, columns = self.pattern.rows, self.pattern.columns
         free = ~(self.is_dirichlet[rows] | self.is_dirichlet[columns])
         return free, self.is_dirichlet[rows] & (rows == columns)

@@ -92,7 +92,7 @@ class SparsityPattern:
 
     @cached_property
     def _band_indices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the lower entries, their slots in a symmetric band, and all slots in an LU band."""
+        """Return the lower entries, their slots in a symmetric band, and all LU band slots."""
         _, position, width = self._band_ordering
         column = position[self.columns]
         below = position[self.rows] - column
