@@ -1,12 +1,10 @@
 """NumPy's own files. Pickled objects are refused, never loaded."""
 
-import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from functools import cache, partial
 from pathlib import Path
 from typing import IO
 
@@ -15,48 +13,6 @@ from numpy.lib import format as npy
 
 from kacflow import limits
 from kacflow.errors import InputError
-from kacflow.files.lazy import Index, LazyArray, wrap_read_errors
-
-
-def open_npz(path: Path) -> dict[str, LazyArray]:
-    with wrap_read_errors(path, ".npz file of arrays"):
-        archive = zipfile.ZipFile(path)
-        members = {member.removesuffix(".npy"): member for member in archive.namelist()}
-        return {
-            name: _lazy_npy(f"'{name}' in {path}", partial(archive.open, member))
-            for name, member in members.items()
-        }
-
-
-def open_npy(path: Path) -> dict[str, LazyArray]:
-    with wrap_read_errors(path, ".npy file"):
-        return {path.stem: _lazy_npy(str(path), lambda: path.open("rb"))}
-
-
-def _lazy_npy(place: str, opened: Callable[[], IO[bytes]]) -> LazyArray:
-    with opened() as stream:
-        first_version = npy.read_magic(stream) == (1, 0)
-        read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
-        (shape, by_columns, dtype), start = read_header(stream), stream.tell()
-    if dtype.hasobject:
-        raise ValueError("it holds pickled objects")
-    kept_open = cache(opened)  # in an archive, a fresh stream would have to read up to each row
-
-    def read_whole(index: Index) -> np.ndarray:
-        with opened() as stream:
-            return npy.read_array(stream, allow_pickle=False)
-
-    whole = LazyArray(place, shape, read_whole, dtype.itemsize).cached()
-
-    def read(index: Index) -> np.ndarray:
-        if by_columns or not shape or len(rows := range(shape[0])[index[0]]) == shape[0]:
-            return whole[index]
-        row_bytes = dtype.itemsize * math.prod(shape[1:])
-        kept_open().seek(start + rows.start * row_bytes)
-        values = np.frombuffer(kept_open().read(len(rows) * row_bytes), dtype)
-        return values.reshape(len(rows), *shape[1:])[(slice(None), *index[1:])]
-
-    return LazyArray(place, shape, read, dtype.itemsize)
 
 
 def write_npz(

@@ -12,7 +12,7 @@ from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.arrays import real_array
 from kacflow.files.columns import Columns
-from kacflow.files.labelled import POINT_DIM
+from kacflow.files.dimensions import POINT_DIM
 from kacflow.files.lazy import LazyArray
 from kacflow.files.naming import Hints
 from kacflow.files.tables.pivot import Axes, SampleLabels, pivot_table

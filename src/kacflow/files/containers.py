@@ -13,7 +13,6 @@ from kacflow.files import cdf
 from kacflow.files.columns import Columns, Metadata
 from kacflow.files.lazy import Index, LazyArray, wrap_read_errors
 
-NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf")
 _MATLAB_NUMBERS = ("double", "single", "logical", "int", "uint")
 _ONLY_A_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 # What NetCDF leaves where nothing was written. Bytes have no value to spare.
@@ -55,8 +54,18 @@ def open_matlab(path: Path) -> Columns:
         return Columns(str(path), arrays, canonical_order=False)
 
 
-def open_container(path: Path) -> Columns:
-    """HDF5, or NetCDF of any version. The content says which, since NetCDF 4 is HDF5 too."""
+def open_netcdf(path: Path) -> Columns:
+    """Open a NetCDF file of any version, with its dimensions, units and fill values."""
+    return _open_container(path, named_netcdf=True)
+
+
+def open_hdf5(path: Path) -> Columns:
+    """Open an HDF5 file. One that a NetCDF library wrote is read as NetCDF."""
+    return _open_container(path, named_netcdf=False)
+
+
+def _open_container(path: Path, named_netcdf: bool) -> Columns:
+    """Open HDF5 or NetCDF. The content says which, since NetCDF 4 is HDF5 too."""
     with wrap_read_errors(path, "NetCDF or HDF5 file"):
         with path.open("rb") as stream:
             classic = stream.read(4) in cdf.SIGNATURES
@@ -64,7 +73,7 @@ def open_container(path: Path) -> Columns:
             found = [v for v in cdf.read_variables(path) if v.values.dtype.kind in "iuf"]
             return _columns(path, found, netcdf=True)
         datasets = _datasets(path)
-        netcdf = path.suffix.lower() in NETCDF_SUFFIXES or any(
+        netcdf = named_netcdf or any(
             "_Netcdf4Dimid" in item.attrs or "_NCProperties" in item.file.attrs
             for item in datasets.values()
         )

@@ -16,7 +16,7 @@ from kacflow.errors import InputError, suggest, warn_input
 from kacflow.files import timestamps
 from kacflow.files.arrays import real_array
 from kacflow.files.columns import Columns, match_name, split_unit
-from kacflow.files.labelled import SAMPLE_DIM
+from kacflow.files.dimensions import SAMPLE_DIM
 from kacflow.files.lazy import LazyArray
 from kacflow.files.tables.numerals import NA_VALUES, CellKind, read_cell
 

@@ -1,63 +1,34 @@
 """Writing results a few inputs at a time, so that memory does not grow with their number."""
 
 import math
-import os
-import re
-import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, product
+from itertools import chain
 from pathlib import Path
-from xml.etree import ElementTree
 
 import numpy as np
 
-from kacflow import limits
-from kacflow.errors import InputError
 from kacflow.files.arrays import write_npz
-from kacflow.files.labelled import SAMPLE_DIM, LabelledArrays
+from kacflow.files.dimensions import SAMPLE_DIM, DimensionedArrays
 from kacflow.files.tables.table import append_rows
 
 _CHUNK_ROWS = 2**16
-_PIECE = re.compile(r"[0-9a-f]{8}-\d+-\d+\.vtu")
-_CORNERS: dict[str, list[tuple[int, ...]]] = {
-    "vertex": [()],
-    "line": [(0,), (1,)],
-    "quad": [(0, 0), (1, 0), (1, 1), (0, 1)],
-    "hexahedron": [(i, j, k) for k in (0, 1) for i, j in [(0, 0), (1, 0), (1, 1), (0, 1)]],
-}
 
 
 @dataclass(frozen=True, eq=False)
 class WriteJob:
     destination: Path
     temp_path: Path
-    first: LabelledArrays
-    rest: Iterator[LabelledArrays]
+    first: DimensionedArrays
+    rest: Iterator[DimensionedArrays]
     count: int
 
-    def parts(self) -> Iterator[tuple[int, LabelledArrays]]:
+    def parts(self) -> Iterator[tuple[int, DimensionedArrays]]:
         """Each with the index of its first input."""
         done = 0
         for part in chain([self.first], self.rest):
             yield done, part
             done += part.sizes.get(SAMPLE_DIM, 1)
-
-
-def overwritten_paths(destination: Path) -> list[Path]:
-    """All that writing there may replace or delete."""
-    if destination.suffix.lower() != ".pvd":
-        return [destination]
-    return [destination, _vtk_folder(destination), *_pieces_in(_vtk_folder(destination))]
-
-
-def _vtk_folder(index: Path) -> Path:
-    return index.with_name(f"{index.stem}-vtk")
-
-
-def _pieces_in(folder: Path) -> list[Path]:
-    found = Path(os.path.realpath(folder)).glob("*.vtu")
-    return [path for path in found if _PIECE.fullmatch(path.name)]
 
 
 def to_npz(job: WriteJob) -> None:
@@ -99,72 +70,3 @@ def to_netcdf(job: WriteJob) -> None:
         for done, part in job.parts():
             for name, values in part.per_sample().items():
                 file[name][done : done + len(values)] = values
-
-
-def to_vtk(job: WriteJob) -> Callable[[], None]:
-    """An index for ParaView, and a folder with a file for each input and time.
-
-    The new files have new names, so the old index stays whole until it is replaced.
-    """
-    import meshio
-
-    first, token = job.first, secrets.token_hex(4)
-    folder = _vtk_folder(job.destination)
-    times = first["t"] if first.dimensions.get("t") == ("t",) else np.zeros(1)
-    if job.count * len(times) > limits.VTK_FILES:
-        raise InputError(
-            f"{job.destination} would need {job.count * len(times)} files, past the limit of "
-            f"{limits.VTK_FILES}. Use --summary, or another format."
-        )
-    points, cells = _mesh(first, len(times))
-    root = ElementTree.Element("VTKFile", type="Collection", version="0.1")
-    collection = ElementTree.SubElement(root, "Collection")
-    pieces = job.temp_path.parent
-    for done, part in job.parts():
-        names = [name for name in part if name.isidentifier() and part[name].dtype != object]
-        frames = {name: part.broadcast(name) for name in names if name not in (*"xyzt", SAMPLE_DIM)}
-        for member, frame in product(range(part.sizes.get(SAMPLE_DIM, 1)), range(len(times))):
-            index = (member,) * (SAMPLE_DIM in part.sizes) + (frame,) * ("t" in part.sizes)
-            data = {name: values[index].ravel().astype(float) for name, values in frames.items()}
-            name = f"{token}-{done + member}-{frame}.vtu"
-            meshio.vtu.write(pieces / name, meshio.Mesh(points, cells, data))
-            place = {"timestep": repr(float(times[frame])), "part": str(done + member)}
-            ElementTree.SubElement(collection, "DataSet", place, file=f"{folder.name}/{name}")
-    ElementTree.ElementTree(root).write(job.temp_path, "utf-8", xml_declaration=True)
-    folder.mkdir(exist_ok=True)
-    earlier = _pieces_in(folder)
-    for piece in pieces.glob("*.vtu"):
-        piece.replace(folder / piece.name)
-
-    def tidy() -> None:
-        for path in earlier:
-            path.unlink()
-
-    return tidy
-
-
-def _mesh(part: LabelledArrays, frames: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    space = {key: size for key, size in part.sizes.items() if key not in (SAMPLE_DIM, "t")}
-    numeric = {name for name in part if part[name].dtype != object}
-    if "t" in numeric and "t" not in part.sizes and np.ptp(part["t"]) > 0:
-        raise InputError("A VTK series needs the same points at every time. Use --times.")
-    if not numeric & set("xyz"):
-        raise InputError("A VTK file needs points in space. Use another format.")
-    numbers = np.arange(math.prod(space.values()))
-    leading = (0,) * (len(part.sizes) - len(space))
-    points = np.column_stack(
-        [
-            part.broadcast(axis)[leading].ravel() if axis in numeric else 0.0 * numbers
-            for axis in "xyz"
-        ]
-    )
-    if (triangles := part.triangles()) is not None:
-        return points, {"triangle": triangles}
-    if not set(space) <= set("xyz") or len(numbers) == 1:
-        return points, {"vertex": numbers[:, None]}
-    # Cells join neighbours in rising order, since a falling axis would turn them inside out.
-    rising = np.ix_(*(np.argsort(part[axis]) for axis in space))
-    grid = numbers.reshape(*space.values())[rising].squeeze()
-    kind, corners = list(_CORNERS.items())[grid.ndim]
-    shifted = [grid[tuple(slice(i, i - 1 or None) for i in corner)] for corner in corners]
-    return points, {kind: np.stack(shifted, axis=-1).reshape(-1, len(corners))}

@@ -8,7 +8,7 @@ import numpy as np
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.axes import to_dataset
-from kacflow.files.labelled import SAMPLE_DIM
+from kacflow.files.dimensions import SAMPLE_DIM
 from kacflow.files.naming import Hints, find_alias, rename_columns
 from kacflow.problem.data import READING_KEYS, DataFiles
 from kacflow.problem.entries import Table

@@ -8,7 +8,7 @@ import numpy as np
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.columns import Columns, Metadata, match_name, split_unit
-from kacflow.files.labelled import SAMPLE_DIM
+from kacflow.files.dimensions import SAMPLE_DIM
 
 _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 # A word after the number is its unit, unless it is the next column's name.

@@ -9,7 +9,7 @@ import numpy as np
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.columns import Columns
-from kacflow.files.labelled import POINT_DIM, SAMPLE_DIM
+from kacflow.files.dimensions import POINT_DIM, SAMPLE_DIM
 
 Axes = tuple[str, ...]
 

@@ -9,7 +9,7 @@ import numpy as np
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.columns import match_names
-from kacflow.files.labelled import SAMPLE_DIM
+from kacflow.files.dimensions import SAMPLE_DIM
 from kacflow.files.tables.comsol import rejoin_headings
 from kacflow.files.tables.layout import SPACES, TableLayout
 from kacflow.files.tables.numerals import CellKind, read_cells

@@ -12,22 +12,35 @@ from kacflow.files.tables import comsol
 from kacflow.files.tables.delimited import read_delimited
 from kacflow.files.tables.numerals import NA_VALUES, CellKind, NumericColumn, read_cell
 from kacflow.files.tables.rows import TableRows
-from kacflow.files.tables.workbooks import WORKBOOK_SUFFIXES, read_sheet
+from kacflow.files.tables.workbooks import read_sheet
 
 
-def read_table(path: Path, wanted: Collection[str] = (), hints: Hints | None = None) -> Columns:
-    """Titles, units, empty rows and gaps are allowed. `wanted` names help to find the header."""
+def read_table(path: Path, expected: Collection[str] = (), hints: Hints | None = None) -> Columns:
+    """Read a table in a text file, which may have titles, units, empty rows and gaps.
+
+    The `expected` names help to find the header.
+    """
     hints = hints or Hints()
-    wanted = [*(spelt for name in wanted for spelt in aliases_of(name)), *hints.names.values()]
-    if path.suffix.lower() in WORKBOOK_SUFFIXES:
-        rows = read_sheet(path, wanted, hints.sheet)
-    else:
-        rows = read_delimited(path, wanted, hints.encoding)
+    return _to_columns(read_delimited(path, _spellings(expected, hints), hints.encoding))
+
+
+def read_workbook(path: Path, expected: Collection[str], hints: Hints) -> Columns:
+    """Read a table in an Excel workbook, as `read_table` reads one in text."""
+    return _to_columns(read_sheet(path, _spellings(expected, hints), hints.sheet))
+
+
+def _spellings(expected: Collection[str], hints: Hints) -> list[str]:
+    """Return every heading that could stand for one of the `expected` names."""
+    return [*(alias for name in expected for alias in aliases_of(name)), *hints.names.values()]
+
+
+def _to_columns(rows: TableRows) -> Columns:
     titles = rows.layout.rows[: rows.layout.first_data_row]
-    return comsol.stack_cases(comsol.with_length_unit(_columns(*rows.data_and_units()), titles))
+    columns = _parse_columns(*rows.data_and_units())
+    return comsol.stack_cases(comsol.with_length_unit(columns, titles))
 
 
-def _columns(rows: TableRows, units: list[str]) -> Columns:
+def _parse_columns(rows: TableRows, units: list[str]) -> Columns:
     worded = (rows.kinds == CellKind.TEXT).any(axis=0)
     in_table = frozenset(np.unique(rows.kinds[:, ~worded]).tolist())
     arrays, metadata = dict[str, np.ndarray](), dict[str, Metadata]()

@@ -16,9 +16,6 @@ from kacflow.files.tables.layout import SAMPLE_ROWS, TableLayout
 from kacflow.files.tables.rows import TableRows, check_size
 from kacflow.files.text import read_bytes
 
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
-UNSUPPORTED_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
-
 _CELL = re.compile(rb"""<(?:\w+:)?c\s(?:[^<>]*?\s)?r=["']([A-Za-z]+)(\d+)["'][^<>]*(?<!/)>""")
 _ROW = re.compile(rb"""<(?:\w+:)?row\s(?:[^<>]*?\s)?r=["'](\d+)["'][^<>]*(?<!/)>""")
 _SHARED_STRING = re.compile(rb"""t=["']s["'][^<>]*>\s*<(?:\w+:)?v>(\d{1,9})<""")
