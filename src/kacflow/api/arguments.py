@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from kacflow import limits
@@ -13,6 +14,7 @@ from kacflow.files.formats import read_columns
 from kacflow.files.naming import Hints
 from kacflow.files.units import check_scale_names, convert_units
 from kacflow.inputs.reader import ArraySource, SampleReader
+from kacflow.problem.domain import Domain
 from kacflow.problem.problem import Problem
 from kacflow.spaces.points import Points, read_points
 
@@ -23,16 +25,23 @@ _DEFAULT_TIMES = 11
 
 
 def as_problem(problem: ProblemLike, encoding: str | None = None) -> Problem:
-    stated = problem if isinstance(problem, Problem) else Problem.load(problem, encoding=encoding)
-    stated.check_mesh_groups()
-    return stated
+    """Return the problem, loading it first if it is a path or the name of an example."""
+    if not isinstance(problem, Problem):
+        problem = Problem.load(problem, encoding=encoding)
+    problem.check_mesh_groups()
+    return problem
 
 
 def paths_in(*arguments: object) -> tuple[Path, ...]:
+    """Return the arguments that are paths, made absolute, so that no result overwrites them."""
     return tuple(Path(one).absolute() for one in arguments if isinstance(one, str | Path))
 
 
 def as_times(times: Times, problem: Problem) -> np.ndarray:
+    """Return the times of the snapshots as a vector. A steady problem has one, which is nominal.
+
+    Raises `InputError` for a time before the start or far past the end, or any time if steady.
+    """
     span = problem.domain.time
     if problem.domain.steady:
         if times is not None:
@@ -53,43 +62,58 @@ def as_times(times: Times, problem: Problem) -> np.ndarray:
     return array
 
 
-def as_points(at: ArraySource | None, members: SampleReader, hints: Hints) -> Points | None:
-    """The scattered points that are asked for, if any are."""
-    domain = members.problem.domain
+def as_points(
+    at: ArraySource | None, domain: Domain, hints: Hints, samples: SampleReader | None = None
+) -> Points | None:
+    """Return the scattered points that `at` asks for, or None if it is None.
+
+    The units of a file of points are checked against those of the inputs' `samples`. Raises
+    `InputError` unless there is one concrete vector for each axis, within the domain.
+    """
     if hints.at_scale and not paths_in(at):
         raise InputError("--at-scale is for the file that --at names, and there is none.")
     if at is None:
         return None
     if isinstance(at, str | Path):
-        at = _read_points_file(Path(at), members, hints)
+        at = _read_points_file(Path(at), domain, hints, samples)
     for name in at:
         if name not in domain.axes:
             raise InputError(f"The points have '{name}', not an axis. {suggest(name, domain.axes)}")
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(at[name])):
+            raise InputError(
+                f"The points' '{name}' is traced by JAX, and must be a constant. Give a NumPy "
+                "array that is not an argument of jit, vmap or grad. For a derivative in space, "
+                f'add an output such as slope = "u_{name}".'
+            )
     return read_points(at, domain, scattered=True)
 
 
-def _read_points_file(path: Path, members: SampleReader, hints: Hints) -> dict[str, np.ndarray]:
-    domain = members.problem.domain
+def _read_points_file(
+    path: Path, domain: Domain, hints: Hints, samples: SampleReader | None
+) -> dict[str, np.ndarray]:
     columns = read_columns(path, domain.axes, hints)
     if "t" in columns.arrays and not domain.steady:
         raise InputError(f"{path} has times, which would be ignored. Ask for times with --times.")
-    meanings = {columns.find(axis, domain.axes): axis for axis in domain.axes}
+    axis_of = {columns.find(axis, domain.axes): axis for axis in domain.axes}
     check_scale_names(hints.at_scale, domain.axes, "--at-scale")
-    for name, axis in meanings.items():
-        units = members.units.get(axis), columns.metadata_of(name).unit
-        if axis in hints.scale and axis not in hints.at_scale and units[0] not in (None, units[1]):
+    for name, axis in axis_of.items():
+        if samples is None or axis not in hints.scale or axis in hints.at_scale:
+            continue
+        units = samples.units.get(axis), columns.metadata_of(name).unit
+        if units[0] not in (None, units[1]):
             raise InputError(
-                f"--scale {axis} would apply to both {members.file.source} and {path}, which give "
+                f"--scale {axis} would apply to both {samples.file.source} and {path}, which give "
                 f"{axis} in {' and in '.join(unit or 'no unit' for unit in units)}. Give the "
                 f"factor for {path} with --at-scale {axis}=FACTOR."
             )
     scale = {**hints.scale, **hints.at_scale}
-    columns, assumed = convert_units(columns, meanings, scale, None, "--at-scale {}=FACTOR")
+    columns, assumed = convert_units(columns, axis_of, scale, None, "--at-scale {}=FACTOR")
     assumed.check(domain.ranges, within=domain.axes)
-    return {axis: columns.read_finite(name) for name, axis in meanings.items()}
+    return {axis: columns.read_finite(name) for name, axis in axis_of.items()}
 
 
 def check_output_size(*sizes: int) -> None:
+    """Raise `InputError` if a float64 array of this shape would be too large for memory."""
     if (size := 8 * math.prod(sizes)) > limits.OUTPUT_BYTES:
         raise InputError(
             f"The result would take {size / 2**30:.1f} GiB, past the limit of "

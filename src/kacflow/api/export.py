@@ -1,5 +1,6 @@
-"""The network alone, as StableHLO that runs without kacflow."""
+"""Writing the model function as StableHLO, which runs without kacflow."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,39 +13,48 @@ from kacflow.api.model import Model
 from kacflow.api.one_solution import OneSolution
 from kacflow.errors import InputError
 from kacflow.files.atomic import atomic_write, check_not_inputs
-from kacflow.inputs.user_arrays import required_inputs
+from kacflow.inputs.traced import input_shapes
 
 _SUFFIXES = (".stablehlo", ".mlir")
 _PLATFORMS = ("cpu", "cuda")
 
 
 def export(run: Model | OneSolution | str | Path, path: str | Path) -> dict[str, Any]:
-    """A `.stablehlo` file is for `jax.export.deserialize`, and a `.mlir` file is text.
+    """Write the model function as StableHLO, for the CPU and CUDA.
 
-    The function takes and gives arrays by name, in physical units. Their shapes are returned.
+    The function takes and gives arrays by name, in physical units, with a leading axis of any
+    length. An operator takes its inputs and a time for each, in float32, and gives the fields, the
+    outputs and its points. One solution takes coordinates in float64, and gives the fields and the
+    outputs. Neither states an error.
+
+    Args:
+        run: A trained model, or the folder of a run.
+        path: A `.stablehlo` file, for `jax.export.deserialize`, or a `.mlir` file, which is text.
+
+    Returns:
+        The path as `output`, and the type and shape of each array under `takes` and `gives`.
+
+    Raises:
+        InputError: If the path has another suffix, or is a file that the problem reads.
     """
-    model, path = load(run) if isinstance(run, str | Path) else run, Path(path)
+    model = load(run) if isinstance(run, str | Path) else run
+    path = Path(path)
     if path.suffix.lower() not in _SUFFIXES or path.is_dir():
         raise InputError(
             f"Cannot write {path}: the output must be a file named *.stablehlo or *.mlir."
         )
     check_not_inputs([path], model.problem.files)
     (count,) = jax.export.symbolic_shape("n")
-    with jax.enable_x64(isinstance(model, OneSolution)):
-        if isinstance(model, OneSolution):
-            takes = {
-                n: jax.ShapeDtypeStruct((count,), "f8") for n in model.problem.domain.coordinates
-            }
-        else:
-            takes = {
-                n: jax.ShapeDtypeStruct((count, *s), "f4") for n, s in _input_shapes(model).items()
-            }
-        function = jax.jit(
-            lambda arrays: (
-                model(arrays) if isinstance(model, OneSolution) else _apply_batched(model, arrays)
-            )
-        )
-        exported = jax.export.export(function, platforms=_PLATFORMS)(takes)
+    function: Callable[..., Any]
+    if isinstance(model, OneSolution):
+        dtype, function = "f8", lambda arrays: model(arrays)
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(model.problem.domain.coordinates, ())
+    else:
+        dtype, function = "f4", lambda arrays: _apply_batched(model, arrays)
+        shapes = _operator_shapes(model)
+    with jax.enable_x64(dtype == "f8"):
+        takes = {n: jax.ShapeDtypeStruct((count, *shape), dtype) for n, shape in shapes.items()}
+        exported = jax.export.export(jax.jit(function), platforms=_PLATFORMS)(takes)
     with atomic_write(path) as draft:
         as_text = path.suffix.lower() == ".mlir"
         draft.write_bytes(exported.mlir_module().encode() if as_text else exported.serialize())
@@ -60,32 +70,22 @@ def _format_array_type(array: Any) -> str:
     return f"{array.dtype}[{', '.join(map(str, array.shape))}]"
 
 
-def _input_shapes(model: Model) -> dict[str, tuple[int, ...]]:
-    """An initial field is given as its values. `t` is a time for each input."""
-    problem, lines = model.problem, model.coordinates
-    wanted = required_inputs(
-        problem,
-        {
-            *problem.coefficients,
-            *problem.scalar_inputs,
-            *problem.time_inputs,
-            *filter(problem.initial_inputs, problem.fields),
-        },
-    )
-    on_a_mesh = len(model.operator.shape) < len(problem.domain.axes)
-    shapes = {
-        name: model.operator.shape
-        if on_a_mesh and of and of != ("t",)
-        else tuple(len(lines[a]) for a in of)
-        for name, of in wanted.items()
+def _operator_shapes(model: Model) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of one input and its time. An initial field is taken as its values."""
+    problem, operator = model.problem, model.operator
+    names = {
+        *problem.coefficients,
+        *problem.scalar_inputs,
+        *problem.time_inputs,
+        *filter(problem.initial_inputs, problem.fields),
     }
+    shapes = input_shapes(problem, names, operator.shape, operator.scales.num_knots)
     return shapes | ({} if problem.domain.steady else {"t": ()})
 
 
 def _apply_batched(model: Model, arrays: dict[str, jax.Array]) -> dict[str, Any]:
-    def one(own: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        return model({name: values for name, values in own.items() if name != "t"}, own.get("t"))
+    def apply(sample: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        return model({name: v for name, v in sample.items() if name != "t"}, sample.get("t"))
 
-    return jax.vmap(one)(arrays) | {
-        n: np.asarray(line, "f4") for n, line in model.coordinates.items()
-    }
+    coordinates = {name: np.asarray(line, "f4") for name, line in model.coordinates.items()}
+    return jax.vmap(apply)(arrays) | coordinates

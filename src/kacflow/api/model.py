@@ -1,4 +1,4 @@
-"""A trained model, as users hold it."""
+"""A trained surrogate for a family of inputs."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -22,89 +22,101 @@ from kacflow.api.prediction import Prediction
 from kacflow.api.predictor import Predictor
 from kacflow.api.solution import Solution
 from kacflow.api.trained import TrainedModel
+from kacflow.defaults import prediction as defaults
 from kacflow.errors import InputError
 from kacflow.files.naming import Hints
-from kacflow.inputs.history import lagrange_stencils
 from kacflow.inputs.reader import SampleReader
-from kacflow.inputs.user_arrays import required_inputs
+from kacflow.inputs.traced import TracedInputs
+from kacflow.models.function import ModelFunction
 from kacflow.models.operator import Operator
+from kacflow.models.readout import LatentDecoder
+from kacflow.problem.outputs import varies_in_space
 from kacflow.runs import folder
-from kacflow.spaces.boundary import DirichletNodes
 from kacflow.spaces.choice import discretise
+from kacflow.spaces.points import Points
+
+_CACHED_FUNCTIONS = 8  # sets of points for which the model function stays compiled
 
 
 class Model(TrainedModel):
-    """An operator. `predict` answers with an error. `model(inputs, t)` is the network alone."""
+    """A trained operator: a surrogate that solves one problem for any input in its family.
+
+    `kacflow.train` and `kacflow.load` return one for a problem that has random values. There are
+    two ways to use it:
+
+    - `model.predict(inputs)` takes many inputs on any grid, states an error for each, and hands
+      those that are out of distribution to the classical solver.
+    - `model(inputs, t, at=points)` is the surrogate alone, as a pure JAX function of one input.
+
+    Attributes:
+        operator: The network and its scales.
+    """
 
     def __init__(self, run: folder.Run) -> None:
         super().__init__(run)
         self.operator: Operator = jax.device_put(run.parts["operator"])
-        self._discretisation = discretise(run.problem)
-        self._points = self._discretisation.points(self.operator.shape)
+        self._float32_decoder = LatentDecoder(self.operator, discretise(run.problem))
+        self._nodes = self._float32_decoder.space.points
+        self._functions: dict[object, ModelFunction] = {}
 
     @property
     def coordinates(self) -> dict[str, np.ndarray]:
-        """Where `model(inputs, t)` takes and gives functions: a grid's lines, or a mesh's nodes."""
-        return self._points.coordinates | (
-            {"t": self.operator.scales.knot_times} if self.problem.time_inputs else {}
-        )
+        """Where `model(inputs, t)` takes functions, and gives them unless `at` says otherwise.
 
-    @cached_property
-    def _dirichlet_nodes(self) -> DirichletNodes:
-        return DirichletNodes.from_points(self._points, self.problem)
-
-    def __call__(self, inputs: Mapping[str, Any], t: Any = None) -> dict[str, Array]:
-        """Each field, for one input on `model.coordinates`, at a time or a vector of times.
-
-        It is a pure function, for `jax.jit`, `vmap` and `grad`. It states no error, and does
-        not check that the input is like the family. Past the horizon it gives NaN.
+        There is a vector for each axis: a grid's lines, or the coordinates of a mesh's nodes. If
+        an input is a function of time, `t` has the times at which it is taken.
         """
-        problem, points = self.problem, self._points
-        sizes = dict(zip(problem.domain.axes, points.shape, strict=False))
-        knots = self.operator.scales.knot_times
-        values: dict[Any, Any] = {"t": problem.domain.time.low}
-        for name, of in required_inputs(problem, set(inputs)).items():
-            of = tuple(sizes) if of and points.scattered and name not in problem.time_inputs else of
-            array = jnp.asarray(inputs[name], float)
-            expected = tuple((sizes | {"t": len(knots)})[axis] for axis in of)
-            if array.shape != expected:
-                raise InputError(
-                    f"'{name}' has shape {array.shape}, and the model takes {expected}. Use "
-                    "jax.vmap for a batch, or model.predict for another grid."
-                )
-            values[name] = (
-                array
-                if name in problem.time_inputs
-                else array.reshape([sizes[axis] if axis in of else 1 for axis in sizes])
-            )
-        evaluate = self._discretisation.evaluator(points.shape, values, jnp)
-        channels = [
-            jnp.broadcast_to(
-                values[n] if n in values else evaluate(problem.initial[n]), points.shape
-            )
-            for n in (*problem.fields, *problem.coefficients)
-        ]
-        numbers = jnp.concatenate(
-            [
-                jnp.zeros(0),
-                *(values[name].ravel() for name in problem.scalar_inputs + problem.time_inputs),
-            ]
+        knots = {"t": self.operator.scales.knot_times} if self.problem.time_inputs else {}
+        return self._nodes.coordinates | knots
+
+    @property
+    def relative_error(self) -> float:
+        """The measured error as a fraction of how a field varies: the least among the fields."""
+        return min(self.result["error_share"][field] or math.inf for field in self.problem.fields)
+
+    def __call__(
+        self, inputs: Mapping[str, Any], t: Any = None, *, at: ArraySource | None = None
+    ) -> dict[str, Array]:
+        """Evaluate the fields and the outputs for one input, as a pure JAX function.
+
+        It works under `jax.jit`, `vmap` and `grad`, and is differentiable in every input and in
+        `t`. It works in float32, or in float64 throughout under `jax.enable_x64(True)`. It states
+        no error, and does not check that the input is like the family: `predict` does both.
+
+        Args:
+            inputs: One value of each random input, by name, in physical units: a number, or a
+                function's values on `model.coordinates`. An initial field may replace the
+                parameters that shape it.
+            t: A time, or an array of times. A steady problem takes none. Outside the problem's
+                span of time, the results are NaN.
+            at: Scattered points: a vector for each axis, by name, or a file of them. They are
+                constants, so they cannot be traced or differentiated. The default is
+                `model.coordinates`.
+
+        Returns:
+            Each field and each of the problem's `[outputs]`, by name, in physical units. A field
+            has the shape `(*t.shape, *points)`, and an output that is one number `t.shape`.
+
+        Raises:
+            InputError: If an input is missing, unknown or of the wrong shape, or if a point is
+                traced or lies outside the domain.
+        """
+        problem, operator = self.problem, self.operator
+        traced = TracedInputs.from_arrays(
+            problem, inputs, operator.shape, operator.scales.knot_times
         )
         if (t is None) != problem.domain.steady:
             raise InputError("Give a time t, unless the problem is steady.")
         times = jnp.asarray(problem.domain.time.high if t is None else t, float)
-        histories = {}
-        for name in problem.time_inputs:
-            columns, weights = lagrange_stencils(knots, times.ravel(), xp=jnp)
-            histories[name] = jnp.sum(values[name][columns] * weights, axis=-1)[None]
-        fields = self.operator(jnp.stack(channels)[None], numbers[None], times.ravel())
-        known = {
-            name: jnp.broadcast_to(values[name], points.shape)[None]
-            for name in self._dirichlet_nodes.names & set(problem.random) - set(histories)
-        }
-        fields = self._dirichlet_nodes.apply(fields, known, times.ravel(), histories, jnp)[0]
-        shape = (*times.shape, *points.shape)
-        return {name: fields[:, i].reshape(shape) for i, name in enumerate(problem.fields)}
+        points = as_points(at, problem.domain, Hints()) or self._nodes
+        values = self._function_at(points, times.dtype == np.float64)(traced, times.ravel())
+        results = {}
+        for index, name in enumerate(problem.result_names):
+            if name in problem.fields or varies_in_space(problem.outputs[name], problem.domain):
+                results[name] = values[:, index].reshape(*times.shape, *points.shape)
+            else:
+                results[name] = values[:, index, *[0] * len(points.shape)].reshape(times.shape)
+        return results
 
     def predict(
         self,
@@ -115,10 +127,31 @@ class Model(TrainedModel):
         fallback: bool = True,
         hints: Hints | None = None,
     ) -> Solution:
-        """Solutions and their errors, for inputs on any grid.
+        """Solve for many inputs, and state the error of each answer.
 
-        An input unlike the family has `trusted` false, and the classical solver answers it. With
-        no `fallback` the network answers all the same, and the error is NaN.
+        The network runs in float64 for up to 16 inputs, so that finite differences of the result
+        are accurate, and in float32 for more. The two agree to float32's rounding.
+
+        Args:
+            inputs: Arrays by name, or the path of a file. Each random input has an optional
+                leading axis of N samples. Functions come with their coordinates, and may lie on
+                any grid or at scattered points.
+            times: The times of the snapshots. The default is 11 even times over the problem's span.
+            at: Scattered points at which to answer: a vector for each axis, by name, or a file of
+                them. The default is the inputs' own points, or else `model.coordinates`.
+            fallback: Whether the classical solver answers an input that is out of distribution.
+                If false, the network answers it, and its stated error is NaN. Either way, its
+                `trusted` is false.
+            hints: How to read the files: their variables' names, units and order of axes.
+
+        Returns:
+            Each field and output as `(N, times, *points)`, its `NAME_error` as `(N, times)`, and
+            `trusted` as `(N,)`. See `Solution`.
+
+        Raises:
+            InputError: If the inputs, times or points are invalid, or the result is too large for
+                memory. `stream` takes any number of inputs.
+            SolveError: If the fallback's solution blows up.
         """
         return self.stream(inputs, times=times, at=at, fallback=fallback, hints=hints).collect()
 
@@ -132,29 +165,59 @@ class Model(TrainedModel):
         hints: Hints | None = None,
         progress: Callable[[int, int], None] = lambda done, count: None,
     ) -> Prediction:
-        """`predict`, for more inputs than fit in memory: to iterate over, save or summarise."""
+        """Predict lazily, a batch at a time, for more inputs than fit in memory.
+
+        Args:
+            inputs: As for `predict`. A file is read a batch at a time.
+            times: As for `predict`.
+            at: As for `predict`.
+            fallback: As for `predict`.
+            hints: As for `predict`.
+            progress: Called after each batch, with the number of inputs done and the total.
+
+        Returns:
+            A `Prediction` to iterate over, save, summarise or verify. Nothing is solved until then.
+
+        Raises:
+            InputError: If the inputs' names or shapes, the times or the points are invalid.
+        """
         problem, hints = self.problem, hints or Hints()
-        members = (
-            inputs
-            if isinstance(inputs, SampleReader)
-            else SampleReader.from_source(problem, inputs, hints)
-        )
-        given = members.points
-        points = as_points(at, members, hints) or given or self._points
+        if isinstance(inputs, SampleReader):
+            samples = inputs
+        else:
+            samples = SampleReader.from_source(problem, inputs, hints)
+        input_points = samples.points
+        points = as_points(at, problem.domain, hints, samples) or input_points or self._nodes
         predictor = Predictor(
             problem,
-            self.operator,
+            self._decoder(float64=samples.count <= defaults.MAX_FLOAT64_INPUTS),
             self._run.parts["error_model"],
             self.relative_error,
             as_times(times, problem),
             points,
             fallback,
-            members.count,
+            samples.count,
         )
         check_output_size(*predictor.shape)
-        return Prediction(members, predictor, progress, paths_in(inputs, at))
+        return Prediction(samples, predictor, progress, paths_in(inputs, at))
 
-    @property
-    def relative_error(self) -> float:
-        """The least among the fields."""
-        return min(self.result["error_share"][field] or math.inf for field in self.problem.fields)
+    @cached_property
+    def _float64_decoder(self) -> LatentDecoder:
+        return LatentDecoder(self.operator.in_float64(), discretise(self.problem))
+
+    def _decoder(self, float64: bool) -> LatentDecoder:
+        return self._float64_decoder if float64 else self._float32_decoder
+
+    def _function_at(self, points: Points, float64: bool) -> ModelFunction:
+        """Return the model function at these points. The latest few are kept, compiled."""
+        key = (float64, points.shape, *(line.tobytes() for line in points.coordinates.values()))
+        function = self._functions.pop(key, None)
+        if function is None:
+            # The user may change their arrays later.
+            lines = {axis: line.copy() for axis, line in points.coordinates.items()}
+            points = Points(points.domain, lines, points.scattered)
+            function = ModelFunction(self.problem, self._decoder(float64), points)
+        self._functions[key] = function
+        for oldest in list(self._functions)[:-_CACHED_FUNCTIONS]:
+            self._functions.pop(oldest, None)
+        return function

@@ -1,10 +1,11 @@
-"""One trained solution, as users hold it."""
+"""One trained solution: a network that is a function of place and time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,10 +20,10 @@ from kacflow.files.columns import Columns, match_name, unused_name
 from kacflow.files.labelled import POINT_DIM, LabelledArrays, VerbatimColumns
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import open_columns
+from kacflow.methods.collocation.outputs import SolutionOutputs
 from kacflow.methods.collocation.problem import complete_coordinates, reduction_rule
-from kacflow.methods.collocation.residuals import CollocationSystem, ResidualContext, ResidualRows
 from kacflow.models.solution import TimeWindowedSolution
-from kacflow.problem.language.symbolic import reductions_in
+from kacflow.outputs.quadrature import uses_normal
 from kacflow.problem.outputs import coordinates_of
 from kacflow.problem.problem import Problem
 from kacflow.spaces.points import Points, check_times, delaunay_triangles, read_points
@@ -32,160 +33,198 @@ _CHUNK_POINTS = 2**16
 
 
 class OneSolution(TrainedModel):
-    """`result["error"]` is its error over space and time."""
+    """A trained solution of one problem, such as a PINN: a function of place and time.
 
-    @property
-    def _network(self) -> TimeWindowedSolution:
-        return self._run.parts["solution"]
+    `kacflow.train` and `kacflow.load` return one for a problem that has no random values.
+    `model.predict(points)` evaluates it at a table or a grid of points, in float64.
+    `model(coordinates)` is the same function in pure JAX. `model.result["error"]` states the
+    error of each field and output over all of space and time.
+    """
 
-    def __call__(self, coordinates: Mapping[str, Any]) -> dict[str, Array]:
-        """Each field, at coordinates that broadcast: a pure function, in JAX's precision."""
+    def __call__(self, coordinates: Mapping[str, Any], *, outputs: bool = True) -> dict[str, Array]:
+        """Evaluate the fields and the outputs, as a pure JAX function.
+
+        It works under `jax.jit`, `vmap` and `grad`. It works in float32, or in float64 under
+        `jax.enable_x64(True)`. It does not check that the points lie in the domain.
+
+        Args:
+            coordinates: An array for each axis, and for `t` unless the problem is steady. They
+                broadcast against one another. On a hypercube, `x` may be `(..., dimensions)`.
+            outputs: Whether to give the problem's `[outputs]`. An integral, a mean or a maximum
+                costs a quadrature for each distinct time. Under `jax.jit`, only the results that
+                are used are computed.
+
+        Returns:
+            Each field and output, by name, in physical units and the coordinates' common shape.
+            An output with `dn` outside a reduction exists only on the boundary, and is left out:
+            `predict` gives it.
+
+        Raises:
+            InputError: If a coordinate is missing or unknown.
+        """
         coordinates = split_components(coordinates, self.problem)
         if set(coordinates) != set(names := self.problem.domain.coordinates):
             raise InputError(
                 f"The solution is a function of {', '.join(names)}. Give each, by name."
             )
-        values = self._network({name: jnp.asarray(coordinates[name], float) for name in names}, jnp)
-        return {field: values[..., index] for index, field in enumerate(self.problem.fields)}
+        points = {name: jnp.asarray(coordinates[name], float) for name in names}
+        values = self._network(points, jnp)
+        fields = {field: values[..., index] for index, field in enumerate(self.problem.fields)}
+        return fields | (self._compiled_outputs(points) if outputs and self.problem.outputs else {})
 
     def predict(
         self, points: ArraySource, *, times: Times = None, hints: Hints | None = None
     ) -> LabelledArrays:
-        """At a table's rows, a grid's lines, or arrays that broadcast; for each of any `times`."""
+        """Evaluate the fields and the outputs at points of the domain, in float64.
+
+        Args:
+            points: The coordinates, as arrays by name or the path of a file: a table's rows, a
+                grid's lines, or arrays that broadcast.
+            times: Times at each of which to repeat the points, if those have none of their own.
+            hints: How to read a file: its variables' names, units and order of axes.
+
+        Returns:
+            The coordinates, and each field and output at every point, by name. A table's other
+            columns come back unchanged. Its `save` writes any supported format.
+
+        Raises:
+            InputError: If a coordinate is missing, a point lies outside the domain or the span of
+                time, or the result is too large for memory.
+        """
         problem, domain = self.problem, self.problem.domain
-        used = domain.coordinates if times is None else domain.axes
-        columns = open_columns(points, problem, hints or Hints(), used, "points")
-        if columns.line_numbers is None:
-            columns = replace(columns, arrays=split_components(columns.arrays, problem))
-        taken = (*domain.coordinates, *problem.result_names)
-        if times is not None and any(match_name(t, columns.names, taken) for t in ("t", "time")):
-            raise InputError(f"{columns.source} has its own times. Leave out --times.")
-        parts, verbatim = _coordinates_in(columns, used, problem), VerbatimColumns()
-        if columns.line_numbers is not None:
-            parts, verbatim = _passthrough_columns(columns, parts, taken)
-        table = LabelledArrays(
-            parts | ({} if times is None else {"t": (("t",), as_times(times, problem))})
-        )
+        table, verbatim = self._read_coordinates(points, times, hints or Hints())
         dimensions, shape = tuple(table.sizes), tuple(table.sizes.values())
         check_output_size(*shape, len(table) + len(problem.result_names))
-        places = {name: table.broadcast(name).ravel() for name in domain.coordinates}
-        read_points(places, domain, scattered=True)
-        check_times(places.get("t"), domain)
-        answers = {
-            name: (dimensions, values.reshape(shape))
-            for name, values in self._evaluate(places).items()
-        }
-        drawn = Points(
-            domain,
-            {axis: table[axis].ravel() for axis in domain.axes},
-            not set(dimensions) & set(domain.axes),
-        )
-        result = LabelledArrays(
-            {n: (table.dimensions[n], table[n]) for n in table} | answers,
-            partial(delaunay_triangles, drawn),
-        )
+        flat = {name: table.broadcast(name).ravel() for name in domain.coordinates}
+        read_points(flat, domain, scattered=True)
+        check_times(flat.get("t"), domain)
+        data_vars = {name: (table.dimensions[name], table[name]) for name in table}
+        data_vars |= {n: (dimensions, v.reshape(shape)) for n, v in self._evaluate(flat).items()}
+        scattered = not set(dimensions) & set(domain.axes)
+        plotted = Points(domain, {axis: table[axis].ravel() for axis in domain.axes}, scattered)
+        result = LabelledArrays(data_vars, partial(delaunay_triangles, plotted))
         result.verbatim = verbatim
         return result.add_sources([*problem.files, *paths_in(points)])
 
-    def _evaluate(self, places: PointSet) -> dict[str, np.ndarray]:
-        parts = [
-            self._network(select_points(places, slice(i, i + _CHUNK_POINTS)))
-            for i in range(0, count_points(places), _CHUNK_POINTS)
-        ]
-        fields = dict(zip(self.problem.fields, np.concatenate(parts).T, strict=True))
-        return fields | {name: self._evaluate_output(name, places) for name in self.problem.outputs}
+    @property
+    def _network(self) -> TimeWindowedSolution:
+        return self._run.parts["solution"]
 
     @cached_property
-    def _residual_context(self) -> ResidualContext:
-        problem = self.problem
-        return ResidualContext.of(
-            problem,
-            self._network.unknowns,
-            problem.outputs.values(),
-            reduction_rule(problem, OUTPUT_NODES),
-        )
+    def _outputs(self) -> SolutionOutputs:
+        quadrature = reduction_rule(self.problem, OUTPUT_NODES)
+        return SolutionOutputs(self.problem, self._network, quadrature)
 
-    def _evaluate_output(self, name: str, places: PointSet) -> np.ndarray:
-        """Once for each value of the coordinates that it depends on."""
+    @cached_property
+    def _compiled_outputs(self) -> Callable[[dict[str, Array]], dict[str, Array]]:
+        problem, outputs = self.problem, self._outputs
+        names = [
+            n for n, output in problem.outputs.items() if not uses_normal(output, problem.domain)
+        ]
+
+        def evaluate(points: dict[str, Array]) -> dict[str, Array]:
+            with jax.default_matmul_precision("highest"):  # a GPU would round products to ten bits
+                return {name: outputs(name, points, jnp) for name in names}
+
+        return jax.jit(evaluate)
+
+    def _read_coordinates(
+        self, points: ArraySource, times: Times, hints: Hints
+    ) -> tuple[LabelledArrays, VerbatimColumns]:
+        """Return the coordinates with a table's other columns, and those as they were written."""
+        problem, domain = self.problem, self.problem.domain
+        needed = domain.coordinates if times is None else domain.axes
+        columns = open_columns(points, problem, hints, needed, "points")
+        is_table = columns.line_numbers is not None
+        if not is_table:
+            columns = replace(columns, arrays=split_components(columns.arrays, problem))
+        reserved = (*domain.coordinates, *problem.result_names)
+        if times is not None and any(match_name(t, columns.names, reserved) for t in ("t", "time")):
+            raise InputError(f"{columns.source} has its own times. Leave out --times.")
+        data_vars, verbatim = _coordinates_in(columns, needed, problem), VerbatimColumns()
+        if is_table:
+            data_vars, verbatim = _passthrough_columns(columns, data_vars, reserved)
+        if times is not None:
+            data_vars["t"] = ("t",), as_times(times, problem)
+        return LabelledArrays(data_vars), verbatim
+
+    def _evaluate(self, points: PointSet) -> dict[str, np.ndarray]:
+        fields = dict(zip(self.problem.fields, _in_chunks(self._network, points).T, strict=True))
+        return fields | {name: self._evaluate_output(name, points) for name in self.problem.outputs}
+
+    def _evaluate_output(self, name: str, points: PointSet) -> np.ndarray:
+        """Evaluate an output once for each value of the coordinates that it depends on."""
         problem, output = self.problem, self.problem.outputs[name]
         names = coordinates_of(output, problem.domain)
-        distinct, owners = np.unique(
-            np.column_stack([np.zeros(count_points(places)), *(places[n] for n in names)]),
-            axis=0,
-            return_inverse=True,
-        )
-        own = complete_coordinates(problem, dict(zip(names, distinct.T[1:], strict=True)), output)
-        parts = []
-        size = 8 if reductions_in(output) else _CHUNK_POINTS
-        for first in range(0, count_points(own), size):
-            rows = CollocationSystem(
-                self._residual_context,
-                [ResidualRows((output,), [select_points(own, slice(first, first + size))])],
-            )
-            parts.append(
-                rows.values(
-                    self._network.jets(rows.points, self._residual_context.orders),
-                    self._network.unknown_values,
-                )
-            )
-        return np.asarray(np.concatenate(parts)[owners])
+        rows = np.column_stack([np.zeros(count_points(points)), *(points[n] for n in names)])
+        distinct, inverse = np.unique(rows, axis=0, return_inverse=True)
+        coordinates = dict(zip(names, distinct.T[1:], strict=True))
+        complete = complete_coordinates(problem, coordinates, output)
+        return _in_chunks(partial(self._outputs, name), complete)[inverse]
+
+
+def _in_chunks(function: Callable[[PointSet], np.ndarray], points: PointSet) -> np.ndarray:
+    starts = range(0, count_points(points), _CHUNK_POINTS)
+    chunks = (select_points(points, slice(first, first + _CHUNK_POINTS)) for first in starts)
+    return np.concatenate([function(chunk) for chunk in chunks])
 
 
 def split_components(arrays: Mapping[str, Any], problem: Problem) -> Mapping[str, Any]:
-    """Where x is a vector, it may come as one array (..., dimensions)."""
+    """Return the arrays, with a hypercube's `x` (..., dimensions) split into its components."""
     axes = problem.domain.axes
     if not problem.domain.is_hypercube or "x" not in arrays:
         return arrays
-    whole = arrays["x"] if isinstance(arrays["x"], Array) else np.asarray(arrays["x"])
-    if whole.shape[-1:] != (len(axes),):
-        raise InputError(f"'x' has shape {whole.shape}, and needs (points, {len(axes)}).")
+    vectors = arrays["x"] if isinstance(arrays["x"], Array) else np.asarray(arrays["x"])
+    if vectors.shape[-1:] != (len(axes),):
+        raise InputError(f"'x' has shape {vectors.shape}, and needs (points, {len(axes)}).")
     others = {name: values for name, values in arrays.items() if name != "x"}
-    return others | {axis: whole[..., index] for index, axis in enumerate(axes)}
+    return others | {axis: vectors[..., index] for index, axis in enumerate(axes)}
 
 
 def _passthrough_columns(
-    table: Columns, coordinates: DataVars, taken: tuple[str, ...]
+    table: Columns, coordinates: DataVars, reserved: tuple[str, ...]
 ) -> tuple[DataVars, VerbatimColumns]:
-    """Every column in its place, as numbers and as it was written. `taken` are our own names."""
-    parts, verbatim = DataVars(), VerbatimColumns()
+    """Return every column in its place, as numbers and as it was written.
+
+    A column that has one of the `reserved` names, those of the result, is renamed.
+    """
+    data_vars, verbatim = DataVars(), VerbatimColumns()
     for name in table.names:
-        about, key = table.metadata_of(name), name
-        assert about.cells is not None
+        metadata, key = table.metadata_of(name), name
+        assert metadata.cells is not None
         if name in coordinates:
-            parts[name], verbatim[name] = coordinates[name], None
-        if name in taken and (name not in coordinates or about.unconverted is not None):
-            key = unused_name(name, {*taken, *table.names})
-        parts.setdefault(key, ((POINT_DIM,), table.read_lossless(name)))
-        clashes = about.heading in taken and about.heading not in coordinates
-        heading = key if clashes else about.heading
+            data_vars[name], verbatim[name] = coordinates[name], None
+        if name in reserved and (name not in coordinates or metadata.unconverted is not None):
+            key = unused_name(name, {*reserved, *table.names})
+        data_vars.setdefault(key, ((POINT_DIM,), table.read_lossless(name)))
+        clashes = metadata.heading in reserved and metadata.heading not in coordinates
+        heading = key if clashes else metadata.heading
         if name in coordinates and heading.lower() == name:  # scripts look for x, and not X
             heading = name
-        verbatim[key] = heading, about.cells
-    return parts, verbatim
+        verbatim[key] = heading, metadata.cells
+    return data_vars, verbatim
 
 
 def _coordinates_in(columns: Columns, coordinates: tuple[str, ...], problem: Problem) -> DataVars:
-    found = {
-        name: columns.find(name, (*coordinates, *problem.result_names)) for name in coordinates
-    }
-    given = {name: columns.read_finite(key) for name, key in found.items()}
+    """Return the coordinates with their dimensions: a grid's lines, or arrays of one shape."""
+    reserved = (*coordinates, *problem.result_names)
+    found = {name: columns.find(name, reserved) for name in coordinates}
+    arrays = {name: columns.read_finite(key) for name, key in found.items()}
     if is_grid(columns, found.values(), problem.fields):
-        discretisation = [name for name in given if name != "t"]
-        shared = len(discretisation) > 1 and {
-            columns.dimensions.get(name, name) for name in discretisation
-        } == {(POINT_DIM,)}
+        axes = [name for name in arrays if name != "t"]
+        scattered = len(axes) > 1 and {columns.dimensions.get(a, a) for a in axes} == {(POINT_DIM,)}
         return {
-            name: ((POINT_DIM if shared and name != "t" else name,), values.ravel())
-            for name, values in given.items()
+            name: ((POINT_DIM if scattered and name != "t" else name,), values.ravel())
+            for name, values in arrays.items()
         }
     if not columns.canonical_order:
-        given = {name: values.squeeze() for name, values in given.items()}
+        arrays = {name: values.squeeze() for name, values in arrays.items()}
     try:
-        shape = np.broadcast_shapes(*(values.shape for values in given.values()))
+        shape = np.broadcast_shapes(*(values.shape for values in arrays.values()))
     except ValueError:
-        shapes = ", ".join(f"{name} {values.shape}" for name, values in given.items())
+        shapes = ", ".join(f"{name} {values.shape}" for name, values in arrays.items())
         raise InputError(
             f"The coordinates must have one shape, or broadcast, and are {shapes}."
         ) from None
-    own = (POINT_DIM,) if len(shape) == 1 else tuple(f"axis_{index}" for index in range(len(shape)))
-    return {name: (own, np.broadcast_to(values, shape)) for name, values in given.items()}
+    dimensions = (POINT_DIM,) if len(shape) == 1 else tuple(f"axis_{i}" for i in range(len(shape)))
+    return {name: (dimensions, np.broadcast_to(values, shape)) for name, values in arrays.items()}

@@ -1,17 +1,20 @@
-"""Answering a batch of inputs: by the network with its error, or by the solver for an outsider."""
+"""Answering a batch of inputs: by the surrogate with its error, or by the classical solver."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from kacflow.api.solution import SolutionBatch
+from kacflow.defaults import prediction as defaults
 from kacflow.estimators.operators.error_model import ErrorModel
 from kacflow.estimators.operators.membership import distance_to_family, out_of_range
 from kacflow.estimators.operators.ood import EncodedInputs
+from kacflow.inputs.batch import Inputs
 from kacflow.inputs.user_arrays import ResampledInputs, resample_inputs
+from kacflow.models.function import HORIZON_RTOL, ModelFunction
 from kacflow.models.operator import Operator
 from kacflow.models.readout import LatentDecoder
 from kacflow.outputs.compute import with_outputs
@@ -20,122 +23,133 @@ from kacflow.problem.settings import Tolerance
 from kacflow.solvers import default_scheme
 from kacflow.solvers.solve import SolveResult, solve
 from kacflow.solvers.well_posed import has_positive_diffusivity
-from kacflow.spaces.boundary import DirichletNodes
-from kacflow.spaces.choice import discretise
 from kacflow.spaces.grid import max_shape
 from kacflow.spaces.points import Points
 
 _CHUNK_VALUES = 2**21
-# Distances from a family, as shares of how it varies: what resampling and a table's digits explain,
-# and beyond that, what the stated error covers.
-_INTERPOLATION_FACTOR, _ROUNDING_RTOL, _OOD_THRESHOLD = 3.0, 1e-4, 2e-3
 
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
+    """The model function at fixed times and points, with its stated error and its fallback.
+
+    Attributes:
+        problem: The problem that the operator solves.
+        decoder: The operator, in the precision that it is to run in.
+        error_model: What states the error, and detects inputs that are out of distribution.
+        relative_error: The surrogate's, which sets the classical solver's tolerance.
+        times: The times of the snapshots.
+        points: Where the results are wanted.
+        fallback: Whether the classical solver answers the inputs that are not trusted.
+        count: The number of inputs in all the batches together.
+    """
+
     problem: Problem
-    operator: Operator
+    decoder: LatentDecoder
     error_model: ErrorModel
     relative_error: float
     times: np.ndarray
     points: Points
     fallback: bool
-    count: int  # of the inputs in all
+    count: int
 
-    @cached_property
-    def _readout(self) -> LatentDecoder:
-        return LatentDecoder(self.operator, discretise(self.problem))
-
-    @cached_property
-    def _decode_into(self) -> Callable[[np.ndarray, np.ndarray], object]:
-        return self._readout.point_writer(self.points, frames=self.count * len(self.times))
-
-    @cached_property
-    def _dirichlet_nodes(self) -> DirichletNodes:
-        return DirichletNodes.from_points(self.points, self.problem)
+    @property
+    def operator(self) -> Operator:
+        """The trained operator."""
+        return self.decoder.operator
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one input's values."""
+        """The shape of one input's results: (times, fields + outputs, *points.shape)."""
         return (len(self.times), len(self.problem.result_names), *self.points.shape)
 
+    @cached_property
+    def _function(self) -> ModelFunction:
+        return ModelFunction(self.problem, self.decoder, self.points, self.count * len(self.times))
+
     def batches(self, arrays: dict[str, np.ndarray]) -> Iterator[SolutionBatch]:
-        given = resample_inputs(self.problem, arrays, fine_enough=self.operator.shape)
-        for name, history in given.inputs.histories.items():
+        """Answer a user's arrays, in order, in batches that bound the memory."""
+        resampled = resample_inputs(self.problem, arrays, fine_enough=self.operator.shape)
+        for name, history in resampled.inputs.histories.items():
             history.check_covers(self.times.max(), name)
-        widest = max(
-            math.prod(max_shape(self.operator.shape, given.inputs.shape)),
-            math.prod(self.points.shape),
-        )
-        size = 2 ** int(np.log2(max(1, _CHUNK_VALUES // (widest * math.prod(self.shape[:2])))))
-        for first in range(0, given.inputs.count, size):
-            batch = self._predict_batch(given[first : first + size])
+        size = self._batch_size(resampled.inputs)
+        for first in range(0, resampled.inputs.count, size):
+            batch = self._predict_batch(resampled[first : first + size])
             if self.fallback and not batch.trusted.all():
-                answers = self.solve_classically(arrays, first + np.flatnonzero(~batch.trusted), 2)
-                batch.values[~batch.trusted], batch.errors[~batch.trusted] = (
-                    answers.values,
-                    answers.errors,
+                rows = np.flatnonzero(~batch.trusted)
+                solved = self.solve_classically(
+                    arrays, first + rows, defaults.FALLBACK_ACCURACY_RATIO
                 )
-                batch.notes["unmet"] = int(not answers.converged)
+                batch.values[rows] = solved.values
+                batch.errors[rows] = solved.errors
+                batch.notes["unmet"] = int(not solved.converged)
             yield batch
 
     def initial_values(self, arrays: dict[str, np.ndarray]) -> np.ndarray | None:
-        """(N, 1, fields + outputs, *points): the initial values, unless the problem is steady."""
+        """Return the initial values (N, 1, fields + outputs, *points.shape), or None if steady."""
         if self.problem.domain.steady:
             return None
         shape, time = self.operator.shape, np.array([self.problem.domain.time.low])
         inputs = resample_inputs(self.problem, arrays, fine_enough=shape).inputs
-        initial = inputs.initial_field(max_shape(shape, inputs.shape))[:, None]
-        whole = with_outputs(inputs, initial, time)
-        return whole.with_coefficients(np.nan_to_num(whole.coefficients)).at(self.points)
+        fields = inputs.initial_field(max_shape(shape, inputs.shape))[:, None]
+        results = with_outputs(inputs, fields, time)
+        return results.with_coefficients(np.nan_to_num(results.coefficients)).at(self.points)
 
     def solve_classically(
-        self, arrays: dict[str, np.ndarray], rows: np.ndarray, better: float
+        self, arrays: dict[str, np.ndarray], rows: np.ndarray, accuracy_ratio: float
     ) -> SolveResult:
-        """Classically, and so many times `better` than the network."""
-        # The family is no guide to an outsider, so an even grid is taken as it stands.
-        given = resample_inputs(self.problem, arrays, rows=rows)
-        tolerance = Tolerance(max(1e-7, min(1e-2, self.relative_error) / better), {})
-        return solve(default_scheme(self.problem), given, self.times, self.points, tolerance)
+        """Solve these rows classically, `accuracy_ratio` times as accurately as the surrogate."""
+        # The family says nothing of an input that is out of distribution, so no detail is filled
+        # in from its covariance.
+        resampled = resample_inputs(self.problem, arrays, rows=rows)
+        rtol = min(defaults.MAX_FALLBACK_RTOL, self.relative_error) / accuracy_ratio
+        tolerance = Tolerance(max(defaults.MIN_FALLBACK_RTOL, rtol), {})
+        return solve(default_scheme(self.problem), resampled, self.times, self.points, tolerance)
 
-    def _predict_batch(self, given: ResampledInputs) -> SolutionBatch:
-        operator = self.operator
-        calibration = self.error_model
-        times = self.times
-        inputs = given.inputs
-        values = np.empty((inputs.count, *self.shape))
-        with np.errstate(all="ignore"):  # an outsider may overflow; it is not trusted
-            seen = EncodedInputs.from_inputs(operator, inputs)
-            latent = operator.predict_latent(seen.channels, seen.numbers, times)
-            doubt = (
-                np.hypot(given.interpolation_error, given.time_interpolation_error)
-                + seen.truncation_error
+    def _batch_size(self, inputs: Inputs) -> int:
+        """Return the largest power of two of inputs whose results fit in a chunk."""
+        nodes = math.prod(max_shape(self.operator.shape, inputs.shape))
+        values = max(nodes, math.prod(self.points.shape)) * math.prod(self.shape[:2])
+        return 2 ** int(np.log2(max(1, _CHUNK_VALUES // values)))
+
+    def _predict_batch(self, resampled: ResampledInputs) -> SolutionBatch:
+        """Answer by the surrogate alone. An input that is not trusted has the error NaN."""
+        operator, inputs, times = self.operator, resampled.inputs, self.times
+        with np.errstate(all="ignore"):  # an input that overflows is not trusted
+            encoded = EncodedInputs.from_inputs(operator, inputs)
+            latent = operator.predict_latent(encoded.channels, encoded.numbers, times)
+            values = self._function.decode(latent, inputs, times)
+            gain = self.error_model.amplification.excess_gain(operator.scales)
+            distance = self._unexplained_distance(resampled, encoded, gain)
+            errors = self.error_model.estimate(
+                self.decoder, encoded, resampled, times, latent, distance
             )
-            strictness = calibration.amplification.excess_gain(operator.scales)
-            explained = (_INTERPOLATION_FACTOR * doubt + _ROUNDING_RTOL) / strictness
-            outside = np.maximum(
-                distance_to_family(inputs, operator.shape, strictness) - explained, 0
-            )
-            errors = calibration.estimate(self._readout, seen, given, times, latent, outside)
-            objections = calibration.detector.violations(seen) | {
+            past_horizon = operator.scales.encode_times(times.max()) > 1 + HORIZON_RTOL
+            violations = self.error_model.detector.violations(encoded) | {
                 "parameters": out_of_range(inputs),
-                "no such member": ~(outside <= _OOD_THRESHOLD / strictness),
-                "time past the horizon": np.full(
-                    len(latent), operator.scales.encode_times(times.max()) > 1 + 1e-6
-                ),
-                "sign of a coefficient": ~has_positive_diffusivity(inputs, seen.channels),
-                "finite answer": ~np.isfinite(latent.reshape(len(latent), -1).sum(axis=1)),
+                "no such member": ~(distance <= defaults.OOD_DISTANCE / gain),
+                "time past the horizon": np.full(inputs.count, past_horizon),
+                "sign of a coefficient": ~has_positive_diffusivity(inputs, encoded.channels),
+                "finite answer": ~np.isfinite(latent.reshape(inputs.count, -1).sum(axis=1)),
             }
-            if self.problem.outputs:
-                values = with_outputs(inputs, self._readout.field(latent), times).at(self.points)
-            else:
-                self._decode_into(latent, values)
-        trusted = ~np.any(list(objections.values()), axis=0)
+        trusted = ~np.any(list(violations.values()), axis=0)
         errors[~trusted] = np.nan
-        if not trusted.all():  # such as a negative permeability, which no answer would be right for
+        if not trusted.all():  # refuse what no answer is right for, such as a negative permeability
             default_scheme(self.problem).check_inputs(inputs[~trusted], operator.shape)
-        notes = {trait: int(unlike.sum()) for trait, unlike in objections.items()}
-        values = inputs.apply_dirichlet(values, times, self._dirichlet_nodes)
-        return SolutionBatch(
-            self.problem, self.points, times, values, errors, trusted, notes | {"unmet": 0}
+        notes = {name: int(violated.sum()) for name, violated in violations.items()} | {"unmet": 0}
+        return SolutionBatch(self.problem, self.points, times, values, errors, trusted, notes)
+
+    def _unexplained_distance(
+        self, resampled: ResampledInputs, encoded: EncodedInputs, gain: float
+    ) -> np.ndarray:
+        """Return (N,): each input's distance from the family, less what resampling explains.
+
+        It is relative to how the family varies. The more an equation amplifies perturbations, by
+        `gain`, the less is excused.
+        """
+        interpolation_error = encoded.truncation_error + np.hypot(
+            resampled.interpolation_error, resampled.time_interpolation_error
         )
+        excused = defaults.INTERPOLATION_ERROR_FACTOR * interpolation_error + defaults.ROUNDING_RTOL
+        distance = distance_to_family(resampled.inputs, self.operator.shape, gain)
+        return np.asarray(np.maximum(distance - excused / gain, 0))

@@ -74,7 +74,9 @@ def simulate(
     members = SampleReader.from_source(problem, inputs or {}, hints)
     given = resample_inputs(problem, members.read())
     times = as_times(times, problem)
-    points = as_points(at, members, hints) or given.points or default_points(problem)[0]
+    points = (
+        as_points(at, problem.domain, hints, members) or given.points or default_points(problem)[0]
+    )
     check_output_size(given.inputs.count, len(times), len(problem.result_names), *points.shape)
     if solver == monte_carlo.NAME:
         return (

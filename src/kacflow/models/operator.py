@@ -1,7 +1,8 @@
-"""A trained operator: a core that works in numbers of order one, and its scales."""
+"""A trained operator: a backbone that works in numbers of order one, and its scales."""
 
 import math
 from abc import abstractmethod
+from contextlib import nullcontext
 from typing import Any
 
 import equinox as eqx
@@ -15,82 +16,120 @@ from kacflow.devices import device_batch_size, run_sharded, shard_batch
 from kacflow.models.scales import Scales
 from kacflow.spaces.grid import Shape
 
+# From 2 to twice this many inputs are padded to batches of this size, so that it alone is compiled.
+_SMALL_BATCH = 16
+
 
 class OperatorBackbone(eqx.Module):
-    """A network, and the fixed arrays that lie between it and a grid."""
+    """A network, and the fixed arrays that lie between it and a grid or a mesh."""
 
     network: eqx.AbstractVar[Any]
 
     @abstractmethod
     def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
-        """(B, channels, *grid), (B, numbers) and (T,) in [0, 1], to a latent (B, T, ...)."""
+        """Map encoded channels (B, channels, *shape) and numbers (B, numbers) to a latent.
+
+        `times` (T,) are in [0, 1]. The latent is (B, T, rank), or (B, T, fields, *shape).
+        """
 
     @abstractmethod
     def output_modes(self, shape: Shape) -> Any:
-        """(rank, fields, *shape) that the latent weighs, or None if it is the fields themselves."""
+        """Return the basis (rank, fields, *shape) of the latent, or None if it is the fields."""
 
     @abstractmethod
     def projection_error(self, channels: np.ndarray) -> np.ndarray:
-        """(B,): the root mean square of what each input has that the network cannot see."""
+        """Return (B,): the root mean square of the part of each input that the network ignores."""
 
     @abstractmethod
     def batch_size(self, shape: Shape) -> int:
-        """How many inputs it is quickest to take at once."""
+        """Return the number of inputs that a CPU takes most quickly at once."""
 
 
 class Operator(eqx.Module):
+    """A map from inputs in physical units to a latent, which a `LatentDecoder` turns into fields.
+
+    It works in the precision of its weights, which are trained and stored in float32.
+
+    Attributes:
+        backbone: The network, with its bases or its rollout.
+        scales: The shifts and sizes between physical units and numbers of order one.
+        shape: That of the nodes on which it takes and gives functions.
+    """
+
     backbone: OperatorBackbone
     scales: Scales = eqx.field(static=True)
     shape: Shape = eqx.field(static=True)
 
     def with_network(self, network: Any) -> "Operator":
-        return Operator(
-            eqx.tree_at(lambda core: core.network, self.backbone, network), self.scales, self.shape
-        )
+        """Return the same operator with other weights."""
+        backbone = eqx.tree_at(lambda backbone: backbone.network, self.backbone, network)
+        return Operator(backbone, self.scales, self.shape)
+
+    def in_float64(self) -> "Operator":
+        """Return the same operator in float64, whose result is smooth to 16 digits.
+
+        Its weights stay on the host, since JAX would round them outside `jax.enable_x64`.
+        """
+
+        def widened(leaf: Any) -> np.ndarray:
+            array = np.asarray(leaf)
+            return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+        return jax.tree.map(widened, self)
+
+    @property
+    def is_float64(self) -> bool:
+        """Whether every floating-point weight is in float64."""
+        return all(leaf.dtype != np.float32 for leaf in jax.tree.leaves(self.backbone))
 
     def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
-        """The core's map, in physical units: a pure function. NaN outside the span of time."""
-        scales, dimensions = self.scales, len(self.shape)
-        shares = scales.encode_times(times)
-        encoded = (
-            scales.encode(channels, dimensions),
-            scales.encode_parameters(numbers, jnp),
-            shares,
-        )
-        values = _apply(self.backbone, *(part.astype(jnp.float32) for part in encoded))
-        if (patterns := self.backbone.output_modes(self.shape)) is not None:
-            values = jnp.tensordot(values, patterns, 1, precision="highest")
-        within = (jnp.abs(shares - 0.5) <= 0.5 + 1e-6).reshape(-1, 1, *[1] * dimensions)
-        return jnp.where(within, scales.decode(values, dimensions), jnp.nan)
+        """Return the latent as a pure JAX function. The arguments are those of `predict_latent`."""
+        return _apply(self.backbone, *self._encode(channels, numbers, times, jnp))
 
     def predict_latent(
         self, channels: np.ndarray, numbers: np.ndarray, times: np.ndarray
     ) -> np.ndarray:
-        """The latent of any number of inputs, for a `Readout`. Scaling is done in float64."""
-        scales, dimensions, count = self.scales, len(self.shape), len(channels)
-        size = min(
-            device_batch_size(self.backbone.batch_size(self.shape)) * jax.local_device_count(),
-            1 if count == 1 else 16 if count <= 32 else 2**30,
-        )
-        # The last batch is padded, since every new shape would be compiled anew.
-        rows = np.minimum(np.arange(size * math.ceil(count / size)), count - 1).reshape(-1, size)
-        with np.errstate(all="ignore"):  # an outsider may have no logarithm, or overflow
-            channels = scales.encode(channels, dimensions).astype(np.float32)
-            numbers = scales.encode_parameters(numbers).astype(np.float32)
-            shares = scales.encode_times(times).astype(np.float32)
+        """Return the latent (N, times, ...) of any number of inputs, in batches over the devices.
 
-        def answer(some: np.ndarray) -> Any:
-            return run_sharded(
-                _apply, self.backbone, channels[some], numbers[some], shares, local=True
-            )
+        Args:
+            channels: The initial fields and the equations' functions, (N, channels, *shape).
+            numbers: The scalar inputs, then each function of time at its knots, (N, numbers).
+            times: The times of the snapshots. Like the others, they are in physical units.
+        """
+        count, size = len(channels), self._batch_size(len(channels))
+        # The last batch is padded, since every new shape would be compiled anew.
+        batches = np.minimum(np.arange(size * math.ceil(count / size)), count - 1).reshape(-1, size)
+        with np.errstate(all="ignore"):  # an input far outside the family may overflow
+            channels, numbers, times = self._encode(channels, numbers, times, np)
+        float64 = self.is_float64
+
+        def run(rows: np.ndarray) -> np.ndarray:
+            with jax.enable_x64(True) if float64 else nullcontext():  # each thread has its own
+                arguments = channels[rows], numbers[rows], times
+                return np.asarray(run_sharded(_apply, self.backbone, *arguments, local=True))
 
         # The first is alone, so that it is compiled once. One batch cannot keep every core busy.
-        spread = thread_map if jax.local_device_count() == 1 and len(rows) > 2 else map
-        return np.concatenate([answer(rows[0]), *spread(answer, rows[1:])])[:count]
+        spread = thread_map if jax.local_device_count() == 1 and len(batches) > 2 else map
+        return np.concatenate([run(batches[0]), *spread(run, batches[1:])])[:count]
+
+    def _batch_size(self, count: int) -> int:
+        if count == 1:
+            return 1
+        best = device_batch_size(self.backbone.batch_size(self.shape)) * jax.local_device_count()
+        return min(best, _SMALL_BATCH) if count <= 2 * _SMALL_BATCH else best
+
+    def _encode(self, channels: Any, numbers: Any, times: Any, xp: Any) -> list[Any]:
+        """Scale in the caller's precision, and only then round to that of the weights."""
+        encoded = (
+            self.scales.encode(channels, len(self.shape)),
+            self.scales.encode_parameters(numbers, xp),
+            self.scales.encode_times(times),
+        )
+        return [part.astype(np.float64 if self.is_float64 else np.float32) for part in encoded]
 
 
 @jax.jit
-def _apply(core: OperatorBackbone, channels: Array, numbers: Array, times: Array) -> Array:
+def _apply(backbone: OperatorBackbone, channels: Array, numbers: Array, times: Array) -> Array:
     # A GPU would otherwise round products to ten bits, far above the errors that we state.
     with jax.default_matmul_precision("highest"):
-        return core(shard_batch(channels), shard_batch(numbers), times)
+        return backbone(shard_batch(channels), shard_batch(numbers), times)

@@ -1,12 +1,14 @@
-"""From what a network gives, to what is wanted of it.
+"""Decoding an operator's latent: into fields, their values at points, or their norms.
 
-Where it gives the coefficients of a basis, a linear map is applied to that basis, once.
+Where the latent holds the coefficients of a basis, a linear map is applied to that basis, once.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+import jax
 import numpy as np
 
 from kacflow.models.operator import Operator
@@ -17,37 +19,44 @@ from kacflow.spaces.points import Points
 
 @dataclass(frozen=True, eq=False)
 class LatentDecoder:
+    """Turns an operator's latent (N, times, ...) into functions in physical units."""
+
     operator: Operator
     discretisation: Discretisation
 
     @property
     def space(self) -> Space:
-        """The space that the operator takes and gives functions in."""
+        """The space in which the operator takes and gives functions."""
         return Space(self.discretisation, self.operator.shape)
 
     @cached_property
     def _modes(self) -> np.ndarray | None:
-        patterns = self.operator.backbone.output_modes(self.operator.shape)
-        return None if patterns is None else np.asarray(patterns, dtype=float)
+        """The latent's basis, (rank, fields, *shape). It is found on the host, even under `jit`."""
+        backbone = jax.tree.map(np.asarray, self.operator.backbone)
+        modes = backbone.output_modes(self.operator.shape)
+        return None if modes is None else np.asarray(modes, dtype=float)
 
-    def field(self, latent: np.ndarray) -> Field:
-        """Return the fields, (N, times, fields), in physical units."""
-        encoded = latent if self._modes is None else np.tensordot(latent, self._modes, 1)
+    def field(self, latent: Any, xp: Any = np) -> Field:
+        """Return the fields (N, times, fields), whose coefficients are arrays of `xp`."""
+        encoded = latent if self._modes is None else xp.tensordot(latent, self._modes, 1)
         values = self.operator.scales.decode(encoded, self.discretisation.ndim)
-        return Field(self.space, np.asarray(values))
+        return Field(self.space, xp.asarray(values))
 
     def point_writer(
         self, points: Points, frames: int
     ) -> Callable[[np.ndarray, np.ndarray], object]:
-        """A function that writes a latent's values at these points, for about so many frames."""
-        patterns, scales = self._modes, self.operator.scales
-        if patterns is None or frames < len(patterns):
+        """Return `write(latent, out)`, which puts the fields at these points into `out`.
+
+        `out` is contiguous, and (N, times, fields, *points.shape). `frames` is about how many
+        snapshots will be written in all. If they outnumber the modes, it is quicker to interpolate
+        the modes, and then each call is one matrix product.
+        """
+        modes, scales, ndim = self._modes, self.operator.scales, self.discretisation.ndim
+        if modes is None or frames < len(modes):
             return lambda latent, out: np.copyto(out, self.field(latent).at(points))
-        shift = scales.decode(np.zeros_like(patterns[:1]), self.discretisation.ndim)
-        sized = scales.decode(patterns, self.discretisation.ndim, shifted=False)
-        matrix = self.discretisation.interpolate(np.vstack([sized, shift]), points).reshape(
-            len(patterns) + 1, -1
-        )
+        shift = scales.decode(np.zeros_like(modes[:1]), ndim)
+        basis = np.vstack([scales.decode(modes, ndim, shifted=False), shift])
+        matrix = self.discretisation.interpolate(basis, points).reshape(len(basis), -1)
 
         def write(latent: np.ndarray, out: np.ndarray) -> None:
             rows = np.ones((latent.shape[0] * latent.shape[1], len(matrix)))
@@ -57,7 +66,7 @@ class LatentDecoder:
         return write
 
     def rms_norms(self, latent: np.ndarray) -> np.ndarray:
-        """(2, N, times, fields): the encoded answer's root mean square, and that of its bends."""
+        """Return (2, N, times, fields): the RMS of the encoded fields and second differences."""
         latent = np.nan_to_num(latent, posinf=0, neginf=0)
         if self._modes is None:
             encoded = Field(self.space, latent)
@@ -68,8 +77,8 @@ class LatentDecoder:
 
     @cached_property
     def _gram_matrices(self) -> np.ndarray:
-        """(2, fields, rank, rank)."""
+        """Those of the modes and of their second differences, (2, fields, rank, rank)."""
         assert self._modes is not None
         both = np.array([self._modes, self.discretisation.second_differences(self._modes)])
         flat = both.reshape(*both.shape[:3], -1).swapaxes(1, 2)
-        return np.asarray(flat * self.discretisation.weights(self.operator.shape).ravel() @ flat.mT)
+        return np.asarray(flat * self.space.weights.ravel() @ flat.mT)

@@ -1,14 +1,15 @@
-"""The problem's outputs, from fields that are held on a grid or a mesh."""
+"""A problem's outputs, from fields on a grid or a mesh: in NumPy, or differentiably in JAX."""
 
 import copy
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from sympy import Derivative, Expr
 
+from kacflow.defaults import prediction as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.outputs.quadrature import point_of, quadrature_for
@@ -29,33 +30,57 @@ from kacflow.problem.language.symbolic import (
 )
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
+from kacflow.spaces.backends import NUMPY, ArrayBackend
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
-from kacflow.spaces.elements import ElementEvaluator, Quadrature
+from kacflow.spaces.elements import Quadrature
 from kacflow.spaces.evaluate import Evaluator, key_of
-from kacflow.spaces.field import Field, Space
+from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.integration import integration_discretisation, integration_shape
 from kacflow.spaces.points import Points
 from kacflow.spaces.sampling import PointSet
 
 _CHUNK_VALUES = 2**20
-_THRESHOLD_POINTS = {1: 4096, 2: 20_000, 3: 20_000}
+
+
+class InputBatch(Protocol):
+    """What outputs need of N inputs. `Inputs` gives it in NumPy, and `TracedInputs` in JAX."""
+
+    @property
+    def problem(self) -> Problem:
+        """The problem that they are inputs of."""
+
+    @property
+    def count(self) -> int:
+        """N."""
+
+    @property
+    def values(self) -> Mapping[str, Any]:
+        """Numbers (N,) and functions of place (N, ...), by name."""
+
+    def channel(self, name: str, shape: Shape, /) -> Any:
+        """Return a function of place, as (N, *shape)."""
+
+    def at_times(self, times: Any, /) -> Mapping[str, Any]:
+        """Return each function of time, as (N, times)."""
 
 
 def check_output_expressions(problem: Problem) -> None:
+    """Raise `InputError` if an output cannot be computed from snapshots of the fields."""
     discretisation = discretise(problem)
+    available = {
+        *problem.fields,
+        *problem.scalar_inputs,
+        *problem.time_inputs,
+        *problem.coefficients,
+    }
     for name, output in problem.outputs.items():
         if derivative_order(output, set(problem.fields), "t") > 0:
             raise InputError(
                 f"outputs.{name} has a time derivative. Write what the equation gives for it."
             )
-        if others := names_in(output) & set(problem.random) - {
-            *problem.fields,
-            *problem.scalar_inputs,
-            *problem.time_inputs,
-            *problem.coefficients,
-        }:
+        if others := (names_in(output) & set(problem.random)) - available:
             raise InputError(
                 f"outputs.{name} uses '{min(others)}', which only shapes an initial value."
             )
@@ -63,118 +88,169 @@ def check_output_expressions(problem: Problem) -> None:
             if isinstance(reduction, At):
                 point_of(reduction, problem.domain)
             elif boundary_name_of(reduction):
-                quadrature_for(
-                    reduction, problem, discretisation.elements(discretisation.coarsest_shape)
-                )
+                elements = discretisation.elements(discretisation.coarsest_shape)
+                quadrature_for(reduction, problem, elements)
 
 
 def check_tabulated_fields(problem: Problem, values: np.ndarray, axis: int) -> None:
-    """Refuse a solution that has left the range in which a property is tabulated."""
+    """Raise `InputError` if a field leaves the range in which a property of it is tabulated.
+
+    The fields run along this `axis` of `values`.
+    """
     for table in problem.tables:
         for index, argument in enumerate(table.args):
             if (name := getattr(argument, "name", None)) in problem.fields:
-                own = np.take(values, problem.fields.index(name), axis)
-                table.lookup.check_range(index, own.min(), own.max())
+                field = np.take(values, problem.fields.index(name), axis)
+                table.lookup.check_range(index, field.min(), field.max())
 
 
-def with_outputs(inputs: Inputs, solution: Field, times: np.ndarray) -> Field:
-    """Return (N, times, fields + outputs). An output that is one number is the same everywhere."""
+def with_outputs(
+    inputs: InputBatch, solution: Field, times: Any, backend: ArrayBackend = NUMPY
+) -> Field:
+    """Append the problem's outputs to a solution (N, times, fields), as further fields.
+
+    An output that is one number has that value at every node.
+    """
     if not (expressions := list(inputs.problem.outputs.values())):
         return solution
-    parts = solution, evaluate_outputs(inputs, solution, times, expressions)
-    return solution.with_coefficients(np.concatenate([p.coefficients for p in parts], axis=2))
+    outputs = evaluate_outputs(inputs, solution, times, expressions, backend=backend)
+    parts = [solution.coefficients, outputs.coefficients]
+    return solution.with_coefficients(backend.xp.concatenate(parts, axis=2))
 
 
 def evaluate_outputs(
-    inputs: Inputs,
+    inputs: InputBatch,
     solution: Field,
-    times: np.ndarray,
+    times: Any,
     expressions: list[Expr],
     numbers: Mapping[str, np.ndarray] | None = None,
+    backend: ArrayBackend = NUMPY,
 ) -> Field:
-    """Return (N, times, expressions), from the fields and any further `numbers` (N, times)."""
-    problem, discretisation = inputs.problem, inputs.discretisation
-    shape, values = solution.shape, solution.coefficients
-    tests = any(thresholds_in(expression, problem) for expression in expressions)
-    points = math.prod(threshold_shape(discretisation, shape) if tests else shape)
-    size = max(1, _CHUNK_VALUES // (math.prod(values.shape[1:3]) * points))
-    derived = np.empty((*values.shape[:2], len(expressions), *shape))
+    """Evaluate expressions of a solution and its inputs.
+
+    Args:
+        inputs: The N inputs.
+        solution: Their fields, (N, times, fields).
+        times: The times of the snapshots.
+        expressions: They may have derivatives in space, and reductions such as `integral`.
+        numbers: The values (N, times) of any further names in them.
+        backend: NumPy's, or JAX's for traced arrays.
+
+    Returns:
+        A field (N, times, expressions), in the solution's space.
+    """
+    numbers = numbers or {}
+    size = _chunk_size(inputs.problem, solution, expressions)
+    if inputs.count <= size or not isinstance(inputs, Inputs):
+        snapshots = _Snapshots(inputs, solution, times, numbers, backend)
+        shape = (inputs.count, len(times), *solution.shape)
+        with np.errstate(all="ignore"):
+            each = [snapshots.evaluate(expression).reshape(shape) for expression in expressions]
+        return solution.with_coefficients(backend.xp.stack(each, axis=2, dtype=float))
+    values = np.empty((inputs.count, len(times), len(expressions), *solution.shape))
     for first in range(0, inputs.count, size):
         rows = slice(first, first + size)
-        frames = _Snapshots(inputs[rows], solution[rows], times)
-        frames.numbers |= {name: array[rows].ravel() for name, array in (numbers or {}).items()}
-        for index, expression in enumerate(expressions):
-            with np.errstate(all="ignore"):
-                derived[rows, :, index] = frames.output(expression).reshape(-1, len(times), *shape)
-    return solution.with_coefficients(derived)
+        chunk_numbers = {name: array[rows] for name, array in numbers.items()}
+        chunk = evaluate_outputs(inputs[rows], solution[rows], times, expressions, chunk_numbers)
+        values[rows] = chunk.coefficients
+    return solution.with_coefficients(values)
+
+
+def _chunk_size(problem: Problem, solution: Field, expressions: list[Expr]) -> int:
+    """Return how many inputs to evaluate at once, which bounds the memory."""
+    shape = solution.shape
+    if any(thresholds_in(expression, problem) for expression in expressions):
+        shape = threshold_shape(solution.discretisation, shape)
+    return max(1, _CHUNK_VALUES // (math.prod(solution.coefficients.shape[1:3]) * math.prod(shape)))
 
 
 def thresholds_in(expression: Expr, problem: Problem) -> set[Expr]:
-    """The functions of the fields whose sign it tests."""
+    """Return the level sets: the functions of the fields whose sign an expression tests."""
     return {s.args[0] for s in expression.atoms(Step) if names_in(s) & set(problem.fields)}
 
 
 def is_smooth_maximum(part: Expr) -> bool:
-    """Whether it is sought between the nodes. Across a jump, interpolation would overshoot."""
+    """Return whether this is a maximum that is sought between the nodes.
+
+    One across a jump is not, since interpolation would overshoot there.
+    """
     return (
         isinstance(part, Maximum) and not boundary_name_of(part) and not part.args[0].has(Piecewise)
     )
 
 
 def threshold_shape(discretisation: Discretisation, shape: Shape) -> Shape:
-    """One on which to integrate across a threshold, which cuts through the cells."""
+    """Return a level on which to integrate across a threshold, which cuts through the cells."""
     axes = len(discretisation.domain.axes)
-    factor = (_THRESHOLD_POINTS[axes] / math.prod(shape)) ** (1 / axes)
-    return discretisation.scaled_shape(shape, factor) if factor > 1.2 else shape
+    factor = (defaults.THRESHOLD_POINTS[axes] / math.prod(shape)) ** (1 / axes)
+    if factor > defaults.MIN_THRESHOLD_REFINEMENT:
+        return discretisation.scaled_shape(shape, factor)
+    return shape
 
 
 class _Snapshots:
-    """Every input and time, along one axis."""
+    """Every input at every time, along one axis of `count` snapshots.
 
-    def __init__(self, inputs: Inputs, solution: Field, times: np.ndarray) -> None:
-        self.problem, self.discretisation = inputs.problem, inputs.discretisation
-        self.shape, values = solution.shape, solution.coefficients
-        self.count, problem = inputs.count * len(times), inputs.problem
-        self.numbers: dict[Any, Any] = {
-            n: inputs.values[n].repeat(len(times)) for n in problem.scalar_inputs
-        }
-        self.numbers |= {name: values.ravel() for name, values in inputs.at_times(times).items()}
-        self.numbers["t"] = np.tile(times, inputs.count)
-        self.functions = {
-            n: inputs.channel(n, self.shape).repeat(len(times), 0) for n in problem.coefficients
-        }
-        self.functions |= {
-            n: values[:, :, i].reshape(-1, *self.shape) for i, n in enumerate(problem.fields)
-        }
+    `numbers` are (count,), by name or by reduction, and `functions` are (count, *shape).
+    """
 
-    def output(self, output: Expr) -> np.ndarray:
+    def __init__(
+        self,
+        inputs: InputBatch,
+        solution: Field,
+        times: Any,
+        numbers: Mapping[str, np.ndarray],
+        backend: ArrayBackend,
+    ) -> None:
+        self.problem = problem = inputs.problem
+        self.backend = backend
+        self.xp = backend.xp
+        self.discretisation = solution.discretisation
+        self.shape = solution.shape
+        self.count = inputs.count * len(times)
+
+        self.numbers: dict[Any, Any] = {"t": self.xp.tile(times, inputs.count)}
+        for name in problem.scalar_inputs:
+            self.numbers[name] = inputs.values[name].repeat(len(times))
+        for name, values in {**inputs.at_times(times), **numbers}.items():
+            self.numbers[name] = values.ravel()
+
+        self.functions: dict[str, Any] = {}
+        for name in problem.coefficients:
+            self.functions[name] = inputs.channel(name, self.shape).repeat(len(times), 0)
+        for index, name in enumerate(problem.fields):
+            self.functions[name] = solution.coefficients[:, :, index].reshape(-1, *self.shape)
+
+    def evaluate(self, output: Expr) -> Any:
+        """Return an output's nodal values, (count, *shape)."""
         for reduction in reductions_in(output):
             if reduction not in self.numbers:
-                tests = thresholds_in(mask_reductions(reduction.args[0]), self.problem)
-                frames = self._on_space(
-                    integration_discretisation(reduction, self.discretisation, self.problem)
-                )
-                self.numbers[reduction] = (frames._refined if tests else frames)._reduce(reduction)
+                self.numbers[reduction] = self._suited_to(reduction)._reduce(reduction)
         if varies_in_space(output, self.problem.domain):
             return self._nodal_values(output)
-        number = np.broadcast_to(Evaluator(self.numbers)(output), self.count)
-        return np.broadcast_to(
-            number.reshape(-1, *[1] * len(self.shape)), (self.count, *self.shape)
-        )
+        number = self.xp.broadcast_to(Evaluator(self.numbers, self.xp)(output), (self.count,))
+        return self.xp.broadcast_to(self._as_column(number), (self.count, *self.shape))
 
-    def _on_space(self, discretisation: Discretisation) -> "_Snapshots":
+    def _as_column(self, number: Any) -> Any:
+        return number.reshape(-1, *[1] * len(self.shape))
+
+    def _suited_to(self, reduction: Expr) -> "_Snapshots":
+        """Return the snapshots on cells that follow the integrand's jumps, or that are fine."""
+        aligned = self._transferred(
+            integration_discretisation(reduction, self.discretisation, self.problem)
+        )
+        has_threshold = thresholds_in(mask_reductions(reduction.args[0]), self.problem)
+        return aligned._refined if has_threshold else aligned
+
+    def _transferred(self, discretisation: Discretisation) -> "_Snapshots":
         if discretisation is self.discretisation:
             return self
         moved = copy.copy(self)
         vars(moved).pop("_refined", None)
-        moved.discretisation, moved.shape = (
-            discretisation,
-            integration_shape(discretisation, self.shape),
-        )
-        points = discretisation.points(moved.shape)
-        moved.functions = {
-            n: self.discretisation.interpolate(v, points) for n, v in self.functions.items()
-        }
+        moved.discretisation = discretisation
+        moved.shape = integration_shape(discretisation, self.shape)
+        nodes = discretisation.points(moved.shape)
+        moved.functions = {n: self._interpolate(v, nodes) for n, v in self.functions.items()}
         return moved
 
     @cached_property
@@ -182,70 +258,67 @@ class _Snapshots:
         finer = copy.copy(self)
         finer.shape = threshold_shape(self.discretisation, self.shape)
         finer.functions = {
-            n: self.discretisation.sample(v, finer.shape) for n, v in self.functions.items()
+            name: self.backend.sample(self.discretisation, values, finer.shape)
+            for name, values in self.functions.items()
         }
         return finer
 
-    def _at_quadrature(self, part: Quadrature, expression: Expr) -> np.ndarray:
-        functions = {
-            name: values.reshape(self.count, -1).T for name, values in self.functions.items()
-        }
-        values = ElementEvaluator(
-            self.discretisation.elements(self.shape), part, self.numbers, functions
-        )(expression)
-        return np.broadcast_to(values, (part.weights.size, self.count))
+    def _interpolate(self, values: Any, points: Points) -> Any:
+        return self.backend.interpolate(self.discretisation, values, points)
 
-    def _nodal_values(self, expression: Expr, known: PointSet | None = None) -> np.ndarray:
-        """Derivatives and jumps are taken within the cells, and projected onto the nodes."""
-        if known:
-            expression = expression.xreplace(
-                {
-                    symbol(name): float(value[0])
-                    for name, value in known.items()
-                    if name not in self.problem.domain.axes
-                }
-            )
-        if self.discretisation.is_spectral or not expression.has(Derivative, Piecewise):
-            numbers = {
-                key: value.reshape(-1, *[1] * len(self.shape))
-                for key, value in self.numbers.items()
-            }
-            values = self.discretisation.evaluator(self.shape, numbers | self.functions)(expression)
-            return np.broadcast_to(values, (self.count, *self.shape))
+    def _at_quadrature(self, quadrature: Quadrature, expression: Expr) -> Any:
+        """Return (quadrature points, count)."""
         elements = self.discretisation.elements(self.shape)
-        return elements.project(self._at_quadrature(elements.interior, expression)).T.reshape(
-            -1, *self.shape
+        columns = {name: v.reshape(self.count, -1).T for name, v in self.functions.items()}
+        values = self.backend.evaluate_at_quadrature(
+            elements, quadrature, self.numbers, columns, expression
         )
+        return self.xp.broadcast_to(values, (quadrature.weights.size, self.count))
 
-    def _at_point(self, expression: Expr, place: PointSet, point: Points) -> np.ndarray:
+    def _nodal_values(self, expression: Expr) -> Any:
+        """Return (count, *shape). Derivatives and jumps are taken in the cells, and projected."""
+        discretisation, shape = self.discretisation, self.shape
+        if discretisation.is_spectral or not expression.has(Derivative, Piecewise):
+            known = {key: self._as_column(v) for key, v in self.numbers.items()} | self.functions
+            values = self.backend.evaluate_at_nodes(discretisation, shape, known, expression)
+            return self.xp.broadcast_to(values, (self.count, *shape))
+        elements = discretisation.elements(shape)
+        in_cells = self._at_quadrature(elements.interior, expression)
+        return self.backend.project(elements, in_cells).T.reshape(-1, *shape)
+
+    def _at_point(self, expression: Expr, point: PointSet) -> Any:
+        """Return (count,): the value at one point, which may come with the boundary's normal."""
+        domain = self.problem.domain
+        target = Points(domain, {axis: point[axis] for axis in domain.axes}, scattered=True)
+        if not thresholds_in(expression, self.problem):
+            normals = {symbol(n): float(v[0]) for n, v in point.items() if n not in domain.axes}
+            return self._interpolate(self._nodal_values(expression.xreplace(normals)), target)[:, 0]
+        # Interpolating a jump would smear it, so the threshold is applied after interpolation.
         values = {
-            key_of(part): self.discretisation.interpolate(self._nodal_values(part), point)[:, 0]
+            key_of(part): self._interpolate(self._nodal_values(part), target)[:, 0]
             for part in quantities(expression)
             if not isinstance(part, Reduction)
         }
-        return np.broadcast_to(Evaluator(self.numbers | place | values)(expression), self.count)
+        evaluate = Evaluator(self.numbers | point | values, self.xp)
+        return self.xp.broadcast_to(evaluate(expression), (self.count,))
 
-    def _reduce(self, reduction: Expr) -> np.ndarray:
-        discretisation, domain, inner = self.discretisation, self.problem.domain, reduction.args[0]
+    def _reduce(self, reduction: Expr) -> Any:
+        """Return (count,): an integral, a mean, a maximum or a point value."""
+        discretisation, domain = self.discretisation, self.problem.domain
+        operand = reduction.args[0]
         if isinstance(reduction, At):
-            place = point_of(reduction, domain)
-            point = Points(domain, {axis: place[axis] for axis in domain.axes}, scattered=True)
-            if thresholds_in(inner, self.problem):  # between nodes, a jump would be smeared
-                return self._at_point(inner, place, point)
-            return discretisation.interpolate(self._nodal_values(inner, place), point)[:, 0]
+            return self._at_point(operand, point_of(reduction, domain))
         if is_smooth_maximum(reduction):
-            finer = discretisation.sample(
-                self._nodal_values(inner), discretisation.oversampled_shape(self.shape)
-            )
-            return np.asarray(finer.reshape(self.count, -1).max(axis=1))
+            finer = discretisation.oversampled_shape(self.shape)
+            values = self.backend.sample(discretisation, self._nodal_values(operand), finer)
+            return values.reshape(self.count, -1).max(axis=1)
         if discretisation.is_spectral:
+            values = self._nodal_values(operand).reshape(self.count, -1)
             if isinstance(reduction, Maximum):
-                return np.asarray(self._nodal_values(inner).reshape(self.count, -1).max(axis=1))
-            return Field(Space(discretisation, self.shape), self._nodal_values(inner)).mean() * (
-                math.prod(domain.lengths) if isinstance(reduction, Total) else 1
-            )
-        part, weights = quadrature_for(reduction, self.problem, discretisation.elements(self.shape))
-        values = self._at_quadrature(part, inner)
-        return np.asarray(
-            values.max(axis=0) if isinstance(reduction, Maximum) else weights @ values
-        )
+                return values.max(axis=1)
+            volume = math.prod(domain.lengths) if isinstance(reduction, Total) else 1
+            return values @ discretisation.weights(self.shape).ravel() * volume
+        elements = discretisation.elements(self.shape)
+        quadrature, weights = quadrature_for(reduction, self.problem, elements)
+        values = self._at_quadrature(quadrature, operand)
+        return values.max(axis=0) if isinstance(reduction, Maximum) else weights @ values

@@ -1,4 +1,4 @@
-"""Where an integral, a mean, a maximum or a point value looks, and with what weights."""
+"""The points and weights of a reduction: an integral, a mean, a maximum or a point value."""
 
 import math
 
@@ -22,57 +22,71 @@ from kacflow.spaces.elements import FiniteElements, Quadrature
 from kacflow.spaces.points import read_points
 from kacflow.spaces.sampling import PointSet, stack_points, with_normals
 
+# By the power of the radius in the volume element: planar, cylindrical and spherical symmetry.
 _SOLID_ANGLE = {0: 1.0, 1: 2 * math.pi, 2: 4 * math.pi}
 
 
 def quadrature_for(
     reduction: Expr, problem: Problem, elements: FiniteElements
 ) -> tuple[Quadrature, np.ndarray]:
-    """The cells or facets, and the weight of each of their points."""
-    part = elements.interior
+    """Return the cells or facets that a reduction is over, and the weights of their points.
+
+    The weights (points,) sum to the measure of the whole solid under a symmetry, or to 1 for a
+    mean. Raises `InputError` if the reduction names a piece of boundary that has no facet.
+    """
+    quadrature = elements.interior
     if piece := boundary_name_of(reduction):
         centres = elements.boundary.centres()
-        mask = (
-            boundary_masks(problem.domain, centres)[1] | condition_masks(problem, centres)[1]
-        ).get(piece)
-        if mask is None or not mask.any():
+        masks = boundary_masks(problem.domain, centres)[1] | condition_masks(problem, centres)[1]
+        if piece not in masks or not masks[piece].any():
             raise InputError(
                 f"An output names '{piece}', which matches no stretch of the boundary."
             )
-        part = elements.boundary[mask]
-    weights = part.weights.ravel() * _SOLID_ANGLE[problem.domain.radial_power]
-    return part, weights / weights.sum() if isinstance(reduction, Mean) else weights
+        quadrature = elements.boundary[masks[piece]]
+    weights = quadrature.weights.ravel() * _SOLID_ANGLE[problem.domain.radial_power]
+    return quadrature, weights / weights.sum() if isinstance(reduction, Mean) else weights
 
 
 def point_of(reduction: Expr, domain: Domain) -> PointSet:
-    place = {
-        axis: np.array([float(x)]) for axis, x in zip(domain.axes, reduction.args[1:], strict=True)
-    }
-    read_points(place, domain, scattered=True)
-    return with_normals_if_needed(reduction.args[0], domain, place)
+    """Return the one point of `at(...)`, or raise `InputError` if it lies outside the domain."""
+    coordinates = zip(domain.axes, reduction.args[1:], strict=True)
+    point = {axis: np.array([float(x)]) for axis, x in coordinates}
+    read_points(point, domain, scattered=True)
+    return with_normals_if_needed(reduction.args[0], domain, point)
 
 
-def with_normals_if_needed(expression: Expr, domain: Domain, places: PointSet) -> PointSet:
-    """With normals, if the expression uses `dn`."""
-    name = normal(domain.axes[0]).name
-    if not names_in(mask_reductions(expression)) & {normal(axis).name for axis in domain.axes}:
-        return places
-    places = with_normals(domain, places)
-    if (off := np.isnan(places[name])).any():
-        point = ", ".join(f"{axis} = {places[axis][off.argmax()]:g}" for axis in domain.axes)
-        raise InputError(f"dn is the derivative across a wall, and the point {point} is on none.")
-    return places
+def uses_normal(expression: Expr, domain: Domain) -> bool:
+    """Return whether an expression has `dn` outside its reductions, and so needs a boundary."""
+    normals = {normal(axis).name for axis in domain.axes}
+    return bool(names_in(mask_reductions(expression)) & normals)
+
+
+def with_normals_if_needed(expression: Expr, domain: Domain, points: PointSet) -> PointSet:
+    """Return the points, with the boundary's normal at each if the expression uses `dn`.
+
+    Raises `InputError` if it does, and a point is not on the boundary.
+    """
+    if not uses_normal(expression, domain):
+        return points
+    points = with_normals(domain, points)
+    if (inside := np.isnan(points[normal(domain.axes[0]).name])).any():
+        point = ", ".join(f"{axis} = {points[axis][inside.argmax()]:g}" for axis in domain.axes)
+        raise InputError(
+            f"dn is the derivative across a boundary, and the point {point} is on none."
+        )
+    return points
 
 
 def meshfree_quadrature(
     reduction: Expr, problem: Problem, elements: FiniteElements
 ) -> tuple[PointSet, np.ndarray]:
-    """For a function that can be evaluated anywhere."""
+    """Return a reduction's points and weights, for a function that can be evaluated anywhere."""
     if isinstance(reduction, At):
         return point_of(reduction, problem.domain), np.ones(1)
-    part, weights = quadrature_for(reduction, problem, elements)
-    places = {name: values.ravel() for name, values in part.points.items()}
-    if isinstance(reduction, Maximum) and not boundary_name_of(reduction):  # it is often on a wall
-        points = np.vstack([stack_points(places, problem.domain.axes), elements.nodes])
-        return dict(zip(problem.domain.axes, points.T, strict=True)), np.ones(len(points))
-    return places, weights
+    quadrature, weights = quadrature_for(reduction, problem, elements)
+    points = {name: values.ravel() for name, values in quadrature.points.items()}
+    if isinstance(reduction, Maximum) and not boundary_name_of(reduction):
+        # A maximum is often on the boundary, where the cells have nodes and no quadrature points.
+        listed = np.vstack([stack_points(points, problem.domain.axes), elements.nodes])
+        return dict(zip(problem.domain.axes, listed.T, strict=True)), np.ones(len(listed))
+    return points, weights

@@ -1,7 +1,8 @@
-"""The error of an output that passes a field through a threshold, as in `where(T > 330, 1, 0)`.
+"""The errors of outputs that are not smooth in the fields: thresholds and maxima.
 
-Such an output is often exact, and far off where the field lingers near the threshold. No smooth
-model of its error can follow that. So each threshold is moved by the error of what it tests.
+An output such as `mean(where(T > 330, 1, 0))` is often exact, and far off where the field lingers
+near the threshold. No smooth model of its error can follow that. So each threshold is moved by the
+error of the level set that it tests, and the change in the output is its error.
 """
 
 import math
@@ -11,6 +12,7 @@ import numpy as np
 import sympy
 from sympy import Expr
 
+from kacflow.defaults import prediction as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.outputs.compute import (
     evaluate_outputs,
@@ -18,89 +20,89 @@ from kacflow.outputs.compute import (
     threshold_shape,
     thresholds_in,
 )
-from kacflow.problem.language.symbolic import (
-    Maximum,
-    Step,
-    mask_reductions,
-    names_in,
-    normal,
-    symbol,
-)
+from kacflow.outputs.quadrature import uses_normal
+from kacflow.problem.language.symbolic import Maximum, Step, symbol
 from kacflow.problem.problem import Problem
 from kacflow.spaces.field import Field
 
 _MARGIN = symbol("margin of a threshold")
-_PEAK_OVERSHOOT = (
-    5 / 8
-)  # second differences: how far a peak can lie above a cell's middle, and more
 
 
 @lru_cache(maxsize=32)
 def output_level_sets(problem: Problem) -> list[Expr]:
-    """The functions of the fields whose sign an output tests, and that have a value everywhere."""
-    normals = {normal(axis).name for axis in problem.domain.axes}
+    """Return the level sets that the outputs test, less those that exist only on a boundary."""
     levels = set().union(*(thresholds_in(output, problem) for output in problem.outputs.values()))
-    usable = (level for level in levels if not names_in(mask_reductions(level)) & normals)
+    usable = (level for level in levels if not uses_normal(level, problem.domain))
     return sorted(usable, key=sympy.default_sort_key)
 
 
 def threshold_errors(
     inputs: Inputs, solution: Field, times: np.ndarray, level_errors: np.ndarray | None = None
 ) -> np.ndarray:
-    """(N, times, outputs), for a solution (N, times, fields).
+    """Return (N, times, outputs): how far each output moves when its thresholds do.
 
-    `level_errors` (N, times, levels) are those of `tested_levels`. The spacing of the quadrature's
-    points adds to them.
+    Args:
+        inputs: The N inputs.
+        solution: Their fields, (N, times, fields).
+        times: The times of the snapshots.
+        level_errors: The errors (N, times, levels) of `output_level_sets`. A threshold is moved
+            by that, and by what the spacing of the quadrature's points adds.
     """
     problem = inputs.problem
-    result = np.zeros((inputs.count, len(times), len(problem.outputs)))
+    errors = np.zeros((inputs.count, len(times), len(problem.outputs)))
     for index, level in enumerate(output_level_sets(problem)):
-        margin = _quadrature_margin(evaluate_outputs(inputs, solution, times, [level])[:, :, 0])
+        margin = _quadrature_margin(_evaluate(inputs, solution, times, level))
         margin += 0 if level_errors is None else level_errors[..., index]
         for column, output in enumerate(problem.outputs.values()):
             if output.has(Step(level)):
-                moved = [
-                    output.xreplace({Step(level): Step(level + s * _MARGIN)}) for s in (-1, 0, 1)
-                ]
-                three = evaluate_outputs(inputs, solution, times, moved, {_MARGIN.name: margin})
-                result[..., column] += three[:, :, 1:].distance(three[:, :, :-1]).max(axis=2)
-    return result
+                steps = [Step(level + sign * _MARGIN) for sign in (-1, 0, 1)]
+                shifted = [output.xreplace({Step(level): step}) for step in steps]
+                values = evaluate_outputs(inputs, solution, times, shifted, {_MARGIN.name: margin})
+                errors[..., column] += values[:, :, 1:].distance(values[:, :, :-1]).max(axis=2)
+    return errors
+
+
+def _evaluate(inputs: Inputs, solution: Field, times: np.ndarray, expression: Expr) -> Field:
+    return evaluate_outputs(inputs, solution, times, [expression])[:, :, 0]
 
 
 def _quadrature_margin(level_set: Field) -> np.ndarray:
-    """(N, times): a change in a level set (N, times) that moves its zeros past some point."""
-    discretisation, level = level_set.discretisation, level_set.coefficients
-    shape, axes = level_set.shape, len(discretisation.domain.axes)
-    finer, places = threshold_shape(discretisation, shape), tuple(range(2, level.ndim))
-    result = np.ptp(level, axis=places) * math.prod(finer) ** (-1 / axes)
-    for axis in places if len(shape) == axes else ():
-        rises = np.abs(np.diff(level, axis=axis)) * np.diff(level > 0, axis=axis)
-        result = np.maximum(
-            result, 0.6 * rises.max(axis=places) * shape[axis - 2] / finer[axis - 2]
-        )
-    return np.asarray(result)
+    """Return (N, times): a change in a level set that moves its zeros past a quadrature point."""
+    discretisation, values, shape = (
+        level_set.discretisation,
+        level_set.coefficients,
+        level_set.shape,
+    )
+    dimensions = len(discretisation.domain.axes)
+    finer = threshold_shape(discretisation, shape)
+    space_axes = tuple(range(2, values.ndim))
+    margin = np.ptp(values, axis=space_axes) * math.prod(finer) ** (-1 / dimensions)
+    for axis in space_axes if len(shape) == dimensions else ():
+        steps_at_zeros = np.abs(np.diff(values, axis=axis)) * np.diff(values > 0, axis=axis)
+        largest = defaults.THRESHOLD_STEP_FRACTION * steps_at_zeros.max(axis=space_axes)
+        margin = np.maximum(margin, largest * shape[axis - 2] / finer[axis - 2])
+    return np.asarray(margin)
 
 
 def maximum_errors(inputs: Inputs, solution: Field, times: np.ndarray) -> np.ndarray:
-    """(N, times, outputs): what a peak between the points adds. Nested grids may miss it alike."""
+    """Return (N, times, outputs): the error that a peak between the points can add.
+
+    Nested grids may miss a peak alike, so comparing two of them does not show it.
+    """
     outputs, batch = inputs.problem.outputs.values(), (inputs.count, len(times))
-    result = np.zeros((*batch, len(outputs)))
+    errors = np.zeros((*batch, len(outputs)))
     for column, output in enumerate(outputs):
         if not all(map(is_smooth_maximum, output.atoms(Maximum))):  # it may lie on a patch's edge
-            own, closer = (
-                evaluate_outputs(inputs, each, times, [output])[:, :, 0]
-                for each in (solution, solution.oversample())
-            )
-            result[..., column] += own.distance(closer)
-        for largest in filter(is_smooth_maximum, output.atoms(Maximum)):
-            inner = evaluate_outputs(inputs, solution, times, [largest.args[0]])[:, :, 0]
-            finer = inner.oversample()
-            overshoot = _PEAK_OVERSHOOT * np.abs(finer.second_differences().coefficients)
-            peaks, tops = (
-                each.reshape(*batch, -1).max(axis=-1)
-                for each in (finer.coefficients + overshoot, finer.coefficients)
-            )
-            moved = [output, output.xreplace({largest: largest + _MARGIN})]
-            both = evaluate_outputs(inputs, solution, times, moved, {_MARGIN.name: peaks - tops})
-            result[..., column] += both[:, :, 1].distance(both[:, :, 0])
-    return result
+            coarse = _evaluate(inputs, solution, times, output)
+            fine = _evaluate(inputs, solution.oversample(), times, output)
+            errors[..., column] += coarse.distance(fine)
+        for maximum in filter(is_smooth_maximum, output.atoms(Maximum)):
+            operand = _evaluate(inputs, solution, times, maximum.args[0]).oversample()
+            sampled = operand.coefficients.reshape(*batch, -1)
+            curvature = np.abs(operand.second_differences().coefficients).reshape(*batch, -1)
+            peak = (sampled + defaults.PEAK_OVERSHOOT * curvature).max(axis=-1)
+            margin = {_MARGIN.name: peak - sampled.max(axis=-1)}
+            shifted = [output, output.xreplace({maximum: maximum + _MARGIN})]
+            values = evaluate_outputs(inputs, solution, times, shifted, margin)
+            errors[..., column] += values[:, :, 1].distance(values[:, :, 0])
+    return errors

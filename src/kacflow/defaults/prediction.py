@@ -1,0 +1,124 @@
+"""Constants of prediction, of a problem's outputs, and of the verbs that use a trained run."""
+
+# --- Precision ---
+
+# Inputs. A prediction of at most this many runs the network in float64, so that finite
+# differences of it are not lost in rounding. Float64 takes up to twice as long, which a larger
+# batch would notice. It equals the size to which small batches are padded anyway.
+MAX_FLOAT64_INPUTS = 16
+
+# --- Whether an input belongs to its family ---
+# Distances are relative to how the family varies.
+
+# Times the estimated interpolation error of an input: this much of its distance from the family
+# is put down to resampling. If smaller, inputs on coarse grids are not trusted. If larger, real
+# departures hide behind a coarse grid. Empirical.
+INTERPOLATION_ERROR_FACTOR = 3.0
+
+# The distance that is put down to the few digits of a table. If smaller, an input that was written
+# with five digits is not trusted.
+ROUNDING_RTOL = 1e-4
+
+# The distance beyond those two that the stated error still covers. Past it an input is out of
+# distribution. If larger, the error is extrapolated further from where it was measured. Empirical.
+OOD_DISTANCE = 2e-3
+
+# --- The classical solver, as the fallback and as a check ---
+
+# How many times more accurate than the surrogate the solver is asked to be: for an input that is
+# out of distribution, and to verify the stated error. Larger costs time. If smaller, a verified
+# error includes much of the solver's own.
+FALLBACK_ACCURACY_RATIO = 2
+VERIFY_ACCURACY_RATIO = 5
+
+# The surrogate's relative error counts as at most this, so that a poor fit has a good fallback.
+MAX_FALLBACK_RTOL = 1e-2
+
+# The tightest relative tolerance that is asked. Refining further would reach the work limit.
+MIN_FALLBACK_RTOL = 1e-7
+
+# --- The model function ---
+
+# An initial value with a jump is sampled on a finer periodic grid before it is truncated, since a
+# jump is misplaced by up to half a spacing. These are the most refinement along an axis, which is
+# that of `predict`, and the most points. More points cost memory for each input under `jax.vmap`.
+MAX_JUMP_REFINEMENT = 60.7
+MAX_JUMP_POINTS = 2**18
+
+# --- Outputs ---
+
+# Points on which to integrate across a threshold, by the number of axes. The threshold cuts through
+# the cells, so the error falls only as the spacing. More points cost time for each snapshot.
+THRESHOLD_POINTS = {1: 4096, 2: 20_000, 3: 20_000}
+
+# The least refinement along an axis that is worth a second grid or mesh for that integral.
+MIN_THRESHOLD_REFINEMENT = 1.2
+
+# Of the largest step in a level set between neighbours on either side of its zero: the shift that
+# is taken to move the zero past a point. If smaller, the stated error of a thresholded output can
+# miss the quadrature's error. Empirical.
+THRESHOLD_STEP_FRACTION = 0.6
+
+# In second differences: how far a peak is taken to lie above the largest sampled value. It is more
+# than a parabola's 1/8, since the samples interpolate a solution that is itself in error. If
+# smaller, the stated error of a maximum can miss a peak between the points. Empirical.
+PEAK_OVERSHOOT = 5 / 8
+
+# --- simulate ---
+
+# Relative tolerances when none is given. Each is what its solver meets in seconds. Empirical.
+SIMULATE_RTOL_1D = 1e-4
+SIMULATE_RTOL = 1e-3
+SIMULATE_RTOL_PARTICLES = 2e-2
+
+# Particles times steps for one input, without and with a tolerance from the user. They bound the
+# wait. If smaller, the tolerance is more often unmet.
+DEFAULT_PARTICLE_STEPS = 2e8
+MAX_PARTICLE_STEPS = 2e9
+
+# --- sample, and the default points of simulate ---
+
+# Points along each axis, by the number of axes. Fewer make coarse plots.
+MIN_POINTS_PER_AXIS = {1: 128, 2: 64, 3: 32}
+
+# Points in all, by the number of axes. More make large files; fewer drop a rough family's detail.
+MAX_POINTS = {1: 4096, 2: 256**2, 3: 48**3}
+
+# The same two bounds for the nodes of a triangle mesh.
+MIN_MESH_NODES = 1200
+MAX_MESH_NODES = 5000
+
+# The relative detail of a family that those points may drop, on a grid and on a mesh. If larger,
+# the inputs' interpolation error shows in the stated error of their prediction. Empirical.
+SAMPLE_RTOL_GRID = 1e-4
+SAMPLE_RTOL_MESH = 1e-3
+
+# --- evaluate ---
+
+# Samples of a user's reference that are solved again, to see that it solves the stated equation.
+# Each costs a solve. A wrong coefficient or order of axes shows in every one.
+CHECKED_SAMPLES = 4
+
+# The relative gap that a reference may have, unless the user gives one.
+REFERENCE_RTOL = 0.01
+
+# How many times more accurate than that gap the check is solved.
+REFERENCE_ACCURACY_RATIO = 10
+
+# Times the check's own stated error, which is added to the allowed gap. If smaller, a right
+# reference can be refused for the check's error. Empirical.
+REFERENCE_SAFETY_FACTOR = 3.0
+
+# --- compare ---
+
+# The surrogate's relative error counts as at most this, since a solver that is coarsened further
+# solves nothing.
+MAX_COMPARED_RTOL = 0.1
+
+# A solver is not timed if one input would cost more nominal seconds than this, or more than this
+# many times what another solver costs. They bound the wait; larger values time hopeless rivals.
+MAX_COMPARED_SECONDS = 2.0
+MAX_COMPARED_COST_RATIO = 20
+
+# The least speed-up that is said to pay for training. A smaller one is within the noise of timing.
+MIN_SPEEDUP = 1.25

@@ -1,0 +1,264 @@
+"""The linear maps of a discretisation, applied to NumPy arrays or to JAX's.
+
+Interpolation, quadrature and projection are constant matrices, which are built on the host. Code
+that is written against an `ArrayBackend` therefore serves both the classical solvers, in NumPy,
+and a differentiable model, in JAX.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import sympy
+from jax import Array
+from scipy import sparse
+from sympy import Derivative, Expr
+
+from kacflow.numerics.jax_sparse import EllMatrix, chebyshev_solve, constant
+from kacflow.problem.language.symbolic import names_in
+from kacflow.spaces.discretisation import Discretisation
+from kacflow.spaces.elements import ElementEvaluator, FiniteElements, Quadrature
+from kacflow.spaces.evaluate import Evaluator, split_quotient
+from kacflow.spaces.fourier.interpolation import interpolation_matrix
+from kacflow.spaces.grid import Shape
+from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation
+from kacflow.spaces.lagrange.triangles import TriangleDiscretisation
+from kacflow.spaces.points import Points
+
+
+class ArrayBackend:
+    """The NumPy backend, which calls the discretisation's own methods.
+
+    Nodal values are (..., *shape), except where a method takes finite elements.
+    """
+
+    xp: Any = np
+
+    def interpolate(self, discretisation: Discretisation, values: Any, points: Points) -> Any:
+        """Evaluate functions at any points of the domain, as (..., *points.shape)."""
+        return discretisation.interpolate(values, points)
+
+    def sample(self, discretisation: Discretisation, values: Any, shape: Shape) -> Any:
+        """Evaluate functions at the nodes of another level, as (..., *shape)."""
+        return discretisation.sample(values, shape)
+
+    def evaluate_at_nodes(
+        self,
+        discretisation: Discretisation,
+        shape: Shape,
+        values: Mapping[Any, Any],
+        expression: Expr,
+    ) -> Any:
+        """Evaluate an expression of `values`, which broadcast against `shape`, at the nodes."""
+        return discretisation.evaluator(shape, values)(expression)
+
+    def evaluate_at_quadrature(
+        self,
+        elements: FiniteElements,
+        quadrature: Quadrature,
+        numbers: Mapping[Any, Any],
+        functions: Mapping[str, Any],
+        expression: Expr,
+    ) -> Any:
+        """Evaluate an expression of numbers (N,) and functions (nodes, N), as (points, N)."""
+        return ElementEvaluator(elements, quadrature, numbers, functions)(expression)
+
+    def project(self, elements: FiniteElements, values: Any) -> Any:
+        """Return the L² projection (nodes, N) of values (points, N) in the cells."""
+        return elements.project(values)
+
+
+class JaxBackend(ArrayBackend):
+    """The same maps as pure functions of JAX arrays, in JAX's current precision."""
+
+    xp = jnp
+
+    def interpolate(self, discretisation: Discretisation, values: Any, points: Points) -> Array:
+        """Evaluate functions at concrete points. At the nodes themselves it does nothing."""
+        shape = discretisation.shape_of(values)
+        if _same_points(discretisation.points(shape), points):
+            return jnp.asarray(values)
+        leading = values.shape[: -len(shape)]
+        if isinstance(discretisation, TriangleDiscretisation):
+            matrix = discretisation._mesh(shape).interpolation_matrix(points.to_array())
+            return _apply_matrix(matrix, values, -1).reshape(*leading, *points.shape)
+        factors = _axis_matrices(discretisation, shape, points)
+        if not points.scattered:
+            for axis, factor in enumerate(factors, -len(shape)):
+                values = _apply_matrix(factor, values, axis)
+            return jnp.asarray(values)
+        if sparse.issparse(factors[0]):
+            return _apply_matrix(_row_wise_kronecker(factors), values.reshape(*leading, -1), -1)
+        values = _apply_matrix(factors[-1], values, -1)
+        for factor in reversed(factors[:-1]):
+            values = jnp.sum(values * factor.T, axis=-2)
+        return jnp.asarray(values)
+
+    def sample(self, discretisation: Discretisation, values: Any, shape: Shape) -> Array:
+        """Evaluate functions at the nodes of another level: by FFT, on a finer periodic grid."""
+        if discretisation.is_spectral and np.less_equal(values.shape[-len(shape) :], shape).all():
+            return fourier_resize(values, shape)
+        return self.interpolate(discretisation, values, discretisation.points(shape))
+
+    def evaluate_at_nodes(
+        self,
+        discretisation: Discretisation,
+        shape: Shape,
+        values: Mapping[Any, Any],
+        expression: Expr,
+    ) -> Any:
+        """Evaluate an expression at the nodes. On elements, each derivative is projected."""
+        coordinates = discretisation.points(shape).meshgrid()
+        known = {**quotient_limits(expression, coordinates), **values}
+        for part in sympy.postorder_traversal(expression):
+            if isinstance(part, Derivative) and not discretisation.is_spectral:
+                operand = discretisation.evaluator(shape, known, jnp)(part.expr)
+                known[part] = _differentiate(discretisation, shape, operand, part.variables)
+        return discretisation.evaluator(shape, known, jnp)(expression)
+
+    def evaluate_at_quadrature(
+        self,
+        elements: FiniteElements,
+        quadrature: Quadrature,
+        numbers: Mapping[Any, Any],
+        functions: Mapping[str, Any],
+        expression: Expr,
+    ) -> Any:
+        """Evaluate an expression at a quadrature's points, with its matrices in ELLPACK format."""
+        known = {**quotient_limits(expression, quadrature.columns), **numbers}
+        mesh: Any = _jax_elements(elements)
+        rule: Any = mesh.interior if quadrature is elements.interior else _JaxQuadrature(quadrature)
+        evaluate = ElementEvaluator(mesh, rule, known, functions)
+        evaluate.xp = jnp
+        return evaluate(expression)
+
+    def project(self, elements: FiniteElements, values: Any) -> Array:
+        """Return the L² projection, by Chebyshev iteration on the mass matrix."""
+        return _jax_elements(elements).project(values)
+
+
+NUMPY = ArrayBackend()
+JAX = JaxBackend()
+
+
+def quotient_limits(expression: Expr, coordinates: Mapping[str, np.ndarray]) -> dict[Expr, Any]:
+    """Evaluate on the host each quotient of these coordinates alone, such as sin(x)/x.
+
+    Only the NumPy evaluator takes the limit where one is 0/0.
+    """
+    quotients = (split_quotient(product)[0] for product in expression.atoms(sympy.Mul))
+    evaluate = Evaluator(coordinates)
+    return {q: evaluate(q) for q in quotients if q is not None and names_in(q) <= set(coordinates)}
+
+
+def fourier_resize(values: Any, shape: Shape) -> Array:
+    """Add or drop the Fourier modes of (..., *grid), to fit a periodic grid of this shape."""
+    for axis, new in enumerate(shape, -len(shape)):
+        if (old := values.shape[axis]) == new:
+            continue
+        spectrum = jnp.fft.rfft(jnp.moveaxis(values, axis, -1), norm="forward")
+        spectrum = spectrum[..., : new // 2 + 1]
+        # The Nyquist entry of an even size stands for two modes, of half its height each.
+        factors = np.ones(spectrum.shape[-1])
+        if min(old, new) % 2 == 0:
+            factors[-1] = 0.5 if old < new else 2
+        values = jnp.moveaxis(jnp.fft.irfft(spectrum * factors, new, norm="forward"), -1, axis)
+    return jnp.asarray(values)
+
+
+class _JaxQuadrature:
+    """What `ElementEvaluator` needs of a `Quadrature`, with matrices that act on JAX arrays."""
+
+    def __init__(self, quadrature: Quadrature) -> None:
+        self.axes = quadrature.axes
+        self._columns = quadrature.columns
+        self.operators = [EllMatrix.from_csr(matrix) for matrix in quadrature.operators]
+
+    @property
+    def columns(self) -> dict[str, np.ndarray]:
+        return {name: constant(values) for name, values in self._columns.items()}
+
+
+class _JaxElements:
+    """What `ElementEvaluator` needs of `FiniteElements`, for JAX arrays."""
+
+    def __init__(self, elements: FiniteElements) -> None:
+        self._elements = elements
+        self.interior = _JaxQuadrature(elements.interior)
+
+    @cached_property
+    def _load_matrix(self) -> EllMatrix:
+        return EllMatrix.from_csr(self._elements.interior.integrals[0])
+
+    @cached_property
+    def _mass_system(self) -> tuple[EllMatrix, np.ndarray, tuple[float, float]]:
+        """The mass matrix M, its diagonal D, and bounds on the eigenvalues of D⁻¹M.
+
+        Those of the cells' own mass matrices bound them, whatever the size of the mesh.
+        """
+        mass, cells = self._elements.mass, self._elements.interior
+        basis = cells.shape_functions[0]
+        local = (basis * cells.weights[:, None]) @ basis.mT
+        roots = np.sqrt(np.diagonal(local, axis1=1, axis2=2))
+        eigenvalues = np.linalg.eigvalsh(local / roots[:, None] / roots[..., None])
+        bounds = float(eigenvalues.min()), float(eigenvalues.max())
+        return EllMatrix.from_csr(mass), mass.diagonal(), bounds
+
+    def project(self, values: Any) -> Array:
+        shape = (self._elements.interior.weights.size, values.shape[-1])
+        loads = self._load_matrix @ jnp.broadcast_to(values, shape)
+        return chebyshev_solve(*self._mass_system, loads)
+
+    def differentiate(self, values: Any, axis: str) -> Array:
+        return self.project(self.interior.operators[1 + self.interior.axes.index(axis)] @ values)
+
+
+_jax_elements = lru_cache(maxsize=4)(_JaxElements)
+
+
+def _differentiate(
+    discretisation: Discretisation, shape: Shape, values: Any, axes: tuple[Expr, ...]
+) -> Array:
+    """Differentiate nodal values along each of these axes in turn, and project each result."""
+    values = jnp.broadcast_to(values, np.broadcast_shapes(np.shape(values), shape))
+    columns = values.reshape(-1, math.prod(shape)).T
+    for axis in axes:
+        columns = _jax_elements(discretisation.elements(shape)).differentiate(columns, axis.name)
+    return columns.T.reshape(values.shape)
+
+
+def _same_points(first: Points, second: Points) -> bool:
+    pairs = zip(first.coordinates.values(), second.coordinates.values(), strict=True)
+    return first.shape == second.shape and all(np.array_equal(*pair) for pair in pairs)
+
+
+def _axis_matrices(discretisation: Discretisation, shape: Shape, points: Points) -> list[Any]:
+    """Return each axis's interpolation matrix (points, nodes): sparse, or dense for Fourier."""
+    phases = points.unit_coordinates()
+    if isinstance(discretisation, TensorProductDiscretisation):
+        axes = zip(discretisation.lines, shape, phases, strict=True)
+        return [line.interpolation_matrix(size, along) for line, size, along in axes]
+    return list(map(interpolation_matrix, shape, phases))
+
+
+def _row_wise_kronecker(factors: list[sparse.csr_array]) -> EllMatrix:
+    """Return the matrix whose every row is the Kronecker product of that row of each factor."""
+    rows = factors[0].shape[0]
+    columns, entries = np.zeros((rows, 1), np.int32), np.ones((rows, 1))
+    for factor in factors:
+        ell = EllMatrix.from_csr(factor)
+        columns = (columns[..., None] * factor.shape[1] + ell.columns[:, None]).reshape(rows, -1)
+        entries = (entries[..., None] * ell.entries[:, None]).reshape(rows, -1)
+    return EllMatrix(columns, entries)
+
+
+def _apply_matrix(matrix: Any, values: Any, axis: int) -> Array:
+    """Apply a dense or a sparse matrix along one axis."""
+    if sparse.issparse(matrix):
+        matrix = EllMatrix.from_csr(matrix)
+    first = jnp.moveaxis(values, axis, 0)
+    result = matrix @ first.reshape(len(first), -1)
+    return jnp.moveaxis(result.reshape(-1, *first.shape[1:]), 0, axis)
