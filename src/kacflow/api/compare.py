@@ -1,4 +1,4 @@
-"""Whether a trained network is worth it."""
+"""Timing a surrogate against the classical solvers, at the same error."""
 
 import math
 from pathlib import Path
@@ -7,22 +7,30 @@ from typing import Any
 from kacflow.api.check import solver_rejections
 from kacflow.api.load import load
 from kacflow.api.model import Model
+from kacflow.defaults import prediction as defaults
 from kacflow.errors import InputError
 from kacflow.estimators.operators.comparison import SolverBenchmark
+from kacflow.problem.problem import Problem
 from kacflow.solvers import SCHEMES
 from kacflow.spaces.norms import FAILURE_THRESHOLD
 from kacflow.stochastic import monte_carlo
 
-_MAX_SECONDS = 2.0  # nominal, for one input
-_MAX_COST_RATIO = 20  # times the cost of another solver
-_MIN_SPEEDUP = 1.25
-
 
 def compare(run: Model | str | Path) -> dict[str, Any]:
-    """The network's error and speed, and those of each solver when coarsened to that error.
+    """Measure whether a surrogate pays: time it, and each solver when coarsened to its error.
 
-    `pays_after` is the number of solves in batches after which training has paid for itself. It
-    is None where the `fastest_solver` is as quick as the network, and should be used instead.
+    Args:
+        run: A trained operator, or the folder of its run.
+
+    Returns:
+        The error and the milliseconds for each input of the `network` and of each of the
+        `solvers`, with the size of the `batch` and the `training_seconds`. `speedup` is over the
+        `fastest_solver`. `pays_after` is the number of solves, in batches, after which training
+        has paid for itself. It is None where that solver is as quick as the network, and should be
+        used instead.
+
+    Raises:
+        InputError: If the run is one solution, and not an operator.
     """
     model = load(run) if isinstance(run, str | Path) else run
     if not isinstance(model, Model):
@@ -30,39 +38,36 @@ def compare(run: Model | str | Path) -> dict[str, Any]:
             "compare is for operators. For one solution, `kacflow simulate` is quicker wherever "
             "it applies."
         )
-    contest = SolverBenchmark(model.problem, model.operator, min(0.1, model.relative_error))
-    applies = [
-        name for name, objection in solver_rejections(model.problem).items() if not objection
-    ]
-    solvers, most_cost = dict[str, Any](), _MAX_SECONDS
-    for name in applies:
-        solvers[name] = (
-            contest.run_particles()
-            if name == monte_carlo.NAME
-            else contest.run_scheme(SCHEMES[name], most_cost)
-        )
-        if solvers[name] and "cost" in solvers[name]:
-            most_cost = min(most_cost, _MAX_COST_RATIO * solvers[name].pop("cost"))
-    speeds = {
-        name: entry["batch_ms"] for name, entry in solvers.items() if entry and name in SCHEMES
-    }
+    rtol = min(defaults.MAX_COMPARED_RTOL, model.relative_error)
+    benchmark = SolverBenchmark(model.problem, model.operator, rtol)
+    solvers = _time_solvers(benchmark, model.problem)
+    network, training_seconds = benchmark.network_result, model.result["seconds"]
     summary = {
-        "network": contest.network_result,
+        "network": network,
         "solvers": solvers,
-        "batch": contest.batch_size,
-        "training_seconds": model.result["seconds"],
+        "batch": benchmark.batch_size,
+        "training_seconds": training_seconds,
     }
-    if not speeds:
+    timings = {n: entry["batch_ms"] for n, entry in solvers.items() if entry and n in SCHEMES}
+    if not timings:
         return summary | {"fastest_solver": None, "speedup": None, "pays_after": None}
-    fastest = min(speeds, key=speeds.__getitem__)
-    own = contest.network_result["batch_ms"]
-    pays = (
-        speeds[fastest] > _MIN_SPEEDUP * own
-        and contest.network_result["error_share"] < FAILURE_THRESHOLD
-    )
-    after = math.ceil(1e3 * model.result["seconds"] / (speeds[fastest] - own)) if pays else None
-    return summary | {
-        "fastest_solver": fastest,
-        "speedup": speeds[fastest] / own,
-        "pays_after": after,
-    }
+    fastest = min(timings, key=timings.__getitem__)
+    speedup, pays_after = timings[fastest] / network["batch_ms"], None
+    if speedup > defaults.MIN_SPEEDUP and network["error_share"] < FAILURE_THRESHOLD:
+        pays_after = math.ceil(1e3 * training_seconds / (timings[fastest] - network["batch_ms"]))
+    return summary | {"fastest_solver": fastest, "speedup": speedup, "pays_after": pays_after}
+
+
+def _time_solvers(benchmark: SolverBenchmark, problem: Problem) -> dict[str, Any]:
+    """Run each solver that applies. One that would cost far more than another is cut short."""
+    solvers, max_cost = dict[str, Any](), defaults.MAX_COMPARED_SECONDS
+    for name, rejection in solver_rejections(problem).items():
+        if rejection:
+            continue
+        if name == monte_carlo.NAME:
+            solvers[name] = benchmark.run_particles()
+        else:
+            solvers[name] = benchmark.run_scheme(SCHEMES[name], max_cost)
+        if solvers[name] and "cost" in solvers[name]:
+            max_cost = min(max_cost, defaults.MAX_COMPARED_COST_RATIO * solvers[name].pop("cost"))
+    return solvers

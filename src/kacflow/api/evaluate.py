@@ -11,6 +11,7 @@ from kacflow.api.arguments import ArraySource, Times, as_times
 from kacflow.api.load import load
 from kacflow.api.model import Model
 from kacflow.api.one_solution import OneSolution, split_components
+from kacflow.defaults import prediction as defaults
 from kacflow.errors import InputError
 from kacflow.estimators.scores import MetricAccumulator
 from kacflow.files.axes import Dataset, is_grid
@@ -20,13 +21,11 @@ from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader, arrange_for_problem, open_columns
 from kacflow.inputs.user_arrays import resample_inputs
 from kacflow.problem.forms.strong import nullspace_fields
+from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance, read_tolerance
 from kacflow.solvers import default_scheme
 from kacflow.solvers.solve import solve
 from kacflow.spaces.norms import allowed_error
-
-_CHECKED_SAMPLES = 4  # members, spread through the file
-_SAFETY_FACTOR = 3.0  # times a check's stated error
 
 
 def evaluate(
@@ -38,99 +37,104 @@ def evaluate(
     tolerance: str | float = "1%",
     hints: Hints | None = None,
 ) -> dict[str, Any]:
-    """Each field's true error, beside the stated one.
+    """Measure a model's true error against your own solutions, beside the error that it states.
 
-    An operator's `inputs` are in the reference unless they are given, and so are its `times`. A
-    reference that is further than `tolerance` from solving the stated equation is refused.
+    The reference is first checked against the stated equation, so that a mismatch of units or
+    coefficients is not blamed on the model.
+
+    Args:
+        run: A trained model, or the folder of a run.
+        reference: The solutions with their coordinates, as arrays by name or the path of a file.
+        inputs: An operator's inputs, if they are not in the reference.
+        times: The reference's times, if it has none of its own.
+        tolerance: How far the reference may be from solving the equation: relative to how it
+            varies, as in `"1%"` or `0.01`, or in a field's units, as in `"T=0.5"`.
+        hints: How to read the files: their variables' names, units and order of axes.
+
+    Returns:
+        Under `fields`, each field's true `error`, the same relative to how it varies as
+        `error_share`, the `stated` error, and the fraction of answers that it `covered`.
+        `reference_gap` is the reference's relative distance from the check. An operator adds the
+        numbers of `inputs`, of those `trusted`, and of those `checked`.
+
+    Raises:
+        InputError: If the reference cannot be read, or does not solve the stated equation.
     """
     model = load(run) if isinstance(run, str | Path) else run
-    hints = hints or Hints()
-    problem = model.problem
+    problem, hints = model.problem, hints or Hints()
     allowed = read_tolerance(tolerance, problem.fields)
+    allowed = replace(allowed, relative=allowed.relative or defaults.REFERENCE_RTOL)
     columns = open_columns(reference, problem, hints, problem.fields)
-    allowed = replace(allowed, relative=allowed.relative or 0.01)
     if times is not None:
-        if "t" in columns.arrays:
-            raise InputError(f"{columns.source} has its own times. Leave out --times.")
-        listed = as_times(times, problem)
-        if columns.line_numbers is not None and len(listed) > 1:
-            raise InputError(f"{columns.source} is a table with no column t, so it is at one time.")
-        columns = replace(
-            columns,
-            arrays={
-                **columns.arrays,
-                "t": listed
-                if columns.line_numbers is None
-                else listed.repeat(len(columns.line_numbers)),
-            },
-        )
+        columns = _with_times(columns, times, problem)
     if isinstance(model, OneSolution):
         if inputs is not None:
             raise InputError("One solution has no inputs. Leave out --inputs.")
         return _evaluate_one_solution(model, columns, allowed, hints)
     if inputs is None:
-        members = SampleReader.with_solutions(problem, columns, hints)
-        return _evaluate_operator(model, members, members.file, allowed)
-    members = SampleReader.from_source(problem, inputs, hints)
-    solutions = members.match_solutions(columns, hints)
-    return _evaluate_operator(model, members.with_points_of(solutions), solutions, allowed)
+        samples = SampleReader.with_solutions(problem, columns, hints)
+        return _evaluate_operator(model, samples, samples.file, allowed)
+    samples = SampleReader.from_source(problem, inputs, hints)
+    solutions = samples.match_solutions(columns, hints)
+    return _evaluate_operator(model, samples.with_points_of(solutions), solutions, allowed)
+
+
+def _with_times(columns: Columns, times: Times, problem: Problem) -> Columns:
+    """Add the times to a reference that has none."""
+    if "t" in columns.arrays:
+        raise InputError(f"{columns.source} has its own times. Leave out --times.")
+    times = as_times(times, problem)
+    if columns.line_numbers is not None:
+        if len(times) > 1:
+            raise InputError(f"{columns.source} is a table with no column t, so it is at one time.")
+        times = times.repeat(len(columns.line_numbers))
+    return replace(columns, arrays={**columns.arrays, "t": times})
 
 
 def _evaluate_operator(
-    model: Model, members: SampleReader, solutions: Dataset, allowed: Tolerance
+    model: Model, samples: SampleReader, solutions: Dataset, allowed: Tolerance
 ) -> dict[str, Any]:
-    problem, count = model.problem, len(model.problem.fields)
+    """Check a few of the reference's solutions classically, and score the surrogate on all."""
+    problem, fields = model.problem, len(model.problem.fields)
     times = None if problem.domain.steady else solutions.coordinates["t"]
-    predictor = model.stream(members, times=times, fallback=False).predictor
+    predictor = model.stream(samples, times=times, fallback=False).predictor
     points, times = predictor.points, predictor.times
-    evenly = np.full(points.shape, 1 / math.prod(points.shape))
-    shape = (-1, len(times), *points.shape)
+    weights = np.full(points.shape, 1 / math.prod(points.shape))
 
-    def truth(rows: slice) -> np.ndarray:
-        return np.stack(
-            [solutions.read(field, rows).reshape(shape) for field in problem.fields], axis=2
-        )
+    def reference_at(rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the solutions (N, times, fields, *points), and any initial values."""
+        shape = (-1, len(times), *points.shape)
+        values = [solutions.read(field, rows).reshape(shape) for field in problem.fields]
+        initial = predictor.initial_values(samples.read(rows))
+        return np.stack(values, axis=2), None if initial is None else initial[:, :, :fields]
 
-    def start(rows: slice) -> np.ndarray | None:
-        values = predictor.initial_values(members.read(rows))
-        return None if values is None else values[:, :, :count]
-
-    checks = MetricAccumulator(problem.fields, count)
-    for row in np.unique(np.linspace(0, members.count - 1, _CHECKED_SAMPLES).astype(int)).tolist():
-        given = resample_inputs(problem, members.read(slice(row, row + 1)), model.operator.shape)
-        solved = solve(
-            default_scheme(problem),
-            given,
-            times,
-            points,
-            Tolerance(min(allowed.relative or 0.01, 0.01) / 10, {}),
-        )
-        checks.add(
-            solved.values[:, :, :count],
-            truth(slice(row, row + 1)),
-            solved.errors[..., :count],
-            evenly,
-            start(slice(row, row + 1)),
-        )
+    rtol = min(allowed.relative or defaults.REFERENCE_RTOL, defaults.REFERENCE_RTOL)
+    tolerance = Tolerance(rtol / defaults.REFERENCE_ACCURACY_RATIO, {})
+    checks = MetricAccumulator(problem.fields, fields)
+    checked = np.unique(np.linspace(0, samples.count - 1, defaults.CHECKED_SAMPLES).astype(int))
+    for rows in (slice(row, row + 1) for row in checked.tolist()):
+        resampled = resample_inputs(problem, samples.read(rows), model.operator.shape)
+        solved = solve(default_scheme(problem), resampled, times, points, tolerance)
+        truth, initial = reference_at(rows)
+        values, errors = solved.values[:, :, :fields], solved.errors[..., :fields]
+        checks.add(values, truth, errors, weights, initial)
     gap = _check_reference_gap(checks, allowed, solutions.source)
-    scores, trusted = MetricAccumulator(problem.fields, count), 0
-    for rows in members.batches(solutions.values_per_sample):
-        known, initial, first = truth(rows), start(rows), 0
-        for batch in predictor.batches(members.read(rows)):
-            last = first + len(batch.values)
-            scores.add(
-                batch.values[:, :, :count],
-                known[first:last],
-                batch.errors[..., :count],
-                evenly,
-                None if initial is None else initial[first:last],
-            )
-            first, trusted = last, trusted + int(batch.trusted.sum())
+
+    scores, trusted = MetricAccumulator(problem.fields, fields), 0
+    for rows in samples.batches(solutions.values_per_sample):
+        truth, initial = reference_at(rows)
+        part = slice(0)
+        for batch in predictor.batches(samples.read(rows)):
+            part = slice(part.stop, part.stop + len(batch.values))
+            values, errors = batch.values[:, :, :fields], batch.errors[..., :fields]
+            start = None if initial is None else initial[part]
+            scores.add(values, truth[part], errors, weights, start)
+            trusted += int(batch.trusted.sum())
     return {
         "fields": scores.by_name(),
         "reference_gap": gap,
-        "checked": min(_CHECKED_SAMPLES, members.count),
-        "inputs": members.count,
+        "checked": len(checked),
+        "inputs": samples.count,
         "trusted": trusted,
     }
 
@@ -138,66 +142,73 @@ def _evaluate_operator(
 def _evaluate_one_solution(
     model: OneSolution, columns: Columns, allowed: Tolerance, hints: Hints
 ) -> dict[str, Any]:
-    """Its stated error comes from an independent check, so a larger gap is the reference's."""
-    problem, coordinates = model.problem, model.problem.domain.coordinates
+    """Score one solution, which is also the check of the reference.
+
+    Its stated error comes from an independent check, so a larger gap is the reference's fault.
+    """
+    problem = model.problem
+    points, reference = _read_rows(problem, columns, hints)
+    fields = tuple(reference)
+    known = np.isfinite(list(reference.values())).all(axis=0)
+    answers = model.predict(points)
+    if not (count := known.sum()):
+        raise InputError(f"{columns.source} has no row with a value of {' and '.join(fields)}.")
+    truth = np.array([reference[field][known] for field in fields])
+    values = np.array([answers[field][known] for field in fields])
+    initial = None
+    if problem.domain.steady:  # a pressure is known only up to a constant
+        floating = np.isin(fields, nullspace_fields(problem))[:, None]
+        values += floating * (truth - values).mean(axis=1, keepdims=True)
+    else:
+        start = {name: along[known] for name, along in points.items()}
+        at_start = model.predict(start | {"t": np.full(count, problem.domain.time.low)})
+        initial = np.array([at_start[field] for field in fields])[None, None]
+    stated = np.array([model.result["error"][field] for field in fields], float)
+    scores, weights = MetricAccumulator(fields, len(fields)), np.full(count, 1 / count)
+    scores.add(values[None, None], truth[None, None], stated[None, None], weights, initial)
+    return {
+        "fields": {name: each | {"covered": None} for name, each in scores.by_name().items()},
+        "reference_gap": _check_reference_gap(scores, allowed, columns.source),
+    }
+
+
+def _read_rows(
+    problem: Problem, columns: Columns, hints: Hints
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Return one solution's coordinates, and those of its fields that are given, as vectors."""
+    coordinates = problem.domain.coordinates
     columns = replace(columns, arrays=split_components(columns.arrays, problem))
-    fields = tuple(field for field in problem.fields if field in columns.arrays) or (
-        columns.find(problem.fields[0]),
-    )
+    fields = tuple(field for field in problem.fields if field in columns.arrays)
+    fields = fields or (columns.find(problem.fields[0]),)
     labels = columns.metadata_of(SAMPLE_DIM).cells
     if labels is not None and len(set(labels)) > 1:
         raise InputError(f"{columns.source} has several inputs' solutions, and one is wanted.")
     if is_grid(columns, coordinates, fields):
-        rows = arrange_for_problem(
-            columns, dict.fromkeys(fields, coordinates), problem, hints
-        ).as_rows()
+        axes_of = dict.fromkeys(fields, coordinates)
+        rows = arrange_for_problem(columns, axes_of, problem, hints).as_rows()
     else:
         rows = {name: columns.read_finite(columns.find(name)).ravel() for name in coordinates}
         rows |= {field: columns.read_with_nan(field).ravel() for field in fields}
         if len({len(values) for values in rows.values()}) > 1:
             raise InputError(f"{columns.source} needs as many values of each coordinate and field.")
-    answers = model.predict({name: rows[name] for name in coordinates})
-    known = np.isfinite([rows[field] for field in fields]).all(axis=0)
-    if not known.any():
-        raise InputError(f"{columns.source} has no row with a value of {' and '.join(fields)}.")
-    truth, values = (np.array([part[field][known] for field in fields]) for part in (rows, answers))
-    if problem.domain.steady:  # a pressure is known only up to a constant
-        values += np.isin(fields, nullspace_fields(problem))[:, None] * (truth - values).mean(
-            axis=1, keepdims=True
-        )
-    initial = None
-    if not problem.domain.steady:
-        places = {name: rows[name][known] for name in coordinates}
-        at_start = model.predict(places | {"t": np.full(known.sum(), problem.domain.time.low)})
-        initial = np.array([at_start[field] for field in fields])[None, None]
-    stated = np.array([model.result["error"][field] for field in fields], float)
-    scores = MetricAccumulator(fields, len(fields))
-    scores.add(
-        values[None, None],
-        truth[None, None],
-        stated[None, None],
-        np.full(known.sum(), 1 / known.sum()),
-        initial,
-    )
-    figures = {name: own | {"covered": None} for name, own in scores.by_name().items()}
-    return {
-        "fields": figures,
-        "reference_gap": _check_reference_gap(scores, allowed, columns.source),
-    }
+    return {name: rows[name] for name in coordinates}, {field: rows[field] for field in fields}
 
 
 def _check_reference_gap(
-    checks: MetricAccumulator, allowed: Tolerance, origin: str
+    checks: MetricAccumulator, allowed: Tolerance, source: str
 ) -> float | None:
-    """As a share of how the fields vary. None if the check itself is unverified."""
+    """Return the reference's largest relative gap from its check, or None if that is unverified.
+
+    Raises `InputError` if a gap is more than the tolerance and the check's own error explain.
+    """
     figures = checks.by_name()
-    most = allowed_error(allowed, checks.names, checks.variations())
-    for (name, check), own in zip(figures.items(), most, strict=True):
+    tolerances = allowed_error(allowed, checks.names, checks.variations())
+    for (name, check), tolerance in zip(figures.items(), tolerances, strict=True):
         if check["stated"] is None or check["error_share"] is None:
             continue
-        if check["error"] > _SAFETY_FACTOR * check["stated"] + own:
+        if check["error"] > defaults.REFERENCE_SAFETY_FACTOR * check["stated"] + tolerance:
             raise InputError(
-                f"{origin} does not solve the stated equation: '{name}' is off by "
+                f"{source} does not solve the stated equation: '{name}' is off by "
                 f"{check['error_share']:.1%} of how it varies. Check its coefficients, times, "
                 "centring and order of axes. To accept a rough reference, raise --tolerance."
             )

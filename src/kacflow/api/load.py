@@ -8,9 +8,20 @@ from kacflow.runs import folder
 
 
 def load(run: str | Path) -> Model | OneSolution:
-    """An operator, or one solution."""
+    """Open a trained run. It reads nothing outside its folder, and executes nothing from it.
+
+    Args:
+        run: The folder that `train` or `save` wrote, in any released format.
+
+    Returns:
+        A `Model` if the run is an operator for a family of inputs, or else a `OneSolution`.
+
+    Raises:
+        InputError: If the folder is not a run, is damaged, or is from a newer release.
+    """
     return as_model(folder.load(Path(run)))
 
 
 def as_model(run: folder.Run) -> Model | OneSolution:
+    """Wrap a run's contents in the class through which users hold it."""
     return OneSolution(run) if "solution" in run.parts else Model(run)

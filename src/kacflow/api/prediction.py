@@ -1,5 +1,6 @@
-"""Many inputs' answers, worked out a few at a time as they are needed."""
+"""The answers to many inputs, worked out a batch at a time as they are needed."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -14,84 +15,86 @@ from kacflow.api.arguments import check_output_size
 from kacflow.api.predictor import Predictor
 from kacflow.api.solution import Solution, SolutionBatch
 from kacflow.api.tally import EnsembleSummary, Tally
+from kacflow.defaults import prediction as defaults
 from kacflow.errors import InputError
 from kacflow.estimators.scores import MetricAccumulator
 from kacflow.files.formats import write
 from kacflow.inputs.reader import SampleReader
-from kacflow.spaces.choice import discretise
+
+_SUMMARY_COPIES = 512  # a summary takes about the memory of this many inputs' answers
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """Iterating over it gives a `Solution` for each batch. Memory stays level."""
+    """A lazy prediction, which `Model.stream` returns.
+
+    Iterating over it gives a `Solution` for each batch, so memory stays level however many inputs
+    there are. Each iteration, and each method, goes through the inputs anew.
+
+    Attributes:
+        samples: The inputs.
+        predictor: What answers a batch of them.
+        progress: Called after each batch, with the number of inputs done and the total.
+        sources: The files of inputs and points, which no result may overwrite.
+    """
 
     samples: SampleReader
     predictor: Predictor
-    progress: Callable[[int, int], None]  # the inputs that are done, and all of them
-    sources: tuple[Path, ...] = ()  # the files of inputs and points
-
-    def _batches(self, tally: Tally) -> Iterator[SolutionBatch]:
-        for batch in (
-            self._distributed_batches() if jax.process_count() > 1 else self._local_batches()
-        ):
-            yield tally.add(batch)
-            self.progress(tally.inputs, self.samples.count)
-
-    def _local_batches(self) -> Iterator[SolutionBatch]:
-        for rows in self.samples.batches():
-            yield from self.predictor.batches(self.samples.read(rows))
-
-    def _distributed_batches(self) -> Iterator[SolutionBatch]:
-        predictor = self.predictor
-
-        def answer(arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
-            batch = _concatenate_batches(list(predictor.batches(arrays)))
-            counts = np.array([*batch.notes]), np.array([*batch.notes.values()])
-            return [batch.values, batch.errors, batch.trusted, *counts]
-
-        jobs = map(self.samples.read, self.samples.batches(int(np.prod(predictor.shape))))
-        for _, (values, errors, trusted, traits, counts) in devices.distributed_map(answer, jobs):
-            notes = dict(zip(traits.tolist(), counts.tolist(), strict=True))
-            yield SolutionBatch(
-                predictor.problem, predictor.points, predictor.times, values, errors, trusted, notes
-            )
+    progress: Callable[[int, int], None]
+    sources: tuple[Path, ...] = ()
 
     def __iter__(self) -> Iterator[Solution]:
+        """Yield a `Solution` for each batch of inputs, in order."""
         return self._solutions(Tally())
 
-    def _solutions(self, tally: Tally) -> Iterator[Solution]:
-        for batch in self._batches(tally):
-            rows = slice(tally.inputs - len(batch.values), tally.inputs)
-            yield (
-                Solution.of(batch, {})
-                .with_labels(self.samples.labels(rows))
-                .add_sources(self.sources)
-            )
-
     def collect(self) -> Solution:
+        """Answer every input, in memory, as `Model.predict` does.
+
+        Returns:
+            One `Solution` for all the inputs.
+
+        Raises:
+            InputError: If it would be too large for memory.
+        """
         check_output_size(self.samples.count, *self.predictor.shape)
         tally = Tally()
         batch = _concatenate_batches(list(self._batches(tally)))
-        solution = Solution.of(batch, tally.prediction_notes(self.predictor.fallback))
+        solution = Solution.from_batch(batch, tally.prediction_notes(self.predictor.fallback))
         return solution.with_labels(self.samples.labels()).add_sources(self.sources)
 
     def save(self, path: str | Path) -> dict[str, Any]:
-        """Write every solution, and give the notes on them."""
-        tally = Tally()
-        parts = self._solutions(tally)
-        first, count = next(parts), self.samples.count
+        """Write every answer to a file, a batch at a time.
+
+        Args:
+            path: The file, whose suffix gives the format. A failure leaves an old one as it was.
+
+        Returns:
+            What `Solution.notes` would hold, and the shape of each result under `shapes`.
+
+        Raises:
+            InputError: If an input is invalid, or the path is also an input.
+        """
+        tally, count = Tally(), self.samples.count
+        solutions = self._solutions(tally)
+        first = next(solutions)
         if devices.is_main_process():
-            write(Path(path), chain([first], parts), count)
-        for _ in parts:  # the other processes only do their share
+            write(Path(path), chain([first], solutions), count)
+        for _ in solutions:  # the other processes compute their part, and write nothing
             pass
-        shapes = {
-            name: (count, *first[name].shape[1:]) for name in self.predictor.problem.result_names
-        }
+        shapes = {n: (count, *first[n].shape[1:]) for n in self.predictor.problem.result_names}
         return {"shapes": shapes} | tally.prediction_notes(self.predictor.fallback)
 
     def summary(self) -> Solution:
-        """For each field and output: `NAME_mean`, `_std`, `_q05` to `_q95`, and `_error`."""
-        check_output_size(512, *self.predictor.shape)
+        """Compute statistics over the inputs, at each time and point.
+
+        Returns:
+            For each field and output: `NAME_mean`, `NAME_std`, the quantiles `NAME_q05` to
+            `NAME_q95`, and `NAME_error`, the root mean square of the stated errors.
+
+        Raises:
+            InputError: If there are too many times and points for memory.
+        """
+        check_output_size(_SUMMARY_COPIES, *self.predictor.shape)
         tally, summary = Tally(), None
         for batch in self._batches(tally):
             summary = summary or EnsembleSummary(batch)
@@ -101,41 +104,78 @@ class Prediction:
         return Solution(batch, summary.data_vars(batch), notes).add_sources(self.sources)
 
     def verify(self, count: int) -> dict[str, Any]:
-        """The true error beside the stated one, for so many inputs spread evenly through them."""
+        """Solve some inputs classically, and compare the true error with the stated one.
+
+        Args:
+            count: How many inputs to solve. They are spread evenly through all of them.
+
+        Returns:
+            For each field and output: the true `error`, the same relative to how it varies as
+            `error_share`, the `stated` error, the fraction of answers that it `covered`, and the
+            number of `inputs`.
+
+        Raises:
+            InputError: If `count` is less than 1.
+        """
         if count < 1:
             raise InputError("The number of inputs to verify must be at least 1.")
-        problem, shape = self.predictor.problem, self.predictor.operator.shape
-        discretisation, scores = (
-            discretise(problem),
-            MetricAccumulator(problem.result_names, len(problem.fields)),
-        )
-        predictor = replace(self.predictor, points=discretisation.points(shape))
-        chosen = np.unique(
-            np.linspace(0, self.samples.count - 1, min(count, self.samples.count)).round()
-        ).astype(int)
-        for rows in self.samples.batches(int(np.prod(predictor.shape))):
-            if len(own := chosen[(rows.start <= chosen) & (chosen < rows.stop)] - rows.start):
-                arrays = self.samples.read(rows)
-                arrays |= {name: arrays[name][own] for name in self.samples.sources}
-                batch = _concatenate_batches(list(predictor.batches(arrays)))
-                truth = predictor.solve_classically(arrays, np.arange(len(own)), 5).values
-                scores.add(
-                    batch.values,
-                    truth,
-                    batch.errors,
-                    discretisation.weights(shape),
-                    predictor.initial_values(arrays),
-                )
-        return {
-            name: figures | {"inputs": len(chosen)} for name, figures in scores.by_name().items()
-        }
+        problem, space = self.predictor.problem, self.predictor.decoder.space
+        predictor = replace(self.predictor, points=space.points)
+        scores = MetricAccumulator(problem.result_names, len(problem.fields))
+        total = self.samples.count
+        chosen = np.unique(np.linspace(0, total - 1, min(count, total)).round()).astype(int)
+        for rows in self.samples.batches(math.prod(predictor.shape)):
+            offsets = chosen[(rows.start <= chosen) & (chosen < rows.stop)] - rows.start
+            if not len(offsets):
+                continue
+            arrays = self.samples.read(rows)
+            arrays |= {name: arrays[name][offsets] for name in self.samples.sources}
+            batch = _concatenate_batches(list(predictor.batches(arrays)))
+            reference = predictor.solve_classically(
+                arrays, np.arange(len(offsets)), defaults.VERIFY_ACCURACY_RATIO
+            )
+            initial = predictor.initial_values(arrays)
+            scores.add(batch.values, reference.values, batch.errors, space.weights, initial)
+        return {name: each | {"inputs": len(chosen)} for name, each in scores.by_name().items()}
+
+    def _solutions(self, tally: Tally) -> Iterator[Solution]:
+        for batch in self._batches(tally):
+            labels = self.samples.labels(slice(tally.inputs - len(batch.values), tally.inputs))
+            yield Solution.from_batch(batch, {}).with_labels(labels).add_sources(self.sources)
+
+    def _batches(self, tally: Tally) -> Iterator[SolutionBatch]:
+        batches = self._distributed_batches() if jax.process_count() > 1 else self._local_batches()
+        for batch in batches:
+            yield tally.add(batch)
+            self.progress(tally.inputs, self.samples.count)
+
+    def _local_batches(self) -> Iterator[SolutionBatch]:
+        for rows in self.samples.batches():
+            yield from self.predictor.batches(self.samples.read(rows))
+
+    def _distributed_batches(self) -> Iterator[SolutionBatch]:
+        """Divide the batches among the processes, which can exchange only arrays."""
+        predictor = self.predictor
+
+        def answer(arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+            batch = _concatenate_batches(list(predictor.batches(arrays)))
+            notes = np.array([*batch.notes]), np.array([*batch.notes.values()])
+            return [batch.values, batch.errors, batch.trusted, *notes]
+
+        jobs = map(self.samples.read, self.samples.batches(math.prod(predictor.shape)))
+        for _, (values, errors, trusted, names, counts) in devices.distributed_map(answer, jobs):
+            notes = dict(zip(names.tolist(), counts.tolist(), strict=True))
+            yield SolutionBatch(
+                predictor.problem, predictor.points, predictor.times, values, errors, trusted, notes
+            )
 
 
 def _concatenate_batches(batches: list[SolutionBatch]) -> SolutionBatch:
     first = batches[0]
-    arrays: dict[str, Any] = {
-        key: np.concatenate([getattr(b, key) for b in batches])
-        for key in ("values", "errors", "trusted")
-    }
-    notes = {trait: sum(batch.notes[trait] for batch in batches) for trait in first.notes}
-    return replace(first, notes=notes, **arrays)
+    return replace(
+        first,
+        values=np.concatenate([batch.values for batch in batches]),
+        errors=np.concatenate([batch.errors for batch in batches]),
+        trusted=np.concatenate([batch.trusted for batch in batches]),
+        notes={name: sum(batch.notes[name] for batch in batches) for name in first.notes},
+    )

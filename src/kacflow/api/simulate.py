@@ -18,6 +18,7 @@ from kacflow.api.arguments import (
 from kacflow.api.sample import default_points
 from kacflow.api.solution import Solution, SolutionBatch
 from kacflow.api.tally import Tally
+from kacflow.defaults import prediction as defaults
 from kacflow.errors import InputError, suggest, warn_failure
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader
@@ -32,13 +33,9 @@ from kacflow.spaces.norms import FAILURE_THRESHOLD
 from kacflow.spaces.points import Points
 from kacflow.stochastic import monte_carlo
 
-SOLVER_CHECKS = {name: scheme.check for name, scheme in SCHEMES.items()} | {
-    monte_carlo.NAME: monte_carlo.check
-}
-_DEFAULT_PARTICLE_STEPS, _MAX_PARTICLE_STEPS = (
-    2e8,
-    2e9,
-)  # walkers' steps for one input, without and with a tolerance
+# For each solver, a function that raises `InputError` if it does not apply to a problem.
+SOLVER_CHECKS = {name: scheme.check for name, scheme in SCHEMES.items()}
+SOLVER_CHECKS[monte_carlo.NAME] = monte_carlo.check
 
 
 def simulate(
@@ -52,10 +49,31 @@ def simulate(
     seed: int = 0,
     hints: Hints | None = None,
 ) -> Solution:
-    """Solve for each input, refining until the tolerance is met or the work limit is reached.
+    """Solve with a classical solver, refining until the tolerance or the work limit is reached.
 
-    `notes["tolerance_met"]` says which. Either way, `NAME_error` states the error. Only the
-    particles use the `seed`.
+    Args:
+        problem: A `Problem`, the path of a problem file, or the name of an example.
+        inputs: The random values, as for `Model.predict`. A problem that has none takes none.
+        times: The times of the snapshots. The default is 11 even times over the problem's span.
+        at: Scattered points at which to answer: a vector for each axis, by name, or a file of
+            them. The default is the inputs' own points, or else points that resolve the problem.
+        solver: The name of a solver, from those that `check` lists. The default suits the domain.
+        tolerance: The error to reach: relative to how the solution varies, as in `"0.1%"` or
+            `1e-3`, or in a field's units, as in `"T=0.5"`. The default is 0.01% on one axis, 0.1%
+            on more, and 2% for particles.
+        seed: The seed of the particles. No other solver uses it.
+        hints: How to read the files: their variables' names, units and order of axes.
+
+    Returns:
+        A `Solution` like that of `Model.predict`. `notes["tolerance_met"]` says whether the
+        tolerance was met. Either way, `NAME_error` states the error.
+
+    Raises:
+        InputError: If the problem or an argument is invalid, or the solver does not apply.
+        SolveError: If the solution blows up.
+
+    Warns:
+        FailureWarning: If the error at the work limit is too large for the answer to be of use.
     """
     hints = hints or Hints()
     problem = as_problem(problem, hints.encoding)
@@ -64,108 +82,112 @@ def simulate(
     if inputs is None and problem.random:
         raise InputError(
             f"The problem has random values ({', '.join(problem.random)}), so it needs an input. "
-            "`kacflow sample` draws some."
+            "`kacflow sample` makes some."
         )
     if seed < 0:
         raise InputError("The seed must be at least 0.")
-    share = 2e-2 if solver == monte_carlo.NAME else 1e-4 if len(problem.domain.axes) == 1 else 1e-3
-    aim = Tolerance(share, {}) if tolerance is None else read_tolerance(tolerance, problem.fields)
-    aim = replace(aim, relative=aim.relative or share)
-    members = SampleReader.from_source(problem, inputs or {}, hints)
-    given = resample_inputs(problem, members.read())
+    target = _resolve_tolerance(problem, solver, tolerance)
+    samples = SampleReader.from_source(problem, inputs or {}, hints)
+    resampled = resample_inputs(problem, samples.read())
     times = as_times(times, problem)
-    points = (
-        as_points(at, problem.domain, hints, members) or given.points or default_points(problem)[0]
-    )
-    check_output_size(given.inputs.count, len(times), len(problem.result_names), *points.shape)
+    points = as_points(at, problem.domain, hints, samples) or resampled.points
+    points = points or default_points(problem)[0]
+    check_output_size(resampled.inputs.count, len(times), len(problem.result_names), *points.shape)
     if solver == monte_carlo.NAME:
-        return (
-            _simulate_particles(
-                given,
-                times,
-                points,
-                aim,
-                _DEFAULT_PARTICLE_STEPS if tolerance is None else _MAX_PARTICLE_STEPS,
-                seed,
-            )
-            .with_labels(members.labels())
-            .add_sources(paths_in(inputs, at))
+        steps = (
+            defaults.DEFAULT_PARTICLE_STEPS if tolerance is None else defaults.MAX_PARTICLE_STEPS
         )
-    answers = solve(SCHEMES[solver], given, times, points, aim)
+        solution = _simulate_particles(resampled, times, points, target, steps, seed)
+    else:
+        solution = _simulate_scheme(solver, resampled, times, points, target)
+        if "failure" in solution.notes:
+            warn_failure(solution.notes["failure"])
+    return solution.with_labels(samples.labels()).add_sources(paths_in(inputs, at))
+
+
+def _resolve_solver(problem: Problem, requested: str | None) -> str:
+    default = default_scheme(problem)
+    name = requested or default.name
+    if name not in SOLVER_CHECKS:
+        raise InputError(f"There is no solver '{name}'. {suggest(name, SOLVER_CHECKS)}")
+    try:
+        SOLVER_CHECKS[name](problem)
+    except InputError as rejection:
+        default.check(problem)  # if the fault is in the problem, that is what to say
+        raise InputError(
+            f"The {name} solver does not apply. {rejection} Use --solver {default.name}."
+        ) from None
+    return name
+
+
+def _resolve_tolerance(problem: Problem, solver: str, requested: str | float | None) -> Tolerance:
+    """Return the user's tolerance. A field that it leaves out has the solver's default."""
+    rtol = defaults.SIMULATE_RTOL_1D if len(problem.domain.axes) == 1 else defaults.SIMULATE_RTOL
+    if solver == monte_carlo.NAME:
+        rtol = defaults.SIMULATE_RTOL_PARTICLES
+    if requested is None:
+        return Tolerance(rtol, {})
+    tolerance = read_tolerance(requested, problem.fields)
+    return replace(tolerance, relative=tolerance.relative or rtol)
+
+
+def _simulate_scheme(
+    solver: str, resampled: ResampledInputs, times: np.ndarray, points: Points, target: Tolerance
+) -> Solution:
+    problem = resampled.inputs.problem
+    solved = solve(SCHEMES[solver], resampled, times, points, target)
     notes: dict[str, Any] = {
         "solver": solver,
-        "grid": list(answers.finest.shape),
-        "tolerance_met": answers.converged,
+        "grid": list(solved.finest.shape),
+        "tolerance_met": solved.converged,
     }
-    notes |= {} if problem.domain.steady else {"steps": answers.finest.steps}
-    if answers.relative_error > FAILURE_THRESHOLD and not answers.converged:
+    if not problem.domain.steady:
+        notes["steps"] = solved.finest.steps
+    if solved.relative_error > FAILURE_THRESHOLD and not solved.converged:
         notes["failure"] = (
-            f"At its limit on work, the solver's error is {answers.relative_error:.0%} of how the solution "
-            "varies. Widen the problem's thinnest features, or shorten its span of time."
+            f"At its limit on work, the solver's error is {solved.relative_error:.0%} of how the "
+            "solution varies. Widen the problem's thinnest features, or shorten its span of time."
         )
-        warn_failure(notes["failure"])
-    trusted = np.ones(given.inputs.count, bool)
-    batch = SolutionBatch(problem, points, times, answers.values, answers.errors, trusted)
-    return (
-        Solution.of(batch, _batch_notes(batch) | notes)
-        .with_labels(members.labels())
-        .add_sources(paths_in(inputs, at))
+    trusted = np.ones(resampled.inputs.count, bool)
+    batch = SolutionBatch(problem, points, times, solved.values, solved.errors, trusted)
+    return Solution.from_batch(batch, _batch_notes(batch) | notes)
+
+
+def _simulate_particles(
+    resampled: ResampledInputs,
+    times: np.ndarray,
+    points: Points,
+    target: Tolerance,
+    max_steps: float,
+    seed: int,
+) -> Solution:
+    """Solve by the Feynman-Kac formula, with at most `max_steps` particles times steps."""
+    inputs = resampled.inputs
+    problem, discretisation = inputs.problem, inputs.discretisation
+    # Particles need no grid. This coarse one only serves to check the inputs and find their size.
+    counts = (16,) * len(problem.domain.axes)
+    shape = discretisation.fit_shape(discretisation.shape_for_counts(counts))
+    default_scheme(problem).check_inputs(inputs, shape)
+    estimate, error, converged = monte_carlo.adaptive_estimate(
+        inputs, times, points, target, max_steps, seed
     )
+    layout = (inputs.count, len(times), 1, *points.shape)
+    dirichlet = DirichletNodes.from_points(points, problem)
+    values = inputs.apply_dirichlet(estimate.values.reshape(layout), times, dirichlet)
+    inherited = resampling_error(resampled, inputs.initial_field(shape)[:, None])
+    errors = np.hypot(error[..., None], inherited)
+    notes = {
+        "solver": monte_carlo.NAME,
+        "walkers": estimate.particle_count,
+        "steps": estimate.steps,
+        "tolerance_met": converged,
+    }
+    batch = SolutionBatch(problem, points, times, values, errors, np.ones(inputs.count, bool))
+    noise = batch.data_vars("_standard_error", estimate.standard_errors.reshape(layout))
+    return Solution.from_batch(batch, _batch_notes(batch) | notes, noise)
 
 
 def _batch_notes(batch: SolutionBatch) -> dict[str, object]:
     tally = Tally()
     tally.add(batch)
     return tally.notes()
-
-
-def _resolve_solver(problem: Problem, asked: str | None) -> str:
-    name, usual = asked or default_scheme(problem).name, default_scheme(problem)
-    if name not in SOLVER_CHECKS:
-        raise InputError(f"There is no solver '{name}'. {suggest(name, SOLVER_CHECKS)}")
-    try:
-        SOLVER_CHECKS[name](problem)
-    except InputError as objection:
-        usual.check(problem)  # if the fault is in the problem, that is what to say
-        raise InputError(
-            f"The {name} solver does not apply. {objection} Use --solver {usual.name}."
-        ) from None
-    return name
-
-
-def _simulate_particles(
-    given: ResampledInputs,
-    times: np.ndarray,
-    points: Points,
-    aim: Tolerance,
-    most_work: float,
-    seed: int,
-) -> Solution:
-    inputs, problem, discretisation = (
-        given.inputs,
-        given.inputs.problem,
-        given.inputs.discretisation,
-    )
-    shape = discretisation.fit_shape(
-        discretisation.shape_for_counts((16,) * len(problem.domain.axes))
-    )
-    default_scheme(problem).check_inputs(inputs, shape)
-    estimate, error, met = monte_carlo.adaptive_estimate(
-        inputs, times, points, aim, most_work, seed
-    )
-    layout = (inputs.count, len(times), 1, *points.shape)
-    values = inputs.apply_dirichlet(
-        estimate.values.reshape(layout), times, DirichletNodes.from_points(points, problem)
-    )
-    errors = np.hypot(
-        error[..., None], resampling_error(given, inputs.initial_field(shape)[:, None])
-    )
-    notes = {
-        "solver": monte_carlo.NAME,
-        "walkers": estimate.particle_count,
-        "steps": estimate.steps,
-        "tolerance_met": met,
-    }
-    batch = SolutionBatch(problem, points, times, values, errors, np.ones(inputs.count, bool))
-    noise = batch.data_vars("_standard_error", estimate.standard_errors.reshape(layout))
-    return Solution.of(batch, _batch_notes(batch) | notes, noise)

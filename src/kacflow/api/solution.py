@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,73 +13,101 @@ from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
 from kacflow.spaces.points import Points, delaunay_triangles
 
+# Arrays by name, each with the names of its dimensions, as in xarray.
 DataVars = dict[str, tuple[Dimensions, np.ndarray]]
 
 
 def dimensions_of(points: Points) -> Dimensions:
+    """Return the names of the dimensions of values at these points."""
     return (POINT_DIM,) if points.scattered else tuple(points.coordinates)
 
 
 def labelled_coordinates(points: Points) -> DataVars:
+    """Return the points' coordinates, each with its dimension."""
     return {a: ((POINT_DIM if points.scattered else a,), v) for a, v in points.coordinates.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class SolutionBatch:
-    """Some inputs' answers. The outputs count as further fields."""
+    """The answers to N inputs, as plain arrays. The outputs count as further fields.
+
+    Attributes:
+        problem: The problem that was solved.
+        points: Where the values lie.
+        times: The times of the snapshots.
+        values: The answers, (N, times, fields + outputs, *points.shape).
+        errors: The stated root mean square errors, (N, times, fields + outputs).
+        trusted: Whether each input is like the training family, (N,).
+        notes: How many inputs failed each test of that, and under `unmet` whether the fallback
+            missed its tolerance.
+    """
 
     problem: Problem
     points: Points
     times: np.ndarray
-    values: np.ndarray  # (N, times, fields, *points)
-    errors: np.ndarray  # (N, times, fields)
+    values: np.ndarray
+    errors: np.ndarray
     trusted: np.ndarray
     notes: dict[str, Any] = field(default_factory=dict)
 
-    def data_vars(self, suffix: str, values: np.ndarray, of_each: bool = True) -> DataVars:
-        """(N, times, fields, ...) by name, without the axes that a problem or an output lacks."""
-        problem, parts = self.problem, {}
+    def data_vars(self, suffix: str, values: np.ndarray, per_sample: bool = True) -> DataVars:
+        """Split (N, times, fields + outputs, ...) into an array `NAME` + `suffix` for each.
+
+        A steady problem loses the axis of time, and an output that is one number those of space.
+        Unless `per_sample`, N is 1, and its axis is dropped too.
+        """
+        problem, data_vars = self.problem, {}
+        dimensions = (SAMPLE_DIM, "t", *dimensions_of(self.points))
         for index, name in enumerate(problem.result_names[: values.shape[2]]):
-            output, own = problem.outputs.get(name), values[:, :, index]
+            output, array = problem.outputs.get(name), values[:, :, index]
             varies = output is None or varies_in_space(output, problem.domain)
-            kept = [of_each, not problem.domain.steady, *[varies] * (own.ndim - 2)]
-            dimensions = zip((SAMPLE_DIM, "t", *dimensions_of(self.points)), kept, strict=False)
-            parts[name + suffix] = (
-                tuple(dimension for dimension, keep in dimensions if keep),
-                np.asarray(own[tuple(slice(None) if keep else 0 for keep in kept)]),
-            )
-        return parts
+            kept = [per_sample, not problem.domain.steady, *[varies] * (array.ndim - 2)]
+            array = array[tuple(slice(None) if keep else 0 for keep in kept)]
+            data_vars[name + suffix] = tuple(compress(dimensions, kept)), np.asarray(array)
+        return data_vars
 
 
 class Solution(LabelledArrays):
-    """Arrays by name: the coordinates, `t`, each field and output, its `NAME_error`, and `trusted`.
+    """The result of `predict` or `simulate`: a mapping from names to NumPy arrays.
 
-    `notes` says how they were found, as plain data.
+    For N inputs it has these entries, in physical units. A steady problem has no axis of times.
+
+    | Name | Shape | Meaning |
+    |---|---|---|
+    | each axis, and `t` | vectors | The points and the times. |
+    | each field and output | `(N, times, *points)` | One that is a number has no points. |
+    | `NAME_error` | `(N, times)` | The stated root mean square error over the domain. |
+    | `trusted` | `(N,)` | False for an input that is out of distribution. |
+
+    `solution.save(path)` writes it in the format that the suffix names.
+
+    Attributes:
+        notes: How the answers were found, as plain data: the number of inputs, how many were
+            trusted and why not, the typical stated errors, and any classical solver that ran.
     """
 
-    def __init__(self, batch: SolutionBatch, parts: DataVars, notes: dict[str, Any]) -> None:
+    def __init__(self, batch: SolutionBatch, data_vars: DataVars, notes: dict[str, Any]) -> None:
         times: DataVars = {} if batch.problem.domain.steady else {"t": (("t",), batch.times)}
         super().__init__(
-            times | labelled_coordinates(batch.points) | parts,
+            times | labelled_coordinates(batch.points) | data_vars,
             partial(delaunay_triangles, batch.points),
         )
         self.notes = notes
         self.add_sources(batch.problem.files)
 
     @classmethod
-    def of(
-        cls, batch: SolutionBatch, notes: dict[str, Any], more: DataVars | None = None
+    def from_batch(
+        cls, batch: SolutionBatch, notes: dict[str, Any], extra: DataVars | None = None
     ) -> "Solution":
-        parts = (
-            batch.data_vars("", batch.values)
-            | batch.data_vars("_error", batch.errors)
-            | (more or {})
-        )
-        return cls(batch, parts | {"trusted": ((SAMPLE_DIM,), batch.trusted)}, notes)
+        """Label a batch's values, errors and `trusted`, together with any `extra` arrays."""
+        data_vars = batch.data_vars("", batch.values) | batch.data_vars("_error", batch.errors)
+        data_vars |= (extra or {}) | {"trusted": ((SAMPLE_DIM,), batch.trusted)}
+        return cls(batch, data_vars, notes)
 
     def with_labels(self, labels: SampleLabels | None) -> "Solution":
-        """With any labels that a table gave its inputs."""
+        """Add any labels that a table gave its inputs, in place, and return this solution."""
         if labels is not None:
-            self[SAMPLE_DIM], self.dimensions[SAMPLE_DIM] = labels.values, (SAMPLE_DIM,)
+            self[SAMPLE_DIM] = labels.values
+            self.dimensions[SAMPLE_DIM] = (SAMPLE_DIM,)
             self.verbatim[SAMPLE_DIM] = SAMPLE_DIM, labels.cells
         return self

@@ -1,4 +1,4 @@
-"""What is worth saying of many inputs' answers."""
+"""Running summaries of many inputs' answers, which need not all be in memory."""
 
 from collections import Counter
 from typing import Any
@@ -11,14 +11,17 @@ from kacflow.solvers import default_scheme
 
 
 class Tally:
-    """Their number, which were trusted, and the stated errors."""
+    """Counts the inputs and those that were trusted, and keeps their stated errors."""
 
     def __init__(self) -> None:
-        self.inputs = self.trusted = 0
+        self.inputs = 0
+        self.trusted = 0
         self.counts = Counter[str]()
-        self.errors: list[np.ndarray] = []  # each input's mean and largest, over time
+        # For each batch, (2, N, fields + outputs): the mean and the largest over time.
+        self.errors: list[np.ndarray] = []
 
     def add(self, batch: SolutionBatch) -> SolutionBatch:
+        """Count a batch, and return it."""
         self.inputs += len(batch.trusted)
         self.trusted += int(batch.trusted.sum())
         self.counts.update(batch.notes)
@@ -27,49 +30,46 @@ class Tally:
         return batch
 
     def notes(self) -> dict[str, Any]:
+        """Return the counts, and each result's median and largest stated error, if it has any."""
         stated: dict[str, Any] = {}
-        for name, errors in zip(
-            self.problem.result_names, np.concatenate(self.errors, 1).T, strict=False
-        ):
-            known = errors[np.isfinite(errors[:, 0])]
-            stated[name] = (
-                {"median": float(np.median(known[:, 0])), "largest": float(known.max())}
-                if len(known)
-                else None
-            )
+        by_result = np.concatenate(self.errors, axis=1).T
+        for name, errors in zip(self.problem.result_names, by_result, strict=False):
+            stated[name] = None
+            if len(finite := errors[np.isfinite(errors[:, 0])]):
+                median, largest = np.median(finite[:, 0]), finite.max()
+                stated[name] = {"median": float(median), "largest": float(largest)}
         return {"inputs": self.inputs, "trusted": self.trusted, "stated_error": stated}
 
     def prediction_notes(self, fallback: bool) -> dict[str, Any]:
-        unlike = {trait: n for trait, n in self.counts.items() if n and trait != "unmet"}
-        solver = {
-            "solver": default_scheme(self.problem).name,
-            "tolerance_met": not self.counts["unmet"],
-        }
-        return (
-            self.notes()
-            | {"unlike_the_family": unlike}
-            | ({"fallback": solver} if fallback and unlike else {})
-        )
+        """Return `notes`, with why inputs were out of distribution and how the fallback fared."""
+        violations = {name: n for name, n in self.counts.items() if n and name != "unmet"}
+        notes = self.notes() | {"unlike_the_family": violations}
+        if fallback and violations:
+            solver = default_scheme(self.problem).name
+            notes["fallback"] = {"solver": solver, "tolerance_met": not self.counts["unmet"]}
+        return notes
 
 
 class EnsembleSummary:
-    """The statistics of the answers themselves."""
+    """Statistics of the answers over the inputs, at each time and point."""
 
     def __init__(self, first: SolutionBatch) -> None:
+        """Take the shapes from the `first` batch, which is not yet added."""
         self.values = StreamingStatistics(first.values[0])
         self.squared_errors = np.zeros(first.errors.shape[1:])
 
     def add(self, batch: SolutionBatch) -> None:
+        """Include a batch."""
         self.values.add(batch.values)
         self.squared_errors += np.sum(batch.errors**2, axis=0)
 
     def data_vars(self, batch: SolutionBatch) -> DataVars:
-        figures = {"mean": self.values.mean(), "std": self.values.std()}
-        figures |= {
-            f"q{100 * q:02.0f}": v for q, v in zip(QUANTILES, self.values.quantiles(), strict=True)
-        }
-        figures["error"] = np.sqrt(self.squared_errors / self.values.count)
-        parts: DataVars = {}
-        for kind, values in figures.items():
-            parts |= batch.data_vars(f"_{kind}", values[None], of_each=False)
-        return parts
+        """Return each result's mean, deviation, quantiles and RMS error, laid out as `batch` is."""
+        statistics = {"mean": self.values.mean(), "std": self.values.std()}
+        for level, values in zip(QUANTILES, self.values.quantiles(), strict=True):
+            statistics[f"q{100 * level:02.0f}"] = values
+        statistics["error"] = np.sqrt(self.squared_errors / self.values.count)
+        data_vars: DataVars = {}
+        for kind, values in statistics.items():
+            data_vars |= batch.data_vars(f"_{kind}", values[None], per_sample=False)
+        return data_vars

@@ -8,11 +8,14 @@ from kacflow.runs import folder
 
 
 class TrainedModel:
+    """The base of `Model` and `OneSolution`: a run's problem and result, and a way to save it."""
+
     def __init__(self, run: folder.Run) -> None:
         self._run = run
 
     @property
     def problem(self) -> Problem:
+        """The problem that was trained on."""
         return self._run.problem
 
     @property
@@ -21,7 +24,16 @@ class TrainedModel:
         return self._run.result
 
     def save(self, run: str | Path, *, overwrite: bool = False) -> None:
-        """Without a checkpoint, so the copy cannot be trained further."""
+        """Write the model as a run folder. It has no checkpoint, so it cannot be trained further.
+
+        Args:
+            run: The folder to write.
+            overwrite: Whether to replace a run that is there. Other files in it are kept.
+
+        Raises:
+            InputError: If the folder holds a run and `overwrite` is false, holds something that is
+                not a run, or holds a file that the problem reads and saving would replace.
+        """
         folder.check_inputs_survive(Path(run), self.problem)
         with folder.claimed(Path(run), overwrite):
             folder.save(self._run, Path(run), trained_here=False)

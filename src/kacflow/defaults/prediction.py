@@ -3,7 +3,7 @@
 # --- Precision ---
 
 # Inputs. A prediction of at most this many runs the network in float64, so that finite
-# differences of it are not lost in rounding. Float64 takes up to twice as long, which a larger
+# differences of it are not lost in rounding. Float64 is slower, which a larger
 # batch would notice. It equals the size to which small batches are padded anyway.
 MAX_FLOAT64_INPUTS = 16
 
@@ -59,14 +59,14 @@ MIN_THRESHOLD_REFINEMENT = 1.2
 # miss the quadrature's error. Empirical.
 THRESHOLD_STEP_FRACTION = 0.6
 
-# In second differences: how far a peak is taken to lie above the largest sampled value. It is more
-# than a parabola's 1/8, since the samples interpolate a solution that is itself in error. If
+# In second differences: how far a peak can lie above the middle of a cell, with a margin. If
 # smaller, the stated error of a maximum can miss a peak between the points. Empirical.
 PEAK_OVERSHOOT = 5 / 8
 
 # --- simulate ---
 
-# Relative tolerances when none is given. Each is what its solver meets in seconds. Empirical.
+# Relative tolerances when none is given. Tighter ones take longer, most of all for particles,
+# whose work grows as the inverse square of the tolerance. Empirical.
 SIMULATE_RTOL_1D = 1e-4
 SIMULATE_RTOL = 1e-3
 SIMULATE_RTOL_PARTICLES = 2e-2
@@ -111,8 +111,8 @@ REFERENCE_SAFETY_FACTOR = 3.0
 
 # --- compare ---
 
-# The surrogate's relative error counts as at most this, since a solver that is coarsened further
-# solves nothing.
+# The surrogate's relative error counts as at most this, so that no solver is coarsened until its
+# answer means nothing.
 MAX_COMPARED_RTOL = 0.1
 
 # A solver is not timed if one input would cost more nominal seconds than this, or more than this

@@ -70,7 +70,7 @@ class SolutionOutputs:
         for part in quantities(expression):
             if isinstance(part, Reduction):
                 value = self._reduction(part, points.get("t"), xp)
-            elif (name := getattr(base_operand(part), "name", None)) in fields:
+            elif (name := getattr(base_operand(part), "name", "")) in fields:
                 orders = _orders(part, self._problem.domain.coordinates)
                 value = derivative(orders)[..., fields.index(name)]
             else:
