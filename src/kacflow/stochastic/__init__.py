@@ -1,1 +1,7 @@
-"""Stochastic processes, their sample paths, and Monte Carlo estimates by the Feynman-Kac formula."""
+"""Stochastic processes, their sample paths, and Monte Carlo estimates by the Feynman-Kac formula.
+
+There is one `sampler.Sampler`. It is composed of a `process`, a source of `noise`, and the rules in
+`boundaries` and `interfaces`, which measure a geometry through its signed `distance`. `equation`
+builds these parts from a problem. `monte_carlo` is the `particles` solver, and `exits` follows
+paths until they leave a box.
+"""

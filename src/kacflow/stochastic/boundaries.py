@@ -1,56 +1,201 @@
-"""A domain's walls as planes and arcs, for particles to measure their distance from."""
+"""What a boundary does to particles: it absorbs them, reflects them, or wraps them around.
 
+A condition (`Absorb`, `Reflect`, `Robin`) says what holds on a piece of boundary. A rule finds the
+steps that meet it: `BrownianBridge` for any shape, and `MirrorImage` for a box.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from kacflow.problem.domain import Domain
+from kacflow.defaults import particles as defaults
+from kacflow.stochastic.distance import BoxDistance, SignedDistance
+from kacflow.stochastic.noise import bridge_penetration, independent_normals
+from kacflow.stochastic.particles import ParticleState, Step
+
+# The factor and the term in u(before the contact) = term + factor·u(after it).
+Substitution = tuple[ArrayLike, ArrayLike]
 
 
-class SignedDistance(NamedTuple):
-    """One row for each. The domain lies on the side to which the distance is positive."""
+class Absorb(NamedTuple):
+    """The Dirichlet condition u = value."""
 
-    anchor: np.ndarray  # a point of a plane, or an arc's centre
-    inward_normal: (
-        np.ndarray
-    )  # a plane's normal, or the direction from an arc's centre to its middle
-    tangent: np.ndarray  # an edge's direction
-    radius: np.ndarray  # zero for a plane, and negative for a hole
-    extent: np.ndarray  # (2,): an edge's ends along it, or the least cosine of an arc, twice
-    overhangs: np.ndarray  # (2,): whether the edge's line leaves the domain beyond each end
+    value: ArrayLike = 0.0
 
-    def distances(self, places: Array) -> tuple[Array, Array]:
-        """From (M, axes) to the signed distance (M, barriers), and the inward normal."""
-        offsets = places[:, None] - self.anchor
-        flat = jnp.sum(offsets * self.inward_normal, axis=-1)
-        normal = jnp.broadcast_to(self.inward_normal, offsets.shape)
-        if not self.radius.any():
-            return flat, normal
-        radial = jnp.linalg.norm(offsets, axis=-1) + 1e-300
-        side = np.sign(self.radius)
-        around = -side[:, None] * offsets / radial[..., None]
-        curved = self.radius != 0
-        return jnp.where(curved, self.radius - side * radial, flat), jnp.where(
-            curved[:, None], around, normal
+    def on_contact(self, local_time: Array) -> Substitution:
+        """End the path on the prescribed value."""
+        return 0.0, self.value
+
+    def on_mirroring(self, depth: Array) -> Substitution:
+        """Continue u - value oddly, which cancels the paths that touch the side and return."""
+        return -1.0, 2 * self.value
+
+
+class Reflect(NamedTuple):
+    """The Neumann condition ∂u/∂n = flux, where n points outward."""
+
+    flux: ArrayLike = 0.0
+
+    def on_contact(self, local_time: Array) -> Substitution:
+        """Accumulate the flux over the local time, which is a length."""
+        return 1.0, self.flux * local_time
+
+    def on_mirroring(self, depth: Array) -> Substitution:
+        """Continue u evenly, plus the flux over the distance from the image."""
+        return 1.0, 2 * depth * self.flux
+
+
+class Robin(NamedTuple):
+    """The Robin condition ∂u/∂n = flux - rate·u, where n points outward."""
+
+    flux: ArrayLike
+    rate: ArrayLike
+
+    def on_contact(self, local_time: Array) -> Substitution:
+        """Let the weight decay at the rate while it accumulates the flux over the local time."""
+        decay = self.rate * local_time
+        mean_weight = jnp.where(decay == 0, 1, -jnp.expm1(-decay) / decay)
+        return jnp.exp(-decay), self.flux * local_time * mean_weight
+
+
+class Contact(NamedTuple):
+    """Where each of M particles is nearest to the boundary in a step."""
+
+    time: Array  # (M,)
+    point: Array  # (M, axes), on the boundary
+    inward_normal: Array  # (M, axes)
+    piece: Array  # (M,): an index into the signed distance's pieces
+
+
+Condition = Absorb | Reflect | Robin
+# Each condition, with the contacts (M,) at which it holds. A later one overrides an earlier one.
+Conditions = Callable[[Contact], Iterable[tuple[ArrayLike, Condition]]]
+
+
+@dataclass(frozen=True, eq=False)
+class BrownianBridge:
+    """The rule for any boundary, which also finds the contacts in the middle of a step.
+
+    Between two steps a path is a Brownian bridge, so its deepest penetration of a plane can be
+    sampled exactly. That depth is the reflected path's local time. So one number absorbs, reflects
+    or partly absorbs the particle, and the step keeps its weak order of one.
+    """
+
+    distance: SignedDistance
+    conditions: Conditions
+    max_contacts: int = defaults.MAX_CONTACTS
+
+    def apply(self, step: Step, state: ParticleState, key: Array) -> ParticleState:
+        """Meet the nearest pieces in turn, as many as can form a corner."""
+        count = min(step.start.shape[1], len(self.distance.names), self.max_contacts)
+        normals: list[Array] = []
+        for contact_key in jax.random.split(key, count):
+            contact, depth, normal = self._nearest_contact(
+                step, state.position, normals, contact_key
+            )
+            normals.append(normal)
+            state = self._meet(step, state, contact, depth)
+        return state
+
+    def _nearest_contact(
+        self, step: Step, end: Array, earlier_normals: list[Array], key: Array
+    ) -> tuple[Contact, Array, Array]:
+        """Find the piece that is likeliest to be met, among those not yet tried.
+
+        Returns:
+            The contact, the path's depth beyond the piece, and the piece's normal. The last two
+            are zero where no piece is left.
+        """
+        radius = defaults.STEP_RADIUS_SIGMAS * jnp.sqrt(step.variance.sum(axis=-1))
+        possible = self.distance.can_meet(step.start, end, radius)
+        for normal in earlier_normals:
+            possible &= self.distance.normal_components(end, normal) < defaults.SAME_PIECE_COSINE
+        before = jnp.maximum(self.distance.distances(step.start), 0)
+        after = self.distance.distances(end)
+        # The margin ranks the pieces that a particle starts on.
+        remoteness = jnp.where(after < 0, after, (before + 1e-9 * radius[:, None]) * after)
+        piece = jnp.argmin(jnp.where(possible, remoteness, jnp.inf), axis=1)
+        possible, before, after = (
+            a[jnp.arange(len(end)), piece] for a in (possible, before, after)
         )
+        normal = self.distance.inward_normal(end, piece)
+        depth = bridge_penetration(before, after, step.variance_along(normal), key)
+        contact = Contact(step.time, end - after[:, None] * normal, normal, piece)
+        return contact, jnp.where(possible, depth, 0), normal * possible[:, None]
 
-    def within_extent(self, places: Array, reach: Array) -> Array:
-        """Whether each barrier extends as far as its own place (M, barriers, axes)."""
-        offsets, margin = places - self.anchor, reach[:, None, None] * self.overhangs
-        along = jnp.sum(offsets * self.tangent, axis=-1)
-        straight = (along >= self.extent[:, 0] - margin[..., 0]) & (
-            along <= self.extent[:, 1] + margin[..., 1]
-        )
-        facing = jnp.sum(offsets * self.inward_normal, axis=-1) >= self.extent[
-            :, 0
-        ] * jnp.linalg.norm(offsets, axis=-1)
-        return jnp.where(self.radius != 0, facing, straight)
+    def _meet(
+        self, step: Step, state: ParticleState, contact: Contact, depth: Array
+    ) -> ParticleState:
+        """Apply the conditions, and push the survivors back along the conormal by `depth`."""
+        factor, term = jnp.ones_like(depth), jnp.zeros_like(depth)
+        for holds, condition in self.conditions(contact):
+            new_factor, new_term = condition.on_contact(depth)
+            factor = jnp.where((depth > 0) & holds, new_factor, factor)
+            term = jnp.where((depth > 0) & holds, new_term, term)
+        normal = contact.inward_normal
+        variance = step.variance_along(normal)[:, None]
+        conormal = jnp.where(variance > 0, step.covariance_times(normal) / variance, normal)
+        pushed = state.position + depth[:, None] * conormal
+        position = jnp.where(factor[:, None] == 0, contact.point, pushed)
+        return state.substitute(position, factor, term)
 
 
-def signed_distance_of(domain: Domain) -> tuple[SignedDistance, list[frozenset[str]]]:
-    """Return the distance from each piece of the boundary, and the names that each goes by."""
-    pieces = domain.geometry.boundary_primitives()
-    columns = (np.array([piece[i] for piece in pieces]) for i in range(len(SignedDistance._fields)))
-    return SignedDistance(*columns), [piece.names for piece in pieces]
+@dataclass(frozen=True, eq=False)
+class MirrorImage:
+    """The method of images on a box: a particle that ends outside moves to its mirror image.
+
+    It samples nothing, and reads each side's data once for all the particles from a point. Weights
+    become negative and never zero, so it suits one step and not a long path.
+    """
+
+    distance: BoxDistance
+    conditions: tuple[Absorb | Reflect, ...]  # of each side
+
+    def apply(self, step: Step, state: ParticleState, key: Array) -> ParticleState:
+        """Mirror in each side in turn. A position that is not finite is left alone."""
+        box, units = self.distance, np.eye(state.position.shape[-1], dtype=np.float32)
+        sides = zip(box.axes, box.signs.tolist(), box.coordinates.tolist(), strict=True)
+        for (axis, sign, coordinate), condition in zip(sides, self.conditions, strict=True):
+            depth = sign * (coordinate - state.position[..., axis])
+            outside = (depth > 0) & (depth < jnp.inf)
+            depth = jnp.where(outside, depth, 0)
+            factor, term = condition.on_mirroring(depth)
+            image = state.position + 2 * sign * depth[..., None] * units[axis]
+            state = state.substitute(
+                image, jnp.where(outside, factor, 1), jnp.where(outside, term, 0)
+            )
+        return state
+
+
+@dataclass(frozen=True, eq=False)
+class Periodic:
+    """The rule that wraps particles around the periodic axes of a box."""
+
+    bounds: np.ndarray  # (axes, 2)
+    is_periodic: np.ndarray  # (axes,)
+
+    def apply(self, step: Step, state: ParticleState, key: Array) -> ParticleState:
+        """Move each particle by whole periods into the box."""
+        low, high = self.bounds.T
+        # On a CPU this is several times faster than the remainder operator.
+        wrapped = state.position - (high - low) * jnp.floor((state.position - low) / (high - low))
+        return state._replace(position=jnp.where(self.is_periodic, wrapped, state.position))
+
+
+@dataclass(frozen=True)
+class RadialSymmetry:
+    """The rule for a first axis that is a radius: the step is in the full space."""
+
+    hidden_axes: int  # 1 for a cylinder, and 2 for a sphere
+
+    def apply(self, step: Step, state: ParticleState, key: Array) -> ParticleState:
+        """Add the motion along the hidden axes, and keep only the radius."""
+        sideways = independent_normals(key, (*state.position.shape[:-1], self.hidden_axes))
+        squared = state.position[..., 0] ** 2 + step.variance[..., 0] * jnp.sum(sideways**2, -1)
+        return state._replace(position=state.position.at[..., 0].set(jnp.sqrt(squared)))

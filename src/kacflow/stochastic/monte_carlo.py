@@ -1,12 +1,15 @@
-"""Solving at any points with sampled particles, and no mesh."""
+"""The `particles` solver: Monte Carlo estimates of a linear problem at any points, with no mesh."""
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import numpy as np
+from jax import Array
 
 from kacflow.cores import thread_map
+from kacflow.defaults import particles as defaults
 from kacflow.errors import InputError, SolveError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import fixed_events, input_events
@@ -20,30 +23,31 @@ from kacflow.solvers import default_scheme
 from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.norms import allowed_error
 from kacflow.spaces.points import Points
-from kacflow.stochastic.paths import WEIGHT_CUTOFF, ParticleState, process_of, simulate_paths
+from kacflow.stochastic.equation import generator_of, sampler_of
+from kacflow.stochastic.particles import ParticleState
 
 NAME = "particles"
 _BATCH_SIZE = 2**14
-_MIN_PARTICLES, _MIN_STEPS = 256, 8
-_MAX_CROSSINGS = (
-    400  # of the domain, after which a steady problem's walkers must have been absorbed
-)
 
 
 @dataclass(frozen=True, eq=False)
 class MonteCarloEstimate:
+    """Means over `particle_count` paths of `steps` steps from each time and point."""
+
     values: np.ndarray  # (N, times, points)
-    standard_errors: np.ndarray
+    standard_errors: np.ndarray  # (N, times, points)
     particle_count: int
     steps: int
 
     @property
     def rms_standard_error(self) -> np.ndarray:
+        """The root mean square of the standard errors over the points, (N, times)."""
         return np.asarray(np.sqrt(np.mean(self.standard_errors**2, axis=-1)))
 
 
 def check(problem: Problem) -> None:
-    process_of(problem)
+    """Raise `InputError` if particles cannot solve the problem."""
+    generator_of(problem)
     if problem.outputs:
         raise InputError("Particles give values at single points, and no [outputs].")
     if needs_flux_form(problem):
@@ -51,105 +55,127 @@ def check(problem: Problem) -> None:
 
 
 def estimate(
-    inputs: Inputs, times: np.ndarray, points: Points, walkers: int, steps: int, seed: int
+    inputs: Inputs, times: np.ndarray, points: Points, particles: int, steps: int, seed: int
 ) -> MonteCarloEstimate:
-    """With so many walkers from each point and time, shared by inputs with the same numbers."""
-    problem, places = inputs.problem, points.to_array()
-    total = len(times) * len(places) * walkers
-    size = min(_BATCH_SIZE, 2 ** math.ceil(math.log2(total)))
-    sums = np.zeros((2, inputs.count, len(times) * len(places)))
-    distinct, owners = np.unique(
+    """Estimate the solution with a fixed number of particles from each time and point.
+
+    Inputs with the same scalar parameters share their paths. It raises `SolveError` if a value is
+    not finite.
+    """
+    starts = points.to_array()
+    sums = np.zeros((2, inputs.count, len(times) * len(starts)))
+    # The column of zeros puts inputs that have no parameters into one group.
+    distinct, groups = np.unique(
         np.c_[np.zeros(inputs.count), inputs.numbers()], axis=0, return_inverse=True
     )
-    for group, (_, *numbers) in enumerate(distinct):
-        members = inputs[owners == group]
-
-        def values_from(
-            first: int, members: Inputs = members, numbers: list[float] = numbers
-        ) -> tuple[np.ndarray, np.ndarray]:
-            queries = np.minimum(first + np.arange(size), total - 1) // walkers
-            at_time, at_point = np.divmod(queries, len(places))
-            walked = simulate_backward(
-                problem,
-                numbers,
-                places[at_point],
-                times[at_time],
-                steps,
-                (seed, steps, first // size),
-            )
-            ends = (
-                _initial_at(members, np.asarray(walked.position))
-                if walked.weight.any() and not problem.domain.steady
-                else 0
-            )
-            values = np.broadcast_to(
-                walked.accumulated + walked.weight * ends, (members.count, size)
-            )
-            return queries[: total - first], values[:, : total - first]
-
-        for queries, values in thread_map(values_from, range(0, total, size)):
-            starts = np.flatnonzero(np.diff(queries, prepend=-1))
-            for power, moment in enumerate(sums, 1):
-                moment[np.ix_(owners == group, queries[starts])] += np.add.reduceat(
-                    values**power, starts, axis=1
-                )
-    means, squares = sums.reshape(2, inputs.count, len(times), len(places)) / walkers
+    for group, (_, *parameters) in enumerate(distinct):
+        sums[:, groups == group] = _moment_sums(
+            inputs[groups == group], parameters, times, starts, particles, steps, seed
+        )
+    means, squares = sums.reshape(2, inputs.count, len(times), len(starts)) / particles
     if not np.isfinite(squares).all():
         raise SolveError("The particles' values are not finite: the solution blows up.")
-    return MonteCarloEstimate(
-        means, np.sqrt(np.maximum(squares - means**2, 0) / (walkers - 1)), walkers, steps
-    )
+    standard_errors = np.sqrt(np.maximum(squares - means**2, 0) / (particles - 1))
+    return MonteCarloEstimate(means, standard_errors, particles, steps)
+
+
+def _moment_sums(
+    inputs: Inputs,
+    parameters: list[float],
+    times: np.ndarray,
+    starts: np.ndarray,
+    particles: int,
+    steps: int,
+    seed: int,
+) -> np.ndarray:
+    """Return (2, N, times·points): the sums of the paths' values, and of their squares."""
+    total = len(times) * len(starts) * particles
+    size = min(_BATCH_SIZE, 2 ** math.ceil(math.log2(total)))
+
+    def sample_batch(first: int) -> tuple[np.ndarray, np.ndarray]:
+        queries = np.minimum(first + np.arange(size), total - 1) // particles
+        at_time, at_point = np.divmod(queries, len(starts))
+        batch_seed = seed, steps, first // size
+        ended = simulate_backward(
+            inputs.problem, parameters, starts[at_point], times[at_time], steps, batch_seed
+        )
+        return queries[: total - first], _path_values(inputs, ended)[:, : total - first]
+
+    sums = np.zeros((2, inputs.count, len(times) * len(starts)))
+    for queries, values in thread_map(sample_batch, range(0, total, size)):
+        firsts = np.flatnonzero(np.diff(queries, prepend=-1))
+        for power, moment in enumerate(sums, 1):
+            moment[:, queries[firsts]] += np.add.reduceat(values**power, firsts, axis=1)
+    return sums
+
+
+def _path_values(inputs: Inputs, ended: ParticleState) -> np.ndarray:
+    """Return (N, M): each path's value for each input."""
+    position, weight, accumulated = map(np.asarray, ended)
+    values = np.tile(accumulated, (inputs.count, 1))
+    if (alive := weight != 0).any() and not inputs.problem.domain.steady:
+        values[:, alive] += weight[alive] * _initial_at(inputs, position[alive])
+    return values
 
 
 def simulate_backward(
     problem: Problem,
-    numbers: list[float],
+    parameters: list[float],
     starts: np.ndarray,
     times: np.ndarray,
     steps: int,
     seed: tuple[int, ...],
 ) -> ParticleState:
-    """To the initial time. In a steady problem `steps` cross the domain, and walls end the walk."""
+    """Follow paths from `starts` (M, axes) at `times` (M,) to the initial time, in float64.
+
+    `parameters` are the problem's scalar inputs. In a steady problem, `steps` steps diffuse across
+    the domain, and paths go on until they are absorbed. It raises `SolveError` if too few are.
+    """
     domain = problem.domain
-    lengths = (times - domain.time.low) / steps
+    dt = (times - domain.time.low) / steps
     if domain.steady:
-        lengths = np.full(len(times), min(domain.lengths) ** 2 / (8 * steps))
-        steps = 8 * _MAX_CROSSINGS * steps
+        # At unit diffusivity, the mean time to leave a slab of width L from its middle is L²/8.
+        dt = np.full(len(times), min(domain.lengths) ** 2 / (8 * steps))
+        steps = 8 * defaults.MAX_CROSSINGS * steps
     with jax.enable_x64(True):
         key = jax.random.key(int(np.random.SeedSequence(seed).generate_state(1)[0]))
-        named = dict(zip(problem.scalar_inputs, map(float, numbers), strict=True))
+        named = dict(zip(problem.scalar_inputs, map(float, parameters), strict=True))
         stops = _stop_times(problem, named, float(times.max()), steps)
-        ended = simulate_paths(
-            process_of(problem), named, starts, times, lengths, steps, key, stops
-        )
-        walked = ParticleState(*jax.device_get(ended))
-    if domain.steady and np.abs(walked.weight).mean() > 100 * WEIGHT_CUTOFF:
-        raise SolveError("The walls absorb too few of the particles. Use --solver fem.")
-    return walked
+        ended = _run_backward(problem, named, starts, times, dt, steps, stops, key)
+        ended = ParticleState(*jax.device_get(ended))
+    if domain.steady and np.abs(ended.weight).mean() > defaults.MAX_SURVIVING_WEIGHT:
+        raise SolveError("The boundary absorbs too few of the particles. Use --solver fem.")
+    return ended
 
 
-def _stop_times(problem: Problem, numbers: dict[str, float], last: float, steps: int) -> np.ndarray:
-    """The start and each event, with times between them that grow in number as the steps do."""
+@partial(jax.jit, static_argnums=0)
+def _run_backward(problem: Problem, parameters: dict[str, Array], *paths: Array) -> ParticleState:
+    return sampler_of(problem, parameters).run_backward(*paths)
+
+
+def _stop_times(
+    problem: Problem, parameters: dict[str, float], last: float, steps: int
+) -> np.ndarray:
+    """Return the start and each event, with times between that grow in number as the steps do."""
     span = Interval(problem.domain.time.low, max(last, problem.domain.time.high))
-    inputs = Inputs(problem, 1, {name: np.array([value]) for name, value in numbers.items()})
+    inputs = Inputs(problem, 1, {name: np.array([value]) for name, value in parameters.items()})
     events = np.union1d(fixed_events(problem, span), input_events(inputs, span)[0])
     if not len(events):
         return events
-    ends, parts = np.append(span.low, events), math.ceil(steps / _MIN_STEPS)
+    ends, parts = np.append(span.low, events), math.ceil(steps / defaults.MIN_STEPS)
     return np.interp(np.arange(len(events) * parts + 1) / parts, np.arange(len(ends)), ends)
 
 
-def _initial_at(inputs: Inputs, places: np.ndarray) -> np.ndarray:
-    problem, (field,) = inputs.problem, inputs.problem.fields
-    domain = problem.domain
-    points = Points.from_array(
-        domain, np.clip(places, domain.origins, np.add(domain.origins, domain.lengths))
-    )
+def _initial_at(inputs: Inputs, positions: np.ndarray) -> np.ndarray:
+    """Return the initial values at `positions` (M, axes). They broadcast to (N, M)."""
+    problem, domain = inputs.problem, inputs.problem.domain
+    (field,) = problem.fields
+    points = Points.from_array(domain, np.clip(positions, *domain.bounds.T))
     expression = problem.field_function(field) if field in inputs.values else problem.initial[field]
-    used = {name: inputs.values[name] for name in names_in(expression) & set(inputs.values)}
     known = {
-        n: inputs.discretisation.interpolate(v, points) if v.ndim > 1 else v[:, None]
-        for n, v in used.items()
+        name: inputs.discretisation.interpolate(value, points) if value.ndim > 1 else value[:, None]
+        for name, value in inputs.values.items()
+        if name in names_in(expression)
     }
     return np.asarray(Evaluator(points.meshgrid() | known | {"t": domain.time.low})(expression))
 
@@ -159,39 +185,53 @@ def adaptive_estimate(
     times: np.ndarray,
     points: Points,
     tolerance: Tolerance,
-    most_work: float,
+    max_work: float,
     seed: int,
 ) -> tuple[MonteCarloEstimate, np.ndarray, bool]:
-    """The estimate, its error (N, times), and whether that meets the tolerance.
+    """Add particles or halve the step until the tolerance is met, or `max_work` is reached.
 
-    The error is two standard errors, plus what halving the step changes beyond the noise. Work
-    is counted in walkers' steps, for one input.
+    Work is counted in particle steps, for one input.
+
+    Returns:
+        The estimate, its error (N, times), and whether that meets the tolerance. The error is two
+        standard errors, plus a multiple of what halving the step changes beyond the noise.
     """
-    problem, features = inputs.problem, find_feature_scales(inputs)
-    walkers, steps = _MIN_PARTICLES, max(_MIN_STEPS, 2 * features.time_divisions)
-    queries = len(times) * math.prod(points.shape) * (12 if problem.domain.steady else 1.5)
+    problem = inputs.problem
+    particles = defaults.MIN_PARTICLES
+    steps = max(defaults.MIN_STEPS, 2 * find_feature_scales(inputs).time_divisions)
+    factor = (
+        defaults.STEADY_WORK_FACTOR if problem.domain.steady else defaults.TRANSIENT_WORK_FACTOR
+    )
+    work_per_step = len(times) * math.prod(points.shape) * factor
     while True:
-        coarse, fine = (
-            estimate(inputs, times, points, walkers, n, seed) for n in (steps, 2 * steps)
-        )
-        change = np.mean((fine.values - coarse.values) ** 2, axis=-1)
-        bias = np.sqrt(
-            np.maximum(change - coarse.rms_standard_error**2 - fine.rms_standard_error**2, 0)
-        )
-        error = 2 * fine.rms_standard_error + 1.5 * bias
-        # How the field varies: among the points and times, and along the particles' paths.
-        scale = np.sqrt(
-            fine.values.var(axis=(1, 2)) + walkers * np.mean(fine.rms_standard_error**2, axis=1)
-        )
-        allowed = (
-            allowed_error(tolerance, problem.fields, scale[:, None])
-            + 1e-7 * np.abs(fine.values).max()
-        )
-        room = most_work / (queries * walkers * 2 * steps)
-        if (met := bool((error <= allowed).all())) or room < 2:
-            return fine, error, met
-        if np.max(1.5 * bias / np.maximum(allowed / 2, 4 * fine.rms_standard_error + 1e-300)) > 1:
+        coarse = estimate(inputs, times, points, particles, steps, seed)
+        fine = estimate(inputs, times, points, particles, 2 * steps, seed)
+        noise = fine.rms_standard_error
+        bias = defaults.BIAS_SAFETY_FACTOR * _change_beyond_noise(coarse, fine)
+        error = defaults.STANDARD_ERRORS * noise + bias
+        allowed = _allowed_error(problem, tolerance, fine)
+        affordable_growth = max_work / (work_per_step * particles * 2 * steps)
+        if (converged := bool((error <= allowed).all())) or affordable_growth < 2:
+            return fine, error, converged
+        if (bias > np.maximum(allowed / 2, defaults.BIAS_SIGNIFICANCE * noise)).any():
             steps *= 2
         else:
-            wanted = np.max(3 * fine.rms_standard_error / allowed) ** 2
-            walkers = int(walkers * min(max(wanted, 2), 16, room))
+            growth = max(np.max(defaults.TARGET_STANDARD_ERRORS * noise / allowed) ** 2, 2)
+            particles = int(
+                particles * min(growth, defaults.MAX_PARTICLE_GROWTH, affordable_growth)
+            )
+
+
+def _change_beyond_noise(coarse: MonteCarloEstimate, fine: MonteCarloEstimate) -> np.ndarray:
+    """Return (N, times): the RMS difference of two estimates, less what their noise explains."""
+    change = np.mean((fine.values - coarse.values) ** 2, axis=-1)
+    noise = coarse.rms_standard_error**2 + fine.rms_standard_error**2
+    return np.asarray(np.sqrt(np.maximum(change - noise, 0)))
+
+
+def _allowed_error(problem: Problem, tolerance: Tolerance, fine: MonteCarloEstimate) -> np.ndarray:
+    """Return (N, 1). The field's variation counts that among the points and along the paths."""
+    along_paths = fine.particle_count * np.mean(fine.rms_standard_error**2, axis=1)
+    scale = np.sqrt(fine.values.var(axis=(1, 2)) + along_paths)
+    rounding = 1e-7 * np.abs(fine.values).max()
+    return np.asarray(allowed_error(tolerance, problem.fields, scale[:, None]) + rounding)

@@ -5,7 +5,7 @@ the point nearest to where each lands. The mean is the target for the answer a s
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +17,7 @@ import sympy
 from jax import Array
 from sympy import Expr
 
+from kacflow.defaults import particles as defaults
 from kacflow.errors import InputError
 from kacflow.methods.method import OperatorMethod, OperatorPlan, OperatorTask
 from kacflow.methods.operators import bootstrap
@@ -40,209 +41,180 @@ from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.fourier import interpolation
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation
-from kacflow.stochastic.paths import sample_stable
-
-_PARTICLES = {1: 64, 2: 16, 3: 8}
-_FINE_POINTS = {1: 2048, 2: 256, 3: 64}  # along an axis
+from kacflow.stochastic.boundaries import Absorb, MirrorImage, Reflect
+from kacflow.stochastic.distance import box_distance
+from kacflow.stochastic.equation import periodic_rules
+from kacflow.stochastic.particles import ParticleState
+from kacflow.stochastic.process import Coefficients, ConstantProcess, LevyJumps
+from kacflow.stochastic.sampler import Sampler
 
 
 @dataclass(frozen=True)
-class _ParticleProcess:
-    """One field's particles."""
+class _FieldProcess:
+    """The expressions of one field's process. They may depend on the fields themselves."""
 
     drift: tuple[Expr, ...]
-    diffusivities: tuple[Expr, ...]
-    levy_jumps: tuple[tuple[Expr, Expr], ...]  # a rate, and alpha
+    diffusivity: tuple[Expr, ...]
+    jumps: tuple[tuple[Expr, Expr], ...]  # a rate, and alpha
     source: Expr
-    boundary_conditions: tuple[
-        tuple[BoundaryCondition, BoundaryCondition], ...
-    ]  # at the two ends of each axis
+
+    def frozen(self, evaluate: Evaluator) -> ConstantProcess:
+        """Return the motion, with the coefficients of the grid point where each particle starts."""
+
+        def vector(components: tuple[Expr, ...]) -> Array:
+            return jnp.stack(jnp.broadcast_arrays(*map(evaluate, components)), axis=-1)
+
+        diffusivity = vector(self.diffusivity) if any(k != 0 for k in self.diffusivity) else None
+        jumps = tuple(LevyJumps(evaluate(rate), evaluate(alpha)) for rate, alpha in self.jumps)
+        return ConstantProcess(Coefficients(vector(self.drift), diffusivity, jumps))
 
 
 @lru_cache(maxsize=32)
-def _particle_processes(problem: Problem) -> tuple[_ParticleProcess, ...]:
-    axes, walks = list(map(symbol, problem.domain.axes)), []
-    for index, (field, motion) in enumerate(
-        zip(problem.fields, transport_terms(problem), strict=True)
-    ):
-        own = problem.field_function(field)
-        walls = tuple(_end_conditions(problem, index, axis) for axis in range(len(axes)))
-        if not discretise(problem).is_spectral:
-            form = flux_forms(problem)[index]
-            diagonal = [row[i] for i, row in enumerate(form.conductivity)]
-            drift = tuple(
-                sympy.expand(d + k.diff(a) / form.capacity)
-                for d, k, a in zip(motion.drift, diagonal, axes, strict=True)
-            )
-            diffusivities = tuple(k / form.capacity for k in diagonal)
-            plain = (
-                sympy.Matrix(form.conductivity).is_diagonal()
-                and not any(form.advective_flux)
-                and not level_sets_in(sympy.Add(*diffusivities))
-            )
-            if not plain or any(part.has(sympy.Derivative) for part in (*drift, motion.source)):
-                raise InputError(
-                    f"{form.location}: its Euler step takes no jump, mixed derivative or gradient in "
-                    "a coefficient. Use --method feynman-kac."
-                )
-            walks.append(_ParticleProcess(drift, diffusivities, (), motion.source, walls))
-            continue
-        weights: dict[Expr, Expr] = {}
-        for term in feynman_kac_forms(problem)[index].process.linear:
-            weights[term.quantity] = weights.get(term.quantity, ZERO) + term.coefficient
-        flights = tuple(
-            (-w, q.args[1])
-            for q, w in weights.items()
-            if isinstance(q, FracLaplace) and derivative_order(q, {field}) > 0 and q.args[0] == own
-        )
-        diffusivities = tuple(weights.pop(own.diff(axis, 2), ZERO) for axis in axes)
-        rest = sympy.Add(
-            *(w * q for q, w in weights.items() if q not in problem.gradient(field)),
-            *(r * FracLaplace(own, a) for r, a in flights),
-        )
-        walks.append(
-            _ParticleProcess(motion.drift, diffusivities, flights, motion.source + rest, walls)
-        )
-    return tuple(walks)
+def _field_processes(problem: Problem) -> tuple[_FieldProcess, ...]:
+    read = _from_semilinear_form if discretise(problem).is_spectral else _from_flux_form
+    return tuple(read(problem, index) for index in range(len(problem.fields)))
 
 
-def _end_conditions(
-    problem: Problem, field: int, axis: int
-) -> tuple[BoundaryCondition, BoundaryCondition]:
-    middles = np.tile(problem.domain.bounds.mean(axis=1), (2, 1))
-    middles[:, axis] = problem.domain.bounds[axis]
-    named = condition_masks(problem, middles)[1] if problem.boundary else {}
-    low, high = (
-        next((boundary_conditions(problem)[n][field] for n, on in named.items() if on[end]), None)
-        for end in (0, 1)
+def _from_flux_form(problem: Problem, index: int) -> _FieldProcess:
+    """Read a process whose diffusivity may vary. Raise `InputError` if a step cannot follow it."""
+    form, transport = flux_forms(problem)[index], transport_terms(problem)[index]
+    diagonal = [row[i] for i, row in enumerate(form.conductivity)]
+    drift = tuple(
+        sympy.expand(velocity + k.diff(symbol(axis)) / form.capacity)
+        for velocity, k, axis in zip(transport.drift, diagonal, problem.domain.axes, strict=True)
     )
-    return low, high
+    diffusivity = tuple(k / form.capacity for k in diagonal)
+    if (
+        not sympy.Matrix(form.conductivity).is_diagonal()
+        or any(form.advective_flux)
+        or level_sets_in(sympy.Add(*diffusivity))
+        or any(part.has(sympy.Derivative) for part in (*drift, transport.source))
+    ):
+        raise InputError(
+            f"{form.location}: its Euler step takes no jump, mixed derivative or gradient in "
+            "a coefficient. Use --method feynman-kac."
+        )
+    return _FieldProcess(drift, diffusivity, (), transport.source)
+
+
+def _from_semilinear_form(problem: Problem, index: int) -> _FieldProcess:
+    """Read a process on a periodic box. Linear terms that move no particle join the source."""
+    field, transport = problem.fields[index], transport_terms(problem)[index]
+    unknown = problem.field_function(field)
+    weights: dict[Expr, Expr] = {}
+    for term in feynman_kac_forms(problem)[index].process.linear:
+        weights[term.quantity] = weights.get(term.quantity, ZERO) + term.coefficient
+    jumps = tuple(
+        (-weight, q.args[1])
+        for q, weight in weights.items()
+        if isinstance(q, FracLaplace) and derivative_order(q, {field}) > 0 and q.args[0] == unknown
+    )
+    diffusivity = tuple(weights.pop(unknown.diff(symbol(a), 2), ZERO) for a in problem.domain.axes)
+    remainder = sympy.Add(
+        *(weight * q for q, weight in weights.items() if q not in problem.gradient(field)),
+        *(rate * FracLaplace(unknown, alpha) for rate, alpha in jumps),
+    )
+    return _FieldProcess(transport.drift, diffusivity, jumps, transport.source + remainder)
+
+
+@lru_cache(maxsize=128)
+def _side_condition(problem: Problem, field: int, axis: int, end: int) -> BoundaryCondition:
+    """Return a field's condition at the middle of a side. The low `end` is 0, and the high 1."""
+    middle = problem.domain.bounds.mean(axis=1)
+    middle[axis] = problem.domain.bounds[axis, end]
+    masks = condition_masks(problem, middle[None])[1] if problem.boundary else {}
+    names = (name for name, mask in masks.items() if mask[0])
+    return next((boundary_conditions(problem)[name][field] for name in names), None)
 
 
 class _ParticleStep(eqx.Module):
-    upsampling: tuple[Weights, ...]  # a matrix for each axis
+    """The `bootstrap.TimeStepper` that takes a mean over particles."""
+
+    upsampling: tuple[Weights, ...]  # a matrix (fine points, points) for each axis
     problem: Problem = eqx.field(static=True)
     shape: Shape = eqx.field(static=True)
     particles: int = eqx.field(static=True)
 
-    def __call__(self, values: dict[Any, Any], length: Array, key: Array) -> Array:
+    def __call__(self, values: dict[Any, Any], dt: Array, key: Array) -> Array:
         # The paper reads the drift and the source at the end of the step.
-        evaluate = discretise(self.problem).evaluator(
-            self.shape, values | {"t": values["t"] + length}, jnp
-        )
+        at_end = values | {"t": values["t"] + dt}
+        evaluate = discretise(self.problem).evaluator(self.shape, at_end, jnp)
         keys = jax.random.split(key, len(self.problem.fields))
-        walks = _particle_processes(self.problem)
-        return jnp.stack(
-            [
-                self._particle_mean(walk, field, values, evaluate, length, own)
-                for walk, field, own in zip(walks, self.problem.fields, keys, strict=True)
-            ],
-            axis=1,
-        )
+        means = [self._mean(i, values, evaluate, dt, keys[i]) for i in range(len(keys))]
+        return jnp.stack(means, axis=1)
 
-    def _particle_mean(
-        self,
-        walk: _ParticleProcess,
-        field: str,
-        values: dict[Any, Any],
-        evaluate: Evaluator,
-        length: Array,
-        key: Array,
+    def _mean(
+        self, field: int, values: dict[Any, Any], evaluate: Evaluator, dt: Array, key: Array
     ) -> Array:
-        domain, fine = self.problem.domain, values[field]
-        size = (self.particles, 1, *self.shape)
-        key, *keys = jax.random.split(key, 1 + len(walk.levy_jumps))
-        noise = jax.random.normal(key, (len(domain.axes), *size), jnp.float32)
-        moves = [
-            evaluate(d) * length + jnp.sqrt(2 * evaluate(k) * length) * z
-            for d, k, z in zip(walk.drift, walk.diffusivities, noise, strict=True)
-        ]
-        for (rate, alpha), own in zip(walk.levy_jumps, keys, strict=True):
-            power = jnp.broadcast_to(evaluate(alpha), (*size[:1], len(fine), *size[2:]))
-            flight = sample_stable(own, power.ravel(), (power.size, len(moves))).T.reshape(
-                -1, *power.shape
-            )
-            moves = [
-                move + (evaluate(rate) * length) ** (1 / power) * jump
-                for move, jump in zip(moves, flight, strict=True)
-            ]
-        index = jnp.arange(len(fine)).reshape(-1, *[1] * len(self.shape))
-        crossings = []
-        for number, ((axis, span), matrix) in enumerate(
-            zip(domain.intervals.items(), self.upsampling, strict=True)
-        ):
-            fine = jnp.moveaxis(jnp.tensordot(matrix, fine, (1, number + 1)), 0, number + 1)
-            phase = jnp.nan_to_num(
-                (evaluate(symbol(axis)) - span.low + moves[number]) / span.length,
-                posinf=0,
-                neginf=0,
-            )
-            if axis in domain.periodic:
-                nearest = jnp.round(phase % 1 * len(matrix)).astype(int) % len(matrix)
-            else:
-                crossings += [
-                    (axis, end, walk.boundary_conditions[number][end], span.length * depth)
-                    for end, depth in enumerate((-phase, phase - 1))
-                ]
-                nearest = jnp.round(
-                    jnp.clip(1 - jnp.abs(1 - jnp.abs(phase)), 0, 1) * (len(matrix) - 1)
-                ).astype(int)
-            index = index * len(matrix) + nearest
-        found = fine.ravel()[index]
-        for axis, end, condition, depth in crossings:
-            found = jnp.where(
-                depth > 0,
-                self._ghost_value(found, field, values, evaluate, (axis, end, condition, depth)),
-                found,
-            )
-        return found.mean(axis=0) + length * evaluate(walk.source)
+        """Return (N, *shape): one field a step later."""
+        domain, process = self.problem.domain, _field_processes(self.problem)[field]
+        current = values[self.problem.fields[field]]
+        rules = self._mirror_image(field, values, evaluate), *periodic_rules(domain)
+        sampler = Sampler(process.frozen(evaluate), rules)
+        # The samples of a batch share Gaussian noise, which is cheaper, but not their rare jumps.
+        noise_shape = self.particles, len(current) if process.jumps else 1, *self.shape
+        grid = [jnp.broadcast_to(evaluate(symbol(axis)), noise_shape) for axis in domain.axes]
+        start = ParticleState.at(jnp.stack(grid, axis=-1))
+        end = sampler.step(start, evaluate(symbol("t")), jnp.asarray(dt), key)
+        samples = end.accumulated + end.weight * self._nearest_values(current, end.position)
+        return samples.mean(axis=0) + dt * evaluate(process.source)
 
-    def _ghost_value(
-        self,
-        image: Array,
-        field: str,
-        values: dict[Any, Any],
-        evaluate: Evaluator,
-        crossing: tuple[str, int, BoundaryCondition, Array],
-    ) -> Array:
-        """From the value at the mirror image. An odd image counts the paths that a wall stops."""
-        (axis, end, condition, depth), domain = crossing, self.problem.domain
-        number = domain.axes.index(axis) + 1
-        at_wall = {
-            n: jnp.take(v, np.array([end * (v.shape[number] - 1)]), number)
-            for n, v in values.items()
+    def _nearest_values(self, field: Array, positions: Array) -> Array:
+        """Upsample `field` (N, *shape), and read it nearest to (particles, N, *shape, axes)."""
+        domain = self.problem.domain
+        index = jnp.arange(len(field)).reshape(-1, *[1] * len(self.shape))
+        for axis, (name, span) in enumerate(domain.intervals.items()):
+            matrix = self.upsampling[axis]
+            field = jnp.moveaxis(jnp.tensordot(matrix, field, (1, axis + 1)), 0, axis + 1)
+            fraction = (positions[..., axis] - span.low) / span.length
+            fraction = jnp.clip(jnp.where(jnp.isfinite(fraction), fraction, 0), 0, 1)
+            cells = len(matrix) if name in domain.periodic else len(matrix) - 1
+            nearest = jnp.round(fraction * cells).astype(int)
+            index = index * len(matrix) + jnp.where(nearest == len(matrix), 0, nearest)
+        return field.ravel()[index]
+
+    def _mirror_image(self, field: int, values: dict[Any, Any], evaluate: Evaluator) -> MirrorImage:
+        """Return the rule at the box's sides. An axis of symmetry is a mirror too."""
+        box = box_distance(replace(self.problem.domain, radial_power=0).geometry)
+        conditions: list[Absorb | Reflect] = []
+        for axis, end in zip(box.axes.tolist(), map(int, box.signs < 0), strict=True):
+            condition = _side_condition(self.problem, field, axis, end)
+            on_side = self._side_evaluator(values, evaluate, axis, end)
+            if condition is None:
+                conditions.append(Reflect())
+            elif isinstance(condition, DirichletBC):
+                conditions.append(Absorb(on_side(condition.value)))
+            else:  # The network's value on the side makes any flux condition a Neumann one.
+                derivative = condition.normal_derivative(self.problem.domain.axes)
+                conditions.append(Reflect(on_side(derivative)))
+        return MirrorImage(box, tuple(conditions))
+
+    def _side_evaluator(
+        self, values: dict[Any, Any], evaluate: Evaluator, axis: int, end: int
+    ) -> Evaluator:
+        """Return an evaluator at the projection of each grid point onto one side."""
+        domain = self.problem.domain
+        known = {
+            name: jnp.take(array, np.array([end * (array.shape[axis + 1] - 1)]), axis + 1)
+            for name, array in values.items()
         }
-        at_wall |= {
-            a: domain.bounds[number - 1, end] if a == axis else evaluate(symbol(a))
-            for a in domain.axes
-        }
-        there = Evaluator(
-            at_wall | {normal(a).name: (2 * end - 1.0) * (a == axis) for a in domain.axes}, jnp
-        )
-        if isinstance(condition, DirichletBC):
-            return jnp.asarray(2 * there(condition.value) - image)
-        return image + (
-            2 * depth * there(condition.normal_derivative(domain.axes)) if condition else 0
-        )
+        for index, name in enumerate(domain.axes):
+            known[name] = domain.bounds[axis, end] if index == axis else evaluate(symbol(name))
+            known[normal(name).name] = jnp.asarray((2.0 * end - 1) * (index == axis))
+        return Evaluator(known, jnp)
 
 
 def _upsampling_matrices(task: OperatorTask) -> tuple[np.ndarray, ...]:
-    """Fourier's along a periodic axis, and the elements' own between walls."""
-    discretisation = task.pilot.discretisation
-    shape = task.pilot.shape
-    domain = task.pilot.problem.domain
+    """Return each axis's interpolation onto an even, finer grid: Fourier's, or the elements'."""
+    discretisation, shape, problem = task.pilot.discretisation, task.pilot.shape, task.pilot.problem
     matrices = []
-    for number, (axis, size) in enumerate(zip(domain.axes, shape, strict=True)):
-        factor = task.pilot.problem.settings.upsampling or max(
-            2, math.ceil(_FINE_POINTS[len(shape)] / size)
-        )
+    for axis, (name, size) in enumerate(zip(problem.domain.axes, shape, strict=True)):
+        default_factor = max(2, math.ceil(defaults.MCNP_UPSAMPLED_POINTS[len(shape)] / size))
+        factor = problem.settings.upsampling or default_factor
         if isinstance(discretisation, TensorProductDiscretisation):
-            wall = axis not in domain.periodic
-            matrices.append(
-                discretisation.lines[number]
-                .interpolation_matrix(size, np.linspace(0, 1, factor * (size - wall) + wall, wall))
-                .toarray()
-            )
+            bounded = name not in problem.domain.periodic
+            fine = np.linspace(0, 1, factor * (size - bounded) + bounded, endpoint=bounded)
+            matrices.append(discretisation.lines[axis].interpolation_matrix(size, fine).toarray())
         else:
             matrices.append(interpolation.resize(np.eye(size), (factor * size,)).T)
     return tuple(matrix.astype(np.float32) for matrix in matrices)
@@ -254,14 +226,14 @@ def _check(problem: Problem) -> None:
         raise InputError(
             "It needs a box with one condition on each side. Use --method feynman-kac."
         )
-    _particle_processes(problem)
+    _field_processes(problem)
 
 
 def _plan(task: OperatorTask) -> OperatorPlan:
     problem = task.pilot.problem
     shape = task.pilot.shape
     matrices = _upsampling_matrices(task)
-    particles = problem.settings.particles or _PARTICLES[len(shape)]
+    particles = problem.settings.particles or defaults.MCNP_PARTICLES[len(shape)]
     choices = {"particles": particles, "upsampled_grid": list(map(len, matrices))}
     return bootstrap.plan(task, _ParticleStep(matrices, problem, shape, particles), choices)
 

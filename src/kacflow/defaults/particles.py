@@ -1,0 +1,98 @@
+"""Constants of the particle sampler, and of the solver, methods and error estimate built on it."""
+
+# The sampler
+
+# The mean weight of a batch below which its paths end. It bounds the relative bias from ending
+# them, and a smaller value keeps the whole batch stepping for its last few particles.
+WEIGHT_CUTOFF = 1e-5
+# How many pieces of boundary one step may meet. Three meet at the corner of a box. Each one costs
+# another pass over all the pieces.
+MAX_CONTACTS = 3
+# How far one step may carry a particle, in standard deviations. An edge counts as this much longer
+# at a convex corner, so that no particle slips out there.
+STEP_RADIUS_SIGMAS = 3.0
+# How far behind a piece of boundary a step may start and still meet it: this fraction of the
+# step's radius, plus this fraction of the domain's size. With less, a particle that a curved
+# boundary left just outside escapes. With more, it meets the far side of a thin hole. Empirical.
+BEHIND_RADIUS_FRACTION = 1 / 6
+BEHIND_SIZE_FRACTION = 1e-4
+# The cosine between two normals above which their pieces count as one, and reflect a step only
+# once. It keeps the edges of a polygon that stands for a curve from acting twice. Empirical.
+SAME_PIECE_COSINE = 0.5
+
+# The `particles` solver
+
+# Particles for each point, and steps for each path, in the first estimate. Fewer give too noisy a
+# standard error or bias to refine by. Empirical.
+MIN_PARTICLES = 256
+MIN_STEPS = 8
+# A steady problem's paths are given this many times the time that it takes to diffuse across the
+# domain. It is reached only if the boundary absorbs little, and bounds the work spent then.
+MAX_CROSSINGS = 400
+# The mean weight that may then be left, which bounds the relative bias. More is refused.
+MAX_SURVIVING_WEIGHT = 100 * WEIGHT_CUTOFF
+# The work of a round of refinement, in units of the finer estimate's nominal steps. A round also
+# has an estimate with half the steps, and a steady path crosses the domain several times.
+TRANSIENT_WORK_FACTOR = 1.5
+STEADY_WORK_FACTOR = 12
+# The stated error is so many standard errors, plus so many times the change on halving the step.
+# For a first-order step that change equals the bias, and the rest is a margin.
+STANDARD_ERRORS = 2
+BIAS_SAFETY_FACTOR = 1.5
+# The step is halved only if the bias exceeds so many standard errors. Below that it may be noise.
+BIAS_SIGNIFICANCE = 4
+# Particles are added until so many standard errors fit in the tolerance, leaving room for bias.
+TARGET_STANDARD_ERRORS = 3
+# The largest factor on the particles in one round, so that a bias shows before much is spent.
+MAX_PARTICLE_GROWTH = 16
+
+# The error estimate in many dimensions
+
+# Points at which the error is estimated. The noise in its mean square falls as their square root.
+START_POINTS = 400
+# Paths from each point: this number over the dimensions, within the bounds that follow. In few
+# dimensions a path goes far, so its value varies more. Empirical.
+PATHS_TIMES_DIMENSIONS = 400
+MIN_PATHS_PER_POINT = 6
+MAX_PATHS_PER_POINT = 64
+# Axes along which each path samples the residual's Laplacian. Each costs one second derivative.
+SAMPLED_AXES = 2
+# A step's standard deviation is the distance to the boundary over this number. Longer steps are
+# fewer, and resolve the exit time and the residual along the path less well.
+SIGMAS_TO_BOUNDARY = 3.0
+# The smallest standard deviation of a step, times the dimensions, in [-1, 1]^d. A random point is
+# about 1/d from the boundary, so the relative bias of an exit time is of the order of its square.
+MIN_SIGMA_TIMES_DIMENSIONS = 0.1
+# Training stops at this fraction of the tolerance, since other paths then state the error and may
+# read higher. Empirical.
+TOLERANCE_MARGIN = 0.9
+# Seconds kept back from training for the final estimate and the report. Empirical.
+SECONDS_TO_FINISH = 3.0
+
+# The methods `mcnp` and `pino`
+
+# Particles from each grid point, by the number of axes. The target's noise falls as their square
+# root, and a larger grid both averages more of it away and costs more. Empirical.
+MCNP_PARTICLES = {1: 64, 2: 16, 3: 8}
+# Points along an axis of the upsampled grid, by the number of axes. Reading the nearest point
+# moves a particle by up to half a cell, and a finer grid costs time and memory. Empirical.
+MCNP_UPSAMPLED_POINTS = {1: 2048, 2: 256, 3: 64}
+# Time steps in a sub-interval, and in each rollout step that regression would take, whichever
+# gives more. Longer steps have more bias, and shorter ones a weaker signal in the noise. Empirical.
+STEPS_PER_INTERVAL = 25
+STEPS_PER_ROLLOUT_STEP = 4
+# Regression's rollout steps in one sub-interval, which has its own network. Empirical.
+ROLLOUT_COARSENING = 8
+# The power that crowds training times towards a sub-interval's start, where solutions change
+# fastest. At 1 they are uniform. Empirical.
+TIME_GRADING = 1.5
+# Grid points in one batch, and the bounds on its samples. A larger batch has less noise and takes
+# fewer steps in the same time. Empirical.
+BATCH_POINTS = 2**11
+MIN_BATCH_SIZE = 2
+MAX_BATCH_SIZE = 32
+# The bound on a scaled field that one sub-interval hands to the next, which keeps an untrained
+# chain of networks finite. Scaled fields are of order one.
+MAX_SCALED_VALUE = 100
+# SOAP's peak learning rate. Empirical.
+LEARNING_RATE = 3e-3
