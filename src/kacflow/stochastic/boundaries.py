@@ -183,7 +183,6 @@ class Periodic:
     def apply(self, step: Step, state: ParticleState, key: Array) -> ParticleState:
         """Move each particle by whole periods into the box."""
         low, high = self.bounds.T
-        # On a CPU this is several times faster than the remainder operator.
         wrapped = state.position - (high - low) * jnp.floor((state.position - low) / (high - low))
         return state._replace(position=jnp.where(self.is_periodic, wrapped, state.position))
 

@@ -21,15 +21,15 @@ class LevyJumps(NamedTuple):
 class Coefficients(NamedTuple):
     """The terms of u_t = Σᵢ diffusivityᵢ·∂ᵢ²u + drift·∇u + jumps + reaction·u + source.
 
-    The vectors broadcast against the points (..., axes), and the rest against (...). A diffusivity
-    of None saves sampling normal variables.
+    The vectors broadcast against the points (..., axes), and the rest against (...). A term that
+    is None is zero, and costs nothing.
     """
 
     drift: ArrayLike = 0.0
     diffusivity: ArrayLike | None = None
     jumps: tuple[LevyJumps, ...] = ()
-    reaction: ArrayLike = 0.0
-    source: ArrayLike = 0.0
+    reaction: ArrayLike | None = None
+    source: ArrayLike | None = None
 
     def sample_increment(
         self, dt: Array, shape: tuple[int, ...], normals: NormalSource, key: Array
@@ -39,7 +39,7 @@ class Coefficients(NamedTuple):
         `shape` is that of the particles' positions, and so of the noise.
         """
         keys = iter(jax.random.split(key, 1 + 2 * len(self.jumps)))
-        increment = self.drift * dt[..., None]
+        increment = dt[..., None] * self.drift
         variance = jnp.zeros_like(increment)
         if self.diffusivity is not None:
             variance = 2 * dt[..., None] * self.diffusivity

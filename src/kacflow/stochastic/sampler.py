@@ -14,7 +14,7 @@ from jax import Array
 from kacflow.defaults import particles as defaults
 from kacflow.stochastic.noise import NormalSource, independent_normals
 from kacflow.stochastic.particles import ParticleState, Rule, Step
-from kacflow.stochastic.process import Process
+from kacflow.stochastic.process import Coefficients, Process
 
 _LoopState = tuple[Array, Array, ParticleState]  # the step's index, the times, and the particles
 
@@ -40,17 +40,15 @@ class Sampler:
         start = state.position
         first = self.process.coefficients(time, start)
         increment, variance = first.sample_increment(dt, start.shape, self.normals, noise_key)
-        growth = jnp.exp(first.reaction * dt / 2)
-        moved = state.substitute(start + increment, growth, growth * first.source * dt / 2)
+        moved = _accumulate(_react(state, first, dt / 2), first, dt / 2)
+        moved = moved._replace(position=start + increment)
 
         step = Step(start, time, dt, variance)
         for rule, rule_key in zip(self.rules, rule_keys, strict=True):
             moved = rule.apply(step, moved, rule_key)
 
         last = self.process.coefficients(time, moved.position)
-        growth = jnp.exp(last.reaction * dt / 2)
-        ended = moved.substitute(moved.position, growth, last.source * dt / 2)
-        return _unless_absorbed(state, _unless_absorbed(moved, ended))
+        return _unless_absorbed(state, _react(_accumulate(moved, last, dt / 2), last, dt / 2))
 
     def run_backward(
         self, starts: Array, times: Array, dt: Array, steps: Array, stops: Array, key: Array
@@ -85,6 +83,19 @@ class Sampler:
 
         fresh = jnp.array(0), times, ParticleState.at(starts)
         return jax.lax.while_loop(is_running, advance, fresh)[2]
+
+
+def _react(state: ParticleState, coefficients: Coefficients, dt: Array) -> ParticleState:
+    if coefficients.reaction is None:
+        return state
+    factor = jnp.exp(dt * coefficients.reaction)
+    return _unless_absorbed(state, state.substitute(state.position, factor, 0.0))
+
+
+def _accumulate(state: ParticleState, coefficients: Coefficients, dt: Array) -> ParticleState:
+    if coefficients.source is None:
+        return state
+    return _unless_absorbed(state, state.substitute(state.position, 1.0, dt * coefficients.source))
 
 
 def _unless_absorbed(old: ParticleState, new: ParticleState) -> ParticleState:

@@ -17,22 +17,22 @@ from kacflow.spaces.grid import Grid
 
 
 class _SpectralStep(eqx.Module):
-    """Euler's, with the linear terms taken exactly."""
+    """Lawson's Euler step, u ← exp(Δt·L)(u + Δt·N(u)), which takes the linear terms L exactly."""
 
     problem: Problem = eqx.field(static=True)
     grid: Grid = eqx.field(static=True)
 
-    def __call__(self, values: dict[Any, Any], length: Array, key: Array) -> Array:
-        evaluate, fields = SpectralEvaluator(self.grid, values, xp=jnp), []
+    def __call__(self, values: dict[Any, Any], dt: Array, key: Array) -> Array:
+        evaluate = SpectralEvaluator(self.grid, values, xp=jnp)
+        fields = []
         for form in semilinear_forms(self.problem):
             rate = sum(
                 evaluate(term.coefficient) * evaluate.fourier_symbol(term.quantity)
                 for term in form.linear
             )
-            moved = self.grid.to_spectrum(
-                values[form.field] + length * evaluate(form.remainder_rhs), jnp
-            )
-            fields.append(self.grid.to_values(jnp.exp(length * rate) * moved, jnp))
+            explicit = values[form.field] + dt * evaluate(form.remainder_rhs)
+            spectrum = jnp.exp(dt * rate) * self.grid.to_spectrum(explicit, jnp)
+            fields.append(self.grid.to_values(spectrum, jnp))
         return jnp.stack(fields, axis=1)
 
 
@@ -47,9 +47,8 @@ def _check(problem: Problem) -> None:
 
 def _plan(task: OperatorTask) -> OperatorPlan:
     problem = task.pilot.problem
-    return bootstrap.plan(
-        task, _SpectralStep(problem, Grid.from_domain(problem.domain, task.pilot.shape)), {}
-    )
+    grid = Grid.from_domain(problem.domain, task.pilot.shape)
+    return bootstrap.plan(task, _SpectralStep(problem, grid), {})
 
 
 PINO = OperatorMethod(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.defaults import particles as defaults
 from kacflow.devices import device_batch_size, shard_batch
 from kacflow.errors import InputError
 from kacflow.methods.method import OperatorPlan, OperatorTask
@@ -27,17 +28,21 @@ from kacflow.training.trainer import GradientTrainer
 
 NETWORKS = (*BACKBONES, "deeponet")
 SETTINGS = ("modes", "hops", "branch", "trunk", "time_step", "step_weight")
-_STEPS_PER_INTERVAL, _STEPS_PER_TURNOVER = 25, 12
-_TIME_GRADING = 1.5  # of times towards the start, where solutions change fastest
-_ROLLOUT_COARSENING = 8  # in the hops that suit regression
+_Backbone = AutoregressiveRollout | DeepOnetBackbone
 
 
 class TimeStepper(Protocol):
-    def __call__(self, values: dict[Any, Any], length: Array, key: Array) -> Array:
-        """From the fields, the inputs and `t`, in physical units, to the fields a step on."""
+    """One step of the equation, which turns a network's answer into its next target."""
+
+    def __call__(self, values: dict[Any, Any], dt: Array, key: Array) -> Array:
+        """Return (N, fields, *shape): the fields a time `dt` (N, 1, ...) later.
+
+        `values` holds the fields, the inputs and `t` by name, in physical units.
+        """
 
 
 def check(problem: Problem) -> None:
+    """Raise `InputError` if the problem or its settings do not suit a method without solutions."""
     check_form(problem)
     check_operator(problem, problem.settings.network or "fno", "--method feynman-kac")
     if problem.settings.trunk == "pod":
@@ -51,6 +56,7 @@ def check(problem: Problem) -> None:
 
 
 def preview(task: OperatorTask) -> dict[str, Any]:
+    """Return the network and the grid that `plan` will use, and why."""
     asked = task.pilot.problem.settings.network
     return {
         "network": asked or "fno",
@@ -60,101 +66,105 @@ def preview(task: OperatorTask) -> dict[str, Any]:
 
 
 class _BootstrapLoss(eqx.Module):
-    """For each sub-interval: the distance at its start, and a weight times that from a step."""
+    """The sum over sub-intervals of ‖G(0) - u₀‖² + step_weight·‖G(t) - step(G(t - Δt))‖².
 
-    backbone: AutoregressiveRollout | DeepOnetBackbone
+    G is the sub-interval's network, and u₀ its input. No gradient passes through the step, or from
+    one sub-interval to the one before.
+    """
+
+    backbone: _Backbone
     pool: InputPool
     stepper: TimeStepper
     problem: Problem = eqx.field(static=True)
     scales: Scales = eqx.field(static=True)
-    step_fraction: float = eqx.field(static=True)  # of a sub-interval, in one step
+    step_fraction: float = eqx.field(static=True)  # Δt, as a fraction of a sub-interval
     step_weight: float = eqx.field(static=True)
 
     def loss(self, network: Any, key: Array) -> Array:
-        core = replace(self.backbone, network=network)
-        fields = len(self.problem.fields)
-        shape = self.pool.channels.shape[2:]
-        batch = device_batch_size(int(np.clip(2**11 // math.prod(shape), 2, 32)))
-        keys = jax.random.split(key, core.rollout_steps + 1)
-        member = shard_batch(jax.random.randint(keys[0], (batch,), 0, len(self.pool.channels)))
-        numbers, ones = self.pool.numbers[member], jnp.ones(batch, jnp.float32)
+        backbone = replace(self.backbone, network=network)
+        size = defaults.BATCH_POINTS // math.prod(self.pool.channels.shape[2:])
+        size = device_batch_size(min(max(size, defaults.MIN_BATCH_SIZE), defaults.MAX_BATCH_SIZE))
+        keys = jax.random.split(key, backbone.rollout_steps + 1)
+        samples = shard_batch(jax.random.randint(keys[0], (size,), 0, len(self.pool.channels)))
+        _, losses = jax.lax.scan(
+            lambda channels, interval: self._interval_loss(backbone, samples, channels, *interval),
+            self.pool.channels[samples],
+            (jnp.arange(backbone.rollout_steps), keys[1:]),
+        )
+        return losses.sum()
 
-        def over_a_hop(channels: Array, job: tuple[Array, Array]) -> tuple[Array, Array]:
-            start = ones * job[0] / core.rollout_steps
-            time_key, step_key = jax.random.split(job[1])
-            chances = jax.random.uniform(time_key, (batch,), jnp.float32)
-            spread = (np.arange(batch, dtype="f4") + chances) / batch
-            # Times before the first whole step get a shorter one, or nothing would tie them down.
-            late = (
-                chances[0] * ones if isinstance(core, DeepOnetBackbone) else spread
-            ) ** _TIME_GRADING
-            early = jnp.maximum(late - self.step_fraction, 0)
-            length = ((late - early) * self.scales.duration / core.rollout_steps).reshape(
-                -1, *[1] * len(shape)
-            )
+    def _interval_loss(
+        self, backbone: _Backbone, samples: Array, channels: Array, index: Array, key: Array
+    ) -> tuple[Array, Array]:
+        """Return the channels that start the next sub-interval, and this one's loss."""
+        fields, ndim = len(self.problem.fields), channels.ndim - 2
+        intervals, numbers = backbone.rollout_steps, self.pool.numbers[samples]
+        ones = jnp.ones(len(samples), jnp.float32)
+        start = ones * index / intervals
+        time_key, step_key = jax.random.split(key)
+        late = _sample_times(backbone, len(samples), time_key)
+        # Times before the first whole step get a shorter one, or nothing would tie them down.
+        early = jnp.maximum(late - self.step_fraction, 0)
+        dt = ((late - early) * self.scales.duration / intervals).reshape(-1, *[1] * ndim)
 
-            def at(share: Array) -> Array:
-                return core.step(channels, numbers, start, share)
+        def predict(fraction: Array) -> Array:
+            return backbone.step(channels, numbers, start, fraction)
 
-            now = jnp.concatenate([jax.lax.stop_gradient(at(early)), channels[:, fields:]], axis=1)
-            known = self.pool.physical_values(
-                self.problem, self.scales, member, now, start + early / core.rollout_steps
-            )
-            target = self.scales.encode(self.stepper(known, length, step_key), len(shape))
-            loss = jnp.mean(
-                (at(0 * ones) - channels[:, :fields]) ** 2
-            ) + self.step_weight * jnp.mean((at(late) - target) ** 2)
-            ended = (
-                jnp.clip(jax.lax.stop_gradient(at(ones)), -100, 100)
-                if core.rollout_steps > 1
-                else channels[:, :fields]
-            )
-            return channels.at[:, :fields].set(ended), loss
-
-        return jax.lax.scan(
-            over_a_hop, self.pool.channels[member], (jnp.arange(core.rollout_steps), keys[1:])
-        )[1].sum()
+        current = jnp.concatenate([jax.lax.stop_gradient(predict(early)), channels[:, fields:]], 1)
+        values = self.pool.physical_values(
+            self.problem, self.scales, samples, current, start + early / intervals
+        )
+        target = self.scales.encode(self.stepper(values, dt, step_key), ndim)
+        initial_loss = jnp.mean((predict(0 * ones) - channels[:, :fields]) ** 2)
+        step_loss = jnp.mean((predict(late) - target) ** 2)
+        if intervals > 1:
+            bound = defaults.MAX_SCALED_VALUE
+            final = jnp.clip(jax.lax.stop_gradient(predict(ones)), -bound, bound)
+            channels = channels.at[:, :fields].set(final)
+        return channels, initial_loss + self.step_weight * step_loss
 
 
-def plan(task: OperatorTask, stepper: TimeStepper, own: dict[str, Any]) -> OperatorPlan:
-    """`own` is what the method chose."""
-    survey = task.pilot
-    settings = task.pilot.problem.settings
-    choices = preview(task)
-    span = survey.problem.domain.time.length
-    turnovers = choose_schedule(survey, asked=False).rollout_steps
-    core: AutoregressiveRollout | DeepOnetBackbone
-    if choices["network"] == "deeponet":
-        core, chosen = build_deeponet(task)
+def _sample_times(backbone: _Backbone, count: int, key: Array) -> Array:
+    """Return (count,) stratified fractions of a sub-interval. A DeepONet's batch shares one."""
+    uniform = jax.random.uniform(key, (count,), jnp.float32)
+    if isinstance(backbone, DeepOnetBackbone):
+        fractions = jnp.full(count, uniform[0])
     else:
-        core, chosen = build_rollout(
-            task,
-            choices["network"],
-            settings.hops or math.ceil(turnovers / _ROLLOUT_COARSENING),
-            chained=True,
-        )
-    usual = span / max(
-        _STEPS_PER_INTERVAL * core.rollout_steps, _STEPS_PER_TURNOVER * turnovers / 3
+        fractions = (np.arange(count, dtype="f4") + uniform) / count
+    return fractions**defaults.TIME_GRADING
+
+
+def plan(task: OperatorTask, stepper: TimeStepper, method_choices: dict[str, Any]) -> OperatorPlan:
+    """Build the network, and its trainer on the loss that `stepper` gives.
+
+    `method_choices` join the choices that the run reports. It raises `InputError` if the time step
+    is no shorter than a sub-interval.
+    """
+    pilot, choices = task.pilot, preview(task)
+    settings, span = pilot.problem.settings, pilot.problem.domain.time.length
+    regression_steps = choose_schedule(pilot, asked=False).rollout_steps
+    backbone: _Backbone
+    if choices["network"] == "deeponet":
+        backbone, network_choices = build_deeponet(task)
+    else:
+        count = settings.hops or math.ceil(regression_steps / defaults.ROLLOUT_COARSENING)
+        backbone, network_choices = build_rollout(task, choices["network"], count, chained=True)
+    intervals = backbone.rollout_steps
+    default_steps = max(
+        defaults.STEPS_PER_INTERVAL * intervals, defaults.STEPS_PER_ROLLOUT_STEP * regression_steps
     )
-    length, weight = settings.time_step or usual, settings.step_weight or 1.0
-    if length >= span / core.rollout_steps:
+    dt, weight = settings.time_step or span / default_steps, settings.step_weight or 1.0
+    if dt >= span / intervals:
         raise InputError(
-            f"training.time_step must be shorter than a sub-interval, {span / core.rollout_steps:g}."
+            f"training.time_step must be shorter than a sub-interval, {span / intervals:g}."
         )
-    losses = jax.device_put(
-        _BootstrapLoss(
-            core,
-            InputPool.sample(task),
-            stepper,
-            survey.problem,
-            task.scales,
-            length * core.rollout_steps / span,
-            weight,
-        )
+    pool, fraction = InputPool.sample(task), dt * intervals / span
+    loss = jax.device_put(
+        _BootstrapLoss(backbone, pool, stepper, pilot.problem, task.scales, fraction, weight)
     )
-    choices |= chosen | own | {"time_step": length, "step_weight": weight}
+    choices |= network_choices | method_choices | {"time_step": dt, "step_weight": weight}
     return OperatorPlan(
-        Operator(losses.backbone, task.scales, survey.shape),
-        GradientTrainer(core.network, losses, 3e-3),
+        Operator(loss.backbone, task.scales, pilot.shape),
+        GradientTrainer(backbone.network, loss, defaults.LEARNING_RATE),
         choices,
     )

@@ -149,15 +149,17 @@ class _ParticleStep(eqx.Module):
         """Return (N, *shape): one field a step later."""
         domain, process = self.problem.domain, _field_processes(self.problem)[field]
         current = values[self.problem.fields[field]]
-        rules = self._mirror_image(field, values, evaluate), *periodic_rules(domain)
-        sampler = Sampler(process.frozen(evaluate), rules)
+        mirror = self._mirror_image(field, values, evaluate)
+        sampler = Sampler(process.frozen(evaluate), (mirror, *periodic_rules(domain)))
         # The samples of a batch share Gaussian noise, which is cheaper, but not their rare jumps.
         noise_shape = self.particles, len(current) if process.jumps else 1, *self.shape
         grid = [jnp.broadcast_to(evaluate(symbol(axis)), noise_shape) for axis in domain.axes]
         start = ParticleState.at(jnp.stack(grid, axis=-1))
         end = sampler.step(start, evaluate(symbol("t")), jnp.asarray(dt), key)
         samples = end.accumulated + end.weight * self._nearest_values(current, end.position)
-        return samples.mean(axis=0) + dt * evaluate(process.source)
+        # Unlike `mean`, a product lets XLA compute the samples in one pass on a CPU.
+        equal = jnp.full(self.particles, 1 / self.particles, samples.dtype)
+        return jnp.tensordot(equal, samples, 1, precision="highest") + dt * evaluate(process.source)
 
     def _nearest_values(self, field: Array, positions: Array) -> Array:
         """Upsample `field` (N, *shape), and read it nearest to (particles, N, *shape, axes)."""
