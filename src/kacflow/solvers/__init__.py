@@ -11,5 +11,5 @@ SCHEMES: dict[str, Scheme] = {scheme.name: scheme for scheme in (SPECTRAL, FEYNM
 
 
 def default_scheme(problem: Problem) -> Scheme:
-    """The most accurate that applies: the independent check, and the fallback."""
+    """Return the most accurate scheme that applies, which is the reference and the fallback."""
     return SPECTRAL if discretise(problem).is_spectral else FEM

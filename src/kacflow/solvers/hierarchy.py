@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from kacflow import limits
+from kacflow.defaults import solvers as defaults
 from kacflow.errors import SolveError
 from kacflow.inputs.batch import Inputs
 from kacflow.solvers.solver import MarchResult, Resolution, Solver
@@ -14,54 +15,54 @@ from kacflow.spaces.field import Field
 from kacflow.spaces.grid import format_shape
 
 _LOG = logging.getLogger(__name__)
-_BLOW_UP_TIME_RTOL = 0.03  # how closely blow-up times must agree, as a share of the time elapsed
-_BLOW_UP_FRACTIONS = np.array(
-    [0.75, 0.85, 0.95]
-)  # shares of that time, at which to look for a blow-up
-_CONVERGED_RATIO, _DIVERGENT_RATIO = (
-    1.3,
-    4.0,
-)  # ratios of a steady response on one mesh to that on the last
-_SINGULAR_LEVELS = 4  # finer meshes, over each of which the response has grown
 
 
 def max_grid_points(solver: Solver) -> int:
+    """Return the most grid points or mesh nodes that the solver may use."""
     axes = len(solver.problem.domain.axes)
     periodic = min(limits.GRID_POINTS, (2 * limits.AXIS_POINTS) ** axes)
     return periodic if solver.scheme.compiles else limits.ELEMENT_NODES[axes]
 
 
 class SolveHierarchy:
+    """The solves of one batch at each resolution so far. A solve is *lost* if it is not finite."""
+
     def __init__(self, solver: Solver, inputs: Inputs, times: np.ndarray) -> None:
-        self.solver, self.inputs, self.times = solver, inputs, times
+        self.solver = solver
+        self.inputs = inputs
+        self.times = times
         self.solves: dict[Resolution, MarchResult] = {}
 
     def next_levels(self, coarse: Resolution) -> tuple[Resolution, Resolution]:
-        """With half the step, and then with a finer shape too."""
-        halved = (
-            coarse if self.solver.problem.domain.steady else replace(coarse, steps=2 * coarse.steps)
-        )
-        return halved, replace(halved, shape=self.solver.discretisation.finer_shape(coarse.shape))
+        """Return the resolution with half the step, and that with a finer shape too."""
+        steady = self.solver.problem.domain.steady
+        halved = coarse if steady else replace(coarse, steps=2 * coarse.steps)
+        return halved, self._finer_in_space(halved)
+
+    def _finer_in_space(self, resolution: Resolution) -> Resolution:
+        return replace(resolution, shape=self.solver.discretisation.finer_shape(resolution.shape))
 
     def solve(self, resolution: Resolution) -> MarchResult:
+        """Return the solve at a resolution, which is computed only once."""
         if resolution not in self.solves:
-            steps = f" and {resolution.steps:,} steps" * (not self.solver.problem.domain.steady)
-            _LOG.info("solving with %s points%s", format_shape(resolution.shape), steps)
+            points, steps = format_shape(resolution.shape), self._describe_steps(resolution)
+            _LOG.info("solving with %s points%s", points, steps)
             self.solves[resolution] = self.solver.march(self.inputs, self.times, resolution)
         return self.solves[resolution]
 
     def cost(self, resolution: Resolution) -> float:
-        """Nominal seconds for one input, with as many extra steps as the latest solve took."""
+        """Return the nominal seconds for one input, with extra steps as in the latest solve."""
         return self._latest_work_ratio * self.solver.cost(resolution, self.times)
 
-    def total_cost(self, *more: Resolution) -> float:
-        """Nominal seconds for every input: of the solves so far, and of these."""
-        solver, efforts = self.solver, {r: s.work_ratio for r, s in self.solves.items()}
-        efforts = dict.fromkeys(more, self._latest_work_ratio) | efforts
+    def total_cost(self, *planned: Resolution) -> float:
+        """Return the nominal seconds for all inputs, of the solves so far and those `planned`."""
+        solver = self.solver
+        measured = {resolution: solve.work_ratio for resolution, solve in self.solves.items()}
+        work_ratios = dict.fromkeys(planned, self._latest_work_ratio) | measured
         overhead = solver.scheme.overhead(solver.problem)
         return sum(
-            effort * (self.inputs.count * solver.cost(r, self.times) + overhead * r.steps)
-            for r, effort in efforts.items()
+            ratio * (self.inputs.count * solver.cost(r, self.times) + overhead * r.steps)
+            for r, ratio in work_ratios.items()
         )
 
     @property
@@ -69,56 +70,65 @@ class SolveHierarchy:
         return next(reversed(self.solves.values())).work_ratio if self.solves else 1
 
     def within_limits(self, resolution: Resolution) -> bool:
+        """Return whether a solve would stay within the limits on points and memory."""
         points = math.prod(resolution.shape)
         size = 8 * points * self.inputs.count * len(self.times) * len(self.solver.problem.fields)
         return points <= max_grid_points(self.solver) and size <= limits.SOLVE_BYTES
 
     def finite_solves(self) -> dict[Resolution, Field]:
+        """Return the solutions in which no input was lost."""
         return {r: s.solution for r, s in self.solves.items() if np.isinf(s.lost_at).all()}
 
     def refinement_pairs(self) -> list[tuple[Field, Field]]:
-        """From coarse to fine: for each shape, a solve on it and the same solve on a finer one."""
+        """Return pairs of solutions that differ by one refinement in space, coarsest first."""
         solves, pairs = self.finite_solves(), {}
         for coarse, values in solves.items():
-            if (
-                fine := replace(coarse, shape=self.solver.discretisation.finer_shape(coarse.shape))
-            ) in solves:
+            if (fine := self._finer_in_space(coarse)) in solves:
                 pairs[coarse.shape] = values, solves[fine]
         return [pairs[shape] for shape in sorted(pairs, key=math.prod)]
 
     def _response_ratios(self) -> np.ndarray:
-        """(refinements, N), for a steady problem."""
+        """Return (refinements, N): each steady response to a load, over the one before."""
         responses = [s.response for s in self.solves.values() if s.response is not None]
         sizes = np.reshape(responses, (-1, self.inputs.count)) + 1e-300
         return np.asarray(sizes[1:] / sizes[:-1])
 
     def _unconverged(self) -> np.ndarray:
-        return np.asarray(np.abs(np.log(self._response_ratios())) > np.log(_CONVERGED_RATIO))
+        changes = np.abs(np.log(self._response_ratios()))
+        return np.asarray(changes > np.log(defaults.CONVERGED_RATIO))
 
     def is_nonsingular(self) -> bool:
-        """Whether a steady response to a load has settled. A singular problem's never does."""
-        unsettled = self._unconverged()
+        """Return whether the steady response to a load has converged, or there is none.
+
+        A singular problem's never converges. It raises `SolveError` if one keeps growing.
+        """
+        unconverged, levels = self._unconverged(), defaults.SINGULAR_LEVELS
         growth = np.cumprod(self._response_ratios(), axis=0).max(axis=0, initial=1)
-        if len(unsettled) >= _SINGULAR_LEVELS:
-            lately = unsettled[-_SINGULAR_LEVELS:].all(axis=0)
-            self.check_nonsingular(lately & (growth > _DIVERGENT_RATIO**_SINGULAR_LEVELS))
-        return not unsettled[-1:].any()
+        if len(unconverged) >= levels:
+            diverges = growth > defaults.DIVERGENT_RATIO**levels
+            self.check_nonsingular(unconverged[-levels:].all(axis=0) & diverges)
+        return not unconverged[-1:].any()
 
     def check_nonsingular(self, suspects: np.ndarray) -> None:
-        """Any of the suspects (N,) whose steady response has jumped from one mesh to the next."""
+        """Raise `SolveError` if the response of any of `suspects` (N,) jumped between meshes."""
         if (singular := suspects & self._unconverged().any(axis=0)).any():
+            parameters = self._describe_parameters(int(singular.argmax()))
             raise SolveError(
-                f"The problem has no single steady state{self._describe_parameters(int(singular.argmax()))}: "
+                f"The problem has no single steady state{parameters}: "
                 "its response to a load does not settle as the mesh is refined, as at a "
                 "resonance. So there is no solution, or there are many. Add damping, or change a "
                 "coefficient or a condition."
             )
 
     def _survival_time(self, resolution: Resolution) -> float:
+        """Return the time from the start until the first input was lost, or infinity."""
         return float(self.solve(resolution).lost_at.min() - self.solver.problem.domain.time.low)
 
     def retry_resolution(self, coarse: Resolution) -> Resolution | None:
-        """What to try next if a solve was lost. Instability moves on refining; a blow-up stays."""
+        """Solve `coarse` and its next levels. Return what to try next if any is lost, else None.
+
+        Refining moves an instability in time, and not a blow-up, which raises `SolveError`.
+        """
         halved, finest = self.next_levels(coarse)
         if math.isinf(self._survival_time(coarse)) and math.isinf(self._survival_time(halved)):
             if math.isinf(self._survival_time(finest)):
@@ -131,30 +141,39 @@ class SolveHierarchy:
 
     def _fail_together(self, first: Resolution, second: Resolution) -> bool:
         early, late = sorted(map(self._survival_time, (first, second)))
-        return early >= (1 - _BLOW_UP_TIME_RTOL) * late
+        return early >= (1 - defaults.BLOW_UP_TIME_RTOL) * late
 
     def _check_blow_up(self, halved: Resolution, finest: Resolution) -> None:
-        """Two grids also fail together where a shock forms, but they differ just before it."""
+        """Raise `SolveError` if the solution itself ends where two solves were both lost.
+
+        Two grids also fail together where a shock forms, but they differ just before it.
+        """
         solver = self.solver
         row = int(self.solve(finest).lost_at.argmin())
-        lasted = min(map(self._survival_time, (halved, finest)))
-        times = solver.problem.domain.time.low + lasted * _BLOW_UP_FRACTIONS
-        rough, fine = (
+        survival_time = min(map(self._survival_time, (halved, finest)))
+        fractions = np.array(defaults.BLOW_UP_FRACTIONS)
+        times = solver.problem.domain.time.low + survival_time * fractions
+        coarse, fine = (
             solver.march(self.inputs[row : row + 1], times, resolution).solution[0]
             for resolution in (halved, finest)
         )
         with np.errstate(all="ignore"):
-            agree = np.all(rough.distance(fine) <= 0.2 * fine.rms())
-            flat = fine.coefficients.reshape(len(times), len(solver.problem.fields), -1)
-            first, then = np.diff([flat.max(axis=-1), -flat.min(axis=-1)], axis=1).swapaxes(0, 1)
-            runs_away = (then > 1.2 * first) & (first > 0.01 * np.ptp(flat[0], axis=-1))
-        if agree and runs_away.any():
+            agree = np.all(coarse.distance(fine) <= defaults.BLOW_UP_AGREEMENT_RTOL * fine.rms())
+            values = fine.coefficients.reshape(len(times), len(solver.problem.fields), -1)
+            extremes = [values.max(axis=-1), -values.min(axis=-1)]
+            first_rise, second_rise = np.diff(extremes, axis=1).swapaxes(0, 1)
+            accelerates = second_rise > defaults.BLOW_UP_ACCELERATION * first_rise
+            rises = first_rise > defaults.BLOW_UP_MIN_RISE * np.ptp(values[0], axis=-1)
+        if agree and (accelerates & rises).any():
             raise SolveError(f"The solution blows up {self._describe_failure(finest)}.")
-        if (agree or not lasted) and not solver.scheme.compiles:
+        if (agree or not survival_time) and not solver.scheme.compiles:
             raise SolveError(
-                f"The solution cannot be continued {self._describe_failure(finest)}: no step is short enough. "
-                "Check that each term stays finite and real there."
+                f"The solution cannot be continued {self._describe_failure(finest)}: no step is "
+                "short enough. Check that each term stays finite and real there."
             )
+
+    def _describe_steps(self, resolution: Resolution) -> str:
+        return "" if self.solver.problem.domain.steady else f" and {resolution.steps:,} steps"
 
     def _describe_parameters(self, row: int) -> str:
         values = self.inputs.values.items()
@@ -166,15 +185,16 @@ class SolveHierarchy:
         return f"at about t = {lost_at.min():.3g}{self._describe_parameters(int(lost_at.argmin()))}"
 
     def failure_error(self, coarse: Resolution) -> SolveError:
+        """Return the error to raise if refinement stops at `coarse` with no finite answer."""
         if not (lost := [r for r in self.solves if not math.isinf(self._survival_time(r))]):
-            steps = f" and {coarse.steps:,} steps" * (not self.solver.problem.domain.steady)
+            grid = f"{format_shape(coarse.shape)} grid{self._describe_steps(coarse)}"
             return SolveError(
-                f"The problem's smallest features need a {format_shape(coarse.shape)} grid{steps}, and "
-                "checking such a solve is past the limit on a solver's work or memory. Widen them"
+                f"The problem's smallest features need a {grid}, and checking such a solve is "
+                "past the limit on a solver's work or memory. Widen them"
                 + (", or ask for fewer times." if len(self.times) > 1 else ".")
             )
         return SolveError(
-            f"The {self.solver.scheme.name} solver is unstable {self._describe_failure(lost[-1])}, up to its "
-            "limit on work. The solution may blow up there, or form a shock that needs more "
-            "diffusion."
+            f"The {self.solver.scheme.name} solver is unstable {self._describe_failure(lost[-1])}, "
+            "up to its limit on work. The solution may blow up there, or form a shock that needs "
+            "more diffusion."
         )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kacflow.defaults import solvers as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.solvers.hierarchy import SolveHierarchy, max_grid_points
 from kacflow.solvers.scheme import NoSteadyStateError, WorkLimitError
@@ -15,25 +16,12 @@ from kacflow.spaces.field import Field
 from kacflow.spaces.grid import max_shape
 from kacflow.spaces.norms import is_zero_field
 
-ToleranceFunction = Callable[
-    [Field], np.ndarray
-]  # solutions, to the error allowed in each snapshot
-
-_MAX_PHASE_STEP = 2.0  # that the fastest wave may turn by in one step
-_TOTAL_COST_FACTOR, _MIN_TOTAL_COST = (
-    1.5,
-    3.0,
-)  # all solves together, in limits on one; and nominal seconds
-_COARSE_POINTS = 500  # points, up to which a mesh may be to blame if it has no steady state
-_SLOW_RATIO, _MAX_RATIO = 0.75, 0.99  # ratios of one change on refining to the one before
-_EXISTENCE_RTOL = (
-    0.01  # of the variation: an error with which coarser solves show that a state exists
-)
-_CHEAP_FACTOR = 50  # times below the limit on a solve's cost
+# From solutions to the error allowed in each snapshot, (N, times, fields).
+ToleranceFunction = Callable[[Field], np.ndarray]
 
 
 class DerivedQuantities(NamedTuple):
-    """Quantities of the fields, and the error to aim at as a share of their size."""
+    """Quantities that are computed from the fields, and the relative error to aim at in them."""
 
     evaluate: Callable[[Field], Field]
     rtol: float
@@ -47,36 +35,36 @@ class RefinementResult:
     """
 
     start: Resolution  # of the coarsest of the last three
-    resolution: Resolution
+    resolution: Resolution  # of the finest
     solution: Field
     error: np.ndarray
     converged: bool
-    last_three: tuple[Field, Field, Field]  # that the error is from
+    last_three: tuple[Field, Field, Field]  # the solves that the error is from
     hierarchy: SolveHierarchy
     zero_fields: np.ndarray  # (fields,): those that are rightly zero
-    unresolved_error: (
-        np.ndarray
-    )  # (N or 1, 1, 1): the share of error from what all three solves missed
+    unresolved_error: np.ndarray  # (N or 1, 1, 1): the relative error that all three missed
 
 
 def starting_resolution(
     solver: Solver, inputs: Inputs, times: np.ndarray, tolerance: float
 ) -> Resolution:
-    """The coarsest grid that holds the given functions, and notices the problem's features."""
+    """Return the coarsest resolution that sees the problem's features and the inputs' functions.
+
+    The functions are resolved to the relative `tolerance`.
+    """
     discretisation = solver.discretisation
+    axes = len(discretisation.domain.axes)
     functions = [array for array in inputs.values.values() if array.ndim > 1]
-    held = [discretisation.resolving_shape(array, tolerance) for array in functions]
-    least = discretisation.shape_for_counts(
-        (16 if len(discretisation.domain.axes) < 3 else 6,) * len(discretisation.domain.axes)
-    )
+    resolving = [discretisation.resolving_shape(array, tolerance) for array in functions]
+    min_shape = discretisation.shape_for_counts((defaults.MIN_AXIS_POINTS[axes],) * axes)
     shape = discretisation.fit_shape(
-        max_shape(least, solver.features.shape, *held), max_grid_points(solver) / 5
+        max_shape(min_shape, solver.features.shape, *resolving),
+        max_grid_points(solver) / defaults.REFINEMENT_HEADROOM,
     )
-    fewest = solver.min_steps(times)
-    turns = solver.scheme.fastest_rate(inputs, shape) * (times[-1] - discretisation.domain.time.low)
-    return Resolution(
-        shape, fewest * 2 ** math.ceil(math.log2(max(1, turns / fewest / _MAX_PHASE_STEP)))
-    )
+    min_steps = solver.min_steps(times)
+    phase = solver.scheme.fastest_rate(inputs, shape) * (times[-1] - discretisation.domain.time.low)
+    doublings = math.ceil(math.log2(max(1, phase / min_steps / defaults.MAX_PHASE_STEP)))
+    return Resolution(shape, min_steps * 2**doublings)
 
 
 def refine(
@@ -84,113 +72,156 @@ def refine(
     inputs: Inputs,
     times: np.ndarray,
     start: Resolution,
-    allowance: ToleranceFunction,
-    most_cost: float,
+    tolerance: ToleranceFunction,
+    max_cost: float,
     derived: DerivedQuantities | None = None,
     until: float = math.inf,
 ) -> RefinementResult:
     """Refine in time and in space until the error is allowed, or a solve would cost too much.
 
-    Without any finite answer it goes on past `most_cost`, to tell a blow-up from instability.
-    While solves are cheap, it also refines for the sake of any `derived` quantities.
-    Once it has an answer, it stops at the time `until` on the monotonic clock.
+    Args:
+        solver: The scheme and the problem.
+        inputs: The batch to solve.
+        times: The increasing times of the snapshots.
+        start: The coarsest resolution.
+        tolerance: Gives the allowed error.
+        max_cost: Nominal seconds for one solve of one input. Without any finite answer it goes on
+            past this, to tell a blow-up from instability.
+        derived: Quantities for whose sake it also refines, while solves are cheap.
+        until: When to stop once it has an answer, on the monotonic clock.
+
+    Raises:
+        SolveError: If there is no solution, or none within the limits.
     """
     solver.scheme.check_inputs(inputs, start.shape)
-    ladder = SolveHierarchy(solver, inputs, times)
+    hierarchy = SolveHierarchy(solver, inputs, times)
     coarse, result = start, None
-    while True:
-        halved, finest = ladder.next_levels(coarse)
-        limit = (
-            max(most_cost, 30)
-            if result is None
-            else most_cost / (_CHEAP_FACTOR if result.converged else 1)
-        )
-        if not ladder.within_limits(finest) or ladder.cost(finest) > limit:
-            break
-        in_all = max(_TOTAL_COST_FACTOR * limit * inputs.count, _MIN_TOTAL_COST)
-        if ladder.total_cost(coarse, halved, finest) > in_all:
-            break
+    while _is_affordable(hierarchy, coarse, max_cost, result):
+        halved, finest = hierarchy.next_levels(coarse)
         try:
-            if (retry := ladder.retry_resolution(coarse)) is not None:
+            if (retry := hierarchy.retry_resolution(coarse)) is not None:
                 coarse = retry
                 continue
         except NoSteadyStateError:
-            if result and result.error.max() < _EXISTENCE_RTOL * result.solution.std().max():
+            if result and _shows_existence(result):
                 break
-            if result or math.prod(finest.shape) > _COARSE_POINTS:
+            if result or math.prod(finest.shape) > defaults.COARSE_MESH_POINTS:
                 raise
-            coarse = ladder.next_levels(finest)[1]
+            coarse = hierarchy.next_levels(finest)[1]
             continue
         except WorkLimitError:
             if result is None:
                 raise
             break
-        three = first, second, third = [ladder.solve(r).solution for r in (coarse, halved, finest)]
-        in_time, in_space = refinement_errors(solver, first, second, third)
-        unseen = solver.scheme.unresolved_error(inputs, third.coefficients, times)[:, None, None]
-        gaps = in_time, in_space + unseen * third.std()
-        zero = is_zero_field(third, gaps[0] + gaps[1])
-        allowed = np.where(zero, np.inf, allowance(third) + 1e-10 * third.rms())
-        excess = _error_ratios(solver, times, gaps, allowed)
-        met = ladder.is_nonsingular() and bool(excess.sum() <= 1)
-        result = RefinementResult(
-            coarse,
-            finest,
-            third,
-            gaps[0] + gaps[1],
-            met,
-            (first, second, third),
-            ladder,
-            zero,
-            unseen,
-        )
-        ladder.solver = replace(solver, deadline=min(solver.deadline, until))
-        if met and derived:
-            *_, finest_own = own = list(map(derived.evaluate, three))
-            sizes = finest_own.rms().max(axis=1, keepdims=True)
-            excess = _error_ratios(
-                solver, times, refinement_errors(solver, *own), derived.rtol * sizes
-            )
-        if met and excess.sum() <= 1:
+        result, ratios = _assess(hierarchy, coarse, tolerance)
+        hierarchy.solver = replace(solver, deadline=min(solver.deadline, until))
+        if result.converged and derived:
+            ratios = _derived_error_ratios(result, derived)
+        if result.converged and ratios.sum() <= 1:
             break
-        coarse = halved if excess[0] > excess[1] else replace(coarse, shape=finest.shape)
+        in_time, in_space = ratios
+        coarse = halved if in_time > in_space else replace(coarse, shape=finest.shape)
     if result is None:
-        raise ladder.failure_error(coarse)
+        raise hierarchy.failure_error(coarse)
     if not result.converged:
-        result = replace(result, error=result.error * slow_convergence_factor(ladder))
-    unsure = (result.error > result.solution.rms() / 2) & ~result.zero_fields
-    ladder.check_nonsingular(unsure.any(axis=(1, 2)))
+        result = replace(result, error=result.error * slow_convergence_factor(hierarchy))
+    suspect = result.error > defaults.SUSPECT_RTOL * result.solution.rms()
+    hierarchy.check_nonsingular((suspect & ~result.zero_fields).any(axis=(1, 2)))
     solver.scheme.check_solution(inputs, result.solution.coefficients, times)
     return result
+
+
+def _is_affordable(
+    hierarchy: SolveHierarchy, coarse: Resolution, max_cost: float, result: RefinementResult | None
+) -> bool:
+    """Return whether to solve `coarse` and its next two levels, given the `result` so far."""
+    if result is None:
+        limit = max(max_cost, defaults.FIRST_ANSWER_SECONDS)
+    else:
+        limit = max_cost / (defaults.CHEAP_FACTOR if result.converged else 1)
+    total_limit = max(
+        defaults.TOTAL_COST_FACTOR * limit * hierarchy.inputs.count, defaults.MIN_TOTAL_SECONDS
+    )
+    halved, finest = hierarchy.next_levels(coarse)
+    return (
+        hierarchy.within_limits(finest)
+        and hierarchy.cost(finest) <= limit
+        and hierarchy.total_cost(coarse, halved, finest) <= total_limit
+    )
+
+
+def _shows_existence(result: RefinementResult) -> bool:
+    """Return whether a result is accurate enough to show that a steady state exists."""
+    return bool(result.error.max() < defaults.EXISTENCE_RTOL * result.solution.std().max())
+
+
+def _assess(
+    hierarchy: SolveHierarchy, coarse: Resolution, tolerance: ToleranceFunction
+) -> tuple[RefinementResult, np.ndarray]:
+    """Return the result from `coarse` and its next two levels, and its `_error_ratios`."""
+    solver, inputs, times = hierarchy.solver, hierarchy.inputs, hierarchy.times
+    halved, finest = hierarchy.next_levels(coarse)
+    first, second, third = (hierarchy.solve(r).solution for r in (coarse, halved, finest))
+    in_time, in_space = refinement_errors(solver, first, second, third)
+    unresolved = solver.scheme.unresolved_error(inputs, third.coefficients, times)[:, None, None]
+    in_space = in_space + unresolved * third.std()
+    zero_fields = is_zero_field(third, in_time + in_space)
+    allowed = np.where(zero_fields, np.inf, tolerance(third) + 1e-10 * third.rms())
+    ratios = _error_ratios(solver, times, (in_time, in_space), allowed)
+    result = RefinementResult(
+        start=coarse,
+        resolution=finest,
+        solution=third,
+        error=in_time + in_space,
+        converged=hierarchy.is_nonsingular() and bool(ratios.sum() <= 1),
+        last_three=(first, second, third),
+        hierarchy=hierarchy,
+        zero_fields=zero_fields,
+        unresolved_error=unresolved,
+    )
+    return result, ratios
+
+
+def _derived_error_ratios(result: RefinementResult, derived: DerivedQuantities) -> np.ndarray:
+    solver, times = result.hierarchy.solver, result.hierarchy.times
+    first, second, third = map(derived.evaluate, result.last_three)
+    allowed = derived.rtol * third.rms().max(axis=1, keepdims=True)
+    return _error_ratios(solver, times, refinement_errors(solver, first, second, third), allowed)
 
 
 def refinement_errors(
     solver: Solver, first: Field, halved: Field, finest: Field
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(N, times, fields): the errors in time and in space, whose sum is stated."""
+    """Return the errors in time and in space, each (N, times, fields). Their sum is stated.
+
+    `halved` has half the step of `first`, and `finest` has a finer shape too.
+    """
     safety_factor = solver.scheme.safety_factor(solver.problem)
     return first.distance(halved), safety_factor * halved.distance(finest)
 
 
 def slow_convergence_factor(
-    ladder: SolveHierarchy, of: Callable[[Field], Field] = lambda solution: solution
+    hierarchy: SolveHierarchy, transform: Callable[[Field], Field] = lambda solution: solution
 ) -> np.ndarray:
-    """(N, times, quantities): the sum of all later changes on refining, over the latest one.
+    """Return (N, times, quantities): all later changes on refining, summed, over the latest one.
 
-    It is 1 unless they fall slowly, as at a singularity, where a quantity may have no limit at all.
+    The changes in `transform(solution)` are taken to fall geometrically. The factor is 1 unless
+    they fall slowly, as at a singularity, where a quantity may have no limit at all.
     """
-    pairs = ladder.refinement_pairs()[-3:]
+    pairs = hierarchy.refinement_pairs()[-3:]
     if len(pairs) < 3:
         return np.ones(1)
-    gaps = np.array([of(rough).distance(of(fine)) for rough, fine in pairs])
-    ratio = np.minimum(np.min(gaps[1:] / (gaps[:-1] + 1e-300), axis=0), _MAX_RATIO)
-    return np.where(ratio > _SLOW_RATIO, ratio / (1 - ratio), 1)
+    changes = np.array([transform(coarse).distance(transform(fine)) for coarse, fine in pairs])
+    ratio = np.min(changes[1:] / (changes[:-1] + 1e-300), axis=0)
+    ratio = np.minimum(ratio, defaults.MAX_CONVERGENCE_RATIO)
+    return np.where(ratio > defaults.SLOW_CONVERGENCE_RATIO, ratio / (1 - ratio), 1)
 
 
 def _error_ratios(
-    solver: Solver, times: np.ndarray, gaps: tuple[np.ndarray, ...], allowed: np.ndarray
+    solver: Solver, times: np.ndarray, errors: tuple[np.ndarray, ...], allowed: np.ndarray
 ) -> np.ndarray:
+    """Return the largest ratio of each of `errors` to what is allowed, after the initial time."""
     later = times > solver.problem.domain.time.low
     with np.errstate(all="ignore"):
-        shares = [np.nan_to_num(gap / np.maximum(allowed, 1e-300))[:, later] for gap in gaps]
-    return np.array([np.minimum(share, 1e200).max(initial=0) for share in shares])
+        ratios = [np.nan_to_num(error / np.maximum(allowed, 1e-300))[:, later] for error in errors]
+    return np.array([np.minimum(ratio, 1e200).max(initial=0) for ratio in ratios])

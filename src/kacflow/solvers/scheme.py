@@ -1,4 +1,4 @@
-"""What a classical solver that steps through time is."""
+"""The interface of a classical time-stepping scheme, and the errors that a solve may raise."""
 
 import time
 from abc import ABC, abstractmethod
@@ -17,37 +17,37 @@ from kacflow.spaces.grid import Shape
 
 @dataclass(frozen=True)
 class TimeSegment:
-    """Equal steps between two times."""
+    """An interval of time, divided into equal steps."""
 
     start: float
     stop: float
     steps: int
 
 
-def clip_to_segment(when: Any, start: Any, stop: Any, xp: Any = np) -> Any:
-    """The time, moved just off either end, so that a switch there is read from the inside."""
+def clip_to_segment(moment: Any, start: Any, stop: Any, xp: Any = np) -> Any:
+    """Return the time, moved just off either end, so that a switch there is read from inside."""
     rounding = 2e-15 * xp.maximum(xp.abs(start), xp.abs(stop))
     margin = xp.minimum(1e-9 * (stop - start) + rounding, (stop - start) / 2)
-    return xp.clip(when, start + margin, stop - margin)
+    return xp.clip(moment, start + margin, stop - margin)
 
 
 @dataclass(frozen=True)
 class StepControl:
-    """When a scheme that adapts its step takes shorter ones than a leg asks for."""
+    """The limits by which an adaptive scheme takes shorter steps than a segment asks for."""
 
-    rtol: float  # the error of one step, as a share of how the field varies
+    rtol: float  # the error of one step, as a fraction of the field's variation
     max_growth: float  # the most e-foldings of any perturbation in one step
-    max_steps: float  # beyond those that the legs ask for
+    max_steps: float  # beyond those that the segments ask for
     deadline: float  # on the monotonic clock
 
 
 class SegmentResult(NamedTuple):
-    """The end of a leg."""
+    """The state at the end of a time segment."""
 
     values: np.ndarray  # (N, fields, *shape)
     lost_at: np.ndarray  # (N,): when each input stopped being finite, or infinity
     steps: float  # the work that it took, in steps of the usual cost
-    response: np.ndarray | None = None  # (N,): a steady state's, to a fixed load of unit size
+    response: np.ndarray | None = None  # (N,): a steady state's response to a fixed unit load
 
 
 class WorkLimitError(SolveError):
@@ -59,7 +59,7 @@ class OutOfTimeError(WorkLimitError):
 
 
 class NoSteadyStateError(SolveError):
-    """On one mesh. A finer one may have such a state."""
+    """Newton's method found no steady state on one mesh. A finer mesh may still have one."""
 
     def __str__(self) -> str:
         return (
@@ -69,6 +69,7 @@ class NoSteadyStateError(SolveError):
 
 
 def check_deadline(deadline: float) -> None:
+    """Raise `OutOfTimeError` if the monotonic clock is past `deadline`, or work is cancelled."""
     if time.monotonic() > deadline or is_cancelled():
         raise OutOfTimeError("The solver ran out of time.")
 
@@ -77,53 +78,62 @@ class Scheme(ABC):
     """A time step, with what the shared marching and refining need to know of it."""
 
     name: str
-    order: int
-    compiles: bool  # anew for each size of batch
+    order: int  # in time
+    compiles: bool  # whether JAX compiles it anew for each size of batch
 
     @abstractmethod
     def check(self, problem: Problem) -> None:
-        """Refuse what it cannot solve, with the reason."""
+        """Raise `InputError`, with the reason, if the scheme cannot solve the problem."""
 
     @abstractmethod
     def check_inputs(self, inputs: Inputs, shape: Shape) -> None:
-        """Refuse inputs for which there is no stable solution, which no refining could mend."""
+        """Raise `InputError` for inputs that have no stable solution at any resolution."""
 
     @abstractmethod
-    def cost(self, problem: Problem, shape: Shape, legs: list[TimeSegment], sharing: int) -> float:
-        """Nominal seconds for each of so many inputs with the same numbers. Counted, not timed."""
+    def cost(
+        self, problem: Problem, shape: Shape, segments: list[TimeSegment], group_size: int
+    ) -> float:
+        """Return the nominal seconds for one input, from a count of operations and not a clock.
+
+        `group_size` inputs have the same scalar parameters, and may reuse one factorisation.
+        """
 
     @abstractmethod
-    def batch_size(self, problem: Problem, shape: Shape) -> int: ...
+    def batch_size(self, problem: Problem, shape: Shape) -> int:
+        """Return how many inputs to advance together."""
 
     @abstractmethod
     def advance(
         self,
         inputs: Inputs,
         initial: np.ndarray,
-        legs: list[TimeSegment],
+        segments: list[TimeSegment],
         control: StepControl | None,
     ) -> Iterator[SegmentResult]:
-        """From (N, fields, *shape), over each leg in turn. With no `control`, steps are even."""
+        """Advance `initial` (N, fields, *shape), and yield the end of each segment in turn.
+
+        With no `control`, a segment's steps are equal.
+        """
 
     def overhead(self, problem: Problem) -> float:
-        """Nominal seconds that a step takes beyond its `cost`, for a whole batch."""
+        """Return the nominal seconds that a step takes beyond its `cost`, for a whole batch."""
         return 0.0
 
     def fastest_rate(self, inputs: Inputs, shape: Shape) -> float:
-        """Per unit of time: one that steps must resolve, and that comparing solves would miss."""
+        """Return a rate per unit time that steps must resolve, and comparing solves would miss."""
         return 0.0
 
     def check_solution(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> None:  # noqa: B027
         """Refuse a solution (N, times, fields, *shape) that has left the range of its equation."""
 
     def unresolved_error(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """(N or 1,): an error that comparing solves would miss, as a share of the variation."""
+        """Return (N or 1,): an error that comparing solves would miss, over the variation."""
         return np.zeros(1)
 
     def safety_factor(self, problem: Problem) -> float:
-        """From the change on a finer grid, to a bound on the finer one's error."""
+        """Return the factor from the change on refining a grid to a bound on the finer's error."""
         return 1.0
 
     def group_size(self, problem: Problem) -> int:
-        """How many training draws it pays to give the same numbers."""
+        """Return how many training samples it pays to give the same scalar parameters."""
         return 1

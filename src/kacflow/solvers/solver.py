@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kacflow.cores import thread_map
+from kacflow.defaults import solvers as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import input_events
 from kacflow.inputs.length_scales import FeatureScales
@@ -17,15 +18,10 @@ from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape
 
-_MIN_DIVISIONS = 8
-# A step's error estimate is of a lower order than the step, and so far above its true error.
-_STEP_RTOL_FACTOR, _MAX_STEP_RTOL, _MIN_STEP_RTOL = 30.0, 3e-2, 1e-10
-_MAX_STEPS, _MAX_SECONDS = 20_000, 60.0  # that the step control may add to one solve; nominal
-
 
 @dataclass(frozen=True)
 class Resolution:
-    """A shape, and about how many steps to take up to the last time."""
+    """The shape of a grid or mesh, and about how many steps to take up to the last time."""
 
     shape: Shape
     steps: int
@@ -33,17 +29,19 @@ class Resolution:
 
 @dataclass(frozen=True, eq=False)
 class MarchResult:
+    """One solve of a batch at one resolution."""
+
     solution: Field  # (N, times, fields); NaN once any of a batch is lost
     lost_at: np.ndarray  # (N,): when each stopped being finite, or infinity
     work_ratio: float  # the work that it took, over that of `Solver.cost`
-    response: np.ndarray | None  # (N,): a steady state's, to a fixed load
+    response: np.ndarray | None  # (N,): a steady state's response to a fixed load
 
 
 @dataclass(frozen=True, eq=False)
 class Solver:
     """A scheme, for one problem's features.
 
-    `rtol` is the error that is aimed at, as a share of how the fields vary. With it, a scheme may
+    `rtol` is the error that is aimed at, relative to the fields' variation. With it, a scheme may
     shorten its steps where the solution is fast. Without it, steps are even.
     """
 
@@ -55,21 +53,25 @@ class Solver:
 
     @property
     def discretisation(self) -> Discretisation:
+        """The problem's discretisation in space."""
         return discretise(self.problem)
 
-    def cost(self, resolution: Resolution, times: np.ndarray, sharing: int = 1) -> float:
-        """Nominal seconds for one input."""
-        legs = self._segments(times, resolution.steps)
-        return self.scheme.cost(self.problem, resolution.shape, legs, sharing)
+    def cost(self, resolution: Resolution, times: np.ndarray, group_size: int = 1) -> float:
+        """Return the nominal seconds for one input, of `group_size` with the same parameters."""
+        segments = self._segments(times, resolution.steps)
+        return self.scheme.cost(self.problem, resolution.shape, segments, group_size)
 
     def batch_size(self, shape: Shape) -> int:
+        """Return how many inputs the scheme advances together at this shape."""
         return self.scheme.batch_size(self.problem, shape)
 
     def march(self, inputs: Inputs, times: np.ndarray, resolution: Resolution) -> MarchResult:
-        """Solve to each of the increasing `times`."""
-        alike = (inputs.numbers() == inputs.numbers()[:1]).all()
-        most = max(self.batch_size(resolution.shape), alike * self.scheme.group_size(self.problem))
-        size = min(most, 2 ** math.ceil(math.log2(inputs.count)))
+        """Solve to each of the increasing `times`, in batches on all the cores."""
+        same_parameters = (inputs.numbers() == inputs.numbers()[:1]).all()
+        group_size = self.scheme.group_size(self.problem) if same_parameters else 0
+        max_size = max(self.batch_size(resolution.shape), group_size)
+        size = min(max_size, 2 ** math.ceil(math.log2(inputs.count)))
+        # Padding the last batch saves compiling for its size.
         padded = size * math.ceil(inputs.count / size) if self.scheme.compiles else inputs.count
         rows = np.minimum(np.arange(padded), inputs.count - 1)
         batches = [inputs[rows[first : first + size]] for first in range(0, padded, size)]
@@ -94,69 +96,71 @@ class Solver:
         initial, start = inputs.initial(resolution.shape), self.problem.domain.time.low
         values = np.full((inputs.count, len(times), *initial.shape[1:]), np.nan)
         values[:, times == start] = initial[:, None]
-        shared = self._segments(times, resolution.steps)
+        common = self._segments(times, resolution.steps)
         refinement = resolution.steps / self.min_steps(times)
         events = np.unique(np.concatenate(input_events(inputs, Interval(start, times[-1]))))
-        legs = [
-            part for leg in shared for part in _split_segment(leg, events, math.ceil(refinement))
+        segments = [
+            part
+            for segment in common
+            for part in _split_segment(segment, events, math.ceil(refinement))
         ]
-        planned = max(1, sum(leg.steps for leg in shared))
+        planned = max(1, sum(segment.steps for segment in common))
         control = self._step_control(refinement, planned / max(self.cost(resolution, times), 1e-9))
         lost_at, steps, response = np.full(inputs.count, np.inf), 0.0, None
-        ends = self.scheme.advance(inputs, initial, legs, control) if legs else ()
-        for leg, end in zip(legs, ends, strict=True):
+        ends = self.scheme.advance(inputs, initial, segments, control) if segments else ()
+        for segment, end in zip(segments, ends, strict=True):
             check_deadline(self.deadline)
             lost_at, steps, response = end.lost_at, steps + end.steps, end.response
             if np.isfinite(lost_at).any():
                 break
-            values[:, times == leg.stop] = end.values[:, None]
+            values[:, times == segment.stop] = end.values[:, None]
         solution = Field(Space(self.discretisation, resolution.shape), values)
         return MarchResult(solution, lost_at, max(1, steps / planned), response)
 
-    def _step_control(self, refinement: float, steps_a_second: float) -> StepControl | None:
-        """It tightens with the number of steps, so that twice as many halve the short ones too."""
+    def _step_control(self, refinement: float, steps_per_second: float) -> StepControl | None:
+        """Return limits that tighten with the steps, so that doubling halves short ones too."""
         if self.rtol is None:
             return None
-        rtol = min(_MAX_STEP_RTOL, _STEP_RTOL_FACTOR * self.rtol) / refinement**self.scheme.order
-        most = min(_MAX_STEPS, _MAX_SECONDS * steps_a_second)
-        return StepControl(max(rtol, _MIN_STEP_RTOL), 1 / refinement, most, self.deadline)
+        rtol = min(defaults.MAX_STEP_RTOL, defaults.STEP_RTOL_FACTOR * self.rtol)
+        rtol = max(rtol / refinement**self.scheme.order, defaults.MIN_STEP_RTOL)
+        max_steps = min(defaults.MAX_EXTRA_STEPS, defaults.MAX_EXTRA_SECONDS * steps_per_second)
+        return StepControl(rtol, 1 / refinement, max_steps, self.deadline)
 
     def min_steps(self, times: np.ndarray) -> int:
-        """Enough to notice each feature in time, and for doubling to refine every leg."""
+        """Return enough steps to see each feature in time, and for doubling to refine them all."""
         span = self.problem.domain.time
-        noticing = self.features.time_divisions * (times[-1] - span.low) / span.length
-        return 2 * max(_MIN_DIVISIONS, len(self._segments(times, 1)), math.ceil(noticing))
+        feature_steps = self.features.time_divisions * (times[-1] - span.low) / span.length
+        return 2 * max(
+            defaults.MIN_TIME_DIVISIONS, len(self._segments(times, 1)), math.ceil(feature_steps)
+        )
 
     def _segments(self, times: np.ndarray, steps: int) -> list[TimeSegment]:
+        """Divide about `steps` among the intervals between `times` and the problem's switches."""
         start = self.problem.domain.time.low
         switches = [t for t in self.features.switching_times if start < t < times[-1]]
         ends = np.unique([start, *times])
         ends = np.union1d(ends, _distinct_events(np.array(switches), ends))
-        shares = np.diff(ends) / (ends[-1] - start)
-        # Short legs get more than their share, so times that crowd the start grade the steps.
-        shares = np.maximum(shares, 0.5 / max(1, len(shares)))
-        counts = np.maximum(1, np.rint(steps * shares)).astype(int)
+        fractions = np.diff(ends) / (ends[-1] - start)
+        # Short segments get extra steps, so times that crowd the start grade the steps.
+        fractions = np.maximum(fractions, defaults.MIN_SEGMENT_FRACTION / max(1, len(fractions)))
+        counts = np.maximum(1, np.rint(steps * fractions)).astype(int)
         return list(map(TimeSegment, ends[:-1].tolist(), ends[1:].tolist(), counts.tolist()))
 
 
 def _distinct_events(events: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Those of the increasing events that differ from the ends, and one another, past rounding."""
+    """Return the increasing events that differ from the ends and each other beyond rounding."""
     rounding = 1e-14 * np.abs(ends).max()
     events = events[np.diff(events, prepend=-np.inf) > rounding]
-    return events[
-        np.searchsorted(ends, events - rounding) == np.searchsorted(ends, events + rounding)
-    ]
+    below, above = (np.searchsorted(ends, events + shift) for shift in (-rounding, rounding))
+    return events[below == above]
 
 
-def _split_segment(leg: TimeSegment, events: np.ndarray, fewest: int) -> list[TimeSegment]:
-    """At the events within it. Each part has its share of the steps, and at least the `fewest`."""
-    inside = events[slice(*np.searchsorted(events, [leg.start, leg.stop]))]
+def _split_segment(segment: TimeSegment, events: np.ndarray, min_steps: int) -> list[TimeSegment]:
+    """Split a segment at the events within it. Each part has at least `min_steps`."""
+    start, stop = segment.start, segment.stop
+    inside = events[slice(*np.searchsorted(events, [start, stop]))]
     if not len(inside):
-        return [leg]
-    ends = [
-        leg.start,
-        *_distinct_events(inside, np.array([leg.start, leg.stop])).tolist(),
-        leg.stop,
-    ]
-    counts = np.maximum(fewest, np.rint(leg.steps * np.diff(ends) / (leg.stop - leg.start)))
+        return [segment]
+    ends = [start, *_distinct_events(inside, np.array([start, stop])).tolist(), stop]
+    counts = np.maximum(min_steps, np.rint(segment.steps * np.diff(ends) / (stop - start)))
     return list(map(TimeSegment, ends[:-1], ends[1:], counts.astype(int).tolist()))

@@ -1,9 +1,10 @@
-"""Refusing a problem that is ill-posed anywhere in the range of its random numbers."""
+"""Refusing a problem that is ill-posed anywhere in the range of its random parameters."""
 
 import itertools
 
 import numpy as np
 
+from kacflow.defaults import solvers as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.outputs.compute import check_output_expressions
@@ -18,11 +19,9 @@ from kacflow.solvers.fourier.stability import check_damped
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.distributions import family_bounds
 
-_MAX_CORNER_PARAMETERS = 6  # numbers whose extremes are tried in every combination
-
 
 def check_fully_specified(problem: Problem) -> None:
-    """Refuse a problem that only observations complete."""
+    """Raise `InputError` for a problem that only observations complete, or on a hypercube."""
     reject_hypercube(problem)
     if problem.unknowns:
         raise InputError(
@@ -33,11 +32,12 @@ def check_fully_specified(problem: Problem) -> None:
 
 
 def check_family(problem: Problem) -> None:
+    """Raise `InputError` if the problem is ill-posed at a corner of its parameters' ranges."""
     check_fully_specified(problem)
     check_output_expressions(problem)
     families = [problem.random[name].family for name in problem.scalar_inputs]
     ranges = [family_bounds(family) for family in families if isinstance(family, Uniform | Normal)]
-    corners = np.array(list(itertools.product(*ranges[:_MAX_CORNER_PARAMETERS])))
+    corners = np.array(list(itertools.product(*ranges[: defaults.MAX_CORNER_PARAMETERS])))
     rng = np.random.default_rng(0)
     values = dict(zip(problem.scalar_inputs, corners.T, strict=False))
     for name, ends in zip(problem.scalar_inputs, ranges, strict=True):
@@ -48,12 +48,16 @@ def check_family(problem: Problem) -> None:
     FEM.check(problem)
     discretisation = discretise(problem)
     shape = discretisation.finer_shape(discretisation.coarsest_shape)
-    drawn = Inputs.sample(problem, shape, len(corners), rng)
-    FEM.check_inputs(Inputs(problem, len(corners), drawn.values | values, drawn.histories), shape)
+    samples = Inputs.sample(problem, shape, len(corners), rng)
+    extremes = Inputs(problem, len(corners), samples.values | values, samples.histories)
+    FEM.check_inputs(extremes, shape)
 
 
 def has_positive_diffusivity(inputs: Inputs, channels: np.ndarray) -> np.ndarray:
-    """(N,): a quick look at the points of these channels, where a random function sets it."""
+    """Return (N,): whether any diffusivity that a random function sets is positive.
+
+    It is a quick check, at the points of `channels` only.
+    """
     problem, discretisation = inputs.problem, inputs.discretisation
     result = np.ones(inputs.count, bool)
     if not problem.coefficients or discretise(problem).is_spectral:
@@ -61,9 +65,9 @@ def has_positive_diffusivity(inputs: Inputs, channels: np.ndarray) -> np.ndarray
     evaluate = inputs.with_channels(channels).evaluator(discretisation.shape_of(channels))
     for form in flux_forms(problem):
         for axis, row in enumerate(form.conductivity):
-            if names_in(ratio := row[axis] / (form.capacity or 1)) & set(
-                problem.coefficients
-            ) and not names_in(ratio) & set(problem.time_inputs):
-                values = evaluate(ratio).reshape(inputs.count, -1)
+            diffusivity = row[axis] / (form.capacity or 1)
+            names = names_in(diffusivity)
+            if names & set(problem.coefficients) and not names & set(problem.time_inputs):
+                values = evaluate(diffusivity).reshape(inputs.count, -1)
                 result &= (values > 0).all(axis=1)
     return result

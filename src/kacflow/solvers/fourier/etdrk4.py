@@ -18,7 +18,7 @@ from kacflow.spaces.grid import Grid, mode_numbers
 
 
 def _phi_functions(z: Array) -> list[Array]:
-    """φ₁, φ₂ and φ₃, where φₖ(z) = Σ zⁿ/(n + k)!. The closed forms cancel near zero."""
+    """Return φ₁, φ₂ and φ₃, where φₖ(z) = Σ zⁿ/(n + k)!. Their closed forms cancel near zero."""
     small = jnp.abs(z) < 0.5
     near, far = jnp.where(small, z, 0), jnp.where(small, 1, z)
     third = jnp.polyval(jnp.array([1 / math.factorial(n) for n in range(14, 2, -1)]), near)
@@ -30,19 +30,20 @@ def _phi_functions(z: Array) -> list[Array]:
 
 
 def _dealiasing_filter(grid: Grid) -> np.ndarray:
-    """Hou and Li's smooth filter. It keeps more modes than the two-thirds rule does."""
+    """Return Hou and Li's smooth filter, which keeps more modes than the two-thirds rule."""
     pairs = zip(mode_numbers(grid.shape), grid.shape, strict=True)
     return np.exp(-36 * sum((2 * mode / size) ** 36 for mode, size in pairs))
 
 
 def _make_step(dynamics: ModalDynamics, dt: Array) -> StepFunction:
-    rates, z = explicit_rhs(dynamics.problem), dynamics.symbol * dt
+    rates = explicit_rhs(dynamics.problem)
+    z = dynamics.symbol * dt
     half = jnp.exp(z / 2)
     if all(rate == 0 for rate in rates):
         return lambda spectra, time: half * half * spectra
-    keep = _dealiasing_filter(dynamics.grid)
-    half_phi = keep * dt / 2 * _phi_functions(z / 2)[0]
-    phi1, phi2, phi3 = (keep * dt * phi for phi in _phi_functions(z))
+    dealias = _dealiasing_filter(dynamics.grid)
+    half_phi = dealias * dt / 2 * _phi_functions(z / 2)[0]
+    phi1, phi2, phi3 = (dealias * dt * phi for phi in _phi_functions(z))
     first, middle, last = phi1 - 3 * phi2 + 4 * phi3, 2 * phi2 - 4 * phi3, 4 * phi3 - phi2
 
     def remainder(spectra: Array, time: Array) -> Array:
@@ -53,14 +54,16 @@ def _make_step(dynamics: ModalDynamics, dt: Array) -> StepFunction:
         at_start = remainder(spectra, time)
         halfway = half * spectra + half_phi * at_start
         at_half = remainder(halfway, time + dt / 2)
-        again = remainder(half * spectra + half_phi * at_half, time + dt / 2)
-        at_end = remainder(half * halfway + half_phi * (2 * again - at_start), time + dt)
-        return half * half * spectra + first * at_start + middle * (at_half + again) + last * at_end
+        corrected = remainder(half * spectra + half_phi * at_half, time + dt / 2)
+        at_end = remainder(half * halfway + half_phi * (2 * corrected - at_start), time + dt)
+        linear = half * half * spectra
+        return linear + first * at_start + middle * (at_half + corrected) + last * at_end
 
     return step
 
 
 def _operation_count(problem: Problem) -> float:
+    """Return the work of a step in real FFTs: four stages, each transforming there and back."""
     rates = [rate for rate in explicit_rhs(problem) if rate != 0]
     return 1 + 4 * (len(set().union(*map(quantities, rates))) + 1.5 * len(rates))
 

@@ -27,11 +27,12 @@ def _depends_on_fields(problem: Problem) -> bool:
 
 
 def _make_step(dynamics: ModalDynamics, dt: Array) -> StepFunction:
+    """Return the Strang step: half of the process, the drift and the source, and the other half."""
     problem, grid = dynamics.problem, dynamics.grid
     forms = feynman_kac_forms(problem)
-    half_walk = jnp.exp(dynamics.symbol * dt / 2)
+    half_propagator = jnp.exp(dynamics.symbol * dt / 2)
 
-    def carried(spectrum: Array, displacement: list[Array | None]) -> Array:
+    def advect(spectrum: Array, displacement: list[Array | None]) -> Array:
         if all(along is None for along in displacement):
             return spectrum
         moved = interpolate_displaced(spectrum, displacement, grid)
@@ -43,37 +44,40 @@ def _make_step(dynamics: ModalDynamics, dt: Array) -> StepFunction:
     def half_source(form: FeynmanKacForm, now: SpectralEvaluator) -> Array | float:
         return 0.0 if form.source == 0 else now.spectrum(form.source) * dt / 2
 
-    def predicted(form: FeynmanKacForm, spectrum: Array, now: SpectralEvaluator) -> Array:
-        return carried(spectrum, half_drift(form, now)) + half_source(form, now)
+    def predict_midpoint(form: FeynmanKacForm, spectrum: Array, now: SpectralEvaluator) -> Array:
+        return advect(spectrum, half_drift(form, now)) + half_source(form, now)
 
-    def transported(form: FeynmanKacForm, spectrum: Array, middle: SpectralEvaluator) -> Array:
+    def transport(form: FeynmanKacForm, spectrum: Array, middle: SpectralEvaluator) -> Array:
         def drift_halfway(drift: Expr) -> Array:
             return interpolate_displaced(middle.spectrum(drift), half_drift(form, middle), grid)
 
         displacement = [None if drift == 0 else dt * drift_halfway(drift) for drift in form.drift]
         source = half_source(form, middle)
-        return carried(spectrum + source, displacement) + source
+        return advect(spectrum + source, displacement) + source
 
     def step(spectra: Array, time: Array) -> Array:
-        spectra = halfway = half_walk * spectra
+        spectra = halfway = half_propagator * spectra
         if _depends_on_fields(problem):
             now = dynamics.evaluator(time, spectra)
-            halfway = jnp.stack([predicted(f, spectra[:, i], now) for i, f in enumerate(forms)], 1)
+            halfway = jnp.stack(
+                [predict_midpoint(f, spectra[:, i], now) for i, f in enumerate(forms)], 1
+            )
         middle = dynamics.evaluator(time + dt / 2, halfway)
-        moved = [transported(form, spectra[:, i], middle) for i, form in enumerate(forms)]
-        return half_walk * jnp.stack(moved, axis=1)
+        moved = [transport(form, spectra[:, i], middle) for i, form in enumerate(forms)]
+        return half_propagator * jnp.stack(moved, axis=1)
 
     return step
 
 
 def _operation_count(problem: Problem) -> float:
+    """Return the work of a step in real FFTs. A cubic interpolation reads 4^axes points."""
     passes = 2 if _depends_on_fields(problem) else 1
     needed = set().union(*map(quantities, _expressions(problem)))
     total = passes * len(needed)
     for form in feynman_kac_forms(problem):
         drifts = sum(drift != 0 for drift in form.drift)
-        look_ups = drifts + passes if drifts else 0
-        total += 0.5 + passes * (form.source != 0) + look_ups * (2 + 4**drifts / 5)
+        interpolations = drifts + passes if drifts else 0
+        total += 0.5 + passes * (form.source != 0) + interpolations * (2 + 4**drifts / 5)
     return total
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from sympy import Expr
 
+from kacflow.defaults import solvers as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.problem.forms.properties import static_level_sets
@@ -23,11 +24,8 @@ from kacflow.spaces.choice import discretise
 from kacflow.spaces.evaluate import SpectralEvaluator, key_of, split_quotient
 from kacflow.spaces.grid import Grid, Shape, mode_numbers
 
-StepFunction = Callable[
-    [Array, Array], Array
-]  # spectra (N, fields, *modes) and the time, to spectra
-
-_FFT_SECONDS = 5e-9  # for a point, on nominal cores
+# From spectra (N, fields, *modes) and the time, to the spectra a step later.
+StepFunction = Callable[[Array, Array], Array]
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,7 @@ class ModalDynamics:
     stop: Array
 
     def evaluator(self, time: Array, spectra: Array) -> SpectralEvaluator:
+        """Return an evaluator of expressions, for the fields with these spectra at this time."""
         inside = clip_to_segment(time, self.start, self.stop, jnp)
         fields = {name: spectra[:, index] for index, name in enumerate(self.problem.fields)}
         return SpectralEvaluator(self.grid, self.constants | {"t": inside}, fields, jnp)
@@ -49,6 +48,8 @@ class ModalDynamics:
 
 @dataclass(frozen=True)
 class ModalScheme(Scheme):
+    """A scheme on a periodic box that takes equal steps on Fourier modes, compiled by JAX."""
+
     name: str
     order: int
     expressions: Callable[[Problem], list[Expr]]  # what it evaluates; refuses what it cannot solve
@@ -57,6 +58,7 @@ class ModalScheme(Scheme):
     compiles = True
 
     def check(self, problem: Problem) -> None:
+        """Refuse a problem with no semilinear form, or whose reaction needs implicit steps."""
         self.expressions(problem)
         if not discretise(problem).is_spectral:
             raise InputError(
@@ -65,6 +67,7 @@ class ModalScheme(Scheme):
             )
 
     def check_inputs(self, inputs: Inputs, shape: Shape) -> None:
+        """Refuse negative diffusion, and terms that are not finite at the initial time."""
         check_damped(inputs)
         evaluate = inputs.with_channels(inputs.channels(shape)).evaluator(shape)
         for expression in self.expressions(inputs.problem):
@@ -75,42 +78,48 @@ class ModalScheme(Scheme):
                         "everywhere at the initial time."
                     )
 
-    def cost(self, problem: Problem, shape: Shape, legs: list[TimeSegment], sharing: int) -> float:
-        transforms = sum(leg.steps for leg in legs) * self.operation_count(problem)
-        return _FFT_SECONDS * (transforms + 8 * len(legs) * len(problem.fields)) * math.prod(shape)
+    def cost(
+        self, problem: Problem, shape: Shape, segments: list[TimeSegment], group_size: int
+    ) -> float:
+        """Return the nominal seconds of the FFTs. Inputs in a group save nothing."""
+        transforms = sum(segment.steps for segment in segments) * self.operation_count(problem)
+        transforms += defaults.SEGMENT_FFTS * len(segments) * len(problem.fields)
+        return defaults.FFT_SECONDS * transforms * math.prod(shape)
 
     def safety_factor(self, problem: Problem) -> float:
-        """A jump that is sampled at points converges slowly, and by fits and starts."""
-        return (
-            3.0
-            if static_level_sets([*problem.terms, *problem.initial.values()], problem.domain.axes)
-            else 1.0
-        )
+        """Return more than 1 if the data jump, which converges slowly and erratically."""
+        expressions = [*problem.terms, *problem.initial.values()]
+        jumps = static_level_sets(expressions, problem.domain.axes)
+        return defaults.JUMP_SAFETY_FACTOR if jumps else 1.0
 
     def batch_size(self, problem: Problem, shape: Shape) -> int:
-        """As many inputs as stay in a core's cache together."""
+        """Return as many inputs as stay in a core's cache together."""
         return int(2 ** np.clip(np.floor(np.log2(2**12 / math.prod(shape))), 0, 4))
 
     def fastest_rate(self, inputs: Inputs, shape: Shape) -> float:
-        """How fast the inputs' waves turn. A longer step averages the other terms away."""
+        """Return the RMS angular frequency of the inputs' waves.
+
+        A step that is longer than their period averages the other terms away.
+        """
         if all(expression == 0 for expression in self.expressions(inputs.problem)):
             return 0.0
         grid, initial = Grid.from_domain(inputs.problem.domain, shape), inputs.initial(shape)
         longest = sum(mode**2 for mode in mode_numbers(shape)) == 1
-        power = (
-            np.abs(grid.to_spectrum(initial - initial.mean(grid.array_axes, keepdims=True))) ** 2
-        )
+        fluctuation = initial - initial.mean(grid.array_axes, keepdims=True)
+        power = np.abs(grid.to_spectrum(fluctuation)) ** 2
+        # A uniform start has no waves yet, so the longest ones stand in.
         power = power + longest * (1e-6 * power.max() or 1)
-        turning = np.sum(power * linear_symbol(inputs, shape).imag ** 2, grid.array_axes)
-        return float(np.sqrt(np.max(turning / power.sum(grid.array_axes))))
+        squared_frequency = np.sum(power * linear_symbol(inputs, shape).imag ** 2, grid.array_axes)
+        return float(np.sqrt(np.max(squared_frequency / power.sum(grid.array_axes))))
 
     def advance(
         self,
         inputs: Inputs,
         initial: np.ndarray,
-        legs: list[TimeSegment],
+        segments: list[TimeSegment],
         control: StepControl | None,
     ) -> Iterator[SegmentResult]:
+        """Take equal steps in float64, whatever the `control`."""
         problem = inputs.problem
         grid = Grid.from_domain(inputs.problem.domain, initial.shape[2:])
         evaluate = inputs.evaluator(grid.shape)
@@ -118,15 +127,17 @@ class ModalScheme(Scheme):
         with jax.enable_x64(True):
             arrays = grid.to_spectrum(initial), linear_symbol(inputs, grid.shape), fixed
             spectra, *constants = jax.device_put(arrays)
-        for leg in legs:
+        for segment in segments:
             with jax.enable_x64(True):
-                span = float(leg.start), float(leg.stop), int(leg.steps)
-                spectra, frame, lost_at = _advance(self, problem, grid, spectra, *constants, *span)
-            yield SegmentResult(np.asarray(frame), np.asarray(lost_at), leg.steps)
+                span = float(segment.start), float(segment.stop), int(segment.steps)
+                spectra, snapshot, lost_at = _advance(
+                    self, problem, grid, spectra, *constants, *span
+                )
+            yield SegmentResult(np.asarray(snapshot), np.asarray(lost_at), segment.steps)
 
 
 def _constant_parts(scheme: ModalScheme, problem: Problem) -> list[Expr]:
-    """The largest parts of the equations that no step changes. They are evaluated once."""
+    """Return the largest parts of the equations that no step changes, to be evaluated once."""
     changing = {"t", *problem.fields}
 
     def within(expression: Expr) -> Iterator[Expr]:
@@ -135,8 +146,8 @@ def _constant_parts(scheme: ModalScheme, problem: Problem) -> list[Expr]:
                 yield expression
         elif isinstance(expression, FracLaplace) or quantities(expression) != {expression}:
             quotient, others = split_quotient(expression)
-            whole = quotient is None or quotient == expression
-            for part in expression.args if whole else (quotient, others):
+            undivided = quotient is None or quotient == expression
+            for part in expression.args if undivided else (quotient, others):
                 yield from within(part)
 
     return list(dict.fromkeys(part for e in scheme.expressions(problem) for part in within(e)))
@@ -154,7 +165,7 @@ def _advance(
     stop: Array,
     count: Array,
 ) -> tuple[Array, Array, Array]:
-    """The spectra and the values at `stop`, and when each input was lost."""
+    """Return the spectra and the values at `stop`, and when each input stopped being finite."""
     parts = dict(zip(map(key_of, _constant_parts(scheme, problem)), fixed, strict=True))
     dt = (stop - start) / count
     step = scheme.make_step(ModalDynamics(problem, grid, symbol, parts, start, stop), dt)
@@ -169,6 +180,6 @@ def _advance(
     spectra, lost_at = jax.lax.fori_loop(
         0, count, one_step, (spectra, jnp.full(len(spectra), jnp.inf))
     )
-    frame = grid.to_values(spectra, jnp)
-    bounded = (jnp.abs(frame) < 1e150).reshape(len(frame), -1).all(axis=1)
-    return spectra, frame, jnp.where(bounded, lost_at, jnp.minimum(lost_at, stop))
+    snapshot = grid.to_values(spectra, jnp)
+    bounded = (jnp.abs(snapshot) < 1e150).reshape(len(snapshot), -1).all(axis=1)
+    return spectra, snapshot, jnp.where(bounded, lost_at, jnp.minimum(lost_at, stop))

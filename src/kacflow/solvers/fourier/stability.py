@@ -11,18 +11,18 @@ from kacflow.spaces.grid import Grid, Shape
 
 
 def linear_symbol(inputs: Inputs, shape: Shape) -> np.ndarray:
-    """(N or 1, fields, *modes)."""
+    """Return (N or 1, fields, *modes): the linear terms' complex growth rate of each mode."""
     evaluate = _parameter_evaluator(inputs, shape)
-    nothing = np.zeros((1, *shape[:-1], shape[-1] // 2 + 1), complex)
+    zero = np.zeros((1, *shape[:-1], shape[-1] // 2 + 1), complex)
     symbols = [
-        sum((_term_symbol(term, evaluate) for term in form.linear), nothing)
+        sum((_term_symbol(term, evaluate) for term in form.linear), zero)
         for form in semilinear_forms(inputs.problem)
     ]
     return np.stack(np.broadcast_arrays(*symbols), axis=1)
 
 
 def check_damped(inputs: Inputs) -> None:
-    """Refuse numbers for which ever finer modes would grow ever faster."""
+    """Raise `InputError` for parameters with which ever finer modes would grow ever faster."""
     for form in semilinear_forms(inputs.problem):
         for start in range(0, inputs.count, 256):
             _check_form(form, inputs[start : start + 256])
@@ -40,9 +40,9 @@ def _term_symbol(term: LinearTerm, evaluate: SpectralEvaluator) -> np.ndarray:
 
 
 def _check_form(form: SemilinearForm, inputs: Inputs) -> None:
-    """Going down from the highest order, the first terms that act on a mode must damp it."""
+    """Check that, from the highest order down, the first terms that act on a mode damp it."""
     shape = (7,) * len(inputs.problem.domain.axes)
-    evaluate, own = _parameter_evaluator(inputs, shape), {form.field}
+    evaluate = _parameter_evaluator(inputs, shape)
     batch = (inputs.count, *shape[:-1], 4)
     damped = np.zeros(batch, bool)
 
@@ -60,10 +60,9 @@ def _check_form(form: SemilinearForm, inputs: Inputs) -> None:
         for alpha in (power.args[1] for power in term.quantity.atoms(FracLaplace)):
             if not alpha.is_Number and np.any(beyond := np.abs(evaluate(alpha) - 1) > 1):
                 raise refuse(term, "has a random alpha outside 0 to 2", beyond)
-    for level in sorted(
-        {derivative_order(term.quantity, own) for term in form.linear}, reverse=True
-    ):
-        terms = [term for term in form.linear if derivative_order(term.quantity, own) == level > 0]
+    orders = [derivative_order(term.quantity, {form.field}) for term in form.linear]
+    for order in sorted(set(orders), reverse=True):
+        terms = [term for term, k in zip(form.linear, orders, strict=True) if k == order > 0]
         rates = [np.broadcast_to(_term_symbol(term, evaluate).real, batch) for term in terms]
         total, rounding = sum(rates), 1e-12 * sum(map(np.abs, rates))
         if (growing := (total > rounding) & ~damped).any():
