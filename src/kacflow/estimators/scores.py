@@ -1,18 +1,32 @@
-"""Answers beside the truth, at any points."""
+"""Scoring answers against the truth, at any points and one batch at a time."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kacflow.spaces.norms import to_relative_errors
+from kacflow.spaces import norms
+
+
+class _SnapshotNorms(NamedTuple):
+    """All that is kept of a batch. Each is over space, with the shape (N, times, names)."""
+
+    error: np.ndarray
+    size: np.ndarray
+    mean: np.ndarray
+    std: np.ndarray
+    change: np.ndarray  # from the initial values; NaN if the problem is steady
+    stated: np.ndarray
 
 
 class MetricAccumulator:
-    """For the `fields` first of the `names`, and then for outputs."""
+    """Error figures over many batches. The first `fields` of the `names` are fields.
+
+    The remaining names are outputs. Every snapshot has the same weight.
+    """
 
     def __init__(self, names: tuple[str, ...], fields: int) -> None:
         self.names, self.fields = names, fields
-        self.batches: list[np.ndarray] = []  # (6, N, times, names)
+        self._batches: list[_SnapshotNorms] = []
 
     def add(
         self,
@@ -22,57 +36,69 @@ class MetricAccumulator:
         weights: np.ndarray,
         start: np.ndarray | None,
     ) -> None:
-        """Values are (N, times, names, *points), and the points' weights sum to one.
+        """Add a batch of answers.
 
-        `start` (N, 1, names, *points) has the initial values, unless the problem is steady.
+        Args:
+            answers: The values to score, (N, times, names, *points).
+            truth: The true values, of the same shape.
+            stated: The answers' stated errors, (N, times, names). NaN where there is none.
+            weights: The quadrature weights of the points.
+            start: The initial values, (N, 1, names, *points). None if the problem is steady.
         """
 
-        def mean(values: np.ndarray) -> np.ndarray:
-            return np.asarray(values.reshape(*truth.shape[:3], -1) @ weights.ravel())
+        def flat(values: np.ndarray) -> np.ndarray:
+            return values.reshape(*truth.shape[:3], -1)
 
-        levels = np.broadcast_to(mean(truth).mean(axis=1, keepdims=True), stated.shape)
-        spread = truth - levels[(..., *[None] * (truth.ndim - 3))]
-        parts = answers - truth, truth, spread, spread if start is None else truth - start
-        self.batches.append(np.array([*(np.sqrt(mean(part**2)) for part in parts), levels, stated]))
+        def rms(values: np.ndarray) -> np.ndarray:
+            return norms.rms(flat(values), weights.ravel(), axis=-1)
+
+        mean = norms.mean(flat(truth), weights.ravel(), axis=-1)
+        std = rms(flat(truth) - mean[..., None])
+        change = np.full_like(std, np.nan) if start is None else rms(truth - start)
+        batch = _SnapshotNorms(rms(answers - truth), rms(truth), mean, std, change, stated.copy())
+        self._batches.append(batch)
+
+    def _snapshots(self) -> _SnapshotNorms:
+        return _SnapshotNorms(*np.concatenate(self._batches, axis=1))
 
     def variations(self) -> np.ndarray:
-        """(names,): the deviation, or the change from the start where that is less and not zero.
-
-        For what is one number in each solution, it is the deviation between the solutions.
-        """
-        _, size, spread, change, levels, _ = np.concatenate(self.batches, 1)
-        rounding, spread, change = 1e-9 * _rms(size, (0, 1)), _rms(spread, 1), _rms(change, 1)
-        within = _rms(np.where(change > rounding, np.minimum(spread, change), spread), 0)
-        return np.where(within > rounding, within, levels.std(axis=(0, 1)))
+        """Return the true values' variation over all the solutions, (names,), in their units."""
+        snapshots = self._snapshots()
+        sizes = norms.rms(snapshots.size, axis=(0, 1))
+        each = norms.variation_from(
+            norms.pooled_std(snapshots.mean, snapshots.std, axis=1),
+            norms.rms(snapshots.change, axis=1),
+            # A user may ask for the initial time alone, at which nothing has changed.
+            rounding=norms.ROUNDING * sizes,
+        )
+        return norms.ensemble_variation(each, snapshots.mean.mean(axis=1), sizes)
 
     def by_name(self) -> dict[str, dict[str, Any]]:
-        """A share is None where its denominator is zero or rounding."""
-        error, size, *_, stated = np.concatenate(self.batches, 1)
-        errors, sizes = _rms(error, (0, 1)), _rms(size, (0, 1))
-        zero = ((sizes <= 1e-9 * sizes[: self.fields].max()) & (sizes <= 10 * errors))[
-            : self.fields
-        ]
-        shares = to_relative_errors(errors, self.variations(), sizes, zero)
-        relative = to_relative_errors(errors, sizes, sizes, zero)
+        """Return the figures of each field and output.
+
+        `error` and `stated` are root mean squares, and `covered` is the fraction of snapshots that
+        lie within their stated error. The relative errors, `error_share` and `relative_l2`, are
+        None where their denominator is zero or rounding.
+        """
+        snapshots = self._snapshots()
+        errors = norms.rms(snapshots.error, axis=(0, 1))
+        sizes = norms.rms(snapshots.size, axis=(0, 1))
+        zero = norms.is_zero(sizes[: self.fields], errors[: self.fields])
+        relative = norms.to_relative_errors(errors, self.variations(), sizes, zero)
+        relative_l2 = norms.relative_l2(snapshots.error, snapshots.size, zero)
         result = {}
         for index, name in enumerate(self.names):
-            own, own_size, own_stated = (part[..., index] for part in (error, size, stated))
-            known, seen = np.isfinite(own_stated), own_size > 1e-9 * sizes[index]
-            if index < self.fields and np.isfinite(relative[index]):
-                relative[index] = np.mean(own[seen] / own_size[seen])
+            known = np.isfinite(snapshots.stated[..., index])
+            error, stated = snapshots.error[known, index], snapshots.stated[known, index]
             result[name] = {
                 "error": float(errors[index]),
-                "error_share": _finite_or_none(shares[index]),
-                "relative_l2": _finite_or_none(relative[index]),
-                "stated": float(_rms(own_stated[known], 0)) if known.any() else None,
-                "covered": float(np.mean((own <= own_stated)[known])) if known.any() else None,
+                "error_share": _finite_or_none(relative[index]),
+                "relative_l2": _finite_or_none(relative_l2[index]),
+                "stated": float(norms.rms(stated)) if known.any() else None,
+                "covered": float(np.mean(error <= stated)) if known.any() else None,
             }
         return result
 
 
-def _rms(values: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
-    return np.asarray(np.sqrt(np.mean(values**2, axis=axis)))
-
-
-def _finite_or_none(share: float) -> float | None:
-    return float(share) if np.isfinite(share) else None
+def _finite_or_none(value: float) -> float | None:
+    return float(value) if np.isfinite(value) else None

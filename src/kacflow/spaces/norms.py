@@ -1,38 +1,156 @@
-"""How much a solution varies: the yardstick that turns an error into a share."""
+"""Norms, and the scales that turn an error into a relative error. Each is defined here once.
+
+The definitions take arrays with quadrature weights, so they serve meshes, scattered points and
+streamed batches alike. Below, ⟨u⟩ is a weighted mean, and ‖u‖ = √⟨u²⟩ is a root mean square.
+
+A relative error is ‖error‖ / variation. Unlike ‖u‖, the variation does not depend on the zero of
+the units, so kelvin and Celsius agree; and predicting no change never looks good beside it.
+"""
 
 import numpy as np
 
+from kacflow.defaults import estimators as defaults
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance
 from kacflow.spaces.field import Field
 
-FAILURE_THRESHOLD = (
-    0.2  # an error, as a share of how a field varies, at which the answer is of no use
-)
-_MIN_VARIATION_FRACTION = 0.01
+Axes = int | tuple[int, ...] | None
+
+FAILURE_THRESHOLD = defaults.FAILURE_THRESHOLD
+ROUNDING = 1e-9  # what is smaller than this fraction of a quantity's size is taken for rounding
+
+
+def mean(values: np.ndarray, weights: np.ndarray | None = None, axis: Axes = None) -> np.ndarray:
+    """Return the weighted mean ⟨u⟩ = Σ wu / Σ w along `axis`, or of all the values.
+
+    A vector of `weights` lies along the one `axis`. Any other array must broadcast to the values.
+    """
+    if weights is None:
+        return np.asarray(np.mean(values, axis=axis))
+    if weights.ndim == 1 and isinstance(axis, int):
+        return np.asarray(np.moveaxis(values, axis, -1) @ weights / weights.sum())
+    return np.asarray(np.average(values, axis, np.broadcast_to(weights, values.shape)))
+
+
+def rms(values: np.ndarray, weights: np.ndarray | None = None, axis: Axes = None) -> np.ndarray:
+    """Return the root mean square ‖u‖ = √⟨u²⟩. The arguments are those of `mean`.
+
+    It composes: that of each snapshot's root mean square is the one over space and time.
+    """
+    return np.asarray(np.sqrt(mean(np.square(values), weights, axis)))
+
+
+def pooled_std(
+    means: np.ndarray, stds: np.ndarray, weights: np.ndarray | None = None, *, axis: int
+) -> np.ndarray:
+    """Return ‖u − ⟨u⟩‖ over space and time, from each snapshot's mean m and standard deviation s.
+
+    It is √(⟨s²⟩ + ⟨(m − ⟨m⟩)²⟩), the law of total variance, with the snapshots along `axis`.
+    """
+    drift = means - np.expand_dims(mean(means, weights, axis), axis)
+    return np.asarray(np.hypot(rms(stds, weights, axis), rms(drift, weights, axis)))
+
+
+def variation_from(
+    std: np.ndarray, change: np.ndarray, rounding: np.ndarray | float = -np.inf
+) -> np.ndarray:
+    """Return the variation, min(‖u − ⟨u⟩‖, ‖u − u₀‖), from those two norms over space and time.
+
+    A change from the initial values u₀ is ignored if it is NaN, or no larger than `rounding`.
+    """
+    return np.where((rounding < change) & (change < std), change, std)
+
+
+def ensemble_variation(variations: np.ndarray, means: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return the variation of many solutions together, (quantities,). It is never exactly zero.
+
+    It is the root mean square of each solution's variation. For a quantity that is one number in
+    each solution, it is the standard deviation of that number between them.
+
+    Args:
+        variations: Each solution's variation, (N, quantities).
+        means: Each solution's mean over space and time, (N, quantities).
+        sizes: The root mean square over everything, (quantities,).
+    """
+    within = rms(variations, axis=0)
+    between = np.maximum(within, means.std(axis=0))
+    return np.asarray(np.where(within > ROUNDING * sizes, within, between) + 1e-300)
+
+
+def is_zero(
+    sizes: np.ndarray,
+    errors: np.ndarray,
+    small: np.ndarray | None = None,
+    ratio: float = defaults.ZERO_ERROR_RATIO,
+) -> np.ndarray:
+    """Return which fields are rightly zero: those that are `small` and have ‖u‖ ≤ ratio·‖error‖.
+
+    All the arrays are (fields,). By default, small means rounding beside the largest field. That
+    alone would condemn a field that is small only through its units.
+    """
+    if small is None:
+        small = sizes <= ROUNDING * sizes.max()
+    return np.asarray(small & (sizes <= ratio * errors))
+
+
+def to_relative_errors(
+    errors: np.ndarray, variations: np.ndarray, sizes: np.ndarray, zero: np.ndarray
+) -> np.ndarray:
+    """Return ‖error‖ / variation for each field and then each output. NaN where nothing varies.
+
+    `sizes` are their root mean squares, and `zero` (fields,) marks the fields that are rightly
+    zero.
+    """
+    fields = len(zero)
+    with np.errstate(all="ignore"):
+        relative = np.where(variations > 1e-11 * sizes + 1e-290, errors / variations, np.nan)
+    of_fields, of_outputs = relative[:fields], relative[fields:]
+    of_fields[zero] = np.nan
+    # An output that is rightly zero or constant is rounding, or noise far below any error.
+    is_tiny = sizes[fields:] < 1e-11 * sizes[:fields].max()
+    is_noise = of_outputs > defaults.NOISE_ERROR_RATIO * np.nanmax([1, *of_fields])
+    of_outputs[is_noise | (is_tiny & (of_outputs > defaults.NOISE_RTOL))] = np.nan
+    return relative
+
+
+def relative_l2(
+    errors: np.ndarray, sizes: np.ndarray, zero: np.ndarray, weights: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the relative L² error that papers report, for each field and then each output.
+
+    For a field it is ⟨‖error‖ / ‖u‖⟩ over the snapshots in which u is not zero. An output may pass
+    through zero, so it has one ratio of norms over all the snapshots. NaN where u is rightly zero.
+
+    Args:
+        errors: Each snapshot's root mean square error, (N, times, quantities).
+        sizes: The true root mean squares, of the same shape.
+        zero: Which fields are rightly zero, (fields,).
+        weights: The snapshots' weights, (N, times, 1).
+    """
+    overall = rms(sizes, weights, (0, 1))
+    pooled = to_relative_errors(rms(errors, weights, (0, 1)), overall, overall, zero)
+    counted = sizes > ROUNDING * overall
+    ratios = np.divide(errors, sizes, out=np.zeros_like(errors), where=counted)
+    means = mean(ratios, weights, (0, 1)) / (mean(counted, weights, (0, 1)) + 1e-300)
+    is_field = np.arange(len(overall)) < len(zero)
+    return np.where(is_field & np.isfinite(pooled), means, pooled)
 
 
 def variation(solution: Field, initial: Field, weights: np.ndarray | None = None) -> np.ndarray:
-    """Return how much each field varies, (N, fields), in its own units.
+    """Return each solution's variation, (N, fields), in the fields' units. It is never zero.
 
     `solution` is (N, times, fields), `initial` (N, fields), and the times' `weights` (N, times).
-    It is the standard deviation over space and time, so that kelvin and Celsius agree, or the
-    change from the start where that is less, so that predicting no change never looks good.
     """
+    weights = None if weights is None else weights[..., None]
     means = solution.mean()
-    weighted = None if weights is None else np.broadcast_to(weights[..., None], means.shape)
-
-    def over_time(quantity: np.ndarray) -> np.ndarray:
-        return np.average(quantity, axis=1, weights=weighted)
-
-    drift = over_time((means - over_time(means)[:, None]) ** 2)
-    deviation = np.sqrt(over_time(solution.std() ** 2) + drift)
-    change = np.sqrt(over_time(solution.distance(initial[:, None]) ** 2))
-    return np.minimum(deviation, change) + 1e-12 * np.abs(over_time(means)) + 1e-300
+    std = pooled_std(means, solution.std(), weights, axis=1)
+    change = rms(solution.distance(initial[:, None]), weights, axis=1)
+    floor = 1e-12 * np.abs(mean(means, weights, axis=1)) + 1e-300
+    return np.asarray(variation_from(std, change) + floor)
 
 
 def variation_since_start(solution: Field, initial: Field) -> np.ndarray:
-    """Return `variation` with the initial snapshot counted, since one later one may be flat."""
+    """Return `variation` with the initial snapshot counted, since a lone later one may be flat."""
     if not solution.discretisation.domain.steady:
         start = initial.resize(solution.shape).coefficients[:, None]
         solution = solution.with_coefficients(np.hstack([start, solution.coefficients]))
@@ -40,51 +158,34 @@ def variation_since_start(solution: Field, initial: Field) -> np.ndarray:
 
 
 def snapshot_scales(solution: Field, initial: Field) -> np.ndarray:
-    """Return (N, times, fields): the variation, or less where the field has flattened out."""
+    """Return the scale of each snapshot for a relative tolerance, (N, times, fields).
+
+    It is the variation, or the snapshot's own standard deviation where the field has flattened out.
+    """
     if solution.discretisation.domain.steady:
         return np.asarray(solution.std() + 1e-7 * solution.rms())
-    whole = variation_since_start(solution, initial)[:, None]
-    return np.clip(solution.std(), _MIN_VARIATION_FRACTION * whole, whole)
+    overall = variation_since_start(solution, initial)[:, None]
+    return np.clip(solution.std(), defaults.MIN_SNAPSHOT_SCALE * overall, overall)
 
 
 def is_zero_field(solution: Field, errors: np.ndarray) -> np.ndarray:
-    """Return (fields,): whether each is rightly zero, given its errors (N, times, fields).
-
-    Such a field is only rounding: it is far smaller than another, and solves differ on it.
-    """
-    sizes = solution.rms().max(axis=(0, 1))
-    return np.asarray((sizes <= 1e-9 * sizes.max()) & (sizes <= 10 * errors.max(axis=(0, 1))))
-
-
-def to_relative_errors(
-    errors: np.ndarray, variations: np.ndarray, sizes: np.ndarray, zero: np.ndarray
-) -> np.ndarray:
-    """Errors over variations, for each field and then each output. NaN where nothing varies.
-
-    `sizes` are their root mean squares, and `zero` marks the fields that are rightly zero.
-    """
-    fields = len(zero)
-    with np.errstate(all="ignore"):
-        shares = np.where(variations > 1e-11 * sizes + 1e-290, errors / variations, np.nan)
-    shares[:fields][zero] = np.nan
-    # An output that is rightly zero or constant is rounding, or noise far below any error.
-    is_noise = shares[fields:] > 10 * np.nanmax([1, *shares[:fields]])
-    is_noise |= (shares[fields:] > 0.01) & (sizes[fields:] < 1e-11 * sizes[:fields].max())
-    shares[fields:][is_noise] = np.nan
-    return shares
+    """Return `is_zero` for the largest snapshots of a solution and errors (N, times, fields)."""
+    return is_zero(solution.rms().max(axis=(0, 1)), errors.max(axis=(0, 1)))
 
 
 def allowed_error(tolerance: Tolerance, fields: tuple[str, ...], scales: np.ndarray) -> np.ndarray:
-    """In each field's units, for scales (..., fields). Infinite where nothing is asked."""
-    by_share = (
-        np.full_like(scales, np.inf) if tolerance.relative is None else tolerance.relative * scales
-    )
+    """Return the error that a tolerance allows, in the fields' units, for scales (..., fields).
+
+    A field's absolute tolerance overrides the relative one. With neither, the result is infinite.
+    """
+    rtol = tolerance.relative
+    relative = np.full_like(scales, np.inf) if rtol is None else rtol * scales
     absolute = np.array([tolerance.absolute.get(name, np.nan) for name in fields])
-    return np.where(np.isnan(absolute), by_share, absolute)
+    return np.where(np.isnan(absolute), relative, absolute)
 
 
 def is_within_tolerance(problem: Problem, errors: np.ndarray, variations: np.ndarray) -> bool:
-    """Whether the problem has a tolerance, and the fields' errors meet it."""
+    """Return whether the problem has a tolerance and its fields meet it. Outputs are ignored."""
     tolerance, count = problem.settings.tolerance, len(problem.fields)
     return tolerance is not None and bool(
         np.all(errors[:count] <= allowed_error(tolerance, problem.fields, variations[:count]))
@@ -94,5 +195,5 @@ def is_within_tolerance(problem: Problem, errors: np.ndarray, variations: np.nda
 def interpolate_profile(
     times: np.ndarray, known_times: np.ndarray, profile: np.ndarray
 ) -> np.ndarray:
-    """Interpolate (known times, fields) to (times, fields)."""
+    """Interpolate a norm's profile in time linearly: (known times, fields) to (times, fields)."""
     return np.stack([np.interp(times, known_times, column) for column in profile.T], axis=-1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kacflow.data.pilot import PilotStudy
+from kacflow.defaults import estimators as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.models.scales import Scales
@@ -12,101 +13,126 @@ from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.norms import interpolate_profile
 
-_PERTURBATION, _SMALL_PERTURBATION = 1e-3, 1e-7
-_LINEAR_LIMIT = (
-    0.3  # of a field's size: the largest response that is still in proportion to its cause
-)
-_SAFETY_FACTOR = 1.5
-_TYPICAL_GAIN, _HIGH_GAIN = 10.0, 100.0  # gains, from an error in the input to one in the solution
-
 
 @dataclass(frozen=True, eq=False)
 class ErrorAmplification:
-    """Each field's error (times, fields), in its units, for an encoded input error of one."""
+    """Gains from an error in the input to the error in the solution, for four kinds of error.
 
-    times: np.ndarray
-    long_wave_gain: np.ndarray  # an error in the longest waves, which last longest
-    white_noise_gain: np.ndarray  # one at every scale that the model holds
-    subgrid_gain: np.ndarray  # one just beyond those, which diffusion soon removes
-    history_gain: np.ndarray  # one of interpolating the functions of time
+    Each is (times, fields), in the fields' units, for an encoded input error of one.
+    """
+
+    times: np.ndarray  # the initial time, and then the pilot study's
+    long_wave_gain: np.ndarray  # for an error in the longest waves, which last longest
+    white_noise_gain: np.ndarray  # for one at every scale that the model holds
+    subgrid_gain: np.ndarray  # for one just beyond those, which diffusion soon removes
+    history_gain: np.ndarray  # for one of interpolating the functions of time
 
     @classmethod
     def measure(
-        cls, survey: PilotStudy, scales: Scales, rng: np.random.Generator
+        cls, pilot: PilotStudy, scales: Scales, rng: np.random.Generator
     ) -> "ErrorAmplification":
-        """Nudge the survey's members, and solve again."""
-        discretisation, solves = survey.discretisation, survey.reference.hierarchy.finite_solves()
-        beyond = discretisation.scaled_shape(survey.shape, 1.25)
-        fine_enough = [r for r in solves if max_shape(r.shape, beyond) == r.shape]
-        resolution = min(fine_enough or solves, key=lambda r: (r.shape, -r.steps))
-        channels = survey.inputs.channels(resolution.shape)
-        space = Space(discretisation, resolution.shape)
-        column = (..., *[None] * discretisation.ndim)
-        at_start = np.array([scales.magnitudes[: scales.num_fields]])
+        """Measure the gains by finite differences: perturb the pilot samples, and solve again."""
+        discretisation = pilot.discretisation
+        subgrid_shape = discretisation.scaled_shape(pilot.shape, defaults.SUBGRID_REFINEMENT)
+        solves = _PerturbedSolves(pilot, scales, subgrid_shape)
+        shape, magnitudes = solves.resolution.shape, solves.magnitudes
 
-        def noise(shape: Shape) -> np.ndarray:
-            return discretisation.resize(
-                rng.standard_normal((*channels.shape[:2], *shape)), resolution.shape
-            )
+        def noise(level: Shape) -> np.ndarray:
+            values = rng.standard_normal((*solves.channels.shape[:2], *level))
+            return discretisation.resize(values, shape)
 
-        def response(nudge: np.ndarray, size: float = _PERTURBATION) -> np.ndarray:
-            sized = (
-                nudge
-                * (size * np.array(scales.magnitudes) / (Field(space, nudge).rms() + 1e-150))[
-                    column
-                ]
-            )
-            change = to(survey.inputs.with_channels(channels + sized), size)
-            saturates = size == _PERTURBATION and np.any(size * change > _LINEAR_LIMIT * at_start)
-            return response(nudge, _SMALL_PERTURBATION) if saturates else change
-
-        def to(inputs: Inputs, size: float = _PERTURBATION) -> np.ndarray:
-            nudged = survey.solver.march(inputs, survey.times, resolution)
-            change = nudged.solution.distance(solves[resolution]).max(axis=0) / size
-            change = np.where(np.isfinite(change), np.minimum(change, at_start / size), at_start)
-            return _SAFETY_FACTOR * np.vstack([at_start, change])
-
-        broad = np.maximum(
-            response(noise(discretisation.coarsest_shape)), _SAFETY_FACTOR * at_start
+        long_wave = np.maximum(
+            solves.channel_gain(noise(discretisation.coarsest_shape)),
+            defaults.GAIN_SAFETY_FACTOR * magnitudes,
         )
-        # What a grid loses lies where a function bends, and not in an empty, unstable stretch.
-        amplifies = np.any(broad > _HIGH_GAIN * at_start)
-        where = np.abs(discretisation.second_differences(channels)) ** 0.5 if amplifies else 1
-        white = fine = response(where * noise(survey.shape))
-        if fine_enough:
-            rough = noise(beyond)
-            held = discretisation.resize(
-                discretisation.resize(rough, survey.shape), resolution.shape
-            )
-            fine = response(where * (rough - held))
-        histories = {}
-        for (name, history), scale in zip(
-            survey.inputs.histories.items(), scales.histories, strict=True
-        ):
-            bends = np.gradient(np.gradient(history.values, axis=1), axis=1)
-            histories[name] = TimeSeries(
-                history.times,
-                history.values + _PERTURBATION * scale.scale * bends / (bends.std() or 1),
-            )
-        in_time = to(replace(survey.inputs, histories=histories)) if histories else 0 * broad
-        in_time[0] = in_time[1]
-        return cls(np.append(scales.start_time, survey.times), broad, white, fine, in_time)
+        envelope: np.ndarray | float = 1.0
+        if np.any(long_wave > defaults.HIGH_GAIN * magnitudes):
+            # What a grid loses lies where a function curves, not in an empty, unstable stretch.
+            envelope = np.abs(discretisation.second_differences(solves.channels)) ** 0.5
+        white = subgrid = solves.channel_gain(envelope * noise(pilot.shape))
+        if max_shape(shape, subgrid_shape) == shape:
+            rough = noise(subgrid_shape)
+            resolved = discretisation.resize(discretisation.resize(rough, pilot.shape), shape)
+            subgrid = solves.channel_gain(envelope * (rough - resolved))
+        history = solves.history_gain() if pilot.inputs.histories else 0 * long_wave
+        return cls(np.append(scales.start_time, pilot.times), long_wave, white, subgrid, history)
 
     def excess_gain(self, scales: Scales) -> float:
-        """How many times more closely than usual an input must match its family: at least 1."""
+        """Return how many times more closely than usual an input must match its family.
+
+        It is 1 unless the equation amplifies errors strongly.
+        """
         gain = np.max(self.long_wave_gain / np.array(scales.magnitudes[: scales.num_fields]))
-        return float(gain / _TYPICAL_GAIN if gain > _HIGH_GAIN else 1)
+        return float(gain / defaults.TYPICAL_GAIN if gain > defaults.HIGH_GAIN else 1)
 
     def propagate(
-        self, times: np.ndarray, broad: np.ndarray, white: np.ndarray, fine: np.ndarray
+        self, times: np.ndarray, long_wave: np.ndarray, white: np.ndarray, subgrid: np.ndarray
     ) -> np.ndarray:
-        """(N, times, fields), for encoded input errors (N,) of each kind."""
-        kinds = zip(
-            (broad, white, fine),
-            (self.long_wave_gain, self.white_noise_gain, self.subgrid_gain),
-            strict=True,
+        """Return the solution's error (N, times, fields), for encoded input errors (N,).
+
+        The three kinds are taken to be independent, so their squares add.
+        """
+        kinds = (
+            (long_wave, self.long_wave_gain),
+            (white, self.white_noise_gain),
+            (subgrid, self.subgrid_gain),
         )
         parts = [
-            size[:, None, None] * interpolate_profile(times, self.times, to) for size, to in kinds
+            size[:, None, None] * interpolate_profile(times, self.times, gain)
+            for size, gain in kinds
         ]
         return np.asarray(np.linalg.norm(parts, axis=0))
+
+
+class _PerturbedSolves:
+    """Solves of the perturbed pilot samples, at a resolution that the pilot study already has.
+
+    It is the coarsest that holds `min_shape`, or the coarsest of all if none does.
+    """
+
+    def __init__(self, pilot: PilotStudy, scales: Scales, min_shape: Shape) -> None:
+        self.pilot, self.scales = pilot, scales
+        solves = pilot.reference.hierarchy.finite_solves()
+        fine_enough = [r for r in solves if max_shape(r.shape, min_shape) == r.shape]
+        self.resolution = min(fine_enough or solves, key=lambda r: (r.shape, -r.steps))
+        self.unperturbed = solves[self.resolution]
+        self.channels = pilot.inputs.channels(self.resolution.shape)
+        self.magnitudes = np.array([scales.magnitudes[: scales.num_fields]])  # (1, fields)
+
+    def channel_gain(
+        self, direction: np.ndarray, size: float = defaults.PERTURBATION
+    ) -> np.ndarray:
+        """Return the gain for a perturbation of the channels, scaled to this encoded size."""
+        discretisation = self.pilot.discretisation
+        rms = Field(Space(discretisation, self.resolution.shape), direction).rms()
+        factors = size * np.array(self.scales.magnitudes) / (rms + 1e-150)
+        perturbation = direction * factors[(..., *[None] * discretisation.ndim)]
+        gain = self._gain(self.pilot.inputs.with_channels(self.channels + perturbation), size)
+        saturates = np.any(size * gain > defaults.LINEAR_RESPONSE_LIMIT * self.magnitudes)
+        if saturates and size == defaults.PERTURBATION:
+            return self.channel_gain(direction, defaults.SMALL_PERTURBATION)
+        return gain
+
+    def history_gain(self) -> np.ndarray:
+        """Return the gain for histories perturbed by their second differences.
+
+        An error of interpolation has that shape.
+        """
+        inputs, size = self.pilot.inputs, defaults.PERTURBATION
+        histories = {}
+        pairs = zip(inputs.histories.items(), self.scales.histories, strict=True)
+        for (name, history), scale in pairs:
+            curvature = np.gradient(np.gradient(history.values, axis=1), axis=1)
+            perturbation = size * scale.scale * curvature / (curvature.std() or 1)
+            histories[name] = TimeSeries(history.times, history.values + perturbation)
+        gain = self._gain(replace(inputs, histories=histories), size)
+        gain[0] = gain[1]  # a history does not perturb the initial values
+        return gain
+
+    def _gain(self, perturbed: Inputs, size: float) -> np.ndarray:
+        """Return the worst sample's response over `size`, (1 + times, fields), with a margin."""
+        solution = self.pilot.solver.march(perturbed, self.pilot.times, self.resolution).solution
+        gain = solution.distance(self.unperturbed).max(axis=0) / size
+        capped = np.minimum(gain, self.magnitudes / size)
+        gain = np.where(np.isfinite(gain), capped, self.magnitudes)
+        return defaults.GAIN_SAFETY_FACTOR * np.vstack([self.magnitudes, gain])

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kacflow.defaults import estimators as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.models.operator import Operator
@@ -25,34 +26,38 @@ from kacflow.spaces.points import Points
 from kacflow.stochastic import monte_carlo
 
 _SNAPSHOTS = 10
-_REFERENCE_SECONDS = 10.0  # nominal, for the finest solve of all the members
-_TIMING_SECONDS = 0.4
-_BATCH_SECONDS = 4.0  # nominal
 
 BenchmarkResult = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
 class SolverBenchmark:
-    """Each side goes from inputs at the model's points, to ten frames at the same points."""
+    """Times an operator and the classical solvers on the same job, at the same error.
+
+    Each goes from inputs at the model's points to ten snapshots at the same points. A result has
+    the relative error as `error_share`, and the milliseconds for each input as `single_ms` and
+    `batch_ms`.
+    """
 
     problem: Problem
     operator: Operator
-    expected_rtol: float
+    expected_rtol: float  # about the network's relative error; it sets the reference's accuracy
 
     @cached_property
     def samples(self) -> Inputs:
-        count = 16 if len(self.problem.domain.axes) == 1 else 4
+        """Fresh inputs from the problem's family, as values at the model's points."""
+        is_1d = len(self.problem.domain.axes) == 1
+        count = defaults.BENCHMARK_SAMPLES_1D if is_1d else defaults.BENCHMARK_SAMPLES
         rng = np.random.default_rng([self.problem.settings.seed, *b"compare"])
-        drawn = Inputs.sample(self.problem, self.operator.shape, count, rng)
-        return drawn.with_channels(drawn.channels(self.operator.shape))
+        inputs = Inputs.sample(self.problem, self.operator.shape, count, rng)
+        return inputs.with_channels(inputs.channels(self.operator.shape))
 
     @cached_property
     def times(self) -> np.ndarray:
+        """The evenly spaced times of the snapshots. A steady problem has one."""
         domain = self.problem.domain
-        return np.linspace(
-            domain.time.low, domain.time.high, 2 if domain.steady else _SNAPSHOTS + 1
-        )[1:]
+        count = 1 if domain.steady else _SNAPSHOTS
+        return np.linspace(domain.time.low, domain.time.high, count + 1)[1:]
 
     @cached_property
     def _solver(self) -> Solver:
@@ -61,145 +66,146 @@ class SolverBenchmark:
 
     @cached_property
     def _fine_solution(self) -> Field:
-        discretisation = self._solver.discretisation
+        """The reference solution, on a level at least as fine as the model's."""
         start = starting_resolution(self._solver, self.samples, self.times, 1)
+        model_shape = self._solver.discretisation.fit_shape(self.operator.shape)
         initial = self.samples.initial_field(self.operator.shape)
+        rtol = self.expected_rtol * defaults.BENCHMARK_REFERENCE_FRACTION
         return refine(
             self._solver,
             self.samples,
             self.times,
-            replace(
-                start, shape=max_shape(start.shape, discretisation.fit_shape(self.operator.shape))
-            ),
-            lambda solution: self.expected_rtol / 4 * variation(solution, initial)[:, None],
-            _REFERENCE_SECONDS / self.samples.count,
+            replace(start, shape=max_shape(start.shape, model_shape)),
+            lambda solution: rtol * variation(solution, initial)[:, None],
+            defaults.BENCHMARK_REFERENCE_SECONDS / self.samples.count,
         ).solution
 
     @cached_property
-    def _truth(self) -> tuple[Field, np.ndarray]:
-        """At the model's points; and how each member varies."""
-        fine, shape = self._fine_solution, self.operator.shape
-        return fine.sample(shape), variation(fine, self.samples.initial_field(shape))
+    def _truth(self) -> Field:
+        return self._fine_solution.sample(self.operator.shape)
+
+    @cached_property
+    def _variations(self) -> np.ndarray:
+        return variation(self._fine_solution, self.samples.initial_field(self.operator.shape))
 
     def relative_error(self, solution: Field) -> float:
-        """The error, as a share of how the fields vary."""
-        truth, varies = self._truth
+        """Return the mean of ‖error‖ / variation over the samples, snapshots and fields."""
+        truth, variations = self._truth, self._variations[:, None]
         with np.errstate(all="ignore"):
-            return float(np.mean(solution.sample(truth.shape).distance(truth) / varies[:, None]))
+            return float(np.mean(solution.sample(truth.shape).distance(truth) / variations))
 
     @cached_property
     def network_result(self) -> BenchmarkResult:
-        shape, discretisation = self.operator.shape, self._solver.discretisation
-        write = LatentDecoder(self.operator, discretisation).point_writer(
-            discretisation.points(shape), frames=10**6
-        )
+        """The network's error and timings."""
+        operator, discretisation = self.operator, self._solver.discretisation
+        shape = operator.shape
+        decoder = LatentDecoder(operator, discretisation)
+        write = decoder.point_writer(discretisation.points(shape), 10**6)
 
         def answer(inputs: Inputs) -> Field:
             values = np.empty((inputs.count, len(self.times), len(self.problem.fields), *shape))
-            write(
-                self.operator.predict_latent(
-                    inputs.channels(shape),
-                    self.operator.scales.parameter_matrix(inputs),
-                    self.times,
-                ),
-                values,
-            )
+            channels, parameters = inputs.channels(shape), operator.scales.parameter_matrix(inputs)
+            write(operator.predict_latent(channels, parameters, self.times), values)
             return Field(Space(discretisation, shape), values)
 
         return {"error_share": self.relative_error(answer(self.samples)), **self._timings(answer)}
 
+    @property
+    def _network_error(self) -> float:
+        return float(self.network_result["error_share"])
+
     @cached_property
     def batch_size(self) -> int:
-        """How many inputs each side is timed on at once: as many as the solver can soon do."""
+        """The number of inputs that are timed at once: what the solver can soon do, 16 to 256."""
         solver, shape = self._solver, self.operator.shape
         cost = solver.cost(Resolution(shape, solver.min_steps(self.times)), self.times)
-        return int(2 ** np.clip(np.floor(np.log2(_BATCH_SECONDS / cost)), 4, 8))
+        return int(2 ** np.clip(np.floor(np.log2(defaults.BENCHMARK_BATCH_SECONDS / cost)), 4, 8))
 
-    def run_scheme(self, scheme: Scheme, most_cost: float) -> BenchmarkResult | None:
-        """At its cheapest resolution with the network's error, if one costs less than this."""
-        solver, best = replace(self._solver, scheme=scheme, rtol=None), None
+    def run_scheme(self, scheme: Scheme, max_cost: float) -> BenchmarkResult | None:
+        """Time a scheme at its cheapest resolution that has the network's error.
+
+        Returns None if that would cost more than `max_cost` nominal seconds for each input.
+        """
+        solver = replace(self._solver, scheme=scheme, rtol=None)
+        best = None
         for shape in self._candidate_shapes():
-            if solver.cost(Resolution(shape, _SNAPSHOTS), self.times) > most_cost:
+            if solver.cost(Resolution(shape, _SNAPSHOTS), self.times) > max_cost:
                 break
-            if found := self._fewest_steps(solver, shape, most_cost):
-                best, most_cost = found, 0.95 * solver.cost(found[0], self.times)
+            if found := self._min_steps(solver, shape, max_cost):
+                best = found
+                max_cost = 0.95 * solver.cost(found[0], self.times)
         if best is None:
             return None
-        resolution, share = best
+        resolution, error = best
 
         def answer(inputs: Inputs) -> Field:
             return solver.march(inputs, self.times, resolution).solution.sample(self.operator.shape)
 
-        settings = {"grid": list(resolution.shape), "steps": resolution.steps, "cost": most_cost}
-        return {
-            "error_share": share,
-            **self._timings(answer),
-            **settings,
-        }
+        settings = {"grid": list(resolution.shape), "steps": resolution.steps, "cost": max_cost}
+        return {"error_share": error, **self._timings(answer), **settings}
 
     def _candidate_shapes(self) -> Iterator[Shape]:
-        """From the coarsest, without those that could not even hold the solutions well enough."""
-        discretisation = self._solver.discretisation
-        finest = self._fine_solution.shape
+        """Yield shapes from the coarsest, without those too coarse even to hold the solutions."""
+        discretisation, finest = self._solver.discretisation, self._fine_solution.shape
+        factors = [defaults.BENCHMARK_GRID_RATIO**-power for power in range(1, 26)]
         shapes = {
-            discretisation.fit_shape(tuple(math.ceil(n * 1.2**-power) for n in finest))
-            for power in range(1, 26)
+            discretisation.fit_shape(tuple(math.ceil(n * factor) for n in finest))
+            for factor in factors
         }
         for shape in sorted(shapes - {finest}):
-            if (
-                self.relative_error(self._fine_solution.resize(shape))
-                <= 2 * self.network_result["error_share"]
-            ):
+            if self.relative_error(self._fine_solution.resize(shape)) <= 2 * self._network_error:
                 yield shape
 
-    def _fewest_steps(
-        self, solver: Solver, shape: Shape, most_cost: float
+    def _min_steps(
+        self, solver: Solver, shape: Shape, max_cost: float
     ) -> tuple[Resolution, float] | None:
-        each, before = 1, math.inf
-        while (
-            solver.cost(resolution := Resolution(shape, each * _SNAPSHOTS), self.times) <= most_cost
-        ):
-            share = self.relative_error(solver.march(self.samples, self.times, resolution).solution)
-            if share <= self.network_result["error_share"]:
-                return resolution, share
-            if 0.9 * before < share < 0.5 or each > 2**12:  # more steps no longer help
-                break
-            each, before = max(each + 1, each * 3 // 2), share
-        return None
+        """Return the resolution with the fewest steps that matches the network, and its error."""
+        steps, previous = 1, math.inf  # steps between snapshots
+        while True:
+            resolution = Resolution(shape, steps * _SNAPSHOTS)
+            if solver.cost(resolution, self.times) > max_cost:
+                return None
+            error = self.relative_error(solver.march(self.samples, self.times, resolution).solution)
+            if error <= self._network_error:
+                return resolution, error
+            if 0.9 * previous < error < 0.5 or steps > 2**12:  # more steps no longer help
+                return None
+            steps, previous = max(steps + 1, steps * 3 // 2), error
 
     def run_particles(self) -> BenchmarkResult:
-        """Scaled up from a few points, since the error falls as the root of the work."""
-        discretisation, walkers, steps = self._solver.discretisation, 256, 16
-        listed = discretisation.points(self.operator.shape).to_array()
-        few = Points.from_array(
-            self.problem.domain, np.random.default_rng(0).permutation(listed)[:16]
-        )
+        """Estimate the particle solver's timings at the network's error.
+
+        They are scaled up from a few points and particles, since the error falls as 1/√particles.
+        """
+        particles, steps = 256, 16
+        nodes = self._solver.discretisation.points(self.operator.shape).to_array()
+        chosen = np.random.default_rng(0).permutation(nodes)[:16]
+        points = Points.from_array(self.problem.domain, chosen)
 
         def pilot(inputs: Inputs) -> monte_carlo.MonteCarloEstimate:
-            return monte_carlo.estimate(inputs, self.times, few, walkers, steps, 0)
+            return monte_carlo.estimate(inputs, self.times, points, particles, steps, 0)
 
-        share = float(np.mean(pilot(self.samples[:1]).rms_standard_error / self._truth[1][0]))
-        more = max(1 / walkers, (share / self.network_result["error_share"]) ** 2)
-        timings = self._timings(pilot)
-        scaled = {key: ms * more * len(listed) / few.shape[0] for key, ms in timings.items()}
+        error = float(np.mean(pilot(self.samples[:1]).rms_standard_error / self._variations[0]))
+        multiple = max(1 / particles, (error / self._network_error) ** 2)
+        factor = multiple * len(nodes) / points.shape[0]
         return {
-            "error_share": self.network_result["error_share"],
-            **scaled,
-            "walkers": round(more * walkers),
+            "error_share": self._network_error,
+            **{key: factor * ms for key, ms in self._timings(pilot).items()},
+            "walkers": round(multiple * particles),
             "estimated": True,
         }
 
     def _timings(self, answer: Callable[[Inputs], object]) -> dict[str, float]:
-        """Milliseconds for each input, at best, once everything is compiled and assembled."""
+        """Return the best milliseconds for each input, once all is compiled and assembled."""
 
         def quickest(count: int) -> float:
             inputs = self.samples[np.arange(count) % self.samples.count]
-            spent = list[float]()
-            while len(spent) < 2 or sum(spent[1:]) < _TIMING_SECONDS:
-                began = time.perf_counter()
+            seconds = list[float]()
+            while len(seconds) < 2 or sum(seconds[1:]) < defaults.BENCHMARK_TIMING_SECONDS:
+                start = time.perf_counter()
                 answer(inputs)
-                spent.append(time.perf_counter() - began)
-            return 1e3 * min(spent) / count
+                seconds.append(time.perf_counter() - start)
+            return 1e3 * min(seconds) / count
 
         single = quickest(1)
         return {"single_ms": single, "batch_ms": min(single, quickest(self.batch_size))}

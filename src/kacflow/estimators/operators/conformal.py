@@ -1,68 +1,90 @@
-"""An error bound for each input and time: a fitted indicator, times a conformal quantile."""
+"""An error bound for each input and time: a regression, times a conformal quantile."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-COVERAGE = 0.975
-_MIN_SAFETY_FACTOR = 1.7  # where errors hardly vary, inputs made on another grid still shift them
-_MAX_MISCOVERAGE = 0.07  # the share of a group that may lie above the bound
-_FOLDS = 10
-_RIDGE = 0.02
+from kacflow.defaults import estimators as defaults
 
 
 @dataclass(frozen=True, eq=False)
 class ConformalBound:
-    """The logarithm of one field's error, as an affine function of clues to it."""
+    """A bound on one field's error: exp(weights·features + intercept + the group's margin).
 
-    weights: np.ndarray
+    It is cross-conformal prediction, with the residual of a ridge regression on log(error) as the
+    score. The scores of one input's times are pooled although they are correlated, so its coverage
+    is empirical and not guaranteed.
+    """
+
+    weights: np.ndarray  # (features,)
     intercept: float  # includes the quantile
-    feature_min: np.ndarray
+    feature_min: np.ndarray  # (features,): the range in the calibration samples
     feature_max: np.ndarray
-    group_margins: np.ndarray | None = None  # further logarithms, for each group of times
+    group_margins: np.ndarray | None  # added to the logarithm, by group of times; None adds nothing
 
     @classmethod
-    def fit(cls, clues: np.ndarray, errors: np.ndarray, groups: np.ndarray) -> "ConformalBound":
-        """From clues (N, times, clues), and positive errors and their groups (N, times).
+    def fit(cls, features: np.ndarray, errors: np.ndarray, groups: np.ndarray) -> "ConformalBound":
+        """Fit the bound on calibration samples.
 
-        The quantile is of cross-validated misfits, with all of an input's times in one fold.
-        A group in which it holds too seldom gets a quantile of its own.
+        The quantile is of cross-validated residuals, with all of an input's times in one fold. A
+        group in which it holds too seldom gets a quantile of its own.
+
+        Args:
+            features: The regressors, (N, times, features).
+            errors: The true errors, (N, times). They must be positive.
+            groups: The number of each error's group, from zero, (N, times).
         """
-        logarithms, count = np.log(errors), len(errors)
-        misfits = np.empty_like(logarithms)
-        for fold in range(_FOLDS):
-            held = np.arange(count) % _FOLDS == fold
-            weights, intercept = _ridge(clues[~held], logarithms[~held])
-            misfits[held] = logarithms[held] - clues[held] @ weights - intercept
-        quantile = np.quantile(misfits, min(COVERAGE * (count + 1) / count, 1), method="higher")
-        quantile = max(quantile, np.log(_MIN_SAFETY_FACTOR))
-        margins = np.zeros(groups.max() + 2)  # the last is for any group that was not seen
-        for group in np.unique(groups):
-            own = misfits[groups == group]
-            if np.sum(own > quantile) > max(1, _MAX_MISCOVERAGE * len(own)):
-                margins[group] = np.quantile(own, COVERAGE, method="higher") - quantile
-        weights, intercept = _ridge(clues, logarithms)
-        lowest, highest = clues.min(axis=(0, 1)), clues.max(axis=(0, 1))
-        return cls(weights, float(intercept + quantile), lowest, highest, margins)
+        log_errors, count = np.log(errors), len(errors)
+        scores = np.empty_like(log_errors)
+        for fold in range(defaults.CONFORMAL_FOLDS):
+            held_out = np.arange(count) % defaults.CONFORMAL_FOLDS == fold
+            weights, intercept = _ridge(features[~held_out], log_errors[~held_out])
+            scores[held_out] = log_errors[held_out] - features[held_out] @ weights - intercept
+        level = min(defaults.COVERAGE * (count + 1) / count, 1)
+        quantile = np.quantile(scores, level, method="higher")
+        quantile = max(quantile, np.log(defaults.MIN_SAFETY_FACTOR))
+        weights, intercept = _ridge(features, log_errors)
+        return cls(
+            weights,
+            float(intercept + quantile),
+            features.min(axis=(0, 1)),
+            features.max(axis=(0, 1)),
+            _group_margins(scores - quantile, groups),
+        )
 
     @classmethod
-    def unverified(cls, clues: int) -> "ConformalBound":
-        """It gives NaN."""
-        return cls(np.full(clues, np.nan), 0.0, np.zeros(clues), np.zeros(clues))
+    def unverified(cls, num_features: int) -> "ConformalBound":
+        """Return a bound that is always NaN, for when there are too few samples to fit one."""
+        zeros = np.zeros(num_features)
+        return cls(np.full(num_features, np.nan), 0.0, zeros, zeros.copy(), None)
 
-    def __call__(self, clues: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        # Beyond the clues that were seen, the bound may go on growing, and may not shrink.
-        within = np.clip(clues, self.feature_min, self.feature_max)
-        terms = np.maximum(clues * self.weights, within * self.weights)
+    def __call__(self, features: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """Return the bound (N, times), for features (N, times, features) and groups (N, times).
+
+        Beyond the range of the calibration features, it may go on growing and may not shrink.
+        """
+        within = np.clip(features, self.feature_min, self.feature_max)
+        terms = np.maximum(features * self.weights, within * self.weights)
         margin = 0 if self.group_margins is None else self.group_margins.take(groups, mode="clip")
         return np.asarray(np.exp(terms.sum(axis=-1) + self.intercept + margin))
 
 
-def _ridge(clues: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, float]:
-    rows, values = clues.reshape(-1, clues.shape[-1]), targets.ravel()
-    # The floor keeps a clue that barely varies, as by rounding, from being given any weight.
-    centre, scale = rows.mean(axis=0), np.maximum(rows.std(axis=0), 0.05)
+def _group_margins(excess: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Return what each group must add to the quantile, given the scores' excess over it."""
+    margins = np.zeros(groups.max() + 2)  # the last is for any group beyond those in calibration
+    for group in np.unique(groups):
+        in_group = excess[groups == group]
+        if np.sum(in_group > 0) > max(1, defaults.MAX_GROUP_MISCOVERAGE * len(in_group)):
+            margins[group] = np.quantile(in_group, defaults.COVERAGE, method="higher")
+    return margins
+
+
+def _ridge(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return the weights and the intercept of a ridge regression on standardised features."""
+    rows, values = features.reshape(-1, features.shape[-1]), targets.ravel()
+    centre = rows.mean(axis=0)
+    scale = np.maximum(rows.std(axis=0), defaults.MIN_FEATURE_STD)
     standard = (rows - centre) / scale
-    normal = standard.T @ standard / len(rows) + _RIDGE * np.eye(len(centre))
+    normal = standard.T @ standard / len(rows) + defaults.RIDGE_PENALTY * np.eye(len(centre))
     weights = np.linalg.solve(normal, standard.T @ (values - values.mean()) / len(rows)) / scale
     return weights, float(values.mean() - centre @ weights)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kacflow.data.generate import SolvedBatch
+from kacflow.defaults import estimators as defaults
 from kacflow.estimators.operators.amplification import ErrorAmplification
 from kacflow.estimators.operators.conformal import ConformalBound
 from kacflow.estimators.operators.features import (
@@ -26,194 +27,231 @@ from kacflow.outputs.thresholds import output_level_sets, threshold_errors
 from kacflow.spaces.field import Field
 from kacflow.spaces.norms import interpolate_profile
 
-_ROUNDING = 2e-7  # of float32, as a share of a field's size
-_CLOSE_SPACINGS = 4
-# Only part of an error in short waves folds into those that last, and the sensitivity is already
-# that of the worst member, with a margin.
-_ALIASED_FRACTION = 0.33
-_TAIL_QUANTILE = 0.9  # the share of the calibration draws that are not rare
-_TAIL_GROWTH_RATE = 1.2  # e-foldings of the error, for each standard deviation beyond those
-
 
 @dataclass(frozen=True, eq=False)
 class ErrorModel:
-    """Estimates an operator's error for each input and time, with no solve."""
+    """Estimates an operator's error for each input and time, with no solve.
+
+    A field's stated error is √(network² + inherited² + reference²). The first is a conformal bound
+    on the network's own error, widened for a rare input. The second is what the error in the input
+    grows to. The third is the error of the solves that the bound was calibrated on.
+    """
 
     detector: OODDetector
     amplification: ErrorAmplification
     bounds: tuple[ConformalBound, ...]  # for each field, and then each output
     reference_error: np.ndarray  # (times, fields), at the amplification's times
     covered_projection_error: float  # the bounds cover inputs with this much outside the basis
-    covered_tail_scores: np.ndarray | None  # and those with up to these `OODDetector.tail_scores`
+    covered_tail_scores: np.ndarray | None  # and with these tail scores; None for any scores
     level_set_bounds: tuple[ConformalBound, ...]  # for each level set that an output tests
     feature_names: tuple[str, ...]  # of the bounds' weights
 
     def estimate(
         self,
-        readout: LatentDecoder,
-        seen: EncodedInputs,
-        given: ResampledInputs,
+        decoder: LatentDecoder,
+        encoded: EncodedInputs,
+        resampled: ResampledInputs,
         times: np.ndarray,
         latent: np.ndarray,
         outside: np.ndarray | float = 0.0,
     ) -> np.ndarray:
-        """(N, times, fields + outputs), for the network's answer `latent`.
+        """Return the stated root mean square errors, (N, times, fields + outputs), in their units.
 
-        `outside` (N,) is each input's distance from its family, as a share of how that varies.
+        Args:
+            decoder: The operator's decoder.
+            encoded: The inputs as the network took them.
+            resampled: The same inputs, with the error of resampling them.
+            times: The times of the answer.
+            latent: The network's answer.
+            outside: Each input's distance from its family, relative to how that varies, (N,).
         """
-        named = error_features(readout, self.detector, seen, given.inputs, times, latent)
+        inputs = resampled.inputs
+        named = error_features(decoder, self.detector, encoded, inputs, times, latent)
         features = stack_features(named, self.feature_names)
-        groups = time_groups(given.inputs, times)
+        groups = time_groups(inputs, times)
         fields = features.shape[2]
-        own = _evaluate_bounds(self.bounds, features, groups, 0)
-        whole = self._total_error(own[..., :fields], readout, seen, given, times, latent, outside)
-        # An output is off by as many times more than usual as the worst field is.
-        more = (whole / own[..., :fields]).max(axis=-1, keepdims=True)
-        of_outputs = more * own[..., fields:]
-        if self.level_set_bounds:
-            levels = more * _evaluate_bounds(self.level_set_bounds, features, groups, fields)
-            of_outputs += threshold_errors(given.inputs, readout.field(latent), times, levels)
-        return np.concatenate([whole, of_outputs], axis=-1)
+        bounds = _evaluate_bounds(self.bounds, features, groups, 0)
 
-    def _total_error(
+        network = bounds[..., :fields] * self._tail_factor(encoded)
+        inherited = self._channel_error(decoder.operator, encoded, resampled, times, outside)
+        if inputs.histories:
+            from_histories = self._history_error(decoder, encoded, inputs, times, latent)
+            inherited = np.hypot(inherited, from_histories)
+        reference = interpolate_profile(times, self.amplification.times, self.reference_error)
+        of_fields = np.sqrt(network**2 + inherited**2 + reference**2)
+
+        # An output is off by as many times more than its bound as the worst field is.
+        widening = (of_fields / bounds[..., :fields]).max(axis=-1, keepdims=True)
+        of_outputs = widening * bounds[..., fields:]
+        if self.level_set_bounds:
+            levels = widening * _evaluate_bounds(self.level_set_bounds, features, groups, fields)
+            of_outputs += threshold_errors(inputs, decoder.field(latent), times, levels)
+        return np.concatenate([of_fields, of_outputs], axis=-1)
+
+    def _tail_factor(self, encoded: EncodedInputs) -> np.ndarray | float:
+        """Return how much wider the bound is for inputs near the family's edge, (N, 1, 1)."""
+        if self.covered_tail_scores is None:
+            return 1.0
+        beyond = np.maximum(self.detector.tail_scores(encoded) - self.covered_tail_scores, 0)
+        return np.asarray(np.exp(defaults.TAIL_GROWTH_RATE * beyond.max(axis=1))[:, None, None])
+
+    def _channel_error(
         self,
-        own: np.ndarray,
-        readout: LatentDecoder,
-        seen: EncodedInputs,
-        given: ResampledInputs,
+        operator: Operator,
+        encoded: EncodedInputs,
+        resampled: ResampledInputs,
         times: np.ndarray,
-        latent: np.ndarray,
         outside: np.ndarray | float,
     ) -> np.ndarray:
-        """The network's own error in the fields, with what the input and the references add."""
-        if self.covered_tail_scores is not None:
-            beyond = np.maximum(self.detector.tail_scores(seen) - self.covered_tail_scores, 0).max(
-                axis=1
-            )
-            own = own * np.exp(_TAIL_GROWTH_RATE * beyond)[:, None, None]
-        amplitude = np.linalg.norm(seen.amplitudes, axis=1)
-        doubt = given.interpolation_error * amplitude
-        excess = np.sqrt(np.maximum(seen.projection_error**2 - self.covered_projection_error**2, 0))
-        excess = np.maximum(excess, outside * amplitude)
+        """Return the error (N, times, fields) from what the network misses of the input fields."""
+        amplitude = np.linalg.norm(encoded.amplitudes, axis=1)
+        interpolation = resampled.interpolation_error * amplitude
+        uncovered = np.maximum(encoded.projection_error**2 - self.covered_projection_error**2, 0)
+        unmodelled = np.maximum(np.sqrt(uncovered), outside * amplitude)
         # Between points that are close together, resampling can only get short waves wrong.
-        along_an_axis = math.prod(readout.operator.shape) ** (
-            1 / len(seen.discretisation.domain.axes)
-        )
-        close = given.max_gap * along_an_axis <= _CLOSE_SPACINGS
-        inherited = self.amplification.propagate(
+        nodes_per_axis = math.prod(operator.shape) ** (1 / len(encoded.discretisation.domain.axes))
+        is_close = resampled.max_gap * nodes_per_axis <= defaults.CLOSE_SPACINGS
+        return self.amplification.propagate(
             times,
-            np.hypot(excess, INTERPOLATION_SAFETY_FACTOR * doubt * (not close)),
-            _ALIASED_FRACTION * doubt * close,
-            seen.truncation_error,
+            np.hypot(unmodelled, INTERPOLATION_SAFETY_FACTOR * interpolation * (not is_close)),
+            defaults.ALIASED_FRACTION * interpolation * is_close,
+            encoded.truncation_error,
         )
-        unmeasured = interpolate_profile(times, self.amplification.times, self.reference_error)
-        if given.inputs.histories:
-            to_history = interpolate_profile(
-                times, self.amplification.times, self.amplification.history_gain
-            )
-            between = _history_interpolation_error(readout, seen, given.inputs, times, latent)
-            inherited = np.hypot(inherited, seen.history_error[:, None, None] * to_history)
-            inherited = np.hypot(inherited, INTERPOLATION_SAFETY_FACTOR * between)
-        return np.asarray(np.sqrt(own**2 + inherited**2 + unmeasured**2))
 
+    def _history_error(
+        self,
+        decoder: LatentDecoder,
+        encoded: EncodedInputs,
+        inputs: Inputs,
+        times: np.ndarray,
+        latent: np.ndarray,
+    ) -> np.ndarray:
+        """Return the error (N, times, fields) from interpolating the functions of time.
 
-def _evaluate_bounds(
-    bounds: tuple[ConformalBound, ...], features: np.ndarray, groups: np.ndarray, first: int
-) -> np.ndarray:
-    """(N, times, bounds), where the first is for the field or the output of this number."""
-    each = [bound(field_features(features, i), groups) for i, bound in enumerate(bounds, first)]
-    return np.stack(each, axis=-1)
-
-
-def _history_interpolation_error(
-    readout: LatentDecoder,
-    seen: EncodedInputs,
-    inputs: Inputs,
-    times: np.ndarray,
-    latent: np.ndarray,
-) -> np.ndarray:
-    """(N, times, fields): how the answer moves if the histories are interpolated another way."""
-    operator = readout.operator
-    others = [
-        history.at_other_degree(operator.scales.knot_times) for history in inputs.histories.values()
-    ]
-    moved = operator.predict_latent(seen.channels, np.hstack([inputs.numbers(), *others]), times)
-    return readout.field(moved).distance(readout.field(latent))
+        One part is what the model's knots cannot hold. The other is how far the answer moves if
+        the user's values are interpolated at another degree.
+        """
+        operator, amplification = decoder.operator, self.amplification
+        gain = interpolate_profile(times, amplification.times, amplification.history_gain)
+        knots = operator.scales.knot_times
+        others = [history.at_other_degree(knots) for history in inputs.histories.values()]
+        numbers = np.hstack([inputs.numbers(), *others])
+        other_latent = operator.predict_latent(encoded.channels, numbers, times)
+        moved = decoder.field(other_latent).distance(decoder.field(latent))
+        truncated = encoded.history_error[:, None, None] * gain
+        return np.asarray(np.hypot(truncated, INTERPOLATION_SAFETY_FACTOR * moved))
 
 
 def fit_error_model(
     operator: Operator,
     reference: ReferenceSet,
-    novelty: OODDetector,
-    sensitivity: ErrorAmplification,
+    detector: OODDetector,
+    amplification: ErrorAmplification,
 ) -> tuple[ErrorModel, ErrorMetrics]:
-    """Fit the bounds to the network's errors on the reference draws."""
+    """Fit the error model on the calibration samples, and return it with their true errors.
+
+    With too few samples, the model states NaN.
+    """
     batches, fields = reference.batches, operator.scales.num_fields
-    readout = LatentDecoder(operator, batches[0].inputs.discretisation)
-    seen = [EncodedInputs.from_inputs(operator, batch.inputs) for batch in batches]
+    decoder = LatentDecoder(operator, batches[0].inputs.discretisation)
+    encoded = [EncodedInputs.from_inputs(operator, batch.inputs) for batch in batches]
     latents = [predict_latent(operator, batch) for batch in batches]
     answers = list(zip(batches, latents, strict=True))
-    comparison = ErrorMetrics.concatenate(
-        [ErrorMetrics.from_prediction(b, readout.field(z)) for b, z in answers]
+    metrics = ErrorMetrics.concatenate(
+        [ErrorMetrics.from_prediction(batch, decoder.field(latent)) for batch, latent in answers]
     )
     named = [
-        error_features(readout, novelty, own, batch.inputs, batch.times, latent)
-        for own, (batch, latent) in zip(seen, answers, strict=True)
+        error_features(decoder, detector, part, batch.inputs, batch.times, latent)
+        for part, (batch, latent) in zip(encoded, answers, strict=True)
     ]
     names = tuple(named[0])
-    each_features = [stack_features(features, names) for features in named]
-    each_groups = [time_groups(batch.inputs, batch.times) for batch in batches]
-    features, groups = np.concatenate(each_features), np.concatenate(each_groups)
+    features = [stack_features(part, names) for part in named]
+    groups = [time_groups(batch.inputs, batch.times) for batch in batches]
 
-    def fitted(errors: np.ndarray, least: np.ndarray, first: int) -> tuple[ConformalBound, ...]:
-        if reference.count < MIN_SAMPLES:
-            return (ConformalBound.unverified(features.shape[-1]),) * errors.shape[-1]
-        errors = np.nan_to_num(errors, nan=1e30, posinf=1e30) + np.nan_to_num(least) + 1e-200
-        columns = enumerate(np.moveaxis(errors, -1, 0), first)
-        return tuple(
-            ConformalBound.fit(field_features(features, i), own, groups) for i, own in columns
-        )
-
-    errors = comparison.error.copy()
-    sizes = np.append(operator.scales.magnitudes[:fields], comparison.typical_variation()[fields:])
-    least = 1e-2 * _ROUNDING * sizes
-    level_bounds: tuple[ConformalBound, ...] = ()
+    errors = metrics.error.copy()
+    sizes = np.append(operator.scales.magnitudes[:fields], metrics.typical_variation()[fields:])
+    floors = defaults.ERROR_FLOOR * sizes
+    level_set_bounds: tuple[ConformalBound, ...] = ()
     if output_level_sets(batches[0].inputs.problem):
-        of_levels = np.concatenate([_level_set_errors(b, readout.field(z)) for b, z in answers])
-        level_bounds = fitted(of_levels, 1e-4 * of_levels.mean(axis=(0, 1)), fields)
-        parts = zip(answers, each_features, each_groups, strict=True)
-        explained = np.concatenate(
-            [
-                threshold_errors(
-                    b.inputs,
-                    readout.field(z),
-                    b.times,
-                    _evaluate_bounds(level_bounds, f, g, fields),
-                )
-                for (b, z), f, g in parts
-            ]
-        )
-        errors[..., fields:] = np.maximum(errors[..., fields:] - explained, 0)
+        level_set_bounds, explained = _fit_level_sets(decoder, answers, features, groups)
+        unexplained = np.maximum(errors[..., fields:] - explained, 0)
+        errors[..., fields:] = unexplained
         # What is left is mostly zero, which has no logarithm.
-        least[fields:] += 0.03 * errors[..., fields:].mean(axis=(0, 1)) * explained.any(axis=(0, 1))
-    calibration = ErrorModel(
-        novelty,
-        sensitivity,
-        fitted(errors, least, 0),
-        np.vstack([reference.discretisation_error[:1], reference.discretisation_error]),
-        max(float(own.projection_error.max()) for own in seen),
-        np.quantile(np.concatenate(list(map(novelty.tail_scores, seen))), _TAIL_QUANTILE, axis=0),
-        level_bounds,
-        names,
+        floor = defaults.UNEXPLAINED_ERROR_FLOOR * unexplained.mean(axis=(0, 1))
+        floors[fields:] += floor * explained.any(axis=(0, 1))
+
+    tail_scores = np.concatenate([detector.tail_scores(part) for part in encoded])
+    reference_error = reference.discretisation_error
+    error_model = ErrorModel(
+        detector=detector,
+        amplification=amplification,
+        bounds=_fit_bounds(features, groups, errors, floors, 0),
+        reference_error=np.vstack([reference_error[:1], reference_error]),
+        covered_projection_error=max(float(part.projection_error.max()) for part in encoded),
+        covered_tail_scores=np.quantile(tail_scores, defaults.TAIL_QUANTILE, axis=0),
+        level_set_bounds=level_set_bounds,
+        feature_names=names,
     )
-    return calibration, comparison
+    return error_model, metrics
+
+
+def _fit_bounds(
+    features: list[np.ndarray],
+    groups: list[np.ndarray],
+    errors: np.ndarray,
+    floors: np.ndarray,
+    first: int,
+) -> tuple[ConformalBound, ...]:
+    """Fit a bound to each column of the errors (N, times, columns), raised by its floor.
+
+    The features and groups are listed by batch. The columns start at quantity number `first`.
+    """
+    if len(errors) < MIN_SAMPLES:
+        return (ConformalBound.unverified(features[0].shape[-1]),) * errors.shape[-1]
+    all_features, all_groups = np.concatenate(features), np.concatenate(groups)
+    errors = np.nan_to_num(errors, nan=1e30, posinf=1e30) + np.nan_to_num(floors) + 1e-200
+    return tuple(
+        ConformalBound.fit(field_features(all_features, index), column, all_groups)
+        for index, column in enumerate(np.moveaxis(errors, -1, 0), first)
+    )
+
+
+def _evaluate_bounds(
+    bounds: tuple[ConformalBound, ...], features: np.ndarray, groups: np.ndarray, first: int
+) -> np.ndarray:
+    """Return (N, times, bounds), for bounds that start at quantity number `first`."""
+    each = [bound(field_features(features, i), groups) for i, bound in enumerate(bounds, first)]
+    return np.stack(each, axis=-1)
+
+
+def _fit_level_sets(
+    decoder: LatentDecoder,
+    answers: list[tuple[SolvedBatch, np.ndarray]],
+    features: list[np.ndarray],
+    groups: list[np.ndarray],
+) -> tuple[tuple[ConformalBound, ...], np.ndarray]:
+    """Fit bounds on the level sets that outputs test, such as u − 1 in `where(u > 1, …)`.
+
+    Such an output's error jumps, and is no smooth function of the features; a level set's is.
+    Also returns the error (N, times, outputs) that these bounds explain.
+    """
+    fields = decoder.operator.scales.num_fields
+    errors = np.concatenate(
+        [_level_set_errors(batch, decoder.field(latent)) for batch, latent in answers]
+    )
+    floors = defaults.LEVEL_SET_ERROR_FLOOR * errors.mean(axis=(0, 1))
+    bounds = _fit_bounds(features, groups, errors, floors, fields)
+    explained = []
+    for index, (batch, latent) in enumerate(answers):
+        levels = _evaluate_bounds(bounds, features[index], groups[index], fields)
+        explained.append(threshold_errors(batch.inputs, decoder.field(latent), batch.times, levels))
+    return bounds, np.concatenate(explained)
 
 
 def _level_set_errors(solved: SolvedBatch, answer: Field) -> np.ndarray:
-    """(N, times, levels)."""
+    """Return the root mean square error in each level set, (N, times, level sets)."""
     inputs, levels = solved.inputs, output_level_sets(solved.inputs.problem)
-    ours, truth = (
-        evaluate_outputs(inputs, v, solved.times, levels) for v in (answer, solved.solution)
-    )
+    predicted = evaluate_outputs(inputs, answer, solved.times, levels)
+    truth = evaluate_outputs(inputs, solved.solution, solved.times, levels)
     with np.errstate(all="ignore"):
-        return ours.distance(truth)
+        return predicted.distance(truth)

@@ -1,7 +1,8 @@
 """The features that an operator's error is regressed on. None of them needs a solve.
 
-A run stores a weight for each feature by name. So a feature keeps its meaning for good, and a new
-meaning takes a new name.
+They are part of the run format. A run stores a weight for each feature by name, and a margin for
+each group of times by number. So each keeps its meaning for good, and a new meaning takes a new
+name.
 """
 
 from collections.abc import Iterable
@@ -9,14 +10,15 @@ from collections.abc import Iterable
 import numpy as np
 
 from kacflow.data.times import switch_times_of
+from kacflow.defaults import estimators as defaults
 from kacflow.estimators.operators.ood import EncodedInputs, OODDetector
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import fixed_events, input_events
 from kacflow.models.readout import LatentDecoder
 
-_KNOTS = np.linspace(0, 1, 7)
-_EVENT_WIDTHS = (0.002, 0.02)  # how far an event's effect lasts, as a fraction of the time span
-_GROUP_EDGES = np.linspace(0, 1, 13)[1:-1] ** 2  # as fractions of the time span
+# Both are even in the root of the time, so they crowd towards the start.
+_HAT_KNOTS = np.linspace(0, 1, defaults.TIME_HATS)
+_GROUP_EDGES = np.linspace(0, 1, defaults.TIME_GROUPS + 1)[1:-1] ** 2
 
 
 def error_features(
@@ -27,26 +29,35 @@ def error_features(
     times: np.ndarray,
     latent: np.ndarray,
 ) -> dict[str, np.ndarray]:
-    """Return the dimensionless features by name. Each broadcasts to (N, times, fields)."""
+    """Return the dimensionless features by name. Each broadcasts to (N, times, fields).
+
+    They describe the time, the input, the network's answer `latent`, and the nearness of a switch.
+    """
     scales = decoder.operator.scales
     time = scales.encode_times(times)[:, None]
     parameters = scales.encode_parameters(encoded.numbers)[:, : len(scales.parameters)].T
+    amplitude = np.linalg.norm(encoded.amplitudes, axis=1)
     of_input = {
-        "log_amplitude": np.log(np.linalg.norm(encoded.amplitudes, axis=1) + 1e-3),
+        "log_amplitude": np.log(amplitude + defaults.LOG_AMPLITUDE_FLOOR),
         "log_distance": np.log(detector.mahalanobis_distance(encoded) + 1),
         **{f"parameter_{index}": values for index, values in enumerate(parameters)},
         **{f"parameter_{index}_squared": values**2 for index, values in enumerate(parameters)},
     }
-    hats = [np.interp(np.sqrt(time), _KNOTS, unit) for unit in np.eye(len(_KNOTS))]
-    log_rms, log_roughness = np.log(decoder.rms_norms(latent) + 1e-5)
+    hats = [np.interp(np.sqrt(time), _HAT_KNOTS, unit) for unit in np.eye(len(_HAT_KNOTS))]
+    log_rms, log_roughness = np.log(decoder.rms_norms(latent) + defaults.LOG_NORM_FLOOR)
     gaps = zip(("since", "until"), _event_distances(inputs, times)[..., None], strict=True)
+    of_events = {
+        f"{side}_event_{width}": np.exp(-gap / width)
+        for side, gap in gaps
+        for width in defaults.EVENT_WIDTHS
+    }
     return {
         **{f"time_hat_{index}": hat for index, hat in enumerate(hats)},
-        "log_time": np.log(time + 1e-4),
+        "log_time": np.log(time + defaults.LOG_TIME_FLOOR),
         **{name: values[:, None, None] for name, values in of_input.items()},
         "log_rms": log_rms,
         "log_roughness": log_roughness,
-        **{f"{side}_event_{w}": np.exp(-gap / w) for side, gap in gaps for w in _EVENT_WIDTHS},
+        **of_events,
     }
 
 
@@ -56,32 +67,39 @@ def stack_features(features: dict[str, np.ndarray], names: Iterable[str]) -> np.
 
 
 def field_features(features: np.ndarray, index: int) -> np.ndarray:
-    """(N, times, features): a field's. An output goes by those of all the fields."""
+    """Return one field's features, (N, times, features).
+
+    An index past the fields is an output's, which has the mean over the fields.
+    """
     return np.asarray(features[:, :, index] if index < features.shape[2] else features.mean(axis=2))
 
 
 def time_groups(inputs: Inputs, times: np.ndarray) -> np.ndarray:
-    """(N, times): a number for each stretch of time, and for either side of a switch."""
-    span, shared = inputs.problem.domain.time, switch_times_of(inputs.problem)
-    groups = 2 + np.searchsorted(_GROUP_EDGES, (times - span.low) / span.length)
-    since, until = _event_distances(inputs, times) < _EVENT_WIDTHS[-1] / 2
-    own = np.zeros(len(times), int)
-    if shared:  # each of these has its own two groups
-        nearest = np.abs(times[:, None] - np.array(shared)).argmin(axis=1)
-        own = len(_GROUP_EDGES) + 3 + 2 * nearest
-    return np.where(since | until, own + until, groups)
+    """Return the group of each input and time, (N, times), for `ConformalBound`.
+
+    Groups 0 and 1 lie just after and just before a switch, and those from 2 are stretches of time.
+    If the problem has fixed switches, each of those has its own pair, numbered after the stretches.
+    """
+    span, switches = inputs.problem.domain.time, switch_times_of(inputs.problem)
+    stretches = 2 + np.searchsorted(_GROUP_EDGES, (times - span.low) / span.length)
+    is_after, is_before = _event_distances(inputs, times) < defaults.EVENT_WIDTHS[-1] / 2
+    pairs = np.zeros(len(times), int)
+    if switches:
+        nearest = np.abs(times[:, None] - np.array(switches)).argmin(axis=1)
+        pairs = 2 + defaults.TIME_GROUPS + 2 * nearest
+    return np.where(is_after | is_before, pairs + is_before, stretches)
 
 
 def _event_distances(inputs: Inputs, times: np.ndarray) -> np.ndarray:
-    """(2, N, times): since the last switch and until the next, as shares of the span."""
+    """Return the fractions of the span since the last switch and until the next, (2, N, times)."""
     span = inputs.problem.domain.time
-    shared, owns = fixed_events(inputs.problem, span), input_events(inputs, span)
+    fixed, by_sample = fixed_events(inputs.problem, span), input_events(inputs, span)
 
-    def around(own: np.ndarray) -> np.ndarray:
-        events = np.concatenate([[-np.inf], np.union1d(shared, own), [np.inf]])
+    def distances(sample_events: np.ndarray) -> np.ndarray:
+        events = np.concatenate([[-np.inf], np.union1d(fixed, sample_events), [np.inf]])
         following = np.searchsorted(events, times)
         return np.array([times - events[following - 1], events[following] - times]) / span.length
 
-    if all(own is owns[0] for own in owns):
-        return np.broadcast_to(around(owns[0])[:, None], (2, inputs.count, len(times)))
-    return np.stack(list(map(around, owns)), axis=1)
+    if all(events is by_sample[0] for events in by_sample):
+        return np.broadcast_to(distances(by_sample[0])[:, None], (2, inputs.count, len(times)))
+    return np.stack(list(map(distances, by_sample)), axis=1)

@@ -1,187 +1,200 @@
-"""Telling whether an input is like the family that a network was trained on."""
+"""Detecting inputs that are out of the distribution that a surrogate was trained on.
+
+The detector's statistics are part of the run format: a run stores bounds on each by name. So each
+keeps its name and its meaning for good.
+"""
 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from kacflow.data.pilot import PilotStudy
+from kacflow.defaults import estimators as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.models.operator import Operator
+from kacflow.models.scales import Scales
 from kacflow.numerics.pod import pod_modes
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape, max_shape
+from kacflow.spaces.norms import rms
 
-_TOLERANCE = 1e-3  # of a channel's size; the stated error covers departures smaller than this
-_LEADING_MODES = 32
+_VALUES_PER_BATCH = 2**17
 
 
 @dataclass(frozen=True, eq=False)
 class EncodedInputs:
-    """A batch as the model's grid holds it."""
+    """A batch of inputs as the network takes it, and the sizes of what is lost on the way.
+
+    Encoded values are scaled to be of order one. The three errors are encoded root mean squares.
+    """
 
     discretisation: Discretisation
     channels: np.ndarray  # (N, channels, *grid), in physical units
-    numbers: np.ndarray
-    encoded: np.ndarray  # the channels, in numbers of order one
-    truncation_error: np.ndarray  # (N,): the encoded size of what the grid cannot hold
+    numbers: np.ndarray  # (N, parameters + histories·knots), in physical units
+    encoded: np.ndarray  # the channels, encoded
+    truncation_error: np.ndarray  # (N,): what the model's grid cannot hold
     histories: np.ndarray  # (N, histories, knots), encoded
-    history_error: np.ndarray  # (N,): the encoded size of what those knots cannot hold
-    projection_error: np.ndarray  # (N,): that of what it holds, and the network's basis does not
+    history_error: np.ndarray  # (N,): what those knots cannot hold
+    projection_error: np.ndarray  # (N,): what the grid holds, and the network's basis does not
 
     @classmethod
     def from_inputs(cls, operator: Operator, inputs: Inputs) -> "EncodedInputs":
-        shape, discretisation, lost = operator.shape, inputs.discretisation, np.zeros(inputs.count)
-        channels = inputs.channels(shape)
-        from_expression = not set(inputs.channel_names) <= set(inputs.values)
-        finest = max_shape(
-            inputs.shape, discretisation.oversampled_shape(shape) if from_expression else shape
-        )
-        if finest != shape:
-            fine = Field(Space(discretisation, finest), inputs.channels(finest))
-            gaps = fine.distance(Field(Space(discretisation, shape), channels))
-            lost = np.linalg.norm(gaps / np.array(operator.scales.magnitudes), axis=1)
-        encoded = operator.scales.encode(channels, discretisation.ndim)
-        scales, lost_in_time = operator.scales, np.zeros(inputs.count)
+        """Transfer the inputs to the operator's grid and knots, and encode them."""
+        scales, discretisation = operator.scales, inputs.discretisation
+        channels = inputs.channels(operator.shape)
+        encoded = scales.encode(channels, discretisation.ndim)
         numbers = scales.parameter_matrix(inputs)
-        at_knots = numbers[:, len(scales.parameters) :].reshape(
-            inputs.count, len(scales.histories), scales.num_knots
-        )
-        for index, (scale, history) in enumerate(
-            zip(scales.histories, inputs.histories.values(), strict=True)
-        ):
-            within = (scales.start_time <= history.times) & (
-                history.times <= scales.start_time + scales.duration
-            )
-            gaps = (
-                TimeSeries(scales.knot_times, at_knots[:, index]).at(history.times[within])
-                - history.values[:, within]
-            )
-            lost_in_time = np.hypot(
-                lost_in_time, np.sqrt(np.sum(gaps**2, axis=1) / max(within.sum(), 1)) / scale.scale
-            )
-        histories = scales.encode_parameters(numbers)[:, len(scales.parameters) :].reshape(
-            at_knots.shape
-        )
+
+        def histories(matrix: np.ndarray) -> np.ndarray:
+            shape = (inputs.count, len(scales.histories), scales.num_knots)
+            return matrix[:, len(scales.parameters) :].reshape(shape)
+
         return cls(
-            discretisation,
-            channels,
-            numbers,
-            encoded,
-            lost,
-            histories,
-            lost_in_time,
-            operator.backbone.projection_error(encoded),
+            discretisation=discretisation,
+            channels=channels,
+            numbers=numbers,
+            encoded=encoded,
+            truncation_error=_truncation_error(operator, inputs, channels),
+            histories=histories(scales.encode_parameters(numbers)),
+            history_error=_history_error(scales, inputs, histories(numbers)),
+            projection_error=operator.backbone.projection_error(encoded),
         )
 
     @cached_property
     def amplitudes(self) -> np.ndarray:
-        """(N, channels), encoded."""
+        """The standard deviation of each encoded channel over space, (N, channels)."""
         return Field.from_array(self.discretisation, self.encoded).std()
 
     def sketch(self, nodes: tuple[int, ...]) -> np.ndarray:
-        """(N, few): a small linear copy of the encoded channels, for comparing with others."""
+        """Return a small linear image of the encoded channels, (N, few), to compare inputs by."""
         return self.discretisation.sketch(self.encoded, nodes)
+
+
+def _truncation_error(operator: Operator, inputs: Inputs, channels: np.ndarray) -> np.ndarray:
+    """Return the encoded distance (N,) from the inputs to `channels`, on the model's grid."""
+    shape, discretisation = operator.shape, inputs.discretisation
+    has_expression = not set(inputs.channel_names) <= set(inputs.values)
+    evaluated_on = discretisation.oversampled_shape(shape) if has_expression else shape
+    finest = max_shape(inputs.shape, evaluated_on)
+    if finest == shape:
+        return np.zeros(inputs.count)
+    fine = Field(Space(discretisation, finest), inputs.channels(finest))
+    gaps = fine.distance(Field(Space(discretisation, shape), channels))
+    return np.asarray(np.linalg.norm(gaps / np.array(operator.scales.magnitudes), axis=1))
+
+
+def _history_error(scales: Scales, inputs: Inputs, at_knots: np.ndarray) -> np.ndarray:
+    """Return the encoded distance (N,) from the histories to their interpolants at the knots."""
+    error = np.zeros(inputs.count)
+    start, end = scales.start_time, scales.start_time + scales.duration
+    pairs = zip(scales.histories, inputs.histories.values(), strict=True)
+    for index, (scale, history) in enumerate(pairs):
+        within = (start <= history.times) & (history.times <= end)
+        if within.any():
+            interpolant = TimeSeries(scales.knot_times, at_knots[:, index])
+            gaps = interpolant.at(history.times[within]) - history.values[:, within]
+            error = np.hypot(error, rms(gaps, axis=1) / scale.scale)
+    return error
 
 
 @dataclass(frozen=True, eq=False)
 class OODDetector:
-    """Bounds on an input's traits: those of many draws, with a margin."""
+    """Bounds on statistics of an input: their range over many samples, with a margin."""
 
-    mean: np.ndarray
-    whitening: np.ndarray  # from a coarse copy of the input to its leading modes, standardised
-    bounds: dict[str, tuple[np.ndarray, np.ndarray]]
+    mean: np.ndarray  # of the samples' sketches
+    whitening: np.ndarray  # from a centred sketch to its standardised leading POD coefficients
+    bounds: dict[str, tuple[np.ndarray, np.ndarray]]  # low and high, by the statistic's name
     sketch_nodes: tuple[int, ...]  # at which inputs on finite elements are compared
 
     @classmethod
-    def fit(cls, survey: PilotStudy, operator: Operator, rng: np.random.Generator) -> "OODDetector":
-        problem, shape = survey.problem, survey.shape
-        batch = max(1, 2**17 // math.prod(shape))
-        count = int(np.clip(2**21 // math.prod(shape), 192, 4096))
+    def fit(cls, pilot: PilotStudy, operator: Operator, rng: np.random.Generator) -> "OODDetector":
+        """Fit the detector on fresh samples of the problem's inputs. Nothing is solved."""
+        shape, size = pilot.shape, math.prod(pilot.shape)
+        batch_size = max(1, _VALUES_PER_BATCH // size)
+        affordable = defaults.OOD_FIT_VALUES // size
+        count = int(np.clip(affordable, defaults.OOD_MIN_SAMPLES, defaults.OOD_MAX_SAMPLES))
 
-        def drawn(count: int, on: Shape) -> list[EncodedInputs]:
-            sizes = [min(batch, count)] * math.ceil(count / batch)
-            return [
-                EncodedInputs.from_inputs(operator, Inputs.sample(problem, on, size, rng))
-                for size in sizes
-            ]
+        def sample(count: int, level: Shape) -> list[EncodedInputs]:
+            sizes = [min(batch_size, count)] * math.ceil(count / batch_size)
+            batches = (Inputs.sample(pilot.problem, level, size, rng) for size in sizes)
+            return [EncodedInputs.from_inputs(operator, inputs) for inputs in batches]
 
-        members = drawn(count, shape)
-        nodes = survey.discretisation.sketch_nodes(shape)
-        coarse = np.concatenate([seen.sketch(nodes) for seen in members])
-        centre = coarse.mean(axis=0)
-        modes, sizes = pod_modes(coarse[::2] - centre, _LEADING_MODES)
-        floor = _TOLERANCE * math.sqrt(coarse.shape[1])
-        unbounded = cls(centre, modes.T / np.maximum(sizes, floor), {}, nodes)
-        parts = [unbounded._statistics(seen) for seen in members]
-        traits = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        # Users may have the same family on a finer grid, with detail that ours drops.
-        detailed = drawn(max(16, count // 32), survey.discretisation.oversampled_shape(shape))
-        traits["finest detail"] = np.concatenate([seen.truncation_error for seen in detailed])
-        bounds = {name: _bounds(name, values) for name, values in traits.items()}
+        samples = sample(count, shape)
+        nodes = pilot.discretisation.sketch_nodes(shape)
+        sketches = np.concatenate([batch.sketch(nodes) for batch in samples])
+        mean = sketches.mean(axis=0)
+        # Half the samples give the modes, so the bounds also hold for inputs that had no part.
+        modes, stds = pod_modes(sketches[::2] - mean, defaults.OOD_MODES)
+        min_std = defaults.OOD_TOLERANCE * math.sqrt(sketches.shape[1])
+        unbounded = cls(mean, modes.T / np.maximum(stds, min_std), {}, nodes)
+
+        parts = [unbounded._statistics(batch) for batch in samples]
+        statistics = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        # Users may have the same family on a finer grid, with detail that the model's drops.
+        finer = sample(max(16, count // 32), pilot.discretisation.oversampled_shape(shape))
+        statistics["finest detail"] = np.concatenate([batch.truncation_error for batch in finer])
+        bounds = {name: _bounds(name, values) for name, values in statistics.items()}
         return replace(unbounded, bounds=bounds)
 
-    def mahalanobis_distance(self, seen: EncodedInputs) -> np.ndarray:
-        """(N,): from the family's centre, in standard deviations of its leading modes."""
-        return np.asarray(np.linalg.norm(self._whiten(seen), axis=1))
+    def mahalanobis_distance(self, encoded: EncodedInputs) -> np.ndarray:
+        """Return each input's distance from the mean, (N,), in the leading modes' deviations."""
+        return np.asarray(np.linalg.norm(self._whiten(encoded), axis=1))
 
-    def _whiten(self, seen: EncodedInputs) -> np.ndarray:
-        return np.asarray((seen.sketch(self.sketch_nodes) - self.mean) @ self.whitening)
+    def _whiten(self, encoded: EncodedInputs) -> np.ndarray:
+        return np.asarray((encoded.sketch(self.sketch_nodes) - self.mean) @ self.whitening)
 
-    def tail_scores(self, seen: EncodedInputs) -> np.ndarray:
-        """(N, 4): measures that grow towards the family's edge.
+    def tail_scores(self, encoded: EncodedInputs) -> np.ndarray:
+        """Return four measures that grow towards the family's edge, (N, 4).
 
-        They are the distance, the most along any one mode, the largest size of a history, and
-        how small the input is.
+        They are the Mahalanobis distance, the most along any one mode, the largest value of a
+        history, and how small the input is. A run stores their quantiles in this order.
         """
-        modes = np.abs(self._whiten(seen))
-        in_time = np.abs(seen.histories).max(axis=(1, 2), initial=0)
-        small = -np.log(np.linalg.norm(seen.amplitudes, axis=1) + _TOLERANCE) / 2
-        return np.column_stack([np.linalg.norm(modes, axis=1), modes.max(axis=1), in_time, small])
+        modes = np.abs(self._whiten(encoded))
+        largest_history = np.abs(encoded.histories).max(axis=(1, 2), initial=0)
+        amplitude = np.linalg.norm(encoded.amplitudes, axis=1)
+        smallness = -np.log(amplitude + defaults.OOD_TOLERANCE) / 2
+        distance = np.linalg.norm(modes, axis=1)
+        return np.column_stack([distance, modes.max(axis=1), largest_history, smallness])
 
-    def violations(self, seen: EncodedInputs) -> dict[str, np.ndarray]:
-        """For each trait, which inputs are unlike the family in it."""
-        result: dict[str, Any] = {}
-        for name, values in self._statistics(seen).items():
+    def violations(self, encoded: EncodedInputs) -> dict[str, np.ndarray]:
+        """Return which inputs (N,) lie outside the bounds of each statistic, as any NaN does."""
+        result = {}
+        for name, values in self._statistics(encoded).items():
             low, high = self.bounds[name]
-            result[name] = ~((values >= low) & (values <= high)).reshape(len(values), -1).all(
-                axis=1
-            )
+            within = (values >= low) & (values <= high)
+            result[name] = np.asarray(~within.reshape(len(values), -1).all(axis=1))
         return result
 
-    def _statistics(self, seen: EncodedInputs) -> dict[str, np.ndarray]:
-        histories = {}
-        if seen.histories.size:
-            bends = np.diff(seen.histories, 2, axis=-1)
-            sizes = (
-                np.abs(seen.histories).max(axis=-1),
-                seen.histories.std(axis=-1),
-                np.sqrt(np.mean(bends**2, axis=-1)),
-            )
-            histories = {
-                "size in time": np.hstack(sizes[:2]),
-                "detail in time": np.hypot(sizes[2], seen.history_error[:, None]),
-            }
-        return histories | {
-            "mean": Field.from_array(seen.discretisation, seen.encoded).mean(),
-            "amplitude": seen.amplitudes,
-            "spectrum": seen.discretisation.band_rms(seen.encoded),
-            "finest detail": seen.truncation_error,
-            "shape": self.mahalanobis_distance(seen),
-            "modes": seen.projection_error,
+    def _statistics(self, encoded: EncodedInputs) -> dict[str, np.ndarray]:
+        """Return the statistics (N, ...) by the names that runs store and that messages show."""
+        statistics = {}
+        if (histories := encoded.histories).size:
+            sizes = [np.abs(histories).max(axis=-1), histories.std(axis=-1)]
+            roughness = rms(np.diff(histories, 2, axis=-1), axis=-1)
+            statistics["size in time"] = np.hstack(sizes)
+            statistics["detail in time"] = np.hypot(roughness, encoded.history_error[:, None])
+        return statistics | {
+            "mean": Field.from_array(encoded.discretisation, encoded.encoded).mean(),
+            "amplitude": encoded.amplitudes,
+            "spectrum": encoded.discretisation.band_rms(encoded.encoded),
+            "finest detail": encoded.truncation_error,
+            "shape": self.mahalanobis_distance(encoded),
+            "modes": encoded.projection_error,
         }
 
 
 def _bounds(name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    least, middle, most = np.quantile(values, [0, 0.5, 1], axis=0)
-    low, high = least - (middle - least) / 2, most + (most - middle) / 2
+    """Return the low and high bounds on a statistic, from its values (samples, ...)."""
+    least, median, most = np.quantile(values, [0, 0.5, 1], axis=0)
+    low = least - defaults.OOD_MARGIN * (median - least)
+    high = most + defaults.OOD_MARGIN * (most - median)
     if name == "amplitude":
-        low = least / 2
+        low = defaults.OOD_MIN_AMPLITUDE * least
     elif name != "mean":  # another grid may drop detail, or alias it into a band
         low = np.zeros_like(low)
-        high = high if name in ("shape", "size in time") else 2.5 * most
-    return np.asarray(low - _TOLERANCE), np.asarray(high + _TOLERANCE)
+        high = high if name in ("shape", "size in time") else defaults.OOD_DETAIL_FACTOR * most
+    return np.asarray(low - defaults.OOD_TOLERANCE), np.asarray(high + defaults.OOD_TOLERANCE)

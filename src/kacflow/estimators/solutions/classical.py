@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from kacflow.defaults import estimators as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
@@ -20,48 +21,55 @@ from kacflow.solvers.refine import refine, starting_resolution
 from kacflow.solvers.scheme import WorkLimitError
 from kacflow.solvers.solver import Solver
 from kacflow.spaces.field import Field
+from kacflow.spaces.norms import pooled_std, rms
 from kacflow.spaces.points import Points
 from kacflow.training.budget import Budget
 
-CLASSICAL_SNAPSHOTS = 10
-_BUDGET_FRACTION = 0.012  # of the effort, for the finest solve
-_DEADLINE_FRACTION = 0.1  # as a share of the budget, after which the solver stops
-_STEP_RTOL = 1e-4  # of how the fields vary
-_REFINEMENT_RTOL = 1e-8  # of how the fields vary
-
 
 def snapshot_times(span: Interval) -> np.ndarray:
-    return span.low + span.length * (np.arange(CLASSICAL_SNAPSHOTS) + 0.5) / CLASSICAL_SNAPSHOTS
+    """Return the times of the classical solve: the midpoints of equal parts of the span."""
+    count = defaults.CLASSICAL_SNAPSHOTS
+    return span.low + span.length * (np.arange(count) + 0.5) / count
 
 
 @dataclass(frozen=True, eq=False)
 class ClassicalSolution:
-    solver: str
+    """A solve on a grid or a mesh, with the error that its refinement suggests."""
+
+    solver: str  # the scheme's name
     times: np.ndarray
     solution: Field  # (times, fields)
-    error: np.ndarray  # (fields,)
+    error: np.ndarray  # (fields,): the root mean square over space and time
     problem: Problem
     coarse_solutions: tuple[Field, ...]  # the solves that the error is from
 
     @property
     def points(self) -> Points:
+        """The nodes of the solve."""
         return self.solution.space.points
 
     def differences(self, model: TimeWindowedSolution) -> Field:
-        """The network, less this."""
+        """Return the network less this solution, (times, fields), at its nodes."""
         values = evaluate_snapshots(model, self.points, self.times)
         return self.solution.with_coefficients(values - self.solution.coefficients)
 
     def rms_difference(self, model: TimeWindowedSolution) -> np.ndarray:
-        return np.asarray(np.sqrt(np.mean(self.differences(model).rms() ** 2, axis=0)))
+        """Return the root mean square of `differences` over space and time, (fields,)."""
+        return rms(self.differences(model).rms(), axis=0)
 
     def variation(self) -> np.ndarray:
-        spread, means = self.solution.std(), self.solution.mean()
-        return np.asarray(np.sqrt(np.mean(spread**2, axis=0) + means.var(axis=0)) + 1e-300)
+        """Return the standard deviation over space and time, (fields,). It is never zero.
+
+        It is an upper bound on the variation, since it ignores the change from the start.
+        """
+        return np.asarray(pooled_std(self.solution.mean(), self.solution.std(), axis=0) + 1e-300)
 
     @cached_property
     def outputs(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The outputs' means over space (times, outputs), and their errors (outputs,)."""
+        """The outputs' means over space (times, outputs), and their errors (outputs,).
+
+        None if a classical solve cannot compute the outputs.
+        """
         try:
             check_output_expressions(self.problem)
         except InputError:
@@ -72,47 +80,48 @@ class ClassicalSolution:
             for solution in (*self.coarse_solutions, self.solution)
         ]
         changes = np.abs(np.diff(means, axis=0)).sum(axis=0)
-        return means[-1], 2 * np.sqrt(np.mean(changes**2, axis=0))
+        return means[-1], defaults.CLASSICAL_OUTPUT_SAFETY_FACTOR * rms(changes, axis=0)
 
 
 def evaluate_snapshots(
     model: TimeWindowedSolution, points: Points, times: np.ndarray
 ) -> np.ndarray:
-    """(times, fields, *points)."""
+    """Return the network's values, (times, fields, *points)."""
     return np.array([np.moveaxis(model(points.meshgrid() | {"t": t}), -1, 0) for t in times])
 
 
 def solve_classically(problem: Problem, budget: Budget) -> ClassicalSolution | None:
-    """As well as a small share of the effort buys. None if no solver can, for that.
+    """Solve as accurately as a small part of the budget allows. None if no solver can, for that.
 
-    It raises SolveError if the solver applies and finds no solution.
+    Raises:
+        SolveError: The solver applies, and finds no solution.
     """
-    scheme, effort = default_scheme(problem), budget.work_budget
+    scheme, domain = default_scheme(problem), problem.domain
     inputs = Inputs(problem, 1, {})
-    domain = problem.domain
+    max_cost = defaults.CLASSICAL_BUDGET_FRACTION * budget.work_budget
     try:
         scheme.check(problem)
     except InputError:
         return None
-    deadline = time.monotonic() + budget.deadline(_DEADLINE_FRACTION) - budget.start_time
-    solver = Solver(scheme, problem, find_feature_scales(inputs), _STEP_RTOL, deadline)
+    seconds = budget.deadline(defaults.CLASSICAL_DEADLINE_FRACTION) - budget.start_time
+    deadline = time.monotonic() + seconds
+    features = find_feature_scales(inputs)
+    solver = Solver(scheme, problem, features, defaults.CLASSICAL_STEP_RTOL, deadline)
     times = np.array([domain.time.high]) if domain.steady else snapshot_times(domain.time)
     start = starting_resolution(solver, inputs, times, 1)
     try:
         scheme.check_inputs(inputs, start.shape)
     except ObliqueBoundaryError:
         return None
-    if solver.cost(start, times) > 2 * _BUDGET_FRACTION * effort:
+    if solver.cost(start, times) > 2 * max_cost:
         return None
+
+    def allowed_error(solution: Field) -> np.ndarray:
+        largest_std = solution.std().max(axis=1, keepdims=True)
+        return np.asarray(defaults.CLASSICAL_REFINEMENT_RTOL * largest_std)
+
     try:
-        refined = refine(
-            solver,
-            inputs,
-            times,
-            start,
-            lambda solution: _REFINEMENT_RTOL * solution.std().max(axis=1, keepdims=True),
-            _BUDGET_FRACTION * effort,
-        )
+        refined = refine(solver, inputs, times, start, allowed_error, max_cost)
     except WorkLimitError:
         return None
     check_tabulated_fields(problem, refined.solution.coefficients, axis=2)
@@ -120,14 +129,17 @@ def solve_classically(problem: Problem, budget: Budget) -> ClassicalSolution | N
         scheme.name,
         times,
         refined.solution[0],
-        np.sqrt(np.mean(refined.error[0] ** 2, axis=0)),
+        rms(refined.error[0], axis=0),
         problem,
         tuple(values[0] for values in refined.last_three[:2]),
     )
 
 
 def forward_problem(problem: Problem, values: dict[str, dict[str, np.ndarray] | float]) -> Problem:
-    """The forward problem. A function is given as its lines by coordinate, and its `value`."""
+    """Return the problem with these values for its unknowns, and without its observations.
+
+    A function is given as a grid: its lines by coordinate, and its `value` on them.
+    """
     changes: dict[str, object] = {}
     for name, value in values.items():
         unknown = problem.unknowns[name]

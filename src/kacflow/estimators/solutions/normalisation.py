@@ -1,16 +1,21 @@
-"""The denominators that turn one solution's errors into shares."""
+"""The denominators that turn one solution's errors into relative errors."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-_ROUNDING = 1e-10  # of a field's size
-_GROSS_ERROR = 0.2  # of its typical size: an error that fails even a field that is rightly constant
+from kacflow.defaults import estimators as defaults
+from kacflow.spaces import norms
+
+_ROUNDING = 1e-10  # of a field's size; one solution is computed in float64
 
 
 @dataclass(frozen=True, eq=False)
 class Normalisation:
-    """One of each for every field, and then every output. NaN where it is zero or rounding."""
+    """The variation and the root mean square of each field, and then of each output.
+
+    They are in the fields' units, and NaN where they are zero or rounding.
+    """
 
     variations: np.ndarray
     magnitudes: np.ndarray
@@ -25,39 +30,47 @@ class Normalisation:
         errors: np.ndarray,
         amplitudes: np.ndarray,
     ) -> "Normalisation":
-        """From the true values (points, fields), those at the start, and the points' weights.
+        """Measure the fields at scattered points of space and time.
 
-        The variation is the deviation, or the change from the start if that is less and not zero.
+        Args:
+            values: The best estimate of the true values, (points, fields).
+            at_start: The values at the same positions at the initial time; None if steady.
+            weights: The points' quadrature weights.
+            errors: The network's root mean square errors, (fields,).
+            amplitudes: The fields' expected sizes, (fields,).
         """
-        level = weights @ values
+        mean = norms.mean(values, weights, axis=0)
 
         def size(part: np.ndarray) -> np.ndarray:
-            typical, peak = np.sqrt(weights @ part**2), np.abs(part).max(axis=0)
+            rms, peak = norms.rms(part, weights, axis=0), np.abs(part).max(axis=0)
+            is_zero = rms <= _ROUNDING * np.abs(mean)
             # The check leaves some of the error in its solution, so a zero is never exact.
-            is_zero = (peak < 1e-3 * amplitudes) & (typical < 10 * errors)
-            is_zero |= (peak < 0.02 * amplitudes) & (typical < errors / 4)
-            return np.where(is_zero | (typical <= _ROUNDING * np.abs(level)), np.nan, typical)
+            for fraction, ratio in defaults.ZERO_TESTS:
+                is_zero |= norms.is_zero(rms, errors, peak < fraction * amplitudes, ratio)
+            return np.where(is_zero, np.nan, rms)
 
-        variations = size(values - level)
+        variations = size(values - mean)
         if at_start is not None:
-            change = size(values - at_start)
-            variations = np.where(change < variations, change, variations)
-        is_far_off = np.isnan(variations) & (errors > _GROSS_ERROR * amplitudes)
+            variations = norms.variation_from(variations, size(values - at_start))
+        is_far_off = np.isnan(variations) & (errors > defaults.GROSS_ERROR * amplitudes)
         variations = np.where(is_far_off, np.maximum(amplitudes, errors), variations)
         return cls(variations, size(values), amplitudes)
 
     def with_outputs(self, outputs: list[tuple[np.ndarray, float]]) -> "Normalisation":
-        """From each one's true values and its error. One that does not vary has its own size."""
+        """Append outputs, each given as its true values and its error.
+
+        For one that does not vary, its size stands for its variation.
+        """
         variations, magnitudes = list(self.variations), list(self.magnitudes)
         for values, error in outputs:
-            size, deviation = np.sqrt(np.mean(values**2)), np.std(values)
-            least = max(2 * error, _ROUNDING * size)
-            magnitudes.append(size if size > least else np.nan)
-            variations.append(deviation if deviation > least else magnitudes[-1])
+            size, std = float(norms.rms(values)), np.std(values)
+            noise = max(defaults.ZERO_OUTPUT_RATIO * error, _ROUNDING * size)
+            magnitudes.append(size if size > noise else np.nan)
+            variations.append(std if std > noise else magnitudes[-1])
         return Normalisation(np.array(variations), np.array(magnitudes), self.amplitudes)
 
     @property
     def scales(self) -> np.ndarray:
-        """(fields,): what a tolerance is a share of. For a constant field, its typical size."""
+        """What a relative tolerance multiplies, (fields,). For a constant field, its amplitude."""
         variations = self.variations[: len(self.amplitudes)]
         return np.where(np.isnan(variations), self.amplitudes, variations)

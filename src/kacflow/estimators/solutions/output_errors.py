@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from sympy import Expr
 
+from kacflow.defaults import estimators as defaults
+from kacflow.estimators.solutions.field_errors import FieldErrors
 from kacflow.methods.collocation.problem import reduction_rule
 from kacflow.methods.collocation.residuals import CollocationSystem, ResidualContext, ResidualRows
 from kacflow.models.solution import TimeWindowedSolution
@@ -16,14 +19,24 @@ from kacflow.problem.language.symbolic import (
     names_in,
     reductions_in,
 )
-from kacflow.spaces.sampling import PointSet
+from kacflow.problem.outputs import coordinates_of, varies_in_space
+from kacflow.spaces.norms import rms
+from kacflow.spaces.sampling import PointSet, select_points
+
+
+class OutputEstimate(NamedTuple):
+    """One output at a few points, and its error."""
+
+    error: float  # the root mean square; NaN if it is unverified
+    values: np.ndarray  # the network's
+    corrected: np.ndarray  # the same with the defect correction, where that is to be believed
 
 
 @dataclass(frozen=True, eq=False)
 class OutputEvaluator:
-    """An output at some places. Its reductions are on a mesh of about so many `nodes`."""
+    """An output of the network at some points. Its reductions use a rule of about `nodes` nodes."""
 
-    language: ResidualContext
+    context: ResidualContext
     expression: Expr
     model: TimeWindowedSolution
     points: PointSet
@@ -31,46 +44,94 @@ class OutputEvaluator:
 
     @cached_property
     def rows(self) -> CollocationSystem:
-        language = replace(
-            self.language, quadrature=reduction_rule(self.language.problem, self.nodes)
-        )
-        return CollocationSystem(language, [ResidualRows((self.expression,), [self.points])])
+        """The output as one row for each point, which also reads the quadrature's points."""
+        context = replace(self.context, quadrature=reduction_rule(self.context.problem, self.nodes))
+        return CollocationSystem(context, [ResidualRows((self.expression,), [self.points])])
 
     @cached_property
     def jets(self) -> np.ndarray:
-        return self.model.jets(self.rows.points, self.language.orders)
+        """The network's derivatives at `rows.points`, (points, orders, fields)."""
+        return self.model.jets(self.rows.points, self.context.orders)
 
     @cached_property
     def values(self) -> np.ndarray:
-        """(places,)."""
+        """The output at each of `points`."""
         return self.rows.values(self.jets, self.model.unknown_values)
 
     def response(self, change: np.ndarray) -> np.ndarray:
-        """(places,): how far it moves if the fields' jets at `rows.places` change by this."""
-        return np.asarray(
-            self.rows.values(self.jets + change, self.model.unknown_values) - self.values
-        )
+        """Return how far `values` move if `jets` change by this much."""
+        moved = self.rows.values(self.jets + change, self.model.unknown_values)
+        return np.asarray(moved - self.values)
 
     def quadrature_error(self) -> float:
-        """Across a jump or at a maximum, one other rule could agree by chance."""
+        """Return the largest root mean square change in `values` on coarser rules."""
         if not reductions_in(self.expression):
             return 0.0
-        shares = (0.33, 0.23, 0.57) if self.expression.has(Piecewise, Maximum) else (0.33,)
-        others = (replace(self, nodes=round(share * self.nodes)) for share in shares)
-        return max(rms(other.values - self.values) for other in others)
+        is_rough = self.expression.has(Piecewise, Maximum)
+        fractions = defaults.COARSE_RULES_AT_JUMPS if is_rough else defaults.COARSE_RULES
+        others = (replace(self, nodes=round(fraction * self.nodes)) for fraction in fractions)
+        return max(float(rms(other.values - self.values)) for other in others)
 
     def switching_error(self, change: np.ndarray, gain: float) -> float:
-        """What a `where` adds to the effect of this change in the jets.
+        """Return what a `where` adds to the effect of this change in the jets.
 
         A small change flips the switch at none of the points, so it is magnified by the `gain`.
-        The measure of the places that flip grows in proportion.
+        The measure of the set that flips grows in proportion.
         """
-        fields = set(self.language.problem.fields)
+        fields = set(self.context.problem.fields)
         if not any(names_in(level) & fields for level in level_sets_in(self.expression)):
             return 0.0
         flips = rms(self.response(gain * change) - gain * self.response(change))
         return float(flips / (gain if reductions_in(self.expression) else np.sqrt(gain)))
 
 
-def rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(values))))
+def estimate_outputs(fields: FieldErrors) -> list[OutputEstimate]:
+    """Estimate the error of each of the problem's outputs, from that of the fields."""
+    expressions = fields.pointwise.formulation.problem.outputs.values()
+    with np.errstate(all="ignore"):
+        return [_estimate(fields, index, output) for index, output in enumerate(expressions)]
+
+
+def _estimate(fields: FieldErrors, index: int, expression: Expr) -> OutputEstimate:
+    """Add in squares: the fields' effect, switches, quadrature, and the unknowns' uncertainty."""
+    pointwise, context = fields.pointwise, fields.pointwise.formulation.context
+    count = defaults.REDUCED_OUTPUT_POINTS if reductions_in(expression) else defaults.OUTPUT_POINTS
+    count = count if coordinates_of(expression, context.problem.domain) else 1
+    points = select_points(pointwise.sample_points, slice(count))
+    output = OutputEvaluator(context, expression, pointwise.model, points, defaults.OUTPUT_NODES)
+
+    values, changes, error_jets = pointwise.responses(output.rows)
+    if second := pointwise.second_model:
+        error_jets = second.jets(output.rows.points, context.orders) - output.jets
+        moved = output.rows.values(output.jets + error_jets, second.unknown_values) - values
+    else:
+        error_jets = fields.shortfall * error_jets
+        moved = output.response(error_jets)
+    relative_error = np.max(fields.total / fields.normalisation.scales)
+    gain = max(1, defaults.SWITCH_PERTURBATION / relative_error)
+    parts = [float(rms(moved)), output.switching_error(error_jets, gain), output.quadrature_error()]
+    error = np.nan if pointwise.unreliable_reason else float(np.linalg.norm(parts))
+
+    if compared := _classical_gap(fields, index, output):
+        gap, solver_error = compared
+        error = gap + solver_error if np.isnan(error) else max(error, gap - solver_error)
+    error = np.hypot(error, rms(fields.uncertainty(changes[:, 1:]))) + 1e-15 * rms(values)
+    corrected = values if pointwise.unreliable_reason or second else values + moved
+    return OutputEstimate(float(error), values, corrected)
+
+
+def _classical_gap(
+    fields: FieldErrors, index: int, output: OutputEvaluator
+) -> tuple[float, float] | None:
+    """Return the output's gap to the classical solve's, and that one's own error.
+
+    None unless there is such a solve, and the output is one number at each time.
+    """
+    classical, domain = fields.classical, output.context.problem.domain
+    if not classical or varies_in_space(output.expression, domain) or not classical.outputs:
+        return None
+    points = select_points(fields.pointwise.sample_points, slice(len(classical.times)))
+    points |= {} if domain.steady else {"t": classical.times}
+    values, errors = classical.outputs
+    gap = rms(replace(output, points=points).values - values[:, index])
+    return float(gap), float(errors[index])

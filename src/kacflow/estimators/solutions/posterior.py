@@ -1,4 +1,9 @@
-"""What the observations say of the unknowns, by a forward solve that is not the network."""
+"""What the observations say of the unknowns, by a forward solve that is not the network.
+
+The posterior of the latent values is taken to be Gaussian about the fit (the Laplace
+approximation), with the covariance (JᵀJ + I/σ²)⁻¹. J is the Jacobian of the readings over their
+noise and of the smoothing penalty, and σ is the deviation of a vague prior.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,157 +13,167 @@ import numpy as np
 import scipy.optimize
 import scipy.special
 
+from kacflow.defaults import estimators as defaults
+from kacflow.estimators.solutions.pointwise import PointwiseError
 from kacflow.methods.collocation.evidence import (
     Hyperparameters,
     observation_scales,
     pooled_rms_misfit,
 )
 from kacflow.methods.collocation.problem import CollocationProblem
+from kacflow.methods.collocation.residuals import CollocationSystem
+from kacflow.models.solution import TimeWindowedSolution
 from kacflow.models.unknowns import Parameterisation
+from kacflow.spaces.norms import rms
 
-_PRIOR_STD = 10.0  # the prior's deviation of a latent value: a factor of 20,000, or ten guesses
-_COLLINEARITY_TOL = (
-    1e-3  # the information left in a combination of unknowns that cannot be separated
-)
-_BAND_POINTS = {1: 101, 2: 33}
+_MAX_LOGARITHM = 500  # whose exponential is still finite
 
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """`misfits` are the forward solve less the readings; `slopes` are by the latent values."""
+    """The inverse problem, linearised about the fitted latent values."""
 
-    statement: CollocationProblem
-    evidence: Hyperparameters
-    fitted: np.ndarray
-    misfits: list[np.ndarray]
-    jacobian: np.ndarray
-    restart_difference: np.ndarray  # a further error in the latent values, from a second try
+    formulation: CollocationProblem
+    hyperparameters: Hyperparameters
+    fitted: np.ndarray  # (latent values,)
+    misfits: list[np.ndarray]  # for each series: the forward solve less the readings
+    jacobian: np.ndarray  # (readings, latent values): of the misfits
+    restart_difference: np.ndarray  # a further error in the latent values, from a second network
+
+    @classmethod
+    def linearise(cls, pointwise: PointwiseError, hyperparameters: Hyperparameters) -> "Posterior":
+        """Build it from the corrected solution and its sensitivities at the readings."""
+        formulation, fitted = pointwise.formulation, pointwise.model.unknown_values
+        misfits, jacobians = [], []
+        for series in formulation.problem.observations:
+            rows = CollocationSystem(formulation.context, [formulation.observation_rows(series)])
+            values, changes, _ = pointwise.responses(rows)
+            misfits.append(np.nan_to_num(values + changes[:, 0]))
+            jacobians.append(np.nan_to_num(changes[:, 1:]))
+        difference = (pointwise.second_model or pointwise.model).unknown_values - fitted
+        return cls(formulation, hyperparameters, fitted, misfits, np.vstack(jacobians), difference)
 
     @cached_property
     def _degrees_of_freedom(self) -> float:
-        numbers = sum(
-            8 if unknown.axes else 1 for unknown in self.statement.problem.unknowns.values()
-        )
-        return max(len(self.jacobian) - numbers, 0.5)
+        unknowns = self.formulation.problem.unknowns.values()
+        used = sum(defaults.FUNCTION_DEGREES_OF_FREEDOM if u.axes else 1 for u in unknowns)
+        return max(len(self.jacobian) - used, 0.5)
 
     @cached_property
     def noise(self) -> np.ndarray:
-        """As given, unless the misfit is clearly larger."""
-        problem = self.statement.problem
-        estimated = pooled_rms_misfit(problem, self.misfits) * np.sqrt(
-            len(self.jacobian) / self._degrees_of_freedom
-        )
-        given = np.array([series.noise or 0 for series in problem.observations])
-        plausible = estimated <= given * (1 + 2 / np.sqrt(self._degrees_of_freedom))
-        return np.asarray(
-            np.maximum(
-                np.where(plausible, given, estimated), 1e-10 * observation_scales(self.statement)
-            )
-        )
+        """Each series' standard deviation: as declared, unless its misfit is clearly larger."""
+        problem, freedom = self.formulation.problem, self._degrees_of_freedom
+        estimated = pooled_rms_misfit(problem, self.misfits) * np.sqrt(len(self.jacobian) / freedom)
+        declared = np.array([series.noise or 0 for series in problem.observations])
+        is_plausible = estimated <= declared * (1 + 2 / np.sqrt(freedom))
+        rounding = 1e-10 * observation_scales(self.formulation)
+        return np.asarray(np.maximum(np.where(is_plausible, declared, estimated), rounding))
 
     @cached_property
     def _whitened(self) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of the readings and of the prior: their values, and their slopes."""
+        """The values and the Jacobian of the misfits over their noise, and of the smoothing."""
         noise = np.repeat(self.noise, list(map(np.size, self.misfits)))
-        prior = self.statement.context.latents.penalty_matrix(self.evidence.smoothing)
-        values = np.append(np.concatenate(self.misfits) / noise, prior @ self.fitted)
-        return values, np.vstack([self.jacobian / noise[:, None], prior])
+        penalty = self.formulation.context.latents.penalty_matrix(self.hyperparameters.smoothing)
+        values = np.append(np.concatenate(self.misfits) / noise, penalty @ self.fitted)
+        return values, np.vstack([self.jacobian / noise[:, None], penalty])
+
+    @property
+    def _jacobian_with_prior(self) -> np.ndarray:
+        return np.vstack([self._whitened[1], np.eye(len(self.fitted)) / defaults.PRIOR_STD])
+
+    @property
+    def _bounds(self) -> np.ndarray:
+        return self.formulation.context.latents.bounds(self.formulation.problem)
 
     @cached_property
     def covariance_factor(self) -> np.ndarray:
-        """Of the covariance: the latent values are uncertain by this, times white noise."""
-        _, sizes, directions = np.linalg.svd(
-            np.vstack([self._whitened[1], np.eye(len(self.fitted)) / _PRIOR_STD]),
-            full_matrices=False,
-        )
+        """A matrix L for which LLᵀ is the covariance of the latent values."""
+        _, sizes, directions = np.linalg.svd(self._jacobian_with_prior, full_matrices=False)
         return np.asarray(directions.T / sizes)
 
     @cached_property
     def gauss_newton_step(self) -> np.ndarray:
-        """From the network's fit to the forward solve's own, within the bounds."""
-        values, slopes = self._whitened
-        rows = np.vstack([slopes, np.eye(len(self.fitted)) / _PRIOR_STD])
-        wanted = np.append(-values, 0 * self.fitted)
-        return np.asarray(
-            scipy.optimize.lsq_linear(rows, wanted, tuple(self._bounds - self.fitted), "bvls").x
-        )
+        """The step from the network's fit to the forward solve's own, within the bounds."""
+        target = np.append(-self._whitened[0], 0 * self.fitted)
+        bounds = tuple(self._bounds - self.fitted)
+        solved = scipy.optimize.lsq_linear(self._jacobian_with_prior, target, bounds, "bvls")
+        return np.asarray(solved.x)
 
-    @property
-    def _bounds(self) -> np.ndarray:
-        return self.statement.context.latents.bounds(self.statement.problem)
+    def propagate(self, sensitivities: np.ndarray) -> np.ndarray:
+        """Return the error √(variance + bias²) of values with derivatives (..., latent values)."""
+        std = np.linalg.norm(sensitivities @ self.covariance_factor, axis=-1)
+        return np.asarray(np.hypot(std, sensitivities @ self.gauss_newton_step))
 
     def unknowns(self) -> dict[str, dict[str, Any]]:
-        return {
-            name: self._summarise(latent)
-            for name, latent in self.statement.context.latents.by_name.items()
-        }
+        """Return each unknown's `value`, its 95% interval `low` to `high`, and `on_bound`.
 
-    def _summarise(self, latent: Parameterisation) -> dict[str, Any]:
-        problem, part = self.statement.problem, latent.indices
-        lines, basis = band_points(latent)
-        estimated = any(series.noise is None for series in problem.observations)
-        reach = scipy.special.stdtrit(self._degrees_of_freedom if estimated else 1e9, 0.975)
-        z, shift = basis @ self.fitted[part], basis @ self.gauss_newton_step[part]
-        margin = reach * np.hypot(
-            np.linalg.norm(basis @ self.covariance_factor[part], axis=1),
-            basis @ self.restart_difference[part],
-        )
-        low, high = self._bounds[:, latent.offset]
+        For a function they are nested lists, on the grid whose lines are `at`.
+        """
+        by_name = self.formulation.context.latents.by_name
+        return {name: self._summarise(unknown) for name, unknown in by_name.items()}
+
+    def _summarise(self, unknown: Parameterisation) -> dict[str, Any]:
+        indices, fitted = unknown.indices, self.fitted[unknown.indices]
+        lines, basis = band_points(unknown)
+        latent, shift = basis @ fitted, basis @ self.gauss_newton_step[indices]
+        std = np.linalg.norm(basis @ self.covariance_factor[indices], axis=1)
+        margin = self._t_quantile * np.hypot(std, basis @ self.restart_difference[indices])
         ends = {
-            "value": z,
-            "low": z + np.minimum(shift, 0) - margin,
-            "high": z + np.maximum(shift, 0) + margin,
+            "value": latent,
+            "low": latent + np.minimum(shift, 0) - margin,
+            "high": latent + np.maximum(shift, 0) + margin,
         }
+        low, high = self._bounds[:, unknown.offset]
+        limit = _MAX_LOGARITHM if unknown.logarithmic else np.inf
         shape = tuple(map(len, lines.values()))
-        figures = {
-            key: latent.decode(
-                np.clip(
-                    end,
-                    max(low, -500) if latent.logarithmic else low,
-                    min(high, 500) if latent.logarithmic else high,
-                )
-            )
-            .reshape(shape)
-            .tolist()
-            for key, end in ends.items()
-        }
-        bound = (
-            "low"
-            if (self.fitted[part] <= low + 1e-9).any()
-            else "high"
-            if (self.fitted[part] >= high - 1e-9).any()
-            else None
-        )
-        return (
-            figures
-            | {"on_bound": bound}
-            | ({"at": {n: x.tolist() for n, x in lines.items()}} if lines else {})
-        )
+        summary: dict[str, Any] = {}
+        for key, end in ends.items():
+            clipped = np.clip(end, max(low, -limit), min(high, limit))
+            summary[key] = unknown.decode(clipped).reshape(shape).tolist()
+        summary["on_bound"] = None
+        if (fitted <= low + 1e-9).any():
+            summary["on_bound"] = "low"
+        elif (fitted >= high - 1e-9).any():
+            summary["on_bound"] = "high"
+        if lines:
+            summary["at"] = {name: line.tolist() for name, line in lines.items()}
+        return summary
+
+    @property
+    def _t_quantile(self) -> float:
+        """An interval's half-width in deviations: Student's t, or normal if all noise is known."""
+        is_estimated = any(series.noise is None for series in self.formulation.problem.observations)
+        freedom = self._degrees_of_freedom if is_estimated else 1e9
+        return float(scipy.special.stdtrit(freedom, defaults.INTERVAL_QUANTILE))
 
     def unidentifiable_groups(self) -> list[list[str]]:
-        """Groups of which the data settle only a combination. One alone is not settled at all."""
-        each = self.statement.context.latents.by_name
+        """Return groups of unknowns of which the readings settle only a combination.
+
+        An unknown that is alone in its group is not settled at all.
+        """
+        by_name, jacobian = self.formulation.context.latents.by_name, self._whitened[1]
         # A function is represented by its level, which no smoothing restrains.
-        columns = np.stack(
-            [self._whitened[1][:, latent.indices].sum(axis=1) for latent in each.values()], axis=1
-        )
-        sizes = np.linalg.norm(columns, axis=0)
-        groups = [[name] for name, size in zip(each, sizes, strict=True) if size < 0.1]
-        names = np.array(list(each))[sizes >= 0.1]
-        unit = (columns / (sizes + 1e-300))[:, sizes >= 0.1]
-        energies, directions = np.linalg.eigh(unit.T @ unit)
-        for energy, direction in zip(energies, directions.T, strict=True):
-            spread = np.abs(direction) / sizes[sizes >= 0.1] / np.sqrt(max(energy, 1e-300))
-            if energy < 1e-6 or (energy < _COLLINEARITY_TOL and spread.max() > 0.1):
-                groups.append(names[np.abs(direction) > 0.05].tolist())
+        columns = np.stack([jacobian[:, u.indices].sum(axis=1) for u in by_name.values()], axis=1)
+        names, sizes = np.array(list(by_name)), np.linalg.norm(columns, axis=0)
+        groups = [[name] for name in names[sizes < defaults.MIN_SENSITIVITY].tolist()]
+        felt = sizes >= defaults.MIN_SENSITIVITY
+        unit = columns[:, felt] / sizes[felt]
+        eigenvalues, directions = np.linalg.eigh(unit.T @ unit)
+        for eigenvalue, weights in zip(eigenvalues, np.abs(directions.T), strict=True):
+            stds = weights / sizes[felt] / np.sqrt(max(eigenvalue, 1e-300))
+            is_loose = stds.max() > defaults.COLLINEAR_LATENT_STD
+            limit = defaults.COLLINEAR_EIGENVALUE if is_loose else defaults.SINGULAR_EIGENVALUE
+            if eigenvalue < limit:
+                groups.append(names[felt][weights > defaults.MIN_GROUP_WEIGHT].tolist())
         return groups
 
     def observations(self) -> dict[str, dict[str, Any]]:
-        rows = zip(self.statement.problem.observations, self.misfits, self.noise, strict=True)
+        """Return each series' count, root mean square misfit, and noise as used and as declared."""
+        rows = zip(self.formulation.problem.observations, self.misfits, self.noise, strict=True)
         return {
             series.name: {
                 "count": len(misfit),
-                "misfit": float(np.sqrt(np.mean(misfit**2))),
+                "misfit": float(rms(misfit)),
                 "noise": float(noise),
                 "given_noise": series.noise,
             }
@@ -166,14 +181,28 @@ class Posterior:
         }
 
 
-def band_points(latent: Parameterisation) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """A grid's lines, and the basis on it."""
+def band_points(unknown: Parameterisation) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Return the lines of the grid on which an unknown is reported, and its basis there.
+
+    The basis is (grid points, latent values). A number has no lines, and one point.
+    """
+    if not unknown.coordinates:
+        return {}, np.ones((1, 1))
+    count = defaults.BAND_POINTS[len(unknown.coordinates)]
     lines = {
-        n: np.linspace(s.breakpoints[0], s.breakpoints[-1], _BAND_POINTS[len(latent.coordinates)])
-        for n, s in zip(latent.coordinates, latent.splines, strict=True)
+        name: np.linspace(splines.breakpoints[0], splines.breakpoints[-1], count)
+        for name, splines in zip(unknown.coordinates, unknown.splines, strict=True)
     }
-    if not lines:
-        return lines, np.ones((1, 1))
-    return lines, latent.basis(
-        list(map(np.ravel, np.meshgrid(*lines.values(), indexing="ij"))), (0,) * len(lines)
-    )
+    grid = list(map(np.ravel, np.meshgrid(*lines.values(), indexing="ij")))
+    return lines, unknown.basis(grid, (0,) * len(lines))
+
+
+def fitted_values(model: TimeWindowedSolution) -> dict[str, dict[str, np.ndarray] | float]:
+    """Return the model's unknowns in their own units, as `forward_problem` takes them."""
+    values: dict[str, dict[str, np.ndarray] | float] = {}
+    for name, unknown in model.unknowns.by_name.items():
+        lines, basis = band_points(unknown)
+        value = unknown.decode(basis @ model.unknown_values[unknown.indices])
+        value = value.reshape(tuple(map(len, lines.values())))
+        values[name] = lines | {"value": value} if lines else float(value)
+    return values
