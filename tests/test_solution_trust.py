@@ -68,15 +68,16 @@ def test_a_net_inflow_is_refused_and_an_outflow_takes_it_up():
 
 
 @pytest.mark.parametrize(
-    ("equation", "wall", "message"),
+    ("equation", "boundary", "message"),
     [
         ("u_xx + 5*exp(u) = 0", "u = 0", "Newton's method finds no solution"),
         ("diff((1 + u^2)*u_x, x) = cos(pi*x)", FREE, "no solution or more than one"),
     ],
 )
-def test_a_nonlinear_problem_with_no_single_solution_fails(equation, wall, message):
+def test_a_nonlinear_problem_with_no_single_solution_fails(equation, boundary, message):
     assert (
-        message in kacflow.train(walled(equation, wall, training=SMALL), steps=40).result["failure"]
+        message
+        in kacflow.train(walled(equation, boundary, training=SMALL), steps=40).result["failure"]
     )
 
 
@@ -129,9 +130,9 @@ def test_what_a_network_misses_is_measured(make, exact):
 def test_an_interface_is_found_however_small_its_patch():
     disc = {"outline": circle(1)}
     problem = walled("div(where(x^2 + y^2 < 2.5e-5, 9, 1)*grad(u)) = 1", "u = 0", domain=disc)
-    (places,) = CollocationProblem(problem).interfaces.values()
-    assert len(places["x"]) > 100
-    np.testing.assert_allclose(np.hypot(places["x"], places["y"]), 5e-3)
+    (points,) = CollocationProblem(problem).interfaces.values()
+    assert len(points["x"]) > 100
+    np.testing.assert_allclose(np.hypot(points["x"], points["y"]), 5e-3)
 
 
 def test_a_thin_film_carries_its_share_of_the_resistance():
@@ -146,12 +147,12 @@ def test_a_thin_film_carries_its_share_of_the_resistance():
     assert result["error"]["flux"] == pytest.approx(error, rel=0.5)
 
 
-def test_what_is_rightly_zero_has_no_share():
+def test_what_is_rightly_zero_has_no_relative_error():
     outputs = {"lift": "mean(v)", "rate": "mean(u)"}
     problem = stokes({"rest": ["u = y", "v = 0"]}, outputs=outputs, training=SMALL)
     result = kacflow.train(problem, steps=25).result
     for key in ("error_share", "relative_l2"):
-        assert [name for name, share in result[key].items() if share is None] == ["v", "p", "lift"]
+        assert [name for name, error in result[key].items() if error is None] == ["v", "p", "lift"]
     assert result["error_share"]["u"] < 1e-3
     assert result["error_share"]["rate"] == pytest.approx(result["error"]["rate"] / 0.5, rel=1e-3)
 

@@ -43,10 +43,10 @@ def test_a_field_that_stands_for_its_parameters_is_fitted_to_them():
     def bump(a, c, width=0.08, wave=0.05):
         return a * np.exp(-(((X - c) / width) ** 2)) + wave * np.sin(2 * TAU * X)
 
-    drawn = np.random.default_rng(0).uniform([0.2, 0.35], [0.8, 0.65], (40, 2))
-    members = [*(bump(*pair) for pair in drawn), bump(0.8, 0.65, wave=0.1)]
+    pairs = np.random.default_rng(0).uniform([0.2, 0.35], [0.8, 0.65], (40, 2))
+    samples = [*(bump(*pair) for pair in pairs), bump(0.8, 0.65, wave=0.1)]
     others = [bump(0.83, 0.5), bump(0.5, 0.66), bump(0.5, 0.5, 0.085), bump(0.5, 0.5, wave=-0.01)]
-    inputs = resample_inputs(BUMPS, {"x": X, "u": np.array(members + others)}).inputs
+    inputs = resample_inputs(BUMPS, {"x": X, "u": np.array(samples + others)}).inputs
     distances = distance_to_family(inputs, (64,))
     assert distances[:-4].max() < 1e-4
     assert distances[-4:].min() > 1e-2
@@ -55,15 +55,15 @@ def test_a_field_that_stands_for_its_parameters_is_fitted_to_them():
 @pytest.mark.parametrize(
     "initial", ["a*sin(2*pi*(x + b)) + c*sin(4*pi*(x + d))", "where(abs(x - b) < 0.1 + c/5, a, d)"]
 )
-def test_members_are_found_past_local_minima_and_jumps(initial):
+def test_samples_are_found_past_local_minima_and_jumps(initial):
     problem = periodic("u_t = u_xx", initial, parameters=dict.fromkeys("abcd", uniform(0, 1)))
-    members = Inputs.sample(problem, (64,), 24, np.random.default_rng(5)).initial((64,))[:, 0]
-    assert distance_to_family(Inputs(problem, 24, {"u": members}), (64,)).max() < 2e-3
+    samples = Inputs.sample(problem, (64,), 24, np.random.default_rng(5)).initial((64,))[:, 0]
+    assert distance_to_family(Inputs(problem, 24, {"u": samples}), (64,)).max() < 2e-3
 
 
 def test_a_number_that_only_shapes_the_start_has_a_range_too():
-    given = {"x": X, "g": 0 * X, "a": [0.5, 0.81, 0.5], "c": [0.5, 0.5, 0.34]}
-    assert out_of_range(resample_inputs(BUMPS, given).inputs).tolist() == [False, True, True]
+    arrays = {"x": X, "g": 0 * X, "a": [0.5, 0.81, 0.5], "c": [0.5, 0.5, 0.34]}
+    assert out_of_range(resample_inputs(BUMPS, arrays).inputs).tolist() == [False, True, True]
 
 
 def test_the_stated_error_grows_towards_the_edge_of_a_gaussian_family():
@@ -79,7 +79,7 @@ def test_the_stated_error_grows_towards_the_edge_of_a_gaussian_family():
     assert np.mean((gaps <= solution["u_error"][:, 0])[solution["trusted"]]) >= 0.9
 
 
-def test_a_trace_that_the_equation_amplifies_makes_an_outsider():
+def test_a_trace_that_the_equation_amplifies_is_out_of_distribution():
     parameters = {"a": uniform(0.2, 0.8)}
     problem = periodic(
         "u_t = 0.001*u_xx + 10*u*(1 - u)", "a*exp(-((x - 0.5)/0.05)^2)", parameters=parameters
@@ -141,7 +141,7 @@ def test_a_failed_fit_is_saved_and_exits_3(command):
         kacflow.train("diffusion", "run", steps=2, resume=True)
 
 
-def test_no_share_has_a_denominator_of_zero(command, tmp_path):
+def test_no_relative_error_has_a_denominator_of_zero(command, tmp_path):
     """The second field is rightly zero, and so is one output."""
     (tmp_path / "p.toml").write_text(
         """
@@ -168,11 +168,11 @@ def test_evaluate_and_verify_divide_by_the_change_from_the_start():
     model, times = kacflow.load(RUNS / "1-operator"), np.array([0, 0.05, 0.1])
     exact = decaying_sines(np.random.default_rng(0).random((8, 2)), even(16), times)
     inputs = {"x": even(16), "u": exact[:, 0]}
-    share = rms(model.predict(inputs, times=times)["u"] - exact) / rms(exact - exact[:, :1])
+    relative = rms(model.predict(inputs, times=times)["u"] - exact) / rms(exact - exact[:, :1])
     scored = kacflow.evaluate(model, {"x": even(16), "t": times, "u": exact})
-    assert scored["fields"]["u"]["error_share"] == pytest.approx(share, rel=1e-6)
+    assert scored["fields"]["u"]["error_share"] == pytest.approx(relative, rel=1e-6)
     verified = model.stream(inputs, times=times).verify(8)
-    assert verified["u"]["error_share"] == pytest.approx(share, rel=1e-3)
+    assert verified["u"]["error_share"] == pytest.approx(relative, rel=1e-3)
 
 
 SHOCKS = periodic(
