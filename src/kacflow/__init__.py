@@ -1,4 +1,4 @@
-"""State a PDE once. Get a fast neural solver, with no training data and an error you can trust."""
+"""Train a fast neural surrogate from the text of a PDE, with a stated error for each answer."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from kacflow.problem.documents import examples
     from kacflow.problem.problem import Problem
 
-# Imported on first use, so that `kacflow --help` does not wait for JAX.
-_HOMES = {
+# The module that defines each name. It is imported on first use, so that `kacflow --help` does
+# not wait for JAX.
+_MODULES = {
     "Hints": "files.naming",
     "Model": "api.model",
     "evaluate": "api.evaluate",
@@ -64,9 +65,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Import a public name on its first use."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'kacflow' has no attribute '{name}'")
-    return getattr(import_module(f"kacflow.{_HOMES[name]}"), name)
+    return getattr(import_module(f"kacflow.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

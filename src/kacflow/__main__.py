@@ -1,3 +1,5 @@
+"""Run the command line, as `python -m kacflow`."""
+
 from kacflow.cli.main import main
 
 main()

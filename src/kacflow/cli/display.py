@@ -1,51 +1,86 @@
-"""Results in words. Users' text is printed as it is, never as markup."""
+"""The text that each command prints, made from the summary that `--json` prints.
+
+Users' text is printed as it is, never as markup.
+"""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from kacflow.report import words
-from kacflow.report.words import Summary
+from kacflow.report.words import Summary, counted
+
+# The speed-up below which `kacflow.compare` holds that training never pays.
+_MIN_SPEEDUP = 1.25
+_COLUMN_WIDTH = 16
 
 
 def show(summary: Summary, text: str, as_json: bool) -> None:
+    """Print a command's result, as JSON or as its text."""
     print(json.dumps(summary, indent=2) if as_json else text)
 
 
 def format_table(rows: Mapping[str, str]) -> str:
+    """Return one line for each row, with the labels and the texts in two aligned columns."""
     width = max(map(len, rows))
-    return "\n".join(f"{key:{width}}  {text}".rstrip() for key, text in rows.items())
+    return "\n".join(f"{label:{width}}  {text}".rstrip() for label, text in rows.items())
+
+
+def format_output(summary: Summary) -> str:
+    """Return the line that names a written file and the shapes of its arrays."""
+    shapes = ", ".join(f"{name} {shape}" for name, shape in summary["shapes"].items())
+    return f"Wrote {summary['output']}: {shapes}."
 
 
 def format_check(summary: Summary) -> str:
-    spans = (f"{name} from {low:g} to {high:g}" for name, (low, high) in summary["domain"].items())
+    """Return the text of `check`: the problem as it was read, and what applies to it."""
     rows = {"Fields": ", ".join(summary["fields"])}
     rows |= {f"Equation {number}": text for number, text in enumerate(summary["equations"], 1)}
-    wraps = f"; periodic in {', '.join(summary['periodic'])}" if summary["periodic"] else ""
-    rows["Domain"] = ", ".join(spans) + wraps
-    rows |= {
-        f"Boundary {name}": ", ".join(kinds) or "none"
-        for name, kinds in summary["boundary"].items()
-    }
-    for kind in ("Inputs", "Unknowns"):
-        named = (
-            f"{name}({', '.join(of)})" if of else name for name, of in summary[kind.lower()].items()
-        )
-        rows[kind] = ", ".join(named) or "none"
-    rows |= {
-        f"Column {name}": f"{one['count']} readings of {one['of']}"
-        for name, one in summary["observations"].items()
-    }
+    rows["Domain"] = ", ".join(
+        f"{name} from {low:g} to {high:g}" for name, (low, high) in summary["domain"].items()
+    )
+    if summary["periodic"]:
+        rows["Domain"] += f"; periodic in {', '.join(summary['periodic'])}"
+    for name, conditions in summary["boundary"].items():
+        rows[f"Boundary {name}"] = ", ".join(conditions) or "no condition"
+    rows["Inputs"] = _format_functions(summary["inputs"])
+    rows["Unknowns"] = _format_functions(summary["unknowns"])
+    for name, series in summary["observations"].items():
+        rows[f"Column {name}"] = f"{counted(series['count'], 'reading')} of {series['of']}"
     rows["Linear"] = "yes" if summary["linear"] else "no"
-    for kind in ("Method", "Solver"):
-        for name, objection in summary[f"{kind.lower()}s"].items():
-            rows[f"{kind} {name}"] = f"does not apply. {objection}" if objection else "applies"
+    for label, key in (("Method", "methods"), ("Solver", "solvers")):
+        for name, rejection in summary[key].items():
+            rows[f"{label} {name}"] = f"does not apply. {rejection}" if rejection else "applies"
     if "training" in summary:
         rows |= words.choice_rows(summary["training"])
     return format_table(rows)
 
 
+def _format_functions(axes_by_name: Mapping[str, list[str]]) -> str:
+    """List names with the axes that each depends on, as in "k, u(x, y)"."""
+    names = (f"{name}({', '.join(axes)})" if axes else name for name, axes in axes_by_name.items())
+    return ", ".join(names) or "none"
+
+
+def format_training(result: Summary, run: Path) -> str:
+    """Return the text of `train`: the run's result, and where its picture and report are."""
+    files = {"Picture": str(run / "picture.png"), "Report": str(run / "report.html")}
+    return format_table(words.training_rows(result) | files)
+
+
+def training_failure(result: Summary, run: Path) -> str | None:
+    """Return the message for a run that diverged, failed or missed its tolerance, or else None."""
+    if result["status"] == "diverged":
+        return f"Training diverged. {run} holds the best model before that."
+    if failure := result.get("failure"):
+        return f"{failure} {run} holds the model."
+    if result["tolerance_met"] is False:
+        return f"The tolerance was missed. {run} holds the model; try more --seconds."
+    return None
+
+
 def format_point_values(summary: Summary) -> str:
+    """Return the text of `predict` for one solution."""
     errors = (
         f"Stated error of {name}: {'unverified' if error is None else f'{error:.2g}'}"
         for name, error in summary["error"].items()
@@ -53,115 +88,135 @@ def format_point_values(summary: Summary) -> str:
     return "\n".join([format_output(summary), *errors])
 
 
-def format_training(result: Summary, run: Path) -> str:
-    files = {"Picture": str(run / "picture.png"), "Report": str(run / "report.html")}
-    return format_table(words.training_rows(result) | files)
-
-
-def format_output(summary: Summary) -> str:
-    shapes = ", ".join(f"{name} {shape}" for name, shape in summary["shapes"].items())
-    return f"Wrote {summary['output']}: {shapes}."
-
-
 def format_prediction(summary: Summary) -> str:
-    lines = [format_output(summary), *_format_error_estimates(summary)]
-    if outsiders := summary["inputs"] - summary["trusted"]:
-        traits = ", ".join(f"{trait}: {n}" for trait, n in summary["unlike_the_family"].items())
-        lines.append(f"{outsiders} of {summary['inputs']} inputs are unlike the family ({traits}).")
-        if "fallback" not in summary:
-            lines.append("The network's answers to them have no stated error.")
-        elif summary["fallback"]["tolerance_met"]:
-            lines.append("The classical solver answered them.")
-        else:
-            lines.append(
-                "The classical solver answered them, up to its limit on work: see the error."
-            )
-    for name, check in summary.get("verified", {}).items():
-        lines.append(
-            f"{name}, on {check['inputs']} solved classically: {_format_true_error(check)}."
-        )
+    """Return the text of `predict` for a surrogate."""
+    lines = [
+        format_output(summary),
+        *_stated_error_lines(summary),
+        *_out_of_distribution_lines(summary),
+    ]
+    for name, scores in summary.get("verified", {}).items():
+        inputs = counted(scores["inputs"], "input")
+        lines.append(f"Verified {name} on {inputs}: {_format_true_error(scores)}.")
     return "\n".join(lines)
 
 
-def format_evaluation(summary: Summary) -> str:
-    rows = {"Reference": "could not be checked against the equation"}
-    if (gap := summary["reference_gap"]) is not None:
-        some = (
-            f", in the {summary['checked']} of {summary['inputs']} that were checked"
-            if "checked" in summary
-            else ""
-        )
-        rows["Reference"] = (
-            f"solves the stated equation to {words.percent(gap)} of how it varies{some}"
-        )
-    for name, figures in summary["fields"].items():
-        rows[name] = _format_true_error(figures) + words.with_percent(
-            figures["relative_l2"], "; relative L2 {}"
-        )
-    if summary.get("trusted", 0) < summary.get("inputs", 0):
-        rows["Trusted"] = (
-            f"{summary['trusted']} of {summary['inputs']}. The figures are the network's, for all."
-        )
-    return format_table(rows)
-
-
-def _format_true_error(figures: Summary) -> str:
-    stated = "none" if figures["stated"] is None else f"{figures['stated']:.2g}"
-    held = (
-        ""
-        if figures.get("covered") is None
-        else f", which held in {figures['covered']:.0%} of frames"
-    )
-    share = words.with_percent(figures["error_share"], " ({} of how it varies)")
-    return f"true error {figures['error']:.2g}{share}, stated {stated}{held}"
-
-
-def format_simulation(summary: Summary) -> str:
-    how = f"Solved by {words.describe_solver(summary)}"
-    how += "." if summary["tolerance_met"] else ", which is its limit on work."
-    return "\n".join([format_output(summary), how, *_format_error_estimates(summary)])
-
-
-def format_comparison(summary: Summary) -> str:
-    def row(entry: Summary | None) -> str:
-        if entry is None:
-            return "does not reach that error at a useful cost"
-        times = (f"{entry[key]:.3g} ms" for key in ("single_ms", "batch_ms"))
-        figures = "".join(f"{text:14}" for text in (words.percent(entry["error_share"]), *times))
-        return (
-            figures
-            + ("estimated, with " if "estimated" in entry else "")
-            + words.describe_settings(entry)
-        )
-
-    rows = {
-        "": "".join(f"{text:14}" for text in ("error", "one input", f"among {summary['batch']}"))
-    }
-    rows |= {
-        name: row(e) for name, e in {"network": summary["network"], **summary["solvers"]}.items()
-    }
-    solver, speedup = summary["fastest_solver"], summary["speedup"]
-    if solver is None:
-        verdict = "No solver reaches the network's error at a useful cost."
-    elif summary["pays_after"] is None and speedup > 1.25:
-        verdict = "Use the solver: the network's error is too large for its speed to matter."
-    elif summary["pays_after"] is None:
-        verdict = (
-            f"Use the solver: at the same error, {solver} takes {speedup:.2g} times the network's "
-            "time."
-        )
-    else:
-        verdict = (
-            f"In a batch the network is {speedup:.3g} times faster than {solver}. Its "
-            f"{summary['training_seconds']:.0f} s of training pay for themselves after "
-            f"{summary['pays_after']:,} solves. For fewer, use the solver."
-        )
-    return f"{format_table(rows)}\n{verdict}"
-
-
-def _format_error_estimates(summary: Summary) -> list[str]:
+def _stated_error_lines(summary: Summary) -> list[str]:
     return [
         f"Stated error of {name}: {error['median']:.2g} (median), {error['largest']:.2g} (largest)"
         for name, error in summary["stated_error"].items()
         if error
     ]
+
+
+def _out_of_distribution_lines(summary: Summary) -> list[str]:
+    """Say how many inputs were out of distribution, why, and what answered them."""
+    if not (count := summary["inputs"] - summary["trusted"]):
+        return []
+    them = "it" if count == 1 else "them"
+    if "fallback" not in summary:
+        answer = f"The surrogate answered {them}, with no stated error."
+    elif summary["fallback"]["tolerance_met"]:
+        answer = f"A classical solver answered {them}."
+    else:
+        answer = (
+            f"A classical solver answered {them}, but reached its limit on work: see the error."
+        )
+    causes = ", ".join(f"{cause}: {n:,}" for cause, n in summary["unlike_the_family"].items())
+    return [f"{_count_out_of_distribution(summary)} ({causes}).", answer]
+
+
+def _count_out_of_distribution(summary: Summary) -> str:
+    count = summary["inputs"] - summary["trusted"]
+    verb = "is" if count == 1 else "are"
+    return f"{count:,} of {counted(summary['inputs'], 'input')} {verb} out of distribution"
+
+
+def format_evaluation(summary: Summary) -> str:
+    """Return the text of `evaluate`: how well the reference solves the equation, and the scores."""
+    rows = {"Reference": _describe_reference(summary)}
+    for name, scores in summary["fields"].items():
+        relative_l2 = words.with_percent(scores["relative_l2"], "; relative L2 {}")
+        rows[f"Field {name}"] = _format_true_error(scores) + relative_l2
+    if summary.get("trusted", 0) < summary.get("inputs", 0):
+        rows["Warning"] = (
+            f"{_count_out_of_distribution(summary)}. The scores are the surrogate's for every "
+            "input, with no fallback."
+        )
+    return format_table(rows)
+
+
+def _describe_reference(summary: Summary) -> str:
+    if (gap := summary["reference_gap"]) is None:
+        return "could not be checked against the equation"
+    text = f"solves the stated equation to a relative error of {words.percent(gap)}"
+    if "checked" in summary:
+        text += f", checked on {summary['checked']} of {counted(summary['inputs'], 'input')}"
+    return text
+
+
+def _format_true_error(scores: Summary) -> str:
+    """Put a true error beside the stated one, with how often the stated one was the larger."""
+    text = f"true error {scores['error']:.2g}"
+    text += words.with_percent(scores["error_share"], " (relative error {})")
+    text += ", no stated error" if scores["stated"] is None else f", stated {scores['stated']:.2g}"
+    if scores.get("covered") is not None:
+        text += f", which held in {scores['covered']:.0%} of snapshots"
+    return text
+
+
+def format_simulation(summary: Summary) -> str:
+    """Return the text of `simulate`: the file, the solver's resolution and the stated errors."""
+    solved = f"Solved by {words.describe_solver(summary)}."
+    if not summary["tolerance_met"]:
+        solved += " It reached its limit on work."
+    return "\n".join([format_output(summary), solved, *_stated_error_lines(summary)])
+
+
+def format_export(summary: Summary, output: Path) -> str:
+    """Return the text of `export`: the arrays that the exported function takes and gives."""
+    rows = {"Wrote": str(output)}
+    for label, key in (("Takes", "takes"), ("Gives", "gives")):
+        rows[label] = ", ".join(f"{name} {shape}" for name, shape in summary[key].items())
+    return format_table(rows)
+
+
+def format_comparison(summary: Summary) -> str:
+    """Return the text of `compare`: errors, times for each input, and a conclusion."""
+    rows = {"": _format_columns(["relative error", "one input", f"each of {summary['batch']}"])}
+    for name, entry in {"surrogate": summary["network"], **summary["solvers"]}.items():
+        rows[name] = _format_timings(entry)
+    return f"{format_table(rows)}\n{_comparison_conclusion(summary)}"
+
+
+def _format_columns(cells: Iterable[str]) -> str:
+    return "".join(cell.ljust(_COLUMN_WIDTH) for cell in cells)
+
+
+def _format_timings(entry: Summary | None) -> str:
+    if entry is None:
+        return "does not reach that error at a useful cost"
+    times = (f"{entry[key]:.3g} ms" for key in ("single_ms", "batch_ms"))
+    columns = _format_columns([words.percent(entry["error_share"]), *times])
+    prefix = "estimated, with " if "estimated" in entry else ""
+    return columns + prefix + words.describe_settings(entry)
+
+
+def _comparison_conclusion(summary: Summary) -> str:
+    solver, speedup, solves = summary["fastest_solver"], summary["speedup"], summary["pays_after"]
+    if solver is None:
+        return "No solver reaches the surrogate's error at a useful cost."
+    if solves is None and speedup > _MIN_SPEEDUP:
+        return "Use the solver: the surrogate's error is too large for its speed to matter."
+    if solves is None:
+        return (
+            f"Use the solver: at the same error, {solver} takes {speedup:.2g} times as long as "
+            "the surrogate."
+        )
+    # Three digits, but never in the form 1.23e+03.
+    times = f"{speedup:.3g}" if speedup < 999 else f"{speedup:,.0f}"
+    return (
+        f"In a batch, the surrogate is {times} times as fast as {solver}. Its "
+        f"{summary['training_seconds']:.0f} s of training pay for themselves after "
+        f"{counted(solves, 'solve')}. For fewer, use the solver."
+    )

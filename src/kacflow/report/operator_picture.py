@@ -1,4 +1,4 @@
-"""An operator's picture: prediction, reference, their difference, and error against time."""
+"""A surrogate's picture: the prediction, the reference, their difference, and the error."""
 
 from dataclasses import dataclass
 
@@ -15,15 +15,20 @@ from kacflow.report.panels import (
     pixel_grid,
     plot_comparison,
     rasterise,
+    snapshot_indices,
 )
+from kacflow.report.words import counted
 from kacflow.spaces.field import Field
 
-_MAX_SNAPSHOTS = 12
+_MAX_SNAPSHOTS = 12  # in an animation
 
 
 @dataclass(frozen=True, eq=False)
 class HeldOutSample:
-    """One held-out input. Fields and errors are (times, fields)."""
+    """A sample that the surrogate was not trained on, with its measured and stated errors.
+
+    The two fields, and the root mean square errors, have the leading shape (times, fields).
+    """
 
     times: np.ndarray
     prediction: Field
@@ -33,58 +38,61 @@ class HeldOutSample:
 
 
 def operator_figures(
-    problem: Problem, median: HeldOutSample, worst: HeldOutSample, comparison: ErrorMetrics
+    problem: Problem, median: HeldOutSample, worst: HeldOutSample, metrics: ErrorMetrics
 ) -> ReportFigures:
-    among = f"among {len(comparison.error)} that training never saw"
-    films = [
-        _animation(problem, median, f"The input of median error, {among}"),
-        _animation(problem, worst, f"The worst case, {among}"),
+    """Return the picture of the median sample, and animations of it and of the worst one.
+
+    `metrics` holds the measured errors of all the held-out samples.
+    """
+    among = f"among {counted(len(metrics.error), 'held-out sample')}"
+    animations = [
+        _animation(problem, median, f"The sample with the median error, {among}"),
+        _animation(problem, worst, f"The sample with the largest error, {among}"),
     ]
-    return ReportFigures(_render_png(problem, films[0], median, comparison), films)
+    return ReportFigures(_render_png(problem, animations[0], median, metrics), animations)
 
 
-def _animation(problem: Problem, example: HeldOutSample, title: str) -> Animation:
+def _animation(problem: Problem, sample: HeldOutSample, title: str) -> Animation:
     pixels = pixel_grid(problem.domain)
-    frames = np.unique(np.linspace(0, len(example.times) - 1, _MAX_SNAPSHOTS).round().astype(int))
+    shown = snapshot_indices(len(sample.times), _MAX_SNAPSHOTS)
     prediction, reference = (
-        rasterise(field[frames].at, pixels) if problem.domain.region else field[frames].at(pixels)
-        for field in (example.prediction, example.reference)
+        rasterise(field[shown].at, pixels) if problem.domain.region else field[shown].at(pixels)
+        for field in (sample.prediction, sample.reference)
     )
-    return Animation(title, pixels, example.times[frames], prediction, reference)
+    return Animation(title, pixels, sample.times[shown], prediction, reference)
 
 
 def _render_png(
-    problem: Problem, film: Animation, example: HeldOutSample, comparison: ErrorMetrics
+    problem: Problem, animation: Animation, sample: HeldOutSample, metrics: ErrorMetrics
 ) -> bytes:
-    """A PNG with one row for each field."""
-    figure, panels = new_figure(len(problem.fields), film.title)
+    """Return a PNG with one row for each field."""
+    figure, panels = new_figure(len(problem.fields), animation.title)
     for index, (name, row) in enumerate(zip(problem.fields, panels, strict=True)):
-        plot_comparison(row[:3], film, index, name)
-        _plot_errors(row[3], example, comparison, index, name, problem.domain.steady)
+        plot_comparison(row[:3], animation, index, name)
+        _plot_errors(row[3], sample, metrics, index, name, problem.domain.steady)
     return as_png(figure)
 
 
 def _plot_errors(
     panel: Axes,
-    example: HeldOutSample,
-    comparison: ErrorMetrics,
+    sample: HeldOutSample,
+    metrics: ErrorMetrics,
     index: int,
     name: str,
     steady: bool,
 ) -> None:
-    tiny = 1e-9 * comparison.typical_variation()[index]
-    measured, own = comparison.error[..., index].ravel() + tiny, example.error[:, index] + tiny
-    along, own_along, stated = (
-        comparison.times.ravel(),
-        example.times,
-        example.estimated_error[:, index],
-    )
+    """Draw the errors against time or, for a steady problem, against their percentile."""
+    # An error of exactly zero has no place on a logarithmic axis.
+    floor = 1e-9 * metrics.typical_variation()[index]
+    all_x, all_errors = metrics.times.ravel(), metrics.error[..., index].ravel() + floor
+    x, measured = sample.times, sample.error[:, index] + floor
+    stated = sample.estimated_error[:, index]
     if steady:
-        along, measured = np.linspace(0, 100, len(measured)), np.sort(measured)
-        own_along, own, stated = np.array([0, 100]), own.repeat(2), stated.repeat(2)
-    panel.plot(along, measured, ".", color="0.75", markersize=2, label="measured, all inputs")
-    panel.plot(own_along, own, color="C0", label="measured, this input")
-    panel.plot(own_along, stated, "--", color="C3", label="stated, this input")
-    label = "% of inputs with a smaller error" if steady else "t"
+        all_x, all_errors = np.linspace(0, 100, len(all_errors)), np.sort(all_errors)
+        x, measured, stated = np.array([0, 100]), measured.repeat(2), stated.repeat(2)
+    panel.plot(all_x, all_errors, ".", color="0.75", markersize=2, label="measured, all samples")
+    panel.plot(x, measured, color="C0", label="measured, this sample")
+    panel.plot(x, stated, "--", color="C3", label="stated, this sample")
+    label = "% of samples with a smaller error" if steady else "t"
     panel.set(title=f"{name}: root mean square error", xlabel=label, yscale="log")
     panel.legend(fontsize="small")

@@ -11,19 +11,24 @@ from matplotlib import colormaps
 
 from kacflow.problem.problem import Problem
 from kacflow.report import words
-from kacflow.report.panels import Animation
+from kacflow.report.panels import Animation, finite_range
 from kacflow.report.typeset import typeset
 
-_QUANTISATION_LEVELS = 2**16 - 1  # the last stands for no value
+# Animations are stored as 16-bit levels, and this last level marks a pixel with no value.
+_MISSING = 2**16 - 1
+_MAX_ENTRY_LENGTH = 300  # characters
 
 
 @dataclass(frozen=True, eq=False)
 class ReportFigures:
+    """What a report shows of a run: its picture as a PNG, and any animations."""
+
     picture: bytes
     animations: list[Animation]
 
 
-def render_report(problem: Problem, result: dict[str, Any], exhibits: ReportFigures) -> bytes:
+def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigures) -> bytes:
+    """Return the contents of a run's report.html, in UTF-8."""
     template = files("kacflow.report").joinpath("page.html").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     palettes = {
@@ -33,28 +38,31 @@ def render_report(problem: Problem, result: dict[str, Any], exhibits: ReportFigu
     text = environment.from_string(template).render(
         fields=problem.fields,
         equations=[typeset(equation) for equation in problem.equations],
-        walls={name: list(map(typeset, equations)) for name, equations in problem.boundary.items()},
-        stated=_problem_entries(problem),
-        verdicts=[_error_sentence(problem, result, name) for name in result["error"]],
+        is_surrogate=bool(problem.random),
+        boundaries={
+            name: list(map(typeset, conditions)) for name, conditions in problem.boundary.items()
+        },
+        entries=_problem_entries(problem),
+        errors=[_error_sentence(problem, result, name) for name in result["error"]],
         rows=words.training_rows(result),
-        picture=base64.b64encode(exhibits.picture).decode(),
-        films=[_encode_animation(film, problem) for film in exhibits.animations],
+        picture=base64.b64encode(figures.picture).decode(),
+        animations=[_encode_animation(animation, problem) for animation in figures.animations],
         palettes=palettes,
     )
     return text.encode()
 
 
 def _problem_entries(problem: Problem) -> dict[str, str]:
-    """The other entries, as they were written."""
+    """Return the problem's entries other than equations and boundaries, as they were written."""
 
-    def spelt(value: Any) -> str:
+    def as_text(value: Any) -> str:
         if isinstance(value, dict):
-            return "{" + ", ".join(f"{key} = {spelt(item)}" for key, item in value.items()) + "}"
-        return str(value)[:300]
+            return "{" + ", ".join(f"{key} = {as_text(item)}" for key, item in value.items()) + "}"
+        return str(value)[:_MAX_ENTRY_LENGTH]
 
     tables = ("domain", "parameters", "initial", "observations", "outputs")
     return {
-        f"{table}.{key}": spelt(value)
+        f"{table}.{key}": as_text(value)
         for table in tables
         for key, value in problem.document.get(table, {}).items()
     }
@@ -63,36 +71,44 @@ def _problem_entries(problem: Problem) -> dict[str, str]:
 def _error_sentence(problem: Problem, result: dict[str, Any], name: str) -> str:
     if (error := result["error"][name]) is None:
         return f"The error of {name} is unverified."
-    share = words.with_percent(result["error_share"][name], ", which is {} of how much it varies")
+    relative = words.with_percent(result["error_share"][name], ", a relative error of {}")
     scope = "For a typical input, " if problem.random else ""
-    return f"{scope}{name} is off by about {error:.2g} in its own units{share}."
+    return f"{scope}{name} is off by about {error:.2g} in its own units{relative}."
 
 
-def _encode_animation(film: Animation, problem: Problem) -> dict[str, Any]:
+def _encode_animation(animation: Animation, problem: Problem) -> dict[str, Any]:
+    """Return an animation as the plain data that the page's script draws."""
     fields = []
     for index, name in enumerate(problem.fields):
-        views, cut = film.views(index)
-        known = np.ma.masked_invalid(views)
-        low, high = (known[1].min(), known[1].max()) if known[1].count() else (0, 1)
-        gaps = np.abs(np.nan_to_num(views[2])).reshape(len(film.times), -1).max(axis=1)
-        ranges = np.array([[(low, high)] * len(gaps)] * 2 + [np.outer(gaps, [-1, 1])], float)
-        column = (..., *[None] * (views.ndim - 2))
-        starts, spans = ranges[..., 0][column], np.ptp(ranges, axis=-1)[column]
-        levels = np.clip((views - starts) / (spans + 1e-300), 0, 1) * (_QUANTISATION_LEVELS - 1)
-        packed = np.nan_to_num(levels.round(), nan=_QUANTISATION_LEVELS).astype("<u2").tobytes()
-        fields.append(
-            {
-                "name": name,
-                "cut": cut,
-                "ranges": ranges.tolist(),
-                "levels": base64.b64encode(packed).decode(),
-            }
-        )
-    domain = film.pixels.domain
+        views, cut = animation.views(index)
+        ranges = _colour_ranges(views)
+        levels = base64.b64encode(_quantise(views, ranges).tobytes()).decode()
+        fields.append({"name": name, "cut": cut, "ranges": ranges.tolist(), "levels": levels})
+    domain = animation.pixels.domain
     return {
-        "title": film.title,
-        "times": [] if domain.steady else film.times.tolist(),
-        "shape": film.pixels.shape[:2],
+        "title": animation.title,
+        "times": [] if domain.steady else animation.times.tolist(),
+        "shape": animation.pixels.shape[:2],
         "spans": [[axis, span.low, span.high] for axis, span in domain.intervals.items()][:2],
         "fields": fields,
     }
+
+
+def _colour_ranges(views: np.ndarray) -> np.ndarray:
+    """Return the lowest and highest value to show of each view at each time, (3, times, 2).
+
+    The prediction and the reference share the reference's range over all times. The difference
+    has a range about zero for each snapshot.
+    """
+    snapshots = views.shape[1]
+    shared = np.tile(finite_range(views[1]), (snapshots, 1))
+    largest = np.abs(np.nan_to_num(views[2])).reshape(snapshots, -1).max(axis=1)
+    return np.array([shared, shared, np.outer(largest, [-1, 1])], float)
+
+
+def _quantise(views: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    """Return the views as little-endian 16-bit levels, each clipped to its range."""
+    over_pixels = (..., *[None] * (views.ndim - 2))
+    lows, widths = ranges[..., 0][over_pixels], np.ptp(ranges, axis=-1)[over_pixels]
+    levels = np.clip((views - lows) / (widths + 1e-300), 0, 1) * (_MISSING - 1)
+    return np.nan_to_num(levels.round(), nan=_MISSING).astype("<u2")

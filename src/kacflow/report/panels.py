@@ -13,12 +13,16 @@ from kacflow.problem.domain import Domain
 from kacflow.spaces.points import Points, inside_region
 
 _TITLES = ("prediction", "reference", "difference")
-_PIXELS = {1: 600, 2: 112, 3: 32}
+_PIXELS = {1: 600, 2: 112, 3: 32}  # along each axis, by the number of axes
+_SNAPSHOTS_ON_A_LINE = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Animation:
-    """Values are (times, fields, *pixels), and NaN outside the domain."""
+    """Snapshots of a prediction and its reference, on a grid of pixels.
+
+    Both have shape (times, fields, *pixels), and are NaN outside the domain.
+    """
 
     title: str
     pixels: Points
@@ -27,25 +31,35 @@ class Animation:
     reference: np.ndarray
 
     def views(self, field: int) -> tuple[np.ndarray, str]:
-        """Both and their difference, (3, times, *pixels). Of three axes, the liveliest plane."""
+        """Return one field's prediction, reference and difference, (3, times, *pixels).
+
+        A domain with three axes is cut at the z where the last reference snapshot varies most.
+        The text that comes with the views names that plane for a title, and is otherwise empty.
+        """
         pair = self.prediction[:, field], self.reference[:, field]
         views = np.array([*pair, pair[0] - pair[1]])
         views[~(np.abs(views) < 1e100)] = np.nan
         if len(self.pixels.shape) < 3:
             return views, ""
-        liveliest = int(views[1, -1].std(axis=(0, 1)).argmax())
-        return views[..., liveliest], f", z = {self.pixels.coordinates['z'][liveliest]:.3g}"
+        plane = int(views[1, -1].std(axis=(0, 1)).argmax())
+        return views[..., plane], f", z = {self.pixels.coordinates['z'][plane]:.3g}"
 
 
 def pixel_grid(domain: Domain) -> Points:
-    centres = (np.arange(_PIXELS[len(domain.axes)]) + 0.5) / _PIXELS[len(domain.axes)]
+    """Return the centres of the pixels that cover a domain's bounding box."""
+    count = _PIXELS[len(domain.axes)]
+    centres = (np.arange(count) + 0.5) / count
     return Points(
         domain, {axis: span.low + span.length * centres for axis, span in domain.intervals.items()}
     )
 
 
 def rasterise(function: Callable[[Points], np.ndarray], pixels: Points) -> np.ndarray:
-    """(times, fields, *pixels), from a function of scattered points. NaN outside the domain."""
+    """Evaluate a function of scattered points at the pixels that lie in the domain.
+
+    The function returns (times, fields, points). The result is (times, fields, *pixels), and NaN
+    outside the domain.
+    """
     within = inside_region(pixels)
     values = function(Points.from_array(pixels.domain, pixels.to_array()[within]))
     image = np.full((*values.shape[:2], len(within)), np.nan)
@@ -53,8 +67,19 @@ def rasterise(function: Callable[[Points], np.ndarray], pixels: Points) -> np.nd
     return image.reshape(*values.shape[:2], *pixels.shape)
 
 
+def snapshot_indices(count: int, at_most: int) -> np.ndarray:
+    """Return evenly spread indices among `count` snapshots, from the first to the last."""
+    return np.unique(np.linspace(0, count - 1, at_most).round().astype(int))
+
+
+def finite_range(values: np.ndarray) -> tuple[float, float]:
+    """Return the lowest and the highest finite value, or (0, 1) if there is none."""
+    finite = values[np.isfinite(values)]
+    return (finite.min(), finite.max()) if finite.size else (0, 1)
+
+
 def new_figure(rows: int, title: str) -> tuple[Figure, np.ndarray]:
-    """With four panels in each row."""
+    """Return a titled figure and its panels, (rows, 4)."""
     figure = Figure(figsize=(15, 0.5 + 3.3 * rows))
     spacing = {"left": 0.055, "right": 0.99, "wspace": 0.36, "hspace": 0.4}
     heights = {"top": 1 - 0.7 / figure.get_figheight(), "bottom": 0.55 / figure.get_figheight()}
@@ -63,18 +88,23 @@ def new_figure(rows: int, title: str) -> tuple[Figure, np.ndarray]:
 
 
 def as_png(figure: Figure) -> bytes:
+    """Return the contents of a figure's PNG file."""
     stream = io.BytesIO()
     figure.savefig(stream, format="png", dpi=100)
     return stream.getvalue()
 
 
-def plot_comparison(panels: list[Axes], film: Animation, field: int, name: str) -> None:
-    """Four of its frames on a line, or else the last."""
-    if len(film.pixels.shape) > 1:
-        _plot_images(panels, film, field, name)
+def plot_comparison(panels: list[Axes], animation: Animation, field: int, name: str) -> None:
+    """Draw one field's prediction, reference and difference in three panels.
+
+    A domain with one axis shows a few snapshots as curves. Any other shows the last as an image.
+    """
+    if len(animation.pixels.shape) > 1:
+        _plot_images(panels, animation, field, name)
         return
-    frames = np.unique(np.linspace(0, len(film.times) - 1, 4).round().astype(int))
-    _plot_lines(panels, film.pixels, film.times[frames], film.views(field)[0][:, frames], name)
+    shown = snapshot_indices(len(animation.times), _SNAPSHOTS_ON_A_LINE)
+    views, _ = animation.views(field)
+    _plot_lines(panels, animation.pixels, animation.times[shown], views[:, shown], name)
 
 
 def _plot_lines(
@@ -92,15 +122,15 @@ def _plot_lines(
     panels[2].ticklabel_format(axis="y", scilimits=(-2, 3))
 
 
-def _plot_images(panels: list[Axes], film: Animation, field: int, name: str) -> None:
-    domain, (views, cut) = film.pixels.domain, film.views(field)
+def _plot_images(panels: list[Axes], animation: Animation, field: int, name: str) -> None:
+    domain = animation.pixels.domain
+    views, cut = animation.views(field)
     planes = views[:, -1]
-    where = ("" if domain.steady else f", t = {film.times[-1]:.4g}") + cut
+    where = ("" if domain.steady else f", t = {animation.times[-1]:.4g}") + cut
     (left, bottom), (width, height) = domain.origins[:2], domain.lengths[:2]
-    known = np.ma.masked_invalid(planes[1])
-    low, high = (known.min(), known.max()) if known.count() else (0, 1)
-    shade, gap = ("viridis", low, high), np.abs(np.nan_to_num(planes[2])).max()
-    styles = (shade, shade, ("RdBu_r", -gap, gap))
+    shared = ("viridis", *finite_range(planes[1]))
+    largest = np.abs(np.nan_to_num(planes[2])).max()
+    styles = (shared, shared, ("RdBu_r", -largest, largest))
     extent = (left, left + width, bottom, bottom + height)
     for panel, title, plane, (colours, low, high) in zip(
         panels, _TITLES, planes, styles, strict=True

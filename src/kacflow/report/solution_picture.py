@@ -1,6 +1,7 @@
-"""One solution's picture: it, its check, and for an inverse problem the fit beside the data."""
+"""One solution's picture: the network beside its check, and any fit beside its readings."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,120 +21,134 @@ from kacflow.report.panels import (
     rasterise,
 )
 
-_MAX_SERIES = 6
+_MAX_SERIES = 6  # of readings, in one panel
+_ERROR_BINS = 40
 
 
-def solution_figures(verdict: APosterioriEstimate, result: dict[str, Any]) -> ReportFigures:
-    domain = verdict.statement.problem.domain
+def solution_figures(estimate: APosterioriEstimate, result: dict[str, Any]) -> ReportFigures:
+    """Return the picture and the animation of one solution, against its error's reference."""
+    domain = estimate.statement.problem.domain
     pixels = pixel_grid(domain)
     times = snapshot_times(domain.time)[-1 if domain.steady else 0 :]
-    film = Animation(
-        f"Checked by {verdict.description}",
+    animation = Animation(
+        f"The solution, checked by {estimate.description}",
         pixels,
         times,
-        rasterise(lambda points: evaluate_snapshots(verdict.model, points, times), pixels),
-        rasterise(partial(verdict.reference, times=times), pixels),
+        rasterise(lambda points: evaluate_snapshots(estimate.model, points, times), pixels),
+        rasterise(partial(estimate.reference, times=times), pixels),
     )
-    return ReportFigures(_render_png(verdict, film, result), [film])
+    return ReportFigures(_render_png(estimate, animation, result), [animation])
 
 
 def scatter_figures(name: str, values: np.ndarray, errors: np.ndarray, check: str) -> ReportFigures:
-    """For a domain with too many dimensions to draw."""
-    figure, ((against, difference, spread, spare),) = new_figure(1, f"Checked by {check}")
-    against.plot(values + errors, values, ".", markersize=3)
-    against.set(title=f"{name}: prediction", xlabel="reference")
+    """Return scatter plots in place of images, for a domain with too many dimensions to draw.
+
+    Args:
+        name: The field's name.
+        values: The network's values at some points, (points,).
+        errors: The reference minus those values, (points,).
+        check: What gave the reference, for the title.
+    """
+    figure, panels = new_figure(1, f"The solution, checked by {check}")
+    prediction, difference, histogram, spare = panels[0]
+    prediction.plot(values + errors, values, ".", markersize=3)
+    prediction.set(title=f"{name}: prediction", xlabel="reference")
     difference.plot(values + errors, -errors, ".", markersize=3)
     difference.set(title=f"{name}: difference", xlabel="reference")
-    spread.hist(np.nan_to_num(-errors, posinf=0, neginf=0), 30)
-    spread.set(title=f"{name}: how the difference is spread")
+    histogram.hist(np.nan_to_num(-errors, posinf=0, neginf=0), 30)
+    histogram.set(title=f"{name}: histogram of the difference")
     spare.set_visible(False)
     return ReportFigures(as_png(figure), [])
 
 
-def _render_png(verdict: APosterioriEstimate, film: Animation, result: dict[str, Any]) -> bytes:
-    problem = verdict.statement.problem
-    fits = _fit_panels(verdict, result)
-    figure, panels = new_figure(len(problem.fields) + math.ceil(len(fits) / 4), film.title)
+def _render_png(
+    estimate: APosterioriEstimate, animation: Animation, result: dict[str, Any]
+) -> bytes:
+    """Return a PNG with one row for each field, and then the panels of any fit to readings."""
+    problem = estimate.statement.problem
+    fits = _fit_panels(estimate, result)
+    figure, panels = new_figure(len(problem.fields) + math.ceil(len(fits) / 4), animation.title)
     for index, (name, row) in enumerate(zip(problem.fields, panels, strict=False)):
-        plot_comparison(row[:3], film, index, name)
-        _plot_errors(row[3], verdict, index, name)
+        plot_comparison(row[:3], animation, index, name)
+        _plot_errors(row[3], estimate, index, name)
     for index, panel in enumerate(panels[len(problem.fields) :].flat):
-        fits[index](panel) if index < len(fits) else panel.set_visible(False)
+        if index < len(fits):
+            fits[index](panel)
+        else:
+            panel.set_visible(False)
     return as_png(figure)
 
 
-def _plot_errors(panel: Axes, verdict: APosterioriEstimate, index: int, name: str) -> None:
-    """Along the time, or else along the first axis."""
-    domain = verdict.statement.problem.domain
+def _plot_errors(panel: Axes, estimate: APosterioriEstimate, index: int, name: str) -> None:
+    """Draw the error in bins of time or, for a steady problem, of the first axis."""
+    domain = estimate.statement.problem.domain
     along = domain.axes[0] if domain.steady else "t"
-    errors, places = verdict.sampled_errors
-    counts, ends = np.histogram(places[along], 40)
-    squares = np.histogram(
-        places[along], ends, weights=np.nan_to_num(errors[:, index]).clip(-1e100, 1e100) ** 2
-    )[0]
-    rounding = 1e-16 * verdict.normalisation.scales[index]
-    sizes = np.sqrt(squares[counts > 0] / counts[counts > 0]) + rounding
-    panel.plot(((ends[1:] + ends[:-1]) / 2)[counts > 0], sizes, label="by the check")
-    if np.isfinite(verdict.errors[index]):
-        panel.axhline(verdict.errors[index], linestyle="--", color="C3", label="stated")
+    errors, points = estimate.sampled_errors
+    squares = np.nan_to_num(errors[:, index]).clip(-1e100, 1e100) ** 2
+    counts, edges = np.histogram(points[along], _ERROR_BINS)
+    sums, _ = np.histogram(points[along], edges, weights=squares)
+    centres, filled = (edges[1:] + edges[:-1]) / 2, counts > 0
+    # An error of exactly zero has no place on a logarithmic axis.
+    floor = 1e-16 * estimate.normalisation.scales[index]
+    panel.plot(centres[filled], np.sqrt(sums[filled] / counts[filled]) + floor, label="measured")
+    if np.isfinite(estimate.errors[index]):
+        panel.axhline(estimate.errors[index], linestyle="--", color="C3", label="stated")
     panel.set(title=f"{name}: root mean square error", xlabel=along, yscale="log")
     panel.legend(fontsize="small")
 
 
-def _fit_panels(verdict: APosterioriEstimate, result: dict[str, Any]) -> list[Any]:
-    if verdict.posterior is None:
+def _fit_panels(
+    estimate: APosterioriEstimate, result: dict[str, Any]
+) -> list[Callable[[Axes], None]]:
+    """Return a function to draw each panel of an inverse problem, and none for any other."""
+    if estimate.posterior is None:
         return []
-    pairs = list(
-        zip(verdict.statement.problem.observations, verdict.posterior.misfits, strict=True)
-    )[:_MAX_SERIES]
-    panels = [partial(_plot_observations, pairs, False), partial(_plot_observations, pairs, True)]
-    return panels + [
+    observations = estimate.statement.problem.observations
+    pairs = list(zip(observations, estimate.posterior.misfits, strict=True))[:_MAX_SERIES]
+    bands = [
         partial(_plot_confidence_band, name, fit)
         for name, fit in result.get("unknowns", {}).items()
         if "at" in fit
     ]
+    return [partial(_plot_readings, pairs), partial(_plot_misfits, pairs), *bands]
 
 
-def _plot_observations(
-    pairs: list[tuple[ObservationSeries, np.ndarray]], misfits: bool, panel: Axes
-) -> None:
+def _plot_readings(pairs: list[tuple[ObservationSeries, np.ndarray]], panel: Axes) -> None:
+    """Draw each series with the forward solve. Its misfits are the solve minus the readings."""
     for index, (series, misfit) in enumerate(pairs):
-        along = max(
-            series.coordinates,
-            key=lambda name: len(np.unique(series.coordinates[name])),
-            default="reading",
-        )
-        x = series.coordinates.get(along, np.arange(len(misfit)))
-        label, order = (
-            " " + series.name.replace("$", r"\$"),
-            np.argsort(x),
-        )  # a dollar would start mathematics
-        panel.plot(
-            x,
-            -misfit if misfits else series.values,
-            ".",
-            color=f"C{index}",
-            markersize=3,
-            label=label,
-        )
-        if not misfits:
-            alone = sum(np.ptp(values) > 0 for values in series.coordinates.values()) <= 1
-            panel.plot(
-                x[order],
-                (series.values + misfit)[order],
-                "-" if alone else "+",
-                color="0.1",
-                linewidth=0.8,
-                markersize=3,
-            )
-    panel.set(
-        title="readings less the forward solve" if misfits else "readings, and the forward solve",
-        xlabel=along,
-    )
+        x = _plot_series(panel, series, series.values, f"C{index}")
+        order = np.argsort(x)
+        # Readings that vary in several coordinates lie on no one curve.
+        is_curve = sum(np.ptp(values) > 0 for values in series.coordinates.values()) <= 1
+        fitted, style = series.values + misfit, "-" if is_curve else "+"
+        panel.plot(x[order], fitted[order], style, color="0.1", linewidth=0.8, markersize=3)
+    panel.set_title("readings and the forward solve")
     panel.legend(fontsize="small")
 
 
+def _plot_misfits(pairs: list[tuple[ObservationSeries, np.ndarray]], panel: Axes) -> None:
+    for index, (series, misfit) in enumerate(pairs):
+        _plot_series(panel, series, -misfit, f"C{index}")
+    panel.set_title("readings minus the forward solve")
+    panel.legend(fontsize="small")
+
+
+def _plot_series(
+    panel: Axes, series: ObservationSeries, values: np.ndarray, colour: str
+) -> np.ndarray:
+    """Draw values against the series' coordinate with the most distinct values, and return it."""
+    coordinates = series.coordinates
+    along = max(coordinates, key=lambda name: len(np.unique(coordinates[name])), default="reading")
+    x = coordinates.get(along, np.arange(len(values)))
+    # Matplotlib hides a label that starts with "_", and reads "$" as the start of mathematics.
+    label = " " + series.name.replace("$", r"\$")
+    panel.plot(x, values, ".", color=colour, markersize=3, label=label)
+    panel.set_xlabel(along)
+    return x
+
+
 def _plot_confidence_band(name: str, fit: dict[str, Any], panel: Axes) -> None:
+    """Draw an unknown function: with its 95% band if it has one axis, and else as an image."""
     (along, x), *others = fit["at"].items()
     if others:
         panel.figure.colorbar(

@@ -11,10 +11,13 @@ from sympy.printing.mathml import MathMLPresentationPrinter
 from kacflow.problem.language.expressions import Equation
 from kacflow.problem.language.symbolic import DISPLAY_NAMES, Exp, format_expr, tree_size
 
+# A larger expression is shown only as it was written.
 _MAX_NODES = 400
 
 
 class _Printer(MathMLPresentationPrinter):
+    """SymPy's MathML printer, with the problem language's numbers, names and derivatives."""
+
     def _leaf(self, tag: str, text: str) -> Any:
         element = self.dom.createElement(tag)
         element.appendChild(self.dom.createTextNode(text))
@@ -40,19 +43,25 @@ class _Printer(MathMLPresentationPrinter):
 
 
 def typeset(equation: Equation) -> tuple[Markup | None, str]:
-    """As it was understood, with its parameters' values, if that is short; and as written."""
+    """Return an equation as MathML, and as the text that the user wrote.
+
+    The MathML shows it as it was understood, with its parameters' values. It is None if the
+    equation is too long to read that way.
+    """
     terms = [term.value for term in equation.terms if term.value != 0]
     if sum(tree_size(term)[0] for term in terms) > _MAX_NODES:
         return None, equation.source.text
-    slopes = {
+    # A field's derivative is shown by its short name, such as u_xx.
+    derivatives = {
         d
         for term in terms
         for d in term.atoms(sympy.Derivative)
         if isinstance(d.expr, AppliedUndef)
     }
-    named = [term.xreplace({d: sympy.Symbol(format_expr(d)) for d in slopes}) for term in terms]
+    named = [
+        term.xreplace({d: sympy.Symbol(format_expr(d)) for d in derivatives}) for term in terms
+    ]
     markup = _Printer({"order": "none"}).doprint(sympy.Add(*named, evaluate=False))
     markup = markup.replace("<mo>-</mo>", "<mo>−</mo>")
-    return Markup(
-        f"<math displaystyle='true'>{markup}<mo>=</mo><mn>0</mn></math>"
-    ), equation.source.text
+    mathml = Markup(f"<math displaystyle='true'>{markup}<mo>=</mo><mn>0</mn></math>")
+    return mathml, equation.source.text

@@ -3,132 +3,154 @@
 from collections.abc import Mapping
 from typing import Any
 
+# Plain data, as in result.json and the output of `--json`.
 Summary = Mapping[str, Any]
+
+# A given noise is called too small once the estimated noise is this many times larger.
+_MAX_NOISE_RATIO = 1.2
 
 _STOP_REASONS = {
     "seconds": "the time was up",
     "steps": "the steps were done",
     "tolerance": "the tolerance was met",
     "interrupted": "it was interrupted",
-    "converged": "the residual was down to rounding",
+    "converged": "the residual fell to rounding error",
     "diverged": "it diverged",
 }
 
 
 def training_rows(result: Summary) -> dict[str, str]:
-    spent = f"{result['steps']} steps in {result['seconds']:.0f} s"
-    spent += f", resumed from step {result['resumed_from_step']}" * bool(
-        result["resumed_from_step"]
-    )
+    """Return a run's result as the labelled rows of a table."""
+    spent = f"{counted(result['steps'], 'step')} in {result['seconds']:.0f} s"
+    if result["resumed_from_step"]:
+        spent += f", resumed from step {result['resumed_from_step']:,}"
     rows = {"Trained": f"{spent}, until {_STOP_REASONS[result['status']]}"} | choice_rows(result)
-    rows |= {
-        f"Output {name}": f"{value:.8g}"
-        for name, value in result.get("outputs", {}).items()
-        if value is not None
-    }
+    for name, value in result.get("outputs", {}).items():
+        if value is not None:
+            rows[f"Output {name}"] = f"{value:.8g}"
     rows |= {f"Error of {name}": _describe_error(result, name) for name in result["error"]}
     if "energy_error" in result:
         rows["Energy error"] = f"{result['energy_error']:.2g}, by the method's own estimate"
-    if reference := result.get("calibration"):
-        rows["Measured on"] = (
-            f"{reference['draws']} fresh inputs, against {describe_solver(reference)}"
-        )
+    if calibration := result.get("calibration"):
+        samples = counted(calibration["draws"], "held-out sample")
+        rows["Measured on"] = f"{samples}, against {describe_solver(calibration)}"
     else:
         rows["Checked by"] = result["check"]
-    return rows | _fit_rows(result) | ({"Failed": result["failure"]} if "failure" in result else {})
+    rows |= _inverse_rows(result)
+    if "failure" in result:
+        rows["Failed"] = result["failure"]
+    return rows
 
 
 def _describe_error(result: Summary, name: str) -> str:
     if (error := result["error"][name]) is None:
         return "unverified"
-    share, relative = (result[key][name] for key in ("error_share", "relative_l2"))
-    parts = [f"{error:.2g} root mean square" + with_percent(share, ", {} of how it varies")]
+    text = f"{error:.2g} root mean square"
+    text += with_percent(result["error_share"][name], " (relative error {})")
     if (largest := result["largest_error"].get(name)) is not None:
-        place = ", ".join(
-            f"{n} = {x:.4g}" for n, x in result.get("largest_error_at", {}).get(name, {}).items()
-        )
-        parts.append(f"largest {largest:.2g}{place and ' at ' + place}")
-    return "; ".join(parts) + with_percent(relative, "; relative L2 {}")
+        text += f"; largest {largest:.2g}"
+        if point := result.get("largest_error_at", {}).get(name):
+            text += " at " + ", ".join(f"{axis} = {value:.4g}" for axis, value in point.items())
+    return text + with_percent(result["relative_l2"][name], "; relative L2 {}")
 
 
-def _fit_rows(result: Summary) -> dict[str, str]:
-    rows = {}
-    for name, fit in result.get("unknowns", {}).items():
-        text = (
-            "a function: result.json has it with its 95% band"
-            if "at" in fit
-            else f"{fit['value']:.6g}, with 95% interval {fit['low']:.6g} to {fit['high']:.6g}"
-        )
-        bound = (
-            f". It ended on its {fit['on_bound']} bound, so the best fit may lie beyond"
-            if fit["on_bound"]
-            else ""
-        )
-        rows[f"Unknown {name}"] = text + bound
-    groups = [
-        f"cannot separate {' and '.join(g)}" if len(g) > 1 else f"say nothing of {g[0]}"
-        for g in result.get("inseparable", ())
-    ]
-    rows |= {"Warning": f"The data {'; and '.join(groups)}."} if groups else {}
-    for name, one in result.get("observations", {}).items():
-        given = one["given_noise"]
-        text = f"{one['misfit']:.3g} over {one['count']} readings of a forward solve; the noise is "
-        text += f"estimated as {one['noise']:.3g}" if given is None else f"given as {given:.3g}"
-        rows[f"Misfit of {name}"] = text + (
-            ", which is too little to explain it" if given and one["noise"] > 1.2 * given else ""
-        )
+def _inverse_rows(result: Summary) -> dict[str, str]:
+    """Return the rows of an inverse problem: its unknowns, and its misfit to each series."""
+    rows = {
+        f"Unknown {name}": _describe_unknown(fit)
+        for name, fit in result.get("unknowns", {}).items()
+    }
+    if groups := result.get("inseparable"):
+        rows["Warning"] = f"The data {'; and '.join(map(_describe_inseparable, groups))}."
+    for name, series in result.get("observations", {}).items():
+        rows[f"Misfit of {name}"] = _describe_misfit(series)
     return rows
 
 
+def _describe_unknown(fit: Summary) -> str:
+    if "at" in fit:
+        text = "a function, which result.json holds with its 95% band"
+    else:
+        text = f"{fit['value']:.6g}, with a 95% interval of {fit['low']:.6g} to {fit['high']:.6g}"
+    if fit["on_bound"]:
+        text += f". It ended on its {fit['on_bound']} bound, so the best fit may lie beyond"
+    return text
+
+
+def _describe_inseparable(names: list[str]) -> str:
+    if len(names) == 1:
+        return f"say nothing of {names[0]}"
+    return f"cannot separate {' and '.join(names)}"
+
+
+def _describe_misfit(series: Summary) -> str:
+    text = f"{series['misfit']:.3g} between a forward solve and "
+    text += counted(series["count"], "reading")
+    if (given := series["given_noise"]) is None:
+        return f"{text}; the noise is estimated as {series['noise']:.3g}"
+    text += f"; the noise is given as {given:.3g}"
+    if given and series["noise"] > _MAX_NOISE_RATIO * given:
+        text += ", which is too little to explain it"
+    return text
+
+
 def choice_rows(choices: Summary) -> dict[str, str]:
+    """Return the rows that say which network training chose, and the source of any targets."""
     if choices["network"] is None:
-        return {"Network": f"chosen when training starts, since {choices['reason']}"}
-    if "grid" in choices and "targets" not in choices:
-        return {"Network": _describe_network(choices)}
-    if "targets" not in choices:
-        points = f" on {choices['points']} points" if "points" in choices else ""
-        windows = (
-            f", in each of {choices['windows']} windows of time"
-            if choices.get("windows", 1) > 1
-            else ""
-        )
-        size = f"{choices['weights']} weights{points}{windows}"
-        return {"Network": f"{choices['network']}, with {size}, by {choices['optimiser']}"}
-    count = (
-        f"{choices['targets']['trajectories']} from "
-        if "trajectories" in choices["targets"]
-        else ""
-    )
-    return {
-        "Network": _describe_network(choices),
-        "Targets": count + describe_solver(choices["targets"]),
-    }
+        return {"Network": f"will be chosen when training starts, since {choices['reason']}"}
+    if "grid" not in choices:
+        return {"Network": _describe_solution_network(choices)}
+    grid = _describe_grid(choices["grid"])
+    rows = {"Network": f"{choices['network']} on {grid}, since {choices['reason']}"}
+    if targets := choices.get("targets"):
+        source = describe_solver(targets)
+        if "trajectories" in targets:
+            source = f"{counted(targets['trajectories'], 'sample')} from {source}"
+        rows["Training targets"] = source
+    return rows
+
+
+def _describe_solution_network(choices: Summary) -> str:
+    text = f"{choices['network']} with {counted(choices['weights'], 'weight')}, trained"
+    if "points" in choices:
+        text += f" on {counted(choices['points'], 'point')}"
+    if choices.get("windows", 1) > 1:
+        text += f" in each of {choices['windows']} time windows"
+    return f"{text} by {choices['optimiser']}"
 
 
 def describe_solver(choices: Summary) -> str:
+    """Name a solver with its resolution, or the user's data if there was no solver."""
     if choices["solver"] is None:
         return "your own solutions"
     return f"the {choices['solver']} solver, with {describe_settings(choices)}"
 
 
 def describe_settings(choices: Summary) -> str:
-    counts = {"points": _format_grid(choices)} if "grid" in choices else {}
-    counts |= {name: f"{choices[name]:,}" for name in ("walkers", "steps") if name in choices}
-    return " and ".join(f"{count} {name}" for name, count in counts.items())
+    """Describe a solver's resolution, as in "32×32 points and 40 steps"."""
+    parts = [_describe_grid(choices["grid"])] if "grid" in choices else []
+    for key, noun in (("walkers", "particle"), ("steps", "step")):
+        if key in choices:
+            parts.append(counted(choices[key], noun))
+    return " and ".join(parts)
 
 
-def _describe_network(choices: Summary) -> str:
-    return f"{choices['network']} on {_format_grid(choices)} points, since {choices['reason']}"
+def _describe_grid(shape: list[int]) -> str:
+    if len(shape) == 1:
+        return counted(shape[0], "point")
+    return "×".join(map(str, shape)) + " points"
 
 
-def _format_grid(choices: Summary) -> str:
-    return "×".join(map(str, choices["grid"]))
+def counted(count: int, noun: str) -> str:
+    """Return a count with a regular noun that agrees with it: "1 step", "2,000 steps"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def with_percent(share: float | None, text: str) -> str:
-    """The text around a share, or nothing where its denominator is zero."""
-    return "" if share is None else text.format(percent(share))
+def with_percent(fraction: float | None, template: str) -> str:
+    """Fill a template with a percentage, or return "" for None, which is an undefined ratio."""
+    return "" if fraction is None else template.format(percent(fraction))
 
 
-def percent(share: float) -> str:
-    return f"{100 * share:.2g}%" if share < 0.995 else f"{share:.0%}"
+def percent(fraction: float) -> str:
+    """Format a fraction as a percentage: to two digits, or as a whole number from 100%."""
+    return f"{100 * fraction:.2g}%" if fraction < 0.995 else f"{fraction:.0%}"
