@@ -1,0 +1,60 @@
+"""The parts of a run's picture and report page that need no training."""
+
+import base64
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from problems import periodic
+
+from kacflow.report.page import ReportFigures, render_report
+from kacflow.report.panels import Animation, pixel_grid
+from kacflow.report.typeset import typeset
+
+RESULT = json.loads((Path(__file__).parent / "runs/1-operator/result.json").read_text())
+
+
+def page_of(problem, *animations, **changes):
+    return render_report(problem, RESULT | changes, ReportFigures(b"", list(animations))).decode()
+
+
+def test_a_page_states_the_error_or_that_it_is_unverified():
+    problem = periodic("u_t = u_xx")
+    page = page_of(problem)
+    assert "<h1>A solution for u</h1>" in page
+    assert "u is off by about 3.3e-05 in its own units, a relative error of 0.014%." in page
+    assert "The error of u is unverified." in page_of(problem, error={"u": None})
+
+
+def test_a_page_holds_an_animation_to_sixteen_bits_and_marks_missing_values():
+    problem = periodic("u_t = u_xx")
+    pixels, times = pixel_grid(problem.domain), np.array([0.0, 1.0])
+    reference = np.outer([1, 0.5], np.sin(7 * pixels.coordinates["x"]))[:, None]
+    prediction = 0.9 * reference
+    prediction[1, 0, 5] = np.inf
+    page = page_of(problem, Animation("title", pixels, times, prediction, reference))
+    (field,) = json.loads(re.search(r"animations = (.*), palettes", page)[1])[0]["fields"]
+    levels = np.frombuffer(base64.b64decode(field["levels"]), "<u2").reshape(3, 2, -1)
+    low, high = np.moveaxis(field["ranges"], -1, 0)[..., None]
+    decoded = np.where(levels == 65535, np.inf, low + (high - low) * levels / 65534)
+    expected = np.array([prediction, reference, prediction - reference])[:, :, 0]
+    np.testing.assert_allclose(decoded, expected, atol=2 / 65534)
+
+
+def test_three_dimensions_are_cut_where_the_reference_varies_most():
+    pixels = pixel_grid(periodic("u_t = u_xx", axes="xyz").domain)
+    x, z = pixels.coordinates["x"], pixels.coordinates["z"]
+    values = np.einsum("x,y,z->xyz", x, np.ones_like(x), np.exp(-((z - z[20]) ** 2)))[None, None]
+    views, cut = Animation("title", pixels, np.zeros(1), 2 * values, values).views(0)
+    assert cut == ", z = 0.641"
+    np.testing.assert_allclose(views[2], values[:, 0, ..., 20])
+
+
+@pytest.mark.parametrize(("terms", "is_typeset"), [(2, True), (90, False)])
+def test_only_a_short_equation_is_typeset(terms, is_typeset):
+    text = "u_t = u_xx + " + " + ".join(f"exp({k + 1}*u)*x" for k in range(terms))
+    mathml, written = typeset(periodic(text).equations[0])
+    assert written == text
+    assert (mathml is not None) == is_typeset
