@@ -13,6 +13,7 @@ TEMP_PREFIX = ".kacflow-"
 
 @contextmanager
 def wrap_write_errors(destination: Path) -> Iterator[None]:
+    """Turn an `OSError` within into an `InputError` that names `destination`."""
     try:
         yield
     except OSError as fault:
@@ -21,6 +22,7 @@ def wrap_write_errors(destination: Path) -> Iterator[None]:
 
 @contextmanager
 def _sibling_temp_dir(destination: Path) -> Iterator[Path]:
+    """Yield a temporary folder beside `destination`, from which a rename is atomic."""
     with wrap_write_errors(destination):
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=TEMP_PREFIX, dir=destination.parent) as scratch:
@@ -39,6 +41,7 @@ def check_not_inputs(written: Iterable[Path], read: Iterable[Path]) -> None:
 
 
 def _file_id(path: Path) -> tuple[int, int] | None:
+    """Return a file's device and inode, or None if there is no such file."""
     try:
         # Resolved first, since `new/../a.csv` leads to a.csv once the folder has been made.
         status = path.resolve().stat()

@@ -22,34 +22,47 @@ AxisBounds = Mapping[str, tuple[float, float, bool]]  # each axis's ends, and wh
 
 @dataclass(frozen=True, eq=False)
 class Variable:
+    """An array, which may still be in its file, and the names of its axes."""
+
     array: Any
     axes: Axes  # in the file's order
 
     @property
     def sizes(self) -> dict[str, int]:
+        """The length of each axis, in the file's order."""
         return dict(zip(self.axes, np.shape(self.array), strict=True))
 
-    def read(self, rows: slice = slice(None), frames: slice = slice(None)) -> np.ndarray:
-        index = tuple({"N": rows, "t": frames}.get(axis, slice(None)) for axis in self.axes)
-        ours = [self.axes.index(axis) for axis in (*"Ntxyz", POINT_DIM) if axis in self.axes]
-        return np.asarray(self.array[index]).transpose(ours)
+    def read(self, rows: slice = slice(None), snapshots: slice = slice(None)) -> np.ndarray:
+        """Return these samples and snapshots, with the axes in the order N, t, x, y, z, point."""
+        index = tuple({"N": rows, "t": snapshots}.get(axis, slice(None)) for axis in self.axes)
+        order = [self.axes.index(axis) for axis in (*"Ntxyz", POINT_DIM) if axis in self.axes]
+        return np.asarray(self.array[index]).transpose(order)
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """A file's arrays, which are read in our order of axes, and their coordinates.
+
+    Attributes:
+        source: The file, for messages.
+        coordinates: A vector for each axis: a grid's line, or a value for each scattered point.
+        variables: The arrays, by the problem's names.
+        labels: The samples' labels, if they come from a table that has them.
+    """
+
     source: str
     coordinates: dict[str, np.ndarray]
     variables: dict[str, Variable]
-    labels: SampleLabels | None = None  # of the members, in a table that has them
+    labels: SampleLabels | None = None
 
     @property
     def count(self) -> int:
-        """How many members it has."""
+        """The number of samples. It raises `InputError` if the arrays disagree."""
         counts = {name: v.sizes["N"] for name, v in self.variables.items() if "N" in v.axes}
         if len(set(counts.values())) > 1:
             sizes = ", ".join(f"{count} of '{name}'" for name, count in counts.items())
             raise InputError(
-                f"The input's arrays must have as many members each, and have {sizes}."
+                f"The input's arrays must have as many samples each, and have {sizes}."
             )
         if not 0 < (count := max(counts.values(), default=1)) <= limits.INPUTS:
             raise InputError(
@@ -60,30 +73,36 @@ class Dataset:
 
     @property
     def values_per_sample(self) -> int:
+        """The number of values that one sample has, in all the variables together."""
         each = (v.sizes | {"N": 1} for v in self.variables.values())
         return max(1, sum(math.prod(sizes.values()) for sizes in each))
 
-    def read(self, name: str, rows: slice = slice(None), frames: slice = slice(None)) -> np.ndarray:
+    def read(
+        self, name: str, rows: slice = slice(None), snapshots: slice = slice(None)
+    ) -> np.ndarray:
+        """Return these samples and snapshots of a variable, as finite numbers in float64."""
         variable = self.variables[name]
-        first = (rows.start or 0) * ("N" in variable.axes)
-        return real_array(variable.read(rows, frames), f"{self.source}: '{name}'", first)
+        first_row = (rows.start or 0) * ("N" in variable.axes)
+        return real_array(variable.read(rows, snapshots), f"{self.source}: '{name}'", first_row)
 
     def reindex_like(self, other: "Dataset") -> "Dataset":
-        """Members that have text for labels are paired by them, and others by their order."""
-        own, wanted = self.labels, other.labels
-        if own is None or wanted is None or object not in (own.values.dtype, wanted.values.dtype):
+        """Put the samples in the order of `other`'s, by their labels if either's are text."""
+        labels, target = self.labels, other.labels
+        if labels is None or target is None:
             return self
-        rows = {label: row for row, label in enumerate(own.cells)}
-        if lacking := [label for label in wanted.cells if label not in rows]:
-            raise InputError(f"{self.source} has nothing for '{lacking[0]}' of {other.source}.")
-        order = [rows[label] for label in wanted.cells]
+        if object not in (labels.values.dtype, target.values.dtype):
+            return self
+        rows = {label: row for row, label in enumerate(labels.cells)}
+        if missing := [label for label in target.cells if label not in rows]:
+            raise InputError(f"{self.source} has nothing for '{missing[0]}' of {other.source}.")
+        order = [rows[label] for label in target.cells]
         variables = {n: Variable(v.array[order], v.axes) for n, v in self.variables.items()}
-        return replace(self, variables=variables, labels=wanted)
+        return replace(self, variables=variables, labels=target)
 
     def as_rows(self) -> dict[str, np.ndarray]:
-        """One member's values, with each one's coordinates beside it."""
+        """Flatten the only sample into columns, with each value's coordinates in its row."""
         if self.count > 1:
-            raise InputError(f"{self.source} has {self.count} solutions, and one is wanted.")
+            raise InputError(f"{self.source} has {self.count} solutions, and one is needed.")
         widest = max(self.variables.values(), key=lambda variable: len(variable.axes)).sizes
         sizes = {axis: widest[axis] for axis in (*"txyz", POINT_DIM) if axis in widest}
 
@@ -102,14 +121,21 @@ class Dataset:
 
 
 def to_dataset(
-    columns: Columns, wanted: Mapping[str, Axes], lines: AxisBounds, hints: Hints
+    columns: Columns, variable_axes: Mapping[str, Axes], bounds: AxisBounds, hints: Hints
 ) -> Dataset:
-    """`columns` has our names. `wanted` gives each variable's axes, where `t?` is an optional time.
+    """Work out the axes of a file's arrays, or pivot a table's rows into arrays.
 
-    A coordinate that the file lacks is made from `lines`, by the centring.
+    Args:
+        columns: The file's arrays, under the problem's names.
+        variable_axes: What each variable is a function of. `t?` is an optional time.
+        bounds: The domain, from which a coordinate that the file lacks is made.
+        hints: The order of axes and the centring, where the user gave them.
+
+    Raises:
+        InputError: If a shape fits no order of axes, or more than one.
     """
     if columns.line_numbers is not None:
-        coordinates, parts, labels = pivot_table(columns, wanted)
+        coordinates, parts, labels = pivot_table(columns, variable_axes)
         return Dataset(
             columns.source, coordinates, {n: Variable(*p) for n, p in parts.items()}, labels
         )
@@ -117,20 +143,20 @@ def to_dataset(
         axis: _coordinate_vector(columns, axis) for axis in "xyzt" if axis in columns.arrays
     }
     variables = {
-        name: _infer_axes_or_squeeze(columns, name, of, coordinates, hints)
-        for name, of in wanted.items()
+        name: _infer_axes_or_squeeze(columns, name, declared_axes, coordinates, hints)
+        for name, declared_axes in variable_axes.items()
     }
     for name, variable in variables.items():
         for axis in (a for a in variable.axes if a not in ("N", *coordinates)):
             if axis != POINT_DIM:
                 coordinates[axis] = _uniform_coordinate(
-                    columns, name, axis, variable.sizes[axis], lines, hints
+                    columns, name, axis, variable.sizes[axis], bounds, hints
                 )
     return Dataset(columns.source, coordinates, variables)
 
 
 def is_grid(columns: Columns, coordinates: Collection[str], fields: Collection[str]) -> bool:
-    """Whether the coordinates, which may include the time, are a grid's lines."""
+    """Return whether the coordinates, time included, are a grid's lines and not a point list."""
 
     def sizes(name: str) -> list[int]:
         return [size for size in np.shape(columns.arrays.get(name, 0)) if size > 1]
@@ -157,33 +183,41 @@ def _coordinate_vector(columns: Columns, axis: str) -> np.ndarray:
 
 
 def _uniform_coordinate(
-    columns: Columns, name: str, axis: str, size: int, lines: AxisBounds, hints: Hints
+    columns: Columns, name: str, axis: str, size: int, bounds: AxisBounds, hints: Hints
 ) -> np.ndarray:
-    if hints.centring is None or axis not in lines:
+    """Make a coordinate that the file lacks, at the nodes or the centres of equal cells."""
+    if hints.centring is None or axis not in bounds:
         advice = (
             " If its points are even, say where they lie: --centring nodes, or --centring cells."
-            if axis in lines
+            if axis in bounds
             else " Give it with --times." * (axis == "t")
         )
         raise InputError(
             f"{columns.source} lacks the coordinate '{axis}', which '{name}' needs.{advice}"
         )
-    low, high, periodic = lines[axis]
+    low, high, periodic = bounds[axis]
     if hints.centring == "cells":
         return low + (high - low) * (np.arange(size) + 0.5) / size
     return np.linspace(low, high, size, endpoint=not periodic)
 
 
 def _infer_axes_or_squeeze(
-    columns: Columns, name: str, of: Axes, coordinates: dict[str, np.ndarray], hints: Hints
+    columns: Columns,
+    name: str,
+    declared_axes: Axes,
+    coordinates: dict[str, np.ndarray],
+    hints: Hints,
 ) -> Variable:
-    """A foreign array may have axes of length one that we lack, such as a level, or lack ours."""
+    """Infer an array's axes, and failing that try again without those of length one.
+
+    Another program's array may have such axes that we lack, such as a level, or lack ours.
+    """
     try:
-        variable = _infer_axes(columns, name, of, coordinates, hints)
-        if "t?" in of and "t" not in coordinates and variable.sizes.get("t") == 1:
+        variable = _infer_axes(columns, name, declared_axes, coordinates, hints)
+        if "t?" in declared_axes and "t" not in coordinates and variable.sizes.get("t") == 1:
             raise InputError(f"{columns.source} lacks the coordinate 't', which '{name}' needs.")
         return variable
-    except InputError as misfit:
+    except InputError as mismatch:
         array = columns.arrays[name]
         if columns.canonical_order or not isinstance(array, LazyArray):
             raise
@@ -198,45 +232,49 @@ def _infer_axes_or_squeeze(
             dimensions=dimensions,
         )
         single = tuple(a for a, line in coordinates.items() if len(line) == 1)
-        own = tuple(axis[0] for axis in of if axis[0] in single)
+        restored = tuple(axis[0] for axis in declared_axes if axis[0] in single)
         try:
-            rest = tuple(axis for axis in of if axis[0] not in single)
+            rest = tuple(axis for axis in declared_axes if axis[0] not in single)
             lines = {axis: line for axis, line in coordinates.items() if axis not in single}
             axes = _infer_axes(squeezed, name, rest, lines, hints).axes
         except InputError:
-            raise misfit from None
-        return Variable(array.reshape((1,) * len(own) + shape), own + axes)
+            raise mismatch from None
+        return Variable(array.reshape((1,) * len(restored) + shape), restored + axes)
 
 
 def _infer_axes(
-    columns: Columns, name: str, of: Axes, coordinates: dict[str, np.ndarray], hints: Hints
+    columns: Columns,
+    name: str,
+    declared_axes: Axes,
+    coordinates: dict[str, np.ndarray],
+    hints: Hints,
 ) -> Variable:
+    """Find the one order of axes that fits an array's shape, dimension names and hints."""
     array = columns.arrays[name]
     if not hasattr(array, "shape"):
         array = real_array(array, f"{columns.source}: '{name}'")
     if isinstance(array, LazyArray):
         array.check_stream_size()
-    if not of and not columns.canonical_order:  # MATLAB has no vectors
+    if not declared_axes and not columns.canonical_order:  # MATLAB has no vectors
         array = np.squeeze(np.asarray(array))
     lengths = {axis: len(values) for axis, values in coordinates.items()}
-    space = [axis for axis in of if axis in tuple("xyz")]
+    space = [axis for axis in declared_axes if axis in tuple("xyz")]
     lengths[POINT_DIM] = lengths.get(space[0], -1) if space else -1
-    kinds = list(_candidate_axes(of, coordinates))
+    kinds = list(_candidate_axes(declared_axes, coordinates))
     hinted = [
         tuple(a for a in hints.order if a in kind) for kind in kinds if {*kind} <= {*hints.order}
     ]
-    if name in columns.dimensions and sorted(named := _axes_from_dimensions(columns, name)) in map(
-        sorted, kinds
-    ):
+    named = _axes_from_dimensions(columns, name) if name in columns.dimensions else None
+    if named is not None and sorted(named) in map(sorted, kinds):
         orders = [named] if named in hinted or not hinted else []
-    elif hints.order and of:
+    elif hints.order and declared_axes:
         orders = hinted
-    elif name in columns.dimensions and of:
+    elif name in columns.dimensions and declared_axes:
         orders = []
+    elif columns.canonical_order:
+        orders = kinds
     else:
-        orders = (
-            kinds if columns.canonical_order else [p for kind in kinds for p in permutations(kind)]
-        )
+        orders = [order for kind in kinds for order in permutations(kind)]
     fitting = [
         order
         for order in orders
@@ -245,15 +283,14 @@ def _infer_axes(
     ]
     if not fitting:
         raise _shape_error(columns, name, array.shape, kinds[0], lengths, hints)
-    # A time can stand for members of the same number, unless nothing else could be at those times.
+    # Times can be mistaken for as many samples, unless no other array could be at those times.
     wide = sum(
         min(np.shape(other)[:2], default=1) > 1 < len(np.shape(other))
         for other in columns.arrays.values()
     )
-    swaps = [
-        set(),
-        *[{"N", "t"}] * ("t" in coordinates and wide > 1 and not columns.canonical_order),
-    ]
+    swaps: list[set[str]] = [set()]
+    if "t" in coordinates and wide > 1 and not columns.canonical_order:
+        swaps.append({"N", "t"})
     alike = [order for order in fitting if {*order} ^ {*fitting[0]} in swaps]
     if len(alike) > 1 and max(array.shape) > 1:
         raise InputError(
@@ -263,24 +300,26 @@ def _infer_axes(
     return Variable(array, fitting[0])
 
 
-def _candidate_axes(of: Axes, coordinates: dict[str, np.ndarray]) -> Iterator[Axes]:
-    """The axes that a variable may have, the likeliest first. A grid's lines run one way."""
-    space = tuple(axis for axis in of if axis in tuple("xyz"))
+def _candidate_axes(declared_axes: Axes, coordinates: dict[str, np.ndarray]) -> Iterator[Axes]:
+    """Yield the axes that a variable may have, likeliest first. A grid's lines are monotonic."""
+    space = tuple(axis for axis in declared_axes if axis in tuple("xyz"))
     spaces: list[Axes] = [space]
-    own = [coordinates[axis] for axis in "xyz" if axis in coordinates]
-    own = [line for line in own if len(line) > 1] or own  # such as the z of a plane
-    if space and len(own) > 1 and len(set(map(len, own))) == 1:
-        steps = map(np.diff, own)
+    lines = [coordinates[axis] for axis in "xyz" if axis in coordinates]
+    lines = [line for line in lines if len(line) > 1] or lines  # such as the z of a plane
+    if space and len(lines) > 1 and len(set(map(len, lines))) == 1:
+        steps = map(np.diff, lines)
         spaces.insert(all((step > 0).all() or (step < 0).all() for step in steps), (POINT_DIM,))
-    times: list[Axes] = [("t",)] if "t" in of else [("t",), ()] if "t?" in of else [()]
+    times: list[Axes] = (
+        [("t",)] if "t" in declared_axes else [("t",), ()] if "t?" in declared_axes else [()]
+    )
     times = times[::-1] if "t" not in coordinates else times
-    for time, points, members in product(times, spaces, [("N",), ()]):
-        yield (*members, *time, *points)
+    for time, points, samples in product(times, spaces, [("N",), ()]):
+        yield (*samples, *time, *points)
 
 
 def _axes_from_dimensions(columns: Columns, name: str) -> Axes:
-    """A dimension is the axis whose coordinate lies along it, or that it spells."""
-    meanings = {spelt: axis for axis in "xyzt" for spelt in (axis, axis.upper())}
+    """Match each dimension to the axis whose coordinate lies along it, or that it spells."""
+    meanings = {spelling: axis for axis in "xyzt" for spelling in (axis, axis.upper())}
     meanings |= dict.fromkeys(("time", "Time", "TIME"), "t")
     along = {axis: columns.dimensions.get(axis, ()) for axis in "xyzt"}
     for axis, dimensions in along.items():
@@ -297,13 +336,13 @@ def _shape_error(
     lengths: dict[str, int],
     hints: Hints,
 ) -> InputError:
-    wanted = ", ".join(str(lengths.get(axis, axis)) for axis in kind) + "," * (len(kind) == 1)
+    needed = ", ".join(str(lengths.get(axis, axis)) for axis in kind) + "," * (len(kind) == 1)
     advice = (
         f"--axes {','.join(hints.order)} does not fit that."
         if hints.order
         else "The leading N may be left out."
     )
     return InputError(
-        f"{columns.source}: '{name}' has shape {shape}, and needs ({wanted}), for the axes "
+        f"{columns.source}: '{name}' has shape {shape}, and needs ({needed}), for the axes "
         f"{', '.join(kind)}. {advice}"
     )

@@ -16,6 +16,8 @@ _TYPES = dict(enumerate(("i1", "S1", "i2", "i4", "f4", "f8", "u1", "u2", "u4", "
 
 @dataclass(frozen=True, eq=False)
 class NetCDFVariable:
+    """One variable of a NetCDF or HDF5 file, with its values as they are stored."""
+
     name: str
     dimensions: tuple[str, ...]
     attributes: dict[str, Any]
@@ -24,7 +26,7 @@ class NetCDFVariable:
 
 @dataclass(frozen=True)
 class _HeaderReader:
-    """Each part is big-endian, and padded to four bytes."""
+    """Reads the parts of a header, each of which is big-endian and padded to four bytes."""
 
     stream: IO[bytes]
     count_bytes: int
@@ -49,7 +51,7 @@ class _HeaderReader:
         return count
 
     def names(self) -> Iterator[str]:
-        """Of a list's entries. The caller reads the rest of each."""
+        """Yield the name of each entry of a list. The caller reads the rest of the entry."""
         self.read_padded(4)  # the kind of list
         return (self.read_padded(self.read_int()).decode() for _ in range(self.count()))
 
@@ -63,6 +65,10 @@ class _HeaderReader:
 
 
 def read_variables(path: Path) -> list[NetCDFVariable]:
+    """Return the variables that are not empty, as views of the memory-mapped file.
+
+    Raises `ValueError` if the header is broken or the file is cut short.
+    """
     with path.open("rb") as stream:
         version = stream.read(4)[3]
         header = _HeaderReader(stream, 8 if version == 5 else 4)
@@ -72,10 +78,11 @@ def read_variables(path: Path) -> list[NetCDFVariable]:
         entries = []
         for name in header.names():
             axes = [dimensions[header.read_int()] for _ in range(header.count())]
-            attributes, dtype, _ = header.attributes(), header.dtype(), header.read_int()
-            entries.append(
-                (name, axes, attributes, dtype, header.read_int(4 if version == 1 else 8))
-            )
+            attributes = header.attributes()
+            dtype = header.dtype()
+            header.read_int()  # its size, which follows from its shape
+            start = header.read_int(4 if version == 1 else 8)
+            entries.append((name, axes, attributes, dtype, start))
     # Variables along the unlimited dimension, whose length is written as 0, take turns by record.
     slabs = [
         dtype.itemsize * math.prod(size for _, size in axes[1:])
@@ -83,7 +90,8 @@ def read_variables(path: Path) -> list[NetCDFVariable]:
         if axes and not axes[0][1]
     ]
     record_bytes = sum(slab + -slab % 4 * (len(slabs) > 1) for slab in slabs)
-    content, variables = np.memmap(path, mode="r"), []
+    content = np.memmap(path, mode="r")
+    variables = []
     for name, axes, attributes, dtype, start in entries:
         shape = tuple(size or records for _, size in axes)
         strides = [dtype.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape))]

@@ -1,4 +1,4 @@
-"""The arrays in MATLAB, HDF5 and NetCDF files. Each library is imported when a file needs it."""
+"""Reading MATLAB, HDF5 and NetCDF files. Each library is imported when a file needs it."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ _PACKING_ATTRIBUTES = (
 
 
 def open_matlab(path: Path) -> Columns:
-    """With the axes as MATLAB shows them."""
+    """Open the numeric arrays of a `.mat` file, with their axes in the order that MATLAB shows."""
     import scipy.io
 
     def read(name: str, index: Index) -> Any:
@@ -85,7 +85,10 @@ def _open_container(path: Path, named_netcdf: bool) -> Columns:
 
 
 def _datasets(path: Path) -> dict[str, Any]:
-    """One in a group goes by its own name, unless another has that name too."""
+    """Return an HDF5 file's numeric datasets, each by its path only if its name is not unique.
+
+    Data that are kept in another file are refused.
+    """
     import h5py
 
     file, found = h5py.File(path, "r", locking=False), {}
@@ -103,35 +106,36 @@ def _datasets(path: Path) -> dict[str, Any]:
             and _ONLY_A_DIMENSION not in _text_attribute(item.attrs, "NAME")
         ):
             found[name.replace("_nc4_non_coord_", "")] = item
-    short = [name.rpartition("/")[2] for name in found]
-    counts = Counter(short)
+    leaves = [name.rpartition("/")[2] for name in found]
+    counts = Counter(leaves)
     return {
-        own if counts[own] == 1 else name: found[name]
-        for own, name in zip(short, found, strict=True)
+        leaf if counts[leaf] == 1 else name: found[name]
+        for leaf, name in zip(leaves, found, strict=True)
     }
 
 
 def _dimensions(dataset: Any) -> tuple[str, ...]:
-    """NetCDF 4 keeps each as a dimension scale. There are none unless every axis has one."""
+    """Return a NetCDF 4 variable's dimension names, or none unless each axis has a scale."""
     scales = [dataset] if dataset.is_scale else [axis[0] for axis in dataset.dims if len(axis)]
     return tuple(s.name.rpartition("/")[2] for s in scales) if len(scales) == dataset.ndim else ()
 
 
 def _columns(path: Path, variables: list[cdf.NetCDFVariable], netcdf: bool) -> Columns:
+    """Wrap the variables as lazy arrays that unpack themselves, with their units."""
     arrays, metadata = {}, {}
-    for one in variables:
-        stored = LazyArray(f"'{one.name}' in {path}", one.values.shape, one.values.__getitem__)
-        packed = netcdf or any(key in one.attributes for key in _PACKING_ATTRIBUTES)
-        arrays[one.name] = (
-            stored.map(partial(_decode_cf, one.attributes, netcdf)) if packed else stored
+    for variable in variables:
+        stored = LazyArray(
+            f"'{variable.name}' in {path}", variable.values.shape, variable.values.__getitem__
         )
-        unit, calendar = (
-            _text_attribute(one.attributes, "units"),
-            _text_attribute(one.attributes, "calendar").lower(),
+        packed = netcdf or any(key in variable.attributes for key in _PACKING_ATTRIBUTES)
+        arrays[variable.name] = (
+            stored.map(partial(_decode_cf, variable.attributes, netcdf)) if packed else stored
         )
+        unit = _text_attribute(variable.attributes, "units")
+        calendar = _text_attribute(variable.attributes, "calendar").lower()
         if calendar not in ("", "standard", "gregorian", "proleptic_gregorian"):
             unit += f", in the calendar {calendar}"
-        metadata[one.name] = Metadata(one.name, unit)
+        metadata[variable.name] = Metadata(variable.name, unit)
     named = {
         v.name: v.dimensions for v in variables if netcdf and len(v.dimensions) == v.values.ndim
     }
@@ -146,12 +150,12 @@ def _text_attribute(attributes: Mapping[str, Any], key: str) -> str:
 
 
 def _decode_cf(attributes: Mapping[str, Any], netcdf: bool, raw: np.ndarray) -> np.ndarray:
-    """By the CF conventions: scaled and shifted, with NaN for a value that is missing."""
-    given = {key: np.ravel(attributes[key]) for key in _PACKING_ATTRIBUTES if key in attributes}
+    """Unpack by the CF conventions: raw * scale_factor + add_offset, and NaN where missing."""
+    packing = {key: np.ravel(attributes[key]) for key in _PACKING_ATTRIBUTES if key in attributes}
     if netcdf and raw.dtype.str[1:] in _DEFAULT_FILLS:
-        given.setdefault("_FillValue", np.array([_DEFAULT_FILLS[raw.dtype.str[1:]]], raw.dtype))
+        packing.setdefault("_FillValue", np.array([_DEFAULT_FILLS[raw.dtype.str[1:]]], raw.dtype))
     missing = np.zeros(raw.shape, bool)
-    for marks in (given[key] for key in ("_FillValue", "missing_value") if key in given):
+    for marks in (packing[key] for key in ("_FillValue", "missing_value") if key in packing):
         missing |= np.isin(raw, marks.astype(raw.dtype if raw.dtype.kind == "f" else float))
     unsigned = raw.dtype.kind == "i" and _text_attribute(attributes, "_Unsigned").lower() == "true"
 
@@ -160,14 +164,14 @@ def _decode_cf(attributes: Mapping[str, Any], netcdf: bool, raw: np.ndarray) -> 
         return values.astype(float) % 256.0**raw.itemsize if wrapped else values.astype(float)
 
     def attribute(key: str, default: Any) -> Any:
-        return as_numbers(given[key]).squeeze() if key in given else default
+        return as_numbers(packing[key]).squeeze() if key in packing else default
 
     low, high = attribute("valid_range", (-np.inf, np.inf))
     values = as_numbers(raw)
-    unpacked = values * float(given.get("scale_factor", [1])[0])
-    unpacked += float(given.get("add_offset", [0])[0])
+    unpacked = values * float(packing.get("scale_factor", [1])[0])
+    unpacked += float(packing.get("add_offset", [0])[0])
     # Limits in floats, for packed integers, are in the unpacked units.
-    in_floats = any(given[key].dtype.kind == "f" for key in given if key.startswith("valid"))
+    in_floats = any(packing[key].dtype.kind == "f" for key in packing if key.startswith("valid"))
     tested = unpacked if in_floats and raw.dtype.kind != "f" else values
     missing |= (tested < attribute("valid_min", low)) | (tested > attribute("valid_max", high))
     return np.where(missing, np.nan, unpacked)

@@ -22,13 +22,15 @@ _NAME = re.compile(rb'^ *1[ \t]+-?(\d+)[ \t]+"?(.*?)"?[ \r]*$', re.MULTILINE)
 
 @dataclass(frozen=True, eq=False)
 class GmshMesh:
+    """A mesh's nodes and cells, and its physical curves."""
+
     points: np.ndarray  # (nodes, 3)
     blocks: list[Any]  # meshio's, each with a `type` and the `data` (cells, nodes)
     curves: dict[str, list[tuple[str, np.ndarray]]]  # each group's cells, with their type
 
 
 def read_gmsh(content: bytes) -> GmshMesh:
-    """Version 2.2, 4.0 or 4.1, as text or binary. A group with no name goes by its number."""
+    """Parse version 2.2, 4.0 or 4.1, text or binary. A group with no name goes by its number."""
     import meshio  # slow to import, and seldom needed
 
     # Gmsh writes version 4.0 as 4, which meshio takes for 4.1.
@@ -58,7 +60,7 @@ def read_gmsh(content: bytes) -> GmshMesh:
 
 
 def _split_section(section: bytes, content: bytes) -> tuple[bytes, bytes]:
-    """A section's body, and the rest of the file."""
+    """Return a section's body, and the file without that section."""
     before, found, after = content.partition(b"$" + section)
     body, closed, after = after.partition(b"$End" + section)
     if found and not closed:
@@ -69,21 +71,27 @@ def _split_section(section: bytes, content: bytes) -> tuple[bytes, bytes]:
 def _groups_of_curves(
     entities: bytes, version: bytes, binary: bytes, size_bytes: bytes
 ) -> dict[int, list[int]]:
-    """The physical tags of each curve, from $Entities, which lists the points first."""
-    take, size = _reader(entities, binary == b"1"), f"u{int(size_bytes)}"
+    """Return the physical tags of each curve, from $Entities, which lists the points first."""
+    take = _reader(entities, binary == b"1")
+    size = f"u{int(size_bytes)}"
     points, curves, _, _ = take(size, 4)
     for _ in range(points):
-        take("i4", 1), take("f8", 6 if version == b"4.0" else 3), take("i4", *take(size, 1))
+        take("i4", 1)  # its tag
+        take("f8", 6 if version == b"4.0" else 3)  # its position
+        take("i4", *take(size, 1))  # its groups
     groups = {}
     for _ in range(curves):
-        (tag,), _ = take("i4", 1), take("f8", 6)
+        (tag,) = take("i4", 1)
+        take("f8", 6)  # its bounding box
         groups[tag] = take("i4", *take(size, 1))
         take("i4", *take(size, 1))  # its ends
     return groups
 
 
 def _reader(content: bytes, binary: bool) -> Callable[..., list[Any]]:
-    stream, words = io.BytesIO(content), iter(() if binary else content.split())
+    """Return a function that takes the next `count` numbers of a `dtype` from a section."""
+    stream = io.BytesIO(content)
+    words = iter(() if binary else content.split())
 
     def take(dtype: str, count: int) -> list[Any]:
         if binary:

@@ -27,6 +27,8 @@ Edge = tuple[int, int]
 
 @dataclass(frozen=True, eq=False)
 class MeshBoundary:
+    """The edges that only one cell of a plane mesh has, as pairs of indices into `points`."""
+
     points: np.ndarray  # (nodes, 2)
     edges: dict[Edge, frozenset[str]]  # each with the groups that it is in
     groups: tuple[str, ...]
@@ -35,6 +37,7 @@ class MeshBoundary:
 
 
 def read_mesh_boundary(path: Path) -> MeshBoundary:
+    """Read a plane Gmsh mesh of order 1 or 2. Any other file raises `InputError`."""
     content = read_bytes(path, limits.MESH_FILE_BYTES)
     try:
         return _boundary(read_gmsh(content), path, content)
@@ -46,11 +49,8 @@ def read_mesh_boundary(path: Path) -> MeshBoundary:
 
 
 def _boundary(mesh: GmshMesh, path: Path, content: bytes) -> MeshBoundary:
-    if others := {block.type for block in mesh.blocks} - {
-        "vertex",
-        *_CELL_NODE_ORDER,
-        *_LINE_NODE_ORDER,
-    }:
+    supported = {"vertex", *_CELL_NODE_ORDER, *_LINE_NODE_ORDER}
+    if others := {block.type for block in mesh.blocks} - supported:
         raise InputError(f"{path} has {min(others)} cells. Only plane meshes of order 1 or 2 work.")
     # A cell in two physical groups is listed twice.
     cells = {
@@ -78,14 +78,15 @@ def _boundary(mesh: GmshMesh, path: Path, content: bytes) -> MeshBoundary:
         for name, parts in mesh.curves.items()
     }
     edges = {
-        edge: frozenset(name for name, members in groups.items() if edge in members)
+        edge: frozenset(name for name, group_edges in groups.items() if edge in group_edges)
         for edge, count in uses.items()
         if count == 1
     }
-    faults = {  # format 2.2 gives the tag 0 to cells that are in no group
+    # Format 2.2 gives the tag 0 to cells that are in no group.
+    faults = {
         name: f"The physical curve '{name}' in {path} {fault}"
-        for name, members in groups.items()
-        if name != "0" and (fault := _group_error(members, set(edges), mesh.points))
+        for name, group_edges in groups.items()
+        if name != "0" and (fault := _group_error(group_edges, set(edges), mesh.points))
     }
     return MeshBoundary(
         mesh.points[:, :2], edges, tuple(filter(groups.get, groups)), faults, content
@@ -96,13 +97,14 @@ def _edges(nodes: tuple[int, ...]) -> list[Edge]:
     return [(min(pair), max(pair)) for pair in pairwise(nodes)]
 
 
-def _group_error(members: set[Edge], boundary: set[Edge], points: np.ndarray) -> str:
-    if not members:
+def _group_error(group_edges: set[Edge], boundary: set[Edge], points: np.ndarray) -> str:
+    """Return why a physical curve cannot name a piece of the boundary, or "" if it can."""
+    if not group_edges:
         return (
             "has no cells. In format 2.2, Mesh.SaveAll drops the groups: save without it, or in "
             "format 4.1."
         )
-    if inner := members - boundary:
+    if inner := group_edges - boundary:
         x, y = points[list(min(inner)), :2].mean(axis=0)
         return (
             f"has {len(inner)} edges that are not on the boundary, as at x = {x:.4g}, y = {y:.4g}. "

@@ -1,4 +1,4 @@
-"""What a user says of a file that cannot speak for itself, and giving its arrays our names."""
+"""The user's hints about a file, and matching its arrays to the problem's names."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -19,14 +19,26 @@ _TIME_ALIASES = ("time", "timestamp", "datetime", "date time", "date/time", "dat
 
 @dataclass(frozen=True)
 class Hints:
-    """What a file leaves unsaid.
+    """What a file does not say about itself: its names, axes, encoding and units.
 
-    `names` maps ours to the file's. `axes` is an order, such as `N,x,y,t`. `centring` is `nodes` or
-    `cells`. `encoding` is that of a table's text, and `sheet` names one in a workbook.
+    Every attribute is optional. Pass hints wherever a file is read, as in `Hints(names={"u":
+    "temperature"}, scale={"t": 60})`.
 
-    `scale` maps our names to factors from the file's units to the problem's: `{"t": 60}` is for a
-    file in minutes and a problem in seconds. Timestamps count seconds. `at_scale` replaces it for
-    the file of points to answer at. `time_origin` is the date and time at which t = 0.
+    Attributes:
+        names: The file's name for each of the problem's, where they differ.
+        axes: The order of an array's axes, such as `"N,x,y,t"`, from `N` (the samples), `t`, `x`,
+            `y`, `z` and `point`. It is needed where the shape fits more than one order.
+        centring: `"nodes"` or `"cells"`: where the evenly spaced values lie, in a file that has
+            no coordinates.
+        encoding: The encoding of a table's text. The default is UTF-8.
+        sheet: The name of a workbook's sheet.
+        scale: Factors from the file's units to the problem's, by the problem's names. `{"t": 60}`
+            is for a file in minutes and a problem in seconds. Timestamps count seconds.
+        at_scale: The same as `scale`, for the file of points at which to evaluate.
+        time_origin: The date and time at which t = 0, as a `datetime` or in ISO 8601.
+
+    Raises:
+        InputError: If a centring, axis, encoding, factor or time origin is not valid.
     """
 
     names: Mapping[str, str] = field(default_factory=dict)
@@ -65,23 +77,28 @@ class Hints:
 
     @property
     def order(self) -> tuple[str, ...]:
+        """`axes` as a tuple of names, which is empty if none are given."""
         listed = self.axes.split(",") if isinstance(self.axes, str) else self.axes or ()
         return tuple(axis.strip() for axis in listed)
 
 
 def aliases_of(name: str) -> list[str]:
-    """Its own, and those of loggers and well-known data sets."""
+    """Return the spellings of a name: its own, then those of loggers and well-known data sets."""
     return [name, f"{name}-coordinate", f"{name}sol", *_TIME_ALIASES * (name == "t")]
 
 
 def match_alias(name: str, others: Iterable[str], taken: Collection[str]) -> str | None:
-    """The one of `others` that means `name`, by the first of its spellings that is there."""
+    """Return the one of `others` that means `name`, by the first alias that is there, or None.
+
+    An alias that is itself a name in `taken` is skipped.
+    """
     others = list(others)
-    free = (spelt for spelt in aliases_of(name) if spelt == name or spelt not in taken)
-    return next(filter(None, (match_name(spelt, others, taken) for spelt in free)), None)
+    free = (alias for alias in aliases_of(name) if alias == name or alias not in taken)
+    return next(filter(None, (match_name(alias, others, taken) for alias in free)), None)
 
 
 def find_alias(columns: Columns, name: str, taken: Collection[str]) -> str:
+    """Return the file's name for `name`, or raise `InputError` with the nearest that it has."""
     return match_alias(name, columns.names, taken) or columns.find(name, taken)
 
 
@@ -92,9 +109,15 @@ def rename_columns(
     sought: Collection[str],
     used: Collection[str] | None = None,
 ) -> Columns:
-    """`sought` are the functions that the file should hold. Other arrays keep their names.
+    """Give a file's arrays the problem's names. Other arrays keep their own.
 
-    Only the `used` names are looked for, which by default are all that are `known`.
+    Args:
+        columns: The file's arrays.
+        known: All the problem's names.
+        hints: Its `names` come before any alias.
+        sought: The functions that the file should hold. If just one is not found, it is taken to
+            be the array of a `.npy` file, or an array called `tensor`.
+        used: The names to look for. The default is all that are `known`.
     """
     for name in hints.names:
         if name not in known:
@@ -112,33 +135,33 @@ def rename_columns(
     for name in (name for name in used if name not in hints.names):
         if found := match_alias(name, (n for n in names if n not in ours), known):
             ours[found] = name
-    lacking = [name for name in sought if name not in ours.values()]
+    missing = [name for name in sought if name not in ours.values()]
     nameless = columns.names if columns.source.lower().endswith(".npy") else ["tensor"]
-    if len(lacking) == 1 and nameless[0] in columns.arrays:
-        ours.setdefault(nameless[0], lacking[0])
+    if len(missing) == 1 and nameless[0] in columns.arrays:
+        ours.setdefault(nameless[0], missing[0])
     # An array whose name went to another is kept, since a table's columns may pass through.
     displaced = [name for name in columns.names if name in ours.values() and name not in ours]
-    kept = {name: name for name in columns.names} | ours
-    kept |= {name: unused_name(name, {*columns.names, *known}) for name in displaced}
+    new_names = {name: name for name in columns.names} | ours
+    new_names |= {name: unused_name(name, {*columns.names, *known}) for name in displaced}
     metadata = {name: columns.metadata_of(name) for name in columns.names}
     metadata |= {name: replace(metadata[name], optional=True) for name in displaced}
 
-    def moved(parts: Mapping[str, Any]) -> dict[str, Any]:
-        return {kept[name]: part for name, part in parts.items()}
+    def renamed(parts: Mapping[str, Any]) -> dict[str, Any]:
+        return {new_names[name]: part for name, part in parts.items()}
 
     foreign = any(theirs.endswith("sol") and theirs != name for theirs, name in ours.items())
     return replace(
         columns,
-        arrays=_drop_extra_time(moved(columns.arrays), "t-coordinate" in ours),
-        metadata=moved(metadata),
-        dimensions=moved(columns.dimensions),
+        arrays=_drop_extra_time(renamed(columns.arrays), "t-coordinate" in ours),
+        metadata=renamed(metadata),
+        dimensions=renamed(columns.dimensions),
         canonical_order=columns.canonical_order and not foreign,
     )
 
 
 def _drop_extra_time(arrays: dict[str, Any], applies: bool) -> dict[str, Any]:
-    """PDEBench lists one time more than it has frames."""
-    frames = {shape[1] for shape in map(np.shape, arrays.values()) if len(shape) > 2}
-    if applies and frames == {math.prod(np.shape(arrays["t"])) - 1}:
+    """Drop the last time if there is one more than there are snapshots, as in PDEBench."""
+    snapshot_counts = {shape[1] for shape in map(np.shape, arrays.values()) if len(shape) > 2}
+    if applies and snapshot_counts == {math.prod(np.shape(arrays["t"])) - 1}:
         return arrays | {"t": np.ravel(np.asarray(arrays["t"]))[:-1]}
     return arrays

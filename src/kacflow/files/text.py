@@ -1,4 +1,4 @@
-"""Text files: UTF-8, unless the user names another encoding."""
+"""Reading files of bounded size. Text is UTF-8, unless the user names another encoding."""
 
 from pathlib import Path
 
@@ -11,10 +11,14 @@ ENCODING_ADVICE = (
 
 
 def read_text(
-    path: Path, most_bytes: int, encoding: str | None = None, advice: str = ENCODING_ADVICE
+    path: Path, max_bytes: int, encoding: str | None = None, advice: str = ENCODING_ADVICE
 ) -> str:
-    """Without a byte-order mark, and with one kind of line end."""
-    content, encoding = read_bytes(path, most_bytes), encoding or "UTF-8"
+    """Return a file's text, without a byte-order mark and with Unix line ends.
+
+    If it cannot be decoded, the `InputError` ends with `advice`.
+    """
+    content = read_bytes(path, max_bytes)
+    encoding = encoding or "UTF-8"
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as fault:
@@ -30,12 +34,13 @@ def read_text(
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_bytes(path: Path, most_bytes: int) -> bytes:
+def read_bytes(path: Path, max_bytes: int) -> bytes:
+    """Return a file's content, or raise `InputError` if it is unreadable or too large."""
     try:
         with path.open("rb") as stream:
-            content = stream.read(most_bytes + 1)
+            content = stream.read(max_bytes + 1)
     except OSError as fault:
         raise InputError(f"Cannot read {path}: {fault.strerror}.") from fault
-    if len(content) > most_bytes:
-        raise InputError(f"{path} is past the limit of {most_bytes // 2**20} MiB.")
+    if len(content) > max_bytes:
+        raise InputError(f"{path} is past the limit of {max_bytes // 2**20} MiB.")
     return content

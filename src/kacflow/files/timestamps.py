@@ -38,6 +38,7 @@ ErrorFactory = Callable[[int, str], InputError]  # from a row, and what is wrong
 
 
 def read_origin(written: object) -> datetime:
+    """Parse a time origin, which is a `datetime` or text in ISO 8601."""
     try:
         return datetime.fromisoformat(str(written))
     except ValueError:
@@ -47,11 +48,15 @@ def read_origin(written: object) -> datetime:
 
 
 def is_clock(cell: str) -> bool:
+    """Return whether a cell is a time of day or a duration, with no date."""
     return bool(_DURATION.fullmatch(cell) or re.fullmatch(_CLOCK, cell, re.IGNORECASE))
 
 
 def parse_durations(cells: list[str], refusal: ErrorFactory) -> np.ndarray:
-    """In seconds, from a stopwatch's h:mm:ss. A time of day could be read in two ways."""
+    """Return the seconds in a stopwatch's h:mm:ss.
+
+    They must count from 0:00:00, or they could as well be times of day, and are refused.
+    """
     parts = [_DURATION.fullmatch(cell) for cell in cells]
     seconds = [
         3600 * int(p[1]) + 60 * int(p[2]) + float(p[3].replace(",", ".")) for p in parts if p
@@ -68,7 +73,7 @@ def parse_durations(cells: list[str], refusal: ErrorFactory) -> np.ndarray:
 def seconds_since_origin(
     cells: list[str], origin: datetime | None, refusal: ErrorFactory
 ) -> tuple[np.ndarray, datetime]:
-    """Seconds since `origin`, which is by default the earliest of them; and that origin."""
+    """Return the timestamps' seconds since `origin`, and that origin: by default the earliest."""
     import pandas as pd  # slow to import, and seldom needed
 
     def style(cell: str) -> tuple[bool, ...]:
@@ -94,7 +99,7 @@ def seconds_since_origin(
 
 
 def _day_comes_first(cells: list[str], origin: datetime | None, refusal: ErrorFactory) -> bool:
-    """By a day past the 12th, by dots between the parts, or by the origin's date."""
+    """Decide if dates are day first: by a day past the 12th, by dots, or by the origin's date."""
     parts = [part for cell in cells if (part := _YEAR_LAST.match(cell))]
     pairs = np.array([(int(part[1]), int(part[3])) for part in parts])
     past = pairs > 12
@@ -103,8 +108,10 @@ def _day_comes_first(cells: list[str], origin: datetime | None, refusal: ErrorFa
     if past.any() or parts[0][2] == "." or (pairs[:, 0] == pairs[:, 1]).all():
         return not past[:, 1].any()
     if origin:
-        own = (origin.day, origin.month)
-        day, month = ((pairs == order).all(axis=1).any() for order in (own, own[::-1]))
+        origin_pair = (origin.day, origin.month)
+        day, month = (
+            (pairs == order).all(axis=1).any() for order in (origin_pair, origin_pair[::-1])
+        )
         if day != month:
             return bool(day)
     raise refusal(
@@ -115,7 +122,10 @@ def _day_comes_first(cells: list[str], origin: datetime | None, refusal: ErrorFa
 
 
 def read_epoch(unit: str) -> tuple[float, datetime] | None:
-    """For a unit such as `hours since 2024-03-01`: its length in seconds, and its start."""
+    """Parse a unit such as `hours since 2024-03-01` into its length in seconds and its start.
+
+    Returns None for any other unit, and for a calendar that is not the Gregorian.
+    """
     if not (parts := _CF_TIME_UNIT.fullmatch(unit)) or parts[1].lower() not in _SECONDS_PER_UNIT:
         return None
     import pandas as pd
@@ -123,13 +133,11 @@ def read_epoch(unit: str) -> tuple[float, datetime] | None:
     # Before the Gregorian calendar, and in a model's own calendar, days are counted otherwise.
     known = re.match(r"(1[6-9]|2\d)\d\d-", parts[2]) and "calendar" not in parts[2]
     start = pd.to_datetime(parts[2], format="mixed", errors="coerce") if known else pd.NaT
-    return (
-        None
-        if start is pd.NaT
-        else (_SECONDS_PER_UNIT[parts[1].lower()], start.to_pydatetime(False))
-    )
+    if start is pd.NaT:
+        return None
+    return _SECONDS_PER_UNIT[parts[1].lower()], start.to_pydatetime(False)
 
 
 def in_utc(moment: datetime) -> datetime:
-    """One with no time zone is read as UTC, so that the machine's own zone has no effect."""
+    """Read a moment with no time zone as UTC, so that the machine's own zone has no effect."""
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

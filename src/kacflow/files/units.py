@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from kacflow.defaults import files as defaults
 from kacflow.errors import InputError, suggest, warn_input
 from kacflow.files import timestamps
 from kacflow.files.arrays import real_array
@@ -22,13 +23,7 @@ from kacflow.files.tables.numerals import NA_VALUES, CellKind, read_cell
 
 _NO_UNIT = ("", "1", "-", "none", "dimensionless")
 _SI = ("s", "sec", "second", "seconds", "m", "meter", "meters", "metre", "metres")
-# A range that is this many times too large, or too small, suggests another unit. Hours and days
-# differ by 24. Seconds and metres are likelier to be the problem's own: they are 1/60 of a minute,
-# and 1000 millimetres.
-_MISMATCH_RATIOS, _SI_MISMATCH_RATIOS = (20, 20), (50, 500)
 _DATE_HEADING = re.compile(r"date.*|timestamp", re.IGNORECASE)
-_RANGE_RTOL = 1e-4  # as a share of the domain
-_MIN_COVERAGE = 0.45  # two cell centres cover a half
 
 Ranges = Mapping[str, tuple[float, float]]
 
@@ -43,15 +38,19 @@ class DeclaredUnit:
     high: float = np.nan
 
     def fits(self, span: tuple[float, float], within: bool, across: bool) -> bool:
-        """Whether the range could be in the units of `span`."""
+        """Return whether the range could be in the units of `span`.
+
+        It may also be required to lie `within` the span, or to cover enough of it (`across`).
+        """
         low, high = span
-        length, slack = high - low, _RANGE_RTOL * (high - low)
-        larger, smaller = (
-            _SI_MISMATCH_RATIOS if self.unit.split(" since ")[0] in _SI else _MISMATCH_RATIOS
-        )
+        length = high - low
+        slack = defaults.RANGE_RTOL * length
+        is_si = self.unit.split(" since ")[0] in _SI
+        ratios = defaults.SI_UNIT_MISMATCH_RATIOS if is_si else defaults.UNIT_MISMATCH_RATIOS
+        larger, smaller = ratios
         if within and (self.low < low - slack or self.high > high + slack):
             return False
-        if across and self.high - self.low < _MIN_COVERAGE * length:
+        if across and self.high - self.low < defaults.MIN_COVERAGE * length:
             return False
         tiny = max(-self.low, self.high) < max(-low, high) / smaller and self.high > self.low
         apart = self.low > high + slack or self.high < low - slack
@@ -60,7 +59,7 @@ class DeclaredUnit:
 
 @dataclass(frozen=True)
 class UnitAssumptions:
-    """What was taken for granted in reading one file."""
+    """What was assumed about units and dates in reading one file."""
 
     source: str
     declared_units: tuple[DeclaredUnit, ...]
@@ -74,22 +73,14 @@ class UnitAssumptions:
         Coordinates in `within` must lie in their span, and those in `across` must cover it.
         """
         within, across = set(within), set(across)
-        for one in (
-            one for one in self.declared_units if one.name in spans and one.low <= one.high
-        ):
-            if not one.fits(span := spans[one.name], one.name in within, one.name in across):
-                dated = f" Give the date and time at t = 0 with {timestamps.TIME_ORIGIN_OPTION}."
-                raise InputError(
-                    f"{self.source} gives {one.name} in {one.unit}, from {one.low:g} to "
-                    f"{one.high:g}, and the problem's {one.name} runs from {span[0]:g} to "
-                    f"{span[1]:g}. Give the factor to the problem's unit with "
-                    f"{self.option.format(one.name)}. It is 1 if the units are the same."
-                    + dated
-                    * (" since " in one.unit)
-                )
-        sentences = [f"In {self.source}, t = 0 is taken to be {self.time_origin_note}."] * bool(
-            self.time_origin_note
-        )
+        for declared in self.declared_units:
+            name = declared.name
+            has_range = name in spans and declared.low <= declared.high
+            if has_range and not declared.fits(spans[name], name in within, name in across):
+                raise self._mismatch_error(declared, spans[name])
+        sentences = []
+        if self.time_origin_note:
+            sentences.append(f"In {self.source}, t = 0 is taken to be {self.time_origin_note}.")
         if units := list(dict.fromkeys(f"{one.name} in {one.unit}" for one in self.declared_units)):
             sentences.append(
                 f"{self.source} gives {', '.join(units)}. The problem is taken to use the same "
@@ -97,6 +88,17 @@ class UnitAssumptions:
             )
         if sentences:
             warn_input(" ".join(sentences))
+
+    def _mismatch_error(self, declared: DeclaredUnit, span: tuple[float, float]) -> InputError:
+        message = (
+            f"{self.source} gives {declared.name} in {declared.unit}, from {declared.low:g} to "
+            f"{declared.high:g}, and the problem's {declared.name} runs from {span[0]:g} to "
+            f"{span[1]:g}. Give the factor to the problem's unit with "
+            f"{self.option.format(declared.name)}. It is 1 if the units are the same."
+        )
+        if " since " in declared.unit:
+            message += f" Give the date and time at t = 0 with {timestamps.TIME_ORIGIN_OPTION}."
+        return InputError(message)
 
 
 def convert_units(
@@ -107,9 +109,18 @@ def convert_units(
     option: str,
     episodes: bool = False,
 ) -> tuple[Columns, UnitAssumptions]:
-    """`meanings` maps each array that is used to our name for it, and `scale` has factors by name.
+    """Scale a file's arrays to the problem's units, and count its times from t = 0.
 
-    With `episodes` and no origin, each input's timestamps count from its own earliest.
+    Args:
+        columns: The file's arrays.
+        meanings: The problem's name for each array that is used.
+        scale: The factors, by either name.
+        time_origin: The date and time at t = 0, if it is known.
+        option: How a user gives a factor, with {} for the name. It is for messages.
+        episodes: Whether, with no origin, each sample's timestamps count from its own earliest.
+
+    Returns:
+        The converted arrays, and the assumptions, to be checked once the domain is known.
     """
     stated, origin, start = [], None, ""
     for name, ours in meanings.items():
@@ -131,14 +142,19 @@ def convert_units(
     return columns, UnitAssumptions(columns.source, tuple(stated), option, origin, start)
 
 
-def check_scale_names(scale: Iterable[str], known: Iterable[str], place: str) -> None:
+def check_scale_names(scale: Iterable[str], known: Iterable[str], location: str) -> None:
+    """Refuse a factor for a name that is not read, since it would silently do nothing."""
     known = list(known)
     for name in scale:
         if name not in known:
-            raise InputError(f"{place} names '{name}', which is not read. {suggest(name, known)}")
+            raise InputError(
+                f"{location} names '{name}', which is not read. {suggest(name, known)}"
+            )
 
 
 def _shift_and_scale(columns: Columns, name: str, zero: float, factor: float) -> Columns:
+    """Replace an array by (values - zero) * factor. A lazy array stays lazy."""
+
     def apply(values: Any) -> np.ndarray:
         with np.errstate(over="ignore"):  # an infinite value is refused where it is used
             return (np.asarray(values, float) - zero) * factor
@@ -154,14 +170,18 @@ def _shift_and_scale(columns: Columns, name: str, zero: float, factor: float) ->
 def _convert_times(
     columns: Columns, name: str, origin: datetime | None, episodes: bool
 ) -> tuple[Columns, str, datetime | None, str]:
-    """With t counted from the origin. Also its unit, that origin, and any that was assumed."""
+    """Count the times in the array `name` from the origin.
+
+    Returns:
+        The new columns, the times' unit, the origin, and the origin in words if it was assumed.
+    """
     unit = columns.metadata_of(name).unit
     if has_timestamps(columns, name):
         return _from_timestamps(columns, name, origin, episodes)
     heading = columns.metadata_of(name).heading
     if _DATE_HEADING.fullmatch(heading) and columns.line_numbers is not None:
         values = columns.read_with_nan(name)
-        if np.fmin.reduce(values) > 1e4:
+        if np.fmin.reduce(values) > defaults.MIN_DATE_CODE:
             row = int(np.nanargmin(values))
             raise InputError(
                 f"{columns.location(row)}: {values[row]:.15g} under '{heading}' may be a program's "
@@ -182,7 +202,7 @@ def _convert_times(
 
 
 def has_timestamps(columns: Columns, name: str) -> bool:
-    """By its first cell that is not a gap."""
+    """Return whether a column's first cell that is not a gap is a date or a time."""
     cells = columns.metadata_of(name).cells
     kinds = (read_cell(cell)[0] for cell in (() if cells is None else cells))
     return next(filter(None, kinds), None) == CellKind.TIMESTAMP
@@ -191,9 +211,11 @@ def has_timestamps(columns: Columns, name: str) -> bool:
 def _from_timestamps(
     columns: Columns, name: str, origin: datetime | None, episodes: bool
 ) -> tuple[Columns, str, datetime | None, str]:
+    """Convert a column of timestamps to seconds. It returns what `_convert_times` does."""
     cells = _cells_with_dates(columns, name)
     rows = [row for row, cell in enumerate(cells) if cell.lower() not in NA_VALUES]
-    stamps, seconds = [cells[row] for row in rows], np.full(len(cells), np.nan)
+    stamps = [cells[row] for row in rows]
+    seconds = np.full(len(cells), np.nan)
 
     def refusal(index: int, why: str) -> InputError:
         heading = columns.metadata_of(name).heading
@@ -209,10 +231,11 @@ def _from_timestamps(
         return columns.with_values(name, seconds), "seconds", None, ""
     seconds[rows], found = timestamps.seconds_since_origin(stamps, origin, refusal)
     labels = match_name(SAMPLE_DIM, columns.names) if episodes and not origin else None
-    if labels and (owners := columns.metadata_of(labels).cells) is not None:
-        _, owners = np.unique([cell.strip() for cell in owners], return_inverse=True)
-        np.fmin.at(starts := np.full(owners.max() + 1, np.nan), owners, seconds)
-        seconds = np.round(seconds - starts[owners], 6)
+    if labels and (label_cells := columns.metadata_of(labels).cells) is not None:
+        _, sample_of_row = np.unique([cell.strip() for cell in label_cells], return_inverse=True)
+        starts = np.full(sample_of_row.max() + 1, np.nan)
+        np.fmin.at(starts, sample_of_row, seconds)
+        seconds = np.round(seconds - starts[sample_of_row], 6)
         start = "each input's earliest timestamp"
         return columns.with_values(name, seconds), "seconds since each start", None, start
     start = "" if origin else f"the earliest timestamp, {found}"
@@ -220,7 +243,7 @@ def _from_timestamps(
 
 
 def _cells_with_dates(columns: Columns, name: str) -> list[str]:
-    """Its cells, each after its date if a logger keeps that in a column of its own."""
+    """Return a column's cells, each after its date if a logger keeps that in another column."""
     cells = [cell.strip() for cell in columns.metadata_of(name).cells]  # type: ignore[union-attr]
     date = match_name("date", set(columns.names) - {name})
     if date is None or not has_timestamps(columns, date):

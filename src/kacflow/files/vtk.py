@@ -41,13 +41,15 @@ def _pieces_in(folder: Path) -> list[Path]:
 
 
 def to_vtk(job: WriteJob) -> Callable[[], None]:
-    """An index for ParaView, and a folder with a file for each input and time.
+    """Write an index for ParaView, and a folder with a file for each sample and time.
 
-    The new files have new names, so the old index stays whole until it is replaced.
+    The new files have new names, so the old index stays valid until it is replaced. The function
+    that is returned deletes the old files.
     """
     import meshio
 
-    first, token = job.first, secrets.token_hex(4)
+    first = job.first
+    token = secrets.token_hex(4)
     folder = _vtk_folder(job.destination)
     times = first["t"] if first.dimensions.get("t") == ("t",) else np.zeros(1)
     if job.count * len(times) > limits.VTK_FILES:
@@ -55,54 +57,55 @@ def to_vtk(job: WriteJob) -> Callable[[], None]:
             f"{job.destination} would need {job.count * len(times)} files, past the limit of "
             f"{limits.VTK_FILES}. Use --summary, or another format."
         )
-    points, cells = _mesh(first, len(times))
+    points, cells = _mesh(first)
     root = ElementTree.Element("VTKFile", type="Collection", version="0.1")
     collection = ElementTree.SubElement(root, "Collection")
     pieces = job.temp_path.parent
-    for done, part in job.parts():
-        names = [name for name in part if name.isidentifier() and part[name].dtype != object]
-        frames = {name: part.broadcast(name) for name in names if name not in (*"xyzt", SAMPLE_DIM)}
-        for member, frame in product(range(part.sizes.get(SAMPLE_DIM, 1)), range(len(times))):
-            index = (member,) * (SAMPLE_DIM in part.sizes) + (frame,) * ("t" in part.sizes)
-            data = {name: values[index].ravel().astype(float) for name, values in frames.items()}
-            name = f"{token}-{done + member}-{frame}.vtu"
+    for start, batch in job.batches():
+        names = [name for name in batch if name.isidentifier() and batch[name].dtype != object]
+        fields = {n: batch.broadcast(n) for n in names if n not in (*"xyzt", SAMPLE_DIM)}
+        for sample, snapshot in product(range(batch.sizes.get(SAMPLE_DIM, 1)), range(len(times))):
+            index = (sample,) * (SAMPLE_DIM in batch.sizes) + (snapshot,) * ("t" in batch.sizes)
+            data = {name: values[index].ravel().astype(float) for name, values in fields.items()}
+            name = f"{token}-{start + sample}-{snapshot}.vtu"
             meshio.vtu.write(pieces / name, meshio.Mesh(points, cells, data))
-            place = {"timestep": repr(float(times[frame])), "part": str(done + member)}
-            ElementTree.SubElement(collection, "DataSet", place, file=f"{folder.name}/{name}")
+            entry = {"timestep": repr(float(times[snapshot])), "part": str(start + sample)}
+            ElementTree.SubElement(collection, "DataSet", entry, file=f"{folder.name}/{name}")
     ElementTree.ElementTree(root).write(job.temp_path, "utf-8", xml_declaration=True)
     folder.mkdir(exist_ok=True)
     earlier = _pieces_in(folder)
     for piece in pieces.glob("*.vtu"):
         piece.replace(folder / piece.name)
 
-    def tidy() -> None:
+    def delete_earlier() -> None:
         for path in earlier:
             path.unlink()
 
-    return tidy
+    return delete_earlier
 
 
-def _mesh(part: DimensionedArrays, frames: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    space = {key: size for key, size in part.sizes.items() if key not in (SAMPLE_DIM, "t")}
-    numeric = {name for name in part if part[name].dtype != object}
-    if "t" in numeric and "t" not in part.sizes and np.ptp(part["t"]) > 0:
+def _mesh(batch: DimensionedArrays) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Return the points, shape (points, 3), and the cells that join them, by meshio's type."""
+    space = {key: size for key, size in batch.sizes.items() if key not in (SAMPLE_DIM, "t")}
+    numeric = {name for name in batch if batch[name].dtype != object}
+    if "t" in numeric and "t" not in batch.sizes and np.ptp(batch["t"]) > 0:
         raise InputError("A VTK series needs the same points at every time. Use --times.")
     if not numeric & set("xyz"):
         raise InputError("A VTK file needs points in space. Use another format.")
     numbers = np.arange(math.prod(space.values()))
-    leading = (0,) * (len(part.sizes) - len(space))
+    leading = (0,) * (len(batch.sizes) - len(space))
     points = np.column_stack(
         [
-            part.broadcast(axis)[leading].ravel() if axis in numeric else 0.0 * numbers
+            batch.broadcast(axis)[leading].ravel() if axis in numeric else 0.0 * numbers
             for axis in "xyz"
         ]
     )
-    if (triangles := part.triangles()) is not None:
+    if (triangles := batch.triangles()) is not None:
         return points, {"triangle": triangles}
     if not set(space) <= set("xyz") or len(numbers) == 1:
         return points, {"vertex": numbers[:, None]}
     # Cells join neighbours in rising order, since a falling axis would turn them inside out.
-    rising = np.ix_(*(np.argsort(part[axis]) for axis in space))
+    rising = np.ix_(*(np.argsort(batch[axis]) for axis in space))
     grid = numbers.reshape(*space.values())[rising].squeeze()
     kind, corners = list(_CORNERS.items())[grid.ndim]
     shifted = [grid[tuple(slice(i, i - 1 or None) for i in corner)] for corner in corners]

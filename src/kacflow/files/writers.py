@@ -1,4 +1,4 @@
-"""Writing results a few inputs at a time, so that memory does not grow with their number."""
+"""Writing results a batch of samples at a time, so that memory does not grow with their number."""
 
 import math
 from collections.abc import Iterator
@@ -17,42 +17,56 @@ _CHUNK_ROWS = 2**16
 
 @dataclass(frozen=True, eq=False)
 class WriteJob:
+    """What a writer is given.
+
+    Attributes:
+        destination: Where the file will end up.
+        temp_path: Where to write it.
+        first: The first batch, which shows the names, dimensions and types of all.
+        rest: The other batches, which can be iterated once.
+        count: The number of samples in all the batches together.
+    """
+
     destination: Path
     temp_path: Path
     first: DimensionedArrays
     rest: Iterator[DimensionedArrays]
     count: int
 
-    def parts(self) -> Iterator[tuple[int, DimensionedArrays]]:
-        """Each with the index of its first input."""
-        done = 0
-        for part in chain([self.first], self.rest):
-            yield done, part
-            done += part.sizes.get(SAMPLE_DIM, 1)
+    def batches(self) -> Iterator[tuple[int, DimensionedArrays]]:
+        """Yield each batch after the index of its first sample."""
+        start = 0
+        for batch in chain([self.first], self.rest):
+            yield start, batch
+            start += batch.sizes.get(SAMPLE_DIM, 1)
 
 
 def to_npz(job: WriteJob) -> None:
-    rows = (part.per_sample() for _, part in job.parts())
+    """Write a NumPy archive, with one entry for each array."""
+    rows = (batch.per_sample() for _, batch in job.batches())
     write_npz(job.temp_path, job.first.per_sample(False), rows, job.count)
 
 
 def to_csv(job: WriteJob) -> None:
-    """A row for each input, time and point."""
-    for done, part in job.parts():
-        written = {name: part.verbatim.get(name, (name, part[name])) for name in part}
-        columns = {name: part.broadcast(name, own[1]) for name, own in written.items() if own}
-        shape = tuple(part.sizes.values())
-        if SAMPLE_DIM in part.sizes:
-            numbers = done + np.arange(shape[0]).reshape(-1, *[1] * (len(shape) - 1))
+    """Write a table, with a row for each sample, time and point."""
+    for start, batch in job.batches():
+        written = {name: batch.verbatim.get(name, (name, batch[name])) for name in batch}
+        columns = {
+            name: batch.broadcast(name, column[1]) for name, column in written.items() if column
+        }
+        shape = tuple(batch.sizes.values())
+        if SAMPLE_DIM in batch.sizes:
+            numbers = start + np.arange(shape[0]).reshape(-1, *[1] * (len(shape) - 1))
             columns = {SAMPLE_DIM: np.broadcast_to(numbers, shape)} | columns
         headings = [(written.get(name) or (name,))[0] for name in columns]
         for first in range(0, math.prod(shape), _CHUNK_ROWS):
             rows = slice(first, first + _CHUNK_ROWS)
-            some = {name: values.flat[rows] for name, values in columns.items()}
-            append_rows(job.temp_path, some, headings)
+            chunk = {name: values.flat[rows] for name, values in columns.items()}
+            append_rows(job.temp_path, chunk, headings)
 
 
 def to_netcdf(job: WriteJob) -> None:
+    """Write a NetCDF 4 file, with named dimensions. Booleans become bytes."""
     import h5netcdf
     import h5py
 
@@ -67,6 +81,6 @@ def to_netcdf(job: WriteJob) -> None:
             )
             if SAMPLE_DIM not in first.dimensions[name]:
                 variable[...] = values
-        for done, part in job.parts():
-            for name, values in part.per_sample().items():
-                file[name][done : done + len(values)] = values
+        for start, batch in job.batches():
+            for name, values in batch.per_sample().items():
+                file[name][start : start + len(values)] = values

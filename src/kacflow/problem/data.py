@@ -25,7 +25,13 @@ TRAINING_DATA_KEYS = ("inputs", "solutions")  # the keys of [training] that name
 
 @dataclass(eq=False)
 class DataFiles:
-    """`kept` is by the place of each file's name, such as `observations.file`."""
+    """Opens the files that a problem names, and keeps what is used of them.
+
+    Attributes:
+        folder: The folder from which relative paths start.
+        root: The problem's top table, whose `encoding` and `time_origin` apply to every file.
+        embedded: What is used of each file, by its dotted key, such as `observations.file`.
+    """
 
     folder: Path
     root: Table
@@ -40,12 +46,13 @@ class DataFiles:
         return next((one.time_origin for one, _ in self._unit_assumptions if one.time_origin), None)
 
     def path(self, table: Table, key: str) -> Path:
+        """Return the path of the file that an entry names."""
         if "\0" in table.text(key):
             raise table.error(key, "is not the name of a file.")
         return self.folder / table.text(key)
 
     def hints(self, table: Table) -> Hints:
-        """What a table of the problem says of the file that it names."""
+        """Return what a table of the problem says about the file that it names."""
         encoded = table if "encoding" in table else self.root
         scale = table.table("scale")
         return Hints(
@@ -57,16 +64,16 @@ class DataFiles:
         )
 
     def training_files(self) -> Iterator[tuple[Path, Table]]:
-        """The files that `[training]` names, each with what is said of it."""
+        """Yield each file that `[training]` names, with the table that says how to read it."""
         training = self.root.table("training")
         for key in (key for key in TRAINING_DATA_KEYS if key in training):
-            own = file_entry(training, key)
-            yield self.path(own, "file"), own
+            entry = file_entry(training, key)
+            yield self.path(entry, "file"), entry
 
-    def columns(self, table: Table, wanted: Collection[str], key: str = "file") -> Columns:
-        """From the file that the table names, or from its `values`."""
+    def columns(self, table: Table, expected: Collection[str], key: str = "file") -> Columns:
+        """Return the arrays in the file that the table names, or in its inline `values`."""
         if "values" not in table:
-            return read_columns(self.path(table, key), wanted, self.hints(table))
+            return read_columns(self.path(table, key), expected, self.hints(table))
         if key in table:
             raise table.error("values", f"cannot be used with '{key}'. Give one or the other.")
         listed = table.table("values")
@@ -86,17 +93,22 @@ class DataFiles:
         within: bool = False,
         episodes: bool = False,
     ) -> Columns:
-        """In the problem's units. `meanings` maps each array that is used to our name for it.
+        """Convert arrays to the problem's units, and keep the assumptions for `check_units`.
 
-        Its points must lie `within` the domain, or else reach across it. `episodes` are examples
-        that each start at t = 0, whatever their dates.
+        Args:
+            table: The table that names the file, and gives its `scale`.
+            columns: The file's arrays.
+            meanings: The problem's name for each array that is used.
+            within: Whether the points must lie within the domain. Otherwise they must cover it.
+            episodes: Whether these are examples that each start at t = 0, whatever their dates.
         """
-        hints, place = self.hints(table), table.location_of("scale")
+        hints = self.hints(table)
+        location = table.location_of("scale")
         bare = (split_unit(name)[0] for name in meanings)
-        check_scale_names(hints.scale, [*meanings.values(), *meanings, *bare], place)
+        check_scale_names(hints.scale, [*meanings.values(), *meanings, *bare], location)
         dated = hints.time_origin and not (episodes and columns.line_numbers is not None)
         origin = self.time_origin if dated else None
-        option = f"{place}.{{}} = FACTOR"
+        option = f"{location}.{{}} = FACTOR"
         columns, assumed = convert_units(columns, meanings, hints.scale, origin, option, episodes)
         assumed = replace(assumed, time_origin=None) if episodes else assumed
         if assumed.time_origin and self.time_origin not in (None, assumed.time_origin):
@@ -109,17 +121,18 @@ class DataFiles:
         return columns
 
     def check_units(self, spans: Ranges, across: Collection[str]) -> None:
-        """Once the domain is known. A table must reach `across` these coordinates."""
+        """Check stated units against the domain. A table must cover the coordinates `across`."""
         for assumed, within in self._unit_assumptions:
             assumed.check(spans, *((spans, ()) if within else ((), across)))
 
     def embed(self, table: Table, used: dict[str, np.ndarray] | bytes, key: str = "file") -> None:
+        """Keep the arrays or bytes that are used of a file. Inline values need no keeping."""
         if key in table:
             self.embedded[table.location_of(key)] = used
 
 
 def file_entry(table: Table, key: str) -> Table:
-    """For a file's name alone, or a table with its name under `file` and how to read it."""
+    """Return an entry as a table with a `file`, whether it is such a table or only a name."""
     if not isinstance(table[key], Mapping):
         return Table({"file": table.text(key)}, table.location_of(key))
     table.table(key).check_keys(["file", *READING_KEYS])
@@ -129,13 +142,15 @@ def file_entry(table: Table, key: str) -> Table:
 def with_files_replaced(
     document: Mapping[str, Any], names: Mapping[str, Any], also: Collection[str] = ()
 ) -> dict[str, Any]:
-    """With new `names` by each file's place, and without how to read it or the keys in `also`."""
+    """Return a document with new file `names`, by dotted key.
+
+    The keys that said how to read the old files are dropped, and so are those in `also`.
+    """
     result = apply_changes(document, names)
-    for place in dict(referenced_files(document)).keys() - {
-        "domain.mesh"
-    }:  # that is copied as it is
+    # A mesh is copied as it is.
+    for location in dict(referenced_files(document)).keys() - {"domain.mesh"}:
         table = result
-        for key in place.split(".")[:-1]:
+        for key in location.split(".")[:-1]:
             table = table[key]
         for key in (*READING_KEYS, *also):
             table.pop(key, None)

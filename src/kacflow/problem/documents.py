@@ -17,13 +17,13 @@ _UTF_8_ADVICE = "Save it as UTF-8, which TOML requires. --encoding is only for t
 
 
 def examples() -> dict[str, str]:
-    """The text of each bundled problem, by name."""
+    """Return the TOML text of each bundled problem, by name."""
     files = sorted(_EXAMPLES.glob("*.toml"), key=lambda file: file.stem)
     return {file.stem: file.read_text("utf-8") for file in files}
 
 
 def read_document(name: str | Path) -> tuple[dict[str, Any], Path, Path]:
-    """A file's or a bundled example's tables, the folder that its paths start from, and itself."""
+    """Return a problem's tables, the folder from which its paths start, and its own path."""
     path = Path(name)
     try:
         if not path.is_file() and str(name) in examples():
@@ -44,30 +44,30 @@ def read_document(name: str | Path) -> tuple[dict[str, Any], Path, Path]:
 
 
 def _quote_error_line(text: str, fault: Exception) -> str:
-    """The line, since the cause may be a character that does not show."""
-    if not (place := re.search(r"at line (\d+), column (\d+)", str(fault))):
+    """Return a sentence that quotes the line, since the cause may be an invisible character."""
+    if not (position := re.search(r"at line (\d+), column (\d+)", str(fault))):
         return ""
-    line = text.split("\n")[int(place[1]) - 1]
-    found = line[int(place[2]) - 1 :][:1]
+    line = text.split("\n")[int(position[1]) - 1]
+    found = line[int(position[2]) - 1 :][:1]
     named = "" if found.isascii() else f", with a {unicodedata.name(found, 'strange character')}"
     return f" The line is {line[:80]!r}{named}."
 
 
-def referenced_files(value: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
-    """Every path in a problem's document that a run embeds, after its dotted key."""
+def referenced_files(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+    """Yield the dotted key and the path of each file in a document that a run embeds."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from referenced_files(item, (*place, key))
+            yield from referenced_files(item, (*keys, key))
     elif isinstance(value, str):
-        match place:
+        match keys:
             case ("domain", "mesh") | ("domain", "outline", "polygon") | ("observations", "file"):
-                yield ".".join(place), value
+                yield ".".join(keys), value
             case ("domain", "holes", _, "polygon") | ("parameters" | "initial", _, "file"):
-                yield ".".join(place), value
+                yield ".".join(keys), value
 
 
 def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` texts as a mapping. A value is TOML, or else an expression without quotes."""
+    """Parse `KEY=VALUE` texts. A value is TOML, or else an expression without quotes."""
     changes = {}
     for assignment in assignments:
         key, equals, value = (part.strip() for part in assignment.partition("="))
@@ -81,7 +81,7 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def apply_changes(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy with each dotted key, such as `parameters.nu.high`, set to its new value."""
+    """Return a copy with each dotted key, such as `parameters.nu.high`, set to its new value."""
     result = copy.deepcopy(dict(document))
     for key, value in changes.items():
         *parents, last = key.split(".")

@@ -1,4 +1,4 @@
-"""Where and when the equations hold."""
+"""The `[domain]` table: where and when the equations hold."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -25,11 +25,14 @@ _KEYS = (*AXES, "t", "periodic", "outline", "holes", "parts", "mesh", "symmetry"
 
 @dataclass(frozen=True)
 class Interval:
+    """A range of one coordinate."""
+
     low: float
     high: float
 
     @property
     def length(self) -> float:
+        """The distance from `low` to `high`."""
         return self.high - self.low
 
 
@@ -37,7 +40,15 @@ class Interval:
 class Domain:
     """A box, or a plane region inside one, and a span of time.
 
-    A steady problem has the span from 0 to 1, and its solution is the one at the end.
+    Attributes:
+        intervals: The range of each axis of space. For a region, they are its bounding box.
+        time: The span of time. A steady problem has 0 to 1, and its solution is that at the end.
+        periodic: The axes that are periodic.
+        steady: Whether the problem has no time.
+        region: The shape in the plane, or None for a box.
+        parts: The user's own pieces of the boundary, each as a condition on position.
+        radial_power: The power of the radius x in the volume element: 1 for cylindrical symmetry,
+            2 for spherical, and otherwise 0.
     """
 
     intervals: dict[str, Interval]
@@ -50,36 +61,42 @@ class Domain:
 
     @property
     def axes(self) -> tuple[str, ...]:
+        """The names of the axes of space."""
         return tuple(self.intervals)
 
     @property
     def is_hypercube(self) -> bool:
-        """Whether x is a vector."""
+        """Whether the domain was given by `dimensions`, so that x is a vector."""
         return "x[0]" in self.intervals
 
     @property
     def coordinates(self) -> tuple[str, ...]:
+        """The axes of space, and then `t` unless the problem is steady."""
         return self.axes if self.steady else (*self.axes, "t")
 
     @property
     def spans(self) -> dict[str, Interval]:
+        """The interval of each coordinate."""
         return self.intervals | ({} if self.steady else {"t": self.time})
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:
+        """The low and the high end of each coordinate."""
         return {name: (span.low, span.high) for name, span in self.spans.items()}
 
     @property
     def origins(self) -> tuple[float, ...]:
+        """The low end of each axis of space."""
         return tuple(interval.low for interval in self.intervals.values())
 
     @property
     def lengths(self) -> tuple[float, ...]:
+        """The length of each axis of space."""
         return tuple(interval.length for interval in self.intervals.values())
 
     @property
     def bounds(self) -> np.ndarray:
-        """(axes, ends)."""
+        """The low and the high end of each axis of space, shape (axes, 2)."""
         return np.array([[span.low, span.high] for span in self.intervals.values()])
 
     @property
@@ -103,10 +120,12 @@ class Domain:
 
     @property
     def has_boundary(self) -> bool:
+        """Whether there is a region, or an axis that is not periodic."""
         return self.region is not None or self.periodic != self.axes
 
     @property
     def boundary_names(self) -> tuple[str, ...]:
+        """The names of the pieces of the boundary, without periodic sides or `rest`."""
         sides = {f"{axis}_{end}": axis for axis in self.axes for end in ("min", "max")}
         names = (
             self.region.names if self.region else (*([] if self.is_hypercube else sides), "outline")
@@ -114,6 +133,7 @@ class Domain:
         return (*(name for name in names if sides.get(name) not in self.periodic), *self.parts)
 
     def sub_box(self, axes: tuple[str, ...]) -> "Domain":
+        """Return the box of these axes alone, with no region, parts or symmetry."""
         periodic = tuple(axis for axis in axes if axis in self.periodic)
         return Domain(
             {axis: self.intervals[axis] for axis in axes}, self.time, periodic, self.steady
@@ -121,7 +141,7 @@ class Domain:
 
 
 def read_axes(table: Table) -> tuple[str, ...]:
-    """The axes of space. They are known before the ranges, which may use parameters."""
+    """Return the axes of space. They are needed before the ranges, which may use parameters."""
     table.check_keys(_KEYS)
     if "dimensions" in table:
         for key in sorted(set(table.entries) - {"dimensions", "x"}):
@@ -141,11 +161,14 @@ def read_axes(table: Table) -> tuple[str, ...]:
 
 
 def read_radial_power(table: Table) -> int:
+    """Return the power of the radius in the volume element, which is 0 without a symmetry."""
     return SYMMETRIES[table.choice("symmetry", SYMMETRIES)] if "symmetry" in table else 0
 
 
 def read_domain(table: Table, data: DataFiles) -> Domain:
-    axes, steady = read_axes(table), "t" not in table
+    """Read the `[domain]` table, with any shape or mesh file that it names."""
+    axes = read_axes(table)
+    steady = "t" not in table
     if "dimensions" in table:
         return Domain(
             dict.fromkeys(axes, _read_interval(table, "x")), Interval(0.0, 1.0), (), steady
@@ -201,10 +224,11 @@ def _read_region(table: Table, data: DataFiles) -> PlaneRegion:
 
 
 def _bounding_box(
-    region: PlaneRegion, given: dict[str, Interval], table: Table
+    region: PlaneRegion, stated: dict[str, Interval], table: Table
 ) -> dict[str, Interval]:
+    """Return a region's bounding box. Any `stated` range must contain it."""
     box = {axis: Interval(*ends) for axis, ends in zip("xy", region.bounds.tolist(), strict=True)}
-    for axis, span in given.items():
+    for axis, span in stated.items():
         if max(span.low - box[axis].low, box[axis].high - span.high) > 1e-6 * span.length:
             raise table.error(
                 axis, "does not hold the domain's shape, which replaces it. Remove it."
@@ -229,7 +253,7 @@ def _read_parts(table: Table, domain: Domain) -> dict[str, Expr]:
             raise table.error(name, "has a name that the boundary already uses.")
         if others := names_in(condition) - set(domain.axes):
             raise table.error(
-                name, f"must be a condition on place alone, and uses '{min(others)}'."
+                name, f"must be a condition on position alone, and uses '{min(others)}'."
             )
     return parts
 

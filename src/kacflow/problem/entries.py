@@ -15,7 +15,10 @@ from kacflow.problem.language.syntax import Source
 
 @dataclass(frozen=True)
 class Table:
-    """A table's entries, its place (such as `initial.u`), and the names that they may use."""
+    """A table's entries, its dotted key (such as `initial.u`), and the names that they may use.
+
+    Each accessor raises an `InputError` that names the key, if its entry is missing or not valid.
+    """
 
     entries: Mapping[str, Any]
     location: str = ""
@@ -30,41 +33,47 @@ class Table:
         return self.entries[key]
 
     def location_of(self, key: str) -> str:
+        """Return the full dotted key of an entry."""
         return f"{self.location}.{key}" if self.location else key
 
     def error(self, key: str, message: str) -> InputError:
+        """Return an error whose sentence is the entry's dotted key, and then `message`."""
         return InputError(f"{self.location_of(key)} {message}")
 
     def check_keys(self, keys: Collection[str]) -> None:
-        """Refuse every other key."""
+        """Refuse any key that is not one of `keys`, and suggest the nearest."""
         for key in self.entries:
             if key not in keys:
                 raise self.error(key, f"is not a known key. {suggest(str(key), keys)}")
 
     def table(self, key: str) -> "Table":
+        """Return a nested table, which is empty if the key is absent."""
         entries = self.entries.get(key, {})
         if not isinstance(entries, Mapping):
             raise self.error(key, f"must be a table, and is {entries!r}.")
         return Table(entries, self.location_of(key), self.scope)
 
     def text(self, key: str) -> str:
+        """Return an entry that is text."""
         if not isinstance(self[key], str):
             raise self.error(key, f"must be text in quotes, and is {self[key]!r}.")
         return str(self[key])
 
     def texts(self, key: str) -> tuple[str, ...]:
+        """Return an entry that is a list of texts. One text counts as a list."""
         items = [self[key]] if isinstance(self[key], str) else self[key]
         if not isinstance(items, list | tuple) or not all(isinstance(i, str) for i in items):
             raise self.error(key, f"must be a list of texts in quotes, and is {items!r}.")
         return tuple(items)
 
     def choice(self, key: str, options: Collection[str]) -> str:
+        """Return an entry that is one of `options`."""
         if (text := self.text(key)) not in options:
             raise self.error(key, f"cannot be '{text}'. {suggest(text, options)}")
         return text
 
     def source(self, key: str) -> Source:
-        """A number or an expression, as text to parse."""
+        """Return an entry that is a number or an expression, as text to parse."""
         value = self[key]
         if isinstance(value, str):
             return Source(value, self.location_of(key))
@@ -77,9 +86,11 @@ class Table:
         return Source(str(value), self.location_of(key))
 
     def expression(self, key: str) -> Expr:
+        """Return an entry as a scalar SymPy expression."""
         return self.scope.scalar(self.source(key))
 
     def number(self, key: str, default: float | None = None) -> float:
+        """Return an entry that evaluates to a constant, or any `default` if it is absent."""
         if default is not None and key not in self:
             return default
         value = self.expression(key)
@@ -88,21 +99,22 @@ class Table:
         return float(value)
 
     def positive(self, key: str) -> float:
+        """Return an entry that evaluates to a constant above zero."""
         if (value := self.number(key)) <= 0:
             raise self.error(key, f"must be positive, and is {value:g}.")
         return value
 
-    def count(self, key: str, least: int, most: int) -> int:
+    def count(self, key: str, low: int, high: int) -> int:
+        """Return an entry that evaluates to an integer from `low` to `high`, inclusive."""
         value = self.number(key)
-        if value != int(value) or not least <= value <= most:
+        if value != int(value) or not low <= value <= high:
             raise self.error(
-                key,
-                f"must be a whole number from {least} to the limit of {most}, and is {value:g}.",
+                key, f"must be a whole number from {low} to the limit of {high}, and is {value:g}."
             )
         return int(value)
 
     def per_label(self, key: str, labels: Collection[str]) -> "Table":
-        """An entry with one value for each label: given as a list, as a table, or once for all."""
+        """Return an entry's value for each label, from a list, a table, or one value for all."""
         value = self[key]
         if not isinstance(value, Mapping):
             values = value if isinstance(value, list | tuple) else [value] * len(labels)

@@ -1,4 +1,4 @@
-"""The random families that a problem can declare. `kacflow.space.draws` draws from them."""
+"""The random families that a problem can declare. `kacflow.inputs` samples them."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kacflow import limits
+from kacflow.defaults import files as defaults
 from kacflow.errors import InputError
 from kacflow.files.axes import to_dataset
 from kacflow.files.dimensions import SAMPLE_DIM
@@ -13,11 +14,11 @@ from kacflow.files.naming import Hints, find_alias, rename_columns
 from kacflow.problem.data import READING_KEYS, DataFiles
 from kacflow.problem.entries import Table
 
-MIN_SAMPLES = 8
-
 
 @dataclass(frozen=True)
 class Uniform:
+    """A number from `low` to `high` that is uniform, or whose logarithm is if `logarithmic`."""
+
     low: float
     high: float
     logarithmic: bool
@@ -25,7 +26,7 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Normal:
-    """`mean` and `std` are those of the logarithm, if `logarithmic`."""
+    """A normal number. If `logarithmic`, `mean` and `std` are those of its logarithm."""
 
     mean: float
     std: float
@@ -34,11 +35,18 @@ class Normal:
 
 @dataclass(frozen=True)
 class SineSeries:
+    """The sum over n ≤ `modes` of aₙ sin(2πn(x - x_min)/L), with aₙ uniform on (0, 1)."""
+
     modes: int
 
 
 @dataclass(frozen=True)
 class GaussianField:
+    """A stationary Gaussian random field, with a correlation length along each axis.
+
+    Its covariance is Matérn with ν = `smoothness`, or squared-exponential if that is None.
+    """
+
     mean: float
     std: float
     lengths: dict[str, float]
@@ -47,6 +55,8 @@ class GaussianField:
 
 @dataclass(frozen=True)
 class LaplacianField:
+    """A Gaussian random field of mean zero and covariance σ²(-Δ + τ²)^(-α)."""
+
     sigma: float
     tau: float
     alpha: float
@@ -54,7 +64,7 @@ class LaplacianField:
 
 @dataclass(frozen=True, eq=False)
 class EmpiricalFamily:
-    """The user's own examples, with whichever coordinates came in their file."""
+    """The user's own examples, shape (examples, *grid), and the coordinates in their file."""
 
     values: np.ndarray
     coordinates: dict[str, np.ndarray]
@@ -66,7 +76,7 @@ FunctionFamily = SineSeries | GaussianField | LaplacianField | EmpiricalFamily
 
 @dataclass(frozen=True)
 class RandomInput:
-    """A random number, or a random function of the axes in `of`."""
+    """A random number, or a random function of `axes`, declared at the dotted key `location`."""
 
     family: ScalarFamily | FunctionFamily
     axes: tuple[str, ...]
@@ -88,6 +98,7 @@ _FUNCTION_KEYS = {
 
 
 def read_random(table: Table, name: str, data: DataFiles) -> RandomInput:
+    """Read the table that declares the random input `name`, and any file of its examples."""
     if "random" not in table:
         every_key = [key for keys in (_SCALAR_KEYS | _FUNCTION_KEYS).values() for key in keys]
         table.check_keys(["random", "unknown", "of", *every_key])
@@ -98,20 +109,20 @@ def read_random(table: Table, name: str, data: DataFiles) -> RandomInput:
         table.check_keys(["random", *_SCALAR_KEYS[kind]])
         return RandomInput(_read_scalar_family(table, kind), (), table.location)
     table.check_keys(["random", "of", *_FUNCTION_KEYS[kind]])
-    of = _read_input_axes(table)
+    axes = _read_input_axes(table)
     family: FunctionFamily
     match kind:
         case "sines":
             family = SineSeries(table.count("modes", 1, limits.AXIS_POINTS // 8))
         case "gaussian":
-            family = _read_gaussian(table, of)
+            family = _read_gaussian(table, axes)
         case "laplacian":
             family = LaplacianField(
                 table.positive("sigma"), table.number("tau"), table.positive("alpha")
             )
         case _:
-            family = _read_samples(table, name, of, data)
-    return RandomInput(family, of, table.location)
+            family = _read_samples(table, name, axes, data)
+    return RandomInput(family, axes, table.location)
 
 
 def _read_input_axes(table: Table) -> tuple[str, ...]:
@@ -141,32 +152,35 @@ def _read_scalar_family(table: Table, kind: str) -> ScalarFamily:
     return Uniform(low, high, logarithmic)
 
 
-def _read_gaussian(table: Table, of: tuple[str, ...]) -> GaussianField:
-    lengths = table.per_label("length", of)
+def _read_gaussian(table: Table, axes: tuple[str, ...]) -> GaussianField:
+    lengths = table.per_label("length", axes)
     smoothness = table.number("smoothness") if "smoothness" in table else None
     if smoothness is not None and smoothness < 0.5:
         raise table.error("smoothness", f"must be 0.5 or more, and is {smoothness:g}.")
     return GaussianField(
         table.number("mean", 0.0),
         table.positive("std"),
-        {axis: lengths.positive(axis) for axis in of},
+        {axis: lengths.positive(axis) for axis in axes},
         smoothness,
     )
 
 
-def _read_samples(table: Table, name: str, of: tuple[str, ...], data: DataFiles) -> EmpiricalFamily:
+def _read_samples(
+    table: Table, name: str, axes: tuple[str, ...], data: DataFiles
+) -> EmpiricalFamily:
     variable = table.text("variable") if "variable" in table else name
-    columns, known = data.columns(table, (variable, *of, SAMPLE_DIM)), (variable, *of)
-    theirs = {own: find_alias(columns, own, known) for own in known}
+    known = (variable, *axes)
+    columns = data.columns(table, (*known, SAMPLE_DIM))
+    theirs = {ours: find_alias(columns, ours, known) for ours in known}
     columns = rename_columns(columns, (*known, SAMPLE_DIM), Hints(theirs), ())
-    columns = data.convert_units(table, columns, {own: own for own in known}, episodes=True)
-    file = to_dataset(columns, {variable: of}, {}, data.hints(table))
-    if file.count < MIN_SAMPLES:
+    columns = data.convert_units(table, columns, {ours: ours for ours in known}, episodes=True)
+    file = to_dataset(columns, {variable: axes}, {}, data.hints(table))
+    if file.count < defaults.MIN_EXAMPLES:
         raise InputError(
             f"'{variable}' in {file.source} has {file.count} examples, and needs at least "
-            f"{MIN_SAMPLES}."
+            f"{defaults.MIN_EXAMPLES}."
         )
     values = file.read(variable)
-    coordinates = {axis: file.coordinates[axis] for axis in of}
+    coordinates = {axis: file.coordinates[axis] for axis in axes}
     data.embed(table, coordinates | {variable: values})
     return EmpiricalFamily(values, coordinates)

@@ -11,6 +11,7 @@ from kacflow.problem.parameters import Declarations
 
 
 def time_order(field: str, equations: tuple[Equation, ...]) -> int:
+    """Return the highest order of time derivative that the equations take of a field."""
     orders = (derivative_order(term.value, {field}, "t") for e in equations for term in e.terms)
     return int(max(0, *orders))
 
@@ -18,8 +19,9 @@ def time_order(field: str, equations: tuple[Equation, ...]) -> int:
 def read_initial(
     table: Table, equations: tuple[Equation, ...], domain: Domain, declared: Declarations
 ) -> dict[tuple[str, int], Expr]:
-    """Each field's value (0) and rate (1). One that is "none" is left out."""
-    fields, values = declared.fields, {}
+    """Return the initial values by (field, 0) and rates by (field, 1), without any "none"."""
+    fields = declared.fields
+    values = {}
     if domain.steady and table.entries:
         raise InputError("initial needs a span of time, and domain.t is missing.")
     table.check_keys([*fields, *(f"{field}_t" for field in fields)])

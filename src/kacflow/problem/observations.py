@@ -22,7 +22,15 @@ _IGNORE = "ignore"
 
 @dataclass(frozen=True, eq=False)
 class ObservationSeries:
-    """One column's readings, without its gaps. A coordinate that does not matter is left out."""
+    """One column's readings, without its gaps.
+
+    Attributes:
+        name: The column's name.
+        expression: What was measured.
+        coordinates: Each coordinate that the expression varies with, shape (readings,).
+        values: The readings, shape (readings,).
+        noise: Their standard deviation, in their own units, if it is stated.
+    """
 
     name: str
     expression: Expr
@@ -34,7 +42,7 @@ class ObservationSeries:
 def read_observations(
     table: Table, coordinates: tuple[str, ...], measurable: tuple[str, ...], data: DataFiles
 ) -> tuple[ObservationSeries, ...]:
-    """`measurable` names the fields, the outputs and the unknowns."""
+    """Read the `[observations]` table. `measurable` names the fields, outputs and unknowns."""
     table.check_keys(["file", "values", "noise", "columns", "axes", *READING_KEYS])
     table = replace(table, scope=replace(table.scope, on_boundary=True, allows_reductions=True))
     listed = table.table("columns")
@@ -47,11 +55,11 @@ def read_observations(
         raise InputError(f"The columns of {columns.source} differ in length: {sorted(sizes)}.")
     ignored = [key for key, meaning in listed.entries.items() if meaning == _IGNORE]
     data.embed(table, arrays | dict.fromkeys(ignored, np.zeros(0)))
-    places = {
+    points = {
         str(m["field"]): arrays[name] for name, m in meanings.items() if m["field"] in coordinates
     }
     series = tuple(
-        _read_series(name, meaning, arrays[name], places, table, columns)
+        _read_series(name, meaning, arrays[name], points, table, columns)
         for name, meaning in meanings.items()
         if meaning["field"] not in coordinates
     )
@@ -69,7 +77,7 @@ def read_observations(
 def _as_rows(
     columns: Columns, meanings: dict[str, Table], coordinates: tuple[str, ...], hints: Hints
 ) -> dict[str, np.ndarray]:
-    """Arrays on a grid get each value's coordinates beside it."""
+    """Return the arrays as columns. Those on a grid get each value's coordinates beside it."""
     sizes = {math.prod(np.shape(columns.arrays[name])) for name in meanings}
     if max(sizes, default=0) > limits.TABLE_CELLS:
         raise InputError(
@@ -79,29 +87,29 @@ def _as_rows(
         ours = {
             m["field"] if m["field"] in coordinates else name: name for name, m in meanings.items()
         }
-        of = tuple(name for name in coordinates if name in ours)
-        wanted = {name: of for name in ours if name not in of}
+        axes = tuple(name for name in coordinates if name in ours)
+        variable_axes = {name: axes for name in ours if name not in axes}
         rows = to_dataset(
-            rename_columns(columns, ours, Hints(ours), ()), wanted, {}, hints
+            rename_columns(columns, ours, Hints(ours), ()), variable_axes, {}, hints
         ).as_rows()
         columns = Columns(columns.source, {ours[name]: rows[name] for name in ours})
     return {name: columns.read_with_nan(name).ravel() for name in meanings}
 
 
-def _column_specs(columns: Columns, listed: Table, own: tuple[str, ...]) -> dict[str, Table]:
-    """For each column that is used, a table with what it holds under `field`."""
+def _column_specs(columns: Columns, listed: Table, known: tuple[str, ...]) -> dict[str, Table]:
+    """Return a table for each column that is used, with what it holds under `field`."""
     result: dict[str, Table] = {}
     for key, meaning in listed.entries.items():
         entries = meaning if isinstance(meaning, Mapping) else {"field": listed.text(key)}
         result[columns.find(key, listed.entries)] = Table(
             entries, listed.location_of(key), listed.scope
         )
-    for name in own:
-        given = any(
+    for name in known:
+        assigned = any(
             meaning["field"] == name and len(meaning.entries) == 1 for meaning in result.values()
         )
-        if not given and (
-            found := match_alias(name, (n for n in columns.names if n not in result), own)
+        if not assigned and (
+            found := match_alias(name, (n for n in columns.names if n not in result), known)
         ):
             result[found] = Table({"field": name}, f"the column '{found}'", listed.scope)
     for name in columns.names:
@@ -111,16 +119,15 @@ def _column_specs(columns: Columns, listed: Table, own: tuple[str, ...]) -> dict
             listed.scope.scalar(Source(name, name))
         except InputError:
             raise InputError(
-                f"The column '{name}' of {columns.source} matches nothing. {suggest(name, own)} "
-                "Say "
-                f'what it holds under observations.columns, or call it "{_IGNORE}" there.'
+                f"The column '{name}' of {columns.source} matches nothing. {suggest(name, known)} "
+                f'Say what it holds under observations.columns, or call it "{_IGNORE}" there.'
             ) from None
         result[name] = Table({"field": name}, f"the column '{name}'", listed.scope)
     return {name: meaning for name, meaning in result.items() if meaning["field"] != _IGNORE}
 
 
 def _is_metadata(columns: Columns, name: str) -> bool:
-    """As a column of remarks does, or the one level of a NetCDF file."""
+    """Return whether a column only describes the rows, as remarks or one NetCDF level do."""
     single = np.shape(columns.arrays[name]) == (1,) and columns.dimensions.get(name) == (name,)
     return single or columns.metadata_of(name).optional
 
@@ -129,25 +136,31 @@ def _read_series(
     name: str,
     meaning: Table,
     values: np.ndarray,
-    places: dict[str, np.ndarray],
+    points: dict[str, np.ndarray],
     table: Table,
     columns: Columns,
 ) -> ObservationSeries:
     coordinates = [c for c in (*table.scope.axes, "t") if c in table.scope.names]
     meaning.check_keys(["field", "noise", *coordinates])
-    expression, read, own = meaning.expression("field"), ~np.isnan(values), {}
+    expression = meaning.expression("field")
+    present = ~np.isnan(values)
+    positions = {}
     needed = names_in(mask_reductions(expression)) | (names_in(expression) & {"t"})
     for axis in (c for c in coordinates if c in needed):
-        if axis not in meaning and axis not in places:
+        if axis not in meaning and axis not in points:
             raise InputError(
                 f"The column '{name}' of {columns.source} has no {axis}. Add a column for it, or "
                 f"give it under observations.columns, as in {{ field = ..., {axis} = 0 }}."
             )
-        along = np.full(len(values), meaning.number(axis)) if axis in meaning else places[axis]
-        if (lacking := read & np.isnan(along)).any():
-            raise InputError(f"{columns.location(int(lacking.argmax()))}: {axis} is missing.")
-        own[axis] = along[read]
-    told = next((t for t in (meaning, table) if "noise" in t), None)
+        along = np.full(len(values), meaning.number(axis)) if axis in meaning else points[axis]
+        if (missing := present & np.isnan(along)).any():
+            raise InputError(f"{columns.location(int(missing.argmax()))}: {axis} is missing.")
+        positions[axis] = along[present]
+    noise_table = next((t for t in (meaning, table) if "noise" in t), None)
     return ObservationSeries(
-        name, expression, own, values[read], told.positive("noise") if told else None
+        name,
+        expression,
+        positions,
+        values[present],
+        noise_table.positive("noise") if noise_table else None,
     )

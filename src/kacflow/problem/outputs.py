@@ -18,7 +18,7 @@ from kacflow.problem.parameters import check_name
 
 
 def read_outputs(table: Table, fields: tuple[str, ...], domain: Domain) -> dict[str, Expr]:
-    """Each may use those above it."""
+    """Return each output's expression. An output may use those above it."""
     if len(table.entries) > limits.OUTPUTS:
         raise InputError(f"There are more outputs than the limit of {limits.OUTPUTS}.")
     outputs: dict[str, Expr] = {}
@@ -36,19 +36,22 @@ def read_outputs(table: Table, fields: tuple[str, ...], domain: Domain) -> dict[
     return outputs
 
 
-def check_boundary_names(expression: Expr, place: str, domain: Domain) -> None:
+def check_boundary_names(expression: Expr, location: str, domain: Domain) -> None:
+    """Refuse a reduction over a piece of the boundary that the domain does not have."""
     known = (*domain.boundary_names, "rest") if domain.has_boundary else ()
     for piece in map(boundary_name_of, reductions_in(expression)):
         if piece and piece not in known:
             raise InputError(
-                f"{place}: '{piece}' is not a piece of the boundary. {suggest(piece, known)}"
+                f"{location}: '{piece}' is not a piece of the boundary. {suggest(piece, known)}"
             )
 
 
 def coordinates_of(output: Expr, domain: Domain) -> list[str]:
+    """Return the coordinates that an output varies with. A reduction removes all but time."""
     names = names_in(mask_reductions(output)) | (names_in(output) & {"t"})
     return [name for name in domain.coordinates if name in names]
 
 
 def varies_in_space(output: Expr, domain: Domain) -> bool:
+    """Return whether an output is a function of position, and not one number at each time."""
     return bool(set(coordinates_of(output, domain)) - {"t"})

@@ -16,15 +16,23 @@ from kacflow.problem.language.syntax import KEYWORDS, NAME, identifiers_in
 from kacflow.problem.tabulated import read_tabulated
 from kacflow.problem.unknowns import Unknown, read_unknown
 
+# The keys whose values are not expressions.
+_LITERAL_KEYS = (
+    *("random", "of", "file", "variable", "mesh"),
+    *("symmetry", "interpolate", "values", "encoding", "sheet"),
+)
 
-def check_name(name: str, place: str, fields: tuple[str, ...], scope: Scope) -> None:
+
+def check_name(name: str, location: str, fields: tuple[str, ...], scope: Scope) -> None:
     """Refuse a new name that could be read as something else, in an equation or in a file."""
     if not NAME.fullmatch(name) or name in KEYWORDS:
-        raise InputError(f"{place}: '{name}' is not a name. Use letters, digits and underscores.")
+        raise InputError(
+            f"{location}: '{name}' is not a name. Use letters, digits and underscores."
+        )
     if name in scope.names:
-        raise InputError(f"{place}: '{name}' already names a coordinate or a field.")
+        raise InputError(f"{location}: '{name}' already names a coordinate or a field.")
     if (split := scope.split_suffix(name)) and split[0] in fields:
-        raise InputError(f"{place}: '{name}' spells a derivative of the field '{split[0]}'.")
+        raise InputError(f"{location}: '{name}' spells a derivative of the field '{split[0]}'.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,22 +45,28 @@ class Declarations:
     unknowns: dict[str, Unknown] = field(default_factory=dict)
 
     def read(self, table: Table, key: str, initial: bool = False) -> Value:
+        """Return the value of a parameter or, if `initial`, of an initial condition.
+
+        It may be an expression, or a table that makes it tabulated, random or unknown. The last two
+        are recorded, and their value is a symbol or an undefined function.
+        """
         if not isinstance(table[key], Mapping):
             return table.expression(key) if initial else table.scope.value(table.source(key))
-        own, axes = table.table(key), table.scope.axes
+        entry = table.table(key)
+        axes = table.scope.axes
         coordinates = (*axes, "t") if "t" in table.scope.names and not initial else axes
-        if "unknown" in own:
+        if "unknown" in entry:
             name = f"initial.{key}" if initial else key
-            self.unknowns[name] = read_unknown(own, coordinates, axes if initial else ())
+            self.unknowns[name] = read_unknown(entry, coordinates, axes if initial else ())
             return function(name, self.unknowns[name].axes)
-        if "random" not in own and ("file" in own or "values" in own):
-            return read_tabulated(own, key, coordinates + self.fields * (not initial), self.data)
-        self.random[key] = read_random(own, key, self.data)
+        if "random" not in entry and ("file" in entry or "values" in entry):
+            return read_tabulated(entry, key, coordinates + self.fields * (not initial), self.data)
+        self.random[key] = read_random(entry, key, self.data)
         return function(key, self.random[key].axes)
 
 
 def read_parameters(table: Table, declared: Declarations) -> Scope:
-    """The scope, with every parameter added."""
+    """Return the table's scope, with every parameter added."""
     if len(table.entries) > limits.PARAMETERS:
         raise InputError(f"There are more parameters than the limit of {limits.PARAMETERS}.")
     for name in table.entries:
@@ -66,23 +80,12 @@ def read_parameters(table: Table, declared: Declarations) -> Scope:
 
 
 def referenced_names(value: Any) -> Iterator[str]:
-    """Every name in an entry's expressions."""
+    """Yield every name in an entry's expressions, however deeply they are nested."""
     if isinstance(value, str):
         yield from identifiers_in(value)
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            if key not in (
-                "random",
-                "of",
-                "file",
-                "variable",
-                "mesh",
-                "symmetry",
-                "interpolate",
-                "values",
-                "encoding",
-                "sheet",
-            ):
+            if key not in _LITERAL_KEYS:
                 yield from referenced_names(item)
     elif isinstance(value, list | tuple):
         for item in value:
@@ -90,6 +93,8 @@ def referenced_names(value: Any) -> Iterator[str]:
 
 
 def _dependency_order(table: Table) -> list[str]:
+    """Sort the parameters so that each follows those that it uses. A cycle is refused."""
+
     def parameter_behind(name: str) -> str:
         split = table.scope.split_suffix(name)
         return split[0] if split and name not in table else name

@@ -49,42 +49,78 @@ _KEYS = (
 
 
 class Problem:
-    """Equations, their domain, their initial values, and what is random in them.
+    """A PDE problem: equations, their domain and conditions, and what is random or unknown.
 
-    The keywords are the keys of a problem file, and `Problem.load` reads one. Files that the
-    problem names are looked for in `folder`. `files` lists all that it reads, which no result may
-    replace.
+    The keywords are the keys of a problem file, and `Problem.load` reads such a file. A problem is
+    parsed and checked when it is made. To vary one, use `with_changes`.
+
+    Example:
+        ```python
+        problem = Problem(
+            fields=["u"],
+            equations=["u_t = kappa*u_xx"],
+            domain={"x": [0, 1], "t": [0, 1], "periodic": ["x"]},
+            parameters={"kappa": 0.01},
+            initial={"u": {"random": "sines", "modes": 4}},
+        )
+        ```
+
+    Args:
+        folder: The folder from which the problem's relative paths start.
+        **keys: `fields`, `equations` and `domain`, and any of `parameters`, `boundary`, `initial`,
+            `observations`, `outputs`, `training`, `encoding` and `time_origin`.
+
+    Attributes:
+        folder: The folder from which the problem's relative paths start.
+        document: A copy of the keys, in plain lists, dictionaries, numbers and text.
+        fields: The names of the functions to solve for.
+        domain: The ranges of the axes and of time, and any shape in the plane.
+        equations: One equation for each field, as terms that sum to zero.
+        boundary: The conditions on each named piece of the boundary.
+        initial_conditions: The stated initial values as SymPy expressions, by field and order of
+            time derivative: `("u", 1)` is the initial `u_t`.
+        initial: Each field's initial value, which is zero where none is stated.
+        outputs: The expression of each derived quantity.
+        random: The random inputs, by name. They are what a surrogate is a function of.
+        unknowns: The numbers and functions to fit to the observations, by name.
+        observations: The measurements, as one series for each column.
+        settings: The `[training]` table.
+        data: The contents of the data files that the problem uses, for a run to embed.
+        files: The absolute path of every file that the problem reads. No result may replace one.
+
+    Raises:
+        InputError: If a key, an expression or a data file is not valid. The message names it.
     """
 
     def __init__(self, folder: str | Path = ".", /, **keys: Any) -> None:
         self.folder: Final = Path(folder)
         self.document: Final = _json_copy(keys)
-        top = Table(self.document)
-        top.check_keys(_KEYS)
-        scope, fields = _read_fields(top)
-        self.data: Final = DataFiles(self.folder, top)
+        root = Table(self.document)
+        root.check_keys(_KEYS)
+        scope, fields = _read_fields(root)
+        self.data: Final = DataFiles(self.folder, root)
         declared = Declarations(fields, self.data)
-        parameters = replace(top, scope=scope).table("parameters")
-        top = replace(top, scope=read_parameters(parameters, declared))
+        parameters = replace(root, scope=scope).table("parameters")
+        root = replace(root, scope=read_parameters(parameters, declared))
 
         self.fields: Final = fields
-        self.domain: Final = read_domain(top.table("domain"), self.data)
-        self.equations: Final = _read_equations(top, fields)
-        self.boundary: Final = _read_boundary(top.table("boundary"), self.domain)
+        self.domain: Final = read_domain(root.table("domain"), self.data)
+        self.equations: Final = _read_equations(root, fields)
+        self.boundary: Final = _read_boundary(root.table("boundary"), self.domain)
         self.initial_conditions: Final = read_initial(
-            top.table("initial"), self.equations, self.domain, declared
+            root.table("initial"), self.equations, self.domain, declared
         )
         self.initial: Final = {
             field: self.initial_conditions.get((field, 0), ZERO) for field in fields
         }
-        self.outputs: Final = read_outputs(top.table("outputs"), fields, self.domain)
-        written = [*top.table("initial").entries, *parameters.entries]
+        self.outputs: Final = read_outputs(root.table("outputs"), fields, self.domain)
+        written = [*root.table("initial").entries, *parameters.entries]
         self.random: Final = {
             name: declared.random[name] for name in written if name in declared.random
         }
         self.unknowns: Final = dict(sorted(declared.unknowns.items()))
-        self.observations: Final = self._read_observations(top)
-        self.settings: Final = read_settings(top.table("training"), fields)
+        self.observations: Final = self._read_observations(root)
+        self.settings: Final = read_settings(root.table("training"), fields)
         self._check_random_inputs()
         self._check_unknowns()
         self._check_units()
@@ -94,7 +130,7 @@ class Problem:
         self.add_files([*named, *(path for path, _ in self.data.training_files())])
 
     def add_files(self, files: Iterable[Path]) -> "Problem":
-        """Adds to `files`."""
+        """Add paths to `files`, so that no result replaces them, and return this problem."""
         self.files = tuple(dict.fromkeys([*self.files, *(path.absolute() for path in files)]))
         return self
 
@@ -106,16 +142,26 @@ class Problem:
         *,
         encoding: str | None = None,
     ) -> "Problem":
-        """Read a file or a bundled example. `changes` maps dotted keys to new values.
+        """Read a problem file, or a bundled example.
 
-        `encoding` is that of the tables that it names, where it does not give one itself.
+        Args:
+            name: The path of a TOML file, or else a name from `kacflow.examples()`.
+            changes: New values by dotted key, such as `{"parameters.kappa": 0.02}`.
+            encoding: The encoding of the tables that it names, unless it gives one itself.
+
+        Raises:
+            InputError: If there is no such file or example, or the problem is not valid.
         """
         document, folder, file = read_document(name)
         document = ({"encoding": encoding} if encoding else {}) | document
         return cls._from_changes(folder, document, changes or {}).add_files([file])
 
     def with_changes(self, changes: Mapping[str, Any]) -> "Problem":
-        """A new problem, with dotted keys such as `parameters.kappa` set to new values."""
+        """Return a new problem, with dotted keys such as `parameters.kappa` set to new values.
+
+        Raises:
+            InputError: If the result is not valid, or has a new parameter that nothing uses.
+        """
         return self._from_changes(self.folder, self.document, changes).add_files(self.files)
 
     @classmethod
@@ -135,9 +181,11 @@ class Problem:
         return cls(folder, **result)
 
     def field_function(self, field: str) -> Expr:
+        """Return a field as a SymPy function of the coordinates, such as u(x, t)."""
         return function(field, self.domain.coordinates)
 
     def gradient(self, field: str) -> tuple[Expr, ...]:
+        """Return a field's symbolic derivative along each axis of space."""
         return tuple(self.field_function(field).diff(symbol(axis)) for axis in self.domain.axes)
 
     @cached_property
@@ -148,7 +196,7 @@ class Problem:
 
     @cached_property
     def coefficients(self) -> tuple[str, ...]:
-        """The random functions of place that the equations and their conditions use."""
+        """The random functions of space that the equations and their conditions use."""
         return tuple(
             name for name in self._equation_inputs if self.random[name].axes not in ((), ("t",))
         )
@@ -164,7 +212,7 @@ class Problem:
         return tuple(name for name in self._equation_inputs if not self.random[name].axes)
 
     def initial_inputs(self, field: str) -> tuple[str, ...]:
-        """The random values that make this field's initial value, and are in no equation."""
+        """Return the random inputs that are in this field's initial value, and in no equation."""
         used = names_in(self.initial[field])
         return tuple(n for n in self.random if n in used and n not in self._equation_inputs)
 
@@ -180,16 +228,17 @@ class Problem:
 
     @cached_property
     def tables(self) -> list[Tabulated]:
+        """The calls of tabulated functions in the equations, the conditions and the outputs."""
         parts = (*self.terms, *self.initial_conditions.values(), *self.outputs.values())
         return sorted(set().union(*(part.atoms(Tabulated) for part in parts)), key=str)
 
-    def _read_observations(self, top: Table) -> tuple[ObservationSeries, ...]:
-        if "observations" not in top:
+    def _read_observations(self, root: Table) -> tuple[ObservationSeries, ...]:
+        if "observations" not in root:
             return ()
-        scope = replace(top.scope, names={**top.scope.names, **self.outputs})
+        scope = replace(root.scope, names={**root.scope.names, **self.outputs})
         measurable = (*self.fields, *self.outputs, *self.unknowns)
         series = read_observations(
-            replace(top, scope=scope).table("observations"),
+            replace(root, scope=scope).table("observations"),
             self.domain.coordinates,
             measurable,
             self.data,
@@ -219,11 +268,15 @@ class Problem:
     def _check_units(self) -> None:
         domain = self.domain
         self.data.hints(Table({}))  # it checks the keys that all files share
-        # In a region, a table may be meant for one piece of wall alone.
+        # In a region, a table may be meant for one piece of the boundary alone.
         self.data.check_units(domain.ranges, ("t",) if domain.region else domain.coordinates)
 
     def check_mesh_groups(self) -> None:
-        """Refuse a group that is used, if part of it would be ignored. A saved run still opens."""
+        """Refuse a mesh's physical curve that is used, if part of it would be ignored.
+
+        Such a curve that is not used gives a warning. This is not checked when the problem is made,
+        so that a saved run still opens.
+        """
         if (region := self.domain.region) is None:
             return
         observed = (series.expression for series in self.observations)
@@ -238,6 +291,7 @@ class Problem:
             warn_input(f"{fault} The problem does not use it.")
 
     def _check_tables(self) -> None:
+        """Refuse a tabulated function that does not cover the range over which it is needed."""
         inside = (term.value for equation in self.equations for term in equation.terms)
         everywhere = set().union(
             *(part.atoms(Tabulated) for part in (*inside, *self.initial_conditions.values()))
@@ -265,12 +319,13 @@ class Problem:
                 )
             if name not in used:
                 raise InputError(
-                    f"{declared.location} is random, but no equation or initial value depends on it."
+                    f"{declared.location} is random, but no equation or initial value depends "
+                    "on it."
                 )
 
 
 def _json_copy(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """A deep copy that holds only what a file can, so that a run can store it."""
+    """Return a deep copy that holds only what a file can, so that a run can store it."""
 
     def convert(value: object) -> object:
         return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
@@ -278,11 +333,12 @@ def _json_copy(keys: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(json.dumps(keys, default=convert)))
 
 
-def _read_fields(top: Table) -> tuple[Scope, tuple[str, ...]]:
-    fields = top.texts("fields")
+def _read_fields(root: Table) -> tuple[Scope, tuple[str, ...]]:
+    """Return the scope of the coordinates and the fields, and the fields' names."""
+    fields = root.texts("fields")
     if not 1 <= len(fields) <= limits.FIELDS:
-        raise top.error("fields", f"must name from 1 to the limit of {limits.FIELDS} fields.")
-    domain = top.table("domain")
+        raise root.error("fields", f"must name from 1 to the limit of {limits.FIELDS} fields.")
+    domain = root.table("domain")
     axes = read_axes(domain)
     coordinates = (*axes, "t") if "t" in domain else axes
     names: dict[str, Value] = {name: symbol(name) for name in coordinates}
@@ -295,19 +351,19 @@ def _read_fields(top: Table) -> tuple[Scope, tuple[str, ...]]:
     return Scope(axes, names, read_radial_power(domain), fields=fields), fields
 
 
-def _read_equations(top: Table, fields: tuple[str, ...]) -> tuple[Equation, ...]:
-    texts = top.texts("equations")
+def _read_equations(root: Table, fields: tuple[str, ...]) -> tuple[Equation, ...]:
+    texts = root.texts("equations")
     if len(texts) != len(fields):
-        raise top.error(
+        raise root.error(
             "equations", f"must have one for each field: it has {len(texts)} for {len(fields)}."
         )
     sources = [Source(text, f"equation {number}") for number, text in enumerate(texts, 1)]
-    return tuple(map(top.scope.equation, sources))
+    return tuple(map(root.scope.equation, sources))
 
 
 def _read_boundary(table: Table, domain: Domain) -> dict[str, tuple[Equation, ...]]:
     if table.entries and not domain.has_boundary:
-        raise InputError("boundary cannot be used: every axis is periodic, so there is no wall.")
+        raise InputError("boundary cannot be used: every axis is periodic, so there is none.")
     scope = replace(table.scope, on_boundary=True)
     known = (*domain.boundary_names, "rest")
     result = {}

@@ -17,7 +17,7 @@ from kacflow.problem.language.syntax import Source
 
 @dataclass(frozen=True)
 class Tolerance:
-    """The error allowed in each field: in its own units, or else as a share of how it varies."""
+    """The error allowed in each field: in its own units, or else relative to how it varies."""
 
     relative: float | None
     absolute: dict[str, float]
@@ -25,6 +25,8 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Settings:
+    """The keys of `[training]`, as the manual's reference describes them. None is unstated."""
+
     method: str | None = None
     network: str | None = None
     seconds: float | None = None
@@ -74,18 +76,15 @@ _INTEGER_RANGES = {
     "degree": (2, 4),
 }
 COMMON_SETTINGS = ("method", "network", "seconds", "steps", "tolerance", "seed", "grid", "width")
-_STRING_KEYS: tuple[str, ...] = (
-    "method",
-    "network",
-    "optimiser",
-    "branch",
-    "trunk",
+_STRING_KEYS = (
+    *("method", "network", "optimiser", "branch", "trunk"),
+    *("conditions", "activation", "initialisation", "schedule", "batches"),
 )
-_STRING_KEYS += ("conditions", "activation", "initialisation", "schedule", "batches")
 _FLOAT_KEYS = ("seconds", "time_step", "step_weight", "derivative_weight", "learning_rate")
 
 
 def read_settings(table: Table, fields: tuple[str, ...]) -> Settings:
+    """Read the `[training]` table, and check each value's type and range."""
     table.check_keys(
         [
             *_STRING_KEYS,
@@ -99,55 +98,50 @@ def read_settings(table: Table, fields: tuple[str, ...]) -> Settings:
     )
     if "seconds" in table and "steps" in table:
         raise InputError("Give either seconds or steps for training, and not both.")
-    plain: dict[str, Any] = {key: table.text(key) for key in _STRING_KEYS if key in table}
-    plain |= {
+    stated: dict[str, Any] = {key: table.text(key) for key in _STRING_KEYS if key in table}
+    stated |= {
         key: file_entry(table, key).text("file") for key in TRAINING_DATA_KEYS if key in table
     }
-    plain |= {
+    stated |= {
         key: table.count(key, *bounds) for key, bounds in _INTEGER_RANGES.items() if key in table
     }
-    plain |= {key: table.positive(key) for key in _FLOAT_KEYS if key in table}
-    return Settings(
-        tolerance=read_tolerance(table["tolerance"], fields) if "tolerance" in table else None,
-        grid=read_grid(table, limits.TRAINING_GRID_POINTS) if "grid" in table else None,
-        cuts=tuple(_read_cut(table, text) for text in table.texts("cuts"))
-        if "cuts" in table
-        else (),
-        **plain,
-    )
+    stated |= {key: table.positive(key) for key in _FLOAT_KEYS if key in table}
+    if "tolerance" in table:
+        stated["tolerance"] = read_tolerance(table["tolerance"], fields)
+    if "grid" in table:
+        stated["grid"] = read_grid(table, limits.TRAINING_GRID_POINTS)
+    if "cuts" in table:
+        stated["cuts"] = tuple(_read_cut(table, text) for text in table.texts("cuts"))
+    return Settings(**stated)
 
 
 def _read_cut(table: Table, text: str) -> Expr:
-    """An expression that is zero on it."""
-    level = Add(
-        *(
-            term.value
-            for term in table.scope.equation(Source(text, table.location_of("cuts"))).terms
-        )
-    )
+    """Return the level set of a cut between subdomains: an expression that is zero on it."""
+    equation = table.scope.equation(Source(text, table.location_of("cuts")))
+    level = Add(*(term.value for term in equation.terms))
     if not names_in(level) or names_in(level) - {*table.scope.axes, "t"}:
         raise table.error("cuts", f"must be equations in the coordinates alone, and has '{text}'.")
     return level
 
 
 def check_choice(key: str, value: str | None, known: Collection[str]) -> None:
+    """Refuse a setting that is stated and is not one of those `known`, and suggest the nearest."""
     if value is not None and value not in known:
         raise InputError(f"There is no {key} '{value}'. {suggest(value, known)}")
 
 
-def read_grid(table: Table, most_points: int) -> tuple[int, ...]:
+def read_grid(table: Table, max_points: int) -> tuple[int, ...]:
+    """Return the number of points along each axis, from the table's `grid`."""
     sizes = table.per_label("grid", table.scope.axes)
     shape = tuple(sizes.count(axis, 4, limits.AXIS_POINTS) for axis in table.scope.axes)
-    if math.prod(shape) > most_points:
-        raise table.error(
-            "grid", f"has {math.prod(shape)} points, past the limit of {most_points}."
-        )
+    if math.prod(shape) > max_points:
+        raise table.error("grid", f"has {math.prod(shape)} points, past the limit of {max_points}.")
     return shape
 
 
 def read_tolerance(written: object, fields: tuple[str, ...]) -> Tolerance:
-    """`1%` or `0.01` for a share, `T=0.5` for a field's own units, or several with commas."""
-    share, absolute = None, {}
+    """Parse `1%` or `0.01` as relative, `T=0.5` as in a field's units, or several with commas."""
+    relative, absolute = None, {}
     for part in str(written).split(","):
         name, _, amount = (piece.strip() for piece in part.rpartition("="))
         if name and name not in fields:
@@ -156,13 +150,13 @@ def read_tolerance(written: object, fields: tuple[str, ...]) -> Tolerance:
             value = float(amount[:-1]) / 100 if amount.endswith("%") and not name else float(amount)
         except ValueError:
             value = math.nan
-        if not 0 < value < math.inf or (not name and share is not None):
+        if not 0 < value < math.inf or (not name and relative is not None):
             raise InputError(
-                f"The tolerance '{written}' must be one positive share such as 1%, "
+                f"The tolerance '{written}' must be one positive relative error such as 1%, "
                 f"or errors in the fields' own units such as {fields[0]}=0.5."
             )
         if name:
             absolute[name] = value
         else:
-            share = value
-    return Tolerance(share, absolute)
+            relative = value
+    return Tolerance(relative, absolute)

@@ -8,7 +8,7 @@ from kacflow.problem.entries import Table
 
 @dataclass(frozen=True)
 class Unknown:
-    """A number, or a function of the coordinates in `of` that starts as a constant."""
+    """A number, or a function of `axes`, that starts at `guess` and stays from `low` to `high`."""
 
     guess: float
     low: float
@@ -17,7 +17,10 @@ class Unknown:
     location: str
 
 
-def read_unknown(table: Table, coordinates: tuple[str, ...], usual: tuple[str, ...]) -> Unknown:
+def read_unknown(
+    table: Table, coordinates: tuple[str, ...], default_axes: tuple[str, ...]
+) -> Unknown:
+    """Read an unknown. It is a function of `default_axes`, unless `of` lists `coordinates`."""
     table.check_keys(["unknown", "low", "high", "of"])
     guess = table.number("unknown")
     low, high = table.number("low", -math.inf), table.number("high", math.inf)
@@ -25,7 +28,7 @@ def read_unknown(table: Table, coordinates: tuple[str, ...], usual: tuple[str, .
         raise table.error("high", f"must be above low = {low:g}, and is {high:g}.")
     if not low <= guess <= high:
         raise table.error("unknown", f"guesses {guess:g}, outside its bounds, {low:g} to {high:g}.")
-    named = table.texts("of") if "of" in table else usual
+    named = table.texts("of") if "of" in table else default_axes
     if not set(named) <= set(coordinates) or len(set(named)) > 2:
         raise table.error(
             "of", f"must list up to two of the coordinates: {', '.join(coordinates)}."

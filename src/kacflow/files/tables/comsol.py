@@ -23,7 +23,7 @@ SweepCase = tuple[tuple[str, float], ...]
 
 
 def rejoin_headings(names: list[str]) -> list[str]:
-    """Where commas part the columns, they also cut up a heading with several settings."""
+    """Rejoin each heading with several settings, which a comma as separator cuts up."""
     result: list[str] = []
     for name in names:
         if result and " @ " in result[-1] and _SETTING.fullmatch(name):
@@ -34,7 +34,7 @@ def rejoin_headings(names: list[str]) -> list[str]:
 
 
 def with_length_unit(table: Columns, titles: list[list[str]]) -> Columns:
-    """`titles` are the rows above the data."""
+    """Give the coordinates the "Length unit" in `titles`, the rows above the data."""
     stated = next(filter(None, (_LENGTH_UNIT.match(" ".join(row)) for row in titles)), None)
     axes = [name for name in table.names if name.lower() in tuple("xyzr") and stated]
     units = {name: replace(table.metadata_of(name), unit=stated[1]) for name in axes if stated}
@@ -42,7 +42,10 @@ def with_length_unit(table: Columns, titles: list[list[str]]) -> Columns:
 
 
 def stack_cases(table: Columns) -> Columns:
-    """With the rows once for each time and case. A sweep's cases are the inputs."""
+    """Stack the columns of each time and case as rows. A sweep's cases become samples.
+
+    A table with no heading such as `u @ t=0.1` is returned as it is.
+    """
     settings: dict[str, dict[SweepCase, str]] = {}
     units: dict[str, str] = {}
     for name in table.names:
@@ -54,15 +57,15 @@ def stack_cases(table: Columns) -> Columns:
                 raise InputError(f"{table.source} has '{parts[1]} @ {parts[2]}' twice.")
     if not settings or table.line_numbers is None:
         return table
-    cases = list(dict.fromkeys(case for own in settings.values() for case in own))
+    cases = list(dict.fromkeys(case for by_case in settings.values() for case in by_case))
     plain = {n: dict.fromkeys(cases, n) for n in table.names if not _SWEEP_HEADING.fullmatch(n)}
     count = len(table.line_numbers)
     if len(cases) * count * (len(plain) + len(settings) + len(units)) > 4 * limits.TABLE_CELLS:
         raise InputError(f"{table.source} is past the limit of {limits.TABLE_CELLS} cells.")
     arrays, metadata = {}, {}
-    for name, own in (plain | settings).items():
+    for name, by_case in (plain | settings).items():
         arrays[name], metadata[name] = _concatenate_columns(
-            table, name, [own.get(case) for case in cases]
+            table, name, [by_case.get(case) for case in cases]
         )
     for key, unit in units.items():
         if key in plain or key in settings:
@@ -84,15 +87,15 @@ def stack_cases(table: Columns) -> Columns:
 def _concatenate_columns(
     table: Columns, name: str, parts: list[str | None]
 ) -> tuple[np.ndarray, Metadata]:
-    """These columns end to end, with gaps for a case that has none."""
+    """Join these columns end to end, with gaps for a case that has none."""
     present = [table.metadata_of(part) for part in parts if part]
     gap = np.full(len(table.arrays[table.names[0]]), np.nan)
     blank = np.full(len(gap), "", object)
-    about = replace(
+    metadata = replace(
         present[0],
         cells=np.concatenate([table.metadata_of(part).cells if part else blank for part in parts]),
         parse_error=next((one.parse_error for one in present if one.parse_error), ""),
     )
     if name not in table.arrays:
-        about = replace(about, heading=name, unit=split_unit(name)[1])
-    return np.concatenate([table.arrays[part] if part else gap for part in parts]), about
+        metadata = replace(metadata, heading=name, unit=split_unit(name)[1])
+    return np.concatenate([table.arrays[part] if part else gap for part in parts]), metadata

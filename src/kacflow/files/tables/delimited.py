@@ -15,7 +15,8 @@ _SPACED_CELL = re.compile(r'"[^"]*"|\S+')
 _SPACED_TIMESTAMP = re.compile(r'"[^"]*"|[-/.\d]{8,10} \d\d?:\d\d\S*|\S+')
 
 
-def read_delimited(path: Path, wanted: Collection[str], encoding: str | None) -> TableRows:
+def read_delimited(path: Path, expected: Collection[str], encoding: str | None) -> TableRows:
+    """Split a text file into cells, with whichever separator finds the `expected` names."""
     text = read_text(path, limits.TABLE_FILE_BYTES, encoding)
     count = text.count("\n")
     check_size(path, count, 1, count + max(map(text.count, ";\t|,")) // 2)
@@ -24,7 +25,7 @@ def read_delimited(path: Path, wanted: Collection[str], encoding: str | None) ->
         raise InputError(
             f"{path} has a line past the limit of {limits.TABLE_LINE_CHARACTERS} characters."
         )
-    layout = TableLayout.sniff(lines, wanted)
+    layout = TableLayout.sniff(lines, expected)
     check_size(
         path, count, len(layout.names), (count - (layout.first_data_row or 0)) * len(layout.names)
     )
@@ -37,6 +38,7 @@ def read_delimited(path: Path, wanted: Collection[str], encoding: str | None) ->
 
 
 def _whitespace_rows(lines: list[str], layout: TableLayout) -> Iterator[tuple[int, list[str]]]:
+    """Yield each line's number and cells. A date and its time are one cell, if they must be."""
     width = len(layout.names)
     for number, line in enumerate(lines[layout.first_data_row :], (layout.first_data_row or 0) + 1):
         cells = _SPACED_CELL.findall(line)
@@ -46,8 +48,10 @@ def _whitespace_rows(lines: list[str], layout: TableLayout) -> Iterator[tuple[in
 
 
 def _csv_rows(path: Path, lines: list[str], layout: TableLayout) -> Iterator[tuple[int, list[str]]]:
-    def reader(some: list[str], strict: bool) -> "csv.Reader":  # type: ignore[name-defined]
-        ended = (line + "\n" for line in some)
+    """Yield each row's first line number and its cells. A quoted cell may span lines."""
+
+    def reader(chunk: list[str], strict: bool) -> "csv.Reader":  # type: ignore[name-defined]
+        ended = (line + "\n" for line in chunk)
         return csv.reader(ended, delimiter=layout.separator, skipinitialspace=True, strict=strict)
 
     start = first = layout.first_data_row or 0

@@ -6,12 +6,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
+from kacflow.defaults import files as defaults
 from kacflow.files.columns import UNIT_PATTERN, match_names
 from kacflow.files.tables.comsol import SETTINGS_PATTERN
 from kacflow.files.tables.numerals import CellKind, read_cell
 
 SPACES = " "
-SAMPLE_ROWS = 200
 _SEPARATORS = ("\t", ";", ",", "|", SPACES)
 _SAMPLE_CHARACTERS = 2**17 - 1
 _COMMENT_MARK = re.compile(r" *(?:[#%]+(?![#%,;|\t]) *)?")
@@ -21,24 +21,27 @@ _SPACED_NAME = re.compile(rf'"[^"]*"|\S+(?: (?:{UNIT_PATTERN}))?(?: @ {SETTINGS_
 
 @dataclass(frozen=True, eq=False)
 class TableLayout:
+    """One way to split a table's first rows into cells, and the header that it gives."""
+
     rows: list[list[str]]  # the first few
-    wanted: Collection[str]
+    expected: Collection[str]
     separator: str = ""
 
     @classmethod
-    def sniff(cls, lines: list[str], wanted: Collection[str]) -> "TableLayout":
-        """The reading that finds the most wanted names, and then the most numbers."""
+    def sniff(cls, lines: list[str], expected: Collection[str]) -> "TableLayout":
+        """Return the layout that finds the most expected names, and then the most numbers."""
         sample = [
-            _COMMENT_MARK.sub("", line[:_SAMPLE_CHARACTERS], 1) for line in lines[:SAMPLE_ROWS]
+            _COMMENT_MARK.sub("", line[:_SAMPLE_CHARACTERS], 1)
+            for line in lines[: defaults.LAYOUT_ROWS]
         ]
         return max(
-            (cls([_split(line, s) for line in sample], wanted, s) for s in _SEPARATORS),
+            (cls([_split(line, s) for line in sample], expected, s) for s in _SEPARATORS),
             key=cls._score,
         )
 
     @cached_property
     def _counts(self) -> list[tuple[int, int]]:
-        """Of each row's numbers and timestamps, and of its cells that are not gaps."""
+        """For each row, how many cells are numbers or timestamps, and how many are not gaps."""
         kinds = ([read_cell(cell)[0] for cell in row[:100]] for row in self.rows)
         return [
             (sum(k > CellKind.TEXT for k in row), sum(k > CellKind.MISSING for k in row))
@@ -47,24 +50,25 @@ class TableLayout:
 
     @cached_property
     def _data_rows(self) -> list[int]:
-        """Rows that are mostly numbers."""
+        """The indices of the rows that are mostly numbers."""
         return [i for i, (numbers, filled) in enumerate(self._counts) if 0 < numbers >= filled / 2]
 
     @cached_property
     def _width(self) -> int:
+        """The median number of cells in a row of data."""
         widths = sorted(len(self.rows[index]) for index in self._data_rows)
         return widths[len(widths) // 2] if widths else 0
 
     @cached_property
     def _header(self) -> tuple[int, int | None]:
-        """How many wanted names it has, and its row. With none, it is the last row of words."""
+        """The header's count of expected names, and its row: with none, the last of words."""
         counts = self._counts
         last = max((i for i, (numbers, _) in enumerate(counts) if numbers), default=0)
         words = [i for i in range(last) if counts[i][1] and i not in self._data_rows]
-        matches = {i: len(match_names(self.wanted, self.rows[i])) for i in words or range(last)}
-        if most := max(matches.values(), default=0):
-            best = (i for i in matches if matches[i] == most)
-            return most, max(best, key=lambda i: counts[i][1] - counts[i][0])
+        matches = {i: len(match_names(self.expected, self.rows[i])) for i in words or range(last)}
+        if max_matches := max(matches.values(), default=0):
+            best = (i for i in matches if matches[i] == max_matches)
+            return max_matches, max(best, key=lambda i: counts[i][1] - counts[i][0])
         first = next((i for i in self._data_rows if len(self.rows[i]) >= self._width), last)
         return 0, max(
             (i for i in words if i < first and len(self.rows[i]) >= self._width - 1),
@@ -73,26 +77,24 @@ class TableLayout:
         )
 
     def _score(self) -> tuple[int, bool, float, bool]:
+        """Rank by expected names, rows that fit the header, numbers, and having a header."""
         matches, header = self._header
         below = self._counts[(-1 if header is None else header) + 1 :]
-        share = sum(numbers for numbers, _ in below) / max(sum(filled for _, filled in below), 1)
+        filled_cells = sum(filled for _, filled in below)
+        numeric_fraction = sum(numbers for numbers, _ in below) / max(filled_cells, 1)
+        numeric_fraction *= 1 if self._width > 1 else 0.9  # any separator gives one column
         rows = self.rows[self.first_data_row :] if matches else []
         fitting = sum(len(row) <= len(self.names) for row in rows) > len(rows) / 2
-        return (
-            matches,
-            fitting,
-            round(share * (1 if self._width > 1 else 0.9), 1),
-            header is not None,
-        )
+        return matches, fitting, round(numeric_fraction, 1), header is not None
 
     @property
     def matches(self) -> int:
-        """How many of the wanted names the header has."""
+        """How many of the expected names the header has."""
         return self._header[0]
 
     @property
     def first_data_row(self) -> int | None:
-        """The first row below the header."""
+        """The index of the first row below the header, or None if there are no data."""
         header = self._header[1]
         if header is None:
             return next((i for i in self._data_rows if len(self.rows[i]) >= self._width), None)
@@ -100,7 +102,7 @@ class TableLayout:
 
     @cached_property
     def names(self) -> list[str]:
-        """A table with no header has the names 1, 2, 3."""
+        """The headings. A table with no header has the names 1, 2, 3 and so on."""
         if (header := self._header[1]) is None:
             return [str(n + 1) for n in range(self._width)]
         return [name.strip() for name in self.rows[header]]

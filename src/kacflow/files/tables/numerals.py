@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -12,11 +13,11 @@ from kacflow.files.timestamps import TIMESTAMP
 NA_VALUES = frozenset(
     ("", "-", "--", "---", "?", "na", "n/a", "#n/a", "nan", "-nan", "null", "none")
 )
-_THOUSANDS_SEPARATORS = "'’ \u00a0\u202f\u2009"  # between thousands
+_THOUSANDS_SEPARATORS = "'’ \u00a0\u202f\u2009"
 _WITH_POINT, _WITH_COMMA = (
     re.compile(
-        rf"[-+−]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{_THOUSANDS_SEPARATORS}{other}]\d{{3}})+)(?:[{mark}]\d*)?"
-        rf"|[{mark}]\d+)(?:[eE][-+−]?\d+|[dD][-+]\d+)?"
+        rf"[-+−]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{_THOUSANDS_SEPARATORS}{other}]\d{{3}})+)"
+        rf"(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+−]?\d+|[dD][-+]\d+)?"
     )
     for mark, other in (".,", ",.")
 )
@@ -25,10 +26,13 @@ _FROM_POINT, _FROM_COMMA = (
     for mark, other in (".,", ",.")
 )
 _FULL_WIDTH = str.maketrans("０１２３４５６７８９．，＋－", "0123456789.,+-")
+_DECIMAL_POINT_ADVICE = "Write the numbers with decimal points, and no marks between thousands."
 _ONE_GROUP = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 class CellKind(IntEnum):
+    """What a cell holds. The order matters: every kind above `TEXT` counts as data."""
+
     MISSING = 0
     TEXT = 1
     TIMESTAMP = 2
@@ -41,7 +45,7 @@ class CellKind(IntEnum):
 
 
 def read_cell(cell: str) -> tuple[CellKind, float]:
-    """A mark that may be either kind is read as the decimal mark."""
+    """Return a cell's kind and value. A mark that may be either kind is read as a decimal one."""
     cell = cell.strip() if cell.isascii() else cell.strip().translate(_FULL_WIDTH)
     if _WITH_POINT.fullmatch(cell):
         if _ONE_GROUP.fullmatch(cell):
@@ -60,7 +64,7 @@ def read_cell(cell: str) -> tuple[CellKind, float]:
 
 
 def read_cells(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The kinds and the values, in the shape of `cells`."""
+    """Return the kinds and the values, in the shape of `cells`."""
     pairs = np.fromiter(map(read_cell, cells.flat), [("kind", "i1"), ("value", float)], cells.size)
     return pairs["kind"].reshape(cells.shape), pairs["value"].reshape(cells.shape)
 
@@ -75,38 +79,38 @@ class NumericColumn:
     table_kinds: frozenset[int]
 
     def _decimal_marks(self) -> tuple[bool, bool]:
-        """Whether decimals have points, and commas: by its own cells, or else by the table's."""
-        own = set(self.kinds.tolist())
-        seen = own if own & {CellKind.POINT, CellKind.COMMA, CellKind.GROUPED} else self.table_kinds
-        return CellKind.POINT in seen, CellKind.COMMA in seen or CellKind.GROUPED in seen
+        """Return if decimals have points, and commas: by this column, or else by the table."""
+        kinds: Collection[int] = set(self.kinds.tolist())
+        if not {CellKind.POINT, CellKind.COMMA, CellKind.GROUPED}.intersection(kinds):
+            kinds = self.table_kinds
+        return CellKind.POINT in kinds, CellKind.COMMA in kinds or CellKind.GROUPED in kinds
 
     def numbers(self) -> np.ndarray:
+        """Return the values, with any ambiguous mark that is not the decimal one as thousands."""
         grouped = self.kinds == (
             CellKind.MAYBE_POINT if self._decimal_marks()[1] else CellKind.MAYBE_COMMA
         )
         return np.where(grouped, np.round(self.values * np.where(grouped, 1000, 1)), self.values)
 
     def first_error(self) -> tuple[int, str] | None:
-        """The first row that cannot be read for sure, and why."""
+        """Return the first row that cannot be read for sure, and why, or else None."""
         point, comma = self._decimal_marks()
         either = f"may mark thousands or decimals. {_DECIMAL_POINT_ADVICE}"
-        doubts = {CellKind.TEXT: "is not a number.", CellKind.TIMESTAMP: "is not a number."}
+        reasons = {CellKind.TEXT: "is not a number.", CellKind.TIMESTAMP: "is not a number."}
         if point and comma:
-            mixed = f"is in a table with both decimal commas and decimal points. {_DECIMAL_POINT_ADVICE}"
-            doubts |= dict.fromkeys((CellKind.COMMA, CellKind.GROUPED), mixed)
+            mixed = "is in a table with both decimal commas and decimal points. "
+            mixed += _DECIMAL_POINT_ADVICE
+            reasons |= dict.fromkeys((CellKind.COMMA, CellKind.GROUPED), mixed)
         if point == comma:
-            doubts[CellKind.MAYBE_COMMA] = f"has a comma that {either}"
+            reasons[CellKind.MAYBE_COMMA] = f"has a comma that {either}"
         if comma and (point or CellKind.GROUPED not in self.table_kinds):
-            doubts[CellKind.MAYBE_POINT] = f"has a point that {either}"
-        rows = np.flatnonzero(np.isin(self.kinds, list(doubts)))
-        return (int(rows[0]), doubts[self.kinds[rows[0]]]) if len(rows) else None
+            reasons[CellKind.MAYBE_POINT] = f"has a point that {either}"
+        rows = np.flatnonzero(np.isin(self.kinds, list(reasons)))
+        return (int(rows[0]), reasons[self.kinds[rows[0]]]) if len(rows) else None
 
     def output_cells(self) -> np.ndarray:
-        """The cells. Results have decimal points, so a table of decimal commas gets them too."""
+        """Return the cells to write back, with decimal points, since results have those."""
         if CellKind.POINT in self.table_kinds or not self._decimal_marks()[1] or self.first_error():
             return self.cells
         marks = str.maketrans(",", ".", ".")
         return np.array([cell.translate(marks) for cell in self.cells], object)
-
-
-_DECIMAL_POINT_ADVICE = "Write the numbers with decimal points, and no marks between thousands."

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kacflow import limits
+from kacflow.defaults import files as defaults
 from kacflow.errors import InputError
 from kacflow.files.columns import match_names
 from kacflow.files.dimensions import SAMPLE_DIM
@@ -19,16 +20,19 @@ _AMOUNT = re.compile(r"(?<![^\s(<>~≈$])[-+−]?\d+(?![/^\d])")  # as in "about
 _TOTAL = re.compile(r"(?:grand )?(?:totals?|sum):?", re.IGNORECASE)
 
 
-def check_size(origin: object, rows: int, columns: int, cells: int) -> None:
+def check_size(source: object, rows: int, columns: int, cells: int) -> None:
+    """Raise `InputError` if a table has more rows, columns or cells than the limits allow."""
     if columns > limits.TABLE_COLUMNS or cells > limits.TABLE_CELLS or rows > limits.TABLE_ROWS:
         raise InputError(
-            f"{origin} is past the limit of {limits.TABLE_ROWS} rows, {limits.TABLE_COLUMNS} "
+            f"{source} is past the limit of {limits.TABLE_ROWS} rows, {limits.TABLE_COLUMNS} "
             f"columns or {limits.TABLE_CELLS} cells."
         )
 
 
 @dataclass(frozen=True, eq=False)
 class TableRows:
+    """The rows below a table's header: each cell's text, its `CellKind` and its value."""
+
     source: str
     layout: TableLayout
     headings: list[str]
@@ -39,11 +43,11 @@ class TableRows:
 
     @classmethod
     def from_cells(
-        cls, origin: str, layout: TableLayout, rows: Iterable[tuple[int, list[str]]]
+        cls, source: str, layout: TableLayout, rows: Iterable[tuple[int, list[str]]]
     ) -> "TableRows":
-        """From each row's line and cells. Empty rows and repeats of the header are left out."""
+        """Parse each row's line number and cells, without empty rows or repeats of the header."""
         if layout.first_data_row is None:
-            raise InputError(f"{origin} has no rows of numbers.")
+            raise InputError(f"{source} has no rows of numbers.")
         headings = rejoin_headings(layout.names)
         width, lines, flat = len(headings), [], []
         for line, row in rows:
@@ -53,20 +57,20 @@ class TableRows:
                 if _is_comment(row[0]):
                     continue
                 raise InputError(
-                    f"{origin}, line {line}: there are more cells than in the header, as in "
+                    f"{source}, line {line}: there are more cells than in the header, as in "
                     f"'{beyond[:40]}'. Is the comma both the separator and the decimal mark?"
                 )
             lines.append(line)
             flat += row[:width] + [""] * (width - len(row))
         cells = np.array(flat, object).reshape(len(lines), width)
-        return cls(origin, layout, headings, np.array(lines, int), cells, *read_cells(cells))
+        return cls(source, layout, headings, np.array(lines, int), cells, *read_cells(cells))
 
     def __getitem__(self, rows: np.ndarray) -> "TableRows":
         parts = (self.line_numbers[rows], self.cells[rows], self.kinds[rows], self.values[rows])
         return TableRows(self.source, self.layout, self.headings, *parts)
 
     def data_and_units(self) -> tuple["TableRows", list[str]]:
-        """The rows of data, and each column's entry in any row of units above them."""
+        """Return the rows of data, and each column's entry in any row of units above them."""
         rows = self[~self._comment_mask()]
         numbered = np.count_nonzero(rows.kinds > CellKind.TEXT, axis=1) > 0
         numbered[:1] &= not (has_units := rows._starts_with_units())
@@ -88,9 +92,9 @@ class TableRows:
         return rows, units
 
     def _is_failed_data_row(self, row: int, numeric: np.ndarray, among_data: bool) -> bool:
-        """Whether a row with no number is data. To drop that would hide it, or shift the rest."""
+        """Return whether a row with no number is data. Dropping it would hide a bad reading."""
         cells = [cell.strip() for cell in self.cells[row]]
-        amounts = [cell for cell, wanted in zip(cells, numeric, strict=True) if wanted]
+        amounts = [cell for cell, is_number in zip(cells, numeric, strict=True) if is_number]
         labels = [cells[i] for i in np.flatnonzero(~numeric & (self.kinds[row] == CellKind.TEXT))]
         if any(_ERROR_CELL.fullmatch(c) or (_AMOUNT.search(c) and ":" not in c) for c in amounts):
             return True
@@ -99,19 +103,20 @@ class TableRows:
         return any(label[0] not in "([" for label in labels)
 
     def _comment_mask(self) -> np.ndarray:
-        """In a column of labels, `# 3` beside a number is a label."""
+        """Mark the rows that are comments. In a column of labels, `# 3` by a number is not one."""
         marked = np.array([_is_comment(cell) for cell in self.cells[:, 0]], bool)
         labels = not (self.kinds[~marked, 0] > CellKind.TEXT).any()
         return marked & ~(labels & (self.kinds > CellKind.TEXT).any(axis=1))
 
     def _starts_with_units(self) -> bool:
-        """Whether the first row is units, of which one is 1."""
+        """Return whether the first row is units, although one of them is the number 1."""
         if len(self.line_numbers) < 2 or set(self.cells[0, self.kinds[0] > CellKind.TEXT]) != {"1"}:
             return False
-        worded, wanted = self.kinds == CellKind.TEXT, set(self.layout.wanted) - {SAMPLE_DIM}
+        worded = self.kinds == CellKind.TEXT
+        names = set(self.layout.expected) - {SAMPLE_DIM}
         alone = np.flatnonzero(worded[0] & ~worded[1:].any(axis=0))
         return any(
-            match_names(wanted, [self.headings[i]]) and not _ERROR_CELL.fullmatch(self.cells[0, i])
+            match_names(names, [self.headings[i]]) and not _ERROR_CELL.fullmatch(self.cells[0, i])
             for i in alone
         )
 
@@ -120,19 +125,21 @@ class TableRows:
             _TOTAL.fullmatch(cell.strip()) for cell in self.cells[-1]
         ):
             with np.errstate(all="ignore"):
-                sums = np.isclose(np.nansum(self.values[:-1], axis=0), self.values[-1], 1e-2, 0)
-            if sums.any():
+                sums = np.nansum(self.values[:-1], axis=0)
+                are_totals = np.isclose(sums, self.values[-1], defaults.TOTALS_RTOL, 0)
+            if are_totals.any():
                 raise InputError(
                     f"{self.source}, line {self.line_numbers[-1]}: this row has totals. Delete it."
                 )
 
     def _check_no_short_rows(self, numeric: np.ndarray) -> None:
-        """With spaces between the cells, nothing shows which of them is empty."""
+        """Refuse a short row between spaces, where nothing shows which cell is empty."""
         short = (self.cells[:, numeric] == "").any(axis=1)
         if self.layout.separator == SPACES and short.any():
             raise InputError(
-                f"{self.source}, line {self.line_numbers[short.argmax()]}: there are fewer cells than in "
-                f"the header, {' '.join(self.headings[:8])}. Write NA for one that is missing."
+                f"{self.source}, line {self.line_numbers[short.argmax()]}: there are fewer cells "
+                f"than in the header, {' '.join(self.headings[:8])}. Write NA for one that is "
+                "missing."
             )
 
 

@@ -41,6 +41,7 @@ def _to_columns(rows: TableRows) -> Columns:
 
 
 def _parse_columns(rows: TableRows, units: list[str]) -> Columns:
+    """Parse each column. One that is not numeric keeps its error until it is used."""
     worded = (rows.kinds == CellKind.TEXT).any(axis=0)
     in_table = frozenset(np.unique(rows.kinds[:, ~worded]).tolist())
     arrays, metadata = dict[str, np.ndarray](), dict[str, Metadata]()
@@ -55,9 +56,10 @@ def _parse_columns(rows: TableRows, units: list[str]) -> Columns:
         if not unit and below.lower() not in NA_VALUES:
             unit = split_unit(below)[1] if below[0] in "([" else below
             heading = f"{heading} ({unit})"
-        numerals, fault = NumericColumn(cells, kinds, rows.values[:, index], in_table), ""
-        if doubt := numerals.first_error():
-            row, why = doubt
+        numerals = NumericColumn(cells, kinds, rows.values[:, index], in_table)
+        fault = ""
+        if error := numerals.first_error():
+            row, why = error
             cell = cells[row].strip()[:60]
             fault = f"{rows.source}, line {rows.line_numbers[row]}: '{cell}' under '{name}' {why}"
         arrays[name] = numerals.numbers()
@@ -69,18 +71,18 @@ def _parse_columns(rows: TableRows, units: list[str]) -> Columns:
 def append_rows(
     path: Path, columns: Mapping[str, np.ndarray], headings: list[str] | None = None
 ) -> None:
-    """A new file gets a header: `headings`, or else the columns' names."""
+    """Append rows to a CSV file. A new file gets a header: `headings`, or the columns' names."""
     import pandas as pd  # slow to import, and seldom needed
 
-    frame = {
+    data = {
         name: list(map(_escape_formula, values)) if values.dtype.kind in "OU" else 1 * values
         for name, values in columns.items()
     }
     header = not path.exists() and list(map(_escape_formula, headings or columns))
-    pd.DataFrame(frame).to_csv(path, mode="a", header=header, index=False, na_rep="NaN")
+    pd.DataFrame(data).to_csv(path, mode="a", header=header, index=False, na_rep="NaN")
 
 
 def _escape_formula(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Put a quote before text that a spreadsheet would run as a formula."""
     risky = cell[:1] in ("\t", "\r") or cell.lstrip()[:1] in tuple("=+-@")
     return f"'{cell}" if risky and read_cell(cell)[0] == CellKind.TEXT else cell

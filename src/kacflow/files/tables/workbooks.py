@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from kacflow import limits
+from kacflow.defaults import files as defaults
 from kacflow.errors import InputError, suggest
 from kacflow.files.lazy import wrap_read_errors
-from kacflow.files.tables.layout import SAMPLE_ROWS, TableLayout
+from kacflow.files.tables.layout import TableLayout
 from kacflow.files.tables.rows import TableRows, check_size
 from kacflow.files.text import read_bytes
 
@@ -21,17 +22,20 @@ _ROW = re.compile(rb"""<(?:\w+:)?row\s(?:[^<>]*?\s)?r=["'](\d+)["'][^<>]*(?<!/)>
 _SHARED_STRING = re.compile(rb"""t=["']s["'][^<>]*>\s*<(?:\w+:)?v>(\d{1,9})<""")
 
 
-def read_sheet(path: Path, wanted: Collection[str], sheet: str | None) -> TableRows:
-    """The `sheet` of that name, or else the one whose header has the most `wanted` names."""
+def read_sheet(path: Path, expected: Collection[str], sheet: str | None) -> TableRows:
+    """Read the `sheet` of that name, or else the one whose header has most `expected` names."""
     content = read_bytes(path, limits.TABLE_FILE_BYTES)
     with wrap_read_errors(path, "Excel workbook"):
         _check_unpacked_size(path, content)
         sheets = _sheets(path, content, sheet)
     layouts = {
-        name: TableLayout([_texts(row) for row in rows[:SAMPLE_ROWS]], wanted)
+        name: TableLayout([_texts(row) for row in rows[: defaults.LAYOUT_ROWS]], expected)
         for name, (_, rows) in sheets.items()
     }
-    ranks = {name: (own.matches, own.first_data_row is not None) for name, own in layouts.items()}
+    ranks = {
+        name: (layout.matches, layout.first_data_row is not None)
+        for name, layout in layouts.items()
+    }
     best = [name for name in ranks if ranks[name] == max(ranks.values())]
     if not best or layouts[best[0]].first_data_row is None:
         raise InputError(f"{path} has no rows of numbers.")
@@ -42,12 +46,12 @@ def read_sheet(path: Path, wanted: Collection[str], sheet: str | None) -> TableR
         )
     layout, (top, rows) = layouts[best[0]], sheets[best[0]]
     numbered = list(enumerate(rows, top + 1))[layout.first_data_row :]
-    origin = f"{path}, sheet {best[0]}" if len(sheets) > 1 or sheet else str(path)
-    return TableRows.from_cells(origin, layout, ((line, _texts(row)) for line, row in numbered))
+    source = f"{path}, sheet {best[0]}" if len(sheets) > 1 or sheet else str(path)
+    return TableRows.from_cells(source, layout, ((line, _texts(row)) for line, row in numbered))
 
 
 def _sheets(path: Path, content: bytes, asked: str | None) -> dict[str, tuple[int, list[Any]]]:
-    """Each with the index of its first row. A hidden sheet must be asked for."""
+    """Return each sheet's first row index and its rows. A hidden sheet must be asked for."""
     import python_calamine as calamine
 
     try:
@@ -70,24 +74,27 @@ def _sheets(path: Path, content: bytes, asked: str | None) -> dict[str, tuple[in
 
 
 def _check_unpacked_size(path: Path, content: bytes) -> None:
-    """The library fills a sheet's whole rectangle, and copies a shared text for each use."""
+    """Refuse a workbook that would take too much memory, before the library opens it.
+
+    The library fills a sheet's whole rectangle, and copies a shared text for each use.
+    """
     archive = zipfile.ZipFile(io.BytesIO(content))
     too_large = InputError(
         f"{path} is past the limit of {limits.WORKBOOK_BYTES // 2**20} MiB when it is unpacked."
     )
-    if sum(member.file_size for member in archive.infolist()) > limits.WORKBOOK_BYTES:
+    if sum(entry.file_size for entry in archive.infolist()) > limits.WORKBOOK_BYTES:
         raise too_large
     if not any(name.endswith("workbook.xml") for name in archive.namelist()):
         raise ValueError("it has no sheets")
     cells, lengths, uses = 0, list[int](), Counter[bytes]()
-    for member in archive.infolist():
-        xml = archive.read(member)
+    for entry in archive.infolist():
+        xml = archive.read(entry)
         if b"sheetData" in xml:
             check_size(path, 0, 0, xml.count(b"c>"))
             rows, columns = _extent(xml)
             check_size(path, rows, columns, cells := cells + rows * columns)
             uses.update(_SHARED_STRING.findall(xml))
-        if member.filename.lower().endswith("sharedstrings.xml"):
+        if entry.filename.lower().endswith("sharedstrings.xml"):
             lengths = list(map(len, re.split(rb"</(?:\w+:)?si>", xml)))
     copied = sum(n * lengths[int(i)] for i, n in uses.items() if int(i) < len(lengths))
     if copied > limits.WORKBOOK_BYTES:
@@ -95,7 +102,7 @@ def _check_unpacked_size(path: Path, content: bytes) -> None:
 
 
 def _extent(xml: bytes) -> tuple[int, int]:
-    """The last row and the last column that have a value."""
+    """Return the last row and the last column of a sheet that have a value."""
     rows, columns, count = 0, 0, 0
     letters = set[bytes]()
     for cell in _CELL.finditer(xml):
@@ -112,7 +119,7 @@ def _extent(xml: bytes) -> tuple[int, int]:
 
 
 def _texts(row: list[Any]) -> list[str]:
-    """As a text file would have them, without the empty cells at the end."""
+    """Return a row's cells as a text file would have them, without the empty ones at the end."""
     cells = list(map(_text, row))
     while cells and not cells[-1]:
         cells.pop()

@@ -51,7 +51,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Equation:
-    """The terms sum to zero."""
+    """An equation as terms that sum to zero, and the text that it came from."""
 
     source: Source
     terms: tuple[Term, ...]
@@ -59,37 +59,50 @@ class Equation:
 
 @dataclass(frozen=True)
 class Scope:
-    """What names mean: the axes of space, and everything declared, coordinates included."""
+    """What names mean in an expression. Its methods translate text to SymPy.
+
+    Attributes:
+        axes: The axes of space.
+        names: The value of everything that is declared, coordinates included.
+        radial_power: The m in div(f) = f_x + m f / x, for a domain with radial symmetry.
+        on_boundary: Whether `dn` may be used.
+        allows_reductions: Whether `integral`, `mean`, `maximum`, `minimum` and `at` may be used.
+        fields: Which of the names are fields.
+    """
 
     axes: tuple[str, ...]
     names: Mapping[str, Value]
     radial_power: int = 0
     on_boundary: bool = False
-    allows_reductions: bool = False  # whether integral, mean, maximum and at may be used
+    allows_reductions: bool = False
     fields: tuple[str, ...] = ()
 
     def value(self, source: Source) -> Value:
+        """Translate an expression, which may be a scalar or a vector."""
         return _Translator(self, source).visit(parse_expression(source))
 
     def scalar(self, source: Source) -> Expr:
+        """Translate an expression that must be a scalar."""
         return _Translator(self, source).scalar(parse_expression(source))
 
     def equation(self, source: Source) -> Equation:
+        """Translate an equation, with each summand moved to the left as one term."""
         left, right = parse_equation(source)
-        meaning = _Translator(self, source)
+        translator = _Translator(self, source)
         terms = [
-            Term(source.text[node.start : node.end], sign * meaning.scalar(node))
+            Term(source.text[node.start : node.end], sign * translator.scalar(node))
             for sign, node in [*_summands(left, 1), *_summands(right, -1)]
         ]
         return Equation(source, tuple(terms))
 
     def split_suffix(self, name: str) -> tuple[str, str] | None:
-        """`u_xy` as ("u", "xy"), if what follows the last underscore spells coordinates."""
+        """Split `u_xy` into ("u", "xy"), or return None unless the suffix spells coordinates."""
         base, _, suffix = name.rpartition("_")
         return (base, suffix) if base and suffix and set(suffix) <= {*self.axes, "t"} else None
 
 
 def _summands(node: Node, sign: int) -> Iterator[tuple[int, Node]]:
+    """Yield each summand of a tree after its sign, through any nested sums."""
     if node.kind != "sum":
         yield sign, node
         return
@@ -98,13 +111,15 @@ def _summands(node: Node, sign: int) -> Iterator[tuple[int, Node]]:
 
 
 def _number(value: float) -> Expr:
-    """Small whole numbers stay exact, so that `u^2` is a square and `u - u` is nothing."""
-    whole = abs(value) <= 1024 and value == int(value)
-    return sympy.Integer(int(value)) if whole else sympy.Float(value)
+    """Keep small integers exact, so that `u^2` is a square and `u - u` is zero."""
+    is_small_integer = abs(value) <= 1024 and value == int(value)
+    return sympy.Integer(int(value)) if is_small_integer else sympy.Float(value)
 
 
 @dataclass(frozen=True)
 class _Translator:
+    """Walks a syntax tree. `visit` hands a node to the method that is named `_<kind>`."""
+
     scope: Scope
     source: Source
     component: int | None = None  # within sum(...), where a vector stands for each in turn
@@ -129,12 +144,12 @@ class _Translator:
     def validate(self, node: Node, value: Expr) -> Expr:
         """Bound each intermediate result, so that no later step can take long."""
         nodes, depth = tree_size(value)
-        most = limits.EXPRESSION_NODES * (1 + len(self.scope.axes) // 32)
-        if nodes > most or depth > 2 * limits.EXPRESSION_NESTING:
+        max_nodes = limits.EXPRESSION_NODES * (1 + len(self.scope.axes) // 32)
+        if nodes > max_nodes or depth > 2 * limits.EXPRESSION_NESTING:
             raise self.error(
                 node,
                 "with its parameters and derivatives written out, this is past the limit of "
-                f"{most} operations or {2 * limits.EXPRESSION_NESTING} levels.",
+                f"{max_nodes} operations or {2 * limits.EXPRESSION_NESTING} levels.",
             )
         unreal = value.has(sympy.I, sympy.zoo, sympy.nan)
         if not unreal and not value.free_symbols and not value.has(Reduction):
@@ -253,23 +268,24 @@ class _Translator:
         return 1 - sympy.Mul(*(Where(self.scalar(child), 0, 1) for child in node.children))
 
     def _call(self, node: Node) -> Value:
-        (name,), given = node.labels, len(node.children)
+        (name,) = node.labels
+        supplied = len(node.children)
         if name in self.scope.names:
             return self.declared_call(node, name)
         if name in REDUCTIONS:
             return self.reduction(node, name)
         if name == "dn" and not self.scope.on_boundary:
-            raise self.error(node, "dn is the derivative across a wall. Use it under [boundary].")
+            raise self.error(node, "dn is the normal derivative. Use it under [boundary].")
         if name not in ARGUMENT_COUNTS:
             raise self.error(node, f"'{name}' is not a function. {suggest(name, ARGUMENT_COUNTS)}")
         count = ARGUMENT_COUNTS[name]
-        if given < count or (given > count and name not in VARIADIC_FUNCTIONS):
-            raise self.error(node, f"{name} takes {count} argument(s), and was given {given}.")
+        if supplied < count or (supplied > count and name not in VARIADIC_FUNCTIONS):
+            raise self.error(node, f"{name} takes {count} argument(s), and was given {supplied}.")
         if name == "sum":
             return self.sum_call(node)
         if name in ("div", "dot"):
-            whole = replace(self, component=None)
-            return self.vector_call(node, name, *map(whole.vector, node.children))
+            unindexed = replace(self, component=None)
+            return self.vector_call(node, name, *map(unindexed.vector, node.children))
         return self.scalar_call(node, name, *map(self.scalar, node.children))
 
     def _index(self, node: Node) -> Value:
@@ -285,6 +301,7 @@ class _Translator:
         return value[slice(*bounds)]
 
     def sum_call(self, node: Node) -> Expr:
+        """Translate `sum(e)`, by translating `e` once for each component of its vectors."""
         if node not in self.sum_cache:
             inner = replace(self, component=0, lengths=set())
             first = inner.scalar(node.children[0])
@@ -301,6 +318,7 @@ class _Translator:
         raise self.error(node, "only at(...) takes a named value. To compare, write '=='.")
 
     def declared_call(self, node: Node, name: str) -> Expr:
+        """Translate a call of a tabulated, random or unknown function at other arguments."""
         value = self.scope.names[name]
         if isinstance(value, Piecewise) and type(value).__name__ == name:
             if len(node.children) == len(value.args):
@@ -315,6 +333,7 @@ class _Translator:
         raise self.error(node, f"'{name}' is a value, and cannot be called so. Is a '*' missing?")
 
     def reduction(self, node: Node, name: str) -> Expr:
+        """Translate `integral`, `mean`, `maximum`, `minimum` or `at`."""
         if not self.scope.allows_reductions:
             raise self.error(node, f"{name} can be used only in outputs and observations.")
         first, *rest = node.children
@@ -338,9 +357,9 @@ class _Translator:
         return sign * REDUCTIONS[name](sign * inner, *pieces)
 
     def vector_call(self, node: Node, name: str, first: Vector, second: Vector = ()) -> Expr:
-        if {len(first), len(second or first)} != {
-            len(self.scope.axes) if name == "div" else len(first)
-        }:
+        """Translate `dot` or `div`."""
+        needed = len(self.scope.axes) if name == "div" else len(first)
+        if {len(first), len(second or first)} != {needed}:
             raise self.error(node, "these vectors do not have as many components as they need.")
         if name == "dot":
             return sympy.Add(*(a * b for a, b in zip(first, second, strict=True)))
@@ -349,6 +368,7 @@ class _Translator:
         return flat + self.scope.radial_power * first[0] / symbol(self.scope.axes[0])
 
     def scalar_call(self, node: Node, name: str, first: Expr, *rest: Expr) -> Value:
+        """Translate a built-in function whose arguments are scalars."""
         axes = self.scope.axes
         match name:
             case "atan2":

@@ -24,9 +24,8 @@ UNARY_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "abs": lambda value: Larger(value, -value),
     "sign": lambda value: Step(value) - Step(-value),
 }
-COMPARISON_FUNCTIONS: dict[
-    str, Callable[[Expr], Expr]
-] = {  # each takes the left side less the right
+# Each takes the left side less the right.
+COMPARISON_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "<": lambda excess: Step(-excess),
     ">": Step,
     "<=": lambda excess: 1 - Step(excess),
@@ -34,17 +33,13 @@ COMPARISON_FUNCTIONS: dict[
     "!=": lambda excess: Step(excess) + Step(-excess),
     "==": lambda excess: 1 - Step(excess) - Step(-excess),
 }
-ARGUMENT_COUNTS = dict.fromkeys(
-    [*UNARY_FUNCTIONS, "grad", "div", "dn", "laplace", "sum", "inv_laplace"], 1
-) | {
+# A variadic function takes at least so many.
+ARGUMENT_COUNTS = {
+    **dict.fromkeys([*UNARY_FUNCTIONS, "grad", "div", "dn", "laplace", "sum", "inv_laplace"], 1),
     **dict.fromkeys(("atan2", "min", "max", "diff", "dot", "frac_laplace"), 2),
     "where": 3,
 }
-SATURATING_FUNCTIONS = (
-    Exp,
-    sympy.tanh,
-    sympy.erf,
-    sympy.cosh,
-)  # of which smooth pulses and steps are made
+# Smooth pulses and steps are made of these.
+SATURATING_FUNCTIONS = (Exp, sympy.tanh, sympy.erf, sympy.cosh)
 VARIADIC_FUNCTIONS = ("min", "max", "diff")
 REDUCTIONS = {"integral": Total, "mean": Mean, "maximum": Maximum, "minimum": Maximum, "at": At}

@@ -17,16 +17,19 @@ ZERO, ONE = sympy.Integer(0), sympy.Integer(1)
 
 
 def symbol(name: str) -> sympy.Symbol:
+    """Return the real symbol of this name. SymPy tells symbols apart by their assumptions."""
     return sympy.Symbol(name, real=True)
 
 
-def function(name: str, of: Collection[str]) -> Expr:
-    """A named function of the given coordinates, or a plain symbol if there are none."""
-    return sympy.Function(name, real=True)(*map(symbol, of)) if of else symbol(name)
+def function(name: str, coordinates: Collection[str]) -> Expr:
+    """Return a named function of the coordinates, or a plain symbol if there are none."""
+    return (
+        sympy.Function(name, real=True)(*map(symbol, coordinates)) if coordinates else symbol(name)
+    )
 
 
 def normal(axis: str) -> sympy.Symbol:
-    """A component of a wall's outward normal, under a name that no user can write."""
+    """Return a component of the boundary's outward normal, under a name that no user can write."""
     return symbol(f"normal {axis}")
 
 
@@ -34,13 +37,15 @@ TIME = symbol("t")
 
 
 class Exp(sympy.Function):
-    """SymPy's own would turn exp(1000*x - 1000) into a product of zero and infinity."""
+    """The exponential. SymPy's own turns exp(1000*x - 1000) into zero times infinity."""
 
     @classmethod
     def eval(cls, power: Expr) -> Expr | None:
+        """Evaluate a number to double precision, and leave anything else as it is."""
         return sympy.exp(power).evalf(17) if power.is_Number else None
 
     def fdiff(self, argindex: int = 1) -> Expr:
+        """Return the exponential itself."""
         return self
 
 
@@ -48,7 +53,7 @@ class Piecewise(sympy.Function):
     """A function that may jump."""
 
     def level_sets(self) -> list[Expr]:
-        """It jumps where one of these is zero."""
+        """Return the expressions at whose zeros the function jumps."""
         return [self.args[0]]
 
 
@@ -57,6 +62,7 @@ class Step(Piecewise):
 
     @classmethod
     def eval(cls, level: Expr) -> Expr | None:
+        """Decide the step if its argument is a number."""
         return (ONE if level > 0 else ZERO) if level.is_Number else None
 
     def _eval_derivative(self, coordinate: Expr) -> Expr:
@@ -68,6 +74,7 @@ class Where(sympy.Function):
 
     @classmethod
     def eval(cls, condition: Expr, chosen: Expr, otherwise: Expr) -> Expr | None:
+        """Pick a branch if the condition is a number, or if both branches are the same."""
         if chosen == otherwise:
             return chosen
         return (otherwise if condition.is_zero else chosen) if condition.is_Number else None
@@ -82,6 +89,7 @@ class Larger(sympy.Function):
 
     @classmethod
     def eval(cls, first: Expr, second: Expr) -> Expr | None:
+        """Pick the larger if both are numbers."""
         return max(first, second) if first.is_Number and second.is_Number else None
 
     def _eval_derivative(self, coordinate: Expr) -> Expr:
@@ -94,6 +102,7 @@ class FracLaplace(sympy.Function):
 
     @classmethod
     def eval(cls, operand: Expr, alpha: Expr) -> Expr | None:
+        """Map a constant to zero, and take a numerical factor outside."""
         if operand.is_Number:
             return ZERO
         factor, rest = operand.as_coeff_Mul()
@@ -120,11 +129,11 @@ class Total(Reduction):
 
 
 class Mean(Reduction):
-    """The same, divided by the domain's or the piece's size."""
+    """The integral as in `Total`, divided by the measure of the domain or of the piece."""
 
 
 class Maximum(Reduction):
-    """The largest value there."""
+    """The largest value over the domain, or over the piece that a second argument names."""
 
 
 class At(Reduction):
@@ -132,22 +141,24 @@ class At(Reduction):
 
 
 def boundary_name_of(reduction: Expr) -> str | None:
+    """Return the piece of the boundary that a reduction is over, or None if it names none."""
     named = len(reduction.args) > 1 and not isinstance(reduction, At)
     return reduction.args[1].name.removeprefix("piece ") if named else None
 
 
 def mask_reductions(expression: Expr) -> Expr:
+    """Replace each reduction by a dummy symbol, which hides the coordinates inside it."""
     return expression.xreplace({part: sympy.Dummy() for part in expression.atoms(Reduction)})
 
 
 def reductions_in(expression: Expr) -> list[Expr]:
-    """Each comes after those inside it."""
+    """Return the distinct reductions in an expression, each after those inside it."""
     parts = sympy.postorder_traversal(expression)
     return list(dict.fromkeys(part for part in parts if isinstance(part, Reduction)))
 
 
 def expand_derivatives(expression: Expr, replacements: Mapping[Expr, Expr] | None = None) -> Expr:
-    """With these replaced, and then every derivative taken, as it is on either side of a jump."""
+    """Make the replacements, and then take every derivative, on either side of any jump."""
     if replacements and expression in replacements:
         return replacements[expression]
     if expression.is_Atom or isinstance(expression, AppliedUndef):
@@ -164,38 +175,41 @@ def expand_derivatives(expression: Expr, replacements: Mapping[Expr, Expr] | Non
 
 @lru_cache(maxsize=2**14)
 def tree_size(expression: Expr) -> tuple[int, int]:
-    """The nodes and the depth of a tree, in time that follows its distinct parts alone."""
+    """Return a tree's node count and depth, in time proportional to its distinct subtrees."""
     parts = [] if isinstance(expression, AppliedUndef) else list(map(tree_size, expression.args))
     return 1 + sum(nodes for nodes, _ in parts), 1 + max((depth for _, depth in parts), default=0)
 
 
 def names_in(expression: Expr) -> set[str]:
-    """Every coordinate, field and random parameter that an expression depends on."""
+    """Return every coordinate, field, random input and unknown that an expression depends on."""
     return {part.name for part in expression.atoms(sympy.Symbol, AppliedUndef)}
 
 
 def level_sets_in(expression: Expr) -> set[Expr]:
+    """Return the expressions at whose zeros some part of an expression jumps."""
     return {level for part in expression.atoms(Piecewise) for level in part.level_sets()}
 
 
 def jumps_along(expression: Expr, coordinate: Expr) -> bool:
+    """Return whether an expression has a switch that depends on this coordinate."""
     switches = [*level_sets_in(expression), *(where.args[0] for where in expression.atoms(Where))]
     return any(switch.has(coordinate) for switch in switches)
 
 
 def quantities(expression: Expr) -> set[Expr]:
-    """The outermost functions, derivatives and nonlocal terms: what an equation is algebraic in."""
+    """Return the outermost functions, derivatives and nonlocal terms: it is algebraic in these."""
     if isinstance(expression, AppliedUndef | sympy.Derivative | FracLaplace | Called | Reduction):
         return {expression}
     return set().union(*map(quantities, expression.args))
 
 
 def is_reciprocal(factor: Expr) -> bool:
+    """Return whether a factor is a negative power."""
     return isinstance(factor, sympy.Pow) and bool(factor.exp.is_negative)
 
 
 def uses_time(expression: Expr) -> bool:
-    """Whether it depends on the time other than through a field."""
+    """Return whether an expression depends on time other than through a field."""
     if isinstance(expression, AppliedUndef):
         return bool(expression.args == (TIME,))
     parts = expression.args[:1] if isinstance(expression, sympy.Derivative) else expression.args
@@ -203,14 +217,18 @@ def uses_time(expression: Expr) -> bool:
 
 
 def base_operand(quantity: Expr) -> Expr:
-    """What a chain of derivatives and nonlocal operators acts on."""
+    """Return what a chain of derivatives and nonlocal operators acts on."""
     while isinstance(quantity, sympy.Derivative | FracLaplace):
         quantity = quantity.args[0]
     return quantity
 
 
 def derivative_order(expression: Expr, fields: set[str], along: Collection[str] = "xyzt") -> float:
-    """How many derivatives an expression takes of these fields; -inf if it has none of them."""
+    """Return the order of an expression in these fields, or -inf if it has none of them.
+
+    Only derivatives `along` those coordinates count. A fractional Laplacian has the order alpha in
+    space, or 2 if alpha is not a number.
+    """
     if isinstance(expression, AppliedUndef):
         return 0 if expression.name in fields else -float("inf")
     if isinstance(expression, sympy.Derivative):
@@ -228,7 +246,7 @@ def derivative_order(expression: Expr, fields: set[str], along: Collection[str] 
 
 
 def partial_derivative(expression: Expr, quantity: Expr) -> Expr:
-    """The derivative by one quantity, with every other held fixed."""
+    """Return the derivative by one of the `quantities`, with every other fixed."""
     stand_ins = {part: sympy.Dummy(real=True) for part in quantities(expression)}
     if quantity not in stand_ins:
         return ZERO
@@ -237,7 +255,10 @@ def partial_derivative(expression: Expr, quantity: Expr) -> Expr:
 
 
 def affine_parts(expression: Expr, chosen: Callable[[Expr], bool]) -> dict[Expr, Expr] | None:
-    """Each chosen quantity's coefficient, with the rest under the key 1. None if not affine."""
+    """Write an expression as c₀ + Σ cᵢ qᵢ, where the qᵢ are its `chosen` quantities.
+
+    Returns each cᵢ by qᵢ, with c₀ under the key 1, or None if the expression is not affine in them.
+    """
     if not any(map(chosen, quantities(expression))):
         return {ONE: expression}
     if quantities(expression) == {expression}:
@@ -268,8 +289,12 @@ DISPLAY_NAMES = {
     Larger: "max",
     FracLaplace: "frac_laplace",
     Exp: "exp",
+    Total: "integral",
+    Mean: "mean",
+    Maximum: "maximum",
+    At: "at",
+    Called: "call",
 }
-DISPLAY_NAMES |= {Total: "integral", Mean: "mean", Maximum: "maximum", At: "at", Called: "call"}
 
 
 class _Printer(StrPrinter):
@@ -293,5 +318,5 @@ class _Printer(StrPrinter):
 
 
 def format_expr(expression: Expr) -> str:
-    """An expression much as a user would write it."""
+    """Return an expression as text, much as a user would write it."""
     return str(_Printer().doprint(expression)).replace("**", "^")

@@ -22,12 +22,13 @@ _TOKEN = re.compile(
 
 @dataclass(frozen=True)
 class Source:
-    """An expression's text, and its place in the problem, such as `parameters.k`."""
+    """An expression's text, and its location in the problem, such as `parameters.k`."""
 
     text: str
     location: str
 
     def error(self, message: str, start: int, end: int) -> InputError:
+        """Return an error that quotes the text, and underlines the characters `start:end`."""
         left = max(0, start - 50)
         line = re.sub(r"\s", " ", self.text[left : left + 90])
         pointer = " " * (start - left) + "^" * max(1, min(end, left + 90) - start)
@@ -38,9 +39,10 @@ class Source:
 
 @dataclass(frozen=True)
 class Node:
-    """`kind` is number, name, index, call, keyword, vector, or the name of an operation.
+    """A node of the syntax tree, which was written at the characters `start:end`.
 
-    `labels` holds a leaf's text, a call's name, or the signs between a chain's children.
+    `kind` is number, name, index, call, keyword, vector, or the name of an operation. `labels`
+    holds a leaf's text, a call's name, or the signs between a chain's children.
     """
 
     kind: str
@@ -58,6 +60,7 @@ class _Token(NamedTuple):
 
 
 def parse_expression(source: Source) -> Node:
+    """Return an expression's syntax tree, or raise an `InputError` that points at the fault."""
     parser = _Parser(source)
     tree = parser.expression()
     parser.expect("")
@@ -65,7 +68,7 @@ def parse_expression(source: Source) -> Node:
 
 
 def parse_equation(source: Source) -> tuple[Node, Node]:
-    """The left side and the right."""
+    """Return the syntax trees of an equation's left side and its right."""
     parser = _Parser(source)
     left = parser.expression()
     parser.expect("=")
@@ -75,6 +78,7 @@ def parse_equation(source: Source) -> tuple[Node, Node]:
 
 
 def identifiers_in(text: str) -> list[str]:
+    """Return the names in a text, which need not be a valid expression."""
     return [match[0] for match in _TOKEN.finditer(text) if match.lastgroup == "name"]
 
 
@@ -112,10 +116,10 @@ class _Parser:
     def node(self, kind: str, labels: list[str], children: list[Node], start: int) -> Node:
         return Node(kind, tuple(labels), tuple(children), start, self.tokens[self.position - 1].end)
 
-    def unexpected(self, wanted: str) -> InputError:
+    def unexpected(self, expected: str) -> InputError:
         token = self.lookahead
         found = f"'{token.text}'" if token.text else "the end"
-        return self.source.error(f"expected {wanted}, and found {found}.", token.start, token.end)
+        return self.source.error(f"expected {expected}, and found {found}.", token.start, token.end)
 
     def expect(self, text: str) -> None:
         if self.lookahead.text != text:
@@ -125,6 +129,7 @@ class _Parser:
         self.advance()
 
     def chain(self, kind: str, signs: tuple[str, ...], operand: Callable[[], Node]) -> Node:
+        """Parse operands that are joined by `signs` as one node, so that a long sum is not deep."""
         start, labels, children = self.lookahead.start, [], [operand()]
         while self.lookahead.text in signs:
             labels.append(self.advance().text)
@@ -177,7 +182,7 @@ class _Parser:
         return self.node(token.kind, [token.text], [], token.start)
 
     def subscript(self) -> list[str]:
-        """An index, or a slice's parts: whole numbers, which may be left out."""
+        """Parse an index or a slice into its parts: integers, which may be left out."""
         self.advance()
         parts = [""]
         while self.lookahead.text != "]":
