@@ -129,3 +129,69 @@ def test_parameters_that_double_are_refused_before_they_grow_vast():
     doubling = {f"a{n}": f"sin(a{n - 1}) + cos(a{n - 1})" for n in range(1, 60)}
     with pytest.raises(InputError, match="past the limit"):
         periodic("u_t = a59", parameters={"a0": "x"} | doubling)
+
+
+PLANE = Scope(
+    ("x", "y"),
+    {"x": symbol("x"), "y": symbol("y"), "v": (symbol("x"), symbol("y"), symbol("x") ** 2)},
+    allows_reductions=True,
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("dot([x, y] + [1, 2] - grad(x*y), [1, 10])", (0.3 + 1 - 0.7) + 10 * (0.7 + 2 - 0.3)),
+        ("div(-[x^2, x*y]/2)", -1.5 * 0.3),
+        ("sum(v^2) + v[-1]", 0.09 + 0.49 + 0.0081 + 0.09),
+        ("sum(v[1:]*v[:-1])", 0.7 * 0.3 + 0.09 * 0.7),
+        ("atan2(y, -x)", math.atan2(0.7, -0.3)),
+        ("erfc(x) + sech(y) + log10(x)", math.erfc(0.3) + 1 / math.cosh(0.7) + math.log10(0.3)),
+        ("(x < y and y != 1) + 2*(x >= y and y > 0)", 1),
+        ("min(y, 2, x) + sign(x - y)", -0.7),
+        ("mean(3) + where(x < y, 2, 2) + inv_laplace(5)", 5),
+    ],
+)
+def test_vectors_and_functions_in_the_plane(text, expected):
+    value = PLANE.scalar(Source(text, "test")).subs({symbol("x"): 0.3, symbol("y"): 0.7})
+    assert float(value) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("grad(x)", "a scalar is needed"),
+        ("div(x)", "a vector is needed"),
+        ("dot([1], [1])", "needs 2 components"),
+        ("[x, y] + v", "differ in length"),
+        ("[x, y] + 1", "cannot be added"),
+        ("v*v", r"write dot\(a, b\)"),
+        ("div(v)", "as many components"),
+        ("x[0]", "is no vector"),
+        ("v[3]", "picks none of the 3"),
+        ("v[::0]", "picks none"),
+        ("v[x]", "a whole number"),
+        ("v[]", "a whole number"),
+        ("sum(x)", "one or more vectors"),
+        ("sin(x, y)", "takes 1 argument"),
+        ("sin + 1", r"write sin\(\.\.\.\)"),
+        ("sin(x=1)", "only at"),
+        ("x(2)", "cannot be called"),
+        ("x_z", "ranges for x, y only"),
+        ("dn(x)", r"under \[boundary\]"),
+        ("diff(x, 2)", "and then coordinates"),
+        ("diff(sin(x)" + ", x" * 12 + ")", "derivatives of order"),
+        ("frac_laplace(x, y)", "must not vary"),
+        ("at(x, x=0)", "a constant for each axis"),
+        ("mean(x, x + 1)", "may name a piece"),
+    ],
+)
+def test_misuse_of_vectors_and_functions_is_explained(text, message):
+    with pytest.raises(InputError, match=message):
+        PLANE.scalar(Source(text, "test"))
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_the_radial_laplacian_of_the_squared_radius_is_twice_the_dimension(power):
+    scope = Scope(("x",), {"x": symbol("x")}, radial_power=power)
+    assert scope.scalar(Source("laplace(x^2)", "test")) == 2 * (power + 1)
