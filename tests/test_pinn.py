@@ -51,17 +51,17 @@ CASES = {
 
 
 def true_error(model, exact, name=None):
-    places = sample_interior(model.problem.domain, 5000, np.random.default_rng(7))
-    truth = exact(**places)
-    return rms(model.predict(places)[name or model.problem.fields[0]] - truth), truth.std()
+    points = sample_interior(model.problem.domain, 5000, np.random.default_rng(7))
+    truth = exact(**points)
+    return rms(model.predict(points)[name or model.problem.fields[0]] - truth), truth.std()
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_is_accurate_and_says_how_wrong_it_is(name):
-    problem, exact, share = CASES[name]
+    problem, exact, rtol = CASES[name]
     model = kacflow.train(problem(), steps=60)
-    error, spread = true_error(model, exact)
-    assert error < share * spread
+    error, std = true_error(model, exact)
+    assert error < rtol * std
     assert error / 3 <= model.result["error"][model.problem.fields[0]] <= 10 * error + 1e-12
 
 
@@ -69,8 +69,8 @@ def test_a_small_loss_with_a_wrong_answer_is_caught():
     """Close to resonance, a residual of 1e-6 hides an error as large as the solution."""
     problem = walled("u_xxxx - (pi^4 - 1e-4)*u = 1e-4*sin(pi*x)", {"rest": ["u = 0", "u_xx = 0"]})
     model = kacflow.train(problem, steps=20)
-    error, spread = true_error(model, lambda x: np.sin(np.pi * x))
-    assert error > spread
+    error, std = true_error(model, lambda x: np.sin(np.pi * x))
+    assert error > std
     assert error / 3 <= model.result["error"]["u"] <= 10 * error
 
 
@@ -87,10 +87,10 @@ def test_a_flow_has_a_pressure_of_zero_mean():
 @pytest.mark.parametrize("optimiser", ["adam", "l-bfgs", "bfgs", "soap"])
 def test_each_optimiser_converges(optimiser):
     problem = walled("u_xx = -exp(x)", "u = 0", training={"optimiser": optimiser})
-    error, spread = true_error(
+    error, std = true_error(
         kacflow.train(problem, steps=500), lambda x: 1 + (np.e - 1) * x - np.exp(x)
     )
-    assert error < 0.02 * spread
+    assert error < 0.02 * std
 
 
 def test_a_run_answers_a_table_and_is_a_pure_function(command, tmp_path):
@@ -147,7 +147,7 @@ def test_jets_agree_with_symbolic_derivatives():
 def test_strata_tile_the_box_and_crowd_where_the_mass_is():
     rng = np.random.default_rng(0)
     points = rng.random((4000, 2))
-    drawn, volumes = Strata.from_masses(points, 1 + 9 * (points[:, 0] < 0.1), 777).sample(1, rng)
+    samples, volumes = Strata.from_masses(points, 1 + 9 * (points[:, 0] < 0.1), 777).sample(1, rng)
     assert volumes.sum() == pytest.approx(1)
-    assert volumes @ np.exp(drawn[:, 0]) == pytest.approx(np.e - 1, rel=3e-3)
-    assert np.mean(drawn[:, 0] < 0.1) == pytest.approx(1 / 1.9, abs=0.06)
+    assert volumes @ np.exp(samples[:, 0]) == pytest.approx(np.e - 1, rel=3e-3)
+    assert np.mean(samples[:, 0] < 0.1) == pytest.approx(1 / 1.9, abs=0.06)
