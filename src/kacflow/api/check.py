@@ -1,4 +1,4 @@
-"""What was understood of a problem, and what can solve it."""
+"""The `check` verb: what was understood of a problem, and what can solve it."""
 
 import time
 from collections.abc import Callable
@@ -11,40 +11,38 @@ from kacflow.api.arguments import ProblemLike, as_problem
 from kacflow.api.setup import TrainingSetup
 from kacflow.api.simulate import SOLVER_CHECKS
 from kacflow.data.pilot import Deadlines
+from kacflow.defaults import pilot as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.methods import METHODS, default_method
 from kacflow.methods.collocation.solvable import check_solvable
-from kacflow.methods.method import OperatorMethod, OperatorTask, SolutionMethod
-from kacflow.methods.solutions.sampled_dimensions import HypercubeProblem
 from kacflow.problem.forms.conditions import BoundaryCondition, DirichletBC, boundary_conditions
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.forms.strong import check_pointwise, residual
 from kacflow.problem.language.symbolic import format_expr, names_in, partial_derivative
 from kacflow.problem.problem import Problem
 from kacflow.solvers import default_scheme
-from kacflow.solvers.scheme import OutOfTimeError, check_deadline
+from kacflow.solvers.scheme import OutOfTimeError
 from kacflow.solvers.well_posed import check_family, check_fully_specified
 from kacflow.spaces.choice import discretise
 
-_MAX_SECONDS = 7.0
-
 
 def check(problem: ProblemLike, *, started: float | None = None) -> dict[str, Any]:
-    """A summary as plain data. Each method and solver maps to None, or to why it does not apply.
+    """Return a summary of a problem as plain data, without training.
 
-    To say which network training would choose, it solves a few members of the family. It gives
-    that up a few seconds after `started` on the monotonic clock, which is now by default.
+    Each method and solver maps to None, or to why it does not apply. To say which network training
+    would choose, it solves a few samples of the family. It gives that up a few seconds after
+    `started` on the monotonic clock, which is now by default.
     """
     started = time.monotonic() if started is None else started
     problem = as_problem(problem)
-    domain, usual = problem.domain, default_method(problem)
+    domain, default = problem.domain, default_method(problem)
     methods = {name: _rejection(method.check, problem) for name, method in METHODS.items()}
     solvers = solver_rejections(problem)
     if all(methods.values()) and (problem.random or all(solvers.values())):
         # A fault in the problem comes first.
-        (check_family if problem.random and not domain.is_hypercube else usual.check)(problem)
+        (check_family if problem.random and not domain.is_hypercube else default.check)(problem)
     summary = {
         "fields": list(problem.fields),
         "domain": {name: [span.low, span.high] for name, span in domain.spans.items()},
@@ -62,58 +60,41 @@ def check(problem: ProblemLike, *, started: float | None = None) -> dict[str, An
         "methods": methods,
         "solvers": solvers,
     }
-    if methods.get(problem.settings.method or usual.name):
+    if methods.get(problem.settings.method or default.name):
         return summary
-    deadline = started + _MAX_SECONDS
+    deadline = started + defaults.CHECK_SECONDS
     setup = replace(TrainingSetup.of(problem, started), deadlines=Deadlines(deadline, deadline))
     try:
-        choices = _preview_choices(setup)
-        if isinstance(setup.method, OperatorMethod):  # a survey that was cut short may mislead
-            check_deadline(deadline)
+        choices = setup.method.preview_choices(setup)
     except OutOfTimeError:
         choices = {"network": None, "reason": "the solves that decide it take too long for a check"}
     return summary | {"training": {"method": setup.method.name} | choices}
 
 
-def _preview_choices(setup: TrainingSetup) -> dict[str, Any]:
-    if isinstance(setup.method, SolutionMethod):
-        return setup.method.plan(
-            setup.method.formulate(setup.problem), setup.budget, setup.rng("method")
-        ).choices
-    if isinstance(setup.method, OperatorMethod):
-        return setup.method.preview(OperatorTask(setup.pilot, setup.budget, setup.rng("method")))
-    network = HypercubeProblem.from_problem(setup.problem, setup.rng("scales")).network
-    return {"network": "mlp", "weights": network.num_weights, "optimiser": "soap"}
-
-
 def solver_rejections(problem: Problem) -> dict[str, str | None]:
-    """Why each solver does not apply, or None."""
-    stated = _rejection(check_fully_specified, problem)
-    own = {name: stated or _rejection(test, problem) for name, test in SOLVER_CHECKS.items()}
-    shared = None if all(own.values()) else _rejection(_check_well_posed, problem)
-    return {name: objection or shared for name, objection in own.items()}
+    """Return why each classical solver does not apply, or None if it does."""
+    incomplete = _rejection(check_fully_specified, problem)
+    reasons = {
+        name: incomplete or _rejection(test, problem) for name, test in SOLVER_CHECKS.items()
+    }
+    ill_posed = None if all(reasons.values()) else _rejection(_check_well_posed, problem)
+    return {name: reason or ill_posed for name, reason in reasons.items()}
 
 
 def _check_well_posed(problem: Problem) -> None:
-    """What every solver finds as it starts."""
+    """Raise the `InputError` that every solver would as it starts."""
     check_family(problem)
     discretisation = discretise(problem)
-    inputs = Inputs.sample(
-        problem,
-        discretisation.finer_shape(discretisation.coarsest_shape),
-        2,
-        np.random.default_rng(0),
-    )
+    shape = discretisation.finer_shape(discretisation.coarsest_shape)
+    inputs = Inputs.sample(problem, shape, 2, np.random.default_rng(0))
     find_feature_scales(inputs)
-    default_scheme(problem).check_inputs(
-        inputs, discretisation.finer_shape(discretisation.coarsest_shape)
-    )
+    default_scheme(problem).check_inputs(inputs, shape)
     if not problem.random and not _rejection(check_pointwise, problem):
         check_solvable(problem)
 
 
 def _describe_conditions(problem: Problem, name: str) -> list[str]:
-    """By their kinds, if they are those of diffusing fields, and else as they were read."""
+    """Name a boundary's conditions by kind if the fields diffuse, or else as they were read."""
     if problem.domain.is_hypercube or _rejection(boundary_conditions, problem):
         return [f"{format_expr(residual(equation))} = 0" for equation in problem.boundary[name]]
     return [
@@ -133,6 +114,7 @@ def _describe_condition(problem: Problem, field: str, condition: BoundaryConditi
 
 
 def _rejection(test: Callable[[Problem], object], problem: Problem) -> str | None:
+    """Return the message of the `InputError` that a test raises, if it raises one."""
     try:
         test(problem)
     except InputError as objection:

@@ -1,1 +1,1 @@
-"""Solver-made training data: the pilot study, and stored datasets."""
+"""What solvers make for training: the pilot study, datasets, and the store that keeps them."""

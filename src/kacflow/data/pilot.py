@@ -1,6 +1,7 @@
-"""A first look at a family: a few of its members, solved as well as the budget allows.
+"""The pilot study: a few samples of a family, solved as accurately as the budget allows.
 
-They settle the model's grid, and the cheapest resolution at which a solver is good enough.
+They settle the surrogate's grid, and the cheapest resolution at which a solver is good enough.
+A relative error here is a fraction of how the fields vary.
 """
 
 import math
@@ -12,7 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kacflow import limits
+from kacflow.data.dataset import SolvedBatch
 from kacflow.data.times import graded_times, time_weights
+from kacflow.defaults import pilot as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import family_shape, find_feature_scales
@@ -29,37 +32,32 @@ from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.norms import interpolate_profile, snapshot_scales
 
-PILOT_SNAPSHOTS = 12
-_SOLVE_FRACTION = 0.02  # of the effort, for the finest solve of the few members
-_ROUGH_RTOL, _MAX_SOLVE_FRACTION = 0.03, 0.1  # an error at which the survey gets a larger share
-_MAX_POINTS = {1: 1024, 2: 96**2, 3: 32**3}  # in a model's grid, for a budget of a few minutes
-_MAX_NODES = {1: 513, 2: 1500, 3: 15**3}  # in its mesh; finite elements are dearer
-_UNSTABLE_ERROR = 0.5
-
 
 class Deadlines(NamedTuple):
-    """On the monotonic clock: for refining further, and for any solve at all."""
+    """The times, on the monotonic clock, at which the solves before training must stop."""
 
-    soft: float = math.inf
-    hard: float = math.inf
+    soft: float = math.inf  # for refining further
+    hard: float = math.inf  # for any solve at all
 
 
 @dataclass(frozen=True, eq=False)
 class TunedSolver:
-    """A solver at a resolution, and its error (times, fields) on the survey's worst member."""
+    """A solver at one resolution, with its error and cost as the pilot study measured them."""
 
     solver: Solver
     resolution: Resolution
-    error: np.ndarray
-    relative_error: float  # the mean error, as a share of how the fields vary
-    cost: float
-    group_size: int  # how many draws at a time have the same numbers
+    error: np.ndarray  # (times, fields): RMS, on the pilot's worst sample
+    relative_error: float  # the mean over samples, times and fields
+    cost: float  # nominal seconds for one sample
+    group_size: int  # samples with the same scalar parameters, which reuse one factorisation
 
     @property
     def stable(self) -> bool:
-        return self.relative_error < _UNSTABLE_ERROR
+        """Whether its solutions resemble the pilot's at all."""
+        return self.relative_error < defaults.UNSTABLE_ERROR
 
     def summary(self) -> dict[str, object]:
+        """Return its description for `result.json`."""
         steps = {} if self.solver.problem.domain.steady else {"steps": self.resolution.steps}
         return {
             "solver": self.solver.scheme.name,
@@ -71,110 +69,142 @@ class TunedSolver:
 
 @dataclass(frozen=True, eq=False)
 class PilotStudy:
+    """A few solved samples of a family, and what follows from them."""
+
     solver: Solver
-    target_rtol: float  # the error that training can hope for, as a share of how the fields vary
-    shape: Shape  # the model's grid
+    target_rtol: float  # the relative error that training can hope for
+    shape: Shape  # the surrogate's grid
     inputs: Inputs
     times: np.ndarray
-    reference: RefinementResult
+    reference: RefinementResult  # the samples' finest solve, and those that led to it
     deadlines: Deadlines
-    _roughness: dict[Shape, np.ndarray] = field(default_factory=dict)
+    _roughness: dict[Shape, np.ndarray] = field(init=False, default_factory=dict)
 
     @property
     def problem(self) -> Problem:
+        """The problem whose family this is."""
         return self.solver.problem
 
     @property
     def discretisation(self) -> Discretisation:
+        """The hierarchy of grids or meshes that `shape` is a level of."""
         return self.solver.discretisation
 
     @property
-    def effective_rtol(self) -> float:
-        """The error that training aims at: the one in reach, if these solves can measure that."""
-        return max(self.target_rtol, 2 * self._relative_error(self._reference_error))
+    def solved(self) -> SolvedBatch:
+        """The samples, with their finest solve."""
+        return SolvedBatch(self.inputs, self.times, self.reference.solution)
 
-    def sample(self, count: int, rng: np.random.Generator, sharing: int = 1) -> Inputs:
-        """Members of the family, as the model's grid holds them."""
-        members = Inputs.sample(self.problem, self.shape, count, rng)
+    @property
+    def effective_rtol(self) -> float:
+        """The relative error to aim at: the target, unless these solves cannot measure that."""
+        measurable = defaults.TRAINING_ERROR_FLOOR * self._relative_error(self._reference_error)
+        return max(self.target_rtol, measurable)
+
+    def sample(self, count: int, rng: np.random.Generator, group_size: int = 1) -> Inputs:
+        """Sample the family on the surrogate's grid. A group shares its scalar parameters."""
+        samples = Inputs.sample(self.problem, self.shape, count, rng)
         for name in self.problem.scalar_inputs:
-            members.values[name] = members.values[name][np.arange(count) // sharing]
-        return members.with_channels(members.channels(self.shape))
+            samples.values[name] = samples.values[name][np.arange(count) // group_size]
+        return samples.with_channels(samples.channels(self.shape))
 
     def roughness(self, shape: Shape, times: np.ndarray) -> np.ndarray:
-        """(times, fields): the most that a member has on this grid, or a negligible amount."""
+        """Return the samples' largest RMS second difference on this grid, as (times, fields).
+
+        A negligible amount is added, so that it is never zero.
+        """
         if shape not in self._roughness:
             start = self.inputs.initial(shape)[:, None]
             later = self.reference.solution.resize(shape)
-            whole = later.with_coefficients(np.hstack([start, later.coefficients]))
-            sizes = whole.second_differences().rms().max(axis=0)
+            trajectories = later.with_coefficients(np.hstack([start, later.coefficients]))
+            sizes = trajectories.second_differences().rms().max(axis=0)
             self._roughness[shape] = sizes + self.target_rtol * self._scales.mean(axis=(0, 1))
-        known = np.append(self.problem.domain.time.low, self.times)
-        return interpolate_profile(times, known, self._roughness[shape])
+        known_times = np.append(self.problem.domain.time.low, self.times)
+        return interpolate_profile(times, known_times, self._roughness[shape])
 
     def tune(
-        self, scheme: Scheme, wanted: float, most_cost: float, sharing: int = 1
+        self, scheme: Scheme, rtol: float, max_cost: float, group_size: int = 1
     ) -> TunedSolver:
-        """The cheapest resolution with at most this share of error, or the best affordable."""
+        """Find the cheapest resolution that meets `rtol`, or else the best affordable one.
+
+        Args:
+            scheme: The one to tune, which need not be the pilot's.
+            rtol: The relative error allowed against the pilot's finest solve.
+            max_cost: Nominal seconds for one sample. Stability may cost more.
+            group_size: How many samples will share their scalar parameters.
+
+        Returns:
+            A solver that is not `stable`, if none is up to the pilot's own resolution.
+        """
         solver = replace(self.solver, scheme=scheme)
-        attempt = partial(self._try_resolution, solver, sharing)
-        wanted = max(wanted, 1.5 * self._relative_error(self._reference_error))
+        attempt = partial(self._try_resolution, solver, group_size)
+        rtol = max(rtol, defaults.TUNING_ERROR_FLOOR * self._relative_error(self._reference_error))
+        best = self._first_stable(solver, group_size)
+        while best.stable and best.relative_error > rtol:
+            is_late = time.monotonic() >= self.deadlines.soft
+            if is_late and best.relative_error <= defaults.ROUGH_RTOL:
+                break
+            affordable = (
+                resolution
+                for resolution in self._refinements(best.resolution)
+                if solver.cost(resolution, self.times, group_size) <= max_cost
+            )
+            max_error = defaults.MIN_IMPROVEMENT * best.relative_error
+            better = (t for t in map(attempt, affordable) if t.relative_error < max_error)
+            if (first := next(better, None)) is None:
+                break
+            best = first
+        return best
+
+    def _first_stable(self, solver: Solver, group_size: int) -> TunedSolver:
+        """Refine from the coarsest resolution, in time and then in space, until it is stable."""
+        attempt = partial(self._try_resolution, solver, group_size)
+        finest = self.reference.resolution
         shape = self.discretisation.fit_shape(
             max_shape(self.shape, solver.features.shape), limits.GRID_POINTS
         )
-        steps = solver.min_steps(self.times) // (1 if scheme.compiles else 2)
-        best = attempt(Resolution(shape, steps))
-        while not best.stable:
-            if best.resolution.steps < 2 * self.reference.resolution.steps:
-                best = attempt(_more_steps(best.resolution))
-            elif math.prod(shape) < math.prod(self.reference.resolution.shape):
-                best = attempt(Resolution(shape := self.discretisation.finer_shape(shape), steps))
+        steps = solver.min_steps(self.times) // (1 if solver.scheme.compiles else 2)
+        tuned = attempt(Resolution(shape, steps))
+        while not tuned.stable:
+            if tuned.resolution.steps < 2 * finest.steps:
+                tuned = attempt(_more_steps(tuned.resolution))
+            elif math.prod(shape) < math.prod(finest.shape):
+                shape = self.discretisation.finer_shape(shape)
+                tuned = attempt(Resolution(shape, steps))
             else:
-                return best
-        while best.relative_error > wanted and (
-            time.monotonic() < self.deadlines.soft or best.relative_error > _ROUGH_RTOL
-        ):
-            in_space = replace(
-                best.resolution, shape=self.discretisation.finer_shape(best.resolution.shape)
-            )
-            in_time = _more_steps(best.resolution)
-            options = (
-                [in_space]
-                if self.problem.domain.steady
-                else [in_time, _more_steps(in_time), in_space, _more_steps(_more_steps(in_space))]
-            )
-            affordable = (o for o in options if solver.cost(o, self.times, sharing) <= most_cost)
-            tries = map(attempt, affordable)
-            if (
-                better := next(
-                    (t for t in tries if t.relative_error < 0.85 * best.relative_error), None
-                )
-            ) is None:
                 break
-            best = better
-        return best
+        return tuned
 
-    def _try_resolution(self, solver: Solver, sharing: int, resolution: Resolution) -> TunedSolver:
-        solved = (
-            self.reference.hierarchy.solves.get(resolution)
-            if solver.scheme is self.solver.scheme
-            else None
-        )
-        solved = solved or solver.march(self.inputs, self.times, resolution)
+    def _refinements(self, resolution: Resolution) -> list[Resolution]:
+        """Return the finer resolutions to try, in order."""
+        in_space = replace(resolution, shape=self.discretisation.finer_shape(resolution.shape))
+        if self.problem.domain.steady:
+            return [in_space]
+        in_time = _more_steps(resolution)
+        return [in_time, _more_steps(in_time), in_space, _more_steps(_more_steps(in_space))]
+
+    def _try_resolution(
+        self, solver: Solver, group_size: int, resolution: Resolution
+    ) -> TunedSolver:
+        known = self.reference.hierarchy.solves if solver.scheme is self.solver.scheme else {}
+        solved = known.get(resolution) or solver.march(self.inputs, self.times, resolution)
         with np.errstate(all="ignore"):
-            gap = solved.solution.distance(self.reference.solution)
-            gap = np.hypot(gap, self._reference_error)
-            share = self._relative_error(gap)
-        cost = solved.work_ratio * solver.cost(resolution, self.times, sharing)
-        return TunedSolver(solver, resolution, gap.max(axis=0), share, cost, sharing)
+            distance = solved.solution.distance(self.reference.solution)
+            errors = np.hypot(distance, self._reference_error)
+            relative_error = self._relative_error(errors)
+        cost = solved.work_ratio * solver.cost(resolution, self.times, group_size)
+        return TunedSolver(solver, resolution, errors.max(axis=0), relative_error, cost, group_size)
 
     def _relative_error(self, errors: np.ndarray) -> float:
+        """Average (N, times, fields) over the fields' variation."""
         weights = time_weights(self.problem.domain.time, self.times)
         return float(np.mean(errors / self._scales, axis=(0, 2)) @ weights)
 
     @property
     def _reference_error(self) -> np.ndarray:
-        """The finest solve's. Its stated error is that of a coarser one, which it beats."""
-        return self.reference.error / (3 * self.solver.scheme.safety_factor(self.problem))
+        """The finest solve's likely error. What it states is that of a coarser one."""
+        safety_factor = self.solver.scheme.safety_factor(self.problem)
+        return self.reference.error / (defaults.REFINEMENT_GAIN * safety_factor)
 
     @cached_property
     def _scales(self) -> np.ndarray:
@@ -184,78 +214,124 @@ class PilotStudy:
 
 def run_pilot_study(
     problem: Problem,
-    effort: float,
-    tolerance: float | None,
+    work_budget: float,
+    rtol: float | None,
     rng: np.random.Generator,
     deadlines: Deadlines,
-    settled: Shape | None = None,
+    saved_shape: Shape | None = None,
 ) -> PilotStudy:
-    """`effort` is the whole budget, in nominal seconds. `tolerance` is a share.
+    """Solve a few samples, and choose the surrogate's grid from them.
 
-    `settled` is the model's grid, if training has begun on one already.
+    Args:
+        problem: One with random inputs.
+        work_budget: The whole run's, in nominal seconds.
+        rtol: The user's relative tolerance, if there is one.
+        rng: It gives the samples.
+        deadlines: Past the hard one, a solve raises `OutOfTimeError`.
+        saved_shape: The surrogate's grid, if training has begun on one already.
     """
-    discretisation, span = discretise(problem), problem.domain.time
-    reach = min(_attainable_rtol(problem, effort), tolerance or math.inf)
-    axes = len(problem.domain.axes)
-    elements = not discretisation.is_spectral
-    asked = problem.settings.grid
-    usual = (_MAX_NODES if elements else _MAX_POINTS)[axes]
-    usual //= 4 if problem.time_inputs else 1  # their many steps leave less for the mesh
-    most_points = min(int(usual * max(1, effort / 240)), limits.TRAINING_GRID_POINTS)
-    shape = asked if asked and not elements else family_shape(problem, reach / 10, most_points)
-    if elements and asked:  # between walls it is a floor, since elements hold less than waves do
-        shape = discretisation.fit_shape(
-            max_shape(shape, discretisation.shape_for_counts(tuple(int(n / 1.5) for n in asked)))
-        )
-    members = Inputs.sample(problem, shape, 16 if axes == 1 else 4 if elements else 2, rng)
-    solver = Solver(
-        default_scheme(problem), problem, find_feature_scales(members), reach, deadlines.hard
-    )
-    inputs = members.with_channels(members.channels(shape))
-    times = graded_times(problem, PILOT_SNAPSHOTS, 0.5)
-    start = starting_resolution(solver, inputs, times, tolerance=1)
-    # Where an initial value disagrees with a wall, the first frames hold a layer of no thickness.
-    leniency = np.maximum(1, elements * 0.05 * span.length / (times - span.low))[:, None]
-    initial = inputs.initial_field(shape)
-
-    def solved(start: Resolution, aim: float, share_of_effort: float) -> RefinementResult:
-        def allowance(solution: Field) -> np.ndarray:
-            return np.asarray(leniency * aim * snapshot_scales(solution, initial))
-
-        most_cost = share_of_effort * effort / inputs.count
-        return refine(solver, inputs, times, start, allowance, most_cost, until=deadlines.soft)
-
-    best = solved(
-        replace(start, shape=max_shape(start.shape, discretisation.fit_shape(shape))),
-        reach / 5,
-        _SOLVE_FRACTION,
-    )
-    shares = best.error * ~best.zero_fields / (snapshot_scales(best.solution, initial) + 1e-300)
-    if np.mean(shares / leniency) > _ROUGH_RTOL and time.monotonic() < deadlines.soft:
-        best = solved(best.start, _ROUGH_RTOL, _MAX_SOLVE_FRACTION)
-    check_tabulated_fields(problem, best.solution.coefficients, axis=2)
-    if elements or not asked:
-        needed = best.solution.resolving_shape(reach / 3)
-        shape = discretisation.fit_shape(
-            max_shape(shape, needed), max(most_points, math.prod(shape))
-        )
-    if settled and discretisation.fit_shape(settled) != settled and len(settled) < axes:
+    discretisation, num_axes = discretise(problem), len(problem.domain.axes)
+    target_rtol = min(_attainable_rtol(problem, work_budget), rtol or math.inf)
+    max_points = _max_points(problem, work_budget)
+    shape = _shape_for_inputs(problem, target_rtol, max_points)
+    samples = Inputs.sample(problem, shape, _sample_count(problem), rng)
+    features = find_feature_scales(samples)
+    solver = Solver(default_scheme(problem), problem, features, target_rtol, deadlines.hard)
+    inputs = samples.with_channels(samples.channels(shape))
+    times = graded_times(problem, defaults.SNAPSHOTS, 0.5)
+    reference = _solve_pilot(solver, inputs, times, shape, target_rtol, work_budget, deadlines)
+    check_tabulated_fields(problem, reference.solution.coefficients, axis=2)
+    if not (discretisation.is_spectral and problem.settings.grid):
+        needed = reference.solution.resolving_shape(target_rtol / defaults.SOLUTION_GRID_MARGIN)
+        max_points = max(max_points, math.prod(shape))
+        shape = discretisation.fit_shape(max_shape(shape, needed), max_points)
+    is_lost = saved_shape and discretisation.fit_shape(saved_shape) != saved_shape
+    if is_lost and discretisation.ndim < num_axes:
         raise InputError(
             "This release meshes the domain in another way, so it cannot resume the run."
         )
-    return PilotStudy(solver, reach, settled or shape, inputs, times, best, deadlines)
+    shape = saved_shape or shape
+    return PilotStudy(solver, target_rtol, shape, inputs, times, reference, deadlines)
 
 
-def _attainable_rtol(problem: Problem, effort: float) -> float:
-    """What such problems reach in a minute, and better with more effort."""
-    linear = (1e-5, 1e-4, 1e-3) if discretise(problem).is_spectral else (1e-4, 3e-3, 5e-3)
-    typical = linear if is_linear(problem) else (3e-4, 3e-3, 1e-2)
-    if problem.domain.steady and not is_linear(problem):  # a solve gives only one frame
-        typical = (1e-4, 1e-2, 2e-2)
-    return typical[len(problem.domain.axes) - 1] * min(3, math.sqrt(60 / effort))
+def _attainable_rtol(problem: Problem, work_budget: float) -> float:
+    """Return the relative error that training reaches on such problems with this budget."""
+    if not is_linear(problem):
+        steady = problem.domain.steady
+        by_axes = defaults.NONLINEAR_STEADY_RTOL if steady else defaults.NONLINEAR_RTOL
+    elif discretise(problem).is_spectral:
+        by_axes = defaults.LINEAR_SPECTRAL_RTOL
+    else:
+        by_axes = defaults.LINEAR_ELEMENT_RTOL
+    factor = min(defaults.MAX_RTOL_FACTOR, math.sqrt(defaults.REFERENCE_SECONDS / work_budget))
+    return by_axes[len(problem.domain.axes)] * factor
+
+
+def _max_points(problem: Problem, work_budget: float) -> int:
+    """Return the most points that the surrogate's grid should have."""
+    spectral = discretise(problem).is_spectral
+    by_axes = defaults.MAX_GRID_POINTS if spectral else defaults.MAX_MESH_NODES
+    points = by_axes[len(problem.domain.axes)]
+    if problem.time_inputs:
+        points //= defaults.HISTORY_GRID_DIVISOR
+    growth = max(1, work_budget / defaults.GRID_GROWTH_SECONDS)
+    return min(int(points * growth), limits.TRAINING_GRID_POINTS)
+
+
+def _shape_for_inputs(problem: Problem, target_rtol: float, max_points: int) -> Shape:
+    """Return the grid that the user asked for, or that holds the family's inputs."""
+    discretisation, requested = discretise(problem), problem.settings.grid
+    if requested and discretisation.is_spectral:
+        return requested
+    shape = family_shape(problem, target_rtol / defaults.INPUT_GRID_MARGIN, max_points)
+    if not requested:
+        return shape
+    # On finite elements the request is a floor, since they hold less than as many waves do.
+    floor = discretisation.shape_for_counts(tuple(int(count / 1.5) for count in requested))
+    return discretisation.fit_shape(max_shape(shape, floor))
+
+
+def _sample_count(problem: Problem) -> int:
+    if len(problem.domain.axes) == 1:
+        return defaults.SAMPLES_ON_A_LINE
+    spectral = discretise(problem).is_spectral
+    return defaults.SAMPLES_ON_A_GRID if spectral else defaults.SAMPLES_ON_A_MESH
+
+
+def _solve_pilot(
+    solver: Solver,
+    inputs: Inputs,
+    times: np.ndarray,
+    shape: Shape,
+    target_rtol: float,
+    work_budget: float,
+    deadlines: Deadlines,
+) -> RefinementResult:
+    """Refine towards the target error, with more of the budget if the result is still rough."""
+    discretisation, span = solver.discretisation, solver.problem.domain.time
+    start = starting_resolution(solver, inputs, times, 1)
+    start = replace(start, shape=max_shape(start.shape, discretisation.fit_shape(shape)))
+    layer = 0 if discretisation.is_spectral else defaults.INITIAL_LAYER_FRACTION
+    leniency = np.maximum(1, layer * span.length / (times - span.low))[:, None]
+    initial = inputs.initial_field(shape)
+
+    def solve(start: Resolution, rtol: float, budget_fraction: float) -> RefinementResult:
+        def allowed_error(solution: Field) -> np.ndarray:
+            return np.asarray(leniency * rtol * snapshot_scales(solution, initial))
+
+        max_cost = budget_fraction * work_budget / inputs.count
+        return refine(solver, inputs, times, start, allowed_error, max_cost, until=deadlines.soft)
+
+    result = solve(start, target_rtol / defaults.PILOT_SOLVE_MARGIN, defaults.SOLVE_FRACTION)
+    scales = snapshot_scales(result.solution, initial) + 1e-300
+    relative_errors = result.error * ~result.zero_fields / scales
+    is_rough = np.mean(relative_errors / leniency) > defaults.ROUGH_RTOL
+    if is_rough and time.monotonic() < deadlines.soft:
+        return solve(result.start, defaults.ROUGH_RTOL, defaults.MAX_SOLVE_FRACTION)
+    return result
 
 
 def _more_steps(resolution: Resolution) -> Resolution:
-    """By factors of 3/2 and 4/3 in turn, which meets the doublings that were solved already."""
+    """Multiply the steps by 3/2 and 4/3 in turn, which meets the doublings already solved."""
     steps = resolution.steps
     return replace(resolution, steps=steps * 4 // 3 if steps % 9 == 0 else steps * 3 // 2)

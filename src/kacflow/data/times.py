@@ -2,37 +2,39 @@
 
 import numpy as np
 
+from kacflow.defaults import pilot as defaults
 from kacflow.inputs.events import fixed_events
 from kacflow.problem.domain import Interval
 from kacflow.problem.problem import Problem
 
-MAX_SWITCHES = 12  # with more, each is left to the frames that happen to fall near it
-_MIN_PER_SEGMENT = 7
-_SWITCH_OFFSET = 1e-6  # of a stretch
+MAX_SWITCHES = defaults.MAX_SWITCHES
+_SWITCH_OFFSET = 1e-6  # of a segment: how long before a switch the last snapshot is
 
 
 def switch_times_of(problem: Problem) -> tuple[float, ...]:
-    """The few times at which something jumps for every input, so that a new transient starts."""
+    """Return the times at which something jumps for every input, if they are few, or else none."""
     times = fixed_events(problem, problem.domain.time, kinks=False)
-    return tuple(times.tolist()) if len(times) <= MAX_SWITCHES else ()
+    return tuple(times.tolist()) if len(times) <= defaults.MAX_SWITCHES else ()
 
 
 def graded_times(problem: Problem, count: int, phase: float) -> np.ndarray:
-    """Times that crowd the start and each switch, after which solutions change fastest.
+    """Return times that crowd the start and each switch, after which solutions change fastest.
 
     They end on the horizon, and one lies just before each switch. There are `count` of them, or
-    more where switches need that. `phase`, from 0 to 1, shifts all the others.
+    more where switches need that. `phase`, from 0 to 1, shifts all the others. A steady problem
+    has one time.
     """
     span = problem.domain.time
     if problem.domain.steady:
         return np.array([span.high])
     starts = np.array([span.low, *switch_times_of(problem)])
-    each = count if len(starts) == 1 else max(_MIN_PER_SEGMENT, -(-count // len(starts)))
-    shares = np.append(((np.arange(each - 1) + phase) / (each - 1)) ** 2, 1 - _SWITCH_OFFSET)
-    times = starts[:, None] + np.diff(starts, append=span.high)[:, None] * shares
+    if len(starts) > 1:
+        count = max(defaults.MIN_SNAPSHOTS_PER_SEGMENT, -(-count // len(starts)))
+    fractions = np.append(((np.arange(count - 1) + phase) / (count - 1)) ** 2, 1 - _SWITCH_OFFSET)
+    times = starts[:, None] + np.diff(starts, append=span.high)[:, None] * fractions
     return np.append(times.ravel()[:-1], span.high)
 
 
 def time_weights(span: Interval, times: np.ndarray) -> np.ndarray:
-    """The share of the span that each of the increasing times stands for."""
+    """Return the fraction of the span that is nearest to each of the increasing times."""
     return np.diff([span.low, *(times[1:] + times[:-1]) / 2, span.high]) / span.length

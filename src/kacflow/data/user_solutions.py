@@ -1,11 +1,14 @@
-"""The user's own inputs and solutions, as training data."""
+"""The user's own inputs and solutions, as datasets."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from kacflow.data.generate import SolvedBatch
+from kacflow.data.dataset import Batch, Dataset, SolvedBatch
 from kacflow.data.pilot import PilotStudy
+from kacflow.defaults import pilot as defaults
 from kacflow.errors import InputError
-from kacflow.files.axes import Dataset
+from kacflow.files.axes import Dataset as SampleArrays
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader, open_columns
 from kacflow.inputs.resampling import interpolate_to_space
@@ -15,62 +18,73 @@ from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.points import check_times
 
-_MIN_SAMPLES = 10
-_MAX_HELD_OUT = 200
+
+class UserData(NamedTuple):
+    """The user's solutions on the surrogate's grid, shuffled and split."""
+
+    training: SolvedBatch
+    calibration: SolvedBatch
 
 
-def read_user_data(survey: PilotStudy) -> tuple[SolvedBatch, SolvedBatch]:
-    """Those to train on, and the fifth that is held out."""
-    problem, settings, hints = survey.problem, survey.problem.settings, Hints()
-    members = SampleReader.from_source(problem, problem.folder / str(settings.inputs), hints)
-    if members.count < _MIN_SAMPLES:
+def read_user_data(pilot: PilotStudy) -> UserData:
+    """Read `training.inputs` and `training.solutions`, and hold a fifth of them out.
+
+    Raises:
+        InputError: They are too few, or the two files disagree.
+    """
+    problem, settings, hints = pilot.problem, pilot.problem.settings, Hints()
+    samples = SampleReader.from_source(problem, problem.folder / str(settings.inputs), hints)
+    if samples.count < defaults.MIN_USER_SAMPLES:
         raise InputError(
-            f"{members.file.source} has {members.count} inputs, and training needs at least "
-            f"{_MIN_SAMPLES}."
+            f"{samples.file.source} has {samples.count} inputs, and training needs at least "
+            f"{defaults.MIN_USER_SAMPLES}."
         )
     columns = open_columns(problem.folder / str(settings.solutions), problem, hints, problem.fields)
-    solutions = members.match_solutions(columns, hints)
-    given = resample_inputs(problem, members.with_points_of(solutions).read(), survey.shape)
-    times, values = _resample_solutions(given, solutions, survey.shape)
-    order = np.random.default_rng(0).permutation(given.inputs.count)
-    solution = Field(Space(survey.discretisation, survey.shape), np.concatenate(values, axis=2))
-    solved = SolvedBatch(given.inputs[order], times, solution[order])
-    held = min(given.inputs.count // 5, _MAX_HELD_OUT)
-    return solved[held:], solved[:held]
+    solutions = samples.match_solutions(columns, hints)
+    resampled = resample_inputs(problem, samples.with_points_of(solutions).read(), pilot.shape)
+    times, values = _resample_solutions(resampled, solutions, pilot.shape)
+    order = np.random.default_rng(0).permutation(resampled.inputs.count)
+    solution = Field(Space(pilot.discretisation, pilot.shape), values)
+    solved = SolvedBatch(resampled.inputs[order], times, solution[order])
+    held_out = min(len(order) // defaults.HELD_OUT_DIVISOR, defaults.MAX_HELD_OUT)
+    return UserData(solved[held_out:], solved[:held_out])
+
+
+def user_dataset(batches: list[Batch], pilot: PilotStudy) -> Dataset[Batch]:
+    """Return the dataset of these batches of the user's solutions, which are taken as exact."""
+    no_error = np.zeros((len(pilot.times), len(pilot.problem.fields)))
+    return Dataset(batches, no_error, {"solver": None})
 
 
 def _resample_solutions(
-    given: ResampledInputs, solutions: Dataset, shape: Shape
-) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The times, and (N, times, 1, *shape) for each field."""
-    problem, points, count = given.inputs.problem, given.points, given.inputs.count
-    domain, discretisation = problem.domain, given.inputs.discretisation
+    resampled: ResampledInputs, solutions: SampleArrays, shape: Shape
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the times after the start, and the solutions then, as (N, times, fields, *shape)."""
+    inputs, points = resampled.inputs, resampled.points
+    problem, discretisation = inputs.problem, inputs.discretisation
     assert points is not None
-    times, values = _snapshot_times(problem, solutions), []
+    times, by_field = _snapshot_times(problem, solutions), []
     for field in problem.fields:
-        array = solutions.read(field)
-        lifted = interpolate_to_space(
-            array.reshape(-1, *points.shape),
-            points,
-            discretisation,
-            f"the solution '{field}'",
-            None,
-            shape,
-        ).values
-        values.append(discretisation.resize(lifted, shape).reshape(count, len(times), 1, *shape))
-    if times[0] == domain.time.low:
-        initial = given.inputs.initial_field(shape)
-        start = initial.with_coefficients(np.concatenate(values, axis=2)[:, 0])
-        if np.median(start.distance(initial) / (initial.rms() + start.rms() + 1e-300)) > 0.1:
-            raise InputError(
-                f"The first frames in {solutions.source} are not the inputs' initial values. Are "
-                "they in the same order?"
-            )
-        times, values = times[1:], [array[:, 1:] for array in values]
-    return times, values
+        snapshots = solutions.read(field).reshape(-1, *points.shape)
+        label = f"the solution '{field}'"
+        lifted = interpolate_to_space(snapshots, points, discretisation, label, None, shape).values
+        on_grid = discretisation.resize(lifted, shape)
+        by_field.append(on_grid.reshape(inputs.count, len(times), 1, *shape))
+    values = np.concatenate(by_field, axis=2)
+    if times[0] != problem.domain.time.low:
+        return times, values
+    initial = inputs.initial_field(shape)
+    first = initial.with_coefficients(values[:, 0])
+    mismatch = first.distance(initial) / (initial.rms() + first.rms() + 1e-300)
+    if np.median(mismatch) > defaults.INITIAL_MISMATCH_RTOL:
+        raise InputError(
+            f"The first snapshots in {solutions.source} are not the inputs' initial values. Are "
+            "they in the same order?"
+        )
+    return times[1:], values[:, 1:]
 
 
-def _snapshot_times(problem: Problem, solutions: Dataset) -> np.ndarray:
+def _snapshot_times(problem: Problem, solutions: SampleArrays) -> np.ndarray:
     span = problem.domain.time
     if problem.domain.steady:
         return np.array([span.high])

@@ -1,5 +1,6 @@
-"""Ways to train, one a file. Each says what it supports, and gives the loop its stage."""
+"""The training methods. Each says what it supports, and gives the job its trainer."""
 
+from kacflow.errors import InputError, suggest
 from kacflow.methods.literature.adversarial import ADVERSARIAL
 from kacflow.methods.literature.galerkin import GALERKIN
 from kacflow.methods.literature.physics_informed import PHYSICS_INFORMED
@@ -12,9 +13,10 @@ from kacflow.methods.method import Method
 from kacflow.methods.operators.feynman_kac import FEYNMAN_KAC
 from kacflow.methods.operators.mcnp import MCNP
 from kacflow.methods.operators.supervised import SUPERVISED
+from kacflow.methods.solutions.hypercube import SAMPLED_DIMENSIONS
 from kacflow.methods.solutions.pinn import PINN
-from kacflow.methods.solutions.sampled_dimensions import SAMPLED_DIMENSIONS
 from kacflow.problem.problem import Problem
+from kacflow.problem.settings import COMMON_SETTINGS
 
 METHODS: dict[str, Method] = {
     method.name: method
@@ -37,9 +39,38 @@ METHODS: dict[str, Method] = {
 
 
 def default_method(problem: Problem) -> Method:
+    """Return the method for a problem that names none."""
     if problem.domain.is_hypercube:
         return SAMPLED_DIMENSIONS
     if not problem.random:
         return PINN
-    stepless = problem.domain.steady or problem.time_inputs or problem.settings.solutions
-    return SUPERVISED if stepless else FEYNMAN_KAC
+    if problem.domain.steady or problem.time_inputs or problem.settings.solutions:
+        return SUPERVISED
+    return FEYNMAN_KAC
+
+
+def select_method(problem: Problem) -> Method:
+    """Return the method that the problem names, or else the default.
+
+    Raises:
+        InputError: There is no such method, it lacks the network or a setting that the problem
+            gives, or it does not apply to the problem.
+    """
+    name, network = problem.settings.method, problem.settings.network
+    if not name or (name == PINN.name and problem.domain.is_hypercube):
+        name = default_method(problem).name
+    if name not in METHODS:
+        raise InputError(f"There is no method '{name}'. {suggest(name, METHODS)}")
+    method = METHODS[name]
+    if network is not None and network not in method.networks:
+        others = [other.name for other in METHODS.values() if network in other.networks]
+        advice = suggest(network, method.networks)
+        if others:
+            advice = f"Use --network {method.networks[0]}, or --method {others[0]}."
+        raise InputError(f"The method {name} has no network '{network}'. {advice}")
+    if unused := set(problem.document.get("training", {})) - {*COMMON_SETTINGS, *method.settings}:
+        raise InputError(
+            f"training.{min(unused)} would do nothing: the method {name} has no such setting."
+        )
+    method.check(problem)
+    return method

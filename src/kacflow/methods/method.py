@@ -1,91 +1,78 @@
-"""What a training method is."""
+"""What every training method is."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-import numpy as np
-
-from kacflow.data.generate import SolvedBatch
-from kacflow.data.pilot import PilotStudy
-from kacflow.methods.collocation.problem import CollocationProblem
-from kacflow.methods.collocation.trial.windows import TimeWindow
-from kacflow.models.operator import Operator
-from kacflow.models.scales import Scales
-from kacflow.networks.mlp import JetNetwork
+from kacflow.methods.context import SavedPlan, TrainingContext
 from kacflow.problem.problem import Problem
-from kacflow.training.budget import Budget
 from kacflow.training.trainer import Trainer
 
-
-@dataclass(frozen=True, eq=False)
-class SavedPlan:
-    """What a run that is resumed had settled on. Its weights fit no other bases."""
-
-    backbone: Any
-    choices: dict[str, Any]
-
-
-@dataclass(frozen=True, eq=False)
-class OperatorTask:
-    """What an operator's method starts from."""
-
-    pilot: PilotStudy
-    budget: Budget
-    rng: np.random.Generator
-    user_data: SolvedBatch | None = None  # the user's solutions
-    saved_plan: SavedPlan | None = None
-
-    @cached_property
-    def scales(self) -> Scales:
-        survey = self.pilot
-        frames = [
-            survey.inputs.initial(survey.shape)[:, None],
-            survey.reference.solution.sample(survey.shape).coefficients,
-        ]
-        return Scales.fit(
-            survey.inputs,
-            survey.inputs.channels(survey.shape),
-            np.concatenate(frames[survey.problem.domain.steady :], 1),
-        )
+Subject = TypeVar("Subject")
 
 
 @dataclass(frozen=True)
-class OperatorPlan:
-    """An untrained operator, and the stage whose result is its network."""
+class Plan(Generic[Subject]):
+    """What a method hands to the job.
 
-    operator: Operator
+    Attributes:
+        trainer: What the training loop advances.
+        subject: What the error estimator needs to turn the trainer's result into a surrogate.
+        choices: What was chosen, for `result.json`.
+        saved: What a checkpoint must keep, so that a resumed run has the same plan.
+    """
+
     trainer: Trainer
-    choices: dict[str, Any]  # what was chosen, for the user to read
-
-
-@dataclass(frozen=True)
-class SolutionPlan:
-    """The stage's result is `Fitted`."""
-
-    windows: list[TimeWindow]
-    network: JetNetwork
-    trainer: Trainer
+    subject: Subject
     choices: dict[str, Any]
+    saved: SavedPlan | None = None
 
 
 @dataclass(frozen=True)
 class Method:
+    """A way to train. A subclass says how to plan one kind of surrogate.
+
+    Attributes:
+        name: As `--method` takes it.
+        networks: Those that it can train.
+        settings: Its keys of `[training]`, beside those that every method has.
+        step_seconds: The nominal cost of a step, with its default optimiser.
+        check: It raises `InputError` with the reason if the method does not apply.
+        estimator: The name of its error estimator, in `kacflow.estimators.registry`.
+    """
+
     name: str
     networks: tuple[str, ...]
-    settings: tuple[str, ...]  # of [training], beside those that every method has
-    step_seconds: float  # nominal, with its default optimiser
-    check: Callable[[Problem], None]  # raises InputError with the reason if it does not apply
+    settings: tuple[str, ...]
+    step_seconds: float
+    check: Callable[[Problem], None]
+    estimator: ClassVar[str]
+
+    def make_plan(self, context: TrainingContext) -> Plan[Any]:
+        """Make any data that training needs, and build the untrained network."""
+        raise NotImplementedError
+
+    def preview_choices(self, context: TrainingContext) -> dict[str, Any]:
+        """Return the main choices of the plan, for `check`, with as little work as they need."""
+        return self.make_plan(context).choices
 
 
-@dataclass(frozen=True)
-class OperatorMethod(Method):
-    preview: Callable[[OperatorTask], dict[str, Any]]  # the main choices
-    plan: Callable[[OperatorTask], OperatorPlan]
+# BEGIN MOVED: these names have moved, and this block goes once their importers have followed.
+if TYPE_CHECKING:
+    from kacflow.methods.collocation.solution_plan import SolutionPlan as SolutionPlan
+    from kacflow.methods.operators.method import OperatorMethod as OperatorMethod
+    from kacflow.methods.operators.method import OperatorPlan as OperatorPlan
+    from kacflow.methods.operators.method import OperatorTask as OperatorTask
+    from kacflow.methods.solutions.method import SolutionMethod as SolutionMethod
+else:
+    _MOVED = {"SolutionPlan": "collocation.solution_plan", "SolutionMethod": "solutions.method"}
+    _MOVED |= dict.fromkeys(("OperatorMethod", "OperatorPlan", "OperatorTask"), "operators.method")
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MOVED:
+            raise AttributeError(name)
+        return getattr(import_module(f"kacflow.methods.{_MOVED[name]}"), name)
 
 
-@dataclass(frozen=True)
-class SolutionMethod(Method):
-    plan: Callable[[CollocationProblem, Budget, np.random.Generator], SolutionPlan]
-    formulate: Callable[[Problem], CollocationProblem] = CollocationProblem
+# END MOVED

@@ -13,12 +13,12 @@ import safetensors.numpy
 from kacflow.errors import InputError
 from kacflow.files.atomic import atomic_write
 from kacflow.methods import default_method
-from kacflow.methods.method import SavedPlan
+from kacflow.methods.context import SavedPlan
 from kacflow.problem.data import SHARED_KEYS, with_files_replaced
 from kacflow.problem.problem import Problem
 from kacflow.runs import folder, v1
 from kacflow.runs.commit import current
-from kacflow.runs.encoding import decode, encode
+from kacflow.runs.encoding import decode, encode, to_safetensors
 from kacflow.runs.schema import CHECKPOINT_COMPONENTS
 from kacflow.training.loop import TrainingState
 
@@ -29,22 +29,27 @@ _TREE = "tree"
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
+    """The state of training, and what is needed to plan the run again as it was."""
+
     fingerprint: dict[str, str]
-    settings: dict[str, Any]  # the settings that it ran under
-    work_budget: float
+    settings: dict[str, Any]  # the `[training]` table that it ran under
+    work_budget: float  # nominal seconds
     planned_rtol: float | None
     saved_plan: SavedPlan | None
     state: TrainingState
+    store_id: str | None = None  # of the run's stored solves; format 1 has none
 
     def differences(self, problem: Problem) -> list[str]:
-        own = fingerprint(problem)
-        return sorted(
-            key for key in own | self.fingerprint if own.get(key) != self.fingerprint.get(key)
-        )
+        """Return the keys in which a problem differs from the one that was being trained."""
+        new, saved = fingerprint(problem), self.fingerprint
+        return sorted(key for key in new | saved if new.get(key) != saved.get(key))
 
 
 def fingerprint(problem: Problem) -> dict[str, str]:
-    """Of each entry but the budget. A file counts by its data, so it may have moved."""
+    """Return each of a problem's entries but its budget, as text, by its dotted key.
+
+    A file counts by its data, so it may have moved.
+    """
     settings = problem.settings
     digests: dict[str, Any] = {
         "training.seed": settings.seed,
@@ -67,16 +72,21 @@ def fingerprint(problem: Problem) -> dict[str, str]:
 
 
 def save(checkpoint: Checkpoint, run: Path) -> None:
+    """Replace the checkpoint of unfinished training, atomically."""
     arrays: dict[str, np.ndarray] = {}
     parts = encode(vars(checkpoint), "", arrays, CHECKPOINT_COMPONENTS)
     tree = {"format_version": CHECKPOINT_VERSION, "parts": parts}
     arrays[_TREE] = np.frombuffer(json.dumps(tree).encode(), np.uint8)
     with atomic_write(run / folder.UNFINISHED) as draft:
-        draft.write_bytes(safetensors.numpy.save(arrays))
+        draft.write_bytes(to_safetensors(arrays))
 
 
 def load(run: Path) -> Iterator[Checkpoint]:
-    """That of unfinished training, and then that of the finished run, where there are such."""
+    """Yield the checkpoint of unfinished training, and then the finished run's, if they exist.
+
+    Raises:
+        InputError: One is damaged or too new, or a finished run has none.
+    """
     names = [name for name in (folder.UNFINISHED, folder.CHECKPOINT) if current(run, name).exists()]
     if not names and folder.is_finished(run):
         raise InputError(f"Cannot resume {run}: it has no {folder.CHECKPOINT}.")

@@ -18,18 +18,22 @@ _NEXT, _LOCK = ".next", ".lock"
 
 
 def is_bookkeeping(path: Path) -> bool:
+    """Return whether this is the lock, or what an unfinished write has left."""
     return path.name in (_NEXT, _LOCK) or path.name.startswith(TEMP_PREFIX)
 
 
 def current(folder: Path, name: str) -> Path:
-    """Where the latest file of this name is."""
+    """Return where the latest file of this name is."""
     waiting = folder / _NEXT / name
     return waiting if waiting.exists() else folder / name
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system lifts the lock if the process dies. A folder that stays empty is removed again."""
+    """Make the folder and hold its lock, after completing any commit that was cut short.
+
+    The system lifts the lock if the process dies. A folder that stays empty is removed again.
+    """
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     lock = FileLock(folder / _LOCK, timeout=0)
     if any(is_bookkeeping(path) for path in folder.glob(".*") if path.is_symlink()):
@@ -60,7 +64,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def committed(folder: Path) -> Iterator[Path]:
-    """Yield a folder to fill. The caller holds the lock."""
+    """Yield a folder to fill, whose files then move into `folder`. The caller holds the lock."""
     with atomic_write(folder / _NEXT) as draft:
         draft.mkdir()
         yield draft

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import safetensors.numpy
 import sympy
 
 from kacflow.problem.language.symbolic import Exp, Larger, Step, Where, symbol
@@ -21,7 +22,7 @@ _OPERATION_NAMES = {kind: name for name, kind in _OPERATIONS.items()}
 def encode(
     value: Any, path: str, arrays: dict[str, np.ndarray], components: Sequence[Component]
 ) -> Any:
-    """Return the JSON tree for `value`. Its arrays go in `arrays`, under names that start `path`."""
+    """Return the JSON tree for `value`. Its arrays go in `arrays`, under names from `path`."""
     by_kind = {component.kind: component for component in components}
 
     def visit_items(items: dict[str, Any], path: str) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def encode(
             state = visit_items(component.to_state(value), path)
             return {"component": component.name, "version": component.version, "state": state}
         if isinstance(value, np.ndarray | jax.Array):
-            arrays[path] = np.array(value, order="C")  # safetensors scrambles any other order
+            arrays[path] = np.asarray(value)
             return {"array": path}
         if isinstance(value, sympy.Expr):
             return {"expression": _from_expression(value)}
@@ -77,15 +78,18 @@ def decode(tree: Any, arrays: dict[str, np.ndarray], components: Sequence[Compon
     return visit(tree)
 
 
+def to_safetensors(arrays: dict[str, np.ndarray]) -> bytes:
+    """Serialise the arrays that `encode` gathered. safetensors scrambles all but C order."""
+    return safetensors.numpy.save({name: np.asarray(a, order="C") for name, a in arrays.items()})
+
+
 def _from_expression(value: sympy.Expr) -> Any:
-    """A number, a coordinate's name, or a list of an operation and its arguments."""
+    """Return a number, a coordinate's name, or a list of an operation and its arguments."""
     if value.is_number:
         return int(value) if value.is_Integer else float(value)
-    return (
-        value.name
-        if value.is_Symbol
-        else [_OPERATION_NAMES[type(value)], *map(_from_expression, value.args)]
-    )
+    if value.is_Symbol:
+        return value.name
+    return [_OPERATION_NAMES[type(value)], *map(_from_expression, value.args)]
 
 
 def _to_expression(tree: Any) -> sympy.Expr:

@@ -27,7 +27,7 @@ from kacflow.problem.problem import Problem
 from kacflow.runs import v1
 from kacflow.runs.commit import committed, current, is_bookkeeping, locked
 from kacflow.runs.components import NewerVersionError
-from kacflow.runs.encoding import decode, encode
+from kacflow.runs.encoding import decode, encode, to_safetensors
 from kacflow.runs.schema import MODEL_COMPONENTS
 from kacflow.spaces.choice import restore_discretisation
 
@@ -43,11 +43,16 @@ _RESULT = "result.json"
 UNFINISHED = "unfinished.safetensors"  # the checkpoint of training that has yet to be saved
 _CHECKED = (_PROBLEM, _MODEL, _WEIGHTS, _RESULT)
 _DATA = re.compile(r"embedded-\d+\.(npz|msh)")
+STORE_ID = "[0-9a-f]{16}"
+_SOLVED = re.compile(rf"solved-[a-z]+-(?P<store_id>{STORE_ID})\.safetensors")
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """`parts` holds an `operator`, its `error_model` and its `layout`; or else one `solution`."""
+    """A trained surrogate, with its problem and its result.
+
+    `parts` holds an `operator`, its `error_model` and its `layout`; or else one `solution`.
+    """
 
     problem: Problem
     parts: dict[str, Any]
@@ -59,11 +64,11 @@ def check_destination(folder: Path, overwrite: bool) -> None:
     """Refuse a place where saving would destroy anything but, on request, an earlier run."""
     if folder.resolve() == Path.cwd():
         raise InputError("A run needs a folder of its own, not the current one.")
-    held = [path for path in folder.glob("*") if not is_bookkeeping(path)]
-    is_run = (is_finished(folder) and current(folder, _WEIGHTS).exists()) or (
-        folder / UNFINISHED
-    ).exists()
-    if folder.is_file() or (held and not is_run):
+    solves = stored_solves(folder)
+    has_files = any(not is_bookkeeping(path) and path not in solves for path in folder.glob("*"))
+    has_weights = is_finished(folder) and current(folder, _WEIGHTS).exists()
+    is_run = has_weights or (folder / UNFINISHED).exists()
+    if folder.is_file() or (has_files and not is_run):
         raise InputError(f"{folder} already exists, and is not a run. Choose another name.")
     if is_run and not overwrite:
         raise InputError(
@@ -71,17 +76,32 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         )
 
 
+def solve_file(folder: Path, name: str, store_id: str) -> Path:
+    """Return where a store keeps the solves of this name, which is one lower-case word."""
+    return folder / f"solved-{name}-{store_id}.safetensors"
+
+
+def stored_solves(folder: Path) -> dict[Path, str]:
+    """Return the files of stored solves, each with the identifier of its store."""
+    matches = (_SOLVED.fullmatch(path.name) for path in folder.resolve().glob("solved-*"))
+    return {folder / match[0]: match["store_id"] for match in matches if match}
+
+
 def own_files(folder: Path) -> list[Path]:
-    """All that saving a run there may replace or delete."""
+    """Return all that saving a run there may replace or delete."""
     names = {*_CHECKED, MANIFEST, PICTURE, REPORT, CHECKPOINT, UNFINISHED}
     names |= {
         path.name for path in folder.resolve().glob("embedded-*") if _DATA.fullmatch(path.name)
     }
+    names |= {path.name for path in stored_solves(folder)}
     return [path for name in sorted(names) for path in (folder / name, current(folder, name))]
 
 
 def check_inputs_survive(folder: Path, problem: Problem, resuming: bool = False) -> None:
-    """A run may resume from its own problem and data, which are then written again as they were."""
+    """Raise `InputError` if saving a run there would replace a file that the problem reads.
+
+    A run may resume from its own problem and data, which are then written again as they were.
+    """
     unchanged: list[Path] = []
     if resuming and is_finished(folder):
         with suppress(InputError), as_damage(folder):
@@ -91,15 +111,22 @@ def check_inputs_survive(folder: Path, problem: Problem, resuming: bool = False)
 
 @contextmanager
 def claimed(folder: Path, overwrite: bool) -> Iterator[None]:
-    """Keeps every other command from writing there."""
+    """Check that a run may be saved there, and keep every other command from writing there."""
     check_destination(folder, overwrite=True)
     with locked(folder):
         check_destination(folder, overwrite)
         yield
 
 
-def save(run: Run, folder: Path, trained_here: bool) -> None:
-    """In a folder that is claimed. Files that are not the run's own are left alone."""
+def save(run: Run, folder: Path, trained_here: bool, store_id: str | None = None) -> None:
+    """Save a run in a folder that is claimed. Files that are not a run's own are left alone.
+
+    Args:
+        run: It replaces any earlier one, all at once.
+        folder: Where to save it.
+        trained_here: Whether the checkpoint of unfinished training there is this run's.
+        store_id: That of the stored solves to keep. All others are removed.
+    """
     resumable = trained_here and (folder / UNFINISHED).exists()
     with committed(folder) as draft:
         _write_problem(run.problem, draft)
@@ -108,7 +135,7 @@ def save(run: Run, folder: Path, trained_here: bool) -> None:
             name: encode(part, name, arrays, MODEL_COMPONENTS) for name, part in run.parts.items()
         }
         (draft / _MODEL).write_text(json.dumps(tree), "utf-8")
-        (draft / _WEIGHTS).write_bytes(safetensors.numpy.save(arrays))
+        (draft / _WEIGHTS).write_bytes(to_safetensors(arrays))
         (draft / _RESULT).write_text(json.dumps(run.result, indent=2) + "\n", "utf-8")
         checksums = {path.name: _checksum(path) for path in sorted(draft.iterdir())}
         manifest = {
@@ -126,13 +153,22 @@ def save(run: Run, folder: Path, trained_here: bool) -> None:
     for path in folder.iterdir():
         if _DATA.fullmatch(path.name) and path.name not in checksums:
             path.unlink()
+    for path, owner in stored_solves(folder).items():
+        if owner != store_id or not resumable:
+            path.unlink()
 
 
 def is_finished(folder: Path) -> bool:
+    """Return whether a run has been saved there."""
     return current(folder, MANIFEST).exists()
 
 
 def load(folder: Path) -> Run:
+    """Read a run of any released format. It needs neither its checkpoint nor its stored solves.
+
+    Raises:
+        InputError: It is missing, unfinished, damaged, or from a later release.
+    """
     if not folder.is_dir():
         raise InputError(f"There is no run folder at {folder}.")
     if not is_finished(folder):
@@ -148,6 +184,7 @@ def load(folder: Path) -> Run:
 
 @contextmanager
 def as_damage(folder: Path) -> Iterator[None]:
+    """Turn whatever reading a run's files raises into an `InputError` that names the folder."""
     try:
         yield
     except InputError:
@@ -172,15 +209,15 @@ def _damaged(folder: Path, how: str) -> InputError:
     return InputError(f"The run folder {folder} is damaged: {how}. Restore it, or train again.")
 
 
-def own_file(folder: Path, name: str) -> Path:
-    """A link could lead out of the folder."""
+def own_file(folder: Path, name: str, max_bytes: int = limits.RUN_FILE_BYTES) -> Path:
+    """Return the path of a run's file, unless it is missing, too large or a link that leads out."""
     path = current(folder, name)
     if not path.is_file():
         raise _damaged(folder, f"{name} is missing")
     if not path.resolve().is_relative_to(folder.resolve()):
         raise _damaged(folder, f"{name} is a link to a file outside it")
-    if path.stat().st_size > limits.RUN_FILE_BYTES:
-        raise _damaged(folder, f"{name} is past the limit of {limits.RUN_FILE_BYTES // 2**30} GiB")
+    if path.stat().st_size > max_bytes:
+        raise _damaged(folder, f"{name} is past the limit of {max_bytes // 2**30} GiB")
     return path
 
 
@@ -201,6 +238,7 @@ def _manifest(folder: Path) -> Any:
 
 
 def _verified_files(folder: Path) -> dict[str, Path]:
+    """Return the files that the manifest covers, by name, once their checksums agree with it."""
     manifest = _manifest(folder)
     check_version(folder, manifest["format_version"], FORMAT_VERSION)
     names = [*_CHECKED, *filter(_DATA.fullmatch, manifest["sha256"])]
@@ -231,7 +269,7 @@ def _read(folder: Path, files: dict[str, Path]) -> Run:
 
 
 def _write_problem(problem: Problem, folder: Path) -> None:
-    """The problem as it was trained, with the data that it refers to copied in."""
+    """Write the problem as it was trained, with the data that it refers to copied in."""
     moved = {}
     for index, (place, used) in enumerate(problem.data.embedded.items()):
         file = folder / f"embedded-{index}.{'msh' if isinstance(used, bytes) else 'npz'}"

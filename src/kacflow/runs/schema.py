@@ -13,10 +13,10 @@ from kacflow.estimators.operators.ood import OODDetector
 from kacflow.methods.collocation.evidence import Hyperparameters, SolutionFit
 from kacflow.methods.collocation.resampling import CollocationPoints
 from kacflow.methods.collocation.trainer import CollocationState
+from kacflow.methods.context import SavedPlan
 from kacflow.methods.literature.galerkin import GalerkinExpansion
 from kacflow.methods.literature.two_step import TwoStepState
 from kacflow.methods.literature.weak.trainer import WeakFormState
-from kacflow.methods.method import SavedPlan
 from kacflow.models.conservative import HopfLaxRollout
 from kacflow.models.deeponet import DeepOnetBackbone
 from kacflow.models.history import HistoryEncoder

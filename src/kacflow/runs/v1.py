@@ -210,7 +210,7 @@ def _migrate(tree: Tree) -> Tree:
 
 
 def _feature_names(parameters: int, has_events: bool) -> list[str]:
-    """The error model's features, in the order that format 1 left unwritten."""
+    """Return the error model's features, in the order that format 1 left unwritten."""
     events = [f"{side}_event_{width}" for side in ("since", "until") for width in (0.002, 0.02)]
     return [
         *(f"time_hat_{index}" for index in range(7)),

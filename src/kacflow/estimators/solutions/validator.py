@@ -6,30 +6,25 @@ from typing import Any
 
 import numpy as np
 
+from kacflow.data.store import SolveStore
+from kacflow.defaults import pilot as defaults
 from kacflow.errors import SolveError
 from kacflow.estimators.solutions.a_posteriori import APosterioriEstimate
 from kacflow.estimators.solutions.classical import ClassicalSolution, solve_classically
 from kacflow.methods.collocation.problem import CollocationProblem
-from kacflow.methods.method import SolutionPlan
+from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.models.solution import TimeWindowedSolution
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.language.symbolic import reductions_in
 from kacflow.spaces.norms import is_within_tolerance
 from kacflow.training.budget import Budget
 
-_VALIDATION_FRACTION = 0.2  # of the time so far, for checks against a tolerance
-_PLOT_SECONDS = 1.8  # with saving the run
-_OUTPUT_SECONDS = {
-    1: 0.05,
-    2: 0.25,
-    3: 1.0,
-    4: 3.5,
-}  # for a reduction, by the number of coordinates
-
 
 @dataclass
 class SolutionValidator:
-    statement: CollocationProblem
+    """Measures against a classical solve, and confirms a tolerance by an a posteriori estimate."""
+
+    formulation: CollocationProblem
     plan: SolutionPlan
     budget: Budget
     forward: ClassicalSolution | None = None
@@ -42,90 +37,85 @@ class SolutionValidator:
 
     @classmethod
     def create(
-        cls, statement: CollocationProblem, plan: SolutionPlan, budget: Budget
+        cls, formulation: CollocationProblem, plan: SolutionPlan, budget: Budget, store: SolveStore
     ) -> "SolutionValidator":
-        if not statement.determined or statement.problem.unknowns:
-            return cls(statement, plan, budget)
-        try:
-            return cls(statement, plan, budget, solve_classically(statement.problem, budget))
-        except SolveError as fault:
-            return cls(statement, plan, budget, solver_failure=str(fault))
+        """Solve the problem classically first, if it is a forward problem with one solution."""
+        if not formulation.determined or formulation.problem.unknowns:
+            return cls(formulation, plan, budget)
+
+        def solve() -> tuple[ClassicalSolution | None, str | None]:
+            try:
+                return solve_classically(formulation.problem, budget), None
+            except SolveError as fault:
+                return None, str(fault)
+
+        forward, failure = store.fetch("classical", solve)
+        return cls(formulation, plan, budget, forward, failure)
 
     def _build_solution(self, vectors: np.ndarray) -> TimeWindowedSolution:
-        weights, fitted = np.split(vectors, [self.plan.network.num_weights], axis=1)
+        """Split (windows, weights + unknowns) into a solution."""
+        network, layout = self.plan.network, self.formulation.context.latents
+        weights, unknowns = np.split(vectors, [network.num_weights], axis=1)
         trials = tuple(window.trial for window in self.plan.windows)
-        return TimeWindowedSolution(
-            trials, self.plan.network, weights, self.statement.context.latents, fitted[0]
-        )
+        return TimeWindowedSolution(trials, network, weights, layout, unknowns[0])
 
     def estimate_error(self, result: Any) -> APosterioriEstimate:
+        """Return the a posteriori estimate for a trainer's result. The latest one is kept."""
         if self._cached_estimate is None or self._cached_estimate[0] is not result:
-            (vectors, evidence, _), count = result, len(self.plan.windows)
-            second = self._build_solution(vectors[count:]) if len(vectors) > count else None
-            self._cached_estimate = (
-                result,
-                APosterioriEstimate(
-                    self.statement,
-                    self._build_solution(vectors[:count]),
-                    evidence,
-                    self.budget,
-                    self.forward,
-                    second,
-                ),
+            (vectors, hyperparameters, _), windows = result, len(self.plan.windows)
+            solution = self._build_solution(vectors[:windows])
+            second = self._build_solution(vectors[windows:]) if len(vectors) > windows else None
+            estimate = APosterioriEstimate(
+                self.formulation, solution, hyperparameters, self.budget, self.forward, second
             )
+            self._cached_estimate = result, estimate
         return self._cached_estimate[1]
 
     def validate(self, model: Any) -> float | None:
-        """Against the classical solve, for as long as that is the better of the two."""
+        """Return the relative distance to the classical solve, while that is the more accurate."""
         if self.forward is None:
             return None
         with np.errstate(all="ignore"):
             self._rms_difference = self.forward.rms_difference(self._build_solution(model[0]))
-        return (
-            float(np.max(self._rms_difference / self.forward.variation()))
-            if np.all(self._rms_difference > self.forward.error)
-            else None
-        )
+        if not np.all(self._rms_difference > self.forward.error):
+            return None
+        return float(np.max(self._rms_difference / self.forward.variation()))
 
     def meets_tolerance(self, model: Any) -> bool:
-        problem, began = self.statement.problem, time.monotonic()
+        """Return whether the a posteriori estimate meets it. Cheaper tests may rule that out."""
+        problem, began = self.formulation.problem, time.monotonic()
         if problem.settings.tolerance is None or problem.observations:  # a fit needs all its budget
             return False
-        if (
-            self.forward
-            and self._rms_difference is not None
-            and not is_within_tolerance(
-                problem, self._rms_difference - self.forward.error, self.forward.variation()
-            )
-        ):
+        if self.forward and self._rms_difference is not None:
+            min_error = self._rms_difference - self.forward.error
+            if not is_within_tolerance(problem, min_error, self.forward.variation()):
+                return False
+        max_seconds = defaults.MAX_VALIDATION_FRACTION * (began - self._start_time)
+        if problem.settings.steps is None and self._validation_seconds > max_seconds:
             return False
-        if problem.settings.steps is None and self._validation_seconds > _VALIDATION_FRACTION * (
-            began - self._start_time
-        ):
-            return False
-        verdict = self.estimate_error(model)
-        met = is_within_tolerance(problem, verdict.errors / 0.9, verdict.normalisation.scales)
+        estimate = self.estimate_error(model)
+        errors = estimate.errors / defaults.STOPPING_MARGIN
+        met = is_within_tolerance(problem, errors, estimate.normalisation.scales)
         self._validation_seconds += time.monotonic() - began
         return met
 
     def seconds_to_finish(self) -> float:
-        """For the verdict and the picture. They take longer where the processor is shared."""
-        problem, effort = self.statement.problem, min(self.budget.work_budget, 150)
-        coordinates, windows = len(problem.domain.coordinates), len(self.plan.windows)
-        # A nonlinear solve may take a second Newton step, and a fit is solved again classically.
-        solves = 0.03 * windows**0.5 * (1.5 - is_linear(problem) / 2) + 0.04 * bool(
-            problem.unknowns
-        )
+        """Return the time for the estimate and the picture, longer if the processor is shared."""
+        elapsed = time.monotonic() - self._start_time
+        worked = time.process_time() - self._start_cpu_time
+        slowdown = max(1.0, elapsed / (worked + 0.1))
+        return min(slowdown * self._nominal_seconds_to_finish(), self.budget.seconds / 2)
+
+    def _nominal_seconds_to_finish(self) -> float:
+        problem, windows = self.formulation.problem, len(self.plan.windows)
+        coordinates = len(problem.domain.coordinates)
         reductions = sum(len(reductions_in(output)) for output in problem.outputs.values())
-        nominal = (
-            _PLOT_SECONDS
-            + 0.3 * len(problem.fields)
-            + (coordinates > 1) * (solves * effort + 0.15 * windows)
-            + _OUTPUT_SECONDS[coordinates] * (reductions + 0.5)
-        )
-        elapsed, worked = (
-            time.monotonic() - self._start_time,
-            time.process_time() - self._start_cpu_time,
-        )
-        sharing = max(1.0, elapsed / (worked + 0.1))
-        return min(sharing * nominal, self.budget.seconds / 2)
+        seconds = defaults.SOLUTION_SAVING_SECONDS + defaults.FIELD_SECONDS * len(problem.fields)
+        seconds += defaults.OUTPUT_SECONDS[coordinates] * (reductions + 0.5)
+        if coordinates == 1:
+            return seconds
+        # A nonlinear solve may take a second Newton step, and a fit is solved again classically.
+        fraction = defaults.CORRECTION_FRACTION * windows**0.5 * (1 if is_linear(problem) else 1.5)
+        fraction += defaults.REFIT_FRACTION * bool(problem.unknowns)
+        work_budget = min(self.budget.work_budget, defaults.MAX_CORRECTION_BUDGET)
+        return seconds + fraction * work_budget + defaults.WINDOW_SECONDS * windows

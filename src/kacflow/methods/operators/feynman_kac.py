@@ -1,24 +1,18 @@
 """Training by the Feynman-Kac formula, with no data from the user.
 
-The targets are the Feynman-Kac step, applied repeatedly to fresh draws from the problem's own
-family. So this is regression on a solver's output, and the solver is made for large steps. Between
-walls the step needs sampled particles, and finite elements reach the same targets far sooner. Where
-a drift compresses the field, the step does not conserve it and so misplaces shocks. The spectral
-solver makes the targets there.
+The targets are the Feynman-Kac step, applied repeatedly to fresh samples of the problem's own
+family. So this is regression on a solver's output, and the solver is made for large steps. With a
+boundary the step needs sampled particles, and finite elements reach the same targets far sooner.
+Where a drift compresses the field, the step does not conserve it and so misplaces shocks. The
+spectral solver makes the targets there.
 """
 
 import sympy
 
 from kacflow import solvers
 from kacflow.errors import InputError
-from kacflow.methods.method import OperatorMethod, OperatorTask
-from kacflow.methods.operators.regression import (
-    NETWORKS,
-    SETTINGS,
-    RegressionPlanner,
-    check_is_parametric,
-    check_operator,
-)
+from kacflow.methods.operators import regression
+from kacflow.methods.operators.method import OperatorMethod
 from kacflow.problem.forms.semilinear import feynman_kac_forms
 from kacflow.problem.language.symbolic import symbol
 from kacflow.problem.problem import Problem
@@ -27,7 +21,8 @@ from kacflow.spaces.choice import discretise
 
 
 def check_form(problem: Problem) -> None:
-    check_is_parametric(problem)
+    """Raise `InputError` unless the problem is a family that the Feynman-Kac step can advance."""
+    regression.check_is_parametric(problem)
     if problem.domain.steady:
         raise InputError(
             "The problem is steady, and this method steps in time. Use --method supervised."
@@ -38,18 +33,14 @@ def check_form(problem: Problem) -> None:
 
 def _check(problem: Problem) -> None:
     check_form(problem)
-    check_operator(problem, problem.settings.network, "--network reduced")
+    regression.check_operator(problem, problem.settings.network, "--network reduced")
 
 
 def target_scheme(problem: Problem) -> Scheme:
-    """The solver that makes the targets, unless a more accurate one is needed."""
+    """Return the scheme that makes the targets, unless a more accurate one is needed."""
     if not discretise(problem).is_spectral or _has_compressible_drift(problem):
         return solvers.default_scheme(problem)
     return solvers.FEYNMAN_KAC
-
-
-def _planner(task: OperatorTask) -> RegressionPlanner:
-    return RegressionPlanner(task, target_scheme(task.pilot.problem))
 
 
 def _has_compressible_drift(problem: Problem) -> bool:
@@ -63,10 +54,10 @@ def _has_compressible_drift(problem: Problem) -> bool:
 
 FEYNMAN_KAC = OperatorMethod(
     name="feynman-kac",
-    networks=NETWORKS,
-    settings=SETTINGS,
+    networks=regression.NETWORKS,
+    settings=regression.SETTINGS,
     step_seconds=0.01,
     check=_check,
-    preview=lambda task: _planner(task).preview(),
-    plan=lambda task: _planner(task).plan(),
+    preview=lambda task: regression.preview(task, target_scheme(task.pilot.problem)),
+    plan=lambda task: regression.plan(task, target_scheme(task.pilot.problem)),
 )

@@ -1,4 +1,4 @@
-"""Regression on whole frames, for the networks that hop and for a DeepONet."""
+"""Regression on whole snapshots, for the rollout networks and for a DeepONet."""
 
 import math
 from dataclasses import replace
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.defaults import regression as defaults
 from kacflow.devices import device_batch_size, shard_batch
-from kacflow.methods.method import OperatorPlan, OperatorTask
+from kacflow.methods.operators.method import OperatorPlan, OperatorTask
 from kacflow.methods.operators.training_set import TrainingSet, snapshot_norms
 from kacflow.models.deeponet import DeepOnetBackbone
 from kacflow.models.operator import Operator
@@ -21,115 +22,107 @@ from kacflow.training.trainer import GradientTrainer
 
 
 class SnapshotData(eqx.Module):
-    channels: Weights
-    numbers: Weights
-    times: Weights
-    values: Weights
-    norms: Weights
+    """A training set as a pytree, with the norms that make its errors relative."""
+
+    channels: Weights  # (N, channels, *grid)
+    numbers: Weights  # (N, numbers)
+    times: Weights  # (N, snapshots)
+    values: Weights  # (N, snapshots, fields, *grid)
+    norms: Weights  # (N, snapshots)
     derivative_weight: float = eqx.field(static=True)
 
     @classmethod
     def from_training_set(cls, data: TrainingSet, task: OperatorTask) -> "SnapshotData":
+        """Add the norms, and the task's `derivative_weight`."""
         weight = task.pilot.problem.settings.derivative_weight or 0.0
-        return cls(
-            data.channels,
-            data.numbers,
-            data.times,
-            data.values,
-            snapshot_norms(data.values),
-            weight,
-        )
+        norms = snapshot_norms(data.values)
+        return cls(data.channels, data.numbers, data.times, data.values, norms, weight)
 
-    def relative_error(self, guess: Array, member: Array, frame: Array) -> Array:
-        """The mean relative one, and with a weight that of the first derivatives too."""
-        truth = self.values[member, frame]
-        axes = tuple(range(3 - self.values.ndim - 1, 0))
+    def relative_error(self, prediction: Array, sample: Array, snapshot: Array) -> Array:
+        """Return the mean of ‖û - u‖ / ‖u‖ over the snapshots at these indices.
 
-        def size(values: Array) -> Array:
+        With a `derivative_weight`, it adds that times the same of the differences along each axis.
+        """
+        truth, norms = self.values[sample, snapshot], self.norms[sample, snapshot]
+        axes = tuple(range(2 - self.values.ndim, 0))  # the fields', and then the grid's
+
+        def norm(values: Array) -> Array:
             return jnp.sqrt(jnp.sum(values**2, axis=axes) + 1e-12)
 
-        total = jnp.mean(size(guess - truth) / self.norms[member, frame])
+        total = jnp.mean(norm(prediction - truth) / norms)
         for axis in axes[1:] if self.derivative_weight else ():
-            slopes = (
-                size(jnp.diff(truth, axis=axis))
-                + 1e-3 * self.norms[member, frame] / truth.shape[axis]
-            )
-            total += self.derivative_weight * jnp.mean(
-                size(jnp.diff(guess - truth, axis=axis)) / slopes
-            )
+            floor = defaults.DERIVATIVE_NORM_FLOOR * norms / truth.shape[axis]
+            scales = norm(jnp.diff(truth, axis=axis)) + floor
+            errors = norm(jnp.diff(prediction - truth, axis=axis))
+            total += self.derivative_weight * jnp.mean(errors / scales)
         return total
 
 
 class RolloutStepLoss(eqx.Module):
-    """A random part of a hop, from a random frame."""
+    """The error of a random part of one rollout step, from a random snapshot."""
 
     backbone: AutoregressiveRollout
     snapshots: SnapshotData
 
     def loss(self, network: Any, key: Array) -> Array:
-        data, hops, (count, frames) = (
-            self.snapshots,
-            self.backbone.rollout_steps,
-            self.snapshots.times.shape,
-        )
-        reach = (frames - 1) // hops
-        batch = device_batch_size(
-            int(np.clip(2**12 // math.prod(self.backbone.coarse_shape), 2, 32))
-        )
-        chances = jax.random.uniform(key, (3, batch), jnp.float32)
-        member = shard_batch((chances[0] * count).astype(int))
-        first = (chances[1] * (frames - reach)).astype(int)
-        # Errors in a whole hop are the ones that add up, so half of the batch is whole hops.
-        whole = (np.arange(batch) < batch // 2) & (hops > 1)
-        last = first + jnp.where(whole, reach, 1 + (chances[2] * reach).astype(int))
-        start, fields = data.times[member, first], data.values.shape[2]
+        """Return the mean relative error of a random batch."""
+        data, steps = self.snapshots, self.backbone.rollout_steps
+        count, snapshots = data.times.shape
+        per_step = (snapshots - 1) // steps
+        fitting = defaults.ROLLOUT_BATCH_POINTS // math.prod(self.backbone.coarse_shape)
+        batch = device_batch_size(int(np.clip(fitting, *defaults.ROLLOUT_BATCH_SIZES)))
+        uniform = jax.random.uniform(key, (3, batch), jnp.float32)
+        sample = shard_batch((uniform[0] * count).astype(int))
+        first = (uniform[1] * (snapshots - per_step)).astype(int)
+        # Errors in a whole step are the ones that add up, so half of the batch is whole steps.
+        is_whole = (np.arange(batch) < batch // 2) & (steps > 1)
+        last = first + jnp.where(is_whole, per_step, 1 + (uniform[2] * per_step).astype(int))
+        start, fields = data.times[sample, first], data.values.shape[2]
         channels = jnp.concatenate(
-            [data.values[member, first], data.channels[member, fields:]], axis=1
+            [data.values[sample, first], data.channels[sample, fields:]], axis=1
         )
-        share = (data.times[member, last] - start) * hops
-        return data.relative_error(
-            replace(self.backbone, network=network).step(
-                channels, data.numbers[member], start, share
-            ),
-            member,
-            last,
-        )
+        fraction = (data.times[sample, last] - start) * steps
+        backbone = replace(self.backbone, network=network)
+        prediction = backbone.step(channels, data.numbers[sample], start, fraction)
+        return data.relative_error(prediction, sample, last)
 
 
 class DeepONetLoss(eqx.Module):
-    """Every member has the same times, so the trunk is evaluated once for them all."""
+    """The error at a few times. Samples share theirs, so the trunk is evaluated once for all."""
 
     backbone: DeepOnetBackbone
     snapshots: SnapshotData
 
     def loss(self, network: Any, key: Array) -> Array:
+        """Return the mean relative error of a random batch, at stratified times."""
         data = self.snapshots
-        count, frames = self.snapshots.times.shape
-        first, second = jax.random.split(key)
-        member = shard_batch(jax.random.randint(first, (device_batch_size(32),), 0, count))
-        each = int(np.clip(512 // len(self.backbone.points), 1, min(frames, 4)))
-        frame = ((np.arange(each) + jax.random.uniform(second, (each,))) * (frames / each)).astype(
-            int
-        )
-        guess = replace(self.backbone, network=network)(
-            data.channels[member], data.numbers[member], data.times[0, frame]
-        )
-        return data.relative_error(guess, member[:, None], frame)
+        count, snapshots = data.times.shape
+        sample_key, time_key = jax.random.split(key)
+        batch = device_batch_size(defaults.DEEPONET_BATCH_SIZE)
+        sample = shard_batch(jax.random.randint(sample_key, (batch,), 0, count))
+        fitting = defaults.DEEPONET_BATCH_POINTS // len(self.backbone.points)
+        num_times = int(np.clip(fitting, 1, min(snapshots, defaults.DEEPONET_BATCH_TIMES)))
+        strata = np.arange(num_times) + jax.random.uniform(time_key, (num_times,))
+        snapshot = (strata * (snapshots / num_times)).astype(int)
+        backbone = replace(self.backbone, network=network)
+        prediction = backbone(data.channels[sample], data.numbers[sample], data.times[0, snapshot])
+        return data.relative_error(prediction, sample[:, None], snapshot)
 
 
 def plan(
     task: OperatorTask,
-    core: AutoregressiveRollout | DeepOnetBackbone,
+    backbone: AutoregressiveRollout | DeepOnetBackbone,
     choices: dict[str, Any],
     data: TrainingSet,
 ) -> OperatorPlan:
-    frames = SnapshotData.from_training_set(data, task)
-    objective = jax.device_put(
-        RolloutStepLoss(core, frames)
-        if isinstance(core, AutoregressiveRollout)
-        else DeepONetLoss(core, frames)
-    )
-    stage = GradientTrainer(
-        core.network, objective, 5e-3 if isinstance(core, AutoregressiveRollout) else 2e-3
-    )
-    return OperatorPlan(Operator(objective.backbone, task.scales, task.pilot.shape), stage, choices)
+    """Plan the fit of an untrained backbone to the data. `choices` are those that built it."""
+    snapshots = SnapshotData.from_training_set(data, task)
+    if isinstance(backbone, AutoregressiveRollout):
+        objective = jax.device_put(RolloutStepLoss(backbone, snapshots))
+        learning_rate = defaults.ROLLOUT_LEARNING_RATE
+    else:
+        objective = jax.device_put(DeepONetLoss(backbone, snapshots))
+        learning_rate = defaults.DEEPONET_LEARNING_RATE
+    operator = Operator(objective.backbone, task.scales, task.pilot.shape)
+    trainer = GradientTrainer(backbone.network, objective, learning_rate)
+    return OperatorPlan(operator, trainer, choices)

@@ -1,21 +1,24 @@
-"""Regression on solutions: choosing the solver that makes them, and the network."""
+"""Regression on a dataset, which `feynman-kac` and `supervised` share.
+
+It has four steps: choose the solver, choose the network, make the dataset, and plan the fit. The
+first three solve the problem classically, so a run stores their outcome.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import product
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from kacflow import solvers
-from kacflow.data.generate import SampleQuota, SolvedBatch, solve_family
-from kacflow.data.pilot import TunedSolver
+from kacflow.data.dataset import Dataset, PackedBatch
+from kacflow.data.pilot import PilotStudy, TunedSolver
 from kacflow.data.times import graded_times
-from kacflow.errors import InputError, SolveError
+from kacflow.defaults import regression as defaults
+from kacflow.errors import InputError
 from kacflow.inputs.length_scales import check_jumps_resolvable
-from kacflow.methods.method import OperatorPlan, OperatorTask
 from kacflow.methods.operators import fit_reduced, fit_snapshots, shocks
 from kacflow.methods.operators.backbones import (
     BACKBONES,
@@ -23,29 +26,25 @@ from kacflow.methods.operators.backbones import (
     build_rollout,
     check_network,
 )
-from kacflow.methods.operators.fit_reduced import PODBasis
+from kacflow.methods.operators.fit_reduced import InputPOD
+from kacflow.methods.operators.method import OperatorPlan, OperatorTask
 from kacflow.methods.operators.rollout import RolloutSchedule, choose_schedule
-from kacflow.methods.operators.training_set import TrainingSet, max_trajectories_in_memory
+from kacflow.methods.operators.targets import DatasetDesign, choose_solver, make_dataset
+from kacflow.methods.operators.training_set import TrainingSet
 from kacflow.problem.forms.poisson import reject_hypercube
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.problem import Problem
 from kacflow.solvers.scheme import Scheme
 from kacflow.solvers.well_posed import check_family
-from kacflow.spaces.choice import discretise
 
 NETWORKS = ("reduced", *BACKBONES, shocks.NAME, "deeponet")
 SETTINGS = ("modes", "hops", "branch", "trunk", "derivative_weight")
-_FNO_RTOL = 1.5e-3
-_MIN_TRAJECTORIES = 16
-_MAX_TARGET_ERROR = 0.05  # of how the fields vary
-_SHOCK_TRAJECTORIES = 96
-_SHOCK_MODES = 96  # with which `reduced` would still hold the solutions
-_RANK_TRAJECTORIES = 256
-_MAX_SNAPSHOTS = 8192 * fit_reduced.SNAPSHOTS
-_SHARED_SNAPSHOTS = 33
+
+_Made = TypeVar("_Made")
 
 
 def check_is_parametric(problem: Problem) -> None:
+    """Raise `InputError` unless the problem has a family of inputs to learn an operator for."""
     reject_hypercube(problem)
     if not problem.random:
         raise InputError(
@@ -55,7 +54,10 @@ def check_is_parametric(problem: Problem) -> None:
 
 
 def check_operator(problem: Problem, network: str | None, instead: str) -> None:
-    """What every method for operators needs."""
+    """Raise `InputError` unless an operator with this network can be trained and calibrated.
+
+    `instead` is an option to suggest if the network does not apply.
+    """
     check_is_parametric(problem)
     solvers.default_scheme(problem).check(problem)
     check_family(problem)
@@ -73,239 +75,200 @@ def check_operator(problem: Problem, network: str | None, instead: str) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class RegressionPlanner:
-    """Works out each choice when it is first needed, so that `check` pays only for its own."""
+class NetworkChoice:
+    """A network's name, the reason for it, and any samples that were solved to decide."""
 
-    task: OperatorTask
-    scheme: Scheme
+    name: str
+    reason: str
+    probe: Dataset[PackedBatch] | None = None  # the start of a dataset for `reduced`
 
-    @property
-    def _solver_budget(self) -> float:
-        """A steady solve gives one frame, so it takes many more of them."""
-        return self.task.budget.work_budget * (
-            0.3 if self.task.pilot.problem.domain.steady else 0.15
-        )
 
-    @cached_property
-    def input_pod(self) -> tuple[np.ndarray, PODBasis]:
-        return fit_reduced.fit_input_pod(self.task.pilot, self.task.scales, self.task.rng)
+def preview(task: OperatorTask, scheme: Scheme) -> dict[str, Any]:
+    """Return the network and the solver that `plan` would choose, without making the dataset."""
+    input_pod = _fit_input_pod(task)
+    network, from_user = _evident_network(task, input_pod), task.pilot.problem.settings.solutions
+    # The user's solutions are not read for a preview, so solved ones stand in to choose a network.
+    solver = None if network and from_user else _choose_solver(task, scheme, input_pod)
+    network = network or _probe_network(task, solver, input_pod)
+    return {
+        "network": network.name,
+        "reason": network.reason,
+        "grid": list(task.pilot.shape),
+        "targets": solver.summary() if solver and not from_user else {"solver": None},
+    }
 
-    @cached_property
-    def solver(self) -> TunedSolver:
-        """The cheapest that is more accurate than the error aimed at, however few it leaves."""
-        survey, problem = self.task.pilot, self.task.pilot.problem
-        # To the fno, one trajectory on two or three axes teaches as much as many on a line.
-        gridded = (
-            problem.settings.network in BACKBONES
-            or self.input_pod[1].truncation_error > self.max_truncation_error
-        )
-        enough = 1000 if len(problem.domain.axes) == 1 else 100 if gridded else 500
-        enough *= 8 if problem.domain.steady and not is_linear(problem) else 1
-        schemes = [self.scheme, *[solvers.SPECTRAL] * (self.scheme is solvers.FEYNMAN_KAC)]
-        tried = []
-        for count, scheme in product((enough, _MIN_TRAJECTORIES), schemes):
-            sharing = scheme.group_size(problem)
-            tried.append(
-                survey.tune(scheme, survey.target_rtol / 2, self._solver_budget / count, sharing)
-            )
-            if tried[-1].relative_error <= min(survey.effective_rtol, _MAX_TARGET_ERROR):
-                return tried[-1]
-        best = min(tried, key=lambda tuned: np.nan_to_num(tuned.relative_error, nan=np.inf))
-        if not best.relative_error <= _MAX_TARGET_ERROR:
-            found = f"are {best.relative_error:.0%} wrong" if best.stable else "are not stable"
-            raise SolveError(
-                f"The best targets that this budget buys {found}, so nothing was trained. Give "
-                "more --seconds, or widen the problem's thinnest features."
-            )
-        return best
 
-    @property
-    def max_truncation_error(self) -> float:
-        """What `reduced` may leave out of the inputs, before the fno is likely to do better."""
-        survey, problem = self.task.pilot, self.task.pilot.problem
-        hops = survey.discretisation.ndim == len(problem.domain.axes) and not problem.time_inputs
-        return (
-            max(survey.target_rtol, _FNO_RTOL) * (20 if problem.domain.steady else 1)
-            if hops
-            else np.inf
-        )
+def plan(task: OperatorTask, scheme: Scheme) -> OperatorPlan:
+    """Plan regression on the solutions of this scheme, or on the user's own."""
+    input_pod = _fit_input_pod(task)
 
-    def affordable_count(self, frames: int) -> int:
-        if earlier := self.task.saved_plan:
-            return int(earlier.choices["targets"]["trajectories"])
-        count = min(self._solver_budget / self.solver.cost, _MAX_SNAPSHOTS / max(frames, 4))
-        return int(
-            min(
-                max(count, _MIN_TRAJECTORIES),
-                max_trajectories_in_memory(self.task.pilot, frames + 1),
-            )
-        )
+    def solve() -> tuple[str, str, Dataset[PackedBatch]]:
+        solver = _choose_solver(task, scheme, input_pod)
+        network = _evident_network(task, input_pod) or _probe_network(task, solver, input_pod)
+        design = _design_dataset(task, network.name, input_pod)
+        return network.name, network.reason, make_dataset(task, solver, design, begun=network.probe)
 
-    @cached_property
-    def reduced_count(self) -> int:
-        problem, rank = self.task.pilot.problem, len(self.input_pod[1].modes)
-        count = self.affordable_count(fit_reduced.snapshot_count(problem))
+    name, reason, dataset = _stored(task, solve)
+    data, summary = TrainingSet.from_dataset(dataset, task), _summarise(task, dataset)
+    del dataset  # it is as large as `data`
+    fit = _plan_fit(task, name, input_pod, data)
+    return replace(fit, choices={"network": name, "reason": reason} | summary | fit.choices)
+
+
+def shared_time_data(task: OperatorTask) -> tuple[TrainingSet, dict[str, Any]]:
+    """Return a training set whose samples share their times, and its summary for `result.json`.
+
+    It is for the methods that fit a DeepONet in their own way.
+    """
+    input_pod = _fit_input_pod(task) if task.user_data is None else None
+
+    def solve() -> Dataset[PackedBatch]:
+        problem = task.pilot.problem
+        solver = _choose_solver(task, solvers.default_scheme(problem), input_pod)
+        return make_dataset(task, solver, _shared_time_design(problem))
+
+    dataset = _stored(task, solve)
+    return TrainingSet.from_dataset(dataset, task), _summarise(task, dataset)
+
+
+def _evident_network(task: OperatorTask, input_pod: InputPOD | None) -> NetworkChoice | None:
+    """Return the network, if the settings, the pilot study or the inputs' rank decide it."""
+    pilot = task.pilot
+    if earlier := task.saved_plan:
+        return NetworkChoice(earlier.choices["network"], earlier.choices["reason"])
+    if requested := pilot.problem.settings.network:
+        return NetworkChoice(requested, "it was asked for")
+    if shocks.is_applicable(pilot) and (modes := shocks.modes_needed(pilot)) > defaults.SHOCK_MODES:
+        reason = f"the solutions steepen into shocks, which take {modes} modes"
+        return NetworkChoice(shocks.NAME, reason)
+    assert input_pod is not None
+    if input_pod.pod.truncation_error > _max_truncation_error(pilot):
+        return NetworkChoice("fno", f"{input_pod.pod.describe_loss()} of the inputs")
+    return None
+
+
+def _probe_network(
+    task: OperatorTask, solver: TunedSolver | None, input_pod: InputPOD | None
+) -> NetworkChoice:
+    """Solve some samples, and choose `reduced` if few modes hold them, or else `fno`."""
+    assert input_pod is not None
+    pilot, inputs, max_error = task.pilot, input_pod.pod, _max_truncation_error(task.pilot)
+    probe = make_dataset(task, solver, _reduced_design(pilot, input_pod), defaults.RANK_SAMPLES)
+    outputs = fit_reduced.fit_solution_pod(pilot, TrainingSet.from_dataset(probe, task))
+    if outputs.truncation_error > defaults.SOLUTION_TRUNCATION_FACTOR * max_error:
+        return NetworkChoice("fno", f"{outputs.describe_loss()} of the solutions")
+    reason = f"{len(inputs.modes)} modes hold the inputs, and {len(outputs.modes)} the solutions"
+    return NetworkChoice("reduced", reason, probe)
+
+
+def _stored(task: OperatorTask, solve: Callable[[], _Made]) -> _Made:
+    """Fetch the training set from the run. The user's own is read from their files instead."""
+    return solve() if task.user_data else task.store.fetch("training", solve)
+
+
+def _summarise(task: OperatorTask, dataset: Dataset[PackedBatch]) -> dict[str, Any]:
+    targets = {"trajectories": dataset.count} | dataset.provenance
+    return {"grid": list(task.pilot.shape), "targets": targets}
+
+
+def _is_reduced(problem: Problem, network: str | None) -> bool:
+    """Whether the network maps POD coefficients, as a POD-DeepONet with an MLP branch also does."""
+    settings = problem.settings
+    return network == "reduced" or (settings.trunk == "pod" and settings.branch in (None, "mlp"))
+
+
+def _fit_input_pod(task: OperatorTask) -> InputPOD | None:
+    """Fit the inputs' basis, if the network or the choice of the network or solver needs it."""
+    problem, requested = task.pilot.problem, task.pilot.problem.settings.network
+    chooses_solver = task.user_data is None and requested not in BACKBONES
+    if requested is None or _is_reduced(problem, requested) or chooses_solver:
+        return fit_reduced.fit_input_pod(task.pilot, task.scales, task.rng)
+    return None
+
+
+def _max_truncation_error(pilot: PilotStudy) -> float:
+    """Return what `reduced` may leave out of the inputs, before an FNO is likely to do better."""
+    problem = pilot.problem
+    if pilot.discretisation.ndim != len(problem.domain.axes) or problem.time_inputs:
+        return np.inf  # no FNO applies
+    factor = defaults.STEADY_FNO_FACTOR if problem.domain.steady else 1
+    return max(pilot.target_rtol, defaults.FNO_RTOL) * factor
+
+
+def _choose_solver(
+    task: OperatorTask, scheme: Scheme, input_pod: InputPOD | None
+) -> TunedSolver | None:
+    if task.user_data:
+        return None
+    max_error = _max_truncation_error(task.pilot)
+    on_a_grid = input_pod is None or input_pod.pod.truncation_error > max_error
+    return choose_solver(task, scheme, on_a_grid)
+
+
+def _design_dataset(task: OperatorTask, network: str, input_pod: InputPOD | None) -> DatasetDesign:
+    problem = task.pilot.problem
+    if _is_reduced(problem, network):
+        assert input_pod is not None
+        return _reduced_design(task.pilot, input_pod)
+    if network == "deeponet":
+        return _shared_time_design(problem)
+    schedule = _rollout_schedule(task, network)
+    is_small = network == shocks.NAME and not shocks.needs_correction(problem)
+    max_count = defaults.SHOCK_SAMPLES if is_small else math.inf
+    return DatasetDesign(schedule.sample_times, schedule.snapshot_count, True, max_count)
+
+
+def _reduced_design(pilot: PilotStudy, input_pod: InputPOD) -> DatasetDesign:
+    problem, steady, max_count = pilot.problem, pilot.problem.domain.steady, math.inf
+    if is_linear(problem) and not pilot.discretisation.is_spectral:
         # A few times as many solves as it has modes settle a linear map.
-        settles = max(3 * rank, 512) * (
-            1 + (8 if problem.domain.steady else 2) * len(problem.scalar_inputs)
+        by_rank = defaults.LINEAR_SAMPLES_PER_MODE * len(input_pod.pod.modes)
+        factor = (
+            defaults.STEADY_LINEAR_PARAMETER_FACTOR if steady else defaults.LINEAR_PARAMETER_FACTOR
         )
-        return (
-            min(count, settles)
-            if is_linear(problem) and not discretise(problem).is_spectral
-            else count
-        )
-
-    @cached_property
-    def first_batch(self) -> TrainingSet:
-        return self._solve_for_reduced(
-            0 if self.task.user_data else min(self.reduced_count, _RANK_TRAJECTORIES)
-        )
-
-    def _solve_for_reduced(self, count: int) -> TrainingSet:
-        problem = self.task.pilot.problem
-        return self.solve(
-            partial(fit_reduced.sample_times, problem), count, started=not problem.domain.steady
-        )
-
-    def solve_at_shared_times(self) -> TrainingSet:
-        problem = self.task.pilot.problem
-        domain = problem.domain
-        times = np.unique(
-            [
-                *[domain.time.low] * (not domain.steady),
-                *graded_times(problem, _SHARED_SNAPSHOTS, 0.5),
-            ]
-        )
-        return self.solve(
-            lambda rng: times,
-            0 if self.task.user_data else self.affordable_count(len(times)),
-            started=not domain.steady,
-        )
-
-    def solve(
-        self, draw_times: Callable[[np.random.Generator], np.ndarray], count: int, started: bool
-    ) -> TrainingSet:
-        """Or else take the user's own, after the initial frame if they are to be `started`."""
-        task, survey = self.task, self.task.pilot
-        if own := task.user_data:
-            first = np.concatenate(
-                [own.inputs.initial(survey.shape)[:, None], own.solution.coefficients], axis=1
-            )
-            whole = SolvedBatch(
-                own.inputs,
-                np.append(survey.problem.domain.time.low, own.times),
-                own.solution.with_coefficients(first),
-            )
-            return TrainingSet.from_batches([whole if started else own], survey, task.scales)
-        quota = SampleQuota(
-            count, _MIN_TRAJECTORIES, math.inf if task.saved_plan else task.budget.deadline(0.5)
-        )
-        return TrainingSet.from_batches(
-            solve_family(survey, self.solver, lambda _, rng: draw_times(rng), quota, task.rng),
-            survey,
-            task.scales,
-        )
-
-    @cached_property
-    def network_choice(self) -> tuple[str, str]:
-        """Its name, and the reason."""
-        if earlier := self.task.saved_plan:
-            return earlier.choices["network"], earlier.choices["reason"]
-        if asked := self.task.pilot.problem.settings.network:
-            return asked, "it was asked for"
-        survey = self.task.pilot
-        if shocks.is_applicable(survey) and (modes := shocks.modes_needed(survey)) > _SHOCK_MODES:
-            return shocks.NAME, f"the solutions steepen into shocks, which take {modes} modes"
-        _, inputs = self.input_pod
-        if inputs.truncation_error > self.max_truncation_error:
-            return (
-                "fno",
-                f"{len(inputs.modes)} modes leave out {inputs.truncation_error:.2%} of the inputs",
-            )
-        outputs = fit_reduced.fit_solution_pod(self.task.pilot, self.first_batch)
-        if outputs.truncation_error > 3 * self.max_truncation_error:
-            return (
-                "fno",
-                f"{len(outputs.modes)} modes leave out {outputs.truncation_error:.2%} of the solutions",
-            )
-        return (
-            "reduced",
-            f"{len(inputs.modes)} modes hold the inputs, and {len(outputs.modes)} the solutions",
-        )
-
-    def data_summary(self, data: TrainingSet | None = None) -> dict[str, Any]:
-        count = {"trajectories": len(data.times)} if data else {}
-        own = self.task.pilot.problem.settings.solutions
-        return {
-            "grid": list(self.task.pilot.shape),
-            "targets": count | ({"solver": None} if own else self.solver.summary()),
-        }
-
-    def preview(self) -> dict[str, Any]:
-        return {
-            "network": self.network_choice[0],
-            "reason": self.network_choice[1],
-        } | self.data_summary()
-
-    def _restore_schedule(self, schedule: RolloutSchedule) -> RolloutSchedule:
-        earlier = self.task.saved_plan
-        return (
-            replace(schedule, rollout_steps=earlier.backbone.rollout_steps) if earlier else schedule
-        )
-
-    def plan(self) -> OperatorPlan:
-        task, (name, _), settings = self.task, self.network_choice, self.task.pilot.problem.settings
-        if name == "reduced" or (settings.trunk == "pod" and settings.branch in (None, "mlp")):
-            data = self.first_batch
-            if not task.user_data and (more := self.reduced_count - len(data.times)) > 0:
-                data += self._solve_for_reduced(more)
-            plan = fit_reduced.plan(task, self.input_pod, data)
-        elif name == "deeponet":
-            data = self.solve_at_shared_times()
-            modes = (
-                fit_reduced.pod_trunk_modes(task.pilot, data) if settings.trunk == "pod" else None
-            )
-            plan = fit_snapshots.plan(task, *build_deeponet(task, modes), data)
-        elif name == shocks.NAME:
-            schedule = self._restore_schedule(shocks.rollout_schedule(task.pilot))
-            count = self.affordable_count(schedule.snapshot_count)
-            count = (
-                count
-                if task.saved_plan or shocks.needs_correction(task.pilot.problem)
-                else min(count, _SHOCK_TRAJECTORIES)
-            )
-            data = self.solve(schedule.sample_times, 0 if task.user_data else count, started=True)
-            plan = fit_snapshots.plan(
-                task,
-                *shocks.build_hopf_lax(
-                    task, _aligned_rollout_steps(data.times[0], schedule.rollout_steps)
-                ),
-                data,
-            )
-        else:
-            schedule = self._restore_schedule(choose_schedule(task.pilot))
-            data = self.solve(
-                schedule.sample_times,
-                0 if task.user_data else self.affordable_count(schedule.snapshot_count),
-                started=True,
-            )
-            plan = fit_snapshots.plan(
-                task,
-                *build_rollout(
-                    task, name, _aligned_rollout_steps(data.times[0], schedule.rollout_steps)
-                ),
-                data,
-            )
-        return replace(plan, choices=self.preview() | plan.choices | self.data_summary(data))
+        max_count = max(by_rank, defaults.MIN_LINEAR_SAMPLES)
+        max_count *= 1 + factor * len(problem.scalar_inputs)
+    sample_times = partial(fit_reduced.sample_times, problem)
+    return DatasetDesign(sample_times, fit_reduced.snapshot_count(problem), not steady, max_count)
 
 
-def _aligned_rollout_steps(times: np.ndarray, wanted: int) -> int:
-    """The most, up to those wanted, that have frames at the same places in each."""
+def _shared_time_design(problem: Problem) -> DatasetDesign:
+    times, steady = graded_times(problem, defaults.SHARED_SNAPSHOTS, 0.5), problem.domain.steady
+    times = times if steady else np.union1d(problem.domain.time.low, times)
+    return DatasetDesign(lambda rng: times, len(times), not steady)
 
-    def repeats(hops: int) -> bool:
-        each = (len(times) - 1) // hops
-        return each * hops == len(times) - 1 and np.allclose(
-            times[each:] - times[:-each], 1 / hops, atol=1e-5
-        )
 
-    return next((hops for hops in range(wanted, 1, -1) if repeats(hops)), 1)
+def _rollout_schedule(task: OperatorTask, network: str) -> RolloutSchedule:
+    schedule = (shocks.rollout_schedule if network == shocks.NAME else choose_schedule)(task.pilot)
+    if task.saved_plan:
+        return replace(schedule, rollout_steps=task.saved_plan.backbone.rollout_steps)
+    return schedule
+
+
+def _plan_fit(
+    task: OperatorTask, network: str, input_pod: InputPOD | None, data: TrainingSet
+) -> OperatorPlan:
+    problem = task.pilot.problem
+    if _is_reduced(problem, network):
+        assert input_pod is not None
+        return fit_reduced.plan(task, input_pod, data)
+    if network == "deeponet":
+        has_pod_trunk = problem.settings.trunk == "pod"
+        modes = fit_reduced.pod_trunk_modes(task.pilot, data) if has_pod_trunk else None
+        return fit_snapshots.plan(task, *build_deeponet(task, modes), data)
+    steps = _aligned_rollout_steps(data.times[0], _rollout_schedule(task, network).rollout_steps)
+    if network == shocks.NAME:
+        return fit_snapshots.plan(task, *shocks.build_hopf_lax(task, steps), data)
+    return fit_snapshots.plan(task, *build_rollout(task, network, steps), data)
+
+
+def _aligned_rollout_steps(times: np.ndarray, max_steps: int) -> int:
+    """Return the most rollout steps that each have snapshots at the same offsets, in [0, 1]."""
+
+    def is_aligned(steps: int) -> bool:
+        per_step, left_over = divmod(len(times) - 1, steps)
+        if left_over:
+            return False
+        return np.allclose(times[per_step:] - times[:-per_step], 1 / steps, atol=1e-5)
+
+    return next(filter(is_aligned, range(max_steps, 1, -1)), 1)

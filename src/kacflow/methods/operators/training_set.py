@@ -1,101 +1,104 @@
-"""Solved trajectories as training data, in numbers of order one."""
+"""A dataset as the arrays that a loss reads: normalised, in float32, on the surrogate's grid."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 
-from kacflow.data.generate import SolvedBatch
-from kacflow.data.pilot import PilotStudy
-from kacflow.methods.method import OperatorTask
+from kacflow.data.dataset import Dataset, PackedBatch, SolvedBatch
+from kacflow.defaults import regression as defaults
+from kacflow.methods.operators.method import OperatorTask
 from kacflow.models.scales import Scales
 from kacflow.networks.layers import Weights
 from kacflow.problem.problem import Problem
 
-_REST_SNAPSHOTS = 2  # frames after the first
-_MAX_BYTES = 600 * 2**20
-
 
 @dataclass(frozen=True, eq=False)
 class TrainingSet:
+    """Samples and their solutions, in numbers of order one."""
+
     channels: np.ndarray  # (N, channels, *grid)
-    numbers: np.ndarray  # (N, numbers)
-    times: np.ndarray  # (N, frames), in [0, 1]
-    values: np.ndarray  # (N, frames, fields, *grid)
+    numbers: np.ndarray  # (N, numbers): the scalar parameters, and then the histories
+    times: np.ndarray  # (N, snapshots), in [0, 1]
+    values: np.ndarray  # (N, snapshots, fields, *grid)
 
     @classmethod
-    def from_batches(
-        cls, batches: Iterable[SolvedBatch], survey: PilotStudy, scales: Scales
-    ) -> "TrainingSet":
-        def encoded(batch: SolvedBatch) -> list[np.ndarray]:
-            dimensions = len(survey.shape)
+    def from_dataset(cls, dataset: Dataset[PackedBatch], task: OperatorTask) -> "TrainingSet":
+        """Encode a dataset with the task's scales, on its grid."""
+        scales, shape = task.scales, task.pilot.shape
+
+        def encode(batch: PackedBatch) -> list[np.ndarray]:
             parts = (
-                scales.encode(batch.inputs.channels(survey.shape), dimensions),
+                scales.encode(batch.inputs.channels(shape), len(shape)),
                 scales.encode_parameters(scales.parameter_matrix(batch.inputs)),
                 np.tile(scales.encode_times(batch.times), (batch.inputs.count, 1)),
-                scales.encode(batch.solution.sample(survey.shape).coefficients, dimensions),
+                pack_batch(batch, task).normalised.coefficients,
             )
-            return [part.astype(np.float32) for part in parts]
+            return [part.astype(np.float32, copy=False) for part in parts]
 
-        return cls(*map(np.concatenate, zip(*map(encoded, batches), strict=True)))
+        return cls(*map(np.concatenate, zip(*map(encode, dataset.batches), strict=True)))
 
-    def __add__(self, other: "TrainingSet") -> "TrainingSet":
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return TrainingSet(*map(np.concatenate, pairs))
+
+def pack_batch(batch: SolvedBatch | PackedBatch, task: OperatorTask) -> PackedBatch:
+    """Pack a batch on the task's grid with its scales, so that training reads it as it is."""
+    scales, fields = task.scales, slice(task.scales.num_fields)
+    return batch.pack(task.pilot.shape, scales.shifts[fields], scales.magnitudes[fields])
 
 
 class InputPool(eqx.Module):
     """Encoded inputs with no solutions, for the methods that need none."""
 
-    channels: Weights
-    numbers: Weights
+    channels: Weights  # (N, channels, *grid)
+    numbers: Weights  # (N, numbers)
     unscaled: Weights  # the numbers, in physical units
 
     @classmethod
     def sample(cls, task: OperatorTask) -> "InputPool":
-        survey = task.pilot
-        inputs = survey.sample(int(np.clip(2**21 // math.prod(survey.shape), 256, 8192)), task.rng)
-        channels = task.scales.encode(inputs.channels(survey.shape), len(survey.shape))
-        return cls(
-            *(
-                part.astype(np.float32)
-                for part in (
-                    channels,
-                    task.scales.encode_parameters(inputs.numbers()),
-                    inputs.numbers(),
-                )
-            )
-        )
+        """Sample the family on the task's grid."""
+        shape = task.pilot.shape
+        count = int(np.clip(defaults.POOL_VALUES // math.prod(shape), *defaults.POOL_SAMPLES))
+        inputs = task.pilot.sample(count, task.rng)
+        channels = task.scales.encode(inputs.channels(shape), len(shape))
+        parts = channels, task.scales.encode_parameters(inputs.numbers()), inputs.numbers()
+        return cls(*(part.astype(np.float32) for part in parts))
 
     def physical_values(
-        self, problem: Problem, scales: Scales, member: Any, channels: Any, time: Any
+        self, problem: Problem, scales: Scales, samples: Any, channels: Any, time: Any
     ) -> dict[Any, Any]:
-        """Values by name, that broadcast against (B, *points)."""
-        column, names = (-1, *[1] * (channels.ndim - 2)), (*problem.fields, *problem.coefficients)
+        """Return the values that the equations name, which broadcast against (B, *points).
+
+        Args:
+            problem: It gives the names.
+            scales: Those that encoded the pool.
+            samples: The B rows of the pool whose scalar parameters to take.
+            channels: Encoded fields and coefficients, as (B, channels, *points).
+            time: Encoded, as (B,) or (1,).
+        """
+        column = (-1, *[1] * (channels.ndim - 2))
         values = {
             name: scales.shifts[i] + scales.magnitudes[i] * channels[:, i]
-            for i, name in enumerate(names)
+            for i, name in enumerate((*problem.fields, *problem.coefficients))
         }
         values |= {
-            name: self.unscaled[member, i].reshape(column)
+            name: self.unscaled[samples, i].reshape(column)
             for i, name in enumerate(problem.scalar_inputs)
         }
         return values | {"t": (scales.start_time + scales.duration * time).reshape(column)}
 
 
-def max_trajectories_in_memory(survey: PilotStudy, frames: int) -> int:
-    return _MAX_BYTES // (4 * frames * len(survey.problem.fields) * math.prod(survey.shape))
-
-
 def snapshot_norms(values: np.ndarray) -> np.ndarray:
-    """(N, frames). A frame that has all but vanished is not chased into the rounding."""
+    """Return the norms (N, snapshots) that divide the errors of (N, snapshots, ...) in a loss.
+
+    They have a floor, so that a snapshot that has all but vanished is not chased into the rounding.
+    A field that rests at zero until a load is switched on takes its largest norm meanwhile.
+    """
     rows = values.reshape(*values.shape[:2], -1)
-    sizes = np.sqrt(np.einsum("nfv,nfv->nf", rows, rows))
-    largest = sizes.max(axis=1, keepdims=True)
-    # Nor are those of a field that rests at zero until a load is switched on.
-    resting = np.maximum.accumulate(sizes, axis=1) < 1e-4 * largest
-    resting &= resting[:, : 1 + _REST_SNAPSHOTS].sum(axis=1, keepdims=True) > _REST_SNAPSHOTS
-    return np.asarray(np.where(resting, largest, sizes) + 1e-4 * largest + 1e-12)
+    norms = np.sqrt(np.einsum("nfv,nfv->nf", rows, rows))
+    largest = norms.max(axis=1, keepdims=True)
+    floor = defaults.NORM_FLOOR * largest
+    resting = np.maximum.accumulate(norms, axis=1) < floor
+    early = resting[:, : 1 + defaults.REST_SNAPSHOTS]
+    resting &= early.sum(axis=1, keepdims=True) > defaults.REST_SNAPSHOTS
+    return np.asarray(np.where(resting, largest, norms) + floor + 1e-12)

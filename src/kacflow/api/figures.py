@@ -1,0 +1,66 @@
+"""From an error estimator's evidence to the figures of the run's report."""
+
+from collections.abc import Callable
+from functools import partial, singledispatch
+from typing import Any
+
+import numpy as np
+
+from kacflow.estimators.hypercube import PointErrors
+from kacflow.estimators.operators.estimator import CalibratedOperator
+from kacflow.estimators.operators.metrics import predict_latent
+from kacflow.estimators.operators.ood import EncodedInputs
+from kacflow.estimators.solutions.a_posteriori import APosterioriEstimate
+from kacflow.inputs.user_arrays import ResampledInputs
+from kacflow.models.readout import LatentDecoder
+from kacflow.problem.problem import Problem
+from kacflow.report.operator_picture import HeldOutSample, operator_figures
+from kacflow.report.page import ReportFigures
+from kacflow.report.solution_picture import scatter_figures, solution_figures
+
+DrawFigures = Callable[[], ReportFigures]
+
+
+@singledispatch
+def prepare_figures(evidence: object, problem: Problem, result: dict[str, Any]) -> DrawFigures:
+    """Return a function that draws an `ErrorReport`'s evidence, and holds no more than it needs.
+
+    Drawing is slow, so it is left until the run is saved.
+    """
+    raise TypeError(f"There are no figures for {type(evidence).__name__}.")
+
+
+@prepare_figures.register
+def _solution(
+    evidence: APosterioriEstimate, problem: Problem, result: dict[str, Any]
+) -> DrawFigures:
+    return partial(solution_figures, evidence, result)
+
+
+@prepare_figures.register
+def _points(evidence: PointErrors, problem: Problem, result: dict[str, Any]) -> DrawFigures:
+    return partial(scatter_figures, problem.fields[0], *evidence, result["check"])
+
+
+@prepare_figures.register
+def _operator(
+    evidence: CalibratedOperator, problem: Problem, result: dict[str, Any]
+) -> DrawFigures:
+    metrics = evidence.metrics
+    varies = np.isfinite(metrics.relative_error(evidence.zero_fields))
+    ranked = np.argsort(np.sum(metrics.error / metrics.typical_variation(), (1, 2), where=varies))
+    median, worst = (_held_out_sample(evidence, int(ranked[i])) for i in (len(ranked) // 2, -1))
+    return partial(operator_figures, problem, median, worst, metrics)
+
+
+def _held_out_sample(evidence: CalibratedOperator, sample: int) -> HeldOutSample:
+    operator, batches = evidence.operator, evidence.calibration.batches
+    index, row = divmod(sample, batches[0].inputs.count)
+    batch = batches[index]
+    decoder = LatentDecoder(operator, batch.inputs.discretisation)
+    resampled = ResampledInputs(batch.inputs, None, *np.zeros((2, batch.inputs.count)))
+    latent = predict_latent(operator, batch)
+    encoded = EncodedInputs.from_inputs(operator, batch.inputs)
+    stated = evidence.error_model.estimate(decoder, encoded, resampled, batch.times, latent)
+    prediction, error = decoder.field(latent)[row], evidence.metrics.error[sample]
+    return HeldOutSample(batch.times, prediction, batch.solution[row], error, stated[row])

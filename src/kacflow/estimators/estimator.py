@@ -1,0 +1,94 @@
+"""What an error estimator is, and what it reports."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+import numpy as np
+
+from kacflow.methods.context import TrainingContext
+from kacflow.methods.method import Plan, Subject
+from kacflow.problem.problem import Problem
+from kacflow.training.loop import Validator
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ErrorReport:
+    """A trained surrogate, and how wrong it is.
+
+    Each array has an entry for every field, and then for the outputs that it covers. An entry that
+    is not finite has no meaning, as the relative error of a constant has none.
+
+    Attributes:
+        parts: The surrogate and whatever states its error, as a run stores them.
+        error: The root mean square error, in each quantity's own units.
+        relative_error: That over how the quantity varies.
+        max_error: The largest error seen.
+        relative_l2: The error over the quantity's own size, which papers report.
+        tolerance_met: Whether the problem has a tolerance, and the fields' errors meet it.
+        evidence: What the report's figures are drawn from.
+        verified: False if too few samples were measured for the figures to be stated.
+        failure: Why the surrogate is useless, if that is for more than the size of its error.
+        details: This estimator's further entries of `result.json`.
+    """
+
+    parts: dict[str, Any]
+    error: np.ndarray
+    relative_error: np.ndarray
+    max_error: np.ndarray
+    relative_l2: np.ndarray
+    tolerance_met: bool
+    evidence: object
+    verified: bool = True
+    failure: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def to_result(self, problem: Problem) -> dict[str, Any]:
+        """Return its entries of `result.json`, but for the failure."""
+        figures = {
+            "error": self.error,
+            "error_share": self.relative_error,
+            "largest_error": self.max_error,
+            "relative_l2": self.relative_l2,
+        }
+        result: dict[str, Any] = {
+            key: by_name(problem, values) if self.verified else dict.fromkeys(problem.result_names)
+            for key, values in figures.items()
+        }
+        met = self.tolerance_met and self.verified if problem.settings.tolerance else None
+        return result | {"tolerance_met": met} | self.details
+
+
+class ErrorEstimator(ABC, Generic[Subject]):
+    """Measures one kind of surrogate's error, while it trains and afterwards.
+
+    The job calls `prepare`, `start` and `estimate`, once each and in that order. `Subject` is the
+    type of `Plan.subject` that it understands.
+    """
+
+    def __init__(self, context: TrainingContext) -> None:
+        self.context = context
+
+    def prepare(self) -> None:
+        """Do any work that has first call on the budget, before the method makes its plan."""
+
+    @abstractmethod
+    def start(self, plan: Plan[Subject]) -> Validator:
+        """Return the validator that the training loop consults."""
+
+    @abstractmethod
+    def estimate(self, trained: Any) -> ErrorReport:
+        """Measure the error of the trainer's result.
+
+        Where the error is measured on samples, they must be ones that the validator never saw.
+        Those chose the model, and so would read low.
+        """
+
+
+def by_name(problem: Problem, figures: Iterable[float]) -> dict[str, float | None]:
+    """Name a figure for each field and then each output, as JSON can hold it."""
+    return {
+        name: float(figure) if np.isfinite(figure) else None
+        for name, figure in zip(problem.result_names, figures, strict=False)
+    }

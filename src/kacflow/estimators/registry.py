@@ -1,0 +1,14 @@
+"""The error estimators, by the name that a method gives as its `estimator`."""
+
+from typing import Any
+
+from kacflow.estimators.estimator import ErrorEstimator
+from kacflow.estimators.hypercube import MonteCarloEstimator
+from kacflow.estimators.operators.estimator import ConformalEstimator
+from kacflow.estimators.solutions.estimator import APosterioriEstimator
+
+ESTIMATORS: dict[str, type[ErrorEstimator[Any]]] = {
+    "conformal": ConformalEstimator,
+    "a-posteriori": APosterioriEstimator,
+    "monte-carlo": MonteCarloEstimator,
+}
