@@ -10,7 +10,8 @@ import pytest
 from problems import periodic
 
 from kacflow.report.page import ReportFigures, render_report
-from kacflow.report.panels import Animation, pixel_grid
+from kacflow.report.panels import Animation, new_figure, pixel_grid, plot_comparison
+from kacflow.report.solution_picture import scatter_figures
 from kacflow.report.typeset import typeset
 
 RESULT = json.loads((Path(__file__).parent / "runs/1-operator/result.json").read_text())
@@ -50,6 +51,21 @@ def test_three_dimensions_are_cut_where_the_reference_varies_most():
     views, cut = Animation("title", pixels, np.zeros(1), 2 * values, values).views(0)
     assert cut == ", z = 0.641"
     np.testing.assert_allclose(views[2], values[:, 0, ..., 20])
+
+
+def test_images_share_the_references_colours_and_centre_the_difference():
+    pixels = pixel_grid(periodic("u_t = u_xx", axes="xy").domain)
+    reference = np.linspace(1, 3, np.prod(pixels.shape)).reshape(1, 1, *pixels.shape)
+    reference[0, 0, 4, 4] = np.nan
+    panels = new_figure(1, "title")[1][0, :3]
+    plot_comparison(panels, Animation("", pixels, np.ones(1), 2 * reference, reference), 0, "u")
+    assert [panel.images[0].get_clim() for panel in panels] == [(1, 3), (1, 3), (-3, 3)]
+    assert panels[2].get_title() == "u: difference, t = 1"
+
+
+def test_many_dimensions_get_a_picture_and_no_animation():
+    figures = scatter_figures("u", np.arange(3.0), np.array([0.1, np.nan, 0]), "particles")
+    assert (figures.picture[:4], figures.animations) == (b"\x89PNG", [])
 
 
 @pytest.mark.parametrize(("terms", "is_typeset"), [(2, True), (90, False)])

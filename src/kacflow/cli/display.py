@@ -7,11 +7,10 @@ import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from kacflow.defaults import prediction as defaults
 from kacflow.report import words
 from kacflow.report.words import Summary, counted
 
-# The speed-up below which `kacflow.compare` holds that training never pays.
-_MIN_SPEEDUP = 1.25
 _COLUMN_WIDTH = 16
 
 
@@ -206,7 +205,7 @@ def _comparison_conclusion(summary: Summary) -> str:
     solver, speedup, solves = summary["fastest_solver"], summary["speedup"], summary["pays_after"]
     if solver is None:
         return "No solver reaches the surrogate's error at a useful cost."
-    if solves is None and speedup > _MIN_SPEEDUP:
+    if solves is None and speedup > defaults.MIN_SPEEDUP:
         return "Use the solver: the surrogate's error is too large for its speed to matter."
     if solves is None:
         return (

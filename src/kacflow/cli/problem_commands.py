@@ -89,7 +89,10 @@ def train(
     ] = None,
     steps: Annotated[
         int | None,
-        Option(help="A number of optimiser steps, in place of --seconds. Such a run repeats."),
+        Option(
+            help="A budget of optimiser steps, in place of --seconds. On one machine, the same "
+            "steps and seed give the same weights."
+        ),
     ] = None,
     tolerance: Annotated[
         str | None,

@@ -90,9 +90,11 @@ def _plot_errors(panel: Axes, estimate: APosterioriEstimate, index: int, name: s
     centres, filled = (edges[1:] + edges[:-1]) / 2, counts > 0
     # An error of exactly zero has no place on a logarithmic axis.
     floor = 1e-16 * estimate.normalisation.scales[index]
-    panel.plot(centres[filled], np.sqrt(sums[filled] / counts[filled]) + floor, label="measured")
+    panel.plot(
+        centres[filled], np.sqrt(sums[filled] / counts[filled]) + floor, label="measured, locally"
+    )
     if np.isfinite(estimate.errors[index]):
-        panel.axhline(estimate.errors[index], linestyle="--", color="C3", label="stated")
+        panel.axhline(estimate.errors[index], linestyle="--", color="C3", label="stated, overall")
     panel.set(title=f"{name}: root mean square error", xlabel=along, yscale="log")
     panel.legend(fontsize="small")
 
