@@ -13,12 +13,15 @@ from kacflow.solvers.solver import Resolution, Solver
 
 def error_of(problem, exact, shape, steps):
     inputs = Inputs(problem, 1, {})
-    space, solver = inputs.discretisation, Solver(FEM, problem, find_feature_scales(inputs))
-    shape = space.fit_shape(shape)
+    discretisation, solver = (
+        inputs.discretisation,
+        Solver(FEM, problem, find_feature_scales(inputs)),
+    )
+    shape = discretisation.fit_shape(shape)
     values = solver.march(inputs, np.array([1.0]), Resolution(shape, steps)).solution.coefficients[
         0, 0, 0
     ]
-    cells = space.elements(shape).interior
+    cells = discretisation.elements(shape).interior
     gaps = cells.operators[0] @ values.ravel() - exact(
         *(cells.points[a].ravel() for a in cells.axes)
     )

@@ -10,7 +10,7 @@ from kacflow import InputError, Problem
 from kacflow.spaces.sampling import sample_boundary
 
 SMALL = {"width": 8, "depth": 2}
-# Solved by exp(x), with a conductivity that varies, a held wall and a Robin one.
+# Solved by exp(x), with a conductivity that varies, a Dirichlet end and a Robin one.
 ROD = walled(
     "-diff((1 + x)*u_x, x) + 2*u = -x*exp(x)",
     {"x_min": "u = 1", "x_max": "dn(u) + u = 2*exp(1)"},
@@ -47,10 +47,12 @@ def test_polynomial_tests_on_a_curved_mesh_with_a_drift():
 
 def test_values_hold_exactly_on_a_polygon_with_a_hole():
     shape = {"outline": {"polygon": L_SHAPE}, "holes": {"bore": circle(0.2, 0.5, 0.5)}}
-    held = {"outline": "u = sin(x*y)", "bore": "u = 2"}
-    problem = walled("laplace(u) = 1", held, domain=shape, training=SMALL | {"conditions": "exact"})
-    walls = sample_boundary(problem.domain, 500, np.random.default_rng(0))
-    x, y = walls["x"], walls["y"]
+    dirichlet = {"outline": "u = sin(x*y)", "bore": "u = 2"}
+    problem = walled(
+        "laplace(u) = 1", dirichlet, domain=shape, training=SMALL | {"conditions": "exact"}
+    )
+    points = sample_boundary(problem.domain, 500, np.random.default_rng(0))
+    x, y = points["x"], points["y"]
     values = kacflow.train(problem, steps=2).predict({"x": x, "y": y})["u"]
     assert (
         np.abs(values - np.where(np.hypot(x - 0.5, y - 0.5) < 0.3, 2, np.sin(x * y))).max() < 1e-10
@@ -82,9 +84,10 @@ def test_a_separable_network_on_a_wall_that_is_not_built_in():
 
 
 def cube(
-    equation="laplace(u) = 16 + 100*(u - sum(x^2) - x[0]*x[-1])", held="u = sum(x^2) + x[0]*x[-1]"
+    equation="laplace(u) = 16 + 100*(u - sum(x^2) - x[0]*x[-1])",
+    dirichlet="u = sum(x^2) + x[0]*x[-1]",
 ):
-    return walled(equation, held, domain={"dimensions": 8, "x": [0, 2]})
+    return walled(equation, dirichlet, domain={"dimensions": 8, "x": [0, 2]})
 
 
 def test_many_dimensions(tmp_path):
@@ -107,6 +110,29 @@ def test_many_dimensions(tmp_path):
 def test_each_technique_trains(settings):
     model = kacflow.train(ROD.with_changes({"training": SMALL | settings}), steps=30)
     assert true_error(model, lambda x: np.exp(x))[0] < 1e-4
+
+
+def answer_after_two_steps(settings):
+    model = kacflow.train(ROD.with_changes({"training": SMALL | settings}), steps=2)
+    return model.predict({"x": np.linspace(0, 1, 9)})["u"]
+
+
+@pytest.fixture(scope="module")
+def plain_answer():
+    return answer_after_two_steps({})
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"conditions": "augmented-lagrangian"},
+        {"derivative_weight": 0.01},
+        {"activation": "adaptive"},
+        {"initialisation": "data-dependent"},
+    ],
+)
+def test_each_technique_changes_the_training(setting, plain_answer):
+    assert np.abs(answer_after_two_steps(setting) - plain_answer).max() > 1e-9
 
 
 @pytest.mark.parametrize(("optimiser", "batches"), [("sgd", "shuffled"), ("adam", "fresh")])
@@ -137,6 +163,23 @@ def test_mini_batches_train(optimiser, batches):
         (lambda: walled("u_xx = u^3 - 1", "u = 0"), {"method": "galerkin"}, "linear problem"),
         (lambda: walled("u_xx + 2*u = 1", "u = 0"), {"method": "galerkin"}, "does not drive"),
         (lambda: walled("u_xx + 60*(x < 0.4)*u = 1", "u = 0"), {"method": "ritz"}, "no minimum"),
+        (lambda: walled("div((2 + u)*grad(u)) = 0", "u = x"), {"method": "ritz"}, "has no energy"),
+        (lambda: walled("u_xx + u_xx^3 = 1", "u = 0"), {"method": "ritz"}, "no weak form"),
+        (
+            lambda: ROD.with_changes({"training.conditions": "augmented-lagrangian"}),
+            {"method": "variational"},
+            "needs fixed points",
+        ),
+        (
+            lambda: walled("u_xx = u - sin(2*pi*x)", {}, None, {"x": [0, 1], "periodic": ["x"]}),
+            {"method": "xpinn"},
+            "nowhere to cut",
+        ),
+        (
+            lambda: ROD.with_changes({"training.cuts": [f"x = 0.{i}" for i in range(1, 10)]}),
+            {"method": "xpinn"},
+            "10 subdomains",
+        ),
         (lambda: cube("laplace(u) = 1 - 15*u"), {}, "only weakly"),
         (lambda: Problem.load("wave"), {"method": "adversarial"}, "a steady problem"),
         (
@@ -148,8 +191,8 @@ def test_mini_batches_train(optimiser, batches):
         (lambda: Problem.load("l-shape"), {"network": "separable"}, "needs a box"),
         (lambda: ROD.with_changes({"training.schedule": "cosine"}), {}, "would do nothing"),
         (lambda: cube("laplace(u) = diff(u, x[0])"), {}, r"must be k\*laplace"),
-        (lambda: cube(held="u = x[8]"), {}, "none of the 8 components"),
-        (lambda: cube(held="u = sum(x*x[1:])"), {}, "same length"),
+        (lambda: cube(dirichlet="u = x[8]"), {}, "none of the 8 components"),
+        (lambda: cube(dirichlet="u = sum(x*x[1:])"), {}, "same length"),
         (cube, {"method": "ritz"}, "only the method sampled-dimensions"),
     ],
 )

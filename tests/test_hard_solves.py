@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from problems import SQUARE, circle, holds, periodic, viscous_wave, walled
-from scipy import integrate, optimize, special
+from problems import SQUARE, circle, holds, periodic, rms, viscous_wave, walled
+from scipy import fftpack, integrate, optimize, special
 
 import kacflow
 from kacflow import InputError, Problem, SolveError
@@ -44,11 +44,11 @@ def test_growth_that_only_the_coupling_has():
 
 
 def test_growth_that_a_wall_feeds_in_a_system():
-    walls = {
+    boundary = {
         "x_min": ["dn(a) = 0", "dn(b) = 0"],
         "x_max": ["dn(a) = 300*(a - 1)*(2 - a)", "dn(b) = 0"],
     }
-    holds(pair("20*a_xx", "a - b", 1 + 1e-9).with_changes({"boundary": walls}), 2)
+    holds(pair("20*a_xx", "a - b", 1 + 1e-9).with_changes({"boundary": boundary}), 2)
 
 
 @pytest.mark.parametrize(
@@ -359,6 +359,18 @@ def test_a_step_at_the_start_is_no_unresolved_band():
     problem = walled("u_t = 0.01*u_xx + exp(-((u - 0.5)/0.1)^2)", INSULATED, "where(x < 0.5, 1, 0)")
     both, last = (kacflow.simulate(problem, times=t, tolerance="0.1%") for t in ([0, 1], [1]))
     assert both["u_error"][0, -1] < 3 * last["u_error"][0, -1] < 1e-2
+    # The reference is by finite volumes, with a face at the step.
+    x = (np.arange(1000) + 0.5) / 1000
+
+    def rates(t, u):
+        curvature = np.diff(u, 2, prepend=u[0], append=u[-1]) * 1000**2
+        return 0.01 * curvature + np.exp(-(((u - 0.5) / 0.1) ** 2))
+
+    reference = integrate.solve_ivp(
+        rates, (0, 1), 1.0 * (x < 0.5), "LSODA", [1], lband=1, uband=1, rtol=1e-8, atol=1e-10
+    )
+    error = rms(both["u"][0, -1] - np.interp(both["x"], x, reference.y[:, 0]))
+    assert error <= both["u_error"][0, -1] < 1e-3
 
 
 def test_a_band_beside_the_derivative_of_a_coefficient():
@@ -381,7 +393,20 @@ def test_a_smooth_peak_of_latent_heat_is_integrated_within_the_stated_error():
 
 
 def test_a_floor_is_no_narrow_band():
-    assert discretise(periodic("u_t = u_xx - u*log(max(u, 1e-12))", "2 + sin(2*pi*x)")).is_spectral
+    problem = periodic("u_t = u_xx - u*log(max(u, 1e-12))", "2 + sin(2*pi*x)")
+    assert discretise(problem).is_spectral
+    x, times = np.arange(32) / 32, [0.02, 1]
+
+    def rates(t, u):
+        return fftpack.diff(u, 2, period=1) - u * np.log(u)
+
+    reference = integrate.solve_ivp(
+        rates, (0, 1), 2 + np.sin(2 * np.pi * x), "LSODA", times, rtol=1e-11, atol=1e-12
+    )
+    solution = kacflow.simulate(problem, times=times, at={"x": x})
+    errors = rms(solution["u"][0] - reference.y.T, axis=1)
+    assert (errors <= solution["u_error"][0] + 1e-9).all()
+    assert errors.max() < 1e-4
 
 
 def test_a_quantity_that_converges_slowly_or_never_says_so():
