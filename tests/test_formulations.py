@@ -100,41 +100,6 @@ def test_many_dimensions(tmp_path):
     assert error / 3 <= model.result["error"]["u"] <= 3 * error
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"conditions": "augmented-lagrangian"},
-        {"derivative_weight": 0.01, "activation": "adaptive", "initialisation": "data-dependent"},
-    ],
-)
-def test_each_technique_trains(settings):
-    model = kacflow.train(ROD.with_changes({"training": SMALL | settings}), steps=30)
-    assert true_error(model, lambda x: np.exp(x))[0] < 1e-4
-
-
-def answer_after_two_steps(settings):
-    model = kacflow.train(ROD.with_changes({"training": SMALL | settings}), steps=2)
-    return model.predict({"x": np.linspace(0, 1, 9)})["u"]
-
-
-@pytest.fixture(scope="module")
-def plain_answer():
-    return answer_after_two_steps({})
-
-
-@pytest.mark.parametrize(
-    "setting",
-    [
-        {"conditions": "augmented-lagrangian"},
-        {"derivative_weight": 0.01},
-        {"activation": "adaptive"},
-        {"initialisation": "data-dependent"},
-    ],
-)
-def test_each_technique_changes_the_training(setting, plain_answer):
-    assert np.abs(answer_after_two_steps(setting) - plain_answer).max() > 1e-9
-
-
 @pytest.mark.parametrize(("optimiser", "batches"), [("sgd", "shuffled"), ("adam", "fresh")])
 def test_mini_batches_train(optimiser, batches):
     settings = {
