@@ -4,14 +4,17 @@ from problems import L_SHAPE, RING, TAU, even, periodic, rms, walled
 
 import kacflow
 from kacflow import InputError
+from kacflow.estimators.monte_carlo import FeynmanKacValidator
 from kacflow.inputs.batch import Inputs
+from kacflow.methods.solutions.sampled_dimensions import HypercubeProblem, hypercube_trainer
+from kacflow.problem.settings import Tolerance
 from kacflow.spaces.points import Points
-from kacflow.stochastic.monte_carlo import estimate, simulate_backward
+from kacflow.stochastic.monte_carlo import adaptive_estimate, check, estimate, simulate_backward
 
 
-def sampled(problem, x, walkers, steps, seed=0):
+def sampled(problem, x, particles, steps, seed=0):
     points = Points(problem.domain, {"x": np.array(x, float)})
-    return estimate(Inputs(problem, 1, {}), np.array([1.0]), points, walkers, steps, seed)
+    return estimate(Inputs(problem, 1, {}), np.array([1.0]), points, particles, steps, seed)
 
 
 def test_weak_order_one():
@@ -22,25 +25,25 @@ def test_weak_order_one():
     assert fine < 0.04
 
 
-def test_the_error_falls_as_the_root_of_the_walkers_and_the_standard_error_says_so():
+def test_the_error_falls_as_the_root_of_the_particles_and_the_standard_error_says_so():
     problem = walled("u_t = 0.02*u_xx", "u = 0", "sin(pi*x)")
     x = np.linspace(0.05, 0.95, 400)
-    estimates = [sampled(problem, x, walkers, 2) for walkers in (32, 2048)]
+    estimates = [sampled(problem, x, particles, 2) for particles in (32, 2048)]
     errors = [rms(e.values - np.exp(-0.02 * np.pi**2) * np.sin(np.pi * x)) for e in estimates]
     assert np.log(errors[0] / errors[1]) / np.log(64) == pytest.approx(0.5, abs=0.05)
     assert errors == pytest.approx([e.rms_standard_error.item() for e in estimates], rel=0.15)
 
 
 @pytest.mark.parametrize(
-    ("wall", "mode", "wavenumber"),
+    ("boundary", "mode", "wavenumber"),
     [
         ("u = 0", "sin(k*x)", np.pi),
         ("dn(u) = 0", "cos(k*x)", np.pi),
         ("dn(u) = -2*u", "cos(k*(x - 0.5))", 1.720667),
     ],
 )
-def test_the_exit_correction_leaves_no_bias_at_a_flat_wall(wall, mode, wavenumber):
-    problem = walled("u_t = 0.02*u_xx", wall, mode, parameters={"k": wavenumber})
+def test_the_exit_correction_leaves_no_bias_at_a_flat_boundary(boundary, mode, wavenumber):
+    problem = walled("u_t = 0.02*u_xx", boundary, mode, parameters={"k": wavenumber})
     exact = kacflow.simulate(problem, times=0, at={"x": [0.05]})["u"] * np.exp(
         -0.02 * wavenumber**2
     )
@@ -50,17 +53,17 @@ def test_the_exit_correction_leaves_no_bias_at_a_flat_wall(wall, mode, wavenumbe
 
 def test_the_bound_on_a_sampled_label():
     """Theorem 0.1 of the Monte Carlo Neural PDE Solver, with half a cell of 2π/H for its 1/(2H)."""
-    beta, kappa, step, cells, walkers, margin = 1.0, 0.01, 0.2, 64, 64, 0.06
+    beta, kappa, step, cells, particles, margin = 1.0, 0.01, 0.2, 64, 64, 0.06
     problem = periodic(f"u_t = {beta}*u_x + {kappa}*u_xx").with_changes({"domain.x": [0, TAU]})
     x, lipschitz, network_error = TAU * even(4096), 2.0, 0.01
     ends = simulate_backward(
-        problem, [], x.repeat(walkers)[:, None], np.full(len(x) * walkers, step), 1, (0,)
+        problem, [], x.repeat(particles)[:, None], np.full(len(x) * particles, step), 1, (0,)
     ).position
-    nearest = TAU / cells * np.rint(ends * cells / TAU).reshape(len(x), walkers)
+    nearest = TAU / cells * np.rint(ends * cells / TAU).reshape(len(x), particles)
     labels = np.mean(np.sin(2 * nearest) + network_error * np.sin(3 * nearest), axis=1)
     gaps = np.abs(labels - np.exp(-4 * kappa * step) * np.sin(2 * (x + beta * step)))
     failures = np.mean(gaps > network_error + lipschitz * np.pi / cells + margin)
-    assert failures <= 2 * lipschitz**2 * kappa * step / (walkers * margin**2) < 0.1
+    assert failures <= 2 * lipschitz**2 * kappa * step / (particles * margin**2) < 0.1
 
 
 @pytest.mark.parametrize("alpha", [0.5, 1, 2])
@@ -84,7 +87,7 @@ AGAINST_ELEMENTS = {
         ),
         {"x": [0.2, 0.39, 0.5]},
     ),
-    "drift, decay, source and a warming wall": (
+    "drift, decay, source and a warming boundary": (
         walled(
             "u_t + u_x/2 = div(0.05*(1 + x)*grad(u)) - u + x*t",
             {"x_min": "u = t", "x_max": "dn(u) = 1 - u"},
@@ -128,3 +131,60 @@ def test_particles_agree_with_finite_elements(name):
 def test_a_nonlinear_equation_is_refused_with_a_solver_that_works():
     with pytest.raises(InputError, match=r"need a linear equation.* --solver fem"):
         kacflow.simulate(walled("u_t = u_xx - u^2", "u = 0", 1), solver="particles")
+
+
+@pytest.mark.parametrize(
+    ("problem", "need"),
+    [
+        (lambda: periodic("u_t = u_xx + u_xy + u_yy", axes="xy"), "no mixed derivatives"),
+        (lambda: periodic("u_t = -frac_laplace(u, 3)"), "a fractional power from 0 to 2"),
+        (
+            lambda: periodic("u_t = u_xx + f", parameters={"f": {"random": "sines", "modes": 2}}),
+            "not random functions",
+        ),
+        (lambda: periodic("u_t = u_xx", outputs={"o": "mean(u)"}), r"no \[outputs\]"),
+    ],
+)
+def test_what_particles_cannot_solve_is_refused(problem, need):
+    with pytest.raises(InputError, match=need):
+        check(problem())
+
+
+def test_a_pulse_between_the_steps_is_integrated_exactly_for_each_parameter():
+    problem = periodic(
+        "u_t = where(0.31 < t < 0.32, a, 0)",
+        1,
+        parameters={"a": {"random": "uniform", "low": 1, "high": 5}},
+    )
+    inputs = Inputs(problem, 3, {"a": np.array([2.0, 4.0, 2.0])})
+    points = Points(problem.domain, {"x": np.array([0.5])})
+    values = estimate(inputs, np.array([0.2, 1.0]), points, 2, 8, 0).values
+    np.testing.assert_allclose(values[..., 0], [[1, 1.02], [1, 1.04], [1, 1.02]], rtol=1e-12)
+
+
+def test_refinement_halves_a_biased_step_and_states_the_bias():
+    problem = periodic("u_t = -sin(2*pi*x)*u_x/4", "x")
+    points, times = Points(problem.domain, {"x": np.array([0.2, 0.4])}), np.array([1.0])
+    exact = np.arctan(np.tan(np.pi * np.array([0.2, 0.4])) * np.exp(-np.pi / 2)) / np.pi
+    for max_work, expected in ((1e9, True), (1, False)):
+        result, error, converged = adaptive_estimate(
+            Inputs(problem, 1, {}), times, points, Tolerance(0.01, {}), max_work, 0
+        )
+        assert converged is expected
+        assert (result.steps > 16) is expected
+        assert error.item() / 2 < rms(result.values - exact) < error.item()
+
+
+def test_the_error_estimate_in_many_dimensions_recovers_a_known_error():
+    exact = "(cos(2*x[0]) + cos(2*x[1]) + x[2]*x[3])"
+    equation = "laplace(u) = -4*(cos(2*x[0]) + cos(2*x[1]))"
+    problem = walled(equation, f"u = {exact}", domain={"dimensions": 4, "x": [0, 2]})
+    rng = np.random.default_rng(0)
+    cube = HypercubeProblem.from_problem(problem, rng)
+    validator = FeynmanKacValidator.create(cube, rng)
+    model = hypercube_trainer(cube, rng).network
+    x = validator.starts.T + 1
+    errors = np.cos(2 * x[0]) + np.cos(2 * x[1]) + x[2] * x[3] - validator.values(model)
+    at_starts, size = validator.errors(model)
+    assert cube.amplitude * size == pytest.approx(rms(errors), rel=0.03)
+    assert rms(cube.amplitude * at_starts - errors) < 0.15 * rms(errors)

@@ -119,7 +119,7 @@ class BrownianBridge:
         before = jnp.maximum(self.distance.distances(step.start), 0)
         after = self.distance.distances(end)
         # The margin ranks the pieces that a particle starts on.
-        remoteness = jnp.where(after < 0, after, (before + 1e-9 * radius[:, None]) * after)
+        remoteness = jnp.where(after < 0, after, (before + 1e-9 * radius[..., None]) * after)
         piece = jnp.argmin(jnp.where(possible, remoteness, jnp.inf), axis=1)
         possible, before, after = (
             a[jnp.arange(len(end)), piece] for a in (possible, before, after)

@@ -98,7 +98,7 @@ class CurveDistance(SignedDistance):
         slack = defaults.BEHIND_RADIUS_FRACTION * radius + defaults.BEHIND_SIZE_FRACTION * self.size
         fraction = jnp.abs(before) / (jnp.abs(before) + jnp.abs(after) + 1e-300)
         crossings = start[:, None] + fraction[..., None] * (end - start)[:, None]
-        return (before > -slack[:, None]) & self._within_extent(crossings, radius)
+        return (before > -slack[..., None]) & self._within_extent(crossings, radius)
 
     def _normals(self, points: Array) -> Array:
         """Return (M, pieces, axes): every piece's inward normal."""
@@ -113,7 +113,7 @@ class CurveDistance(SignedDistance):
         """Return whether each piece extends as far as its own point of (M, pieces, axes)."""
         offsets = points - self.anchor
         low, high = self.extent.T
-        margin = radius[:, None, None] * self.overhangs
+        margin = radius[..., None, None] * self.overhangs
         along = jnp.sum(offsets * self.tangent, axis=-1)
         on_edge = (along >= low - margin[..., 0]) & (along <= high + margin[..., 1])
         on_arc = jnp.sum(offsets * self.normal, axis=-1) >= low * jnp.linalg.norm(offsets, axis=-1)
