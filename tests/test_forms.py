@@ -5,6 +5,7 @@ import pytest
 import sympy
 from problems import SQUARE, periodic, walled
 
+import kacflow
 from kacflow import InputError, Problem
 from kacflow.problem.forms.breakpoints import break_points, transition_breakpoints
 from kacflow.problem.forms.conditions import boundary_conditions
@@ -128,3 +129,10 @@ def test_an_equation_that_lacks_a_form_is_refused_with_the_reason(derive, make, 
     problem = make()
     with pytest.raises(InputError, match=message):
         derive(problem)
+
+
+@pytest.mark.parametrize("output", ["frac_laplace(u, 1)", "mean(inv_laplace(u)^2)"])
+def test_one_solution_refuses_a_nonlocal_output(output):
+    problem = periodic("u_t = u_xx", "sin(2*pi*x)", outputs={"w": output})
+    with pytest.raises(InputError, match=r"outputs\.w is nonlocal"):
+        kacflow.train(problem, steps=1)

@@ -10,6 +10,7 @@ from kacflow.inputs.length_scales import check_jumps_resolvable
 from kacflow.outputs.quadrature import with_normals_if_needed
 from kacflow.problem.forms.poisson import reject_hypercube
 from kacflow.problem.forms.strong import (
+    check_local_outputs,
     check_pointwise,
     lacks_initial_condition,
     nullspace_fields,
@@ -34,6 +35,7 @@ def check_well_posed(problem: Problem) -> None:
             "Give it a value, or train an operator."
         )
     check_pointwise(problem)
+    check_local_outputs(problem)
     check_jumps_resolvable(problem)
     for field in problem.fields:
         if not any(field in names_in(residual(equation)) for equation in problem.equations):

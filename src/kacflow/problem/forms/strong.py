@@ -117,6 +117,18 @@ def check_pointwise(problem: Problem) -> None:
                 raise InputError(f"{equation.source.location}: the term '{term.text}' {reason}.")
 
 
+def check_local_outputs(problem: Problem) -> None:
+    """Raise `InputError` for an output or a reading that needs the field on a whole grid."""
+    derived = {f"outputs.{name}": output for name, output in problem.outputs.items()}
+    derived |= {f"The column '{one.name}'": one.expression for one in problem.observations}
+    for location, expression in derived.items():
+        if expression.has(FracLaplace):
+            raise InputError(
+                f"{location} is nonlocal, and one solution is known only point by point. Remove "
+                "it, or use `kacflow simulate`."
+            )
+
+
 def _unsupported_reason(term: Expr, problem: Problem, in_interior: bool) -> str | None:
     """Return why a term has no meaning at single points, as a sentence's end, or None."""
     coordinates, fields = set(problem.domain.coordinates), set(problem.fields)
