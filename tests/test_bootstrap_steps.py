@@ -44,6 +44,16 @@ def test_mcnp_keeps_a_steady_state_between_a_prescribed_value_and_a_robin_condit
     np.testing.assert_allclose(step(stepper, 2 + 3 * x, 0.01), 2 + 3 * x, atol=0.03)
 
 
+@pytest.mark.parametrize(("symmetry", "dimensions"), [("cylindrical", 2), ("spherical", 3)])
+def test_mcnp_diffuses_in_the_full_space_under_a_symmetry(symmetry, dimensions):
+    domain = {"x": [0, 1], "symmetry": symmetry}
+    problem = walled("u_t = laplace(u)", {"x_max": "dn(u) = 2"}, SINES, domain)
+    x, dt = np.linspace(0, 1, 65), 0.004
+    stepper = mcnp._ParticleStep((np.eye(65),), problem, (65,), 4000)
+    rates = (step(stepper, x**2, dt) - x**2)[:32] / dt
+    assert rates.mean() == pytest.approx(2 * dimensions, rel=0.03)
+
+
 @pytest.mark.parametrize(
     ("training", "message"),
     [({"trunk": "pod"}, "POD trunk needs solutions"), ({"hops": 2}, "whole span at once")],

@@ -41,7 +41,7 @@ from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.fourier import interpolation
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation
-from kacflow.stochastic.boundaries import Absorb, MirrorImage, Reflect
+from kacflow.stochastic.boundaries import Absorb, MirrorImage, RadialSymmetry, Reflect
 from kacflow.stochastic.distance import box_distance
 from kacflow.stochastic.equation import periodic_rules
 from kacflow.stochastic.particles import ParticleState
@@ -150,7 +150,8 @@ class _ParticleStep(eqx.Module):
         domain, process = self.problem.domain, _field_processes(self.problem)[field]
         current = values[self.problem.fields[field]]
         mirror = self._mirror_image(field, values, evaluate)
-        sampler = Sampler(process.frozen(evaluate), (mirror, *periodic_rules(domain)))
+        radial = [RadialSymmetry(domain.radial_power)] if domain.radial_power else []
+        sampler = Sampler(process.frozen(evaluate), (*radial, mirror, *periodic_rules(domain)))
         # The samples of a batch share Gaussian noise, which is cheaper, but not their rare jumps.
         noise_shape = self.particles, len(current) if process.jumps else 1, *self.shape
         grid = [jnp.broadcast_to(evaluate(symbol(axis)), noise_shape) for axis in domain.axes]
