@@ -1,4 +1,4 @@
-"""One trained diffusion operator, held against the closed form."""
+"""One trained diffusion operator, compared with the closed form."""
 
 import html
 import json
@@ -64,7 +64,7 @@ def test_scattered_points(model):
     ],
     ids=["amplitude", "mean", "spectrum", "time"],
 )
-def test_an_outsider_is_answered_by_the_solver(model, heights, mean, time):
+def test_an_input_out_of_distribution_is_answered_by_the_solver(model, heights, mean, time):
     inputs = inputs_on(even(64), heights)
     inputs["u"] += mean
     solution = model.predict(inputs, times=time)

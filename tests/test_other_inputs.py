@@ -53,9 +53,9 @@ def test_a_history_gives_duhamels_answer(heated):
 
 def test_an_answer_never_depends_on_its_future(heated):
     t = heated.coordinates["t"]
-    slopes = jax.grad(lambda g: heated({"g": g}, t[20] - 1e-4)["u"].sum())(np.sin(5 * t))
-    assert np.all(slopes[21:] == 0)
-    assert slopes[18] > 0
+    gradient = jax.grad(lambda g: heated({"g": g}, t[20] - 1e-4)["u"].sum())(np.sin(5 * t))
+    assert np.all(gradient[21:] == 0)
+    assert gradient[18] > 0
 
 
 def test_a_history_that_ends_too_soon_is_refused(heated):

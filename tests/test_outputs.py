@@ -1,3 +1,5 @@
+"""A problem's `[outputs]` from the classical solvers and from a surrogate, against closed forms."""
+
 import numpy as np
 import pytest
 from problems import RING, TAU, periodic, rms, walled

@@ -23,7 +23,6 @@ from kacflow.inputs.reader import open_columns
 from kacflow.methods.collocation.outputs import SolutionOutputs
 from kacflow.methods.collocation.problem import complete_coordinates, reduction_rule
 from kacflow.models.solution import TimeWindowedSolution
-from kacflow.outputs.quadrature import uses_normal
 from kacflow.problem.outputs import coordinates_of
 from kacflow.problem.problem import Problem
 from kacflow.spaces.points import Points, check_times, delaunay_triangles, read_points
@@ -56,8 +55,6 @@ class OneSolution(TrainedModel):
 
         Returns:
             Each field and output, by name, in physical units and the coordinates' common shape.
-            An output with `dn` outside a reduction exists only on the boundary, and is left out:
-            `predict` gives it.
 
         Raises:
             InputError: If a coordinate is missing or unknown.
@@ -117,14 +114,9 @@ class OneSolution(TrainedModel):
 
     @cached_property
     def _compiled_outputs(self) -> Callable[[dict[str, Array]], dict[str, Array]]:
-        problem, outputs = self.problem, self._outputs
-        names = [
-            n for n, output in problem.outputs.items() if not uses_normal(output, problem.domain)
-        ]
-
         def evaluate(points: dict[str, Array]) -> dict[str, Array]:
             with jax.default_matmul_precision("highest"):  # a GPU would round products to ten bits
-                return {name: outputs(name, points, jnp) for name in names}
+                return {name: self._outputs(name, points, jnp) for name in self.problem.outputs}
 
         return jax.jit(evaluate)
 

@@ -57,7 +57,7 @@ class SolutionOutputs:
         self._steady_reduction = cache(self._reduce_on_host)
 
     def __call__(self, name: str, points: Mapping[str, Any], xp: Any = np) -> Any:
-        """Evaluate one output, at coordinates that broadcast. `dn` needs normals among them."""
+        """Evaluate one output, at coordinates that broadcast."""
         return self._evaluate(self._expressions[name], points, xp)
 
     def _evaluate(self, expression: Expr, points: Mapping[str, Any], xp: Any) -> Any:
