@@ -40,9 +40,8 @@ MIN_FALLBACK_RTOL = 1e-7
 # --- The model function ---
 
 # An initial value with a jump is sampled on a finer periodic grid before it is truncated, since a
-# jump is misplaced by up to half a spacing. These are the most refinement along an axis, which is
-# that of `predict`, and the most points. More points cost memory for each input under `jax.vmap`.
-MAX_JUMP_REFINEMENT = 60.7
+# jump is misplaced by up to half a spacing. This is the most points of that grid. More cost memory
+# for each input under `jax.vmap`. With fewer, the result differs more from that of `predict`.
 MAX_JUMP_POINTS = 2**18
 
 # --- Outputs ---

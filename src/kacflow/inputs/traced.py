@@ -12,6 +12,7 @@ from jax import Array
 from sympy import Expr
 
 from kacflow.defaults import prediction as defaults
+from kacflow.defaults.spaces import MAX_JUMP_OVERSAMPLING
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import lagrange_stencils
@@ -168,4 +169,4 @@ def _dealiasing_shape(discretisation: Discretisation, shape: Shape, jumps: bool)
     if not jumps:
         return fine
     room = (defaults.MAX_JUMP_POINTS / math.prod(fine)) ** (1 / len(fine))
-    return tuple(int(size * np.clip(room, 1, defaults.MAX_JUMP_REFINEMENT)) for size in fine)
+    return tuple(int(size * np.clip(room, 1, MAX_JUMP_OVERSAMPLING)) for size in fine)
