@@ -12,7 +12,7 @@ from problems import L_SHAPE, SQUARE, circle, decaying_sines, even, periodic, wa
 
 import kacflow
 from kacflow import Problem
-from kacflow.runs.folder import FORMAT_VERSION
+from kacflow.runs.folder import FORMAT_VERSION, stored_solves
 from kacflow.spaces.sampling import sample_interior
 
 RUNS = Path(__file__).parent / "runs"
@@ -140,7 +140,7 @@ def problems(folder):
 
 
 def questions(model):
-    """Points; or members of the family on other points than the model's, and one far outside it."""
+    """Points; or samples of the family on other points than the model's, and one far outside it."""
     problem = model.problem
     points = sample_interior(problem.domain, 16, np.random.default_rng(0))
     if isinstance(model, kacflow.OneSolution):
@@ -156,7 +156,7 @@ def answers(model, asked):
     if isinstance(model, kacflow.OneSolution):
         return dict(model.predict(asked))
     span, steady = model.problem.domain.time, model.problem.domain.steady
-    times = None if steady else [span.low + share * span.length for share in (0.3, 1)]
+    times = None if steady else [span.low + part * span.length for part in (0.3, 1)]
     at = {axis: asked[f"at.{axis}"] for axis in model.problem.domain.axes}
     inputs = {name: values for name, values in asked.items() if not name.startswith("at.")}
     return dict(model.predict(inputs, times=times, at=at, fallback=False))
@@ -176,6 +176,8 @@ if __name__ == "__main__":
     for name, problem in problems(Path(scratch.name)).items():
         if not (run := RUNS / f"{FORMAT_VERSION}-{name}").exists():
             kacflow.train(problem, run)
+            for solves in stored_solves(run):
+                solves.unlink()
             for unused in ("picture.png", "report.html", ".lock"):
                 (run / unused).unlink()
     for run in RUNS.glob(f"{FORMAT_VERSION}-*"):

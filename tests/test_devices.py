@@ -7,6 +7,7 @@ import sys
 import time
 
 import numpy as np
+import pytest
 
 import kacflow
 
@@ -78,3 +79,13 @@ def test_when_one_dies_the_other_stops_and_the_run_resumes(tmp_path):
         kacflow.Problem.load("diffusion", CHANGES), tmp_path / "run", steps=1, resume=True
     ).result
     assert result["resumed_from_step"] > 0
+
+
+@pytest.mark.slow
+def test_two_processes_resume_from_the_store_and_solve_together_what_it_lacks(tmp_path):
+    kacflow.train(kacflow.Problem.load("diffusion", CHANGES), tmp_path / "run", steps=1)
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("run/solved-*")}
+    (calibration,) = tmp_path.glob("run/solved-calibration-*")
+    calibration.unlink()
+    finished(pair(tmp_path, *TRAIN, "--steps=2", "--resume"), status=3)  # too few to fit
+    assert [path for path, at in written.items() if path.stat().st_mtime_ns != at] == [calibration]

@@ -6,31 +6,34 @@ from problems import RING, SQUARE, TAU, decaying_sines, even, periodic, rms, wal
 import kacflow
 from kacflow import InputError, Problem
 from kacflow.api.setup import TrainingSetup
-from kacflow.methods.method import OperatorTask
 from kacflow.methods.operators import mcnp
+from kacflow.methods.operators.method import OperatorTask
 from kacflow.networks.multiwavelet import wavelet_filters
 
 HEAT = periodic("u_t = 0.01*u_xx", {"random": "sines", "modes": 2}, training={"grid": 16})
-HEIGHTS = np.random.default_rng(0).uniform(0.1, 0.9, (20, 2))
+HEIGHTS = np.random.default_rng(0).uniform(0.1, 0.9, (200, 2))
 TIMES = np.array([0, 0.5, 1])
 EXACT = decaying_sines(HEIGHTS, even(16), TIMES)
 
 
 @pytest.mark.parametrize(
-    ("method", "network", "settings"),
+    ("method", "network", "settings", "rtol"),
     [
-        ("mcnp", "fno", {"hops": 2, "time_step": 0.25}),
-        ("mcnp", "deeponet", {"trunk": "mlp", "time_step": 0.25}),
-        ("pino", "multiwavelet", {"time_step": 0.25}),
-        ("feynman-kac", "unet", {}),
-        ("supervised", "deeponet", {"branch": "convolutional", "derivative_weight": 1}),
-        ("supervised", "deeponet", {"branch": "fno", "trunk": "pod"}),
-        ("supervised", "reduced", {"derivative_weight": 1}),
-        ("physics-informed", "deeponet", {}),
-        ("two-step", "deeponet", {}),
+        ("mcnp", "fno", {"hops": 2, "time_step": 0.25}, 0.07),
+        ("mcnp", "deeponet", {"trunk": "mlp", "time_step": 0.25}, 0.08),
+        ("pino", "multiwavelet", {"time_step": 0.25}, 0.11),
+        ("feynman-kac", "unet", {}, 0.008),
+        ("supervised", "deeponet", {"branch": "convolutional", "derivative_weight": 1}, 0.08),
+        ("supervised", "deeponet", {"branch": "fno", "trunk": "pod"}, 0.12),
+        ("supervised", "reduced", {"derivative_weight": 1}, 0.0002),
+        ("physics-informed", "deeponet", {}, 0.08),
+        ("two-step", "deeponet", {}, 0.02),
     ],
 )
-def test_each_method_and_network_learns_the_heat_equation(method, network, settings, tmp_path):
+def test_each_method_and_network_learns_the_heat_equation(
+    method, network, settings, rtol, tmp_path
+):
+    """`rtol` is of the change from the start, and 1.5 to 5 times what 400 steps reach."""
     sizes = (
         {"width": 32, "modes": 16}
         if network == "deeponet" and "branch" not in settings
@@ -43,8 +46,9 @@ def test_each_method_and_network_learns_the_heat_equation(method, network, setti
     )
     gaps = rms(solution["u"] - EXACT[:, 1:], -1)
     assert solution["trusted"].all()
-    assert rms(gaps) < 0.2 * rms(EXACT[:, 1:] - EXACT[:, :1])
-    assert np.mean(gaps <= solution["u_error"]) > 0.85
+    assert rms(gaps) < rtol * rms(EXACT[:, 1:] - EXACT[:, :1])
+    # Coverage is over all times, and t = 0.5 and 1 are where that rollout's steps end.
+    assert np.mean(gaps <= solution["u_error"]) >= (0.9 if settings.get("hops") else 0.95)
 
 
 def particle_step(problem, start, length):

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -12,12 +13,13 @@ from released_runs import RUNS, answers, read_golden
 
 import kacflow
 from kacflow.runs import checkpoint
+from kacflow.runs.folder import FORMAT_VERSION
 
 SAVED = sorted(RUNS.iterdir())
 
 
 @pytest.mark.parametrize("run", SAVED, ids=lambda run: run.name)
-def test_a_released_run_gives_the_answers_that_it_gave(run):
+def test_a_released_run_gives_its_answers_as_it_is_and_in_the_latest_format(run, tmp_path):
     """Networks work in float32, whose rounding differs between processors."""
     model, (asked, golden) = kacflow.load(run), read_golden(run)
     found = answers(model, asked)
@@ -37,6 +39,12 @@ def test_a_released_run_gives_the_answers_that_it_gave(run):
         (saved,) = checkpoint.load(run)
         assert saved.state.steps == model.result["steps"]
         assert not saved.differences(model.problem)
+        checkpoint.save(saved, tmp_path)
+        (again,) = checkpoint.load(tmp_path)
+        np.testing.assert_equal(jax.tree.leaves(again.state), jax.tree.leaves(saved.state))
+    model.save(copy := tmp_path / "copy")
+    assert json.loads((copy / "run.json").read_text())["format_version"] == FORMAT_VERSION
+    np.testing.assert_equal(answers(kacflow.load(copy), asked), found)
 
 
 def test_the_runs_of_version_1_hold_every_class_of_that_version():
@@ -46,9 +54,8 @@ def test_the_runs_of_version_1_hold_every_class_of_that_version():
     assert len(set(re.findall(r'"class": "([^"]+)"', "".join(trees)))) == 52
 
 
-@pytest.mark.parametrize("name", ["1-operator", "1-unknown-function"])
-def test_a_released_run_trains_further(name, tmp_path):
-    run = shutil.copytree(RUNS / name, tmp_path / "run")
+def test_a_released_fit_trains_further(tmp_path):
+    run = shutil.copytree(RUNS / "1-unknown-function", tmp_path / "run")
     steps = kacflow.load(run).result["steps"]
     result = kacflow.train(run / "problem.toml", run, steps=steps + 1, resume=True).result
     assert (result["resumed_from_step"], result["steps"]) == (steps, steps + 1)

@@ -12,6 +12,7 @@ from problems import periodic, walled
 
 import kacflow
 from kacflow import InputError
+from kacflow.solvers.solver import Solver
 from kacflow.training import loop
 
 HEAT = periodic("u_t = 0.01*u_xx", {"random": "sines", "modes": 2}, training={"grid": 16})
@@ -48,6 +49,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(
         kacflow.train(problem, tmp_path / "run", steps=30, method=method, progress=die)
     with pytest.raises(InputError, match="--resume"):
         kacflow.load(tmp_path / "run")
+    monkeypatch.setattr(Solver, "march", lambda *_: pytest.fail("A resumed run solved again."))
     result = kacflow.train(problem, tmp_path / "run", resume=True).result
     assert (result["resumed_from_step"] > 15, result["steps"]) == (True, 30)
     assert weights(tmp_path / "run") == weights(tmp_path / "whole")

@@ -12,7 +12,7 @@ TIMES = np.array([0.1, 0.5, 1])
 
 
 @pytest.mark.parametrize("network", ["reduced", "fno"])
-def test_between_held_walls_against_the_closed_form(network):
+def test_with_dirichlet_conditions_against_the_closed_form(network):
     problem = walled("u_t = 0.01*u_xx", "u = 0", {"random": "sines", "modes": 3})
     model = kacflow.train(problem, steps=700, network=network)
     x = np.linspace(0, 1, 50) ** 1.2
@@ -50,9 +50,11 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def scattered():
-    drawn = kacflow.sample(disc(), 12, seed=1)
-    some = np.random.default_rng(0).permutation(len(drawn["x"]))[:400]
-    return {name: values if name == "bore" else values[..., some] for name, values in drawn.items()}
+    sampled = kacflow.sample(disc(), 12, seed=1)
+    some = np.random.default_rng(0).permutation(len(sampled["x"]))[:400]
+    return {
+        name: values if name == "bore" else values[..., some] for name, values in sampled.items()
+    }
 
 
 def test_scattered_inputs_on_a_shape(run, scattered):
@@ -64,13 +66,13 @@ def test_scattered_inputs_on_a_shape(run, scattered):
     assert np.mean(gaps <= solution["u_error"]) >= 0.9
 
 
-def test_a_held_value_is_exact_along_a_curved_wall(run, scattered):
+def test_a_prescribed_value_is_exact_along_a_curved_boundary(run, scattered):
     model, angles = kacflow.load(run), np.linspace(0, 6, 17)
     at = {"x": 0.01 + 0.015 * np.cos(angles), "y": 0.015 * np.sin(angles)}
     assert (scattered["bore"] == model.predict(scattered, times=2, at=at)["u"].T).all()
     x, y = model.coordinates.values()
-    slope = jax.jacfwd(lambda bore: model({"u": 323.15 + 0 * x, "bore": bore}, 2.0)["u"])(320.0)
-    assert (slope[np.hypot(x - 0.01, y) < 0.015001] == 1).all()
+    gradient = jax.jacfwd(lambda bore: model({"u": 323.15 + 0 * x, "bore": bore}, 2.0)["u"])(320.0)
+    assert (gradient[np.hypot(x - 0.01, y) < 0.015001] == 1).all()
     with pytest.raises(InputError, match=r"x = 0.01, y = 0 \(index 0\) lies outside"):
         model.predict(scattered, at={"x": [0.01], "y": [0]})
 
@@ -82,7 +84,7 @@ def test_millimetres_and_celsius_give_the_answer_of_metres_and_kelvin(run, scatt
     assert np.all(rms(celsius["u"] + 273.15 - kelvin["u"], axis=2) <= 2 * kelvin["u_error"])
 
 
-def test_an_outsider_is_answered_by_finite_elements(run, scattered):
+def test_an_out_of_distribution_input_is_answered_by_finite_elements(run, scattered):
     uniform = scattered | {"u": np.full(400, 293.15), "bore": 293.15}
     solution = kacflow.load(run).predict(uniform, times=1)
     assert not solution["trusted"].any()
@@ -93,7 +95,11 @@ def test_compare_holds_each_solver_to_the_networks_error(run):
     summary = kacflow.compare(run)
     network, elements = summary["network"], summary["solvers"]["fem"]
     assert network["error_share"] / 10 < elements["error_share"] <= network["error_share"]
-    assert summary["speedup"] == elements["batch_ms"] / network["batch_ms"]
+    # A few small matrix products, against a factorisation and dozens of steps on a mesh.
+    assert (summary["fastest_solver"], summary["speedup"] > 2) == ("fem", True)
+    solves = summary["pays_after"] - np.array([1, 0])
+    with_network = 1e3 * kacflow.load(run).result["seconds"] + solves * network["batch_ms"]
+    assert (with_network <= solves * elements["batch_ms"]).tolist() == [False, True]
 
 
 def test_a_run_carries_its_mesh_file(tmp_path):

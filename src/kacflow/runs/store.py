@@ -54,7 +54,7 @@ class FolderStore(SolveStore):
     def __init__(
         self, path: Path, context: TrainingContext, checkpoint: Checkpoint | None, resume: bool
     ) -> None:
-        self._path, self._reads, self._retained = path, resume, checkpoint is not None
+        self._path, self._reads = path, resume
         self._components = store_components(context.problem, context.deadlines)
         planned = fingerprint(context.problem), context.budget.work_budget, context.planned_rtol
         identity = json.dumps([STORE_VERSION, *planned], sort_keys=True)
@@ -66,6 +66,7 @@ class FolderStore(SolveStore):
         prefix = self._key[:8]
         matching = (name for name in found if _is_identifier(name) and name.startswith(prefix))
         self.id: str = min(matching, default=prefix + secrets.token_hex(4))
+        self._retained = checkpoint is not None or self.id in found
         self._writer = ThreadPoolExecutor(1)
         self._pending: list[Future[None]] = []
 
@@ -73,7 +74,7 @@ class FolderStore(SolveStore):
         return self
 
     def __exit__(self, kind: object, fault: BaseException | None, traceback: object) -> None:
-        """Finish writing. A job that failed before its first checkpoint leaves nothing behind."""
+        """Finish writing. A new job that fails before its first checkpoint leaves nothing."""
         self._writer.shutdown()
         if isinstance(fault, Exception) and not self._retained:
             self.clear()
