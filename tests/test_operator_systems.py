@@ -50,16 +50,19 @@ def test_advection_and_diffusion_in_a_periodic_cube(network, steps, rtol, monkey
 @pytest.mark.slow
 def test_a_steady_cube_with_a_boundary():
     problem = walled(
-        "laplace(u) = 0",
-        "u = a*(x^2 - y^2) + b*x*y*z",
+        "-laplace(u) = 20*b",
+        "u = a",
         domain={axis: [0, 1] for axis in "xyz"},
         parameters={"a": uniform(0.5, 1), "b": uniform(0.5, 1)},
     )
     a, b = np.random.default_rng(0).uniform(0.5, 1, (2, 30))
     grid = dict.fromkeys("xyz", np.linspace(0, 1, 8))
     solution = dict(kacflow.train(problem, steps=600).predict(grid | {"a": a, "b": b}))
-    x, y, z = np.ix_(*grid.values())
-    exact = np.multiply.outer(a, x**2 - y**2) + np.multiply.outer(b, x * y * z)
+    k = np.pi * np.arange(1, 100, 2)
+    sines = 4 / k * np.sin(np.outer(grid["x"], k))  # the series of 1
+    eigenvalues = sum(np.ix_(k**2, k**2, k**2))
+    series = np.einsum("ijk,xi,yj,zk->xyz", 1 / eigenvalues, sines, sines, sines, optimize=True)
+    exact = a[:, None, None, None] + np.multiply.outer(20 * b, series)
     solution |= {name: solution[name][:, None] for name in ("u", "u_error")}
     check(solution, "u", exact[:, None], 0.01)
 
