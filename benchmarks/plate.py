@@ -16,7 +16,7 @@ import numpy as np
 import kacflow
 from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.inputs.user_arrays import resample_inputs
-from kacflow.models.readout import LatentDecoder
+from kacflow.models.decoder import LatentDecoder
 from kacflow.solvers import FEM
 from kacflow.solvers.solver import Resolution, Solver
 
@@ -42,7 +42,7 @@ def network(model, given, times):
     inputs = given.inputs[np.arange(128) % given.inputs.count]
     shape = model.operator.shape
     write = LatentDecoder(model.operator, inputs.discretisation).point_writer(
-        given.points, frames=10**6
+        given.points, snapshots=10**6
     )
     values = np.empty((128, len(times), 1, *given.points.shape))
 

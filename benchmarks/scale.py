@@ -13,7 +13,7 @@ import numpy as np
 import kacflow
 from kacflow.api.setup import TrainingSetup
 from kacflow.methods.collocation.problem import CollocationProblem
-from kacflow.methods.method import OperatorTask
+from kacflow.methods.operators.method import OperatorTask
 from kacflow.methods.solutions import separable
 from kacflow.networks.jets import MultiIndexSet
 from kacflow.networks.mlp import Mlp

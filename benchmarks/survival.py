@@ -15,7 +15,8 @@ from kacflow.runs import commit
 STEPS = 200
 # With checkpoints as often as they can be written, most moments are in a save.
 EAGER = (
-    "from kacflow.training import loop; loop._CHECKPOINT_SECONDS, loop._CHECKPOINT_FRACTION = 0, 1e9;"
+    "from kacflow.training import loop; loop._CHECKPOINT_SECONDS = 0;"
+    "loop._CHECKPOINT_FRACTION = 1e9;"
     "loop._CHUNK_SECONDS = 0.002; from kacflow.cli.main import main; main()"
 )
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from problems import TAU, even, periodic, walled
 
-from kacflow.data.generate import SolvedBatch
+from kacflow.data.dataset import SolvedBatch
 from kacflow.estimators.operators.metrics import ErrorMetrics
 from kacflow.estimators.scores import MetricAccumulator
 from kacflow.estimators.solutions.normalisation import Normalisation

@@ -4,7 +4,7 @@ from problems import periodic
 import kacflow
 from kacflow import InputError, Problem
 from kacflow.methods import default_method
-from kacflow.methods.method import OperatorMethod
+from kacflow.methods.operators.method import OperatorMethod
 from kacflow.problem.forms.properties import has_constant_coefficients, is_linear
 from kacflow.problem.forms.semilinear import feynman_kac_forms
 from kacflow.problem.language.symbolic import format_expr

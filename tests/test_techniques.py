@@ -145,7 +145,7 @@ def test_a_derivative_weight_adds_the_residuals_gradient_to_the_loss():
         objective = plan.trainer._least_squares(state)
         rows = objective.system.split(objective.residuals(state.vectors[0]))[0]
         x = state.points.point_sets[0]["x"]
-        jets = objective.probe.jets(state.vectors[0])[: len(x), :, 0].T
+        jets = objective.evaluator.jets(state.vectors[0])[: len(x), :, 0].T
         return x, jets, rows, objective.system.blocks[0].scale
 
     x, (_, u_x, u_xx, u_xxx), rows, scale = interior_rows(0.01)

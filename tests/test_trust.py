@@ -14,8 +14,8 @@ from kacflow.api.setup import TrainingSetup
 from kacflow.estimators.operators.membership import distance_to_family, out_of_range
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.user_arrays import resample_inputs
-from kacflow.methods.method import OperatorTask
 from kacflow.methods.operators import feynman_kac
+from kacflow.methods.operators.method import OperatorTask
 
 X = even(128)
 

@@ -8,11 +8,11 @@ from kacflow.api.check import solver_rejections
 from kacflow.api.load import load
 from kacflow.api.model import Model
 from kacflow.defaults import prediction as defaults
+from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.errors import InputError
 from kacflow.estimators.operators.comparison import SolverBenchmark
 from kacflow.problem.problem import Problem
 from kacflow.solvers import SCHEMES
-from kacflow.spaces.norms import FAILURE_THRESHOLD
 from kacflow.stochastic import monte_carlo
 
 

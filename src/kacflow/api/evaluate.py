@@ -14,9 +14,9 @@ from kacflow.api.one_solution import OneSolution, split_components
 from kacflow.defaults import prediction as defaults
 from kacflow.errors import InputError
 from kacflow.estimators.scores import MetricAccumulator
-from kacflow.files.axes import Dataset, is_grid
+from kacflow.files.axes import OrderedArrays, is_grid
 from kacflow.files.columns import Columns
-from kacflow.files.labelled import SAMPLE_DIM
+from kacflow.files.dimensions import SAMPLE_DIM
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader, arrange_for_problem, open_columns
 from kacflow.inputs.user_arrays import resample_inputs
@@ -92,7 +92,7 @@ def _with_times(columns: Columns, times: Times, problem: Problem) -> Columns:
 
 
 def _evaluate_operator(
-    model: Model, samples: SampleReader, solutions: Dataset, allowed: Tolerance
+    model: Model, samples: SampleReader, solutions: OrderedArrays, allowed: Tolerance
 ) -> dict[str, Any]:
     """Check a few of the reference's solutions classically, and score the surrogate on all."""
     problem, fields = model.problem, len(model.problem.fields)

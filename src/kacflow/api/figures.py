@@ -12,7 +12,7 @@ from kacflow.estimators.operators.metrics import predict_latent
 from kacflow.estimators.operators.ood import EncodedInputs
 from kacflow.estimators.solutions.a_posteriori import APosterioriEstimate
 from kacflow.inputs.user_arrays import ResampledInputs
-from kacflow.models.readout import LatentDecoder
+from kacflow.models.decoder import LatentDecoder
 from kacflow.problem.problem import Problem
 from kacflow.report.operator_picture import HeldOutSample, operator_figures
 from kacflow.report.page import ReportFigures

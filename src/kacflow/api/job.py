@@ -14,6 +14,7 @@ import numpy as np
 from kacflow.api.figures import DrawFigures, prepare_figures
 from kacflow.api.setup import TrainingSetup
 from kacflow.defaults import pilot as defaults
+from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport
 from kacflow.methods.method import Plan
 from kacflow.problem.problem import Problem
@@ -22,7 +23,6 @@ from kacflow.report.words import percent
 from kacflow.runs import checkpoint, folder
 from kacflow.runs.checkpoint import Checkpoint
 from kacflow.runs.writer import RunWriter
-from kacflow.spaces.norms import FAILURE_THRESHOLD
 from kacflow.training import loop
 from kacflow.training.budget import Budget
 from kacflow.training.trainer import Trainer

@@ -27,9 +27,9 @@ from kacflow.errors import InputError
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader
 from kacflow.inputs.traced import TracedInputs
+from kacflow.models.decoder import LatentDecoder
 from kacflow.models.function import ModelFunction
 from kacflow.models.operator import Operator
-from kacflow.models.readout import LatentDecoder
 from kacflow.problem.outputs import varies_in_space
 from kacflow.runs import folder
 from kacflow.spaces.choice import discretise

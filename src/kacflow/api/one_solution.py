@@ -13,11 +13,12 @@ from jax import Array
 from kacflow.api.arguments import ArraySource, Times, as_times, check_output_size, paths_in
 from kacflow.api.solution import DataVars
 from kacflow.api.trained import TrainedModel
+from kacflow.defaults.estimators import OUTPUT_NODES
 from kacflow.errors import InputError
-from kacflow.estimators.solutions.a_posteriori import OUTPUT_NODES
 from kacflow.files.axes import is_grid
 from kacflow.files.columns import Columns, match_name, unused_name
-from kacflow.files.labelled import POINT_DIM, LabelledArrays, VerbatimColumns
+from kacflow.files.dimensions import POINT_DIM, VerbatimColumns
+from kacflow.files.labelled import LabelledArrays
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import open_columns
 from kacflow.methods.collocation.outputs import SolutionOutputs

@@ -14,9 +14,9 @@ from kacflow.estimators.operators.membership import distance_to_family, out_of_r
 from kacflow.estimators.operators.ood import EncodedInputs
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.user_arrays import ResampledInputs, resample_inputs
+from kacflow.models.decoder import LatentDecoder
 from kacflow.models.function import HORIZON_RTOL, ModelFunction
 from kacflow.models.operator import Operator
-from kacflow.models.readout import LatentDecoder
 from kacflow.outputs.compute import with_outputs
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance

@@ -11,7 +11,8 @@ from kacflow.api.arguments import ProblemLike, as_problem, check_output_size
 from kacflow.api.solution import DataVars, labelled_coordinates
 from kacflow.defaults import prediction as defaults
 from kacflow.errors import InputError
-from kacflow.files.labelled import POINT_DIM, SAMPLE_DIM, Dimensions, LabelledArrays
+from kacflow.files.dimensions import POINT_DIM, SAMPLE_DIM, Dimensions
+from kacflow.files.labelled import LabelledArrays
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import knot_times
 from kacflow.inputs.length_scales import family_shape

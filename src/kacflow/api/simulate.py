@@ -19,6 +19,7 @@ from kacflow.api.sample import default_points
 from kacflow.api.solution import Solution, SolutionBatch
 from kacflow.api.tally import Tally
 from kacflow.defaults import prediction as defaults
+from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.errors import InputError, suggest, warn_failure
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader
@@ -29,7 +30,6 @@ from kacflow.solvers import SCHEMES, default_scheme
 from kacflow.solvers.solve import resampling_error, solve
 from kacflow.solvers.well_posed import check_fully_specified
 from kacflow.spaces.boundary import DirichletNodes
-from kacflow.spaces.norms import FAILURE_THRESHOLD
 from kacflow.spaces.points import Points
 from kacflow.stochastic import monte_carlo
 

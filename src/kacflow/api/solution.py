@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kacflow.files.labelled import POINT_DIM, SAMPLE_DIM, Dimensions, LabelledArrays
+from kacflow.files.dimensions import POINT_DIM, SAMPLE_DIM, Dimensions
+from kacflow.files.labelled import LabelledArrays
 from kacflow.files.tables.pivot import SampleLabels
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem

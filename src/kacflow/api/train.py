@@ -46,11 +46,32 @@ def train(
 ) -> Model | OneSolution:
     """Train an operator or one solution, measure its error, and save any run folder `out`.
 
-    The options override the problem's `[training]` table. `seconds` count from `started` on
-    the monotonic clock, which is now by default. `model.result["status"]` says why it stopped.
-    A fit that failed is kept too: it has `result["failure"]`, and warns with `FailureWarning`.
-    With `resume`, training carries on from the checkpoint in `out`, if there is one, and takes the
-    classical solves that are stored there.
+    The options override the problem's `[training]` table. Whatever is left out there too follows
+    from the problem.
+
+    Args:
+        problem: A `Problem`, the path of a problem file, or a bundled example's name.
+        out: The run folder to write. With None, nothing is saved.
+        seconds: The budget for the whole call. The default is 60.
+        steps: A budget of optimiser steps instead, with which a seed repeats the result.
+        tolerance: The error at which to stop: relative, as `"1%"` or `0.01`, or in a field's
+            units, as `"T=0.5"`.
+        method: The name of the training method.
+        network: The name of the network.
+        seed: The seed of every random choice. The default is 0.
+        overwrite: Whether to replace an earlier run in `out`.
+        resume: Whether to carry on from the checkpoint in `out`, with the solves stored there.
+        progress: Called with each activity and each validation.
+        started: When `seconds` count from, on the monotonic clock. The default is now.
+
+    Returns:
+        A `Model` if anything in the problem is random, and otherwise a `OneSolution`. Its
+            `result["status"]` says why training stopped. A fit that failed is returned too: it has
+            `result["failure"]`, and warns with `FailureWarning`.
+
+    Raises:
+        InputError: If the problem, an option or the folder cannot be used.
+        SolveError: If the problem has no solution, or it blows up.
     """
     started = time.monotonic() if started is None else started
     options = {"seconds": seconds, "steps": steps, "tolerance": tolerance}

@@ -7,7 +7,6 @@ from kacflow.inputs.events import fixed_events
 from kacflow.problem.domain import Interval
 from kacflow.problem.problem import Problem
 
-MAX_SWITCHES = defaults.MAX_SWITCHES
 _SWITCH_OFFSET = 1e-6  # of a segment: how long before a switch the last snapshot is
 
 

@@ -8,7 +8,7 @@ from kacflow.data.dataset import Batch, Dataset, SolvedBatch
 from kacflow.data.pilot import PilotStudy
 from kacflow.defaults import pilot as defaults
 from kacflow.errors import InputError
-from kacflow.files.axes import Dataset as SampleArrays
+from kacflow.files.axes import OrderedArrays
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader, open_columns
 from kacflow.inputs.resampling import interpolate_to_space
@@ -57,7 +57,7 @@ def user_dataset(batches: list[Batch], pilot: PilotStudy) -> Dataset[Batch]:
 
 
 def _resample_solutions(
-    resampled: ResampledInputs, solutions: SampleArrays, shape: Shape
+    resampled: ResampledInputs, solutions: OrderedArrays, shape: Shape
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the times after the start, and the solutions then, as (N, times, fields, *shape)."""
     inputs, points = resampled.inputs, resampled.points
@@ -84,7 +84,7 @@ def _resample_solutions(
     return times[1:], values[:, 1:]
 
 
-def _snapshot_times(problem: Problem, solutions: SampleArrays) -> np.ndarray:
+def _snapshot_times(problem: Problem, solutions: OrderedArrays) -> np.ndarray:
     span = problem.domain.time
     if problem.domain.steady:
         return np.array([span.high])

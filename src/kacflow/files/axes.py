@@ -40,7 +40,7 @@ class Variable:
 
 
 @dataclass(frozen=True, eq=False)
-class Dataset:
+class OrderedArrays:
     """A file's arrays, which are read in our order of axes, and their coordinates.
 
     Attributes:
@@ -85,7 +85,7 @@ class Dataset:
         first_row = (rows.start or 0) * ("N" in variable.axes)
         return real_array(variable.read(rows, snapshots), f"{self.source}: '{name}'", first_row)
 
-    def reindex_like(self, other: "Dataset") -> "Dataset":
+    def reindex_like(self, other: "OrderedArrays") -> "OrderedArrays":
         """Put the samples in the order of `other`'s, by their labels if either's are text."""
         labels, target = self.labels, other.labels
         if labels is None or target is None:
@@ -120,9 +120,9 @@ class Dataset:
         }
 
 
-def to_dataset(
+def order_axes(
     columns: Columns, variable_axes: Mapping[str, Axes], bounds: AxisBounds, hints: Hints
-) -> Dataset:
+) -> OrderedArrays:
     """Work out the axes of a file's arrays, or pivot a table's rows into arrays.
 
     Args:
@@ -136,7 +136,7 @@ def to_dataset(
     """
     if columns.line_numbers is not None:
         coordinates, parts, labels = pivot_table(columns, variable_axes)
-        return Dataset(
+        return OrderedArrays(
             columns.source, coordinates, {n: Variable(*p) for n, p in parts.items()}, labels
         )
     coordinates = {
@@ -152,7 +152,7 @@ def to_dataset(
                 coordinates[axis] = _uniform_coordinate(
                     columns, name, axis, variable.sizes[axis], bounds, hints
                 )
-    return Dataset(columns.source, coordinates, variables)
+    return OrderedArrays(columns.source, coordinates, variables)
 
 
 def is_grid(columns: Columns, coordinates: Collection[str], fields: Collection[str]) -> bool:

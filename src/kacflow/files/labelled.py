@@ -3,15 +3,10 @@
 from pathlib import Path
 
 from kacflow.files.dimensions import (
-    POINT_DIM,
     SAMPLE_DIM,
     DimensionedArrays,
-    Dimensions,
-    VerbatimColumns,
 )
 from kacflow.files.formats import write
-
-__all__ = ["POINT_DIM", "SAMPLE_DIM", "Dimensions", "LabelledArrays", "VerbatimColumns"]
 
 
 class LabelledArrays(DimensionedArrays):

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import numpy as np
 
 from kacflow.errors import InputError
-from kacflow.files.axes import Dataset, to_dataset
+from kacflow.files.axes import OrderedArrays, order_axes
 from kacflow.files.columns import Columns
+from kacflow.files.dimensions import POINT_DIM, SAMPLE_DIM
 from kacflow.files.formats import read_columns
-from kacflow.files.labelled import POINT_DIM, SAMPLE_DIM
 from kacflow.files.naming import Hints, rename_columns
 from kacflow.files.tables.pivot import Axes, SampleLabels
 from kacflow.files.timestamps import read_origin
@@ -85,11 +85,11 @@ def open_columns(
 
 def arrange_for_problem(
     columns: Columns, variables: Mapping[str, Axes], problem: Problem, hints: Hints
-) -> Dataset:
+) -> OrderedArrays:
     """Arrange columns as a dataset in which each of the `variables` has the axes given for it."""
     domain = problem.domain
     lines = {a: (s.low, s.high, a in domain.periodic) for a, s in domain.intervals.items()}
-    return to_dataset(columns, variables, {} if domain.region else lines, hints)
+    return order_axes(columns, variables, {} if domain.region else lines, hints)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +97,7 @@ class SampleReader:
     """Reads samples of a problem's inputs from a dataset, a batch at a time."""
 
     problem: Problem
-    file: Dataset
+    file: OrderedArrays
     sources: dict[str, str]  # the variable that holds each input
     units: dict[str, str]  # the unit that the file states for each array, if any
 
@@ -150,7 +150,7 @@ class SampleReader:
         sources = {name: initial_names.get(name, name) for name in inputs}
         return cls(problem, file, sources, _units(columns))
 
-    def match_solutions(self, solutions: Columns, hints: Hints) -> Dataset:
+    def match_solutions(self, solutions: Columns, hints: Hints) -> OrderedArrays:
         """Return solutions from a file of their own, in the order of these inputs.
 
         Raises:
@@ -171,7 +171,7 @@ class SampleReader:
             raise InputError(f"{file.source} has {file.count} solutions, for {self.count} inputs.")
         return file.reindex_like(self.file)
 
-    def with_points_of(self, solutions: Dataset) -> "SampleReader":
+    def with_points_of(self, solutions: OrderedArrays) -> "SampleReader":
         """Return a reader that takes any coordinate that it lacks from the solutions."""
         coordinates = {axis: solutions.coordinates[axis] for axis in self.problem.domain.axes}
         file = replace(self.file, coordinates=coordinates | self.file.coordinates)

@@ -20,7 +20,7 @@ from kacflow.inputs.scattered import scattered_matrix
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.field import Field, Space
 from kacflow.spaces.fourier import interpolation
-from kacflow.spaces.grid import Shape
+from kacflow.spaces.grid import Shape, fast_fft_size
 from kacflow.spaces.lagrange.discretisation import apply_sparse
 from kacflow.spaces.lagrange.tensor_product import IntervalMesh, TensorProductDiscretisation
 from kacflow.spaces.points import Points
@@ -140,9 +140,9 @@ class _FourierAxis:
         """Return the lines on a uniform grid, and the variance of each one's error."""
         if (shift := interpolation.uniform_shift(fractions)) is not None:
             # Once shifted, a Nyquist mode has a sine part, which needs more room.
-            size = interpolation.fast_fft_size(len(fractions) + 1) if shift else len(fractions)
+            size = fast_fft_size(len(fractions) + 1) if shift else len(fractions)
             return interpolation.resize_axis(lines, -1, size, -shift), np.zeros(lines.shape[:-1])
-        size = min(interpolation.fast_fft_size(2 * len(fractions)), limits.AXIS_POINTS)
+        size = min(fast_fft_size(2 * len(fractions)), limits.AXIS_POINTS)
         return _interpolate_splines(fractions, lines, np.arange(size) / size, periodic=True)
 
 

@@ -20,8 +20,6 @@ from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.points import Points, read_coordinate, read_points
 
-INTERPOLATION_SAFETY_FACTOR = defaults.INTERPOLATION_SAFETY_FACTOR
-
 
 @dataclass(frozen=True, eq=False)
 class ResampledInputs:

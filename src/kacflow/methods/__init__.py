@@ -13,8 +13,8 @@ from kacflow.methods.method import Method
 from kacflow.methods.operators.feynman_kac import FEYNMAN_KAC
 from kacflow.methods.operators.mcnp import MCNP
 from kacflow.methods.operators.supervised import SUPERVISED
-from kacflow.methods.solutions.hypercube import SAMPLED_DIMENSIONS
 from kacflow.methods.solutions.pinn import PINN
+from kacflow.methods.solutions.sampled_dimensions import SAMPLED_DIMENSIONS
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import COMMON_SETTINGS
 

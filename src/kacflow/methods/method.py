@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from kacflow.methods.context import SavedPlan, TrainingContext
 from kacflow.problem.problem import Problem
@@ -56,23 +55,3 @@ class Method:
     def preview_choices(self, context: TrainingContext) -> dict[str, Any]:
         """Return the main choices of the plan, for `check`, with as little work as they need."""
         return self.make_plan(context).choices
-
-
-# BEGIN MOVED: these names have moved, and this block goes once their importers have followed.
-if TYPE_CHECKING:
-    from kacflow.methods.collocation.solution_plan import SolutionPlan as SolutionPlan
-    from kacflow.methods.operators.method import OperatorMethod as OperatorMethod
-    from kacflow.methods.operators.method import OperatorPlan as OperatorPlan
-    from kacflow.methods.operators.method import OperatorTask as OperatorTask
-    from kacflow.methods.solutions.method import SolutionMethod as SolutionMethod
-else:
-    _MOVED = {"SolutionPlan": "collocation.solution_plan", "SolutionMethod": "solutions.method"}
-    _MOVED |= dict.fromkeys(("OperatorMethod", "OperatorPlan", "OperatorTask"), "operators.method")
-
-    def __getattr__(name: str) -> Any:
-        if name not in _MOVED:
-            raise AttributeError(name)
-        return getattr(import_module(f"kacflow.methods.{_MOVED[name]}"), name)
-
-
-# END MOVED

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from kacflow.inputs.traced import TracedInputs
-from kacflow.models.readout import LatentDecoder
+from kacflow.models.decoder import LatentDecoder
 from kacflow.outputs.compute import InputBatch, with_outputs
 from kacflow.problem.problem import Problem
 from kacflow.spaces.backends import JAX, NUMPY, ArrayBackend, quotient_limits

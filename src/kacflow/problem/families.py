@@ -8,7 +8,7 @@ import numpy as np
 from kacflow import limits
 from kacflow.defaults import files as defaults
 from kacflow.errors import InputError
-from kacflow.files.axes import to_dataset
+from kacflow.files.axes import order_axes
 from kacflow.files.dimensions import SAMPLE_DIM
 from kacflow.files.naming import Hints, find_alias, rename_columns
 from kacflow.problem.data import READING_KEYS, DataFiles
@@ -174,7 +174,7 @@ def _read_samples(
     theirs = {ours: find_alias(columns, ours, known) for ours in known}
     columns = rename_columns(columns, (*known, SAMPLE_DIM), Hints(theirs), ())
     columns = data.convert_units(table, columns, {ours: ours for ours in known}, episodes=True)
-    file = to_dataset(columns, {variable: axes}, {}, data.hints(table))
+    file = order_axes(columns, {variable: axes}, {}, data.hints(table))
     if file.count < defaults.MIN_EXAMPLES:
         raise InputError(
             f"'{variable}' in {file.source} has {file.count} examples, and needs at least "

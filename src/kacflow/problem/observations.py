@@ -9,7 +9,7 @@ from sympy import Expr
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest
-from kacflow.files.axes import to_dataset
+from kacflow.files.axes import order_axes
 from kacflow.files.columns import Columns
 from kacflow.files.naming import Hints, match_alias, rename_columns
 from kacflow.problem.data import READING_KEYS, DataFiles
@@ -89,7 +89,7 @@ def _as_rows(
         }
         axes = tuple(name for name in coordinates if name in ours)
         variable_axes = {name: axes for name in ours if name not in axes}
-        rows = to_dataset(
+        rows = order_axes(
             rename_columns(columns, ours, Hints(ours), ()), variable_axes, {}, hints
         ).as_rows()
         columns = Columns(columns.source, {ours[name]: rows[name] for name in ours})

@@ -27,7 +27,7 @@ _ERROR_BINS = 40
 
 def solution_figures(estimate: APosterioriEstimate, result: dict[str, Any]) -> ReportFigures:
     """Return the picture and the animation of one solution, against its error's reference."""
-    domain = estimate.statement.problem.domain
+    domain = estimate.formulation.problem.domain
     pixels = pixel_grid(domain)
     times = snapshot_times(domain.time)[-1 if domain.steady else 0 :]
     animation = Animation(
@@ -65,7 +65,7 @@ def _render_png(
     estimate: APosterioriEstimate, animation: Animation, result: dict[str, Any]
 ) -> bytes:
     """Return a PNG with one row for each field, and then the panels of any fit to readings."""
-    problem = estimate.statement.problem
+    problem = estimate.formulation.problem
     fits = _fit_panels(estimate, result)
     figure, panels = new_figure(len(problem.fields) + math.ceil(len(fits) / 4), animation.title)
     for index, (name, row) in enumerate(zip(problem.fields, panels, strict=False)):
@@ -81,7 +81,7 @@ def _render_png(
 
 def _plot_errors(panel: Axes, estimate: APosterioriEstimate, index: int, name: str) -> None:
     """Draw the error in bins of time or, for a steady problem, of the first axis."""
-    domain = estimate.statement.problem.domain
+    domain = estimate.formulation.problem.domain
     along = domain.axes[0] if domain.steady else "t"
     errors, points = estimate.sampled_errors
     squares = np.nan_to_num(errors[:, index]).clip(-1e100, 1e100) ** 2
@@ -105,7 +105,7 @@ def _fit_panels(
     """Return a function to draw each panel of an inverse problem, and none for any other."""
     if estimate.posterior is None:
         return []
-    observations = estimate.statement.problem.observations
+    observations = estimate.formulation.problem.observations
     pairs = list(zip(observations, estimate.posterior.misfits, strict=True))[:_MAX_SERIES]
     bands = [
         partial(_plot_confidence_band, name, fit)

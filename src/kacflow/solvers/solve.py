@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kacflow.defaults import solvers as defaults
+from kacflow.defaults.inputs import INTERPOLATION_SAFETY_FACTOR
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import input_events
 from kacflow.inputs.length_scales import find_feature_scales
-from kacflow.inputs.user_arrays import INTERPOLATION_SAFETY_FACTOR, ResampledInputs
+from kacflow.inputs.user_arrays import ResampledInputs
 from kacflow.outputs.compute import check_output_expressions, check_tabulated_fields, with_outputs
 from kacflow.outputs.thresholds import maximum_errors, threshold_errors
 from kacflow.problem.domain import Interval

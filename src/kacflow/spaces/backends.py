@@ -83,7 +83,7 @@ class JaxBackend(ArrayBackend):
             return jnp.asarray(values)
         leading = values.shape[: -len(shape)]
         if isinstance(discretisation, TriangleDiscretisation):
-            matrix = discretisation._mesh(shape).interpolation_matrix(points.to_array())
+            matrix = discretisation.interpolation_matrix(shape, points)
             return _apply_matrix(matrix, values, -1).reshape(*leading, *points.shape)
         factors = _axis_matrices(discretisation, shape, points)
         if not points.scattered:
@@ -131,9 +131,7 @@ class JaxBackend(ArrayBackend):
         known = {**quotient_limits(expression, quadrature.columns), **numbers}
         mesh: Any = _jax_elements(elements)
         rule: Any = mesh.interior if quadrature is elements.interior else _JaxQuadrature(quadrature)
-        evaluate = ElementEvaluator(mesh, rule, known, functions)
-        evaluate.xp = jnp
-        return evaluate(expression)
+        return ElementEvaluator(mesh, rule, known, functions, jnp)(expression)
 
     def project(self, elements: FiniteElements, values: Any) -> Array:
         """Return the L² projection, by Chebyshev iteration on the mass matrix."""

@@ -172,8 +172,9 @@ class ElementEvaluator(Evaluator):
         quadrature: Quadrature,
         values: Mapping[Any, Any],
         functions: Mapping[str, np.ndarray],
+        xp: Any = np,
     ) -> None:
-        super().__init__({**quadrature.columns, **values})
+        super().__init__({**quadrature.columns, **values}, xp)
         self.elements, self.quadrature, self.functions = elements, quadrature, functions
 
     def _quantity(self, quantity: Expr) -> Any:

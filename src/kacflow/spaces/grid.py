@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import fft
 
 from kacflow.problem.domain import Domain
 
@@ -68,6 +69,11 @@ def mode_numbers(shape: Shape) -> tuple[np.ndarray, ...]:
     """Return each axis's signed mode numbers, shaped to broadcast against a real FFT."""
     signed = [np.rint(np.fft.fftfreq(n, 1 / n)) for n in shape[:-1]]
     return np.ix_(*signed, np.arange(shape[-1] // 2 + 1, dtype=float))
+
+
+def fast_fft_size(min_size: float) -> int:
+    """Return the next even size whose FFT is quick."""
+    return 2 * int(fft.next_fast_len(math.ceil(min_size / 2), real=True))
 
 
 def max_shape(*shapes: Shape) -> Shape:

@@ -16,7 +16,6 @@ from kacflow.spaces.field import Field
 
 Axes = int | tuple[int, ...] | None
 
-FAILURE_THRESHOLD = defaults.FAILURE_THRESHOLD
 ROUNDING = 1e-9  # what is smaller than this fraction of a quantity's size is taken for rounding
 
 

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from kacflow.defaults import training as defaults
 
-DEFAULT_SECONDS = defaults.SECONDS
-
 
 @dataclass(frozen=True)
 class Budget:
@@ -19,7 +17,7 @@ class Budget:
     """
 
     start_time: float
-    seconds: float = DEFAULT_SECONDS
+    seconds: float = defaults.SECONDS
     steps: int | None = None
     step_seconds: float = 0.01
     saved_work_budget: float | None = None

@@ -12,8 +12,8 @@ import numpy as np
 from kacflow.defaults import estimators as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
+from kacflow.models.decoder import LatentDecoder
 from kacflow.models.operator import Operator
-from kacflow.models.readout import LatentDecoder
 from kacflow.problem.problem import Problem
 from kacflow.solvers import default_scheme
 from kacflow.solvers.refine import refine, starting_resolution

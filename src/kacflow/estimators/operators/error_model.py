@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kacflow.data.generate import SolvedBatch
+from kacflow.data.dataset import SolvedBatch
 from kacflow.defaults import estimators as defaults
+from kacflow.defaults import pilot as pilot_defaults
+from kacflow.defaults.inputs import INTERPOLATION_SAFETY_FACTOR
 from kacflow.estimators.operators.amplification import ErrorAmplification
 from kacflow.estimators.operators.conformal import ConformalBound
 from kacflow.estimators.operators.features import (
@@ -17,11 +19,11 @@ from kacflow.estimators.operators.features import (
 )
 from kacflow.estimators.operators.metrics import ErrorMetrics, predict_latent
 from kacflow.estimators.operators.ood import EncodedInputs, OODDetector
-from kacflow.estimators.operators.reference import MIN_SAMPLES, ReferenceSet
+from kacflow.estimators.operators.reference import ReferenceSet
 from kacflow.inputs.batch import Inputs
-from kacflow.inputs.user_arrays import INTERPOLATION_SAFETY_FACTOR, ResampledInputs
+from kacflow.inputs.user_arrays import ResampledInputs
+from kacflow.models.decoder import LatentDecoder
 from kacflow.models.operator import Operator
-from kacflow.models.readout import LatentDecoder
 from kacflow.outputs.compute import evaluate_outputs
 from kacflow.outputs.thresholds import output_level_sets, threshold_errors
 from kacflow.spaces.field import Field
@@ -206,7 +208,7 @@ def _fit_bounds(
 
     The features and groups are listed by batch. The columns start at quantity number `first`.
     """
-    if len(errors) < MIN_SAMPLES:
+    if len(errors) < pilot_defaults.MIN_CALIBRATION_SAMPLES:
         return (ConformalBound.unverified(features[0].shape[-1]),) * errors.shape[-1]
     all_features, all_groups = np.concatenate(features), np.concatenate(groups)
     errors = np.nan_to_num(errors, nan=1e30, posinf=1e30) + np.nan_to_num(floors) + 1e-200

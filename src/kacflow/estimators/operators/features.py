@@ -14,7 +14,7 @@ from kacflow.defaults import estimators as defaults
 from kacflow.estimators.operators.ood import EncodedInputs, OODDetector
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import fixed_events, input_events
-from kacflow.models.readout import LatentDecoder
+from kacflow.models.decoder import LatentDecoder
 
 # Both are even in the root of the time, so they crowd towards the start.
 _HAT_KNOTS = np.linspace(0, 1, defaults.TIME_HATS)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kacflow.data.generate import SolvedBatch
+from kacflow.data.dataset import SolvedBatch
 from kacflow.data.times import time_weights
+from kacflow.models.decoder import LatentDecoder
 from kacflow.models.operator import Operator
-from kacflow.models.readout import LatentDecoder
 from kacflow.outputs.compute import with_outputs
 from kacflow.spaces import norms
 from kacflow.spaces.field import Field

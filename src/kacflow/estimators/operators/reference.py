@@ -19,7 +19,6 @@ from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import input_events
 from kacflow.training.budget import Budget
 
-MIN_SAMPLES = defaults.MIN_CALIBRATION_SAMPLES
 _USER_BATCH_SIZE = 16
 
 ReferenceSet = Dataset[SolvedBatch]

@@ -28,8 +28,6 @@ from kacflow.spaces.points import Points
 from kacflow.spaces.sampling import PointSet, sample_interior
 from kacflow.training.budget import Budget
 
-OUTPUT_NODES = defaults.OUTPUT_NODES
-
 
 @dataclass(frozen=True, eq=False)
 class APosterioriEstimate:
@@ -39,7 +37,7 @@ class APosterioriEstimate:
     where the conditions do not settle the solution.
     """
 
-    statement: CollocationProblem
+    formulation: CollocationProblem
     model: TimeWindowedSolution
     hyperparameters: Hyperparameters
     budget: Budget
@@ -48,7 +46,7 @@ class APosterioriEstimate:
 
     @cached_property
     def _pointwise(self) -> PointwiseError:
-        formulation = self.statement
+        formulation = self.formulation
         rows = [] if formulation.determined else self.hyperparameters.data_rows(formulation, None)
         local = [part for part in rows if not reductions_in(part.terms[0])]  # to keep it banded
         deadline = self.budget.deadline(defaults.NEWTON_DEADLINE_FRACTION)
@@ -62,15 +60,15 @@ class APosterioriEstimate:
     @cached_property
     def posterior(self) -> Posterior | None:
         """The misfits and the unknowns' intervals. None if the problem has no observations."""
-        if not self.statement.problem.observations:
+        if not self.formulation.problem.observations:
             return None
         return Posterior.linearise(self._pointwise, self.hyperparameters)
 
     @cached_property
     def _classical(self) -> ClassicalSolution | None:
         """A classical solve, with any unknowns at their fitted values."""
-        problem = self.statement.problem
-        if not problem.unknowns or not self.statement.determined:
+        problem = self.formulation.problem
+        if not problem.unknowns or not self.formulation.determined:
             return self.forward
         values = fitted_values(self.model)
         try:
@@ -106,7 +104,7 @@ class APosterioriEstimate:
     def sample_points(self) -> PointSet:
         """Uniformly random points of the domain. There are fewer if there are many unknowns."""
         count = defaults.NORM_POINTS // (1 + len(self.model.unknown_values) // 8)
-        return sample_interior(self.statement.problem.domain, count, np.random.default_rng(2))
+        return sample_interior(self.formulation.problem.domain, count, np.random.default_rng(2))
 
     @property
     def sampled_errors(self) -> tuple[np.ndarray, PointSet]:
@@ -149,7 +147,7 @@ class APosterioriEstimate:
 
     def _singular_field(self) -> str | None:
         """Return a field that a steady nonlinear problem leaves free at the corrected solution."""
-        formulation, problem = self.statement, self.statement.problem
+        formulation, problem = self.formulation, self.formulation.problem
         if not problem.domain.steady or problem.observations or self.second_model:
             return None
         if is_linear(problem):  # which was tested before training

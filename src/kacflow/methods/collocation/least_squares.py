@@ -54,7 +54,7 @@ class NetworkLeastSquares:
 
     Attributes:
         system: A `CollocationSystem`, or anything else with its `values` and `linearise`.
-        probe: The trial function at the system's points.
+        evaluator: The trial function at the system's points.
         prior: (rows, vector), linear rows that follow the system's.
         bounds: (2, vector), the least and the greatest value of each entry.
         rescaling: The derivative (rows, latent values) of the logarithm of each row's scale, and
@@ -63,14 +63,14 @@ class NetworkLeastSquares:
     """
 
     system: Any
-    probe: TrialEvaluator
+    evaluator: TrialEvaluator
     prior: np.ndarray
     bounds: np.ndarray
     rescaling: tuple[np.ndarray, np.ndarray] | None = None
 
     def _split(self, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the network's weights and the latent values."""
-        count = self.probe.network.num_weights
+        count = self.evaluator.network.num_weights
         return vector[:count], vector[count:]
 
     def _row_factors(self, latent: np.ndarray) -> Any:
@@ -83,7 +83,7 @@ class NetworkLeastSquares:
     def _linearise(self, vector: np.ndarray) -> tuple[np.ndarray, Linearisation]:
         """Return all the residuals, and the linearisation of the system's rows."""
         weights, latent = self._split(vector)
-        linear = self.system.linearise(self.probe.jets(weights), latent)
+        linear = self.system.linearise(self.evaluator.jets(weights), latent)
         if self.rescaling is not None:
             factors, d_log_scales = self._row_factors(latent), self.rescaling[0]
             d_unknowns = linear.d_unknowns + linear.values[:, None] * d_log_scales
@@ -98,19 +98,19 @@ class NetworkLeastSquares:
     def residuals(self, weights: np.ndarray) -> np.ndarray:
         """Return the residuals r: the system's rows, then the prior's."""
         network_weights, latent = self._split(weights)
-        values = self.system.values(self.probe.jets(network_weights), latent)
+        values = self.system.values(self.evaluator.jets(network_weights), latent)
         return np.append(self._row_factors(latent) * values, self.prior @ weights)
 
     def jacobian(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return r and its dense Jacobian J, (residuals, vector)."""
         residuals, linear = self._linearise(weights)
-        count = self.probe.network.num_weights
+        count = self.evaluator.network.num_weights
         jacobian = np.zeros((len(residuals), len(weights)))
         jacobian[: len(linear.values), count:] = linear.d_unknowns
         jacobian[len(linear.values) :] = self.prior
         pairs, first = np.flatnonzero(linear.d_jets.any(axis=(1, 2))), 0
         points, d_jets = linear.points[pairs], linear.d_jets[pairs]
-        for chunk in self.probe.pointwise_vjp(weights[:count], points, d_jets):
+        for chunk in self.evaluator.pointwise_vjp(weights[:count], points, d_jets):
             rows = linear.rows[pairs[first : first + len(chunk)]]
             first += len(chunk)
             if (np.diff(rows) == 1).all():  # one point for each row, so a slice will do
@@ -124,8 +124,8 @@ class NetworkLeastSquares:
     def gradient(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return r and Jᵀr, without forming J."""
         residuals, linear = self._linearise(weights)
-        cotangents = np.zeros_like(self.probe.lifts)
+        cotangents = np.zeros_like(self.evaluator.lifts)
         np.add.at(cotangents, linear.points, linear.d_jets * linear.values[linear.rows, None, None])
-        by_weight = self.probe.vjp(self._split(weights)[0], cotangents)
+        by_weight = self.evaluator.vjp(self._split(weights)[0], cotangents)
         by_latent = linear.values @ linear.d_unknowns
         return residuals, np.append(by_weight, by_latent) + (self.prior @ weights) @ self.prior

@@ -10,11 +10,11 @@ from kacflow import limits
 from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
 from kacflow.methods.collocation.compiler import compile_residual
+from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.solvable import check_solvable
 from kacflow.methods.collocation.trainer import CollocationSetup, CollocationTrainer
 from kacflow.methods.collocation.trial.windows import TimeWindow
 from kacflow.methods.collocation.well_posed import check_well_posed
-from kacflow.methods.method import SolutionPlan
 from kacflow.networks.initialisers import INITIALISERS
 from kacflow.networks.mlp import JetNetwork, Mlp
 from kacflow.problem.forms.properties import is_linear

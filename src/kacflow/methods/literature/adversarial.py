@@ -14,6 +14,7 @@ from kacflow.defaults import literature as defaults
 from kacflow.methods.collocation.least_squares import NetworkLeastSquares
 from kacflow.methods.collocation.plan import NETWORK_SETTINGS, dense_network
 from kacflow.methods.collocation.problem import CollocationProblem, collocation_problem
+from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.trial.distances import approximate_distance
 from kacflow.methods.collocation.trial.windows import TimeWindow, choose_windows
 from kacflow.methods.literature.weak.dual_norm import (
@@ -33,7 +34,7 @@ from kacflow.methods.literature.weak.trainer import (
     WeakFormTrainer,
     mesh_index,
 )
-from kacflow.methods.method import SolutionMethod, SolutionPlan
+from kacflow.methods.solutions.method import SolutionMethod
 from kacflow.models.solution import TrialEvaluator
 from kacflow.networks.mlp import Mlp
 from kacflow.problem.language.symbolic import ONE, ZERO

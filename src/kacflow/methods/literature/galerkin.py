@@ -18,6 +18,7 @@ from kacflow.methods.collocation.least_squares import NetworkLeastSquares
 from kacflow.methods.collocation.plan import NETWORK_SETTINGS, dense_network
 from kacflow.methods.collocation.problem import CollocationProblem, collocation_problem
 from kacflow.methods.collocation.residuals import Linearisation
+from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.trial.windows import choose_windows
 from kacflow.methods.literature.ritz import check_energy
 from kacflow.methods.literature.weak.energy import (
@@ -33,7 +34,7 @@ from kacflow.methods.literature.weak.trainer import (
     WeakFormTrainer,
     mesh_index,
 )
-from kacflow.methods.method import SolutionMethod, SolutionPlan
+from kacflow.methods.solutions.method import SolutionMethod
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.problem import Problem
 from kacflow.training.budget import Budget
@@ -113,12 +114,12 @@ class _GalerkinTrainer(WeakFormTrainer):
             penalty = defaults.GALERKIN_DIRICHLET_PENALTY
             squared, summed = energy_rows(form, setup.quadrature(mesh), penalty)
             rows = form.least_squares(squared + summed, setup.window.trial, setup.network)
-            at_lift = rows.system.linearise(rows.probe.lifts, np.zeros(0))
-            rows.probe.lifts = 0 * rows.probe.lifts
+            at_lift = rows.system.linearise(rows.evaluator.lifts, np.zeros(0))
+            rows.evaluator.lifts = 0 * rows.evaluator.lifts
             num_squared = count_rows(squared)
             is_squared = np.arange(len(at_lift.values)) < num_squared
             increments = NetworkLeastSquares(
-                _RowIncrement(at_lift), rows.probe, rows.prior, rows.bounds
+                _RowIncrement(at_lift), rows.evaluator, rows.prior, rows.bounds
             )
             linear_weights = np.where(is_squared, at_lift.values, 1)
             return EnergyLeastSquares(increments, num_squared, linear_weights)

@@ -19,11 +19,10 @@ from kacflow.methods.collocation.compiler import (
     ResidualEvaluator,
     compile_residual,
 )
-from kacflow.methods.method import OperatorMethod, OperatorPlan, OperatorTask
 from kacflow.methods.operators.backbones import build_deeponet
 from kacflow.methods.operators.fit_snapshots import DeepONetLoss, SnapshotData
-from kacflow.methods.operators.regression import check_operator
-from kacflow.methods.operators.supervised import supervised_planner
+from kacflow.methods.operators.method import OperatorMethod, OperatorPlan, OperatorTask
+from kacflow.methods.operators.regression import check_operator, shared_time_data
 from kacflow.methods.operators.training_set import InputPool
 from kacflow.models.deeponet import DeepOnetBackbone
 from kacflow.models.operator import Operator
@@ -238,7 +237,7 @@ def _plan(task: OperatorTask) -> OperatorPlan:
     derivatives = _differentiate_inputs(task, pool, groups)
     data_loss = None
     if task.user_data:
-        solutions = supervised_planner(task).solve_at_shared_times()
+        solutions, _ = shared_time_data(task)
         data_loss = DeepONetLoss(backbone, SnapshotData.from_training_set(solutions, task))
     loss = jax.device_put(
         _PhysicsInformedLoss(backbone, pool, derivatives, groups, data_loss, problem, task.scales)

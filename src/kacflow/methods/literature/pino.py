@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from kacflow.errors import InputError
-from kacflow.methods.method import OperatorMethod, OperatorPlan, OperatorTask
 from kacflow.methods.operators import bootstrap
+from kacflow.methods.operators.method import OperatorMethod, OperatorPlan, OperatorTask
 from kacflow.problem.forms.semilinear import semilinear_forms
 from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import discretise

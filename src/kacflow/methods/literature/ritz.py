@@ -5,6 +5,7 @@ import numpy as np
 from kacflow.defaults import literature as defaults
 from kacflow.methods.collocation.plan import NETWORK_SETTINGS, dense_network
 from kacflow.methods.collocation.problem import CollocationProblem, collocation_problem
+from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.trial.windows import choose_windows
 from kacflow.methods.literature.weak.energy import (
     EnergyLeastSquares,
@@ -19,7 +20,7 @@ from kacflow.methods.literature.weak.trainer import (
     WeakFormTrainer,
     mesh_index,
 )
-from kacflow.methods.method import SolutionMethod, SolutionPlan
+from kacflow.methods.solutions.method import SolutionMethod
 from kacflow.problem.problem import Problem
 from kacflow.training.budget import Budget
 

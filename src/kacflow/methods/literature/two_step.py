@@ -12,10 +12,10 @@ from jax import Array
 from kacflow.defaults import literature as defaults
 from kacflow.devices import shard_batch
 from kacflow.methods.literature.physics_informed import check_trunk, preview
-from kacflow.methods.method import OperatorMethod, OperatorPlan, OperatorTask
 from kacflow.methods.operators.backbones import build_deeponet
 from kacflow.methods.operators.fit_snapshots import SnapshotData
-from kacflow.methods.operators.supervised import supervised_planner
+from kacflow.methods.operators.method import OperatorMethod, OperatorPlan, OperatorTask
+from kacflow.methods.operators.regression import shared_time_data
 from kacflow.models.deeponet import DeepOnetBackbone
 from kacflow.models.operator import Operator
 from kacflow.networks.deeponet import DeepOnet, ResidualMlp
@@ -158,14 +158,13 @@ class _TwoStepTrainer(Trainer):
 
 
 def _plan(task: OperatorTask) -> OperatorPlan:
-    planner = supervised_planner(task)
     backbone, choices = build_deeponet(task)
-    data = planner.solve_at_shared_times()
+    data, summary = shared_time_data(task)
     trainer = jax.device_put(_TwoStepTrainer(backbone, SnapshotData.from_training_set(data, task)))
     return OperatorPlan(
         Operator(trainer.backbone, task.scales, task.pilot.shape),
         trainer,
-        preview(task) | choices | planner.data_summary(data),
+        preview(task) | choices | summary,
     )
 
 

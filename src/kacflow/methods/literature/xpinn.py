@@ -13,8 +13,9 @@ from kacflow.defaults import literature as defaults
 from kacflow.errors import InputError
 from kacflow.methods.collocation import plan as collocation
 from kacflow.methods.collocation.problem import CollocationProblem
+from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.trial.windows import choose_windows
-from kacflow.methods.method import SolutionMethod, SolutionPlan
+from kacflow.methods.solutions.method import SolutionMethod
 from kacflow.networks.subdomains import SubdomainNetwork
 from kacflow.problem.forms.properties import static_level_sets
 from kacflow.problem.forms.strong import residual

@@ -9,7 +9,7 @@ import numpy as np
 from kacflow.data.pilot import PilotStudy
 from kacflow.defaults import networks as defaults
 from kacflow.errors import InputError
-from kacflow.methods.method import OperatorTask
+from kacflow.methods.operators.method import OperatorTask
 from kacflow.methods.operators.rollout import (
     choose_auxiliary_inputs,
     choose_displacements,

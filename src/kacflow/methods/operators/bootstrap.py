@@ -13,9 +13,9 @@ from jax import Array
 from kacflow.defaults import particles as defaults
 from kacflow.devices import device_batch_size, shard_batch
 from kacflow.errors import InputError
-from kacflow.methods.method import OperatorPlan, OperatorTask
 from kacflow.methods.operators.backbones import BACKBONES, build_deeponet, build_rollout
 from kacflow.methods.operators.feynman_kac import check_form
+from kacflow.methods.operators.method import OperatorPlan, OperatorTask
 from kacflow.methods.operators.regression import check_operator
 from kacflow.methods.operators.rollout import choose_schedule
 from kacflow.methods.operators.training_set import InputPool

@@ -19,8 +19,8 @@ from sympy import Expr
 
 from kacflow.defaults import particles as defaults
 from kacflow.errors import InputError
-from kacflow.methods.method import OperatorMethod, OperatorPlan, OperatorTask
 from kacflow.methods.operators import bootstrap
+from kacflow.methods.operators.method import OperatorMethod, OperatorPlan, OperatorTask
 from kacflow.networks.layers import Weights
 from kacflow.problem.forms.conditions import BoundaryCondition, DirichletBC, boundary_conditions
 from kacflow.problem.forms.flux import flux_forms

@@ -157,7 +157,9 @@ def _probe_network(
     outputs = fit_reduced.fit_solution_pod(pilot, TrainingSet.from_dataset(probe, task))
     if outputs.truncation_error > defaults.SOLUTION_TRUNCATION_FACTOR * max_error:
         return NetworkChoice("fno", f"{outputs.describe_loss()} of the solutions")
-    reason = f"{len(inputs.modes)} modes hold the inputs, and {len(outputs.modes)} the solutions"
+    rank = len(inputs.modes)
+    hold = "mode holds" if rank == 1 else "modes hold"
+    reason = f"{rank} {hold} the inputs, and {len(outputs.modes)} the solutions"
     return NetworkChoice("reduced", reason, probe)
 
 

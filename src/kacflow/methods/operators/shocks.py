@@ -9,8 +9,8 @@ from sympy import Expr
 from kacflow.data.pilot import PilotStudy
 from kacflow.defaults import networks as defaults
 from kacflow.errors import InputError
-from kacflow.methods.method import OperatorTask
 from kacflow.methods.operators.backbones import build_network, count_network_inputs
+from kacflow.methods.operators.method import OperatorTask
 from kacflow.methods.operators.rollout import (
     RolloutSchedule,
     choose_auxiliary_inputs,

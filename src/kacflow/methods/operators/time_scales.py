@@ -7,8 +7,9 @@ import numpy as np
 from sympy import Expr
 
 from kacflow.data.pilot import PilotStudy
-from kacflow.data.times import MAX_SWITCHES, time_weights
+from kacflow.data.times import time_weights
 from kacflow.defaults import networks as defaults
+from kacflow.defaults import pilot as pilot_defaults
 from kacflow.inputs.events import input_events
 from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.models.scales import Scales
@@ -58,7 +59,7 @@ def event_time_maps(pilot: PilotStudy, scales: Scales) -> tuple[tuple[float, ...
         return ()
     inputs = pilot.sample(16 + 2 * len(problem.scalar_inputs), np.random.default_rng(0))
     events = input_events(inputs, Interval(span.low - span.length, span.high + span.length))
-    if len(set(map(len, events))) > 1 or len(events[0]) > MAX_SWITCHES:
+    if len(set(map(len, events))) > 1 or len(events[0]) > pilot_defaults.MAX_SWITCHES:
         return ()
     numbers = np.c_[np.ones(inputs.count), scales.encode_parameters(inputs.numbers())]
     times = scales.encode_times(np.array(events))

@@ -5,10 +5,11 @@ import numpy as np
 from kacflow.errors import InputError
 from kacflow.methods.collocation import plan as collocation
 from kacflow.methods.collocation.problem import CollocationProblem
+from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.trial.divergence_free import solenoidal_network, velocity_fields
 from kacflow.methods.collocation.trial.windows import choose_windows
-from kacflow.methods.method import SolutionMethod, SolutionPlan
 from kacflow.methods.solutions import separable
+from kacflow.methods.solutions.method import SolutionMethod
 from kacflow.problem.problem import Problem
 from kacflow.training.budget import Budget
 

@@ -5,7 +5,7 @@ The loss multiplies two such estimates of the residual, so that their noise adds
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -23,7 +23,8 @@ from kacflow.methods.collocation.compiler import (
     compile_residual,
     zero_nonfinite,
 )
-from kacflow.methods.method import Method
+from kacflow.methods.context import TrainingContext
+from kacflow.methods.method import Method, Plan
 from kacflow.models.solution import TimeWindowedSolution, TrialFunction
 from kacflow.models.unknowns import UnknownsLayout
 from kacflow.networks.initialisers import FeatureStatistics, frequency_init
@@ -214,4 +215,17 @@ def _check(problem: Problem) -> None:
     HypercubeProblem.from_problem(problem, np.random.default_rng(0))
 
 
-SAMPLED_DIMENSIONS = Method("sampled-dimensions", ("mlp",), ("depth",), 0.01, _check)
+@dataclass(frozen=True)
+class HypercubeMethod(Method):
+    """A PINN whose steps sample a few dimensions. No classical solver applies to it."""
+
+    estimator: ClassVar[str] = "monte-carlo"
+
+    def make_plan(self, context: TrainingContext) -> Plan[HypercubeProblem]:
+        """Scale the problem to [-1, 1]^d, and build its network."""
+        cube = HypercubeProblem.from_problem(context.problem, context.rng("scales"))
+        choices = {"network": "mlp", "weights": cube.network.num_weights, "optimiser": "soap"}
+        return Plan(hypercube_trainer(cube, context.rng("method")), cube, choices)
+
+
+SAMPLED_DIMENSIONS = HypercubeMethod("sampled-dimensions", ("mlp",), ("depth",), 0.01, _check)

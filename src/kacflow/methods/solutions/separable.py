@@ -28,8 +28,8 @@ from kacflow.methods.collocation.problem import (
     CollocationProblem,
     ResidualTerm,
 )
+from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.trial.windows import TimeWindow, choose_windows
-from kacflow.methods.method import SolutionPlan
 from kacflow.networks.jets import MultiIndex, MultiIndexSet
 from kacflow.networks.mlp import Mlp
 from kacflow.networks.separable import SeparableNetwork

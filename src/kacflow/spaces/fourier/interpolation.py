@@ -9,7 +9,7 @@ import numpy as np
 from scipy import fft
 
 from kacflow.geometry.base import COORDINATE_RTOL
-from kacflow.spaces.grid import Shape
+from kacflow.spaces.grid import Shape, fast_fft_size
 
 _CHUNK_VALUES = 2**22  # the most interpolation weights to hold at once
 
@@ -116,11 +116,6 @@ def resolving_shape(values: np.ndarray, ndim: int, rtol: float) -> Shape:
         modes = int((tail_energy > allowed[..., None]).sum(axis=-1).max())
         sizes.append(max(1, min(values.shape[axis], 2 * modes)))
     return tuple(sizes)
-
-
-def fast_fft_size(min_size: float) -> int:
-    """Return the next even size whose FFT is quick."""
-    return 2 * int(fft.next_fast_len(math.ceil(min_size / 2), real=True))
 
 
 def fast_fft_shape(shape: Shape, max_points: float, min_size: int = 8) -> Shape:

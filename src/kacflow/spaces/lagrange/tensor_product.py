@@ -15,8 +15,7 @@ from kacflow.problem.language.symbolic import names_in
 from kacflow.spaces.discretisation import Discretisation, MeshLayout
 from kacflow.spaces.elements import FiniteElements
 from kacflow.spaces.field import Field
-from kacflow.spaces.fourier import interpolation
-from kacflow.spaces.grid import Shape, max_shape
+from kacflow.spaces.grid import Shape, fast_fft_size, max_shape
 from kacflow.spaces.lagrange.discretisation import (
     LagrangeDiscretisation,
     apply_sparse,
@@ -43,7 +42,7 @@ class IntervalMesh:
     def fit_size(self, size: float) -> int:
         """Return a valid size at least this large: two nodes a cell, and one at a far boundary."""
         min_size = max(size - (not self.periodic), 2 * defaults.MIN_CELLS * (len(self.breaks) - 1))
-        return interpolation.fast_fft_size(min_size) + (not self.periodic)
+        return fast_fft_size(min_size) + (not self.periodic)
 
     def cell_edges(self, size: int) -> np.ndarray:
         """Return (cells + 1,) edges. A thin segment gets more than its proportion of cells."""

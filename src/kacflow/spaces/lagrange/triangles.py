@@ -199,9 +199,13 @@ class TriangleDiscretisation(LagrangeDiscretisation):
         matrix = _transfer_matrix(self._mesh(values.shape[-1:]), self._mesh(shape))
         return apply_sparse(matrix, values)
 
+    def interpolation_matrix(self, shape: Shape, points: Points) -> sparse.csr_array:
+        """Return the matrix (points, nodes) that evaluates a function of this level."""
+        return _transfer_matrix(self._mesh(shape), points)
+
     def interpolate(self, values: np.ndarray, points: Points) -> np.ndarray:
         """Evaluate each cell's polynomial. A point just outside takes the nearest cell's."""
-        flat = apply_sparse(_transfer_matrix(self._mesh(values.shape[-1:]), points), values)
+        flat = apply_sparse(self.interpolation_matrix(values.shape[-1:], points), values)
         return flat.reshape(*values.shape[:-1], *points.shape)
 
     def second_differences(self, values: np.ndarray) -> np.ndarray:

@@ -13,9 +13,9 @@ import numpy as np
 from kacflow.defaults import literature as defaults
 from kacflow.methods.collocation.evidence import Hyperparameters, SolutionFit
 from kacflow.methods.collocation.plan import check_jacobian_size
+from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.trial.windows import TimeWindow
 from kacflow.methods.literature.weak.scaled_form import ScaledWeakForm, WeakQuadrature
-from kacflow.methods.method import SolutionPlan
 from kacflow.networks.mlp import Mlp
 from kacflow.training.least_squares import LeastSquares, LevenbergMarquardt
 from kacflow.training.trainer import HostTrainer

@@ -43,16 +43,16 @@ class LatentDecoder:
         return Field(self.space, xp.asarray(values))
 
     def point_writer(
-        self, points: Points, frames: int
+        self, points: Points, snapshots: int
     ) -> Callable[[np.ndarray, np.ndarray], object]:
         """Return `write(latent, out)`, which puts the fields at these points into `out`.
 
-        `out` is contiguous, and (N, times, fields, *points.shape). `frames` is about how many
+        `out` is contiguous, and (N, times, fields, *points.shape). `snapshots` is about how many
         snapshots will be written in all. If they outnumber the modes, it is quicker to interpolate
         the modes, and then each call is one matrix product.
         """
         modes, scales, ndim = self._modes, self.operator.scales, self.discretisation.ndim
-        if modes is None or frames < len(modes):
+        if modes is None or snapshots < len(modes):
             return lambda latent, out: np.copyto(out, self.field(latent).at(points))
         shift = scales.decode(np.zeros_like(modes[:1]), ndim)
         basis = np.vstack([scales.decode(modes, ndim, shifted=False), shift])
