@@ -48,7 +48,10 @@ def network(model, given, times):
 
     def answer():
         write(
-            model.operator.predict_latent(inputs.channels(shape), inputs.numbers(), times), values
+            model.operator.predict_latent(
+                inputs.channels(shape), inputs.scalar_parameters(), times
+            ),
+            values,
         )
 
     return quickest(answer, 20)[0] / 128, values[: given.inputs.count]

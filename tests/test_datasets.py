@@ -10,9 +10,11 @@ from kacflow.data.dataset import SolvedBatch
 from kacflow.data.generate import SampleQuota, collect_dataset, solve_family, solve_stably
 from kacflow.data.pilot import Deadlines, run_pilot_study
 from kacflow.data.times import graded_times, time_weights
+from kacflow.inputs.batch import Inputs
 from kacflow.methods.operators.fit_reduced import PODBasis
 from kacflow.methods.operators.training_set import snapshot_norms
 from kacflow.problem.domain import Interval
+from kacflow.solvers.solver import Resolution, Solver
 
 SINES = {"random": "sines", "modes": 2}
 
@@ -72,12 +74,25 @@ def test_a_deadline_cuts_a_dataset_to_its_minimum(pilot):
     assert collect_dataset(batches, tuned).count == 8
 
 
-def test_a_sample_that_is_rougher_than_the_pilots_is_still_solved(pilot):
-    tuned = pilot.tune(pilot.solver.scheme, 1e-4, np.inf)
-    inputs = pilot.inputs.with_channels(100 * pilot.inputs.channels(pilot.shape))
-    values = solve_stably(pilot, tuned, inputs, pilot.times)
-    solution = pilot.reference.solution.resize(tuned.resolution.shape).with_coefficients(values)
-    assert true_error(SolvedBatch(inputs, pilot.times, solution)).max() < 200 * tuned.error.max()
+def test_a_sample_that_is_unstable_at_the_tuned_steps_gets_more(monkeypatch):
+    """Cole and Hopf: u = -2·nu·phi_x/phi, where phi solves the heat equation."""
+    nu, sine = 0.1, "a*sin(2*pi*x)"
+    parameters = {"a": {"random": "uniform", "low": 0.01, "high": 0.02}}
+    problem = periodic(f"u_t + u*u_x = {nu}*u_xx", sine, parameters=parameters)
+    pilot = run_pilot_study(problem, 10, None, np.random.default_rng(0), Deadlines())
+    tuned = replace(pilot.tune(pilot.solver.scheme, 0.1, np.inf), resolution=Resolution((64,), 2))
+    marches, march = [], Solver.march
+    monkeypatch.setattr(Solver, "march", lambda *words: marches.append(1) or march(*words))
+    inputs = Inputs(problem, 1, {"a": np.array([4.0])})
+    values = solve_stably(pilot, tuned, inputs, np.array([0.25]))
+    spectrum, k = (
+        np.fft.rfft(np.exp(4 * np.cos(TAU * even(64)) / (2 * nu * TAU))),
+        TAU * np.arange(33),
+    )
+    spectrum *= np.exp(-nu * k**2 * 0.25)
+    exact = -2 * nu * np.fft.irfft(1j * k * spectrum) / np.fft.irfft(spectrum)
+    assert len(marches) > 1
+    assert rms(values[0, 0, 0] - exact) < 0.05 * rms(exact)
 
 
 def test_packing_keeps_a_microkelvin_beside_300_kelvin(pilot):

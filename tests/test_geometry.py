@@ -104,7 +104,7 @@ def around(case, count=2000):
 
 
 def boundary(case, count=300):
-    return case.geometry.sample_boundary(count, np.random.default_rng(1))
+    return case.geometry.sample_boundary(case.bounds, count, np.random.default_rng(1))
 
 
 def away_from_corners(case, count=300):
@@ -229,3 +229,11 @@ def test_a_hole_may_cut_into_the_outline():
         for name in ("notch", "x_max")
     }
     assert lengths == pytest.approx({"notch": np.pi / 2, "x_max": 2}, rel=1e-5)
+
+
+def test_an_axis_of_symmetry_has_a_normal_and_a_periodic_side_has_none():
+    box = Box(
+        ("x", "y"), np.array([[0.0, 1], [0, 1]]), frozenset({"x_min", "y_min", "y_max"}), True
+    )
+    normals = box.normals_at(np.array([[0, 0.5], [0.5, 0]]))
+    np.testing.assert_array_equal(normals, [[-1, 0], [np.nan, np.nan]])

@@ -142,7 +142,7 @@ def test_rows_pick_samples_and_a_lone_input_serves_them_all():
     problem = periodic("u_t = a*u_xx", GAUSSIAN, parameters={"a": UNIFORM})
     arrays = {"x": even(16), "u": np.sin(TAU * even(16)), "a": [0.2, 0.3, 0.4]}
     inputs = resample_inputs(problem, arrays, rows=np.array([2, 0])).inputs
-    np.testing.assert_array_equal(inputs.numbers(), [[0.4], [0.2]])
+    np.testing.assert_array_equal(inputs.scalar_parameters(), [[0.4], [0.2]])
     np.testing.assert_array_equal(inputs.values["u"], [arrays["u"]] * 2)
 
 

@@ -46,8 +46,8 @@ class ToyMethod(Method):
 
 
 class ToyEstimator(ErrorEstimator):
-    def start(self, plan):
-        self.truth = plan.subject
+    def make_validator(self, plan):
+        self.truth = plan.untrained
         return self
 
     def validate(self, model):
@@ -64,7 +64,11 @@ class ToyEstimator(ErrorEstimator):
         sizes = dict.fromkeys(("error", "relative_error", "max_error", "relative_l2"), error)
         evidence = PointErrors(error, error)
         return ErrorReport(
-            parts={}, tolerance_met=False, evidence=evidence, details={"check": "toy"}, **sizes
+            components={},
+            tolerance_met=False,
+            plot_data=evidence,
+            details={"check": "toy"},
+            **sizes,
         )
 
 
@@ -101,8 +105,8 @@ def test_no_two_sets_share_a_sample_and_validation_never_sees_calibration(monkey
         HEAT.with_changes({"training.tolerance": "1%", "training.steps": 1}), 0
     )
     estimator = ConformalEstimator(setup)
-    estimator.prepare()
-    validator = estimator.start(setup.method.make_plan(setup))
+    estimator.make_reference_data()
+    validator = estimator.make_validator(setup.method.make_plan(setup))
     sets = training, [validator.pilot.solved], validator.validation, estimator.calibration.batches
     counts = [sum(batch.inputs.count for batch in batches) for batches in sets]
     assert min(counts) >= 16
@@ -128,7 +132,7 @@ def test_a_budget_that_the_solves_use_up_is_refused():
 def test_a_report_of_too_few_samples_states_nothing():
     ones = dict.fromkeys(("error", "max_error", "relative_l2"), np.ones(1))
     report = ErrorReport(
-        parts={}, relative_error=np.array([np.nan]), tolerance_met=True, evidence=None, **ones
+        components={}, relative_error=np.array([np.nan]), tolerance_met=True, plot_data=None, **ones
     )
     problem = HEAT.with_changes({"training.tolerance": "1%"})
     assert report.to_result(problem) == {

@@ -113,6 +113,12 @@ def own(tmp_path):
     return problem
 
 
+def test_a_run_is_not_resumed_on_other_solutions(own, tmp_path):
+    kacflow.train(own(40), tmp_path / "run", steps=1)
+    with pytest.raises(InputError, match="different content of training"):
+        kacflow.train(own(45), tmp_path / "run", steps=2, resume=True)
+
+
 @pytest.mark.parametrize(("count", "verified"), [(300, True), (40, False)])
 def test_the_users_own_solutions_train_it_and_too_few_leave_it_unverified(own, count, verified):
     model = kacflow.train(own(count), steps=300)

@@ -204,3 +204,18 @@ def test_an_output_of_one_solution_may_use_its_unknowns():
         np.testing.assert_allclose(found["a"], model.result["unknowns"]["q"]["value"], rtol=1e-9)
         np.testing.assert_allclose(found["b"], source(x), rtol=1e-9)
         np.testing.assert_allclose(found["c"], central_difference(source, x), rtol=1e-5)
+
+
+def test_an_output_with_no_finite_derivative_spoils_no_other_gradient():
+    outputs = {"root": "where(u > 0, sqrt(u), 0)", "level": "mean(u)"}
+    plain, model = (with_changes("1-operator", {"outputs": each}) for each in ({}, outputs))
+    start = np.sin(2 * np.pi * model.coordinates["x"]) / 2
+
+    def gradient(model, name):
+        return jax.grad(lambda u: (model({"u": u}, 0.5)[name] ** 2).sum())(start)
+
+    np.testing.assert_allclose(gradient(model, "u"), gradient(plain, "u"), atol=1e-6)
+    assert np.isfinite(gradient(model, "level")).all()
+    assert set(model({"u": start}, 0.5, outputs=False)) == {"u"}
+    programs = (jax.jit(lambda u, m=m: m({"u": u}, 0.5)["u"]).lower(start) for m in (plain, model))
+    assert len({program.as_text().count("sqrt") for program in programs}) == 1

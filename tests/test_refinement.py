@@ -26,7 +26,7 @@ TIMES = np.array([1.0])
 class Euler(Scheme):
     """Euler's method for u' = -u, with an error in space and failures that a test chooses."""
 
-    name, order, compiles = "euler", 1, False
+    name, order, is_spectral, pads_batches = "euler", 1, False, False
 
     def __init__(self, space_error=lambda points: 0, min_steps=0, max_steps=np.inf):
         self.space_error, self.min_steps, self.max_steps = space_error, min_steps, max_steps

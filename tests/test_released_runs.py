@@ -8,10 +8,11 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from problems import decaying_sines, even, rms
+from problems import SQUARE, decaying_sines, even, rms, walled
 from released_runs import RUNS, answers, read_golden
 
 import kacflow
+from kacflow.methods.collocation.problem import CollocationProblem
 from kacflow.runs import checkpoint
 from kacflow.runs.folder import FORMAT_VERSION
 
@@ -73,3 +74,11 @@ def test_one_solution_of_version_1_solves_its_equation():
     np.testing.assert_allclose(
         model.predict({"x": even(9)})["u"], even(9) + np.sin(3 * np.pi * even(9)), atol=1e-2
     )
+
+
+def test_a_box_has_the_scales_that_released_checkpoints_were_trained_under():
+    """They are not stored, and are measured again at random points of the boundary."""
+    problem = walled("u_t = u_xx + u_yy", "u = exp(x + t)*(1 + y)", "exp(x)*(1 + y)", SQUARE)
+    scales = CollocationProblem(problem).scales
+    found = [*scales.shifts, *scales.amplitudes, scales.wavenumbers[0]]
+    assert found == pytest.approx([3.593804335809295, 6.37457307406971, 3.4991486475996174], 1e-12)

@@ -119,6 +119,14 @@ def test_one_solution_keeps_its_classical_solve_and_overwriting_removes_the_rest
     assert kacflow.train(rod, run, steps=1, resume=True).result["error"] == first["error"]
 
 
+def test_a_classical_check_that_ran_out_of_time_is_tried_again(tmp_path, monkeypatch):
+    rod = walled("u_xx = -exp(x)", "u = 0", training={"width": 4, "depth": 2, "points": 64})
+    with monkeypatch.context() as patch:
+        patch.setattr("kacflow.estimators.solutions.validator.solve_classically", lambda *_: None)
+        kacflow.train(rod, tmp_path / "run", steps=1)
+    assert "fem" in kacflow.train(rod, tmp_path / "run", steps=1, resume=True).result["check"]
+
+
 def test_a_run_of_format_1_solves_again_and_then_keeps_its_solves(tmp_path, forbid_solves):
     run = shutil.copytree(RUNS / "1-operator", tmp_path / "run")
     steps = kacflow.load(run).result["steps"]

@@ -1,4 +1,4 @@
-"""From an error estimator's evidence to the figures of the run's report."""
+"""From an error estimator's plot data to the figures of the run's report."""
 
 from collections.abc import Callable
 from functools import partial, singledispatch
@@ -22,45 +22,41 @@ DrawFigures = Callable[[], ReportFigures]
 
 
 @singledispatch
-def prepare_figures(evidence: object, problem: Problem, result: dict[str, Any]) -> DrawFigures:
-    """Return a function that draws an `ErrorReport`'s evidence, and holds no more than it needs.
+def prepare_figures(data: object, problem: Problem, result: dict[str, Any]) -> DrawFigures:
+    """Return a function that draws `ErrorReport.plot_data`, and holds no more than it needs.
 
     Drawing is slow, so it is left until the run is saved.
     """
-    raise TypeError(f"There are no figures for {type(evidence).__name__}.")
+    raise TypeError(f"There are no figures for {type(data).__name__}.")
 
 
 @prepare_figures.register
-def _solution(
-    evidence: APosterioriEstimate, problem: Problem, result: dict[str, Any]
-) -> DrawFigures:
-    return partial(solution_figures, evidence, result)
+def _solution(data: APosterioriEstimate, problem: Problem, result: dict[str, Any]) -> DrawFigures:
+    return partial(solution_figures, data, result)
 
 
 @prepare_figures.register
-def _points(evidence: PointErrors, problem: Problem, result: dict[str, Any]) -> DrawFigures:
-    return partial(scatter_figures, problem.fields[0], *evidence, result["check"])
+def _points(data: PointErrors, problem: Problem, result: dict[str, Any]) -> DrawFigures:
+    return partial(scatter_figures, problem.fields[0], *data, result["check"])
 
 
 @prepare_figures.register
-def _operator(
-    evidence: CalibratedOperator, problem: Problem, result: dict[str, Any]
-) -> DrawFigures:
-    metrics = evidence.metrics
-    varies = np.isfinite(metrics.relative_error(evidence.zero_fields))
+def _operator(data: CalibratedOperator, problem: Problem, result: dict[str, Any]) -> DrawFigures:
+    metrics = data.metrics
+    varies = np.isfinite(metrics.relative_error(data.zero_fields))
     ranked = np.argsort(np.sum(metrics.error / metrics.typical_variation(), (1, 2), where=varies))
-    median, worst = (_held_out_sample(evidence, int(ranked[i])) for i in (len(ranked) // 2, -1))
+    median, worst = (_held_out_sample(data, int(ranked[i])) for i in (len(ranked) // 2, -1))
     return partial(operator_figures, problem, median, worst, metrics)
 
 
-def _held_out_sample(evidence: CalibratedOperator, sample: int) -> HeldOutSample:
-    operator, batches = evidence.operator, evidence.calibration.batches
+def _held_out_sample(data: CalibratedOperator, sample: int) -> HeldOutSample:
+    operator, batches = data.operator, data.calibration.batches
     index, row = divmod(sample, batches[0].inputs.count)
     batch = batches[index]
     decoder = LatentDecoder(operator, batch.inputs.discretisation)
     resampled = ResampledInputs(batch.inputs, None, *np.zeros((2, batch.inputs.count)))
     latent = predict_latent(operator, batch)
     encoded = EncodedInputs.from_inputs(operator, batch.inputs)
-    stated = evidence.error_model.estimate(decoder, encoded, resampled, batch.times, latent)
-    prediction, error = decoder.field(latent)[row], evidence.metrics.error[sample]
+    stated = data.error_model.estimate(decoder, encoded, resampled, batch.times, latent)
+    prediction, error = decoder.field(latent)[row], data.metrics.error[sample]
     return HeldOutSample(batch.times, prediction, batch.solution[row], error, stated[row])

@@ -13,7 +13,7 @@ import numpy as np
 
 from kacflow.api.figures import DrawFigures, prepare_figures
 from kacflow.api.setup import TrainingSetup
-from kacflow.defaults import pilot as defaults
+from kacflow.defaults import training as defaults
 from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport
 from kacflow.methods.method import Plan
@@ -56,9 +56,9 @@ def run_job(
         progress: It is told of each activity and each validation.
     """
     problem, budget = setup.problem, setup.budget
-    estimator.prepare()
+    estimator.make_reference_data()
     plan = setup.method.make_plan(setup)
-    validator = estimator.start(plan)
+    validator = estimator.make_validator(plan)
 
     def report_progress(steps: int, error: float | None) -> None:
         progress(Progress("training", budget, steps, error))
@@ -78,10 +78,10 @@ def run_job(
         result |= {"steps": last.steps, "resumed_from_step": first.steps}
         if failure := report.failure or _fit_failure(problem, report):
             result["failure"] = f"{failure} {_failure_advice(setup, last.steps, status)}"
-        draw = prepare_figures(report.evidence, problem, result)
+        draw = prepare_figures(report.plot_data, problem, result)
         result["seconds"] = round(time.monotonic() - budget.start_time, 1)
         views = cache(partial(_render_views, problem, result, draw))
-        run = folder.Run(problem, report.parts, result, views)
+        run = folder.Run(problem, report.components, result, views)
         if writer:
             writer.save_run(run)
     return run

@@ -24,4 +24,4 @@ def load(run: str | Path) -> Model | OneSolution:
 
 def as_model(run: folder.Run) -> Model | OneSolution:
     """Wrap a run's contents in the class through which users hold it."""
-    return OneSolution(run) if "solution" in run.parts else Model(run)
+    return OneSolution(run) if "solution" in run.components else Model(run)

@@ -54,7 +54,7 @@ class Model(TrainedModel):
 
     def __init__(self, run: folder.Run) -> None:
         super().__init__(run)
-        self.operator: Operator = jax.device_put(run.parts["operator"])
+        self.operator: Operator = jax.device_put(run.components["operator"])
         self._float32_decoder = LatentDecoder(self.operator, discretise(run.problem))
         self._nodes = self._float32_decoder.space.points
         self._functions: dict[object, ModelFunction] = {}
@@ -75,13 +75,19 @@ class Model(TrainedModel):
         return min(self.result["error_share"][field] or math.inf for field in self.problem.fields)
 
     def __call__(
-        self, inputs: Mapping[str, Any], t: Any = None, *, at: ArraySource | None = None
+        self,
+        inputs: Mapping[str, Any],
+        t: Any = None,
+        *,
+        at: ArraySource | None = None,
+        outputs: bool = True,
     ) -> dict[str, Array]:
         """Evaluate the fields and the outputs for one input, as a pure JAX function.
 
         It works under `jax.jit`, `vmap` and `grad`, and is differentiable in every input and in
         `t`. It works in float32, or in float64 throughout under `jax.enable_x64(True)`. It states
-        no error, and does not check that the input is like the family: `predict` does both.
+        no error, and does not check that the input is like the family: `predict` does both. A
+        threshold, or the position of a jump, has a zero derivative.
 
         Args:
             inputs: One value of each random input, by name, in physical units: a number, or a
@@ -92,6 +98,7 @@ class Model(TrainedModel):
             at: Scattered points: a vector for each axis, by name, or a file of them. They are
                 constants, so they cannot be traced or differentiated. The default is
                 `model.coordinates`.
+            outputs: False leaves the outputs out. Under `jax.jit`, unused ones cost nothing anyway.
 
         Returns:
             Each field and each of the problem's `[outputs]`, by name, in physical units. A field
@@ -109,13 +116,14 @@ class Model(TrainedModel):
             raise InputError("Give a time t, unless the problem is steady.")
         times = jnp.asarray(problem.domain.time.high if t is None else t, float)
         points = as_points(at, problem.domain, Hints()) or self._nodes
-        values = self._function_at(points, times.dtype == np.float64)(traced, times.ravel())
+        function = self._function_at(points, times.dtype == np.float64)
+        arrays = function(traced, times.ravel(), outputs)
         results = {}
-        for index, name in enumerate(problem.result_names):
+        for name, values in zip(problem.result_names, arrays, strict=False):
             if name in problem.fields or varies_in_space(problem.outputs[name], problem.domain):
-                results[name] = values[:, index].reshape(*times.shape, *points.shape)
+                results[name] = values.reshape(*times.shape, *points.shape)
             else:
-                results[name] = values[:, index, *[0] * len(points.shape)].reshape(times.shape)
+                results[name] = values[:, *[0] * len(points.shape)].reshape(times.shape)
         return results
 
     def predict(
@@ -191,7 +199,7 @@ class Model(TrainedModel):
         predictor = Predictor(
             problem,
             self._decoder(float64=samples.count <= defaults.MAX_FLOAT64_INPUTS),
-            self._run.parts["error_model"],
+            self._run.components["error_model"],
             self.relative_error,
             as_times(times, problem),
             points,

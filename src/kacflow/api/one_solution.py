@@ -106,7 +106,7 @@ class OneSolution(TrainedModel):
 
     @property
     def _network(self) -> TimeWindowedSolution:
-        return self._run.parts["solution"]
+        return self._run.components["solution"]
 
     @cached_property
     def _outputs(self) -> SolutionOutputs:

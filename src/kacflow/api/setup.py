@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from kacflow.defaults import pilot as defaults
-from kacflow.defaults import training as training_defaults
+from kacflow.defaults import training as defaults
 from kacflow.methods import select_method
 from kacflow.methods.context import TrainingContext
 from kacflow.methods.method import Method
@@ -34,7 +33,7 @@ class TrainingSetup(TrainingContext):
         step_seconds = method.step_seconds
         if settings.optimiser not in (None, "levenberg-marquardt"):
             step_seconds /= defaults.GRADIENT_STEPS_PER_LM_STEP
-        seconds = settings.seconds or training_defaults.SECONDS
+        seconds = settings.seconds or defaults.SECONDS
         work_budget = resumed.work_budget if resumed else None
         rtol = settings.tolerance.relative if settings.tolerance else None
         return cls(

@@ -1,4 +1,4 @@
-"""What every trained model has."""
+"""The base class of `Model` and `OneSolution`."""
 
 from pathlib import Path
 from typing import Any

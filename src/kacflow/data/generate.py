@@ -85,7 +85,7 @@ def solve_stably(
             roughness = solution.second_differences().rms()
             unchanged = np.abs(roughness / previous - 1) < defaults.ROUGHNESS_RTOL
             stable = (roughness <= max_roughness) | unchanged
-        if stable.all() or (not solver.scheme.compiles and np.isfinite(roughness).all()):
+        if stable.all() or (not solver.scheme.is_spectral and np.isfinite(roughness).all()):
             return solution.coefficients
         resolution = replace(resolution, steps=2 * resolution.steps)
         previous = roughness

@@ -163,7 +163,7 @@ class PilotStudy:
         shape = self.discretisation.fit_shape(
             max_shape(self.shape, solver.features.shape), limits.GRID_POINTS
         )
-        steps = solver.min_steps(self.times) // (1 if solver.scheme.compiles else 2)
+        steps = solver.min_steps(self.times) // (1 if solver.scheme.is_spectral else 2)
         tuned = attempt(Resolution(shape, steps))
         while not tuned.stable:
             if tuned.resolution.steps < 2 * finest.steps:
@@ -202,7 +202,7 @@ class PilotStudy:
 
     @property
     def _reference_error(self) -> np.ndarray:
-        """The finest solve's likely error. What it states is that of a coarser one."""
+        """The finest solve's error, scaled down from the stated one, which is a coarser level's."""
         safety_factor = self.solver.scheme.safety_factor(self.problem)
         return self.reference.error / (defaults.REFINEMENT_GAIN * safety_factor)
 

@@ -1,4 +1,4 @@
-"""The solves that surround training: the pilot study, calibration and validation.
+"""The work around training: the pilot study, calibration, validation, and the time left for it.
 
 A relative error is a fraction of how the fields vary. A budget fraction is of the work budget,
 in nominal seconds, unless it is called a deadline, which is a fraction of `--seconds` on the clock.
@@ -135,9 +135,3 @@ OUTPUT_SECONDS = {1: 0.05, 2: 0.25, 3: 1.0, 4: 3.5}
 CORRECTION_FRACTION = 0.03
 REFIT_FRACTION = 0.04
 MAX_CORRECTION_BUDGET = 150
-
-# The point of the schedule, from 0 to 1, at which more training of a finished run starts. Earlier,
-# the high learning rate undoes what was learnt; later, little more is.
-WARM_RESTART_PROGRESS = 0.5
-# How many steps along a gradient cost as much as one of Levenberg-Marquardt.
-GRADIENT_STEPS_PER_LM_STEP = 10

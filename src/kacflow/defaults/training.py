@@ -64,3 +64,9 @@ ADAPTIVE_LEARNING_RATE = 5e-3
 SGD_LEARNING_RATE = 1e-2
 SGD_MOMENTUM = 0.9
 SGD_MAX_GRADIENT_NORM = 1.0
+
+# The point of the schedule, from 0 to 1, at which more training of a finished run starts. Earlier,
+# the high learning rate undoes what was learnt; later, little more is.
+WARM_RESTART_PROGRESS = 0.5
+# How many steps along a gradient cost as much as one of Levenberg-Marquardt.
+GRADIENT_STEPS_PER_LM_STEP = 10

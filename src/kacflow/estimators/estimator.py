@@ -1,4 +1,4 @@
-"""What an error estimator is, and what it reports."""
+"""The base class of the error estimators, and the report that each returns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import Any, Generic
 import numpy as np
 
 from kacflow.methods.context import TrainingContext
-from kacflow.methods.method import Plan, Subject
+from kacflow.methods.method import Plan, Untrained
 from kacflow.problem.problem import Problem
 from kacflow.training.loop import Validator
 
@@ -21,25 +21,25 @@ class ErrorReport:
     is not finite has no meaning, as the relative error of a constant has none.
 
     Attributes:
-        parts: The surrogate and whatever states its error, as a run stores them.
+        components: The surrogate and whatever states its error, as a run stores them.
         error: The root mean square error, in each quantity's own units.
         relative_error: That over how the quantity varies.
         max_error: The largest error seen.
         relative_l2: The error over the quantity's own size, which papers report.
         tolerance_met: Whether the problem has a tolerance, and the fields' errors meet it.
-        evidence: What the report's figures are drawn from.
+        plot_data: The values that the report's figures show.
         verified: False if too few samples were measured for the figures to be stated.
         failure: Why the surrogate is useless, if that is for more than the size of its error.
         details: This estimator's further entries of `result.json`.
     """
 
-    parts: dict[str, Any]
+    components: dict[str, Any]
     error: np.ndarray
     relative_error: np.ndarray
     max_error: np.ndarray
     relative_l2: np.ndarray
     tolerance_met: bool
-    evidence: object
+    plot_data: object
     verified: bool = True
     failure: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
@@ -60,21 +60,21 @@ class ErrorReport:
         return result | {"tolerance_met": met} | self.details
 
 
-class ErrorEstimator(ABC, Generic[Subject]):
+class ErrorEstimator(ABC, Generic[Untrained]):
     """Measures one kind of surrogate's error, while it trains and afterwards.
 
-    The job calls `prepare`, `start` and `estimate`, once each and in that order. `Subject` is the
-    type of `Plan.subject` that it understands.
+    The job calls `make_reference_data`, `make_validator` and `estimate`, once each and in that
+    order. `Untrained` is the type of `Plan.untrained` that it understands.
     """
 
     def __init__(self, context: TrainingContext) -> None:
         self.context = context
 
-    def prepare(self) -> None:
+    def make_reference_data(self) -> None:
         """Do any work that has first call on the budget, before the method makes its plan."""
 
     @abstractmethod
-    def start(self, plan: Plan[Subject]) -> Validator:
+    def make_validator(self, plan: Plan[Untrained]) -> Validator:
         """Return the validator that the training loop consults."""
 
     @abstractmethod

@@ -22,9 +22,9 @@ class PointErrors(NamedTuple):
 class MonteCarloEstimator(ErrorEstimator[HypercubeProblem]):
     """Estimates the error at random points by the Feynman-Kac formula."""
 
-    def start(self, plan: Plan[HypercubeProblem]) -> FeynmanKacValidator:
+    def make_validator(self, plan: Plan[HypercubeProblem]) -> FeynmanKacValidator:
         """Simulate one set of particle paths for validation, and another for the final estimate."""
-        context, self._cube = self.context, plan.subject
+        context, self._cube = self.context, plan.untrained
         context.announce("simulating particles, for a check")
         self._held_out = FeynmanKacValidator.create(self._cube, context.rng("calibration"))
         return FeynmanKacValidator.create(self._cube, context.rng("reference"))
@@ -39,12 +39,12 @@ class MonteCarloEstimator(ErrorEstimator[HypercubeProblem]):
         norms = Normalisation.from_fields(truth, None, weights, rms, amplitude)
         check = f"particles from {len(values)} random points, by the Feynman-Kac formula"
         return ErrorReport(
-            parts={"solution": self._cube.solution(trained)},
+            components={"solution": self._cube.solution(trained)},
             error=rms,
             relative_error=rms / norms.variations,
             max_error=np.abs(errors).max(keepdims=True),
             relative_l2=rms / norms.magnitudes,
             tolerance_met=is_within_tolerance(problem, rms, norms.scales),
-            evidence=PointErrors(values, errors),
+            plot_data=PointErrors(values, errors),
             details={"check": check},
         )

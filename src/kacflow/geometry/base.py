@@ -1,4 +1,4 @@
-"""What every shape can answer, whatever represents it."""
+"""The interface to a shape, whatever represents it."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -51,11 +51,15 @@ class Geometry(ABC):
 
     @abstractmethod
     def sample_boundary(
-        self, count: int, rng: np.random.Generator
+        self, bounds: np.ndarray, count: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return about `count` random points on the boundary, and their outward unit normals.
 
-        Every side and edge gets some, however short it is.
+        Every side and edge gets some, however short it is. `bounds` (coordinates, 2) is the
+        domain's box, and then any span of time, in which the points are uniform too.
+
+        A checkpoint's weights fit only the scales that were measured at these points, so the order
+        in which they take random numbers must not change.
         """
 
     @abstractmethod

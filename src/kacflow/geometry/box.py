@@ -15,6 +15,7 @@ class Box(Geometry):
     axes: tuple[str, ...]
     bounds: np.ndarray  # (axes, 2)
     open_sides: frozenset[str] = frozenset()
+    has_axis: bool = False  # whether `x_min`, which is then open, is an axis of symmetry
 
     def volume_fraction(self, bounds: np.ndarray) -> float:
         """Return 1, since a box is its own bounding box."""
@@ -42,21 +43,22 @@ class Box(Geometry):
         return outline, masks | {"outline": outline}
 
     def sample_boundary(
-        self, count: int, rng: np.random.Generator
+        self, bounds: np.ndarray, count: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return equally many uniform points on each side, whatever its area."""
-        sides, dimensions = list(self._sides()), len(self.axes)
-        shape = (len(sides), dimensions, count // len(sides))
-        points = rng.uniform(self.bounds[:, :1], self.bounds[:, 1:], shape)
-        normals = np.zeros(shape)
+        sides = list(self._sides())
+        each = count // len(sides)
+        points = rng.uniform(bounds[:, :1], bounds[:, 1:], (len(sides), len(bounds), each))
+        normals = np.zeros((len(sides), len(self.axes), each))
         for index, (_, axis, sign, end) in enumerate(sides):
             points[index, axis], normals[index, axis] = end, sign
         return np.hstack(list(points)).T, np.hstack(list(normals)).T
 
     def normals_at(self, points: np.ndarray) -> np.ndarray:
-        """Return each point's normal. At a corner it is that of the last axis."""
+        """Return the normals. An axis of symmetry has one. At a corner, the last axis wins."""
         normals = np.full(points.shape, np.nan)
-        for _, axis, sign, end in self._sides():
+        on_axis = [("x_min", 0, -1, 0.0)] if self.has_axis else []
+        for _, axis, sign, end in (*on_axis, *self._sides()):
             near = np.abs(points[:, axis] - end) <= NEAR_BOUNDARY_RTOL * self._lengths[axis]
             normals[near] = sign * np.eye(len(self.axes))[axis]
         return normals

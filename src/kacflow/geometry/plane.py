@@ -103,14 +103,16 @@ class PlaneRegion(Geometry):
         return np.isin(np.arange(len(points)), rows), masks
 
     def sample_boundary(
-        self, count: int, rng: np.random.Generator
+        self, bounds: np.ndarray, count: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """Divide half of the points among the curves by length, and half equally."""
         curves = self._boundary_curves
         lengths = np.array([curve.length for curve in curves])
         counts = 2 + count * (lengths / lengths.sum() + 1 / len(curves)) / 2
         parts = [self._on_curve(c, rng.random(int(n))) for c, n in zip(curves, counts, strict=True)]
-        points, normals = map(np.concatenate, zip(*parts, strict=True))
+        in_plane, normals = map(np.concatenate, zip(*parts, strict=True))
+        points = rng.uniform(bounds[:, :1], bounds[:, 1:], (len(bounds), len(in_plane))).T
+        points[:, :2] = in_plane
         return points, normals
 
     def normals_at(self, points: np.ndarray) -> np.ndarray:

@@ -71,7 +71,7 @@ class Inputs:
         shapes = [array.shape[1:] for array in self.values.values() if array.ndim > 1]
         return max_shape((1,) * self.discretisation.ndim, *shapes)
 
-    def numbers(self) -> np.ndarray:
+    def scalar_parameters(self) -> np.ndarray:
         """Return (N, scalars): the random scalars in the equations."""
         columns = [self.values[name] for name in self.problem.scalar_inputs]
         return np.array(columns).reshape(len(columns), self.count).T

@@ -123,7 +123,7 @@ class TracedInputs:
         return self._project(self.problem.initial[name], shape)
 
     def _project(self, expression: Expr, shape: Shape) -> Array:
-        """Put an initial value on the nodes, as `Discretisation.project` does for training."""
+        """Put an initial value on the nodes, as `Discretisation.project` does, on fewer points."""
         discretisation = self.discretisation
         jumps = bool(level_sets_in(expression))
         fine = _dealiasing_shape(discretisation, shape, jumps)

@@ -1,4 +1,4 @@
-"""What a method and an error estimator start from."""
+"""The context that a method and its error estimator share: problem, budget and pilot study."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from kacflow.training.budget import Budget
 
 @dataclass(frozen=True, eq=False)
 class SavedPlan:
-    """What a run that is resumed had settled on. Its weights fit no other bases."""
+    """The backbone and choices in a checkpoint. Resuming reuses them: the weights fit no others."""
 
     backbone: Any
     choices: dict[str, Any]

@@ -1,4 +1,4 @@
-"""What every training method is."""
+"""The base class of the training methods, and the plan that each returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,22 +8,22 @@ from kacflow.methods.context import SavedPlan, TrainingContext
 from kacflow.problem.problem import Problem
 from kacflow.training.trainer import Trainer
 
-Subject = TypeVar("Subject")
+Untrained = TypeVar("Untrained")
 
 
 @dataclass(frozen=True)
-class Plan(Generic[Subject]):
-    """What a method hands to the job.
+class Plan(Generic[Untrained]):
+    """A trainer that is ready to run, with the surrogate that it trains.
 
     Attributes:
-        trainer: What the training loop advances.
-        subject: What the error estimator needs to turn the trainer's result into a surrogate.
-        choices: What was chosen, for `result.json`.
-        saved: What a checkpoint must keep, so that a resumed run has the same plan.
+        trainer: The training loop advances it.
+        untrained: The surrogate, less the weights that the trainer finds.
+        choices: The chosen sizes and settings, for `result.json`.
+        saved: The part that a checkpoint must keep, so that a resumed run has the same plan.
     """
 
     trainer: Trainer
-    subject: Subject
+    untrained: Untrained
     choices: dict[str, Any]
     saved: SavedPlan | None = None
 

@@ -1,7 +1,7 @@
 """The model function: from an operator's inputs to its fields and outputs at chosen points.
 
 `model(inputs, t, at=...)` and `export` run it in JAX. `predict` needs the latent for its error
-estimate, so it runs the network itself, and then the same `decode` in NumPy.
+estimate, so it runs the network itself, and then takes the same steps in NumPy.
 """
 
 from collections.abc import Callable
@@ -16,10 +16,11 @@ from jax import Array
 
 from kacflow.inputs.traced import TracedInputs
 from kacflow.models.decoder import LatentDecoder
-from kacflow.outputs.compute import InputBatch, with_outputs
+from kacflow.outputs.compute import InputBatch, evaluate_outputs, with_outputs
 from kacflow.problem.problem import Problem
 from kacflow.spaces.backends import JAX, NUMPY, ArrayBackend, quotient_limits
 from kacflow.spaces.boundary import DirichletNodes
+from kacflow.spaces.field import Field
 from kacflow.spaces.points import Points
 
 # Times that pass the span by this fraction of it are put down to rounding.
@@ -42,31 +43,30 @@ class ModelFunction:
     points: Points
     snapshots: int = 1
 
-    def __call__(self, inputs: TracedInputs, times: Array) -> Array:
-        """Return (times, fields + outputs, *points.shape) for one input, as a pure function.
+    def __call__(self, inputs: TracedInputs, times: Array, outputs: bool = True) -> list[Array]:
+        """Return each field, and then any `outputs`, as (times, *points.shape), for one input.
 
-        Outside the problem's span of time, it is NaN.
+        It is a pure function. Outside the problem's span of time, it is NaN. The results are
+        separate arrays, so one that is not used costs nothing under `jit`, and an infinite
+        derivative of it does not spoil the others'.
         """
         operator = self.decoder.operator
         with jax.default_matmul_precision("highest"):  # a GPU would round products to ten bits
             latent = operator(inputs.channels(operator.shape), inputs.parameter_matrix(), times)
-            return self._compiled_decode(latent, inputs.values, inputs.histories, times)
+            return self._compiled_decode(latent, inputs.values, inputs.histories, times, outputs)
 
-    def decode(
-        self, latent: Any, inputs: InputBatch, times: Any, backend: ArrayBackend = NUMPY
-    ) -> Any:
-        """Return (N, times, fields + outputs, *points.shape), from the latent of these inputs.
+    def decode(self, latent: np.ndarray, inputs: InputBatch, times: np.ndarray) -> np.ndarray:
+        """Return (N, times, fields + outputs, *points.shape) in NumPy, from these inputs' latent.
 
         The outputs come from the fields on the operator's own nodes, so they do not depend on the
         points. An output that is one number has that value at every point.
         """
-        if backend is NUMPY and not self.problem.outputs:  # the nodes are not needed
+        if self.problem.outputs:
+            values = with_outputs(inputs, self.decoder.field(latent), times).at(self.points)
+        else:  # the nodes are not needed
             values = np.empty((*latent.shape[:2], len(self.problem.fields), *self.points.shape))
             self._write_fields(latent, values)
-        else:
-            nodal = with_outputs(inputs, self.decoder.field(latent, backend.xp), times, backend)
-            values = backend.interpolate(nodal.discretisation, nodal.coefficients, self.points)
-        return self._impose_dirichlet(values, inputs, times, backend)
+        return np.asarray(self._impose_dirichlet(values, inputs, times, NUMPY))
 
     def _impose_dirichlet(
         self, values: Any, inputs: InputBatch, times: Any, backend: ArrayBackend
@@ -97,14 +97,25 @@ class ModelFunction:
         return self.decoder.point_writer(self.points, self.snapshots)
 
     @cached_property
-    def _compiled_decode(self) -> Callable[..., Array]:
+    def _compiled_decode(self) -> Callable[..., list[Array]]:
         """`decode` in JAX. It is compiled apart from the network, which other points can share."""
         scales = self.decoder.operator.scales
 
-        def decode(latent: Array, values: Any, histories: Any, times: Array) -> Array:
-            inputs = TracedInputs(self.problem, values, histories, scales.knot_times)
-            results = self.decode(latent, inputs, times, JAX)[0]
-            within = jnp.abs(scales.encode_times(times) - 0.5) <= 0.5 + HORIZON_RTOL
-            return jnp.where(within.reshape(-1, *[1] * (results.ndim - 1)), results, jnp.nan)
+        def at_points(field: Field) -> Array:
+            return JAX.interpolate(field.discretisation, field.coefficients, self.points)
 
-        return jax.jit(decode)
+        def decode(
+            latent: Array, values: Any, histories: Any, times: Array, outputs: bool
+        ) -> list[Array]:
+            inputs = TracedInputs(self.problem, values, histories, scales.knot_times)
+            nodal = self.decoder.field(latent, jnp)
+            fields = self._impose_dirichlet(at_points(nodal), inputs, times, JAX)
+            results = list(fields[0].swapaxes(0, 1))
+            for expression in self.problem.outputs.values() if outputs else ():
+                output = evaluate_outputs(inputs, nodal, times, [expression], backend=JAX)
+                results.append(at_points(output)[0, :, 0])
+            within = jnp.abs(scales.encode_times(times) - 0.5) <= 0.5 + HORIZON_RTOL
+            within = within.reshape(-1, *[1] * len(self.points.shape))
+            return [jnp.where(within, result, jnp.nan) for result in results]
+
+        return jax.jit(decode, static_argnums=4)

@@ -81,7 +81,7 @@ class Scales:
 
     def parameter_matrix(self, inputs: Inputs) -> np.ndarray:
         """Return (N, parameters + histories·knots), in physical units."""
-        return np.hstack([inputs.numbers(), *inputs.at_times(self.knot_times).values()])
+        return np.hstack([inputs.scalar_parameters(), *inputs.at_times(self.knot_times).values()])
 
     def encode(self, values: Any, dimensions: int) -> Any:
         """Encode (..., channels or fields, *grid), where the grid has so many `dimensions`."""

@@ -104,18 +104,16 @@ def check_tabulated_fields(problem: Problem, values: np.ndarray, axis: int) -> N
                 table.lookup.check_range(index, field.min(), field.max())
 
 
-def with_outputs(
-    inputs: InputBatch, solution: Field, times: Any, backend: ArrayBackend = NUMPY
-) -> Field:
+def with_outputs(inputs: InputBatch, solution: Field, times: np.ndarray) -> Field:
     """Append the problem's outputs to a solution (N, times, fields), as further fields.
 
     An output that is one number has that value at every node.
     """
     if not (expressions := list(inputs.problem.outputs.values())):
         return solution
-    outputs = evaluate_outputs(inputs, solution, times, expressions, backend=backend)
+    outputs = evaluate_outputs(inputs, solution, times, expressions)
     parts = [solution.coefficients, outputs.coefficients]
-    return solution.with_coefficients(backend.xp.concatenate(parts, axis=2))
+    return solution.with_coefficients(np.concatenate(parts, axis=2))
 
 
 def evaluate_outputs(

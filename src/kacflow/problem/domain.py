@@ -110,7 +110,7 @@ class Domain:
         periodic = frozenset(f"{axis}_{end}" for axis in self.periodic for end in ("min", "max"))
         if self.region is None:
             axis = {"x_min"} if self.has_symmetry_axis else set()
-            return Box(self.axes, self.bounds, periodic | axis)
+            return Box(self.axes, self.bounds, periodic | axis, self.has_symmetry_axis)
         open_curves = frozenset(
             curve
             for curve in self.region.curves

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from kacflow.training.loop import TrainingState
 CHECKPOINT_VERSION = 2  # its own, since a finished run opens without its checkpoint
 BUDGET_KEYS = ("seconds", "steps", "tolerance")
 _TREE = "tree"
+_TRAINING_DATA = "content of training.inputs or training.solutions"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +44,16 @@ class Checkpoint:
     def differences(self, problem: Problem) -> list[str]:
         """Return the keys in which a problem differs from the one that was being trained."""
         new, saved = fingerprint(problem), self.fingerprint
+        if _TRAINING_DATA not in saved:  # format 1 kept only those files' names
+            new.pop(_TRAINING_DATA, None)
         return sorted(key for key in new | saved if new.get(key) != saved.get(key))
 
 
 def fingerprint(problem: Problem) -> dict[str, str]:
     """Return each of a problem's entries but its budget, as text, by its dotted key.
 
-    A file counts by its data, so it may have moved.
+    A file that the run embeds counts by its data, so it may have moved. The files of the user's
+    own solutions count by name and content, since other samples would be held out of changed ones.
     """
     settings = problem.settings
     digests: dict[str, Any] = {
@@ -59,6 +64,10 @@ def fingerprint(problem: Problem) -> dict[str, str]:
         content = used if isinstance(used, bytes) else b"".join(v.tobytes() for v in used.values())
         digests[place] = hashlib.sha256(content).hexdigest()
     entries: dict[str, str] = {}
+    if files := [path for path, _ in problem.data.training_files() if path.is_file()]:
+        entries[_TRAINING_DATA] = " ".join(
+            _digest(f, f.stat().st_mtime_ns, f.stat().st_size) for f in files
+        )
     for key, table in with_files_replaced(problem.document, digests).items():
         parts = (
             {f"{key}.{k}": v for k, v in table.items()} if isinstance(table, dict) else {key: table}
@@ -69,6 +78,13 @@ def fingerprint(problem: Problem) -> dict[str, str]:
         for place, text in entries.items()
         if place.removeprefix("training.") not in (*BUDGET_KEYS, *SHARED_KEYS)
     }
+
+
+@lru_cache(maxsize=8)
+def _digest(path: Path, modified: int, size: int) -> str:
+    """Hash a file, once for each time and size that it has."""
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def save(checkpoint: Checkpoint, run: Path) -> None:

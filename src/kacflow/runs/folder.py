@@ -51,11 +51,11 @@ _SOLVED = re.compile(rf"solved-[a-z]+-(?P<store_id>{STORE_ID})\.safetensors")
 class Run:
     """A trained surrogate, with its problem and its result.
 
-    `parts` holds an `operator`, its `error_model` and its `layout`; or else one `solution`.
+    `components` holds an `operator`, its `error_model` and its `layout`; or one `solution`.
     """
 
     problem: Problem
-    parts: dict[str, Any]
+    components: dict[str, Any]
     result: dict[str, Any]
     views: Callable[[], dict[str, bytes]]  # the picture and the report, by file name
 
@@ -132,7 +132,8 @@ def save(run: Run, folder: Path, trained_here: bool, store_id: str | None = None
         _write_problem(run.problem, draft)
         arrays: dict[str, np.ndarray] = {}
         tree = {
-            name: encode(part, name, arrays, MODEL_COMPONENTS) for name, part in run.parts.items()
+            name: encode(part, name, arrays, MODEL_COMPONENTS)
+            for name, part in run.components.items()
         }
         (draft / _MODEL).write_text(json.dumps(tree), "utf-8")
         (draft / _WEIGHTS).write_bytes(to_safetensors(arrays))

@@ -4,8 +4,8 @@ Each result is one safetensors file, written once, atomically, while the job goe
 identifier is in its files' names and in its run's checkpoint, so a new run in the same folder
 disturbs nothing of the old one until it replaces it.
 
-Nothing depends on a file being there. One that is missing, damaged, of another problem or from a
-release that stores or meshes differently is solved again.
+Nothing depends on a file being there. One that is missing, damaged, of another problem or from
+another release is solved again.
 """
 
 import hashlib
@@ -17,6 +17,7 @@ import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self, TypeGuard
 
@@ -35,7 +36,8 @@ from kacflow.runs.encoding import decode, encode
 from kacflow.runs.store_schema import store_components
 
 _LOG = logging.getLogger(__name__)
-STORE_VERSION = 1  # raise it if a stored class keeps its fields and changes their meaning
+# Raise it if a solver's results change, or the meaning of a stored class's fields.
+STORE_VERSION = 1
 _MAX_FILE_BYTES = 4 * limits.RUN_FILE_BYTES
 _MISSING: Any = object()
 
@@ -57,7 +59,7 @@ class FolderStore(SolveStore):
         self._path, self._reads = path, resume
         self._components = store_components(context.problem, context.deadlines)
         planned = fingerprint(context.problem), context.budget.work_budget, context.planned_rtol
-        identity = json.dumps([STORE_VERSION, *planned], sort_keys=True)
+        identity = json.dumps([STORE_VERSION, version("kacflow"), *planned], sort_keys=True)
         self._key = hashlib.sha256(identity.encode()).hexdigest()
         if checkpoint:
             found = [checkpoint.store_id]
@@ -80,14 +82,14 @@ class FolderStore(SolveStore):
             self.clear()
 
     def fetch(self, name: str, solve: Callable[[], Solved]) -> Solved:
-        """Read the file of this name, or else solve, and write it in the background."""
+        """Read the file of this name, or else solve, and write any result in the background."""
         if self._reads:
             stored = self._read(name)
             # Processes solve together, so all of them must if any has to.
             if np.all(all_gather([np.array(stored is not _MISSING)])):
                 return stored
         solved = solve()
-        if is_main_process():
+        if solved is not None and is_main_process():
             arrays: dict[str, np.ndarray] = {}
             tree = encode(solved, name, arrays, self._components)
             self._pending.append(self._writer.submit(self._write, name, tree, arrays))

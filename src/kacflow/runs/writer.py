@@ -1,4 +1,4 @@
-"""What a training job writes to its run folder."""
+"""Writing a training job's checkpoints and its finished run."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -21,7 +21,7 @@ def max_grid_points(solver: Solver) -> int:
     """Return the most grid points or mesh nodes that the solver may use."""
     axes = len(solver.problem.domain.axes)
     periodic = min(limits.GRID_POINTS, (2 * limits.AXIS_POINTS) ** axes)
-    return periodic if solver.scheme.compiles else limits.ELEMENT_NODES[axes]
+    return periodic if solver.scheme.is_spectral else limits.ELEMENT_NODES[axes]
 
 
 class SolveHierarchy:
@@ -166,7 +166,7 @@ class SolveHierarchy:
             rises = first_rise > defaults.BLOW_UP_MIN_RISE * np.ptp(values[0], axis=-1)
         if agree and (accelerates & rises).any():
             raise SolveError(f"The solution blows up {self._describe_failure(finest)}.")
-        if (agree or not survival_time) and not solver.scheme.compiles:
+        if (agree or not survival_time) and not solver.scheme.is_spectral:
             raise SolveError(
                 f"The solution cannot be continued {self._describe_failure(finest)}: no step is "
                 "short enough. Check that each term stays finite and real there."

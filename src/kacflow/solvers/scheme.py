@@ -79,7 +79,8 @@ class Scheme(ABC):
 
     name: str
     order: int  # in time
-    compiles: bool  # whether JAX compiles it anew for each size of batch
+    is_spectral: bool  # explicit on Fourier modes; otherwise implicit on finite elements
+    pads_batches: bool  # to one size, since JAX compiles it anew for each
 
     @abstractmethod
     def check(self, problem: Problem) -> None:

@@ -86,7 +86,7 @@ def solve(
 
 def _input_rtol(scheme: Scheme, tolerance: Tolerance) -> float:
     """Return the relative error to which the first grid must resolve the inputs' functions."""
-    if not scheme.compiles:
+    if not scheme.is_spectral:
         return tolerance.relative or defaults.ELEMENT_INPUT_RTOL
     rtol = min(tolerance.relative or defaults.MODAL_INPUT_RTOL, defaults.MAX_MODAL_INPUT_RTOL)
     return rtol / defaults.MODAL_INPUT_MARGIN

@@ -67,12 +67,12 @@ class Solver:
 
     def march(self, inputs: Inputs, times: np.ndarray, resolution: Resolution) -> MarchResult:
         """Solve to each of the increasing `times`, in batches on all the cores."""
-        same_parameters = (inputs.numbers() == inputs.numbers()[:1]).all()
+        same_parameters = (inputs.scalar_parameters() == inputs.scalar_parameters()[:1]).all()
         group_size = self.scheme.group_size(self.problem) if same_parameters else 0
         max_size = max(self.batch_size(resolution.shape), group_size)
         size = min(max_size, 2 ** math.ceil(math.log2(inputs.count)))
         # Padding the last batch saves compiling for its size.
-        padded = size * math.ceil(inputs.count / size) if self.scheme.compiles else inputs.count
+        padded = size * math.ceil(inputs.count / size) if self.scheme.pads_batches else inputs.count
         rows = np.minimum(np.arange(padded), inputs.count - 1)
         batches = [inputs[rows[first : first + size]] for first in range(0, padded, size)]
         parts = list(thread_map(lambda batch: self._march_batch(batch, times, resolution), batches))

@@ -58,9 +58,9 @@ def sample_interior(domain: Domain, count: int, rng: np.random.Generator) -> Poi
 
 def sample_boundary(domain: Domain, count: int, rng: np.random.Generator) -> PointSet:
     """Return about `count` random points on the boundary, with normals and any random times."""
-    rows, normals = domain.geometry.sample_boundary(count, rng)
-    points = sample_box(domain, len(rows), rng) | dict(zip(domain.axes, rows.T, strict=True))
-    return points | _by_normal_name(domain, normals)
+    bounds = np.array(list(domain.ranges.values()))
+    rows, normals = domain.geometry.sample_boundary(bounds, count, rng)
+    return dict(zip(domain.coordinates, rows.T, strict=True)) | _by_normal_name(domain, normals)
 
 
 def _by_normal_name(domain: Domain, normals: np.ndarray) -> PointSet:

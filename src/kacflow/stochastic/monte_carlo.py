@@ -66,7 +66,7 @@ def estimate(
     sums = np.zeros((2, inputs.count, len(times) * len(starts)))
     # The column of zeros puts inputs that have no parameters into one group.
     distinct, groups = np.unique(
-        np.c_[np.zeros(inputs.count), inputs.numbers()], axis=0, return_inverse=True
+        np.c_[np.zeros(inputs.count), inputs.scalar_parameters()], axis=0, return_inverse=True
     )
     for group, (_, *parameters) in enumerate(distinct):
         sums[:, groups == group] = _moment_sums(

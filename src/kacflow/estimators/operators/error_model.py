@@ -137,7 +137,7 @@ class ErrorModel:
         gain = interpolate_profile(times, amplification.times, amplification.history_gain)
         knots = operator.scales.knot_times
         others = [history.at_other_degree(knots) for history in inputs.histories.values()]
-        numbers = np.hstack([inputs.numbers(), *others])
+        numbers = np.hstack([inputs.scalar_parameters(), *others])
         other_latent = operator.predict_latent(encoded.channels, numbers, times)
         moved = decoder.field(other_latent).distance(decoder.field(latent))
         truncated = encoded.history_error[:, None, None] * gain

@@ -36,7 +36,7 @@ class ConformalEstimator(ErrorEstimator[Operator]):
     gets the pilot's samples and the validation set, and never the calibration set.
     """
 
-    def prepare(self) -> None:
+    def make_reference_data(self) -> None:
         """Solve the calibration set, and a validation set if there is a tolerance to confirm."""
         context, pilot, user_data = self.context, self.context.pilot, self.context.user_data
         context.announce("solving references")
@@ -48,9 +48,9 @@ class ConformalEstimator(ErrorEstimator[Operator]):
         if context.problem.settings.tolerance:
             self.validation = self._solve("validation", reference.solve_validation, "validation")
 
-    def start(self, plan: Plan[Operator]) -> OperatorValidator:
+    def make_validator(self, plan: Plan[Operator]) -> OperatorValidator:
         """Measure the family's extent, and how the equation amplifies errors in its inputs."""
-        context, pilot, operator = self.context, self.context.pilot, plan.subject
+        context, pilot, operator = self.context, self.context.pilot, plan.untrained
         context.announce("measuring the family")
         self._operator = operator
         self._detector = OODDetector.fit(pilot, operator, context.rng("novelty"))
@@ -71,13 +71,13 @@ class ConformalEstimator(ErrorEstimator[Operator]):
         layout = pilot.discretisation.layout(operator.shape)
         is_finite = np.isfinite(metrics.rms()[: len(problem.fields)]).all()
         return ErrorReport(
-            parts={"operator": operator, "error_model": error_model, "layout": layout},
+            components={"operator": operator, "error_model": error_model, "layout": layout},
             error=metrics.rms(),
             relative_error=metrics.relative_error(zero),
             max_error=metrics.max_error.max(axis=(0, 1)),
             relative_l2=metrics.relative_l2(zero),
             tolerance_met=meets_tolerance(pilot, metrics),
-            evidence=CalibratedOperator(operator, error_model, calibration, metrics, zero),
+            plot_data=CalibratedOperator(operator, error_model, calibration, metrics, zero),
             verified=calibration.count >= defaults.MIN_CALIBRATION_SAMPLES,
             failure=None if is_finite else "The network's answers are not finite.",
             details={"calibration": {"draws": calibration.count, **calibration.provenance}},

@@ -40,7 +40,9 @@ def reference_solver(pilot: PilotStudy, budget: Budget) -> TunedSolver:
     """
     scheme, count = pilot.solver.scheme, defaults.MIN_CALIBRATION_SAMPLES
     margin = (
-        defaults.SPECTRAL_REFERENCE_MARGIN if scheme.compiles else defaults.ELEMENT_REFERENCE_MARGIN
+        defaults.SPECTRAL_REFERENCE_MARGIN
+        if scheme.is_spectral
+        else defaults.ELEMENT_REFERENCE_MARGIN
     )
     max_cost = defaults.CALIBRATION_FRACTION * budget.work_budget / count
     solver = pilot.tune(scheme, pilot.target_rtol / margin, max_cost)

@@ -17,11 +17,11 @@ from kacflow.spaces.norms import is_within_tolerance
 class APosterioriEstimator(ErrorEstimator[PlannedSolution]):
     """Estimates the error from the residuals, with a classical solve as a second opinion."""
 
-    def start(self, plan: Plan[PlannedSolution]) -> SolutionValidator:
+    def make_validator(self, plan: Plan[PlannedSolution]) -> SolutionValidator:
         """Solve classically, if a solver applies and is cheap."""
         context = self.context
         context.announce("solving classically, for a check")
-        self._validator = SolutionValidator.create(*plan.subject, context.budget, context.store)
+        self._validator = SolutionValidator.create(*plan.untrained, context.budget, context.store)
         return self._validator
 
     def estimate(self, trained: Any) -> ErrorReport:
@@ -38,13 +38,13 @@ class APosterioriEstimator(ErrorEstimator[PlannedSolution]):
         if failure and self._validator.solver_failure:
             failure += f" The classical solver says: {self._validator.solver_failure}"
         return ErrorReport(
-            parts={"solution": estimate.model},
+            components={"solution": estimate.model},
             error=errors,
             relative_error=errors / norms.variations,
             max_error=np.array(max_errors),
             relative_l2=errors / norms.magnitudes,
             tolerance_met=is_within_tolerance(problem, errors, norms.scales),
-            evidence=estimate,
+            plot_data=estimate,
             failure=failure,
             details=details | self._findings(estimate) | trained.metrics,
         )

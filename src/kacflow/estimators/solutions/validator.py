@@ -43,13 +43,15 @@ class SolutionValidator:
         if not formulation.determined or formulation.problem.unknowns:
             return cls(formulation, plan, budget)
 
-        def solve() -> tuple[ClassicalSolution | None, str | None]:
+        def solve() -> tuple[ClassicalSolution | None, str | None] | None:
             try:
-                return solve_classically(formulation.problem, budget), None
+                forward = solve_classically(formulation.problem, budget)
             except SolveError as fault:
                 return None, str(fault)
+            # None is not stored: a resumed run may have the time that this one lacked.
+            return (forward, None) if forward else None
 
-        forward, failure = store.fetch("classical", solve)
+        forward, failure = store.fetch("classical", solve) or (None, None)
         return cls(formulation, plan, budget, forward, failure)
 
     def _build_solution(self, vectors: np.ndarray) -> TimeWindowedSolution:

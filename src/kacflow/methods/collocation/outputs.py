@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from sympy import Derivative, Expr
 
+from kacflow.methods.collocation.compiler import multi_index
 from kacflow.methods.collocation.removable_singularities import with_limits
 from kacflow.models.solution import TimeWindowedSolution
 from kacflow.networks.jets import MultiIndex, MultiIndexSet
@@ -52,7 +53,7 @@ class SolutionOutputs:
             for name, output in problem.outputs.items()
         }
         derivatives = set().union(*(e.atoms(Derivative) for e in self._expressions.values()))
-        orders = [_orders(d, coordinates) for d in derivatives if d.expr.name in problem.fields]
+        orders = [multi_index(d, coordinates) for d in derivatives if d.expr.name in problem.fields]
         self._orders = MultiIndexSet.closure([(0,) * len(coordinates), *orders])
         self._steady_reduction = cache(self._reduce_on_host)
 
@@ -71,7 +72,7 @@ class SolutionOutputs:
             if isinstance(part, Reduction):
                 value = self._reduction(part, points.get("t"), xp)
             elif (name := getattr(base_operand(part), "name", "")) in fields:
-                orders = _orders(part, self._problem.domain.coordinates)
+                orders = multi_index(part, self._problem.domain.coordinates)
                 value = derivative(orders)[..., fields.index(name)]
             else:
                 value = self._unknown_function(part, points, xp)
@@ -104,7 +105,7 @@ class SolutionOutputs:
         called, *arguments = part.args if isinstance(part, Called) else (part,)
         unknown = self._solution.unknowns.by_name[base_operand(called).name]
         arguments = arguments or base_operand(part).args
-        orders = _orders(called, unknown.coordinates)
+        orders = multi_index(called, unknown.coordinates)
         values = self._solution.unknown_values[unknown.indices].reshape(unknown.shape)
         evaluate = Evaluator(points, xp)
         bases = [
@@ -146,12 +147,6 @@ class SolutionOutputs:
 
 def _shape_of(points: Mapping[str, Any]) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*map(np.shape, points.values()))
-
-
-def _orders(quantity: Expr, coordinates: tuple[str, ...]) -> MultiIndex:
-    """Return how many times a quantity is differentiated along each coordinate."""
-    taken = [axis.name for axis in quantity.variables] if isinstance(quantity, Derivative) else []
-    return tuple(map(taken.count, coordinates))
 
 
 def _partial_derivative(function: Callable[..., Any], name: str, points: dict[str, Array]) -> Array:

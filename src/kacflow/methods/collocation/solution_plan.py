@@ -1,4 +1,4 @@
-"""What a method for one solution plans."""
+"""The plan of a method for one solution: its time windows, network and trainer."""
 
 from dataclasses import dataclass
 from typing import Any

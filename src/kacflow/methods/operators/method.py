@@ -1,4 +1,4 @@
-"""What a method for an operator is, where it is planned from a pilot study."""
+"""Methods that train an operator, and are planned from a pilot study."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ from kacflow.training.trainer import Trainer
 
 @dataclass(frozen=True, eq=False)
 class OperatorTask:
-    """What an operator's method starts from."""
+    """The arguments of `OperatorMethod.plan`: the context, with its pilot study already run."""
 
     pilot: PilotStudy
     budget: Budget

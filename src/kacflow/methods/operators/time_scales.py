@@ -61,7 +61,7 @@ def event_time_maps(pilot: PilotStudy, scales: Scales) -> tuple[tuple[float, ...
     events = input_events(inputs, Interval(span.low - span.length, span.high + span.length))
     if len(set(map(len, events))) > 1 or len(events[0]) > pilot_defaults.MAX_SWITCHES:
         return ()
-    numbers = np.c_[np.ones(inputs.count), scales.encode_parameters(inputs.numbers())]
+    numbers = np.c_[np.ones(inputs.count), scales.encode_parameters(inputs.scalar_parameters())]
     times = scales.encode_times(np.array(events))
     maps = np.linalg.lstsq(numbers, times)[0]
     is_exact = np.abs(numbers @ maps - times).max(axis=0, initial=0) < 1e-4

@@ -61,7 +61,11 @@ class InputPool(eqx.Module):
         count = int(np.clip(defaults.POOL_VALUES // math.prod(shape), *defaults.POOL_SAMPLES))
         inputs = task.pilot.sample(count, task.rng)
         channels = task.scales.encode(inputs.channels(shape), len(shape))
-        parts = channels, task.scales.encode_parameters(inputs.numbers()), inputs.numbers()
+        parts = (
+            channels,
+            task.scales.encode_parameters(inputs.scalar_parameters()),
+            inputs.scalar_parameters(),
+        )
         return cls(*(part.astype(np.float32) for part in parts))
 
     def physical_values(

@@ -1,4 +1,4 @@
-"""What a method for one solution is."""
+"""Methods that train one solution, from a collocation problem."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -61,7 +61,8 @@ class _FEMScheme(Scheme):
 
     name = "fem"
     order = 4
-    compiles = False
+    is_spectral = False
+    pads_batches = False
 
     def check(self, problem: Problem) -> None:
         """Refuse a nonlocal term, a pressure, and a steady field that has a free constant."""

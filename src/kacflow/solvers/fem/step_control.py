@@ -25,6 +25,7 @@ from kacflow.solvers.fem.poles import poles
 from kacflow.solvers.fem.sdirk import NewtonConvergenceError, SDIRKStepper
 from kacflow.solvers.fem.switches import ramp_widths
 from kacflow.solvers.scheme import StepControl, TimeSegment, WorkLimitError, check_deadline
+from kacflow.spaces.norms import rms
 
 # The error estimate of one step goes with this power of its length.
 _ERROR_ORDER = 4
@@ -149,9 +150,13 @@ class AdaptiveIntegrator:
             values.reshape(len(values), -1, self.assembler.dofs.field_count)
             for values in (state, self.initial_state, error)
         )
-        variation = np.maximum(new.std(axis=1), _rms(new - initial))
-        self.scale = np.fmax(self.scale, variation + defaults.FLAT_FIELD_FRACTION * _rms(new))
-        return np.asarray(np.max(_rms(errors) / (self.control.rtol * self.scale + 1e-300), axis=1))
+        variation = np.maximum(new.std(axis=1), rms(new - initial, axis=1))
+        self.scale = np.fmax(
+            self.scale, variation + defaults.FLAT_FIELD_FRACTION * rms(new, axis=1)
+        )
+        return np.asarray(
+            np.max(rms(errors, axis=1) / (self.control.rtol * self.scale + 1e-300), axis=1)
+        )
 
     def _apply_jumps(self, segment: TimeSegment) -> float:
         """Take any jump in a Dirichlet value at the segment's start, and return the time reached.
@@ -191,10 +196,6 @@ class AdaptiveIntegrator:
 def _step_factor(error_ratio: float) -> float:
     """Return the factor on a step that would bring its error safely within the tolerance."""
     return defaults.STEP_SAFETY * error_ratio ** (-1 / _ERROR_ORDER)
-
-
-def _rms(values: np.ndarray) -> np.ndarray:
-    return np.asarray(np.sqrt(np.mean(values**2, axis=1)))
 
 
 def _switch_level_sets(problem: Problem) -> list[Expr]:

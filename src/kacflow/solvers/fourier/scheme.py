@@ -55,7 +55,8 @@ class ModalScheme(Scheme):
     expressions: Callable[[Problem], list[Expr]]  # what it evaluates; refuses what it cannot solve
     make_step: Callable[[ModalDynamics, Array], StepFunction]
     operation_count: Callable[[Problem], float]  # for a point and a step, in units of one real FFT
-    compiles = True
+    is_spectral = True
+    pads_batches = True
 
     def check(self, problem: Problem) -> None:
         """Refuse a problem with no semilinear form, or whose reaction needs implicit steps."""
