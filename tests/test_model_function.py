@@ -219,3 +219,24 @@ def test_an_output_with_no_finite_derivative_spoils_no_other_gradient():
     assert set(model({"u": start}, 0.5, outputs=False)) == {"u"}
     programs = (jax.jit(lambda u, m=m: m({"u": u}, 0.5)["u"]).lower(start) for m in (plain, model))
     assert len({program.as_text().count("sqrt") for program in programs}) == 1
+
+
+def test_the_gradient_of_a_maximum_is_the_same_in_either_mode_under_jit():
+    model = with_changes("1-windows", {"outputs": {"peak": "maximum(u)"}})
+
+    def peak(t):
+        return model({"x": 0.3, "t": t})["peak"]
+
+    reverse, forward = (jax.jit(mode(peak)) for mode in (jax.grad, jax.jacfwd))
+    times = np.linspace(0.03, 0.97, 20).tolist()
+    np.testing.assert_allclose([*map(reverse, times)], [*map(forward, times)], 1e-3, 1e-5)
+
+
+def test_a_table_in_an_output_works_in_one_precision_after_the_other():
+    table = {"values": {"x": [0, 0.5, 1], "w": [1, 2, 4]}, "of": ["x"]}
+    model = with_changes("1-adam", {"outputs": {"weighted": "w*u"}, "parameters": {"w": table}})
+    function = jax.jit(model)
+    for x64 in (False, True, False):
+        with jax.enable_x64(x64):
+            found = function({"x": np.array([0.75])})
+            np.testing.assert_allclose(found["weighted"], 3 * found["u"], rtol=1e-6)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from problems import RING, TAU, periodic, rms, walled
+from problems import RING, TAU, circle, periodic, rms, walled
 
 import kacflow
 from kacflow import InputError
@@ -75,3 +75,43 @@ def test_an_operators_outputs_have_errors_that_hold():
 def test_a_bad_output_is_refused(output, message):
     with pytest.raises(InputError, match=message):
         kacflow.simulate(walled("u_xx = 1", "u = 0", outputs={"q": output}))
+
+
+def test_steep_outputs_are_right_between_the_nodes_of_a_coarse_mesh():
+    outputs = {
+        "steep": "exp(5*u)",
+        "hot": "where(u > 0.5, 1, 0)",
+        "waves": "s*u*sin(20*x)/maximum(u)",
+        "probe": "at(exp(5*u), x=0.6)",
+        "gradient": "exp(u_x)",
+    }
+    parameters = {"s": {"random": "uniform", "low": 6, "high": 10}}
+    model = kacflow.train(
+        walled("-u_xx = s", "u = 0", parameters=parameters, outputs=outputs), steps=300
+    )
+    x = (np.arange(500) + 0.5) / 500
+    u = 4 * x * (1 - x)
+    exact = {"steep": np.exp(5 * u), "hot": u > 0.5, "waves": 8 * u * np.sin(20 * x)}
+    exact |= {"probe": np.exp(4.8), "gradient": np.exp(4 - 8 * x)}
+    predicted, called = model.predict({"s": [8]}, at={"x": x}), model({"s": 8.0}, at={"x": x})
+    for name, truth in exact.items():
+        error = rms(predicted[name][0] - truth)
+        assert error <= predicted[f"{name}_error"][0], name
+        assert name == "gradient" or error <= 2e-3 * rms(1.0 * truth), name
+        np.testing.assert_allclose(called[name], predicted[name][0], rtol=1e-4, atol=1e-4)
+
+
+def test_a_flux_through_a_curved_boundary_has_the_error_of_the_references_too():
+    domain = {"outline": circle(1), "holes": {"bore": circle(0.3)}}
+    problem = walled(
+        "laplace(u) = 0",
+        {"outline": "u = 0", "bore": "u = a"},
+        domain=domain,
+        parameters={"a": {"random": "uniform", "low": 1, "high": 2}},
+        outputs={"flux": "integral(dn(u), bore)"},
+    )
+    a = np.linspace(1.02, 1.98, 15)
+    solution = kacflow.train(problem, steps=200).predict({"a": a})
+    errors = np.abs(solution["flux"] + 2 * np.pi * a / np.log(0.3))
+    assert np.all(errors <= solution["flux_error"])
+    assert np.median(solution["flux_error"] / errors) < 4

@@ -73,7 +73,8 @@ class Dataset(Generic[Batch]):
     Attributes:
         batches: Each has its own times, and all have equally many.
         discretisation_error: The solver's estimated RMS error at the pilot study's times, as
-            (times, fields). The user's own solutions are taken as exact.
+            (times, fields). A calibration set has the outputs' too, as further fields. The user's
+            own solutions are taken as exact.
         provenance: The solver and its resolution, as `result.json` has them. `solver` is None for
             the user's own solutions.
     """

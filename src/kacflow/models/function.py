@@ -16,11 +16,10 @@ from jax import Array
 
 from kacflow.inputs.traced import TracedInputs
 from kacflow.models.decoder import LatentDecoder
-from kacflow.outputs.compute import InputBatch, evaluate_outputs, with_outputs
+from kacflow.outputs.compute import InputBatch, output_at
 from kacflow.problem.problem import Problem
 from kacflow.spaces.backends import JAX, NUMPY, ArrayBackend, quotient_limits
 from kacflow.spaces.boundary import DirichletNodes
-from kacflow.spaces.field import Field
 from kacflow.spaces.points import Points
 
 # Times that pass the span by this fraction of it are put down to rounding.
@@ -58,11 +57,12 @@ class ModelFunction:
     def decode(self, latent: np.ndarray, inputs: InputBatch, times: np.ndarray) -> np.ndarray:
         """Return (N, times, fields + outputs, *points.shape) in NumPy, from these inputs' latent.
 
-        The outputs come from the fields on the operator's own nodes, so they do not depend on the
-        points. An output that is one number has that value at every point.
+        An output that is one number has that value at every point.
         """
-        if self.problem.outputs:
-            values = with_outputs(inputs, self.decoder.field(latent), times).at(self.points)
+        if outputs := self.problem.outputs.values():
+            nodal = self.decoder.field(latent)
+            each = [output_at(inputs, nodal, times, output, self.points) for output in outputs]
+            values = np.concatenate([nodal.at(self.points), np.stack(each, axis=2)], axis=2)
         else:  # the nodes are not needed
             values = np.empty((*latent.shape[:2], len(self.problem.fields), *self.points.shape))
             self._write_fields(latent, values)
@@ -101,19 +101,16 @@ class ModelFunction:
         """`decode` in JAX. It is compiled apart from the network, which other points can share."""
         scales = self.decoder.operator.scales
 
-        def at_points(field: Field) -> Array:
-            return JAX.interpolate(field.discretisation, field.coefficients, self.points)
-
         def decode(
             latent: Array, values: Any, histories: Any, times: Array, outputs: bool
         ) -> list[Array]:
             inputs = TracedInputs(self.problem, values, histories, scales.knot_times)
             nodal = self.decoder.field(latent, jnp)
-            fields = self._impose_dirichlet(at_points(nodal), inputs, times, JAX)
+            fields = JAX.interpolate(nodal.discretisation, nodal.coefficients, self.points)
+            fields = self._impose_dirichlet(fields, inputs, times, JAX)
             results = list(fields[0].swapaxes(0, 1))
             for expression in self.problem.outputs.values() if outputs else ():
-                output = evaluate_outputs(inputs, nodal, times, [expression], backend=JAX)
-                results.append(at_points(output)[0, :, 0])
+                results.append(output_at(inputs, nodal, times, expression, self.points, JAX)[0])
             within = jnp.abs(scales.encode_times(times) - 0.5) <= 0.5 + HORIZON_RTOL
             within = within.reshape(-1, *[1] * len(self.points.shape))
             return [jnp.where(within, result, jnp.nan) for result in results]

@@ -174,8 +174,8 @@ class TimeWindowedSolution:
         values_only = MultiIndexSet.closure([(0,) * len(self.trial_functions[0].coordinates)])
         time, result = coordinates.get("t", 0.0), None
         for trial, weights in reversed(list(zip(self.trial_functions, self.weights, strict=True))):
-            # A window's features may have no value before it starts.
-            clipped = xp.maximum(time, self._start_time(trial))
+            # A window's features may have no value before it starts, nor a derivative as it does.
+            clipped = xp.where(time <= self._start_time(trial), trial.end_time, time)
             evaluate = Evaluator({**coordinates, "t": clipped}, xp)
             parts = (
                 trial.lifts,

@@ -15,6 +15,7 @@ from kacflow.inputs.batch import Inputs
 from kacflow.outputs.quadrature import point_of, quadrature_for
 from kacflow.problem.language.symbolic import (
     At,
+    FracLaplace,
     Maximum,
     Piecewise,
     Reduction,
@@ -30,7 +31,7 @@ from kacflow.problem.language.symbolic import (
 )
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
-from kacflow.spaces.backends import NUMPY, ArrayBackend
+from kacflow.spaces.backends import NUMPY, ArrayBackend, maximum, quotient_limits
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.elements import Quadrature
@@ -152,6 +153,54 @@ def evaluate_outputs(
         chunk = evaluate_outputs(inputs[rows], solution[rows], times, expressions, chunk_numbers)
         values[rows] = chunk.coefficients
     return solution.with_coefficients(values)
+
+
+def is_algebraic(expression: Expr) -> bool:
+    """Return whether an expression needs only the fields' values at a point, and reductions."""
+    return not mask_reductions(expression).has(Derivative, FracLaplace)
+
+
+def output_at(
+    inputs: InputBatch,
+    solution: Field,
+    times: Any,
+    output: Expr,
+    points: Points,
+    backend: ArrayBackend = NUMPY,
+) -> Any:
+    """Evaluate one output of a solution (N, times, fields), as (N, times, *points.shape).
+
+    An algebraic output is computed from the fields at the points. A level that resolves u need not
+    resolve exp(5u), so interpolating that from the nodes could be far off.
+    """
+    problem, xp = inputs.problem, backend.xp
+    shape = (inputs.count, len(times), *points.shape)
+
+    def interpolated(expression: Expr) -> Any:
+        nodal = evaluate_outputs(inputs, solution, times, [expression], backend=backend)[:, :, 0]
+        if varies_in_space(expression, problem.domain):
+            return backend.interpolate(nodal.discretisation, nodal.coefficients, points)
+        number = nodal.coefficients.reshape(*shape[:2], -1)[..., 0]
+        return number.reshape(*shape[:2], *[1] * len(points.shape))
+
+    if not (varies_in_space(output, problem.domain) and is_algebraic(output)):
+        return xp.broadcast_to(interpolated(output), shape)
+    scalars = names_in(output) & {"t", *problem.scalar_inputs}
+    parts = (*quantities(output), *map(symbol, scalars))
+    known = {key_of(part): interpolated(part) for part in parts}
+    known |= {**points.meshgrid(), **quotient_limits(output, points.meshgrid())}
+    return xp.broadcast_to(Evaluator(known, xp)(output), shape)
+
+
+def with_outputs_on(inputs: InputBatch, solution: Field, times: np.ndarray, shape: Shape) -> Field:
+    """Return `with_outputs` on another level, with the values that `output_at` gives there."""
+    results = with_outputs(inputs, solution, times).resize(shape)
+    problem, values = inputs.problem, results.coefficients
+    for index, output in enumerate(problem.outputs.values(), len(problem.fields)):
+        if varies_in_space(output, problem.domain) and is_algebraic(output):
+            values = np.require(values, requirements="W")
+            values[:, :, index] = output_at(inputs, solution, times, output, results.space.points)
+    return results.with_coefficients(values)
 
 
 def _chunk_size(problem: Problem, solution: Field, expressions: list[Expr]) -> int:
@@ -288,16 +337,18 @@ class _Snapshots:
         """Return (count,): the value at one point, which may come with the boundary's normal."""
         domain = self.problem.domain
         target = Points(domain, {axis: point[axis] for axis in domain.axes}, scattered=True)
-        if not thresholds_in(expression, self.problem):
+        if not (is_algebraic(expression) or thresholds_in(expression, self.problem)):
             normals = {symbol(n): float(v[0]) for n, v in point.items() if n not in domain.axes}
             return self._interpolate(self._nodal_values(expression.xreplace(normals)), target)[:, 0]
-        # Interpolating a jump would smear it, so the threshold is applied after interpolation.
+        # Interpolating would smear a jump or a steep function, so it is applied afterwards.
         values = {
             key_of(part): self._interpolate(self._nodal_values(part), target)[:, 0]
             for part in quantities(expression)
             if not isinstance(part, Reduction)
         }
-        evaluate = Evaluator(self.numbers | point | values, self.xp)
+        evaluate = Evaluator(
+            self.numbers | point | values | quotient_limits(expression, point), self.xp
+        )
         return self.xp.broadcast_to(evaluate(expression), (self.count,))
 
     def _reduce(self, reduction: Expr) -> Any:
@@ -309,14 +360,14 @@ class _Snapshots:
         if is_smooth_maximum(reduction):
             finer = discretisation.oversampled_shape(self.shape)
             values = self.backend.sample(discretisation, self._nodal_values(operand), finer)
-            return values.reshape(self.count, -1).max(axis=1)
+            return maximum(values.reshape(self.count, -1), 1, self.xp)
         if discretisation.is_spectral:
             values = self._nodal_values(operand).reshape(self.count, -1)
             if isinstance(reduction, Maximum):
-                return values.max(axis=1)
+                return maximum(values, 1, self.xp)
             volume = math.prod(domain.lengths) if isinstance(reduction, Total) else 1
             return values @ discretisation.weights(self.shape).ravel() * volume
         elements = discretisation.elements(self.shape)
         quadrature, weights = quadrature_for(reduction, self.problem, elements)
         values = self._at_quadrature(quadrature, operand)
-        return values.max(axis=0) if isinstance(reduction, Maximum) else weights @ values
+        return maximum(values, 0, self.xp) if isinstance(reduction, Maximum) else weights @ values

@@ -22,6 +22,7 @@ from kacflow.outputs.compute import (
 )
 from kacflow.outputs.quadrature import uses_normal
 from kacflow.problem.language.symbolic import Maximum, Step, symbol
+from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
 from kacflow.spaces.field import Field
 
@@ -57,7 +58,14 @@ def threshold_errors(
             if output.has(Step(level)):
                 steps = [Step(level + sign * _MARGIN) for sign in (-1, 0, 1)]
                 shifted = [output.xreplace({Step(level): step}) for step in steps]
-                values = evaluate_outputs(inputs, solution, times, shifted, {_MARGIN.name: margin})
+                # A function of position flips between the nodes too.
+                is_pointwise = varies_in_space(output, problem.domain)
+                fields = (
+                    solution.sample(threshold_shape(solution.discretisation, solution.shape))
+                    if is_pointwise
+                    else solution
+                )
+                values = evaluate_outputs(inputs, fields, times, shifted, {_MARGIN.name: margin})
                 errors[..., column] += values[:, :, 1:].distance(values[:, :, :-1]).max(axis=2)
     return errors
 

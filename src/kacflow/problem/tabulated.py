@@ -85,13 +85,15 @@ class LookupTable:
             xp.clip(a, *r)
             for a, r in zip(xp.broadcast_arrays(*arguments), self.valid_ranges, strict=True)
         ]
+        # New views, since JAX remembers how it converted an array even after its precision changes.
+        knots = [xp.asarray(each.view()) for each in self.knots]
         pieces = [
             xp.maximum(xp.searchsorted(s, a, side="right") - 1, 0)
-            for s, a in zip(self.knots, within, strict=True)
+            for s, a in zip(knots, within, strict=True)
         ]
-        result = xp.asarray(self._polynomials)[tuple(pieces)]
+        result = xp.asarray(self._polynomials.view())[tuple(pieces)]
         for axis in reversed(range(len(pieces))):
-            offset = within[axis] - xp.asarray(self.knots[axis])[pieces[axis]]
+            offset = within[axis] - knots[axis][pieces[axis]]
             offset = offset[(..., *[None] * axis)]
             # Horner's rule, on the differentiated polynomial.
             total = 0 * result[..., 0]

@@ -198,6 +198,7 @@ MODEL_COMPONENTS = (
             "covered_tail_scores",
             "level_set_bounds",
             "feature_names",
+            "output_reference_error",
         ),
     ),
     Component(

@@ -179,6 +179,7 @@ def migrate_model(tree: Tree) -> Tree:
         return parts
     parts["error_model"] = parts.pop("calibration")
     error_model, operator = parts["error_model"]["state"], parts["operator"]["state"]
+    error_model["output_reference_error"] = None
     error_model["feature_names"] = _feature_names(
         len(operator["scales"]["state"]["parameters"]), error_model.pop("sees_switches")
     )

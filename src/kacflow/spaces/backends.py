@@ -142,6 +142,18 @@ NUMPY = ArrayBackend()
 JAX = JaxBackend()
 
 
+def maximum(values: Any, axis: int, xp: Any) -> Any:
+    """Return the largest value along an axis, with a gradient that is right under `jit`.
+
+    That of `max` finds the largest by testing for equality, on values that XLA may have computed
+    again with other rounding.
+    """
+    if xp is np:
+        return values.max(axis=axis)
+    index = jnp.argmax(values, axis=axis, keepdims=True)
+    return jnp.take_along_axis(values, index, axis).squeeze(axis)
+
+
 def quotient_limits(expression: Expr, coordinates: Mapping[str, np.ndarray]) -> dict[Expr, Any]:
     """Evaluate on the host each quotient of these coordinates alone, such as sin(x)/x.
 

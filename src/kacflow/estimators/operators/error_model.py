@@ -47,6 +47,7 @@ class ErrorModel:
     covered_tail_scores: np.ndarray | None  # and with these tail scores; None for any scores
     level_set_bounds: tuple[ConformalBound, ...]  # for each level set that an output tests
     feature_names: tuple[str, ...]  # of the bounds' weights
+    output_reference_error: np.ndarray | None  # as `reference_error`; None if not measured
 
     def estimate(
         self,
@@ -85,6 +86,9 @@ class ErrorModel:
         # An output is off by as many times more than its bound as the worst field is.
         widening = (of_fields / bounds[..., :fields]).max(axis=-1, keepdims=True)
         of_outputs = widening * bounds[..., fields:]
+        if self.output_reference_error is not None:
+            known = self.amplification.times, self.output_reference_error
+            of_outputs += interpolate_profile(times, *known)  # two numbers' errors may well add
         if self.level_set_bounds:
             levels = widening * _evaluate_bounds(self.level_set_bounds, features, groups, fields)
             of_outputs += threshold_errors(inputs, decoder.field(latent), times, levels)
@@ -183,16 +187,17 @@ def fit_error_model(
         floors[fields:] += floor * explained.any(axis=(0, 1))
 
     tail_scores = np.concatenate([detector.tail_scores(part) for part in encoded])
-    reference_error = reference.discretisation_error
+    known = np.vstack([reference.discretisation_error[:1], reference.discretisation_error])
     error_model = ErrorModel(
         detector=detector,
         amplification=amplification,
         bounds=_fit_bounds(features, groups, errors, floors, 0),
-        reference_error=np.vstack([reference_error[:1], reference_error]),
+        reference_error=known[:, :fields],
         covered_projection_error=max(float(part.projection_error.max()) for part in encoded),
         covered_tail_scores=np.quantile(tail_scores, defaults.TAIL_QUANTILE, axis=0),
         level_set_bounds=level_set_bounds,
         feature_names=names,
+        output_reference_error=known[:, fields:] if known.shape[1] > fields else None,
     )
     return error_model, metrics
 

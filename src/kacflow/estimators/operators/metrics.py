@@ -8,7 +8,7 @@ from kacflow.data.dataset import SolvedBatch
 from kacflow.data.times import time_weights
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.operator import Operator
-from kacflow.outputs.compute import with_outputs
+from kacflow.outputs.compute import with_outputs, with_outputs_on
 from kacflow.spaces import norms
 from kacflow.spaces.field import Field
 
@@ -33,15 +33,15 @@ class ErrorMetrics:
     def from_prediction(cls, solved: SolvedBatch, prediction: Field) -> "ErrorMetrics":
         """Measure a prediction (N, times, fields) against the batch's solutions."""
         inputs, span = solved.inputs, solved.inputs.problem.domain.time
-        truth = with_outputs(inputs, solved.solution, solved.times)
-        answer = with_outputs(inputs, prediction, solved.times)
+        truth = with_outputs_on(inputs, solved.solution, solved.times, solved.solution.shape)
         with np.errstate(all="ignore"):  # a network that diverged is measured too
-            gap = answer.resize(truth.shape).coefficients - truth.coefficients
+            answer = with_outputs_on(inputs, prediction, solved.times, truth.shape)
+            gap = answer.coefficients - truth.coefficients
             difference = truth.with_coefficients(gap)
             # Users ask for the model's own points and for others. The error must hold at both.
-            error = np.maximum(difference.rms(), difference.sample(answer.shape).rms())
+            error = np.maximum(difference.rms(), difference.sample(prediction.shape).rms())
         weights = np.tile(time_weights(span, solved.times), (inputs.count, 1))
-        start = inputs.initial_field(answer.shape)[:, None]
+        start = inputs.initial_field(prediction.shape)[:, None]
         start = with_outputs(inputs, start, np.array([span.low]))
         initial = start.with_coefficients(np.nan_to_num(start.coefficients[:, 0]))
         return cls(

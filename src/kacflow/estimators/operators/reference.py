@@ -4,6 +4,7 @@ The training targets come from another solver or a coarser mesh, so their own er
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +18,8 @@ from kacflow.defaults import pilot as defaults
 from kacflow.errors import InputError, SolveError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import input_events
+from kacflow.outputs.compute import thresholds_in, with_outputs_on
+from kacflow.spaces.grid import max_shape
 from kacflow.training.budget import Budget
 
 _USER_BATCH_SIZE = 16
@@ -69,7 +72,33 @@ def solve_calibration(
     min_count = defaults.MIN_CALIBRATION_SAMPLES
     count = int(np.clip(affordable, min_count, defaults.MAX_CALIBRATION_SAMPLES))
     quota = SampleQuota(count, min_count, budget.deadline(defaults.CALIBRATION_DEADLINE))
-    return _solve_set(pilot, solver, quota, rng)
+    dataset = _solve_set(pilot, solver, quota, rng)
+    if not pilot.problem.outputs:
+        return dataset
+    errors = np.hstack([dataset.discretisation_error, _output_errors(pilot, solver)])
+    return replace(dataset, discretisation_error=errors)
+
+
+def _output_errors(pilot: PilotStudy, tuned: TunedSolver) -> np.ndarray:
+    """Return the error (times, outputs) of a solver's outputs, on the pilot's worst sample.
+
+    A mesh is refined for the fields, and a flux or a steep function of them converges later. So
+    the finest solve's own error is taken as the whole of its last change in space.
+    """
+    inputs, times, problem = pilot.inputs, pilot.times, pilot.problem
+    solved = pilot.reference.hierarchy.solves.get(tuned.resolution)
+    solved = solved or tuned.solver.march(inputs, times, tuned.resolution)
+    shape = max_shape(tuned.resolution.shape, pilot.reference.resolution.shape)
+    with np.errstate(all="ignore"):
+        own, first, halved, finest = (
+            with_outputs_on(inputs, solution, times, shape)[:, :, len(problem.fields) :]
+            for solution in (solved.solution, *pilot.reference.last_three)
+        )
+        in_time = first.distance(halved) / defaults.REFINEMENT_GAIN
+        errors = own.distance(finest) + halved.distance(finest) + in_time
+    # A threshold that flips for one sample says nothing of the others, and is moved for each.
+    is_smooth = [not thresholds_in(output, problem) for output in problem.outputs.values()]
+    return np.asarray(np.nan_to_num(errors, posinf=0).max(axis=0) * is_smooth)
 
 
 def solve_validation(

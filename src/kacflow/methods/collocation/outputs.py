@@ -26,6 +26,7 @@ from kacflow.problem.language.symbolic import (
     quantities,
 )
 from kacflow.problem.problem import Problem
+from kacflow.spaces.backends import maximum
 from kacflow.spaces.evaluate import Evaluator, key_of
 from kacflow.spaces.sampling import PointSet
 
@@ -141,7 +142,7 @@ class SolutionOutputs:
             points["t"] = times[..., None]
         values = self._evaluate(reduction.args[0], points, xp)
         if isinstance(reduction, Maximum):
-            return values.max(axis=-1)
+            return maximum(values, -1, xp)
         return xp.sum(values * weights.reshape(-1), axis=-1)
 
 
