@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Without cached bytecode, each of the tests' processes takes three times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-slow test-lowest lint
+.PHONY: coverage demo docs test test-slow test-lowest lint
 
 demo: $(VENV)/installed
 	$(BIN)/kacflow demo --overwrite
@@ -14,6 +14,10 @@ docs: $(VENV)/installed
 	$(BIN)/mkdocs build --quiet
 
 test: $(VENV)/installed
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# The same tests, with the coverage of lines and branches.
+coverage: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --cov
 
 # The checks that are too long for CI.

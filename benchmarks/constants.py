@@ -79,7 +79,6 @@ ABLATIONS = {
             "defaults.regression.HIGH_RANK_LEARNING_RATE": 3e-3,
         },
     ),
-    "steady samples": ("membrane", {"defaults.regression.STEADY_SAMPLE_FACTOR": 1}),
     "filters": (
         "flow with drag",
         {"methods.operators.rollout._choose_filters": lambda *_: ([], [])},
@@ -88,10 +87,6 @@ ABLATIONS = {
     "time grading": ("decay by pino", {"defaults.particles.TIME_GRADING": 1}),
     "field exponent": ("three species", {"defaults.collocation.WEIGHTS_FIELD_EXPONENT": 0}),
     "equation exponent": ("three species", {"defaults.collocation.POINTS_EQUATION_EXPONENT": 1}),
-    "hypercube penalty": (
-        "cube in 20 dimensions",
-        {"defaults.collocation.HYPERCUBE_BOUNDARY_PENALTY": 25},
-    ),
     "high dimensions": (
         "cube in 20 dimensions",
         {"defaults.collocation.HYPERCUBE_HIGH_DIMENSIONS": 10**6},

@@ -1,7 +1,8 @@
 """Small runs that between them hold every stored class, and what each answered when it was saved.
 
 At a release with a new format version, `python tests/released_runs.py` saves them in `tests/runs`.
-It never replaces a run, or its answers.
+It never replaces a run, or its answers. A run may be left out of the commit if the others of its
+version hold all of its classes.
 """
 
 import tempfile
@@ -50,6 +51,7 @@ def problems(folder):
     x = np.linspace(0.05, 0.95, 20)
     return {
         "fno": burgers(network="fno", hops=2),
+        "hopf-lax": burgers(network="hopf-lax", hops=2),
         "fno-flow": Problem.load("navier-stokes").with_changes(
             {"domain.t": [0, 1], "training": TINY | {"network": "fno", "grid": {"x": 12, "y": 12}}}
         ),

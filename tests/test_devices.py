@@ -67,6 +67,7 @@ def test_two_processes_of_two_devices_match_one_device(tmp_path):
         np.testing.assert_allclose(out["u_error"], expected["u_error"], rtol=1e-2)
 
 
+@pytest.mark.slow
 def test_when_one_dies_the_other_stops_and_the_run_resumes(tmp_path):
     first, second = pair(tmp_path, *TRAIN, "--seconds=300")
     while not (tmp_path / "run/unfinished.safetensors").exists() and first.poll() is None:

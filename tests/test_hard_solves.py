@@ -54,7 +54,7 @@ def test_growth_that_a_wall_feeds_in_a_system():
 @pytest.mark.parametrize(
     ("source", "exact"),
     [
-        ("where(0.502 < u < 0.504, -2, 0)", 0.502),
+        pytest.param("where(0.502 < u < 0.504, -2, 0)", 0.502, marks=pytest.mark.slow),
         ("-2*exp(-((u - 0.503)/3e-4)^2)", 0.503 - 3e-4 * np.log(2) ** 0.5),
     ],
 )
@@ -98,7 +98,11 @@ def test_a_fast_carrier_does_not_average_the_nonlinear_term_away():
         ("max(0, 1 - abs(t - t0)/1e-6)", 1e-6),
         ("exp(-((t - t0)/2e-5)^2)", 2e-5 * np.pi**0.5),
         ("exp(-((t - t0)/1e-4)^2 - x)", 1e-4 * np.pi**0.5 * (1 - np.exp(-1))),
-        ("1e-6/(1e-12 + (t - t0)^2)", np.arctan((1 - T0) * 1e6) + np.arctan(T0 * 1e6)),
+        pytest.param(
+            "1e-6/(1e-12 + (t - t0)^2)",
+            np.arctan((1 - T0) * 1e6) + np.arctan(T0 * 1e6),
+            marks=pytest.mark.slow,
+        ),
         ("where(sin(4*pi*(t - t0)) > 0.9999, 1, 0)", np.arccos(0.9999) / np.pi),
     ],
 )
@@ -380,7 +384,7 @@ def test_a_band_beside_the_derivative_of_a_coefficient():
     holds(problem, np.arcsinh(np.sinh(1) * np.e), {"x": x, "b": 0 * x})
 
 
-@pytest.mark.parametrize("start", ["0.37", "t0"])
+@pytest.mark.parametrize("start", ["0.37", pytest.param("t0", marks=pytest.mark.slow)])
 def test_a_brief_exponential_dose_is_not_stepped_over(start):
     equation = f"u_t = u_xx + where(t > {start}, 1e7*exp(-1e7*(t - {start})), 0)"
     parameters, inputs = (WHEN, {"t0": T0}) if start == "t0" else ({}, None)

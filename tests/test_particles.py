@@ -117,7 +117,10 @@ AGAINST_ELEMENTS = {
 }
 
 
-@pytest.mark.parametrize("name", AGAINST_ELEMENTS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * ("corner" in n)) for n in AGAINST_ELEMENTS],
+)
 def test_particles_agree_with_finite_elements(name):
     problem, at = AGAINST_ELEMENTS[name]
     times = None if problem.domain.steady else 1

@@ -15,6 +15,7 @@ import kacflow
 from kacflow.methods.collocation.problem import CollocationProblem
 from kacflow.runs import checkpoint
 from kacflow.runs.folder import FORMAT_VERSION
+from kacflow.runs.schema import CHECKPOINT_COMPONENTS
 
 SAVED = sorted(RUNS.iterdir())
 
@@ -46,6 +47,14 @@ def test_a_released_run_gives_its_answers_as_it_is_and_in_the_latest_format(run,
     model.save(copy := tmp_path / "copy")
     assert json.loads((copy / "run.json").read_text())["format_version"] == FORMAT_VERSION
     np.testing.assert_equal(answers(kacflow.load(copy), asked), found)
+
+
+def test_the_runs_of_the_latest_version_hold_every_component():
+    trees = [(run / "model.json").read_text() for run in RUNS.glob(f"{FORMAT_VERSION}-*")]
+    for file in RUNS.glob(f"{FORMAT_VERSION}-*/checkpoint.safetensors"):
+        trees.append(safetensors.numpy.load_file(file)["tree"].tobytes().decode())
+    found = set(re.findall(r'"component": "([^"]+)"', "".join(trees)))
+    assert found == {component.name for component in CHECKPOINT_COMPONENTS}
 
 
 def test_the_runs_of_version_1_hold_every_class_of_that_version():

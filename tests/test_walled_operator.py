@@ -102,6 +102,7 @@ def test_compare_holds_each_solver_to_the_networks_error(run):
     assert (with_network <= solves * elements["batch_ms"]).tolist() == [False, True]
 
 
+@pytest.mark.slow
 def test_a_run_carries_its_mesh_file(tmp_path):
     source = shutil.copytree(Problem.load("bracket").folder, tmp_path / "source")
     model = kacflow.train(source / "bracket.toml", tmp_path / "run", steps=30)

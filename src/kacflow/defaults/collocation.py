@@ -10,12 +10,9 @@ domain's extent along one coordinate.
 # met less well, and their error spreads inside; a larger one makes the problem stiffer. They differ
 # because each method scales its residuals in its own way. All are empirical.
 
-# On the relative residuals of boundary, initial, interface and gauge conditions, in collocation.
+# On the relative residuals of boundary, initial, interface and gauge conditions. In many dimensions
+# it is on the misfit of the scaled field, beside (residual / dimensions)².
 CONDITION_PENALTY = 25.0
-# On the relative residuals of each side and of the initial values, for a separable network.
-SEPARABLE_CONDITION_PENALTY = 25.0
-# On the misfit of the scaled field, beside (residual / dimensions)², in many dimensions.
-HYPERCUBE_BOUNDARY_PENALTY = 10.0
 # On the relative boundary residuals and the scaled initial misfit of a physics-informed DeepONet.
 DEEPONET_CONDITION_PENALTY = 10.0
 # On the square of its error against the user's own solutions.

@@ -18,11 +18,10 @@ MAX_TARGET_ERROR = 0.05
 
 # The samples that a solver should be cheap enough to give; accuracy comes first, down to the
 # minimum. To a network on a grid, one sample on two or three axes teaches as much as many on a
-# line. A nonlinear steady problem needs `STEADY_SAMPLE_FACTOR` times as many.
+# line.
 SAMPLES_ON_A_LINE = 1000
 SAMPLES_FOR_A_GRID_NETWORK = 100
 SAMPLES_FOR_A_REDUCED_NETWORK = 500
-STEADY_SAMPLE_FACTOR = 8
 MIN_SAMPLES = 16
 # The most snapshots in all, where a sample counts as at least `MIN_COUNTED_SNAPSHOTS`; and the most
 # bytes. Training could not visit more.

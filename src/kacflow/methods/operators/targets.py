@@ -16,7 +16,6 @@ from kacflow.defaults import regression as defaults
 from kacflow.errors import SolveError
 from kacflow.methods.operators.method import OperatorTask
 from kacflow.methods.operators.training_set import pack_batch
-from kacflow.problem.forms.properties import is_linear
 from kacflow.solvers.scheme import Scheme
 
 
@@ -50,8 +49,6 @@ def choose_solver(task: OperatorTask, scheme: Scheme, on_a_grid: bool) -> TunedS
         enough = defaults.SAMPLES_FOR_A_GRID_NETWORK
     else:
         enough = defaults.SAMPLES_FOR_A_REDUCED_NETWORK
-    if problem.domain.steady and not is_linear(problem):
-        enough *= defaults.STEADY_SAMPLE_FACTOR
     schemes = [scheme, solvers.SPECTRAL] if scheme is solvers.FEYNMAN_KAC else [scheme]
     rtol, tried = pilot.target_rtol / defaults.SOLVER_MARGIN, []
     for count, candidate in product((enough, defaults.MIN_SAMPLES), schemes):

@@ -147,7 +147,7 @@ def _residual_grids(
     points = formulation.sample(term, window.span, defaults.SEPARABLE_SCALING_POINTS, rng)
     unscaled = formulation.rows(term, points, None)
     (rows,) = normalise_rows(formulation.scales, [unscaled], np.zeros(0))
-    weight = 1 if term.kind == INTERIOR else math.sqrt(defaults.SEPARABLE_CONDITION_PENALTY)
+    weight = 1 if term.kind == INTERIOR else math.sqrt(defaults.CONDITION_PENALTY)
     fields = map(problem.field_function, problem.fields)
     built_in = {
         u: lift + factor * u
