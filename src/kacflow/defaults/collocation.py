@@ -10,9 +10,10 @@ domain's extent along one coordinate.
 # met less well, and their error spreads inside; a larger one makes the problem stiffer. They differ
 # because each method scales its residuals in its own way. All are empirical.
 
-# On the relative residuals of boundary, initial, interface and gauge conditions. In many dimensions
-# it is on the misfit of the scaled field, beside (residual / dimensions)².
+# On the relative residuals of boundary, initial, interface and gauge conditions.
 CONDITION_PENALTY = 25.0
+# On the misfit of the scaled field, beside (residual / dimensions)², in many dimensions.
+HYPERCUBE_BOUNDARY_PENALTY = 10.0
 # On the relative boundary residuals and the scaled initial misfit of a physics-informed DeepONet.
 DEEPONET_CONDITION_PENALTY = 10.0
 # On the square of its error against the user's own solutions.

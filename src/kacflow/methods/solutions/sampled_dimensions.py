@@ -196,7 +196,7 @@ class _SampledDimensionsLoss(eqx.Module):
         residuals = cube.residuals(network, interior, axes.reshape(len(interior), -1), jnp)
         estimates = residuals.reshape(len(interior), 2, -1).mean(axis=2)
         misfit = cube.values(network, boundary, jnp) - cube.dirichlet_values(boundary, jnp)
-        penalty = defaults.CONDITION_PENALTY * jnp.mean(misfit**2)
+        penalty = defaults.HYPERCUBE_BOUNDARY_PENALTY * jnp.mean(misfit**2)
         return jnp.mean(estimates.prod(axis=1)) / dimensions**2 + penalty
 
 
