@@ -14,11 +14,11 @@ docs: $(VENV)/installed
 	$(BIN)/mkdocs build --quiet
 
 test: $(VENV)/installed
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # The same tests, with the coverage of lines and branches.
 coverage: $(VENV)/installed
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --cov
+	$(BIN)/pytest -n 2 --dist worksteal --cov
 
 # The checks that are too long for CI.
 test-slow: $(VENV)/installed
@@ -29,7 +29,7 @@ test-lowest:
 	$(PYTHON) -m venv $(VENV)-lowest
 	$(VENV)-lowest/bin/pip install --quiet uv
 	$(VENV)-lowest/bin/uv pip install --quiet --python $(VENV)-lowest --resolution lowest-direct --editable ".[test]"
-	$(VENV)-lowest/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(VENV)-lowest/bin/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

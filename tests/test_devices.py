@@ -50,6 +50,7 @@ def finished(processes, status=0):
     return [output for output, _ in outputs]
 
 
+@pytest.mark.slow
 def test_two_processes_of_two_devices_match_one_device(tmp_path):
     alone = kacflow.train(kacflow.Problem.load("diffusion", CHANGES), steps=3)
     first, second = finished(

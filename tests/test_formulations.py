@@ -90,6 +90,7 @@ def cube(
     return walled(equation, dirichlet, domain={"dimensions": 8, "x": [0, 2]})
 
 
+@pytest.mark.slow
 def test_many_dimensions(tmp_path):
     kacflow.train(cube(), tmp_path / "run", steps=1200)
     model = kacflow.load(tmp_path / "run")

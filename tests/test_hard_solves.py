@@ -43,6 +43,7 @@ def test_growth_that_only_the_coupling_has():
     holds(pair("1e4*b*(1 - a)", "1e4*(a - b/2)", 1e-8), 1)
 
 
+@pytest.mark.slow
 def test_growth_that_a_wall_feeds_in_a_system():
     boundary = {
         "x_min": ["dn(a) = 0", "dn(b) = 0"],
@@ -79,6 +80,7 @@ def test_growth_that_diffusion_outweighs_takes_no_short_steps():
     holds(problem, (1 / np.cos(1.5) - 1) / 9)
 
 
+@pytest.mark.slow
 def test_a_fast_oscillation_is_not_damped():
     holds(pair("-300*b", "300*a", 1), np.cos(300), within=0.1, tolerance="1%")
 
@@ -158,6 +160,7 @@ def test_a_front_invades_an_unstable_state_before_rounding_does():
     assert solution["o"].item() == pytest.approx(exact.y.mean(), rel=2e-3)
 
 
+@pytest.mark.slow
 def test_latent_heat_gives_stefans_solution():
     root = optimize.brentq(lambda s: s * np.exp(s**2) * special.erf(s) - 0.5 / np.pi**0.5, 0.1, 1)
     problem = walled(

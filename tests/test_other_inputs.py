@@ -15,6 +15,7 @@ from kacflow.methods.operators.symmetry import find_symmetries
 X = np.linspace(0, 1, 65)
 
 
+@pytest.mark.slow
 def test_a_steady_operator_on_a_conductivity():
     k = {"random": "gaussian", "mean": 1, "std": 0.15, "length": 0.3}
     problem = walled("div(k*grad(u)) = 0", "u = x", parameters={"k": k}, training={"grid": 65})

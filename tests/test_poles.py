@@ -30,6 +30,7 @@ def test_an_uptake_stops_when_the_field_is_spent(uptake):
     holds(walled(f"u_t = u_xx - {uptake}", INSULATED, 1, outputs=LEFT), 1, tolerance="1%")
 
 
+@pytest.mark.slow
 def test_it_stops_on_a_periodic_box_too():
     holds(periodic("u_t = u_xx - 1.7*u/(1e-4 + u)", 1, outputs=LEFT), 1, tolerance="1%")
     holds(periodic("u_t = u_xx - 1.7*u/(1e-8 + u)", 1, outputs=LEFT), 1)

@@ -28,6 +28,7 @@ def test_burgers_with_its_viscosity_as_an_input(network):
     assert not model.predict({"nu": 0.06}, fallback=False)["trusted"].any()
 
 
+@pytest.mark.slow
 def test_a_sheared_rough_field_takes_the_fno_and_answers_on_an_oblong_grid(tmp_path):
     rough = {"random": "gaussian", "mean": 300, "std": 1, "length": 0.06}
     problem = periodic("u_t + 0.1*sin(2*pi*y)*u_x = 0", rough, "xy", training={"grid": 32})

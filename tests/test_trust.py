@@ -66,6 +66,7 @@ def test_a_number_that_only_shapes_the_start_has_a_range_too():
     assert out_of_range(resample_inputs(BUMPS, arrays).inputs).tolist() == [False, True, True]
 
 
+@pytest.mark.slow
 def test_the_stated_error_grows_towards_the_edge_of_a_gaussian_family():
     family = {"random": "gaussian", "std": 0.3, "length": 0.3}
     problem = periodic("u_t = -u^3", family, training={"grid": 16})
@@ -79,6 +80,7 @@ def test_the_stated_error_grows_towards_the_edge_of_a_gaussian_family():
     assert np.mean((gaps <= solution["u_error"][:, 0])[solution["trusted"]]) >= 0.9
 
 
+@pytest.mark.slow
 def test_a_trace_that_the_equation_amplifies_is_out_of_distribution():
     parameters = {"a": uniform(0.2, 0.8)}
     problem = periodic(
@@ -94,6 +96,7 @@ def test_a_trace_that_the_equation_amplifies_is_out_of_distribution():
     assert solution["u"][1, 0, 0] == pytest.approx(1 / (1 + 9999 * np.exp(-10)), rel=1e-2)
 
 
+@pytest.mark.slow
 def test_a_pulse_at_a_random_time_is_learnt_from_rest():
     equation = "u_t = 0.05*u_xx + where(t0 < t < t0 + 0.01, 100, 0)*cos(pi*x)"
     problem = walled(equation, "dn(u) = 0", 0, parameters={"t0": uniform(0.2, 0.8)})

@@ -77,6 +77,7 @@ def test_a_prescribed_value_is_exact_along_a_curved_boundary(run, scattered):
         model.predict(scattered, at={"x": [0.01], "y": [0]})
 
 
+@pytest.mark.slow
 def test_millimetres_and_celsius_give_the_answer_of_metres_and_kelvin(run, scattered):
     kelvin = kacflow.load(run).predict(scattered, times=[1, 5])
     converted = {n: 1000 * v if n in "xy" else v - 273.15 for n, v in scattered.items()}
