@@ -46,6 +46,7 @@ class Settings:
     inputs: str | None = None
     solutions: str | None = None
     particles: int | None = None
+    sampling: str | None = None
     upsampling: int | None = None
     time_step: float | None = None
     step_weight: float | None = None
@@ -77,7 +78,7 @@ _INTEGER_RANGES = {
 }
 COMMON_SETTINGS = ("method", "network", "seconds", "steps", "tolerance", "seed", "grid", "width")
 _STRING_KEYS = (
-    *("method", "network", "optimiser", "branch", "trunk"),
+    *("method", "network", "optimiser", "branch", "trunk", "sampling"),
     *("conditions", "activation", "initialisation", "schedule", "batches"),
 )
 _FLOAT_KEYS = ("seconds", "time_step", "step_weight", "derivative_weight", "learning_rate")

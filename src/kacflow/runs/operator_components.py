@@ -1,0 +1,191 @@
+"""The part of the run format that holds operators on a grid or mesh, and their error models."""
+
+from kacflow.estimators.operators.amplification import ErrorAmplification
+from kacflow.estimators.operators.conformal import ConformalBound
+from kacflow.estimators.operators.error_model import ErrorModel
+from kacflow.estimators.operators.ood import OODDetector
+from kacflow.models.conservative import HopfLaxRollout
+from kacflow.models.deeponet import DeepOnetBackbone
+from kacflow.models.history import HistoryEncoder
+from kacflow.models.operator import Operator
+from kacflow.models.reduced import PODBackbone, ReducedBasis
+from kacflow.models.rollout import AutoregressiveRollout, AuxiliaryInputs, UnsharedRollout
+from kacflow.models.scales import ParameterScale, Scales
+from kacflow.networks.deeponet import DeepOnet, ResidualMlp
+from kacflow.networks.fno import Fno, FnoBlock
+from kacflow.networks.hopf_lax import HopfLax
+from kacflow.networks.layers import Embedding
+from kacflow.networks.multiwavelet import Multiwavelet, MultiwaveletBlock
+from kacflow.networks.reduced import ReducedBlock, ReducedNetwork
+from kacflow.networks.unet import Unet, UnetBlock
+from kacflow.runs.components import Component
+
+OPERATOR_COMPONENTS = (
+    Component("operator", 1, Operator, ("backbone", "scales", "shape")),
+    Component(
+        "scales",
+        1,
+        Scales,
+        (
+            "shifts",
+            "magnitudes",
+            "num_fields",
+            "parameters",
+            "start_time",
+            "duration",
+            "histories",
+            "num_knots",
+        ),
+    ),
+    Component("parameter-scale", 1, ParameterScale, ("centre", "scale", "logarithmic")),
+    Component(
+        "embedding",
+        1,
+        Embedding,
+        ("input_weights", "hidden_weights", "harmonics", "switch_times", "moving_switches"),
+    ),
+    Component(
+        "pod-backbone",
+        1,
+        PODBackbone,
+        (
+            "network",
+            "input_mean",
+            "sqrt_weights",
+            "input_basis",
+            "output_basis",
+            "envelope",
+            "history_encoder",
+            "num_fields",
+            "constant_input",
+        ),
+    ),
+    Component("reduced-basis", 1, ReducedBasis, ("modes", "scales")),
+    Component(
+        "reduced-network",
+        1,
+        ReducedNetwork,
+        ("embedding", "lift", "blocks", "gate", "head", "linear"),
+    ),
+    Component("reduced-block", 1, ReducedBlock, ("gates", "input_weights", "output_weights")),
+    Component(
+        "rollout",
+        1,
+        AutoregressiveRollout,
+        (
+            "network",
+            "auxiliary",
+            "displacement_scales",
+            "parities",
+            "rollout_steps",
+            "coarse_shape",
+        ),
+    ),
+    Component(
+        "fno",
+        1,
+        Fno,
+        ("embedding", "lift", "blocks", "gate", "head", "rate_head", "linear", "nonperiodic"),
+    ),
+    Component(
+        "fno-block",
+        1,
+        FnoBlock,
+        ("kernels", "gate", "local_weights", "spectral_weights", "output_weights"),
+    ),
+    Component(
+        "unshared-rollout",
+        1,
+        UnsharedRollout,
+        (
+            "network",
+            "auxiliary",
+            "displacement_scales",
+            "parities",
+            "rollout_steps",
+            "coarse_shape",
+        ),
+    ),
+    Component(
+        "hopf-lax-rollout",
+        1,
+        HopfLaxRollout,
+        (
+            "network",
+            "auxiliary",
+            "displacement_scales",
+            "parities",
+            "rollout_steps",
+            "coarse_shape",
+        ),
+    ),
+    Component(
+        "hopf-lax",
+        1,
+        HopfLax,
+        ("embedding", "head", "correction", "radius", "speed", "speed_gradient"),
+    ),
+    Component(
+        "unet",
+        1,
+        Unet,
+        ("embedding", "lift", "down", "up", "skip_weights", "head", "rate_head", "nonperiodic"),
+    ),
+    Component("unet-block", 1, UnetBlock, ("gate", "conv1", "conv2")),
+    Component(
+        "multiwavelet",
+        1,
+        Multiwavelet,
+        ("embedding", "lift", "blocks", "head", "rate_head", "nonperiodic"),
+    ),
+    Component(
+        "multiwavelet-block",
+        1,
+        MultiwaveletBlock,
+        ("gate", "to_detail", "to_smooth", "coarsest", "output_weights"),
+    ),
+    Component(
+        "deeponet-backbone",
+        1,
+        DeepOnetBackbone,
+        ("network", "sensors", "points", "frequencies", "modes", "nonperiodic", "num_fields"),
+    ),
+    Component("deeponet", 1, DeepOnet, ("encoder", "branch", "trunk")),
+    Component("residual-mlp", 1, ResidualMlp, ("matrices",)),
+    Component("history-encoder", 1, HistoryEncoder, ("num_knots", "num_moments", "projection")),
+    Component(
+        "auxiliary-inputs",
+        1,
+        AuxiliaryInputs,
+        ("filter_channels", "filters", "static_fields", "harmonics"),
+    ),
+    Component(
+        "error-model",
+        1,
+        ErrorModel,
+        (
+            "detector",
+            "amplification",
+            "bounds",
+            "reference_error",
+            "covered_projection_error",
+            "covered_tail_scores",
+            "level_set_bounds",
+            "feature_names",
+            "output_reference_error",
+        ),
+    ),
+    Component(
+        "conformal-bound",
+        1,
+        ConformalBound,
+        ("weights", "intercept", "feature_min", "feature_max", "group_margins"),
+    ),
+    Component("ood-detector", 1, OODDetector, ("mean", "whitening", "bounds", "sketch_nodes")),
+    Component(
+        "error-amplification",
+        1,
+        ErrorAmplification,
+        ("times", "long_wave_gain", "white_noise_gain", "subgrid_gain", "history_gain"),
+    ),
+)

@@ -1,0 +1,44 @@
+"""The part of the run format that holds one solution."""
+
+from kacflow.models.solution import TimeWindowedSolution, TrialFunction
+from kacflow.models.unknowns import Parameterisation, UnknownsLayout
+from kacflow.networks.mlp import Mlp
+from kacflow.networks.separable import SeparableNetwork
+from kacflow.networks.solenoidal import DivergenceFreeNetwork
+from kacflow.networks.subdomains import SubdomainNetwork
+from kacflow.numerics.bsplines import BSplineBasis
+from kacflow.runs.components import Component
+
+SOLUTION_COMPONENTS = (
+    Component(
+        "time-windowed-solution",
+        1,
+        TimeWindowedSolution,
+        ("trial_functions", "network", "weights", "unknowns", "unknown_values"),
+    ),
+    Component(
+        "trial-function",
+        1,
+        TrialFunction,
+        ("coordinates", "features", "lifts", "factors", "end_time"),
+    ),
+    Component("mlp", 1, Mlp, ("sizes", "sinusoidal", "adaptive")),
+    Component("unknowns-layout", 1, UnknownsLayout, ("by_name",)),
+    Component(
+        "parameterisation",
+        1,
+        Parameterisation,
+        ("name", "coordinates", "splines", "guess", "scale", "logarithmic", "offset"),
+    ),
+    Component("b-spline-basis", 1, BSplineBasis, ("breakpoints", "degree", "periodic")),
+    Component("subdomain-network", 1, SubdomainNetwork, ("subnetwork", "num_subdomains")),
+    Component(
+        "divergence-free-network",
+        1,
+        DivergenceFreeNetwork,
+        ("potential", "velocity_fields", "gains"),
+    ),
+    Component(
+        "separable-network", 1, SeparableNetwork, ("factors", "feature_indices", "num_fields")
+    ),
+)
