@@ -20,6 +20,9 @@ BEHIND_SIZE_FRACTION = 1e-4
 # once. It keeps the edges of a polygon that stands for a curve from acting twice. Empirical.
 SAME_PIECE_COSINE = 0.5
 
+# The width of a lattice of normal variables, in standard deviations. It leaves out 2e-6 of them.
+LATTICE_WIDTH = 9.6
+
 # The `particles` solver
 
 # Particles for each point, and steps for each path, in the first estimate. Fewer give too noisy a

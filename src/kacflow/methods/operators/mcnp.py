@@ -44,6 +44,7 @@ from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation
 from kacflow.stochastic.boundaries import Absorb, MirrorImage, RadialSymmetry, Reflect
 from kacflow.stochastic.distance import box_distance
 from kacflow.stochastic.equation import periodic_rules
+from kacflow.stochastic.lattice import normal_lattice
 from kacflow.stochastic.particles import ParticleState
 from kacflow.stochastic.process import Coefficients, ConstantProcess, LevyJumps
 from kacflow.stochastic.sampler import Sampler
@@ -134,6 +135,7 @@ class _ParticleStep(eqx.Module):
     problem: Problem = eqx.field(static=True)
     shape: Shape = eqx.field(static=True)
     particles: int = eqx.field(static=True)
+    lattice: bool = eqx.field(static=True, default=False)
 
     def __call__(self, values: dict[Any, Any], dt: Array, key: Array) -> Array:
         # The paper reads the drift and the source at the end of the step.
@@ -156,11 +158,15 @@ class _ParticleStep(eqx.Module):
         noise_shape = self.particles, len(current) if process.jumps else 1, *self.shape
         grid = [jnp.broadcast_to(evaluate(symbol(axis)), noise_shape) for axis in domain.axes]
         start = ParticleState.at(jnp.stack(grid, axis=-1))
+        weights = jnp.full(self.particles, 1 / self.particles, current.dtype)
+        if self.lattice:
+            nodes, weights = normal_lattice(key, self.particles)
+            sampler = replace(sampler, normals=lambda *_: nodes.reshape(-1, 1, 1, 1))
         end = sampler.step(start, evaluate(symbol("t")), jnp.asarray(dt), key)
         samples = end.accumulated + end.weight * self._nearest_values(current, end.position)
         # Unlike `mean`, a product lets XLA compute the samples in one pass on a CPU.
-        equal = jnp.full(self.particles, 1 / self.particles, samples.dtype)
-        return jnp.tensordot(equal, samples, 1, precision="highest") + dt * evaluate(process.source)
+        mean = jnp.tensordot(weights, samples, 1, precision="highest")
+        return mean + dt * evaluate(process.source)
 
     def _nearest_values(self, field: Array, positions: Array) -> Array:
         """Upsample `field` (N, *shape), and read it nearest to (particles, N, *shape, axes)."""
@@ -236,15 +242,19 @@ def _plan(task: OperatorTask) -> OperatorPlan:
     problem = task.pilot.problem
     shape = task.pilot.shape
     matrices = _upsampling_matrices(task)
-    particles = problem.settings.particles or defaults.MCNP_PARTICLES[len(shape)]
+    jumps = any(process.jumps for process in _field_processes(problem))
+    lattice = problem.settings.sampling != "independent" and len(shape) == 1 and not jumps
+    default_particles = 16 if lattice else defaults.MCNP_PARTICLES[len(shape)]
+    particles = problem.settings.particles or default_particles
     choices = {"particles": particles, "upsampled_grid": list(map(len, matrices))}
-    return bootstrap.plan(task, _ParticleStep(matrices, problem, shape, particles), choices)
+    stepper = _ParticleStep(matrices, problem, shape, particles, lattice)
+    return bootstrap.plan(task, stepper, choices)
 
 
 MCNP = OperatorMethod(
     "mcnp",
     bootstrap.NETWORKS,
-    (*bootstrap.SETTINGS, "particles", "upsampling"),
+    (*bootstrap.SETTINGS, "particles", "sampling", "upsampling"),
     0.01,
     _check,
     bootstrap.preview,
