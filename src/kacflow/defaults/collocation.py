@@ -139,6 +139,13 @@ FREQUENCY_MARGIN = 1.2
 MIN_FREQUENCY = 1.5
 # Harmonics of a periodic coordinate. Each adds two inputs to the network.
 MAX_HARMONICS = 4
+# The initialisation for an activation that the settings name. Glorot's and Kaiming's were derived
+# for these. ReLU also needs its kinks spread over the domain: zero biases leave them central.
+INITIALISATIONS = {"tanh": "glorot", "swish": "kaiming", "relu": "data-dependent"}
+# The distance over which training averages a ReLU's slope, where a span is 2. On six small problems
+# 0.01 and 0.05 each won some, by a factor of up to 5. With no averaging, four of them had 3 to 220
+# times the error at 0.01.
+KINK_WIDTH = 0.03
 # Points whose features a data-dependent initialisation centres its neurons on.
 INITIALISATION_POINTS = 500
 # A layer gets features if this many of it fit across the domain. A network can form a thicker one.
@@ -246,6 +253,9 @@ PHYSICS_RAMP_FRACTION = 0.6
 # The prior on a network's weights, where only observations settle the solution. A smaller one
 # gives a smoother continuation, which is more biased. Empirical.
 WEIGHT_PRIOR_STD = 2.0
+# The factor on a regulariser's ε in the second fit, whose distance from the first states the error.
+# Nearer 1, the two share more of their bias; at 0, the error stated is that of no regularisation.
+SECOND_FIT_REGULARISATION = 0.1
 # The weight of an unknown function's squared second differences: at first, and at most. It starts
 # high so that early, poor fits leave no wiggles. Empirical.
 INITIAL_SMOOTHING = 1e3

@@ -1,6 +1,6 @@
 """A network that is a sum of products of functions of one coordinate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -40,6 +40,10 @@ class SeparableNetwork(JetNetwork):
         return np.concatenate(
             [factor.init_weights(with_unit_outputs, indices) for factor, indices in pairs]
         )
+
+    def for_training(self, kink_width: float) -> "SeparableNetwork":
+        """Average each factor's slopes."""
+        return replace(self, factors=tuple(each.for_training(kink_width) for each in self.factors))
 
     def factor_jets(
         self, axis: int, matrices: list[Any], inputs: Any, orders: MultiIndexSet, xp: Any

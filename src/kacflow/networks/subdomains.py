@@ -1,6 +1,6 @@
 """A dense network for each subdomain."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,10 @@ class SubdomainNetwork(JetNetwork):
         return np.concatenate(
             [self.subnetwork.init_weights(initialiser) for _ in range(self.num_subdomains)]
         )
+
+    def for_training(self, kink_width: float) -> "SubdomainNetwork":
+        """Average each subdomain's slopes."""
+        return replace(self, subnetwork=self.subnetwork.for_training(kink_width))
 
     def jets(self, matrices: list[Any], inputs: Any, orders: MultiIndexSet, xp: Any) -> Any:
         """Sum the masked jets. A mask counts as constant."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sympy import Add, Expr
@@ -11,7 +11,7 @@ from kacflow import limits
 from kacflow.errors import InputError, suggest
 from kacflow.problem.data import TRAINING_DATA_KEYS, file_entry
 from kacflow.problem.entries import Table
-from kacflow.problem.language.symbolic import names_in
+from kacflow.problem.language.symbolic import FracLaplace, Reduction, names_in
 from kacflow.problem.language.syntax import Source
 
 
@@ -51,6 +51,8 @@ class Settings:
     time_step: float | None = None
     step_weight: float | None = None
     derivative_weight: float | None = None
+    regularisation: float | None = None
+    regulariser: tuple[Expr, ...] = ()
     conditions: str | None = None
     activation: str | None = None
     initialisation: str | None = None
@@ -81,7 +83,14 @@ _STRING_KEYS = (
     *("method", "network", "optimiser", "branch", "trunk", "sampling"),
     *("conditions", "activation", "initialisation", "schedule", "batches"),
 )
-_FLOAT_KEYS = ("seconds", "time_step", "step_weight", "derivative_weight", "learning_rate")
+_FLOAT_KEYS = (
+    "regularisation",
+    "seconds",
+    "time_step",
+    "step_weight",
+    "derivative_weight",
+    "learning_rate",
+)
 
 
 def read_settings(table: Table, fields: tuple[str, ...]) -> Settings:
@@ -94,6 +103,7 @@ def read_settings(table: Table, fields: tuple[str, ...]) -> Settings:
             "tolerance",
             "grid",
             "cuts",
+            "regulariser",
             *_INTEGER_RANGES,
         ]
     )
@@ -113,7 +123,25 @@ def read_settings(table: Table, fields: tuple[str, ...]) -> Settings:
         stated["grid"] = read_grid(table, limits.TRAINING_GRID_POINTS)
     if "cuts" in table:
         stated["cuts"] = tuple(_read_cut(table, text) for text in table.texts("cuts"))
+    if "regulariser" in table:
+        stated["regulariser"] = tuple(
+            _read_regulariser(table, text, fields) for text in table.texts("regulariser")
+        )
     return Settings(**stated)
+
+
+def _read_regulariser(table: Table, text: str, fields: tuple[str, ...]) -> Expr:
+    """Return one component of Lv: an expression in the fields, with a value at each point."""
+    term = replace(table, entries={"regulariser": text}).expression("regulariser")
+    allowed = {*fields, *table.scope.axes, "t"}
+    is_local = not term.has(FracLaplace, Reduction)
+    if not (names_in(term) & set(fields) and names_in(term) <= allowed and is_local):
+        raise table.error(
+            "regulariser",
+            f"must be expressions in the fields and their derivatives, such as {fields[0]}_xx, "
+            f"and has '{text}'.",
+        )
+    return term
 
 
 def _read_cut(table: Table, text: str) -> Expr:

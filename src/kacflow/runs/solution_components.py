@@ -22,7 +22,13 @@ SOLUTION_COMPONENTS = (
         TrialFunction,
         ("coordinates", "features", "lifts", "factors", "end_time"),
     ),
-    Component("mlp", 1, Mlp, ("sizes", "sinusoidal", "adaptive")),
+    Component(
+        "mlp",
+        2,
+        Mlp,
+        ("sizes", "sinusoidal", "adaptive", "activations"),
+        upgrades={1: lambda state: state | {"activations": ("tanh",)}},
+    ),
     Component("unknowns-layout", 1, UnknownsLayout, ("by_name",)),
     Component(
         "parameterisation",

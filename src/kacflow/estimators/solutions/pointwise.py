@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from kacflow.estimators.solutions.correction.defect import DefectCorrection
+from kacflow.methods.collocation.activation import has_kinks, is_first_order
 from kacflow.methods.collocation.problem import CollocationProblem
 from kacflow.methods.collocation.residuals import CollocationSystem
 from kacflow.models.solution import TimeWindowedSolution
@@ -29,6 +30,12 @@ class PointwiseError:
     @property
     def unreliable_reason(self) -> str | None:
         """Why this may be far from the true error. None if there is no reason to think so."""
+        problem = self.formulation.problem
+        if has_kinks(problem.settings) and not is_first_order(problem):
+            return (
+                "a ReLU network has no residual of second order, and no classical solve was "
+                'affordable. Train for longer, or use activation = "swish"'
+            )
         return None if self.second_model else self.corrections[-1].unreliable_reason
 
     @cached_property

@@ -9,7 +9,8 @@ import numpy as np
 from kacflow import limits
 from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
-from kacflow.methods.collocation.compiler import compile_residual
+from kacflow.methods.collocation.activation import check_activation, mlp_for
+from kacflow.methods.collocation.extra_terms import check_regulariser, with_extra_terms
 from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.solvable import check_solvable
 from kacflow.methods.collocation.trainer import CollocationSetup, CollocationTrainer
@@ -18,7 +19,6 @@ from kacflow.methods.collocation.well_posed import check_well_posed
 from kacflow.networks.initialisers import INITIALISERS
 from kacflow.networks.mlp import JetNetwork, Mlp
 from kacflow.problem.forms.properties import is_linear
-from kacflow.problem.language.symbolic import symbol
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import check_choice
 from kacflow.training.batches import BATCH_SCHEMES
@@ -28,16 +28,19 @@ from kacflow.training.schedules import SCHEDULES
 
 NETWORK_SETTINGS = ("depth", "points", "conditions", "activation", "initialisation")
 _FIRST_ORDER_SETTINGS = ("learning_rate", "schedule", "batches", "batch_size")
-SETTINGS = (*NETWORK_SETTINGS, "optimiser", "derivative_weight", *_FIRST_ORDER_SETTINGS)
+_LOSS_SETTINGS = ("derivative_weight", "regularisation", "regulariser")
+SETTINGS = (*NETWORK_SETTINGS, "optimiser", *_LOSS_SETTINGS, *_FIRST_ORDER_SETTINGS)
 _DEFAULT_OPTIMISER = "levenberg-marquardt"
 
 
-def check(problem: Problem) -> None:
-    """Raise InputError if the settings conflict, or the problem has no one stable solution."""
+def check(problem: Problem, weak: bool = False) -> None:
+    """Raise InputError if the settings conflict, or the problem has no one stable solution.
+
+    `weak` says that the method trains on the weak form.
+    """
     settings = problem.settings
     check_choice("optimiser", settings.optimiser, MINIMISERS)
     check_choice("conditions", settings.conditions, ("soft", "exact", "augmented-lagrangian"))
-    check_choice("activation", settings.activation, ("fixed", "adaptive"))
     check_choice("initialisation", settings.initialisation, INITIALISERS)
     check_choice("schedule", settings.schedule, SCHEDULES)
     check_choice("batches", settings.batches, BATCH_SCHEMES)
@@ -53,6 +56,8 @@ def check(problem: Problem) -> None:
             "Mini-batches keep their weights fixed, so they cannot take observations or "
             "multipliers."
         )
+    check_regulariser(problem)
+    check_activation(problem, weak)
     check_well_posed(problem)
     check_solvable(problem)
 
@@ -78,7 +83,7 @@ def dense_network(windows: list[TimeWindow], budget: Budget, fraction: float = 1
 
     def of_width(width: int) -> Mlp:
         sizes = (len(first.frequencies), *[width] * depth, fields)
-        return Mlp(sizes, oscillatory, settings.activation == "adaptive")
+        return mlp_for(settings, sizes, oscillatory)
 
     if settings.width:
         return of_width(settings.width)
@@ -94,10 +99,8 @@ def _phases(windows: list[TimeWindow]) -> list[TimeWindow]:
 def plan(windows: list[TimeWindow], network: JetNetwork, rng: np.random.Generator) -> SolutionPlan:
     """Choose the points and the optimiser, and initialise the network for each window."""
     problem = windows[0].formulation.problem
-    settings, phases = problem.settings, _phases(windows)
+    settings, phases = problem.settings, with_extra_terms(_phases(windows))
     optimiser = settings.optimiser or _DEFAULT_OPTIMISER
-    if settings.derivative_weight:
-        phases = list(map(_with_sobolev_terms, phases))
     formulation, rows = phases[0].formulation, len(phases[0].residual_terms[0].expressions)
     affordable = defaults.POINTS_PER_WEIGHT * network.num_weights
     affordable /= rows**defaults.POINTS_EQUATION_EXPONENT
@@ -133,21 +136,3 @@ def _minimiser(problem: Problem, name: str, shapes: tuple[tuple[int, int], ...])
         return minimiser
     rate = settings.learning_rate or minimiser.learning_rate
     return replace(minimiser, learning_rate=rate, schedule=SCHEDULES[settings.schedule or "linear"])
-
-
-def _with_sobolev_terms(window: TimeWindow) -> TimeWindow:
-    """Make the interior residual a Sobolev one: its first derivatives are to vanish too."""
-    (interior, *others), problem = window.residual_terms, window.formulation.problem
-    gradients = [
-        compile_residual(expression, problem).expression.diff(symbol(name))
-        for expression in interior.expressions
-        for name in problem.domain.coordinates
-    ]
-    weight = problem.settings.derivative_weight or 0.0
-    interior = replace(
-        interior,
-        expressions=(*interior.expressions, *gradients),
-        weights=(1.0,) * len(interior.expressions) + (weight,) * len(gradients),
-    )
-    formulation = window.formulation.with_jets_for(gradients)
-    return replace(window, formulation=formulation, residual_terms=[interior, *others])

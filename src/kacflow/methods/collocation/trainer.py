@@ -159,7 +159,8 @@ class CollocationTrainer(HostTrainer):
         """Put the current phase's trial function under these rows."""
         setup, context = self.setup, self.setup.formulation.context
         system, trial = CollocationSystem(context, blocks), setup.windows[state.phase].trial
-        evaluator = TrialEvaluator(trial, setup.network, system.points, context.orders)
+        network = setup.network.for_training(defaults.KINK_WIDTH)
+        evaluator = TrialEvaluator(trial, network, system.points, context.orders)
         unbounded = np.tile([[-np.inf], [np.inf]], setup.network.num_weights)
         bounds = np.hstack([unbounded, context.latents.bounds(context.problem)])
         prior = np.zeros((0, bounds.shape[1])) if prior is None else prior

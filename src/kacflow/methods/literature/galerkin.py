@@ -13,6 +13,7 @@ import scipy.linalg
 
 from kacflow.defaults import literature as defaults
 from kacflow.errors import InputError
+from kacflow.methods.collocation.activation import named_activations
 from kacflow.methods.collocation.evidence import SolutionFit
 from kacflow.methods.collocation.least_squares import NetworkLeastSquares
 from kacflow.methods.collocation.plan import NETWORK_SETTINGS, dense_network
@@ -210,6 +211,11 @@ def _minimise_energy(
 
 def _check(problem: Problem) -> None:
     check_energy(problem)
+    if problem.settings.activation == "adaptive" or len(named_activations(problem.settings)) > 1:
+        raise InputError(
+            "Its networks are merged into one, so they cannot learn their activations. Name one "
+            'function, such as activation = "tanh", or use --method ritz.'
+        )
     form = ScaledWeakForm(collocation_problem(problem))
     # Only then is the energy's remainder linear in the field, as `_increment_energy` assumes.
     if not is_linear(problem) or min(min_reaction_coefficients(form)) < 0:
@@ -241,7 +247,7 @@ def _plan(
 GALERKIN = SolutionMethod(
     name="galerkin",
     networks=("mlp",),
-    settings=tuple(key for key in NETWORK_SETTINGS if key != "activation"),
+    settings=NETWORK_SETTINGS,
     step_seconds=defaults.SOLUTION_STEP_SECONDS,
     check=_check,
     plan=_plan,

@@ -14,6 +14,7 @@ from jax import Array
 
 from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
+from kacflow.methods.collocation.activation import mlp_for
 from kacflow.methods.collocation.compiler import (
     CompiledResidual,
     ResidualEvaluator,
@@ -31,7 +32,6 @@ from kacflow.methods.collocation.problem import (
 from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.trial.windows import TimeWindow, choose_windows
 from kacflow.networks.jets import MultiIndex, MultiIndexSet
-from kacflow.networks.mlp import Mlp
 from kacflow.networks.separable import SeparableNetwork
 from kacflow.problem.forms.strong import nullspace_fields
 from kacflow.problem.language.symbolic import level_sets_in, names_in, normal, symbol
@@ -43,6 +43,7 @@ _UNSUPPORTED_SETTINGS = (
     "optimiser",
     "windows",
     "derivative_weight",
+    "regularisation",
     "learning_rate",
     "schedule",
     "batches",
@@ -188,10 +189,7 @@ def _separable_network(window: TimeWindow) -> SeparableNetwork:
     depth = settings.depth or defaults.SEPARABLE_DEPTH
     hidden = [settings.width or defaults.SEPARABLE_WIDTH] * depth
     outputs = defaults.SEPARABLE_RANK * len(problem.fields)
-    factors = tuple(
-        Mlp((len(inputs), *hidden, outputs), True, settings.activation == "adaptive")
-        for inputs in features
-    )
+    factors = tuple(mlp_for(settings, (len(inputs), *hidden, outputs), True) for inputs in features)
     return SeparableNetwork(factors, features, len(problem.fields))
 
 
@@ -207,7 +205,9 @@ def plan(formulation: CollocationProblem, rng: np.random.Generator) -> SolutionP
     grids = [grid for term in window.residual_terms for grid in _residual_grids(window, term, rng)]
     trainer = _SeparableTrainer(
         network.unflatten(window.init_weights(network, rng).astype("f4")),
-        SeparableLoss(window, network, tuple(grids), points_per_axis),
+        SeparableLoss(
+            window, network.for_training(defaults.KINK_WIDTH), tuple(grids), points_per_axis
+        ),
         defaults.SEPARABLE_LEARNING_RATE,
         Hyperparameters.initial(formulation),
     )

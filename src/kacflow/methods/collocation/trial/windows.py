@@ -11,6 +11,7 @@ from sympy import Expr
 
 from kacflow.defaults import collocation as defaults
 from kacflow.inputs.events import fixed_events
+from kacflow.methods.collocation.activation import initialisation
 from kacflow.methods.collocation.problem import CollocationProblem, ResidualTerm
 from kacflow.methods.collocation.scales import growth_rate
 from kacflow.methods.collocation.trial.boundary_layers import LayerFeatures
@@ -46,9 +47,9 @@ class TimeWindow:
         return np.transpose(np.broadcast_arrays(*map(evaluate, self.trial.features)))
 
     def init_weights(self, network: JetNetwork, rng: np.random.Generator) -> np.ndarray:
-        """Return a network's initial weights, by the scheme that the settings name."""
+        """Return a network's initial weights, by the scheme that the settings lead to."""
         examples = self.sample_features(defaults.INITIALISATION_POINTS, np.random.default_rng(0))
-        scheme = INITIALISERS[self.formulation.problem.settings.initialisation or "frequencies"]
+        scheme = INITIALISERS[initialisation(self.formulation.problem.settings)]
         return network.init_weights(
             lambda dense, inputs: scheme(
                 dense, FeatureStatistics(self.frequencies[inputs], examples[:, inputs]), rng
