@@ -100,6 +100,36 @@ MAX_SUBDOMAINS = 8
 # Random points that find which subdomains exist. One that holds none of them gets no network.
 SUBDOMAIN_SEARCH_POINTS = 50_000
 
+# Physics-informed DeepONet
+
+# The weights of the norms of the relative misfits, beside that of the residual's local means: at
+# the start, on each piece of boundary, and against the user's own solutions.
+INITIAL_PENALTY = 1.5
+BOUNDARY_PENALTY = 1.5
+DATA_PENALTY = 1.5
+# Inputs in a step, and the points for all of them: inside, at the initial time, and on each piece
+# of boundary. Fewer give a noisier gradient.
+PHYSICS_INFORMED_BATCH_SIZE = 96
+INTERIOR_POINTS = 256
+INITIAL_POINTS = 96
+BOUNDARY_POINTS = 32
+# The sets of points in space, and how many steps' points each holds. With fewer in all, the trunk
+# could bend between them. Each set takes an interpolation, and its size takes memory.
+POINT_SETS = 32
+STEPS_PER_POINT_SET = 2
+# Times are uniform numbers to this power, which resolves a fast initial transient.
+TIME_EXPONENT = 2.0
+# Radians across a span for the long wave by whose effect a residual is divided.
+LONG_WAVENUMBER = 3.0
+# That effect is raised by this fraction of its mean, since it vanishes where a coefficient does.
+RESPONSE_FLOOR = 0.1
+# The radius of the residual's local means, as a fraction of each span; and the weight of the norm
+# of the residual itself, which holds down the short waves that those means miss.
+LOCAL_MEAN_RADIUS = 0.1
+POINTWISE_WEIGHT = 0.1
+# SOAP's peak rate.
+PHYSICS_INFORMED_LEARNING_RATE = 1e-2
+
 # Two-step DeepONet
 
 # The fraction of the budget that trains the trunk. The branch gets the rest.

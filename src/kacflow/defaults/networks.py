@@ -78,6 +78,9 @@ MAX_TIME_HARMONICS = 256
 # Hidden units, and terms in the sum of branch times trunk. Empirical.
 DEEPONET_WIDTH = 128
 DEEPONET_RANK = 96
+# The hidden units of a DeepONet with a `modulated` trunk, and that trunk's blocks. Empirical.
+MODULATED_WIDTH = 64
+MODULATED_DEPTH = 2
 # Sensors on the whole grid. Detail between them is lost; each is a row of the first matrix.
 SENSORS = 256
 # The channels that an encoder gives. The sensors are fewer by this factor. Empirical.

@@ -11,6 +11,7 @@ from kacflow.defaults import networks as defaults
 from kacflow.models.operator import OperatorBackbone
 from kacflow.networks.deeponet import DeepOnet
 from kacflow.networks.layers import Weights
+from kacflow.networks.reduced import ReducedNetwork
 from kacflow.spaces.grid import Shape
 
 
@@ -62,8 +63,12 @@ class DeepOnetBackbone(OperatorBackbone):
 
     def trunk(self, points: Array) -> Array:
         """Return the basis functions (..., fields, rank) at points (..., axes + 1)."""
-        assert self.network.trunk is not None
-        outputs = self.network.trunk(self.trunk_inputs(points))
+        trunk, rows = self.network.trunk, points.reshape(-1, points.shape[-1])
+        assert trunk is not None
+        if isinstance(trunk, ReducedNetwork):
+            outputs = trunk(self.trunk_inputs(rows), rows[:, -1], rows[:, :0])
+        else:
+            outputs = trunk(self.trunk_inputs(rows))
         return outputs.reshape(*points.shape[:-1], self.num_fields, -1)
 
     def space_time_points(self, times: Array) -> Array:

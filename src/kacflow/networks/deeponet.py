@@ -9,6 +9,7 @@ from jax import Array
 
 from kacflow.networks.fno import Fno
 from kacflow.networks.layers import Weights, init_matrix
+from kacflow.networks.reduced import ReducedNetwork
 from kacflow.networks.unet import Unet
 
 
@@ -39,6 +40,9 @@ class ResidualMlp(eqx.Module):
         return values @ last[:-1] + last[-1]
 
 
+Trunk = ResidualMlp | ReducedNetwork
+
+
 class DeepOnet(eqx.Module):
     """A deep operator network (Lu et al., 2021).
 
@@ -53,9 +57,10 @@ class DeepOnet(eqx.Module):
 
     Attributes:
         encoder: A network that transforms the input on its grid before the sensors read it.
-        trunk: None where the solutions' POD modes take its place.
+        trunk: A dense network, or one whose channels time scales and shifts. It is None where
+            the solutions' POD modes take its place.
     """
 
     encoder: Fno | Unet | None
     branch: ResidualMlp
-    trunk: ResidualMlp | None
+    trunk: Trunk | None

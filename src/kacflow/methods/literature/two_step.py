@@ -18,7 +18,7 @@ from kacflow.methods.operators.method import OperatorMethod, OperatorPlan, Opera
 from kacflow.methods.operators.regression import shared_time_data
 from kacflow.models.deeponet import DeepOnetBackbone
 from kacflow.models.operator import Operator
-from kacflow.networks.deeponet import DeepOnet, ResidualMlp
+from kacflow.networks.deeponet import DeepOnet, ResidualMlp, Trunk
 from kacflow.networks.layers import Weights
 from kacflow.training.trainer import GradientTrainer, StepRange, Trainer
 
@@ -29,7 +29,7 @@ class _TrunkLoss(eqx.Module):
     backbone: DeepOnetBackbone
     snapshots: SnapshotData
 
-    def loss(self, trunk: ResidualMlp, key: Array) -> Array:
+    def loss(self, trunk: Trunk, key: Array) -> Array:
         """Return the relative error of the least-squares fit to a batch, at random points."""
         backbone = replace(self.backbone, network=replace(self.backbone.network, trunk=trunk))
         data = self.snapshots
@@ -80,7 +80,7 @@ class TwoStepState(NamedTuple):
     """
 
     inner: Any
-    trunk: ResidualMlp | None
+    trunk: Trunk | None
     branch_targets: Weights | None
 
 
@@ -150,11 +150,15 @@ class _TwoStepTrainer(Trainer):
         targets = weighted.reshape(len(values), -1) @ (left * kept).astype("f4")
         scale = np.sqrt(np.mean(np.sum(targets**2, axis=1)))
         assert network.trunk is not None
-        *hidden, last = network.trunk.matrices
+        last = _last_matrix(network.trunk)
         change_of_basis = scale * right.T * kept / (singular_values + 1e-300)
         new_last = np.reshape(last, (len(last), backbone.num_fields, -1)) @ change_of_basis
-        trunk = ResidualMlp((*hidden, new_last.reshape(last.shape).astype("f4")))
+        trunk = eqx.tree_at(_last_matrix, network.trunk, new_last.reshape(last.shape).astype("f4"))
         return TwoStepState(None, trunk, jnp.asarray(targets / scale))
+
+
+def _last_matrix(trunk: Trunk) -> Weights:
+    return trunk.matrices[-1] if isinstance(trunk, ResidualMlp) else trunk.head
 
 
 def _plan(task: OperatorTask) -> OperatorPlan:

@@ -24,12 +24,13 @@ from kacflow.models.rollout import (
     UnsharedRollout,
     damping_basis,
 )
-from kacflow.networks.deeponet import DeepOnet, ResidualMlp
+from kacflow.networks.deeponet import DeepOnet, ResidualMlp, Trunk
 from kacflow.networks.fno import Fno
 from kacflow.networks.layers import Embedding
 from kacflow.networks.multiwavelet import Multiwavelet
+from kacflow.networks.reduced import ReducedNetwork
 from kacflow.networks.unet import Unet
-from kacflow.problem.forms.properties import has_constant_coefficients, transport_terms
+from kacflow.problem.forms.properties import has_constant_coefficients, is_linear, transport_terms
 from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import check_choice
@@ -39,7 +40,7 @@ BACKBONES = ("fno", "unet", "multiwavelet")
 _MAX_AXES = {"fno": 3, "unet": 2, "multiwavelet": 1}
 # The encoder of each kind of DeepONet branch.
 _BRANCHES = {"mlp": None, "convolutional": "unet", "fno": "fno"}
-_TRUNKS = ("fourier", "mlp", "pod")
+_TRUNKS = ("fourier", "mlp", "modulated", "pod")
 
 
 def check_network(problem: Problem, name: str | None, alternative: str) -> None:
@@ -158,7 +159,7 @@ def _coarse_shape(pilot: PilotStudy, displacements: tuple[tuple[float, ...], ...
 
 
 def build_deeponet(
-    task: OperatorTask, modes: np.ndarray | None = None
+    task: OperatorTask, modes: np.ndarray | None = None, default_trunk: str = "fourier"
 ) -> tuple[DeepOnetBackbone, dict[str, Any]]:
     """Return a DeepONet, and the choices made, for `result.json`.
 
@@ -168,8 +169,9 @@ def build_deeponet(
     pilot, rng, problem = task.pilot, task.rng, task.pilot.problem
     settings, domain, shape = problem.settings, problem.domain, pilot.shape
     branch = settings.branch or "mlp"
-    trunk = settings.trunk or _TRUNKS[0]
-    width = settings.width or defaults.DEEPONET_WIDTH
+    trunk = settings.trunk or default_trunk
+    modulated = trunk == "modulated"
+    width = settings.width or (defaults.MODULATED_WIDTH if modulated else defaults.DEEPONET_WIDTH)
     num_fields, num_parameters = len(problem.fields), len(problem.scalar_inputs)
 
     channels, num_sensors, encoder = len(pilot.inputs.channel_names), float(defaults.SENSORS), None
@@ -192,12 +194,13 @@ def build_deeponet(
         rank = len(modes)
         branch_inputs += trunk_inputs
 
-    branch_sizes = (branch_inputs, width, width, width, rank)
-    trunk_sizes = (trunk_inputs, width, width, width, width, rank * num_fields)
+    # With one hidden size, a branch is two affine maps and nothing else.
+    linear = modulated and is_linear(problem) and not num_parameters
+    hidden, outputs = (rank,) if linear else (width,) * 3, rank * num_fields
     network = DeepOnet(
         encoder,
-        ResidualMlp.create(rng, branch_sizes, defaults.DENSE_HEAD_GAIN),
-        ResidualMlp.create(rng, trunk_sizes, defaults.TRUNK_HEAD_GAIN) if modes is None else None,
+        ResidualMlp.create(rng, (branch_inputs, *hidden, rank), defaults.DENSE_HEAD_GAIN),
+        _build_trunk(task, trunk, trunk_inputs, width, outputs) if modes is None else None,
     )
     backbone = DeepOnetBackbone(
         network,
@@ -218,6 +221,21 @@ def build_deeponet(
     return task.saved_plan.backbone if task.saved_plan else backbone, choices
 
 
+def _build_trunk(task: OperatorTask, kind: str, inputs: int, width: int, outputs: int) -> Trunk:
+    """Initialise a trunk that is trained.
+
+    In a `modulated` one, time scales the channels. So it holds a wave times its rate of decay
+    outright, where a dense network has to learn to multiply.
+    """
+    if kind != "modulated":
+        sizes = (inputs, width, width, width, width, outputs)
+        return ResidualMlp.create(task.rng, sizes, defaults.TRUNK_HEAD_GAIN)
+    harmonics = 0 if task.pilot.problem.domain.steady else count_time_harmonics(task.pilot)
+    embedding = Embedding.create(task.rng, 0, defaults.EMBEDDING_WIDTH, harmonics)
+    depth = defaults.MODULATED_DEPTH
+    return ReducedNetwork.create(task.rng, (inputs, outputs), embedding, width, depth, linear=False)
+
+
 def _even_sensors(shape: Shape, count: float) -> np.ndarray:
     """Return the flat indices of about so many points, evenly spaced along each axis."""
     per_axis = round(count ** (1 / len(shape)))
@@ -232,7 +250,7 @@ def _trunk_frequencies(task: OperatorTask, trunk: str, nonperiodic: tuple[bool, 
     """
     pilot, unit = task.pilot, np.eye(len(nonperiodic) + 1)
     waves = [unit[axis] for axis, bounded in enumerate(nonperiodic) if not bounded]
-    if trunk == "fourier":
+    if trunk in ("fourier", "modulated"):
         resolving_shape = pilot.reference.solution.resolving_shape(defaults.TRUNK_RTOL)
         resolved_waves = math.prod(resolving_shape) ** (1 / len(nonperiodic)) / 2
         max_waves = min(resolved_waves, defaults.MAX_TRUNK_WAVES / len(nonperiodic))
