@@ -18,6 +18,11 @@ def init_matrix(rng: np.random.Generator, rows: int, columns: int, gain: float =
     return (gain * rng.standard_normal((rows, columns)) / np.sqrt(rows)).astype(np.float32)
 
 
+def modulate(hidden: Array, context: Array, gate: Weights | None) -> Array:
+    """Scale channels (..., B, width) by 1 + context·gate. Older runs lack some gates."""
+    return hidden if gate is None else hidden * (1 + context @ gate)
+
+
 class Embedding(eqx.Module):
     """Features of time and the parameters, from which a network scales and shifts its channels.
 

@@ -12,7 +12,7 @@ from jax import Array
 from numpy.polynomial import legendre
 
 from kacflow.defaults import networks as defaults
-from kacflow.networks.layers import Embedding, Weights, init_matrix
+from kacflow.networks.layers import Embedding, Weights, init_matrix, modulate
 from kacflow.networks.stencil import init_kernel, stencil_conv
 
 # Saved weights depend on both.
@@ -43,10 +43,18 @@ def wavelet_filters(width: int) -> np.ndarray:
     return np.block(blocks).astype(np.float32)
 
 
-class MultiwaveletBlock(eqx.Module):
-    """A residual block, h ← h + silu(K(h)·(1 + scale) + shift)·W, with a multiwavelet kernel K."""
+def _count_halvings(cells: int) -> int:
+    return math.ceil(math.log2(max(cells / _COARSEST_CELLS, 1)))
 
-    gate: Weights
+
+class MultiwaveletBlock(eqx.Module):
+    """A residual block, h ← h + silu(K(h)·(1 + scale) + shift)·W, with a multiwavelet kernel K.
+
+    A linear one has no `gate`, and is h ← h + K(h)·W.
+    """
+
+    gate: Weights | None
+    level_gates: Weights | None  # (levels, embedding, width), from the coarsest
     to_detail: Weights  # from the smooth part and the detail
     to_smooth: Weights  # from the detail
     coarsest: Weights
@@ -54,22 +62,27 @@ class MultiwaveletBlock(eqx.Module):
 
     def __call__(self, hidden: Array, context: Array, nonperiodic: tuple[bool, ...]) -> Array:
         """Update `hidden` (cells, B, width), given the embedding `context` (B, size)."""
-        scale, shift = jnp.split(context @ self.gate, 2, axis=1)
-        size = _COARSEST_CELLS * 2 ** math.ceil(math.log2(max(len(hidden) / _COARSEST_CELLS, 1)))
+        size = _COARSEST_CELLS * 2 ** _count_halvings(len(hidden))
         padding = [(0, size - len(hidden)), (0, 0), (0, 0)]
         padded = jnp.pad(hidden, padding, "edge" if nonperiodic[0] else "wrap")
-        mixed = self._apply_kernel(padded, nonperiodic)[: len(hidden)]
-        return hidden + jax.nn.silu(mixed * (1 + scale) + shift) @ self.output_weights
+        mixed = self._apply_kernel(padded, context, nonperiodic)[: len(hidden)]
+        if self.gate is not None:
+            scale, shift = jnp.split(context @ self.gate, 2, axis=1)
+            mixed = jax.nn.silu(mixed * (1 + scale) + shift)
+        return hidden + mixed @ self.output_weights
 
-    def _apply_kernel(self, smooth: Array, nonperiodic: tuple[bool, ...]) -> Array:
+    def _apply_kernel(self, smooth: Array, context: Array, nonperiodic: tuple[bool, ...]) -> Array:
         """Decompose by one level, recurse on the smooth part, and reconstruct."""
-        if len(smooth) == _COARSEST_CELLS:
-            return stencil_conv(smooth, self.coarsest, nonperiodic)
+        level = _count_halvings(len(smooth))
+        gate = None if self.level_gates is None else self.level_gates[level]
+        if level == 0:
+            return modulate(stencil_conv(smooth, self.coarsest, nonperiodic), context, gate)
         cells, batch, width = smooth.shape
         both = jnp.concatenate([smooth[::2], smooth[1::2]], axis=-1) @ wavelet_filters(width)
-        coarser = self._apply_kernel(both[..., :width], nonperiodic)
-        coarser = coarser + stencil_conv(both[..., width:], self.to_smooth, nonperiodic)
-        detail = stencil_conv(both, self.to_detail, nonperiodic)
+        coarser = self._apply_kernel(both[..., :width], context, nonperiodic)
+        from_detail = stencil_conv(both[..., width:], self.to_smooth, nonperiodic)
+        coarser = coarser + modulate(from_detail, context, gate)
+        detail = modulate(stencil_conv(both, self.to_detail, nonperiodic), context, gate)
         pairs = jnp.concatenate([coarser, detail], axis=-1) @ wavelet_filters(width).T
         return pairs.reshape(cells // 2, batch, 2, width).swapaxes(1, 2).reshape(smooth.shape)
 
@@ -83,15 +96,16 @@ class Multiwavelet(eqx.Module):
         d ← A·d + B·s,    s ← C·d + (the result from the next coarser level)
 
     where A, B and C are three-point convolutions that all levels share. The coarsest has its own.
+    Time and the parameters scale each level's channels, since each length scale has its own rate.
 
     Arrays are (cells, B, channels), on one uniform axis. The cells are padded to a power of two,
     which breaks the periodicity of other grids.
-    On the diffusion benchmark it is far less accurate than an `Fno`.
     """
 
     embedding: Embedding
     lift: Weights
     blocks: tuple[MultiwaveletBlock, ...]
+    gate: Weights | None
     head: Weights
     rate_head: Weights
     nonperiodic: tuple[bool, ...] = eqx.field(static=True)
@@ -105,10 +119,17 @@ class Multiwavelet(eqx.Module):
         width: int,
         shape: tuple[int, ...],
         nonperiodic: tuple[bool, ...],
+        linear: bool = False,
     ) -> "Multiwavelet":
-        """Initialise two blocks, as `Unet.create` does. `width` is rounded up to whole groups."""
+        """Initialise two blocks, or one if `linear`, as `Unet.create` does.
+
+        `width` is rounded up to whole groups.
+        """
         inputs, outputs, rates = sizes
         width = _ORDER * math.ceil(width / _ORDER)
+
+        def gate(channels: int) -> Weights:
+            return init_matrix(rng, embedding.size, channels, defaults.GATE_GAIN)
 
         def block() -> MultiwaveletBlock:
             detail, smooth, coarsest = (
@@ -116,7 +137,8 @@ class Multiwavelet(eqx.Module):
                 for count in (2, 1, 1)
             )
             return MultiwaveletBlock(
-                init_matrix(rng, embedding.size, 2 * width, defaults.GATE_GAIN),
+                None if linear else gate(2 * width),
+                np.stack([gate(width) for _ in range(1 + _count_halvings(shape[0]))]),
                 detail,
                 smooth,
                 coarsest,
@@ -128,7 +150,8 @@ class Multiwavelet(eqx.Module):
             init_matrix(rng, embedding.size, rates, defaults.GRID_HEAD_GAIN),
         )
         lift = init_matrix(rng, inputs, width)
-        return cls(embedding, lift, (block(), block()), *heads, nonperiodic)
+        blocks = tuple(block() for _ in range(1 if linear else 2))
+        return cls(embedding, lift, blocks, gate(width), *heads, nonperiodic)
 
     def __call__(self, values: Array, time: Array, conditions: Array) -> tuple[Array, Array]:
         """Return outputs and rates, with the shapes of `Fno.__call__`."""
@@ -136,4 +159,4 @@ class Multiwavelet(eqx.Module):
         hidden = values @ self.lift
         for block in self.blocks:
             hidden = block(hidden, context, self.nonperiodic)
-        return hidden @ self.head, context @ self.rate_head
+        return modulate(hidden, context, self.gate) @ self.head, context @ self.rate_head

@@ -82,8 +82,7 @@ def build_network(
 ) -> Backbone:
     """Initialise one of `BACKBONES` for a grid of this shape.
 
-    `sizes` holds the numbers of input channels, output channels and rates. Only an FNO can be
-    `linear`.
+    `sizes` holds the numbers of input channels, output channels and rates.
     """
     problem, rng = task.pilot.problem, task.rng
     is_long = task.budget.work_budget >= defaults.LONG_BUDGET
@@ -94,7 +93,7 @@ def build_network(
     embedding = Embedding.create(rng, conditions, defaults.EMBEDDING_WIDTH, harmonics)
     if name != "fno":
         architecture = Unet if name == "unet" else Multiwavelet
-        return architecture.create(rng, sizes, embedding, width, shape, nonperiodic)
+        return architecture.create(rng, sizes, embedding, width, shape, nonperiodic, linear)
     max_modes = problem.settings.modes or defaults.MAX_FNO_MODES[len(shape)]
     modes = tuple(min(max_modes, size // 2 + 1) for size in shape)
     widths = (width,) * (1 if linear else defaults.FNO_DEPTH)
@@ -116,7 +115,7 @@ def build_rollout(
     If `chained`, each step has a network of its own. A resumed run keeps its saved backbone.
     """
     pilot, problem = task.pilot, task.pilot.problem
-    linear = name == "fno" and has_constant_coefficients(problem)
+    linear = has_constant_coefficients(problem)
     fields = len(problem.fields)
     auxiliary = choose_auxiliary_inputs(pilot, task.scales, task.rng)
     displacements = choose_displacements(pilot, rollout_steps)
