@@ -29,11 +29,12 @@ from kacflow.inputs.reader import SampleReader
 from kacflow.inputs.traced import TracedInputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.function import ModelFunction
+from kacflow.models.native import reads_any_grid
 from kacflow.models.operator import Operator
 from kacflow.problem.outputs import varies_in_space
 from kacflow.runs import folder
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.points import Points
+from kacflow.spaces.points import Points, read_points
 
 _CACHED_FUNCTIONS = 8  # sets of points for which the model function stays compiled
 
@@ -81,6 +82,7 @@ class Model(TrainedModel):
         *,
         at: ArraySource | None = None,
         outputs: bool = True,
+        native: bool = False,
     ) -> dict[str, Array]:
         """Evaluate the fields and the outputs for one input, as a pure JAX function.
 
@@ -99,6 +101,9 @@ class Model(TrainedModel):
                 constants, so they cannot be traced or differentiated. The default is
                 `model.coordinates`.
             outputs: False leaves the outputs out. Under `jax.jit`, unused ones cost nothing anyway.
+            native: Whether the network itself runs at `at`, in place of having its answer
+                interpolated there. For an `fno`, `at` is then the lines of a grid, even or not, and
+                the input's functions are given on that grid. A `deeponet` takes them as usual.
 
         Returns:
             Each field and each of the problem's `[outputs]`, by name, in physical units. A field
@@ -106,17 +111,19 @@ class Model(TrainedModel):
 
         Raises:
             InputError: If an input is missing, unknown or of the wrong shape, or if a point is
-                traced or lies outside the domain.
+                traced or lies outside the domain, or if the network cannot run `native` there.
         """
         problem, operator = self.problem, self.operator
-        traced = TracedInputs.from_arrays(
-            problem, inputs, operator.shape, operator.scales.knot_times
-        )
         if (t is None) != problem.domain.steady:
             raise InputError("Give a time t, unless the problem is steady.")
         times = jnp.asarray(problem.domain.time.high if t is None else t, float)
-        points = as_points(at, problem.domain, Hints()) or self._nodes
-        function = self._function_at(points, times.dtype == np.float64)
+        if native and reads_any_grid(operator) and isinstance(at, Mapping):
+            points = self._read_grid(at)
+        else:
+            points = as_points(at, problem.domain, Hints()) or self._nodes
+        function = self._function_at(points, times.dtype == np.float64, native)
+        knots = operator.scales.knot_times
+        traced = TracedInputs.from_arrays(problem, inputs, function.input_shape, knots)
         arrays = function(traced, times.ravel(), outputs)
         results = {}
         for name, values in zip(problem.result_names, arrays, strict=False):
@@ -133,6 +140,7 @@ class Model(TrainedModel):
         times: Times = None,
         at: ArraySource | None = None,
         fallback: bool = True,
+        native: bool = False,
         hints: Hints | None = None,
     ) -> Solution:
         """Solve for many inputs, and state the error of each answer.
@@ -150,6 +158,10 @@ class Model(TrainedModel):
             fallback: Whether the classical solver answers an input that is out of distribution.
                 If false, the network answers it, and its stated error is NaN. Either way, its
                 `trusted` is false.
+            native: Whether the network itself runs at the points of the answer, as an `fno` can on
+                any grid and a `deeponet` anywhere. Otherwise it runs on the nodes of training, and
+                inputs and answers are resampled. Its distance from that answer is added to the
+                stated error.
             hints: How to read the files: their variables' names, units and order of axes.
 
         Returns:
@@ -161,7 +173,9 @@ class Model(TrainedModel):
                 memory. `stream` takes any number of inputs.
             SolveError: If the fallback's solution blows up.
         """
-        return self.stream(inputs, times=times, at=at, fallback=fallback, hints=hints).collect()
+        return self.stream(
+            inputs, times=times, at=at, fallback=fallback, native=native, hints=hints
+        ).collect()
 
     def stream(
         self,
@@ -170,6 +184,7 @@ class Model(TrainedModel):
         times: Times = None,
         at: ArraySource | None = None,
         fallback: bool = True,
+        native: bool = False,
         hints: Hints | None = None,
         progress: Callable[[int, int], None] = lambda done, count: None,
     ) -> Prediction:
@@ -180,6 +195,7 @@ class Model(TrainedModel):
             times: As for `predict`.
             at: As for `predict`.
             fallback: As for `predict`.
+            native: As for `predict`.
             hints: As for `predict`.
             progress: Called after each batch, with the number of inputs done and the total.
 
@@ -205,6 +221,7 @@ class Model(TrainedModel):
             points,
             fallback,
             samples.count,
+            native,
         )
         check_output_size(*predictor.shape)
         return Prediction(samples, predictor, progress, paths_in(inputs, at))
@@ -216,15 +233,24 @@ class Model(TrainedModel):
     def _decoder(self, float64: bool) -> LatentDecoder:
         return self._float64_decoder if float64 else self._float32_decoder
 
-    def _function_at(self, points: Points, float64: bool) -> ModelFunction:
+    def _read_grid(self, lines: Mapping[str, Any]) -> Points:
+        """Return the grid with these lines, each of which is checked as a set of points."""
+        domain = self.problem.domain
+        for name, line in lines.items():
+            known = domain.sub_box((name,)) if name in domain.axes else domain
+            as_points({name: line}, known, Hints())
+        return read_points(lines, domain, scattered=False)
+
+    def _function_at(self, points: Points, float64: bool, native: bool = False) -> ModelFunction:
         """Return the model function at these points. The latest few are kept, compiled."""
-        key = (float64, points.shape, *(line.tobytes() for line in points.coordinates.values()))
+        lines = points.coordinates
+        key = (float64, native, points.shape, *(line.tobytes() for line in lines.values()))
         function = self._functions.pop(key, None)
         if function is None:
             # The user may change their arrays later.
-            lines = {axis: line.copy() for axis, line in points.coordinates.items()}
+            lines = {axis: line.copy() for axis, line in lines.items()}
             points = Points(points.domain, lines, points.scattered)
-            function = ModelFunction(self.problem, self._decoder(float64), points)
+            function = ModelFunction(self.problem, self._decoder(float64), points, native=native)
         self._functions[key] = function
         for oldest in list(self._functions)[:-_CACHED_FUNCTIONS]:
             self._functions.pop(oldest, None)

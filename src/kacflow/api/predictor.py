@@ -13,7 +13,7 @@ from kacflow.estimators.operators.error_model import ErrorModel
 from kacflow.estimators.operators.membership import distance_to_family, out_of_range
 from kacflow.estimators.operators.ood import EncodedInputs
 from kacflow.inputs.batch import Inputs
-from kacflow.inputs.user_arrays import ResampledInputs, resample_inputs
+from kacflow.inputs.user_arrays import ResampledInputs, required_inputs, resample_inputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.function import HORIZON_RTOL, ModelFunction
 from kacflow.models.operator import Operator
@@ -42,6 +42,7 @@ class Predictor:
         points: Where the results are wanted.
         fallback: Whether the classical solver answers the inputs that are not trusted.
         count: The number of inputs in all the batches together.
+        native: Whether the network itself runs at the points.
     """
 
     problem: Problem
@@ -52,6 +53,11 @@ class Predictor:
     points: Points
     fallback: bool
     count: int
+    native: bool = False
+
+    def __post_init__(self) -> None:
+        if self.native:  # refuse now, and not at the first batch
+            _ = self._function.native_operator
 
     @property
     def operator(self) -> Operator:
@@ -65,7 +71,8 @@ class Predictor:
 
     @cached_property
     def _function(self) -> ModelFunction:
-        return ModelFunction(self.problem, self.decoder, self.points, self.count * len(self.times))
+        snapshots = self.count * len(self.times)
+        return ModelFunction(self.problem, self.decoder, self.points, snapshots, self.native)
 
     def batches(self, arrays: dict[str, np.ndarray]) -> Iterator[SolutionBatch]:
         """Answer a user's arrays, in order, in batches that bound the memory."""
@@ -73,8 +80,10 @@ class Predictor:
         for name, history in resampled.inputs.histories.items():
             history.check_covers(self.times.max(), name)
         size = self._batch_size(resampled.inputs)
+        given = self._given_at_points(arrays, resampled) if self.native else {}
         for first in range(0, resampled.inputs.count, size):
-            batch = self._predict_batch(resampled[first : first + size])
+            part = slice(first, first + size)
+            batch = self._predict_batch(resampled[part], {n: v[part] for n, v in given.items()})
             if self.fallback and not batch.trusted.all():
                 rows = np.flatnonzero(~batch.trusted)
                 solved = self.solve_classically(
@@ -112,7 +121,22 @@ class Predictor:
         values = max(nodes, math.prod(self.points.shape)) * math.prod(self.shape[:2])
         return 2 ** int(np.log2(max(1, _CHUNK_VALUES // values)))
 
-    def _predict_batch(self, resampled: ResampledInputs) -> SolutionBatch:
+    def _given_at_points(
+        self, arrays: dict[str, np.ndarray], resampled: ResampledInputs
+    ) -> dict[str, np.ndarray]:
+        """Return the user's functions that lie at the very points of the answer, (N, *shape)."""
+        theirs, ours = resampled.points, self.points
+        if theirs is None or not np.array_equal(theirs.to_array(), ours.to_array()):
+            return {}
+        return {
+            name: np.broadcast_to(arrays[name], (resampled.inputs.count, *theirs.shape))
+            for name, axes in required_inputs(self.problem, set(arrays)).items()
+            if axes == self.problem.domain.axes
+        }
+
+    def _predict_batch(
+        self, resampled: ResampledInputs, given: dict[str, np.ndarray]
+    ) -> SolutionBatch:
         """Answer by the surrogate alone. An input that is not trusted has the error NaN."""
         operator, inputs, times = self.operator, resampled.inputs, self.times
         with np.errstate(all="ignore"):  # an input that overflows is not trusted
@@ -124,13 +148,18 @@ class Predictor:
             errors = self.error_model.estimate(
                 self.decoder, encoded, resampled, times, latent, distance
             )
+            is_finite = np.isfinite(latent.reshape(inputs.count, -1).sum(axis=1))
+            if self.native:
+                is_finite &= _replace_fields(
+                    values, errors, self._function.native_fields(inputs, given, times)
+                )
             past_horizon = operator.scales.encode_times(times.max()) > 1 + HORIZON_RTOL
             violations = self.error_model.detector.violations(encoded) | {
                 "parameters": out_of_range(inputs),
                 "no such member": ~(distance <= defaults.OOD_DISTANCE / gain),
                 "time past the horizon": np.full(inputs.count, past_horizon),
                 "sign of a coefficient": ~has_positive_diffusivity(inputs, encoded.channels),
-                "finite answer": ~np.isfinite(latent.reshape(inputs.count, -1).sum(axis=1)),
+                "finite answer": ~is_finite,
             }
         trusted = ~np.any(list(violations.values()), axis=0)
         errors[~trusted] = np.nan
@@ -153,3 +182,17 @@ class Predictor:
         excused = defaults.INTERPOLATION_ERROR_FACTOR * interpolation_error + defaults.ROUNDING_RTOL
         distance = distance_to_family(resampled.inputs, self.operator.shape, gain)
         return np.asarray(np.maximum(distance - excused / gain, 0))
+
+
+def _replace_fields(values: np.ndarray, errors: np.ndarray, fields: np.ndarray) -> np.ndarray:
+    """Put other fields into an answer, in place, and return (N,): whether they are finite.
+
+    The errors were calibrated for the fields that were there. They grow by the distance between
+    the two, so by the triangle inequality they hold whenever they did before.
+    """
+    count = fields.shape[2]
+    gaps = (fields - values[:, :, :count]).reshape(*fields.shape[:3], -1)
+    distances = np.sqrt(np.mean(gaps**2, axis=-1))
+    values[:, :, :count] = fields
+    errors[:, :, :count] += distances
+    return np.asarray(np.isfinite(distances).all(axis=(1, 2)))

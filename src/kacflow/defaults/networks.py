@@ -114,6 +114,15 @@ MAX_NONCONVEX_FRACTION = 0.02
 # The relative error at which the modes of a shock are counted, to choose a network. Empirical.
 SHOCK_RTOL = 1e-3
 
+# Running a network on a user's own points.
+
+# The condition number up to which Fourier modes are fitted to uneven points. More modes bridge a
+# gap better for a smooth function, and magnify whatever lies above them. On 128 points of the MCNP
+# paper's arccos grid this allows 21 modes.
+MAX_FIT_CONDITION = 300.0
+# The most uneven points along an axis, whose transforms are dense matrices.
+MAX_MATRIX_POINTS = 2**11
+
 # Unknown functions, in inverse problems.
 
 # Spline cells along each coordinate, by the number of coordinates, and the splines' degree. Finer

@@ -6,6 +6,7 @@ is then interpolated, so that an input which is out of distribution survives too
 """
 
 import math
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from kacflow import limits
 from kacflow.defaults import inputs as defaults
+from kacflow.defaults.networks import MAX_FIT_CONDITION, MAX_MATRIX_POINTS
 from kacflow.errors import InputError
 from kacflow.geometry.base import COORDINATE_RTOL
 from kacflow.inputs.kriging import gp_regression
@@ -83,6 +85,46 @@ def interpolate_to_space(
         variances += variance.reshape(len(values), -1).mean(axis=1)
         values, max_gap = np.moveaxis(lines, -1, index + 1), max(max_gap, gap)
     return Interpolant(values, np.sqrt(variances), max_gap)
+
+
+def axis_matrix(
+    fractions: np.ndarray, targets: np.ndarray, periodic: bool, max_mode: int, axis: str
+) -> np.ndarray:
+    """Return the matrix (targets, points) that interpolates along one axis, with no prior.
+
+    On a periodic axis it fits as many Fourier modes as the points fix, up to `max_mode`, so that a
+    wide gap is bridged as well as they allow. A cubic spline takes what is left.
+
+    Raises:
+        InputError: The points are too many, or leave a wide gap.
+    """
+    if len(fractions) > MAX_MATRIX_POINTS:
+        raise InputError(
+            f"The network runs on at most {MAX_MATRIX_POINTS} points along {axis}, unless "
+            "they are an even grid from the start of a periodic axis."
+        )
+    wrapped = np.where(periodic & (fractions > 1 - COORDINATE_RTOL), 0, fractions)
+    distinct, kept = np.unique(wrapped, return_index=True)
+    lines = np.eye(len(fractions))[:, kept]
+    _sort_axis(distinct, lines, False, axis, "the input")
+    fit = np.zeros(1)
+    if periodic:
+        modes = _count_fixed_modes(distinct, max_mode)
+        coefficients = lines @ np.linalg.pinv(_waves(distinct, modes)).T
+        fit = coefficients @ _waves(targets, modes).T
+        lines = lines - coefficients @ _waves(distinct, modes).T
+    return np.asarray(fit + _interpolate_splines(distinct, lines, targets, periodic)[0]).T
+
+
+def _waves(fractions: np.ndarray, highest: int) -> np.ndarray:
+    angles = 2 * np.pi * np.outer(fractions, np.arange(highest + 1))
+    return np.hstack([np.cos(angles), np.sin(angles[:, 1:])])
+
+
+def _count_fixed_modes(fractions: np.ndarray, max_mode: int) -> int:
+    """Return the highest mode up to which a least-squares fit at these points is well posed."""
+    candidates = range(1, min(max_mode, (len(fractions) - 1) // 2) + 1)
+    return bisect(candidates, MAX_FIT_CONDITION, key=lambda k: np.linalg.cond(_waves(fractions, k)))
 
 
 def _sort_axis(

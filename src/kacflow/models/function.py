@@ -4,7 +4,7 @@
 estimate, so it runs the network itself, and then takes the same steps in NumPy.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,12 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.inputs.batch import Inputs
 from kacflow.inputs.traced import TracedInputs
 from kacflow.models.decoder import LatentDecoder
+from kacflow.models.native import NativeOperator
 from kacflow.outputs.compute import InputBatch, output_at
 from kacflow.problem.problem import Problem
 from kacflow.spaces.backends import JAX, NUMPY, ArrayBackend, quotient_limits
 from kacflow.spaces.boundary import DirichletNodes
+from kacflow.spaces.grid import Shape
 from kacflow.spaces.points import Points
 
 # Times that pass the span by this fraction of it are put down to rounding.
@@ -35,12 +38,25 @@ class ModelFunction:
         decoder: The operator, and the way from its latent to fields.
         points: Where the results are wanted.
         snapshots: About how many will be decoded in NumPy, which decides the quickest way.
+        native: Whether the network itself runs at the points. The outputs are still computed from
+            its answer at the nodes.
     """
 
     problem: Problem
     decoder: LatentDecoder
     points: Points
     snapshots: int = 1
+    native: bool = False
+
+    @cached_property
+    def native_operator(self) -> NativeOperator:
+        """The operator, moved to the points. It raises `InputError` if it cannot run there."""
+        return NativeOperator.at(self.decoder, self.points)
+
+    @property
+    def input_shape(self) -> Shape:
+        """The shape on which a call takes functions of place."""
+        return (self.native_operator if self.native else self.decoder).operator.shape
 
     def __call__(self, inputs: TracedInputs, times: Array, outputs: bool = True) -> list[Array]:
         """Return each field, and then any `outputs`, as (times, *points.shape), for one input.
@@ -51,8 +67,30 @@ class ModelFunction:
         """
         operator = self.decoder.operator
         with jax.default_matmul_precision("highest"):  # a GPU would round products to ten bits
-            latent = operator(inputs.channels(operator.shape), inputs.parameter_matrix(), times)
-            return self._compiled_decode(latent, inputs.values, inputs.histories, times, outputs)
+            numbers, fields = inputs.parameter_matrix(), None
+            if self.native:
+                native = self.native_operator
+                given = {name: each for name, each in inputs.values.items() if each.ndim > 1}
+                inputs = native.at_nodes(inputs)
+                channels = native.channels(inputs, given, JAX)
+                fields = native.decode(native.operator(channels, numbers, times))
+            latent = operator(inputs.channels(operator.shape), numbers, times)
+            arrays = inputs.values, inputs.histories, times
+            return self._compiled_decode(latent, *arrays, outputs, fields)
+
+    def native_fields(
+        self, inputs: Inputs, given: Mapping[str, np.ndarray], times: np.ndarray
+    ) -> np.ndarray:
+        """Run the network at the points, and return (N, times, fields, *points.shape) in NumPy.
+
+        `given` holds the inputs that the user gave at these very points, each (N, *points.shape).
+        """
+        native = self.native_operator
+        numbers = native.operator.scales.parameter_matrix(inputs)
+        latent = native.operator.predict_latent(
+            native.channels(inputs, given, NUMPY), numbers, times
+        )
+        return np.asarray(self._impose_dirichlet(native.decode(latent), inputs, times, NUMPY))
 
     def decode(self, latent: np.ndarray, inputs: InputBatch, times: np.ndarray) -> np.ndarray:
         """Return (N, times, fields + outputs, *points.shape) in NumPy, from these inputs' latent.
@@ -102,11 +140,12 @@ class ModelFunction:
         scales = self.decoder.operator.scales
 
         def decode(
-            latent: Array, values: Any, histories: Any, times: Array, outputs: bool
+            latent: Array, values: Any, histories: Any, times: Array, outputs: bool, fields: Any
         ) -> list[Array]:
             inputs = TracedInputs(self.problem, values, histories, scales.knot_times)
             nodal = self.decoder.field(latent, jnp)
-            fields = JAX.interpolate(nodal.discretisation, nodal.coefficients, self.points)
+            if fields is None:
+                fields = JAX.interpolate(nodal.discretisation, nodal.coefficients, self.points)
             fields = self._impose_dirichlet(fields, inputs, times, JAX)
             results = list(fields[0].swapaxes(0, 1))
             for expression in self.problem.outputs.values() if outputs else ():

@@ -1,6 +1,7 @@
 """Backbones that reach a time in rollout steps, each of which starts where the last one ended."""
 
 import math
+from collections.abc import Sequence
 
 import equinox as eqx
 import jax
@@ -99,28 +100,41 @@ class AutoregressiveRollout(OperatorBackbone):
             exact_gradient: If False, derivatives leave out a part that is slow to compute. That
                 suits training only. The values are the same.
         """
-        shape, count = channels.shape[2:], len(self.displacement_scales)
-        inputs = spectral_resample(self._network_inputs(channels), self.coarse_shape)
         conditions = self.auxiliary.conditioning(numbers, start)
-        learnt, rates = self.network(inputs, fraction, conditions)
-        learnt = spectral_resample(learnt * fraction[:, None], shape)
-        outputs = iter(jnp.moveaxis(learnt, (-1, -2), (0, 1)))
-        rates = rates.reshape(len(fraction), count, -1)
+        learnt, rates = self._run_network(self.network, channels, fraction, conditions)
+        outputs = iter(jnp.moveaxis(learnt * fraction[:, None], (-1, -2), (0, 1)))
+        rates = rates.reshape(len(fraction), len(self.displacement_scales), -1)
         exponents = fraction[:, None, None] * jnp.exp(2 * rates - 2)
         fields = []
         for index, scales in enumerate(self.displacement_scales):
             parities = self.parities[index]
             displacements = [scale * next(outputs) if scale else None for scale in scales]
-            carried = _advect_and_damp(
+            carried = self._carry(
                 channels[:, index], displacements, exponents[:, index], parities, exact_gradient
             )
             fields.append(carried + next(outputs) / self.rollout_steps**0.5)
         return jnp.stack(fields, axis=1).astype(channels.dtype)
 
-    def _network_inputs(self, channels: Array) -> Array:
-        """Add the auxiliary channels, and change to the networks' layout (*grid, B, inputs)."""
-        extended = self.auxiliary.input_channels(channels, unit_grid(channels.shape[2:]))
-        return jnp.moveaxis(extended, (0, 1), (-2, -1))
+    def _run_network(
+        self, network: Backbone, channels: Array, fraction: Array, conditions: Array
+    ) -> tuple[Array, Array]:
+        """Add the auxiliary channels, and return the outputs (*grid, B, outputs) and the rates."""
+        shape = channels.shape[2:]
+        extended = self.auxiliary.input_channels(channels, unit_grid(shape))
+        inputs = spectral_resample(jnp.moveaxis(extended, (0, 1), (-2, -1)), self.coarse_shape)
+        learnt, rates = network(inputs, fraction, conditions)
+        return spectral_resample(learnt, shape), rates
+
+    def _carry(
+        self,
+        field: Array,
+        displacements: list[Array | None],
+        exponents: Array,
+        parities: Parities,
+        exact_gradient: bool,
+    ) -> Array:
+        """Return a field (B, *grid) after the step's displacement and damping."""
+        return advect_and_damp(field, displacements, exponents, parities, exact_gradient)
 
     def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
         """Return the encoded fields (B, T, fields, *grid). Derivatives of this are exact."""
@@ -181,24 +195,25 @@ class UnsharedRollout(AutoregressiveRollout):
         index = jnp.round(start[0] * self.rollout_steps).astype(int)
         network = jax.tree.map(lambda weights: weights[index], self.network)
         conditions = self.auxiliary.conditioning(numbers, start)
-        learnt, _ = network(self._network_inputs(channels), fraction, conditions)
+        learnt, _ = self._run_network(network, channels, fraction, conditions)
         return jnp.moveaxis(learnt, (-2, -1), (0, 1)).astype(channels.dtype)
 
 
-def _advect_and_damp(
+def advect_and_damp(
     field: Array,
     displacements: list[Array | None],
     exponents: Array,
     parities: Parities,
     exact_gradient: bool,
+    refinement: Sequence[float] | None = None,
 ) -> Array:
     """Damp a field (B, *grid), displace it, and damp it again, as in Strang splitting.
 
-    `exponents` (B, axes + 1) weigh `damping_basis`.
+    `exponents` (B, axes + 1) weigh `damping_basis`, which also takes the `refinement`.
     """
     extended, lines = periodic_extension(field, parities)
     grid = unit_grid(extended.shape[1:])
-    half = jnp.exp(-jnp.tensordot(exponents, damping_basis(grid.shape), 1))
+    half = jnp.exp(-jnp.tensordot(exponents, damping_basis(grid.shape, refinement), 1))
     spectrum = grid.to_spectrum(extended, jnp)
     if all(displacement is None for displacement in displacements):
         spectrum = spectrum * half
@@ -222,12 +237,12 @@ def unit_grid(shape: Shape) -> Grid:
     return Grid(tuple("xyz"[:count]), (0.0,) * count, (1.0,) * count, shape)
 
 
-def damping_basis(shape: Shape) -> np.ndarray:
+def damping_basis(shape: Shape, refinement: Sequence[float] | None = None) -> np.ndarray:
     """Return (axes + 1, *modes): k² along each axis, and |k|⁸, with k = 1 at the Nyquist mode.
 
     The exponent of the learnt damping is a positive sum of these. Saved weights depend on them.
+    On a grid that is finer than theirs, `refinement` has the ratio of the points along each axis.
     """
-    squares = [
-        (2 * mode / size) ** 2 for mode, size in zip(mode_numbers(shape), shape, strict=True)
-    ]
+    axes = zip(mode_numbers(shape), shape, refinement or [1] * len(shape), strict=True)
+    squares = [(2 * mode * ratio / size) ** 2 for mode, size, ratio in axes]
     return np.stack(np.broadcast_arrays(*squares, sum(squares) ** 4)).astype(np.float32)

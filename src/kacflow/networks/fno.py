@@ -8,7 +8,7 @@ from jax import Array
 
 from kacflow.defaults import networks as defaults
 from kacflow.networks.layers import Embedding, Weights, init_matrix
-from kacflow.networks.spectral import spectral_conv
+from kacflow.networks.spectral import Transforms, spectral_conv
 
 
 class FnoBlock(eqx.Module):
@@ -34,7 +34,7 @@ class Fno(eqx.Module):
     each mode, and learns more in a second. Along a non-periodic axis, F expands in sines and
     cosines.
 
-    It needs a uniform grid on a box. Modes above its cut-off interact only pointwise, so it does
+    It needs a grid on a box. Modes above its cut-off interact only pointwise, so it does
     badly at shocks and thin layers. Its weights do not depend on the grid.
 
     Attributes:
@@ -94,15 +94,18 @@ class Fno(eqx.Module):
             nonperiodic,
         )
 
-    def __call__(self, values: Array, time: Array, conditions: Array) -> tuple[Array, Array]:
+    def __call__(
+        self, values: Array, time: Array, conditions: Array, transforms: Transforms | None = None
+    ) -> tuple[Array, Array]:
         """Map values (*grid, B, inputs) to outputs (*grid, B, outputs) and rates (B, rates).
 
-        `time` is (B,), in [0, 1], and `conditions` is (B, conditions).
+        `time` is (B,), in [0, 1], and `conditions` is (B, conditions). An uneven grid needs its
+        `transforms`.
         """
         context = self.embedding(time, conditions)
         hidden = values @ self.lift
         for block in self.blocks:
-            filtered = spectral_conv(hidden, block.kernels, self.nonperiodic)
+            filtered = spectral_conv(hidden, block.kernels, self.nonperiodic, transforms)
             mixed = hidden @ block.local_weights + filtered @ block.spectral_weights
             if self.linear:
                 inner = mixed * (context @ block.gate)

@@ -4,10 +4,15 @@ Arrays are (*grid, B, channels), on a uniform grid. A non-periodic axis includes
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+# For each axis, the matrices from values at its points to Fourier coefficients, and back.
+Transforms = tuple[tuple[Any, Any], ...]
 
 
 def fourier_basis(size: int, modes: int, nonperiodic: bool = False) -> np.ndarray:
@@ -16,12 +21,17 @@ def fourier_basis(size: int, modes: int, nonperiodic: bool = False) -> np.ndarra
     On a non-periodic axis they are half waves, and the cosines and the sines are each a whole
     basis.
     """
-    points = np.linspace(0, np.pi if nonperiodic else 2 * np.pi, size, endpoint=nonperiodic)
-    angles = np.outer(points, np.arange(modes))
-    return np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+    positions = np.linspace(0, 1, size, endpoint=nonperiodic)
+    return fourier_basis_at(positions, modes, nonperiodic).astype(np.float32)
 
 
-def _analysis_matrix(size: int, modes: int, nonperiodic: bool = False) -> np.ndarray:
+def fourier_basis_at(positions: np.ndarray, modes: int, nonperiodic: bool = False) -> np.ndarray:
+    """Return `fourier_basis` at any positions from 0 to 1, in float64."""
+    angles = np.outer(positions, (np.pi if nonperiodic else 2 * np.pi) * np.arange(modes))
+    return np.hstack([np.cos(angles), np.sin(angles)])
+
+
+def analysis_matrix(size: int, modes: int, nonperiodic: bool = False) -> np.ndarray:
     """Return the matrix (2·modes, size) from values to coefficients in `fourier_basis`.
 
     On a non-periodic axis, the cosines and the sines each carry half of the function.
@@ -34,9 +44,11 @@ def _analysis_matrix(size: int, modes: int, nonperiodic: bool = False) -> np.nda
     return np.asarray(matrix / np.maximum(norms, 1) / (1 + nonperiodic), np.float32)
 
 
-def apply_per_axis(matrices: list[np.ndarray], values: Array) -> Array:
-    """Multiply each leading axis of `values` by its own matrix (new size, old size)."""
+def apply_per_axis(matrices: Sequence[Any], values: Array) -> Array:
+    """Multiply each leading axis of `values` by its own matrix (new size, old size), if any."""
     for axis, matrix in enumerate(matrices):
+        if matrix is None:
+            continue
         before, after = values.shape[:axis], values.shape[axis + 1 :]
         lines = values.reshape(math.prod(before), matrix.shape[1], -1)
         stacked = jnp.broadcast_to(matrix, (len(lines), *matrix.shape))
@@ -44,17 +56,25 @@ def apply_per_axis(matrices: list[np.ndarray], values: Array) -> Array:
     return values
 
 
-def spectral_conv(values: Array, weights: Array, nonperiodic: tuple[bool, ...]) -> Array:
+def spectral_conv(
+    values: Array,
+    weights: Array,
+    nonperiodic: tuple[bool, ...],
+    transforms: Transforms | None = None,
+) -> Array:
     """Convolve each channel with a kernel of its own, and drop the higher modes.
 
     `weights` is (2^axes, *modes, channels): a kernel's even and odd parts along each axis. On one
     periodic axis, mode k is multiplied by weights[0, |k|] + i·sign(k)·weights[1, |k|]. A
     non-periodic axis has twice as many weights: those of the cosines, and then those of the sines.
+
+    The grid is uniform, unless the `transforms` of another are given.
     """
-    shape = values.shape[:-2]
-    copies = [1 + bounded for bounded in nonperiodic]
-    modes = [count // n for count, n in zip(weights.shape[1:-1], copies, strict=True)]
-    spectrum = apply_per_axis(list(map(_analysis_matrix, shape, modes, nonperiodic)), values)
+    copies, modes = [1 + bounded for bounded in nonperiodic], count_modes(weights, nonperiodic)
+    axes = zip(values.shape[:-2], modes, nonperiodic, strict=True)
+    transforms = transforms or tuple((analysis_matrix(*a), fourier_basis(*a)) for a in axes)
+    analysis, synthesis = zip(*transforms, strict=True)
+    spectrum = apply_per_axis(analysis, values)
     paired = [size for count in modes for size in (2, count)]
     parts = [spectrum.reshape(*paired, *values.shape[-2:])]
     for axis in range(0, len(paired), 2):
@@ -62,8 +82,13 @@ def spectral_conv(values: Array, weights: Array, nonperiodic: tuple[bool, ...]) 
         parts += [jnp.flip(part, axis) * signs for part in parts]  # a quarter turn of each mode
     spread = [size for pair in zip(copies, modes, strict=True) for size in pair]
     total = sum(part * w.reshape(*spread, 1, -1) for part, w in zip(parts, weights, strict=True))
-    synthesis = list(map(fourier_basis, shape, modes, nonperiodic))
     return apply_per_axis(synthesis, jnp.reshape(total, spectrum.shape))
+
+
+def count_modes(weights: Any, nonperiodic: tuple[bool, ...]) -> list[int]:
+    """Return the number of modes that the weights of `spectral_conv` keep along each axis."""
+    counts = weights.shape[-1 - len(nonperiodic) : -1]
+    return [count // (1 + bounded) for count, bounded in zip(counts, nonperiodic, strict=True)]
 
 
 def spectral_resample(values: Array, shape: tuple[int, ...]) -> Array:
@@ -73,5 +98,5 @@ def spectral_resample(values: Array, shape: tuple[int, ...]) -> Array:
     matrices = []
     for old, new in zip(values.shape[:-2], shape, strict=True):
         modes = (min(old, new) + 1) // 2
-        matrices.append(fourier_basis(new, modes) @ _analysis_matrix(old, modes))
+        matrices.append(fourier_basis(new, modes) @ analysis_matrix(old, modes))
     return apply_per_axis(matrices, values)
