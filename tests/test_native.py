@@ -52,7 +52,7 @@ def test_a_wave_is_damped_on_a_finer_grid_as_on_the_grid_of_training():
 def test_a_saved_fno_starts_from_the_users_own_values(x):
     """The ripple is too short for the grid of training, so resampling drops it."""
     model, start = kacflow.load(RUNS / "2-fno"), np.sin(TAU * x) + 0.2 * np.sin(TAU * 19 * x)
-    numbers = {name: 0.07 for name in model.problem.scalar_inputs}
+    numbers = dict.fromkeys(model.problem.scalar_inputs, 0.07)
     inputs, options = {"x": x, "u": start, **numbers}, {"times": 0, "fallback": False}
     assert rms(model.predict(inputs, **options)["u"] - start) > 0.1
     assert rms(model.predict(inputs, native=True, **options)["u"] - start) < 1e-4
