@@ -29,7 +29,7 @@ def square(levels: int, at_once: int = 1, bound: float = 1.0) -> Network:
 
 def product(levels: int, size: float = 1.0, bound: float = 1.0) -> Network:
     """Approximate x·y to size²·4^-levels, for |x|, |y| ≤ size. It is 0 where either is."""
-    return rescaled(_product(levels, size), bound)
+    return rescaled(unscaled_product(levels, size), bound)
 
 
 def monomial(powers: Powers, levels: int, bound: float = 1.0) -> Network:
@@ -78,8 +78,8 @@ def _square(levels: int, at_once: int) -> Network:
     return network.merged(affine([0, 1]))
 
 
-def _product(levels: int, size: float) -> Network:
-    """Use the polarisation identity 2xy = (x + y)² - x² - y²."""
+def unscaled_product(levels: int, size: float) -> Network:
+    """Return `product` with no bound on its weights, from 2xy = (x + y)² - x² - y²."""
     require(size > 0, "The size must be positive.")
     sums = np.array([[1, 1], [1, 0], [0, 1]]) / (2 * size)
     magnitudes = compose_with_relu(affine(np.vstack([sums, -sums])), affine(np.tile(np.eye(3), 2)))
@@ -92,7 +92,7 @@ def _monomial(powers: Powers, levels: int) -> Network:
     if not sum(powers):
         return affine(np.zeros(len(powers)), 1)
     network = affine(np.repeat(np.eye(len(powers)), powers, axis=0))
-    pair = _product(levels, 0.5)
+    pair = unscaled_product(levels, 0.5)
     for _ in range(math.ceil(math.log2(sum(powers)))):
         pairs, odd = divmod(network.outputs, 2)
         network = network.merged(beside([pair] * pairs + [affine(1)] * odd))

@@ -134,6 +134,32 @@ def affine(weights: Any, biases: Any = 0.0) -> Network:
     return Network((Layer(matrix, np.zeros(matrix.shape[0]) + biases),))
 
 
+def selection(indices: Sequence[int], inputs: int) -> Network:
+    """Return the layer whose outputs are these of its inputs."""
+    return affine(sparse.eye_array(inputs, format="csr")[np.asarray(indices)])
+
+
+def chain(networks: Sequence[Network]) -> Network:
+    """Feed each network to the next, as `then` does."""
+    check_size(sum(network.size for network in networks))
+    if len(networks) == 1:
+        return networks[0]
+    half = len(networks) // 2
+    return chain(networks[:half]).then(chain(networks[half:]))
+
+
+def repeated(network: Network, count: int) -> Network:
+    """Run so many copies of a network, each on inputs of its own."""
+    check_size(count * network.size)
+    identity = sparse.eye_array(count)
+    return Network(
+        tuple(
+            Layer(sparse.kron(identity, weights, "csr"), np.tile(biases, count))
+            for weights, biases in network.layers
+        )
+    )
+
+
 def compose_with_relu(first: Network, second: Network) -> Network:
     """Return second ∘ φ ∘ first."""
     return Network(first.layers + second.layers)
