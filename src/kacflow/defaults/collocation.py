@@ -142,12 +142,20 @@ MAX_HARMONICS = 4
 # The initialisation for an activation that the settings name. Glorot's and Kaiming's were derived
 # for these. ReLU also needs its kinks spread over the domain: zero biases leave them central.
 INITIALISATIONS = {"tanh": "glorot", "swish": "kaiming", "relu": "data-dependent"}
-# The distance over which training averages a ReLU's slope, where a span is 2. On six small problems
-# 0.01 and 0.05 each won some, by a factor of up to 5. With no averaging, four of them had 3 to 220
-# times the error at 0.01.
-KINK_WIDTH = 0.03
+# The distance over which training averages a ReLU's slope, where a span is 2: for the strong
+# residual, and for weak forms. With no averaging, four small problems had 3 to 220 times the error
+# at 0.01. A travelling wave had a fifth of that error at 0.05. Ritz's energy exploits a wide
+# average: over four seeds on a rod, its worst error was 5e-2 at 0.03, and 1.5e-3 at 0.01.
+KINK_WIDTH = 0.05
+WEAK_KINK_WIDTH = 0.01
 # Points whose features a data-dependent initialisation centres its neurons on.
 INITIALISATION_POINTS = 500
+# The distance, as a fraction of the domain's size, over which a built-in flux condition changes the
+# trial function. A shorter one makes the change steeper. Not tuned.
+WALL_REACH = 0.5
+# The least fraction of itself to which building a flux in may bring the network's factor. Near
+# zero, the network could no longer move the field there.
+MIN_FACTOR_RATIO = 0.05
 # A layer gets features if this many of it fit across the domain. A network can form a thicker one.
 THIN_LAYER_RATIO = 40
 # Amplitudes above the shift at which a nonlinear equation's layer is measured. Empirical.
@@ -260,6 +268,13 @@ SECOND_FIT_REGULARISATION = 0.1
 # high so that early, poor fits leave no wiggles. Empirical.
 INITIAL_SMOOTHING = 1e3
 MAX_SMOOTHING = 1e8
+# Neurons of an unknown function that is a network, by its number of coordinates, and the range of
+# their first slopes, per half span. Each weight adds a column to the Jacobian. The steepest neurons
+# resolve about what a spline does, so that the band allows for as much detail.
+COEFFICIENT_NEURONS = {1: 20, 2: 36}
+COEFFICIENT_SLOPES = {1: (1.0, 6.0), 2: (1.0, 3.0)}
+# The factor on its weights in the prior. With it, one smoothing lets it vary about as a spline may.
+COEFFICIENT_PRIOR_SCALE = 0.05
 # The least and the greatest factor by which one update changes it, since the fit is still moving.
 SMOOTHING_STEP_FACTORS = (0.25, 2)
 # A floor on MacKay's count of well-determined parameters, which keeps the update positive.

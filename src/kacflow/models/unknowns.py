@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -12,6 +12,8 @@ import sympy
 from sympy import Expr
 
 from kacflow.defaults import networks as defaults
+from kacflow.defaults.collocation import COEFFICIENT_PRIOR_SCALE
+from kacflow.networks.coefficient import CoefficientNetwork
 from kacflow.numerics.bsplines import BSplineBasis
 from kacflow.problem.language.symbolic import function
 from kacflow.problem.problem import Problem
@@ -21,8 +23,8 @@ from kacflow.problem.problem import Problem
 class Parameterisation:
     """One unknown, as guess·exp(z) if it is `logarithmic`, and else as guess + scale·z.
 
-    The latent z is a number, or a tensor-product spline of the `coordinates`. Its coefficients
-    start at `offset` in the latent vector.
+    The latent z is a number, or a function of the `coordinates`: the `network` if there is one, and
+    else a tensor-product spline. Its coefficients start at `offset` in the latent vector.
     """
 
     name: str
@@ -32,16 +34,32 @@ class Parameterisation:
     scale: float
     logarithmic: bool
     offset: int
+    network: CoefficientNetwork | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The number of coefficients along each coordinate; () for a scalar."""
+        """The number of a spline's coefficients along each coordinate; () for a scalar."""
+        if self.network:
+            return (self.network.num_weights,)
         return tuple(splines.count for splines in self.splines)
 
     @property
     def indices(self) -> slice:
         """The place of its coefficients in the latent vector."""
         return slice(self.offset, self.offset + math.prod(self.shape))
+
+    @property
+    def spans(self) -> list[tuple[float, float]]:
+        """The two ends of each coordinate."""
+        if self.network:
+            return [(low, high) for low, high in self.network.spans]
+        return [(splines.breakpoints[0], splines.breakpoints[-1]) for splines in self.splines]
+
+    @property
+    def level(self) -> np.ndarray:
+        """The change in the coefficients that adds 1 to z everywhere."""
+        count = math.prod(self.shape)
+        return np.eye(count)[-1] / self.network.gain if self.network else np.ones(count)
 
     def decode(self, z: Any, xp: Any = np) -> Any:
         """Map latent values to physical ones."""
@@ -53,6 +71,15 @@ class Parameterisation:
             return math.log(value / self.guess)
         return (value - self.guess) / self.scale
 
+    def linearise(
+        self, coefficients: np.ndarray, arguments: list[np.ndarray], orders: tuple[int, ...]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return a derivative of z (points,), and its Jacobian (points, coefficients)."""
+        if self.network:
+            return self.network.linearise(coefficients, arguments, orders)
+        basis = self.basis(arguments, orders) if arguments else np.ones((1, 1))
+        return basis @ coefficients, basis
+
     def basis(self, arguments: list[np.ndarray], orders: tuple[int, ...]) -> np.ndarray:
         """Return (points, coefficients): the splines' derivatives of these orders, at the points.
 
@@ -63,7 +90,12 @@ class Parameterisation:
         return reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1), factors)
 
     def difference_matrix(self) -> np.ndarray:
-        """Return the matrix that gives the coefficients' second differences along each axis."""
+        """Return the matrix that gives what the prior keeps small. It leaves the level free.
+
+        That is a spline's second differences along each axis, or a network's change in weights.
+        """
+        if self.network:
+            return COEFFICIENT_PRIOR_SCALE * np.eye(self.network.num_weights)[:-1]
         unit = np.eye(math.prod(self.shape)).reshape(*self.shape, -1)
         parts = [
             np.diff(unit, 2, axis=axis).reshape(-1, unit.shape[-1])
@@ -90,9 +122,14 @@ class UnknownsLayout:
                 for s in spans
             )
             scale = abs(unknown.guess) or scales.get(name, 1.0)
-            by_name[name] = Parameterisation(
+            entry = Parameterisation(
                 name, unknown.axes, splines, unknown.guess, scale, unknown.low > 0, offset
             )
+            if unknown.is_network:
+                limits = np.array([entry.encode(unknown.low), entry.encode(unknown.high)])
+                ends = np.array([(span.low, span.high) for span in spans])
+                entry = replace(entry, splines=(), network=CoefficientNetwork.create(ends, limits))
+            by_name[name] = entry
             offset = by_name[name].indices.stop
         return cls(by_name)
 
@@ -107,7 +144,11 @@ class UnknownsLayout:
         return {z: entry.decode(z, sympy) for z, entry in symbols.items()}
 
     def bounds(self, problem: Problem) -> np.ndarray:
-        """Return the latent vector's bounds (2, size). A spline lies within its coefficients'."""
+        """Return the latent vector's bounds (2, size).
+
+        A spline lies within its coefficients' bounds. A network clips its own output, and its level
+        is bounded too, since no gradient would bring it back once all of it was clipped.
+        """
         result = np.empty((2, self.size))
         for name, entry in self.by_name.items():
             unknown = problem.unknowns[name]
@@ -115,6 +156,9 @@ class UnknownsLayout:
                 [entry.encode(unknown.low)],
                 [entry.encode(unknown.high)],
             ]
+            if entry.network:
+                result[:, entry.indices] /= entry.network.gain
+                result[:, entry.offset : entry.indices.stop - 1] = [[-np.inf], [np.inf]]
         return result
 
     def penalty_matrix(self, smoothing: np.ndarray) -> np.ndarray:

@@ -15,13 +15,14 @@ class Unknown:
     high: float
     axes: tuple[str, ...]
     location: str
+    is_network: bool = False  # a function is otherwise a spline
 
 
 def read_unknown(
     table: Table, coordinates: tuple[str, ...], default_axes: tuple[str, ...]
 ) -> Unknown:
     """Read an unknown. It is a function of `default_axes`, unless `of` lists `coordinates`."""
-    table.check_keys(["unknown", "low", "high", "of"])
+    table.check_keys(["unknown", "low", "high", "of", "representation"])
     guess = table.number("unknown")
     low, high = table.number("low", -math.inf), table.number("high", math.inf)
     if low >= high:
@@ -33,4 +34,12 @@ def read_unknown(
         raise table.error(
             "of", f"must list up to two of the coordinates: {', '.join(coordinates)}."
         )
-    return Unknown(guess, low, high, tuple(c for c in coordinates if c in named), table.location)
+    is_network = False
+    if "representation" in table:
+        is_network = table.choice("representation", ("spline", "network")) == "network"
+        if not named:
+            raise table.error(
+                "representation", f'is for a function. Add of = ["{coordinates[0]}"], or remove it.'
+            )
+    axes = tuple(c for c in coordinates if c in named)
+    return Unknown(guess, low, high, axes, table.location, is_network)

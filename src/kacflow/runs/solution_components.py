@@ -2,6 +2,7 @@
 
 from kacflow.models.solution import TimeWindowedSolution, TrialFunction
 from kacflow.models.unknowns import Parameterisation, UnknownsLayout
+from kacflow.networks.coefficient import CoefficientNetwork
 from kacflow.networks.mlp import Mlp
 from kacflow.networks.separable import SeparableNetwork
 from kacflow.networks.solenoidal import DivergenceFreeNetwork
@@ -32,10 +33,12 @@ SOLUTION_COMPONENTS = (
     Component("unknowns-layout", 1, UnknownsLayout, ("by_name",)),
     Component(
         "parameterisation",
-        1,
+        2,
         Parameterisation,
-        ("name", "coordinates", "splines", "guess", "scale", "logarithmic", "offset"),
+        ("name", "coordinates", "splines", "guess", "scale", "logarithmic", "offset", "network"),
+        upgrades={1: lambda state: state | {"network": None}},
     ),
+    Component("coefficient-network", 1, CoefficientNetwork, ("spans", "start", "limits")),
     Component("b-spline-basis", 1, BSplineBasis, ("breakpoints", "degree", "periodic")),
     Component("subdomain-network", 1, SubdomainNetwork, ("subnetwork", "num_subdomains")),
     Component(

@@ -114,16 +114,17 @@ class Posterior:
 
     def _summarise(self, unknown: Parameterisation) -> dict[str, Any]:
         indices, fitted = unknown.indices, self.fitted[unknown.indices]
-        lines, basis = band_points(unknown)
-        latent, shift = basis @ fitted, basis @ self.gauss_newton_step[indices]
+        lines, latent, basis = _on_band(unknown, fitted)
+        shift = basis @ self.gauss_newton_step[indices]
         std = np.linalg.norm(basis @ self.covariance_factor[indices], axis=1)
-        margin = self._t_quantile * np.hypot(std, basis @ self.restart_difference[indices])
+        restarted = _on_band(unknown, fitted + self.restart_difference[indices])[1]
+        margin = self._t_quantile * np.hypot(std, restarted - latent)
         ends = {
             "value": latent,
             "low": latent + np.minimum(shift, 0) - margin,
             "high": latent + np.maximum(shift, 0) + margin,
         }
-        low, high = self._bounds[:, unknown.offset]
+        low, high = unknown.network.limits if unknown.network else self._bounds[:, unknown.offset]
         limit = _MAX_LOGARITHM if unknown.logarithmic else np.inf
         shape = tuple(map(len, lines.values()))
         summary: dict[str, Any] = {}
@@ -131,9 +132,10 @@ class Posterior:
             clipped = np.clip(end, max(low, -limit), min(high, limit))
             summary[key] = unknown.decode(clipped).reshape(shape).tolist()
         summary["on_bound"] = None
-        if (fitted <= low + 1e-9).any():
+        bounded = latent if unknown.network else fitted
+        if (bounded <= low + 1e-9).any():
             summary["on_bound"] = "low"
-        elif (fitted >= high - 1e-9).any():
+        elif (bounded >= high - 1e-9).any():
             summary["on_bound"] = "high"
         if lines:
             summary["at"] = {name: line.tolist() for name, line in lines.items()}
@@ -153,7 +155,7 @@ class Posterior:
         """
         by_name, jacobian = self.formulation.context.latents.by_name, self._whitened[1]
         # A function is represented by its level, which no smoothing restrains.
-        columns = np.stack([jacobian[:, u.indices].sum(axis=1) for u in by_name.values()], axis=1)
+        columns = np.stack([jacobian[:, u.indices] @ u.level for u in by_name.values()], axis=1)
         names, sizes = np.array(list(by_name)), np.linalg.norm(columns, axis=0)
         groups = [[name] for name in names[sizes < defaults.MIN_SENSITIVITY].tolist()]
         felt = sizes >= defaults.MIN_SENSITIVITY
@@ -181,28 +183,26 @@ class Posterior:
         }
 
 
-def band_points(unknown: Parameterisation) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Return the lines of the grid on which an unknown is reported, and its basis there.
+def _on_band(
+    unknown: Parameterisation, coefficients: np.ndarray
+) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+    """Return the lines of the grid on which an unknown is reported, and its latent value there.
 
-    The basis is (grid points, latent values). A number has no lines, and one point.
+    Last is its Jacobian, (grid points, coefficients). A number has no lines, and one point.
     """
-    if not unknown.coordinates:
-        return {}, np.ones((1, 1))
-    count = defaults.BAND_POINTS[len(unknown.coordinates)]
     lines = {
-        name: np.linspace(splines.breakpoints[0], splines.breakpoints[-1], count)
-        for name, splines in zip(unknown.coordinates, unknown.splines, strict=True)
+        name: np.linspace(*span, defaults.BAND_POINTS[len(unknown.coordinates)])
+        for name, span in zip(unknown.coordinates, unknown.spans, strict=True)
     }
     grid = list(map(np.ravel, np.meshgrid(*lines.values(), indexing="ij")))
-    return lines, unknown.basis(grid, (0,) * len(lines))
+    return lines, *unknown.linearise(coefficients, grid, (0,) * len(lines))
 
 
 def fitted_values(model: TimeWindowedSolution) -> dict[str, dict[str, np.ndarray] | float]:
     """Return the model's unknowns in their own units, as `forward_problem` takes them."""
     values: dict[str, dict[str, np.ndarray] | float] = {}
     for name, unknown in model.unknowns.by_name.items():
-        lines, basis = band_points(unknown)
-        value = unknown.decode(basis @ model.unknown_values[unknown.indices])
-        value = value.reshape(tuple(map(len, lines.values())))
+        lines, latent, _ = _on_band(unknown, model.unknown_values[unknown.indices])
+        value = unknown.decode(latent).reshape(tuple(map(len, lines.values())))
         values[name] = lines | {"value": value} if lines else float(value)
     return values

@@ -102,13 +102,15 @@ class SolutionOutputs:
         return from_jets if xp is np else by_differentiation
 
     def _unknown_function(self, part: Expr, points: Mapping[str, Any], xp: Any) -> Any:
-        """Evaluate the spline of an unknown function, or a derivative of it."""
+        """Evaluate an unknown function, or a derivative of it."""
         called, *arguments = part.args if isinstance(part, Called) else (part,)
         unknown = self._solution.unknowns.by_name[base_operand(called).name]
         arguments = arguments or base_operand(part).args
         orders = multi_index(called, unknown.coordinates)
         values = self._solution.unknown_values[unknown.indices].reshape(unknown.shape)
         evaluate = Evaluator(points, xp)
+        if unknown.network:
+            return unknown.network(values, list(map(evaluate, arguments)), orders, xp)
         bases = [
             _spline_basis(splines, evaluate(argument), order, xp)
             for splines, argument, order in zip(unknown.splines, arguments, orders, strict=True)

@@ -115,7 +115,7 @@ class _Stencil:
     coordinates: PointSet
     weights: np.ndarray | None  # None takes the maximum
     indices: np.ndarray  # into the system's points
-    bases: dict[Expr, np.ndarray] = field(default_factory=dict)  # of unknown functions, cached
+    bases: dict[Expr, np.ndarray] = field(default_factory=dict)  # of unknown splines, cached
 
 
 # A block's stencil for each reduction, innermost first, and last under None that of its terms.
@@ -238,7 +238,7 @@ class _ForwardPass:
             known[reduction] = np.sum(operand * self.weights[reduction], axis=1, keepdims=True)
 
     def _evaluator(self, stencil: _Stencil, known: dict[Any, Any]) -> ResidualEvaluator:
-        """Evaluate on a stencil, with the jets as provider and splines for unknown functions."""
+        """Evaluate on a stencil, with the jets as provider, and any unknown functions."""
 
         def read_jets(field: int, index: MultiIndex) -> np.ndarray:
             return self.jets[stencil.indices, self.context.orders.indices.index(index), field]
@@ -249,30 +249,31 @@ class _ForwardPass:
             for quantity in residual.quantities
             if quantity not in residual.derivatives and not isinstance(quantity, Reduction)
         }
-        splines = {
-            key_of(q): self._basis(q, stencil) @ self.latent[self._unknown(q).indices]
-            for q in functions
-        }
-        values = known | stencil.coordinates | splines
+        unknowns = {key_of(q): self._linearised(q, stencil)[0] for q in functions}
+        values = known | stencil.coordinates | unknowns
         return ResidualEvaluator(stencil.residuals, read_jets, values)
 
     def _unknown(self, quantity: Expr) -> Parameterisation:
         called = quantity.args[0] if isinstance(quantity, Called) else quantity
         return self.context.latents.by_name[base_operand(called).name]
 
-    def _basis(self, quantity: Expr, stencil: _Stencil) -> np.ndarray:
-        """Return the splines (rows, points, coefficients) of an unknown function's derivative."""
+    def _linearised(self, quantity: Expr, stencil: _Stencil) -> tuple[np.ndarray, np.ndarray]:
+        """Return an unknown function's derivative (rows, points), and its Jacobian."""
+        unknown, shape = self._unknown(quantity), stencil.indices.shape
+        coefficients = self.latent[unknown.indices]
         if quantity not in stencil.bases:
-            unknown, shape = self._unknown(quantity), stencil.indices.shape
             if isinstance(quantity, Called):
                 called, *arguments = quantity.args
             else:
                 called, arguments = quantity, list(base_operand(quantity).args)
             evaluate = Evaluator(stencil.coordinates)
             at = [np.broadcast_to(evaluate(argument), shape).ravel() for argument in arguments]
-            basis = unknown.basis(at, multi_index(called, unknown.coordinates))
-            stencil.bases[quantity] = basis.reshape(*shape, -1)
-        return stencil.bases[quantity]
+            orders = multi_index(called, unknown.coordinates)
+            values, jacobian = unknown.linearise(coefficients, at, orders)
+            if unknown.network:  # its Jacobian changes with its weights
+                return values.reshape(shape), jacobian.reshape(*shape, -1)
+            stencil.bases[quantity] = jacobian.reshape(*shape, -1)
+        return stencil.bases[quantity] @ coefficients, stencil.bases[quantity]
 
     def values(self) -> np.ndarray:
         """Return the block's rows, (terms, points)."""
@@ -310,6 +311,6 @@ class _ForwardPass:
                     d_unknowns[:, self._unknown(quantity).offset] += adjoint.sum(axis=1)
                 else:
                     d_unknowns[:, self._unknown(quantity).indices] += np.einsum(
-                        "rq,rqc->rc", adjoint, self._basis(quantity, stencil)
+                        "rq,rqc->rc", adjoint, self._linearised(quantity, stencil)[1]
                     )
             yield stencil.indices, d_jets
