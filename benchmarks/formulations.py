@@ -20,6 +20,12 @@ def burgers(x, t, nu=0.01 / pi):
     return -np.sum(shares * sin(pi * y), axis=1) / shares.sum(axis=1)
 
 
+def string(x, t):
+    """The lowest mode of a string of stiffness (1 + x)²."""
+    k = pi / np.log(2)
+    return sin(k * np.log(1 + x)) / np.sqrt(1 + x) * cos(np.sqrt(k**2 + 1 / 4) * t)
+
+
 def coupled(**places):
     x = np.array(list(places.values()))
     return np.sum(x[:-1] * x[1:], axis=0) / 10 + sin(x.sum(axis=0) / 10)
@@ -34,6 +40,8 @@ EXACT = {
     "helmholtz": lambda x, y: sin(pi * x) * sin(4 * pi * y),
     "helmholtz-3d": lambda x, y, z: sin(pi * x) * sin(2 * pi * y) * sin(2 * pi * z),
     "poisson-100d": coupled,
+    "continuation": lambda x, y: sin(2 * x) * exp(y),
+    "wave-speed": string,
 }
 ROWS = {
     "ritz": ("l-shape", {"method": "ritz"}),
@@ -54,13 +62,25 @@ ROWS = {
     "plain": ("burgers-shock", {}),
     "sobolev": ("burgers-shock", {"derivative_weight": 0.001}),
     "adaptive": ("burgers-shock", {"activation": "adaptive"}),
+    "learnt-sum": ("burgers-shock", {"activation": "tanh + sine + swish"}),
+    "plain-poisson": ("poisson", {}),
+    "tanh": ("poisson", {"activation": "tanh"}),
+    "swish": ("poisson", {"activation": "swish"}),
+    "relu": ("poisson", {"activation": "relu", "method": "variational"}),
+    "plain-variational": ("poisson", {"method": "variational"}),
+    "exact-robin": ("poisson", {"conditions": "exact"}),
+    "coefficient-network": ("wave-speed", {"parameters.p.representation": "network"}),
+    "coefficient-spline": ("wave-speed", {}),
+    "regularised": ("continuation", {"regularisation": 1e-4}),
+    "plain-continuation": ("continuation", {}),
 }
 
 
-def measure(name, settings, seconds):
+def measure(name, settings, budget):
     """The first field's error, against a closed form or else finite elements."""
-    problem = kacflow.Problem.load(name, {f"training.{key}": v for key, v in settings.items()})
-    model = kacflow.train(problem, seconds=seconds)
+    changes = {key if "." in key else f"training.{key}": v for key, v in settings.items()}
+    problem = kacflow.Problem.load(name, changes)
+    model = kacflow.train(problem, **budget)
     rng = np.random.default_rng(1)
     places = sample_interior(problem.domain, 20_000, rng)
     truth = (
@@ -81,6 +101,12 @@ def measure(name, settings, seconds):
         cells.append(
             f"{np.abs(model.predict({'x': x, 'y': y})['u'] - held).max():.0e} on the walls"
         )
+    if name == "wave-speed":
+        fit = model.result["unknowns"]["p"]
+        stiffness = (1 + np.array(fit["at"]["x"])) ** 2
+        covered = np.mean((fit["low"] <= stiffness) & (stiffness <= fit["high"]))
+        gap = np.sqrt(np.mean((fit["value"] / stiffness - 1) ** 2))
+        cells.append(f"{gap:.1e} in p, and {covered:.0%} of it in the band")
     return cells
 
 
@@ -88,9 +114,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seconds", type=float)
     parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
+    parser.add_argument("--steps", action="store_true", help="the number counts steps instead")
     arguments = parser.parse_args()
+    budget = (
+        {"steps": int(arguments.seconds)} if arguments.steps else {"seconds": arguments.seconds}
+    )
     for row in arguments.rows:
-        cells = measure(*ROWS[row], arguments.seconds)
+        cells = measure(*ROWS[row], budget)
         print(f"| {row} | {ROWS[row][0]} | {' | '.join(cells)} |", flush=True)
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from problems import periodic, rms, walled
 
+import kacflow
 from kacflow.methods.collocation.problem import BOUNDARY, CollocationProblem
 from kacflow.methods.collocation.resampling import mini_batch
 from kacflow.methods.solutions.pinn import PINN
@@ -35,12 +36,12 @@ def test_data_dependent_neurons_are_centred_on_points():
     assert np.abs(INPUTS.examples @ first[:-1] + first[-1]).min(axis=0).max() < 1e-12
 
 
-def born_dead(name):
+def born_dead(name, widths=(4,) * 10, count=1500):
     """The fraction of narrow, deep ReLU networks that are constant."""
     rng = np.random.default_rng(1)
-    network = Mlp((1, *[4] * 10, 1), False)
+    network = Mlp((1, *widths, 1), False)
     dead = []
-    for _ in range(1500):
+    for _ in range(count):
         values = np.linspace(-1, 1, 21)[:, None]
         for matrix in INITIALISERS[name](network, INPUTS, rng)[:-1]:
             values = np.maximum(values @ matrix[:-1] + matrix[-1], 0)
@@ -53,6 +54,13 @@ def test_the_bound_on_being_born_dead_and_the_asymmetric_remedy():
     assert symmetric == pytest.approx(0.33, abs=0.04)
     assert symmetric <= 1 - (1 - 2.0**-4) ** 10
     assert born_dead("asymmetric") < symmetric / 3
+
+
+@pytest.mark.parametrize("name", ["glorot", "glorot-uniform", "kaiming", "kaiming-uniform"])
+def test_a_chain_of_single_neurons_is_born_dead_as_often_as_the_theorem_allows(name):
+    """With no bias, the first is alive. Each later one dies if its weight is negative."""
+    assert born_dead(name, (1, 1, 1), 1000) == pytest.approx(1 - 2.0**-2, abs=0.04)
+    assert born_dead(name, (2, 2, 2), 300) <= 1 - (1 - 2.0**-2) ** 3
 
 
 def test_mini_batches():
@@ -119,12 +127,16 @@ def derivatives(plan, state):
 
 
 def test_conditions_are_built_in_unless_they_are_soft():
-    for conditions, keys in [("exact", ["x_max"]), ("soft", ["x_min", "x_max"])]:
+    for conditions, keys in [
+        ("exact", []),
+        ("exact-dirichlet", ["x_max"]),
+        ("soft", ["x_min", "x_max"]),
+    ]:
         plan = planned(conditions=conditions)
         terms = plan.windows[0].residual_terms
         assert {term.boundary_name for term in terms if term.kind == BOUNDARY} == set(keys)
         misfit = abs(derivatives(plan, plan.trainer.init())[0, 0] - 1)
-        assert (misfit < 1e-12) == (conditions == "exact")
+        assert (misfit < 1e-12) == (conditions != "soft")
 
 
 def test_an_augmented_lagrangian_meets_the_conditions_that_a_penalty_leaves_violated():
@@ -220,3 +232,37 @@ def test_the_sizes_are_those_that_are_set():
 def test_no_technique_changes_the_solution(settings):
     plan = planned(width=8, depth=2, points=300, **settings)
     assert rms(derivatives(plan, trained(plan, 30))[0] - np.exp(LINE)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("regulariser", "ratio"), [({}, 2.5**2 / np.pi**2), ({"regulariser": "u_xx"}, 1)]
+)
+def test_a_regulariser_shrinks_a_sine_by_tikhonovs_factor(regulariser, ratio):
+    """Each derivative is relative to that of a wave of 2.5 radians across the rod."""
+    problem = walled("-u_xx = pi^2*sin(pi*x)", "u = 0")
+    plan = planned(problem, width=6, points=300, regularisation=0.5, **regulariser)
+    expected = np.sin(np.pi * LINE) / (1 + 0.5**2 * ratio)
+    assert rms(derivatives(plan, trained(plan, 20))[0] - expected) < 2e-3
+
+
+@pytest.mark.slow
+def test_the_stated_error_of_a_continuation_includes_its_regularisers_bias():
+    problem = kacflow.Problem.load("continuation", {"training.regularisation": 0.3})
+    model = kacflow.train(problem, steps=80)
+    x, y = np.random.default_rng(0).random((2, 2000))
+    error = rms(model.predict({"x": x, "y": y})["u"] - np.sin(2 * x) * np.exp(y))
+    assert error > 0.01  # ten times that with no regulariser
+    assert error / 2 < model.result["error"]["u"] < 2 * error
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"regulariser": "u_x"}, "needs its ε"),
+        ({"regularisation": 0.1, "regulariser": "x^2"}, "expressions in the fields"),
+        ({"regularisation": 0.1, "method": "ritz"}, "no such setting"),
+    ],
+)
+def test_a_regulariser_that_would_do_nothing_is_refused(settings, message):
+    with pytest.raises(kacflow.InputError, match=message):
+        kacflow.train(ROD.with_changes({"training": settings}), steps=1)

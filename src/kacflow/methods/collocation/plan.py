@@ -14,6 +14,8 @@ from kacflow.methods.collocation.extra_terms import check_regulariser, with_extr
 from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.solvable import check_solvable
 from kacflow.methods.collocation.trainer import CollocationSetup, CollocationTrainer
+from kacflow.methods.collocation.trial.flux_conditions import check_corners
+from kacflow.methods.collocation.trial.hard_constraints import EXACT_CONDITIONS
 from kacflow.methods.collocation.trial.windows import TimeWindow
 from kacflow.methods.collocation.well_posed import check_well_posed
 from kacflow.networks.initialisers import INITIALISERS
@@ -40,7 +42,9 @@ def check(problem: Problem, weak: bool = False) -> None:
     """
     settings = problem.settings
     check_choice("optimiser", settings.optimiser, MINIMISERS)
-    check_choice("conditions", settings.conditions, ("soft", "exact", "augmented-lagrangian"))
+    check_choice(
+        "conditions", settings.conditions, ("soft", *EXACT_CONDITIONS, "augmented-lagrangian")
+    )
     check_choice("initialisation", settings.initialisation, INITIALISERS)
     check_choice("schedule", settings.schedule, SCHEDULES)
     check_choice("batches", settings.batches, BATCH_SCHEMES)
@@ -101,6 +105,8 @@ def plan(windows: list[TimeWindow], network: JetNetwork, rng: np.random.Generato
     problem = windows[0].formulation.problem
     settings, phases = problem.settings, with_extra_terms(_phases(windows))
     optimiser = settings.optimiser or _DEFAULT_OPTIMISER
+    if settings.conditions == "exact" and phases[0].formulation.revision > 2:
+        check_corners(phases[0].formulation)
     formulation, rows = phases[0].formulation, len(phases[0].residual_terms[0].expressions)
     affordable = defaults.POINTS_PER_WEIGHT * network.num_weights
     affordable /= rows**defaults.POINTS_EQUATION_EXPONENT

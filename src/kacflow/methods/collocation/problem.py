@@ -116,7 +116,9 @@ class CollocationProblem:
 
     # The version of the rules that choose the scales and the features. A checkpoint's weights fit
     # only those that it was trained under, so a resumed run sets this before anything is measured.
-    revision = 2
+    # Before 3, `conditions = "exact"` built in only the Dirichlet conditions, and those were built
+    # in by default even where they clash with a flux.
+    revision = 3
 
     def __init__(self, problem: Problem, cuts: tuple[Expr, ...] = ()) -> None:
         self.subdomain_cuts = cuts
@@ -339,6 +341,8 @@ def _unknown_scales(
         response = scales.row_scales(system, zero, scales.typical_jets()[None]).mean()
         d_unknowns = system.linearise(jets, zero).d_unknowns
         for name, unknown in latents.by_name.items():
-            if response and (effect := np.abs(d_unknowns[:, unknown.indices].sum(axis=1)).mean()):
+            if response and (
+                effect := np.abs(d_unknowns[:, unknown.indices] @ unknown.level).mean()
+            ):
                 changes[name] = min(changes.get(name, np.inf), response / effect)
     return changes

@@ -7,6 +7,7 @@ from kacflow.methods.collocation import plan as collocation
 from kacflow.methods.collocation.problem import CollocationProblem
 from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.trial.divergence_free import solenoidal_network, velocity_fields
+from kacflow.methods.collocation.trial.hard_constraints import EXACT_CONDITIONS
 from kacflow.methods.collocation.trial.windows import choose_windows
 from kacflow.methods.solutions import separable
 from kacflow.methods.solutions.method import SolutionMethod
@@ -20,7 +21,7 @@ def _check(problem: Problem) -> None:
         separable.check(problem)
     elif problem.settings.network == "divergence-free":
         velocity_fields(problem)
-        if problem.settings.conditions == "exact":
+        if problem.settings.conditions in EXACT_CONDITIONS:
             raise InputError(
                 "A velocity cannot have both its divergence and its boundary values built in."
             )

@@ -186,6 +186,10 @@ def _separable_network(window: TimeWindow) -> SeparableNetwork:
         tuple(i for i, feature in enumerate(window.trial.features) if name in names_in(feature))
         for name in problem.domain.coordinates
     )
+    if not all(features):
+        raise InputError(
+            "A separable network cannot have an oblique condition built in. Use --network mlp."
+        )
     depth = settings.depth or defaults.SEPARABLE_DEPTH
     hidden = [settings.width or defaults.SEPARABLE_WIDTH] * depth
     outputs = defaults.SEPARABLE_RANK * len(problem.fields)

@@ -74,6 +74,14 @@ def velocity_jump_features(problem: Problem) -> tuple[list[Expr], Expr]:
     return angles, sympy.Add(ONE, *(radius / sympy.sqrt(square) for square in squares))
 
 
+def singular_positions(problem: Problem) -> list[complex]:
+    """Return each corner at which some field's gradient is unbounded."""
+    if problem.domain.axes != ("x", "y") or not problem.domain.has_boundary:
+        return []
+    fields = range(len(problem.fields))
+    return [corner.position for field in fields for corner in _singular_corners(problem, field)]
+
+
 def _singular_corners(problem: Problem, field: int) -> list[_Corner]:
     """Find the corners at which a field's gradient is unbounded, from a tiny ring around each."""
     domain, corners = problem.domain, []

@@ -47,6 +47,36 @@ def approximate_distance(
     return distance / float(np.max(Evaluator(interior)(distance)))
 
 
+def curve_distances(
+    problem: Problem, boundary: dict[str, PointSet], key: str
+) -> list[tuple[Expr, Expr]]:
+    """Return two distances, over the domain's size, for each edge or arc under a key of [boundary].
+
+    The first is from its whole line or circle, to first order, and is positive just inside it. The
+    second is the square of that from the curve itself, which is trimmed to its ends if need be.
+
+    Raises:
+        InputError: If the curves are not straight edges or arcs.
+    """
+    domain, result = problem.domain, dict[tuple[Expr, Expr], None]()
+    size = max(domain.lengths)
+    interior = sample_interior(domain, defaults.PROBE_POINTS, np.random.default_rng(0))
+    others = [interior, *(points for name, points in boundary.items() if name != key)]
+    for curve in _boundary_curves(problem, [key]):
+        level, trim = (part / size for part in _level_set_and_trim(curve))
+        region = domain.region
+        if curve.centre and region and not region.intersects(np.array([curve.centre]))[0]:
+            # Around a hole the true distance is smooth, and does not grow as its square.
+            radius = math.dist(curve.centre, curve.points[0])
+            level = (
+                sympy.sqrt((X - curve.centre[0]) ** 2 + (Y - curve.centre[1]) ** 2) - radius
+            ) / size
+        level = _inward_sign(level, curve, interior) * level
+        is_clear = all(np.all(Evaluator(points)(level) > 1e-9) for points in others)
+        result[level, level**2 + (0 if is_clear else _beyond_ends(level, trim) ** 2)] = None
+    return list(result)
+
+
 def _side_distances(problem: Problem, parts: list[PointSet]) -> Iterator[Expr]:
     """Yield the relative distance to each side of the box that some of these points lie on."""
     for axis, span in problem.domain.intervals.items():
@@ -66,7 +96,7 @@ def _boundary_curves(problem: Problem, keys: Collection[str]) -> list[Curve]:
     )
     if is_bent or len(chosen) > _MAX_CURVES:
         raise InputError(
-            f"Values can be built in only on circles and on up to {_MAX_CURVES} straight edges."
+            f"Conditions can be built in only on circles and on up to {_MAX_CURVES} straight edges."
         )
     return chosen
 
@@ -85,9 +115,8 @@ def _distance_to_curves(curves: list[Curve], size: float, elsewhere: list[PointS
             inward = float(sign) * level + _OUTWARD_OFFSET
             smooth[level] = sympy.tanh(inward / np.abs(values).max())
         else:
-            level = _orient_inward(level, curve, elsewhere[0])
-            beyond = (sympy.sqrt(trim**2 + level**4) - trim) / 2
-            trimmed.append(sympy.sqrt(level**2 + beyond**2))
+            level = _inward_sign(level, curve, elsewhere[0]) * level + _OUTWARD_OFFSET
+            trimmed.append(sympy.sqrt(level**2 + _beyond_ends(level, trim) ** 2))
     joined = 1 / sympy.Add(*(1 / part for part in trimmed)) if trimmed else ONE
     return sympy.Mul(*smooth.values()) * joined
 
@@ -105,8 +134,13 @@ def _level_set_and_trim(curve: Curve) -> tuple[Expr, Expr]:
     return (squared - radius**2) / (2 * radius), float(side) * chord if length else radius * ONE
 
 
-def _orient_inward(level: Expr, curve: Curve, interior: PointSet) -> Expr:
-    """Give a level set the sign that makes it positive just inside the curve."""
+def _beyond_ends(level: Expr, trim: Expr) -> Expr:
+    """Return an R-function that is zero on a curve, and grows past its ends."""
+    return (sympy.sqrt(trim**2 + level**4) - trim) / 2
+
+
+def _inward_sign(level: Expr, curve: Curve, interior: PointSet) -> float:
+    """Return the sign that makes a level set positive just inside the curve."""
     x, y = curve.midpoint
     nearest = np.hypot(interior["x"] - x, interior["y"] - y).argmin()
-    return float(np.sign(Evaluator(interior)(level)[nearest])) * level + _OUTWARD_OFFSET
+    return float(np.sign(Evaluator(interior)(level)[nearest]))

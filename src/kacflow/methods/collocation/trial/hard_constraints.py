@@ -10,8 +10,10 @@ from sympy import Expr
 
 from kacflow.errors import InputError
 from kacflow.methods.collocation.removable_singularities import poles_in
+from kacflow.methods.collocation.residuals import CollocationSystem, ResidualRows
 from kacflow.methods.collocation.scales import CharacteristicScales
 from kacflow.methods.collocation.trial.distances import approximate_distance
+from kacflow.models.taylor import expression_jets
 from kacflow.problem.forms.properties import is_closed_form
 from kacflow.problem.forms.strong import residual
 from kacflow.problem.initial import time_order
@@ -32,7 +34,11 @@ from kacflow.problem.language.symbolic import (
     symbol,
 )
 from kacflow.spaces.evaluate import Evaluator
-from kacflow.spaces.sampling import PointSet
+from kacflow.spaces.sampling import PointSet, count_points, select_points
+
+# The values of `conditions` under which a Dirichlet condition is built in, or else is refused.
+EXACT_CONDITIONS = ("exact", "exact-dirichlet")
+_CORNER_POINTS = 50
 
 
 @dataclass(frozen=True)
@@ -56,8 +62,8 @@ def hard_constraint(
 ) -> HardConstraint:
     """Build one field's Dirichlet conditions on whole sides of a box in, and its initial values.
 
-    Data that disagree at a corner cannot be built in, and are left to the loss. With the setting
-    `conditions = "exact"`, distance functions serve for those and for other shapes.
+    Data that disagree at a corner cannot be built in, and are left to the loss. With one of the
+    `EXACT_CONDITIONS`, distance functions serve for those and for other shapes.
 
     Args:
         scales: Give the field's shift and amplitude, which are used where nothing is built in.
@@ -68,7 +74,9 @@ def hard_constraint(
     problem = scales.context.problem
     plain = HardConstraint(sympy.Float(scales.shifts[index]), sympy.Float(scales.amplitudes[index]))
     with_initial = _enforce_initial(plain, scales, index) if initial else None
-    exact = problem.settings.conditions == "exact"
+    exact = problem.settings.conditions in EXACT_CONDITIONS
+    if exact and scales.revision > 2:
+        _check_values(scales, index, boundary)
     is_box = not (problem.domain.region or problem.domain.parts)
     points = boundary | {"": initial or {}}
     for base in (with_initial, plain) if is_box or not exact else ():
@@ -80,7 +88,44 @@ def hard_constraint(
     return _enforce_by_distance(plain, scales, index, boundary) if exact else plain
 
 
-def _is_smooth(value: Expr, scales: CharacteristicScales) -> bool:
+def clashes_at_a_corner(
+    scales: CharacteristicScales, constraints: list[HardConstraint], boundary: dict[str, PointSet]
+) -> bool:
+    """Return whether values that are built in on a box break another side's condition at a corner.
+
+    So it is where heat flows in beside a side of one temperature. The solution then goes as
+    r·log r, which the network could supply only by blowing up.
+    """
+    context, problem = scales.context, scales.context.problem
+    enforced = frozenset().union(*(each.enforced for each in constraints))
+    if not any(name for name, _ in enforced):
+        return False
+    blocks = [
+        ResidualRows((term,), [points | {axis: np.full(count_points(points), end)}])
+        for name, pool in boundary.items()
+        for term in map(residual, problem.boundary[name])
+        for axis, span in problem.domain.intervals.items()
+        for end in (span.low, span.high)
+        if (name, term) not in enforced
+        and len(rows := np.flatnonzero(pool[normal(axis).name] == 0)[:_CORNER_POINTS])
+        and (points := select_points(pool, rows))
+    ]
+    if not blocks:
+        return False
+    system, latent = CollocationSystem(context, blocks), np.zeros(context.latents.size)
+    lifts, factors = (
+        expression_jets(part, system.points, problem.domain.coordinates, context.orders)
+        for part in ([c.lift for c in constraints], [c.factor for c in constraints])
+    )
+    typical = np.broadcast_to(scales.typical_jets() / scales.amplitudes, lifts.shape)
+    change = context.orders.product(list(factors.swapaxes(0, 1)), list(typical.swapaxes(0, 1)))
+    misfits = system.values(lifts, latent)
+    moved = system.values(lifts + np.stack(change, axis=1), latent) - misfits
+    sizes = scales.row_scales(system, latent, scales.typical_jets()[None])
+    return bool(np.any((np.abs(moved) < 1e-9 * sizes) & (np.abs(misfits) > 1e-6 * sizes)))
+
+
+def is_smooth(value: Expr, scales: CharacteristicScales) -> bool:
     """Return whether a value is a closed form with derivatives of every order."""
     problem = scales.context.problem
     if scales.revision > 1 and poles_in(value, problem.domain):  # its jets would cancel badly
@@ -98,7 +143,7 @@ def _enforce_initial(
     field, start = problem.fields[index], problem.domain.time.low
     orders = range(time_order(field, problem.equations))
     values = [problem.initial_conditions.get((field, n)) for n in orders]
-    if not values or not all(value is not None and _is_smooth(value, scales) for value in values):
+    if not values or not all(value is not None and is_smooth(value, scales) for value in values):
         return None
     stated = {n: problem.initial_conditions[field, n] for n in orders}
     at_start = {TIME: sympy.Float(start)}
@@ -120,7 +165,18 @@ def _conditions(
         for term in map(residual, problem.boundary[name]):
             parts = affine_parts(term, field.__eq__) or {}
             value = -parts.get(ONE, ZERO) / parts[field] if field in parts else None
-            yield name, term, value if value is not None and _is_smooth(value, scales) else None
+            yield name, term, value if value is not None and is_smooth(value, scales) else None
+
+
+def _check_values(scales: CharacteristicScales, index: int, boundary: dict[str, PointSet]) -> None:
+    """Refuse a condition on the field's value alone that cannot be built in."""
+    problem = scales.context.problem
+    for name, term, value in _conditions(scales, index, boundary):
+        if value is None and quantities(term) == {problem.field_function(problem.fields[index])}:
+            raise InputError(
+                f"boundary.{name} can be built in only if its value is a smooth expression. Leave "
+                "out training.conditions."
+            )
 
 
 def _enforce_on_box(
@@ -156,10 +212,6 @@ def _enforce_by_distance(
         if value is not None:
             names_by_value.setdefault(value, []).append(name)
             enforced.add((name, term))
-        elif quantities(term) == {problem.field_function(problem.fields[index])}:
-            raise InputError(
-                f"boundary.{name} can be built in only if its value is a smooth expression."
-            )
     if not enforced:
         return plain
     distances = [approximate_distance(problem, boundary, keys) for keys in names_by_value.values()]

@@ -16,7 +16,13 @@ from kacflow.methods.collocation.problem import CollocationProblem, ResidualTerm
 from kacflow.methods.collocation.scales import growth_rate
 from kacflow.methods.collocation.trial.boundary_layers import LayerFeatures
 from kacflow.methods.collocation.trial.corners import corner_features, velocity_jump_features
-from kacflow.methods.collocation.trial.hard_constraints import HardConstraint, hard_constraint
+from kacflow.methods.collocation.trial.flux_conditions import WallFeatures, exact_conditions
+from kacflow.methods.collocation.trial.hard_constraints import (
+    EXACT_CONDITIONS,
+    HardConstraint,
+    clashes_at_a_corner,
+    hard_constraint,
+)
 from kacflow.methods.collocation.trial.steep_points import sample_steep_regions
 from kacflow.models.solution import TrialFunction
 from kacflow.networks.initialisers import INITIALISERS, FeatureStatistics
@@ -88,7 +94,7 @@ def choose_windows(
     kinks = _kink_features(formulation, in_time=len(switches) == 2)
 
     soft |= problem.settings.conditions in ("soft", "augmented-lagrangian")
-    constraints = _constraints(formulation, layers, soft, len(spans) == 1, bool(angles))
+    constraints, at_walls = _constraints(formulation, layers, soft, len(spans) == 1, bool(angles))
     lifts = tuple(constraint.lift for constraint in constraints)
     factors = tuple(
         (pressure_factor if field in pressure_fields(problem) else ONE) * constraint.factor
@@ -101,10 +107,15 @@ def choose_windows(
         last_switch = max(time for time in switches if time <= span.low)
         steep = [*lasting, *layers.initial_layers(last_switch)]
         smooth = _coordinate_features(formulation, span)
-        features = (*smooth, *kinks, *steep)
+        features, extras = (*smooth, *kinks, *steep), []
+        if at_walls:
+            extras = at_walls.extras(list(smooth))
+            features = (*map(at_walls, features), *extras)
         trial = TrialFunction(problem.domain.coordinates, features, lifts, factors, span.high)
         steep_frequencies = [1 / math.sqrt(len(steep)) for _ in steep]
-        frequencies = np.array([*smooth.values(), *[1.0] * len(kinks), *steep_frequencies])
+        frequencies = np.array(
+            [*smooth.values(), *[1.0] * len(kinks), *steep_frequencies, *[1.0] * len(extras)]
+        )
         terms = _without(formulation.residual_terms(later=bool(windows)), enforced)
         windows.append(TimeWindow(formulation, span, trial, frequencies, steep, terms))
     return windows
@@ -128,8 +139,11 @@ def _constraints(
     soft: bool,
     one_window: bool,
     velocity_jumps: bool,
-) -> list[HardConstraint]:
-    """Build each field's initial and Dirichlet conditions in, where the solution is smooth."""
+) -> tuple[list[HardConstraint], WallFeatures | None]:
+    """Build each field's initial and Dirichlet conditions in, where the solution is smooth.
+
+    With `conditions = "exact"` the others are built in too, which also changes the features.
+    """
     problem = formulation.problem
     starts_smoothly = not (
         problem.domain.steady
@@ -138,15 +152,19 @@ def _constraints(
         or list(layers.source_layers())
     )
     initial = formulation.initial_points if starts_smoothly and one_window and not soft else None
+    if problem.settings.conditions == "exact" and formulation.revision > 2 and not soft:
+        return exact_conditions(formulation, initial)
     # Beside a layer or a jump, a factor that vanishes on the boundary would need a network that
     # blows up there.
     is_layered = layers.incompatible_boundaries or list(layers.boundary_layers()) or velocity_jumps
-    soft_boundary = soft or (is_layered and problem.settings.conditions != "exact")
+    soft_boundary = soft or (is_layered and problem.settings.conditions not in EXACT_CONDITIONS)
     boundary = {} if soft_boundary else formulation.boundary
-    return [
-        hard_constraint(formulation.scales, field, boundary, initial)
-        for field in range(len(problem.fields))
-    ]
+    scales, fields = formulation.scales, range(len(problem.fields))
+    held = [hard_constraint(scales, field, boundary, initial) for field in fields]
+    is_derived = problem.settings.conditions is None and formulation.revision > 2
+    if is_derived and clashes_at_a_corner(scales, held, boundary):
+        held = [hard_constraint(scales, field, {}, initial) for field in fields]
+    return held, None
 
 
 def _without(

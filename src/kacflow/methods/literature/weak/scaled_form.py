@@ -11,7 +11,7 @@ import sympy
 from sympy import Expr
 
 from kacflow.defaults import literature as defaults
-from kacflow.defaults.collocation import KINK_WIDTH
+from kacflow.defaults.collocation import WEAK_KINK_WIDTH
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
@@ -205,7 +205,7 @@ class ScaledWeakForm:
     ) -> NetworkLeastSquares:
         """Return these rows as functions of a network's weights, with no prior and no bounds."""
         system = CollocationSystem(self.context, row_sets)
-        network = network.for_training(KINK_WIDTH)
+        network = network.for_training(WEAK_KINK_WIDTH)
         evaluator = TrialEvaluator(trial, network, system.points, self.context.orders)
         no_prior = np.zeros((0, network.num_weights))
         unbounded = np.full(network.num_weights, np.inf)
