@@ -67,15 +67,17 @@ def test_the_initialisation_follows_the_activation(activation, scheme):
     assert not np.array_equal(start(), start(initialisation="asymmetric"))
 
 
+def test_a_relu_network_solves_an_equation_of_first_order():
+    plan = planned(ODE, width=12, points=200)
+    assert rms(derivatives(plan, trained(plan, 30))[0] - np.sin(3 * LINE)) < 0.01
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "problem", "exact"),
     [
-        ("ritz", ROD, np.exp),
-        pytest.param("pinn", ODE, lambda x: np.sin(3 * x), marks=pytest.mark.slow),
-        *(
-            pytest.param(method, ROD, np.exp, marks=pytest.mark.slow)
-            for method in ("variational", "galerkin", "adversarial")
-        ),
+        *((method, ODE, lambda x: np.sin(3 * x)) for method in ("pinn", "xpinn")),
+        *((method, ROD, np.exp) for method in ("ritz", "variational", "galerkin", "adversarial")),
     ],
 )
 def test_a_relu_network_solves_what_needs_one_derivative(method, problem, exact, tmp_path):

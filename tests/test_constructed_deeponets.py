@@ -131,8 +131,8 @@ def test_reaction_with_no_flux_and_with_robins_condition(k):
         network = build.reaction_deeponet(source, 12, cells, 2, 0 if k == pi else k * np.tan(k / 2))
         return np.abs(network(coefficient, network.sensors) - mode(*network.sensors.T)).max()
 
-    coarse, fine = error(3), error(5)
-    assert np.log(coarse / fine) / np.log(5 / 3) == pytest.approx(2, abs=0.25)
+    coarse, fine = error(2), error(4)  # both have a node at the peak
+    assert np.log2(coarse / fine) == pytest.approx(2, abs=0.25)
     assert fine < 0.06
 
 

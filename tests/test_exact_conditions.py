@@ -1,5 +1,7 @@
 """Neumann and Robin conditions that are built in, checked by differences of the answer itself."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from problems import L_SHAPE, RING, SQUARE, circle, walled
@@ -97,12 +99,21 @@ def test_a_system_in_time_keeps_initial_values_that_agree_with_its_walls(flux, i
     assert (abs(start - np.cos(0.3 * np.pi)) < 1e-12) == is_start_built_in
 
 
+@pytest.mark.slow
 def test_a_rod_is_solved_and_saved_with_its_robin_end_built_in(tmp_path):
     problem = ROD.with_changes({"training": EXACT | {"width": 6, "depth": 2}})
     kacflow.train(problem, tmp_path, steps=25)
     error, spread = true_error(model := kacflow.load(tmp_path), lambda x: np.exp(x))
     assert error < 1e-5 * spread
     assert error / 3 <= model.result["error"]["u"] <= 10 * error
+
+
+@pytest.mark.slow
+def test_the_gradient_on_a_polygons_wall_is_right_in_float32():
+    problem = walled("laplace(u) = 1", ROBIN[0], domain={"outline": PENTAGON}, training=EXACT)
+    model = untrained(problem)[2]
+    u, u_y = jax.value_and_grad(lambda y: model({"x": jnp.float32(1), "y": y}, jnp)[0])(0.0)
+    assert abs(ROBIN[1](u, -u_y, 1)) < 1e-4
 
 
 def heated_edge(x, y):

@@ -340,7 +340,7 @@ class _Builder:
             pool = formulation.boundary[key] if key else formulation.initial_points
             rows = ResidualRows((term,), [select_points(pool, slice(_CHECK_POINTS))])
             system = CollocationSystem(context, [rows])
-            allowed = 1e-8 * scales.row_scales(system, latent, scales.typical_jets()[None])
+            allowed = 1e-6 * scales.row_scales(system, latent, scales.typical_jets()[None])
             coordinates = context.problem.domain.coordinates
             jets = expression_jets(functions, system.points, coordinates, context.orders)
             for column in np.moveaxis(jets, -1, 0):

@@ -16,8 +16,9 @@ from kacflow.methods.collocation.problem import CollocationProblem
 from kacflow.methods.collocation.trial.distances import curve_distances
 from kacflow.problem.language.symbolic import ONE, normal, symbol
 
-# Added to a squared relative distance, so that its reciprocal is finite on the wall.
-_TINY = 1e-24
+# Added to a squared relative distance, so that its reciprocal is finite on the wall. So is its
+# square, in float32, which a gradient needs.
+_TINY = 1e-18
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +108,7 @@ def corner_singularity(
     """
     intervals = formulation.problem.domain.intervals
     width, height = (intervals[next(iter(each.side)).name].length for each in (wall, held))
-    across, along = wall.distance, held.distance + height * _TINY**0.5
+    across, along = wall.distance, held.distance + 1e-12 * height
     angle = math.pi / 2 - sympy.atan(across / along)
     harmonic = along * sympy.log((across**2 + along**2) / height**2) / 2 + across * angle
     cut_off = (1 + transfer * across) * (1 - (across / width) ** 2) * (1 - held.distance / height)
