@@ -3,11 +3,13 @@
 import jax
 import numpy as np
 import pytest
-from problems import periodic, rms, walled
+from problems import L_SHAPE, RING, TAU, circle, periodic, rms, viscous_wave, walled
+from scipy import optimize, special
 
 from kacflow import InputError
 from kacflow.methods.literature.pino import _SpectralStep
 from kacflow.methods.operators import bootstrap, mcnp
+from kacflow.spaces.choice import discretise
 from kacflow.spaces.grid import Grid
 
 SINES = {"random": "sines", "modes": 2}
@@ -16,6 +18,18 @@ SINES = {"random": "sines", "modes": 2}
 def step(stepper, start, dt):
     values = {"u": start[None], "t": np.zeros([1] * (start.ndim + 1))}
     return jax.jit(type(stepper).__call__)(stepper, values, dt, jax.random.key(0))[0, 0]
+
+
+def ring_mode(condition, kappa):
+    """The slowest radial mode of heat on 1 < r < 2, as a function of the time and the position."""
+    j, y = (special.j0, special.y0) if condition == "u = 0" else (special.j1, special.y1)
+    k = optimize.brentq(lambda k: j(k) * y(2 * k) - j(2 * k) * y(k), 2.5, 4)
+
+    def mode(t, first, second=0):
+        kr = k * np.hypot(first, second)
+        return np.exp(-kappa * k**2 * t) * (special.j0(kr) * y(k) - special.y0(kr) * j(k))
+
+    return mode
 
 
 def test_pinos_step_has_a_local_error_of_second_order():
@@ -29,29 +43,93 @@ def test_pinos_step_has_a_local_error_of_second_order():
 
 
 def test_mcnps_drift_moves_each_axis_by_its_own_velocity():
-    problem = periodic("u_t = u_x - 2*u_y + 3", SINES, "xy")
+    problem = periodic("u_t = u_x - 2*u_y + 3", SINES, "xy", training={"upsampling": 1})
     start = np.random.default_rng(0).random((8, 16))
-    stepper = mcnp._ParticleStep((np.eye(8), np.eye(16)), problem, (8, 16), 2)
+    stepper = mcnp.euler_step(problem, (8, 16), lattice=False)
     expected = np.roll(start, (-1, 4), (0, 1)) + 3 / 8
     np.testing.assert_allclose(step(stepper, start, 1 / 8), expected, rtol=1e-6)
 
 
-def test_mcnp_keeps_a_steady_state_between_a_prescribed_value_and_a_robin_condition():
-    problem = walled("u_t = u_xx", {"x_min": "u = 2", "x_max": "dn(u) = 8 - u"}, SINES)
+@pytest.mark.parametrize("flux", ["8 - u", "(7 - u)^2 - 1"])
+def test_mcnp_keeps_a_steady_state_between_a_prescribed_value_and_a_flux_condition(flux):
+    problem = walled("u_t = u_xx", {"x_min": "u = 2", "x_max": f"dn(u) = {flux}"}, SINES)
     x = np.linspace(0, 1, 17)
-    upsampling = np.array([np.interp(np.linspace(0, 1, 257), x, row) for row in np.eye(17)]).T
-    stepper = mcnp._ParticleStep((upsampling,), problem, (17,), 4000)
-    np.testing.assert_allclose(step(stepper, 2 + 3 * x, 0.01), 2 + 3 * x, atol=0.03)
+    stepper = mcnp.midpoint_step(problem, (17,))
+    np.testing.assert_allclose(step(stepper, 2 + 3 * x, 0.01), 2 + 3 * x, atol=1e-4)
 
 
-@pytest.mark.parametrize(("symmetry", "dimensions"), [("cylindrical", 2), ("spherical", 3)])
-def test_mcnp_diffuses_in_the_full_space_under_a_symmetry(symmetry, dimensions):
+@pytest.mark.parametrize(
+    ("symmetry", "dimensions", "lattice"), [("cylindrical", 2, False), ("spherical", 3, True)]
+)
+def test_mcnp_diffuses_in_the_full_space_under_a_symmetry(symmetry, dimensions, lattice):
     domain = {"x": [0, 1], "symmetry": symmetry}
-    problem = walled("u_t = laplace(u)", {"x_max": "dn(u) = 2"}, SINES, domain)
+    training = {} if lattice else {"particles": 4000}
+    problem = walled("u_t = laplace(u)", {"x_max": "dn(u) = 2"}, SINES, domain, training=training)
     x, dt = np.linspace(0, 1, 65), 0.004
-    stepper = mcnp._ParticleStep((np.eye(65),), problem, (65,), 4000)
-    rates = (step(stepper, x**2, dt) - x**2)[:32] / dt
+    rates = (step(mcnp.euler_step(problem, (65,), lattice), x**2, dt) - x**2)[:32] / dt
     assert rates.mean() == pytest.approx(2 * dimensions, rel=0.03)
+
+
+def walk(problem, size, exact, counts):
+    """The relative errors at t = 1, of walks from `exact(t, x, ...)` with so many steps."""
+    discretisation = discretise(problem)
+    shape = discretisation.fit_shape(size)
+    nodes = discretisation.points(shape).meshgrid().values()
+    stepper, end = mcnp.midpoint_step(problem, shape), exact(1, *nodes)
+    values = {"u": exact(0, *nodes)[None].astype("f4"), "t": np.zeros([1] * (len(shape) + 1), "f4")}
+    run = jax.jit(type(stepper).walk)
+    return [rms(run(stepper, values, 1.0, n, jax.random.key(0)) - end) / rms(end) for n in counts]
+
+
+def test_the_midpoint_step_has_second_order_in_burgers_equation():
+    problem = periodic("u_t + u*u_x = 0.03*u_xx", SINES)
+    coarse, fine = walk(problem, (64,), lambda t, x: viscous_wave(x, t, 0.03), (8, 16))
+    assert np.log2(coarse / fine) == pytest.approx(2, abs=0.15)
+    assert fine < 1e-3
+
+
+@pytest.mark.parametrize(("axes", "alpha"), [("x", 0.5), ("xy", 1.5)])
+def test_a_lattice_of_jumps_damps_a_wave_at_its_isotropic_rate(axes, alpha):
+    def exact(t, x, y=0):
+        k = TAU * np.linalg.norm([3, 4][: len(axes)])
+        return np.exp(-0.01 * k**alpha * t) * np.sin(TAU * (3 * x + 4 * y))
+
+    problem = periodic(f"u_t = -0.01*frac_laplace(u, {alpha})", SINES, axes)
+    assert walk(problem, (16,) * len(axes), exact, [1])[0] < 2e-4
+
+
+@pytest.mark.parametrize("condition", ["u = 0", "dn(u) = 0"])
+@pytest.mark.parametrize(
+    ("domain", "size", "rtol"),
+    [
+        ({"x": [1, 2], "symmetry": "cylindrical"}, 65, 0.012),
+        pytest.param(RING, 1500, 0.015, marks=pytest.mark.slow),
+    ],
+    ids=["radial", "annulus"],
+)
+def test_the_walk_in_the_plane_damps_the_rings_first_mode(domain, size, rtol, condition):
+    problem = walled("u_t = 0.1*laplace(u)", condition, SINES if "x" in domain else "0", domain)
+    coarse, fine = walk(problem, (size,), ring_mode(condition, 0.1), (8, 32))
+    assert fine < rtol
+    assert coarse > 2.5 * fine  # first order would give 4, and the mesh adds a little
+
+
+def test_the_walk_meets_each_kind_of_wall_on_a_polygon_with_a_hole():
+    exact = "exp(0.1*t + x - y)"
+    domain = {
+        "outline": {"polygon": L_SHAPE},
+        "holes": {"bore": circle(0.25, 0.5, 0.5)},
+        "parts": {"floor": "y == 0"},
+    }
+    boundary = {
+        "floor": f"dn(u) = {exact}",
+        "bore": f"dn(u) + 3*u = (3 + 4*(y - x))*{exact}",
+        "rest": f"u = {exact}",
+    }
+    problem = walled("u_t = 0.05*laplace(u)", boundary, "0", domain)
+    coarse, fine = walk(problem, (500,), lambda t, x, y: np.exp(0.1 * t + x - y), (4, 16))
+    assert np.log2(coarse / fine) / 2 == pytest.approx(1, abs=0.1)
+    assert fine < 4e-3
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,9 @@ from problems import RING, SQUARE, TAU, decaying_sines, even, periodic, rms, wal
 
 import kacflow
 from kacflow import InputError, Problem
-from kacflow.api.setup import TrainingSetup
 from kacflow.methods.operators import mcnp
-from kacflow.methods.operators.method import OperatorTask
 from kacflow.networks.multiwavelet import wavelet_filters
+from kacflow.spaces.choice import discretise
 
 HEAT = periodic("u_t = 0.01*u_xx", {"random": "sines", "modes": 2}, training={"grid": 16})
 HEIGHTS = np.random.default_rng(0).uniform(0.1, 0.9, (200, 2))
@@ -52,10 +51,10 @@ def test_each_method_and_network_learns_the_heat_equation(
 
 
 def particle_step(problem, start, length):
-    setup = TrainingSetup.of(problem.with_changes({"training.method": "mcnp"}), 0)
-    matrices = mcnp._upsampling_matrices(OperatorTask(setup.pilot, setup.budget, None))
-    x = setup.pilot.discretisation.points(setup.pilot.shape).coordinates["x"]
-    step = mcnp._ParticleStep(matrices, setup.problem, setup.pilot.shape, 4000)
+    problem = problem.with_changes({"training.method": "mcnp", "training.particles": 4000})
+    shape = discretise(problem).fit_shape((32,))
+    x = discretise(problem).points(shape).coordinates["x"]
+    step = mcnp.euler_step(problem, shape, lattice=False)
     return x, jax.jit(type(step).__call__)(
         step, {"u": start(x)[None], "t": np.zeros((1, 1))}, length, jax.random.key(0)
     )[0, 0]
@@ -151,7 +150,7 @@ SINES = {"random": "sines", "modes": 2}
 @pytest.mark.parametrize(
     ("make", "method", "network", "message"),
     [
-        (lambda: HEAT, "mcnp", "reduced", "Use --network fno, or --method feynman-kac"),
+        (lambda: HEAT, "pino", "reduced", "Use --network fno, or --method feynman-kac"),
         (
             lambda: HEAT.with_changes({"training.trunk": "pod"}),
             "two-step",

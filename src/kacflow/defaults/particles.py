@@ -20,8 +20,17 @@ BEHIND_SIZE_FRACTION = 1e-4
 # once. It keeps the edges of a polygon that stands for a curve from acting twice. Empirical.
 SAME_PIECE_COSINE = 0.5
 
-# The width of a lattice of normal variables, in standard deviations. It leaves out 2e-6 of them.
-LATTICE_WIDTH = 9.6
+# The bounds on the width of a lattice of normal variables, in standard deviations. They leave out
+# 5e-4 and 4e-5 of the variance.
+LATTICE_WIDTHS = (8.4, 9.6)
+# A lattice of jumps goes as far into their tail as it takes to fall by e to this power.
+JUMP_TAIL_FOLDS = 16
+# At alpha = 2 a jump's variance has no density. This changes a mode's rate by under 0.1%.
+MAX_LATTICE_ALPHA = 1.9999
+# A shape's nearest wall is tabulated with so many pixels along its longest side, and for this
+# fraction of that side around it. A wrong pixel only gives a tangent from a little further along.
+WALL_PIXELS = 192
+WALL_MARGIN = 0.1
 
 # The `particles` solver
 
@@ -72,7 +81,67 @@ TOLERANCE_MARGIN = 0.9
 # Seconds kept back from training for the final estimate and the report. Empirical.
 SECONDS_TO_FINISH = 3.0
 
-# The methods `mcnp` and `pino`
+# The method `mcnp`, with lattices and strides
+
+# Points in a lattice from each node, by the number of its variables. With these a smooth function's
+# mean is right to about 1e-3 of its change in a step, and walls leave about 1e-2.
+LATTICE_PARTICLES = {1: 16, 2: 32, 3: 128}
+# So many times more on a line with a symmetry or jumps, whose nodes are few.
+LINE_PARTICLE_FACTOR = 2
+# On a periodic box a lattice has a point for each wave along its axis, and so many more, which
+# hold the normal density itself.
+SPARE_PARTICLES = 12
+# The points in the lattice of a jump's variance. Their noise is under 1e-4 of its effect from
+# alpha = 0.5 to 1.5, and about 1e-2 towards 0 and 2.
+JUMP_VARIANCES = 64
+# The error allowed to the time step, over that which regression is expected to reach, and its
+# least value, below which the lattice's noise hides it. Empirical.
+WALK_RTOL_FACTOR = 2
+MIN_WALK_RTOL = 2e-4
+# Below this relative change, one that grows as the step is halved ends the halving. Above it, the
+# walks are still too rough to compare.
+WALK_STALL_RTOL = 0.03
+# The particles' steps in the span: the fewest, the most that are affordable by the number of axes,
+# and the most that are tried to keep them from blowing up. Empirical.
+MIN_WALK_STEPS = 8
+WALK_STEPS = {1: 512, 2: 64, 3: 32}
+FOURIER_WALK_STEPS = {1: 1024, 2: 256, 3: 64}
+MAX_WALK_STEPS = 4096
+# Steps in a stride, and the bounds on the strides in a rollout step, which come first. More strides
+# make cheaper targets, whose errors add up. A rollout's own steps are strides already. Empirical.
+STEPS_PER_STRIDE = 4
+MIN_STRIDES = 4
+MIN_ROLLOUT_STRIDES = 2
+MAX_STRIDES = 8
+# The share of the targets that end a rollout step, whose errors are the ones that add up, and of
+# those that end a span of only one step. Empirical.
+WHOLE_STEP_SHARE = 0.4
+WHOLE_SPAN_SHARE = 0.03
+# Trajectories under way, for each sample of a batch. More are more varied, and renewed less often.
+TRAJECTORIES_PER_SAMPLE = 32
+# Added to a target's encoded norm, so that a field that has all but vanished is not chased.
+TARGET_NORM_FLOOR = 0.02
+# Grid points in a batch by the number of axes, and the samples in that of a dense network.
+STRIDE_BATCH_POINTS = {1: 2**11, 2: 2**14, 3: 2**14}
+DENSE_BATCH_SIZES = {1: 128, 2: 16, 3: 16}
+# The groups of a batch that have their own particles, and so their own times and parameters: where
+# a group's particles cost next to nothing, and otherwise by the number of axes. Empirical.
+FOURIER_GROUPS = 16
+GROUPS = {1: 4, 2: 1, 3: 1}
+# The power that crowds the targets' times towards the start of a rollout step. Empirical.
+STRIDE_TIME_GRADING = 2.0
+# The samples of a survey, by the number of axes, and where they share their particles.
+SURVEY_SAMPLES = {1: 16, 2: 4, 3: 2}
+SURVEY_GROUP_SIZE = 16
+# SOAP's peak learning rate, and that of the dense networks. Empirical.
+STRIDE_LEARNING_RATE = 5e-3
+STRIDE_LEARNING_RATES = {"reduced": 3e-3, "deeponet": 2e-3}
+# The samples that are walked for a reduced network's basis, with steps so many times longer. A
+# basis must hold the solutions' shapes, and need not have their sizes right. Empirical.
+BASIS_SAMPLES = {1: 512, 2: 192, 3: 96}
+BASIS_STEP_RATIO = 4
+
+# Algorithm 1, of `mcnp` and `pino`
 
 # Particles from each grid point, by the number of axes. The target's noise falls as their square
 # root, and a larger grid both averages more of it away and costs more. Empirical.

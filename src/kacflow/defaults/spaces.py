@@ -158,3 +158,10 @@ RIDGES = (1e-14, 1e-12, 1e-10, 1e-7)
 MAX_POLISH_ITERATIONS = 25
 POLISH_RTOL = 1e-4
 POLISH_PATIENCE = 3
+
+# Reading a triangle mesh inside a compiled step.
+
+# A table gives each pixel's cell. It has so many pixels in the smallest cell's radius, within these
+# counts along the longest side. A point near an edge may get the next cell, which matters little.
+LOOKUP_PIXELS_PER_RADIUS = 4
+LOOKUP_PIXELS = (384, 128)

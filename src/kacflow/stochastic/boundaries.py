@@ -1,7 +1,7 @@
 """What a boundary does to particles: it absorbs them, reflects them, or wraps them around.
 
 A condition (`Absorb`, `Reflect`, `Robin`) says what holds on a piece of boundary. A rule finds the
-steps that meet it: `BrownianBridge` for any shape, and `MirrorImage` for a box.
+steps that meet it: `BrownianBridge` for any shape, and `MirrorImage` for one step in a box.
 """
 
 from collections.abc import Callable, Iterable
@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from kacflow.defaults import particles as defaults
 from kacflow.stochastic.distance import BoxDistance, SignedDistance
-from kacflow.stochastic.noise import bridge_penetration, independent_normals
+from kacflow.stochastic.noise import NormalSource, bridge_penetration, independent_normals
 from kacflow.stochastic.particles import ParticleState, Step
 
 # The factor and the term in u(before the contact) = term + factor·u(after it).
@@ -63,6 +63,28 @@ class Robin(NamedTuple):
         mean_weight = jnp.where(decay == 0, 1, -jnp.expm1(-decay) / decay)
         return jnp.exp(-decay), self.flux * local_time * mean_weight
 
+    def on_mirroring(self, depth: Array) -> Substitution:
+        """Take u on the side as the mean of the point and its image, which no rate makes unstable.
+
+        A rate that feeds u is explicit instead, since the mean would have a pole.
+        """
+        divisor = 1 + depth * jnp.maximum(self.rate, 0)
+        return 1 - 2 * depth * self.rate / divisor, 2 * depth * self.flux / divisor
+
+
+class Either(NamedTuple):
+    """One of two conditions, for a boundary along which they alternate."""
+
+    holds: ArrayLike  # where the first does
+    first: "MirrorCondition"
+    second: "MirrorCondition"
+
+    def on_mirroring(self, depth: Array) -> Substitution:
+        """Return that of whichever holds."""
+        pairs = zip(self.first.on_mirroring(depth), self.second.on_mirroring(depth), strict=True)
+        factor, term = (jnp.where(self.holds, first, second) for first, second in pairs)
+        return factor, term
+
 
 class Contact(NamedTuple):
     """Where each of M particles is nearest to the boundary in a step."""
@@ -74,6 +96,7 @@ class Contact(NamedTuple):
 
 
 Condition = Absorb | Reflect | Robin
+MirrorCondition = Condition | Either
 # Each condition, with the contacts (M,) at which it holds. A later one overrides an earlier one.
 Conditions = Callable[[Contact], Iterable[tuple[ArrayLike, Condition]]]
 
@@ -155,7 +178,7 @@ class MirrorImage:
     """
 
     distance: BoxDistance
-    conditions: tuple[Absorb | Reflect, ...]  # of each side
+    conditions: tuple[MirrorCondition, ...]  # of each side
 
     def apply(self, step: Step, state: ParticleState, key: Array) -> ParticleState:
         """Mirror in each side in turn. A position that is not finite is left alone."""
@@ -163,14 +186,19 @@ class MirrorImage:
         sides = zip(box.axes, box.signs.tolist(), box.coordinates.tolist(), strict=True)
         for (axis, sign, coordinate), condition in zip(sides, self.conditions, strict=True):
             depth = sign * (coordinate - state.position[..., axis])
-            outside = (depth > 0) & (depth < jnp.inf)
-            depth = jnp.where(outside, depth, 0)
-            factor, term = condition.on_mirroring(depth)
-            image = state.position + 2 * sign * depth[..., None] * units[axis]
-            state = state.substitute(
-                image, jnp.where(outside, factor, 1), jnp.where(outside, term, 0)
-            )
+            state = mirrored(state, condition, depth, sign * units[axis])
         return state
+
+
+def mirrored(
+    state: ParticleState, condition: MirrorCondition, depth: Array, inward: ArrayLike
+) -> ParticleState:
+    """Move the particles that are a positive `depth` outside by twice that, times `inward`."""
+    outside = (depth > 0) & (depth < jnp.inf)
+    depth = jnp.where(outside, depth, 0)
+    factor, term = condition.on_mirroring(depth)
+    image = state.position + 2 * depth[..., None] * inward
+    return state.substitute(image, jnp.where(outside, factor, 1), jnp.where(outside, term, 0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,9 +210,13 @@ class Periodic:
 
     def apply(self, step: Step, state: ParticleState, key: Array) -> ParticleState:
         """Move each particle by whole periods into the box."""
+        return state._replace(position=self.wrap(state.position))
+
+    def wrap(self, points: Array) -> Array:
+        """Return the images of points (..., axes) in the box."""
         low, high = self.bounds.T
-        wrapped = state.position - (high - low) * jnp.floor((state.position - low) / (high - low))
-        return state._replace(position=jnp.where(self.is_periodic, wrapped, state.position))
+        wrapped = points - (high - low) * jnp.floor((points - low) / (high - low))
+        return jnp.where(self.is_periodic, wrapped, points)
 
 
 @dataclass(frozen=True)
@@ -192,9 +224,10 @@ class RadialSymmetry:
     """The rule for a first axis that is a radius: the step is in the full space."""
 
     hidden_axes: int  # 1 for a cylinder, and 2 for a sphere
+    normals: NormalSource = independent_normals
 
     def apply(self, step: Step, state: ParticleState, key: Array) -> ParticleState:
         """Add the motion along the hidden axes, and keep only the radius."""
-        sideways = independent_normals(key, (*state.position.shape[:-1], self.hidden_axes))
+        sideways = self.normals(key, (*state.position.shape[:-1], self.hidden_axes))
         squared = state.position[..., 0] ** 2 + step.variance[..., 0] * jnp.sum(sideways**2, -1)
         return state._replace(position=state.position.at[..., 0].set(jnp.sqrt(squared)))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -28,6 +29,24 @@ def stable_variance(key: Array, alpha: ArrayLike, shape: tuple[int, ...]) -> Arr
     wait = jax.random.exponential(wait_key, shape)
     tail = (jnp.sin((1 - index) * angle) / wait) ** (1 / index - 1)
     return 2 * jnp.sin(index * angle) / jnp.sin(angle) ** (1 / index) * tail
+
+
+def stable_log_variance_density(logarithm: Array, alpha: Array) -> Array:
+    """Return the density of the logarithm of `stable_variance`, for 0 < alpha < 2.
+
+    Given Kanter's angle it is Gumbel's. The angle is π·tanh(s), and the midpoint rule in s resolves
+    its approach to π, which makes the tail.
+    """
+    spacing = 1 / 8
+    nodes = spacing * (np.arange(64) + 0.5)
+    angle, weights = np.pi * np.tanh(nodes), spacing / np.cosh(nodes) ** 2
+    log_sine, angle, weights = (a.astype("f4") for a in (np.log(np.sin(angle)), angle, weights))
+    index = alpha[..., None] / 2
+    width = 1 / index - 1
+    mode = jnp.log(2 * jnp.sin(index * angle)) - log_sine / index
+    mode += width * jnp.log(jnp.sin((1 - index) * angle))
+    below = jnp.minimum((mode - logarithm[..., None]) / width, 10)
+    return jnp.sum(weights / width * jnp.exp(below - jnp.exp(below)), axis=-1)
 
 
 def bridge_penetration(before: Array, after: Array, variance: Array, key: Array) -> Array:

@@ -44,22 +44,30 @@ class TimeStepper(Protocol):
 def check(problem: Problem) -> None:
     """Raise `InputError` if the problem or its settings do not suit a method without solutions."""
     check_form(problem)
-    check_operator(problem, problem.settings.network or "fno", "--method feynman-kac")
+    if problem.time_inputs:
+        raise InputError("It takes no random function of time. Use --method supervised.")
+    check_operator(problem, problem.settings.network or _own_network(problem), "--network deeponet")
     if problem.settings.trunk == "pod":
         raise InputError(
             "A POD trunk needs solutions, and this method has none. Use --method supervised."
         )
-    if problem.settings.network == "deeponet" and (problem.settings.hops or 1) > 1:
+    if (problem.settings.network or _own_network(problem)) == "deeponet" and (
+        problem.settings.hops or 1
+    ) > 1:
         raise InputError(
             "A DeepONet takes the whole span at once. Use --network fno for sub-intervals."
         )
+
+
+def _own_network(problem: Problem) -> str:
+    return "deeponet" if problem.domain.region else "fno"
 
 
 def preview(task: OperatorTask) -> dict[str, Any]:
     """Return the network and the grid that `plan` will use, and why."""
     asked = task.pilot.problem.settings.network
     return {
-        "network": asked or "fno",
+        "network": asked or _own_network(task.pilot.problem),
         "reason": "it was asked for" if asked else "it is the method's own",
         "grid": list(task.pilot.shape),
     }

@@ -1,262 +1,258 @@
-"""Algorithm 1 of Zhang et al., Monte Carlo Neural PDE Solver (arXiv 2302.05104).
+"""The Monte Carlo neural PDE solver (Zhang et al., arXiv 2302.05104), which learns from particles.
 
-From each grid point, particles take one Euler step. The network's answer is upsampled, and read at
-the point nearest to where each lands. The mean is the target for the answer a step later.
+Particles step from each node, and read the network's own answer where they land. Their mean is the
+target for a later time. By default they lie on a shifted lattice, and `strides` trains on them. A
+setting that only the paper's ablations have selects its Algorithm 1 instead, which is `bootstrap`.
 """
 
 import math
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-import sympy
-from jax import Array
-from sympy import Expr
 
+from kacflow.data.pilot import PilotStudy
 from kacflow.defaults import particles as defaults
+from kacflow.defaults import regression as regression_defaults
+from kacflow.devices import device_batch_size
 from kacflow.errors import InputError
-from kacflow.methods.operators import bootstrap
+from kacflow.inputs.batch import Inputs
+from kacflow.methods.operators import bootstrap, fit_reduced
+from kacflow.methods.operators.backbones import build_deeponet, build_rollout
 from kacflow.methods.operators.method import OperatorMethod, OperatorPlan, OperatorTask
-from kacflow.networks.layers import Weights
-from kacflow.problem.forms.conditions import BoundaryCondition, DirichletBC, boundary_conditions
-from kacflow.problem.forms.flux import flux_forms
-from kacflow.problem.forms.properties import transport_terms
-from kacflow.problem.forms.semilinear import feynman_kac_forms
-from kacflow.problem.language.symbolic import (
-    ZERO,
-    FracLaplace,
-    derivative_order,
-    level_sets_in,
-    normal,
-    symbol,
-)
+from kacflow.methods.operators.rollout import choose_schedule
+from kacflow.methods.operators.strides import Backbone, Strides, StrideTrainer
+from kacflow.methods.operators.training_set import InputPool, TrainingSet
+from kacflow.methods.operators.walks.confined import ConfinedMean
+from kacflow.methods.operators.walks.fourier import FourierMean
+from kacflow.methods.operators.walks.processes import field_processes
+from kacflow.methods.operators.walks.step import MidpointStep, ParticleStep
+from kacflow.methods.operators.walks.survey import Surveyor
+from kacflow.models.operator import Operator
+from kacflow.models.reduced import PODBackbone
+from kacflow.models.scales import Scales
+from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.problem import Problem
-from kacflow.spaces.boundary import condition_masks
+from kacflow.problem.settings import Settings, check_choice
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.evaluate import Evaluator
-from kacflow.spaces.fourier import interpolation
-from kacflow.spaces.grid import Shape
-from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation
-from kacflow.stochastic.boundaries import Absorb, MirrorImage, RadialSymmetry, Reflect
-from kacflow.stochastic.distance import box_distance
-from kacflow.stochastic.equation import periodic_rules
-from kacflow.stochastic.lattice import normal_lattice
-from kacflow.stochastic.particles import ParticleState
-from kacflow.stochastic.process import Coefficients, ConstantProcess, LevyJumps
-from kacflow.stochastic.sampler import Sampler
+from kacflow.spaces.grid import Grid, Shape
+from kacflow.spaces.lookup import Lookup, NearestLookup, element_lookup
+
+SAMPLINGS = ("lattice", "independent")
 
 
-@dataclass(frozen=True)
-class _FieldProcess:
-    """The expressions of one field's process. They may depend on the fields themselves."""
-
-    drift: tuple[Expr, ...]
-    diffusivity: tuple[Expr, ...]
-    jumps: tuple[tuple[Expr, Expr], ...]  # a rate, and alpha
-    source: Expr
-
-    def frozen(self, evaluate: Evaluator) -> ConstantProcess:
-        """Return the motion, with the coefficients of the grid point where each particle starts."""
-
-        def vector(components: tuple[Expr, ...]) -> Array:
-            return jnp.stack(jnp.broadcast_arrays(*map(evaluate, components)), axis=-1)
-
-        diffusivity = vector(self.diffusivity) if any(k != 0 for k in self.diffusivity) else None
-        jumps = tuple(LevyJumps(evaluate(rate), evaluate(alpha)) for rate, alpha in self.jumps)
-        return ConstantProcess(Coefficients(vector(self.drift), diffusivity, jumps))
+def euler_step(problem: Problem, shape: Shape, lattice: bool) -> ParticleStep:
+    """Return the paper's step. On a box it reads the nearest point of an upsampled grid."""
+    discretisation, settings = discretise(problem), problem.settings
+    lookup: Lookup
+    if problem.domain.region:
+        lookup = element_lookup(discretisation, shape)
+    else:
+        fine = defaults.MCNP_UPSAMPLED_POINTS[len(shape)]
+        factors = tuple(settings.upsampling or max(2, math.ceil(fine / size)) for size in shape)
+        lookup = NearestLookup.create(discretisation, shape, factors)
+    count = _lattice_particles(problem) if lattice else defaults.MCNP_PARTICLES[_axes(problem)]
+    mean = ConfinedMean.create(problem, shape, lookup, settings.particles or count, lattice)
+    return ParticleStep(mean, problem, shape)
 
 
-@lru_cache(maxsize=32)
-def _field_processes(problem: Problem) -> tuple[_FieldProcess, ...]:
-    read = _from_semilinear_form if discretise(problem).is_spectral else _from_flux_form
-    return tuple(read(problem, index) for index in range(len(problem.fields)))
+def midpoint_step(problem: Problem, shape: Shape) -> MidpointStep:
+    """Return the default step, which reads the field's own series or elements."""
+    discretisation, asked = discretise(problem), problem.settings.particles
+    if discretisation.is_spectral:
+        mean = FourierMean(Grid.from_domain(problem.domain, shape), asked)
+        return MidpointStep(mean, problem, shape)
+    lookup, count = element_lookup(discretisation, shape), asked or _lattice_particles(problem)
+    return MidpointStep(ConfinedMean.create(problem, shape, lookup, count, True), problem, shape)
 
 
-def _from_flux_form(problem: Problem, index: int) -> _FieldProcess:
-    """Read a process whose diffusivity may vary. Raise `InputError` if a step cannot follow it."""
-    form, transport = flux_forms(problem)[index], transport_terms(problem)[index]
-    diagonal = [row[i] for i, row in enumerate(form.conductivity)]
-    drift = tuple(
-        sympy.expand(velocity + k.diff(symbol(axis)) / form.capacity)
-        for velocity, k, axis in zip(transport.drift, diagonal, problem.domain.axes, strict=True)
-    )
-    diffusivity = tuple(k / form.capacity for k in diagonal)
-    if (
-        not sympy.Matrix(form.conductivity).is_diagonal()
-        or any(form.advective_flux)
-        or level_sets_in(sympy.Add(*diffusivity))
-        or any(part.has(sympy.Derivative) for part in (*drift, transport.source))
-    ):
-        raise InputError(
-            f"{form.location}: its Euler step takes no jump, mixed derivative or gradient in "
-            "a coefficient. Use --method feynman-kac."
-        )
-    return _FieldProcess(drift, diffusivity, (), transport.source)
+def _axes(problem: Problem) -> int:
+    return len(problem.domain.axes)
 
 
-def _from_semilinear_form(problem: Problem, index: int) -> _FieldProcess:
-    """Read a process on a periodic box. Linear terms that move no particle join the source."""
-    field, transport = problem.fields[index], transport_terms(problem)[index]
-    unknown = problem.field_function(field)
-    weights: dict[Expr, Expr] = {}
-    for term in feynman_kac_forms(problem)[index].process.linear:
-        weights[term.quantity] = weights.get(term.quantity, ZERO) + term.coefficient
-    jumps = tuple(
-        (-weight, q.args[1])
-        for q, weight in weights.items()
-        if isinstance(q, FracLaplace) and derivative_order(q, {field}) > 0 and q.args[0] == unknown
-    )
-    diffusivity = tuple(weights.pop(unknown.diff(symbol(a), 2), ZERO) for a in problem.domain.axes)
-    remainder = sympy.Add(
-        *(weight * q for q, weight in weights.items() if q not in problem.gradient(field)),
-        *(rate * FracLaplace(unknown, alpha) for rate, alpha in jumps),
-    )
-    return _FieldProcess(transport.drift, diffusivity, jumps, transport.source + remainder)
+def _has_jumps(problem: Problem) -> bool:
+    return any(process.jumps for process in field_processes(problem))
 
 
-@lru_cache(maxsize=128)
-def _side_condition(problem: Problem, field: int, axis: int, end: int) -> BoundaryCondition:
-    """Return a field's condition at the middle of a side. The low `end` is 0, and the high 1."""
-    middle = problem.domain.bounds.mean(axis=1)
-    middle[axis] = problem.domain.bounds[axis, end]
-    masks = condition_masks(problem, middle[None])[1] if problem.boundary else {}
-    names = (name for name, mask in masks.items() if mask[0])
-    return next((boundary_conditions(problem)[name][field] for name in names), None)
+def _lattice_particles(problem: Problem) -> int:
+    """Return the particles from each node, for as many random variables as a step has."""
+    variables = _axes(problem) + problem.domain.radial_power + _has_jumps(problem)
+    spare = defaults.LINE_PARTICLE_FACTOR if variables > _axes(problem) == 1 else 1
+    return spare * defaults.LATTICE_PARTICLES[min(variables, 3)]
 
 
-class _ParticleStep(eqx.Module):
-    """The `bootstrap.TimeStepper` that takes a mean over particles."""
-
-    upsampling: tuple[Weights, ...]  # a matrix (fine points, points) for each axis
-    problem: Problem = eqx.field(static=True)
-    shape: Shape = eqx.field(static=True)
-    particles: int = eqx.field(static=True)
-    lattice: bool = eqx.field(static=True, default=False)
-
-    def __call__(self, values: dict[Any, Any], dt: Array, key: Array) -> Array:
-        # The paper reads the drift and the source at the end of the step.
-        at_end = values | {"t": values["t"] + dt}
-        evaluate = discretise(self.problem).evaluator(self.shape, at_end, jnp)
-        keys = jax.random.split(key, len(self.problem.fields))
-        means = [self._mean(i, values, evaluate, dt, keys[i]) for i in range(len(keys))]
-        return jnp.stack(means, axis=1)
-
-    def _mean(
-        self, field: int, values: dict[Any, Any], evaluate: Evaluator, dt: Array, key: Array
-    ) -> Array:
-        """Return (N, *shape): one field a step later."""
-        domain, process = self.problem.domain, _field_processes(self.problem)[field]
-        current = values[self.problem.fields[field]]
-        mirror = self._mirror_image(field, values, evaluate)
-        radial = [RadialSymmetry(domain.radial_power)] if domain.radial_power else []
-        sampler = Sampler(process.frozen(evaluate), (*radial, mirror, *periodic_rules(domain)))
-        # The samples of a batch share Gaussian noise, which is cheaper, but not their rare jumps.
-        noise_shape = self.particles, len(current) if process.jumps else 1, *self.shape
-        grid = [jnp.broadcast_to(evaluate(symbol(axis)), noise_shape) for axis in domain.axes]
-        start = ParticleState.at(jnp.stack(grid, axis=-1))
-        weights = jnp.full(self.particles, 1 / self.particles, current.dtype)
-        if self.lattice:
-            nodes, weights = normal_lattice(key, self.particles)
-            sampler = replace(sampler, normals=lambda *_: nodes.reshape(-1, 1, 1, 1))
-        end = sampler.step(start, evaluate(symbol("t")), jnp.asarray(dt), key)
-        samples = end.accumulated + end.weight * self._nearest_values(current, end.position)
-        # Unlike `mean`, a product lets XLA compute the samples in one pass on a CPU.
-        mean = jnp.tensordot(weights, samples, 1, precision="highest")
-        return mean + dt * evaluate(process.source)
-
-    def _nearest_values(self, field: Array, positions: Array) -> Array:
-        """Upsample `field` (N, *shape), and read it nearest to (particles, N, *shape, axes)."""
-        domain = self.problem.domain
-        index = jnp.arange(len(field)).reshape(-1, *[1] * len(self.shape))
-        for axis, (name, span) in enumerate(domain.intervals.items()):
-            matrix = self.upsampling[axis]
-            field = jnp.moveaxis(jnp.tensordot(matrix, field, (1, axis + 1)), 0, axis + 1)
-            fraction = (positions[..., axis] - span.low) / span.length
-            fraction = jnp.clip(jnp.where(jnp.isfinite(fraction), fraction, 0), 0, 1)
-            cells = len(matrix) if name in domain.periodic else len(matrix) - 1
-            nearest = jnp.round(fraction * cells).astype(int)
-            index = index * len(matrix) + jnp.where(nearest == len(matrix), 0, nearest)
-        return field.ravel()[index]
-
-    def _mirror_image(self, field: int, values: dict[Any, Any], evaluate: Evaluator) -> MirrorImage:
-        """Return the rule at the box's sides. An axis of symmetry is a mirror too."""
-        box = box_distance(replace(self.problem.domain, radial_power=0).geometry)
-        conditions: list[Absorb | Reflect] = []
-        for axis, end in zip(box.axes.tolist(), map(int, box.signs < 0), strict=True):
-            condition = _side_condition(self.problem, field, axis, end)
-            on_side = self._side_evaluator(values, evaluate, axis, end)
-            if condition is None:
-                conditions.append(Reflect())
-            elif isinstance(condition, DirichletBC):
-                conditions.append(Absorb(on_side(condition.value)))
-            else:  # The network's value on the side makes any flux condition a Neumann one.
-                derivative = condition.normal_derivative(self.problem.domain.axes)
-                conditions.append(Reflect(on_side(derivative)))
-        return MirrorImage(box, tuple(conditions))
-
-    def _side_evaluator(
-        self, values: dict[Any, Any], evaluate: Evaluator, axis: int, end: int
-    ) -> Evaluator:
-        """Return an evaluator at the projection of each grid point onto one side."""
-        domain = self.problem.domain
-        known = {
-            name: jnp.take(array, np.array([end * (array.shape[axis + 1] - 1)]), axis + 1)
-            for name, array in values.items()
-        }
-        for index, name in enumerate(domain.axes):
-            known[name] = domain.bounds[axis, end] if index == axis else evaluate(symbol(name))
-            known[normal(name).name] = jnp.asarray((2.0 * end - 1) * (index == axis))
-        return Evaluator(known, jnp)
+def _particles_of(stepper: ParticleStep) -> int:
+    if isinstance(stepper.mean, FourierMean):
+        return max(stepper.mean.lattice_sizes)
+    assert isinstance(stepper.mean, ConfinedMean)
+    return stepper.mean.particles
 
 
-def _upsampling_matrices(task: OperatorTask) -> tuple[np.ndarray, ...]:
-    """Return each axis's interpolation onto an even, finer grid: Fourier's, or the elements'."""
-    discretisation, shape, problem = task.pilot.discretisation, task.pilot.shape, task.pilot.problem
-    matrices = []
-    for axis, (name, size) in enumerate(zip(problem.domain.axes, shape, strict=True)):
-        default_factor = max(2, math.ceil(defaults.MCNP_UPSAMPLED_POINTS[len(shape)] / size))
-        factor = problem.settings.upsampling or default_factor
-        if isinstance(discretisation, TensorProductDiscretisation):
-            bounded = name not in problem.domain.periodic
-            fine = np.linspace(0, 1, factor * (size - bounded) + bounded, endpoint=bounded)
-            matrices.append(discretisation.lines[axis].interpolation_matrix(size, fine).toarray())
-        else:
-            matrices.append(interpolation.resize(np.eye(size), (factor * size,)).T)
-    return tuple(matrix.astype(np.float32) for matrix in matrices)
+def _asks_for_algorithm_1(settings: Settings) -> bool:
+    ablations = settings.hops, settings.upsampling, settings.step_weight
+    return settings.sampling == "independent" or any(ablations)
+
+
+def _sampling(task: OperatorTask) -> str:
+    """A run from before there were lattices names no sampling, and resumes as it began."""
+    if task.saved_plan:
+        return str(task.saved_plan.choices.get("sampling", "independent"))
+    return task.pilot.problem.settings.sampling or "lattice"
+
+
+def _is_algorithm_1(task: OperatorTask) -> bool:
+    return _sampling(task) == "independent" or _asks_for_algorithm_1(task.pilot.problem.settings)
 
 
 def _check(problem: Problem) -> None:
+    settings = problem.settings
+    check_choice("sampling", settings.sampling, SAMPLINGS)
     bootstrap.check(problem)
-    if problem.domain.parts or discretise(problem).ndim < len(problem.domain.axes):
+    if settings.upsampling and problem.domain.region:
+        raise InputError("training.upsampling would do nothing: a shape has no grid to upsample.")
+    if settings.network == "reduced" and _asks_for_algorithm_1(settings):
         raise InputError(
-            "It needs a box with one condition on each side. Use --method feynman-kac."
+            "Independent sampling, hops, upsampling and step_weight select the paper's algorithm, "
+            "which has no reduced network. Leave them out, or use --network deeponet."
         )
-    _field_processes(problem)
+    field_processes(problem)
+
+
+def _choose_network(task: OperatorTask) -> tuple[str, str]:
+    """Return the network and the reason. It takes only the equation and samples of the inputs."""
+    pilot, problem = task.pilot, task.pilot.problem
+    if earlier := task.saved_plan:
+        return earlier.choices["network"], earlier.choices["reason"]
+    if problem.settings.network:
+        return problem.settings.network, "it was asked for"
+    if problem.domain.region:
+        return "reduced", "the domain is no box"
+    if is_linear(problem):
+        channels = pilot.inputs.channels(pilot.shape)
+        scales = Scales.fit(pilot.inputs, channels, channels[:, None])
+        pod = fit_reduced.fit_input_pod(pilot, scales, np.random.default_rng(0)).pod
+        if pod.truncation_error <= max(pilot.target_rtol, regression_defaults.FNO_RTOL):
+            return "reduced", f"the equation is linear, and {len(pod.modes)} modes hold the inputs"
+    return "fno", "it is the method's own"
+
+
+def _preview(task: OperatorTask) -> dict[str, Any]:
+    if _is_algorithm_1(task):
+        return bootstrap.preview(task)
+    network, reason = _choose_network(task)
+    return {"network": network, "reason": reason, "grid": list(task.pilot.shape)}
 
 
 def _plan(task: OperatorTask) -> OperatorPlan:
-    problem = task.pilot.problem
-    shape = task.pilot.shape
-    matrices = _upsampling_matrices(task)
-    jumps = any(process.jumps for process in _field_processes(problem))
-    lattice = problem.settings.sampling != "independent" and len(shape) == 1 and not jumps
-    default_particles = 16 if lattice else defaults.MCNP_PARTICLES[len(shape)]
-    particles = problem.settings.particles or default_particles
-    choices = {"particles": particles, "upsampled_grid": list(map(len, matrices))}
-    stepper = _ParticleStep(matrices, problem, shape, particles, lattice)
+    if not _is_algorithm_1(task):
+        return _plan_strides(task)
+    stepper = euler_step(task.pilot.problem, task.pilot.shape, _sampling(task) == "lattice")
+    choices: dict[str, Any] = {"sampling": _sampling(task), "particles": _particles_of(stepper)}
+    if isinstance(lookup := getattr(stepper.mean, "lookup", None), NearestLookup):
+        choices["upsampled_grid"] = list(map(len, lookup.upsampling))
     return bootstrap.plan(task, stepper, choices)
+
+
+def _plan_strides(task: OperatorTask) -> OperatorPlan:
+    """Survey the family with particles, and plan from that instead of the pilot's solutions."""
+    choices, pilot, problem = _preview(task), task.pilot, task.pilot.problem
+    network, span = choices["network"], problem.domain.time.length
+    stepper = jax.device_put(midpoint_step(problem, pilot.shape))
+    surveyor = Surveyor(stepper, pilot)
+    inputs = surveyor.sample(task.rng)
+    if problem.settings.time_step:
+        steps = math.ceil(span / problem.settings.time_step - 1e-9)
+    else:
+        steps = surveyor.choose_steps(inputs, _walk_rtol(pilot), _max_steps(pilot))
+    task = replace(task, pilot=surveyor.walked_pilot(inputs, surveyor.walk(inputs, steps)))
+
+    backbone: Backbone
+    rollout_steps = 1
+    if network == "reduced":
+        backbone, network_choices = _build_reduced(task, surveyor, steps)
+    elif network == "deeponet":
+        backbone, network_choices = build_deeponet(task)
+    else:
+        rollout_steps = choose_schedule(task.pilot).rollout_steps
+        backbone, network_choices = build_rollout(task, network, rollout_steps)
+    strides = Strides(*_divide(steps, rollout_steps), *_batch_groups(pilot, network))
+    pool = InputPool.sample(task, strides.group_size if rollout_steps == 1 else 1)
+    weights = pilot.discretisation.weights(pilot.shape).astype("f4")
+    rate = defaults.STRIDE_LEARNING_RATES.get(network, defaults.STRIDE_LEARNING_RATE)
+    trainer = jax.device_put(
+        StrideTrainer(backbone, pool, stepper, weights, task.scales, strides, rate)
+    )
+    choices |= network_choices | {"sampling": "lattice", "particles": _particles_of(stepper)}
+    in_span = rollout_steps * strides.strides
+    choices |= {"strides": in_span, "time_step": span / in_span / strides.steps}
+    return OperatorPlan(Operator(trainer.backbone, task.scales, pilot.shape), trainer, choices)
+
+
+def _batch_groups(pilot: PilotStudy, network: str) -> tuple[int, int]:
+    """Return the groups in a batch, as many as their particles' cost allows, and their size."""
+    axes = _axes(pilot.problem)
+    if network in ("reduced", "deeponet"):
+        size = defaults.DENSE_BATCH_SIZES[axes]
+    else:
+        fitting = defaults.STRIDE_BATCH_POINTS[axes] // math.prod(pilot.shape)
+        size = min(max(fitting, defaults.MIN_BATCH_SIZE), defaults.MAX_BATCH_SIZE)
+    is_cheap = pilot.discretisation.is_spectral and not _has_jumps(pilot.problem)
+    groups = min(size, defaults.FOURIER_GROUPS if is_cheap else defaults.GROUPS[axes])
+    if network == "deeponet":  # its batch shares one time
+        return 1, device_batch_size(size)
+    return device_batch_size(groups), size // groups
+
+
+def _walk_rtol(pilot: PilotStudy) -> float:
+    return max(defaults.WALK_RTOL_FACTOR * pilot.target_rtol, defaults.MIN_WALK_RTOL)
+
+
+def _max_steps(pilot: PilotStudy) -> int:
+    spectral = pilot.discretisation.is_spectral
+    return (defaults.FOURIER_WALK_STEPS if spectral else defaults.WALK_STEPS)[_axes(pilot.problem)]
+
+
+def _divide(steps: int, rollout_steps: int) -> tuple[int, int]:
+    """Return the strides in a rollout step, and the steps in a stride, for so many in the span."""
+    steps = math.ceil(steps / rollout_steps)
+    fewest = defaults.MIN_STRIDES if rollout_steps == 1 else defaults.MIN_ROLLOUT_STRIDES
+    count = min(max(math.ceil(steps / defaults.STEPS_PER_STRIDE), fewest), defaults.MAX_STRIDES)
+    return count, math.ceil(steps / count)
+
+
+def _build_reduced(
+    task: OperatorTask, surveyor: Surveyor, steps: int
+) -> tuple[Backbone, dict[str, Any]]:
+    """Return the reduced network, with the basis of its answers fitted to walked samples."""
+    pilot, scales = task.pilot, task.scales
+    rough = max(steps // defaults.BASIS_STEP_RATIO, defaults.MIN_WALK_STEPS)
+    ndim, wanted = len(pilot.shape), defaults.BASIS_SAMPLES[_axes(pilot.problem)]
+    times = scales.encode_times(np.append(scales.start_time, pilot.times))
+
+    def encoded_walks(inputs: Inputs) -> tuple[np.ndarray, ...]:
+        walked = surveyor.walk(inputs, rough).coefficients
+        return (
+            scales.encode(inputs.channels(pilot.shape), ndim),
+            scales.encode_parameters(inputs.scalar_parameters()),
+            np.tile(times, (inputs.count, 1)),
+            scales.encode(np.hstack([inputs.initial(pilot.shape)[:, None], walked]), ndim),
+        )
+
+    count = math.ceil(wanted / pilot.inputs.count)
+    parts = zip(*(encoded_walks(surveyor.sample(task.rng)) for _ in range(count)), strict=True)
+    data = TrainingSet(*(np.concatenate(part, dtype=np.float32) for part in parts))
+    fit = fit_reduced.plan(task, fit_reduced.fit_input_pod(pilot, scales, task.rng), data)
+    assert isinstance(fit.operator.backbone, PODBackbone)
+    return fit.operator.backbone, fit.choices
 
 
 MCNP = OperatorMethod(
     "mcnp",
-    bootstrap.NETWORKS,
+    (*bootstrap.NETWORKS, "reduced"),
     (*bootstrap.SETTINGS, "particles", "sampling", "upsampling"),
     0.01,
     _check,
-    bootstrap.preview,
+    _preview,
     _plan,
 )

@@ -55,11 +55,11 @@ class InputPool(eqx.Module):
     unscaled: Weights  # the numbers, in physical units
 
     @classmethod
-    def sample(cls, task: OperatorTask) -> "InputPool":
-        """Sample the family on the task's grid."""
+    def sample(cls, task: OperatorTask, group_size: int = 1) -> "InputPool":
+        """Sample the family on the task's grid. A group shares its scalar parameters."""
         shape = task.pilot.shape
         count = int(np.clip(defaults.POOL_VALUES // math.prod(shape), *defaults.POOL_SAMPLES))
-        inputs = task.pilot.sample(count, task.rng)
+        inputs = task.pilot.sample(max(count, group_size), task.rng, group_size)
         channels = task.scales.encode(inputs.channels(shape), len(shape))
         parts = (
             channels,

@@ -98,7 +98,7 @@ class _Triangulation:
 
     def interpolation_matrix(self, points: np.ndarray) -> sparse.csr_array:
         """Return the matrix from nodes to points. One just outside takes the nearest cell's."""
-        cells, local = self._locate(points)
+        cells, local = self.locate(points)
         geometry = self.mesh.points[self.mesh.cells[cells]]
         for _ in range(4):  # Newton's method, for cells with a curved side
             values, gradients = _shape_functions(local)
@@ -110,7 +110,7 @@ class _Triangulation:
         columns = self.node_of[self.mesh.cells[cells]]
         return stencil_matrix(columns, _shape_functions(local)[0], len(self.nodes))
 
-    def _locate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def locate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the straight cell that each point is deepest in, and its coordinates there."""
         corners = self.mesh.points[self.mesh.cells[:, :3]]
         inverses = np.linalg.inv(corners[:, 1:] - corners[:, :1])
@@ -202,6 +202,15 @@ class TriangleDiscretisation(LagrangeDiscretisation):
     def interpolation_matrix(self, shape: Shape, points: Points) -> sparse.csr_array:
         """Return the matrix (points, nodes) that evaluates a function of this level."""
         return _transfer_matrix(self._mesh(shape), points)
+
+    def cells(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+        """Return each cell's nodes (cells, 6), and their positions in that cell (cells, 6, 2)."""
+        level = self._mesh(shape)
+        return level.node_of[level.mesh.cells], level.mesh.points[level.mesh.cells]
+
+    def locate(self, shape: Shape, points: np.ndarray) -> np.ndarray:
+        """Return the cell that each of (points, 2) is in, or a near one if it is outside."""
+        return self._mesh(shape).locate(points)[0]
 
     def interpolate(self, values: np.ndarray, points: Points) -> np.ndarray:
         """Evaluate each cell's polynomial. A point just outside takes the nearest cell's."""
