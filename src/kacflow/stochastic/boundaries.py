@@ -179,6 +179,7 @@ class MirrorImage:
 
     distance: BoxDistance
     conditions: tuple[MirrorCondition, ...]  # of each side
+    hidden_axes: int = 0  # those of `RadialSymmetry`, which curve the first axis's sides
 
     def apply(self, step: Step, state: ParticleState, key: Array) -> ParticleState:
         """Mirror in each side in turn. A position that is not finite is left alone."""
@@ -186,16 +187,30 @@ class MirrorImage:
         sides = zip(box.axes, box.signs.tolist(), box.coordinates.tolist(), strict=True)
         for (axis, sign, coordinate), condition in zip(sides, self.conditions, strict=True):
             depth = sign * (coordinate - state.position[..., axis])
-            state = mirrored(state, condition, depth, sign * units[axis])
+            is_curved = self.hidden_axes and axis == 0 and coordinate != 0
+            curvature = sign * self.hidden_axes / coordinate if is_curved else None
+            state = mirrored(state, condition, depth, sign * units[axis], curvature)
         return state
 
 
 def mirrored(
-    state: ParticleState, condition: MirrorCondition, depth: Array, inward: ArrayLike
+    state: ParticleState,
+    condition: MirrorCondition,
+    depth: Array,
+    inward: ArrayLike,
+    curvature: ArrayLike | None = None,
 ) -> ParticleState:
-    """Move the particles that are a positive `depth` outside by twice that, times `inward`."""
+    """Move the particles that are a positive `depth` outside to their images, along `inward`.
+
+    A wall's `curvature` c is positive around a hole. The image of the depth d then lies at
+    d + c·d² under a prescribed value, as in Kelvin's inversion, and at d + c·d²/3 under a flux.
+    That cancels the leading error of continuing a solution of the heat equation across it.
+    """
     outside = (depth > 0) & (depth < jnp.inf)
     depth = jnp.where(outside, depth, 0)
+    if curvature is not None:
+        share = (2 - jnp.asarray(condition.on_mirroring(depth)[0])) / 3
+        depth *= 1 + share * jnp.clip(curvature * depth, -0.5, 1) / 2
     factor, term = condition.on_mirroring(depth)
     image = state.position + 2 * depth[..., None] * inward
     return state.substitute(image, jnp.where(outside, factor, 1), jnp.where(outside, term, 0))

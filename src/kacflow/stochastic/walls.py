@@ -20,31 +20,30 @@ from kacflow.stochastic.boundaries import MirrorCondition, mirrored
 from kacflow.stochastic.particles import ParticleState, Step
 
 
-def wall_points(domain: Domain, curves: Iterable[Curve]) -> np.ndarray:
-    """Return (points, 2), close together along the boundary, and none at a corner."""
-    spacing = max(domain.lengths) / defaults.WALL_PIXELS
-    counts = [(curve, int(np.ceil(curve.length / spacing))) for curve in curves]
-    points = np.vstack([curve.interpolate((np.arange(n) + 0.5) / n) for curve, n in counts])
-    return np.asarray(points[boundary_masks(domain, points)[0]])
-
-
 class NearestWall(eqx.Module):
-    """The tangents at some points of a boundary, and which of those is nearest to each place."""
+    """Close points along a boundary, none at a corner, and which is nearest to each place."""
 
     index_at: Raster
-    tangents: Any  # (3, points): the outward normal, and its product with the point
+    points: Any  # (2, points)
+    normals: Any  # (2, points): outward
+    curvatures: Any  # (points,): positive around a hole
 
     @classmethod
-    def create(cls, domain: Domain, points: np.ndarray) -> "NearestWall":
-        """Take the tangents at these `wall_points`."""
-        normals, tree, size = (
-            domain.geometry.normals_at(points),
-            KDTree(points),
-            max(domain.lengths),
-        )
+    def create(cls, domain: Domain, curves: Iterable[Curve]) -> "NearestWall":
+        """Sample those of the domain's `curves` that are walls."""
+        size, samples = max(domain.lengths), []
+        for curve in curves:
+            count = int(np.ceil(defaults.WALL_PIXELS * curve.length / size))
+            along = curve.interpolate((np.arange(count) + 0.5) / count)
+            samples.append(np.hstack([along, curve.centre - along if curve.centre else 0 * along]))
+        points, radii = np.hsplit(np.vstack(samples), 2)
+        is_wall = boundary_masks(domain, points)[0]
+        points, radii = points[is_wall], radii[is_wall]
+        normals, tree = domain.geometry.normals_at(points), KDTree(points)
+        curvatures = np.sum(normals * radii, axis=1) / (np.sum(radii**2, axis=1) + 1e-300)
         bounds = domain.bounds + defaults.WALL_MARGIN * size * np.array([-1, 1])
         index_at = Raster.create(bounds, size / defaults.WALL_PIXELS, lambda at: tree.query(at)[1])
-        return cls(index_at, np.vstack([normals.T, np.sum(normals * points, axis=1)]).astype("f4"))
+        return cls(index_at, points.T, normals.T.astype("f4"), curvatures.astype("f4"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +51,7 @@ class MirrorInShape:
     """The rule that mirrors a particle that ends outside in the tangent nearest to it.
 
     Like `MirrorImage` it samples nothing, and what it reads is continuous across the wall, so a
-    lattice stays quiet. A curved wall leaves it the weak order one. The step must be short beside
+    lattice stays quiet. It has weak order one at least. The step must be short beside
     the holes, since a particle that crosses the middle of one leaves by the far side.
 
     Positions are (M, N or 1, nodes, 2).
@@ -69,7 +68,9 @@ class MirrorInShape:
 
     def _mirror(self, step: Step, state: ParticleState) -> ParticleState:
         index = self.walls.index_at(state.position)
-        x, y, offset = (jnp.take(row, index, mode="clip") for row in self.walls.tangents)
+        offsets = jnp.sum(self.walls.normals * self.walls.points, axis=0)
+        rows = (*self.walls.normals, offsets, self.walls.curvatures)
+        x, y, offset, curvature = (jnp.take(row, index, mode="clip") for row in rows)
         depth = x * state.position[..., 0] + y * state.position[..., 1] - offset
         along_x, along_y = step.variance[..., 0] * x, step.variance[..., 1] * y
         variance = jnp.maximum(along_x * x + along_y * y, 1e-37)
@@ -77,7 +78,7 @@ class MirrorInShape:
         condition = jax.tree.map(
             lambda data: data if np.ndim(data) == 0 else self._at(data, index), self.condition
         )
-        return mirrored(state, condition, depth, inward)
+        return mirrored(state, condition, depth, inward, curvature)
 
     @staticmethod
     def _at(data: Array, index: Array) -> Array:

@@ -33,7 +33,7 @@ from kacflow.stochastic.lattice import lattice_step
 from kacflow.stochastic.particles import ParticleState, Rule
 from kacflow.stochastic.process import Coefficients, ConstantProcess
 from kacflow.stochastic.sampler import Sampler
-from kacflow.stochastic.walls import MirrorInShape, NearestWall, wall_points
+from kacflow.stochastic.walls import MirrorInShape, NearestWall
 
 # How far along a side its corners' conditions are read, as a fraction of the way to its middle.
 _CORNER_INSET = 1e-4
@@ -104,7 +104,8 @@ class _BoxWalls(eqx.Module):
         """An axis of symmetry is a mirror too."""
         box = box_distance(replace(self.problem.domain, radial_power=0).geometry)
         sides = zip(box.axes.tolist(), map(int, box.signs < 0), strict=True)
-        return MirrorImage(box, tuple(self._side(field, values, *side) for side in sides))
+        conditions = tuple(self._side(field, values, *side) for side in sides)
+        return MirrorImage(box, conditions, self.problem.domain.radial_power)
 
     def _side(self, field: int, values: dict[Any, Any], axis: int, end: int) -> MirrorCondition:
         """Return the condition on one side. The low `end` is 0, and the high 1."""
@@ -125,7 +126,6 @@ class _ShapeWalls(eqx.Module):
     """The edge of a plane shape, whose data are read at closely spaced points."""
 
     nearest: NearestWall
-    points: Any  # (2, wall points)
     masks: dict[str, Any]  # (wall points,), by the key of `[boundary]`
     stencils: tuple[Any, Any]  # the nodes and the factors (wall points, 6) that interpolate there
     problem: Problem = eqx.field(static=True)
@@ -135,11 +135,11 @@ class _ShapeWalls(eqx.Module):
         cls, problem: Problem, discretisation: TriangleDiscretisation, shape: Shape
     ) -> "_ShapeWalls":
         domain = problem.domain
-        points = wall_points(domain, discretisation.boundary_curves())
+        nearest = NearestWall.create(domain, discretisation.boundary_curves())
+        points = nearest.points.T
         matrix = discretisation.interpolation_matrix(shape, Points.from_array(domain, points))
         stencils = matrix.indices.reshape(-1, 6), matrix.data.reshape(-1, 6).astype("f4")
-        nearest, masks = NearestWall.create(domain, points), _masks(problem, points)
-        return cls(nearest, points.T.astype("f4"), masks, stencils, problem)
+        return cls(nearest, _masks(problem, points), stencils, problem)
 
     def rule(self, field: int, values: dict[Any, Any]) -> Rule:
         nodes, factors = self.stencils
@@ -147,8 +147,8 @@ class _ShapeWalls(eqx.Module):
             name: jnp.sum(jnp.take(array, nodes, 1) * factors, -1) if array.shape[1] > 1 else array
             for name, array in values.items()
         }
-        normals = self.nearest.tangents[:2]
-        condition = _condition(self.problem, field, self.masks, known, self.points, normals)
+        points, normals = self.nearest.points, self.nearest.normals
+        condition = _condition(self.problem, field, self.masks, known, points, normals)
         return MirrorInShape(self.nearest, condition)
 
 
