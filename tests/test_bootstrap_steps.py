@@ -7,7 +7,7 @@ from problems import L_SHAPE, RING, TAU, circle, periodic, rms, viscous_wave, wa
 from scipy import optimize, special
 
 from kacflow import InputError
-from kacflow.methods.literature.pino import _SpectralStep
+from kacflow.methods.literature.pino import SpectralStep
 from kacflow.methods.operators import bootstrap, mcnp
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.grid import Grid
@@ -34,7 +34,7 @@ def ring_mode(condition, kappa):
 
 def test_pinos_step_has_a_local_error_of_second_order():
     problem = periodic("u_t = 0.1*u_xx + u*(1 - u)", SINES)
-    stepper = _SpectralStep(problem, Grid.from_domain(problem.domain, (8,)))
+    stepper = SpectralStep(problem, Grid.from_domain(problem.domain, (8,)))
     coarse, fine = (
         rms(step(stepper, np.full(8, 0.2), dt) - 1 / (1 + 4 * np.exp(-dt))) for dt in (0.1, 0.05)
     )

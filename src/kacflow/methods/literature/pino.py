@@ -16,13 +16,14 @@ from kacflow.spaces.evaluate import SpectralEvaluator
 from kacflow.spaces.grid import Grid
 
 
-class _SpectralStep(eqx.Module):
+class SpectralStep(eqx.Module):
     """Lawson's Euler step, u ← exp(Δt·L)(u + Δt·N(u)), which takes the linear terms L exactly."""
 
     problem: Problem = eqx.field(static=True)
     grid: Grid = eqx.field(static=True)
 
     def __call__(self, values: dict[Any, Any], dt: Array, key: Array) -> Array:
+        """Return the fields (N, fields, *shape) a time `dt` later."""
         evaluate = SpectralEvaluator(self.grid, values, xp=jnp)
         fields = []
         for form in semilinear_forms(self.problem):
@@ -48,7 +49,7 @@ def _check(problem: Problem) -> None:
 def _plan(task: OperatorTask) -> OperatorPlan:
     problem = task.pilot.problem
     grid = Grid.from_domain(problem.domain, task.pilot.shape)
-    return bootstrap.plan(task, _SpectralStep(problem, grid), {})
+    return bootstrap.plan(task, SpectralStep(problem, grid), {})
 
 
 PINO = OperatorMethod(
