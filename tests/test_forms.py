@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import sympy
+from kacflow.problem.forms.poisson import poisson_form
 from problems import SQUARE, periodic, walled
 
 import kacflow
@@ -11,7 +12,6 @@ from kacflow.problem.forms.breakpoints import break_points, transition_breakpoin
 from kacflow.problem.forms.conditions import boundary_conditions
 from kacflow.problem.forms.divisors import singular_divisors
 from kacflow.problem.forms.flux import flux_forms
-from kacflow.problem.forms.poisson import poisson_form
 from kacflow.problem.forms.properties import transport_terms
 from kacflow.problem.forms.semilinear import feynman_kac_forms, semilinear_forms
 from kacflow.problem.forms.strong import check_pointwise, residual

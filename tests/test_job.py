@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import equinox as eqx
 import numpy as np
 import pytest
+from kacflow.estimators.hypercube import PointErrors
 from problems import decaying_sines, periodic, rms, walled
 
 import kacflow
@@ -14,7 +15,6 @@ from kacflow.api import job
 from kacflow.api.setup import TrainingSetup
 from kacflow.defaults import pilot as defaults
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport
-from kacflow.estimators.hypercube import PointErrors
 from kacflow.estimators.operators.estimator import ConformalEstimator
 from kacflow.estimators.registry import ESTIMATORS
 from kacflow.methods import METHODS, select_method

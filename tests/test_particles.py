@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from kacflow.estimators.monte_carlo import FeynmanKacValidator
 from problems import L_SHAPE, RING, TAU, even, periodic, rms, walled
 
 import kacflow
 from kacflow import InputError
-from kacflow.estimators.monte_carlo import FeynmanKacValidator
 from kacflow.inputs.batch import Inputs
 from kacflow.methods.solutions.sampled_dimensions import HypercubeProblem, hypercube_trainer
 from kacflow.problem.settings import Tolerance

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from kacflow.stochastic.exits import sample_exit_paths
 from problems import L_SHAPE, RING, walled
 from scipy import stats
 from scipy.special import erf
@@ -18,7 +19,6 @@ from kacflow.stochastic.boundaries import (
     Reflect,
 )
 from kacflow.stochastic.distance import BoxDistance, box_distance, signed_distance
-from kacflow.stochastic.exits import sample_exit_paths
 from kacflow.stochastic.noise import bridge_penetration
 from kacflow.stochastic.particles import ParticleState
 from kacflow.stochastic.process import Coefficients, ConstantProcess

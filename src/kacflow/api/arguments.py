@@ -1,8 +1,10 @@
 """The arguments that several verbs share, checked and made uniform."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,14 +16,16 @@ from kacflow.files.formats import read_columns
 from kacflow.files.naming import Hints
 from kacflow.files.units import check_scale_names, convert_units
 from kacflow.inputs.reader import ArraySource, SampleReader
+from kacflow.inputs.user_arrays import resample_inputs
 from kacflow.problem.domain import Domain
 from kacflow.problem.problem import Problem
-from kacflow.spaces.points import Points, read_points
+from kacflow.spaces.points import Points, check_times, read_points
 
 ProblemLike = Problem | str | Path
 Times = Sequence[float] | np.ndarray | float | None
 
 _DEFAULT_TIMES = 11
+_DIAGONAL_POINTS = 21
 
 
 def as_problem(problem: ProblemLike, encoding: str | None = None) -> Problem:
@@ -52,6 +56,9 @@ def as_times(times: Times, problem: Problem) -> np.ndarray:
     array = np.atleast_1d(real_array(times, "The list of times"))
     if array.ndim > 1 or len(array) > limits.TIMES:
         raise InputError(f"Give the times as one list, within the limit of {limits.TIMES}.")
+    if problem.domain.is_hypercube:  # nothing can answer past the span, in either direction
+        check_times(array, problem.domain)
+        return np.asarray(array.clip(span.low, span.high))
     if array.min() < span.low:
         raise InputError(f"The time {array.min():g} is before the start, t = {span.low:g}.")
     if array.max() > span.low + limits.HORIZONS * span.length:
@@ -76,6 +83,7 @@ def as_points(
         return None
     if isinstance(at, str | Path):
         at = _read_points_file(Path(at), domain, hints, samples)
+    at = split_components(at, domain)
     for name in at:
         if name not in domain.axes:
             raise InputError(f"The points have '{name}', not an axis. {suggest(name, domain.axes)}")
@@ -92,6 +100,8 @@ def _read_points_file(
     path: Path, domain: Domain, hints: Hints, samples: SampleReader | None
 ) -> dict[str, np.ndarray]:
     columns = read_columns(path, domain.axes, hints)
+    if columns.line_numbers is None:
+        columns = replace(columns, arrays=split_components(columns.arrays, domain))
     if "t" in columns.arrays and not domain.steady:
         raise InputError(f"{path} has times, which would be ignored. Ask for times with --times.")
     axis_of = {columns.find(axis, domain.axes): axis for axis in domain.axes}
@@ -110,6 +120,35 @@ def _read_points_file(
     columns, assumed = convert_units(columns, axis_of, scale, None, "--at-scale {}=FACTOR")
     assumed.check(domain.ranges, within=domain.axes)
     return {axis: columns.read_finite(name) for name, axis in axis_of.items()}
+
+
+def split_components(arrays: Mapping[str, Any], domain: Domain) -> Mapping[str, Any]:
+    """Return the arrays, with a hypercube's `x` (..., dimensions) split into its components."""
+    if not domain.is_hypercube or "x" not in arrays:
+        return arrays
+    axes, vectors = domain.axes, arrays["x"]
+    vectors = vectors if isinstance(vectors, jax.Array) else np.asarray(vectors)
+    if len(axes) == 1 and vectors.shape[-1:] != (1,):
+        vectors = vectors[..., None]
+    if vectors.shape[-1:] != (len(axes),):
+        raise InputError(f"'x' has shape {vectors.shape}, and needs (points, {len(axes)}).")
+    others = {name: arrays[name] for name in arrays if name != "x"}
+    return others | {axis: vectors[..., index] for index, axis in enumerate(axes)}
+
+
+def diagonal_points(domain: Domain) -> Points:
+    """Return the default points of a domain with dimensions: even ones along its main diagonal."""
+    return Points.from_array(domain, np.linspace(*domain.bounds.T, _DIAGONAL_POINTS))
+
+
+def parameter_rows(problem: Problem, arrays: Mapping[str, Any]) -> np.ndarray:
+    """Return a user's inputs to a problem with dimensions as (N, parameters), or (1, 0) if none."""
+    for name in arrays.keys() - problem.random.keys():
+        raise InputError(
+            f"The input has '{name}', and needs only {', '.join(problem.random)}. Give points with --at."
+        )
+    inputs = resample_inputs(problem, arrays).inputs
+    return np.array([inputs.values[name] for name in problem.random]).reshape(-1, inputs.count).T
 
 
 def check_output_size(*sizes: int) -> None:

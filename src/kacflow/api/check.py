@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,23 @@ from kacflow.defaults import pilot as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
-from kacflow.methods import METHODS, default_method
+from kacflow.methods import METHODS, check_method, default_method
 from kacflow.methods.collocation.solvable import check_solvable
+from kacflow.methods.paths.method import check_paths
+from kacflow.problem.domain import Domain
 from kacflow.problem.forms.conditions import BoundaryCondition, DirichletBC, boundary_conditions
+from kacflow.problem.forms.parabolic import parabolic_form
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.forms.strong import check_pointwise, residual
+from kacflow.problem.language.expressions import Equation
 from kacflow.problem.language.symbolic import format_expr, names_in, partial_derivative
 from kacflow.problem.problem import Problem
 from kacflow.solvers import default_scheme
 from kacflow.solvers.scheme import OutOfTimeError
 from kacflow.solvers.well_posed import check_family, check_fully_specified
 from kacflow.spaces.choice import discretise
+from kacflow.stochastic import monte_carlo
+from kacflow.stochastic.analysis import family_diffusion
 
 
 def check(problem: ProblemLike, *, started: float | None = None) -> dict[str, Any]:
@@ -38,18 +45,22 @@ def check(problem: ProblemLike, *, started: float | None = None) -> dict[str, An
     started = time.monotonic() if started is None else started
     problem = as_problem(problem)
     domain, default = problem.domain, default_method(problem)
-    methods = {name: _rejection(method.check, problem) for name, method in METHODS.items()}
+    if domain.is_hypercube:
+        default.check(problem)
+    methods = {
+        name: _rejection(partial(check_method, method), problem) for name, method in METHODS.items()
+    }
     solvers = solver_rejections(problem)
     if all(methods.values()) and (problem.random or all(solvers.values())):
         # A fault in the problem comes first.
-        (check_family if problem.random and not domain.is_hypercube else default.check)(problem)
+        (check_family if problem.random else default.check)(problem)
     summary = {
         "fields": list(problem.fields),
-        "domain": {name: [span.low, span.high] for name, span in domain.spans.items()},
+        "domain": _describe_ranges(domain),
         "periodic": list(domain.periodic),
-        "equations": [f"{format_expr(residual(equation))} = 0" for equation in problem.equations],
+        "equations": [_describe_equation(problem, equation) for equation in problem.equations],
         "boundary": {name: _describe_conditions(problem, name) for name in problem.boundary},
-        "linear": is_linear(problem),
+        "linear": parabolic_form(problem).is_linear if domain.is_hypercube else is_linear(problem),
         "inputs": {name: list(declared.axes) for name, declared in problem.random.items()},
         "unknowns": {name: list(unknown.axes) for name, unknown in problem.unknowns.items()},
         "observations": {
@@ -60,6 +71,8 @@ def check(problem: ProblemLike, *, started: float | None = None) -> dict[str, An
         "methods": methods,
         "solvers": solvers,
     }
+    if domain.is_hypercube:
+        summary |= {"unbounded": domain.unbounded, "paths": family_diffusion(problem).describe()}
     if methods.get(problem.settings.method or default.name):
         return summary
     deadline = started + defaults.CHECK_SECONDS
@@ -74,6 +87,10 @@ def check(problem: ProblemLike, *, started: float | None = None) -> dict[str, An
 def solver_rejections(problem: Problem) -> dict[str, str | None]:
     """Return why each classical solver does not apply, or None if it does."""
     incomplete = _rejection(check_fully_specified, problem)
+    if problem.domain.is_hypercube:
+        return dict.fromkeys(SOLVER_CHECKS, incomplete) | {
+            monte_carlo.NAME: _rejection(check_paths, problem)
+        }
     reasons = {
         name: incomplete or _rejection(test, problem) for name, test in SOLVER_CHECKS.items()
     }
@@ -93,10 +110,25 @@ def _check_well_posed(problem: Problem) -> None:
         check_solvable(problem)
 
 
+def _describe_ranges(domain: Domain) -> dict[str, list[float]]:
+    ranges = {name: list(ends) for name, ends in domain.ranges.items()}
+    if not domain.is_hypercube:
+        return ranges
+    times = {} if domain.steady else {"t": ranges["t"]}
+    return {f"x[0:{len(domain.axes)}]": ranges["x[0]"]} | times
+
+
+def _describe_equation(problem: Problem, equation: Equation) -> str:
+    """Return it as it was read. Vectors of any length are clearer as they were written."""
+    if problem.domain.is_hypercube:
+        return equation.source.text
+    return f"{format_expr(residual(equation))} = 0"
+
+
 def _describe_conditions(problem: Problem, name: str) -> list[str]:
     """Name a boundary's conditions by kind if the fields diffuse, or else as they were read."""
     if problem.domain.is_hypercube or _rejection(boundary_conditions, problem):
-        return [f"{format_expr(residual(equation))} = 0" for equation in problem.boundary[name]]
+        return [_describe_equation(problem, equation) for equation in problem.boundary[name]]
     return [
         _describe_condition(problem, *pair)
         for pair in zip(problem.fields, boundary_conditions(problem)[name], strict=True)

@@ -6,11 +6,13 @@ from typing import Any
 
 from kacflow.api.check import solver_rejections
 from kacflow.api.load import load
+from kacflow.api.many_dimensions import PathModel
 from kacflow.api.model import Model
 from kacflow.defaults import prediction as defaults
 from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.errors import InputError
 from kacflow.estimators.operators.comparison import SolverBenchmark
+from kacflow.estimators.paths.comparison import compare_with_paths
 from kacflow.problem.problem import Problem
 from kacflow.solvers import SCHEMES
 from kacflow.stochastic import monte_carlo
@@ -38,17 +40,24 @@ def compare(run: Model | str | Path) -> dict[str, Any]:
             "compare is for operators. For one solution, `kacflow simulate` is quicker wherever "
             "it applies."
         )
-    rtol = min(defaults.MAX_COMPARED_RTOL, model.relative_error)
-    benchmark = SolverBenchmark(model.problem, model.operator, rtol)
-    solvers = _time_solvers(benchmark, model.problem)
-    network, training_seconds = benchmark.network_result, model.result["seconds"]
+    if isinstance(model, PathModel):
+        error = model.result["error"][model.problem.fields[0]]
+        network, paths, batch = compare_with_paths(model.stated, error, model.relative_error)
+        solvers = rivals = {monte_carlo.NAME: paths}
+    else:
+        rtol = min(defaults.MAX_COMPARED_RTOL, model.relative_error)
+        benchmark = SolverBenchmark(model.problem, model.operator, rtol)
+        solvers = _time_solvers(benchmark, model.problem)
+        network, batch = benchmark.network_result, benchmark.batch_size
+        rivals = {name: entry for name, entry in solvers.items() if entry and name in SCHEMES}
+    training_seconds = model.result["seconds"]
     summary = {
         "network": network,
         "solvers": solvers,
-        "batch": benchmark.batch_size,
+        "batch": batch,
         "training_seconds": training_seconds,
     }
-    timings = {n: entry["batch_ms"] for n, entry in solvers.items() if entry and n in SCHEMES}
+    timings = {n: entry["batch_ms"] for n, entry in rivals.items()}
     if not timings:
         return summary | {"fastest_solver": None, "speedup": None, "pays_after": None}
     fastest = min(timings, key=timings.__getitem__)

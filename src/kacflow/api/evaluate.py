@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from kacflow.api.arguments import ArraySource, Times, as_times
+from kacflow.api.arguments import ArraySource, Times, as_times, split_components
 from kacflow.api.load import load
 from kacflow.api.model import Model
-from kacflow.api.one_solution import OneSolution, split_components
+from kacflow.api.one_solution import OneSolution
 from kacflow.defaults import prediction as defaults
 from kacflow.errors import InputError
 from kacflow.estimators.scores import MetricAccumulator
@@ -161,7 +161,7 @@ def _evaluate_one_solution(
         values += floating * (truth - values).mean(axis=1, keepdims=True)
     else:
         start = {name: along[known] for name, along in points.items()}
-        at_start = model.predict(start | {"t": np.full(count, problem.domain.time.low)})
+        at_start = model.predict(start | {"t": np.full(count, problem.start_time)})
         initial = np.array([at_start[field] for field in fields])[None, None]
     stated = np.array([model.result["error"][field] for field in fields], float)
     scores, weights = MetricAccumulator(fields, len(fields)), np.full(count, 1 / count)
@@ -177,7 +177,7 @@ def _read_rows(
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """Return one solution's coordinates, and those of its fields that are given, as vectors."""
     coordinates = problem.domain.coordinates
-    columns = replace(columns, arrays=split_components(columns.arrays, problem))
+    columns = replace(columns, arrays=split_components(columns.arrays, problem.domain))
     fields = tuple(field for field in problem.fields if field in columns.arrays)
     fields = fields or (columns.find(problem.fields[0]),)
     labels = columns.metadata_of(SAMPLE_DIM).cells

@@ -72,6 +72,10 @@ def _format_array_type(array: Any) -> str:
 
 def _operator_shapes(model: Model) -> dict[str, tuple[int, ...]]:
     """Return the shapes of one input and its time. An initial field is taken as its values."""
+    if model.problem.domain.is_hypercube:
+        return dict.fromkeys(
+            [*model.problem.random, *["t"] * (not model.problem.domain.steady)], ()
+        )
     problem, operator = model.problem, model.operator
     names = {
         *problem.coefficients,

@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from kacflow.estimators.hypercube import PointErrors
 from kacflow.estimators.operators.estimator import CalibratedOperator
 from kacflow.estimators.operators.metrics import predict_latent
 from kacflow.estimators.operators.ood import EncodedInputs
+from kacflow.estimators.paths.slices import Slices
 from kacflow.estimators.solutions.a_posteriori import APosterioriEstimate
 from kacflow.inputs.user_arrays import ResampledInputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.problem.problem import Problem
 from kacflow.report.operator_picture import HeldOutSample, operator_figures
 from kacflow.report.page import ReportFigures
-from kacflow.report.solution_picture import scatter_figures, solution_figures
+from kacflow.report.slices import slice_figures
+from kacflow.report.solution_picture import solution_figures
 
 DrawFigures = Callable[[], ReportFigures]
 
@@ -36,8 +37,8 @@ def _solution(data: APosterioriEstimate, problem: Problem, result: dict[str, Any
 
 
 @prepare_figures.register
-def _points(data: PointErrors, problem: Problem, result: dict[str, Any]) -> DrawFigures:
-    return partial(scatter_figures, problem.fields[0], *data, result["check"])
+def _slices(data: Slices, problem: Problem, result: dict[str, Any]) -> DrawFigures:
+    return partial(slice_figures, problem, data)
 
 
 @prepare_figures.register

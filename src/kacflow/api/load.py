@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from kacflow.api.many_dimensions import PathModel, PathSolution
 from kacflow.api.model import Model
 from kacflow.api.one_solution import OneSolution
+from kacflow.models.feature_solution import FeatureSolution
 from kacflow.runs import folder
 
 
@@ -24,4 +26,6 @@ def load(run: str | Path) -> Model | OneSolution:
 
 def as_model(run: folder.Run) -> Model | OneSolution:
     """Wrap a run's contents in the class through which users hold it."""
+    if isinstance(run.components.get("solution"), FeatureSolution):
+        return PathModel(run) if run.problem.random else PathSolution(run)
     return OneSolution(run) if "solution" in run.components else Model(run)

@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kacflow.api.arguments import ArraySource, Times, as_times, check_output_size, paths_in
+from kacflow.api.arguments import (
+    ArraySource,
+    Times,
+    as_times,
+    check_output_size,
+    paths_in,
+    split_components,
+)
 from kacflow.api.solution import DataVars
 from kacflow.api.trained import TrainedModel
 from kacflow.defaults.estimators import OUTPUT_NODES
@@ -60,12 +67,16 @@ class OneSolution(TrainedModel):
         Raises:
             InputError: If a coordinate is missing or unknown.
         """
-        coordinates = split_components(coordinates, self.problem)
+        coordinates = split_components(coordinates, self.problem.domain)
         if set(coordinates) != set(names := self.problem.domain.coordinates):
             raise InputError(
                 f"The solution is a function of {', '.join(names)}. Give each, by name."
             )
-        points = {name: jnp.asarray(coordinates[name], float) for name in names}
+        return self._traced(
+            {name: jnp.asarray(coordinates[name], float) for name in names}, outputs
+        )
+
+    def _traced(self, points: dict[str, Array], outputs: bool) -> dict[str, Array]:
         values = self._network(points, jnp)
         fields = {field: values[..., index] for index, field in enumerate(self.problem.fields)}
         return fields | (self._compiled_outputs(points) if outputs and self.problem.outputs else {})
@@ -92,7 +103,7 @@ class OneSolution(TrainedModel):
         problem, domain = self.problem, self.problem.domain
         table, verbatim = self._read_coordinates(points, times, hints or Hints())
         dimensions, shape = tuple(table.sizes), tuple(table.sizes.values())
-        check_output_size(*shape, len(table) + len(problem.result_names))
+        check_output_size(*shape, len(table) + len(self._result_names))
         flat = {name: table.broadcast(name).ravel() for name in domain.coordinates}
         read_points(flat, domain, scattered=True)
         check_times(flat.get("t"), domain)
@@ -103,6 +114,10 @@ class OneSolution(TrainedModel):
         result = LabelledArrays(data_vars, partial(delaunay_triangles, plotted))
         result.verbatim = verbatim
         return result.add_sources([*problem.files, *paths_in(points)])
+
+    @property
+    def _result_names(self) -> tuple[str, ...]:
+        return self.problem.result_names
 
     @property
     def _network(self) -> TimeWindowedSolution:
@@ -130,8 +145,8 @@ class OneSolution(TrainedModel):
         columns = open_columns(points, problem, hints, needed, "points")
         is_table = columns.line_numbers is not None
         if not is_table:
-            columns = replace(columns, arrays=split_components(columns.arrays, problem))
-        reserved = (*domain.coordinates, *problem.result_names)
+            columns = replace(columns, arrays=split_components(columns.arrays, domain))
+        reserved = (*domain.coordinates, *self._result_names)
         if times is not None and any(match_name(t, columns.names, reserved) for t in ("t", "time")):
             raise InputError(f"{columns.source} has its own times. Leave out --times.")
         data_vars, verbatim = _coordinates_in(columns, needed, problem), VerbatimColumns()
@@ -160,18 +175,6 @@ def _in_chunks(function: Callable[[PointSet], np.ndarray], points: PointSet) -> 
     starts = range(0, count_points(points), _CHUNK_POINTS)
     chunks = (select_points(points, slice(first, first + _CHUNK_POINTS)) for first in starts)
     return np.concatenate([function(chunk) for chunk in chunks])
-
-
-def split_components(arrays: Mapping[str, Any], problem: Problem) -> Mapping[str, Any]:
-    """Return the arrays, with a hypercube's `x` (..., dimensions) split into its components."""
-    axes = problem.domain.axes
-    if not problem.domain.is_hypercube or "x" not in arrays:
-        return arrays
-    vectors = arrays["x"] if isinstance(arrays["x"], Array) else np.asarray(arrays["x"])
-    if vectors.shape[-1:] != (len(axes),):
-        raise InputError(f"'x' has shape {vectors.shape}, and needs (points, {len(axes)}).")
-    others = {name: values for name, values in arrays.items() if name != "x"}
-    return others | {axis: vectors[..., index] for index, axis in enumerate(axes)}
 
 
 def _passthrough_columns(

@@ -16,10 +16,12 @@ from kacflow.files.labelled import LabelledArrays
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import knot_times
 from kacflow.inputs.length_scales import family_shape
+from kacflow.problem.forms.parabolic import parabolic_form
 from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.points import Points, delaunay_triangles
+from kacflow.spaces.queries import sample_parameters
 
 _CHUNK_VALUES = 2**23
 
@@ -56,8 +58,15 @@ def sample_batches(problem: Problem, count: int, seed: int) -> Iterator[Labelled
             f"The number of samples must be from 1 to the limit of {limits.INPUTS}, and the seed "
             "at least 0."
         )
-    points, shape = default_points(problem)
     rng = np.random.default_rng(seed)
+    if problem.domain.is_hypercube:
+        parabolic_form(problem)
+        rows = sample_parameters(problem, 2 * count, rng)[::2]
+        columns = zip(problem.random, rows.T, strict=True)
+        numbers: DataVars = {name: ((SAMPLE_DIM,), column) for name, column in columns}
+        yield LabelledArrays(numbers).add_sources(problem.files)
+        return
+    points, shape = default_points(problem)
     size = max(1, _CHUNK_VALUES // math.prod(shape))
     times: DataVars = {"t": (("t",), knot_times(problem))} if problem.time_inputs else {}
     for first in range(0, count, size):

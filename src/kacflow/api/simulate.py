@@ -13,6 +13,8 @@ from kacflow.api.arguments import (
     as_problem,
     as_times,
     check_output_size,
+    diagonal_points,
+    parameter_rows,
     paths_in,
 )
 from kacflow.api.sample import default_points
@@ -21,9 +23,11 @@ from kacflow.api.tally import Tally
 from kacflow.defaults import prediction as defaults
 from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.errors import InputError, suggest, warn_failure
+from kacflow.estimators.paths.monte_carlo import PathSolver
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader
 from kacflow.inputs.user_arrays import ResampledInputs, resample_inputs
+from kacflow.methods.paths.method import check_paths
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance, read_tolerance
 from kacflow.solvers import SCHEMES, default_scheme
@@ -31,6 +35,7 @@ from kacflow.solvers.solve import resampling_error, solve
 from kacflow.solvers.well_posed import check_fully_specified
 from kacflow.spaces.boundary import DirichletNodes
 from kacflow.spaces.points import Points
+from kacflow.spaces.queries import elapsed_of
 from kacflow.stochastic import monte_carlo
 
 # For each solver, a function that raises `InputError` if it does not apply to a problem.
@@ -77,7 +82,6 @@ def simulate(
     """
     hints = hints or Hints()
     problem = as_problem(problem, hints.encoding)
-    check_fully_specified(problem)
     solver = _resolve_solver(problem, solver)
     if inputs is None and problem.random:
         raise InputError(
@@ -88,24 +92,32 @@ def simulate(
         raise InputError("The seed must be at least 0.")
     target = _resolve_tolerance(problem, solver, tolerance)
     samples = SampleReader.from_source(problem, inputs or {}, hints)
-    resampled = resample_inputs(problem, samples.read())
-    times = as_times(times, problem)
+    arrays, times = samples.read(), as_times(times, problem)
+    resampled = resample_inputs(problem, arrays)
     points = as_points(at, problem.domain, hints, samples) or resampled.points
+    if problem.domain.is_hypercube:
+        points = points or diagonal_points(problem.domain)
     points = points or default_points(problem)[0]
     check_output_size(resampled.inputs.count, len(times), len(problem.result_names), *points.shape)
-    if solver == monte_carlo.NAME:
-        steps = (
-            defaults.DEFAULT_PARTICLE_STEPS if tolerance is None else defaults.MAX_PARTICLE_STEPS
-        )
+    steps = defaults.DEFAULT_PARTICLE_STEPS if tolerance is None else defaults.MAX_PARTICLE_STEPS
+    if problem.domain.is_hypercube:
+        solution = _simulate_paths(problem, arrays, times, points, target, steps, seed)
+    elif solver == monte_carlo.NAME:
         solution = _simulate_particles(resampled, times, points, target, steps, seed)
     else:
         solution = _simulate_scheme(solver, resampled, times, points, target)
-        if "failure" in solution.notes:
-            warn_failure(solution.notes["failure"])
+    if "failure" in solution.notes:
+        warn_failure(solution.notes["failure"])
     return solution.with_labels(samples.labels()).add_sources(paths_in(inputs, at))
 
 
 def _resolve_solver(problem: Problem, requested: str | None) -> str:
+    if problem.domain.is_hypercube:
+        if requested not in (None, monte_carlo.NAME):
+            raise InputError("No grid can hold a domain with dimensions. Use --solver particles.")
+        check_paths(problem)
+        return monte_carlo.NAME
+    check_fully_specified(problem)
     default = default_scheme(problem)
     name = requested or default.name
     if name not in SOLVER_CHECKS:
@@ -184,6 +196,30 @@ def _simulate_particles(
     }
     batch = SolutionBatch(problem, points, times, values, errors, np.ones(inputs.count, bool))
     noise = batch.data_vars("_standard_error", estimate.standard_errors.reshape(layout))
+    return Solution.from_batch(batch, _batch_notes(batch) | notes, noise)
+
+
+def _simulate_paths(
+    problem: Problem,
+    arrays: dict[str, np.ndarray],
+    times: np.ndarray,
+    points: Points,
+    target: Tolerance,
+    max_steps: float,
+    seed: int,
+) -> Solution:
+    """Solve by the Feynman-Kac formula in many dimensions."""
+    solver = PathSolver(problem, elapsed_of(times, problem), points.to_array(), target, max_steps)
+    solved = solver.solve(parameter_rows(problem, arrays), seed)
+    notes = {
+        "solver": monte_carlo.NAME,
+        "walkers": solved.paths,
+        "steps": solved.steps,
+        "tolerance_met": solved.converged,
+    }
+    trusted = np.ones(len(solved.values), bool)
+    batch = SolutionBatch(problem, points, times, solved.values, solved.errors, trusted)
+    noise = batch.data_vars("_standard_error", solved.standard_errors)
     return Solution.from_batch(batch, _batch_notes(batch) | notes, noise)
 
 

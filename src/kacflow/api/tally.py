@@ -8,6 +8,7 @@ import numpy as np
 from kacflow.api.solution import DataVars, SolutionBatch
 from kacflow.numerics.statistics import QUANTILES, StreamingStatistics
 from kacflow.solvers import default_scheme
+from kacflow.stochastic import monte_carlo
 
 
 class Tally:
@@ -45,7 +46,11 @@ class Tally:
         violations = {name: n for name, n in self.counts.items() if n and name != "unmet"}
         notes = self.notes() | {"unlike_the_family": violations}
         if fallback and violations:
-            solver = default_scheme(self.problem).name
+            solver = (
+                monte_carlo.NAME
+                if self.problem.domain.is_hypercube
+                else default_scheme(self.problem).name
+            )
             notes["fallback"] = {"solver": solver, "tolerance_met": not self.counts["unmet"]}
         return notes
 

@@ -20,6 +20,7 @@ from kacflow.data.pilot import Deadlines
 from kacflow.defaults import pilot as defaults
 from kacflow.errors import InputError, warn_failure
 from kacflow.estimators.registry import ESTIMATORS
+from kacflow.methods import default_method
 from kacflow.problem.problem import Problem
 from kacflow.runs import checkpoint, folder
 from kacflow.runs.checkpoint import Checkpoint
@@ -145,7 +146,10 @@ def _inherited_settings(problem: Problem, resumed: Checkpoint) -> dict[str, Any]
     """Return the settings that the run had, and that were not given again."""
     given = set(problem.document.get("training", {}))
     given |= {"seconds", "steps"} if given & {"seconds", "steps"} else set()
-    return {key: value for key, value in resumed.settings.items() if key not in given}
+    settings = dict(resumed.settings)
+    if resumed.method != default_method(problem).name:
+        settings.setdefault("method", resumed.method)
+    return {key: value for key, value in settings.items() if key not in given}
 
 
 def _with_options(problem: Problem, options: dict[str, Any]) -> Problem:

@@ -40,6 +40,8 @@ def format_check(summary: Summary) -> str:
     )
     if summary["periodic"]:
         rows["Domain"] += f"; periodic in {', '.join(summary['periodic'])}"
+    if summary.get("unbounded"):
+        rows["Domain"] += "; the equation holds in all of space"
     for name, conditions in summary["boundary"].items():
         rows[f"Boundary {name}"] = ", ".join(conditions) or "no condition"
     rows["Inputs"] = _format_functions(summary["inputs"])
@@ -47,6 +49,8 @@ def format_check(summary: Summary) -> str:
     for name, series in summary["observations"].items():
         rows[f"Column {name}"] = f"{counted(series['count'], 'reading')} of {series['of']}"
     rows["Linear"] = "yes" if summary["linear"] else "no"
+    if "paths" in summary:
+        rows["Paths"] = summary["paths"]
     for label, key in (("Method", "methods"), ("Solver", "solvers")):
         for name, rejection in summary[key].items():
             rows[f"{label} {name}"] = f"does not apply. {rejection}" if rejection else "applies"

@@ -3,12 +3,12 @@
 from typing import Any
 
 from kacflow.estimators.estimator import ErrorEstimator
-from kacflow.estimators.hypercube import MonteCarloEstimator
 from kacflow.estimators.operators.estimator import ConformalEstimator
+from kacflow.estimators.paths.estimator import PathEstimator
 from kacflow.estimators.solutions.estimator import APosterioriEstimator
 
 ESTIMATORS: dict[str, type[ErrorEstimator[Any]]] = {
     "conformal": ConformalEstimator,
     "a-posteriori": APosterioriEstimator,
-    "monte-carlo": MonteCarloEstimator,
+    "paths": PathEstimator,
 }

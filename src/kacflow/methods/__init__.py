@@ -13,8 +13,10 @@ from kacflow.methods.method import Method
 from kacflow.methods.operators.feynman_kac import FEYNMAN_KAC
 from kacflow.methods.operators.mcnp import MCNP
 from kacflow.methods.operators.supervised import SUPERVISED
+from kacflow.methods.paths.method import PATHS
 from kacflow.methods.solutions.pinn import PINN
 from kacflow.methods.solutions.sampled_dimensions import SAMPLED_DIMENSIONS
+from kacflow.problem.forms.parabolic import reject_hypercube
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import COMMON_SETTINGS
 
@@ -33,6 +35,7 @@ METHODS: dict[str, Method] = {
         GALERKIN,
         ADVERSARIAL,
         XPINN,
+        PATHS,
         SAMPLED_DIMENSIONS,
     )
 }
@@ -41,7 +44,7 @@ METHODS: dict[str, Method] = {
 def default_method(problem: Problem) -> Method:
     """Return the method for a problem that names none."""
     if problem.domain.is_hypercube:
-        return SAMPLED_DIMENSIONS
+        return PATHS
     if not problem.random:
         return PINN
     if problem.domain.steady or problem.time_inputs or problem.settings.solutions:
@@ -57,7 +60,7 @@ def select_method(problem: Problem) -> Method:
             gives, or it does not apply to the problem.
     """
     name, network = problem.settings.method, problem.settings.network
-    if not name or (name == PINN.name and problem.domain.is_hypercube):
+    if not name or (name in (PINN.name, FEYNMAN_KAC.name) and problem.domain.is_hypercube):
         name = default_method(problem).name
     if name not in METHODS:
         raise InputError(f"There is no method '{name}'. {suggest(name, METHODS)}")
@@ -72,5 +75,12 @@ def select_method(problem: Problem) -> Method:
         raise InputError(
             f"training.{min(unused)} would do nothing: the method {name} has no such setting."
         )
-    method.check(problem)
+    check_method(method, problem)
     return method
+
+
+def check_method(method: Method, problem: Problem) -> None:
+    """Raise `InputError` with the reason if a method does not apply to a problem."""
+    if method.estimator != PATHS.estimator:
+        reject_hypercube(problem)
+    method.check(problem)

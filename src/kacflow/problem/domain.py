@@ -20,7 +20,8 @@ from kacflow.problem.shapes import read_mesh_region, read_shape
 
 AXES = ("x", "y", "z")
 SYMMETRIES = {"cylindrical": 1, "spherical": 2}  # the power of the radius in a volume
-_KEYS = (*AXES, "t", "periodic", "outline", "holes", "parts", "mesh", "symmetry", "dimensions")
+_HYPERCUBE_KEYS = ("dimensions", "x", "t", "unbounded")
+_KEYS = (*_HYPERCUBE_KEYS, "y", "z", "periodic", "outline", "holes", "parts", "mesh", "symmetry")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Domain:
         parts: The user's own pieces of the boundary, each as a condition on position.
         radial_power: The power of the radius x in the volume element: 1 for cylindrical symmetry,
             2 for spherical, and otherwise 0.
+        unbounded: Whether the equation holds in all of space. The intervals then only say where
+            answers are wanted.
     """
 
     intervals: dict[str, Interval]
@@ -58,6 +61,7 @@ class Domain:
     region: PlaneRegion | None = None
     parts: dict[str, Expr] = field(default_factory=dict)
     radial_power: int = 0
+    unbounded: bool = False
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -120,8 +124,8 @@ class Domain:
 
     @property
     def has_boundary(self) -> bool:
-        """Whether there is a region, or an axis that is not periodic."""
-        return self.region is not None or self.periodic != self.axes
+        """Whether there is a region, or an axis that is bounded and not periodic."""
+        return self.region is not None or (self.periodic != self.axes and not self.unbounded)
 
     @property
     def boundary_names(self) -> tuple[str, ...]:
@@ -144,12 +148,14 @@ def read_axes(table: Table) -> tuple[str, ...]:
     """Return the axes of space. They are needed before the ranges, which may use parameters."""
     table.check_keys(_KEYS)
     if "dimensions" in table:
-        for key in sorted(set(table.entries) - {"dimensions", "x"}):
+        for key in sorted(set(table.entries) - set(_HYPERCUBE_KEYS)):
             raise table.error(
-                key, "cannot be used with dimensions, which is for a steady problem on a hypercube."
+                key, "cannot be used with dimensions, which is for a hypercube or all of space."
             )
-        count = replace(table, scope=Scope((), {})).count("dimensions", 2, limits.DIMENSIONS)
+        count = replace(table, scope=Scope((), {})).count("dimensions", 1, limits.DIMENSIONS)
         return tuple(f"x[{index}]" for index in range(count))
+    if "unbounded" in table:
+        raise table.error("unbounded", "needs domain.dimensions, which may be 1.")
     axes = tuple(axis for axis in AXES if axis in table)
     for key in ("outline", "mesh"):
         if key in table and "z" in axes:
@@ -169,10 +175,10 @@ def read_domain(table: Table, data: DataFiles) -> Domain:
     """Read the `[domain]` table, with any shape or mesh file that it names."""
     axes = read_axes(table)
     steady = "t" not in table
+    time = Interval(0.0, 1.0) if steady else _read_interval(table, "t")
     if "dimensions" in table:
-        return Domain(
-            dict.fromkeys(axes, _read_interval(table, "x")), Interval(0.0, 1.0), (), steady
-        )
+        space = dict.fromkeys(axes, _read_interval(table, "x"))
+        return Domain(space, time, (), steady, unbounded=_is_unbounded(table))
     named = table.texts("periodic") if "periodic" in table else ()
     for axis in named:
         if axis not in axes:
@@ -191,7 +197,7 @@ def read_domain(table: Table, data: DataFiles) -> Domain:
         region = None
     domain = Domain(
         space,
-        Interval(0.0, 1.0) if steady else _read_interval(table, "t"),
+        time,
         tuple(axis for axis in axes if axis in named),
         steady,
         region,
@@ -200,6 +206,15 @@ def read_domain(table: Table, data: DataFiles) -> Domain:
     _check_symmetry(domain, table)
     domain.parts.update(_read_parts(table.table("parts"), domain))
     return domain
+
+
+def _is_unbounded(table: Table) -> bool:
+    named = table.texts("unbounded") if "unbounded" in table else ()
+    if set(named) - {"x"}:
+        raise table.error("unbounded", 'can only be ["x"], which stands for all its components.')
+    if named and "t" not in table:
+        raise table.error("unbounded", "needs a span of time, and domain.t is missing.")
+    return bool(named)
 
 
 def _read_region(table: Table, data: DataFiles) -> PlaneRegion:

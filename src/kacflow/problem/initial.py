@@ -1,4 +1,4 @@
-"""The `[initial]` table."""
+"""The `[initial]` table, or `[final]` in its place."""
 
 from sympy import Expr
 
@@ -23,7 +23,7 @@ def read_initial(
     fields = declared.fields
     values = {}
     if domain.steady and table.entries:
-        raise InputError("initial needs a span of time, and domain.t is missing.")
+        raise InputError(f"{table.location} needs a span of time, and domain.t is missing.")
     table.check_keys([*fields, *(f"{field}_t" for field in fields)])
     for field in fields:
         if (needed := time_order(field, equations)) > 2:

@@ -28,6 +28,7 @@ from kacflow.problem.language.symbolic import (
     symbol,
 )
 from kacflow.problem.language.syntax import Source
+from kacflow.problem.language.vector_expressions import VectorScope
 from kacflow.problem.observations import ObservationSeries, read_observations
 from kacflow.problem.outputs import check_boundary_names, read_outputs
 from kacflow.problem.parameters import Declarations, check_name, read_parameters, referenced_names
@@ -41,6 +42,7 @@ _KEYS = (
     "parameters",
     "boundary",
     "initial",
+    "final",
     "observations",
     "outputs",
     "training",
@@ -68,7 +70,7 @@ class Problem:
     Args:
         folder: The folder from which the problem's relative paths start.
         **keys: `fields`, `equations` and `domain`, and any of `parameters`, `boundary`, `initial`,
-            `observations`, `outputs`, `training`, `encoding` and `time_origin`.
+            `final`, `observations`, `outputs`, `training`, `encoding` and `time_origin`.
 
     Attributes:
         folder: The folder from which the problem's relative paths start.
@@ -80,6 +82,7 @@ class Problem:
         initial_conditions: The stated initial values as SymPy expressions, by field and order of
             time derivative: `("u", 1)` is the initial `u_t`.
         initial: Each field's initial value, which is zero where none is stated.
+        is_backward: Whether those are the values under `[final]`, from which time runs back.
         outputs: The expression of each derived quantity.
         random: The random inputs, by name. They are what a surrogate is a function of.
         unknowns: The numbers and functions to fit to the observations, by name.
@@ -107,14 +110,16 @@ class Problem:
         self.domain: Final = read_domain(root.table("domain"), self.data)
         self.equations: Final = _read_equations(root, fields)
         self.boundary: Final = _read_boundary(root.table("boundary"), self.domain)
+        self.is_backward: Final = _is_backward(root, self.domain)
+        initial = root.table("final" if self.is_backward else "initial")
         self.initial_conditions: Final = read_initial(
-            root.table("initial"), self.equations, self.domain, declared
+            initial, self.equations, self.domain, declared
         )
         self.initial: Final = {
             field: self.initial_conditions.get((field, 0), ZERO) for field in fields
         }
         self.outputs: Final = read_outputs(root.table("outputs"), fields, self.domain)
-        written = [*root.table("initial").entries, *parameters.entries]
+        written = [*initial.entries, *parameters.entries]
         self.random: Final = {
             name: declared.random[name] for name in written if name in declared.random
         }
@@ -220,6 +225,11 @@ class Problem:
     def _equation_inputs(self) -> tuple[str, ...]:
         used = set().union(*map(names_in, self.terms)) - set(self.fields)
         return tuple(name for name in self.random if name in used)
+
+    @property
+    def start_time(self) -> float:
+        """The time of the initial values, or of the final ones."""
+        return self.domain.time.high if self.is_backward else self.domain.time.low
 
     @property
     def result_names(self) -> tuple[str, ...]:
@@ -342,13 +352,25 @@ def _read_fields(root: Table) -> tuple[Scope, tuple[str, ...]]:
     axes = read_axes(domain)
     coordinates = (*axes, "t") if "t" in domain else axes
     names: dict[str, Value] = {name: symbol(name) for name in coordinates}
-    names |= {"x": tuple(map(symbol, axes))} if "dimensions" in domain else {}
+    if "dimensions" in domain and len(fields) > 1:
+        raise root.error("fields", "must name one field, since the domain has dimensions.")
+    names |= {"x": ZERO} if "dimensions" in domain else {}
     for name in fields:
         check_name(name, "fields", fields, Scope(axes, names))
         if name in ("trusted", "t") or name in [f"{other}_error" for other in fields]:
             raise InputError(f"fields: '{name}' is a name that kacflow's output needs.")
         names[name] = function(name, coordinates)
+    if "dimensions" in domain:
+        return VectorScope.of(axes, fields, "t" not in domain), fields
     return Scope(axes, names, read_radial_power(domain), fields=fields), fields
+
+
+def _is_backward(root: Table, domain: Domain) -> bool:
+    if "final" in root and "initial" in root:
+        raise InputError("Give either [initial] or [final], and not both.")
+    if "final" in root and not domain.is_hypercube:
+        raise InputError("[final] needs domain.dimensions, which may be 1.")
+    return "final" in root
 
 
 def _read_equations(root: Table, fields: tuple[str, ...]) -> tuple[Equation, ...]:
@@ -363,7 +385,8 @@ def _read_equations(root: Table, fields: tuple[str, ...]) -> tuple[Equation, ...
 
 def _read_boundary(table: Table, domain: Domain) -> dict[str, tuple[Equation, ...]]:
     if table.entries and not domain.has_boundary:
-        raise InputError("boundary cannot be used: every axis is periodic, so there is none.")
+        kind = "unbounded" if domain.unbounded else "periodic"
+        raise InputError(f"boundary cannot be used: every axis is {kind}, so there is none.")
     scope = replace(table.scope, on_boundary=True)
     known = (*domain.boundary_names, "rest")
     result = {}

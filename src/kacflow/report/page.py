@@ -9,6 +9,7 @@ import jinja2
 import numpy as np
 from matplotlib import colormaps
 
+from kacflow.problem.language.expressions import Equation
 from kacflow.problem.problem import Problem
 from kacflow.report import words
 from kacflow.report.panels import Animation, finite_range
@@ -35,12 +36,17 @@ def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigur
         name: colormaps[name](np.arange(256), bytes=True)[:, :3].tolist()
         for name in ("viridis", "RdBu_r")
     }
+
+    def show(equation: Equation) -> tuple[Any, str]:
+        # Vectors of any length have no typeset form that is clearer than their text.
+        return (None, equation.source.text) if problem.domain.is_hypercube else typeset(equation)
+
     text = environment.from_string(template).render(
         fields=problem.fields,
-        equations=[typeset(equation) for equation in problem.equations],
+        equations=[show(equation) for equation in problem.equations],
         is_surrogate=bool(problem.random),
         boundaries={
-            name: list(map(typeset, conditions)) for name, conditions in problem.boundary.items()
+            name: list(map(show, conditions)) for name, conditions in problem.boundary.items()
         },
         entries=_problem_entries(problem),
         errors=[_error_sentence(problem, result, name) for name in result["error"]],
@@ -60,7 +66,7 @@ def _problem_entries(problem: Problem) -> dict[str, str]:
             return "{" + ", ".join(f"{key} = {as_text(item)}" for key, item in value.items()) + "}"
         return str(value)[:_MAX_ENTRY_LENGTH]
 
-    tables = ("domain", "parameters", "initial", "observations", "outputs")
+    tables = ("domain", "parameters", "initial", "final", "observations", "outputs")
     return {
         f"{table}.{key}": as_text(value)
         for table in tables

@@ -40,27 +40,6 @@ def solution_figures(estimate: APosterioriEstimate, result: dict[str, Any]) -> R
     return ReportFigures(_render_png(estimate, animation, result), [animation])
 
 
-def scatter_figures(name: str, values: np.ndarray, errors: np.ndarray, check: str) -> ReportFigures:
-    """Return scatter plots in place of images, for a domain with too many dimensions to draw.
-
-    Args:
-        name: The field's name.
-        values: The network's values at some points, (points,).
-        errors: The reference minus those values, (points,).
-        check: What gave the reference, for the title.
-    """
-    figure, panels = new_figure(1, f"The solution, checked by {check}")
-    prediction, difference, histogram, spare = panels[0]
-    prediction.plot(values + errors, values, ".", markersize=3)
-    prediction.set(title=f"{name}: prediction", xlabel="reference")
-    difference.plot(values + errors, -errors, ".", markersize=3)
-    difference.set(title=f"{name}: difference", xlabel="reference")
-    histogram.hist(np.nan_to_num(-errors, posinf=0, neginf=0), 30)
-    histogram.set(title=f"{name}: histogram of the difference")
-    spare.set_visible(False)
-    return ReportFigures(as_png(figure), [])
-
-
 def _render_png(
     estimate: APosterioriEstimate, animation: Animation, result: dict[str, Any]
 ) -> bytes:

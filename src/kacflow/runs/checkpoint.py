@@ -26,6 +26,7 @@ from kacflow.training.loop import TrainingState
 CHECKPOINT_VERSION = 2  # its own, since a finished run opens without its checkpoint
 BUDGET_KEYS = ("seconds", "steps", "tolerance")
 _TREE = "tree"
+_METHOD = "training.method"
 _TRAINING_DATA = "content of training.inputs or training.solutions"
 
 
@@ -41,11 +42,18 @@ class Checkpoint:
     state: TrainingState
     store_id: str | None = None  # of the run's stored solves; format 1 has none
 
+    @property
+    def method(self) -> str:
+        """The name of the method that it was trained by."""
+        return str(json.loads(self.fingerprint[_METHOD]))
+
     def differences(self, problem: Problem) -> list[str]:
         """Return the keys in which a problem differs from the one that was being trained."""
         new, saved = fingerprint(problem), self.fingerprint
         if _TRAINING_DATA not in saved:  # format 1 kept only those files' names
             new.pop(_TRAINING_DATA, None)
+        if not problem.settings.method:  # a run keeps its method, though the default may change
+            new[_METHOD] = saved[_METHOD]
         return sorted(key for key in new | saved if new.get(key) != saved.get(key))
 
 
@@ -58,7 +66,7 @@ def fingerprint(problem: Problem) -> dict[str, str]:
     settings = problem.settings
     digests: dict[str, Any] = {
         "training.seed": settings.seed,
-        "training.method": settings.method or default_method(problem).name,
+        _METHOD: settings.method or default_method(problem).name,
     }
     for place, used in problem.data.embedded.items():
         content = used if isinstance(used, bytes) else b"".join(v.tobytes() for v in used.values())

@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 import sympy
 
+from kacflow.problem.language import vectors
 from kacflow.problem.language.symbolic import Exp, Larger, Step, Where, symbol
 from kacflow.runs.components import Component
 from kacflow.spaces.evaluate import NUMPY_FUNCTIONS
@@ -15,6 +16,13 @@ from kacflow.spaces.evaluate import NUMPY_FUNCTIONS
 # The names are part of the run format.
 _OPERATIONS = {"Exp": Exp, "Larger": Larger, "Step": Step, "Where": Where} | {
     name: getattr(sympy, name) for name in ("Add", "Mul", "Pow", "erf", *NUMPY_FUNCTIONS)
+}
+_OPERATIONS |= {
+    "ComponentSum": vectors.ComponentSum,
+    "ComponentProduct": vectors.ComponentProduct,
+    "ComponentMax": vectors.ComponentMax,
+    "SmoothMax": vectors.SmoothMax,
+    "SmoothRamp": vectors.SmoothRamp,
 }
 _OPERATION_NAMES = {kind: name for name, kind in _OPERATIONS.items()}
 

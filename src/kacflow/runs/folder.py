@@ -51,7 +51,8 @@ _SOLVED = re.compile(rf"solved-[a-z]+-(?P<store_id>{STORE_ID})\.safetensors")
 class Run:
     """A trained surrogate, with its problem and its result.
 
-    `components` holds an `operator`, its `error_model` and its `layout`; or one `solution`.
+    `components` holds an `operator`, its `error_model` and its `layout`; or one `solution`,
+    which in many dimensions has an `error_model` too.
     """
 
     problem: Problem

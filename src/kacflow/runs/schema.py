@@ -6,6 +6,7 @@ attribute, and for a state that changes its shape.
 
 import optax
 
+from kacflow.estimators.paths.error_model import PathErrorModel
 from kacflow.methods.collocation.evidence import Hyperparameters, SolutionFit
 from kacflow.methods.collocation.resampling import CollocationPoints
 from kacflow.methods.collocation.trainer import CollocationState
@@ -13,6 +14,7 @@ from kacflow.methods.context import SavedPlan
 from kacflow.methods.literature.galerkin import GalerkinExpansion
 from kacflow.methods.literature.two_step import TwoStepState
 from kacflow.methods.literature.weak.trainer import WeakFormState
+from kacflow.models.feature_solution import FeatureSolution
 from kacflow.numerics.strata import Strata
 from kacflow.runs.components import Component
 from kacflow.runs.operator_components import OPERATOR_COMPONENTS
@@ -23,7 +25,27 @@ from kacflow.training.soap import SoapMoments, SoapState
 from kacflow.training.trainer import GradientTrainerState
 
 # What prediction needs.
-MODEL_COMPONENTS = (*OPERATOR_COMPONENTS, *SOLUTION_COMPONENTS)
+MODEL_COMPONENTS = (
+    *OPERATOR_COMPONENTS,
+    *SOLUTION_COMPONENTS,
+    Component(
+        "feature-solution",
+        1,
+        FeatureSolution,
+        (
+            "parameters",
+            "base",
+            "basis",
+            "inputs",
+            "centres",
+            "scales",
+            "whitening",
+            "gains",
+            "matrices",
+        ),
+    ),
+    Component("path-error-model", 1, PathErrorModel, ("bounds",)),
+)
 
 # A checkpoint holds a model, and the state of its trainer and optimiser.
 CHECKPOINT_COMPONENTS = (

@@ -10,7 +10,7 @@ from kacflow.inputs.batch import Inputs
 from kacflow.outputs.compute import check_output_expressions
 from kacflow.problem.families import Normal, Uniform
 from kacflow.problem.forms.flux import flux_forms
-from kacflow.problem.forms.poisson import reject_hypercube
+from kacflow.problem.forms.parabolic import reject_hypercube
 from kacflow.problem.forms.strong import lacks_initial_condition
 from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 from sympy import Expr
 
 from kacflow.geometry.construction import box_region
-from kacflow.problem.forms.poisson import reject_hypercube
+from kacflow.problem.forms.parabolic import reject_hypercube
 from kacflow.problem.forms.properties import needs_flux_form, static_level_sets
 from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem

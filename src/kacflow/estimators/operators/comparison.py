@@ -200,12 +200,17 @@ class SolverBenchmark:
 
         def quickest(count: int) -> float:
             inputs = self.samples[np.arange(count) % self.samples.count]
-            seconds = list[float]()
-            while len(seconds) < 2 or sum(seconds[1:]) < defaults.BENCHMARK_TIMING_SECONDS:
-                start = time.perf_counter()
-                answer(inputs)
-                seconds.append(time.perf_counter() - start)
-            return 1e3 * min(seconds) / count
+            return quickest_ms(lambda: answer(inputs)) / count
 
         single = quickest(1)
         return {"single_ms": single, "batch_ms": min(single, quickest(self.batch_size))}
+
+
+def quickest_ms(call: Callable[[], object]) -> float:
+    """Return the milliseconds of the quickest of several calls. The first may compile."""
+    seconds = list[float]()
+    while len(seconds) < 2 or sum(seconds[1:]) < defaults.BENCHMARK_TIMING_SECONDS:
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    return 1e3 * min(seconds)

@@ -8,7 +8,7 @@ from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.length_scales import check_jumps_resolvable
 from kacflow.outputs.quadrature import with_normals_if_needed
-from kacflow.problem.forms.poisson import reject_hypercube
+from kacflow.problem.forms.parabolic import reject_hypercube
 from kacflow.problem.forms.strong import (
     check_local_outputs,
     check_pointwise,

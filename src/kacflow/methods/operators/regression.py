@@ -31,7 +31,7 @@ from kacflow.methods.operators.method import OperatorPlan, OperatorTask
 from kacflow.methods.operators.rollout import RolloutSchedule, choose_schedule
 from kacflow.methods.operators.targets import DatasetDesign, choose_solver, make_dataset
 from kacflow.methods.operators.training_set import TrainingSet
-from kacflow.problem.forms.poisson import reject_hypercube
+from kacflow.problem.forms.parabolic import reject_hypercube
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.problem import Problem
 from kacflow.solvers.scheme import Scheme

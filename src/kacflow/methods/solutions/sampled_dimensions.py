@@ -12,28 +12,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from sympy import Derivative
 
 from kacflow.defaults import collocation as defaults
 from kacflow.devices import device_batch_size, shard_batch
 from kacflow.errors import InputError
-from kacflow.methods.collocation.compiler import (
-    CompiledResidual,
-    ResidualEvaluator,
-    compile_residual,
-    zero_nonfinite,
-)
 from kacflow.methods.context import TrainingContext
 from kacflow.methods.method import Method, Plan
+from kacflow.methods.paths.method import UntrainedSolution
+from kacflow.models.feature_solution import Derivatives, value_and_gradient
 from kacflow.models.solution import TimeWindowedSolution, TrialFunction
 from kacflow.models.unknowns import UnknownsLayout
 from kacflow.networks.initialisers import FeatureStatistics, frequency_init
-from kacflow.networks.jets import MultiIndex, MultiIndexSet
+from kacflow.networks.jets import MultiIndexSet
 from kacflow.networks.mlp import Mlp
-from kacflow.problem.forms.poisson import poisson_form
-from kacflow.problem.language.symbolic import ONE, symbol
+from kacflow.problem.language.symbolic import ONE, ZERO, symbol
 from kacflow.problem.problem import Problem
-from kacflow.spaces.evaluate import Evaluator
+from kacflow.spaces.queries import Queries
+from kacflow.stochastic.analysis import check_growth, family_diffusion
+from kacflow.stochastic.diffusion import Diffusion
 from kacflow.training.trainer import GradientTrainer
 
 _VALUE_ONLY = MultiIndexSet.closure([(0,)])
@@ -76,13 +72,9 @@ class HypercubeProblem:
         # A particle leaves after a time of about 1/d², and gathers the source until then.
         amplitude = prescribed.std() + np.sqrt(np.mean(source**2)) / dimensions**2
         cube = cls(problem, network, float(prescribed.mean()), float(amplitude) or 1.0)
-        lowest_eigenvalue = dimensions * np.pi**2 / 4
-        max_growth = defaults.HYPERCUBE_MAX_GROWTH * lowest_eigenvalue
-        if any(cube.source_derivative(points, v).max() > max_growth for v in (-1, 0, 1)):
-            raise InputError(
-                "With domain.dimensions, the field may drive its own source only weakly, or its "
-                "error could not be checked."
-            )
+        for value in (-1, 0, 1):
+            field = np.full(len(points), cube.shift + cube.amplitude * value)
+            check_growth(cube.diffusion, cube.queries(points), field)
         return cube
 
     @property
@@ -90,65 +82,45 @@ class HypercubeProblem:
         """The number of axes, d."""
         return self.network.sizes[0]
 
-    def coordinates(self, points: Any) -> dict[str, Any]:
-        """Return the points' physical coordinates, by name."""
-        spans = self.problem.domain.intervals.items()
-        return {
-            axis: span.low + span.length * (points[:, i] + 1) / 2
-            for i, (axis, span) in enumerate(spans)
-        }
+    @cached_property
+    def diffusion(self) -> Diffusion:
+        """The equation in physical units."""
+        return family_diffusion(self.problem)
+
+    def queries(self, points: Any) -> Queries:
+        """Return the points in physical units."""
+        (low, high), *_ = self.problem.domain.bounds.tolist()
+        return Queries(low + (high - low) * (points + 1) / 2, 1 + 0 * points[:, 0], points[:, :0])
 
     def dirichlet_values(self, points: Any, xp: Any = np) -> Any:
         """Return the prescribed v, (points,), at points of the boundary."""
-        value = Evaluator(self.coordinates(points), xp)(poisson_form(self.problem).dirichlet_value)
-        return (value - self.shift) / self.amplitude + 0 * points[:, 0]
-
-    @cached_property
-    def _residual(self) -> CompiledResidual:
-        """d·u_ss + source, whose mean over the axes s is the residual. The first stands for s."""
-        problem = self.problem
-        field = problem.field_function(problem.fields[0])
-        second = Derivative(field, (symbol(problem.domain.axes[0]), 2))
-        return compile_residual(self.dimensions * second + poisson_form(problem).source, problem)
+        evaluate = self.diffusion.evaluator(self.queries(points), xp=xp)
+        return (evaluate.scalar(self.diffusion.form.boundary) - self.shift) / self.amplitude
 
     @property
-    def _laplacian_unit(self) -> float:
-        """Δu in physical units, where Δv is 1."""
-        return self.amplitude / (self.problem.domain.lengths[0] / 2) ** 2
-
-    def _evaluator(self, points: Any, values: Any, second: Any, xp: Any) -> ResidualEvaluator:
-        """Evaluate the residual from v and from its second derivatives along sampled axes."""
-
-        def provide(field: int, index: MultiIndex) -> Any:
-            if any(index):
-                return self._laplacian_unit * second
-            return self.shift + self.amplitude * values
-
-        return ResidualEvaluator([self._residual], provide, self.coordinates(points), xp)
+    def laplacian_unit(self) -> float:
+        """The equation's second-order term in physical units, where Δv is 1."""
+        diffusivity = float(self.diffusion.form.diffusivity)
+        return diffusivity * self.amplitude / (self.problem.domain.lengths[0] / 2) ** 2
 
     def source(self, points: Any, values: Any, xp: Any = np) -> Any:
         """Return the source, (points,), where v has these values."""
-        evaluate = self._evaluator(points, values, 0 * points[:, 0], xp)
-        return evaluate(self._residual) / self._laplacian_unit
-
-    def source_derivative(self, points: np.ndarray, values: Any) -> np.ndarray:
-        """Return the source's derivative by v, (points,). It is zero where it is not finite."""
-        zeros = np.zeros(len(points))
-        partials = self._evaluator(points, values + zeros, zeros, np).linearise(self._residual)
-        by_field = partials.get(self.problem.field_function(self.problem.fields[0]), 0.0)
-        return zero_nonfinite(zeros + by_field * (self.amplitude / self._laplacian_unit))
+        field = self.shift + self.amplitude * values + 0 * points[:, 0]
+        evaluate = self.diffusion.evaluator(self.queries(points), field, xp=xp)
+        return evaluate.scalar(self.diffusion.form.lower_order) / self.laplacian_unit
 
     def values(self, matrices: list[Any], points: Any, xp: Any = np) -> Any:
         """Return the network's v, (points,)."""
         return self.network.jets(matrices, points[None], _VALUE_ONLY, xp)[0, :, 0]
 
-    def residuals(self, matrices: list[Any], points: Any, axes: Any, xp: Any = np) -> Any:
-        """Estimate the residual as d·v_ss + source, for each of `axes` (points, samples) as s."""
+    def second_derivatives(
+        self, matrices: list[Any], points: Any, axes: Any
+    ) -> tuple[Array, Array]:
+        """Return v, (points,), and its second derivative along each of `axes` (points, samples)."""
         directions = (axes[..., None] == np.arange(self.dimensions)).astype(points.dtype)
-        jets = xp.stack([points[:, None] + 0 * directions, directions, 0 * directions])
-        value, _, second = self.network.jets(matrices, jets, _SECOND_ORDER, xp)[..., 0]
-        evaluate = self._evaluator(points, value[:, 0], second.T, xp)
-        return evaluate(self._residual).T / self._laplacian_unit
+        jets = jnp.stack([points[:, None] + 0 * directions, directions, 0 * directions])
+        value, _, second = self.network.jets(matrices, jets, _SECOND_ORDER, jnp)[..., 0]
+        return value[:, 0], second
 
     def solution(self, matrices: list[Any]) -> TimeWindowedSolution:
         """Return the trained network as a solution in physical units."""
@@ -164,6 +136,37 @@ class HypercubeProblem:
         return TimeWindowedSolution(
             (trial,), self.network, weights[None], UnknownsLayout({}), np.zeros(0)
         )
+
+
+class _CubeNetwork(eqx.Module):
+    """The network as an `Approximation`, whose error paths can measure."""
+
+    matrices: list[Any]
+    cube: HypercubeProblem = eqx.field(static=True)
+
+    def __call__(self, queries: Queries) -> Array:
+        scaled = self.cube.values(self.matrices, self._unit_points(queries), jnp)
+        return jnp.asarray(self.cube.shift + self.cube.amplitude * scaled)
+
+    def derivatives(self, diffusion: Diffusion, queries: Queries) -> Derivatives:
+        axes = np.tile(np.arange(self.cube.dimensions), (len(queries.points), 1))
+        _, second = self.cube.second_derivatives(self.matrices, self._unit_points(queries), axes)
+        operator = self.cube.laplacian_unit * second.sum(axis=1)
+        return Derivatives(*value_and_gradient(self, queries), operator)
+
+    def _unit_points(self, queries: Queries) -> Any:
+        (low, high), *_ = self.cube.problem.domain.bounds.tolist()
+        return 2 * (queries.points - low) / (high - low) - 1
+
+
+class _UntrainedCube(UntrainedSolution):
+    """Its `solution` is the `HypercubeProblem`."""
+
+    def approximation(self, matrices: list[Any]) -> _CubeNetwork:
+        return _CubeNetwork(list(matrices), self.solution)
+
+    def components(self, matrices: list[Any]) -> dict[str, Any]:
+        return {"solution": self.solution.solution(matrices)}
 
 
 def project_to_boundary(points: Any, axes: Any, xp: Any = np) -> Any:
@@ -193,7 +196,8 @@ class _SampledDimensionsLoss(eqx.Module):
         sampled = min(dimensions, defaults.HYPERCUBE_SAMPLED_AXES)
         first_axes = jax.random.randint(axis_key, (len(interior), 2, 1), 0, dimensions)
         axes = (first_axes + np.arange(sampled) * (dimensions // sampled)) % dimensions
-        residuals = cube.residuals(network, interior, axes.reshape(len(interior), -1), jnp)
+        value, second = cube.second_derivatives(network, interior, axes.reshape(len(interior), -1))
+        residuals = dimensions * second + cube.source(interior, value, jnp)[:, None]
         estimates = residuals.reshape(len(interior), 2, -1).mean(axis=2)
         misfit = cube.values(network, boundary, jnp) - cube.dirichlet_values(boundary, jnp)
         penalty = defaults.HYPERCUBE_BOUNDARY_PENALTY * jnp.mean(misfit**2)
@@ -211,7 +215,19 @@ def hypercube_trainer(cube: HypercubeProblem, rng: np.random.Generator) -> Gradi
 
 
 def _check(problem: Problem) -> None:
-    poisson_form(problem)
+    form, field = family_diffusion(problem).form, problem.fields[0]
+    is_laplacian = form.factors == (form.diffusivity, []) and form.diffusivity.is_Number
+    if (
+        not problem.domain.steady
+        or not is_laplacian
+        or form.drift != ZERO
+        or problem.random
+        or problem.outputs
+    ):
+        raise InputError(
+            f"It takes k*laplace({field}) = f, with a constant k, no gradient in f, nothing random "
+            "and no outputs. Use --method paths."
+        )
     HypercubeProblem.from_problem(problem, np.random.default_rng(0))
 
 
@@ -219,13 +235,14 @@ def _check(problem: Problem) -> None:
 class HypercubeMethod(Method):
     """A PINN whose steps sample a few dimensions. No classical solver applies to it."""
 
-    estimator: ClassVar[str] = "monte-carlo"
+    estimator: ClassVar[str] = "paths"
 
-    def make_plan(self, context: TrainingContext) -> Plan[HypercubeProblem]:
+    def make_plan(self, context: TrainingContext) -> Plan[UntrainedSolution]:
         """Scale the problem to [-1, 1]^d, and build its network."""
         cube = HypercubeProblem.from_problem(context.problem, context.rng("scales"))
         choices = {"network": "mlp", "weights": cube.network.num_weights, "optimiser": "soap"}
-        return Plan(hypercube_trainer(cube, context.rng("method")), cube, choices)
+        untrained = _UntrainedCube(cube.diffusion, np.zeros((2, 0)), cube)
+        return Plan(hypercube_trainer(cube, context.rng("method")), untrained, choices)
 
 
 SAMPLED_DIMENSIONS = HypercubeMethod("sampled-dimensions", ("mlp",), ("depth",), 0.01, _check)

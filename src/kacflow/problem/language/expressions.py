@@ -77,18 +77,22 @@ class Scope:
     allows_reductions: bool = False
     fields: tuple[str, ...] = ()
 
+    def translator(self, source: Source) -> "Translator":
+        """Return what gives this text its meaning."""
+        return Translator(self, source)
+
     def value(self, source: Source) -> Value:
         """Translate an expression, which may be a scalar or a vector."""
-        return _Translator(self, source).visit(parse_expression(source))
+        return self.translator(source).visit(parse_expression(source))
 
     def scalar(self, source: Source) -> Expr:
         """Translate an expression that must be a scalar."""
-        return _Translator(self, source).scalar(parse_expression(source))
+        return self.translator(source).scalar(parse_expression(source))
 
     def equation(self, source: Source) -> Equation:
         """Translate an equation, with each summand moved to the left as one term."""
         left, right = parse_equation(source)
-        translator = _Translator(self, source)
+        translator = self.translator(source)
         terms = [
             Term(source.text[node.start : node.end], sign * translator.scalar(node))
             for sign, node in [*_summands(left, 1), *_summands(right, -1)]
@@ -117,7 +121,7 @@ def _number(value: float) -> Expr:
 
 
 @dataclass(frozen=True)
-class _Translator:
+class Translator:
     """Walks a syntax tree. `visit` hands a node to the method that is named `_<kind>`."""
 
     scope: Scope
@@ -127,9 +131,11 @@ class _Translator:
     sum_cache: dict[Node, Expr] = field(default_factory=dict)  # so that nesting them costs no more
 
     def error(self, node: Node, message: str) -> InputError:
+        """Return an error that points at this node."""
         return self.source.error(message, node.start, node.end)
 
     def visit(self, node: Node) -> Value:
+        """Translate a node, which may be a scalar or a vector."""
         try:
             value = getattr(self, f"_{node.kind}")(node)
         except (ZeroDivisionError, OverflowError) as fault:
@@ -161,12 +167,14 @@ class _Translator:
         return value
 
     def scalar(self, node: Node) -> Expr:
+        """Translate a node that must be a scalar."""
         value = self.visit(node)
         if isinstance(value, tuple):
             raise self.error(node, "this is a vector, and a scalar is needed. Use dot or div.")
         return value
 
     def vector(self, node: Node) -> Vector:
+        """Translate a node that must be a vector. On one axis, a scalar is one."""
         value = self.visit(node)
         if isinstance(value, tuple):
             return value
@@ -175,6 +183,7 @@ class _Translator:
         return (value,)
 
     def derivative(self, node: Node, value: Expr, axes: Sequence[str]) -> Expr:
+        """Differentiate along each of these coordinates in turn."""
         for axis in map(symbol, axes):
             # The derivative of a jump is zero almost everywhere, which would lose the jump.
             lazy = jumps_along(value, axis)
@@ -208,9 +217,10 @@ class _Translator:
         return self.derivative(node, value, axes)
 
     def suggestion(self, name: str) -> str:
+        """Say what an undeclared name may have been meant for."""
         base, _, suffix = name.rpartition("_")
         if base in self.scope.names and suffix and set(suffix) <= set("xyzt"):
-            ranges = [axis for axis in (*self.scope.axes, "t") if axis in self.scope.names]
+            ranges = [axis for axis in "xyzt" if axis in self.scope.names]
             return f"The domain has ranges for {', '.join(ranges)} only."
         if name in ARGUMENT_COUNTS:
             return f"To call the function, write {name}(...)."
@@ -289,16 +299,22 @@ class _Translator:
         return self.scalar_call(node, name, *map(self.scalar, node.children))
 
     def _index(self, node: Node) -> Value:
-        name, *parts = node.labels
+        name = node.labels[0]
         value = self._name(replace(node, labels=(name,)))
-        bounds = [int(part) if part else None for part in parts]
         if not isinstance(value, tuple):
             raise self.error(node, f"'{name}' is no vector. With domain.dimensions, x is one.")
-        if len(bounds) == 1 and -len(value) <= int(parts[0]) < len(value):
-            return value[int(parts[0])]
-        if len(bounds) == 1 or bounds[2:] == [0] or not value[slice(*bounds)]:
-            raise self.error(node, f"this picks none of the {len(value)} components of '{name}'.")
-        return value[slice(*bounds)]
+        index = self.components(node, len(value))
+        return value[index] if isinstance(index, int) else tuple(value[i] for i in index)
+
+    def components(self, node: Node, length: int) -> int | tuple[int, ...]:
+        """Return the components that an index or a slice takes of a vector of this length."""
+        name, *parts = node.labels
+        bounds = [int(part) if part else None for part in parts]
+        if len(bounds) == 1 and -length <= int(parts[0]) < length:
+            return int(parts[0]) % length
+        if len(bounds) == 1 or bounds[2:] == [0] or not range(length)[slice(*bounds)]:
+            raise self.error(node, f"this picks none of the {length} components of '{name}'.")
+        return tuple(range(length)[slice(*bounds)])
 
     def sum_call(self, node: Node) -> Expr:
         """Translate `sum(e)`, by translating `e` once for each component of its vectors."""
@@ -337,7 +353,7 @@ class _Translator:
         if not self.scope.allows_reductions:
             raise self.error(node, f"{name} can be used only in outputs and observations.")
         first, *rest = node.children
-        inner = _Translator(replace(self.scope, on_boundary=bool(rest)), self.source).scalar(first)
+        inner = Translator(replace(self.scope, on_boundary=bool(rest)), self.source).scalar(first)
         if name == "at":
             named = {n.labels[0]: self.scalar(n.children[0]) for n in rest if n.kind == "keyword"}
             if (

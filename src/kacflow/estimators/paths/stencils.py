@@ -1,0 +1,83 @@
+"""The errors of derivatives, as finite differences of the field's error.
+
+Only the error is differenced, so the differences' own bias is a small part of a small quantity.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from sympy import Expr
+
+from kacflow.defaults import paths as defaults
+from kacflow.problem.language import vector_calculus as calculus
+from kacflow.problem.language.symbolic import ZERO
+from kacflow.problem.language.vectors import FIELD, GRADIENT, OPERAND, PARTIAL, RATE, quantities_in
+from kacflow.spaces.queries import Queries, QueryEvaluator
+from kacflow.stochastic.diffusion import Diffusion
+
+# Weights (B,), each with the queries at which it takes the error.
+Stencil = list[tuple[np.ndarray, Queries]]
+
+
+@dataclass(frozen=True, eq=False)
+class Differences:
+    """Stencils about B queries. `known` has the approximation's value, gradient and rate there."""
+
+    diffusion: Diffusion
+    queries: Queries
+    known: dict[str, np.ndarray]
+
+    def stencil(self, primary: Expr, rows: np.ndarray, rng: np.random.Generator) -> Stencil:
+        """Return a stencil for a primary's error, to first order.
+
+        Second derivatives along `rows` are taken in a random direction, which adds noise and no
+        bias. The error in their coefficients is left out, as it is far the smaller.
+        """
+        queries, dimensions = self.queries, self.diffusion.form.dimensions
+        if PARTIAL in quantities_in(primary):
+            signs = rng.choice([-1.0, 1.0], queries.points.shape) * np.isin(
+                np.arange(dimensions), rows
+            )
+            product = self._evaluator({OPERAND: signs}).vector(
+                calculus.matrix_of(primary, dimensions)
+            )
+            return [
+                (first * second, queries._replace(points=queries.points + one + other))
+                for first, one in self._central(signs)
+                for second, other in self._central(product)
+            ]
+        evaluate, stencil = self._evaluator({}), []
+        if (slope := calculus.derivative_by(primary, FIELD)) != ZERO:
+            stencil.append((evaluate.scalar(slope), queries))
+        if (slope := calculus.derivative_by(primary, RATE)) != ZERO:
+            step = defaults.DIFFERENCE_STEP * queries.elapsed
+            weight = evaluate.scalar(slope) / (2 * step + 1e-300)
+            stencil += [
+                (sign * weight, queries._replace(elapsed=queries.elapsed + sign * step))
+                for sign in (1, -1)
+            ]
+        if (row := calculus.jacobian_by(primary, GRADIENT)) != ZERO:
+            direction = evaluate.vector(calculus.entries(row, tuple(range(dimensions))))
+            stencil += [
+                (weight, queries._replace(points=queries.points + shift))
+                for weight, shift in self._central(direction)
+            ]
+        return stencil
+
+    def _central(self, direction: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Return the two weights and shifts of the derivative along vectors (B, dimensions)."""
+        form, points = self.diffusion.form, self.queries.points
+        (low, high), *_ = form.domain.bounds.tolist()
+        length = np.linalg.norm(direction, axis=1)
+        unit = direction / (length[:, None] + 1e-300)
+        diffusivity = np.sum(self._evaluator({}).vector(form.diffusivity) * unit**2, axis=1)
+        spread = np.inf if form.domain.steady else np.sqrt(2 * diffusivity * self.queries.elapsed)
+        step = defaults.DIFFERENCE_STEP * np.clip(spread, 1e-2 * (high - low), (high - low) / 2)
+        if not form.domain.unbounded or self.diffusion.is_geometric:
+            room = points if form.domain.unbounded else np.minimum(points - low, high - points)
+            step = np.minimum(step, 0.45 * np.min(room / (np.abs(unit) + 1e-300), axis=1))
+        return [(sign * length / (2 * step), sign * step[..., None] * unit) for sign in (1, -1)]
+
+    def _evaluator(self, more: dict[str, np.ndarray]) -> QueryEvaluator:
+        names = tuple(self.diffusion.form.problem.random)
+        return QueryEvaluator(names, self.queries, np, self.known | more)
