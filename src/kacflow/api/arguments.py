@@ -138,7 +138,9 @@ def split_components(arrays: Mapping[str, Any], domain: Domain) -> Mapping[str, 
 
 def diagonal_points(domain: Domain) -> Points:
     """Return the default points of a domain with dimensions: even ones along its main diagonal."""
-    return Points.from_array(domain, np.linspace(*domain.bounds.T, _DIAGONAL_POINTS))
+    return Points(
+        domain, dict.fromkeys(domain.axes, np.linspace(*domain.side, _DIAGONAL_POINTS)), True
+    )
 
 
 def parameter_rows(problem: Problem, arrays: Mapping[str, Any]) -> np.ndarray:

@@ -19,12 +19,9 @@ from kacflow.files.columns import Columns
 from kacflow.files.dimensions import SAMPLE_DIM
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader, arrange_for_problem, open_columns
-from kacflow.inputs.user_arrays import resample_inputs
 from kacflow.problem.forms.strong import nullspace_fields
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance, read_tolerance
-from kacflow.solvers import default_scheme
-from kacflow.solvers.solve import solve
 from kacflow.spaces.norms import allowed_error
 
 
@@ -109,12 +106,10 @@ def _evaluate_operator(
         return np.stack(values, axis=2), None if initial is None else initial[:, :, :fields]
 
     rtol = min(allowed.relative or defaults.REFERENCE_RTOL, defaults.REFERENCE_RTOL)
-    tolerance = Tolerance(rtol / defaults.REFERENCE_ACCURACY_RATIO, {})
     checks = MetricAccumulator(problem.fields, fields)
     checked = np.unique(np.linspace(0, samples.count - 1, defaults.CHECKED_SAMPLES).astype(int))
     for rows in (slice(row, row + 1) for row in checked.tolist()):
-        resampled = resample_inputs(problem, samples.read(rows), model.operator.shape)
-        solved = solve(default_scheme(problem), resampled, times, points, tolerance)
+        solved = predictor.solve_to(samples.read(rows), rtol / defaults.REFERENCE_ACCURACY_RATIO)
         truth, initial = reference_at(rows)
         values, errors = solved.values[:, :, :fields], solved.errors[..., :fields]
         checks.add(values, truth, errors, weights, initial)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -104,8 +104,9 @@ class PathModel(Model):
         *,
         at: ArraySource | None = None,
         outputs: bool = True,
+        native: bool = False,
     ) -> dict[str, Array]:
-        """Evaluate the field and the outputs, as `Model.__call__` says."""
+        """Evaluate the field and the outputs, as `Model.__call__` says. It is always `native`."""
         problem = self.problem
         if set(inputs) != set(problem.random) or any(map(jnp.ndim, inputs.values())):
             raise InputError(f"Give one number for each of {', '.join(problem.random)}, by name.")
@@ -122,7 +123,9 @@ class PathModel(Model):
         results = self.stated(queries, outputs).T.reshape(-1, *times.shape, len(points))
         return dict(zip(problem.result_names, results, strict=False))
 
-    def _predictor(self, times: np.ndarray, points: Points, fallback: bool, count: int) -> Any:
+    def _predictor(
+        self, times: np.ndarray, points: Points, fallback: bool, count: int, native: bool
+    ) -> "PathPredictor":
         return PathPredictor(
             self.problem, self.stated, self.relative_error, times, points, fallback
         )
@@ -144,11 +147,12 @@ class PathPredictor:
         """The shape of one input's results: (times, fields + outputs, points)."""
         return (len(self.times), len(self.problem.result_names), *self.points.shape)
 
-    @property
-    def verified_points(self) -> tuple[Points, np.ndarray]:
-        """A few of the points, at which paths can check the answers, and their weights."""
-        rows = self.points.to_array()[: defaults.VERIFIED_POINTS]
-        return Points.from_array(self.problem.domain, rows), np.full(len(rows), 1 / len(rows))
+    def at_verified_points(self) -> tuple["PathPredictor", np.ndarray]:
+        """Return a predictor at a few of the points, which paths can check, and their weights."""
+        rows = self.points.to_array()
+        rows = rows[:: math.ceil(len(rows) / defaults.VERIFIED_POINTS)]
+        points = Points.from_array(self.problem.domain, rows)
+        return replace(self, points=points), np.full(len(rows), 1 / len(rows))
 
     def batches(self, arrays: dict[str, np.ndarray]) -> Iterator[SolutionBatch]:
         """Answer a user's arrays, in order, in batches that bound the memory."""
@@ -187,9 +191,8 @@ class PathPredictor:
         self, arrays: dict[str, np.ndarray], rows: np.ndarray, accuracy_ratio: float
     ) -> PathSolve:
         """Solve these rows by paths, `accuracy_ratio` times as accurately as the surrogate."""
-        parameters = parameter_rows(self.problem, arrays)[rows]
-        is_known = not self._out_of_range(parameters).any()
-        return self._solve(parameters, self.relative_error / accuracy_ratio, is_known)
+        chosen = {name: values[rows] for name, values in arrays.items()}
+        return self.solve_to(chosen, self.relative_error / accuracy_ratio)
 
     def solve_to(self, arrays: dict[str, np.ndarray], rtol: float) -> PathSolve:
         """Solve a user's arrays by paths, to this relative error."""

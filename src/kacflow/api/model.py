@@ -18,7 +18,7 @@ from kacflow.api.arguments import (
     check_output_size,
     paths_in,
 )
-from kacflow.api.prediction import Prediction
+from kacflow.api.prediction import BatchPredictor, Prediction
 from kacflow.api.predictor import Predictor
 from kacflow.api.solution import Solution
 from kacflow.api.trained import TrainedModel
@@ -212,19 +212,20 @@ class Model(TrainedModel):
             samples = SampleReader.from_source(problem, inputs, hints)
         input_points = samples.points
         points = as_points(at, problem.domain, hints, samples) or input_points or self._nodes
-        predictor = Predictor(
-            problem,
-            self._decoder(float64=samples.count <= defaults.MAX_FLOAT64_INPUTS),
-            self._run.components["error_model"],
-            self.relative_error,
-            as_times(times, problem),
-            points,
-            fallback,
-            samples.count,
-            native,
+        predictor = self._predictor(
+            as_times(times, problem), points, fallback, samples.count, native
         )
         check_output_size(*predictor.shape)
         return Prediction(samples, predictor, progress, paths_in(inputs, at))
+
+    def _predictor(
+        self, times: np.ndarray, points: Points, fallback: bool, count: int, native: bool
+    ) -> BatchPredictor:
+        decoder = self._decoder(float64=count <= defaults.MAX_FLOAT64_INPUTS)
+        error_model, rtol = self._run.components["error_model"], self.relative_error
+        return Predictor(
+            self.problem, decoder, error_model, rtol, times, points, fallback, count, native
+        )
 
     @cached_property
     def _float64_decoder(self) -> LatentDecoder:

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
 from kacflow import devices
 from kacflow.api.arguments import check_output_size
-from kacflow.api.predictor import Predictor
 from kacflow.api.solution import Solution, SolutionBatch
 from kacflow.api.tally import EnsembleSummary, Tally
 from kacflow.defaults import prediction as defaults
@@ -20,8 +19,51 @@ from kacflow.errors import InputError
 from kacflow.estimators.scores import MetricAccumulator
 from kacflow.files.formats import write
 from kacflow.inputs.reader import SampleReader
+from kacflow.problem.problem import Problem
+from kacflow.spaces.points import Points
 
 _SUMMARY_COPIES = 512  # a summary takes about the memory of this many inputs' answers
+
+
+class BatchPredictor(Protocol):
+    """Answers batches of inputs at fixed times and points. `Predictor` documents each part."""
+
+    @property
+    def problem(self) -> Problem:
+        """The problem that the surrogate solves."""
+
+    @property
+    def times(self) -> np.ndarray:
+        """The times of the snapshots."""
+
+    @property
+    def points(self) -> Points:
+        """Where the results are wanted."""
+
+    @property
+    def fallback(self) -> bool:
+        """Whether a solver answers the inputs that are not trusted."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one input's results."""
+
+    def batches(self, arrays: dict[str, np.ndarray]) -> Iterator[SolutionBatch]:
+        """Answer a user's arrays, in order."""
+
+    def initial_values(self, arrays: dict[str, np.ndarray]) -> np.ndarray | None:
+        """Return the results at the time of the data, or None if the problem is steady."""
+
+    def solve_classically(
+        self, arrays: dict[str, np.ndarray], rows: np.ndarray, accuracy_ratio: float
+    ) -> Any:
+        """Return a solver's `values` and `errors` for these rows."""
+
+    def solve_to(self, arrays: dict[str, np.ndarray], rtol: float) -> Any:
+        """Return a solver's `values` and `errors`, to this relative error."""
+
+    def at_verified_points(self) -> tuple["BatchPredictor", np.ndarray]:
+        """Return a predictor at the points where answers are checked, and their weights."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +81,7 @@ class Prediction:
     """
 
     samples: SampleReader
-    predictor: Predictor
+    predictor: BatchPredictor
     progress: Callable[[int, int], None]
     sources: tuple[Path, ...] = ()
 
@@ -119,8 +161,8 @@ class Prediction:
         """
         if count < 1:
             raise InputError("The number of inputs to verify must be at least 1.")
-        problem, space = self.predictor.problem, self.predictor.decoder.space
-        predictor = replace(self.predictor, points=space.points)
+        problem = self.predictor.problem
+        predictor, weights = self.predictor.at_verified_points()
         scores = MetricAccumulator(problem.result_names, len(problem.fields))
         total = self.samples.count
         chosen = np.unique(np.linspace(0, total - 1, min(count, total)).round()).astype(int)
@@ -135,7 +177,7 @@ class Prediction:
                 arrays, np.arange(len(offsets)), defaults.VERIFY_ACCURACY_RATIO
             )
             initial = predictor.initial_values(arrays)
-            scores.add(batch.values, reference.values, batch.errors, space.weights, initial)
+            scores.add(batch.values, reference.values, batch.errors, weights, initial)
         return {name: each | {"inputs": len(chosen)} for name, each in scores.by_name().items()}
 
     def _solutions(self, tally: Tally) -> Iterator[Solution]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -114,6 +114,16 @@ class Predictor:
         rtol = min(defaults.MAX_FALLBACK_RTOL, self.relative_error) / accuracy_ratio
         tolerance = Tolerance(max(defaults.MIN_FALLBACK_RTOL, rtol), {})
         return solve(default_scheme(self.problem), resampled, self.times, self.points, tolerance)
+
+    def solve_to(self, arrays: dict[str, np.ndarray], rtol: float) -> SolveResult:
+        """Solve inputs like the family's classically, to this relative error."""
+        resampled = resample_inputs(self.problem, arrays, self.operator.shape)
+        scheme, tolerance = default_scheme(self.problem), Tolerance(rtol, {})
+        return solve(scheme, resampled, self.times, self.points, tolerance)
+
+    def at_verified_points(self) -> tuple["Predictor", np.ndarray]:
+        """Return a predictor at the model's own nodes, and their quadrature weights."""
+        return replace(self, points=self.decoder.space.points), self.decoder.space.weights
 
     def _batch_size(self, inputs: Inputs) -> int:
         """Return the largest power of two of inputs whose results fit in a chunk."""

@@ -112,7 +112,7 @@ class PointOutputs:
         used = np.zeros(len(self.problem.domain.axes), bool)
         for part in sympy.preorder_traversal(primary):
             if (found := read_leaf(part)) and found.quantity == PARTIAL:
-                used[[i for i in np.atleast_1d(found.index) if i != NOWHERE]] = True
+                used[[i for i in np.atleast_1d(found.components) if i != NOWHERE]] = True
         return np.flatnonzero(used)
 
     @cached_property

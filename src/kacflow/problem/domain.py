@@ -74,6 +74,11 @@ class Domain:
         return "x[0]" in self.intervals
 
     @property
+    def side(self) -> tuple[float, float]:
+        """The ends of the range that all a hypercube's components share."""
+        return self.ranges["x[0]"]
+
+    @property
     def coordinates(self) -> tuple[str, ...]:
         """The axes of space, and then `t` unless the problem is steady."""
         return self.axes if self.steady else (*self.axes, "t")

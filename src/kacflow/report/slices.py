@@ -50,7 +50,7 @@ def _plot_plane(panel: Axes, problem: Problem, slices: Slices, index: int, name:
     if slices.plane is None:
         panel.set_visible(False)
         return
-    low, high = problem.domain.bounds[0]
+    low, high = problem.domain.side
     image = panel.imshow(slices.plane[..., index].T, origin="lower", extent=(low, high, low, high))
     panel.figure.colorbar(image, ax=panel, pad=0.02)
     when = "" if problem.domain.steady else f", t = {times_of(slices.elapsed, problem)[-1]:.4g}"

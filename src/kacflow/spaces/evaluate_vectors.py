@@ -43,7 +43,7 @@ class VectorEvaluator(Evaluator):
         return super()._compute(expression)
 
     def _components(self, found: Leaf) -> Any:
-        index = np.atleast_1d(found.index)
+        index = np.atleast_1d(found.components)
         if found.is_constant:
             return index
         if index[0] >= 0 and (np.diff(index) == 1).all():

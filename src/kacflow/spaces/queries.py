@@ -91,7 +91,7 @@ def sample_queries(domain: Domain, table: Any, count: int, key: Array) -> Querie
     is_odd = np.arange(count) % 2
     # No point lies on the boundary itself, where a product's derivative is 0/0.
     unit = jnp.where(is_odd[:, None], shaped, uniform) * np.float32(1 - 1e-5)
-    (low, high), *_ = domain.bounds.tolist()
+    low, high = domain.side
     fraction = jnp.minimum((1 - time[:, 0]) / 2 * np.where(is_odd, 1.2, 1).astype("f4"), 1)
     elapsed = jnp.ones_like(fraction) if domain.steady else domain.time.length * fraction
     pairs = jax.random.randint(row_key, (count,), 0, (len(table) + 1) // 2)

@@ -170,7 +170,7 @@ class DiffusionStep:
 
     def _tamed(self, shift: Array, variance: Array) -> Array:
         """Shorten a step that would overshoot the whole region, as an untrained guide's can."""
-        (low, high), *_ = self.diffusion.form.domain.bounds.tolist()
+        low, high = self.diffusion.form.domain.side
         reach = (jnp.abs(self.queries.points - (low + high) / 2) + (high - low)) ** 2 + variance
         excess = jnp.sum(shift**2, axis=1, keepdims=True) / jnp.sum(reach, axis=1, keepdims=True)
         return shift * jax.lax.rsqrt(jnp.maximum(excess, 1))

@@ -18,7 +18,7 @@ def leap(
 ) -> tuple[Queries, Array]:
     """Return a later place of each path and a weight, as `PathSampler.inner_points` does."""
     domain, (time_key, step_key) = diffusion.form.domain, jax.random.split(key)
-    (low, high), *_ = domain.bounds.tolist()
+    low, high = domain.side
     process = DiffusionProcess(diffusion, starts.parameters, guide)
     coefficients = process.coefficients(starts.elapsed, starts.points)
     before = jnp.stack([starts.points - low, high - starts.points])
@@ -28,14 +28,22 @@ def leap(
     latest = (high - low) / (jnp.sum(spreading / (high - low) + speed / 2, axis=1) + 1e-30)
     lag, density = _sample_lag(soonest, latest, None if domain.steady else starts.elapsed, time_key)
 
-    increment, variance = coefficients.sample_increment(lag, starts.points.shape, independent_normals, step_key)
+    increment, variance = coefficients.sample_increment(
+        lag, starts.points.shape, independent_normals, step_key
+    )
     after = jnp.stack([before[0] + increment, before[1] - increment])
     # The chance that a Brownian bridge between the two places stays clear of every side.
-    survival = jnp.prod(-jnp.expm1(-2 * before * jnp.maximum(after, 0) / (variance + 1e-30)), axis=(0, 2))
-    growth = 1 if coefficients.reaction is None else jnp.exp(jnp.minimum(lag * coefficients.reaction, 3))
+    survival = jnp.prod(
+        -jnp.expm1(-2 * before * jnp.maximum(after, 0) / (variance + 1e-30)), axis=(0, 2)
+    )
+    growth = (
+        1 if coefficients.reaction is None else jnp.exp(jnp.minimum(lag * coefficients.reaction, 3))
+    )
     points = jnp.where(survival[:, None] > 1e-4, starts.points + increment, starts.points)
     elapsed = starts.elapsed if domain.steady else jnp.maximum(starts.elapsed - lag, 0)
-    return Queries(points, elapsed, starts.parameters), jnp.where(survival > 1e-4, survival * growth / density, 0)
+    return Queries(points, elapsed, starts.parameters), jnp.where(
+        survival > 1e-4, survival * growth / density, 0
+    )
 
 
 def _sample_lag(

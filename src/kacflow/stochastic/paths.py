@@ -82,7 +82,7 @@ class PathSampler:
         fraction_key, step_key = jax.random.split(key)
         length = paths.chosen_length * self._uniform(fraction_key, len(paths.weight))
         if self._domain.steady:
-            dt, elapsed, density = length, paths.chosen.elapsed, 1
+            dt, elapsed, density = length, paths.chosen.elapsed, jnp.ones(())
         else:
             root = jnp.sqrt(paths.chosen.elapsed)
             remaining = jnp.maximum(root - length, 0)
@@ -141,7 +141,7 @@ class PathSampler:
         """Return (B,): a time in which no component is likely to reach the boundary."""
         process = DiffusionProcess(self.diffusion, now.parameters, self.guide)
         coefficients = process.coefficients(now.elapsed, now.points)
-        (low, high), *_ = self._domain.bounds.tolist()
+        low, high = self._domain.side
         fraction = defaults.MIN_SIGMA_TIMES_DIMENSIONS / now.points.shape[1]
         least = (high - low) * min(fraction, defaults.MAX_MIN_SIGMA)
         distance = jnp.minimum(now.points - low, high - now.points)

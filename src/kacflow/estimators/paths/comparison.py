@@ -33,7 +33,7 @@ def compare_with_paths(
     rng = np.random.default_rng([problem.settings.seed, *b"compare"])
     parameters = sample_parameters(problem, 2 * count, rng)[::2]
     elapsed = np.ones(1) if domain.steady else np.linspace(0, domain.time.length, times + 1)[1:]
-    points = rng.uniform(*domain.bounds[0], (places, len(domain.axes)))
+    points = rng.uniform(*domain.side, (places, len(domain.axes)))
     guide = None if diffusion.form.is_linear else stated.solution
 
     def timings(answer: Any) -> dict[str, float]:

@@ -50,7 +50,7 @@ class PathValidator:
     def meets_tolerance(self, model: Any) -> bool:
         """Return whether the last model is safely within it. More paths settle a close call."""
 
-        def allows(error: float) -> bool:
+        def allows(error: np.ndarray) -> bool:
             scaled = np.array([error / defaults.TOLERANCE_MARGIN])
             return norms.is_within_tolerance(
                 self.context.problem, scaled, np.array([self._variation])

@@ -175,4 +175,4 @@ def _train_briefly(
     plan, steps = plan_paths(diffusion, parameters, rng), defaults.BRIEF_STEPS
     span = StepRange(int(rng.integers(2**31)), 0, steps, (0, 0.0, 1 / steps))
     state = plan.trainer.advance(plan.trainer.init(), span)
-    return plan.untrained.approximation(plan.trainer.result(state))  # type: ignore[no-any-return]
+    return plan.untrained.approximation(plan.trainer.result(state))

@@ -178,7 +178,7 @@ def _finish(
     inner, weight = sampler.inner_points(paths, jax.random.key(seed))
     end = paths.now
     if form.boundary is not None:
-        end = end._replace(points=jnp.clip(end.points, *form.domain.bounds[0].tolist()))
+        end = end._replace(points=jnp.clip(end.points, *form.domain.side))
     end_weights = {"boundary": paths.exit_weight, "initial": paths.weight * (end.elapsed <= 0)}
     data = sum(
         _weighted(end_weight, diffusion.evaluator(end).scalar(getattr(form, name)))

@@ -36,7 +36,7 @@ def variations(
     domain, rows = outputs.problem.domain, parameters[: 16 if parameters.shape[1] else 1 : 2]
     elapsed = np.ones(1) if domain.steady else np.linspace(0, domain.time.length, 4)
     count = 1024 // (len(rows) * len(elapsed))
-    points = np.random.default_rng(0).uniform(*domain.bounds[0], (count, len(domain.axes)))
+    points = np.random.default_rng(0).uniform(*domain.side, (count, len(domain.axes)))
     values = evaluate_results(outputs, approximation, every_combination(rows, elapsed, points))
     values = np.nan_to_num(values).reshape(len(rows), len(elapsed), count, -1).swapaxes(2, 3)
     scores = MetricAccumulator(outputs.problem.result_names[: values.shape[2]], 1)
@@ -77,7 +77,7 @@ class Slices:
         domain, outputs = form.domain, point_outputs(form.problem)
         parameters = np.median(untrained.parameters[::2], axis=0)[None]
         elapsed = np.ones(1) if domain.steady else domain.time.length * np.array(_TIME_FRACTIONS)
-        (low, high), margin = domain.bounds[0], 1e-3 * domain.lengths[0]
+        (low, high), margin = domain.side, 1e-3 * domain.lengths[0]
         along = np.linspace(low + margin, high - margin, _LINE_POINTS)
         points = np.full((2, _LINE_POINTS, form.dimensions), (low + high) / 2)
         points[0], points[1, :, 0] = along[:, None], along

@@ -67,7 +67,7 @@ class Differences:
     def _central(self, direction: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """Return the two weights and shifts of the derivative along vectors (B, dimensions)."""
         form, points = self.diffusion.form, self.queries.points
-        (low, high), *_ = form.domain.bounds.tolist()
+        low, high = form.domain.side
         length = np.linalg.norm(direction, axis=1)
         unit = direction / (length[:, None] + 1e-300)
         diffusivity = np.sum(self._evaluator({}).vector(form.diffusivity) * unit**2, axis=1)

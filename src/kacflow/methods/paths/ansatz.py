@@ -108,7 +108,9 @@ class Ansatz:
     @property
     def is_closed(self) -> bool:
         """Whether the true solution is a function of the features."""
-        return self._features[1] and (self.form.domain.unbounded or bool(few_coordinates(self.form)))
+        return self._features[1] and (
+            self.form.domain.unbounded or bool(few_coordinates(self.form))
+        )
 
     @cached_property
     def _features(self) -> tuple[list[Expr], bool]:
@@ -139,7 +141,9 @@ class Ansatz:
             return []
         centres = np.quantile(self.visited.points, np.linspace(0.02, 0.98, defaults.MOMENTS))
         widths = 1.5 * np.gradient(centres) if defaults.MOMENTS else []
-        bumps = (Exp(-(((self._position - c) / w) ** 2)) for c, w in zip(centres, widths, strict=True))
+        bumps = (
+            Exp(-(((self._position - c) / w) ** 2)) for c, w in zip(centres, widths, strict=True)
+        )
         return [total(bump, self.form.dimensions) for bump in bumps]
 
     def _data(self, kinks: int, layer: int) -> Expr:
@@ -179,7 +183,7 @@ class Ansatz:
 
     def _layer(self, width: Expr) -> Expr:
         """Return a function that rises from zero on the boundary to one, over about this width."""
-        (low, high), *_ = self.form.domain.bounds.tolist()
+        low, high = self.form.domain.side
         depth = (self._position - low) * (high - self._position) / (high - low)
         return contract(ComponentProduct, sympy.erf(depth / width), self.form.dimensions)
 

@@ -6,7 +6,7 @@ is new, the functions form a Markov process of their own, and the solution depen
 through them alone. Otherwise the first few are the leading terms of its expansion in time.
 """
 
-from collections.abc import Callable,  Iterator
+from collections.abc import Callable, Iterator
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -18,7 +18,14 @@ from kacflow.models.feature_solution import features_in
 from kacflow.problem.forms.parabolic import ParabolicForm
 from kacflow.problem.language import vector_calculus as calculus
 from kacflow.problem.language.symbolic import tree_size
-from kacflow.problem.language.vectors import GRADIENT, POSITION, leaf, quantities_in, total, uses_field
+from kacflow.problem.language.vectors import (
+    GRADIENT,
+    POSITION,
+    leaf,
+    quantities_in,
+    total,
+    uses_field,
+)
 from kacflow.spaces.queries import Queries, QueryEvaluator
 
 _GROUPS = 4  # of probes that share their time and parameters
@@ -51,7 +58,9 @@ def find_features(
                 if len(features) >= max(defaults.MAX_FEATURES, len(seeds)):
                     return _leading(form, list(features), len(seeds)), False
                 features[feature] = order
-    return (list(features), True) if is_closed else (_leading(form, list(features), len(seeds)), False)
+    return (
+        (list(features), True) if is_closed else (_leading(form, list(features), len(seeds)), False)
+    )
 
 
 def _candidates(form: ParabolicForm, orders: dict[Expr, int]) -> Iterator[tuple[Expr, int]]:

@@ -122,7 +122,7 @@ def _visit(diffusion: Diffusion, starts: Queries, key: Array) -> tuple[Queries, 
     process = DiffusionProcess(diffusion, starts.parameters)
     step = process.coefficients(starts.elapsed, starts.points)
     increment = step.sample_increment(dt, starts.points.shape, independent_normals, key)[0]
-    points = jnp.clip(starts.points + increment, *domain.bounds[0].tolist())
+    points = jnp.clip(starts.points + increment, *domain.side)
     return inner, weight, Queries(points, starts.elapsed - dt, starts.parameters)
 
 
@@ -131,7 +131,7 @@ def _sizes(
     diffusion: Diffusion, solution: FeatureSolution, inner: Queries, weight: Array
 ) -> tuple[Array, Array]:
     """Return the base's weighted residual (B,), and how much each of the basis adds, (B, n)."""
-    jet, metric, gradients = solution.fixed_jets(diffusion, inner)
+    jet, _, gradients = solution.fixed_jets(diffusion, inner)
     base = Derivatives(
         jet.value[:, 0], jnp.sum(jet.tangents[..., :1] * gradients, 0), jet.operator[:, 0]
     )
@@ -182,8 +182,16 @@ def _untrained(ansatz: Ansatz, rng: np.random.Generator) -> FeatureSolution:
         for rows, columns in pairwise(sizes)
     ]
     matrices[-1] *= 0
-    arrays = (array.astype("f4") for array in (centres, scales, whitening, np.ones(sizes[-1])))
-    return FeatureSolution(names, ansatz.base, ansatz.basis, ansatz.inputs, *arrays, matrices)
+    encoding = centres.astype("f4"), scales.astype("f4"), whitening.astype("f4")
+    return FeatureSolution(
+        names,
+        ansatz.base,
+        ansatz.basis,
+        ansatz.inputs,
+        *encoding,
+        np.ones(sizes[-1], "f4"),
+        matrices,
+    )
 
 
 def plan_paths(

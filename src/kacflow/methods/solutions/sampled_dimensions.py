@@ -89,7 +89,7 @@ class HypercubeProblem:
 
     def queries(self, points: Any) -> Queries:
         """Return the points in physical units."""
-        (low, high), *_ = self.problem.domain.bounds.tolist()
+        low, high = self.problem.domain.side
         return Queries(low + (high - low) * (points + 1) / 2, 1 + 0 * points[:, 0], points[:, :0])
 
     def dirichlet_values(self, points: Any, xp: Any = np) -> Any:
@@ -155,7 +155,7 @@ class _CubeNetwork(eqx.Module):
         return Derivatives(*value_and_gradient(self, queries), operator)
 
     def _unit_points(self, queries: Queries) -> Any:
-        (low, high), *_ = self.cube.problem.domain.bounds.tolist()
+        low, high = self.cube.problem.domain.side
         return 2 * (queries.points - low) / (high - low) - 1
 
 

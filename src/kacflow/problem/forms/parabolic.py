@@ -97,8 +97,8 @@ class ParabolicForm:
                 continue
             others = (p for p in parts_of(matrix) if OPERAND in quantities_in(p))
             column = matrix.xreplace({other: ONE if other == part else ZERO for other in others})
-            if (found := read_leaf(part)) and isinstance(found.index, tuple):
-                if found.index != every:
+            if (found := read_leaf(part)) and isinstance(found.components, tuple):
+                if found.components != every:
                     return None
                 diagonal = column
             else:

@@ -69,7 +69,7 @@ def jacobian_by(expression: Expr, quantity: str) -> Expr:
 
     def change(part: Expr) -> Expr:
         found = read_leaf(part)
-        return leaf(OPERAND, found.index) if found and found.quantity == quantity else ZERO
+        return leaf(OPERAND, found.components) if found and found.quantity == quantity else ZERO
 
     return differential(expression, change)
 
@@ -84,7 +84,7 @@ def jacobian(expression: Expr, dimensions: int) -> Expr:
     def change(part: Expr) -> Expr:
         found = read_leaf(part)
         if found and found.quantity == GRADIENT:
-            return leaf(PARTIAL, found.index) * along_operand(PARTIAL)
+            return leaf(PARTIAL, found.components) * along_operand(PARTIAL)
         return along_operand(GRADIENT) if part == FIELD else ZERO
 
     return jacobian_by(expression, POSITION) + differential(expression, change)
@@ -101,14 +101,14 @@ def entries(matrix: Expr, columns: Index) -> Expr:
         if OPERAND not in quantities_in(part):
             continue
         if found := read_leaf(part):
-            index = np.array(found.index)
+            index = np.array(found.components)
             picked = constant(np.ravel((index == columns) & (index != NOWHERE)))
         else:  # a sum, in which the operand is one factor
             inner = part.args[0]
             (operand,) = (p for p in parts_of(inner) if OPERAND in quantities_in(p))
             places = read_leaf(operand)
-            assert places is not None and isinstance(places.index, tuple)
-            picked = scatter(_derivative_by(inner, operand), places.index, columns)
+            assert places is not None and isinstance(places.components, tuple)
+            picked = scatter(_derivative_by(inner, operand), places.components, columns)
         terms.append(_derivative_by(matrix, part) * picked)
     return sympy.Add(*terms)
 
@@ -118,7 +118,7 @@ def apply(matrix: Expr, vector: Expr, quantity: str = OPERAND) -> Expr:
 
     def replace(part: Expr) -> Expr:
         found = read_leaf(part)
-        return gather(vector, found.index) if found and found.quantity == quantity else part
+        return gather(vector, found.components) if found and found.quantity == quantity else part
 
     return substitute(matrix, replace)
 

@@ -117,7 +117,8 @@ class _VectorTranslator(Translator):
         (name,) = node.labels
         names = self.scope.names
         if name in names:
-            return names[name] if isinstance(names[name], Tensor) else Tensor(names[name])
+            value = names[name]
+            return value if isinstance(value, Tensor) else Tensor(value)
         if name == "eye":
             return Tensor(leaf(OPERAND, range(self.dimensions)), (self.dimensions,) * 2)
         base, axes = self.scope.split_suffix(name) or ("", "")
@@ -239,7 +240,9 @@ class _VectorTranslator(Translator):
         self.check_differentiable(node, expression, in_time)
         if found:
             matrix = calculus.jacobian(expression, self.dimensions)
-            return Tensor(calculus.entries(matrix, found.index), tensor.shape or coordinate.shape)
+            return Tensor(
+                calculus.entries(matrix, found.components), tensor.shape or coordinate.shape
+            )
         changes = {TIME: ONE, FIELD: RATE}
         rate = calculus.differential(expression, lambda part: changes.get(part, ZERO))
         return Tensor(rate, tensor.shape)

@@ -35,10 +35,10 @@ RATE = symbol("the field's rate")
 
 
 class Leaf(NamedTuple):
-    """A quantity and the components taken of it. A constant vector has its values as `index`."""
+    """A quantity and the components taken of it. A constant vector has its values as those."""
 
     quantity: str
-    index: Index
+    components: Index
 
     @property
     def is_constant(self) -> bool:
@@ -151,8 +151,8 @@ def quantities_in(expression: Expr) -> frozenset[str]:
 def length_of(expression: Expr) -> int | None:
     """Return the number of components, or None if the expression is the same in all."""
     for found in map(read_leaf, parts_of(expression)):
-        if found and isinstance(found.index, tuple):
-            return len(found.index)
+        if found and isinstance(found.components, tuple):
+            return len(found.components)
     return None
 
 
@@ -166,9 +166,9 @@ def gather(vector: Expr, index: Index) -> Expr:
 
     def take(part: Expr) -> Expr:
         found = read_leaf(part)
-        if found is None or isinstance(found.index, int):
+        if found is None or isinstance(found.components, int):
             return part
-        taken = np.array([*found.index, 0 if found.is_constant else NOWHERE])[np.array(index)]
+        taken = np.array([*found.components, 0 if found.is_constant else NOWHERE])[np.array(index)]
         if found.is_constant:
             return constant(taken.ravel())
         return leaf(found.quantity, tuple(taken.tolist()) if taken.ndim else int(taken))
@@ -215,7 +215,7 @@ def total(vector: Expr, length: int) -> Expr:
             others = sympy.Mul(*(other for other in inside if other is not factor))
             return outside * sympy.Add(*(total(others * term, length) for term in factor.args))
     leaves = [read_leaf(factor) for factor in inside]
-    if constants := [found.index for found in leaves if found and found.is_constant]:
+    if constants := [found.components for found in leaves if found and found.is_constant]:
         numbers = np.prod(constants, axis=0)
         pairs = zip(inside, leaves, strict=True)
         rest = sympy.Mul(*(factor for factor, found in pairs if not (found and found.is_constant)))
