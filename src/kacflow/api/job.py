@@ -23,6 +23,7 @@ from kacflow.report.words import percent
 from kacflow.runs import checkpoint, folder
 from kacflow.runs.checkpoint import Checkpoint
 from kacflow.runs.writer import RunWriter
+from kacflow.solvers.count import solves_so_far
 from kacflow.training import loop
 from kacflow.training.budget import Budget
 from kacflow.training.trainer import Trainer
@@ -56,6 +57,7 @@ def run_job(
         progress: It is told of each activity and each validation.
     """
     problem, budget = setup.problem, setup.budget
+    before = solves_so_far() - (setup.checkpoint.classical_solves if setup.checkpoint else 0)
     estimator.make_reference_data()
     plan = setup.method.make_plan(setup)
     validator = estimator.make_validator(plan)
@@ -63,7 +65,7 @@ def run_job(
     def report_progress(steps: int, error: float | None) -> None:
         progress(Progress("training", budget, steps, error))
 
-    save_checkpoint = _checkpoint_saver(setup, plan, writer)
+    save_checkpoint = _checkpoint_saver(setup, plan, writer, before)
     with loop.defer_interrupts() as interrupted:
         progress(Progress("compiling", budget))
         first = _initial_state(setup, plan.trainer)
@@ -76,6 +78,7 @@ def run_job(
         result = {"status": status, "method": setup.method.name} | report.to_result(problem)
         result |= plan.choices | {"seed": problem.settings.seed}
         result |= {"steps": last.steps, "resumed_from_step": first.steps}
+        result["classical_solves"] = solves_so_far() - before
         if failure := report.failure or _fit_failure(problem, report):
             result["failure"] = f"{failure} {_failure_advice(setup, last.steps, status)}"
         draw = prepare_figures(report.plot_data, problem, result)
@@ -88,7 +91,7 @@ def run_job(
 
 
 def _checkpoint_saver(
-    setup: TrainingSetup, plan: Plan[Any], writer: RunWriter | None
+    setup: TrainingSetup, plan: Plan[Any], writer: RunWriter | None, solves_before: int
 ) -> Callable[[loop.TrainingState], None]:
     if writer is None:
         return lambda state: None
@@ -100,7 +103,9 @@ def _checkpoint_saver(
         setup.planned_rtol,
         plan.saved,
     )
-    return lambda state: writer.save_checkpoint(unchanging(state))
+    return lambda state: writer.save_checkpoint(
+        unchanging(state, classical_solves=solves_so_far() - solves_before)
+    )
 
 
 def _initial_state(setup: TrainingSetup, trainer: Trainer) -> loop.TrainingState:

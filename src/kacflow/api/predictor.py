@@ -123,6 +123,8 @@ class Predictor:
 
     def at_verified_points(self) -> tuple["Predictor", np.ndarray]:
         """Return a predictor at the model's own nodes, and their quadrature weights."""
+        if self.native:  # at other points, it would be another answer
+            return self, np.full(self.points.shape, 1 / math.prod(self.points.shape))
         return replace(self, points=self.decoder.space.points), self.decoder.space.weights
 
     def _batch_size(self, inputs: Inputs) -> int:

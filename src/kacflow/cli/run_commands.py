@@ -33,6 +33,12 @@ def predict(
     fallback: Annotated[
         bool, Option(help="Answer out-of-distribution inputs with a classical solver.")
     ] = True,
+    native: Annotated[
+        bool,
+        Option(
+            "--native", help="Run an fno or a deeponet at the answer's points, with no resampling."
+        ),
+    ] = False,
     summary: Annotated[
         bool,
         Option("--summary", help="Write statistics over the inputs, in place of every solution."),
@@ -69,10 +75,10 @@ def predict(
         options.check_output(output, model.problem, inputs, at)
         status.update("predicting")
         if isinstance(model, kacflow.OneSolution):
-            if at or at_scale or summary or verify or coordinator:
+            if at or at_scale or summary or verify or native or coordinator:
                 raise InputError(
-                    "--at, --at-scale, --summary, --verify and --coordinator are for operators. "
-                    "This run is one solution, so INPUT gives the points."
+                    "--at, --at-scale, --summary, --verify, --native and --coordinator are for "
+                    "operators. This run is one solution, so INPUT gives the points."
                 )
             notes = _save_point_values(model, inputs, output, options.read_times(times), hints)
             format_notes = display.format_point_values
@@ -82,6 +88,7 @@ def predict(
                 times=options.read_times(times),
                 at=at,
                 fallback=fallback,
+                native=native,
                 hints=hints,
                 progress=lambda done, count: status.update(
                     f"predicting: {done:,} of {counted(count, 'input')} done", done / count

@@ -69,7 +69,7 @@ DEPTH = 3
 # Paths in one step. Empirical.
 BATCH_SIZE = 256
 # SOAP's peak learning rate. Empirical.
-LEARNING_RATE = 3e-3
+LEARNING_RATE = 5e-3
 # The weight of the paths' second moment in the loss, beside the error itself. It keeps the
 # targets' noise, and so the cost of measuring the error, small. Empirical.
 VARIANCE_WEIGHT = 0.1
@@ -83,27 +83,34 @@ VALIDATION_PATHS = 32
 VALIDATION_WORK = 2e4
 # The most further rounds of as many paths, to settle whether a tolerance is met.
 TOLERANCE_ROUNDS = 8
-# The nominal work of the calibration for each second of the work budget, and the bounds on its
-# points, which leave room for four rounds of paths.
-CALIBRATION_WORK_PER_SECOND = 1e6
-CALIBRATION_POINTS = (256, 4096)
+# The nominal work that paths do in a second.
+WORK_PER_SECOND = 2e7
+# The rounds of paths that the calibration's points leave room for, and the bounds on those points.
+# More points fit the error model better, and leave each with more noise. Empirical.
+EXPECTED_ROUNDS = 24
+CALIBRATION_POINTS = (256, 2048)
 # Paths from each point in one round, with each of two lengths of step.
 PATHS_PER_ROUND = 8
 # Rounds go on until their noise is this fraction of the error, or their time is spent.
 NOISE_FRACTION = 0.25
 MAX_ROUNDS = 1000
-# The fraction of the budget that is kept for those rounds.
+# The fraction of the budget that is kept for those rounds: for each derivative among the outputs
+# and for the field, and at the most.
 CALIBRATION_FRACTION = 0.12
+MAX_CALIBRATION_FRACTION = 0.35
 # Seconds kept beside it: for compiling, drawing and saving; for compiling each derivative among
 # the outputs; and for what comes after the last round. Empirical.
 SECONDS_TO_FINISH = 3.0
 SECONDS_FOR_A_DERIVATIVE = 1.0
 SECONDS_TO_SAVE = 2.0
+# The fraction of single points whose error the bound aims to cover. A root mean square over many
+# points varies less, so it is covered more often.
+COVERAGE = 0.95
 # The standard errors by which plain Monte Carlo must contradict the estimate to replace it.
 DISAGREEMENT_SIGMAS = 6.0
 # The step of a finite difference of the error, over the distance that a path spreads. A shorter
 # one has more noise, and a longer one smooths the error's derivatives.
-DIFFERENCE_STEP = 0.1
+DIFFERENCE_STEP = 0.25
 # Training stops at this fraction of the tolerance, since other paths then state the error and may
 # read higher. Empirical.
 TOLERANCE_MARGIN = 0.9

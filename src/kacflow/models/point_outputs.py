@@ -53,6 +53,11 @@ class PointOutputs:
     def _names(self) -> tuple[str, ...]:
         return tuple(self.problem.random)
 
+    @property
+    def have_jumps(self) -> np.ndarray:
+        """Whether each result jumps as the field changes, (results,)."""
+        return np.array([any(map(uses_field, rest.atoms(Piecewise))) for _, rest in self.results])
+
     def local_values(self, function: Function, queries: Queries) -> dict[str, Array]:
         """Return the field, its gradient and its rate, as an evaluator takes them."""
         value, gradient = value_and_gradient(function, queries)

@@ -48,6 +48,8 @@ def check_boundary_names(expression: Expr, location: str, domain: Domain) -> Non
 
 def coordinates_of(output: Expr, domain: Domain) -> list[str]:
     """Return the coordinates that an output varies with. A reduction removes all but time."""
+    if domain.is_hypercube:
+        return list(domain.coordinates)
     names = names_in(mask_reductions(output)) | (names_in(output) & {"t"})
     return [name for name in domain.coordinates if name in names]
 

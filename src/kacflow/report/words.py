@@ -111,12 +111,11 @@ def choice_rows(choices: Summary) -> dict[str, str]:
 
 
 def _describe_solution_network(choices: Summary) -> str:
-    text = f"{choices['network']} with {counted(choices['weights'], 'weight')}, trained"
+    text = f"{choices['network']} with {counted(choices['weights'], 'weight')}"
     if "features" in choices:
-        extent = "all" if choices["features_suffice"] else "the first"
-        text = text.replace(
-            ", trained", f", on {extent} {counted(choices['features'], 'feature')} of x, trained"
-        )
+        text += f" on {counted(choices['features'], 'feature')} of x"
+        text += "" if choices["features_suffice"] else ", which may not determine the solution"
+    text += ", trained"
     if "points" in choices:
         text += f" on {counted(choices['points'], 'point')}"
     if choices.get("windows", 1) > 1:

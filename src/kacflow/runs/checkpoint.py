@@ -41,6 +41,7 @@ class Checkpoint:
     saved_plan: SavedPlan | None
     state: TrainingState
     store_id: str | None = None  # of the run's stored solves; format 1 has none
+    classical_solves: int = 0  # so far; format 1 and early runs of format 2 did not count them
 
     @property
     def method(self) -> str:

@@ -44,7 +44,7 @@ MODEL_COMPONENTS = (
             "matrices",
         ),
     ),
-    Component("path-error-model", 1, PathErrorModel, ("bounds",)),
+    Component("path-error-model", 1, PathErrorModel, ("bounds", "sizes")),
 )
 
 # A checkpoint holds a model, and the state of its trainer and optimiser.

@@ -12,6 +12,7 @@ from kacflow.inputs.events import input_events
 from kacflow.inputs.length_scales import FeatureScales
 from kacflow.problem.domain import Interval
 from kacflow.problem.problem import Problem
+from kacflow.solvers.count import record_solves
 from kacflow.solvers.scheme import Scheme, StepControl, TimeSegment, check_deadline
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
@@ -67,6 +68,7 @@ class Solver:
 
     def march(self, inputs: Inputs, times: np.ndarray, resolution: Resolution) -> MarchResult:
         """Solve to each of the increasing `times`, in batches on all the cores."""
+        record_solves(inputs.count)
         same_parameters = (inputs.scalar_parameters() == inputs.scalar_parameters()[:1]).all()
         group_size = self.scheme.group_size(self.problem) if same_parameters else 0
         max_size = max(self.batch_size(resolution.shape), group_size)

@@ -23,7 +23,13 @@ class ConformalBound:
     group_margins: np.ndarray | None  # added to the logarithm, by group of times; None adds nothing
 
     @classmethod
-    def fit(cls, features: np.ndarray, errors: np.ndarray, groups: np.ndarray) -> "ConformalBound":
+    def fit(
+        cls,
+        features: np.ndarray,
+        errors: np.ndarray,
+        groups: np.ndarray,
+        coverage: float = defaults.COVERAGE,
+    ) -> "ConformalBound":
         """Fit the bound on calibration samples.
 
         The quantile is of cross-validated residuals, with all of an input's times in one fold. A
@@ -33,6 +39,7 @@ class ConformalBound:
             features: The regressors, (N, times, features).
             errors: The true errors, (N, times). They must be positive.
             groups: The number of each error's group, from zero, (N, times).
+            coverage: The fraction of all the errors that the bound aims to cover.
         """
         log_errors, count = np.log(errors), len(errors)
         scores = np.empty_like(log_errors)
@@ -40,7 +47,7 @@ class ConformalBound:
             held_out = np.arange(count) % defaults.CONFORMAL_FOLDS == fold
             weights, intercept = _ridge(features[~held_out], log_errors[~held_out])
             scores[held_out] = log_errors[held_out] - features[held_out] @ weights - intercept
-        level = min(defaults.COVERAGE * (count + 1) / count, 1)
+        level = min(coverage * (count + 1) / count, 1)
         quantile = np.quantile(scores, level, method="higher")
         quantile = max(quantile, np.log(defaults.MIN_SAFETY_FACTOR))
         weights, intercept = _ridge(features, log_errors)

@@ -68,7 +68,7 @@ class PathValidator:
         """Return the time to keep back from training for the calibration."""
         derivatives = len(point_outputs(self.context.problem).primaries) - 1
         fixed = defaults.SECONDS_TO_FINISH + defaults.SECONDS_FOR_A_DERIVATIVE * derivatives
-        return fixed + defaults.CALIBRATION_FRACTION * self.context.budget.seconds
+        return fixed + _calibration_fraction(self.context) * self.context.budget.seconds
 
     @property
     def _paths(self) -> int:
@@ -102,11 +102,14 @@ class PathEstimator(ErrorEstimator[UntrainedSolution]):
         sizes = norms.rms((values + gaps)[_UNIFORM], axis=0)
         rms = np.hypot(norms.rms(denoised[_UNIFORM], axis=0), defaults.ROUNDING * sizes)
 
+        # A threshold may be crossed too seldom to be seen. That counts as once.
+        rms = np.hypot(rms, outputs.have_jumps * np.ptp(values, axis=0) / np.sqrt(len(values) / 2))
+
         components, stated = untrained.components(trained), np.broadcast_to(rms, gaps.shape)
         if isinstance(approximation, FeatureSolution):
             features = in_chunks(partial(jax.jit(error_features), approximation), queries)
             components["error_model"] = model = PathErrorModel.fit(features, primaries, errors)
-            stated = outputs.propagate(primaries, model(features), queries)
+            stated = outputs.propagate(primaries, model(features, primaries), queries)
         zero = norms.is_zero(sizes[:1], rms[:1])
         check = f"{measurement.paths:,} paths from each of {len(gaps):,} fresh points"
         return ErrorReport(
@@ -129,11 +132,14 @@ class PathEstimator(ErrorEstimator[UntrainedSolution]):
         """Add paths until their noise is small beside the error, or their time is spent."""
         context, diffusion, rng = self.context, self._untrained.diffusion, self.context.rng("paths")
         budget, outputs = context.budget, point_outputs(context.problem)
-        work = budget.work_budget * defaults.CALIBRATION_WORK_PER_SECOND
+        work = budget.work_budget * _calibration_fraction(context) * defaults.WORK_PER_SECOND
         per_round = (
             path_cost(diffusion) * defaults.PATHS_PER_ROUND * (2 * len(outputs.primaries) - 1)
         )
-        count = 2 * int(np.clip(work / (4 * per_round), *defaults.CALIBRATION_POINTS) // 2)
+        count = 2 * int(
+            np.clip(work / (defaults.EXPECTED_ROUNDS * per_round), *defaults.CALIBRATION_POINTS)
+            // 2
+        )
         measurement = Measurement(
             diffusion, outputs, approximation, self._queries(count, "calibration")
         )
@@ -152,6 +158,11 @@ class PathEstimator(ErrorEstimator[UntrainedSolution]):
     def _queries(self, count: int, purpose: str) -> Queries:
         domain = self.context.problem.domain
         return fresh_queries(domain, self._untrained.parameters, count, self.context.rng(purpose))
+
+
+def _calibration_fraction(context: TrainingContext) -> float:
+    count = len(point_outputs(context.problem).primaries)
+    return min(count * defaults.CALIBRATION_FRACTION, defaults.MAX_CALIBRATION_FRACTION)
 
 
 def _failure(measurement: Measurement) -> str | None:

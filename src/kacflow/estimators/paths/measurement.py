@@ -45,9 +45,13 @@ class Means(NamedTuple):
 
     @property
     def rms(self) -> np.ndarray:
-        """The root mean square of the true means, (...), with its own uncertainty and the bias."""
+        """The root mean square of the true means, (...), with the bias and a standard error."""
+        return self.upper_rms(1)
+
+    def upper_rms(self, standard_errors: float) -> np.ndarray:
+        """Return it with so many of its own standard errors, which noisy means make large."""
         square, spread = _mean_and_error(self.mean**2 - self.variance)
-        return np.asarray(np.sqrt(np.maximum(square, 0) + spread) + self.bias)
+        return np.asarray(np.sqrt(np.maximum(square, 0) + standard_errors * spread) + self.bias)
 
 
 def _mean_and_error(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

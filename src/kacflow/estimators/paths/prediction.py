@@ -36,7 +36,9 @@ class StatedSolution:
         primaries, features = in_chunks(partial(_evaluate, self.outputs, self.solution), queries)
         with np.errstate(all="ignore"):
             values = self.outputs.combine(primaries, queries, np)
-            return values, self.outputs.propagate(primaries, self.error_model(features), queries)
+            return values, self.outputs.propagate(
+                primaries, self.error_model(features, primaries), queries
+            )
 
     def on_grid(
         self, parameters: np.ndarray, elapsed: np.ndarray, points: np.ndarray

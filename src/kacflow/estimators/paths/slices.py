@@ -34,14 +34,14 @@ def variations(
 ) -> np.ndarray:
     """Return how each result varies, (results,), as the manual defines it for every surrogate."""
     domain, rows = outputs.problem.domain, parameters[: 16 if parameters.shape[1] else 1 : 2]
-    elapsed = np.ones(1) if domain.steady else np.linspace(0, domain.time.length, 4)
+    elapsed = np.ones(1) if domain.steady else domain.time.length * np.array([0, 1, 3, 5]) / 6
     count = 1024 // (len(rows) * len(elapsed))
     points = np.random.default_rng(0).uniform(*domain.side, (count, len(domain.axes)))
     values = evaluate_results(outputs, approximation, every_combination(rows, elapsed, points))
     values = np.nan_to_num(values).reshape(len(rows), len(elapsed), count, -1).swapaxes(2, 3)
     scores = MetricAccumulator(outputs.problem.result_names[: values.shape[2]], 1)
-    start = None if domain.steady else values[:, :1]
-    scores.add(values, values, values[..., 0], np.full(count, 1 / count), start)
+    start, later = (None, values) if domain.steady else (values[:, :1], values[:, 1:])
+    scores.add(later, later, later[..., 0], np.full(count, 1 / count), start)
     return scores.variations()
 
 

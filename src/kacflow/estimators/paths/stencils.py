@@ -43,14 +43,14 @@ class Differences:
             )
             return [
                 (first * second, queries._replace(points=queries.points + one + other))
-                for first, one in self._central(signs)
-                for second, other in self._central(product)
+                for first, one in self._central(signs, order=2)
+                for second, other in self._central(product, order=2)
             ]
         evaluate, stencil = self._evaluator({}), []
         if (slope := calculus.derivative_by(primary, FIELD)) != ZERO:
             stencil.append((evaluate.scalar(slope), queries))
         if (slope := calculus.derivative_by(primary, RATE)) != ZERO:
-            step = defaults.DIFFERENCE_STEP * queries.elapsed
+            step = defaults.DIFFERENCE_STEP / 2 * queries.elapsed
             weight = evaluate.scalar(slope) / (2 * step + 1e-300)
             stencil += [
                 (sign * weight, queries._replace(elapsed=queries.elapsed + sign * step))
@@ -64,15 +64,24 @@ class Differences:
             ]
         return stencil
 
-    def _central(self, direction: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _central(
+        self, direction: np.ndarray, order: int = 1
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
         """Return the two weights and shifts of the derivative along vectors (B, dimensions)."""
         form, points = self.diffusion.form, self.queries.points
         low, high = form.domain.side
         length = np.linalg.norm(direction, axis=1)
         unit = direction / (length[:, None] + 1e-300)
+        duration = (high - low) ** 2 if form.domain.steady else self.queries.elapsed
         diffusivity = np.sum(self._evaluator({}).vector(form.diffusivity) * unit**2, axis=1)
-        spread = np.inf if form.domain.steady else np.sqrt(2 * diffusivity * self.queries.elapsed)
-        step = defaults.DIFFERENCE_STEP * np.clip(spread, 1e-2 * (high - low), (high - low) / 2)
+        spread = np.clip(np.sqrt(2 * diffusivity * duration), 1e-2 * (high - low), (high - low) / 2)
+        # The error varies as slowly along a direction as the solution does, so the step can grow.
+        gradient = self.known[GRADIENT]
+        steepest = np.sum(gradient * self.diffusion.times(self.queries, gradient, np), axis=1)
+        along = np.abs(np.sum(gradient * unit, axis=1)) * np.sqrt(diffusivity / (steepest + 1e-300))
+        step = (
+            spread * defaults.DIFFERENCE_STEP / np.clip(along, defaults.DIFFERENCE_STEP * order, 1)
+        )
         if not form.domain.unbounded or self.diffusion.is_geometric:
             room = points if form.domain.unbounded else np.minimum(points - low, high - points)
             step = np.minimum(step, 0.45 * np.min(room / (np.abs(unit) + 1e-300), axis=1))

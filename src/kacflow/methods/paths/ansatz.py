@@ -98,6 +98,8 @@ class Ansatz:
                 inputs.append(Larger(level, ZERO))
         if not self.form.domain.steady:
             inputs += [*self._onsets, sympy.log(self._time + min(defaults.ONSET_TIMES) / 10)]
+            if not is_smooth(self.form.initial) or not self.form.domain.unbounded:
+                inputs.append(self._root_time)
         for name, declared in self.form.problem.random.items():
             assert isinstance(declared.family, Uniform | Normal)
             inputs.append(sympy.log(symbol(name)) if declared.family.logarithmic else symbol(name))
@@ -220,9 +222,7 @@ class Ansatz:
     @cached_property
     def _onsets(self) -> list[Expr]:
         """Functions of time that start from zero."""
-        onsets = [self._time, *(1 - Exp(-self._time / time) for time in defaults.ONSET_TIMES)]
-        is_rough = not is_smooth(self.form.initial) or not self.form.domain.unbounded
-        return onsets + [self._root_time - defaults.START_SMOOTHING**0.5] * is_rough
+        return [self._time, *(1 - Exp(-self._time / time) for time in defaults.ONSET_TIMES)]
 
     @cached_property
     def _without_gradient(self) -> Expr:

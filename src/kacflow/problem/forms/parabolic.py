@@ -118,7 +118,10 @@ class ParabolicForm:
 def reject_hypercube(problem: Problem) -> None:
     """Raise `InputError` if the domain is given by `domain.dimensions`."""
     if problem.domain.is_hypercube:
-        raise InputError("No grid can hold a domain with dimensions. Use --method paths.")
+        raise InputError(
+            "It needs a grid, which cannot hold a domain with dimensions. Use --method paths, "
+            "or --solver particles."
+        )
 
 
 def in_elapsed_time(expression: Expr, problem: Problem) -> Expr:

@@ -69,6 +69,11 @@ class ComponentProduct(Contraction):
         """Return the product of the others, which is undefined where a component is zero."""
         return self / self.args[0]
 
+    def _eval_power(self, exponent: Expr) -> Expr | None:
+        """Take a root of each component first, so that a geometric mean does not overflow."""
+        is_root = exponent.is_Number and not exponent.is_Integer
+        return ComponentProduct(self.args[0] ** exponent) if is_root else None
+
 
 class ComponentMax(Contraction):
     """The largest component."""
