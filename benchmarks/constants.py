@@ -65,6 +65,7 @@ PROBLEMS = {
         "fields": ["u"],
         "equations": ["laplace(u) = -4*sum(sin(2*x))"],
         "domain": {"dimensions": 20, "x": [0, 1]},
+        "training": {"method": "sampled-dimensions"},
         "boundary": {"outline": "u = sum(sin(2*x))"},
         "training": {"steps": 2000},
     },

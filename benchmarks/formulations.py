@@ -56,7 +56,7 @@ ROWS = {
     "plain-flow": ("kovasznay", {}),
     "separable": ("helmholtz-3d", {"network": "separable"}),
     "plain-3d": ("helmholtz-3d", {}),
-    "dimensions": ("poisson-100d", {}),
+    "dimensions": ("poisson-100d", {"method": "sampled-dimensions"}),
     "penalty": ("poisson", {"conditions": "soft"}),
     "augmented-lagrangian": ("poisson", {"conditions": "augmented-lagrangian"}),
     "plain": ("burgers-shock", {}),

@@ -45,6 +45,16 @@ def walled(equation, boundary, initial=None, domain=None, **keys):
     return Problem(fields=["u"], equations=[equation], domain=domain, boundary=boundary, **keys)
 
 
+def in_space(equation, dimensions, x=(-1, 1), horizon=1, **keys):
+    """In all of a space of many dimensions."""
+    domain = {"dimensions": dimensions, "x": list(x), "t": [0, horizon], "unbounded": ["x"]}
+    return Problem(fields=["u"], equations=[equation], domain=domain, **keys)
+
+
+def uniform(low, high):
+    return {"random": "uniform", "low": low, "high": high}
+
+
 def circle(radius, x=0, y=0):
     return {"center": [x, y], "radius": radius}
 

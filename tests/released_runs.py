@@ -9,7 +9,17 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from problems import L_SHAPE, SQUARE, circle, decaying_sines, even, periodic, walled
+from problems import (
+    L_SHAPE,
+    SQUARE,
+    circle,
+    decaying_sines,
+    even,
+    in_space,
+    periodic,
+    uniform,
+    walled,
+)
 
 import kacflow
 from kacflow import Problem
@@ -133,7 +143,16 @@ def problems(folder):
             "laplace(u) = 8",
             "u = sum(x^2)",
             domain={"dimensions": 4, "x": [0, 1]},
-            training={"width": 4, "steps": 40},
+            training={"width": 4, "steps": 40, "method": "sampled-dimensions"},
+        ),
+        "paths": in_space(
+            "u_t + k*sum(x^2*u_xx) = 0",
+            8,
+            (1, 2),
+            parameters={"k": uniform(0.02, 0.1)},
+            final={"u": "max(max(x[1:]) - prod(x)^0.125, 0) + (x[0] > 1.5)"},
+            outputs={"delta": "u_x[0]"},
+            training={"width": 4, "depth": 1, "steps": 40},
         ),
         **{name: rod(method=name) for name in ("xpinn", "ritz", "galerkin", "adversarial")},
         **{name: rod(optimiser=name) for name in ("bfgs", "l-bfgs", "sgd", "adam")},

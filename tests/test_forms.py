@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import sympy
-from kacflow.problem.forms.poisson import poisson_form
 from problems import SQUARE, periodic, walled
 
 import kacflow
@@ -12,6 +11,7 @@ from kacflow.problem.forms.breakpoints import break_points, transition_breakpoin
 from kacflow.problem.forms.conditions import boundary_conditions
 from kacflow.problem.forms.divisors import singular_divisors
 from kacflow.problem.forms.flux import flux_forms
+from kacflow.problem.forms.parabolic import parabolic_form
 from kacflow.problem.forms.properties import transport_terms
 from kacflow.problem.forms.semilinear import feynman_kac_forms, semilinear_forms
 from kacflow.problem.forms.strong import check_pointwise, residual
@@ -100,9 +100,9 @@ def test_transport_terms_are_per_unit_capacity(make):
     assert [evaluate(terms.drift[0]), evaluate(terms.source)] == pytest.approx([-4.5, 18])
 
 
-def test_a_poisson_form_has_unit_diffusivity():
-    form = poisson_form(cube("4*u = 2"))
-    assert [float(form.source), float(form.dirichlet_value)] == [-3, 0.5]
+def test_a_parabolic_form_has_its_coefficients_and_its_boundary_value():
+    form = parabolic_form(cube("4*u = 2"))
+    assert (form.diffusivity, form.lower_order, float(form.boundary)) == (2, -6, 0.5)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_a_poisson_form_has_unit_diffusivity():
         (check_pointwise, lambda: periodic("u_t = -frac_laplace(u, 1)"), "is nonlocal"),
         (check_pointwise, lambda: rod("u_t = diff((u < 0.5)*u_x, x)"), "jump that moves"),
         (check_pointwise, lambda: rod("u_t = diff((x < 0.5)*u, x)"), "would jump too"),
-        (poisson_form, lambda: cube("dn(u) = 1"), "one value on the whole outline"),
+        (parabolic_form, lambda: cube("dn(u) = 1"), "one value on the whole outline"),
     ],
 )
 def test_an_equation_that_lacks_a_form_is_refused_with_the_reason(derive, make, message):

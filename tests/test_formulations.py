@@ -92,7 +92,7 @@ def cube(
 
 @pytest.mark.slow
 def test_many_dimensions(tmp_path):
-    kacflow.train(cube(), tmp_path / "run", steps=1200)
+    kacflow.train(cube(), tmp_path / "run", steps=1200, method="sampled-dimensions")
     model = kacflow.load(tmp_path / "run")
     x = np.random.default_rng(0).uniform(0, 2, (2000, 8))
     exact = np.sum(x**2, axis=1) + x[:, 0] * x[:, -1]
@@ -159,7 +159,7 @@ def test_mini_batches_train(optimiser, batches):
         (lambda: cube("laplace(u) = diff(u, x[0])"), {}, r"must be k\*laplace"),
         (lambda: cube(dirichlet="u = x[8]"), {}, "none of the 8 components"),
         (lambda: cube(dirichlet="u = sum(x*x[1:])"), {}, "same length"),
-        (cube, {"method": "ritz"}, "only the method sampled-dimensions"),
+        (cube, {"method": "ritz"}, "Use --method paths"),
     ],
 )
 def test_what_does_not_apply_is_refused_with_the_reason(make, options, message):

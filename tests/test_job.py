@@ -82,11 +82,14 @@ def test_a_family_can_be_trained_and_estimated_with_no_solver(no_solver):
 
 
 def test_many_dimensions_train_with_no_solver(no_solver):
-    model = kacflow.train(CUBE.with_changes({"training.width": 4}), steps=2)
+    model = kacflow.train(
+        CUBE.with_changes({"training.width": 4}), steps=2, method="sampled-dimensions"
+    )
     points = np.random.default_rng(0).random((4, 2000))
     found = model.predict(dict(zip(CUBE.domain.axes, points, strict=True)))["u"]
     error = np.sqrt(np.mean((found - np.sum(points**2, axis=0)) ** 2))
     assert model.result["error"]["u"] == pytest.approx(error, rel=0.3)
+    assert model.result["classical_solves"] == 0
 
 
 def test_every_method_names_an_estimator():
@@ -163,9 +166,7 @@ def test_settings_that_the_method_lacks_are_refused(changes, message):
 def test_the_default_method_suits_the_problem():
     problems = HEAT, Problem.load("darcy"), walled("u_xx = 1", "u = 0")
     assert [select_method(p).name for p in problems] == ["feynman-kac", "supervised", "pinn"]
-    assert (
-        select_method(CUBE.with_changes({"training.method": "pinn"})).name == "sampled-dimensions"
-    )
+    assert select_method(CUBE.with_changes({"training.method": "pinn"})).name == "paths"
 
 
 def test_a_run_of_some_seconds_ends_by_itself_with_an_error_that_holds(command):

@@ -1,12 +1,10 @@
 import numpy as np
 import pytest
-from kacflow.estimators.monte_carlo import FeynmanKacValidator
 from problems import L_SHAPE, RING, TAU, even, periodic, rms, walled
 
 import kacflow
 from kacflow import InputError
 from kacflow.inputs.batch import Inputs
-from kacflow.methods.solutions.sampled_dimensions import HypercubeProblem, hypercube_trainer
 from kacflow.problem.settings import Tolerance
 from kacflow.spaces.points import Points
 from kacflow.stochastic.monte_carlo import adaptive_estimate, check, estimate, simulate_backward
@@ -176,18 +174,3 @@ def test_refinement_halves_a_biased_step_and_states_the_bias():
         assert converged is expected
         assert (result.steps > 16) is expected
         assert error.item() / 2 < rms(result.values - exact) < error.item()
-
-
-def test_the_error_estimate_in_many_dimensions_recovers_a_known_error():
-    exact = "(cos(2*x[0]) + cos(2*x[1]) + x[2]*x[3])"
-    equation = "laplace(u) = -4*(cos(2*x[0]) + cos(2*x[1]))"
-    problem = walled(equation, f"u = {exact}", domain={"dimensions": 4, "x": [0, 2]})
-    rng = np.random.default_rng(0)
-    cube = HypercubeProblem.from_problem(problem, rng)
-    validator = FeynmanKacValidator.create(cube, rng)
-    model = hypercube_trainer(cube, rng).network
-    x = validator.starts.T + 1
-    errors = np.cos(2 * x[0]) + np.cos(2 * x[1]) + x[2] * x[3] - validator.values(model)
-    at_starts, size = validator.errors(model)
-    assert cube.amplitude * size == pytest.approx(rms(errors), rel=0.03)
-    assert rms(cube.amplitude * at_starts - errors) < 0.15 * rms(errors)

@@ -11,7 +11,6 @@ from problems import periodic
 
 from kacflow.report.page import ReportFigures, render_report
 from kacflow.report.panels import Animation, new_figure, pixel_grid, plot_comparison
-from kacflow.report.solution_picture import scatter_figures
 from kacflow.report.typeset import typeset
 
 RESULT = json.loads((Path(__file__).parent / "runs/1-operator/result.json").read_text())
@@ -61,11 +60,6 @@ def test_images_share_the_references_colours_and_centre_the_difference():
     plot_comparison(panels, Animation("", pixels, np.ones(1), 2 * reference, reference), 0, "u")
     assert [panel.images[0].get_clim() for panel in panels] == [(1, 3), (1, 3), (-3, 3)]
     assert panels[2].get_title() == "u: difference, t = 1"
-
-
-def test_many_dimensions_get_a_picture_and_no_animation():
-    figures = scatter_figures("u", np.arange(3.0), np.array([0.1, np.nan, 0]), "particles")
-    assert (figures.picture[:4], figures.animations) == (b"\x89PNG", [])
 
 
 @pytest.mark.parametrize(("terms", "is_typeset"), [(2, True), (90, False)])

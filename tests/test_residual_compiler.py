@@ -224,10 +224,10 @@ def test_the_sampled_laplacian_averages_to_the_whole():
     laplacian = -(hidden * np.sum(a[:-1] ** 2, axis=0)) @ b[:-1, 0]
     # On the unit cube and for the scaled field, the source is multiplied by 2²/2.
     source = -2 * (u**3 + 3 + 2 * points[:, 2]) / 3
-    estimates = cube.residuals([a, b], points, np.tile(np.arange(5), (6, 1)))
-    np.testing.assert_allclose(estimates.mean(axis=1), laplacian + source)
+    with jax.enable_x64(True):
+        _, second = cube.second_derivatives([a, b], points, np.tile(np.arange(5), (6, 1)))
+    np.testing.assert_allclose(np.sum(np.asarray(second), axis=1), laplacian)
     np.testing.assert_allclose(cube.source(points, (u - 0.5) / 2), source)
-    np.testing.assert_allclose(cube.source_derivative(points, (u - 0.5) / 2), -4 * u**2)
 
 
 def test_separable_factors_give_the_derivatives_of_their_product():

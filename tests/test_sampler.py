@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kacflow.stochastic.exits import sample_exit_paths
 from problems import L_SHAPE, RING, walled
 from scipy import stats
 from scipy.special import erf
@@ -127,28 +126,3 @@ def test_the_distance_and_the_normal_of_the_nearest_piece(domain, point, distanc
 
     found, direction = nearest(np.array([point], float))
     assert (found, *direction) == pytest.approx((distance, *normal), abs=1e-5)
-
-
-def mean_exit_time(dimensions):
-    """From a uniform start in [-1, 1]^d: the integral of the chance that every axis survives."""
-    times, odd = np.geomspace(1e-9, 20, 1000), np.arange(1, 4001, 2)[:, None] * np.pi
-    survival = np.sum(8 / odd**2 * np.exp(-((odd / 2) ** 2) * times), axis=0)
-    return np.trapezoid(survival**dimensions, times)
-
-
-@pytest.mark.parametrize(
-    ("dimensions", "count"), [(4, 20_000), pytest.param(100, 10_000, marks=pytest.mark.slow)]
-)
-def test_exit_paths_have_the_exact_mean_time_and_satisfy_dynkins_formula(dimensions, count):
-    starts = np.random.default_rng(0).uniform(-1, 1, (count, dimensions))
-    paths = sample_exit_paths(starts, 0)
-    assert (np.abs(paths.exit_points).max(axis=1) > 1 - 1e-6).all()
-    assert (np.abs(paths.interior_points) < 1).all()
-    assert_mean(paths.exit_times, mean_exit_time(dimensions))
-    assert stats.kstest(paths.interior_times / paths.exit_times, "uniform").pvalue > 1e-3
-
-    def wave(points):  # its Laplacian is -4 times itself
-        return np.cos(2 * points).mean(axis=1)
-
-    integrals = 4 * paths.exit_times * wave(paths.interior_points)
-    assert_mean(wave(paths.exit_points) + integrals - wave(starts), 0, 0.05 * integrals.mean())

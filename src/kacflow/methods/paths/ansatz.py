@@ -54,11 +54,6 @@ class Ansatz:
     def base(self) -> Expr:
         """A smooth function that has the initial and the boundary values."""
         base = self._data(0, 0)
-        if not is_smooth(base):
-            raise InputError(
-                "With domain.dimensions, an initial, final or boundary value must be a formula, "
-                "with no table and no atan2 in it."
-            )
         if not np.isfinite(self._at(self.visited).scalar(base)).all():
             raise InputError(
                 "The initial, final or boundary value is not a finite real number at every place "

@@ -24,9 +24,11 @@ from kacflow.errors import InputError
 from kacflow.methods.context import SavedPlan, TrainingContext
 from kacflow.methods.method import Method, Plan
 from kacflow.methods.paths.ansatz import Ansatz
+from kacflow.methods.paths.smoothing import can_be_smoothed
 from kacflow.models.feature_solution import Derivatives, FeatureSolution, value_and_gradient
 from kacflow.models.point_outputs import point_outputs
 from kacflow.networks.layers import init_matrix
+from kacflow.problem.forms.parabolic import parabolic_form
 from kacflow.problem.problem import Problem
 from kacflow.spaces.queries import (
     Queries,
@@ -206,6 +208,7 @@ def plan_paths(
         InputError: If the data are not finite along the paths, or cannot be smoothed.
     """
     with jax.enable_x64(False), np.errstate(all="ignore"):
+        _check(diffusion.form.problem)
         ansatz, inner, weight = _probe(diffusion, parameters, rng)
         solution = saved.backbone if saved else _untrained(ansatz, rng)
         residuals, added = _sizes(diffusion, solution, inner, weight)
@@ -236,10 +239,25 @@ def plan_paths(
     )
 
 
+def has_smooth_data(problem: Problem) -> bool:
+    """Return whether the initial and the boundary value can be built into a network."""
+    form = parabolic_form(problem)
+    return all(can_be_smoothed(data) for data in (form.initial, form.boundary) if data is not None)
+
+
 def check_paths(problem: Problem) -> None:
     """Raise `InputError` if paths cannot give the problem's field or its outputs."""
     family_diffusion(problem)
     point_outputs(problem)
+
+
+def _check(problem: Problem) -> None:
+    check_paths(problem)
+    if not has_smooth_data(problem):
+        raise InputError(
+            "With domain.dimensions, an initial, final or boundary value must be a formula, with "
+            "no table and no atan2 in it."
+        )
 
 
 @dataclass(frozen=True)
@@ -256,4 +274,4 @@ class PathMethod(Method):
         return plan_paths(diffusion, parameters, context.rng("method"), context.saved_plan)
 
 
-PATHS = PathMethod("paths", ("mlp",), ("depth",), 0.002, check_paths)
+PATHS = PathMethod("paths", ("mlp",), ("depth",), 0.002, _check)

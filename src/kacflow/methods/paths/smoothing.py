@@ -6,7 +6,7 @@ import sympy
 from sympy import Expr
 
 from kacflow.problem.forms.parabolic import ELAPSED
-from kacflow.problem.language.symbolic import Larger, Piecewise, Step, Where
+from kacflow.problem.language.symbolic import ONE, Larger, Piecewise, Step, Where
 from kacflow.problem.language.vectors import (
     POSITION,
     ComponentMax,
@@ -66,3 +66,8 @@ def smooth(expression: Expr, width: Callable[[Expr], Expr]) -> Expr:
         case ComponentMax():
             return contract(SmoothMax, first, length, scale)
     return SmoothRamp(2 * first, scale) - first
+
+
+def can_be_smoothed(expression: Expr) -> bool:
+    """Return whether `smooth` removes every kink and jump, as it cannot a table's."""
+    return is_smooth(smooth(expression, lambda level: ONE))

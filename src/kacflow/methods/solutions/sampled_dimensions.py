@@ -19,6 +19,7 @@ from kacflow.errors import InputError
 from kacflow.methods.context import TrainingContext
 from kacflow.methods.method import Method, Plan
 from kacflow.methods.paths.method import UntrainedSolution
+from kacflow.methods.paths.smoothing import varies
 from kacflow.models.feature_solution import Derivatives, value_and_gradient
 from kacflow.models.solution import TimeWindowedSolution, TrialFunction
 from kacflow.models.unknowns import UnknownsLayout
@@ -97,10 +98,10 @@ class HypercubeProblem:
         evaluate = self.diffusion.evaluator(self.queries(points), xp=xp)
         return (evaluate.scalar(self.diffusion.form.boundary) - self.shift) / self.amplitude
 
-    @property
+    @cached_property
     def laplacian_unit(self) -> float:
         """The equation's second-order term in physical units, where Δv is 1."""
-        diffusivity = float(self.diffusion.form.diffusivity)
+        diffusivity = float(_diffusion_matrix(self.diffusion)[0, 0])
         return diffusivity * self.amplitude / (self.problem.domain.lengths[0] / 2) ** 2
 
     def source(self, points: Any, values: Any, xp: Any = np) -> Any:
@@ -214,16 +215,19 @@ def hypercube_trainer(cube: HypercubeProblem, rng: np.random.Generator) -> Gradi
     return GradientTrainer(matrices, _SampledDimensionsLoss(cube), defaults.HYPERCUBE_LEARNING_RATE)
 
 
+def _diffusion_matrix(diffusion: Diffusion) -> np.ndarray:
+    """Return a diffusion matrix that is constant, (d, d)."""
+    anywhere = Queries(np.zeros((1, diffusion.form.dimensions)), np.ones(1), np.zeros((1, 0)))
+    return np.asarray(diffusion.matrices(anywhere, np)[0])
+
+
 def _check(problem: Problem) -> None:
     form, field = family_diffusion(problem).form, problem.fields[0]
-    is_laplacian = form.factors == (form.diffusivity, []) and form.diffusivity.is_Number
-    if (
-        not problem.domain.steady
-        or not is_laplacian
-        or form.drift != ZERO
-        or problem.random
-        or problem.outputs
-    ):
+    is_laplacian = False
+    if not problem.random and not varies(form.diffusion):
+        matrix = _diffusion_matrix(family_diffusion(problem))
+        is_laplacian = np.allclose(matrix / matrix[0, 0], np.eye(len(matrix)), 0, 1e-12)
+    if not problem.domain.steady or not is_laplacian or form.drift != ZERO or problem.outputs:
         raise InputError(
             f"It takes k*laplace({field}) = f, with a constant k, no gradient in f, nothing random "
             "and no outputs. Use --method paths."
