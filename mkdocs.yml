@@ -36,6 +36,7 @@ nav:
       - guides/own-solutions.md
       - guides/one-solution.md
       - guides/inverse-problems.md
+      - guides/many-dimensions.md
       - guides/resume.md
       - guides/devices.md
   - Reference:
@@ -47,11 +48,13 @@ nav:
       - reference/run-folder.md
       - reference/api.md
       - reference/constructive.md
+      - reference/papers.md
       - reference/glossary.md
   - Explanation:
       - explanation/error.md
       - explanation/operators.md
       - explanation/pinn.md
+      - explanation/paths.md
       - explanation/solvers.md
       - explanation/architecture.md
   - benchmarks.md

@@ -65,9 +65,8 @@ PROBLEMS = {
         "fields": ["u"],
         "equations": ["laplace(u) = -4*sum(sin(2*x))"],
         "domain": {"dimensions": 20, "x": [0, 1]},
-        "training": {"method": "sampled-dimensions"},
         "boundary": {"outline": "u = sum(sin(2*x))"},
-        "training": {"steps": 2000},
+        "training": {"steps": 2000, "method": "sampled-dimensions"},
     },
 }
 # For each special case: a problem, and the values under `kacflow` that switch it off.

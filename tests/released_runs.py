@@ -35,10 +35,6 @@ TINY = ON_A_MESH | {"grid": 16}
 SMALL = {"width": 5, "depth": 2, "points": 120, "steps": 8}
 
 
-def uniform(low, high):
-    return {"random": "uniform", "low": low, "high": high}
-
-
 def burgers(**training):
     parameters = {"nu": {"random": "log_uniform", "low": 0.05, "high": 0.1}}
     equation = "u_t + u*u_x = nu*u_xx"
@@ -119,6 +115,14 @@ def problems(folder):
             observations={"values": {"x": x, "u": np.sin(np.pi * x)}, "noise": 0.01},
             training=SMALL,
         ),
+        "unknown-network": walled(
+            "u_xx = f",
+            "u = 0",
+            parameters={"f": {"unknown": 0, "of": ["x"], "representation": "network"}},
+            observations={"values": {"x": x, "u": np.sin(np.pi * x)}, "noise": 0.01},
+            training=SMALL,
+        ),
+        "exact": rod(conditions="exact", activation="tanh + swish"),
         "corners": walled(
             "laplace(u) = -1",
             "u = 0",

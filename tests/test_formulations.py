@@ -156,9 +156,13 @@ def test_mini_batches_train(optimiser, batches):
         (lambda: ROD, {"network": "divergence-free"}, "u_x . v_y = 0"),
         (lambda: Problem.load("l-shape"), {"network": "separable"}, "needs a box"),
         (lambda: ROD.with_changes({"training.schedule": "cosine"}), {}, "would do nothing"),
-        (lambda: cube("laplace(u) = diff(u, x[0])"), {}, r"must be k\*laplace"),
+        (
+            lambda: cube("laplace(u) = diff(u, x[0])"),
+            {"method": "sampled-dimensions"},
+            r"takes k\*laplace",
+        ),
         (lambda: cube(dirichlet="u = x[8]"), {}, "none of the 8 components"),
-        (lambda: cube(dirichlet="u = sum(x*x[1:])"), {}, "same length"),
+        (lambda: cube(dirichlet="u = sum(x*x[1:])"), {}, "differ in length"),
         (cube, {"method": "ritz"}, "Use --method paths"),
     ],
 )

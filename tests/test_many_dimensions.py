@@ -35,7 +35,7 @@ def puts(inputs, x=POINTS):
 def basket(tmp_path_factory):
     changes = {"parameters.rho": 0.3, "parameters.r": 0.03, "outputs.delta": "V_x[0]"}
     run = tmp_path_factory.mktemp("basket") / "run"
-    kacflow.train(Problem.load("basket", changes | {"training.width": 24}), run, steps=600)
+    kacflow.train(Problem.load("basket", changes), run, steps=1200)
     return kacflow.load(run)
 
 

@@ -34,7 +34,7 @@ GAUSSIAN = {"random": "gaussian", "std": 1, "length": 1}
         ({"domain.x": [0, 1, 2]}, "one value for each of: low, high"),
         ({"domain.x": [0, True]}, "must be a finite number"),
         ({"domain.x": [0, "t"]}, "must be a constant"),
-        ({"domain.dimensions": 5}, "cannot be used with dimensions"),
+        ({"domain.dimensions": 5, "domain.y": [0, 1]}, "cannot be used with dimensions"),
         ({"domain.periodic": ["y"]}, "not an axis"),
         ({"domain.periodic": ["x"]}, "every axis is periodic"),
         ({"domain.outline": DISC, "domain.z": [0, 1]}, "cannot have z"),

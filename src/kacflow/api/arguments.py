@@ -147,7 +147,8 @@ def parameter_rows(problem: Problem, arrays: Mapping[str, Any]) -> np.ndarray:
     """Return a user's inputs to a problem with dimensions as (N, parameters), or (1, 0) if none."""
     for name in arrays.keys() - problem.random.keys():
         raise InputError(
-            f"The input has '{name}', and needs only {', '.join(problem.random)}. Give points with --at."
+            f"The input has '{name}', and needs only {', '.join(problem.random)}. Give points "
+            "with --at."
         )
     inputs = resample_inputs(problem, arrays).inputs
     return np.array([inputs.values[name] for name in problem.random]).reshape(-1, inputs.count).T

@@ -161,7 +161,7 @@ def _derivative_formulae(form: ParabolicForm, feature: Expr) -> tuple[Expr, Expr
 def value_and_gradient(
     function: Callable[[Queries], Array], queries: Queries
 ) -> tuple[Array, Array]:
-    """Return a function's values (B,) and gradients (B, dimensions), by automatic differentiation."""
+    """Return a function's values (B,) and gradients (B, dimensions)."""
     value, pull_back = jax.vjp(lambda x: function(queries._replace(points=x)), queries.points)
     return value, pull_back(jnp.ones_like(value))[0]
 

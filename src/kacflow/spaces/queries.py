@@ -110,7 +110,7 @@ def fresh_queries(
 
 
 def every_combination(parameters: np.ndarray, elapsed: np.ndarray, points: np.ndarray) -> Queries:
-    """Return a query for each row of parameters, time and point, with the points varying fastest."""
+    """Return a query for each row of parameters, time and point, the points varying fastest."""
     rows, times, places = np.indices((len(parameters), len(elapsed), len(points))).reshape(3, -1)
     return Queries(points[places], elapsed[times], parameters[rows])
 

@@ -1,4 +1,4 @@
-"""Examining an equation in many dimensions at random places, to see how its paths can be stepped."""
+"""Examining an equation in many dimensions at random places, to choose its paths' steps."""
 
 import math
 from dataclasses import replace
@@ -82,8 +82,8 @@ def _check_parabolic(diffusion: Diffusion, probes: Queries) -> None:
     if (diagonal <= 0).all():
         stated, other = ("final", "initial") if problem.is_backward else ("initial", "final")
         raise InputError(
-            f"The equation undoes diffusion as it runs from the {stated} value, so it has no stable "
-            f"solution. Check its signs, or give the value under [{other}]."
+            f"The equation undoes diffusion as it runs from the {stated} value, so it has no "
+            f"stable solution. Check its signs, or give the value under [{other}]."
         )
     some = probes.take(slice(_FULL_MATRICES // diffusion.form.dimensions**2))
     eigenvalues = np.linalg.eigvalsh(diffusion.matrices(some, np))

@@ -58,7 +58,7 @@ def _with_sizes(features: np.ndarray, scaled_primaries: np.ndarray) -> np.ndarra
 
 
 def _fit_bound(features: np.ndarray, errors: Means, floor: float) -> ConformalBound:
-    """Fit a bound to the measured errors, less the share of them that is surely the paths' noise."""
+    """Fit a bound to the measured errors, less the share that is surely the paths' noise."""
     rows, groups = features[:, None], np.zeros((len(features), 1), int)
     # A mean that is far below its own noise is so by chance.
     sizes = np.maximum(np.abs(errors.mean), np.sqrt(errors.variance) / 2)[:, None]

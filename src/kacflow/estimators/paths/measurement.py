@@ -82,7 +82,7 @@ class Measurement:
             self.primaries, self._known = in_chunks(
                 partial(local_values, outputs, approximation), queries
             )
-        # The count, sum and sum of squares; for each step; for the plain formula, then the primaries.
+        # The count, sum and sum of squares, by step, of the plain formula and of each primary.
         self._sums = np.zeros((3, 2, 1 + len(outputs.primaries), len(queries.elapsed)))
 
     def add(self, paths: int, rng: np.random.Generator) -> None:
@@ -123,7 +123,7 @@ class Measurement:
         return np.array(result)
 
     def check_finite(self) -> None:
-        """Raise `SolveError` if more paths met a value that is not finite than rounding explains."""
+        """Raise `SolveError` if more paths were not finite than rounding explains."""
         lost = 1 - self._sums[0, :, 1:].mean(axis=(0, 2)).min() / (self.paths / 4)
         if lost > defaults.MAX_NONFINITE_FRACTION:
             raise SolveError(

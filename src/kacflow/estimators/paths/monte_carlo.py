@@ -124,7 +124,7 @@ class PathSolver:
                 more = int(min(growth * measurement.paths / 2, affordable)) // 2 * 2
 
     def _allowed(self, measurement: Measurement, shape: tuple[int, int, int]) -> np.ndarray:
-        """Return (N, 1). With a single time and point, the field varies as it does along the paths."""
+        """Return (N, 1). The field's variation counts that along the paths."""
         values = (measurement.primaries[:, 0] + measurement.errors.mean[0]).reshape(shape[0], -1)
         along_paths = np.sqrt(
             measurement.paths * measurement.plain.variance.reshape(shape[0], -1).mean(axis=1)

@@ -43,9 +43,9 @@ class StatedSolution:
     def on_grid(
         self, parameters: np.ndarray, elapsed: np.ndarray, points: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the results (N, times, results, points), and their stated errors (N, times, results).
+        """Return the results (N, times, results, points), and their stated errors.
 
-        Those are root mean squares over the points.
+        Those are root mean squares over the points, (N, times, results).
         """
         shape, size = (
             (len(parameters), len(elapsed), len(points)),

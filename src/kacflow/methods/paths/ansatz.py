@@ -250,7 +250,7 @@ class Ansatz:
         return smooth(expression, partial(self._width, factor=factor))
 
     def _width(self, level: Expr, factor: float) -> Expr:
-        """Return the width for a kink: `factor` times how far its level moves in the elapsed time."""
+        """Return a kink's width: `factor` times how far its level moves in the elapsed time."""
         if uses_field(level):
             return ONE
         before, after = (self._at(queries)(level) for queries in (self.starts, self.visited))

@@ -63,7 +63,7 @@ class UntrainedSolution:
 
 
 class _PathLoss(eqx.Module):
-    """A loss whose gradient is that of ‖N - target‖², plus a multiple of the paths' second moment."""
+    """Its gradient is that of ‖N - target‖², plus a multiple of the paths' second moment."""
 
     solution: FeatureSolution
     parameters: Any

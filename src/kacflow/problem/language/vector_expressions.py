@@ -9,7 +9,7 @@ from sympy import Expr
 from kacflow.problem.language import vector_calculus as calculus
 from kacflow.problem.language.expressions import Scope, Translator
 from kacflow.problem.language.functions import REDUCTIONS
-from kacflow.problem.language.symbolic import ONE, TIME, ZERO, Piecewise
+from kacflow.problem.language.symbolic import ONE, TIME, ZERO, Piecewise, symbol
 from kacflow.problem.language.syntax import Node, Source
 from kacflow.problem.language.vectors import (
     FIELD,
@@ -59,7 +59,8 @@ class VectorScope(Scope):
     def of(cls, axes: tuple[str, ...], fields: tuple[str, ...], steady: bool) -> "VectorScope":
         """Return the scope of the coordinates and the one field."""
         position = Tensor(leaf(POSITION, range(len(axes))), (len(axes),))
-        names = {"x": position, fields[0]: FIELD} | ({} if steady else {"t": TIME})
+        names = {axis: symbol(axis) for axis in axes}  # a table may be a function of one
+        names |= {"x": position, fields[0]: FIELD} | ({} if steady else {"t": TIME})
         return cls(axes, names, fields=fields)
 
     def translator(self, source: Source) -> Translator:

@@ -16,6 +16,7 @@ from kacflow.numerics.banded import banded_least_squares
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.forms.strong import nullspace_fields
 from kacflow.problem.problem import Problem
+from kacflow.solvers.count import record_solves
 
 _NO_SOLUTION = (
     "Newton's method finds no solution near the network. The problem may have none, as past a fold "
@@ -63,6 +64,7 @@ def _newton(
     """Take damped Gauss-Newton steps from zero. Return the correction and the number of steps."""
     problem, basis = system.formulation.problem, mesh.spline_space(cells)
     blocks = system.blocks(basis, cells, coarse)
+    record_solves(1)
     polish = system.formulation.determined and not nullspace_fields(problem)
     iterate = np.zeros((basis.count, 1))
     for taken in range(1, max_steps + 1):
