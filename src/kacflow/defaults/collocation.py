@@ -314,21 +314,3 @@ HYPERCUBE_BOUNDARY_POINTS = 384
 HYPERCUBE_SAMPLED_AXES = 4
 # SOAP's peak rate. Empirical.
 HYPERCUBE_LEARNING_RATE = 3e-3
-# The most that the source may grow with the field, as a fraction of the Laplacian's lowest
-# eigenvalue. From a half, the particles that check the error have weights of infinite variance.
-HYPERCUBE_MAX_GROWTH = 0.25
-
-# Physics-informed DeepONets
-# --------------------------
-
-# Inputs in a step, and the points for all of them: inside or at the initial time, and on each part
-# of the boundary. Fewer give a noisier gradient. Empirical.
-DEEPONET_BATCH_SIZE = 32
-DEEPONET_INTERIOR_POINTS = 192
-DEEPONET_BOUNDARY_POINTS = 48
-# Times are uniform numbers to this power, which favours the early ones, whose error is carried on.
-DEEPONET_TIME_EXPONENT = 1.5
-# Radians across a span for the long wave by whose effect a residual is divided. Empirical.
-DEEPONET_WAVENUMBER = 3.0
-# SOAP's peak rate. Empirical.
-DEEPONET_LEARNING_RATE = 2e-3
