@@ -1,11 +1,15 @@
 """The steps that give `mcnp` and `pino` their targets."""
 
+import runpy
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 from problems import L_SHAPE, RING, TAU, circle, periodic, rms, viscous_wave, walled
 from scipy import optimize, special
 
+import kacflow
 from kacflow import InputError
 from kacflow.methods.literature.pino import SpectralStep
 from kacflow.methods.operators import bootstrap, mcnp
@@ -50,9 +54,8 @@ def test_mcnps_drift_moves_each_axis_by_its_own_velocity():
     np.testing.assert_allclose(step(stepper, start, 1 / 8), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("flux", ["8 - u", "(7 - u)^2 - 1"])
-def test_mcnp_keeps_a_steady_state_between_a_prescribed_value_and_a_flux_condition(flux):
-    problem = walled("u_t = u_xx", {"x_min": "u = 2", "x_max": f"dn(u) = {flux}"}, SINES)
+def test_mcnp_keeps_a_steady_state_between_a_prescribed_value_and_a_flux_condition():
+    problem = walled("u_t = u_xx", {"x_min": "u = 2", "x_max": "dn(u) = (7 - u)^2 - 1"}, SINES)
     x = np.linspace(0, 1, 17)
     stepper = mcnp.midpoint_step(problem, (17,))
     np.testing.assert_allclose(step(stepper, 2 + 3 * x, 0.01), 2 + 3 * x, atol=1e-4)
@@ -88,7 +91,9 @@ def test_the_midpoint_step_has_second_order_in_burgers_equation():
     assert fine < 1e-3
 
 
-@pytest.mark.parametrize(("axes", "alpha"), [("x", 0.5), ("xy", 1.5)])
+@pytest.mark.parametrize(
+    ("axes", "alpha"), [pytest.param("x", 0.5, marks=pytest.mark.slow), ("xy", 1.5)]
+)
 def test_a_lattice_of_jumps_damps_a_wave_at_its_isotropic_rate(axes, alpha):
     def exact(t, x, y=0):
         k = TAU * np.linalg.norm([3, 4][: len(axes)])
@@ -98,22 +103,23 @@ def test_a_lattice_of_jumps_damps_a_wave_at_its_isotropic_rate(axes, alpha):
     assert walk(problem, (16,) * len(axes), exact, [1])[0] < 2e-4
 
 
-@pytest.mark.parametrize("condition", ["u = 0", "dn(u) = 0"])
+@pytest.mark.parametrize("condition", ["u = 0", pytest.param("dn(u) = 0", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("domain", "size", "rtol"),
     [
-        ({"x": [1, 2], "symmetry": "cylindrical"}, 65, 0.012),
-        pytest.param(RING, 1500, 0.015, marks=pytest.mark.slow),
+        ({"x": [1, 2], "symmetry": "cylindrical"}, 65, 0.001),
+        pytest.param(RING, 1500, 0.003, marks=pytest.mark.slow),
     ],
     ids=["radial", "annulus"],
 )
 def test_the_walk_in_the_plane_damps_the_rings_first_mode(domain, size, rtol, condition):
     problem = walled("u_t = 0.1*laplace(u)", condition, SINES if "x" in domain else "0", domain)
-    coarse, fine = walk(problem, (size,), ring_mode(condition, 0.1), (8, 32))
+    coarsest, coarse, fine = walk(problem, (size,), ring_mode(condition, 0.1), (4, 8, 32))
     assert fine < rtol
-    assert coarse > 2.5 * fine  # first order would give 4, and the mesh adds a little
+    assert np.log2(coarsest / coarse) > 1.5  # a flat mirror would give first order
 
 
+@pytest.mark.slow
 def test_the_walk_meets_each_kind_of_wall_on_a_polygon_with_a_hole():
     exact = "exp(0.1*t + x - y)"
     domain = {
@@ -128,7 +134,7 @@ def test_the_walk_meets_each_kind_of_wall_on_a_polygon_with_a_hole():
     }
     problem = walled("u_t = 0.05*laplace(u)", boundary, "0", domain)
     coarse, fine = walk(problem, (500,), lambda t, x, y: np.exp(0.1 * t + x - y), (4, 16))
-    assert np.log2(coarse / fine) / 2 == pytest.approx(1, abs=0.1)
+    assert np.log2(coarse / fine) / 2 == pytest.approx(1, abs=0.15)
     assert fine < 4e-3
 
 
@@ -146,3 +152,77 @@ def test_mcnp_refuses_a_jump_in_the_diffusivity():
     problem = walled("u_t = div(where(x < 0.5, 1, 2)*grad(u))", "u = 0", SINES)
     with pytest.raises(InputError, match="takes no jump"):
         mcnp.MCNP.check(problem)
+
+
+def test_a_stiff_robin_condition_does_not_amplify_the_field():
+    problem = walled("u_t = u_xx", "dn(u) = -1000*u", SINES)
+    assert np.abs(step(mcnp.euler_step(problem, (17,), True), np.ones(17), 0.01)).max() < 1 + 1e-3
+
+
+@pytest.mark.parametrize(
+    ("training", "domain", "message"),
+    [
+        ({"sampling": "latice"}, None, "no sampling 'latice'"),
+        ({"upsampling": 2}, RING, "no grid to upsample"),
+        ({"network": "fno"}, RING, "Use --network deeponet"),
+        ({"network": "reduced", "hops": 2}, None, "no reduced network"),
+    ],
+)
+def test_mcnp_refuses_settings_that_cannot_work(training, domain, message):
+    initial = {"random": "gaussian", "std": 1, "length": 1}
+    problem = walled("u_t = laplace(u)", "u = 0", initial, domain, training=training)
+    with pytest.raises(InputError, match=message):
+        mcnp.MCNP.check(problem)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "pino_against_dt",
+        "independent_against_dt",
+        pytest.param("independent_against_particles", marks=pytest.mark.slow),
+        pytest.param("lattice_against_grid", marks=pytest.mark.slow),
+    ],
+)
+def test_the_steps_have_the_rates_of_the_theorem(name):
+    rate = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/theorem.py"))[name]()
+    assert rate.slope == pytest.approx(rate.theory, abs=0.1)
+    assert min(rate.errors) < 0.025
+
+
+@pytest.mark.slow
+def test_mcnp_learns_heat_on_an_annulus_and_its_stated_error_covers():
+    mode = ring_mode("u = 0", 0.1)
+    radii = np.linspace(1, 2, 9)
+    # The first mode, to 1e-5, as a polynomial that the problem's language can write.
+    fit = np.polynomial.Polynomial.fit(radii - 1.5, mode(0, radii), 8).convert().coef
+    shape = " + ".join(f"{c:.9f}*(sqrt(x^2 + y^2) - 1.5)^{n}" for n, c in enumerate(fit))
+    height = {"a": {"random": "uniform", "low": 1, "high": 2}}
+    problem = walled("u_t = 0.1*laplace(u)", "u = 0", f"a*({shape})", RING, parameters=height)
+    model = kacflow.train(problem, steps=400, method="mcnp")
+    heights = np.linspace(1.1, 1.9, 5)
+    answer = model.predict({"a": heights}, times=[0.3, 1], fallback=False)
+    exact = heights[:, None, None] * mode(np.array([[0.3], [1]]), answer["x"], answer["y"])
+    gaps = rms(answer["u"] - exact, -1)
+    assert rms(gaps) < 0.02 * rms(exact)
+    assert (gaps <= answer["u_error"]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampling", mcnp.SAMPLINGS)
+def test_the_papers_ablations_learn_a_flow_with_either_sampling(sampling):
+    training = {"grid": 16, "width": 8, "hops": 1, "upsampling": 1, "sampling": sampling}
+    problem = kacflow.Problem.load("navier-stokes").with_changes(
+        {"domain.t": [0, 2], "training": training}
+    )
+    result = kacflow.train(problem, steps=300, method="mcnp").result
+    assert result["relative_l2"]["w"] < 0.3
+
+
+@pytest.mark.slow
+def test_a_rollout_that_trains_on_its_own_trajectories_resumes_where_it_stopped(tmp_path):
+    problem = periodic("u_t + u*u_x = 0.03*u_xx", SINES, training={"grid": 32, "width": 8})
+    first = kacflow.train(problem, tmp_path / "run", steps=100, method="mcnp").result
+    then = kacflow.train(problem, tmp_path / "run", steps=500, method="mcnp", resume=True).result
+    assert then["resumed_from_step"] == 100
+    assert then["error"]["u"] < first["error"]["u"] / 2

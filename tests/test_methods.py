@@ -19,6 +19,7 @@ EXACT = decaying_sines(HEIGHTS, even(16), TIMES)
     ("method", "network", "settings", "rtol"),
     [
         ("mcnp", "fno", {"hops": 2, "time_step": 0.25}, 0.07),
+        ("mcnp", "reduced", {}, 0.01),
         ("mcnp", "deeponet", {"trunk": "mlp", "time_step": 0.25}, 0.08),
         ("pino", "multiwavelet", {"time_step": 0.25}, 0.11),
         ("feynman-kac", "unet", {}, 0.008),
@@ -46,8 +47,7 @@ def test_each_method_and_network_learns_the_heat_equation(
     gaps = rms(solution["u"] - EXACT[:, 1:], -1)
     assert solution["trusted"].all()
     assert rms(gaps) < rtol * rms(EXACT[:, 1:] - EXACT[:, :1])
-    # Coverage is over all times, and t = 0.5 and 1 are where that rollout's steps end.
-    assert np.mean(gaps <= solution["u_error"]) >= (0.9 if settings.get("hops") else 0.95)
+    assert np.mean(gaps <= solution["u_error"]) >= 0.95
 
 
 def particle_step(problem, start, length):

@@ -158,6 +158,8 @@ ROLLOUT_COARSENING = 8
 # The power that crowds training times towards a sub-interval's start, where solutions change
 # fastest. At 1 they are uniform. Empirical.
 TIME_GRADING = 1.5
+# The share of those times that are the sub-interval's very end. Empirical.
+INTERVAL_END_SHARE = 0.1
 # Grid points in one batch, and the bounds on its samples. A larger batch has less noise and takes
 # fewer steps in the same time. Empirical.
 BATCH_POINTS = 2**11

@@ -139,7 +139,8 @@ def _sample_times(backbone: _Backbone, count: int, key: Array) -> Array:
         fractions = jnp.full(count, uniform[0])
     else:
         fractions = (np.arange(count, dtype="f4") + uniform) / count
-    return fractions**defaults.TIME_GRADING
+    # The error peaks at an end that is only approached, and calibration seldom samples one.
+    return jnp.minimum(fractions / (1 - defaults.INTERVAL_END_SHARE), 1) ** defaults.TIME_GRADING
 
 
 def plan(task: OperatorTask, stepper: TimeStepper, method_choices: dict[str, Any]) -> OperatorPlan:

@@ -128,7 +128,8 @@ def _choose_network(task: OperatorTask) -> tuple[str, str]:
         return problem.settings.network, "it was asked for"
     if problem.domain.region:
         return "reduced", "the domain is no box"
-    if is_linear(problem):
+    # Between walls a rollout's own damping does better than any basis.
+    if pilot.discretisation.is_spectral and is_linear(problem):
         channels = pilot.inputs.channels(pilot.shape)
         scales = Scales.fit(pilot.inputs, channels, channels[:, None])
         pod = fit_reduced.fit_input_pod(pilot, scales, np.random.default_rng(0)).pod

@@ -1,9 +1,8 @@
 """The trainer of `mcnp` at full strength: the particles carry the network's answer a long stride.
 
 A target that is one short step from the network's own answer says little, and its errors add up
-over every step of the span. Worse, where a solution hardly decays, such targets make the updates
-circle the answer, and momentum turns that into growth. A few strides, each of several steps, avoid
-all three, and so does reading the answer from the weights' moving average.
+over every step of the span. So there are only a few strides, each of several steps. They start from
+the answer of the weights' moving average, which the optimiser's own noise does not shake.
 """
 
 from dataclasses import replace
