@@ -122,7 +122,7 @@ def test_a_parabolic_form_has_its_coefficients_and_its_boundary_value():
         (check_pointwise, lambda: periodic("u_t = -frac_laplace(u, 1)"), "is nonlocal"),
         (check_pointwise, lambda: rod("u_t = diff((u < 0.5)*u_x, x)"), "jump that moves"),
         (check_pointwise, lambda: rod("u_t = diff((x < 0.5)*u, x)"), "would jump too"),
-        (parabolic_form, lambda: cube("dn(u) = 1"), "one value on the whole outline"),
+        (parabolic_form, lambda: cube("u_x[0] = 1"), "one value on the whole outline"),
     ],
 )
 def test_an_equation_that_lacks_a_form_is_refused_with_the_reason(derive, make, message):

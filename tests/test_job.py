@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import equinox as eqx
 import numpy as np
 import pytest
-from kacflow.estimators.hypercube import PointErrors
 from problems import decaying_sines, periodic, rms, walled
 
 import kacflow
 from kacflow import InputError, Problem
 from kacflow.api import job
+from kacflow.api.figures import prepare_figures
 from kacflow.api.setup import TrainingSetup
 from kacflow.defaults import pilot as defaults
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport
@@ -20,6 +20,7 @@ from kacflow.estimators.registry import ESTIMATORS
 from kacflow.methods import METHODS, select_method
 from kacflow.methods.method import Method, Plan
 from kacflow.methods.operators import targets
+from kacflow.report.page import ReportFigures
 from kacflow.solvers.solver import Solver
 from kacflow.training.trainer import GradientTrainer
 
@@ -30,6 +31,13 @@ CUBE = walled("laplace(u) = 8", "u = sum(x^2)", domain={"dimensions": 4, "x": [0
 @pytest.fixture
 def no_solver(monkeypatch):
     monkeypatch.setattr(Solver, "march", lambda *_: pytest.fail("It solved."))
+
+
+class NoPicture:
+    pass
+
+
+prepare_figures.register(NoPicture, lambda *_: lambda: ReportFigures(b"", []))
 
 
 class Parabola(eqx.Module):
@@ -62,11 +70,10 @@ class ToyEstimator(ErrorEstimator):
     def estimate(self, trained):
         error = np.array([self.validate(trained)])
         sizes = dict.fromkeys(("error", "relative_error", "max_error", "relative_l2"), error)
-        evidence = PointErrors(error, error)
         return ErrorReport(
             components={},
             tolerance_met=False,
-            plot_data=evidence,
+            plot_data=NoPicture(),
             details={"check": "toy"},
             **sizes,
         )

@@ -92,6 +92,19 @@ def test_a_bad_question_is_refused(basket, inputs, options, cause):
         basket.predict(inputs, **options)
 
 
+def test_points_come_from_a_table_with_just_their_components(basket, tmp_path):
+    def answer(count):
+        header = ",".join(f"x[{i}]" for i in range(count))
+        rows = np.resize(POINTS[0], (1, count))
+        np.savetxt(tmp_path / "at.csv", rows, delimiter=",", header=header, comments="")
+        return basket.predict({"K": 100, "sigma": 0.3}, times=0, at=tmp_path / "at.csv")["V"].item()
+
+    assert answer(20) == pytest.approx(put(POINTS[0], 1, 100, 0.3), rel=0.01)
+    with pytest.raises(InputError, match=r"21 components of x, and needs those from x\[0\] to"):
+        answer(21)
+
+
+@pytest.mark.slow
 def test_verify_finds_the_true_error(basket):
     inputs = {"K": [95, 110], "sigma": [0.2, 0.4]}
     prediction = basket.stream(inputs, times=TIMES, at={"x": POINTS[:8]})
@@ -110,6 +123,12 @@ def test_the_other_verbs(basket, tmp_path):
     scores = kacflow.evaluate(basket, inputs | {"x": POINTS, "t": TIMES, "V": puts(inputs)})
     true = rms(basket.predict(inputs, times=TIMES, at={"x": POINTS})["V"] - puts(inputs))
     assert scores["fields"]["V"]["error"] == pytest.approx(true)
+
+    for name in ("own.csv", "own.nc"):
+        basket.predict(inputs, times=TIMES, at={"x": POINTS[:7]}).save(tmp_path / name)
+        assert (
+            kacflow.evaluate(basket, tmp_path / name, inputs=inputs)["fields"]["V"]["error"] < 1e-9
+        )
 
     assert kacflow.compare(basket)["solvers"]["particles"]["walkers"] > 1000
     kacflow.export(basket, tmp_path / "basket.stablehlo")
@@ -191,10 +210,16 @@ def test_simulate_solves_a_nonlinear_equation():
 @pytest.mark.slow
 def test_a_released_run_keeps_its_method_when_it_trains_further(tmp_path):
     run = shutil.copytree(Path(__file__).parent / "runs" / "1-hypercube", tmp_path / "run")
-    before = kacflow.load(run).result
+    before = kacflow.load(run)
     result = kacflow.train(run / "problem.toml", run, steps=41, resume=True).result
     assert (result["method"], result["resumed_from_step"]) == ("sampled-dimensions", 40)
-    assert result["error"]["u"] == pytest.approx(before["error"]["u"], rel=0.3)
+    after, x = kacflow.load(run), np.random.default_rng(0).random((2000, 4))
+    true = rms(after.predict({"x": x})["u"] - np.sum(x**2, axis=1))
+    assert result["error"]["u"] == pytest.approx(true, rel=0.2)
+    (old,), (new,) = (model._network.trial_functions for model in (before, after))
+    assert list(map(float, new.lifts + new.factors)) == pytest.approx(
+        list(map(float, old.lifts + old.factors))
+    )
 
 
 @pytest.mark.slow

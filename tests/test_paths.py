@@ -6,11 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from problems import in_space, rms, uniform, walled
+from scipy.stats import norm
 
 import kacflow
 from kacflow import Problem
 from kacflow.estimators.paths.measurement import Means, Measurement
 from kacflow.estimators.paths.samples import sample_paths
+from kacflow.estimators.paths.stencils import Differences
 from kacflow.methods.paths.ansatz import Ansatz
 from kacflow.methods.paths.method import plan_paths
 from kacflow.models.feature_solution import (
@@ -20,6 +22,7 @@ from kacflow.models.feature_solution import (
     value_and_gradient,
 )
 from kacflow.models.point_outputs import point_outputs
+from kacflow.problem.language.vectors import GRADIENT
 from kacflow.spaces.queries import Queries, fresh_queries, sample_parameters
 from kacflow.stochastic.analysis import family_diffusion
 from kacflow.stochastic.diffusion import DiffusionProcess
@@ -222,3 +225,83 @@ def test_simulate_meets_a_tolerance_on_an_ornstein_uhlenbeck_process_with_a_sour
     assert (rms(found["u"] - exact, axis=2) <= found["u_error"]).all()
     assert found["u_error"].max() <= 0.03
     assert 0.5 < rms(((found["u"] - exact) / (found["u_standard_error"] + 1e-30))[:, 1:]) < 1.6
+
+
+def test_every_path_reaches_the_initial_time_however_many_steps_it_takes():
+    problem = in_space("u_t = laplace(u) + x[1]*u_x[0]", 2, initial={"u": 1})
+    assert plain_mean(problem, np.zeros((16, 2)), fineness=448) == (1, 0)
+
+
+def test_simulate_states_the_bias_of_its_step():
+    """The second component integrates the first, so it is normal, with a third of its variance."""
+    problem = in_space("u_t = u_xx[0]/2 + x[0]*u_x[1]", 2, initial={"u": "max(x[1], 0)"})
+    x = rng().uniform(-0.5, 0.5, (4, 2))
+    found = kacflow.simulate(problem, times=1, at={"x": x})
+    mean, spread = x.sum(axis=1), np.sqrt(1 / 3)
+    exact = mean * norm.cdf(mean / spread) + spread * norm.pdf(mean / spread)
+    assert rms(found["u"] - exact) <= found["u_error"].item() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("terms", "is_geometric"),
+    [
+        ("x[0]*u_x[0]", True),
+        ("sum(x*log(x)*u_x)", True),
+        ("x[0]*u_x[1]", False),
+        ("sum(u_x)", False),
+    ],
+)
+def test_paths_are_stepped_in_logarithms_only_if_they_keep_their_sign(terms, is_geometric):
+    problem = in_space(f"u_t = sum(x^2*u_xx) - {terms}", 2, (0.1, 2), initial={"u": "x[1]"})
+    assert family_diffusion(problem).is_geometric == is_geometric
+
+
+def test_a_geometric_path_stays_at_zero():
+    problem = in_space("u_t = x[0]^2*u_xx[0] - u", 1, (0, 2), initial={"u": "max(1 - x[0], 0)"})
+    assert plain_mean(problem, np.zeros((16, 1)))[0] == pytest.approx(np.exp(-1))
+
+
+def test_a_stencil_stays_inside_at_the_boundary_and_at_both_ends_of_time():
+    outputs = {"slope": "u_x[0]", "rate": "u_t"}
+    problem = walled(
+        "u_t = laplace(u)", "u = 0", 0, {"dimensions": 2, "x": [0, 1]}, outputs=outputs
+    )
+    x, t = np.array([[0, 0], [1, 0.5], [0.5, 1.0]]), np.array([0, 1, 0.5])
+    known = {GRADIENT: np.ones((3, 2))}
+    differences = Differences(family_diffusion(problem), Queries(x, t, x[:, :0]), known)
+    for primary, exact in zip(point_outputs(problem).primaries[1:], (2, 3), strict=True):
+        with np.errstate(all="ignore"):
+            stencil = differences.stencil(primary, np.arange(2), rng())
+        assert all(0 <= part.min() <= part.max() <= 1 for _, at in stencil for part in at[:2])
+        found = sum(weight * (2 * at.points[:, 0] + 3 * at.elapsed) for weight, at in stencil)
+        np.testing.assert_allclose(found, exact)
+
+
+@pytest.mark.slow
+def test_a_drift_that_holds_growing_paths_in_is_refused():
+    equation = "laplace(u) - 6*sum(x*u_x) + 0.9*u = -1"
+    with pytest.raises(kacflow.SolveError, match="faster than paths leave"):
+        kacflow.simulate(walled(equation, "u = 0", domain={"dimensions": 1, "x": [-1, 1]}))
+
+
+def test_a_weight_may_fall_far_and_rise_again():
+    problem = in_space("u_t = laplace(u) + 200*sign(0.5 - t)*u/4", 2, initial={"u": 1})
+    assert plain_mean(problem, np.zeros((16, 2)))[0] == pytest.approx(1, rel=1e-4)
+
+
+def test_correlated_shares_from_a_matrix_have_their_exact_moment():
+    R, s = [[1, -0.5, 0.2], [-0.5, 1, 0], [0.2, 0, 1]], [0.2, 0.4, 0.3]
+    equation = "u_t = inner(dot(diag(s*x), dot(R, diag(s*x))), grad(grad(u)))/2"
+    problem = in_space(equation, 3, (1, 2), initial={"u": "prod(x)"}, parameters={"R": R, "s": s})
+    diffusion = family_diffusion(problem)
+    assert diffusion.has_fixed_correlation
+    assert diffusion.is_exact
+    mean, noise = plain_mean(problem, np.ones((2**16, 3)))
+    assert abs(mean - np.exp(-0.5 * 0.2 * 0.4 + 0.2 * 0.2 * 0.3)) < 4 * noise < 0.005
+
+
+@pytest.mark.slow
+def test_simulate_looks_further_for_an_event_that_no_path_has_met():
+    problem = in_space("u_t = laplace(u)", 1, initial={"u": "x[0] > 6.5"})
+    found = kacflow.simulate(problem, times=1, at={"x": [[0.5]]}, tolerance="u=1e-6")
+    assert abs(found["u"].item() - norm.sf(6 / np.sqrt(2))) <= found["u_error"].item() <= 1e-6

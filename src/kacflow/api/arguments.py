@@ -15,7 +15,7 @@ from kacflow.files.arrays import real_array
 from kacflow.files.formats import read_columns
 from kacflow.files.naming import Hints
 from kacflow.files.units import check_scale_names, convert_units
-from kacflow.inputs.reader import ArraySource, SampleReader
+from kacflow.inputs.reader import ArraySource, SampleReader, check_components
 from kacflow.inputs.user_arrays import resample_inputs
 from kacflow.problem.domain import Domain
 from kacflow.problem.problem import Problem
@@ -100,6 +100,7 @@ def _read_points_file(
     path: Path, domain: Domain, hints: Hints, samples: SampleReader | None
 ) -> dict[str, np.ndarray]:
     columns = read_columns(path, domain.axes, hints)
+    check_components(columns, domain)
     if columns.line_numbers is None:
         columns = replace(columns, arrays=split_components(columns.arrays, domain))
     if "t" in columns.arrays and not domain.steady:
@@ -145,7 +146,7 @@ def diagonal_points(domain: Domain) -> Points:
 
 def parameter_rows(problem: Problem, arrays: Mapping[str, Any]) -> np.ndarray:
     """Return a user's inputs to a problem with dimensions as (N, parameters), or (1, 0) if none."""
-    for name in arrays.keys() - problem.random.keys():
+    for name in sorted(arrays.keys() - problem.random.keys()):
         raise InputError(
             f"The input has '{name}', and needs only {', '.join(problem.random)}. Give points "
             "with --at."

@@ -16,7 +16,7 @@ from kacflow.errors import InputError
 from kacflow.estimators.scores import MetricAccumulator
 from kacflow.files.axes import OrderedArrays, is_grid
 from kacflow.files.columns import Columns
-from kacflow.files.dimensions import SAMPLE_DIM
+from kacflow.files.dimensions import POINT_DIM, SAMPLE_DIM
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader, arrange_for_problem, open_columns
 from kacflow.problem.forms.strong import nullspace_fields
@@ -68,12 +68,15 @@ def evaluate(
         if inputs is not None:
             raise InputError("One solution has no inputs. Leave out --inputs.")
         return _evaluate_one_solution(model, columns, allowed, hints)
+    columns, at = (
+        _number_points(columns, problem) if problem.domain.is_hypercube else (columns, None)
+    )
     if inputs is None:
         samples = SampleReader.with_solutions(problem, columns, hints)
-        return _evaluate_operator(model, samples, samples.file, allowed)
+        return _evaluate_operator(model, samples, samples.file, allowed, at)
     samples = SampleReader.from_source(problem, inputs, hints)
     solutions = samples.match_solutions(columns, hints)
-    return _evaluate_operator(model, samples.with_points_of(solutions), solutions, allowed)
+    return _evaluate_operator(model, samples.with_points_of(solutions), solutions, allowed, at)
 
 
 def _with_times(columns: Columns, times: Times, problem: Problem) -> Columns:
@@ -88,13 +91,36 @@ def _with_times(columns: Columns, times: Times, problem: Problem) -> Columns:
     return replace(columns, arrays={**columns.arrays, "t": times})
 
 
+def _number_points(columns: Columns, problem: Problem) -> tuple[Columns, dict[str, np.ndarray]]:
+    """Replace points in many dimensions by their numbers, as the axis `x`. Return them too."""
+    axes, is_table = problem.domain.axes, columns.line_numbers is not None
+    if not is_table:
+        columns = replace(columns, arrays=split_components(columns.arrays, problem.domain))
+    names = [columns.find(axis, axes) for axis in axes]
+    points = np.stack([columns.read_finite(name).ravel() for name in names], axis=1)
+    numbers = np.arange(len(points))
+    if is_table:
+        points, numbers = np.unique(points, axis=0, return_inverse=True)
+    arrays = {name: columns.arrays[name] for name in columns.arrays if name not in names}
+    dimensions = {
+        name: tuple("x" if each == POINT_DIM else each for each in own)
+        for name, own in columns.dimensions.items()
+    }
+    numbered = replace(columns, arrays=arrays | {"x": numbers.astype(float)}, dimensions=dimensions)
+    return numbered, {"x": points}
+
+
 def _evaluate_operator(
-    model: Model, samples: SampleReader, solutions: OrderedArrays, allowed: Tolerance
+    model: Model,
+    samples: SampleReader,
+    solutions: OrderedArrays,
+    allowed: Tolerance,
+    at: ArraySource | None,
 ) -> dict[str, Any]:
     """Check a few of the reference's solutions classically, and score the surrogate on all."""
     problem, fields = model.problem, len(model.problem.fields)
     times = None if problem.domain.steady else solutions.coordinates["t"]
-    predictor = model.stream(samples, times=times, fallback=False).predictor
+    predictor = model.stream(samples, times=times, at=at, fallback=False).predictor
     points, times = predictor.points, predictor.times
     weights = np.full(points.shape, 1 / math.prod(points.shape))
 

@@ -23,7 +23,7 @@ from kacflow.api.tally import Tally
 from kacflow.defaults import prediction as defaults
 from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.errors import InputError, suggest, warn_failure
-from kacflow.estimators.paths.monte_carlo import PathSolver
+from kacflow.estimators.paths.monte_carlo import PathSolve, PathSolver
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader
 from kacflow.inputs.user_arrays import ResampledInputs, resample_inputs
@@ -31,7 +31,7 @@ from kacflow.methods.paths.method import check_paths
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance, read_tolerance
 from kacflow.solvers import SCHEMES, default_scheme
-from kacflow.solvers.solve import resampling_error, solve
+from kacflow.solvers.solve import SolveResult, resampling_error, solve
 from kacflow.solvers.well_posed import check_fully_specified
 from kacflow.spaces.boundary import DirichletNodes
 from kacflow.spaces.points import Points
@@ -155,11 +155,7 @@ def _simulate_scheme(
     }
     if not problem.domain.steady:
         notes["steps"] = solved.finest.steps
-    if solved.relative_error > FAILURE_THRESHOLD and not solved.converged:
-        notes["failure"] = (
-            f"At its limit on work, the solver's error is {solved.relative_error:.0%} of how the "
-            "solution varies. Widen the problem's thinnest features, or shorten its span of time."
-        )
+    notes |= _failure(solved)
     trusted = np.ones(resampled.inputs.count, bool)
     batch = SolutionBatch(problem, points, times, solved.values, solved.errors, trusted)
     return Solution.from_batch(batch, _batch_notes(batch) | notes)
@@ -216,11 +212,21 @@ def _simulate_paths(
         "walkers": solved.paths,
         "steps": solved.steps,
         "tolerance_met": solved.converged,
-    }
+    } | _failure(solved)
     trusted = np.ones(len(solved.values), bool)
     batch = SolutionBatch(problem, points, times, solved.values, solved.errors, trusted)
     noise = batch.data_vars("_standard_error", solved.standard_errors)
     return Solution.from_batch(batch, _batch_notes(batch) | notes, noise)
+
+
+def _failure(solved: SolveResult | PathSolve) -> dict[str, Any]:
+    if solved.converged or solved.relative_error <= FAILURE_THRESHOLD:
+        return {}
+    failure = (
+        f"At its limit on work, the solver's error is {solved.relative_error:.0%} of how the "
+        "solution varies. Widen the problem's thinnest features, or shorten its span of time."
+    )
+    return {"failure": failure}
 
 
 def _batch_notes(batch: SolutionBatch) -> dict[str, object]:

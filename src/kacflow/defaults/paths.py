@@ -19,13 +19,20 @@ MAX_MIN_SIGMA = 0.02
 # that may then be left, which bounds the relative bias.
 MAX_EXIT_STEPS = 4000
 MAX_SURVIVING_WEIGHT = 1e-3
-# The weight below which a path ends, which likewise bounds the relative bias.
-WEIGHT_CUTOFF = 1e-6
+# The weight below which a steady problem's path ends. It bounds the bias, beside the data's size.
+WEIGHT_CUTOFF = 1e-20
 # The fraction of paths that may meet a value that is not finite, as rounding can cause.
 MAX_NONFINITE_FRACTION = 1e-3
 # The largest reaction in a steady problem, as a fraction of the diffusion's lowest eigenvalue.
 # Beyond a half, the paths' weights have no variance.
 MAX_GROWTH = 0.5
+# Where a drift holds paths in, that is seen from their largest weight, over the root of their
+# number.
+MAX_WEIGHT = 30.0
+# The largest size of a feature, whose square must fit in float32.
+MAX_FEATURE_SIZE = 1e17
+# The largest size of x, over the distance that paths cover. They are followed in float32.
+MAX_OFFSET = 2e3
 # Points on which the equation is examined, and the features are chosen and scaled.
 PROBE_POINTS = 2048
 # Rows of parameters that training draws from.
@@ -88,7 +95,7 @@ WORK_PER_SECOND = 2e7
 # The rounds of paths that the calibration's points leave room for, and the bounds on those points.
 # More points fit the error model better, and leave each with more noise. Empirical.
 EXPECTED_ROUNDS = 24
-CALIBRATION_POINTS = (256, 2048)
+CALIBRATION_POINTS = (512, 2048)
 # Paths from each point in one round, with each of two lengths of step.
 PATHS_PER_ROUND = 8
 # Rounds go on until their noise is this fraction of the error, or their time is spent.
@@ -106,6 +113,9 @@ SECONDS_TO_SAVE = 2.0
 # The fraction of single points whose error the bound aims to cover. A root mean square over many
 # points varies less, so it is covered more often.
 COVERAGE = 0.95
+# The bias of a mean over two lengths of step, over the change between them. At first order it is
+# 1.5, and the rest is a margin.
+BIAS_PER_CHANGE = 2.0
 # The standard errors by which plain Monte Carlo must contradict the estimate to replace it.
 DISAGREEMENT_SIGMAS = 6.0
 # The step of a finite difference of the error, over the distance that a path spreads. A shorter
@@ -123,6 +133,8 @@ ROUNDING = 2e-7
 # standard error to refine by.
 MIN_PATHS = 256
 MIN_TOTAL_PATHS = 2**15
+# The paths from all points together that must agree, before kinked data count as constant.
+RARE_EVENT_PATHS = 2**22
 # The nominal work for each input that counts as one step of a particle in few dimensions.
 WORK_PER_PARTICLE_STEP = 10
 # The steps of the network that a nonlinear equation or a derivative needs. Empirical.

@@ -1,5 +1,6 @@
 """Reading an operator's inputs, and any solutions, from a file in any layout, in batches."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from kacflow.files.timestamps import read_origin
 from kacflow.files.units import check_scale_names, convert_units
 from kacflow.geometry.base import COORDINATE_RTOL
 from kacflow.inputs.user_arrays import are_scattered, required_inputs
+from kacflow.problem.domain import Domain
 from kacflow.problem.problem import Problem
 from kacflow.spaces.points import Points, read_points
 
@@ -68,6 +70,7 @@ def open_columns(
         columns = rename_columns(columns, known, hints, (), used) if hints.names else columns
     else:
         raise InputError("Give arrays by name, as in {'x': x, 'u': u}, or the path of a file.")
+    check_components(columns, domain)
     check_scale_names(hints.scale, known if role != "points" else domain.coordinates, "The scale")
     time_origin = read_origin(hints.time_origin) if hints.time_origin else problem.data.time_origin
     meanings = {name: name for name in used if name in columns.arrays and name != SAMPLE_DIM}
@@ -81,6 +84,16 @@ def open_columns(
     if role != "points" or not columns.canonical_order:
         _check_constants(problem, columns)
     return columns
+
+
+def check_components(columns: Columns, domain: Domain) -> None:
+    """Refuse columns x[0], x[1] and so on that are not just those of a domain with dimensions."""
+    found = {name.lower() for name in columns.names if re.fullmatch(r"[xX]\[\d+\]", name)}
+    if domain.is_hypercube and found and found != set(domain.axes):
+        raise InputError(
+            f"{columns.source} has {len(found)} components of x, and needs those from x[0] to "
+            f"{domain.axes[-1]}."
+        )
 
 
 def arrange_for_problem(
@@ -145,7 +158,7 @@ class SampleReader:
                 provided = provided - set(problem.initial_inputs(field)) | {field}
         inputs = required_inputs(problem, provided)
         variables = {initial_names.get(name, name): axes for name, axes in inputs.items()}
-        variables |= dict.fromkeys(problem.fields, domain.coordinates)
+        variables |= dict.fromkeys(problem.fields, domain.file_axes)
         file = arrange_for_problem(columns, variables, problem, hints)
         sources = {name: initial_names.get(name, name) for name in inputs}
         return cls(problem, file, sources, _units(columns))
@@ -157,10 +170,10 @@ class SampleReader:
             InputError: Their points or their number differ from those of the inputs.
         """
         problem = self.problem
-        variables = {solutions.find(field): problem.domain.coordinates for field in problem.fields}
+        variables = {solutions.find(field): problem.domain.file_axes for field in problem.fields}
         file = arrange_for_problem(solutions, variables, problem, hints)
-        for axis, span in problem.domain.intervals.items():
-            found = file.coordinates[axis]
+        for axis in filter(file.coordinates.__contains__, problem.domain.axes):
+            found, span = file.coordinates[axis], problem.domain.intervals[axis]
             expected = self.file.coordinates.get(axis, found)
             tolerance = COORDINATE_RTOL * span.length
             if found.shape != expected.shape or np.abs(found - expected).max() > tolerance:
@@ -173,7 +186,8 @@ class SampleReader:
 
     def with_points_of(self, solutions: OrderedArrays) -> "SampleReader":
         """Return a reader that takes any coordinate that it lacks from the solutions."""
-        coordinates = {axis: solutions.coordinates[axis] for axis in self.problem.domain.axes}
+        axes = self.problem.domain.axes
+        coordinates = {axis: line for axis, line in solutions.coordinates.items() if axis in axes}
         file = replace(self.file, coordinates=coordinates | self.file.coordinates)
         return replace(self, file=file)
 

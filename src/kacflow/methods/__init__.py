@@ -13,7 +13,7 @@ from kacflow.methods.method import Method
 from kacflow.methods.operators.feynman_kac import FEYNMAN_KAC
 from kacflow.methods.operators.mcnp import MCNP
 from kacflow.methods.operators.supervised import SUPERVISED
-from kacflow.methods.paths.method import PATHS, has_smooth_data
+from kacflow.methods.paths.method import PATHS, can_smooth_data
 from kacflow.methods.solutions.pinn import PINN
 from kacflow.methods.solutions.sampled_dimensions import SAMPLED_DIMENSIONS
 from kacflow.problem.forms.parabolic import reject_hypercube
@@ -45,7 +45,7 @@ def default_method(problem: Problem) -> Method:
     """Return the method for a problem that names none."""
     if problem.domain.is_hypercube:
         return (
-            SAMPLED_DIMENSIONS if problem.domain.steady and not has_smooth_data(problem) else PATHS
+            SAMPLED_DIMENSIONS if problem.domain.steady and not can_smooth_data(problem) else PATHS
         )
     if not problem.random:
         return PINN

@@ -148,11 +148,9 @@ def point_outputs(problem: Problem) -> PointOutputs:
     return PointOutputs(problem, tuple(primaries), tuple(results))
 
 
+@lru_cache(maxsize=8)
 def field_alone(problem: Problem) -> PointOutputs:
     """Return the outputs of the same problem without its `[outputs]`."""
-    return _field_alone(problem) if problem.outputs else point_outputs(problem)
-
-
-@lru_cache(maxsize=8)
-def _field_alone(problem: Problem) -> PointOutputs:
-    return PointOutputs(problem, (FIELD,), ((ZERO, FIELD),))
+    # Without any, it is the same object, so that nothing is compiled twice.
+    alone = PointOutputs(problem, (FIELD,), ((ZERO, FIELD),))
+    return alone if problem.outputs else point_outputs(problem)

@@ -43,7 +43,7 @@ def push_forward(
 
 
 def inner_product(first: Jet, second: Jet, metric: Array) -> Jet:
-    """Return the jet of the sum of the products of two jets' functions. The first is constant."""
+    """Return the jet of the sum of two jets' products. Only the second may depend on weights."""
     cross = 2 * jnp.sum(_with_metric(first.tangents, metric) * second.tangents, axis=0)
     product = Jet(
         first.value * second.value,

@@ -84,6 +84,11 @@ class Domain:
         return self.axes if self.steady else (*self.axes, "t")
 
     @property
+    def file_axes(self) -> tuple[str, ...]:
+        """The axes of a field's array in a file. In many dimensions, `x` numbers the points."""
+        return ("x", *self.coordinates[len(self.axes) :]) if self.is_hypercube else self.coordinates
+
+    @property
     def spans(self) -> dict[str, Interval]:
         """The interval of each coordinate."""
         return self.intervals | ({} if self.steady else {"t": self.time})
@@ -182,6 +187,8 @@ def read_domain(table: Table, data: DataFiles) -> Domain:
     steady = "t" not in table
     time = Interval(0.0, 1.0) if steady else _read_interval(table, "t")
     if "dimensions" in table:
+        if isinstance(table["x"], list) and any(isinstance(end, list) for end in table["x"]):
+            raise table.error("x", "must be one range, which every component shares. Rescale them.")
         space = dict.fromkeys(axes, _read_interval(table, "x"))
         return Domain(space, time, (), steady, unbounded=_is_unbounded(table))
     named = table.texts("periodic") if "periodic" in table else ()

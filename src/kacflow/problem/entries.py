@@ -1,5 +1,6 @@
 """Reading one table of a problem file, with errors that name the key."""
 
+import json
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -77,6 +78,10 @@ class Table:
         value = self[key]
         if isinstance(value, str):
             return Source(value, self.location_of(key))
+        if isinstance(value, list) and self.location == "parameters":  # a vector, or a matrix
+            return Source(
+                json.dumps(value, separators=(",", ":")).replace('"', ""), self.location_of(key)
+            )
         if (
             isinstance(value, bool)
             or not isinstance(value, int | float)

@@ -14,6 +14,7 @@ from kacflow.problem.language.vectors import (
     Leaf,
     SmoothMax,
     SmoothRamp,
+    fill_nowhere,
     read_leaf,
 )
 from kacflow.spaces.evaluate import Evaluator
@@ -46,6 +47,7 @@ class VectorEvaluator(Evaluator):
         index = np.atleast_1d(found.components)
         if found.is_constant:
             return index
+        index = fill_nowhere(index)
         if index[0] >= 0 and (np.diff(index) == 1).all():
             return self._values[found.quantity][..., index[0] : index[-1] + 1]
         return self._values[found.quantity][..., index]

@@ -92,7 +92,9 @@ def sample_queries(domain: Domain, table: Any, count: int, key: Array) -> Querie
     # No point lies on the boundary itself, where a product's derivative is 0/0.
     unit = jnp.where(is_odd[:, None], shaped, uniform) * np.float32(1 - 1e-5)
     low, high = domain.side
-    fraction = jnp.minimum((1 - time[:, 0]) / 2 * np.where(is_odd, 1.2, 1).astype("f4"), 1)
+    fraction = (1 - time[:, 0]) / 2
+    at_the_ends = jnp.where(np.arange(count) % 8 == 1, fraction**3, jnp.minimum(1.2 * fraction, 1))
+    fraction = jnp.where(is_odd, at_the_ends, fraction)
     elapsed = jnp.ones_like(fraction) if domain.steady else domain.time.length * fraction
     pairs = jax.random.randint(row_key, (count,), 0, (len(table) + 1) // 2)
     parameters = jnp.asarray(table, "f4")[(2 * pairs + is_odd) % len(table)]

@@ -12,7 +12,7 @@ from kacflow.problem.forms.parabolic import parabolic_form
 from kacflow.problem.language.symbolic import Piecewise
 from kacflow.problem.problem import Problem
 from kacflow.spaces.queries import Queries, fresh_queries, sample_parameters
-from kacflow.stochastic.diffusion import Diffusion
+from kacflow.stochastic.diffusion import Diffusion, correlations
 
 _FULL_MATRICES = 2**22  # entries, over all the places at which a full matrix is examined
 
@@ -26,7 +26,7 @@ def family_diffusion(problem: Problem) -> Diffusion:
 
 
 def analyse(problem: Problem, parameters: np.ndarray) -> Diffusion:
-    """Choose how to step a problem's paths, for these rows of parameters.
+    """Choose how to step a problem's paths, for these rows of parameters: `PROBE_POINTS` at most.
 
     Raises:
         InputError: If the equation is not parabolic, its terms are not finite, or its reaction
@@ -34,17 +34,24 @@ def analyse(problem: Problem, parameters: np.ndarray) -> Diffusion:
     """
     form, rng = parabolic_form(problem), np.random.default_rng(0)
     probes = fresh_queries(problem.domain, parameters, defaults.PROBE_POINTS, rng)
-    probes = probes._replace(parameters=np.resize(parameters, probes.parameters.shape))
-    diffusion = Diffusion(form, False, False, False, 1)
+    probes = probes._replace(
+        parameters=parameters[np.arange(defaults.PROBE_POINTS) % len(parameters)]
+    )
+    diffusion = Diffusion(form)
     if problem.domain.steady and _diffusivity(diffusion, probes).sum() < 0:
-        diffusion = replace(diffusion, form=form.negated())
+        diffusion = replace(diffusion, form=form.negated)
     with np.errstate(all="ignore"):
         _check_finite(diffusion, probes)
         diffusion = replace(diffusion, is_factored=_is_factored(diffusion, probes))
         _check_parabolic(diffusion, probes)
+        _check_offset(diffusion, probes)
+        if not diffusion.is_factored:
+            diffusion = replace(
+                diffusion, has_fixed_correlation=_has_fixed_correlation(diffusion, probes)
+            )
         if problem.domain.steady and form.is_linear:
             check_growth(diffusion, probes)
-        diffusion = replace(diffusion, is_geometric=_is_geometric(diffusion, probes))
+        diffusion = replace(diffusion, is_geometric=_is_geometric(diffusion, probes, rng))
         is_exact = _is_exact(diffusion, probes, rng)
         return replace(
             diffusion, is_exact=is_exact, steps=1 if is_exact else _steps(diffusion, probes)
@@ -98,6 +105,26 @@ def _check_parabolic(diffusion: Diffusion, probes: Queries) -> None:
             )
 
 
+def _has_fixed_correlation(diffusion: Diffusion, probes: Queries) -> bool:
+    """Return whether they are those of the centre everywhere, also beyond the range of x."""
+    form = diffusion.form
+    some = probes.take(slice(_FULL_MATRICES // form.dimensions**2))
+    points = some.points * np.where(np.arange(len(some.points)) % 2, 1, 3)[:, None]
+    points[0] = np.mean(form.domain.side)
+    found = correlations(diffusion.matrices(some._replace(points=points), np), np)
+    return not form.diffusion.atoms(Piecewise) and bool(np.abs(found - found[0]).max() < 1e-10)
+
+
+def _check_offset(diffusion: Diffusion, probes: Queries) -> None:
+    domain, (low, high) = diffusion.form.domain, diffusion.form.domain.side
+    spread = np.sqrt(2 * _diffusivity(diffusion, probes).mean() * domain.time.length)
+    if max(-low, high) > defaults.MAX_OFFSET * (high - low + spread * domain.unbounded):
+        raise InputError(
+            f"The range of x is too narrow beside its size for single precision. Measure x from "
+            f"{low:g}."
+        )
+
+
 def check_growth(diffusion: Diffusion, probes: Queries, value: np.ndarray | None = None) -> None:
     """Refuse a steady equation whose paths gain weight faster than they leave, near this value."""
     reaction = diffusion.evaluator(probes, value, xp=np).scalar(diffusion.form.reaction)
@@ -118,17 +145,19 @@ def _step_coefficients(diffusion: Diffusion, probes: Queries, vectors: np.ndarra
     return np.array([evaluate.vector(form.drift) / unit, diffused, evaluate.vector(form.reaction)])
 
 
-def _is_geometric(diffusion: Diffusion, probes: Queries) -> bool:
+def _is_geometric(diffusion: Diffusion, probes: Queries, rng: np.random.Generator) -> bool:
+    """Return whether each component's coefficients vanish with that component alone."""
     domain, form = diffusion.form.domain, diffusion.form
     if not domain.unbounded or domain.origins[0] < 0:
         return False
-    sizes = []
-    for factor in (1e-8, 1e-12):
-        near_zero = probes._replace(points=factor * probes.points)
-        evaluate = diffusion.evaluator(near_zero, xp=np)
-        drift = np.nan_to_num(evaluate.vector(form.drift)) / near_zero.points
-        sizes.append(np.abs([drift, evaluate.vector(form.diffusivity) / near_zero.points**2]))
-    return bool((sizes[1] <= 2 * sizes[0]).all())  # which allows a logarithm, and no power
+    is_shrunk, sizes = rng.random(probes.points.shape) < 0.5, []
+    for factor in (1e-4, 1e-7):
+        points = np.where(is_shrunk, factor, 1) * probes.points
+        evaluate = diffusion.evaluator(probes._replace(points=points), xp=np)
+        drift = np.nan_to_num(evaluate.vector(form.drift)) / points
+        sizes.append(np.abs([drift, evaluate.vector(form.diffusivity) / points**2])[:, is_shrunk])
+    # That allows a logarithm, and no power.
+    return bool((sizes[1] <= 3 * (sizes[0] + sizes[0].mean(axis=1, keepdims=True))).all())
 
 
 def _is_exact(diffusion: Diffusion, probes: Queries, rng: np.random.Generator) -> bool:
@@ -144,6 +173,12 @@ def _is_exact(diffusion: Diffusion, probes: Queries, rng: np.random.Generator) -
     moved = probes._replace(points=far, elapsed=probes.elapsed[::-1])
     vectors = rng.standard_normal(factors.shape)
     here, there = (_step_coefficients(diffusion, each, vectors) for each in (probes, moved))
+    slope = diffusion.evaluator(probes, xp=np).vector(diffusion.drift_slope)
+    # A step is exact for a drift in proportion to x too, if correlated components share its rate.
+    if not diffusion.is_geometric and (
+        not np.ptp(slope, axis=1).any() or form.factors == (form.diffusivity, [])
+    ):
+        here[0] += slope * (far - probes.points)
     return bool((np.abs(here - there) <= 1e-10 * np.abs(here).max(axis=2, keepdims=True)).all())
 
 
@@ -157,4 +192,4 @@ def _steps(diffusion: Diffusion, probes: Queries) -> int:
     rates = np.linalg.norm(here[0] - there[0], axis=1) / distance, np.abs(here[2] - there[2])[:, 0]
     rate = np.quantile(np.nan_to_num(np.maximum(*rates), posinf=0), 0.9)
     wanted = math.ceil(defaults.STEPS_PER_TIME_SCALE * rate * domain.time.length)
-    return min(max(wanted, defaults.MIN_STEPS), defaults.MAX_STEPS)
+    return min(2 ** math.ceil(math.log2(max(wanted, defaults.MIN_STEPS))), defaults.MAX_STEPS)

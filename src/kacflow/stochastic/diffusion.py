@@ -4,6 +4,7 @@ A step costs as much as the diffusion matrix's own formula where that is a diago
 squares, and a Cholesky factorisation otherwise.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,13 +27,14 @@ from kacflow.stochastic.noise import NormalSource
 Guide = Callable[[Queries], tuple[Array, Array]]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Diffusion:
     """An equation, with the way in which its paths are stepped. `analyse` chooses that.
 
     Attributes:
         form: The equation, with a diffusion matrix that is not negative.
         is_factored: Whether that matrix is a diagonal plus squares, none of them negative.
+        has_fixed_correlation: Whether its correlations are the same at every query.
         is_geometric: Whether the coefficients vanish at zero in proportion to x, so that the paths
             keep their sign and are stepped in their logarithms.
         is_exact: Whether one step of any length has no error.
@@ -40,10 +42,11 @@ class Diffusion:
     """
 
     form: ParabolicForm
-    is_factored: bool
-    is_geometric: bool
-    is_exact: bool
-    steps: int
+    is_factored: bool = False
+    has_fixed_correlation: bool = False
+    is_geometric: bool = False
+    is_exact: bool = False
+    steps: int = 1
 
     def evaluator(
         self, queries: Queries, value: Any = None, gradient: Any = None, xp: Any = jnp
@@ -71,7 +74,9 @@ class Diffusion:
         text = steps if self.form.domain.unbounded else "steps that shorten near the boundary"
         text += ", in the logarithm of x" * self.is_geometric
         text += ", linearised about the network" * (not self.form.is_linear)
-        return text + ", with a factorisation of the full diffusion matrix" * (not self.is_factored)
+        return text + ", with a factorisation of the diffusion matrix at each point" * (
+            not self.is_factored and not self.has_fixed_correlation
+        )
 
     @cached_property
     def drift_slope(self) -> Expr:
@@ -136,10 +141,11 @@ class DiffusionStep:
             shift = self._tamed(shift, variance)
         if diffusion.is_geometric:
             relative = (shift + noise - variance / (2 * points)) / points
-            return points * jnp.expm1(relative), variance
+            return jnp.where(points == 0, 0, points * jnp.expm1(relative)), variance
         if diffusion.drift_slope == ZERO:
             return shift + noise, variance
-        growth = jnp.minimum(dt * jnp.nan_to_num(self.evaluate.vector(diffusion.drift_slope)), 1)
+        growth = dt * jnp.nan_to_num(self.evaluate.vector(diffusion.drift_slope))
+        growth = growth if diffusion.is_exact else jnp.minimum(growth, 1)
         damping = _relative_growth(2 * growth)
         return shift * _relative_growth(growth) + noise * jnp.sqrt(damping), variance * damping
 
@@ -159,14 +165,17 @@ class DiffusionStep:
         return noise
 
     def _correlate_in_full(self, normal: Array) -> Array:
-        matrices = self.diffusion.matrices(self.queries)
-        sizes = jnp.sqrt(jnp.maximum(jnp.diagonal(matrices, axis1=1, axis2=2), 1e-30))
+        queries, (_, dimensions) = self.queries, normal.shape
+        if self.diffusion.has_fixed_correlation:
+            middle = np.full((1, dimensions), np.mean(self.diffusion.form.domain.side), "f4")
+            queries = queries.take(slice(1))._replace(points=jnp.asarray(middle))
         # The ridge lets a singular matrix through. Its bias is relative, and near rounding.
-        ridge = 1e-6 * np.sqrt(normal.shape[1]) * np.eye(normal.shape[1], dtype="f4")
-        roots = jnp.linalg.cholesky(matrices / sizes[:, None] / sizes[..., None] + ridge)
-        if len(roots) == 1:
-            return sizes * (normal @ roots[0].T)
-        return sizes * jnp.einsum("bij,bj->bi", roots, normal)
+        ridge = 2e-6 * math.sqrt(dimensions) * jnp.eye(dimensions)
+        roots = jnp.linalg.cholesky(correlations(self.diffusion.matrices(queries), jnp) + ridge)
+        correlated = (
+            normal @ roots[0].T if len(roots) == 1 else jnp.einsum("bij,bj->bi", roots, normal)
+        )
+        return jnp.sqrt(self.variance_rate / 2) * correlated
 
     def _tamed(self, shift: Array, variance: Array) -> Array:
         """Shorten a step that would overshoot the whole region, as an untrained guide's can."""
@@ -185,3 +194,10 @@ class DiffusionStep:
 def _relative_growth(exponent: Array) -> Array:
     """Return (exp(a) - 1)/a."""
     return jnp.where(exponent == 0, 1, jnp.expm1(exponent) / exponent)
+
+
+def correlations(matrices: Any, xp: Any) -> Any:
+    """Scale matrices (B, d, d) to a unit diagonal. A row of zeros gets a one there."""
+    sizes = xp.sqrt(xp.maximum(xp.diagonal(matrices, axis1=1, axis2=2), 1e-30))
+    scaled = matrices / sizes[:, None] / sizes[..., None]
+    return xp.where(np.eye(matrices.shape[1], dtype=bool), 1, scaled)

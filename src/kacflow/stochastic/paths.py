@@ -43,7 +43,7 @@ class Paths(NamedTuple):
     @property
     def is_running(self) -> Any:
         """Whether each has further to go, (B,)."""
-        return (self.weight > defaults.WEIGHT_CUTOFF) & (self.now.elapsed > 0)
+        return (self.weight > 0) & (self.now.elapsed > 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +70,16 @@ class PathSampler:
         return Paths(queries, zeros + 1, zeros, max_step, queries, zeros, zeros)
 
     def advance(self, paths: Paths, count: Any, key: Array) -> Paths:
-        """Take `count` steps. In all of space, steps·fineness of them reach the initial time."""
+        """Take `count` steps. In all of space, they reach the initial time."""
+
+        def step(index: Any, paths: Paths) -> Paths:
+            if self._domain.unbounded:  # equal lengths would not add up exactly
+                paths = paths._replace(max_step=paths.now.elapsed / (count - index))
+            return self._step(paths, jax.random.fold_in(key, index))
+
         if self.diffusion.is_exact:
-            return self._step(paths._replace(max_step=paths.now.elapsed), key)
-        return jax.lax.fori_loop(
-            0, count, lambda i, paths: self._step(paths, jax.random.fold_in(key, i)), paths
-        )
+            return step(count - 1, paths)
+        return jax.lax.fori_loop(0, count, step, paths)
 
     def inner_points(self, paths: Paths, key: Array) -> tuple[Queries, Array]:
         """Return a point of each path and a weight w, so that w·f there estimates ∫ weight·f dτ."""
@@ -109,13 +113,16 @@ class PathSampler:
         if not self._domain.steady:
             elapsed = now.elapsed - jnp.where(moved.accumulated > 0, dt / 2, dt)
             length = dt / (jnp.sqrt(now.elapsed) + jnp.sqrt(now.elapsed - dt) + 1e-30)
+        weight = jnp.where(dt > 0, paths.weight * moved.weight, paths.weight)
+        if self._domain.steady:  # nothing else need end a path
+            weight = jnp.where(weight > defaults.WEIGHT_CUTOFF, weight, 0)
         total = paths.total_length + paths.weight * length
         is_chosen = self._uniform(choice_key, len(dt)) * total < paths.weight * length
         return Paths(
             Queries(
                 jnp.where(dt[:, None] > 0, moved.position, now.points), elapsed, now.parameters
             ),
-            jnp.where(dt > 0, paths.weight * moved.weight, paths.weight),
+            weight,
             paths.exit_weight + jnp.where(dt > 0, paths.weight * moved.accumulated, 0),
             paths.max_step,
             Queries(

@@ -19,7 +19,7 @@ def error_features(solution: FeatureSolution, queries: Queries) -> Array:
     """Return (B, features): what the size of the error is regressed on. Runs depend on these."""
     base, basis, inputs = solution.functions(queries)
     sizes = jnp.stack([jnp.sum(basis**2, axis=1), (solution(queries) - base) ** 2], axis=1)
-    floor = 1e-6 * jnp.square(solution.gains).min()
+    floor = 1e-6 * solution.gains.min().astype(basis.dtype) ** 2
     remoteness = jnp.log1p(jnp.mean(inputs**2, axis=1, keepdims=True))
     compressed = jnp.arcsinh(inputs)
     return jnp.concatenate([jnp.log(sizes + floor), remoteness, compressed, compressed**2], axis=1)

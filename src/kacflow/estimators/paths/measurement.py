@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from kacflow.defaults import paths as defaults
-from kacflow.defaults.particles import BIAS_SAFETY_FACTOR
+from kacflow.defaults.particles import STANDARD_ERRORS
 from kacflow.errors import SolveError
-from kacflow.estimators.paths.samples import sample_paths
+from kacflow.estimators.paths.samples import path_cost, sample_paths
 from kacflow.estimators.paths.stencils import Differences
 from kacflow.models.feature_solution import Approximation
 from kacflow.models.point_outputs import PointOutputs
@@ -39,9 +39,16 @@ class Means(NamedTuple):
 
     @property
     def bias(self) -> np.ndarray:
-        """The root mean square bias of the time step, (...): the change that noise leaves over."""
-        excess, spread = _mean_and_error(self.change**2 - 4 * self.variance)
-        return np.asarray(BIAS_SAFETY_FACTOR * np.sqrt(np.maximum(excess - spread, 0)))
+        """The root mean square bias of the time step, (...), as far as noise lets it show."""
+        return self.bias_at(-STANDARD_ERRORS)
+
+    def bias_at(self, standard_errors: float) -> np.ndarray:
+        """Return that bias, with so many standard errors of its own square added."""
+        noise = 4 * self.variance * (self.change != 0)
+        excess = np.maximum(np.mean(self.change**2 - noise, axis=-1), 0)
+        spread = np.sqrt(2 * np.mean(noise**2, axis=-1) / noise.shape[-1])
+        square = np.maximum(excess + standard_errors * spread, 0)
+        return np.asarray(defaults.BIAS_PER_CHANGE * np.sqrt(square))
 
     @property
     def rms(self) -> np.ndarray:
@@ -85,6 +92,12 @@ class Measurement:
         # The count, sum and sum of squares, by step, of the plain formula and of each primary.
         self._sums = np.zeros((3, 2, 1 + len(outputs.primaries), len(queries.elapsed)))
 
+    @property
+    def work_per_path(self) -> float:
+        """The nominal work of one of `paths` from one query, over both steps and every stencil."""
+        fineness = 1 if self.diffusion.is_exact else 1.5 * self.fineness
+        return path_cost(self.diffusion) * fineness * (2 * len(self.outputs.primaries) - 1)
+
     def add(self, paths: int, rng: np.random.Generator) -> None:
         """Follow so many more paths from each query with each step. It is a multiple of two."""
         count, dimensions = self.queries.points.shape
@@ -124,11 +137,12 @@ class Measurement:
 
     def check_finite(self) -> None:
         """Raise `SolveError` if more paths were not finite than rounding explains."""
-        lost = 1 - self._sums[0, :, 1:].mean(axis=(0, 2)).min() / (self.paths / 4)
-        if lost > defaults.MAX_NONFINITE_FRACTION:
+        lost = 1 - self._sums[0, :, 1:].mean(axis=0).min(axis=0) / (self.paths / 4)
+        if lost.mean() > defaults.MAX_NONFINITE_FRACTION or lost.max() > 0.5:
             raise SolveError(
-                f"{lost:.1%} of the paths met a value that is not finite. The solution may blow "
-                "up, or a term may be undefined at a place or a value that they reach."
+                f"Up to {lost.max():.0%} of the paths from a point met a value that is not finite. "
+                "The solution may blow up, or a term may be undefined at a place or a value that "
+                "they reach."
             )
 
     def _means(self) -> Means:

@@ -128,6 +128,13 @@ def _follow_to_boundary(
             "Too few paths reach the boundary, so they cannot give the solution or its error. "
             "The drift may hold them inside."
         )
+    # Weights with a finite variance stay within a few times the root of their number.
+    weights = paths[0].exit_weight
+    if diffusion.form.domain.steady and weights.max() > defaults.MAX_WEIGHT * np.sqrt(len(weights)):
+        raise SolveError(
+            "The field drives its own source faster than paths leave the hypercube, so they "
+            "cannot give the solution or its error."
+        )
     return paths
 
 

@@ -50,11 +50,13 @@ class Differences:
         if (slope := calculus.derivative_by(primary, FIELD)) != ZERO:
             stencil.append((evaluate.scalar(slope), queries))
         if (slope := calculus.derivative_by(primary, RATE)) != ZERO:
-            step = defaults.DIFFERENCE_STEP / 2 * queries.elapsed
-            weight = evaluate.scalar(slope) / (2 * step + 1e-300)
+            span = self.diffusion.form.domain.time.length
+            step = np.maximum(defaults.DIFFERENCE_STEP / 2 * queries.elapsed, 1e-3 * span)
+            later, earlier = (np.clip(queries.elapsed + sign * step, 0, span) for sign in (1, -1))
+            weight = evaluate.scalar(slope) / (later - earlier)
             stencil += [
-                (sign * weight, queries._replace(elapsed=queries.elapsed + sign * step))
-                for sign in (1, -1)
+                (weight, queries._replace(elapsed=later)),
+                (-weight, queries._replace(elapsed=earlier)),
             ]
         if (row := calculus.jacobian_by(primary, GRADIENT)) != ZERO:
             direction = evaluate.vector(calculus.entries(row, tuple(range(dimensions))))
@@ -82,10 +84,21 @@ class Differences:
         step = (
             spread * defaults.DIFFERENCE_STEP / np.clip(along, defaults.DIFFERENCE_STEP * order, 1)
         )
-        if not form.domain.unbounded or self.diffusion.is_geometric:
-            room = points if form.domain.unbounded else np.minimum(points - low, high - points)
-            step = np.minimum(step, 0.45 * np.min(room / (np.abs(unit) + 1e-300), axis=1))
-        return [(sign * length / (2 * step), sign * step[..., None] * unit) for sign in (1, -1)]
+        if not form.domain.unbounded:  # near a side, the error varies over the distance to it
+            nearest = np.minimum(points - low, high - points).min(axis=1)
+            step = np.minimum(step, np.maximum(nearest, 0.05 * (high - low) / form.dimensions))
+        ahead, behind = (np.fmin(step, self._room(sign * unit) / order) for sign in (1, -1))
+        weight = np.where(ahead + behind > 0, length / (ahead + behind), 0)
+        return [(weight, ahead[:, None] * unit), (-weight, -behind[:, None] * unit)]
+
+    def _room(self, unit: np.ndarray) -> np.ndarray:
+        """Return (B,): how far the points can move along unit vectors, and still start a path."""
+        domain, points = self.diffusion.form.domain, self.queries.points
+        up, down = domain.side[1] - points, points - domain.side[0]
+        if domain.unbounded:
+            up, down = np.inf, points / 2 if self.diffusion.is_geometric else np.inf
+        room = np.maximum(np.where(unit > 0, up, down), 0) / np.abs(unit)
+        return np.asarray(np.fmin.reduce(room, axis=1))
 
     def _evaluator(self, more: dict[str, np.ndarray]) -> QueryEvaluator:
         names = tuple(self.diffusion.form.problem.random)

@@ -112,21 +112,24 @@ class Ansatz:
     @cached_property
     def _features(self) -> tuple[list[Expr], bool]:
         form = self.form
-        data = [
-            self._smooth(value, factor)
-            for value in (form.initial, form.boundary)
-            if value is not None
-            for factor in defaults.KINK_WIDTHS
-        ]
-        if form.boundary is not None:
-            data[-3:] = [self._boundary(factor) for factor in defaults.KINK_WIDTHS]
+        data = (
+            []
+            if form.initial is None
+            else [self._smooth(form.initial, f) for f in defaults.KINK_WIDTHS]
+        )
+        data += [] if form.boundary is None else map(self._boundary, defaults.KINK_WIDTHS)
         terms = features_in((self._smooth(self._without_gradient),))
         found = (*features_in(tuple(data)), *terms)
         seeds = tuple(f for f in dict.fromkeys(found) if is_smooth(f) and not uses_field(f))
+        sizes = (np.abs(self._at(self.visited).scalar(seed)).max() for seed in seeds)
+        if any(size > defaults.MAX_FEATURE_SIZE for size in sizes):
+            raise InputError(
+                "A sum or a product over x is too large for single precision. Rescale x, or write "
+                "a product with sum(log(x))."
+            )
         if form.boundary is not None and few_coordinates(form):
             return list(dict.fromkeys([*seeds, *few_coordinates(form)])), True
-        features, is_closed = find_features(form, seeds, self.visited, self._smooth)
-        return features, is_closed
+        return find_features(form, seeds, self.visited, self._smooth)
 
     @cached_property
     def _moments(self) -> list[Expr]:
@@ -137,7 +140,7 @@ class Ansatz:
         if self._features[1] or few_coordinates(self.form):
             return []
         centres = np.quantile(self.visited.points, np.linspace(0.02, 0.98, defaults.MOMENTS))
-        widths = 1.5 * np.gradient(centres) if defaults.MOMENTS else []
+        widths = 1.5 * np.gradient(centres)
         bumps = (
             Exp(-(((self._position - c) / w) ** 2)) for c, w in zip(centres, widths, strict=True)
         )

@@ -239,7 +239,7 @@ def plan_paths(
     )
 
 
-def has_smooth_data(problem: Problem) -> bool:
+def can_smooth_data(problem: Problem) -> bool:
     """Return whether the initial and the boundary value can be built into a network."""
     form = parabolic_form(problem)
     return all(can_be_smoothed(data) for data in (form.initial, form.boundary) if data is not None)
@@ -253,7 +253,7 @@ def check_paths(problem: Problem) -> None:
 
 def _check(problem: Problem) -> None:
     check_paths(problem)
-    if not has_smooth_data(problem):
+    if not can_smooth_data(problem):
         raise InputError(
             "With domain.dimensions, an initial, final or boundary value must be a formula, with "
             "no table and no atan2 in it."

@@ -5,7 +5,7 @@ end for `[final]`. A steady equation has zero in the place of u_τ.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import sympy
 from sympy import Expr
@@ -110,8 +110,9 @@ class ParabolicForm:
         hessian = calculus.jacobian(calculus.gradient(scalar, self.dimensions), self.dimensions)
         return calculus.trace(calculus.apply(self.diffusion, hessian), self.dimensions)
 
+    @cached_property
     def negated(self) -> "ParabolicForm":
-        """Return the same steady equation, with the sign of every term changed."""
+        """The same steady equation, with the sign of every term changed."""
         return replace(self, second_order=-self.second_order, lower_order=-self.lower_order)
 
 
@@ -131,6 +132,7 @@ def in_elapsed_time(expression: Expr, problem: Problem) -> Expr:
     return substitute(expression, lambda part: changes.get(part, part))
 
 
+@lru_cache(maxsize=8)
 def parabolic_form(problem: Problem) -> ParabolicForm:
     """Return a problem's parabolic form. Raise `InputError` with the term that does not fit."""
     domain, (field, *_) = problem.domain, problem.fields

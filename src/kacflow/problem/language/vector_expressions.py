@@ -111,7 +111,11 @@ class _VectorTranslator(Translator):
             raise self.error(node, f"these differ in length: they have {sizes} components.")
         shape = next(iter(operands.shapes), ())
         if len(shape) == 2 and expression != ZERO and degrees_in(expression, OPERAND) != {1}:
-            raise self.error(node, "a matrix can only be scaled, or added to one. Use dot.")
+            raise self.error(
+                node,
+                "a matrix can only be scaled, or added to one. Multiply two with dot, and scale "
+                "the rows and columns of M by a vector v with dot(diag(v), dot(M, diag(v))).",
+            )
         return Tensor(expression, shape)
 
     def named(self, node: Node) -> Tensor:

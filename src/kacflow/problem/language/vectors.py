@@ -79,8 +79,9 @@ class ComponentMax(Contraction):
     """The largest component."""
 
     def weight(self) -> Expr:
-        """Return one at the largest component, and zero elsewhere."""
-        return 1 - Step(self - self.args[0])
+        """Return equal shares for the components that are the largest, and zero for the rest."""
+        is_largest = 1 - Step(self - self.args[0])
+        return is_largest / ComponentSum(is_largest)
 
 
 class SmoothMax(Contraction):
@@ -166,6 +167,11 @@ def uses_field(expression: Expr) -> bool:
     return expression.has(FIELD, RATE) or bool(quantities_in(expression) & {GRADIENT, PARTIAL})
 
 
+def fill_nowhere(index: np.ndarray) -> np.ndarray:
+    """Let each `NOWHERE` repeat the first real entry, so that a masked term is finite."""
+    return np.where(index == NOWHERE, index[np.argmax(index != NOWHERE)], index)
+
+
 def gather(vector: Expr, index: Index) -> Expr:
     """Return one component of a vector, or the vector of several."""
 
@@ -173,9 +179,9 @@ def gather(vector: Expr, index: Index) -> Expr:
         found = read_leaf(part)
         if found is None or isinstance(found.components, int):
             return part
-        taken = np.array([*found.components, 0 if found.is_constant else NOWHERE])[np.array(index)]
-        if found.is_constant:
-            return constant(taken.ravel())
+        if found.is_constant:  # any of its own values will do for NOWHERE, and zero may not
+            return constant(np.array(found.components)[fill_nowhere(np.atleast_1d(index))])
+        taken = np.array([*found.components, NOWHERE])[np.array(index)]
         return leaf(found.quantity, tuple(taken.tolist()) if taken.ndim else int(taken))
 
     return vector.xreplace({part: take(part) for part in parts_of(vector)})
