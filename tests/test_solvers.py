@@ -101,6 +101,24 @@ def test_a_narrow_source_does_not_slip_between_the_points(source, total):
     assert solution["u"].mean() == pytest.approx(total, rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("solver", "term", "factor"),
+    [
+        ("spectral", "c_x", 1j * TAU),
+        pytest.param("feynman-kac", "c_xx", -(TAU**2), marks=pytest.mark.slow),
+        pytest.param("spectral", "frac_laplace(c, 1)", TAU, marks=pytest.mark.slow),
+    ],
+)
+def test_a_random_function_may_appear_only_under_a_derivative(solver, term, factor):
+    random = {"c": {"random": "sines", "modes": 2}}
+    problem, x = periodic(f"u_t = 0.01*u_xx + {term}", 0, parameters=random), even(32)
+    inputs = {"x": x, "c": np.sin(TAU * x)[None]}
+    solution = kacflow.simulate(problem, inputs, times=1, solver=solver)
+    rate = 0.01 * TAU**2
+    exact = np.imag(factor * np.exp(1j * TAU * x)) * -np.expm1(-rate) / rate
+    assert rms(np.ravel(solution["u"]) - exact) < 1e-3 * rms(exact)
+
+
 def test_a_blow_up_says_when():
     with pytest.raises(SolveError, match=r"blows up at about t = 0\.5"):
         kacflow.simulate(periodic("u_t = u_xx + u^2", 2))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from sympy import Expr
+from sympy import Derivative, Expr
 
 from kacflow.defaults import solvers as defaults
 from kacflow.errors import InputError
@@ -145,6 +145,8 @@ def _constant_parts(scheme: ModalScheme, problem: Problem) -> list[Expr]:
         if not names_in(expression) & changing:
             if not expression.is_number:
                 yield expression
+            if isinstance(expression, Derivative | FracLaplace):
+                yield from within(expression.args[0])  # its spectrum is made from this one's
         elif isinstance(expression, FracLaplace) or quantities(expression) != {expression}:
             quotient, others = split_quotient(expression)
             undivided = quotient is None or quotient == expression
