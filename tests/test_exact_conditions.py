@@ -18,6 +18,9 @@ from kacflow.networks.mlp import Mlp
 
 EXACT = {"conditions": "exact"}
 PENTAGON = {"polygon": [[0, 0], [2, 0], [2.5, 1.2], [1, 2], [-0.3, 1.1]]}
+STRIP = SQUARE | {"periodic": ["x"]}
+HOLED_STRIP = STRIP | {"holes": {"bore": circle(0.15, 0.3, 0.5)}}
+FOOTED_STRIP = STRIP | {"parts": {"foot": "y == 0 and x < 0.5"}}
 # Each is its text, and what must then vanish, from u, ∂u/∂n and x.
 VALUE = "u = 1 + x^2", lambda u, slope, x: u - 1 - x**2
 FLUX = "2*dn(u) = sin(x) + 1", lambda u, slope, x: 2 * slope - np.sin(x) - 1
@@ -99,6 +102,18 @@ def test_a_system_in_time_keeps_initial_values_that_agree_with_its_walls(flux, i
     assert (abs(start - np.cos(0.3 * np.pi)) < 1e-12) == is_start_built_in
 
 
+@pytest.mark.parametrize(
+    ("top", "is_built_in"), [("u = x*(1 - x)", False), slow("u = sin(2*pi*x)", True)]
+)
+def test_a_value_is_built_in_only_if_it_keeps_the_answer_periodic(top, is_built_in):
+    problem = walled("laplace(u) = 0", {"y_min": "u = 0", "y_max": top}, domain=STRIP)
+    _, window, model = untrained(problem)
+    assert all(term.boundary_name != "y_max" for term in window.residual_terms) == is_built_in
+    x, h = np.array([0, 1e-4, 1 - 1e-4, 1]), 1e-4
+    u = model({"x": x, "y": np.full(4, 0.7)})[:, 0]
+    assert abs((u[1] - u[0]) / h - (u[3] - u[2]) / h) < 0.02
+
+
 @pytest.mark.slow
 def test_a_rod_is_solved_and_saved_with_its_robin_end_built_in(tmp_path):
     problem = ROD.with_changes({"training": EXACT | {"width": 6, "depth": 2}})
@@ -164,6 +179,10 @@ def test_a_run_that_began_with_only_its_values_built_in_carries_on_so():
         ({"x_min": "u = 1", "x_max": "dn(u) = -u^4"}, None, "linear in one field.*exact-dirichlet"),
         ({"x_min": "u = 1", "x_max": "dn(u) = 30*u"}, None, "without pinning u"),
         ({"x_min": ["u = 1", "dn(u) = 0"], "x_max": "none"}, None, "each field has one condition"),
+        ({"y_min": "u = 0", "y_max": "dn(u) = x"}, STRIP, "smooth expressions"),
+        slow({"bore": "dn(u) = 1", "rest": "u = 0"}, HOLED_STRIP, "not periodic"),
+        slow({"bore": "u = 1", "rest": "u = 0"}, HOLED_STRIP, "not periodic"),
+        slow({"foot": "u = 0", "rest": "dn(u) = 1"}, FOOTED_STRIP, "not periodic"),
         slow({"y_min": "u = abs(x - 0.5)", "rest": "u = 0.5"}, SQUARE, "smooth expression"),
         slow(
             {"rest": "dn(u) = -u"}, {"outline": {"polygon": L_SHAPE}}, "x = 1, y = 1.*variational"

@@ -94,6 +94,13 @@ def _boundary_curves(problem: Problem, keys: Collection[str]) -> list[Curve]:
     is_bent = any(
         not c.centre and c.length > (1 + 1e-9) * math.dist(*c.points[[0, -1]]) for c in chosen
     )
+    if problem.domain.periodic and (
+        problem.domain.parts or any("outline" not in curve.names for curve in chosen)
+    ):
+        raise InputError(
+            "With a periodic axis, conditions can be built in only on whole sides, since the "
+            "distance to a hole or to a part is not periodic. Leave out training.conditions."
+        )
     if is_bent or len(chosen) > _MAX_CURVES:
         raise InputError(
             f"Conditions can be built in only on circles and on up to {_MAX_CURVES} straight edges."

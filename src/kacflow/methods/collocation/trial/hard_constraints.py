@@ -34,11 +34,12 @@ from kacflow.problem.language.symbolic import (
     symbol,
 )
 from kacflow.spaces.evaluate import Evaluator
-from kacflow.spaces.sampling import PointSet, count_points, select_points
+from kacflow.spaces.sampling import PointSet, count_points, sample_interior, select_points
 
 # The values of `conditions` under which a Dirichlet condition is built in, or else is refused.
 EXACT_CONDITIONS = ("exact", "exact-dirichlet")
 _CORNER_POINTS = 50
+_SEAM_POINTS = 50
 
 
 @dataclass(frozen=True)
@@ -126,13 +127,33 @@ def clashes_at_a_corner(
 
 
 def is_smooth(value: Expr, scales: CharacteristicScales) -> bool:
-    """Return whether a value is a closed form with derivatives of every order."""
+    """Return whether a value is a closed form with derivatives of every order, across a seam too."""
     problem = scales.context.problem
     if scales.revision > 1 and poles_in(value, problem.domain):  # its jets would cancel badly
         return False
     if any(not power.exp.is_Integer and names_in(power.base) for power in value.atoms(sympy.Pow)):
         return False
-    return is_closed_form(value, problem) and not value.has(Piecewise, Where, Larger)
+    if not is_closed_form(value, problem) or value.has(Piecewise, Where, Larger):
+        return False
+    periodic = problem.domain.periodic if scales.revision > 2 else ()
+    return all(_joins_across_seam(value, axis, scales) for axis in periodic)
+
+
+def _joins_across_seam(value: Expr, axis: str, scales: CharacteristicScales) -> bool:
+    """Return whether a closed form and its derivatives agree at a periodic axis's two ends.
+
+    No term of the loss lies there, so a jump or a kink that is built in would go unseen.
+    """
+    domain, orders = scales.context.problem.domain, scales.context.orders
+    inside = sample_interior(domain, _SEAM_POINTS, np.random.default_rng(0))
+    ends = (inside | {axis: np.full(count_points(inside), end)} for end in domain.ranges[axis])
+    lengths = [span.length for span in domain.spans.values()]
+    units = np.prod(np.power(lengths, orders.indices, dtype=float), axis=1)
+    within, low, high = (
+        expression_jets([value], points, domain.coordinates, orders)[..., 0] * units
+        for points in (inside, *ends)
+    )
+    return bool(np.abs(high - low).max() <= 1e-7 * np.abs(within).max())
 
 
 def _enforce_initial(
