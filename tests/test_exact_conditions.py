@@ -115,6 +115,16 @@ def test_a_value_is_built_in_only_if_it_keeps_the_answer_periodic(top, is_built_
 
 
 @pytest.mark.slow
+def test_a_row_of_holes_is_solved_as_periodic():
+    boundary, small = {"bore": "u = 1", "rest": "u = 0"}, {"width": 10, "depth": 2}
+    problem = walled("laplace(u) = 0", boundary, domain=HOLED_STRIP, training=small)
+    at = {"x": np.array([0, 0.7, 1]), "y": np.full(3, 0.5)}
+    u = kacflow.train(problem, steps=40).predict(at)["u"]
+    np.testing.assert_allclose(u, np.ravel(kacflow.simulate(problem, at=at)["u"]), atol=3e-3)
+    assert u[0] == pytest.approx(u[-1], abs=1e-9)
+
+
+@pytest.mark.slow
 def test_a_rod_is_solved_and_saved_with_its_robin_end_built_in(tmp_path):
     problem = ROD.with_changes({"training": EXACT | {"width": 6, "depth": 2}})
     kacflow.train(problem, tmp_path, steps=25)

@@ -117,7 +117,7 @@ class CollocationProblem:
     # The version of the rules that choose the scales and the features. A checkpoint's weights fit
     # only those that it was trained under, so a resumed run sets this before anything is measured.
     # Before 3, `conditions = "exact"` built in only the Dirichlet conditions, and those were built
-    # in by default even where they clash with a flux.
+    # in by default even where they clash with a flux. Data and holes' features could be aperiodic.
     revision = 3
 
     def __init__(self, problem: Problem, cuts: tuple[Expr, ...] = ()) -> None:

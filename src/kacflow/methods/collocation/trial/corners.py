@@ -34,8 +34,11 @@ class _Corner(NamedTuple):
     inward: complex  # a direction into the domain
 
 
-def corner_features(problem: Problem) -> list[Expr]:
-    """Return r^λ·cos λθ and r^λ·sin λθ at each singular corner, and log r around each hole."""
+def corner_features(problem: Problem, periodic: tuple[str, ...] = ()) -> list[Expr]:
+    """Return r^λ·cos λθ and r^λ·sin λθ at each singular corner, and log r around each hole.
+
+    Along the `periodic` axes, a hole's r is a chord of the circle that the axis closes into.
+    """
     domain = problem.domain
     if domain.axes != ("x", "y") or not domain.has_boundary:
         return []
@@ -43,8 +46,14 @@ def corner_features(problem: Problem) -> list[Expr]:
     corners = sorted(_singular_corners(problem, 0), key=lambda corner: corner.exponent)
     wedges = [f for c in corners[: defaults.MAX_CORNERS] for f in _wedge_functions(region, c)]
     circles = {c.centre: math.dist(c.centre, c.points[0]) for c in region.curves if c.centre}
+
+    def offset(axis: str, centre: float) -> Expr:
+        diameter = domain.intervals[axis].length / math.pi
+        straight = symbol(axis) - centre
+        return diameter * sympy.sin(straight / diameter) if axis in periodic else straight
+
     holes = [
-        sympy.log(((X - x) ** 2 + (Y - y) ** 2) / radius**2) / 4
+        sympy.log((offset("x", x) ** 2 + offset("y", y) ** 2) / radius**2) / 4
         for (x, y), radius in circles.items()
         if not region.intersects(np.array([[x, y]]))[0]
         and radius < defaults.MAX_HOLE_RADIUS * max(domain.lengths)

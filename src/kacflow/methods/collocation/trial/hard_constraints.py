@@ -127,7 +127,7 @@ def clashes_at_a_corner(
 
 
 def is_smooth(value: Expr, scales: CharacteristicScales) -> bool:
-    """Return whether a value is a closed form with derivatives of every order, across a seam too."""
+    """Return whether a value is a closed form with derivatives of every order, even at a seam."""
     problem = scales.context.problem
     if scales.revision > 1 and poles_in(value, problem.domain):  # its jets would cancel badly
         return False

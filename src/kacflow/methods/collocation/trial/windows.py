@@ -81,7 +81,8 @@ def choose_windows(
     """
     problem, scales = formulation.problem, formulation.scales
     layers = LayerFeatures(scales, formulation.interior, formulation.boundary)
-    lasting = [*corner_features(problem), *layers.boundary_layers(), *layers.source_layers()]
+    corners = corner_features(problem, problem.domain.periodic if scales.revision > 2 else ())
+    lasting = [*corners, *layers.boundary_layers(), *layers.source_layers()]
     lasting += [_ramp(*film) for film in formulation.thin_layers if scales.revision > 1]
     angles, pressure_factor = velocity_jump_features(problem) if scales.revision > 1 else ([], ONE)
     lasting += [angle for angle in angles if angle not in lasting]
