@@ -192,17 +192,15 @@ def test_the_steps_have_the_rates_of_the_theorem(name):
 
 @pytest.mark.slow
 def test_mcnp_learns_heat_on_an_annulus_and_its_stated_error_covers():
-    mode = ring_mode("u = 0", 0.1)
-    radii = np.linspace(1, 2, 9)
-    # The first mode, to 1e-5, as a polynomial that the problem's language can write.
-    fit = np.polynomial.Polynomial.fit(radii - 1.5, mode(0, radii), 8).convert().coef
-    shape = " + ".join(f"{c:.9f}*(sqrt(x^2 + y^2) - 1.5)^{n}" for n, c in enumerate(fit))
+    bump = "(x^2 + y^2 - 1)*(4 - x^2 - y^2)"
+    equation = f"u_t = 0.05*laplace(u) - a*exp(-t)*({bump} + 1 - 0.8*(x^2 + y^2))"
     height = {"a": {"random": "uniform", "low": 1, "high": 2}}
-    problem = walled("u_t = 0.1*laplace(u)", "u = 0", f"a*({shape})", RING, parameters=height)
+    problem = walled(equation, "u = 0", f"a*{bump}", RING, parameters=height)
     model = kacflow.train(problem, steps=400, method="mcnp")
     heights = np.linspace(1.1, 1.9, 5)
     answer = model.predict({"a": heights}, times=[0.3, 1], fallback=False)
-    exact = heights[:, None, None] * mode(np.array([[0.3], [1]]), answer["x"], answer["y"])
+    squared = answer["x"] ** 2 + answer["y"] ** 2
+    exact = heights[:, None, None] * np.exp([[-0.3], [-1]]) * (squared - 1) * (4 - squared)
     gaps = rms(answer["u"] - exact, -1)
     assert rms(gaps) < 0.02 * rms(exact)
     assert (gaps <= answer["u_error"]).all()

@@ -133,9 +133,9 @@ STRIDE_TIME_GRADING = 2.0
 # The samples of a survey, by the number of axes, and where they share their particles.
 SURVEY_SAMPLES = {1: 16, 2: 4, 3: 2}
 SURVEY_GROUP_SIZE = 16
-# SOAP's peak learning rate, and that of the dense networks. Empirical.
+# SOAP's peak learning rate, and that of a reduced network. Empirical.
 STRIDE_LEARNING_RATE = 5e-3
-STRIDE_LEARNING_RATES = {"reduced": 3e-3, "deeponet": 2e-3}
+STRIDE_LEARNING_RATES = {"reduced": 3e-3}
 # The samples that are walked for a reduced network's basis, with steps so many times longer. A
 # basis must hold the solutions' shapes, and need not have their sizes right. Empirical.
 BASIS_SAMPLES = {1: 512, 2: 192, 3: 96}

@@ -2,7 +2,7 @@
 
 Particles step from each node, and read the network's own answer where they land. Their mean is the
 target for a later time. By default they lie on a shifted lattice, and `strides` trains on them. A
-setting that only the paper's ablations have selects its Algorithm 1 instead, which is `bootstrap`.
+DeepONet, or a setting of the paper's ablations, selects its Algorithm 1, which is `bootstrap`.
 """
 
 import math
@@ -19,7 +19,7 @@ from kacflow.devices import device_batch_size
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.methods.operators import bootstrap, fit_reduced
-from kacflow.methods.operators.backbones import build_deeponet, build_rollout
+from kacflow.methods.operators.backbones import build_rollout
 from kacflow.methods.operators.method import OperatorMethod, OperatorPlan, OperatorTask
 from kacflow.methods.operators.rollout import choose_schedule
 from kacflow.methods.operators.strides import Backbone, Strides, StrideTrainer
@@ -91,7 +91,8 @@ def _particles_of(stepper: ParticleStep) -> int:
 
 def _asks_for_algorithm_1(settings: Settings) -> bool:
     ablations = settings.hops, settings.upsampling, settings.step_weight
-    return settings.sampling == "independent" or any(ablations)
+    # A DeepONet's batch shares one time, so strides would show it too few.
+    return settings.sampling == "independent" or settings.network == "deeponet" or any(ablations)
 
 
 def _sampling(task: OperatorTask) -> str:
@@ -172,8 +173,6 @@ def _plan_strides(task: OperatorTask) -> OperatorPlan:
     rollout_steps = 1
     if network == "reduced":
         backbone, network_choices = _build_reduced(task, surveyor, steps)
-    elif network == "deeponet":
-        backbone, network_choices = build_deeponet(task)
     else:
         rollout_steps = choose_schedule(task.pilot).rollout_steps
         backbone, network_choices = build_rollout(task, network, rollout_steps)
@@ -193,15 +192,13 @@ def _plan_strides(task: OperatorTask) -> OperatorPlan:
 def _batch_groups(pilot: PilotStudy, network: str) -> tuple[int, int]:
     """Return the groups in a batch, as many as their particles' cost allows, and their size."""
     axes = _axes(pilot.problem)
-    if network in ("reduced", "deeponet"):
+    if network == "reduced":
         size = defaults.DENSE_BATCH_SIZES[axes]
     else:
         fitting = defaults.STRIDE_BATCH_POINTS[axes] // math.prod(pilot.shape)
         size = min(max(fitting, defaults.MIN_BATCH_SIZE), defaults.MAX_BATCH_SIZE)
     is_cheap = pilot.discretisation.is_spectral and not _has_jumps(pilot.problem)
     groups = min(size, defaults.FOURIER_GROUPS if is_cheap else defaults.GROUPS[axes])
-    if network == "deeponet":  # its batch shares one time
-        return 1, device_batch_size(size)
     return device_batch_size(groups), size // groups
 
 

@@ -18,14 +18,13 @@ from kacflow.defaults import particles as defaults
 from kacflow.devices import shard_batch
 from kacflow.methods.operators.training_set import InputPool
 from kacflow.methods.operators.walks.step import ParticleStep
-from kacflow.models.deeponet import DeepOnetBackbone
 from kacflow.models.reduced import PODBackbone
 from kacflow.models.rollout import AutoregressiveRollout
 from kacflow.models.scales import Scales
 from kacflow.networks.layers import Weights
 from kacflow.training.trainer import GradientTrainer, GradientTrainerState, Trainer
 
-Backbone = AutoregressiveRollout | DeepOnetBackbone | PODBackbone
+Backbone = AutoregressiveRollout | PODBackbone
 # The trajectories under way, by slot: the `fields` now, the pool's `row`, and the rollout `step`.
 _Trajectories = dict[str, Array]
 _State = tuple[GradientTrainerState, _Trajectories]
@@ -163,8 +162,7 @@ class StrideTrainer(Trainer):
 
         first, stride = graded(first_key, (groups,), 1e-3)[:, None], 1 / strides
         later = graded(later_key, (groups, size), stride ** (1 / defaults.STRIDE_TIME_GRADING))
-        is_shared = (first <= stride) | isinstance(self.backbone, DeepOnetBackbone)
-        late = jnp.where(is_shared, first, jnp.maximum(later, stride))
+        late = jnp.where(first <= stride, first, jnp.maximum(later, stride))
         return late.ravel(), jnp.minimum(first[:, 0], stride)
 
     def _targets(
