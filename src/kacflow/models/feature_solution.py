@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import sympy
 from jax import Array
 from sympy import Expr
 
@@ -145,7 +144,7 @@ def features_in(expressions: tuple[Expr, ...]) -> tuple[Expr, ...]:
     found = (
         part
         for expression in expressions
-        for part in sorted(parts_of(expression), key=sympy.default_sort_key)
+        for part in parts_of(expression)
         if POSITION in quantities_in(part)
     )
     return tuple(dict.fromkeys(found))

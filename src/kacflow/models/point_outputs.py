@@ -137,8 +137,7 @@ def point_outputs(problem: Problem) -> PointOutputs:
     for name, output in problem.outputs.items():
         second_order, rest = calculus.split_second_order(in_elapsed_time(output, problem))
         results.append((second_order, rest))
-        parts = sorted(parts_of(rest), key=sympy.default_sort_key)
-        for primary in filter(uses_field, (second_order, *parts)):
+        for primary in filter(uses_field, (second_order, *parts_of(rest))):
             if any(map(uses_field, primary.atoms(Piecewise))):
                 raise InputError(
                     f"outputs.{name}: with domain.dimensions, a condition on the field cannot "

@@ -92,7 +92,7 @@ class ParabolicForm:
         """A as diag(a) + Σ pₖqₖᵀ: the vector a, and each pair (pₖ, qₖ). None if it has a band."""
         every, matrix = tuple(range(self.dimensions)), self.diffusion
         diagonal, pairs = ZERO, []
-        for part in sorted(parts_of(matrix), key=sympy.default_sort_key):
+        for part in parts_of(matrix):
             if OPERAND not in quantities_in(part):
                 continue
             others = (p for p in parts_of(matrix) if OPERAND in quantities_in(p))

@@ -139,11 +139,15 @@ def read_leaf(part: Expr) -> Leaf | None:
 
 
 @lru_cache(maxsize=2**14)
-def parts_of(expression: Expr) -> frozenset[Expr]:
-    """Return the outermost symbols and contractions, of which the expression is a function."""
+def parts_of(expression: Expr) -> tuple[Expr, ...]:
+    """Return the outermost symbols and contractions, of which the expression is a function.
+
+    Their order does not depend on Python's hash seed, so neither does any derived formula.
+    """
     if expression.is_Symbol or isinstance(expression, Contraction):
-        return frozenset([expression])
-    return frozenset().union(*map(parts_of, expression.args))
+        return (expression,)
+    parts = set().union(*map(parts_of, expression.args))
+    return tuple(sorted(parts, key=sympy.default_sort_key))
 
 
 @lru_cache(maxsize=2**14)
