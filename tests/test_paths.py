@@ -294,7 +294,7 @@ def test_correlated_shares_from_a_matrix_have_their_exact_moment():
     equation = "u_t = inner(dot(diag(s*x), dot(R, diag(s*x))), grad(grad(u)))/2"
     problem = in_space(equation, 3, (1, 2), initial={"u": "prod(x)"}, parameters={"R": R, "s": s})
     diffusion = family_diffusion(problem)
-    assert diffusion.has_fixed_correlation
+    np.testing.assert_allclose(diffusion.fixed_correlation, R)
     assert diffusion.is_exact
     mean, noise = plain_mean(problem, np.ones((2**16, 3)))
     assert abs(mean - np.exp(-0.5 * 0.2 * 0.4 + 0.2 * 0.2 * 0.3)) < 4 * noise < 0.005
@@ -305,3 +305,40 @@ def test_simulate_looks_further_for_an_event_that_no_path_has_met():
     problem = in_space("u_t = laplace(u)", 1, initial={"u": "x[0] > 6.5"})
     found = kacflow.simulate(problem, times=1, at={"x": [[0.5]]}, tolerance="u=1e-6")
     assert abs(found["u"].item() - norm.sf(6 / np.sqrt(2))) <= found["u_error"].item() <= 1e-6
+
+
+def test_a_varying_singular_matrix_is_compiled_rightly_in_a_large_batch():
+    equation = "u_t = sum(x^2*u_xx) + c*dot(x, dot(grad(grad(u)), x))"
+    problem = in_space(equation, 5, initial={"u": 0}, parameters={"c": uniform(-0.2, 1)})
+    diffusion, x = family_diffusion(problem), np.float32([1, 2, -1, 3, 0.5])
+    queries = Queries(
+        np.tile(x, (2**14, 1)), np.full(2**14, 0.5, "f4"), np.full((2**14, 1), -0.2, "f4")
+    )
+
+    @jax.jit
+    def noise(queries, key):
+        step = DiffusionProcess(diffusion, queries.parameters).coefficients(*queries[1::-1])
+        return step.sample_increment(
+            queries.elapsed, queries.points.shape, independent_normals, key
+        )[0]
+
+    found = np.cov((noise(queries, jax.random.key(0)) / x).T)
+    np.testing.assert_allclose(found, np.eye(5) - 0.2, atol=0.03)
+
+
+@pytest.mark.slow
+def test_the_residual_is_the_same_in_single_precision_and_in_a_large_batch():
+    changes = {"final.V": "max(K - sum(x)/20, 0)"}
+    diffusion = family_diffusion(problem := Problem.load("basket", changes))
+    untrained = plan_paths(diffusion, sample_parameters(problem, 64, rng()), rng()).untrained
+    weights = [0.2 * rng().standard_normal(m.shape, "f4") for m in untrained.solution.matrices]
+    evaluate = jax.jit(
+        lambda queries: untrained.approximation(weights).derivatives(diffusion, queries)
+    )
+    for count in (256, 1024):
+        queries = queries_of(problem, count)
+        queries = queries._replace(elapsed=queries.elapsed.clip(0.01))
+        single = evaluate(queries.astype("f4"))
+        with jax.enable_x64(True):
+            for found, expected in zip(single, jax.device_get(evaluate(queries)), strict=True):
+                assert rms(np.asarray(found) - expected) < 1e-3 * rms(expected)

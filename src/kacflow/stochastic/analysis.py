@@ -12,7 +12,7 @@ from kacflow.problem.forms.parabolic import parabolic_form
 from kacflow.problem.language.symbolic import Piecewise
 from kacflow.problem.problem import Problem
 from kacflow.spaces.queries import Queries, fresh_queries, sample_parameters
-from kacflow.stochastic.diffusion import Diffusion, correlations
+from kacflow.stochastic.diffusion import Diffusion
 
 _FULL_MATRICES = 2**22  # entries, over all the places at which a full matrix is examined
 
@@ -46,9 +46,7 @@ def analyse(problem: Problem, parameters: np.ndarray) -> Diffusion:
         _check_parabolic(diffusion, probes)
         _check_offset(diffusion, probes)
         if not diffusion.is_factored:
-            diffusion = replace(
-                diffusion, has_fixed_correlation=_has_fixed_correlation(diffusion, probes)
-            )
+            diffusion = replace(diffusion, fixed_correlation=_fixed_correlation(diffusion, probes))
         if problem.domain.steady and form.is_linear:
             check_growth(diffusion, probes)
         diffusion = replace(diffusion, is_geometric=_is_geometric(diffusion, probes, rng))
@@ -105,14 +103,17 @@ def _check_parabolic(diffusion: Diffusion, probes: Queries) -> None:
             )
 
 
-def _has_fixed_correlation(diffusion: Diffusion, probes: Queries) -> bool:
-    """Return whether they are those of the centre everywhere, also beyond the range of x."""
+def _fixed_correlation(
+    diffusion: Diffusion, probes: Queries
+) -> tuple[tuple[float, ...], ...] | None:
+    """Return the correlations if they are the same everywhere, also beyond the range of x."""
     form = diffusion.form
     some = probes.take(slice(_FULL_MATRICES // form.dimensions**2))
-    points = some.points * np.where(np.arange(len(some.points)) % 2, 1, 3)[:, None]
-    points[0] = np.mean(form.domain.side)
-    found = correlations(diffusion.matrices(some._replace(points=points), np), np)
-    return not form.diffusion.atoms(Piecewise) and bool(np.abs(found - found[0]).max() < 1e-10)
+    points = some.points * np.where(np.arange(len(some.points)) % 2, 3, 1)[:, None]
+    found = diffusion.correlations(some._replace(points=points), np)
+    if form.diffusion.atoms(Piecewise) or not np.abs(found - found[0]).max() < 1e-10:
+        return None
+    return tuple(map(tuple, found[0].round(12).tolist()))
 
 
 def _check_offset(diffusion: Diffusion, probes: Queries) -> None:

@@ -4,7 +4,6 @@ A step costs as much as the diffusion matrix's own formula where that is a diago
 squares, and a Cholesky factorisation otherwise.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -34,7 +33,7 @@ class Diffusion:
     Attributes:
         form: The equation, with a diffusion matrix that is not negative.
         is_factored: Whether that matrix is a diagonal plus squares, none of them negative.
-        has_fixed_correlation: Whether its correlations are the same at every query.
+        fixed_correlation: Otherwise the rows of its correlations, if every query has the same.
         is_geometric: Whether the coefficients vanish at zero in proportion to x, so that the paths
             keep their sign and are stepped in their logarithms.
         is_exact: Whether one step of any length has no error.
@@ -43,7 +42,7 @@ class Diffusion:
 
     form: ParabolicForm
     is_factored: bool = False
-    has_fixed_correlation: bool = False
+    fixed_correlation: tuple[tuple[float, ...], ...] | None = None
     is_geometric: bool = False
     is_exact: bool = False
     steps: int = 1
@@ -59,7 +58,10 @@ class Diffusion:
         return QueryEvaluator(tuple(self.form.problem.random), queries, xp, field)
 
     def times(self, queries: Queries, vectors: Any, xp: Any = jnp) -> Any:
-        """Return the diffusion matrix times `vectors`, which broadcast to (..., B, dimensions)."""
+        """Return the diffusion matrix times vectors (B, dimensions), or a stack of such."""
+        if vectors.ndim == 3 and xp is jnp:
+            # XLA 0.10's CPU fusions miscompute a sum times a broadcast in arrays of three axes.
+            return jax.lax.map(lambda each: self.times(queries, each), vectors)
         names = tuple(self.form.problem.random)
         return QueryEvaluator(names, queries, xp, {OPERAND: vectors})(self.form.diffusion)
 
@@ -68,14 +70,28 @@ class Diffusion:
         units = xp.eye(self.form.dimensions, dtype=queries.points.dtype)[:, None]
         return xp.swapaxes(self.times(queries, units, xp), 0, 1)
 
+    def correlations(self, queries: Queries, xp: Any = jnp) -> Any:
+        """Return those matrices, scaled to a unit diagonal. A row of zeros gets a one there."""
+        matrices = self.matrices(queries, xp)
+        sizes = xp.sqrt(xp.maximum(xp.diagonal(matrices, axis1=1, axis2=2), 1e-30))
+        scaled = matrices / sizes[:, None] / sizes[..., None]
+        return xp.where(np.eye(self.form.dimensions, dtype=bool), 1, scaled)
+
+    @property
+    def is_factorised_at_each_step(self) -> bool:
+        """Whether a step costs d³."""
+        return not self.is_factored and self.fixed_correlation is None
+
     def describe(self) -> str:
         """Say in words how the paths are stepped, for `check`."""
         steps = "one exact step" if self.is_exact else f"{self.steps} steps or more"
         text = steps if self.form.domain.unbounded else "steps that shorten near the boundary"
         text += ", in the logarithm of x" * self.is_geometric
         text += ", linearised about the network" * (not self.form.is_linear)
-        return text + ", with a factorisation of the diffusion matrix at each point" * (
-            not self.is_factored and not self.has_fixed_correlation
+        return (
+            text
+            + ", with a factorisation of the diffusion matrix at each point"
+            * self.is_factorised_at_each_step
         )
 
     @cached_property
@@ -165,16 +181,11 @@ class DiffusionStep:
         return noise
 
     def _correlate_in_full(self, normal: Array) -> Array:
-        queries, (_, dimensions) = self.queries, normal.shape
-        if self.diffusion.has_fixed_correlation:
-            middle = np.full((1, dimensions), np.mean(self.diffusion.form.domain.side), "f4")
-            queries = queries.take(slice(1))._replace(points=jnp.asarray(middle))
-        # The ridge lets a singular matrix through. Its bias is relative, and near rounding.
-        ridge = 2e-6 * math.sqrt(dimensions) * jnp.eye(dimensions)
-        roots = jnp.linalg.cholesky(correlations(self.diffusion.matrices(queries), jnp) + ridge)
-        correlated = (
-            normal @ roots[0].T if len(roots) == 1 else jnp.einsum("bij,bj->bi", roots, normal)
-        )
+        if (fixed := self.diffusion.fixed_correlation) is None:
+            correlated = _cholesky_times(self.diffusion.correlations(self.queries), normal)
+        else:
+            values, vectors = np.linalg.eigh(fixed)
+            correlated = normal @ (vectors * np.sqrt(values.clip(0))).T.astype("f4")
         return jnp.sqrt(self.variance_rate / 2) * correlated
 
     def _tamed(self, shift: Array, variance: Array) -> Array:
@@ -196,8 +207,19 @@ def _relative_growth(exponent: Array) -> Array:
     return jnp.where(exponent == 0, 1, jnp.expm1(exponent) / exponent)
 
 
-def correlations(matrices: Any, xp: Any) -> Any:
-    """Scale matrices (B, d, d) to a unit diagonal. A row of zeros gets a one there."""
-    sizes = xp.sqrt(xp.maximum(xp.diagonal(matrices, axis1=1, axis2=2), 1e-30))
-    scaled = matrices / sizes[:, None] / sizes[..., None]
-    return xp.where(np.eye(matrices.shape[1], dtype=bool), 1, scaled)
+def _cholesky_times(correlations: Array, vectors: Array) -> Array:
+    """Multiply vectors (B, d) by the Cholesky factors of matrices (B, d, d), which may be singular.
+
+    LAPACK's takes no singular matrix, and a batch of its calls can deadlock XLA's threads.
+    """
+
+    def eliminate(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        rest, product = state
+        pivot = rest[:, index, index, None]
+        column = jnp.where(pivot > 1e-5, rest[:, index] * jax.lax.rsqrt(pivot), 0)
+        return rest - column[:, None] * column[..., None], product + column * vectors[
+            :, index, None
+        ]
+
+    start = correlations, jnp.zeros_like(vectors, correlations.dtype)
+    return jnp.asarray(jax.lax.fori_loop(0, vectors.shape[1], eliminate, start)[1])

@@ -6,7 +6,7 @@ the paths give the correction to it.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -69,6 +69,9 @@ class PathSolver:
         diffusions = [analyse(self.problem, block) for block in blocks]
         if approximation is None and _needs_network(diffusions[0]):
             general = max(diffusions, key=lambda each: (not each.is_factored, each.steps))
+            general = (
+                replace(general, fixed_correlation=None) if len(set(diffusions)) > 1 else general
+            )
             approximation = _train_briefly(general, parameters, rng)
         pairs = zip(diffusions, blocks, strict=True)
         parts = [self._refine(each, approximation, block, rng) for each, block in pairs]

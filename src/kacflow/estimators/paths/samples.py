@@ -31,7 +31,7 @@ def path_cost(diffusion: Diffusion) -> int:
     """Return the nominal work of one path at the coarsest, in coordinates times steps."""
     dimensions = diffusion.form.dimensions
     steps = diffusion.steps if diffusion.form.domain.unbounded else _TYPICAL_EXIT_STEPS
-    per_step = dimensions * (1 if diffusion.is_factored else 1 + dimensions // 8) + 8
+    per_step = dimensions * (1 + diffusion.is_factorised_at_each_step * dimensions**2 // 16) + 8
     return (steps + 1) * per_step * (1 if diffusion.form.is_linear else 2)
 
 
@@ -83,7 +83,7 @@ def sample_paths(
 
 def _batch_size(diffusion: Diffusion) -> int:
     dimensions = diffusion.form.dimensions
-    coordinates = dimensions * (1 if diffusion.is_factored else 1 + dimensions // 32) + 32
+    coordinates = dimensions * (1 + diffusion.is_factorised_at_each_step * dimensions // 8) + 32
     return int(2 ** np.clip(np.floor(np.log2(_BATCH_COORDINATES / coordinates)), 4, 10))
 
 
