@@ -26,7 +26,11 @@ SNAPSHOTS = 10
 # Plain particles are dear, so they answer a few inputs, at every few points.
 PARTICLES, PARTICLE_INPUTS, PARTICLE_POINTS = 10_000, 4, 32
 PLAIN = "plain particles"
-MCNP, PINO, LABELS = "--method mcnp", "--method pino", "--method supervised --network fno"
+MCNP, PINO, LABELS = (
+    "--method mcnp --network fno",
+    "--method pino",
+    "--method supervised --network fno",
+)
 INDEPENDENT = f"{MCNP} --set training.sampling=independent"
 
 
@@ -70,7 +74,9 @@ def fractional(alpha):
 
 
 def ring(condition):
-    return Case(f"ring, {condition}", f"ring-{condition.lower()}", (), 60, 50)
+    """As in the paper, the particles move in the plane."""
+    changes = ("equations", ("u_t = 0.001*laplace(u)",)), ("domain.symmetry", "cylindrical")
+    return Case(f"ring, {condition}", f"ring-{condition.lower()}", changes, 60, 50)
 
 
 def flow(nu=1e-4, horizon=10):
@@ -106,7 +112,7 @@ TABLES = {
         for points, published in zip((64, 128, 256, 512, 1024), figures, strict=True)
     ],
     "backbones": grid_of(
-        (MCNP, f"{MCNP} --network multiwavelet", f"{MCNP} --network unet"),
+        (MCNP, MCNP.replace("fno", "multiwavelet"), MCNP.replace("fno", "unet")),
         {diffusion(0.01, 6): (1.056, 2.103, 5.148), diffusion(0.01, 12): (1.511, 4.810, 13.248)},
     ),
     "fractional": grid_of(
@@ -132,9 +138,9 @@ TABLES = {
         },
     ),
     "ablations": [
-        Row(flow(), MCNP, 4.440),
-        Row(flow(), f"{MCNP} --set training.hops=1"),
-        Row(flow(), f"{MCNP} --set training.upsampling=1"),
+        Row(flow(), f"{INDEPENDENT} --set training.hops=2", 4.440),
+        Row(flow(), f"{INDEPENDENT} --set training.hops=1"),
+        Row(flow(), f"{INDEPENDENT} --set training.hops=2 --set training.upsampling=1"),
     ],
     "methods": [
         Row(diffusion(), "--method feynman-kac"),

@@ -35,8 +35,9 @@ SOLUTIONS = [
     "two-layers",
     "quench",
 ]
-MCNP = ["diffusion", "fractional", "ring-dirichlet"]
+MCNP = ["diffusion", "fractional", "ring-dirichlet", "ring-neumann", "navier-stokes"]
 CASES = {"periodic": PERIODIC, "walls": WALLS, "inputs": OTHER_INPUTS, "solutions": SOLUTIONS}
+CASES["dimensions"] = ["basket", "control"]
 FNO = ["diffusion-fine", "fractional-uneven", "ring-dirichlet", "ring-neumann"]
 AGAINST_NEURALOPERATOR = ["diffusion", "navier-stokes"]
 SCORE = re.compile(r"error (\S+) .* in (\d+) s and (\S+) GiB; (.*)")
@@ -67,7 +68,6 @@ def main():
         "table", choices=[*CASES, "fno", "mcnp", "minute", "neuraloperator", "deepxde"]
     )
     parser.add_argument("--peer-python", default=sys.executable, help="has the peer installed")
-    parser.add_argument("--seconds", default=300, help="for the mcnp table")
     arguments = parser.parse_args()
     suite = arguments.suite
     match arguments.table:
@@ -76,7 +76,7 @@ def main():
                 score(suite, case)
         case "mcnp":
             for case in MCNP:
-                score(suite, case, "--seconds", arguments.seconds, "--", "--method", "mcnp")
+                score(suite, case, "--", "--method", "mcnp")
         case "deepxde":
             line = last_line(arguments.peer_python, suite / "peers/deepxde_peer.py", 120)
             row("burgers-shock", f"{100 * json.loads(line)['error']:.2g}%")

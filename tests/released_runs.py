@@ -1,10 +1,11 @@
 """Small runs that between them hold every stored class, and what each answered when it was saved.
 
-At a release with a new format version, `python tests/released_runs.py` saves them in `tests/runs`.
-It never replaces a run, or its answers. A run may be left out of the commit if the others of its
+With a new format version or a new class, `python tests/released_runs.py NAME...` saves those runs
+in `tests/runs`. It never replaces a run, or its answers. A run is not needed if the others of its
 version hold all of its classes.
 """
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -149,6 +150,9 @@ def problems(folder):
             domain={"dimensions": 4, "x": [0, 1]},
             training={"width": 4, "steps": 40, "method": "sampled-dimensions"},
         ),
+        "lattice-unet": burgers(method="mcnp", network="unet"),
+        "modulated-multiwavelet": burgers(method="pino", network="multiwavelet"),
+        "physics-informed": burgers(method="physics-informed"),
         "paths": in_space(
             "u_t + k*sum(x^2*u_xx) = 0",
             8,
@@ -199,7 +203,7 @@ def read_golden(run):
 if __name__ == "__main__":
     scratch = tempfile.TemporaryDirectory()
     for name, problem in problems(Path(scratch.name)).items():
-        if not (run := RUNS / f"{FORMAT_VERSION}-{name}").exists():
+        if name in sys.argv[1:] and not (run := RUNS / f"{FORMAT_VERSION}-{name}").exists():
             kacflow.train(problem, run)
             for solves in stored_solves(run):
                 solves.unlink()

@@ -99,7 +99,7 @@ CALIBRATION_POINTS = (512, 2048)
 # Paths from each point in one round, with each of two lengths of step.
 PATHS_PER_ROUND = 8
 # Rounds go on until their noise is this fraction of the error, or their time is spent.
-NOISE_FRACTION = 0.25
+NOISE_FRACTION = 0.15
 MAX_ROUNDS = 1000
 # The fraction of the budget that is kept for those rounds: for each derivative among the outputs
 # and for the field, and at the most.
@@ -110,9 +110,11 @@ MAX_CALIBRATION_FRACTION = 0.35
 SECONDS_TO_FINISH = 3.0
 SECONDS_FOR_A_DERIVATIVE = 1.0
 SECONDS_TO_SAVE = 2.0
-# The fraction of single points whose error the bound aims to cover. A root mean square over many
-# points varies less, so it is covered more often.
+# The fraction of single points whose error the bound aims to cover.
 COVERAGE = 0.95
+# A root mean square over many points varies less, so its bound is smaller by up to this fraction.
+# With none, it holds in 97 to 99% of cases and is up to 4 times too large. Empirical.
+MANY_POINTS_DISCOUNT = 0.1
 # The bias of a mean over two lengths of step, over the change between them. At first order it is
 # 1.5, and the rest is a margin.
 BIAS_PER_CHANGE = 2.0

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from kacflow.cores import thread_map
+from kacflow.defaults import paths as defaults
 from kacflow.estimators.paths.error_model import PathErrorModel, error_features
 from kacflow.estimators.paths.measurement import in_chunks
 from kacflow.models.feature_solution import FeatureSolution
@@ -60,7 +61,8 @@ class StatedSolution:
 
         parts = zip(*thread_map(evaluate, range(0, np.prod(shape), size)), strict=True)
         values, bounds = (np.concatenate(part).reshape(*shape, -1).swapaxes(2, 3) for part in parts)
-        return values, np.sqrt(np.mean(bounds**2, axis=-1))
+        discount = defaults.MANY_POINTS_DISCOUNT * (1 - len(np.unique(points, axis=0)) ** -0.5)
+        return values, (1 - discount) * np.sqrt(np.mean(bounds**2, axis=-1))
 
 
 @partial(jax.jit, static_argnums=(0, 3))
