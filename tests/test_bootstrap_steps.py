@@ -73,20 +73,20 @@ def test_mcnp_diffuses_in_the_full_space_under_a_symmetry(symmetry, dimensions, 
     assert rates.mean() == pytest.approx(2 * dimensions, rel=0.03)
 
 
-def walk(problem, size, exact, counts):
-    """The relative errors at t = 1, of walks from `exact(t, x, ...)` with so many steps."""
+def march(problem, size, exact, counts):
+    """The relative errors at t = 1, of marches from `exact(t, x, ...)` with so many steps."""
     discretisation = discretise(problem)
     shape = discretisation.fit_shape(size)
     nodes = discretisation.points(shape).meshgrid().values()
     stepper, end = mcnp.midpoint_step(problem, shape), exact(1, *nodes)
     values = {"u": exact(0, *nodes)[None].astype("f4"), "t": np.zeros([1] * (len(shape) + 1), "f4")}
-    run = jax.jit(type(stepper).walk)
+    run = jax.jit(type(stepper).march)
     return [rms(run(stepper, values, 1.0, n, jax.random.key(0)) - end) / rms(end) for n in counts]
 
 
 def test_the_midpoint_step_has_second_order_in_burgers_equation():
     problem = periodic("u_t + u*u_x = 0.03*u_xx", SINES)
-    coarse, fine = walk(problem, (64,), lambda t, x: viscous_wave(x, t, 0.03), (8, 16))
+    coarse, fine = march(problem, (64,), lambda t, x: viscous_wave(x, t, 0.03), (8, 16))
     assert np.log2(coarse / fine) == pytest.approx(2, abs=0.15)
     assert fine < 1e-3
 
@@ -100,7 +100,7 @@ def test_a_lattice_of_jumps_damps_a_wave_at_its_isotropic_rate(axes, alpha):
         return np.exp(-0.01 * k**alpha * t) * np.sin(TAU * (3 * x + 4 * y))
 
     problem = periodic(f"u_t = -0.01*frac_laplace(u, {alpha})", SINES, axes)
-    assert walk(problem, (16,) * len(axes), exact, [1])[0] < 2e-4
+    assert march(problem, (16,) * len(axes), exact, [1])[0] < 2e-4
 
 
 @pytest.mark.parametrize("condition", ["u = 0", pytest.param("dn(u) = 0", marks=pytest.mark.slow)])
@@ -112,15 +112,15 @@ def test_a_lattice_of_jumps_damps_a_wave_at_its_isotropic_rate(axes, alpha):
     ],
     ids=["radial", "annulus"],
 )
-def test_the_walk_in_the_plane_damps_the_rings_first_mode(domain, size, rtol, condition):
+def test_particles_in_the_plane_damp_the_rings_first_mode(domain, size, rtol, condition):
     problem = walled("u_t = 0.1*laplace(u)", condition, SINES if "x" in domain else "0", domain)
-    coarsest, coarse, fine = walk(problem, (size,), ring_mode(condition, 0.1), (4, 8, 32))
+    coarsest, coarse, fine = march(problem, (size,), ring_mode(condition, 0.1), (4, 8, 32))
     assert fine < rtol
     assert np.log2(coarsest / coarse) > 1.5  # a flat mirror would give first order
 
 
 @pytest.mark.slow
-def test_the_walk_meets_each_kind_of_wall_on_a_polygon_with_a_hole():
+def test_particles_meet_each_kind_of_condition_on_a_polygon_with_a_hole():
     exact = "exp(0.1*t + x - y)"
     domain = {
         "outline": {"polygon": L_SHAPE},
@@ -133,7 +133,7 @@ def test_the_walk_meets_each_kind_of_wall_on_a_polygon_with_a_hole():
         "rest": f"u = {exact}",
     }
     problem = walled("u_t = 0.05*laplace(u)", boundary, "0", domain)
-    coarse, fine = walk(problem, (500,), lambda t, x, y: np.exp(0.1 * t + x - y), (4, 16))
+    coarse, fine = march(problem, (500,), lambda t, x, y: np.exp(0.1 * t + x - y), (4, 16))
     assert np.log2(coarse / fine) / 2 == pytest.approx(1, abs=0.15)
     assert fine < 4e-3
 

@@ -1,4 +1,4 @@
-"""Constants of the particle sampler, and of the solver, methods and error estimate built on it."""
+"""Constants of the particle sampler, and of the solver and the methods built on it."""
 
 # The sampler
 
@@ -27,10 +27,10 @@ LATTICE_WIDTHS = (8.4, 9.6)
 JUMP_TAIL_FOLDS = 16
 # At alpha = 2 a jump's variance has no density. This changes a mode's rate by under 0.1%.
 MAX_LATTICE_ALPHA = 1.9999
-# A shape's nearest wall is tabulated with so many pixels along its longest side, and for this
-# fraction of that side around it. A wrong pixel only gives a tangent from a little further along.
-WALL_PIXELS = 192
-WALL_MARGIN = 0.1
+# A shape's nearest boundary point is tabulated with so many pixels along its longest side, and for
+# this fraction of that side around it. A wrong pixel only gives a tangent from a little way along.
+BOUNDARY_PIXELS = 192
+BOUNDARY_MARGIN = 0.1
 
 # The `particles` solver
 
@@ -58,33 +58,10 @@ TARGET_STANDARD_ERRORS = 3
 # The largest factor on the particles in one round, so that a bias shows before much is spent.
 MAX_PARTICLE_GROWTH = 16
 
-# The error estimate in many dimensions
-
-# Points at which the error is estimated. The noise in its mean square falls as their square root.
-START_POINTS = 400
-# Paths from each point: this number over the dimensions, within the bounds that follow. In few
-# dimensions a path goes far, so its value varies more. Empirical.
-PATHS_TIMES_DIMENSIONS = 400
-MIN_PATHS_PER_POINT = 6
-MAX_PATHS_PER_POINT = 64
-# Axes along which each path samples the residual's Laplacian. Each costs one second derivative.
-SAMPLED_AXES = 2
-# A step's standard deviation is the distance to the boundary over this number. Longer steps are
-# fewer, and resolve the exit time and the residual along the path less well.
-SIGMAS_TO_BOUNDARY = 3.0
-# The smallest standard deviation of a step, times the dimensions, in [-1, 1]^d. A random point is
-# about 1/d from the boundary, so the relative bias of an exit time is of the order of its square.
-MIN_SIGMA_TIMES_DIMENSIONS = 0.1
-# Training stops at this fraction of the tolerance, since other paths then state the error and may
-# read higher. Empirical.
-TOLERANCE_MARGIN = 0.9
-# Seconds kept back from training for the final estimate and the report. Empirical.
-SECONDS_TO_FINISH = 3.0
-
 # The method `mcnp`, with lattices and strides
 
 # Points in a lattice from each node, by the number of its variables. With these a smooth function's
-# mean is right to about 1e-3 of its change in a step, and walls leave about 1e-2.
+# mean is right to about 1e-3 of its change in a step, and a boundary leaves about 1e-2.
 LATTICE_PARTICLES = {1: 16, 2: 32, 3: 128}
 # So many times more on a line with a symmetry or jumps, whose nodes are few.
 LINE_PARTICLE_FACTOR = 2
@@ -96,17 +73,17 @@ SPARE_PARTICLES = 12
 JUMP_VARIANCES = 64
 # The error allowed to the time step, over that which regression is expected to reach, and its
 # least value, below which the lattice's noise hides it. Empirical.
-WALK_RTOL_FACTOR = 2
-MIN_WALK_RTOL = 2e-4
+STEP_RTOL_FACTOR = 2
+MIN_STEP_RTOL = 2e-4
 # Below this relative change, one that grows as the step is halved ends the halving. Above it, the
-# walks are still too rough to compare.
-WALK_STALL_RTOL = 0.03
+# results are still too rough to compare.
+STALL_RTOL = 0.03
 # The particles' steps in the span: the fewest, the most that are affordable by the number of axes,
 # and the most that are tried to keep them from blowing up. Empirical.
-MIN_WALK_STEPS = 8
-WALK_STEPS = {1: 512, 2: 64, 3: 32}
-FOURIER_WALK_STEPS = {1: 1024, 2: 256, 3: 64}
-MAX_WALK_STEPS = 4096
+MIN_SPAN_STEPS = 8
+AFFORDABLE_STEPS = {1: 512, 2: 64, 3: 32}
+AFFORDABLE_FOURIER_STEPS = {1: 1024, 2: 256, 3: 64}
+MAX_SPAN_STEPS = 4096
 # Steps in a stride, and the bounds on the strides in a rollout step, which come first. More strides
 # make cheaper targets, whose errors add up. A rollout's own steps are strides already. Empirical.
 STEPS_PER_STRIDE = 4
@@ -130,13 +107,13 @@ FOURIER_GROUPS = 16
 GROUPS = {1: 4, 2: 1, 3: 1}
 # The power that crowds the targets' times towards the start of a rollout step. Empirical.
 STRIDE_TIME_GRADING = 2.0
-# The samples of a survey, by the number of axes, and where they share their particles.
-SURVEY_SAMPLES = {1: 16, 2: 4, 3: 2}
-SURVEY_GROUP_SIZE = 16
+# The samples of the particles' pilot, by the number of axes, and where they share their particles.
+PILOT_SAMPLES = {1: 16, 2: 4, 3: 2}
+PILOT_GROUP_SIZE = 16
 # SOAP's peak learning rate, and that of a reduced network. Empirical.
 STRIDE_LEARNING_RATE = 5e-3
 STRIDE_LEARNING_RATES = {"reduced": 3e-3}
-# The samples that are walked for a reduced network's basis, with steps so many times longer. A
+# The samples that are marched for a reduced network's basis, with steps so many times longer. A
 # basis must hold the solutions' shapes, and need not have their sizes right. Empirical.
 BASIS_SAMPLES = {1: 512, 2: 192, 3: 96}
 BASIS_STEP_RATIO = 4

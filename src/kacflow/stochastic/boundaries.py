@@ -202,7 +202,7 @@ def mirrored(
 ) -> ParticleState:
     """Move the particles that are a positive `depth` outside to their images, along `inward`.
 
-    A wall's `curvature` c is positive around a hole. The image of the depth d then lies at
+    A side's `curvature` c is positive around a hole. The image of the depth d then lies at
     d + c·d² under a prescribed value, as in Kelvin's inversion, and at d + c·d²/3 under a flux.
     That cancels the leading error of continuing a solution of the heat equation across it.
     """

@@ -21,14 +21,14 @@ from kacflow.inputs.batch import Inputs
 from kacflow.methods.operators import bootstrap, fit_reduced
 from kacflow.methods.operators.backbones import build_rollout
 from kacflow.methods.operators.method import OperatorMethod, OperatorPlan, OperatorTask
+from kacflow.methods.operators.particles.confined import ConfinedMean
+from kacflow.methods.operators.particles.fourier import FourierMean
+from kacflow.methods.operators.particles.pilot import ParticlePilot
+from kacflow.methods.operators.particles.processes import field_processes
+from kacflow.methods.operators.particles.step import MidpointStep, ParticleStep
 from kacflow.methods.operators.rollout import choose_schedule
 from kacflow.methods.operators.strides import Backbone, Strides, StrideTrainer
 from kacflow.methods.operators.training_set import InputPool, TrainingSet
-from kacflow.methods.operators.walks.confined import ConfinedMean
-from kacflow.methods.operators.walks.fourier import FourierMean
-from kacflow.methods.operators.walks.processes import field_processes
-from kacflow.methods.operators.walks.step import MidpointStep, ParticleStep
-from kacflow.methods.operators.walks.survey import Surveyor
 from kacflow.models.operator import Operator
 from kacflow.models.reduced import PODBackbone
 from kacflow.models.scales import Scales
@@ -129,7 +129,7 @@ def _choose_network(task: OperatorTask) -> tuple[str, str]:
         return problem.settings.network, "it was asked for"
     if problem.domain.region:
         return "reduced", "the domain is no box"
-    # Between walls a rollout's own damping does better than any basis.
+    # With a boundary, a rollout's own damping does better than any basis.
     if pilot.discretisation.is_spectral and is_linear(problem):
         channels = pilot.inputs.channels(pilot.shape)
         scales = Scales.fit(pilot.inputs, channels, channels[:, None])
@@ -157,22 +157,22 @@ def _plan(task: OperatorTask) -> OperatorPlan:
 
 
 def _plan_strides(task: OperatorTask) -> OperatorPlan:
-    """Survey the family with particles, and plan from that instead of the pilot's solutions."""
+    """March a few samples with particles, and plan from those instead of the solver's solutions."""
     choices, pilot, problem = _preview(task), task.pilot, task.pilot.problem
     network, span = choices["network"], problem.domain.time.length
     stepper = jax.device_put(midpoint_step(problem, pilot.shape))
-    surveyor = Surveyor(stepper, pilot)
-    inputs = surveyor.sample(task.rng)
+    particles = ParticlePilot(stepper, pilot)
+    inputs = particles.sample(task.rng)
     if problem.settings.time_step:
         steps = math.ceil(span / problem.settings.time_step - 1e-9)
     else:
-        steps = surveyor.choose_steps(inputs, _walk_rtol(pilot), _max_steps(pilot))
-    task = replace(task, pilot=surveyor.walked_pilot(inputs, surveyor.walk(inputs, steps)))
+        steps = particles.choose_steps(inputs, _step_rtol(pilot), _max_steps(pilot))
+    task = replace(task, pilot=particles.as_study(inputs, particles.march(inputs, steps)))
 
     backbone: Backbone
     rollout_steps = 1
     if network == "reduced":
-        backbone, network_choices = _build_reduced(task, surveyor, steps)
+        backbone, network_choices = _build_reduced(task, particles, steps)
     else:
         rollout_steps = choose_schedule(task.pilot).rollout_steps
         backbone, network_choices = build_rollout(task, network, rollout_steps)
@@ -202,13 +202,15 @@ def _batch_groups(pilot: PilotStudy, network: str) -> tuple[int, int]:
     return device_batch_size(groups), size // groups
 
 
-def _walk_rtol(pilot: PilotStudy) -> float:
-    return max(defaults.WALK_RTOL_FACTOR * pilot.target_rtol, defaults.MIN_WALK_RTOL)
+def _step_rtol(pilot: PilotStudy) -> float:
+    return max(defaults.STEP_RTOL_FACTOR * pilot.target_rtol, defaults.MIN_STEP_RTOL)
 
 
 def _max_steps(pilot: PilotStudy) -> int:
     spectral = pilot.discretisation.is_spectral
-    return (defaults.FOURIER_WALK_STEPS if spectral else defaults.WALK_STEPS)[_axes(pilot.problem)]
+    return (defaults.AFFORDABLE_FOURIER_STEPS if spectral else defaults.AFFORDABLE_STEPS)[
+        _axes(pilot.problem)
+    ]
 
 
 def _divide(steps: int, rollout_steps: int) -> tuple[int, int]:
@@ -220,25 +222,25 @@ def _divide(steps: int, rollout_steps: int) -> tuple[int, int]:
 
 
 def _build_reduced(
-    task: OperatorTask, surveyor: Surveyor, steps: int
+    task: OperatorTask, particles: ParticlePilot, steps: int
 ) -> tuple[Backbone, dict[str, Any]]:
-    """Return the reduced network, with the basis of its answers fitted to walked samples."""
+    """Return the reduced network, with the basis of its answers fitted to marched samples."""
     pilot, scales = task.pilot, task.scales
-    rough = max(steps // defaults.BASIS_STEP_RATIO, defaults.MIN_WALK_STEPS)
+    rough = max(steps // defaults.BASIS_STEP_RATIO, defaults.MIN_SPAN_STEPS)
     ndim, wanted = len(pilot.shape), defaults.BASIS_SAMPLES[_axes(pilot.problem)]
     times = scales.encode_times(np.append(scales.start_time, pilot.times))
 
-    def encoded_walks(inputs: Inputs) -> tuple[np.ndarray, ...]:
-        walked = surveyor.walk(inputs, rough).coefficients
+    def encoded_solutions(inputs: Inputs) -> tuple[np.ndarray, ...]:
+        marched = particles.march(inputs, rough).coefficients
         return (
             scales.encode(inputs.channels(pilot.shape), ndim),
             scales.encode_parameters(inputs.scalar_parameters()),
             np.tile(times, (inputs.count, 1)),
-            scales.encode(np.hstack([inputs.initial(pilot.shape)[:, None], walked]), ndim),
+            scales.encode(np.hstack([inputs.initial(pilot.shape)[:, None], marched]), ndim),
         )
 
     count = math.ceil(wanted / pilot.inputs.count)
-    parts = zip(*(encoded_walks(surveyor.sample(task.rng)) for _ in range(count)), strict=True)
+    parts = zip(*(encoded_solutions(particles.sample(task.rng)) for _ in range(count)), strict=True)
     data = TrainingSet(*(np.concatenate(part, dtype=np.float32) for part in parts))
     fit = fit_reduced.plan(task, fit_reduced.fit_input_pod(pilot, scales, task.rng), data)
     assert isinstance(fit.operator.backbone, PODBackbone)

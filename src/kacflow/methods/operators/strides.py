@@ -16,8 +16,8 @@ from jax import Array
 
 from kacflow.defaults import particles as defaults
 from kacflow.devices import shard_batch
+from kacflow.methods.operators.particles.step import ParticleStep
 from kacflow.methods.operators.training_set import InputPool
-from kacflow.methods.operators.walks.step import ParticleStep
 from kacflow.models.reduced import PODBackbone
 from kacflow.models.rollout import AutoregressiveRollout
 from kacflow.models.scales import Scales
@@ -114,10 +114,10 @@ class StrideTrainer(Trainer):
     def step(self, state: _State, key: Array, progress: Array) -> _State:
         """Make a batch of targets, and take one step of SOAP towards them."""
         weights, trajectories = state
-        batch_key, time_key, walk_key, restart_key = jax.random.split(key, 4)
+        batch_key, time_key, step_key, restart_key = jax.random.split(key, 4)
         picks, rows, batch = self._pick(trajectories, batch_key)
         late, stride = self._sample_times(time_key)
-        targets = self._targets(weights.average, rows, batch, late, stride, walk_key)
+        targets = self._targets(weights.average, rows, batch, late, stride, step_key)
         distance = _Distance(self.backbone, batch, late, targets, self.node_weights)
         if trajectories:
             trajectories = self._advanced(trajectories, picks, targets, late == 1, restart_key)
@@ -182,12 +182,12 @@ class StrideTrainer(Trainer):
             values |= {name: values[name][:, :1] for name in problem.scalar_inputs}
         needed = jnp.maximum(jnp.ceil(stride.max() * strides * substeps - 1e-3).astype(int), 1)
         durations, keys = stride * self.scales.duration / steps, jax.random.split(key, groups)
-        walk = jax.vmap(self.stepper.walk, (0, 0, None, 0))
-        walked = walk(values, durations, needed, keys).reshape(fields.shape)
-        walked = self.scales.encode(walked, ndim)
+        march = jax.vmap(self.stepper.march, (0, 0, None, 0))
+        marched = march(values, durations, needed, keys).reshape(fields.shape)
+        marched = self.scales.encode(marched, ndim)
         # An untrained network's answer may blow up in a nonlinear step.
         bound = defaults.MAX_SCALED_VALUE
-        return jnp.clip(jnp.nan_to_num(walked), -bound, bound)
+        return jnp.clip(jnp.nan_to_num(marched), -bound, bound)
 
     def _advanced(
         self, trajectories: _Trajectories, picks: Array, targets: Array, ended: Array, key: Array

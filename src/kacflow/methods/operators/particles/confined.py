@@ -1,4 +1,4 @@
-"""The mean over particles that start from every node, and are mirrored in the walls."""
+"""The mean over particles that start from every node, and are mirrored in the boundary."""
 
 from dataclasses import replace
 from typing import Any, Protocol
@@ -30,16 +30,16 @@ from kacflow.stochastic.boundaries import (
 from kacflow.stochastic.distance import box_distance
 from kacflow.stochastic.equation import periodic_rules
 from kacflow.stochastic.lattice import lattice_step
+from kacflow.stochastic.mirror import MirrorInShape, NearestBoundary
 from kacflow.stochastic.particles import ParticleState, Rule
 from kacflow.stochastic.process import Coefficients, ConstantProcess
 from kacflow.stochastic.sampler import Sampler
-from kacflow.stochastic.walls import MirrorInShape, NearestWall
 
 # How far along a side its corners' conditions are read, as a fraction of the way to its middle.
 _CORNER_INSET = 1e-4
 
 
-class Walls(Protocol):
+class _Boundary(Protocol):
     """A domain's boundary."""
 
     def rule(self, field: int, values: dict[Any, Any]) -> Rule:
@@ -50,7 +50,7 @@ class ConfinedMean(eqx.Module):
     """The `step.ParticleMean` for any domain, and coefficients that vary."""
 
     lookup: Lookup
-    walls: Walls
+    boundary: _Boundary
     nodes: Any  # (1, *shape, axes)
     problem: Problem = eqx.field(static=True)
     particles: int = eqx.field(static=True)
@@ -62,11 +62,11 @@ class ConfinedMean(eqx.Module):
     ) -> "ConfinedMean":
         """Return the mean on one level of the problem's discretisation."""
         discretisation = discretise(problem)
-        walls: Walls = _BoxWalls(problem, shape)
+        boundary: _Boundary = _BoxBoundary(problem, shape)
         if isinstance(discretisation, TriangleDiscretisation):
-            walls = _ShapeWalls.create(problem, discretisation, shape)
+            boundary = _ShapeBoundary.create(problem, discretisation, shape)
         nodes = discretisation.points(shape).to_array().reshape(1, *shape, -1).astype("f4")
-        return cls(lookup, walls, nodes, problem, particles, lattice)
+        return cls(lookup, boundary, nodes, problem, particles, lattice)
 
     def __call__(
         self, index: int, field: Array, motion: Coefficients, values: Any, dt: Array, key: Array
@@ -74,7 +74,11 @@ class ConfinedMean(eqx.Module):
         """Step the particles, and read the field where they land."""
         domain, count = self.problem.domain, self.particles
         radial = [RadialSymmetry(domain.radial_power)] if domain.radial_power else []
-        rules: tuple[Rule, ...] = (*radial, *periodic_rules(domain), self.walls.rule(index, values))
+        rules: tuple[Rule, ...] = (
+            *radial,
+            *periodic_rules(domain),
+            self.boundary.rule(index, values),
+        )
         if self.lattice:
             periods = domain.lengths if motion.jumps else None
             end = lattice_step(motion, rules, self.nodes, dt, key, count, periods)
@@ -94,7 +98,7 @@ class ConfinedMean(eqx.Module):
         return self.lookup.weighted_sum(field, points, jnp.ones(points.shape[:-1], field.dtype))
 
 
-class _BoxWalls(eqx.Module):
+class _BoxBoundary(eqx.Module):
     """The sides of a box. The particles from a node read a side's data at its projection."""
 
     problem: Problem = eqx.field(static=True)
@@ -122,20 +126,22 @@ class _BoxWalls(eqx.Module):
         return _condition(self.problem, field, masks, known, np.moveaxis(points, -1, 0), normals)
 
 
-class _ShapeWalls(eqx.Module):
+class _ShapeBoundary(eqx.Module):
     """The edge of a plane shape, whose data are read at closely spaced points."""
 
-    nearest: NearestWall
-    masks: dict[str, Any]  # (wall points,), by the key of `[boundary]`
-    stencils: tuple[Any, Any]  # the nodes and the factors (wall points, 6) that interpolate there
+    nearest: NearestBoundary
+    masks: dict[str, Any]  # (boundary points,), by the key of `[boundary]`
+    stencils: tuple[
+        Any, Any
+    ]  # the nodes and the factors (boundary points, 6) that interpolate there
     problem: Problem = eqx.field(static=True)
 
     @classmethod
     def create(
         cls, problem: Problem, discretisation: TriangleDiscretisation, shape: Shape
-    ) -> "_ShapeWalls":
+    ) -> "_ShapeBoundary":
         domain = problem.domain
-        nearest = NearestWall.create(domain, discretisation.boundary_curves())
+        nearest = NearestBoundary.create(domain, discretisation.boundary_curves())
         points = nearest.points.T
         matrix = discretisation.interpolation_matrix(shape, Points.from_array(domain, points))
         stencils = matrix.indices.reshape(-1, 6), matrix.data.reshape(-1, 6).astype("f4")
@@ -167,7 +173,7 @@ def _condition(
     points: Any,
     normals: Any,
 ) -> MirrorCondition:
-    """Return a field's condition at wall points (axes, ...), where the inputs are `known`."""
+    """Return a field's condition at boundary points (axes, ...), where the inputs are `known`."""
     for axis, coordinate, component in zip(problem.domain.axes, points, normals, strict=True):
         known = known | {axis: coordinate, normal(axis).name: jnp.asarray(component)}
     evaluate, combined = Evaluator(known, jnp), None
@@ -180,7 +186,7 @@ def _condition(
 def _evaluated(
     problem: Problem, field: int, condition: BoundaryCondition, evaluate: Evaluator
 ) -> MirrorCondition:
-    """A nonlinear flux condition is linearised about the field's value on the wall."""
+    """A nonlinear flux condition is linearised about the field's value on the boundary."""
     if condition is None:
         return Reflect()
     if isinstance(condition, DirichletBC):

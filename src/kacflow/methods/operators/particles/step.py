@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kacflow.methods.operators.walks.processes import field_processes
+from kacflow.methods.operators.particles.processes import field_processes
 from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem
 from kacflow.spaces.boundary import DirichletNodes
@@ -52,7 +52,7 @@ class ParticleStep(eqx.Module):
             fields.append(mean + dt * evaluate(process.source))
         return jnp.stack(fields, axis=1)
 
-    def walk(self, values: Values, duration: Array, steps: Array, key: Array) -> Array:
+    def march(self, values: Values, duration: Array, steps: Array, key: Array) -> Array:
         """Return the fields (N, fields, *shape) after so many equal steps."""
         dt = duration / steps
 
@@ -73,7 +73,7 @@ class ParticleStep(eqx.Module):
 class MidpointStep(ParticleStep):
     """A step that reads the coefficients at its middle, and the source at both ends of each path.
 
-    It has weak order two, but for a diffusivity that varies and a layer at the walls.
+    It has weak order two, but for a diffusivity that varies and a layer at the boundary.
     """
 
     def __call__(self, values: Values, dt: Array, key: Array) -> Array:

@@ -20,7 +20,7 @@ from kacflow.stochastic.boundaries import MirrorCondition, mirrored
 from kacflow.stochastic.particles import ParticleState, Step
 
 
-class NearestWall(eqx.Module):
+class NearestBoundary(eqx.Module):
     """Close points along a boundary, none at a corner, and which is nearest to each place."""
 
     index_at: Raster
@@ -29,20 +29,22 @@ class NearestWall(eqx.Module):
     curvatures: Any  # (points,): positive around a hole
 
     @classmethod
-    def create(cls, domain: Domain, curves: Iterable[Curve]) -> "NearestWall":
-        """Sample those of the domain's `curves` that are walls."""
+    def create(cls, domain: Domain, curves: Iterable[Curve]) -> "NearestBoundary":
+        """Sample those of the domain's `curves` that bound it."""
         size, samples = max(domain.lengths), []
         for curve in curves:
-            count = int(np.ceil(defaults.WALL_PIXELS * curve.length / size))
+            count = int(np.ceil(defaults.BOUNDARY_PIXELS * curve.length / size))
             along = curve.interpolate((np.arange(count) + 0.5) / count)
             samples.append(np.hstack([along, curve.centre - along if curve.centre else 0 * along]))
         points, radii = np.hsplit(np.vstack(samples), 2)
-        is_wall = boundary_masks(domain, points)[0]
-        points, radii = points[is_wall], radii[is_wall]
+        on_boundary = boundary_masks(domain, points)[0]
+        points, radii = points[on_boundary], radii[on_boundary]
         normals, tree = domain.geometry.normals_at(points), KDTree(points)
         curvatures = np.sum(normals * radii, axis=1) / (np.sum(radii**2, axis=1) + 1e-300)
-        bounds = domain.bounds + defaults.WALL_MARGIN * size * np.array([-1, 1])
-        index_at = Raster.create(bounds, size / defaults.WALL_PIXELS, lambda at: tree.query(at)[1])
+        bounds = domain.bounds + defaults.BOUNDARY_MARGIN * size * np.array([-1, 1])
+        index_at = Raster.create(
+            bounds, size / defaults.BOUNDARY_PIXELS, lambda at: tree.query(at)[1]
+        )
         return cls(index_at, points.T, normals.T.astype("f4"), curvatures.astype("f4"))
 
 
@@ -50,15 +52,15 @@ class NearestWall(eqx.Module):
 class MirrorInShape:
     """The rule that mirrors a particle that ends outside in the tangent nearest to it.
 
-    Like `MirrorImage` it samples nothing, and what it reads is continuous across the wall, so a
-    lattice stays quiet. It has weak order one at least. The step must be short beside
-    the holes, since a particle that crosses the middle of one leaves by the far side.
+    Like `MirrorImage` it samples nothing, and what it reads is continuous across the boundary, so a
+    lattice stays quiet. It has weak order one at least. The step must be short beside the holes,
+    since a particle that crosses the middle of one leaves by the far side.
 
     Positions are (M, N or 1, nodes, 2).
     """
 
-    walls: NearestWall
-    condition: MirrorCondition  # its arrays are (N or 1, wall points)
+    nearest: NearestBoundary
+    condition: MirrorCondition  # its arrays are (N or 1, boundary points)
 
     def apply(self, step: Step, state: ParticleState, key: Array) -> ParticleState:
         """Mirror along the conormal, twice for the sake of corners."""
@@ -67,9 +69,9 @@ class MirrorInShape:
         return state
 
     def _mirror(self, step: Step, state: ParticleState) -> ParticleState:
-        index = self.walls.index_at(state.position)
-        offsets = jnp.sum(self.walls.normals * self.walls.points, axis=0)
-        rows = (*self.walls.normals, offsets, self.walls.curvatures)
+        index = self.nearest.index_at(state.position)
+        offsets = jnp.sum(self.nearest.normals * self.nearest.points, axis=0)
+        rows = (*self.nearest.normals, offsets, self.nearest.curvatures)
         x, y, offset, curvature = (jnp.take(row, index, mode="clip") for row in rows)
         depth = x * state.position[..., 0] + y * state.position[..., 1] - offset
         along_x, along_y = step.variance[..., 0] * x, step.variance[..., 1] * y
