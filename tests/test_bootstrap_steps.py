@@ -10,9 +10,11 @@ from problems import L_SHAPE, RING, TAU, circle, periodic, rms, viscous_wave, wa
 from scipy import optimize, special
 
 import kacflow
-from kacflow import InputError
+from kacflow import InputError, InputWarning, SolveError
+from kacflow.api.setup import TrainingSetup
 from kacflow.methods.literature.pino import SpectralStep
 from kacflow.methods.operators import bootstrap, mcnp
+from kacflow.methods.operators.particles.pilot import ParticlePilot
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.grid import Grid
 
@@ -136,6 +138,34 @@ def test_particles_meet_each_kind_of_condition_on_a_polygon_with_a_hole():
     coarse, fine = march(problem, (500,), lambda t, x, y: np.exp(0.1 * t + x - y), (4, 16))
     assert np.log2(coarse / fine) / 2 == pytest.approx(1, abs=0.15)
     assert fine < 4e-3
+
+
+def test_targets_that_are_too_wrong_get_more_steps_than_are_affordable_or_are_refused():
+    problem = periodic("u_t = 0.01*u_xx + 8*u", SINES, training={"method": "mcnp", "grid": 16})
+    pilot = TrainingSetup.of(problem, 0).pilot
+    particles = ParticlePilot(mcnp.midpoint_step(problem, pilot.shape), pilot)
+    with pytest.raises(SolveError, match="% wrong even with 16 steps"):
+        particles.choose_steps(pilot.inputs, 1e-4, affordable=2)
+    steps, stated = particles.choose_steps(pilot.inputs, 1e-4, affordable=16)
+    assert steps > 16
+    # The midpoint rule multiplies by 1 + z + z²/2 in a step, where the equation has exp(z).
+    z, times = 8 / steps, np.linspace(0, 1, 101)
+    errors = 1 - ((1 + z + z**2 / 2) / np.exp(z)) ** (steps * times)
+    scales = np.clip(np.exp(8 * times), None, rms(np.exp(8 * times)))
+    assert stated == pytest.approx(np.mean(errors * np.exp(8 * times) / scales), rel=0.5)
+
+
+@pytest.mark.slow
+def test_mcnp_states_the_error_of_its_targets_around_small_holes():
+    problem = kacflow.Problem.load("plate").with_changes({"training.method": "mcnp"})
+    setup = TrainingSetup.of(problem, 0)
+    with pytest.warns(InputWarning, match="leave the targets about"):
+        targets = setup.method.make_plan(setup).choices["targets"]
+    pilot = setup.pilot
+    particles = ParticlePilot(mcnp.midpoint_step(problem, pilot.shape), pilot)
+    marched = particles.march(pilot.inputs, targets["steps"])
+    by_elements = pilot._relative_error(marched.distance(pilot.reference.solution))
+    assert by_elements < targets["error_share"] < 2 * by_elements < 0.05
 
 
 @pytest.mark.parametrize(

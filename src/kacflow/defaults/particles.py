@@ -84,6 +84,12 @@ MIN_SPAN_STEPS = 8
 AFFORDABLE_STEPS = {1: 512, 2: 64, 3: 32}
 AFFORDABLE_FOURIER_STEPS = {1: 1024, 2: 256, 3: 64}
 MAX_SPAN_STEPS = 4096
+# The work budget above which more steps are affordable on a mesh of several axes. Not tuned.
+STEP_GROWTH_SECONDS = 25
+# So many times the affordable steps are taken, if fewer leave the targets too wrong.
+UNAFFORDABLE_STEP_FACTOR = 4
+# The time step's relative error above which the user is told of it, unless it meets its aim.
+NOTABLE_STEP_RTOL = 0.01
 # Steps in a stride, and the bounds on the strides in a rollout step, which come first. More strides
 # make cheaper targets, whose errors add up. A rollout's own steps are strides already. Empirical.
 STEPS_PER_STRIDE = 4

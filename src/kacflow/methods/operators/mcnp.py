@@ -16,7 +16,7 @@ from kacflow.data.pilot import PilotStudy
 from kacflow.defaults import particles as defaults
 from kacflow.defaults import regression as regression_defaults
 from kacflow.devices import device_batch_size
-from kacflow.errors import InputError
+from kacflow.errors import InputError, warn_input
 from kacflow.inputs.batch import Inputs
 from kacflow.methods.operators import bootstrap, fit_reduced
 from kacflow.methods.operators.backbones import build_rollout
@@ -163,10 +163,8 @@ def _plan_strides(task: OperatorTask) -> OperatorPlan:
     stepper = jax.device_put(midpoint_step(problem, pilot.shape))
     particles = ParticlePilot(stepper, pilot)
     inputs = particles.sample(task.rng)
-    if problem.settings.time_step:
-        steps = math.ceil(span / problem.settings.time_step - 1e-9)
-    else:
-        steps = particles.choose_steps(inputs, _step_rtol(pilot), _max_steps(pilot))
+    choices["targets"] = _plan_targets(task, particles, inputs)
+    steps = choices["targets"]["steps"]
     task = replace(task, pilot=particles.as_study(inputs, particles.march(inputs, steps)))
 
     backbone: Backbone
@@ -189,6 +187,25 @@ def _plan_strides(task: OperatorTask) -> OperatorPlan:
     return OperatorPlan(Operator(trainer.backbone, task.scales, pilot.shape), trainer, choices)
 
 
+def _plan_targets(task: OperatorTask, particles: ParticlePilot, inputs: Inputs) -> dict[str, Any]:
+    """Return the `steps` in the span, with their error if it was measured, for `result.json`."""
+    problem, rtol = task.pilot.problem, _step_rtol(task.pilot)
+    if time_step := problem.settings.time_step:
+        steps = math.ceil(problem.domain.time.length / time_step - 1e-9)
+        return {"solver": "particles", "steps": max(steps, 1)}
+    if task.saved_plan and "targets" in task.saved_plan.choices:
+        return dict(task.saved_plan.choices["targets"])
+    tolerance = problem.settings.tolerance
+    max_error = min((tolerance and tolerance.relative) or 1, regression_defaults.MAX_TARGET_ERROR)
+    steps, error = particles.choose_steps(inputs, rtol, _affordable_steps(task), max_error)
+    if error > max(rtol, min(max_error, defaults.NOTABLE_STEP_RTOL)):
+        warn_input(
+            f"The particles' {steps} steps leave the targets about {error:.2%} wrong, which no "
+            "training removes. Set a shorter training.time_step, or use --method supervised."
+        )
+    return {"solver": "particles", "steps": steps, "error_share": error}
+
+
 def _batch_groups(pilot: PilotStudy, network: str) -> tuple[int, int]:
     """Return the groups in a batch, as many as their particles' cost allows, and their size."""
     axes = _axes(pilot.problem)
@@ -206,11 +223,13 @@ def _step_rtol(pilot: PilotStudy) -> float:
     return max(defaults.STEP_RTOL_FACTOR * pilot.target_rtol, defaults.MIN_STEP_RTOL)
 
 
-def _max_steps(pilot: PilotStudy) -> int:
-    spectral = pilot.discretisation.is_spectral
-    return (defaults.AFFORDABLE_FOURIER_STEPS if spectral else defaults.AFFORDABLE_STEPS)[
-        _axes(pilot.problem)
-    ]
+def _affordable_steps(task: OperatorTask) -> float:
+    """Where steps are dear, more budget is split evenly between shorter ones and more targets."""
+    axes = _axes(task.pilot.problem)
+    if task.pilot.discretisation.is_spectral:
+        return defaults.AFFORDABLE_FOURIER_STEPS[axes]
+    growth = max(1, task.budget.work_budget / defaults.STEP_GROWTH_SECONDS) if axes > 1 else 1
+    return defaults.AFFORDABLE_STEPS[axes] * math.sqrt(growth)
 
 
 def _divide(steps: int, rollout_steps: int) -> tuple[int, int]:

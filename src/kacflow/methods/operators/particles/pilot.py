@@ -7,7 +7,7 @@ rollout's steps and the bases.
 import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from kacflow.data.pilot import PilotStudy
 from kacflow.data.times import time_weights
 from kacflow.defaults import particles as defaults
+from kacflow.defaults.regression import MAX_TARGET_ERROR
 from kacflow.errors import SolveError
 from kacflow.inputs.batch import Inputs
 from kacflow.methods.operators.particles.processes import field_processes
@@ -23,6 +24,13 @@ from kacflow.spaces.field import Field, Space
 from kacflow.spaces.norms import snapshot_scales
 
 _march = jax.jit(ParticleStep.march)
+
+
+class StepChoice(NamedTuple):
+    """A number of equal steps in the span, and the relative error that they leave."""
+
+    steps: int
+    error: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +51,14 @@ class ParticlePilot:
         """Whether particles cost so much that a batch has one value of each parameter."""
         return len(self.pilot.problem.domain.axes) > 1 and not self.pilot.discretisation.is_spectral
 
+    def _has_many_parameters(self, inputs: Inputs) -> bool:
+        return any(np.ptp(inputs.values[name]) for name in self.pilot.problem.scalar_inputs)
+
     def march(self, inputs: Inputs, steps: int) -> Field:
         """Return the fields (N, times, fields, *shape), with at least so many steps in the span."""
         problem, shape, span = self.pilot.problem, self.pilot.shape, self.pilot.problem.domain.time
-        column, rows = (-1, *[1] * len(shape)), slice(1 if self._shares_parameters else None)
+        is_shared = self._shares_parameters and not self._has_many_parameters(inputs)
+        column, rows = (-1, *[1] * len(shape)), slice(1 if is_shared else None)
         channels = np.moveaxis(inputs.channels(shape), 1, 0)
         values: dict[Any, Any] = dict(zip(inputs.channel_names, channels, strict=True))
         values |= {n: inputs.values[n][rows].reshape(column) for n in problem.scalar_inputs}
@@ -62,32 +74,53 @@ class ParticlePilot:
             snapshots.append(fields)
         return Field(Space(self.pilot.discretisation, shape), np.stack(snapshots, 1).astype(float))
 
-    def choose_steps(self, inputs: Inputs, rtol: float, max_steps: float) -> int:
+    def choose_steps(
+        self, inputs: Inputs, rtol: float, affordable: float, max_error: float = MAX_TARGET_ERROR
+    ) -> StepChoice:
         """Double the steps in the span until their error is within `rtol`, or stops falling.
 
+        They go beyond what is `affordable` only while their error is above `max_error`.
+
         Raises:
-            SolveError: The fields blow up with any number of steps.
+            SolveError: The targets would blow up, or be too wrong to train on.
         """
         processes, scalars = field_processes(self.pilot.problem), self.pilot.problem.scalar_inputs
         is_uniform = all(p.source == 0 and p.names <= set(scalars) for p in processes)
         if is_uniform and self.pilot.discretisation.is_spectral:
-            return 1  # a step of any length is exact
+            return StepChoice(1, 0.0)  # a step of any length is exact
+        if self._shares_parameters and scalars:
+            inputs = self.pilot.inputs  # one value of a parameter says little about the family
         fewest, needed = defaults.MIN_SPAN_STEPS, self.pilot.solver.features.effective_divisions
         steps = fewest * math.ceil(max(needed, 1) / fewest)
-        coarse, last_change = self.march(inputs, steps), math.inf
-        while 2 * steps <= (max_steps if last_change < 1 else defaults.MAX_SPAN_STEPS):
+        coarse, last_change, error = self.march(inputs, steps), math.inf, math.inf
+        limit: float = defaults.MAX_SPAN_STEPS
+        while 2 * steps <= limit:
             fine = self.march(inputs, 2 * steps)
             change = self._relative_change(inputs, coarse, fine)
             # On a coarse mesh, short steps lose to the error of reading the field so often.
-            if change <= rtol or defaults.STALL_RTOL > change > last_change:
-                return steps
+            if defaults.STALL_RTOL > change > last_change:
+                return StepChoice(steps, change)
+            gain = min(max(last_change / change, 2), 4) if change > 0 and last_change < 1 else 2
+            error = change / (gain - 1) * self._lengthening ** math.log2(gain)
+            if change <= rtol:
+                return StepChoice(steps, gain * error)
             steps, coarse, last_change = 2 * steps, fine, change
-        if not np.isfinite(coarse.coefficients).all():
+            limit = affordable * (1 if error <= max_error else defaults.UNAFFORDABLE_STEP_FACTOR)
+            limit = limit if change < 1 else defaults.MAX_SPAN_STEPS
+        if not error <= MAX_TARGET_ERROR:
+            found = f"are {error:.0%} wrong" if error < 1 else "blow up"
             raise SolveError(
-                f"The particles' solution blows up even with {steps} steps, so the equation is too "
-                "stiff for it. Use --method supervised."
+                f"The particles' targets {found} even with {steps} steps in the span, so nothing "
+                "was trained. Use --method supervised."
             )
-        return steps
+        return StepChoice(steps, error)
+
+    @property
+    def _lengthening(self) -> float:
+        """How much longer equal steps are than those of `march`, which must end at snapshots."""
+        span = self.pilot.problem.domain.time
+        gaps = defaults.MIN_SPAN_STEPS * np.diff([span.low, *self.pilot.times]) / span.length
+        return float(gaps.sum() / np.sum(gaps**2 / np.maximum(np.ceil(gaps), 1)))
 
     def _relative_change(self, inputs: Inputs, coarse: Field, fine: Field) -> float:
         weights = time_weights(self.pilot.problem.domain.time, self.pilot.times)
