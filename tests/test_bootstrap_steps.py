@@ -155,6 +155,14 @@ def test_targets_that_are_too_wrong_get_more_steps_than_are_affordable_or_are_re
     assert stated == pytest.approx(np.mean(errors * np.exp(8 * times) / scales), rel=0.5)
 
 
+def test_the_long_steps_that_give_a_basis_are_stable_in_a_stiff_equation():
+    problem = periodic("u_t = 0.01*u_xx - 100*u", SINES, training={"method": "mcnp", "grid": 16})
+    pilot = TrainingSetup.of(problem, 0).pilot
+    particles = ParticlePilot(mcnp.midpoint_step(problem, pilot.shape), pilot)
+    rough = particles.rough_steps(pilot.inputs, particles.march(pilot.inputs, 512), 512, 8)
+    assert 100 / 2 < rough < 512  # the midpoint rule is stable while rate·Δt < 2
+
+
 @pytest.mark.slow
 def test_mcnp_states_the_error_of_its_targets_around_small_holes():
     problem = kacflow.Problem.load("plate").with_changes({"training.method": "mcnp"})

@@ -123,6 +123,8 @@ STRIDE_LEARNING_RATES = {"reduced": 3e-3}
 # basis must hold the solutions' shapes, and need not have their sizes right. Empirical.
 BASIS_SAMPLES = {1: 512, 2: 192, 3: 96}
 BASIS_STEP_RATIO = 4
+# The relative error above which those longer steps are halved, as in a stiff equation they must be.
+BASIS_RTOL = 0.5
 
 # Algorithm 1, of `mcnp` and `pino`
 

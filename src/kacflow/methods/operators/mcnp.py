@@ -245,7 +245,8 @@ def _build_reduced(
 ) -> tuple[Backbone, dict[str, Any]]:
     """Return the reduced network, with the basis of its answers fitted to marched samples."""
     pilot, scales = task.pilot, task.scales
-    rough = max(steps // defaults.BASIS_STEP_RATIO, defaults.MIN_SPAN_STEPS)
+    fewest = min(steps, int(_affordable_steps(task))) // defaults.BASIS_STEP_RATIO
+    rough = particles.rough_steps(pilot.inputs, pilot.reference.solution, steps, fewest)
     ndim, wanted = len(pilot.shape), defaults.BASIS_SAMPLES[_axes(pilot.problem)]
     times = scales.encode_times(np.append(scales.start_time, pilot.times))
 

@@ -115,6 +115,15 @@ class ParticlePilot:
             )
         return StepChoice(steps, error)
 
+    def rough_steps(self, inputs: Inputs, fine: Field, steps: int, fewest: int) -> int:
+        """Double the `fewest` steps until their fields resemble the `fine` ones of `steps`."""
+        rough = max(fewest, defaults.MIN_SPAN_STEPS)
+        while rough < steps:
+            if self._relative_change(inputs, self.march(inputs, rough), fine) < defaults.BASIS_RTOL:
+                break
+            rough *= 2
+        return rough
+
     @property
     def _lengthening(self) -> float:
         """How much longer equal steps are than those of `march`, which must end at snapshots."""
