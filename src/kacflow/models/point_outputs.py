@@ -58,6 +58,11 @@ class PointOutputs:
         """Whether each result jumps as the field changes, (results,)."""
         return np.array([any(map(uses_field, rest.atoms(Piecewise))) for _, rest in self.results])
 
+    @property
+    def stencil_size(self) -> int:
+        """About how many values of the field's error those of all the primaries take."""
+        return 2 * len(self.primaries) - 1
+
     def local_values(self, function: Function, queries: Queries) -> dict[str, Array]:
         """Return the field, its gradient and its rate, as an evaluator takes them."""
         value, gradient = value_and_gradient(function, queries)

@@ -133,16 +133,11 @@ class PathEstimator(ErrorEstimator[UntrainedSolution]):
         context, diffusion, rng = self.context, self._untrained.diffusion, self.context.rng("paths")
         budget, outputs = context.budget, point_outputs(context.problem)
         work = budget.work_budget * _calibration_fraction(context) * defaults.WORK_PER_SECOND
-        per_round = (
-            path_cost(diffusion) * defaults.PATHS_PER_ROUND * (2 * len(outputs.primaries) - 1)
-        )
-        count = 2 * int(
-            np.clip(work / (defaults.EXPECTED_ROUNDS * per_round), *defaults.CALIBRATION_POINTS)
-            // 2
-        )
-        measurement = Measurement(
-            diffusion, outputs, approximation, self._queries(count, "calibration")
-        )
+        per_round = defaults.PATHS_PER_ROUND * path_cost(diffusion) * outputs.stencil_size
+        affordable = work / (defaults.EXPECTED_ROUNDS * per_round)
+        count = 2 * int(np.clip(affordable, *defaults.CALIBRATION_POINTS) / 2)
+        queries = self._queries(count, "calibration")
+        measurement = Measurement(diffusion, outputs, approximation, queries)
         deadline = budget.deadline() - defaults.SECONDS_TO_SAVE
         rounds = math.ceil(work / (per_round * count)) if budget.steps else defaults.MAX_ROUNDS
         for _ in range(rounds):

@@ -96,7 +96,7 @@ class Measurement:
     def work_per_path(self) -> float:
         """The nominal work of one of `paths` from one query, over both steps and every stencil."""
         fineness = 1 if self.diffusion.is_exact else 1.5 * self.fineness
-        return path_cost(self.diffusion) * fineness * (2 * len(self.outputs.primaries) - 1)
+        return path_cost(self.diffusion) * fineness * self.outputs.stencil_size
 
     def add(self, paths: int, rng: np.random.Generator) -> None:
         """Follow so many more paths from each query with each step. It is a multiple of two."""

@@ -69,9 +69,8 @@ class PathSolver:
         diffusions = [analyse(self.problem, block) for block in blocks]
         if approximation is None and _needs_network(diffusions[0]):
             general = max(diffusions, key=lambda each: (not each.is_factored, each.steps))
-            general = (
-                replace(general, fixed_correlation=None) if len(set(diffusions)) > 1 else general
-            )
+            if len(set(diffusions)) > 1:
+                general = replace(general, fixed_correlation=None)
             approximation = _train_briefly(general, parameters, rng)
         pairs = zip(diffusions, blocks, strict=True)
         parts = [self._refine(each, approximation, block, rng) for each, block in pairs]
@@ -112,9 +111,8 @@ class PathSolver:
                 continue
             converged = bool((noise + bias <= allowed).all())
             if converged or work_left < 2 * least * cost:
-                return _result(
-                    measurement, errors, converged, float(np.max((noise + bias) / scale))
-                )
+                relative_error = float(np.max((noise + bias) / scale))
+                return _result(measurement, errors, converged, relative_error)
             needs_finer_steps = (errors.bias[0] > np.maximum(allowed / 2, noise)).any()
             if needs_finer_steps and work_left > 2 * measurement.paths * cost:
                 more, measurement = measurement.paths, start(2 * measurement.fineness)
@@ -146,11 +144,8 @@ def _variation(measurement: Measurement, inputs: int) -> np.ndarray:
 def _result(
     measurement: Measurement, errors: Means, converged: bool, relative_error: float
 ) -> PathSolve:
-    outputs, queries, diffusion = (
-        measurement.outputs,
-        measurement.queries,
-        measurement.diffusion,
-    )
+    outputs, queries = measurement.outputs, measurement.queries
+    diffusion = measurement.diffusion
     shape, noise = errors.mean.shape[1:], np.sqrt(errors.variance)
     primaries = measurement.primaries + errors.mean.reshape(len(noise), -1).T
     bounds = STANDARD_ERRORS * noise + errors.bias_at(1)[..., None]
