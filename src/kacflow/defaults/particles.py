@@ -123,7 +123,12 @@ STRIDE_LEARNING_RATES = {"reduced": 3e-3}
 # basis must hold the solutions' shapes, and need not have their sizes right. Empirical.
 BASIS_SAMPLES = {1: 512, 2: 192, 3: 96}
 BASIS_STEP_RATIO = 4
-# The relative error above which those longer steps are halved, as in a stiff equation they must be.
+# On a mesh of several axes, marched samples are the targets too. They get this fraction of the
+# budget, at so many nominal particles a second, and are at most so many batches. Empirical.
+MARCH_FRACTION = 0.4
+READS_PER_SECOND = 6e6
+MAX_MARCHED_BATCHES = 128
+# The relative error above which a basis's long steps are halved, as a stiff equation needs.
 BASIS_RTOL = 0.5
 
 # Algorithm 1, of `mcnp` and `pino`

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from kacflow.cores import thread_map
 from kacflow.data.pilot import PilotStudy
 from kacflow.defaults import particles as defaults
 from kacflow.defaults import regression as regression_defaults
@@ -167,6 +168,14 @@ def _plan_strides(task: OperatorTask) -> OperatorPlan:
     steps = choices["targets"]["steps"]
     task = replace(task, pilot=particles.as_study(inputs, particles.march(inputs, steps)))
 
+    choices |= {"sampling": "lattice", "particles": _particles_of(stepper)}
+    if network == "reduced" and particles.shares_parameters:
+        # A target costs hundreds of training steps, so each is kept, and spans all the time.
+        fit = _fit_marched(task, particles, steps, _affordable_batches(task, stepper, steps))
+        return replace(
+            fit, choices=choices | fit.choices | {"strides": 1, "time_step": span / steps}
+        )
+
     backbone: Backbone
     rollout_steps = 1
     if network == "reduced":
@@ -181,7 +190,7 @@ def _plan_strides(task: OperatorTask) -> OperatorPlan:
     trainer = jax.device_put(
         StrideTrainer(backbone, pool, stepper, weights, task.scales, strides, rate)
     )
-    choices |= network_choices | {"sampling": "lattice", "particles": _particles_of(stepper)}
+    choices |= network_choices
     in_span = rollout_steps * strides.strides
     choices |= {"strides": in_span, "time_step": span / in_span / strides.steps}
     return OperatorPlan(Operator(trainer.backbone, task.scales, pilot.shape), trainer, choices)
@@ -244,14 +253,35 @@ def _build_reduced(
     task: OperatorTask, particles: ParticlePilot, steps: int
 ) -> tuple[Backbone, dict[str, Any]]:
     """Return the reduced network, with the basis of its answers fitted to marched samples."""
-    pilot, scales = task.pilot, task.scales
+    pilot = task.pilot
     fewest = min(steps, int(_affordable_steps(task))) // defaults.BASIS_STEP_RATIO
     rough = particles.rough_steps(pilot.inputs, pilot.reference.solution, steps, fewest)
-    ndim, wanted = len(pilot.shape), defaults.BASIS_SAMPLES[_axes(pilot.problem)]
+    fit = _fit_marched(task, particles, rough, _basis_batches(pilot))
+    assert isinstance(fit.operator.backbone, PODBackbone)
+    return fit.operator.backbone, fit.choices
+
+
+def _basis_batches(pilot: PilotStudy) -> int:
+    return math.ceil(defaults.BASIS_SAMPLES[_axes(pilot.problem)] / pilot.inputs.count)
+
+
+def _affordable_batches(task: OperatorTask, stepper: ParticleStep, steps: int) -> int:
+    """Return how many batches their share of the budget can march through the span."""
+    reads = (steps + len(task.pilot.times)) * math.prod(stepper.shape) * _particles_of(stepper)
+    seconds = defaults.MARCH_FRACTION * task.budget.work_budget
+    affordable = min(int(seconds * defaults.READS_PER_SECOND / reads), defaults.MAX_MARCHED_BATCHES)
+    return max(affordable, _basis_batches(task.pilot))
+
+
+def _fit_marched(
+    task: OperatorTask, particles: ParticlePilot, steps: int, batches: int
+) -> OperatorPlan:
+    """Plan the reduced network's regression on samples that the particles march."""
+    pilot, scales, ndim = task.pilot, task.scales, len(task.pilot.shape)
     times = scales.encode_times(np.append(scales.start_time, pilot.times))
 
     def encoded_solutions(inputs: Inputs) -> tuple[np.ndarray, ...]:
-        marched = particles.march(inputs, rough).coefficients
+        marched = particles.march(inputs, steps).coefficients
         return (
             scales.encode(inputs.channels(pilot.shape), ndim),
             scales.encode_parameters(inputs.scalar_parameters()),
@@ -259,12 +289,10 @@ def _build_reduced(
             scales.encode(np.hstack([inputs.initial(pilot.shape)[:, None], marched]), ndim),
         )
 
-    count = math.ceil(wanted / pilot.inputs.count)
-    parts = zip(*(encoded_solutions(particles.sample(task.rng)) for _ in range(count)), strict=True)
+    samples = [particles.sample(task.rng) for _ in range(batches)]
+    parts = zip(*thread_map(encoded_solutions, samples), strict=True)
     data = TrainingSet(*(np.concatenate(part, dtype=np.float32) for part in parts))
-    fit = fit_reduced.plan(task, fit_reduced.fit_input_pod(pilot, scales, task.rng), data)
-    assert isinstance(fit.operator.backbone, PODBackbone)
-    return fit.operator.backbone, fit.choices
+    return fit_reduced.plan(task, fit_reduced.fit_input_pod(pilot, scales, task.rng), data)
 
 
 MCNP = OperatorMethod(

@@ -42,12 +42,12 @@ class ParticlePilot:
 
     def sample(self, rng: np.random.Generator) -> Inputs:
         """Return a batch of inputs. All have one size, so that the march is compiled once."""
-        if self._shares_parameters:
+        if self.shares_parameters:
             return self.pilot.sample(defaults.PILOT_GROUP_SIZE, rng, defaults.PILOT_GROUP_SIZE)
         return self.pilot.sample(defaults.PILOT_SAMPLES[len(self.pilot.shape)], rng)
 
     @property
-    def _shares_parameters(self) -> bool:
+    def shares_parameters(self) -> bool:
         """Whether particles cost so much that a batch has one value of each parameter."""
         return len(self.pilot.problem.domain.axes) > 1 and not self.pilot.discretisation.is_spectral
 
@@ -57,7 +57,7 @@ class ParticlePilot:
     def march(self, inputs: Inputs, steps: int) -> Field:
         """Return the fields (N, times, fields, *shape), with at least so many steps in the span."""
         problem, shape, span = self.pilot.problem, self.pilot.shape, self.pilot.problem.domain.time
-        is_shared = self._shares_parameters and not self._has_many_parameters(inputs)
+        is_shared = self.shares_parameters and not self._has_many_parameters(inputs)
         column, rows = (-1, *[1] * len(shape)), slice(1 if is_shared else None)
         channels = np.moveaxis(inputs.channels(shape), 1, 0)
         values: dict[Any, Any] = dict(zip(inputs.channel_names, channels, strict=True))
@@ -88,7 +88,7 @@ class ParticlePilot:
         is_uniform = all(p.source == 0 and p.names <= set(scalars) for p in processes)
         if is_uniform and self.pilot.discretisation.is_spectral:
             return StepChoice(1, 0.0)  # a step of any length is exact
-        if self._shares_parameters and scalars:
+        if self.shares_parameters and scalars:
             inputs = self.pilot.inputs  # one value of a parameter says little about the family
         fewest, needed = defaults.MIN_SPAN_STEPS, self.pilot.solver.features.effective_divisions
         steps = fewest * math.ceil(max(needed, 1) / fewest)
