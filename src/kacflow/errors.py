@@ -14,7 +14,10 @@ class SolveError(RuntimeError):
 
 
 class InputWarning(UserWarning):
-    """Something was assumed about a file. The command line prints it on standard error."""
+    """Something was assumed about a file, or a setting limits the accuracy.
+
+    The command line prints it on standard error.
+    """
 
 
 def warn_input(message: str) -> None:

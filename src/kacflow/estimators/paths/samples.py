@@ -25,6 +25,7 @@ from kacflow.stochastic.paths import Paths, PathSampler
 _BATCH_COORDINATES = 2**16
 _STEPS_PER_ROUND = 8
 _TYPICAL_EXIT_STEPS = 40
+_RESIDUAL_COST = 50  # of a typical network, in the units of `path_cost`
 
 
 def path_cost(diffusion: Diffusion) -> int:
@@ -32,7 +33,7 @@ def path_cost(diffusion: Diffusion) -> int:
     dimensions = diffusion.form.dimensions
     steps = diffusion.steps if diffusion.form.domain.unbounded else _TYPICAL_EXIT_STEPS
     per_step = dimensions * (1 + diffusion.is_factorised_at_each_step * dimensions**2 // 16) + 8
-    return (steps + 1) * per_step * (1 if diffusion.form.is_linear else 2)
+    return (steps + 1) * per_step * (1 if diffusion.form.is_linear else 2) + _RESIDUAL_COST
 
 
 def sample_paths(
