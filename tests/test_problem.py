@@ -16,7 +16,8 @@ SINES = {"random": "sines", "modes": 3}
 def test_every_example_can_be_trained(name):
     problem = Problem.load(name)
     default_method(problem).check(problem)
-    assert bool(problem.random) == isinstance(default_method(problem), OperatorMethod)
+    is_on_a_grid = bool(problem.random) and not problem.domain.is_hypercube
+    assert is_on_a_grid == isinstance(default_method(problem), OperatorMethod)
 
 
 @pytest.mark.parametrize(

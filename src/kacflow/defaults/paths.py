@@ -113,8 +113,8 @@ SECONDS_TO_SAVE = 2.0
 # The fraction of single points whose error the bound aims to cover.
 COVERAGE = 0.95
 # A root mean square over many points varies less, so its bound is smaller by up to this fraction.
-# With none, it holds in 97 to 99% of cases and is up to 4 times too large. Empirical.
-MANY_POINTS_DISCOUNT = 0.1
+# With none it is up to 4 times too large, and with twice this it can hold in only 92%. Empirical.
+MANY_POINTS_DISCOUNT = 0.05
 # The bias of a mean over two lengths of step, over the change between them. At first order it is
 # 1.5, and the rest is a margin.
 BIAS_PER_CHANGE = 2.0

@@ -77,7 +77,7 @@ class Mlp(JetNetwork):
         adaptive: Whether each activation has a learnt slope a, as in tanh(a·z).
         activations: The name of σ. With several, each layer learns its own sum Σ aᵢ·σᵢ (Shin,
             Zhang and Karniadakis), which starts as their mean.
-        kink_width: See `for_training`. It is never stored.
+        kink_width: See `for_training`. It is zero in a trained model.
     """
 
     sizes: tuple[int, ...]

@@ -27,8 +27,8 @@ SOLUTION_COMPONENTS = (
         "mlp",
         2,
         Mlp,
-        ("sizes", "sinusoidal", "adaptive", "activations"),
-        upgrades={1: lambda state: state | {"activations": ("tanh",)}},
+        ("sizes", "sinusoidal", "adaptive", "activations", "kink_width"),
+        upgrades={1: lambda state: state | {"activations": ("tanh",), "kink_width": 0.0}},
     ),
     Component("unknowns-layout", 1, UnknownsLayout, ("by_name",)),
     Component(
