@@ -114,6 +114,7 @@ SECONDS_TO_SAVE = 2.0
 COVERAGE = 0.95
 # A root mean square over many points varies less, so its bound is smaller by up to this fraction.
 # With none it is up to 4 times too large, and with twice this it can hold in only 92%. Empirical.
+# Changing it changes the stated errors of saved runs.
 MANY_POINTS_DISCOUNT = 0.05
 # The bias of a mean over two lengths of step, over the change between them. At first order it is
 # 1.5, and the rest is a margin.
