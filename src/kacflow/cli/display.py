@@ -221,5 +221,5 @@ def _comparison_conclusion(summary: Summary) -> str:
     return (
         f"In a batch, the surrogate is {times} times as fast as {solver}. Its "
         f"{summary['training_seconds']:.0f} s of training pay for themselves after "
-        f"{counted(solves, 'solve')}. For fewer, use the solver."
+        f"{counted(solves, 'solve')}.{' For fewer, use the solver.' * (solves > 1)}"
     )
