@@ -316,7 +316,7 @@ def test_compare_has_a_row_for_each_side():
         (
             comparison(speedup=12345.6, pays_after=1),
             "In a batch, the surrogate is 12,346 times as fast as spectral. Its 7 s of training "
-            "pay for themselves after 1 solve. For fewer, use the solver.",
+            "pay for themselves after 1 solve.",
         ),
         (
             comparison(speedup=0.5, pays_after=None),
