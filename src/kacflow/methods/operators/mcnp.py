@@ -14,6 +14,7 @@ import numpy as np
 
 from kacflow.cores import thread_map
 from kacflow.data.pilot import PilotStudy
+from kacflow.data.times import graded_times
 from kacflow.defaults import particles as defaults
 from kacflow.defaults import regression as regression_defaults
 from kacflow.devices import device_batch_size
@@ -278,10 +279,13 @@ def _fit_marched(
 ) -> OperatorPlan:
     """Plan the reduced network's regression on samples that the particles march."""
     pilot, scales, ndim = task.pilot, task.scales, len(task.pilot.shape)
-    times = scales.encode_times(np.append(scales.start_time, pilot.times))
 
-    def encoded_solutions(inputs: Inputs) -> tuple[np.ndarray, ...]:
-        marched = particles.march(inputs, steps).coefficients
+    def encoded_solutions(batch: tuple[Inputs, float]) -> tuple[np.ndarray, ...]:
+        (inputs, phase), snapshots = batch, pilot.times
+        if particles.shares_parameters:  # targets at the same few times would say nothing between
+            snapshots = graded_times(pilot.problem, len(snapshots), phase)
+        marched = particles.march(inputs, steps, snapshots).coefficients
+        times = scales.encode_times(np.append(scales.start_time, snapshots))
         return (
             scales.encode(inputs.channels(pilot.shape), ndim),
             scales.encode_parameters(inputs.scalar_parameters()),
@@ -290,7 +294,8 @@ def _fit_marched(
         )
 
     samples = [particles.sample(task.rng) for _ in range(batches)]
-    parts = zip(*thread_map(encoded_solutions, samples), strict=True)
+    phases = (np.arange(batches) + 0.5) / batches
+    parts = zip(*thread_map(encoded_solutions, zip(samples, phases, strict=True)), strict=True)
     data = TrainingSet(*(np.concatenate(part, dtype=np.float32) for part in parts))
     return fit_reduced.plan(task, fit_reduced.fit_input_pod(pilot, scales, task.rng), data)
 

@@ -54,15 +54,19 @@ class ParticlePilot:
     def _has_many_parameters(self, inputs: Inputs) -> bool:
         return any(np.ptp(inputs.values[name]) for name in self.pilot.problem.scalar_inputs)
 
-    def march(self, inputs: Inputs, steps: int) -> Field:
-        """Return the fields (N, times, fields, *shape), with at least so many steps in the span."""
+    def march(self, inputs: Inputs, steps: int, at: np.ndarray | None = None) -> Field:
+        """Return the fields (N, times, fields, *shape), with at least so many steps in the span.
+
+        The times are those `at`, or else the pilot's.
+        """
+        at = self.pilot.times if at is None else at
         problem, shape, span = self.pilot.problem, self.pilot.shape, self.pilot.problem.domain.time
         is_shared = self.shares_parameters and not self._has_many_parameters(inputs)
         column, rows = (-1, *[1] * len(shape)), slice(1 if is_shared else None)
         channels = np.moveaxis(inputs.channels(shape), 1, 0)
         values: dict[Any, Any] = dict(zip(inputs.channel_names, channels, strict=True))
         values |= {n: inputs.values[n][rows].reshape(column) for n in problem.scalar_inputs}
-        snapshots, times, fewest = [], [span.low, *self.pilot.times], defaults.MIN_SPAN_STEPS
+        snapshots, times, fewest = [], [span.low, *at], defaults.MIN_SPAN_STEPS
         for index, (start, end) in enumerate(pairwise(times)):
             # Twice the steps must halve even those between close snapshots.
             count = math.ceil(fewest * (end - start) / span.length) * math.ceil(steps / fewest)
