@@ -83,7 +83,7 @@ def default_points(problem: Problem) -> tuple[Points, Shape]:
     They are a mesh's nodes on a shape, and else an even grid: the problem's own, if it has one.
     """
     discretisation, domain = discretise(problem), problem.domain
-    if domain.region:
+    if not domain.is_box:
         resolving = family_shape(problem, defaults.SAMPLE_RTOL_MESH, defaults.MAX_MESH_NODES)
         shape = max_shape(resolving, discretisation.fit_shape((defaults.MIN_MESH_NODES,)))
         return discretisation.points(shape), shape

@@ -44,7 +44,7 @@ def sample_laplacian_field(
     """
     discretisation, domain = discretise(problem), problem.domain
     kinds = [axis_bc_kinds(problem, field, axis) for axis in axes]
-    separates = not (domain.region or domain.radial_power or "other" in sum(kinds, ()))
+    separates = domain.is_box and not (domain.radial_power or "other" in sum(kinds, ()))
     if axes == domain.axes and not separates:
         mesh_shape, eigenvalues, functions = _fem_eigenpairs(problem, field)
         coefficients = _sample_coefficients(family, eigenvalues, count, rng)

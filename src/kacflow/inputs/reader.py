@@ -102,7 +102,7 @@ def arrange_for_problem(
     """Arrange columns as a dataset in which each of the `variables` has the axes given for it."""
     domain = problem.domain
     lines = {a: (s.low, s.high, a in domain.periodic) for a, s in domain.intervals.items()}
-    return order_axes(columns, variables, {} if domain.region else lines, hints)
+    return order_axes(columns, variables, lines if domain.is_box else {}, hints)
 
 
 @dataclass(frozen=True, eq=False)

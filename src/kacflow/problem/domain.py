@@ -11,6 +11,7 @@ from kacflow.errors import InputError, suggest
 from kacflow.geometry.base import Geometry
 from kacflow.geometry.box import Box
 from kacflow.geometry.construction import cut_holes, rectangle
+from kacflow.geometry.mesh import Mesh
 from kacflow.geometry.plane import PlaneRegion
 from kacflow.problem.data import DataFiles
 from kacflow.problem.entries import Table
@@ -52,6 +53,7 @@ class Domain:
             2 for spherical, and otherwise 0.
         unbounded: Whether the equation holds in all of space. The intervals then only say where
             answers are wanted.
+        mesh: The cells of a mesh file, of a CAD file or of solids. A plane one has a `region` too.
     """
 
     intervals: dict[str, Interval]
@@ -62,6 +64,12 @@ class Domain:
     parts: dict[str, Expr] = field(default_factory=dict)
     radial_power: int = 0
     unbounded: bool = False
+    mesh: Mesh | None = None
+
+    @property
+    def is_box(self) -> bool:
+        """Whether the domain is the whole of its box, with no shape or mesh inside it."""
+        return self.region is None and self.mesh is None
 
     @property
     def axes(self) -> tuple[str, ...]:

@@ -32,6 +32,7 @@ from kacflow.problem.language.vector_expressions import VectorScope
 from kacflow.problem.observations import ObservationSeries, read_observations
 from kacflow.problem.outputs import check_boundary_names, read_outputs
 from kacflow.problem.parameters import Declarations, check_name, read_parameters, referenced_names
+from kacflow.problem.regions import Contact
 from kacflow.problem.settings import read_settings
 from kacflow.problem.tabulated import Tabulated
 
@@ -110,6 +111,7 @@ class Problem:
         self.domain: Final = read_domain(root.table("domain"), self.data)
         self.equations: Final = _read_equations(root, fields)
         self.boundary: Final = _read_boundary(root.table("boundary"), self.domain)
+        self.contacts: Final[dict[str, Contact]] = {}
         self.is_backward: Final = _is_backward(root, self.domain)
         initial = root.table("final" if self.is_backward else "initial")
         self.initial_conditions: Final = read_initial(

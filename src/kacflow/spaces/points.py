@@ -71,7 +71,7 @@ def read_points(arrays: Mapping[str, object], domain: Domain, scattered: bool) -
     points = Points(domain, coordinates, scattered)
     if scattered and len({len(vector) for vector in coordinates.values()}) > 1:
         raise InputError("Scattered points need as many values in each coordinate.")
-    if domain.region is not None:
+    if not domain.is_box:
         if (outside := ~inside_region(points)).any():
             raise _outside_error(points, int(np.argmax(outside)), "")
         return points

@@ -64,7 +64,7 @@ def check_network(problem: Problem, name: str | None, alternative: str) -> None:
     gridded = name if name in BACKBONES else _BRANCHES[settings.branch or "mlp"]
     if gridded:
         what = f"The {name} network" if name in BACKBONES else f"The {settings.branch} branch"
-        if problem.domain.region:
+        if not problem.domain.is_box:
             raise InputError(f"{what} needs a box with no holes. Use {alternative}.")
         if len(problem.domain.axes) > _MAX_AXES[gridded]:
             raise InputError(

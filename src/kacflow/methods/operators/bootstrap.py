@@ -60,7 +60,7 @@ def check(problem: Problem) -> None:
 
 
 def _own_network(problem: Problem) -> str:
-    return "deeponet" if problem.domain.region else "fno"
+    return "fno" if problem.domain.is_box else "deeponet"
 
 
 def preview(task: OperatorTask) -> dict[str, Any]:

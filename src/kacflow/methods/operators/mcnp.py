@@ -48,7 +48,7 @@ def euler_step(problem: Problem, shape: Shape, lattice: bool) -> ParticleStep:
     """Return the paper's step. On a box it reads the nearest point of an upsampled grid."""
     discretisation, settings = discretise(problem), problem.settings
     lookup: Lookup
-    if problem.domain.region:
+    if not problem.domain.is_box:
         lookup = element_lookup(discretisation, shape)
     else:
         fine = defaults.MCNP_UPSAMPLED_POINTS[len(shape)]
@@ -112,7 +112,7 @@ def _check(problem: Problem) -> None:
     settings = problem.settings
     check_choice("sampling", settings.sampling, SAMPLINGS)
     bootstrap.check(problem)
-    if settings.upsampling and problem.domain.region:
+    if settings.upsampling and not problem.domain.is_box:
         raise InputError("training.upsampling would do nothing: a shape has no grid to upsample.")
     if settings.network == "reduced" and _asks_for_algorithm_1(settings):
         raise InputError(
@@ -129,7 +129,7 @@ def _choose_network(task: OperatorTask) -> tuple[str, str]:
         return earlier.choices["network"], earlier.choices["reason"]
     if problem.settings.network:
         return problem.settings.network, "it was asked for"
-    if problem.domain.region:
+    if not problem.domain.is_box:
         return "reduced", "the domain is no box"
     # With a boundary, a rollout's own damping does better than any basis.
     if pilot.discretisation.is_spectral and is_linear(problem):

@@ -68,7 +68,7 @@ def check_operator(problem: Problem, network: str | None, instead: str) -> None:
     settings = problem.settings
     if problem.observations:
         raise InputError("Observations belong to one solution, and an operator would ignore them.")
-    if settings.derivative_weight and problem.domain.region:
+    if settings.derivative_weight and not problem.domain.is_box:
         raise InputError("training.derivative_weight needs a box with no holes.")
     if (settings.inputs is None) != (settings.solutions is None):
         raise InputError("Give both training.inputs and training.solutions, or neither.")

@@ -53,7 +53,9 @@ _UNSUPPORTED_SETTINGS = (
 def check(problem: Problem) -> None:
     """Raise InputError if the problem or a setting does not suit a separable network."""
     domain, settings = problem.domain, problem.settings
-    plain = not (domain.region or domain.parts or problem.observations or nullspace_fields(problem))
+    plain = domain.is_box and not (
+        domain.parts or problem.observations or nullspace_fields(problem)
+    )
     if not plain or len(domain.coordinates) < 2 or any(map(level_sets_in, problem.terms)):
         raise InputError(
             "A separable network needs a box in two or more coordinates, with no jump, "

@@ -162,7 +162,7 @@ class CorrectionSystem:
         if term.kind == INTERFACE:
             return points
         # A point may slide along an axis only if that keeps it on its part of the boundary.
-        slides = domain.region is None and (term.kind == INITIAL or not domain.parts)
+        slides = domain.is_box and (term.kind == INITIAL or not domain.parts)
         for name, graded in ends.items():
             if slides or name == "t":
                 even = np.linspace(graded[0], graded[-1], len(graded))

@@ -38,7 +38,7 @@ def approximate_distance(
     """
     domain = problem.domain
     interior = sample_interior(domain, defaults.PROBE_POINTS, np.random.default_rng(0))
-    if domain.region is None and not domain.parts:
+    if domain.is_box and not domain.parts:
         distance = sympy.Mul(*_side_distances(problem, [boundary[key] for key in keys]))
     else:
         others = [points for key, points in boundary.items() if key not in keys]

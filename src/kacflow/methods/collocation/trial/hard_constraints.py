@@ -78,7 +78,7 @@ def hard_constraint(
     exact = problem.settings.conditions in EXACT_CONDITIONS
     if exact and scales.revision > 2:
         _check_values(scales, index, boundary)
-    is_box = not (problem.domain.region or problem.domain.parts)
+    is_box = problem.domain.is_box and not problem.domain.parts
     points = boundary | {"": initial or {}}
     for base in (with_initial, plain) if is_box or not exact else ():
         if base is None:

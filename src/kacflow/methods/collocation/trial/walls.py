@@ -58,7 +58,7 @@ def find_walls(formulation: CollocationProblem, keys: Collection[str]) -> list[W
         walls.append(Wall(key, distance, squared + _TINY, normals, side))
 
     for key in keys:
-        if domain.region or domain.parts:
+        if not domain.is_box or domain.parts:
             for distance, squared in curve_distances(
                 formulation.problem, formulation.boundary, key
             ):
