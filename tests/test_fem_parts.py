@@ -33,13 +33,11 @@ def random_matrices(count, kind, size=30):
     return mask, matrices + 15 * np.diag(signs)
 
 
-@pytest.fixture(params=["banded", "sparse", "iterative"])
+@pytest.fixture(params=["banded", "sparse"])
 def pattern_of(request, monkeypatch):
     if request.param != "banded":
         monkeypatch.setattr(defaults, "MAX_BANDWIDTH", 0)
-        monkeypatch.setattr(defaults, "MAX_BAND_ENTRIES", 0)
-    is_3d = request.param == "iterative"
-    return lambda mask: SparsityPattern(np.flatnonzero(mask), len(mask), is_3d)
+    return lambda mask: SparsityPattern(np.flatnonzero(mask), len(mask))
 
 
 @pytest.mark.parametrize("count", [1, 3])

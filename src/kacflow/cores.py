@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache
@@ -32,7 +32,12 @@ def serial_blas() -> AbstractContextManager[object]:
 def thread_map(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
     """Yield `work(job)` for each job in order, computed in threads a few jobs ahead."""
     cancelled = threading.Event()
-    pool = ThreadPoolExecutor(WORKERS, initializer=lambda: setattr(_worker, "cancelled", cancelled))
+    cores = free_cores() if isinstance(jobs, Sized) and len(jobs) == 1 else 1
+
+    def start_worker() -> None:
+        _worker.cancelled, _worker.cores = cancelled, cores
+
+    pool = ThreadPoolExecutor(WORKERS, initializer=start_worker)
     with serial_blas(), pool:
         running: deque[Future[Result]] = deque()
         try:
@@ -44,6 +49,11 @@ def thread_map(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[R
                 yield running.popleft().result()
         finally:
             cancelled.set()
+
+
+def free_cores() -> int:
+    """Return how many cores this thread may use: one, if it is among several jobs."""
+    return getattr(_worker, "cores", WORKERS)
 
 
 def is_cancelled() -> bool:

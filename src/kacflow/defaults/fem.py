@@ -132,16 +132,11 @@ MAX_CHECKED_SNAPSHOTS = 16
 
 # The half-bandwidth past which a general sparse factorisation is quicker than a banded one.
 MAX_BANDWIDTH = 170
-# In three dimensions, the size of the band (half-bandwidth times unknowns) past which iterating
-# is quicker than factorising.
-MAX_BAND_ENTRIES = 6 * 10**6
-# BiCGStab's relative residual. A larger one would show in the answer of a linear problem, which
-# gets one solve. After the iterations below, the matrix counts as singular.
-ITERATIVE_RTOL = 1e-9
-MAX_LINEAR_ITERATIONS = 5000
-# SuperLU keeps a diagonal pivot that is this fraction of the largest in its column. A larger
-# value is more stable, and fills in more.
-PIVOT_THRESHOLD = 0.01
+# The largest residual of a trial solve, over its right-hand side, at which a symmetric matrix
+# needs no pivoting. A definite one leaves about 1e-15.
+MAX_CHOLESKY_RESIDUAL = 1e-11
+# The entries of a matrix past which NGSolve's own threads gain more than starting them costs.
+MIN_THREADED_ENTRIES = 10**6
 
 # Batches
 

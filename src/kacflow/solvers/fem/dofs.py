@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from kacflow.engine.linear import LinearMap
 from kacflow.problem.forms.weak import INTERIOR, weak_forms
 from kacflow.problem.language.symbolic import ZERO
 from kacflow.problem.problem import Problem
-from kacflow.solvers.fem.sparse import LinearMap, SparsityPattern
+from kacflow.solvers.fem.sparse import SparsityPattern
 from kacflow.solvers.fem.terms import JacobianTerm, jacobian_terms
 from kacflow.spaces.boundary import axis_dirichlet_fields, boundary_facets
 from kacflow.spaces.choice import discretise
@@ -58,7 +59,7 @@ class DofMap:
         pairs |= {(column, row) for row, column in pairs}
         pairs |= {(field, field) for field in range(self.field_count)}
         keys = np.unique([self._keys(self.elements.interior, *pair) for pair in pairs])
-        return SparsityPattern(keys, self.size, is_3d=len(self.problem.domain.axes) == 3)
+        return SparsityPattern(keys, self.size)
 
     def _keys(self, quadrature: Quadrature, row_field: int, column_field: int) -> np.ndarray:
         """Return row·size + column for each entry of each cell's matrix."""

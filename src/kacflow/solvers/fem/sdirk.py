@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from kacflow.defaults import fem as defaults
+from kacflow.engine.linear import LinearMap
 from kacflow.problem.forms.flux import flux_forms
 from kacflow.problem.language.symbolic import uses_time
 from kacflow.solvers.fem.assembly import Assembler, EnthalpyRates
 from kacflow.solvers.fem.degenerate import with_real_roots
 from kacflow.solvers.fem.enthalpy import has_enthalpy, integral_over_field
 from kacflow.solvers.fem.line_search import line_search
-from kacflow.solvers.fem.sparse import LinearMap
 from kacflow.solvers.fem.switches import ramp_widths
 from kacflow.solvers.fem.terms import has_constant_jacobian
 from kacflow.solvers.scheme import TimeSegment, clip_to_segment

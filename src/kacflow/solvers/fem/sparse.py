@@ -1,6 +1,5 @@
 """Batches of sparse matrices that share a pattern: products, and the quickest factorisation."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,12 +7,9 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 from scipy.sparse.csgraph import reverse_cuthill_mckee
-from scipy.sparse.linalg import bicgstab, splu
 
 from kacflow.defaults import fem as defaults
-
-# It maps vectors (N, size) to vectors (N, size).
-LinearMap = Callable[[np.ndarray], np.ndarray]
+from kacflow.engine.linear import Factoriser, LinearMap
 
 
 class _BandOrdering(NamedTuple):
@@ -32,13 +28,12 @@ class SparsityPattern:
     Args:
         keys: row·size + column for each entry, in increasing order.
         size: The number of rows.
-        is_3d: Whether the mesh has three axes, where a sparse factorisation fills in too much.
     """
 
-    def __init__(self, keys: np.ndarray, size: int, is_3d: bool) -> None:
+    def __init__(self, keys: np.ndarray, size: int) -> None:
         self.keys = keys
         self.size = size
-        self.is_3d = is_3d
+        self._factoriser = Factoriser()
         self.rows, self.columns = np.divmod(keys, size)
         self.indptr = np.searchsorted(self.rows, np.arange(size + 1))
 
@@ -59,14 +54,11 @@ class SparsityPattern:
     def factorise(self, entries: np.ndarray) -> LinearMap:
         """Return the map that solves with each matrix. A singular one gives non-finite values.
 
-        A narrow band goes to LAPACK, and a wide one to SuperLU, or in 3D to BiCGStab.
+        A narrow band goes to LAPACK, and a wide one to NGSolve.
         """
-        width = self._band_ordering.width
-        is_small_3d = self.is_3d and width * self.size <= defaults.MAX_BAND_ENTRIES
-        if width <= defaults.MAX_BANDWIDTH or is_small_3d:
+        if self._band_ordering.width <= defaults.MAX_BANDWIDTH:
             return self._factorise_banded(entries)
-        make_solver = _iterative_solver if self.is_3d else _sparse_lu_solver
-        solvers = [make_solver(self.matrix(one[None])) for one in entries]
+        solvers = [self._factoriser(self.matrix(one[None])) for one in entries]
         if len(solvers) == 1:
             return solvers[0]
         return lambda vectors: np.vstack(
@@ -134,30 +126,3 @@ class SparsityPattern:
         storage = band(3 * width + 1, general_slots, entries)
         lu, pivots, _ = lapack.dgbtrf(storage, width, width, overwrite_ab=1)
         return on_vectors(lambda b: lapack.dgbtrs(lu, width, width, b, pivots, overwrite_b=1)[0])
-
-
-def _sparse_lu_solver(matrix: sparse.csr_array) -> LinearMap:
-    options = {"SymmetricMode": True, "DiagPivotThresh": defaults.PIVOT_THRESHOLD}
-    try:
-        factors = splu(matrix.tocsc(), permc_spec="MMD_AT_PLUS_A", options=options)
-    except RuntimeError:
-        return lambda vectors: np.full_like(vectors, np.nan)
-    return lambda vectors: factors.solve(vectors.T).T
-
-
-def _iterative_solver(matrix: sparse.csr_array) -> LinearMap:
-    """Return a solver by BiCGStab with Jacobi's preconditioner. It gives NaN if that fails."""
-    jacobi = sparse.diags_array(1 / matrix.diagonal())
-
-    def solve(vector: np.ndarray) -> np.ndarray:
-        scale = np.abs(vector).max() or 1.0
-        solution, failed = bicgstab(
-            matrix,
-            vector / scale,
-            rtol=defaults.ITERATIVE_RTOL,
-            maxiter=defaults.MAX_LINEAR_ITERATIONS,
-            M=jacobi,
-        )
-        return np.asarray(solution * (np.nan if failed else scale))
-
-    return lambda vectors: np.array(list(map(solve, vectors)))
