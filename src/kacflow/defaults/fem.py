@@ -128,6 +128,14 @@ SAFETY_FACTOR = 2.0
 # an evaluation at every quadrature point.
 MAX_CHECKED_SNAPSHOTS = 16
 
+# Assembly
+
+# The most terms into which a product is multiplied out. Each may become a matrix to keep.
+MAX_AFFINE_TERMS = 256
+# The most conditions on position by which a function of them is split into cases. The cases may
+# double with each.
+MAX_AFFINE_CASES = 8
+
 # Linear algebra
 
 # The half-bandwidth past which a general sparse factorisation is quicker than a banded one.

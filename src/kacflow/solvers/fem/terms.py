@@ -4,6 +4,7 @@ To the weak form of `problem.forms.weak` this adds what Newton's method and impl
 ramps for switches, guards on poles, real roots, a clipped conductivity, and enthalpies.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -72,9 +73,14 @@ def _regularise(value: Expr, problem: Problem) -> Expr:
 
 @lru_cache(maxsize=32)
 def jacobian_terms(problem: Problem) -> tuple[JacobianTerm, ...]:
-    """Return every derivative of the integrands that is not zero."""
+    """Return every derivative of the weak form that is not zero."""
+    return derivatives(integrands(problem), problem)
+
+
+def derivatives(parts: Iterable[Integrand], problem: Problem) -> tuple[JacobianTerm, ...]:
+    """Return every derivative of these integrands that is not zero."""
     terms = []
-    for integrand in integrands(problem):
+    for integrand in parts:
         for index, field in enumerate(problem.fields):
             trials = (problem.field_function(field), *problem.gradient(field))
             for trial, quantity in enumerate(trials):
