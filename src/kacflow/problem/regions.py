@@ -1,12 +1,14 @@
 """The named regions of a mesh as SymPy functions, and the contacts between them."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import cache
+from typing import Any, ClassVar
 
+import numpy as np
 from sympy import Expr
 
 from kacflow.geometry.mesh import Mesh
-from kacflow.problem.language.symbolic import ZERO, Piecewise
+from kacflow.problem.language.symbolic import ONE, ZERO, Piecewise, symbol
 
 
 class InRegion(Piecewise):
@@ -19,12 +21,31 @@ class InRegion(Piecewise):
     mesh: ClassVar[Mesh]
     region: ClassVar[str]
 
+    @classmethod
+    def eval(cls, *coordinates: Expr) -> Expr | None:
+        """Locate the point if every coordinate is a number. Otherwise stay symbolic."""
+        if not all(coordinate.is_Number for coordinate in coordinates):
+            return None
+        (cell,) = cls.mesh.locate(np.array([coordinates], float)).cells
+        return ONE if cls.mesh.in_region(cls.region)[cell] else ZERO
+
     def level_sets(self) -> list[Expr]:
         """Return none, since the mesh's cells already end where the region does."""
         return []
 
     def _eval_derivative(self, coordinate: Expr) -> Expr:
         return ZERO
+
+    def _sympystr(self, printer: Any) -> str:
+        return self.region
+
+
+@cache
+def indicator(mesh: Mesh, region: str) -> InRegion:
+    """Return a region's one indicator, so that equal values by region compare equal."""
+    # SymPy finds methods by a class's name, so a region called "sin" must not pass for one.
+    function = type(f"in {region}", (InRegion,), {"mesh": mesh, "region": region})
+    return function(*map(symbol, "xyz"[: mesh.points.shape[1]]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -125,25 +125,44 @@ class Reduction(sympy.Function):
 
 
 class Total(Reduction):
-    """The integral over the domain, or over the piece of boundary that a second argument names."""
+    """The integral over the domain, or over the region or piece that a second argument names."""
 
 
 class Mean(Reduction):
-    """The integral as in `Total`, divided by the measure of the domain or of the piece."""
+    """The integral as in `Total`, divided by the measure of the domain, region or piece."""
 
 
 class Maximum(Reduction):
-    """The largest value over the domain, or over the piece that a second argument names."""
+    """The largest value over the domain, or over what a second argument names."""
 
 
 class At(Reduction):
     """The value at the point that the other arguments give."""
 
 
+def piece_label(name: str) -> sympy.Symbol:
+    """Return the second argument of a reduction over this piece of the boundary."""
+    return symbol(f"piece {name}")
+
+
+def region_label(name: str) -> sympy.Symbol:
+    """Return the second argument of a reduction over this region."""
+    return symbol(f"region {name}")
+
+
 def boundary_name_of(reduction: Expr) -> str | None:
     """Return the piece of the boundary that a reduction is over, or None if it names none."""
-    named = len(reduction.args) > 1 and not isinstance(reduction, At)
-    return reduction.args[1].name.removeprefix("piece ") if named else None
+    return _labelled(reduction, "piece ")
+
+
+def region_of(reduction: Expr) -> str | None:
+    """Return the region of the mesh that a reduction is over, or None if it names none."""
+    return _labelled(reduction, "region ")
+
+
+def _labelled(reduction: Expr, prefix: str) -> str | None:
+    label = "" if len(reduction.args) < 2 or isinstance(reduction, At) else reduction.args[1].name
+    return label.removeprefix(prefix) if label.startswith(prefix) else None
 
 
 def mask_reductions(expression: Expr) -> Expr:
@@ -302,7 +321,9 @@ class _Printer(StrPrinter):
         return f"{float(number):.6g}"
 
     def _print_Symbol(self, name: Any) -> str:
-        return str(name.name.replace("normal ", "n_").removeprefix("piece "))
+        return str(
+            name.name.replace("normal ", "n_").removeprefix("piece ").removeprefix("region ")
+        )
 
     def _print_Derivative(self, derivative: Any) -> str:
         axes = [axis.name for axis in derivative.variables]
