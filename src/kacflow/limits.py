@@ -24,7 +24,7 @@ DERIVATIVE_ORDER = 6
 AXIS_POINTS = 2**14
 TRAINING_GRID_POINTS = 2**18
 GRID_POINTS = 2**22
-ELEMENT_NODES = {1: 2**15 + 1, 2: 300_000, 3: 120_000}  # by the number of axes
+ELEMENT_NODES = {1: 2**15 + 1, 2: 300_000, 3: 1_200_000}  # by the number of axes
 EDGES = 2000
 HOLES = 100
 

@@ -169,7 +169,7 @@ class PilotStudy:
             if tuned.resolution.steps < 2 * finest.steps:
                 tuned = attempt(_more_steps(tuned.resolution))
             elif math.prod(shape) < math.prod(finest.shape):
-                shape = self.discretisation.finer_shape(shape)
+                shape = self.reference.hierarchy.finer_shape(shape)
                 tuned = attempt(Resolution(shape, steps))
             else:
                 break
@@ -177,7 +177,7 @@ class PilotStudy:
 
     def _refinements(self, resolution: Resolution) -> list[Resolution]:
         """Return the finer resolutions to try, in order."""
-        in_space = replace(resolution, shape=self.discretisation.finer_shape(resolution.shape))
+        in_space = replace(resolution, shape=self.reference.hierarchy.finer_shape(resolution.shape))
         if self.problem.domain.steady:
             return [in_space]
         in_time = _more_steps(resolution)

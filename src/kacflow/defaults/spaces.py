@@ -89,6 +89,44 @@ EQUAL_CELL_WEIGHT = 0.3
 TENSOR_SEARCH_FACTOR = 1.25
 TRIANGLE_SEARCH_FACTOR = 1.1
 
+# Elements on a domain's own mesh.
+
+# The highest order to solve at, and to sample at. Evenly spaced nodes are ill-conditioned beyond
+# these, and at an edge or a corner smaller cells gain more than a higher order does.
+MAX_ELEMENT_ORDER = 4
+MAX_SAMPLING_ORDER = 6
+
+# A level for sampling may have this fraction of the points asked for along an axis, since the
+# orders are far apart.
+SAMPLING_SLACK = 0.8
+
+# The cells that are split hold this fraction of the indicated error, and are at least the second
+# fraction of all. The change on splitting says nothing of the other cells, so the first is large.
+MARKED_ERROR_FRACTION = 0.9
+MIN_MARKED_FRACTION = 0.02
+
+# The least growth in nodes to expect from splitting them. It is not tried past the limit on nodes.
+MIN_SPLIT_GROWTH = 1.3
+
+# The snapshots that the indicator sums over. More cost time, and fewer may miss a moving feature.
+INDICATOR_SNAPSHOTS = 16
+
+# A grid with up to so many points along an axis resolves no narrow feature.
+MAX_FEATURELESS_POINTS = 16
+
+# A cell's extent near a narrow feature, in spacings of the grid that notices it. The quadrature of
+# order 2 has about as many points along an axis.
+CELL_GRID_SPACINGS = 4.0
+
+# A level-set function that passes zero by less than this fraction of its range in a cell is zero
+# on the cell's side. It allows for coordinates that were saved with six digits.
+ALIGNMENT_RTOL = 1e-3
+
+# Entries up to which the map from nodes to quadrature points is a sparse matrix, which is quicker
+# on small meshes; and the entries of the cell matrices that are made at once.
+MAX_OPERATOR_ENTRIES = 2**20
+ASSEMBLY_CHUNK_VALUES = 2**21
+
 # Triangle meshes. Their "spacing" is the edge length far from any feature.
 
 # Ratio of one mesh's spacing to the next's. Larger leaves fewer sizes to choose from, and smaller

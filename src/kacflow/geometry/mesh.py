@@ -60,7 +60,12 @@ class Mesh:
     @property
     def bounds(self) -> np.ndarray:
         """The low and the high end of the nodes along each axis, (axes, 2)."""
-        return np.stack([self._boxes[0].min(axis=0), self._boxes[1].max(axis=0)], axis=1)
+        return np.stack([self.cell_bounds[0].min(axis=0), self.cell_bounds[1].max(axis=0)], axis=1)
+
+    @cached_property
+    def straightened(self) -> "Mesh":
+        """The mesh of order 1 on the same corners."""
+        return Mesh(self.cell_type, 1, self.points, self.corners) if self.order > 1 else self
 
     def in_region(self, name: str) -> np.ndarray:
         """Return (cells,): whether each is in the region."""
@@ -87,7 +92,7 @@ class Mesh:
     def jacobians(self, local: np.ndarray, cells: np.ndarray | slice = np.s_[:]) -> np.ndarray:
         """Return (cells, points, axes, dimension): the derivatives of `map`."""
         nodes, slopes = self.points[self.cells[cells]], self.element.tabulate(local)[1:]
-        return np.einsum("cna,dpn->cpad", nodes - nodes[:, :1], slopes, optimize=True)
+        return np.tensordot(nodes - nodes[:, :1], slopes, (1, 2)).transpose(0, 3, 1, 2)
 
     def map_each(self, local: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Map each reference point by its own cell, to a position and a Jacobian.
@@ -155,13 +160,21 @@ class Mesh:
         """
         element = reference_element(self.cell_type, order)
         corners, numbers = np.unique(self.corners, return_inverse=True)
-        # A node is a weighted mean of corners, and the weights are the same in each of its cells.
-        weights = element.linear.values(element.nodes[numbers.shape[1] :])
-        whole = np.rint(weights * order**element.dimension).astype(np.uint64)
-        others = np.unique(_scramble(self.corners) @ whole.T, return_inverse=True)[1]
+        keys = _node_keys(self.corners, element)[:, numbers.shape[1] :]
+        others = np.unique(keys, return_inverse=True)[1]
         # Numbering them as they appear keeps neighbours close together in memory.
         first = np.unique(others, return_index=True)[1]
         return np.hstack([numbers, len(corners) + first.argsort().argsort()[others]])
+
+    def matching_nodes(self, facets: np.ndarray, order: int) -> np.ndarray:
+        """Return (facets, facet nodes): where shared facets' nodes are in the neighbouring cell."""
+        element = reference_element(self.cell_type, order)
+        cells, sides = self.cell_and_side(facets)
+        others = self.cell_and_side(self.opposite_facets[facets])[0]
+        own = _node_keys(self.corners[cells], element)
+        on_facet = np.take_along_axis(own, element.facet_nodes[sides], 1)
+        theirs = _node_keys(self.corners[others], element)
+        return np.asarray((on_facet[:, :, None] == theirs[:, None]).argmax(axis=-1))
 
     def with_order(self, order: int) -> "Mesh":
         """Return the same cells with the nodes of another order, and only the points they use."""
@@ -231,13 +244,14 @@ class Mesh:
         return self.map(self.element.centre)[:, 0], jacobians, left_inverse(jacobians)
 
     @cached_property
-    def _boxes(self) -> tuple[np.ndarray, np.ndarray]:
+    def cell_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The low and the high corner of the box around each cell's nodes, each (cells, axes)."""
         nodes = self.points[self.cells]
         return nodes.min(axis=1), nodes.max(axis=1)
 
     @cached_property
     def _tree(self) -> BoxTree:
-        low, high = self._boxes
+        low, high = self.cell_bounds
         # A curved side may bulge past its nodes.
         bulge = 0.1 * ((high - low).max(axis=1) * ~self.is_affine)[:, None] * (self.order > 1)
         return BoxTree(low - bulge, high + bulge)
@@ -246,6 +260,13 @@ class Mesh:
 def corner_keys(corners: np.ndarray) -> np.ndarray:
     """Return (...): a 64-bit hash of each set of points (..., corners), in any order."""
     return np.asarray(_scramble(corners).sum(axis=-1))
+
+
+def _node_keys(corners: np.ndarray, element: ReferenceElement) -> np.ndarray:
+    """Return (cells, cell nodes): a hash of each node, which is the same in all of its cells."""
+    # A node is a weighted mean of corners, and each of its cells gives them the same weights.
+    weights = element.linear.values(element.nodes) * element.order**element.dimension
+    return np.asarray(_scramble(corners) @ np.rint(weights).astype(np.uint64).T)
 
 
 def _scramble(indices: np.ndarray) -> np.ndarray:

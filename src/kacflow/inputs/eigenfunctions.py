@@ -10,7 +10,6 @@ from functools import lru_cache
 
 import numpy as np
 import scipy.linalg
-from scipy import sparse
 
 from kacflow.defaults import inputs as defaults
 from kacflow.problem.families import LaplacianField, Normal, Uniform
@@ -73,7 +72,7 @@ def axis_bc_kinds(problem: Problem, field: int, axis: str) -> BCKinds:
         return "periodic", "periodic"
     discretisation, unknown = discretise(problem), problem.field_function(problem.fields[field])
     kinds: list[set[str]] = [set(), set()]
-    elements = discretisation.elements(discretisation.coarsest_shape)
+    elements = discretisation.elements(discretisation.any_shape)
     for name, facets in boundary_facets(problem, elements).items():
         condition = boundary_conditions(problem)[name][field]
         absorbs = (
@@ -132,7 +131,7 @@ def _fem_eigenpairs(problem: Problem, field: int) -> tuple[Shape, np.ndarray, np
     shape = discretisation.fit_shape((max_nodes,) * discretisation.ndim, max_nodes)
     elements = discretisation.elements(shape)
     size, cells = len(elements.nodes), elements.interior
-    stiffness = sparse.hstack(cells.integrals[1:]) @ sparse.vstack(cells.operators[1:])
+    stiffness = cells.matrix([(axis, axis, 1.0) for axis in range(1, 1 + len(axes))])
     families = {name: problem.random[name].family for name in problem.scalar_inputs}
     scalars = {
         n: np.mean(family_bounds(f)) for n, f in families.items() if isinstance(f, Uniform | Normal)
@@ -149,8 +148,7 @@ def _fem_eigenpairs(problem: Problem, field: int) -> tuple[Shape, np.ndarray, np
             robin = -partial_derivative(condition.normal_derivative(axes), unknown)
             values = ElementEvaluator(elements, facets, constants, zeros)(robin)
             values = np.clip(np.nan_to_num(values, posinf=0), 0, None)
-            weights = values + np.zeros((facets.weights.size, 1))
-            stiffness = stiffness + facets.integrals[0] @ (facets.operators[0] * weights)
+            stiffness = stiffness + facets.matrix([(0, 0, values)])
     matrices = (matrix.toarray()[np.ix_(free, free)] for matrix in (stiffness, elements.mass))
     eigenvalues, vectors = scipy.linalg.eigh(*matrices)
     functions = np.zeros((len(eigenvalues), size))

@@ -12,6 +12,7 @@ from sympy import Expr
 
 from kacflow import limits
 from kacflow.defaults import inputs as defaults
+from kacflow.defaults.spaces import MAX_FEATURELESS_POINTS
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import depends_only_on_time, fixed_events, input_events, pulse_argument
@@ -30,6 +31,7 @@ from kacflow.problem.language.symbolic import (
     quantities,
 )
 from kacflow.problem.problem import Problem
+from kacflow.problem.regions import InRegion
 from kacflow.problem.tabulated import Tabulated
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
@@ -69,12 +71,15 @@ def find_feature_scales(inputs: Inputs, last_time: float = -math.inf) -> Feature
     axes, time = problem.domain.axes, problem.domain.time
     span = Interval(time.low, max(time.high, last_time))
     needed = dict.fromkeys((*axes, "t"), 1)
+    boxes = list[np.ndarray]()
     parts = _output_weights(problem) | dict.fromkeys(_known_functions(inputs), discretisation)
     for part, mesh in parts.items():
         levels = static_level_sets([part], axes)
         if levels and set(levels) <= mesh.aligned_level_sets:  # cells end at these jumps
             continue
-        for coordinate, points in _points_to_resolve(part, inputs, span).items():
+        counts, box = _points_to_resolve(part, inputs, span)
+        boxes += [box] * any(counts.get(axis, 0) > MAX_FEATURELESS_POINTS for axis in axes)
+        for coordinate, points in counts.items():
             if coordinate != "t" and points > limits.AXIS_POINTS // 2:
                 raise _too_narrow_error(part)
             if coordinate == "t":  # steps also end at a table's sharp rows
@@ -84,8 +89,9 @@ def find_feature_scales(inputs: Inputs, last_time: float = -math.inf) -> Feature
     for history in inputs.histories.values():
         knots = int(np.sum((span.low < history.times) & (history.times < span.high)))
         needed["t"] = max(needed["t"], knots // defaults.KNOTS_PER_DIVISION)
+    within = np.c_[np.min(boxes, axis=0)[:, 0], np.max(boxes, axis=0)[:, 1]] if boxes else None
     return FeatureScales(
-        discretisation.shape_for_counts(tuple(needed[axis] for axis in axes)),
+        discretisation.shape_for_counts(tuple(needed[axis] for axis in axes), within),
         math.ceil(needed["t"] * time.length / span.length),
         tuple(fixed_events(problem, span).tolist()),
         max(map(len, input_events(inputs[: defaults.EVENT_PROBE_SAMPLES], span))),
@@ -123,11 +129,18 @@ def _output_weights(problem: Problem) -> dict[Expr, Discretisation]:
 def family_shape(problem: Problem, rtol: float, max_points: int) -> Shape:
     """Return a level that holds the random inputs to `rtol` of their standard deviation."""
     discretisation, ndim = discretise(problem), len(problem.domain.axes)
+    has_functions = any(set(each.axes) - {"t"} for each in problem.random.values())
+    has_functions |= any(
+        names_in(value) & set(problem.domain.axes) for value in problem.initial.values()
+    )
     probe = (defaults.FAMILY_PROBE_SIZES[ndim],) * ndim
     if not isinstance(discretisation, FourierDiscretisation):
         # Meshes are costly, and one level past the cap tells enough.
         target = probe if discretisation.ndim > 1 else (max_points,)
-        probe = discretisation.finer_shape(discretisation.fit_shape(target, max_points))
+        probe = discretisation.fit_shape(target, max_points)
+        probe = (
+            discretisation.finer_shape(probe) if has_functions else discretisation.coarsest_shape
+        )
     inputs = Inputs.sample(problem, probe, defaults.FAMILY_PROBE_SAMPLES, np.random.default_rng(0))
     for_features = find_feature_scales(inputs).shape
     channels = inputs.channels(discretisation.fit_shape(max_shape(probe, for_features), 2**20))
@@ -180,6 +193,7 @@ def closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
         return
     varies = names_in(expression) & {*problem.domain.axes, "t"}
     known = names_in(expression) <= {*problem.domain.coordinates, *problem.random}
+    known &= not expression.has(InRegion)  # cells end where a region does
     if varies and known and not quantities(expression) and not isinstance(expression, sympy.Add):
         yield expression
     quotient = split_quotient(expression)[0]
@@ -191,10 +205,13 @@ def closed_forms(expression: Expr, problem: Problem) -> Iterator[Expr]:
         yield from closed_forms(part.base if is_divisor else part, problem)
 
 
-def _points_to_resolve(part: Expr, inputs: Inputs, times: Interval) -> dict[str, int]:
+def _points_to_resolve(
+    part: Expr, inputs: Inputs, times: Interval
+) -> tuple[dict[str, int], np.ndarray]:
     """Return the grid points that notice a known function, along each of its coordinates.
 
-    Each random scalar in it is tried at the samples where it is least and greatest.
+    Each random scalar in it is tried at the samples where it is least and greatest. Also returns
+    the box (axes, 2) outside which the function is negligible.
     """
     domain, names = inputs.problem.domain, names_in(part)
     spans = {
@@ -207,7 +224,7 @@ def _points_to_resolve(part: Expr, inputs: Inputs, times: Interval) -> dict[str,
     probe = Grid(tuple(spans), origins, lengths, (size,) * len(spans))
     scalars = {name: array for name, array in inputs.values.items() if name in names}
     rows = {int(pick(array)) for array in scalars.values() for pick in (np.argmin, np.argmax)}
-    needed = (1,) * len(spans)
+    needed, matters = (1,) * len(spans), np.zeros(probe.shape, bool)
     for row in rows or {0}:
         sample = {name: array[row] for name, array in scalars.items()}
         values = np.broadcast_to(Evaluator(probe.meshgrid() | sample)(part), probe.shape)
@@ -221,7 +238,13 @@ def _points_to_resolve(part: Expr, inputs: Inputs, times: Interval) -> dict[str,
         scaled = values / (np.abs(values).max() or 1)
         shape = interpolation.resolving_shape(scaled, len(spans), defaults.DETECTION_RTOL)
         needed = max_shape(needed, shape)
-    return dict(zip(spans, needed, strict=True))
+        matters |= np.abs(scaled - np.median(scaled)) > defaults.DETECTION_RTOL / 10
+    box = domain.bounds
+    for (name, span), indices in zip(spans.items(), np.nonzero(matters), strict=True):
+        if name != "t" and len(indices):
+            ends = np.array([indices.min() - 1, indices.max() + 2])
+            box[domain.axes.index(name)] = span.low + span.length * ends / size
+    return dict(zip(spans, needed, strict=True)), box
 
 
 def _too_narrow_error(part: Expr, jump: str = "") -> InputError:

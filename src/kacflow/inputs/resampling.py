@@ -303,7 +303,7 @@ def _shape_for_scattered(
     """Return a level with enough nodes to keep the detail of `count` scattered points."""
     ratio = defaults.NODES_PER_POINT_FOR_SURROGATE if fine_enough else defaults.NODES_PER_POINT
     min_nodes = min(count * ratio, limits.ELEMENT_NODES[len(discretisation.domain.axes)] / 4)
-    shape = fine_enough or discretisation.coarsest_shape
+    shape = fine_enough or discretisation.any_shape
     while math.prod(shape) < min_nodes:
-        shape = discretisation.finer_shape(shape)
+        shape = discretisation.oversampled_shape(shape)
     return shape

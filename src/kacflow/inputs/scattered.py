@@ -7,7 +7,7 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from kacflow.defaults import inputs as defaults
-from kacflow.spaces.lagrange.discretisation import stencil_matrix
+from kacflow.spaces.elements import stencil_matrix
 from kacflow.spaces.points import Points
 
 _CHUNK_SIZE = 4096

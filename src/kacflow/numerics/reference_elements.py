@@ -69,6 +69,13 @@ class ReferenceElement:
         """The nodes of each facet, (facets, facet nodes), in the order of `facet`."""
         return self.nodes_at(self.on_facets(self.facet.nodes))
 
+    @cached_property
+    def facet_normals(self) -> np.ndarray:
+        """A vector that points out through each facet, (facets, dimension)."""
+        if self.dimension == 1:
+            return np.array([[-1.0], [1.0]])
+        return np.array(basix.cell.facet_outward_normals(basix.CellType[self.cell_type]))
+
     def on_facets(self, points: np.ndarray) -> np.ndarray:
         """Map a facet's reference points onto each facet, as (facets, points, dimension)."""
         return np.asarray(self.facet.linear.values(points) @ self.linear.nodes[self.facet_corners])
@@ -130,3 +137,10 @@ class ReferenceElement:
 
 
 reference_element = cache(ReferenceElement)
+
+
+def order_with(cell_type: str, nodes: int) -> int:
+    """Return the order of the element that has so many nodes. Raise `ValueError` if none has."""
+    return 1 + [len(reference_element(cell_type, order).nodes) for order in range(1, 7)].index(
+        nodes
+    )

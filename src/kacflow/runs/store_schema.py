@@ -105,10 +105,17 @@ def _save_solver(solver: Solver) -> State:
 
 def _save_hierarchy(hierarchy: SolveHierarchy) -> State:
     arguments = hierarchy.solver, hierarchy.inputs, hierarchy.times
-    return {"arguments": arguments, "solves": tuple(hierarchy.solves.items())}
+    return {
+        "arguments": arguments,
+        "solves": tuple(hierarchy.solves.items()),
+        "finer": tuple(hierarchy.finer_shapes.items()),
+    }
 
 
-def _build_hierarchy(arguments: tuple[Any, ...], solves: tuple[Any, ...]) -> SolveHierarchy:
+def _build_hierarchy(
+    arguments: tuple[Any, ...], solves: tuple[Any, ...], finer: tuple[Any, ...]
+) -> SolveHierarchy:
     hierarchy = SolveHierarchy(*arguments)
     hierarchy.solves.update(solves)
+    hierarchy.finer_shapes.update(finer)
     return hierarchy

@@ -12,7 +12,7 @@ from kacflow.errors import SolveError
 from kacflow.inputs.batch import Inputs
 from kacflow.solvers.solver import MarchResult, Resolution, Solver
 from kacflow.spaces.field import Field
-from kacflow.spaces.grid import format_shape
+from kacflow.spaces.grid import Shape, format_shape
 
 _LOG = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ class SolveHierarchy:
         self.inputs = inputs
         self.times = times
         self.solves: dict[Resolution, MarchResult] = {}
+        self.finer_shapes: dict[Shape, Shape] = {}
 
     def next_levels(self, coarse: Resolution) -> tuple[Resolution, Resolution]:
         """Return the resolution with half the step, and that with a finer shape too."""
@@ -40,7 +41,19 @@ class SolveHierarchy:
         return halved, self._finer_in_space(halved)
 
     def _finer_in_space(self, resolution: Resolution) -> Resolution:
-        return replace(resolution, shape=self.solver.discretisation.finer_shape(resolution.shape))
+        return replace(resolution, shape=self.finer_shape(resolution.shape))
+
+    def finer_shape(self, shape: Shape) -> Shape:
+        """Return the level after this one, adapted to the solution if it is known by now."""
+        if shape not in self.finer_shapes:
+            discretisation = self.solver.discretisation
+            known = [field for r, field in self.finite_solves().items() if r.shape == shape]
+            self.finer_shapes[shape] = (
+                discretisation.adapted_shape(known[-1])
+                if known
+                else discretisation.finer_shape(shape)
+            )
+        return self.finer_shapes[shape]
 
     def solve(self, resolution: Resolution) -> MarchResult:
         """Return the solve at a resolution, which is computed only once."""
@@ -83,7 +96,7 @@ class SolveHierarchy:
         """Return pairs of solutions that differ by one refinement in space, coarsest first."""
         solves, pairs = self.finite_solves(), {}
         for coarse, values in solves.items():
-            if (fine := self._finer_in_space(coarse)) in solves:
+            if (fine := replace(coarse, shape=self.finer_shapes.get(coarse.shape, ()))) in solves:
                 pairs[coarse.shape] = values, solves[fine]
         return [pairs[shape] for shape in sorted(pairs, key=math.prod)]
 

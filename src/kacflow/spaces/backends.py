@@ -25,7 +25,7 @@ from kacflow.spaces.evaluate import Evaluator, split_quotient
 from kacflow.spaces.fourier.interpolation import interpolation_matrix
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation
-from kacflow.spaces.lagrange.triangles import TriangleDiscretisation
+from kacflow.spaces.lagrange.unstructured import UnstructuredDiscretisation
 from kacflow.spaces.points import Points
 
 
@@ -82,7 +82,7 @@ class JaxBackend(ArrayBackend):
         if _same_points(discretisation.points(shape), points):
             return jnp.asarray(values)
         leading = values.shape[: -len(shape)]
-        if isinstance(discretisation, TriangleDiscretisation):
+        if isinstance(discretisation, UnstructuredDiscretisation):
             matrix = discretisation.interpolation_matrix(shape, points)
             return _apply_matrix(matrix, values, -1).reshape(*leading, *points.shape)
         factors = _axis_matrices(discretisation, shape, points)
@@ -185,7 +185,8 @@ class _JaxQuadrature:
     def __init__(self, quadrature: Quadrature) -> None:
         self.axes = quadrature.axes
         self._columns = quadrature.columns
-        self.operators = [EllMatrix.from_csr(matrix) for matrix in quadrature.operators]
+        self.operators = [EllMatrix.from_csr(matrix) for matrix in quadrature.matrices]
+        self.mesh, self.region_column = quadrature.mesh, quadrature.region_column
 
     @property
     def columns(self) -> dict[str, np.ndarray]:
@@ -201,7 +202,7 @@ class _JaxElements:
 
     @cached_property
     def _load_matrix(self) -> EllMatrix:
-        return EllMatrix.from_csr(self._elements.interior.integrals[0])
+        return EllMatrix.from_csr(self._elements.interior.integrals[0].matrix)
 
     @cached_property
     def _mass_system(self) -> tuple[EllMatrix, np.ndarray, tuple[float, float]]:
@@ -210,8 +211,7 @@ class _JaxElements:
         Those of the cells' own mass matrices bound them, whatever the size of the mesh.
         """
         mass, cells = self._elements.mass, self._elements.interior
-        basis = cells.shape_functions[0]
-        local = (basis * cells.weights[:, None]) @ basis.mT
+        local = cells.cell_matrices([(0, 0, 1.0)])[:, 0]
         roots = np.sqrt(np.diagonal(local, axis1=1, axis2=2))
         eigenvalues = np.linalg.eigvalsh(local / roots[:, None] / roots[..., None])
         bounds = float(eigenvalues.min()), float(eigenvalues.max())

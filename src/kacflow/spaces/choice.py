@@ -1,4 +1,4 @@
-"""The choice of discretisation for a problem: Fourier modes, a tensor mesh or triangles."""
+"""The choice of discretisation for a problem: Fourier modes, or elements on some kind of mesh."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from weakref import WeakKeyDictionary
@@ -8,11 +8,13 @@ from sympy import Expr
 from kacflow.geometry.construction import box_region
 from kacflow.problem.forms.parabolic import reject_hypercube
 from kacflow.problem.forms.properties import needs_flux_form, static_level_sets
-from kacflow.problem.language.symbolic import names_in
+from kacflow.problem.language.symbolic import names_in, reductions_in
 from kacflow.problem.problem import Problem
+from kacflow.problem.regions import InRegion
 from kacflow.spaces.discretisation import Discretisation, MeshLayout
 from kacflow.spaces.fourier.discretisation import FourierDiscretisation
 from kacflow.spaces.grading import is_unsuited_to_fourier, mesh_grading
+from kacflow.spaces.lagrange.meshes import MeshDiscretisation, follows
 from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation
 from kacflow.spaces.lagrange.triangles import TriangleDiscretisation
 
@@ -34,6 +36,13 @@ def restore_discretisation(problem: Problem, layout: MeshLayout) -> None:
     """
     if not layout:
         _DISCRETISATIONS[problem] = FourierDiscretisation(problem.domain)
+    elif problem.domain.mesh is not None:
+        is_remeshed = len(layout) == 2
+        _DISCRETISATIONS[problem] = (
+            lagrange_discretisation(problem, prefer_triangles=True, grading=dict)
+            if is_remeshed
+            else _mesh_discretisation(problem)
+        )
     discretise(problem).restore_layout(layout)
 
 
@@ -72,6 +81,8 @@ def any_slanted(levels: Iterable[Expr]) -> bool:
 
 def _choose_discretisation(problem: Problem) -> Discretisation:
     reject_hypercube(problem)
+    if problem.domain.mesh is not None and not _is_remeshed(problem):
+        return _mesh_discretisation(problem)
     if not needs_flux_form(problem) and not is_unsuited_to_fourier(problem):
         return FourierDiscretisation(problem.domain)
     settings, jumps = problem.settings, _coefficient_jumps(problem)
@@ -83,6 +94,30 @@ def _choose_discretisation(problem: Problem) -> Discretisation:
         prefer_triangles=is_irregular and not needs_grid and not settings.grid,
         grading=lambda: {} if needs_grid else mesh_grading(problem, jumps),
     )
+
+
+def _mesh_discretisation(problem: Problem) -> MeshDiscretisation:
+    of_outputs = static_level_sets(problem.outputs.values(), problem.domain.axes)
+    levels = [*_coefficient_jumps(problem), *of_outputs]
+    return MeshDiscretisation(problem.domain, problem.contacts, levels)
+
+
+def _is_remeshed(problem: Problem) -> bool:
+    """Return whether a plane mesh gives only its outline, since other cells would serve better.
+
+    They can follow a jump that its own cut through, and particles read only quadratic triangles.
+    """
+    domain = problem.domain
+    if domain.region is None or domain.mesh is None or problem.contacts:
+        return False
+    stated = [*problem.terms, *problem.initial.values(), *problem.outputs.values()]
+    reductions = (reduction for part in stated for reduction in reductions_in(part))
+    named = {str(argument).rpartition(" ")[2] for r in reductions for argument in r.args[1:]}
+    if any(part.has(InRegion) for part in stated) or named & set(domain.mesh.regions):
+        return False
+    levels = [*_coefficient_jumps(problem), *_condition_changes(problem)]
+    is_cut = not all(follows(domain, domain.mesh, level) for level in levels)
+    return is_cut or problem.settings.method == "mcnp"
 
 
 def _coefficient_jumps(problem: Problem) -> list[Expr]:

@@ -7,8 +7,8 @@ Three classes describe discrete functions:
     Field            functions on one level: a space and an array     a batch of solutions
 
 A level is named by its *shape*, which is that of one function's nodal values: the points along each
-axis for a grid or a tensor mesh, and `(nodes,)` for triangles. Not every shape names a level, so
-get one from `fit_shape` or `scaled_shape`.
+axis for a grid or a tensor mesh, and `(nodes,)` for any other mesh. Not every shape names a level,
+so get one from `fit_shape` or `scaled_shape`.
 
 The methods here take bare arrays (..., *shape), whose last axes say which level they are on.
 `Space` and `Field`, in `kacflow.spaces.field`, wrap them, and are what most code should use. To add
@@ -18,7 +18,7 @@ a kind of discretisation, subclass this one and return it from `kacflow.spaces.c
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from sympy import Expr
@@ -32,9 +32,12 @@ from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.points import Points
 
+if TYPE_CHECKING:
+    from kacflow.spaces.field import Field
+
 # Scalars (N,) and functions (N, *shape), for N samples.
 NamedArrays = Mapping[str, np.ndarray]
-# What a run stores of a mesh: each axis's cell edges, or the points and cells of triangles.
+# What a run stores of a mesh: each axis's cell edges, or an unstructured one's points and cells.
 MeshLayout = tuple[np.ndarray, ...]
 
 _SKETCH_NODES = 256
@@ -49,7 +52,7 @@ class Discretisation(ABC):
 
     domain: Domain
     is_spectral: ClassVar[bool]  # Fourier modes on a periodic box; otherwise finite elements
-    ndim: int  # the length of a shape: 1 for triangles, and otherwise the number of axes
+    ndim: int  # the length of a shape: 1 for an unstructured mesh, and otherwise the number of axes
     aligned_level_sets: frozenset[Expr] = frozenset()  # those whose zeros lie on cell edges
 
     @abstractmethod
@@ -84,10 +87,10 @@ class Discretisation(ABC):
         """Return a level with about `factor` times the points along each axis of the domain."""
 
     @abstractmethod
-    def shape_for_counts(self, counts: Shape) -> Shape:
+    def shape_for_counts(self, counts: Shape, within: np.ndarray | None = None) -> Shape:
         """Return a shape that resolves what a uniform grid with these counts of points does.
 
-        Pass it to `fit_shape` to get a level.
+        Pass it to `fit_shape` to get a level. It need only be so fine `within` a box, (axes, 2).
         """
 
     @abstractmethod
@@ -104,7 +107,7 @@ class Discretisation(ABC):
 
     @abstractmethod
     def elements(self, shape: Shape) -> FiniteElements:
-        """Return quadratic finite elements with as many nodes as this level has."""
+        """Return finite elements with as many nodes as this level has."""
 
     @abstractmethod
     def subspace(self, axes: tuple[str, ...]) -> "Discretisation":
@@ -156,10 +159,23 @@ class Discretisation(ABC):
         """The coarsest level."""
         return self.fit_shape((1,) * self.ndim)
 
+    @property
+    def any_shape(self) -> Shape:
+        """A level that is cheap to get, for a question that any level answers."""
+        return self.coarsest_shape
+
     def finer_shape(self, shape: Shape) -> Shape:
         """Return the next level of a convergence study."""
         is_line = len(self.domain.axes) == 1
         factor = defaults.REFINEMENT_FACTOR_1D if is_line else defaults.REFINEMENT_FACTOR
+        return self.scaled_shape(shape, factor)
+
+    def adapted_shape(self, solution: "Field") -> Shape:
+        """Return the next level of a convergence study, given its solution on the latest."""
+        return self.finer_shape(solution.shape)
+
+    def sampling_shape(self, shape: Shape, factor: float) -> Shape:
+        """Return a level on which to evaluate at about `factor` times the points on each axis."""
         return self.scaled_shape(shape, factor)
 
     def oversampled_shape(self, shape: Shape) -> Shape:

@@ -1,7 +1,7 @@
-"""Quadratic finite elements on one mesh, as plain arrays. scikit-fem gives the shape functions."""
+"""Continuous Lagrange elements of any order on one mesh, as plain arrays."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,136 +11,178 @@ from scipy.sparse.linalg import cg, splu
 from sympy import Derivative, Expr
 from sympy.core.function import AppliedUndef
 
+from kacflow.geometry.mesh import Mesh, left_inverse, stretch
+from kacflow.numerics.reference_elements import ReferenceElement, reference_element
 from kacflow.problem.domain import Domain
 from kacflow.problem.language.symbolic import expand_derivatives, normal
+from kacflow.problem.regions import InRegion
 from kacflow.spaces.evaluate import Evaluator
-
-_EXACT_DEGREE = 5  # of the quadrature: enough for a product of two quadratics
-_NEWTON_STEPS = 8
-
-
-@dataclass(frozen=True, eq=False)
-class Quadrature:
-    """A quadrature rule on cells or on facets, with the shape functions at its points.
-
-    Values at all of its points are (cells·points, N), and nodal values (nodes, N), for N samples.
-    The weights are in the domain's units, times the radius to its power if there is a symmetry.
-    """
-
-    axes: tuple[str, ...]
-    node_count: int  # in the whole mesh
-    nodes: np.ndarray  # (cells, cell nodes)
-    # (1 + axes, cells, cell nodes, points): the values, and then the derivative along each axis.
-    shape_functions: np.ndarray
-    weights: np.ndarray  # (cells, points)
-    points: dict[str, np.ndarray]  # (cells, points): coordinates, and on facets the normal
-
-    def __getitem__(self, cells: np.ndarray) -> "Quadrature":
-        """Return the rule on some of the cells."""
-        points = {name: values[cells] for name, values in self.points.items()}
-        arrays = self.nodes[cells], self.shape_functions[:, cells], self.weights[cells]
-        return Quadrature(self.axes, self.node_count, *arrays, points)
-
-    @cached_property
-    def operators(self) -> list[sparse.csr_array]:
-        """Matrices from nodes to points: the value, and then the derivative along each axis."""
-        cells, cell_nodes, points = self.shape_functions.shape[1:]
-        columns = np.repeat(self.nodes, points, axis=0).ravel()
-        starts = np.arange(cells * points + 1) * cell_nodes
-        shape = (cells * points, self.node_count)
-        return [
-            sparse.csr_array((s.mT.ravel(), columns, starts), shape) for s in self.shape_functions
-        ]
-
-    @cached_property
-    def integrals(self) -> list[sparse.csr_array]:
-        """Matrices from points to nodes: ∫f·φᵢ, and then ∫f·∂φᵢ along each axis."""
-        return [(operator * self.weights.reshape(-1, 1)).T.tocsr() for operator in self.operators]
-
-    def active_nodes(self) -> np.ndarray:
-        """Return the nodes whose shape functions do not vanish on these cells or facets."""
-        return np.unique(self.nodes[np.abs(self.shape_functions[0]).max(axis=-1) > 1e-4])
-
-    def centres(self) -> np.ndarray:
-        """Return (facets, axes): the middle of each facet, where every rule has a point."""
-        return np.stack([self.points[a][:, self.weights.shape[1] // 2] for a in self.axes], axis=1)
-
-    @cached_property
-    def columns(self) -> dict[str, np.ndarray]:
-        """The `points` as columns, (cells·points, 1), which broadcast against the samples."""
-        return {name: values.reshape(-1, 1) for name, values in self.points.items()}
+from kacflow.spaces.quadrature import Quadrature
 
 
 @dataclass(frozen=True, eq=False)
 class FiniteElements:
-    """Quadratic Lagrange elements on one mesh, with quadrature on its cells and boundary."""
+    """The functions that are polynomials of one order in each cell, by their values at nodes.
+
+    Attributes:
+        domain: It names the axes, and gives any symmetry.
+        mesh: The cells. Their own order says only how they curve.
+        order: That of the polynomials.
+        cell_nodes: (cells, cell nodes), in the reference element's order. Opposite periodic sides
+            share their nodes, and the two sides of a contact do not.
+        contact_facets: The facets on one side of each contact.
+    """
 
     domain: Domain
-    nodes: np.ndarray  # (nodes, axes)
-    interior: Quadrature
-    boundary: Quadrature
-    mesh: Any  # scikit-fem's, of the unit box
+    mesh: Mesh
+    order: int
+    cell_nodes: np.ndarray
+    contact_facets: dict[str, np.ndarray] = field(default_factory=dict)
 
-    @classmethod
-    def from_mesh(
-        cls,
-        domain: Domain,
-        mesh: Any,
-        element: Any,
-        nodes: np.ndarray,
-        node_at: Callable[[np.ndarray], np.ndarray],
-    ) -> "FiniteElements":
-        """Build the elements on a scikit-fem mesh of the unit box.
+    @property
+    def element(self) -> ReferenceElement:
+        """The shape functions on the reference cell."""
+        return reference_element(self.mesh.cell_type, self.order)
 
-        Args:
-            domain: What the unit box is stretched to.
-            mesh: The scikit-fem mesh.
-            element: Its quadratic element.
-            nodes: The nodes in the domain, (nodes, axes). Opposite periodic sides share theirs.
-            node_at: Returns the index into `nodes` of points (points, axes) in the unit box.
-        """
-        from skfem import Basis, FacetBasis
+    @cached_property
+    def node_count(self) -> int:
+        """The number of nodes."""
+        return int(self.cell_nodes.max()) + 1
 
-        cells = Basis(mesh, element, intorder=_EXACT_DEGREE)
-        node_of_dof = node_at(cells.doflocs.T)
-        facets = FacetBasis(mesh, element, _lenient_mapping(mesh), intorder=_EXACT_DEGREE)
-        interior, boundary = (
-            _quadrature(domain, b, node_of_dof, len(nodes)) for b in (cells, facets)
+    @cached_property
+    def owners(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each node, one cell that has it and its index in that cell, each (nodes,)."""
+        slots = np.empty(self.node_count, int)
+        slots[self.cell_nodes.ravel()[::-1]] = np.arange(self.cell_nodes.size)[::-1]
+        return np.divmod(slots, self.cell_nodes.shape[1])
+
+    @cached_property
+    def nodes(self) -> np.ndarray:
+        """The positions of the nodes, (nodes, axes). A periodic one is on the low side."""
+        nodes = self.mesh.map(self.element.nodes)[self.owners]
+        for along, (axis, span) in zip(nodes.T, self.domain.intervals.items(), strict=True):
+            # Conditions and the axis of symmetry are found by comparing with the ends.
+            far_end = span.low if axis in self.domain.periodic else span.high
+            along[np.abs(along - span.low) < 1e-14 * span.length] = span.low
+            along[np.abs(along - span.high) < 1e-14 * span.length] = far_end
+        return np.asarray(nodes)
+
+    @cached_property
+    def nodal(self) -> Mesh:
+        """The mesh whose points are the nodes. It has no meaning across a periodic side."""
+        return Mesh(self.mesh.cell_type, self.order, self.nodes, self.cell_nodes, self.mesh.regions)
+
+    def of_order(self, order: int) -> "FiniteElements":
+        """Return elements of another order on these cells, which wrap around no periodic axis."""
+        return FiniteElements(self.domain, self.mesh, order, self.mesh.number_nodes(order))
+
+    def in_region(self, name: str) -> np.ndarray:
+        """Return (cells,): whether each is in the region."""
+        return self.mesh.in_region(name)
+
+    @property
+    def _degree(self) -> int:
+        """That of the quadrature: enough for a product of two functions, and more where cheap."""
+        return 2 * self.order + (self.order <= 2)
+
+    @cached_property
+    def interior(self) -> Quadrature:
+        """The rule in the cells."""
+        mesh, (local, weights) = self.mesh, self.element.quadrature(self._degree)
+        jacobians = mesh.jacobians(self.element.centre if mesh.is_affine.all() else local)
+        cells, points = np.arange(len(mesh.cells)), mesh.map(local)
+        return Quadrature(
+            self.domain.axes,
+            self.node_count,
+            mesh,
+            self.element.tabulate(local)[None],
+            cells,
+            np.zeros_like(cells),
+            self.cell_nodes,
+            left_inverse(jacobians),
+            weights * stretch(jacobians) * np.abs(points[..., 0]) ** self.domain.radial_power,
+            self._by_axis(points),
+            mesh.map(self.element.centre)[:, 0],
         )
-        return cls(domain, nodes, interior, boundary, mesh)
 
-    def of_degree(self, degree: int) -> tuple[Quadrature, Quadrature]:
-        """Return quadrature on the cells and the facets, for continuous elements of this degree.
+    @cached_property
+    def boundary(self) -> Quadrature:
+        """The rule on the facets that belong to one cell only."""
+        return self.on_facets(self.mesh.boundary_facets)
 
-        In 3D the degree is always 2. On a line or a rectangle the shape functions are integrated
-        Legendre polynomials. They do not wrap around a periodic axis.
-        """
-        import skfem
-
-        def element() -> Any:
-            if isinstance(self.mesh, skfem.MeshTri1):
-                return (skfem.ElementTriP2, skfem.ElementTriP3, skfem.ElementTriP4)[degree - 2]()
-            kinds = {1: skfem.ElementLinePp, 2: skfem.ElementQuadP}
-            return (
-                kinds[self.mesh.dim()](degree) if self.mesh.dim() in kinds else skfem.ElementHex2()
-            )
-
-        # Higher degrees on triangles need each cell's corners in rising order.
-        mesh, exact = _with_sorted_corners(self.mesh), 2 * degree + 1
-        cells = skfem.Basis(mesh, element(), intorder=exact)
-        facets = skfem.FacetBasis(mesh, element(), _lenient_mapping(mesh), intorder=exact)
-        interior, boundary = (
-            _quadrature(self.domain, b, np.arange(cells.N), cells.N) for b in (cells, facets)
+    def on_facets(self, facets: np.ndarray) -> Quadrature:
+        """Return the rule on these facets, each as a side of its own cell."""
+        mesh, element, axes = self.mesh, self.element, self.domain.axes
+        cells, sides = mesh.cell_and_side(facets)
+        on_facet, weights = element.facet.quadrature(self._degree)
+        surface, local = mesh.facet_mesh(facets), element.on_facets(on_facet)
+        inverses = np.empty((len(facets), len(weights), len(axes), len(axes)))
+        for side, at in enumerate(local):
+            inverses[sides == side] = left_inverse(mesh.jacobians(at, cells[sides == side]))
+        normals = np.einsum("fd,fpda->fpa", element.facet_normals[sides], inverses)
+        normals /= np.linalg.norm(normals, axis=-1, keepdims=True)
+        points = surface.map(on_facet)
+        weights = weights * stretch(surface.jacobians(on_facet))
+        return Quadrature(
+            axes,
+            self.node_count,
+            mesh,
+            np.stack([element.tabulate(at) for at in local]),
+            cells,
+            sides,
+            self.cell_nodes[cells],
+            inverses,
+            weights * np.abs(points[..., 0]) ** self.domain.radial_power,
+            self._by_axis(points) | {normal(a).name: n for a, n in self._by_axis(normals).items()},
+            surface.map(element.facet.centre)[:, 0],
         )
-        return interior, boundary
+
+    @cached_property
+    def contacts(self) -> dict[str, Quadrature]:
+        """The rule on each contact. A function's value there is its jump across it."""
+        return {name: self._on_contact(facets) for name, facets in self.contact_facets.items()}
+
+    def _on_contact(self, facets: np.ndarray) -> Quadrature:
+        rule, element = self.on_facets(facets), self.element
+        other_cells = self.mesh.cell_and_side(self.mesh.opposite_facets[facets])[0]
+        twins = self.mesh.matching_nodes(facets, self.order)
+        near = self.cell_nodes[rule.cells[:, None], element.facet_nodes[rule.sides]]
+        values = element.facet.values(element.facet.quadrature(self._degree)[0])
+        reference = np.zeros((1, 1 + element.dimension, len(values), 2 * near.shape[1]))
+        reference[0, 0] = np.hstack([values, -values])
+        nodes = np.hstack([near, self.cell_nodes[other_cells[:, None], twins]])
+        return replace(rule, reference=reference, sides=np.zeros_like(rule.sides), nodes=nodes)
+
+    def _by_axis(self, vectors: np.ndarray) -> dict[str, np.ndarray]:
+        return dict(zip(self.domain.axes, np.moveaxis(vectors, -1, 0).copy(), strict=True))
+
+    def interpolation_matrix(self, cells: np.ndarray, local: np.ndarray) -> sparse.csr_array:
+        """Return the matrix (points, nodes) that evaluates at reference points of these cells."""
+        return stencil_matrix(self.cell_nodes[cells], self.element.values(local), self.node_count)
+
+    @cached_property
+    def corner_nodes(self) -> np.ndarray:
+        """The nodes at the cells' corners, in increasing order."""
+        return np.unique(self.cell_nodes[:, : len(self.element.linear.nodes)])
+
+    @cached_property
+    def prolongation(self) -> sparse.csr_array:
+        """The matrix (nodes, `corner_nodes`) that writes a function of order 1 in these nodes."""
+        (cells, slots), linear = self.owners, self.element.linear
+        corners = np.searchsorted(self.corner_nodes, self.cell_nodes[cells, : len(linear.nodes)])
+        weights = linear.values(self.element.nodes).round(14)[slots]
+        matrix = stencil_matrix(corners, weights, len(self.corner_nodes))
+        matrix.eliminate_zeros()
+        return matrix
 
     @cached_property
     def mass(self) -> sparse.csr_array:
         """The mass matrix, ∫φᵢ·φⱼ."""
-        return self.interior.integrals[0] @ self.interior.operators[0]
+        return self.interior.matrix([(0, 0, 1.0)])
 
     @cached_property
     def _mass_factors(self) -> Any:
+        # Outputs are projected too, so this must not need the element engine.
         return splu(self.mass.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0)
 
     def project(self, values: np.ndarray) -> np.ndarray:
@@ -152,7 +194,7 @@ class FiniteElements:
             return np.asarray(self._mass_factors.solve(loads))
         jacobi = sparse.diags_array(1 / self.mass.diagonal())
         return np.stack(
-            [cg(self.mass, load, rtol=1e-13, maxiter=200, M=jacobi)[0] for load in loads.T], axis=1
+            [cg(self.mass, load, rtol=1e-13, maxiter=300, M=jacobi)[0] for load in loads.T], axis=1
         )
 
     def differentiate(self, values: np.ndarray, axis: str) -> np.ndarray:
@@ -160,8 +202,16 @@ class FiniteElements:
         return self.project(self.interior.operators[1 + self.domain.axes.index(axis)] @ values)
 
 
+def stencil_matrix(columns: np.ndarray, weights: np.ndarray, size: int) -> sparse.csr_array:
+    """Return a sparse matrix (rows, size), from each row's columns and weights, (rows, few)."""
+    rows, width = columns.shape
+    return sparse.csr_array(
+        (weights.ravel(), columns.ravel(), width * np.arange(rows + 1)), (rows, size)
+    )
+
+
 class ElementEvaluator(Evaluator):
-    """Evaluates expressions at a quadrature's points, as (cells·points, N).
+    """Evaluates expressions at a quadrature's points, as (rows·points, N).
 
     `functions` holds nodal values (nodes, N) by name, and `values` everything else.
     """
@@ -177,6 +227,11 @@ class ElementEvaluator(Evaluator):
         super().__init__({**quadrature.columns, **values}, xp)
         self.elements, self.quadrature, self.functions = elements, quadrature, functions
 
+    def _in_region(self, indicator: InRegion) -> Any:
+        if indicator.region in self.quadrature.mesh.regions:
+            return self.quadrature.region_column(indicator.region)
+        return super()._in_region(indicator)
+
     def _quantity(self, quantity: Expr) -> Any:
         if isinstance(quantity, Derivative) and not isinstance(quantity.expr, AppliedUndef):
             return self(expand_derivatives(quantity))
@@ -189,46 +244,3 @@ class ElementEvaluator(Evaluator):
         for axis in earlier:
             values = self.elements.differentiate(values, axis)
         return self.quadrature.operators[1 + self.quadrature.axes.index(last)] @ values
-
-
-def _lenient_mapping(mesh: Any) -> Any:
-    """Return the mesh's mapping, with an inverse that takes a fixed number of Newton steps.
-
-    scikit-fem's own inverse gives up on cells that are very small or strongly curved.
-    """
-    from skfem import MappingIsoparametric
-
-    def inverse(points: np.ndarray, tind: np.ndarray) -> np.ndarray:
-        local = np.full(points.shape, 1 / 3)
-        for _ in range(_NEWTON_STEPS):
-            misfit = points - mapping.F(local, tind)
-            step = np.einsum("ijcp,jcp->icp", mapping.invDF(local, tind), misfit)
-            local = local + step.clip(-0.4, 0.4)
-        return local
-
-    if isinstance(mapping := mesh.mapping(), MappingIsoparametric):
-        mapping.invF = inverse
-    return mapping
-
-
-def _with_sorted_corners(mesh: Any) -> Any:
-    from skfem import MeshTri2
-
-    # Edges, and so the nodes in their middles, are numbered by their corners in any order.
-    return replace(mesh, t=np.sort(mesh.t, axis=0)) if isinstance(mesh, MeshTri2) else mesh
-
-
-def _quadrature(domain: Domain, basis: Any, node_of_dof: np.ndarray, node_count: int) -> Quadrature:
-    """Convert a scikit-fem basis on the unit box to a rule on the domain."""
-    lengths, origins = (np.reshape(v, (-1, 1, 1)) for v in (domain.lengths, domain.origins))
-    shapes = [np.concatenate([np.asarray(f)[None], f.grad / lengths]) for f, *_ in basis.basis]
-    coordinates = origins + lengths * np.asarray(basis.global_coordinates())
-    points = dict(zip(domain.axes, coordinates, strict=True))
-    weights = basis.dx * np.prod(lengths) * np.abs(coordinates[0]) ** domain.radial_power
-    if hasattr(basis, "normals"):
-        stretched = np.asarray(basis.normals) / lengths
-        stretch = np.linalg.norm(stretched, axis=0)
-        weights = weights * stretch
-        points |= {normal(a).name: n for a, n in zip(domain.axes, stretched / stretch, strict=True)}
-    nodes = node_of_dof[basis.element_dofs.T]
-    return Quadrature(domain.axes, node_count, nodes, np.stack(shapes, axis=2), weights, points)

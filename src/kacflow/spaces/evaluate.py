@@ -13,6 +13,7 @@ from sympy import Derivative, Expr
 from sympy.core.function import AppliedUndef
 
 from kacflow.errors import InputError
+from kacflow.geometry.mesh import Mesh
 from kacflow.problem.language.symbolic import (
     ONE,
     Called,
@@ -28,6 +29,7 @@ from kacflow.problem.language.symbolic import (
     quantities,
     symbol,
 )
+from kacflow.problem.regions import InRegion
 from kacflow.problem.tabulated import Tabulated
 from kacflow.spaces.grid import Grid
 
@@ -58,12 +60,21 @@ class Evaluator:
         """Evaluate a function, a derivative or a nonlocal term that is not among the values."""
         raise InputError(f"'{format_expr(quantity)}' cannot be evaluated here.")
 
+    def _in_region(self, indicator: InRegion) -> Any:
+        """Find the cell that each point is in. The coordinates must be concrete."""
+        points = np.stack(np.broadcast_arrays(*map(self, indicator.args)), axis=-1)
+        cells = _cells_at(indicator.mesh, points.astype(float).tobytes())
+        inside = indicator.mesh.in_region(indicator.region)[cells]
+        return inside.reshape(points.shape[:-1]).astype(float)
+
     def _compute(self, expression: Expr) -> Any:
         xp = self.xp
         if expression.is_Number or expression.is_NumberSymbol:
             return np.float64(expression)
         if isinstance(expression, AppliedUndef | Derivative | FracLaplace | Called | Reduction):
             return self._quantity(expression)
+        if isinstance(expression, InRegion):
+            return self._in_region(expression)
         if isinstance(expression, sympy.Pow) and expression.exp.is_Integer:
             return self(expression.base) ** int(expression.exp)
         quotient, others = split_quotient(expression)
@@ -115,6 +126,12 @@ class Evaluator:
                 values = np.where(removable, self(derivative / denominator.diff(axis)), values)
         self._lhopital_depth -= 1
         return values
+
+
+@lru_cache(maxsize=4)
+def _cells_at(mesh: Mesh, points: bytes) -> np.ndarray:
+    """Each region asks about the same points, so they are searched for once."""
+    return mesh.locate(np.frombuffer(points).reshape(-1, mesh.points.shape[1])).cells
 
 
 @lru_cache(maxsize=2**12)

@@ -12,6 +12,7 @@ from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import any_slanted, lagrange_discretisation
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.grid import Shape
+from kacflow.spaces.lagrange.meshes import MeshDiscretisation
 from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation
 from kacflow.spaces.lagrange.triangles import TriangleDiscretisation
 
@@ -26,7 +27,8 @@ def integration_discretisation(
     """
     levels = static_level_sets([mask_reductions(reduction.args[0])], problem.domain.axes)
     is_large = base.is_spectral and base.ndim == 3  # elements would take gigabytes
-    if isinstance(reduction, At) or set(levels) <= base.aligned_level_sets or is_large:
+    is_fixed = is_large or isinstance(base, MeshDiscretisation)
+    if isinstance(reduction, At) or set(levels) <= base.aligned_level_sets or is_fixed:
         return base
     return lagrange_discretisation(
         problem,

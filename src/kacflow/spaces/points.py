@@ -1,13 +1,15 @@
 """The points at which users give and ask for values: any tensor grid, or scattered."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
 from kacflow.errors import InputError
 from kacflow.files.arrays import real_array
 from kacflow.geometry.base import COORDINATE_RTOL
+from kacflow.geometry.mesh import Mesh
 from kacflow.problem.domain import Domain
 
 
@@ -16,12 +18,13 @@ class Points:
     """A tensor grid or a list of points, in the domain's units.
 
     `coordinates` has one vector for each axis: the lines of the grid, or one entry for each
-    scattered point.
+    scattered point. If they are the points of a mesh, in its order, then `mesh` has its cells.
     """
 
     domain: Domain
     coordinates: dict[str, np.ndarray]
     scattered: bool = False
+    mesh: Mesh | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,6 +56,14 @@ class Points:
         return Points(
             domain, {axis: self.coordinates[axis] for axis in domain.axes}, self.scattered
         )
+
+
+@lru_cache(maxsize=8)
+def mesh_points(domain: Domain) -> Points:
+    """Return a mesh file's points, in its order, or a generated mesh's nodes of order 2."""
+    assert domain.mesh is not None
+    mesh = domain.mesh if domain.mesh.order <= 2 else domain.mesh.with_order(2)
+    return replace(Points.from_array(domain, mesh.points), mesh=mesh)
 
 
 def read_coordinate(values: object, axis: str) -> np.ndarray:

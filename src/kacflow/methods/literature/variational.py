@@ -49,7 +49,8 @@ def _test_space(form: ScaledWeakForm, nodes: float) -> tuple[WeakQuadrature, np.
     They are the shape functions that vanish on every outer facet but those with a flux condition.
     """
     problem = form.problem
-    rule = WeakQuadrature.of(problem, *form.elements(nodes).of_degree(_degree(problem)))
+    elements = form.elements(nodes).of_order(_degree(problem))
+    rule = WeakQuadrature.of(problem, elements.interior, elements.boundary)
     dirichlet = [facets for name, facets in rule.boundary.items() if name in form.dirichlet]
     excluded = [facets.active_nodes() for facets in (rule.non_boundary_facets, *dirichlet)]
     free = np.setdiff1d(np.arange(rule.interior.node_count), np.concatenate(excluded))
@@ -73,8 +74,8 @@ def _weak_residual(setup: WeakFormSetup, mesh: int) -> DualNormResidual:
     # A mesh's nodes are counted for quadratic elements.
     nodes_per_test = (2 / _degree(form.problem)) ** len(form.gradient)
     rule, free = _test_space(form, tests * nodes_per_test * defaults.TEST_MESH_RATIO ** (mesh - 1))
-    interior = sparse.vstack(rule.interior.operators, "csr")[:, free].T
-    boundary = [facets.operators[0][:, free].T for facets in flux_boundaries(form, rule).values()]
+    interior = sparse.vstack(rule.interior.matrices, "csr")[:, free].T
+    boundary = [facets.matrices[0][:, free].T for facets in flux_boundaries(form, rule).values()]
     gram = (interior * norm_weights(form, rule) @ interior.T).toarray()
     whitening, _ = scipy.linalg.lapack.dtrtri(np.linalg.cholesky(gram), lower=1)
     rows = form.least_squares(weak_residual_rows(form, rule), setup.window.trial, setup.network)

@@ -5,8 +5,9 @@ by parts. With K the conductivity and c the advective flux, each field u then sa
 
     ∫ (capacity·u_t + sink)·v + (K∇u + c)·∇v dx + Σ ∫ outflow·v ds = 0,
 
-where the sum runs over the pieces of boundary that have no Dirichlet condition. In cylindrical
-or spherical symmetry, dx and ds carry the weight x^`domain.radial_power`.
+where the sum runs over the pieces of boundary that have no Dirichlet condition. A contact of
+resistance R adds ∫ [u]·[v]/R ds, of the jumps across it. In cylindrical or spherical symmetry,
+dx and ds carry the weight x^`domain.radial_power`.
 
 The finite element solver and the neural weak methods both start from this form.
 """
@@ -17,13 +18,23 @@ from functools import lru_cache
 import sympy
 from sympy import Expr
 
+from kacflow.errors import InputError
 from kacflow.problem.forms.conditions import DirichletBC, FluxBC, boundary_conditions
 from kacflow.problem.forms.flux import FluxForm, Vector, flux_forms
-from kacflow.problem.language.symbolic import normal
+from kacflow.problem.language.symbolic import names_in, normal
 from kacflow.problem.problem import Problem
 
-# The region of an integral over the domain. Any other region is a key of `[boundary]`.
+# The region of an integral over the domain. Any other is a key of `[boundary]`, or a contact's.
 INTERIOR = ""
+
+# A field with no resistance at a contact gets this fraction of the whole domain's, so that its jump
+# is negligible. A smaller one would cost digits in the factorisation.
+_NEGLIGIBLE_RESISTANCE = 1e-8
+
+
+def contact_region(name: str) -> str:
+    """Return a contact's region, on which a field's value stands for its jump."""
+    return f"contact {name}"
 
 
 @dataclass(frozen=True)
@@ -55,7 +66,8 @@ class WeakForm:
         advective_flux: The part c of the flux that is free of ∇u.
         sink: Minus the source. It may use every field's gradient.
         outflow: -(K∇u + c)·n on each piece of boundary with no Dirichlet condition, where n is
-            the outward normal. The piece's flux condition stands in for ∇u.
+            the outward normal. The piece's flux condition stands in for ∇u. On a contact it is the
+            flux across it.
         dirichlet: The prescribed value on each of the other pieces.
     """
 
@@ -126,6 +138,16 @@ def _weak_form(index: int, form: FluxForm, problem: Problem) -> WeakForm:
         if isinstance(condition, FluxBC):
             inflow += normal_conductivity * condition.normal_derivative(axes)
         outflow[name] = -inflow
+    for name, contact in problem.contacts.items():
+        resistance = contact.resistance.get(form.field)
+        if resistance is None:
+            if names_in(normal_conductivity) & set(problem.fields) or normal_conductivity == 0:
+                raise InputError(
+                    f"contacts.{name} needs a resistance for {form.field}. A very small one keeps "
+                    "it continuous."
+                )
+            resistance = _NEGLIGIBLE_RESISTANCE * max(problem.domain.lengths) / normal_conductivity
+        outflow[contact_region(name)] = problem.field_function(form.field) / resistance
     return WeakForm(
         field=index,
         gradient=problem.gradient(form.field),

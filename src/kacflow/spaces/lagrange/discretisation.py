@@ -1,4 +1,4 @@
-"""What tensor-product meshes and triangles have in common: quadratic Lagrange elements."""
+"""What all meshes have in common: continuous Lagrange elements."""
 
 import math
 from abc import abstractmethod
@@ -10,6 +10,7 @@ from scipy import sparse
 from sympy import Derivative, Expr
 
 from kacflow.problem.language.symbolic import level_sets_in
+from kacflow.problem.regions import InRegion
 from kacflow.spaces.discretisation import Discretisation, NamedArrays
 from kacflow.spaces.elements import ElementEvaluator
 from kacflow.spaces.evaluate import Evaluator
@@ -18,7 +19,7 @@ from kacflow.spaces.grid import Shape
 
 
 class LagrangeDiscretisation(Discretisation):
-    """Meshes of continuous functions that are quadratic in each cell."""
+    """Meshes of continuous functions that are polynomials in each cell."""
 
     is_spectral = False
 
@@ -47,7 +48,7 @@ class LagrangeDiscretisation(Discretisation):
     def project(self, expression: Expr, values: NamedArrays, shape: Shape) -> np.ndarray:
         """Return the values at the nodes, or the L² projection if the expression jumps."""
         inputs = self.broadcast_inputs(values, shape)
-        if not level_sets_in(expression):
+        if not (level_sets_in(expression) or expression.has(InRegion)):
             result = self.evaluator(shape, inputs)(expression)
             return np.broadcast_to(result, np.broadcast_shapes(np.shape(result), (1, *shape)))
         # A node on a jump would take one side's value, and so misplace the jump.
@@ -86,11 +87,3 @@ def apply_sparse(matrix: sparse.csr_array, values: np.ndarray, axis: int = -1) -
     first = np.moveaxis(values, axis, 0)
     result = matrix @ first.reshape(len(first), -1)
     return np.moveaxis(result.reshape(-1, *first.shape[1:]), 0, axis)
-
-
-def stencil_matrix(columns: np.ndarray, weights: np.ndarray, size: int) -> sparse.csr_array:
-    """Return a sparse matrix (rows, size), from each row's columns and weights, (rows, few)."""
-    rows, width = columns.shape
-    return sparse.csr_array(
-        (weights.ravel(), columns.ravel(), width * np.arange(rows + 1)), (rows, size)
-    )

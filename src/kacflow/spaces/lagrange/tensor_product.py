@@ -10,17 +10,15 @@ from scipy import sparse
 from sympy import Expr
 
 from kacflow.defaults import spaces as defaults
+from kacflow.geometry.mesh import Mesh
+from kacflow.numerics.reference_elements import CUBES, reference_element
 from kacflow.problem.domain import Domain
 from kacflow.problem.language.symbolic import names_in
 from kacflow.spaces.discretisation import Discretisation, MeshLayout
-from kacflow.spaces.elements import FiniteElements
+from kacflow.spaces.elements import FiniteElements, stencil_matrix
 from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape, fast_fft_size, max_shape
-from kacflow.spaces.lagrange.discretisation import (
-    LagrangeDiscretisation,
-    apply_sparse,
-    stencil_matrix,
-)
+from kacflow.spaces.lagrange.discretisation import LagrangeDiscretisation, apply_sparse
 from kacflow.spaces.level_sets import zeros_along
 from kacflow.spaces.points import Points
 
@@ -198,7 +196,7 @@ class TensorProductDiscretisation(LagrangeDiscretisation):
         """Scale the number of cells along each axis."""
         return self.fit_shape(tuple(math.ceil(size // 2 * 2 * factor) for size in shape))
 
-    def shape_for_counts(self, counts: Shape) -> Shape:
+    def shape_for_counts(self, counts: Shape, within: np.ndarray | None = None) -> Shape:
         """Return somewhat more nodes than the counts, since the elements are only quadratic."""
         return tuple(math.ceil(defaults.NODES_PER_GRID_POINT * count) for count in counts)
 
@@ -218,21 +216,19 @@ class TensorProductDiscretisation(LagrangeDiscretisation):
         return self._elements(shape)
 
     def _build_elements(self, shape: Shape) -> FiniteElements:
-        import skfem
-
-        edges = [line.cell_edges(size) for line, size in zip(self.lines, shape, strict=True)]
-        kind = (skfem.MeshLine1, skfem.MeshQuad1, skfem.MeshHex1)[self.ndim - 1]
-        element = (skfem.ElementLineP2, skfem.ElementQuad2, skfem.ElementHex2)[self.ndim - 1]
-
-        def node_at(points: np.ndarray) -> np.ndarray:
-            halves = [
-                np.interp(p, e, 2 * np.arange(len(e))) for p, e in zip(points.T, edges, strict=True)
-            ]
-            return np.asarray(np.ravel_multi_index(np.rint(halves).astype(int), shape, mode="wrap"))
-
-        return FiniteElements.from_mesh(
-            self.domain, kind.init_tensor(*edges), element(), self.points(shape).to_array(), node_at
-        )
+        spans = self.domain.intervals.values()
+        edges = [
+            span.low + span.length * line.cell_edges(size)
+            for span, line, size in zip(spans, self.lines, shape, strict=True)
+        ]
+        counts, element = np.array(list(map(len, edges))), reference_element(CUBES[self.ndim], 2)
+        points = np.stack(np.meshgrid(*edges, indexing="ij"), axis=-1).reshape(-1, self.ndim)
+        origins = np.indices(counts - 1).reshape(self.ndim, -1, 1)
+        corners = origins + element.linear.nodes.T[:, None].astype(int)
+        halves = 2 * origins + np.rint(2 * element.nodes.T[:, None]).astype(int)
+        mesh = Mesh(element.cell_type, 1, points, np.ravel_multi_index(tuple(corners), counts))
+        nodes = np.ravel_multi_index(tuple(halves), shape, mode="wrap")
+        return FiniteElements(self.domain, mesh, 2, np.asarray(nodes))
 
     def subspace(self, axes: tuple[str, ...]) -> Discretisation:
         """Return the meshes of these axes, with the same breakpoints."""

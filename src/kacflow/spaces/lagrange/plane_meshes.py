@@ -6,7 +6,6 @@ which makes this a conforming Delaunay triangulation. Interior nodes are then sm
 """
 
 import math
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -15,21 +14,14 @@ from scipy.spatial import Delaunay, KDTree
 
 from kacflow.defaults import spaces as defaults
 from kacflow.errors import InputError
+from kacflow.geometry.mesh import Mesh
 from kacflow.geometry.plane import Curve, PlaneRegion
 from kacflow.problem.domain import Domain
 from kacflow.spaces.lagrange.constraints import SNAP_RTOL, MeshGeometry
 
 _MIN_EDGE_LENGTH = 1.5e-6  # of the region's size; Delaunay's test fails on shorter edges
 _HEXAGONAL = np.array([[1, 0], [0.5, math.sqrt(3) / 2]])
-TRIANGLE_EDGES = [[0, 1], [1, 2], [0, 2]]  # in the order of scikit-fem's middle nodes
-
-
-@dataclass(frozen=True, eq=False)
-class Mesh:
-    """A mesh of six-node triangles, in the domain's units."""
-
-    points: np.ndarray  # (points, 2): corners, and then the middles of edges
-    cells: np.ndarray  # (cells, 6): three corners, and the middle of each of the TRIANGLE_EDGES
+TRIANGLE_EDGES = [[1, 2], [0, 2], [0, 1]]
 
 
 def coarsest_spacing(region: PlaneRegion) -> float:
@@ -250,4 +242,5 @@ def _with_midpoints(
     used = np.isin(_edge_keys(edges), keys)
     centres[np.searchsorted(keys, _edge_keys(edges[used]))] = middles[used]
     corners, triangles = np.unique(triangles, return_inverse=True)
-    return Mesh(np.vstack([points[corners], centres]), np.c_[triangles, len(corners) + sides])
+    cells = np.c_[triangles, len(corners) + sides]
+    return Mesh("triangle", 2, np.vstack([points[corners], centres]), cells)

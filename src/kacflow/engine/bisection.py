@@ -1,0 +1,24 @@
+"""Splitting chosen triangles or tetrahedra, by Netgen's conforming bisection."""
+
+import numpy as np
+
+from kacflow.engine.loading import load
+from kacflow.geometry.mesh import Mesh
+from kacflow.geometry.splitting import with_children
+
+
+def bisect(mesh: Mesh, marked: np.ndarray) -> Mesh:
+    """Halve the edges of the marked cells, (cells,), and split others so that no node hangs."""
+    ngsolve, dimension = load("ngsolve"), mesh.points.shape[1]
+    used, corners = np.unique(mesh.corners, return_inverse=True)
+    origin, size = mesh.bounds[:, 0], np.ptp(mesh.bounds, axis=1).max()
+    straight = load("netgen.meshing").Mesh(dim=dimension)
+    straight.AddPoints((mesh.points[used] - origin) / size)
+    index = straight.AddRegion("all", dim=dimension)
+    straight.AddElements(dim=dimension, index=index, data=corners.astype(np.int32), base=0)
+    refined = ngsolve.Mesh(straight)
+    refined.SetRefinementFlags(marked.tolist())
+    refined.Refine()
+    cells = straight.Elements3D() if dimension == 3 else straight.Elements2D()
+    children = cells.NumPy()["nodes"][:, : dimension + 1].astype(int) - 1
+    return with_children(mesh, origin + size * straight.Coordinates(), children)

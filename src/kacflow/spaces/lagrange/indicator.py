@@ -1,0 +1,42 @@
+"""The error indicator that chooses which cells to split. It needs no equation."""
+
+import numpy as np
+
+from kacflow.defaults import spaces as defaults
+from kacflow.geometry.mesh import left_inverse
+from kacflow.numerics.reference_elements import reference_element
+from kacflow.spaces.elements import FiniteElements
+from kacflow.spaces.field import Field
+
+
+def cell_errors(elements: FiniteElements, solution: Field) -> np.ndarray:
+    """Return (cells,): ∫|∇e|² in each, where e is what the next lower order cannot hold.
+
+    It is summed over some snapshots of a solution (N, times, fields), each scaled by its variation.
+    """
+    element, mesh = elements.element, elements.mesh
+    lower = reference_element(element.cell_type, element.order - 1)
+    surplus = np.eye(len(element.nodes)) - lower.values(element.nodes) @ element.values(lower.nodes)
+    local, weights = element.quadrature(2 * element.order - 2)
+    slopes = element.tabulate(local)[1:] @ surplus * np.sqrt(weights)[:, None]
+    inverses = left_inverse(mesh.jacobians(element.centre)[:, 0])
+
+    variations = solution.std().max(axis=1, keepdims=True) + 1e-9 * solution.rms() + 1e-300
+    scaled = np.nan_to_num(solution.coefficients / variations[..., None])
+    snapshots = scaled.reshape(-1, *scaled.shape[2:])
+    chosen = np.random.default_rng(0).permutation(snapshots)[: defaults.INDICATOR_SNAPSHOTS]
+    total = np.zeros(len(mesh.cells))
+    for values in chosen.reshape(-1, elements.node_count):
+        gradients = inverses.mT @ np.tensordot(values[elements.cell_nodes], slopes, (1, 2))
+        total += np.sum(gradients**2, axis=(1, 2))
+    return np.asarray(total * mesh.measures)
+
+
+def mark_largest(errors: np.ndarray) -> np.ndarray:
+    """Return (cells,): the fewest cells that hold most of the error, by Dörfler's rule."""
+    order = np.argsort(-errors)
+    held = np.cumsum(errors[order])
+    count = 1 + np.searchsorted(held, defaults.MARKED_ERROR_FRACTION * held[-1])
+    marked = np.zeros(len(errors), bool)
+    marked[order[: max(int(count), int(defaults.MIN_MARKED_FRACTION * len(errors)))]] = True
+    return marked

@@ -1,0 +1,173 @@
+"""Elements on a domain's own mesh, which is refined by order and then by splitting its cells."""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+
+import numpy as np
+from sympy import Expr
+
+from kacflow import limits
+from kacflow.defaults import spaces as defaults
+from kacflow.engine.bisection import bisect
+from kacflow.errors import InputError
+from kacflow.geometry.mesh import Mesh
+from kacflow.numerics.reference_elements import order_with
+from kacflow.problem.domain import Domain
+from kacflow.problem.regions import Contact
+from kacflow.spaces.discretisation import MeshLayout
+from kacflow.spaces.elements import FiniteElements
+from kacflow.spaces.evaluate import Evaluator
+from kacflow.spaces.field import Field
+from kacflow.spaces.grid import Shape
+from kacflow.spaces.lagrange.indicator import cell_errors, mark_largest
+from kacflow.spaces.lagrange.numbering import contact_facets
+from kacflow.spaces.lagrange.unstructured import UnstructuredDiscretisation
+
+
+class MeshDiscretisation(UnstructuredDiscretisation):
+    """Orders 1 to 4 on the domain's mesh, and then order 4 on ever smaller cells.
+
+    Each level holds the one before it, so the change between the two has no part that cancels.
+
+    Raises:
+        InputError: The mesh is too large for order 2, without which no error can be stated.
+    """
+
+    def __init__(self, domain: Domain, contacts: Mapping[str, Contact], levels: list[Expr]) -> None:
+        assert domain.mesh is not None
+        super().__init__(domain, contacts)
+        self.mesh = domain.mesh
+        self.max_nodes = limits.ELEMENT_NODES[len(domain.axes)]
+        if (nodes := _fewest_nodes(self.mesh, 2)) > self.max_nodes:
+            raise InputError(
+                f"The mesh has {len(self.mesh.cells):,} cells, and so over {nodes:,} nodes at "
+                f"order 2. The limit is {self.max_nodes:,}. Use a coarser mesh: the solver "
+                "refines it where it has to."
+            )
+        self.aligned_level_sets = frozenset(lv for lv in levels if follows(domain, self.mesh, lv))
+        self._resolving = cache(self._split_to_size)
+
+    def _level(self, mesh: Mesh, order: int) -> Shape:
+        """Return the level. Far past the limit on nodes, return only a count of them."""
+        if (nodes := _fewest_nodes(mesh, order)) > self.max_nodes:
+            return (nodes,)
+        with self._lock:
+            self._solvable.add(shape := self._add(mesh, order))
+        return shape
+
+    def fit_shape(self, shape: Shape, max_points: float = math.inf) -> Shape:
+        """Return the first level with this many nodes, among those that are refined evenly."""
+        if shape in self._solvable and shape[0] <= max_points:
+            return shape
+        fitted, most = self._level(self.mesh, 1), min(max_points, self.max_nodes)
+        while fitted[0] < shape[0] and self._fewest_finer(fitted) <= most:
+            if (finer := self.finer_shape(fitted))[0] > most:
+                break
+            fitted = finer
+        return fitted
+
+    def _fewest_finer(self, shape: Shape) -> int:
+        """Return a lower bound on `finer_shape`, without making that level."""
+        level = self._levels[shape[0]]
+        is_highest = level.order >= defaults.MAX_ELEMENT_ORDER
+        return _fewest_nodes(level.mesh, 2 * level.order if is_highest else level.order + 1)
+
+    def finer_shape(self, shape: Shape) -> Shape:
+        """Return the next order, or from the highest, halve every cell."""
+        if shape[0] not in self._levels:
+            return (2 * shape[0],)
+        if (nodes := self._fewest_finer(shape)) > self.max_nodes:
+            return (nodes,)
+        level = self._levels[shape[0]]
+        if level.order < defaults.MAX_ELEMENT_ORDER:
+            return self._level(level.mesh, level.order + 1)
+        return self._level(self._split_evenly(level.mesh), defaults.MAX_ELEMENT_ORDER)
+
+    def adapted_shape(self, solution: Field) -> Shape:
+        """Return the next order while one is allowed, and then split where the error is largest."""
+        elements = self.elements(solution.shape)
+        is_highest = elements.order >= defaults.MAX_ELEMENT_ORDER
+        can_split = elements.element.is_simplex and elements.order > 1
+        if not (is_highest and can_split):
+            finer = self.finer_shape(solution.shape)
+            if finer[0] <= self.max_nodes or not can_split:
+                return finer
+        if (nodes := int(defaults.MIN_SPLIT_GROWTH * solution.shape[0])) > self.max_nodes:
+            return (nodes,)
+        with self._lock:
+            split = bisect(elements.mesh, mark_largest(cell_errors(elements, solution)))
+        return self._level(split, elements.order)
+
+    def scaled_shape(self, shape: Shape, factor: float) -> Shape:
+        """Return the level that has at least this multiple of the nodes along each axis."""
+        return self.fit_shape((math.ceil(shape[0] * factor ** len(self.domain.axes)),))
+
+    def _refine_for(self, shape: Shape, values: np.ndarray) -> Shape:
+        is_past = self._fewest_finer(shape) >= values.shape[-1]
+        return values.shape[-1:] if is_past else self.finer_shape(shape)
+
+    def shape_for_counts(self, counts: Shape, within: np.ndarray | None = None) -> Shape:
+        """Return order 2, on cells that are split until they see what such a grid does.
+
+        Raises:
+            InputError: That takes too many nodes.
+        """
+        # The few points that any axis gets say nothing of a feature, least of all on a thin part.
+        is_feature = np.greater(counts, defaults.MAX_FEATURELESS_POINTS)
+        sizes = np.where(is_feature, np.divide(self.domain.lengths, counts), np.inf)
+        box = self.domain.bounds if within is None else within
+        largest = tuple(defaults.CELL_GRID_SPACINGS * sizes)
+        return self._level(self._resolving(largest, tuple(map(tuple, box))), 2)
+
+    def _split_to_size(self, sizes: tuple[float, ...], box: tuple[tuple[float, ...], ...]) -> Mesh:
+        mesh, (low, high) = self.mesh, np.transpose(box)
+        while True:
+            first, last = mesh.cell_bounds
+            marked = (last - first > sizes).any(axis=1) & ((first <= high) & (last >= low)).all(1)
+            if not marked.any():
+                return mesh
+            children = 2**mesh.element.dimension * (marked.mean() if mesh.element.is_simplex else 1)
+            if (1 + children) * _fewest_nodes(mesh, 3) > self.max_nodes:
+                raise InputError(
+                    f"The problem has a feature of about {min(sizes):.2g} across, too narrow for "
+                    f"the limit of {self.max_nodes:,} nodes. Widen it."
+                )
+            with self._lock:
+                mesh = bisect(mesh, marked) if mesh.element.is_simplex else self._split_evenly(mesh)
+
+    def layout(self, shape: Shape) -> MeshLayout:
+        """Return the mesh's points and cells, each cell's nodes, and the cells in each region."""
+        level = self._levels[shape[0]]
+        mesh = level.mesh
+        members = np.array([mesh.in_region(name) for name in sorted(mesh.regions)], np.uint8)
+        indices = (part.astype(np.int32) for part in (mesh.cells, level.cell_nodes))
+        return mesh.points, *indices, members.reshape(len(mesh.regions), len(mesh.cells))
+
+    def restore_layout(self, layout: MeshLayout) -> None:
+        """Add the stored level, in place of any with as many nodes."""
+        points, cells, cell_nodes, members = layout
+        mesh, kind = self.mesh, self.mesh.cell_type
+        if not (np.array_equal(cells, mesh.cells) and np.array_equal(points, mesh.points)):
+            regions = dict(zip(sorted(mesh.regions), map(np.flatnonzero, members), strict=True))
+            mesh = Mesh(kind, order_with(kind, cells.shape[1]), points, cells.astype(int), regions)
+        order, facets = order_with(kind, cell_nodes.shape[1]), contact_facets(mesh, self.contacts)
+        self._restore(FiniteElements(self.domain, mesh, order, cell_nodes.astype(int), facets))
+
+
+def follows(domain: Domain, mesh: Mesh, level: Expr) -> bool:
+    """Return whether a level-set function changes sign, and does so only between cells."""
+    inner = 0.8 * mesh.element.linear.nodes + 0.2 * mesh.element.centre
+    points = np.concatenate([mesh.points[mesh.corners], mesh.map(inner)], axis=1)
+    values = Evaluator(dict(zip(domain.axes, np.moveaxis(points, -1, 0), strict=True)))(level)
+    values = np.broadcast_to(values, points.shape[:2])
+    rounding = defaults.ALIGNMENT_RTOL * np.ptp(values, axis=1)
+    above, below = values.max(axis=1) > rounding, values.min(axis=1) < -rounding
+    return bool(above.any() and below.any() and not (above & below).any())
+
+
+def _fewest_nodes(mesh: Mesh, order: int) -> int:
+    """Return the nodes that these cells would have at this order, if they had no boundary."""
+    element = mesh.element
+    cells_in_a_cube = math.factorial(element.dimension) if element.is_simplex else 1
+    return len(mesh.cells) * int(order**element.dimension) // cells_in_a_cube
