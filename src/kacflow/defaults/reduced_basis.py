@@ -1,0 +1,92 @@
+"""The reduced basis: how accurate it aims to be, and how many solves and modes it may take.
+
+An error is a fraction of how the fields vary. Every value is empirical.
+"""
+
+# The error that the truncated basis aims at, against solves on its own mesh. It is the pilot
+# study's over the margin, and at most these. A mode costs far less than a finer mesh would.
+TRUNCATION_MARGIN = 4
+LINEAR_RTOL = 1e-4
+NONLINEAR_RTOL = 2e-4
+# Float32 holds no more than this.
+MIN_RTOL = 3e-6
+# A user's tolerance over the error left to truncation. The rest is for the mesh.
+TOLERANCE_MARGIN = 4
+# The worst sample may have this many times the error aimed at.
+WORST_SAMPLE_FACTOR = 5
+
+# The most products in one integrand. Past it, a product of sums is interpolated whole.
+MAX_PRODUCTS = 256
+
+# Snapshots.
+
+# The random inputs among which the next solves are chosen.
+CANDIDATES = 256
+# Solves that run at once. It is fixed, so that a seed gives the same basis on any machine.
+FACTORISATIONS_PER_ROUND = 2
+SOLVES_PER_ROUND = 4
+MAX_ROUNDS = 24
+# The fraction of `--seconds` after which no round begins; and that of the work budget which full
+# solves may take, if the fewest rounds leave any.
+SOLVE_DEADLINE = 0.7
+SOLVE_FRACTION = 0.3
+MIN_ROUNDS = 2
+# The error aimed at, over that of the worst new solve at which solving stops. A response to real
+# shifts is smoother than one in time, so it must be matched more closely.
+STEADY_MARGIN = 1
+SHIFTED_MARGIN = 10
+# Random dual vectors, whose products with a residual estimate the error within a factor of two.
+DUAL_VECTORS = 6
+# An estimate this many times below the aim needs no solve to confirm it.
+INDICATOR_MARGIN = 100
+# The most loads that share one factorisation.
+MAX_LOADS = 12
+# The range of the shifts, per span of time; and the derivatives along the shift at each.
+SHIFT_RANGE = (0.3, 3e4)
+SHIFT_MOMENTS = 2
+# The snapshots of a full solve in time.
+SNAPSHOTS = 32
+# A derivative along an input is a difference over this fraction of its spread. It then stands in
+# for solutions this fraction of the way to other inputs.
+DIFFERENCE_STEP = 1e-4
+TANGENT_REACH = 0.35
+# The most vectors in the basis before it is truncated. Interpolated terms make each dearer.
+MAX_LINEAR_VECTORS = 256
+MAX_NONLINEAR_VECTORS = 64
+# The error aimed at, over that to which full solves and initial values are held before truncation.
+SNAPSHOT_MARGIN = 10
+MAX_INITIAL_MODES = 64
+
+# Empirical interpolation.
+
+# The points at which a coefficient is decomposed, and the most modes that it may take.
+INTERPOLATION_CANDIDATES = 6000
+MAX_INTERPOLATION_MODES = 96
+# Points for each mode. A least-squares fit to more than one is far more stable.
+OVERSAMPLING = 2
+# The error aimed at, over a coefficient's.
+INTERPOLATION_MARGIN = 2
+
+# Truncation.
+
+# The inputs that the whole basis answers, so that the modes suit the family and not the solves.
+STEADY_SAMPLES = 512
+MODAL_SAMPLES = 96
+STEPPED_SAMPLES = 24
+MAX_MODES = 128
+
+# The small system. A saved run's answers depend on the first four.
+
+# Newton's method stops at a correction this small, and then takes one more step.
+NEWTON_RTOL = 1e-3
+MAX_NEWTON_STEPS = 30
+# Corrections in each stage of a nonlinear time step, and the largest that the last may be.
+STAGE_ITERATIONS = 2
+MAX_STAGE_CORRECTION = 0.03
+# The fewest time steps, and the most intervals. After a jump, so many steps grow from near zero.
+MIN_STEPS = 16
+MAX_INTERVALS = 2048
+MAX_STEPS = 512
+GRADED_STEPS = 12
+# The values in one batch's matrices, which then stay in a core's cache.
+BATCH_VALUES = 2**18

@@ -1,0 +1,249 @@
+"""The weak form as the sum of products that a reduced basis projects, and when one suits.
+
+This carries the split of `affine` on to what that leaves over. Each product has a *mixed* factor,
+which holds whatever depends on the fields, or on position and the inputs together. A reduced basis
+interpolates that factor from a few points.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+
+import sympy
+from sympy import Expr
+
+from kacflow.defaults import reduced_basis as defaults
+from kacflow.errors import InputError
+from kacflow.problem.forms.flux import flux_forms
+from kacflow.problem.forms.properties import needs_flux_form
+from kacflow.problem.forms.weak import INTERIOR, Integrand, weak_forms
+from kacflow.problem.language.symbolic import (
+    ONE,
+    TIME,
+    ZERO,
+    Reduction,
+    Where,
+    function,
+    level_sets_in,
+    names_in,
+    normal,
+    quantities,
+    symbol,
+)
+from kacflow.problem.problem import Problem
+from kacflow.solvers.fem.affine import separate
+from kacflow.solvers.fem.terms import rate_name
+
+METHOD = "reduced-basis"
+NETWORK = "galerkin"
+# Any other key of `[training]` is a network's.
+_NEUTRAL_SETTINGS = {"method", "network", "seconds", "steps", "tolerance", "seed", "grid"}
+
+# A sum of products weight·mixed·factor, as the factor of position by (weight, mixed).
+Products = dict[tuple[Expr, Expr], Expr]
+
+
+@dataclass(frozen=True)
+class ProjectedTerm:
+    """The integral of weight·mixed·trial times an integrand whose value is of position alone.
+
+    Attributes:
+        weight: An expression of the scalar inputs, time and the inputs that are functions of it.
+        mixed: What does not separate, which is 1 in an affine term.
+        trial: A field's index, 0 for its value or else the axis of its derivative from 1, and
+            whether it is the rate. A load has None.
+    """
+
+    integrand: Integrand
+    weight: Expr
+    mixed: Expr
+    trial: tuple[int, int, bool] | None
+
+
+def position_names(problem: Problem) -> set[str]:
+    """Return the names of the coordinates in space, and of the normal's components."""
+    return {*problem.domain.axes, *(normal(axis).name for axis in problem.domain.axes)}
+
+
+def products(expression: Expr, problem: Problem) -> Products:
+    """Write any expression as a sum of products, with as little in each mixed factor as may be."""
+    if not names_in(expression) & {*problem.fields, *map(rate_name, problem.fields)} and (
+        (factors := separate(expression, problem)) is not None
+    ):
+        return {(weight, ONE): factor for weight, factor in factors.items()}
+    total: Products = defaultdict(lambda: ZERO)
+    if isinstance(expression, sympy.Add):
+        for part in expression.args:
+            for key, factor in products(part, problem).items():
+                total[key] += factor
+    elif isinstance(expression, sympy.Mul):
+        parts = [products(part, problem).items() for part in expression.args]
+        if math.prod(map(len, parts)) > defaults.MAX_PRODUCTS:
+            return _by_cases(expression, problem)
+        for chosen in product(*parts):
+            weight, mixed = (sympy.Mul(*(key[i] for key, _ in chosen)) for i in (0, 1))
+            total[weight, mixed] += sympy.Mul(*(factor for _, factor in chosen))
+    else:
+        return _by_cases(expression, problem)
+    return {key: factor for key, factor in total.items() if factor != 0}
+
+
+def _by_cases(expression: Expr, problem: Problem) -> Products:
+    """Take an expression in each region in turn. With no regions in it, it is all mixed."""
+    position = position_names(problem)
+    choices = (part for part in sympy.preorder_traversal(expression) if isinstance(part, Where))
+    condition = next((c.args[0] for c in choices if names_in(c.args[0]) <= position), None)
+    if condition is None:
+        return {(ONE, expression): ONE}
+
+    def branch(index: int) -> Products:
+        taken = expression.replace(
+            lambda part: isinstance(part, Where) and part.args[0] == condition,
+            lambda part: part.args[index],
+        )
+        return products(taken, problem)
+
+    inside, outside = branch(1), branch(2)
+    return {
+        key: Where(condition, inside.get(key, ZERO), outside.get(key, ZERO))
+        for key in inside | outside
+    }
+
+
+@lru_cache(maxsize=32)
+def projected_terms(problem: Problem) -> tuple[ProjectedTerm, ...]:
+    """Return the weak form, as it is written, with none of the solver's safeguards."""
+    rates = [function(rate_name(field), problem.domain.axes) for field in problem.fields]
+    trials = {rate: (index, 0, True) for index, rate in enumerate(rates)}
+    for index, field in enumerate(problem.fields):
+        trials |= {part: (index, i, False) for i, part in enumerate(problem.gradient(field), 1)}
+    values = {problem.field_function(f): (i, 0, False) for i, f in enumerate(problem.fields)}
+    terms = []
+    for form, rate in zip(weak_forms(problem), rates, strict=True):
+        for integrand in form.integrands(form.capacity * rate):
+            value = integrand.value if integrand.region == INTERIOR else _cancel(integrand.value)
+            for (weight, mixed), factor in products(value, problem).items():
+                # A field's value is the trial function only where the term is linear.
+                known = trials | (values if len(quantities(mixed) & set(values)) == 1 else {})
+                unknown = next((p for p in known if p in sympy.Mul.make_args(mixed)), ONE)
+                if unknown in values and (mixed / unknown).has(unknown):
+                    unknown = ONE
+                place = replace(integrand, value=factor)
+                terms.append(ProjectedTerm(place, weight, mixed / unknown, known.get(unknown)))
+    return tuple(terms)
+
+
+def _cancel(outflow: Expr) -> Expr:
+    """Cancel the conductivity in n·Kn·∂u/∂n against that of the condition which gives ∂u/∂n."""
+    if isinstance(outflow, sympy.Add):
+        return sympy.Add(*map(_cancel, outflow.args))
+
+    def factored(part: Expr) -> Expr:
+        summands = sympy.Add.make_args(part)
+        shared = set.intersection(*(set(sympy.Mul.make_args(each)) for each in summands))
+        common = sympy.Mul(*shared)
+        return common * sympy.Add(*(each / common for each in summands))
+
+    return sympy.Mul(*map(factored, sympy.Mul.make_args(outflow)))
+
+
+def check_projectable(problem: Problem) -> None:
+    """Raise `InputError` with the reason unless the equations project on a fixed basis."""
+    if problem.coefficients:
+        raise InputError(
+            f"'{problem.coefficients[0]}' is a random function of place, and a reduced basis takes "
+            "numbers, functions of time and initial values. Use --method supervised."
+        )
+    if not needs_flux_form(problem) or any(f.fractional_terms for f in flux_forms(problem)):
+        raise InputError(
+            "A reduced basis projects finite elements, and Fourier modes solve this problem. Use "
+            "--method feynman-kac."
+        )
+    if any((term.weight * term.mixed).has(Reduction) for term in projected_terms(problem)):
+        raise InputError(
+            "A reduced basis cannot project an integral of a field or of an input. Use --method "
+            "supervised."
+        )
+
+
+def is_nonlinear(problem: Problem) -> bool:
+    """Return whether any coefficient depends on a field."""
+    return any(names_in(term.mixed) & set(problem.fields) for term in projected_terms(problem))
+
+
+@lru_cache(maxsize=32)
+def has_decaying_modes(problem: Problem) -> bool:
+    """Return whether it is linear in time, with matrices that are symmetric and constant."""
+    if problem.domain.steady or is_nonlinear(problem):
+        return False
+    entries: dict[tuple[object, ...], Expr] = defaultdict(lambda: ZERO)
+    for term in projected_terms(problem):
+        if term.trial is None:
+            continue
+        if names_in(term.weight * term.mixed) & {"t", *problem.time_inputs}:
+            return False
+        part, (*column, is_rate) = term.integrand, term.trial
+        matrix, row = (part.region, term.weight, term.mixed, is_rate), (part.field, part.test)
+        entries[matrix, row, tuple(column)] += part.value
+        entries[matrix, tuple(column), row] -= part.value
+    return not any(entries.values())
+
+
+def switch_levels(problem: Problem) -> set[Expr]:
+    """Return the expressions at whose zeros a term or a prescribed value jumps."""
+    parts = [term.weight * term.mixed for term in projected_terms(problem)]
+    return set().union(*map(level_sets_in, (*parts, *_prescribed(problem))))
+
+
+def _prescribed(problem: Problem) -> list[Expr]:
+    return [value for form in weak_forms(problem) for value in form.dirichlet.values()]
+
+
+@lru_cache(maxsize=32)
+def suits_reduced_basis(problem: Problem) -> bool:
+    """Return whether a reduced basis is the default: few modes are sure to hold the solutions.
+
+    A user who names a network, or any of its settings, keeps the network.
+    """
+    settings = problem.document.get("training", {})
+    if set(settings) - _NEUTRAL_SETTINGS or problem.settings.network not in (None, NETWORK):
+        return False
+    if problem.domain.is_hypercube or not problem.random:
+        return False
+    try:
+        check_projectable(problem)
+    except InputError:
+        return False
+    return problem.settings.network == NETWORK or _has_low_rank(problem)
+
+
+def _has_low_rank(problem: Problem) -> bool:
+    """Nothing may move: no source, front or initial shape, nor a switch at an unknown time."""
+    terms, fields = projected_terms(problem), set(problem.fields)
+    if any(names_in(term.mixed) & position_names(problem) for term in terms):
+        return False
+    if any(separate(value, problem) is None for value in _prescribed(problem)):
+        return False
+    for level in switch_levels(problem):
+        is_fixed = names_in(level) <= {"t"} or "t" not in names_in(level)
+        if names_in(level) & {*fields, *problem.time_inputs} or not (
+            is_fixed or not level.diff(TIME).has(TIME)
+        ):
+            return False
+    if problem.domain.steady:
+        return not is_nonlinear(problem) or len(problem.domain.axes) > 1
+    numbers = {name for name, declared in problem.random.items() if not declared.axes}
+    for value in problem.initial.values():
+        masked = value.xreplace({symbol(name): TIME for name in numbers})
+        if separate(masked, problem) is None:
+            return False
+    # Elsewhere solves are cheap, and a network learns from thousands of them.
+    return has_decaying_modes(problem) or len(problem.domain.axes) == 3
+
+
+def uses_reduced_basis(problem: Problem) -> bool:
+    """Return whether training will project the problem, by request or by default."""
+    method = problem.settings.method
+    return method == METHOD if method else suits_reduced_basis(problem)
