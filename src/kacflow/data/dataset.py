@@ -77,11 +77,14 @@ class Dataset(Generic[Batch]):
             own solutions are taken as exact.
         provenance: The solver and its resolution, as `result.json` has them. `solver` is None for
             the user's own solutions.
+        typical_variation: If it is given, (times, fields), the error is that in a solution which
+            varies by so much, and `variation_factor` scales it to any other.
     """
 
     batches: list[Batch]
     discretisation_error: np.ndarray
     provenance: dict[str, Any]
+    typical_variation: np.ndarray | None = None
 
     @property
     def count(self) -> int:

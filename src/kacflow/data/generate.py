@@ -65,7 +65,7 @@ def solve_family(
 
 def collect_dataset(batches: Iterable[Batch], tuned: TunedSolver) -> Dataset[Batch]:
     """Return the dataset of batches that this solver makes."""
-    return Dataset(list(batches), tuned.error, tuned.summary())
+    return Dataset(list(batches), tuned.error, tuned.summary(), tuned.typical_variation)
 
 
 def solve_stably(

@@ -24,13 +24,13 @@ from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.problem import Problem
 from kacflow.solvers import default_scheme
 from kacflow.solvers.refine import RefinementResult, refine, starting_resolution
-from kacflow.solvers.scheme import Scheme
+from kacflow.solvers.scheme import Scheme, TimeSegment
 from kacflow.solvers.solver import Resolution, Solver
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape, max_shape
-from kacflow.spaces.norms import interpolate_profile, snapshot_scales
+from kacflow.spaces.norms import interpolate_profile, snapshot_scales, variation_factor
 
 
 class Deadlines(NamedTuple):
@@ -50,6 +50,7 @@ class TunedSolver:
     relative_error: float  # the mean over samples, times and fields
     cost: float  # nominal seconds for one sample
     group_size: int  # samples with the same scalar parameters, which reuse one factorisation
+    typical_variation: np.ndarray | None = None  # as in `Dataset`
 
     @property
     def stable(self) -> bool:
@@ -190,10 +191,28 @@ class PilotStudy:
         solved = known.get(resolution) or solver.march(self.inputs, self.times, resolution)
         with np.errstate(all="ignore"):
             distance = solved.solution.distance(self.reference.solution)
-            errors = np.hypot(distance, self._reference_error)
+            # Nested levels err in the same direction.
+            combine = np.add if self.discretisation.is_nested else np.hypot
+            errors = combine(distance, self._reference_error)
             relative_error = self._relative_error(errors)
         cost = solved.work_ratio * solver.cost(resolution, self.times, group_size)
-        return TunedSolver(solver, resolution, errors.max(axis=0), relative_error, cost, group_size)
+        worst, typical = self.worst_error(errors), self._typical_variation
+        return TunedSolver(solver, resolution, worst, relative_error, cost, group_size, typical)
+
+    def worst_error(self, errors: np.ndarray) -> np.ndarray:
+        """Return (times, quantities): the largest of the samples' errors (N, times, quantities).
+
+        With a typical variation, each is first scaled to a solution that has it.
+        """
+        if self._typical_variation is not None:
+            factors = variation_factor(self.reference.solution.std(), self._typical_variation)
+            errors = defaults.UNSEEN_SAMPLE_FACTOR * errors / factors
+        return np.asarray(errors.max(axis=0))
+
+    @cached_property
+    def _typical_variation(self) -> np.ndarray | None:
+        """(times, fields), on a domain's own mesh, whose error may well be the surrogate's."""
+        return self._scales.mean(axis=0) if self.discretisation.is_nested else None
 
     def _relative_error(self, errors: np.ndarray) -> float:
         """Average (N, times, fields) over the fields' variation."""
@@ -204,7 +223,8 @@ class PilotStudy:
     def _reference_error(self) -> np.ndarray:
         """The finest solve's error, scaled down from the stated one, which is a coarser level's."""
         safety_factor = self.solver.scheme.safety_factor(self.problem)
-        return self.reference.error / (defaults.REFINEMENT_GAIN * safety_factor)
+        gain = 1 if self.discretisation.is_nested else defaults.REFINEMENT_GAIN
+        return self.reference.error / (gain * safety_factor)
 
     @cached_property
     def _scales(self) -> np.ndarray:
@@ -270,12 +290,36 @@ def _attainable_rtol(problem: Problem, work_budget: float) -> float:
 def _max_points(problem: Problem, work_budget: float) -> int:
     """Return the most points that the surrogate's grid should have."""
     spectral = discretise(problem).is_spectral
+    if _has_dear_solves(problem):
+        return _affordable_points(problem, work_budget)
     by_axes = defaults.MAX_GRID_POINTS if spectral else defaults.MAX_MESH_NODES
     points = by_axes[len(problem.domain.axes)]
     if problem.time_inputs:
         points //= defaults.HISTORY_GRID_DIVISOR
     growth = max(1, work_budget / defaults.GRID_GROWTH_SECONDS)
     return min(int(points * growth), limits.TRAINING_GRID_POINTS)
+
+
+def _has_dear_solves(problem: Problem) -> bool:
+    """Return whether the solves, and not the network, limit how fine the surrogate can be."""
+    discretisation = discretise(problem)
+    is_solid = len(problem.domain.axes) == 3 and not discretisation.is_spectral
+    return is_solid or discretisation.is_nested
+
+
+def _affordable_points(problem: Problem, work_budget: float) -> int:
+    """Return the nodes of the finest level on which the budget buys enough solves."""
+    discretisation, span = discretise(problem), problem.domain.time
+    solves = defaults.SOLVES_FOR_A_NETWORK
+    segments = [TimeSegment(span.low, span.high, defaults.TYPICAL_STEPS)]
+    shape = discretisation.coarsest_shape
+    while True:
+        finer = discretisation.scaled_shape(shape, defaults.AFFORDABLE_SEARCH_FACTOR)
+        if not math.prod(shape) < math.prod(finer) <= limits.TRAINING_GRID_POINTS:
+            return math.prod(shape)
+        if solves * default_scheme(problem).cost(problem, finer, segments, 1) > work_budget:
+            return math.prod(shape)
+        shape = finer
 
 
 def _shape_for_inputs(problem: Problem, target_rtol: float, max_points: int) -> Shape:
@@ -310,7 +354,10 @@ def _solve_pilot(
     """Refine towards the target error, with more of the budget if the result is still rough."""
     discretisation, span = solver.discretisation, solver.problem.domain.time
     start = starting_resolution(solver, inputs, times, 1)
-    start = replace(start, shape=max_shape(start.shape, discretisation.fit_shape(shape)))
+    # Order 1 on a part's own mesh is cheap, and may be all that a budget affords.
+    coarsest = solver.features.shape if discretisation.is_nested else start.shape
+    start = replace(start, shape=max_shape(coarsest, discretisation.fit_shape(shape)))
+    is_dear = _has_dear_solves(solver.problem)
     layer = 0 if discretisation.is_spectral else defaults.INITIAL_LAYER_FRACTION
     leniency = np.maximum(1, layer * span.length / (times - span.low))[:, None]
     initial = inputs.initial_field(shape)
@@ -322,11 +369,12 @@ def _solve_pilot(
         max_cost = budget_fraction * work_budget / inputs.count
         return refine(solver, inputs, times, start, allowed_error, max_cost, until=deadlines.soft)
 
-    result = solve(start, target_rtol / defaults.PILOT_SOLVE_MARGIN, defaults.SOLVE_FRACTION)
+    fraction = defaults.DEAR_SOLVE_FRACTION if is_dear else defaults.SOLVE_FRACTION
+    result = solve(start, target_rtol / defaults.PILOT_SOLVE_MARGIN, fraction)
     scales = snapshot_scales(result.solution, initial) + 1e-300
     relative_errors = result.error * ~result.zero_fields / scales
     is_rough = np.mean(relative_errors / leniency) > defaults.ROUGH_RTOL
-    if is_rough and time.monotonic() < deadlines.soft:
+    if is_rough and not is_dear and time.monotonic() < deadlines.soft:
         return solve(result.start, defaults.ROUGH_RTOL, defaults.MAX_SOLVE_FRACTION)
     return result
 

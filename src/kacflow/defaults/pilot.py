@@ -27,7 +27,12 @@ PILOT_SOLVE_MARGIN = 5  # the pilot's finest solve
 # The most points in a surrogate's grid, and nodes in its mesh, by the number of axes. Finite
 # elements are dearer. More would leave too few solves and steps in a budget of a few minutes.
 MAX_GRID_POINTS = {1: 1024, 2: 96**2, 3: 32**3}
-MAX_MESH_NODES = {1: 513, 2: 1500, 3: 15**3}
+MAX_MESH_NODES = {1: 513, 2: 1500}
+# In 3D, and on a domain's own mesh, the surrogate gets the finest level on which the work budget
+# buys so many solves, of so many steps. The levels that are tried differ by this factor.
+SOLVES_FOR_A_NETWORK = 300
+TYPICAL_STEPS = 48
+AFFORDABLE_SEARCH_FACTOR = 1.1
 # Nominal seconds beyond which those limits grow in proportion to the budget.
 GRID_GROWTH_SECONDS = 240
 # Inputs that are functions of time need many steps, which leaves this many times fewer nodes.
@@ -44,12 +49,17 @@ SNAPSHOTS = 12
 SOLVE_FRACTION = 0.02
 MAX_SOLVE_FRACTION = 0.1
 ROUGH_RTOL = 0.03
+# That fraction where solves are dear. It buys one level more than the surrogate's, to measure it.
+DEAR_SOLVE_FRACTION = 0.25
 # The fraction of the time span in which a finite-element pilot may be less accurate. An initial
 # value that disagrees with the boundary starts a layer of no thickness, which no mesh resolves.
 INITIAL_LAYER_FRACTION = 0.05
 # The stated error of the pilot's finest solve over its true one: what is stated is the error of a
 # coarser solve. If this is too large, solvers are tuned to an accuracy that cannot be measured.
 REFINEMENT_GAIN = 3
+# On a domain's own mesh that gain is 1, since at a sharp edge the next order removes only about
+# half of the error. And other samples may be this many times worse than the pilot's worst.
+UNSEEN_SAMPLE_FACTOR = 1.2
 # The smallest errors that training, and tuning a solver, aim at, in errors of the pilot's solve.
 TRAINING_ERROR_FLOOR = 2
 TUNING_ERROR_FLOOR = 1.5

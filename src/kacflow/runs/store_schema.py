@@ -26,6 +26,7 @@ from kacflow.solvers.hierarchy import SolveHierarchy
 from kacflow.solvers.refine import RefinementResult
 from kacflow.solvers.solver import MarchResult, Resolution, Solver
 from kacflow.spaces.choice import discretise
+from kacflow.spaces.discretisation import MeshLayout
 from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape
 
@@ -71,10 +72,20 @@ def store_components(problem: Problem, deadlines: Deadlines) -> list[Component]:
         layout = (np.asarray(part, float).tobytes() for part in discretisation.layout(shape))
         return zlib.crc32(b"".join([type(discretisation).__name__.encode(), *layout]))
 
-    def save_space(space: Space) -> State:
-        return {"shape": space.shape, "mesh": mesh_checksum(space.shape)}
+    # An adapted level cannot be made again without its solves, so its first use stores it.
+    stored = set[Shape]()
 
-    def build_space(shape: Shape, mesh: int) -> Space:
+    def save_space(space: Space) -> State:
+        shape, discretisation = space.shape, space.discretisation
+        is_new = discretisation.is_nested and shape not in stored
+        stored.add(shape)
+        layout = discretisation.layout(shape) if is_new else ()
+        return {"shape": shape, "mesh": mesh_checksum(shape), "layout": layout}
+
+    def build_space(shape: Shape, mesh: int, layout: MeshLayout) -> Space:
+        if layout:
+            discretise(problem).restore_layout(layout)
+            stored.add(shape)
         if mesh != mesh_checksum(shape):
             raise ValueError("The domain is now meshed in another way.")
         return Space(discretise(problem), shape)
@@ -105,11 +116,9 @@ def _save_solver(solver: Solver) -> State:
 
 def _save_hierarchy(hierarchy: SolveHierarchy) -> State:
     arguments = hierarchy.solver, hierarchy.inputs, hierarchy.times
-    return {
-        "arguments": arguments,
-        "solves": tuple(hierarchy.solves.items()),
-        "finer": tuple(hierarchy.finer_shapes.items()),
-    }
+    solved = {resolution.shape for resolution in hierarchy.solves}
+    finer = tuple(pair for pair in hierarchy.finer_shapes.items() if pair[1] in solved)
+    return {"arguments": arguments, "solves": tuple(hierarchy.solves.items()), "finer": finer}
 
 
 def _build_hierarchy(

@@ -56,7 +56,8 @@ def boundary_masks(
     digits = 12 - np.ceil(np.log10(magnitudes)).astype(int)
     rounded = {a: along.round(d) for a, along, d in zip(domain.axes, points.T, digits, strict=True)}
     for name, condition in domain.parts.items():
-        masks[name] = on_boundary & in_boundary_part(condition, domain, Evaluator({**rounded}))
+        if name not in pieces:  # a 3D geometry has its parts already, by whole facets
+            masks[name] = on_boundary & in_boundary_part(condition, domain, Evaluator({**rounded}))
     return on_boundary, masks
 
 

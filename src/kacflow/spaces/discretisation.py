@@ -52,6 +52,7 @@ class Discretisation(ABC):
 
     domain: Domain
     is_spectral: ClassVar[bool]  # Fourier modes on a periodic box; otherwise finite elements
+    is_nested: ClassVar[bool] = False  # whether the levels refine the domain's own mesh
     ndim: int  # the length of a shape: 1 for an unstructured mesh, and otherwise the number of axes
     aligned_level_sets: frozenset[Expr] = frozenset()  # those whose zeros lie on cell edges
 

@@ -167,6 +167,15 @@ def snapshot_scales(solution: Field, initial: Field) -> np.ndarray:
     return np.clip(solution.std(), defaults.MIN_SNAPSHOT_SCALE * overall, overall)
 
 
+def variation_factor(std: np.ndarray, typical: np.ndarray) -> np.ndarray:
+    """Return (N, times, 1): by how much a mesh's error exceeds that in a typical solution.
+
+    It grows with the load, as a solution's standard deviation (N, times, fields) does. `typical`
+    is (times, fields), and infinite for a field that does not count.
+    """
+    return np.asarray(np.hypot(std / typical, defaults.MIN_VARIATION_FACTOR).max(-1, keepdims=True))
+
+
 def is_zero_field(solution: Field, errors: np.ndarray) -> np.ndarray:
     """Return `is_zero` for the largest snapshots of a solution and errors (N, times, fields)."""
     return is_zero(solution.rms().max(axis=(0, 1)), errors.max(axis=(0, 1)))

@@ -98,7 +98,7 @@ def _output_errors(pilot: PilotStudy, tuned: TunedSolver) -> np.ndarray:
         errors = own.distance(finest) + halved.distance(finest) + in_time
     # A threshold that flips for one sample says nothing of the others, and is moved for each.
     is_smooth = [not thresholds_in(output, problem) for output in problem.outputs.values()]
-    return np.asarray(np.nan_to_num(errors, posinf=0).max(axis=0) * is_smooth)
+    return np.asarray(pilot.worst_error(np.nan_to_num(errors, posinf=0)) * is_smooth)
 
 
 def solve_validation(

@@ -34,6 +34,8 @@ class MeshDiscretisation(UnstructuredDiscretisation):
         InputError: The mesh is too large for order 2, without which no error can be stated.
     """
 
+    is_nested = True
+
     def __init__(self, domain: Domain, contacts: Mapping[str, Contact], levels: list[Expr]) -> None:
         assert domain.mesh is not None
         super().__init__(domain, contacts)
@@ -110,9 +112,13 @@ class MeshDiscretisation(UnstructuredDiscretisation):
     def shape_for_counts(self, counts: Shape, within: np.ndarray | None = None) -> Shape:
         """Return order 2, on cells that are split until they see what such a grid does.
 
+        One point along each axis asks for nothing, and gets order 1.
+
         Raises:
             InputError: That takes too many nodes.
         """
+        if max(counts) == 1:
+            return self.coarsest_shape
         # The few points that any axis gets say nothing of a feature, least of all on a thin part.
         is_feature = np.greater(counts, defaults.MAX_FEATURELESS_POINTS)
         sizes = np.where(is_feature, np.divide(self.domain.lengths, counts), np.inf)
