@@ -23,6 +23,7 @@ from kacflow.outputs.compute import check_tabulated_fields
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.problem import Problem
 from kacflow.solvers import default_scheme
+from kacflow.solvers.fem.projectable import uses_reduced_basis
 from kacflow.solvers.refine import RefinementResult, refine, starting_resolution
 from kacflow.solvers.scheme import Scheme, TimeSegment
 from kacflow.solvers.solver import Resolution, Solver
@@ -211,8 +212,9 @@ class PilotStudy:
 
     @cached_property
     def _typical_variation(self) -> np.ndarray | None:
-        """(times, fields), on a domain's own mesh, whose error may well be the surrogate's."""
-        return self._scales.mean(axis=0) if self.discretisation.is_nested else None
+        """(times, fields), where the mesh's error may well be most of the surrogate's."""
+        dominates = self.discretisation.is_nested or uses_reduced_basis(self.problem)
+        return self._scales.mean(axis=0) if dominates else None
 
     def _relative_error(self, errors: np.ndarray) -> float:
         """Average (N, times, fields) over the fields' variation."""
@@ -261,7 +263,9 @@ def run_pilot_study(
     times = graded_times(problem, defaults.SNAPSHOTS, 0.5)
     reference = _solve_pilot(solver, inputs, times, shape, target_rtol, work_budget, deadlines)
     check_tabulated_fields(problem, reference.solution.coefficients, axis=2)
-    if not (discretisation.is_spectral and problem.settings.grid):
+    if uses_reduced_basis(problem):
+        shape = max_shape(shape, _projected_shape(reference, target_rtol, work_budget))
+    elif not (discretisation.is_spectral and problem.settings.grid):
         needed = reference.solution.resolving_shape(target_rtol / defaults.SOLUTION_GRID_MARGIN)
         max_points = max(max_points, math.prod(shape))
         shape = discretisation.fit_shape(max_shape(shape, needed), max_points)
@@ -276,7 +280,9 @@ def run_pilot_study(
 
 def _attainable_rtol(problem: Problem, work_budget: float) -> float:
     """Return the relative error that training reaches on such problems with this budget."""
-    if not is_linear(problem):
+    if uses_reduced_basis(problem):
+        by_axes = defaults.REDUCED_BASIS_RTOL
+    elif not is_linear(problem):
         steady = problem.domain.steady
         by_axes = defaults.NONLINEAR_STEADY_RTOL if steady else defaults.NONLINEAR_RTOL
     elif discretise(problem).is_spectral:
@@ -310,7 +316,8 @@ def _has_dear_solves(problem: Problem) -> bool:
 def _affordable_points(problem: Problem, work_budget: float) -> int:
     """Return the nodes of the finest level on which the budget buys enough solves."""
     discretisation, span = discretise(problem), problem.domain.time
-    solves = defaults.SOLVES_FOR_A_NETWORK
+    is_projected = uses_reduced_basis(problem)
+    solves = defaults.SOLVES_FOR_A_REDUCED_BASIS if is_projected else defaults.SOLVES_FOR_A_NETWORK
     segments = [TimeSegment(span.low, span.high, defaults.TYPICAL_STEPS)]
     shape = discretisation.coarsest_shape
     while True:
@@ -320,6 +327,27 @@ def _affordable_points(problem: Problem, work_budget: float) -> int:
         if solves * default_scheme(problem).cost(problem, finer, segments, 1) > work_budget:
             return math.prod(shape)
         shape = finer
+
+
+def _projected_shape(reference: RefinementResult, rtol: float, work_budget: float) -> Shape:
+    """Return the coarsest solved level that is accurate, or else the finest that is affordable.
+
+    A reduced basis solves the equations of its level, and so has that level's error.
+    """
+    hierarchy, finest = reference.hierarchy, reference.solution
+    scales = snapshot_scales(finest, hierarchy.inputs.initial_field(finest.shape)) + 1e-300
+    latest = {resolution.shape: field for resolution, field in hierarchy.finite_solves().items()}
+    chosen, *finer = sorted(latest, key=math.prod)
+    for shape in finer:
+        cost = hierarchy.cost(Resolution(shape, defaults.TYPICAL_STEPS))
+        error = np.mean(latest[chosen].distance(finest) * ~reference.zero_fields / scales)
+        is_large = math.prod(shape) > limits.TRAINING_GRID_POINTS
+        if is_large or defaults.SOLVES_FOR_A_REDUCED_BASIS * cost > work_budget:
+            break
+        if error <= rtol / defaults.SOLUTION_GRID_MARGIN:
+            break
+        chosen = shape
+    return chosen
 
 
 def _shape_for_inputs(problem: Problem, target_rtol: float, max_points: int) -> Shape:
@@ -357,7 +385,7 @@ def _solve_pilot(
     # Order 1 on a part's own mesh is cheap, and may be all that a budget affords.
     coarsest = solver.features.shape if discretisation.is_nested else start.shape
     start = replace(start, shape=max_shape(coarsest, discretisation.fit_shape(shape)))
-    is_dear = _has_dear_solves(solver.problem)
+    is_dear = _has_dear_solves(solver.problem) or uses_reduced_basis(solver.problem)
     layer = 0 if discretisation.is_spectral else defaults.INITIAL_LAYER_FRACTION
     leniency = np.maximum(1, layer * span.length / (times - span.low))[:, None]
     initial = inputs.initial_field(shape)

@@ -14,6 +14,7 @@ LINEAR_SPECTRAL_RTOL = {1: 1e-5, 2: 1e-4, 3: 1e-3}
 LINEAR_ELEMENT_RTOL = {1: 1e-4, 2: 3e-3, 3: 5e-3}
 NONLINEAR_RTOL = {1: 3e-4, 2: 3e-3, 3: 1e-2}
 NONLINEAR_STEADY_RTOL = {1: 1e-4, 2: 1e-2, 3: 2e-2}  # a solve gives only one snapshot
+REDUCED_BASIS_RTOL = {1: 2e-5, 2: 1e-4, 3: 2e-4}  # its mesh's error, since it adds little to that
 REFERENCE_SECONDS = 60
 # That error scales as 1/√budget, up to this factor, so that a tiny budget still gets a usable grid.
 MAX_RTOL_FACTOR = 3
@@ -31,6 +32,7 @@ MAX_MESH_NODES = {1: 513, 2: 1500}
 # In 3D, and on a domain's own mesh, the surrogate gets the finest level on which the work budget
 # buys so many solves, of so many steps. The levels that are tried differ by this factor.
 SOLVES_FOR_A_NETWORK = 300
+SOLVES_FOR_A_REDUCED_BASIS = 70
 TYPICAL_STEPS = 48
 AFFORDABLE_SEARCH_FACTOR = 1.1
 # Nominal seconds beyond which those limits grow in proportion to the budget.
@@ -60,6 +62,8 @@ REFINEMENT_GAIN = 3
 # On a domain's own mesh that gain is 1, since at a sharp edge the next order removes only about
 # half of the error. And other samples may be this many times worse than the pilot's worst.
 UNSEEN_SAMPLE_FACTOR = 1.2
+# The part of a typical solution's mesh error that a flat one is still given. Saved runs use it.
+MIN_VARIATION_FACTOR = 0.3
 # The smallest errors that training, and tuning a solver, aim at, in errors of the pilot's solve.
 TRAINING_ERROR_FLOOR = 2
 TUNING_ERROR_FLOOR = 1.5

@@ -10,6 +10,7 @@ the units, so kelvin and Celsius agree; and predicting no change never looks goo
 import numpy as np
 
 from kacflow.defaults import estimators as defaults
+from kacflow.defaults.pilot import MIN_VARIATION_FACTOR
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance
 from kacflow.spaces.field import Field
@@ -173,7 +174,7 @@ def variation_factor(std: np.ndarray, typical: np.ndarray) -> np.ndarray:
     It grows with the load, as a solution's standard deviation (N, times, fields) does. `typical`
     is (times, fields), and infinite for a field that does not count.
     """
-    return np.asarray(np.hypot(std / typical, defaults.MIN_VARIATION_FACTOR).max(-1, keepdims=True))
+    return np.asarray(np.hypot(std / typical, MIN_VARIATION_FACTOR).max(-1, keepdims=True))
 
 
 def is_zero_field(solution: Field, errors: np.ndarray) -> np.ndarray:

@@ -68,6 +68,7 @@ class ConformalEstimator(ErrorEstimator[Operator]):
         error_model, metrics = fit_error_model(
             operator, calibration, self._detector, self._amplification
         )
+        metrics = reference.with_discretisation_error(metrics, calibration, pilot)
         layout = pilot.discretisation.layout(operator.shape)
         is_finite = np.isfinite(metrics.rms()[: len(problem.fields)]).all()
         return ErrorReport(

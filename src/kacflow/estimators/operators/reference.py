@@ -16,10 +16,12 @@ from kacflow.data.times import graded_times
 from kacflow.data.user_solutions import user_dataset
 from kacflow.defaults import pilot as defaults
 from kacflow.errors import InputError, SolveError
+from kacflow.estimators.operators.metrics import ErrorMetrics
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import input_events
 from kacflow.outputs.compute import thresholds_in, with_outputs_on
 from kacflow.spaces.grid import max_shape
+from kacflow.spaces.norms import interpolate_profile, variation_factor
 from kacflow.training.budget import Budget
 
 _USER_BATCH_SIZE = 16
@@ -99,6 +101,23 @@ def _output_errors(pilot: PilotStudy, tuned: TunedSolver) -> np.ndarray:
     # A threshold that flips for one sample says nothing of the others, and is moved for each.
     is_smooth = [not thresholds_in(output, problem) for output in problem.outputs.values()]
     return np.asarray(pilot.worst_error(np.nan_to_num(errors, posinf=0)) * is_smooth)
+
+
+def with_discretisation_error(
+    metrics: ErrorMetrics, calibration: ReferenceSet, pilot: PilotStudy
+) -> ErrorMetrics:
+    """Add the solves' own error to those measured against them, where it may be the larger."""
+    if calibration.typical_variation is None:
+        return metrics
+    own = []
+    for batch in calibration.batches:
+        typical, error = (
+            interpolate_profile(batch.times, pilot.times, profile)
+            for profile in (calibration.typical_variation, calibration.discretisation_error)
+        )
+        own.append(variation_factor(batch.solution.std(), typical) * error)
+    error = np.hypot(metrics.error, np.concatenate(own))
+    return replace(metrics, error=error, max_error=np.maximum(metrics.max_error, error))
 
 
 def solve_validation(
