@@ -9,7 +9,7 @@ import shapely
 
 from kacflow import limits
 from kacflow.errors import InputError
-from kacflow.files.meshes import MeshBoundary
+from kacflow.geometry.mesh_file import MeshBoundary
 from kacflow.geometry.plane import Curve, PlaneRegion
 
 _CIRCLE_POINTS = 1024  # the polygon is within five millionths of a radius of the circle

@@ -22,14 +22,15 @@ class Part(Geometry):
     Attributes:
         mesh: Its surfaces name pieces of the boundary.
         holes: Those of its surfaces that are no part of the `outline`.
-        is_faceted: Whether flat facets may stand for a curved surface, as in a user's own mesh.
+        is_generated: Whether it was meshed from solids or a CAD file. In a user's own mesh, flat
+            facets may stand for a curved surface.
         group_errors: Why a mesh's surface is unusable.
         selections: More pieces of the boundary, as masks of the cells of `surface`.
     """
 
     mesh: Mesh
     holes: tuple[str, ...] = ()
-    is_faceted: bool = False
+    is_generated: bool = False
     group_errors: dict[str, str] = field(default_factory=dict)
     selections: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -183,7 +184,7 @@ class Part(Geometry):
         nodes, corners = surface.points[surface.cells], surface.points[surface.corners]
         flat = surface.element.linear.values(surface.element.nodes) @ corners
         bulges = np.linalg.norm(nodes - flat, axis=2).max(axis=1)
-        if not self.is_faceted or bulges.max() > self._tolerance(1e-6):
+        if self.is_generated or bulges.max() > self._tolerance(1e-6):
             return np.asarray(bulges * _CURVED_ERROR ** (surface.order - 1))
         # A chord's sagitta is a fraction of its length times the angle to the next chord.
         count = len(surface.cells)

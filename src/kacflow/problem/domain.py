@@ -12,17 +12,20 @@ from kacflow.geometry.base import Geometry
 from kacflow.geometry.box import Box
 from kacflow.geometry.construction import cut_holes, rectangle
 from kacflow.geometry.mesh import Mesh
+from kacflow.geometry.part import Part
 from kacflow.geometry.plane import PlaneRegion
 from kacflow.problem.data import DataFiles
 from kacflow.problem.entries import Table
 from kacflow.problem.language.expressions import Scope
 from kacflow.problem.language.symbolic import names_in
-from kacflow.problem.shapes import read_mesh_region, read_shape
+from kacflow.problem.meshes import mesh_axes, read_cells
+from kacflow.problem.shapes import read_shape
 
 AXES = ("x", "y", "z")
 SYMMETRIES = {"cylindrical": 1, "spherical": 2}  # the power of the radius in a volume
 _HYPERCUBE_KEYS = ("dimensions", "x", "t", "unbounded")
-_KEYS = (*_HYPERCUBE_KEYS, "y", "z", "periodic", "outline", "holes", "parts", "mesh", "symmetry")
+_SHAPE_KEYS = ("outline", "holes", "mesh", "scale")
+_KEYS = (*_HYPERCUBE_KEYS, *_SHAPE_KEYS, "y", "z", "periodic", "parts", "symmetry")
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,10 @@ class Interval:
 
 @dataclass(frozen=True, eq=False)
 class Domain:
-    """A box, or a plane region inside one, and a span of time.
+    """A box, or a plane region or a part inside one, and a span of time.
 
     Attributes:
-        intervals: The range of each axis of space. For a region, they are its bounding box.
+        intervals: The range of each axis of space. For a shape, they are its bounding box.
         time: The span of time. A steady problem has 0 to 1, and its solution is that at the end.
         periodic: The axes that are periodic.
         steady: Whether the problem has no time.
@@ -54,6 +57,7 @@ class Domain:
         unbounded: Whether the equation holds in all of space. The intervals then only say where
             answers are wanted.
         mesh: The cells of a mesh file, of a CAD file or of solids. A plane one has a `region` too.
+        part: What a mesh in three dimensions fills.
     """
 
     intervals: dict[str, Interval]
@@ -65,6 +69,7 @@ class Domain:
     radial_power: int = 0
     unbounded: bool = False
     mesh: Mesh | None = None
+    part: Part | None = None
 
     @property
     def is_box(self) -> bool:
@@ -129,6 +134,8 @@ class Domain:
     @cached_property
     def geometry(self) -> Geometry:
         """The shape in space. Its periodic sides, and any axis of symmetry, are open."""
+        if self.part:
+            return self.part
         periodic = frozenset(f"{axis}_{end}" for axis in self.periodic for end in ("min", "max"))
         if self.region is None:
             axis = {"x_min"} if self.has_symmetry_axis else set()
@@ -142,17 +149,27 @@ class Domain:
 
     @property
     def has_boundary(self) -> bool:
-        """Whether there is a region, or an axis that is bounded and not periodic."""
-        return self.region is not None or (self.periodic != self.axes and not self.unbounded)
+        """Whether there is a shape, or an axis that is bounded and not periodic."""
+        return not self.is_box or (self.periodic != self.axes and not self.unbounded)
 
     @property
     def boundary_names(self) -> tuple[str, ...]:
         """The names of the pieces of the boundary, without periodic sides or `rest`."""
         sides = {f"{axis}_{end}": axis for axis in self.axes for end in ("min", "max")}
-        names = (
-            self.region.names if self.region else (*([] if self.is_hypercube else sides), "outline")
-        )
+        shape = self.region or self.part
+        names = shape.names if shape else (*([] if self.is_hypercube else sides), "outline")
         return (*(name for name in names if sides.get(name) not in self.periodic), *self.parts)
+
+    @property
+    def region_names(self) -> tuple[str, ...]:
+        """The names of the mesh's regions, each of which may have its own material."""
+        return tuple(self.mesh.regions) if self.mesh else ()
+
+    @property
+    def group_errors(self) -> dict[str, str]:
+        """Why each of some groups in a mesh file cannot name a piece of the boundary."""
+        shape = self.region or self.part
+        return shape.group_errors if shape else {}
 
     def sub_box(self, axes: tuple[str, ...]) -> "Domain":
         """Return the box of these axes alone, with no region, parts or symmetry."""
@@ -162,7 +179,7 @@ class Domain:
         )
 
 
-def read_axes(table: Table) -> tuple[str, ...]:
+def read_axes(table: Table, data: DataFiles) -> tuple[str, ...]:
     """Return the axes of space. They are needed before the ranges, which may use parameters."""
     table.check_keys(_KEYS)
     if "dimensions" in table:
@@ -174,11 +191,15 @@ def read_axes(table: Table) -> tuple[str, ...]:
         return tuple(f"x[{index}]" for index in range(count))
     if "unbounded" in table:
         raise table.error("unbounded", "needs domain.dimensions, which may be 1.")
+    for key in ("outline", "holes") if "mesh" in table else ():
+        if key in table:
+            raise table.error(key, "cannot be used with a mesh, which gives the whole shape.")
     axes = tuple(axis for axis in AXES if axis in table)
-    for key in ("outline", "mesh"):
-        if key in table and "z" in axes:
+    if key := next((key for key in ("mesh", "outline") if key in table), None):
+        spanned = ("x", "y") if key == "outline" else mesh_axes(table, data)
+        if "z" in axes and "z" not in spanned:
             raise table.error(key, "is a shape in x and y, so the domain cannot have z.")
-        axes = ("x", "y") if key in table else axes
+        axes = spanned
     if not axes:
         raise InputError("domain needs the range of at least one axis, such as x = [0, 1].")
     return axes
@@ -191,7 +212,7 @@ def read_radial_power(table: Table) -> int:
 
 def read_domain(table: Table, data: DataFiles) -> Domain:
     """Read the `[domain]` table, with any shape or mesh file that it names."""
-    axes = read_axes(table)
+    axes = read_axes(table, data)
     steady = "t" not in table
     time = Interval(0.0, 1.0) if steady else _read_interval(table, "t")
     if "dimensions" in table:
@@ -204,17 +225,22 @@ def read_domain(table: Table, data: DataFiles) -> Domain:
         if axis not in axes:
             raise table.error("periodic", f"names '{axis}', not an axis. {suggest(axis, axes)}")
     space = {axis: _read_interval(table, axis) for axis in axes if axis in table}
-    if "outline" in table or "mesh" in table:
-        if named:
-            raise table.error("periodic", "needs a box, and not an outline or a mesh.")
+    if named and ("outline" in table or "mesh" in table):
+        raise table.error("periodic", "needs a box, and not an outline or a mesh.")
+    mesh, region, part = None, None, None
+    if "mesh" in table:
+        mesh, shape = read_cells(table, data)
+        region, part = (None, shape) if isinstance(shape, Part) else (shape, None)
+        space = _bounding_box(region.bounds if region else mesh.bounds, space, table)
+    elif "scale" in table:
+        raise table.error("scale", "is for a mesh, a CAD file or solids, and there is none.")
+    elif "outline" in table:
         region = _read_region(table, data)
-        space = _bounding_box(region, space, table)
+        space = _bounding_box(region.bounds, space, table)
     elif "holes" in table:
         if axes != ("x", "y"):
             raise table.error("holes", "need a domain in x and y.")
         region = _read_region(table, data)
-    else:
-        region = None
     domain = Domain(
         space,
         time,
@@ -222,6 +248,8 @@ def read_domain(table: Table, data: DataFiles) -> Domain:
         steady,
         region,
         radial_power=read_radial_power(table),
+        mesh=mesh,
+        part=part,
     )
     _check_symmetry(domain, table)
     domain.parts.update(_read_parts(table.table("parts"), domain))
@@ -238,10 +266,6 @@ def _is_unbounded(table: Table) -> bool:
 
 
 def _read_region(table: Table, data: DataFiles) -> PlaneRegion:
-    if "mesh" in table:
-        for key in {"outline", "holes"} & set(table.entries):
-            raise table.error(key, "cannot be used with a mesh, which gives the whole shape.")
-        return read_mesh_region(table, data)
     if "outline" in table:
         outline = read_shape(table.table("outline"), "outline", data)
     else:
@@ -259,10 +283,10 @@ def _read_region(table: Table, data: DataFiles) -> PlaneRegion:
 
 
 def _bounding_box(
-    region: PlaneRegion, stated: dict[str, Interval], table: Table
+    bounds: np.ndarray, stated: dict[str, Interval], table: Table
 ) -> dict[str, Interval]:
-    """Return a region's bounding box. Any `stated` range must contain it."""
-    box = {axis: Interval(*ends) for axis, ends in zip("xy", region.bounds.tolist(), strict=True)}
+    """Return a shape's bounding box. Any `stated` range must contain it."""
+    box = {axis: Interval(*ends) for axis, ends in zip(AXES, bounds.tolist(), strict=False)}
     for axis, span in stated.items():
         if max(span.low - box[axis].low, box[axis].high - span.high) > 1e-6 * span.length:
             raise table.error(

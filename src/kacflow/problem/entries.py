@@ -78,7 +78,8 @@ class Table:
         value = self[key]
         if isinstance(value, str):
             return Source(value, self.location_of(key))
-        if isinstance(value, list) and self.location == "parameters":  # a vector, or a matrix
+        holds_arrays = self.location == "parameters" or self.location.endswith(".regions")
+        if isinstance(value, list) and holds_arrays:  # a vector, or a matrix
             return Source(
                 json.dumps(value, separators=(",", ":")).replace('"', ""), self.location_of(key)
             )

@@ -43,7 +43,8 @@ def read_initial(
             if key not in table or table[key] == "none":
                 continue
             value = values[field, count] = declared.read(table, key, initial=True)
-            assert isinstance(value, Expr)
+            if not isinstance(value, Expr):
+                raise table.error(key, "must be a scalar in every region.")
             if key not in declared.random and (used := sorted(names_in(value) & set(fields))):
                 raise table.error(
                     key, f"uses the field '{used[0]}'. Put what they share under [parameters]."

@@ -5,19 +5,17 @@ from dataclasses import replace
 from sympy import Expr
 
 from kacflow import limits
-from kacflow.errors import InputError, suggest
+from kacflow.errors import InputError
 from kacflow.problem.domain import Domain
 from kacflow.problem.entries import Table
 from kacflow.problem.language.symbolic import (
-    boundary_name_of,
     mask_reductions,
     names_in,
-    reductions_in,
 )
 from kacflow.problem.parameters import check_name
 
 
-def read_outputs(table: Table, fields: tuple[str, ...], domain: Domain) -> dict[str, Expr]:
+def read_outputs(table: Table, fields: tuple[str, ...]) -> dict[str, Expr]:
     """Return each output's expression. An output may use those above it."""
     if len(table.entries) > limits.OUTPUTS:
         raise InputError(f"There are more outputs than the limit of {limits.OUTPUTS}.")
@@ -32,18 +30,7 @@ def read_outputs(table: Table, fields: tuple[str, ...], domain: Domain) -> dict[
             raise table.error(name, "has a name that is already in use.")
         check_name(name, table.location_of(name), (), scope)
         outputs[name] = scope.scalar(table.source(name))
-        check_boundary_names(outputs[name], table.location_of(name), domain)
     return outputs
-
-
-def check_boundary_names(expression: Expr, location: str, domain: Domain) -> None:
-    """Refuse a reduction over a piece of the boundary that the domain does not have."""
-    known = (*domain.boundary_names, "rest") if domain.has_boundary else ()
-    for piece in map(boundary_name_of, reductions_in(expression)):
-        if piece and piece not in known:
-            raise InputError(
-                f"{location}: '{piece}' is not a piece of the boundary. {suggest(piece, known)}"
-            )
 
 
 def coordinates_of(output: Expr, domain: Domain) -> list[str]:

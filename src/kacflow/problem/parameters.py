@@ -1,18 +1,22 @@
 """The `[parameters]` table: named values that may use one another, in any order."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from kacflow import limits
 from kacflow.errors import InputError
+from kacflow.problem.constants import DomainMeasures
 from kacflow.problem.data import DataFiles
+from kacflow.problem.domain import Domain
 from kacflow.problem.entries import Table
 from kacflow.problem.families import RandomInput, read_random
 from kacflow.problem.language.expressions import Scope, Value
+from kacflow.problem.language.functions import REDUCTIONS
 from kacflow.problem.language.symbolic import function
 from kacflow.problem.language.syntax import KEYWORDS, NAME, identifiers_in
+from kacflow.problem.materials import read_by_region
 from kacflow.problem.tabulated import read_tabulated
 from kacflow.problem.unknowns import Unknown, read_unknown
 
@@ -21,6 +25,8 @@ _LITERAL_KEYS = (
     *("random", "of", "file", "variable", "mesh"),
     *("symmetry", "interpolate", "values", "encoding", "sheet"),
 )
+# The tables whose keys are a user's own names, which may be any of those.
+_NAMED_TABLES = ("regions", "solids", "holes", "parts")
 
 
 def check_name(name: str, location: str, fields: tuple[str, ...], scope: Scope) -> None:
@@ -35,7 +41,7 @@ def check_name(name: str, location: str, fields: tuple[str, ...], scope: Scope) 
         raise InputError(f"{location}: '{name}' spells a derivative of the field '{split[0]}'.")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Declarations:
     """Reads values, and collects those that are random or unknown."""
 
@@ -43,16 +49,20 @@ class Declarations:
     data: DataFiles
     random: dict[str, RandomInput] = field(default_factory=dict)
     unknowns: dict[str, Unknown] = field(default_factory=dict)
+    domain: Domain | None = None  # once it has been read
 
     def read(self, table: Table, key: str, initial: bool = False) -> Value:
         """Return the value of a parameter or, if `initial`, of an initial condition.
 
-        It may be an expression, or a table that makes it tabulated, random or unknown. The last two
-        are recorded, and their value is a symbol or an undefined function.
+        It may be an expression, or a table that makes it vary by region, tabulated, random or
+        unknown. The last two are recorded, and their value is a symbol or an undefined function.
         """
         if not isinstance(table[key], Mapping):
             return table.expression(key) if initial else table.scope.value(table.source(key))
         entry = table.table(key)
+        if "regions" in entry:
+            assert self.domain is not None
+            return read_by_region(entry, self.domain)
         axes = table.scope.axes
         coordinates = (*axes, "t") if "t" in table.scope.names and not initial else axes
         if "unknown" in entry:
@@ -65,44 +75,80 @@ class Declarations:
         return function(key, self.random[key].axes)
 
 
-def read_parameters(table: Table, declared: Declarations) -> Scope:
-    """Return the table's scope, with every parameter added."""
+def read_parameters(
+    table: Table, declared: Declarations, shape: Table, read_domain: Callable[[Scope], Domain]
+) -> tuple[Scope, Domain]:
+    """Return the table's scope with every parameter added, and the domain.
+
+    The domain's table, `shape`, may use parameters, and others may measure the domain or name its
+    regions. So it is read after all that do not, and before the rest.
+    """
     if len(table.entries) > limits.PARAMETERS:
         raise InputError(f"There are more parameters than the limit of {limits.PARAMETERS}.")
     for name in table.entries:
         check_name(name, table.location_of(name), declared.fields, table.scope)
-    names = dict(table.scope.names)
-    for name in _dependency_order(table):
-        names[name] = declared.read(
-            replace(table, scope=replace(table.scope, names=dict(names))), name
-        )
-    return replace(table.scope, names=names)
+    uses = _dependencies(table)
+    order, later = _dependency_order(uses), set()
+    for name in order:
+        if _needs_domain(table, name) or later.intersection(uses[name]):
+            later.add(name)
+    for name in sorted(later.intersection(referenced_names(shape.entries))):
+        raise table.error(name, "depends on the domain, so [domain] cannot use it.")
+
+    def extended(scope: Scope, names: list[str]) -> Scope:
+        for name in names:
+            value = declared.read(replace(table, scope=scope), name)
+            scope = replace(scope, names={**scope.names, name: value})
+        return scope
+
+    scope = extended(table.scope, [name for name in order if name not in later])
+    declared.domain = domain = read_domain(scope)
+    scope = replace(scope, measures=DomainMeasures(domain))
+    return extended(scope, [name for name in order if name in later]), domain
+
+
+def _needs_domain(table: Table, name: str) -> bool:
+    value = table[name]
+    called = set(referenced_names(value)).intersection(REDUCTIONS).difference(table.entries)
+    return bool(called) or (isinstance(value, Mapping) and "regions" in value)
 
 
 def referenced_names(value: Any) -> Iterator[str]:
     """Yield every name in an entry's expressions, however deeply they are nested."""
+    for text in texts_in(value):
+        yield from identifiers_in(text)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Yield each of an entry's expressions, however deeply they are nested."""
     if isinstance(value, str):
-        yield from identifiers_in(value)
+        yield value
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            if key not in _LITERAL_KEYS:
-                yield from referenced_names(item)
+            if key in _NAMED_TABLES and isinstance(item, Mapping):
+                yield from texts_in(list(item.values()))
+            elif key not in _LITERAL_KEYS:
+                yield from texts_in(item)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from referenced_names(item)
+            yield from texts_in(item)
 
 
-def _dependency_order(table: Table) -> list[str]:
-    """Sort the parameters so that each follows those that it uses. A cycle is refused."""
+def _dependencies(table: Table) -> dict[str, list[str]]:
+    """Return the parameters that each parameter uses."""
 
     def parameter_behind(name: str) -> str:
         split = table.scope.split_suffix(name)
         return split[0] if split and name not in table else name
 
-    uses = {
+    return {
         name: [used for used in map(parameter_behind, referenced_names(value)) if used in table]
         for name, value in table.entries.items()
     }
+
+
+def _dependency_order(uses: dict[str, list[str]]) -> list[str]:
+    """Sort the parameters so that each follows those that it uses. A cycle is refused."""
     try:
         return list(TopologicalSorter(uses).static_order())
     except CycleError as fault:

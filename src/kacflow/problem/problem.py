@@ -12,6 +12,7 @@ from sympy import Expr
 
 from kacflow import limits
 from kacflow.errors import InputError, suggest, warn_input
+from kacflow.problem.contacts import read_contacts
 from kacflow.problem.data import SHARED_KEYS, DataFiles
 from kacflow.problem.documents import apply_changes, read_document, referenced_files
 from kacflow.problem.domain import Domain, read_axes, read_domain, read_radial_power
@@ -24,15 +25,15 @@ from kacflow.problem.language.symbolic import (
     boundary_name_of,
     function,
     names_in,
+    normal,
     reductions_in,
     symbol,
 )
 from kacflow.problem.language.syntax import Source
 from kacflow.problem.language.vector_expressions import VectorScope
 from kacflow.problem.observations import ObservationSeries, read_observations
-from kacflow.problem.outputs import check_boundary_names, read_outputs
+from kacflow.problem.outputs import read_outputs
 from kacflow.problem.parameters import Declarations, check_name, read_parameters, referenced_names
-from kacflow.problem.regions import Contact
 from kacflow.problem.settings import read_settings
 from kacflow.problem.tabulated import Tabulated
 
@@ -42,6 +43,7 @@ _KEYS = (
     "domain",
     "parameters",
     "boundary",
+    "contacts",
     "initial",
     "final",
     "observations",
@@ -70,16 +72,17 @@ class Problem:
 
     Args:
         folder: The folder from which the problem's relative paths start.
-        **keys: `fields`, `equations` and `domain`, and any of `parameters`, `boundary`, `initial`,
-            `final`, `observations`, `outputs`, `training`, `encoding` and `time_origin`.
+        **keys: `fields`, `equations` and `domain`, and any of `parameters`, `boundary`, `contacts`,
+            `initial`, `final`, `observations`, `outputs`, `training`, `encoding` and `time_origin`.
 
     Attributes:
         folder: The folder from which the problem's relative paths start.
         document: A copy of the keys, in plain lists, dictionaries, numbers and text.
         fields: The names of the functions to solve for.
-        domain: The ranges of the axes and of time, and any shape in the plane.
+        domain: The ranges of the axes and of time, and any shape or mesh.
         equations: One equation for each field, as terms that sum to zero.
         boundary: The conditions on each named piece of the boundary.
+        contacts: The interfaces between regions across which a field jumps, by name.
         initial_conditions: The stated initial values as SymPy expressions, by field and order of
             time derivative: `("u", 1)` is the initial `u_t`.
         initial: Each field's initial value, which is zero where none is stated.
@@ -101,17 +104,24 @@ class Problem:
         self.document: Final = _json_copy(keys)
         root = Table(self.document)
         root.check_keys(_KEYS)
-        scope, fields = _read_fields(root)
         self.data: Final = DataFiles(self.folder, root)
+        scope, fields = _read_fields(root, self.data)
         declared = Declarations(fields, self.data)
         parameters = replace(root, scope=scope).table("parameters")
-        root = replace(root, scope=read_parameters(parameters, declared))
+        shape = root.table("domain")
+        scope, domain = read_parameters(
+            parameters,
+            declared,
+            shape,
+            lambda early: read_domain(replace(shape, scope=early), self.data),
+        )
+        root = replace(root, scope=scope)
 
         self.fields: Final = fields
-        self.domain: Final = read_domain(root.table("domain"), self.data)
+        self.domain: Final = domain
         self.equations: Final = _read_equations(root, fields)
         self.boundary: Final = _read_boundary(root.table("boundary"), self.domain)
-        self.contacts: Final[dict[str, Contact]] = {}
+        self.contacts: Final = read_contacts(root.table("contacts"), domain, declared)
         self.is_backward: Final = _is_backward(root, self.domain)
         initial = root.table("final" if self.is_backward else "initial")
         self.initial_conditions: Final = read_initial(
@@ -120,7 +130,7 @@ class Problem:
         self.initial: Final = {
             field: self.initial_conditions.get((field, 0), ZERO) for field in fields
         }
-        self.outputs: Final = read_outputs(root.table("outputs"), fields, self.domain)
+        self.outputs: Final = read_outputs(root.table("outputs"), fields)
         written = [*initial.entries, *parameters.entries]
         self.random: Final = {
             name: declared.random[name] for name in written if name in declared.random
@@ -197,9 +207,17 @@ class Problem:
 
     @cached_property
     def terms(self) -> tuple[Expr, ...]:
-        """Every term of the equations and of the boundary conditions."""
-        equations = sum(self.boundary.values(), self.equations)
-        return tuple(term.value for equation in equations for term in equation.terms)
+        """Every term of the equations and of the boundary conditions, and one for each resistance.
+
+        That of a resistance is its product with the field's normal derivative.
+        """
+        equations, axes = sum(self.boundary.values(), self.equations), self.domain.axes
+        jumps = [
+            resistance * sum(normal(a) * self.field_function(field).diff(symbol(a)) for a in axes)
+            for contact in self.contacts.values()
+            for field, resistance in contact.resistance.items()
+        ]
+        return (*(term.value for equation in equations for term in equation.terms), *jumps)
 
     @cached_property
     def coefficients(self) -> tuple[str, ...]:
@@ -249,15 +267,12 @@ class Problem:
             return ()
         scope = replace(root.scope, names={**root.scope.names, **self.outputs})
         measurable = (*self.fields, *self.outputs, *self.unknowns)
-        series = read_observations(
+        return read_observations(
             replace(root, scope=scope).table("observations"),
             self.domain.coordinates,
             measurable,
             self.data,
         )
-        for one in series:
-            check_boundary_names(one.expression, f"The column '{one.name}'", self.domain)
-        return series
 
     def _check_unknowns(self) -> None:
         if len(self.unknowns) > limits.UNKNOWNS:
@@ -281,24 +296,22 @@ class Problem:
         domain = self.domain
         self.data.hints(Table({}))  # it checks the keys that all files share
         # In a region, a table may be meant for one piece of the boundary alone.
-        self.data.check_units(domain.ranges, ("t",) if domain.region else domain.coordinates)
+        self.data.check_units(domain.ranges, domain.coordinates if domain.is_box else ("t",))
 
     def check_mesh_groups(self) -> None:
-        """Refuse a mesh's physical curve that is used, if part of it would be ignored.
+        """Refuse a mesh's curve or surface that is used, if part of it would be ignored.
 
-        Such a curve that is not used gives a warning. This is not checked when the problem is made,
+        Such a group that is not used gives a warning. This is not checked when the problem is made,
         so that a saved run still opens.
         """
-        if (region := self.domain.region) is None:
-            return
         observed = (series.expression for series in self.observations)
         parts = (*self.terms, *self.outputs.values(), *observed)
         used = {
             *self.boundary,
             *(boundary_name_of(r) for part in parts for r in reductions_in(part)),
         }
-        for name, fault in region.group_errors.items():
-            if name in used and name in region.names:
+        for name, fault in self.domain.group_errors.items():
+            if name in used and name in self.domain.boundary_names:
                 raise InputError(fault)
             warn_input(f"{fault} The problem does not use it.")
 
@@ -311,7 +324,7 @@ class Problem:
         for table in self.tables:
             for axis, argument in enumerate(table.args):
                 span = self.domain.spans.get(argument.name) if argument.is_Symbol else None
-                if span and (table in everywhere or argument.name == "t" or not self.domain.region):
+                if span and (table in everywhere or argument.name == "t" or self.domain.is_box):
                     table.lookup.check_range(axis, span.low, span.high)
 
     def _check_random_inputs(self) -> None:
@@ -345,13 +358,13 @@ def _json_copy(keys: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(json.dumps(keys, default=convert)))
 
 
-def _read_fields(root: Table) -> tuple[Scope, tuple[str, ...]]:
+def _read_fields(root: Table, data: DataFiles) -> tuple[Scope, tuple[str, ...]]:
     """Return the scope of the coordinates and the fields, and the fields' names."""
     fields = root.texts("fields")
     if not 1 <= len(fields) <= limits.FIELDS:
         raise root.error("fields", f"must name from 1 to the limit of {limits.FIELDS} fields.")
     domain = root.table("domain")
-    axes = read_axes(domain)
+    axes = read_axes(domain, data)
     coordinates = (*axes, "t") if "t" in domain else axes
     names: dict[str, Value] = {name: symbol(name) for name in coordinates}
     if "dimensions" in domain and len(fields) > 1:
@@ -393,8 +406,12 @@ def _read_boundary(table: Table, domain: Domain) -> dict[str, tuple[Equation, ..
     known = (*domain.boundary_names, "rest")
     result = {}
     for name in table.entries:
-        if name not in known and domain.region and name in domain.region.group_errors:
-            raise InputError(domain.region.group_errors[name])
+        if name not in known and name in domain.group_errors:
+            raise InputError(domain.group_errors[name])
+        if name not in known and name in domain.region_names:
+            raise table.error(
+                name, "is a region, and a condition needs a surface. Name one under domain.parts."
+            )
         if name not in known:
             raise table.error(name, f"is not a piece of the boundary. {suggest(name, known)}")
         texts = [text for text in table.texts(name) if text.strip() != "none"]

@@ -1,17 +1,14 @@
-"""Reading the outlines, holes and meshes of `[domain]`."""
+"""Reading the outlines and holes of a `[domain]` in the plane."""
 
 import numpy as np
 
 from kacflow import limits
-from kacflow.files.meshes import read_mesh_boundary
 from kacflow.geometry.construction import (
     InvalidPolygonError,
     PlaneShape,
     circle,
-    mesh_region,
     polygon,
 )
-from kacflow.geometry.plane import PlaneRegion
 from kacflow.problem.data import READING_KEYS, DataFiles
 from kacflow.problem.entries import Table
 
@@ -42,13 +39,6 @@ def _read_corners(table: Table, data: DataFiles) -> np.ndarray:
         {str(i): p for i, p in enumerate(points)}, table.location_of("polygon"), table.scope
     )
     return np.array([_read_point(listed, index) for index in listed.entries]).reshape(-1, 2)
-
-
-def read_mesh_region(table: Table, data: DataFiles) -> PlaneRegion:
-    """Read a mesh file. Only its shape and its names are used."""
-    mesh = read_mesh_boundary(path := data.path(table, "mesh"))
-    data.embed(table, mesh.content, "mesh")
-    return mesh_region(mesh, str(path))
 
 
 def _read_point(table: Table, key: str) -> tuple[float, float]:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import pairwise
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import sympy
 from sympy import Expr
@@ -32,6 +33,7 @@ from kacflow.problem.language.symbolic import (
     jumps_along,
     names_in,
     normal,
+    piece_label,
     symbol,
     tree_size,
 )
@@ -57,6 +59,16 @@ class Equation:
     terms: tuple[Term, ...]
 
 
+class Measures(Protocol):
+    """What reductions need to know of the domain. Each method may raise `InputError`."""
+
+    def label(self, name: str) -> Expr:
+        """Return the symbol by which a reduction names a region or a piece of the boundary."""
+
+    def evaluate(self, reduction: Expr) -> Expr:
+        """Return the value of a reduction that has no field in it."""
+
+
 @dataclass(frozen=True)
 class Scope:
     """What names mean in an expression. Its methods translate text to SymPy.
@@ -66,8 +78,10 @@ class Scope:
         names: The value of everything that is declared, coordinates included.
         radial_power: The m in div(f) = f_x + m f / x, for a domain with radial symmetry.
         on_boundary: Whether `dn` may be used.
-        allows_reductions: Whether `integral`, `mean`, `maximum`, `minimum` and `at` may be used.
+        allows_reductions: Whether `integral`, `mean`, `maximum`, `minimum` and `at` may be used
+            on fields. Otherwise each becomes a constant.
         fields: Which of the names are fields.
+        measures: The domain, once it has been read.
     """
 
     axes: tuple[str, ...]
@@ -76,6 +90,7 @@ class Scope:
     on_boundary: bool = False
     allows_reductions: bool = False
     fields: tuple[str, ...] = ()
+    measures: Measures | None = None
 
     def translator(self, source: Source) -> "Translator":
         """Return what gives this text its meaning."""
@@ -350,10 +365,12 @@ class Translator:
 
     def reduction(self, node: Node, name: str) -> Expr:
         """Translate `integral`, `mean`, `maximum`, `minimum` or `at`."""
-        if not self.scope.allows_reductions:
+        scope, (first, *rest) = self.scope, node.children
+        if not scope.allows_reductions and (name == "at" or scope.measures is None):
             raise self.error(node, f"{name} can be used only in outputs and observations.")
-        first, *rest = node.children
-        inner = Translator(replace(self.scope, on_boundary=bool(rest)), self.source).scalar(first)
+        labels = [] if name == "at" else self.labels(node, name)
+        on_boundary = name == "at" or any(label.name.startswith("piece ") for label in labels)
+        inner = Translator(replace(scope, on_boundary=on_boundary), self.source).scalar(first)
         if name == "at":
             named = {n.labels[0]: self.scalar(n.children[0]) for n in rest if n.kind == "keyword"}
             if (
@@ -364,13 +381,36 @@ class Translator:
                 point = ", ".join(f"{axis}=0" for axis in self.scope.axes)
                 raise self.error(node, f"at takes a constant for each axis: at(e, {point}).")
             return At(inner, *(named[axis] for axis in self.scope.axes))
-        if len(rest) > 1 or any(piece.kind not in ("name", "number") for piece in rest):
-            raise self.error(node, f"{name} takes an expression, and may name a piece of boundary.")
         if not inner.free_symbols and name != "integral":
             return inner
         sign = -1 if name == "minimum" else 1
-        pieces = [symbol(f"piece {piece.labels[0]}") for piece in rest]
-        return sign * REDUCTIONS[name](sign * inner, *pieces)
+        reduced = REDUCTIONS[name](sign * inner, *labels)
+        if scope.allows_reductions or scope.measures is None:
+            return sign * reduced
+        if names_in(inner) & set(scope.fields):
+            raise self.error(
+                node, f"{name} can be used only in outputs and observations, if it has a field."
+            )
+        with self.located(node):
+            return sign * scope.measures.evaluate(reduced)
+
+    def labels(self, node: Node, name: str) -> list[Expr]:
+        """Return the symbol of the region or the piece that a reduction names, if it names one."""
+        rest, measures = node.children[1:], self.scope.measures
+        if len(rest) > 1 or any(piece.kind not in ("name", "number") for piece in rest):
+            raise self.error(
+                node, f"{name} takes an expression, and may name a piece of boundary or a region."
+            )
+        with self.located(node.children[-1]):
+            return [(measures.label if measures else piece_label)(each.labels[0]) for each in rest]
+
+    @contextmanager
+    def located(self, node: Node) -> Iterator[None]:
+        """Make any `InputError` that is raised within point at this node."""
+        try:
+            yield
+        except InputError as fault:
+            raise self.error(node, str(fault)) from None
 
     def vector_call(self, node: Node, name: str, first: Vector, second: Vector = ()) -> Expr:
         """Translate `dot` or `div`."""
