@@ -13,7 +13,7 @@ from released_runs import RUNS, answers, read_golden
 
 import kacflow
 from kacflow.methods.collocation.problem import CollocationProblem
-from kacflow.runs import checkpoint
+from kacflow.runs import checkpoint, folder
 from kacflow.runs.folder import FORMAT_VERSION
 from kacflow.runs.schema import CHECKPOINT_COMPONENTS
 
@@ -69,6 +69,15 @@ def test_a_released_fit_trains_further(tmp_path):
     steps = kacflow.load(run).result["steps"]
     result = kacflow.train(run / "problem.toml", run, steps=steps + 1, resume=True).result
     assert (result["resumed_from_step"], result["steps"]) == (steps, steps + 1)
+
+
+def test_a_released_operator_trains_further_on_the_mesh_that_it_was_saved_with(tmp_path):
+    run = shutil.copytree(RUNS / "2-mesh", tmp_path / "run")
+    saved = folder.load(run)
+    steps = saved.result["steps"]
+    model = kacflow.train(run / "problem.toml", run, steps=steps + 1, resume=True)
+    assert model.result["resumed_from_step"] == steps
+    np.testing.assert_equal(folder.load(run).components["layout"], saved.components["layout"])
 
 
 def test_an_operator_of_version_1_solves_its_equation():

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from kacflow.runs.checkpoint import Checkpoint
 from kacflow.runs.store import FolderStore
 from kacflow.runs.writer import RunWriter
 from kacflow.solvers.scheme import OutOfTimeError
+from kacflow.spaces.choice import restore_discretisation
 from kacflow.training.budget import Budget
 
 
@@ -99,6 +100,7 @@ def _load_checkpoint(problem: Problem, run: Path) -> tuple[Problem, Checkpoint |
     for saved in checkpoint.load(run):
         completed = _with_options(problem, _inherited_settings(problem, saved))
         if not (differences := saved.differences(completed)):
+            _restore_mesh(completed, saved, run)
             return completed, saved
     if differences:
         raise InputError(
@@ -106,6 +108,16 @@ def _load_checkpoint(problem: Problem, run: Path) -> tuple[Problem, Checkpoint |
             "problem and options, or start again with --overwrite."
         )
     return problem, None
+
+
+def _restore_mesh(problem: Problem, saved: Checkpoint, run: Path) -> None:
+    """Carry on with a finished run's own mesh, which this release's mesher may not make again."""
+    if problem.random and len(problem.domain.axes) > 1 and folder.is_finished(run):
+        with suppress(InputError):  # the checkpoint does not need the model to be sound
+            finished = folder.load(run)
+            layout = finished.components.get("layout")
+            if layout and layout[0].ndim > 1 and not saved.differences(finished.problem):
+                restore_discretisation(problem, layout)
 
 
 def _run(
