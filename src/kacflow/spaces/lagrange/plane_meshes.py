@@ -1,27 +1,26 @@
-"""A Delaunay mesher for plane regions: finer near small features, with curved edges.
+"""Meshes of a plane region, finer near small features, with curved edges.
 
-Nodes are spaced along the boundary and the interfaces by a size field, and the interior is filled
-from hexagonal lattices. An edge on a curve that the triangulation misses is split until it appears,
-which makes this a conforming Delaunay triangulation. Interior nodes are then smoothed.
+Nodes are spaced along the boundary and the interfaces here. Netgen fills the polygon that they
+make with triangles.
 """
 
 import math
-from itertools import pairwise
+from dataclasses import dataclass, replace
 
 import numpy as np
 import shapely
-from scipy.spatial import Delaunay, KDTree
+from scipy.spatial import KDTree
 
-from kacflow.defaults import spaces as defaults
+from kacflow.defaults import triangulation as defaults
+from kacflow.engine.triangulation import fill_polygon
 from kacflow.errors import InputError
-from kacflow.geometry.mesh import Mesh
+from kacflow.geometry.mesh import Mesh, corner_keys
 from kacflow.geometry.plane import Curve, PlaneRegion
 from kacflow.problem.domain import Domain
 from kacflow.spaces.lagrange.constraints import SNAP_RTOL, MeshGeometry
 
-_MIN_EDGE_LENGTH = 1.5e-6  # of the region's size; Delaunay's test fails on shorter edges
-_HEXAGONAL = np.array([[1, 0], [0.5, math.sqrt(3) / 2]])
-TRIANGLE_EDGES = [[1, 2], [0, 2], [0, 1]]
+_MIN_EDGE_LENGTH = 1.5e-6  # of the region's size; shorter edges are lost in a user's rounding
+_QUARTERS = np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]]) / 4  # their centres, in a unit square
 
 
 def coarsest_spacing(region: PlaneRegion) -> float:
@@ -32,40 +31,38 @@ def coarsest_spacing(region: PlaneRegion) -> float:
 def triangulate(domain: Domain, region: PlaneRegion, geometry: MeshGeometry, factor: float) -> Mesh:
     """Return a mesh with edges of `factor` times the coarsest spacing, or less near features.
 
+    Its triangles have six nodes, and those of an edge on a curve all lie on the curve.
+
     Raises:
         InputError: Two curves all but touch, or a hole is too small beside the region.
     """
     sizes = _SizeField(region, geometry, factor)
-    arclengths = [_node_arclengths(curve, sizes, domain) for curve in geometry.curves]
-    snap = 3 * SNAP_RTOL * max(domain.lengths)
-    fixed, edges, middles = _curve_nodes(geometry, arclengths, snap)
-    free = _interior_nodes(region, sizes, KDTree(np.vstack([fixed, middles])))
-    max_edges = defaults.MAX_SPLIT_FACTOR * len(edges)
-    for attempt in range(defaults.SMOOTHING_STEPS + defaults.MAX_REPAIRS):
-        if len(edges) > max_edges:
+    usable, unfoldings, max_aspect = None, 0, defaults.MAX_ASPECT_RATIO
+    for _ in range(defaults.MAX_REPAIRS):
+        outline = _Outline.create(domain, geometry, sizes)
+        if len(outline.edges) > defaults.MAX_OUTLINE_EDGES:
             break
-        points = np.vstack([fixed, free])
-        triangles = _delaunay(points)
-        missing = ~np.isin(_edge_keys(edges), _edge_keys(triangles[:, TRIANGLE_EDGES]))
-        if missing.any():
-            # Clear each missing edge's diametral circle of interior nodes, and halve the edge.
-            radii = np.linalg.norm(fixed[edges[missing, 0]] - middles[missing], axis=1)
-            distance, nearest = KDTree(middles[missing]).query(free)
-            free = free[distance > radii[nearest]]
-            splits = np.split(missing, np.cumsum([len(along) - 1 for along in arclengths])[:-1])
-            arclengths = [
-                np.union1d(s, (s[1:] + s[:-1])[at] / 2)
-                for s, at in zip(arclengths, splits, strict=True)
-            ]
-            fixed, edges, middles = _curve_nodes(geometry, arclengths, snap)
-            continue
-        triangles = triangles[shapely.contains_xy(region.area, points[triangles].mean(axis=1))]
-        if attempt >= defaults.SMOOTHING_STEPS:
-            return _with_midpoints(points, triangles, edges, middles)
-        free = _laplacian_smooth(points, triangles)[len(fixed) :]
-    raise InputError(
-        "The domain cannot be meshed: two edges, or two jumps in its equations, all but touch."
-    )
+        faulty = outline.crowded_edges(max_aspect)
+        if faulty.any():
+            pass  # Netgen must not be given these
+        elif (straight := outline.fill(region, sizes)) is None:
+            max_aspect /= 30
+            faulty = outline.crowded_edges(max_aspect)
+        elif not (faulty := ~np.isin(corner_keys(outline.edges), straight.facet_keys)).any():
+            usable, faulty = outline.bend(straight)
+            unfoldings += 1
+            # At a cusp, the last cell stays folded however small it is.
+            if not faulty.any() or unfoldings > defaults.MAX_UNFOLDINGS:
+                break
+        lengths = outline.lengths[faulty]
+        if len(lengths) and lengths.max() < 2 * sizes.min_size:
+            break
+        sizes.restrict(np.c_[outline.middles[faulty], lengths / 2])
+    if usable is None:
+        raise InputError(
+            "The domain cannot be meshed: two edges, or two jumps in its equations, all but touch."
+        )
+    return usable
 
 
 class _SizeField:
@@ -73,21 +70,28 @@ class _SizeField:
 
     def __init__(self, region: PlaneRegion, geometry: MeshGeometry, factor: float) -> None:
         self.factor, self.max_size = factor, factor * coarsest_spacing(region)
+        self.min_size = _min_edge_length(region, geometry)
         min_radius = min(map(_curvature_radius, geometry.curves))
         has_tiny = min_radius < defaults.TINY_FEATURE * coarsest_spacing(region)
-        self.tiny_size = has_tiny * defaults.TINY_FEATURE * self.max_size
-        sources = self._sources(geometry)
-        sources[:, 2] = np.maximum(sources[:, 2], _min_edge_length(region, geometry))
+        # Around a tiny hole most of the error is where cells grow, so that is refined too.
+        self.growth = defaults.SIZE_GROWTH_RATE * (factor if has_tiny else 1)
+        self._groups: list[tuple[KDTree, np.ndarray]] = []
+        self.restrict(self._sources(geometry))
+
+    def restrict(self, sources: np.ndarray) -> None:
+        """Ask for no more than these edge lengths: (sources, 3), as x, y and the length."""
+        sizes = np.maximum(sources[:, 2], self.min_size)
         # Among sources of about one size, only the nearest matters.
-        bands = np.floor(2 * np.log2(sources[:, 2]))
-        self.groups = [
-            (KDTree(sources[bands == b, :2]), sources[bands == b, 2]) for b in np.unique(bands)
+        bands = np.floor(2 * np.log2(sizes))
+        self._groups += [
+            (KDTree(sources[bands == b, :2]), sizes[bands == b]) for b in np.unique(bands)
         ]
 
     def _sources(self, geometry: MeshGeometry) -> np.ndarray:
         """Return (sources, 3): x, y and the edge length, at corners, on curves and in gaps."""
         corners = geometry.singular_points
-        corner_size = self.max_size * self.factor * defaults.SINGULAR_SIZE_FACTOR
+        corner_size = self.max_size * defaults.SINGULAR_SIZE_FACTOR
+        corner_size *= self.factor ** (defaults.SINGULAR_SIZE_EXPONENT - 1)
         sources = [np.c_[corners, np.full(len(corners), corner_size)]]
         for curve in geometry.curves:
             size = min(
@@ -99,14 +103,121 @@ class _SizeField:
             sources.append(np.c_[_points_along(curve, along), np.full(len(along), size)])
         return np.vstack([*sources, _narrow_gaps(geometry.curves, self.max_size)])
 
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        result = np.full(len(points), self.max_size)
-        for tree, sizes in self.groups:
-            distance, nearest = tree.query(points)
-            # Around a tiny hole most of the error is where cells grow, so that is refined too.
-            growth = defaults.SIZE_GROWTH_RATE * (self.factor if sizes[0] <= self.tiny_size else 1)
-            result = np.minimum(result, sizes[nearest] + growth * distance)
+    def __call__(self, points: np.ndarray, slack: float = 0.0) -> np.ndarray:
+        """Return (points,): the least length within `slack` of each point, or somewhat less."""
+        result, reach = np.full(len(points), self.max_size), slack + self.max_size / self.growth
+        for tree, sizes in self._groups:
+            distance, nearest = tree.query(points, distance_upper_bound=reach)
+            grown = sizes.take(nearest, mode="clip") + self.growth * (distance - slack)
+            result = np.minimum(result, grown)
         return result
+
+    def samples(self, region: PlaneRegion) -> np.ndarray:
+        """Return (points, 3): x, y and the edge length, about as closely spaced as that length."""
+        found, width = [], np.ptp(region.bounds, axis=1).max()
+        centres = region.bounds.mean(axis=1)[None]
+        while len(centres):
+            lengths = self(centres)
+            found.append(np.c_[centres, lengths][(width < lengths) & (lengths < self.max_size)])
+            coarse = centres[lengths <= 2 * width]
+            coarse = coarse[self(coarse, width) < self.max_size]
+            centres = (coarse[:, None] + width * _QUARTERS).reshape(-1, 2)
+            width /= 2
+        samples = np.vstack(found)
+        return np.asarray(samples[region.contains(samples[:, :2])])
+
+
+@dataclass(frozen=True, eq=False)
+class _Outline:
+    """The boundary and the interfaces as straight edges, between nodes on their curves."""
+
+    points: np.ndarray  # (points, 2)
+    edges: np.ndarray  # (edges, 2)
+    middles: np.ndarray  # (edges, 2): halfway along each edge's stretch of its curve
+    curves: np.ndarray  # (edges,): the index of that curve
+    on_boundary: np.ndarray  # (edges,)
+
+    @classmethod
+    def create(cls, domain: Domain, geometry: MeshGeometry, sizes: _SizeField) -> "_Outline":
+        spaced = [(curve, _node_arclengths(curve, sizes, domain)) for curve in geometry.curves]
+        points = np.vstack([_points_along(curve, along) for curve, along in spaced])
+        middles = np.vstack([_points_along(curve, (s[1:] + s[:-1]) / 2) for curve, s in spaced])
+        counts = np.array([len(along) for _, along in spaced])
+        lasts = counts.cumsum() - 1
+        ends, number = np.c_[lasts + 1 - counts, lasts].ravel(), np.arange(len(points))
+        # The boundary comes first, so an interface's end moves onto it, and its own ends stay put.
+        snap = 3 * SNAP_RTOL * max(domain.lengths)
+        radii = np.where(np.arange(len(ends)) < 2 * len(geometry.boundary), 1e-4 * snap, snap)
+        neighbours = KDTree(points[ends]).query_ball_point(points[ends], radii)
+        for end, near in zip(ends, neighbours, strict=True):
+            number[end] = number[ends[min(near)]]
+        kept, number = np.unique(number, return_inverse=True)
+        edges = np.delete(np.c_[number[:-1], number[1:]], lasts[:-1], axis=0)
+        curves = np.arange(len(spaced)).repeat(counts - 1)
+        left = edges[:, 0] != edges[:, 1]  # snapping may shrink a short curve to a point
+        curves = curves[left]
+        return cls(
+            points[kept], edges[left], middles[left], curves, curves < len(geometry.boundary)
+        )
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.asarray(np.linalg.norm(np.diff(self.points[self.edges], axis=1)[:, 0], axis=1))
+
+    def crowded_edges(self, max_aspect: float) -> np.ndarray:
+        """Return (edges,): whether each is so many times longer than its distance from another.
+
+        So is one that crosses or doubles another. Those that meet at one end do not count.
+        """
+        lines = shapely.linestrings(self.points[self.edges])
+        own, other = shapely.STRtree(lines).query(lines, "dwithin", self.lengths / max_aspect)
+        shared = (self.edges[own, :, None] == self.edges[other, None]).sum(axis=(1, 2))
+        return np.isin(np.arange(len(lines)), own[(own != other) & (shared != 1)])
+
+    def fill(self, region: PlaneRegion, sizes: _SizeField) -> Mesh | None:
+        """Return straight triangles whose first points are the outline's, or None on failure."""
+        steps = np.diff(self.points[self.edges], axis=1)[:, 0]
+        left = self.middles + 1e-7 * steps[:, ::-1] * [-1, 1]
+        is_forward = np.bincount(self.curves, region.contains(left) - 0.5)[self.curves] > 0
+        boundary = np.where(is_forward[:, None], self.edges, self.edges[:, ::-1])[self.on_boundary]
+        if not np.array_equal(*np.sort(boundary.T)):  # it does not close
+            return None
+        samples = sizes.samples(region)
+        # Netgen would split an edge to suit a length that is asked for just beside it.
+        samples = samples[KDTree(self.middles).query(samples[:, :2])[0] > samples[:, 2]]
+        interfaces, longest = (
+            self.edges[~self.on_boundary],
+            defaults.MAX_SIZE_FACTOR * sizes.max_size,
+        )
+        opened = _with_cracks_open(self.points, boundary, region)
+        if (filled := fill_polygon(opened, boundary, interfaces, longest, samples)) is None:
+            return None
+        points, triangles = filled
+        return Mesh("triangle", 1, np.vstack([self.points, points[len(opened) :]]), triangles)
+
+    def bend(self, straight: Mesh) -> tuple[Mesh, np.ndarray]:
+        """Add a node to each edge of a mesh, and put those of the outline's edges on their curves.
+
+        Also return (edges,): whether each is a side of a cell that this folds over.
+        """
+        mesh, keys = straight.with_order(2), corner_keys(self.edges)
+        facets = np.flatnonzero(np.isin(straight.facet_keys, keys))
+        order = np.argsort(keys)
+        edges = order[np.searchsorted(keys, straight.facet_keys[facets], sorter=order)]
+        cells, sides = mesh.cell_and_side(facets)
+        points = mesh.points.copy()
+        points[mesh.cells[cells, mesh.element.facet_nodes[sides, 2]]] = self.middles[edges]
+        mesh = replace(mesh, points=points)
+        determinants = np.linalg.det(mesh.jacobians(mesh.element.quadrature(6)[0], cells))
+        return mesh, np.isin(np.arange(len(keys)), edges[determinants.min(axis=1) <= 0])
+
+
+def _with_cracks_open(points: np.ndarray, boundary: np.ndarray, region: PlaneRegion) -> np.ndarray:
+    """Move the faces of any crack apart, since Netgen fails where it cannot tell them apart."""
+    inward = np.zeros_like(points)
+    steps = np.diff(points[boundary], axis=1)
+    np.add.at(inward, boundary, defaults.CRACK_OPENING * steps[..., ::-1] * [-1, 1])
+    return np.asarray(points + inward * region.contains(points - inward)[:, None])
 
 
 def _min_edge_length(region: PlaneRegion, geometry: MeshGeometry) -> float:
@@ -150,97 +261,20 @@ def _points_along(curve: Curve, distances: np.ndarray) -> np.ndarray:
 
 def _node_arclengths(curve: Curve, sizes: _SizeField, domain: Domain) -> np.ndarray:
     """Return the distances along a curve at which to put nodes. Opposite periodic sides agree."""
-    count = 200 + int(20 * curve.line.length / sizes.max_size)
-    probe = curve.line.length * (1 - np.cos(np.linspace(0, np.pi, count))) / 2
-    points = _points_along(curve, probe)
-    lengths = sizes(points)
-    for index, (axis, span) in enumerate(domain.intervals.items()):
-        if axis in domain.periodic and {f"{axis}_min", f"{axis}_max"} & curve.names:
-            points[:, index] = span.low + span.high - points[:, index]
-            lengths = np.minimum(lengths, sizes(points))
+    probe = np.linspace(0, curve.line.length, 9)
+    while True:
+        points = _points_along(curve, probe)
+        lengths = sizes(points)
+        for index, (axis, span) in enumerate(domain.intervals.items()):
+            if axis in domain.periodic and {f"{axis}_min", f"{axis}_max"} & curve.names:
+                points[:, index] = span.low + span.high - points[:, index]
+                lengths = np.minimum(lengths, sizes(points))
+        coarse = np.diff(probe) > np.minimum(lengths[1:], lengths[:-1]) / np.pi
+        if not coarse.any():
+            break
+        probe = np.union1d(probe, (probe[1:] + probe[:-1])[coarse] / 2)
     cells = np.append(0, np.cumsum(2 * np.diff(probe) / (lengths[1:] + lengths[:-1])))
     # The number of edges is rounded up, unless it is within a fifth of a whole number.
     if cells[-1] > 1.2:
         return np.interp(np.linspace(0, cells[-1], 1 + math.ceil(cells[-1] - 0.2)), cells, probe)
     return probe[[0, -1]]
-
-
-def _curve_nodes(
-    geometry: MeshGeometry, arclengths: list[np.ndarray], snap: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the nodes on the curves, the edges (edges, 2), and each edge's middle on its curve."""
-    curves = list(zip(geometry.curves, arclengths, strict=True))
-    points = np.vstack([_points_along(curve, along) for curve, along in curves])
-    starts = np.cumsum([0, *map(len, arclengths)])
-    ends = np.sort(np.append(starts[:-1], starts[1:] - 1))
-    number = np.arange(len(points))
-    # The boundary comes first, so an interface's end moves onto it, and its own ends stay put.
-    radii = np.where(np.arange(len(ends)) < 2 * len(geometry.boundary), 1e-4 * snap, snap)
-    neighbours = KDTree(points[ends]).query_ball_point(points[ends], radii)
-    for end, near in zip(ends, neighbours, strict=True):
-        number[end] = number[ends[min(near)]]
-    kept, number = np.unique(number, return_inverse=True)
-    edges = np.vstack([np.c_[number[a : b - 1], number[a + 1 : b]] for a, b in pairwise(starts)])
-    middles = [_points_along(curve, (along[1:] + along[:-1]) / 2) for curve, along in curves]
-    return points[kept], edges, np.vstack(middles)
-
-
-def _interior_nodes(region: PlaneRegion, sizes: _SizeField, curve_nodes: KDTree) -> np.ndarray:
-    """Return nodes of nested hexagonal lattices, each used where its spacing suits the sizes."""
-    spacing, halving = sizes.max_size, defaults.LATTICE_HALVING_FRACTION
-    origin, (width, height) = region.bounds[:, 0], np.ptp(region.bounds, axis=1)
-    row_count, column_count = height / spacing / _HEXAGONAL[1, 1] + 2, width / spacing + 2
-    rows, columns = np.mgrid[-1:row_count, -1:column_count].reshape(2, -1)
-    indices = np.c_[columns - rows // 2, rows]
-    chosen = [origin + spacing * indices @ _HEXAGONAL]
-    neighbours = np.array([[1, 0], [0, 1], [-1, 1], [-1, 0], [0, -1], [1, -1]])
-    while True:
-        # Keep the nodes within half a spacing of which a finer lattice may be needed.
-        threshold = (halving + defaults.SIZE_GROWTH_RATE / 2) * spacing
-        indices = indices[sizes(origin + spacing * indices @ _HEXAGONAL) < threshold]
-        if not len(indices):
-            break
-        between = np.unique((2 * indices[:, None] + neighbours).reshape(-1, 2), axis=0)
-        candidates = origin + spacing / 2 * between @ _HEXAGONAL
-        chosen.append(candidates[sizes(candidates) < halving * spacing])
-        indices, spacing = np.vstack([2 * indices, between]), spacing / 2
-    points = np.vstack(chosen)
-    points = points[shapely.contains_xy(region.area, points)]
-    return points[curve_nodes.query(points)[0] > defaults.CURVE_CLEARANCE * sizes(points)]
-
-
-def _delaunay(points: np.ndarray) -> np.ndarray:
-    """Return the Delaunay triangles, (triangles, 3).
-
-    Four far points keep straight edges off the convex hull, where they would make flat cells.
-    """
-    unit = (points - points.mean(axis=0)) / np.ptp(points, axis=0).max()
-    triangles = Delaunay(np.vstack([unit, [[-3, -3], [3, -3], [3, 3], [-3, 3]]])).simplices
-    return np.asarray(triangles[(triangles < len(points)).all(axis=1)], dtype=int)
-
-
-def _edge_keys(edges: np.ndarray) -> np.ndarray:
-    """Return one integer for each pair of nodes (..., 2), whichever comes first."""
-    return np.asarray(edges.min(axis=-1) * 2**31 + edges.max(axis=-1))
-
-
-def _laplacian_smooth(points: np.ndarray, triangles: np.ndarray) -> np.ndarray:
-    """Move each point to the mean of its cells' centres."""
-    sums = np.zeros((len(points), 3))
-    centres = points[triangles].mean(axis=1)
-    np.add.at(sums, triangles, np.c_[centres, np.ones(len(triangles))][:, None])
-    return np.divide(sums[:, :2], sums[:, 2:], out=points.copy(), where=sums[:, 2:] > 0)
-
-
-def _with_midpoints(
-    points: np.ndarray, triangles: np.ndarray, edges: np.ndarray, middles: np.ndarray
-) -> Mesh:
-    """Add a node to each edge: one of `middles` on a curve's `edges`, or else its centre."""
-    triangles = np.sort(triangles, axis=1)
-    keys, sides = np.unique(_edge_keys(triangles[:, TRIANGLE_EDGES]), return_inverse=True)
-    centres = (points[keys // 2**31] + points[keys % 2**31]) / 2
-    used = np.isin(_edge_keys(edges), keys)
-    centres[np.searchsorted(keys, _edge_keys(edges[used]))] = middles[used]
-    corners, triangles = np.unique(triangles, return_inverse=True)
-    cells = np.c_[triangles, len(corners) + sides]
-    return Mesh("triangle", 2, np.vstack([points[corners], centres]), cells)
