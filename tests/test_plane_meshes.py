@@ -50,7 +50,8 @@ def test_curved_edges_give_the_area_to_fourth_order():
     errors = [polygon - mesh.measures.sum() for mesh in meshes]
     edges = [len(mesh.boundary_facets) for mesh in meshes]
     assert np.log(errors[0] / errors[1]) / np.log(edges[1] / edges[0]) == pytest.approx(4, abs=0.2)
-    assert errors[1] < 2e-4
+    # A parabola through three points of an arc of angle θ misses θ⁵/960 of the area.
+    assert errors[1] == pytest.approx(edges[1] * (2 * np.pi / edges[1]) ** 5 / 960, rel=0.2)
 
 
 def test_cells_fill_a_thin_coating_exactly():
