@@ -13,7 +13,8 @@ from problems import SQUARE, walled
 from kacflow import Problem
 from kacflow.methods.collocation.compiler import ResidualEvaluator, compile_residual
 from kacflow.methods.collocation.least_squares import NetworkLeastSquares
-from kacflow.methods.collocation.problem import CollocationProblem, reduction_rule
+from kacflow.methods.collocation.problem import CollocationProblem
+from kacflow.methods.collocation.quadrature import reduction_rule
 from kacflow.methods.collocation.residuals import CollocationSystem, ResidualContext, ResidualRows
 from kacflow.methods.literature.physics_informed import _derivative
 from kacflow.methods.solutions import separable

@@ -29,7 +29,8 @@ from kacflow.files.labelled import LabelledArrays
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import open_columns
 from kacflow.methods.collocation.outputs import SolutionOutputs
-from kacflow.methods.collocation.problem import complete_coordinates, reduction_rule
+from kacflow.methods.collocation.problem import complete_coordinates
+from kacflow.methods.collocation.quadrature import reduction_rule
 from kacflow.models.solution import TimeWindowedSolution
 from kacflow.problem.outputs import coordinates_of
 from kacflow.problem.problem import Problem
@@ -125,7 +126,8 @@ class OneSolution(TrainedModel):
 
     @cached_property
     def _outputs(self) -> SolutionOutputs:
-        quadrature = reduction_rule(self.problem, OUTPUT_NODES)
+        stored = self._run.components.get("output_meshes", ())  # older runs have none
+        quadrature = reduction_rule(self.problem, OUTPUT_NODES, stored)
         return SolutionOutputs(self.problem, self._network, quadrature)
 
     @cached_property

@@ -34,7 +34,7 @@ from kacflow.solvers import SCHEMES, default_scheme
 from kacflow.solvers.solve import SolveResult, resampling_error, solve
 from kacflow.solvers.well_posed import check_fully_specified
 from kacflow.spaces.boundary import DirichletNodes
-from kacflow.spaces.points import Points
+from kacflow.spaces.points import Points, mesh_points
 from kacflow.spaces.queries import elapsed_of
 from kacflow.stochastic import monte_carlo
 
@@ -61,7 +61,8 @@ def simulate(
         inputs: The random values, as for `Model.predict`. A problem that has none takes none.
         times: The times of the snapshots. The default is 11 even times over the problem's span.
         at: Scattered points at which to answer: a vector for each axis, by name, or a file of
-            them. The default is the inputs' own points, or else points that resolve the problem.
+            them. The default is the inputs' own points, or else a mesh's nodes, or else points
+            that resolve the problem.
         solver: The name of a solver, from those that `check` lists. The default suits the domain.
         tolerance: The error to reach: relative to how the solution varies, as in `"0.1%"` or
             `1e-3`, or in a field's units, as in `"T=0.5"`. The default is 0.01% on one axis, 0.1%
@@ -97,6 +98,8 @@ def simulate(
     points = as_points(at, problem.domain, hints, samples) or resampled.points
     if problem.domain.is_hypercube:
         points = points or diagonal_points(problem.domain)
+    elif problem.domain.mesh is not None:
+        points = points or mesh_points(problem.domain)
     points = points or default_points(problem)[0]
     check_output_size(resampled.inputs.count, len(times), len(problem.result_names), *points.shape)
     steps = defaults.DEFAULT_PARTICLE_STEPS if tolerance is None else defaults.MAX_PARTICLE_STEPS
@@ -153,6 +156,10 @@ def _simulate_scheme(
         "grid": list(solved.finest.shape),
         "tolerance_met": solved.converged,
     }
+    if problem.domain.mesh is not None:
+        elements = resampled.inputs.discretisation.elements(solved.finest.shape)
+        notes["element_order"] = elements.order
+        notes["degrees_of_freedom"] = elements.node_count * len(problem.fields)
     if not problem.domain.steady:
         notes["steps"] = solved.finest.steps
     notes |= _failure(solved)

@@ -34,6 +34,9 @@ INTERFACE_POOL_POINTS = 2000
 PATCH_POOL_POINTS = 500
 # Half-widths of a narrow patch within which its outline is sought. The box must hold all of it.
 PATCH_RADIUS = 3
+# The least share of the domain for a region with values of its own. Of the thousand points that
+# check a residual, about twenty then lie in it.
+MIN_REGION_SHARE = 0.02
 # Mesh nodes for an integral in a gauge or an observation. Each node costs a Jacobian row's work.
 REDUCTION_NODES = 150
 # Radians across a span for the smoothest field: a little under half a wave. Empirical.

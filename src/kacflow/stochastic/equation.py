@@ -18,6 +18,7 @@ from kacflow.problem.forms.properties import is_affine
 from kacflow.problem.language import symbolic
 from kacflow.problem.language.symbolic import ZERO, names_in, normal, symbol
 from kacflow.problem.problem import Problem
+from kacflow.problem.regions import InRegion
 from kacflow.spaces.boundary import in_boundary_part
 from kacflow.spaces.evaluate import Evaluator
 from kacflow.stochastic.boundaries import (
@@ -80,7 +81,17 @@ def generator_of(problem: Problem) -> Generator:
     )
 
 
+def check_geometry(problem: Problem) -> None:
+    """Raise `InputError` for a 3D part, regions or contacts, none of which a particle can see."""
+    stated = (*problem.terms, *problem.initial_conditions.values())
+    if problem.domain.part:
+        raise InputError("Particles need a box or a shape in the plane, and this is a 3D part.")
+    if problem.contacts or any(part.has(InRegion) for part in stated):
+        raise InputError("Particles cannot follow values by region, or contacts.")
+
+
 def _check_supported(problem: Problem) -> None:
+    check_geometry(problem)
     form, *others = flux_forms(problem)
     off_diagonal = (
         k for i, row in enumerate(form.conductivity) for j, k in enumerate(row) if i != j

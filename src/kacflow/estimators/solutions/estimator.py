@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from kacflow.defaults.estimators import OUTPUT_NODES
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport, by_name
 from kacflow.estimators.solutions.a_posteriori import APosterioriEstimate
 from kacflow.estimators.solutions.validator import SolutionValidator
+from kacflow.methods.collocation.quadrature import output_meshes
 from kacflow.methods.method import Plan
 from kacflow.methods.solutions.method import PlannedSolution
 from kacflow.outputs.compute import check_tabulated_fields
@@ -37,8 +39,11 @@ class APosterioriEstimator(ErrorEstimator[PlannedSolution]):
         failure = estimate.failure
         if failure and self._validator.solver_failure:
             failure += f" The classical solver says: {self._validator.solver_failure}"
+        components: dict[str, Any] = {"solution": estimate.model}
+        if meshes := output_meshes(problem, OUTPUT_NODES):
+            components["output_meshes"] = meshes
         return ErrorReport(
-            components={"solution": estimate.model},
+            components=components,
             error=errors,
             relative_error=errors / norms.variations,
             max_error=np.array(max_errors),

@@ -9,7 +9,7 @@ from sympy import Expr
 
 from kacflow.defaults import estimators as defaults
 from kacflow.estimators.solutions.field_errors import FieldErrors
-from kacflow.methods.collocation.problem import reduction_rule
+from kacflow.methods.collocation.quadrature import reduction_rule
 from kacflow.methods.collocation.residuals import CollocationSystem, ResidualContext, ResidualRows
 from kacflow.models.solution import TimeWindowedSolution
 from kacflow.problem.language.symbolic import (

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -12,9 +12,9 @@ from sympy import Expr
 from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
 from kacflow.methods.collocation.narrow_features import narrow_features
+from kacflow.methods.collocation.quadrature import reduction_rule
 from kacflow.methods.collocation.residuals import (
     CollocationSystem,
-    ReductionRule,
     ResidualContext,
     ResidualRows,
 )
@@ -22,7 +22,7 @@ from kacflow.methods.collocation.scales import CharacteristicScales, estimate_sc
 from kacflow.methods.collocation.well_posed import is_determined
 from kacflow.models.unknowns import UnknownsLayout
 from kacflow.networks.jets import MultiIndexSet
-from kacflow.outputs.quadrature import meshfree_quadrature, with_normals_if_needed
+from kacflow.outputs.quadrature import with_normals_if_needed
 from kacflow.problem.domain import Domain, Interval
 from kacflow.problem.forms.properties import static_level_sets
 from kacflow.problem.forms.strong import (
@@ -35,8 +35,6 @@ from kacflow.problem.initial import time_order
 from kacflow.problem.language.symbolic import TIME, Mean, Step, names_in
 from kacflow.problem.observations import ObservationSeries
 from kacflow.problem.problem import Problem
-from kacflow.spaces.choice import discretise
-from kacflow.spaces.integration import integration_discretisation
 from kacflow.spaces.level_sets import zeros_along
 from kacflow.spaces.sampling import (
     PointSet,
@@ -72,21 +70,6 @@ class ResidualTerm:
 
 # From points, to the jets there of the previous time window's solution.
 PreviousJets = Callable[[PointSet], np.ndarray]
-
-
-def reduction_rule(problem: Problem, nodes: int) -> ReductionRule:
-    """Return a cached quadrature for each reduction, on a mesh of about so many nodes."""
-    axes = len(problem.domain.axes)
-
-    @cache
-    def rule(reduction: Expr) -> tuple[PointSet, np.ndarray]:
-        discretisation = integration_discretisation(reduction, discretise(problem), problem)
-        per_axis = round(nodes ** (1 / max(axes, 1.5)))
-        shape = (nodes,) if discretisation.ndim < axes else (per_axis,) * axes
-        elements = discretisation.elements(discretisation.fit_shape(shape))
-        return meshfree_quadrature(reduction, problem, elements)
-
-    return rule
 
 
 def complete_coordinates(problem: Problem, points: PointSet, expression: Expr) -> PointSet:

@@ -12,8 +12,8 @@ from kacflow.methods.collocation.null_space import constant_state, undetermined_
 from kacflow.methods.collocation.problem import (
     CollocationProblem,
     collocation_problem,
-    reduction_rule,
 )
+from kacflow.methods.collocation.quadrature import reduction_rule
 from kacflow.methods.collocation.residuals import CollocationSystem, ResidualRows
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.forms.strong import nullspace_fields, residual

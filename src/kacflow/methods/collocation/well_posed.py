@@ -7,6 +7,7 @@ import numpy as np
 from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.length_scales import check_jumps_resolvable
+from kacflow.methods.collocation.materials import check_materials
 from kacflow.outputs.quadrature import with_normals_if_needed
 from kacflow.problem.forms.parabolic import reject_hypercube
 from kacflow.problem.forms.strong import (
@@ -34,6 +35,7 @@ def check_well_posed(problem: Problem) -> None:
             f"It finds one solution, and {next(iter(problem.random.values())).location} is random. "
             "Give it a value, or train an operator."
         )
+    check_materials(problem)
     check_pointwise(problem)
     check_local_outputs(problem)
     check_jumps_resolvable(problem)

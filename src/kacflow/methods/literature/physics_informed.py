@@ -29,6 +29,7 @@ from kacflow.problem.domain import Domain
 from kacflow.problem.forms.strong import check_pointwise
 from kacflow.problem.language.symbolic import jumps_along, symbol
 from kacflow.problem.problem import Problem
+from kacflow.problem.regions import InRegion
 from kacflow.training.trainer import GradientTrainer
 
 
@@ -161,6 +162,11 @@ def check_trunk(problem: Problem) -> None:
 
 def _check(problem: Problem) -> None:
     check_trunk(problem)
+    stated = (*problem.terms, *problem.initial_conditions.values())
+    if problem.contacts or any(part.has(InRegion) for part in stated):
+        raise InputError(
+            "A smooth trunk cannot follow values by region, or contacts. Use --method supervised."
+        )
     check_pointwise(problem)
     if any(
         jumps_along(derivative, symbol(axis))

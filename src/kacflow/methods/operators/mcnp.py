@@ -39,7 +39,9 @@ from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Settings, check_choice
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.grid import Grid, Shape
+from kacflow.spaces.lagrange.meshes import MeshDiscretisation
 from kacflow.spaces.lookup import Lookup, NearestLookup, element_lookup
+from kacflow.stochastic.equation import check_geometry
 
 SAMPLINGS = ("lattice", "independent")
 
@@ -108,9 +110,23 @@ def _is_algorithm_1(task: OperatorTask) -> bool:
     return _sampling(task) == "independent" or _asks_for_algorithm_1(task.pilot.problem.settings)
 
 
+def _check_geometry(problem: Problem) -> None:
+    """Refuse what needs a mesh's own cells, since particles read a mesh made from its outline."""
+    try:
+        check_geometry(problem)
+    except InputError as fault:
+        raise InputError(f"{fault} Leave the method out, so that elements solve it.") from None
+    if problem.settings.method == MCNP.name and isinstance(discretise(problem), MeshDiscretisation):
+        raise InputError(
+            "It makes a mesh of its own, which has no regions for the outputs. Leave the method "
+            "out, so that elements solve it."
+        )
+
+
 def _check(problem: Problem) -> None:
     settings = problem.settings
     check_choice("sampling", settings.sampling, SAMPLINGS)
+    _check_geometry(problem)
     bootstrap.check(problem)
     if settings.upsampling and not problem.domain.is_box:
         raise InputError("training.upsampling would do nothing: a shape has no grid to upsample.")

@@ -15,13 +15,13 @@ from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
 from kacflow.geometry.construction import box_region
 from kacflow.geometry.plane import PlaneRegion
+from kacflow.methods.collocation.trial.distances import plane_boundary
 from kacflow.problem.domain import Domain
 from kacflow.problem.forms.conditions import DirichletBC, boundary_conditions
 from kacflow.problem.forms.strong import pressure_fields
 from kacflow.problem.language.symbolic import ONE, names_in, symbol
 from kacflow.problem.problem import Problem
 from kacflow.spaces.boundary import condition_masks
-from kacflow.spaces.choice import discretise
 from kacflow.spaces.evaluate import Evaluator
 
 X, Y = symbol("x"), symbol("y")
@@ -109,7 +109,7 @@ def _singular_corners(problem: Problem, field: int) -> list[_Corner]:
 
 def _junctions(problem: Problem) -> list[complex]:
     """Return where curves meet, or a part of the boundary ends."""
-    curves = discretise(problem).boundary_curves()
+    curves = plane_boundary(problem)
     return list(np.unique([complex(*curve.points[end]) for curve in curves for end in (0, -1)]))
 
 

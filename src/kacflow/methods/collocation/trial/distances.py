@@ -4,7 +4,8 @@ An edge is trimmed to its ends, and edges are joined, by Rvachev's R-functions.
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 import sympy
@@ -16,7 +17,7 @@ from kacflow.geometry.plane import Curve
 from kacflow.problem.language.symbolic import ONE, normal, symbol
 from kacflow.problem.problem import Problem
 from kacflow.spaces.boundary import condition_masks
-from kacflow.spaces.choice import discretise
+from kacflow.spaces.choice import discretise, lagrange_discretisation
 from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.sampling import PointSet, sample_interior
 
@@ -85,10 +86,21 @@ def _side_distances(problem: Problem, parts: list[PointSet]) -> Iterator[Expr]:
                 yield sign * (end - symbol(axis)) / span.length + _OUTWARD_OFFSET
 
 
+@lru_cache(maxsize=8)
+def plane_boundary(problem: Problem) -> Sequence[Curve]:
+    """Return the edges of a domain in x and y. A shape's end wherever a condition changes."""
+    if problem.domain.mesh is None:
+        return discretise(problem).boundary_curves()
+    return lagrange_discretisation(problem, prefer_triangles=True, grading=dict).boundary_curves()
+
+
 def _boundary_curves(problem: Problem, keys: Collection[str]) -> list[Curve]:
     if problem.domain.axes != ("x", "y"):
-        raise InputError("Named parts of a boundary can be built in only in a plane.")
-    curves = discretise(problem).boundary_curves()
+        raise InputError(
+            "Conditions can be built in only on whole sides of a box, or in a plane. Leave out "
+            "training.conditions, or use --method pinn, so that penalties impose them."
+        )
+    curves = plane_boundary(problem)
     masks = condition_masks(problem, np.array([curve.midpoint for curve in curves]))[1]
     chosen = [curve for i, curve in enumerate(curves) if any(masks[key][i] for key in keys)]
     is_bent = any(
