@@ -8,7 +8,7 @@ from problems import walled
 
 import kacflow
 from kacflow import InputError, InputWarning
-from kacflow.files.meshes import read_mesh_boundary
+from kacflow.geometry.mesh_file import read_mesh
 
 NODES = [(0, 0, 0), (1, 0, 0), (1, 1, 0), (0, 1, 0)]
 CURVES = [(1, 2), (2, 3), (4, 3), (4, 1), (1, 3)]  # the last is the diagonal
@@ -96,11 +96,11 @@ def test_groups_that_the_file_has_lost_are_explained(tmp_path):
         (b"$Nodes", b"$PartitionedEntities\n$Nodes", "partitioned"),
         (b"\n3 1 1 0\n", b"\n3 1 1 1\n", "plane of constant z"),
         (b"\n3 1 1 0\n", b"\n3 1 nan 0\n", "not finite"),
-        (b"7 2 2 1 1 1 3 4\n", b"7 4 2 1 1 1 2 3 4\n", "has tetra cells"),
+        (b"7 2 2 1 1 1 3 4\n", b"7 4 2 1 1 1 2 3 4\n", "element 7, at .* is flat"),
     ],
 )
 def test_a_mesh_that_is_broken_or_not_plane_is_refused(tmp_path, old, new, message):
     square(path := tmp_path / "a.msh", "2.2", False, [[2], [5], [], [], []], {"held": "u = 0"})
     path.write_bytes(path.read_bytes().replace(old, new))
     with pytest.raises(InputError, match=message):
-        read_mesh_boundary(path)
+        read_mesh(path)

@@ -66,9 +66,10 @@ def read_mesh(path: Path, *, is_checked: bool = False) -> MeshFile:
     With `is_checked`, as for a run's own copy, faults of the cells are not looked for again.
     """
     listing = read_listing(path)
-    dimension = max((block.shape.dimension for block in listing.blocks), default=0)
-    blocks = [_without_repeats(b) for b in listing.blocks if b.shape.dimension == dimension]
-    if dimension < 2 or not sum(len(block.nodes) for block in blocks):
+    blocks = [block for block in listing.blocks if len(block.nodes)]
+    dimension = max((block.shape.dimension for block in blocks), default=0)
+    blocks = [_without_repeats(block) for block in blocks if block.shape.dimension == dimension]
+    if dimension < 2:
         raise InputError(
             f"{path} has no triangles or quadrilaterals, and no solid cells. Is the surface or "
             "the volume in a group?"
@@ -144,15 +145,21 @@ def _surfaces(
             elif block.shape.name == element.facet.cell_type:
                 parts[name].append(in_basix_order(block.shape, block.corners[rows]))
     for name, nodes in listing.node_sets.items():
-        if name not in parts and (is_covered := np.isin(rim.corners, nodes).all(axis=1)).any():
+        is_in = np.isin(rim.cells, nodes)
+        # Corners alone may cover a facet that only spans a bend of the surface. Middles tell.
+        is_asked = (rim.cells < len(listing.points)) & is_in[:, rim.corners.shape[1] :].any()
+        is_asked[:, : rim.corners.shape[1]] = True
+        if name not in parts and (is_covered := (is_in | ~is_asked).all(axis=1)).any():
             parts[name].append(rim.corners[is_covered])
     surfaces, errors = {}, {}
     for name, listed in parts.items():
         facets = np.concatenate(listed)
         keys, first = np.unique(corner_keys(facets), return_index=True)
         facets, is_inner = facets[first], ~np.isin(keys, rim_keys)
-        surfaces[name] = facets[np.isin(keys, mesh.facet_keys)] if is_inner.any() else facets
-        if is_inner.any() and name != "0":  # which Gmsh 2.2 calls the curves that are in no group
+        surfaces[name] = facets[~is_inner]
+        # Gmsh 2.2 calls the curves that are in no group 0.
+        if is_inner.any() and name not in {"0", *listing.outer}:
+            surfaces[name] = facets[np.isin(keys, mesh.facet_keys)]
             where = describe_point(listing.points[facets[is_inner][0], :dimension].mean(axis=0))
             errors[name] = (
                 f"The {word} '{name}' in {path} has {is_inner.sum()} "

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+LABELS = 2**32  # a file's own numbers are below this, and the higher bits can tell parts apart
+
 
 class Shape(NamedTuple):
     """A kind of cell. Gmsh, Abaqus and VTK all number the corners in one way."""
@@ -83,6 +85,7 @@ class Listing:
         content: The file, with any that it includes, for a run to keep.
         declared: The names of groups by their dimension, even of those that have no cells.
         node_sets: Named nodes, which stand for the boundary facets that they cover.
+        outer: The groups of which only the facets on the boundary are meant.
         group_words: What the format calls a group of each dimension.
     """
 
@@ -91,6 +94,7 @@ class Listing:
     content: bytes
     declared: dict[int, list[str]] = field(default_factory=dict)
     node_sets: dict[str, np.ndarray] = field(default_factory=dict)
+    outer: frozenset[str] = frozenset()
     group_words: tuple[str, ...] = ("set", "surface", "surface", "region")
 
 
@@ -99,7 +103,7 @@ def rows_of(labels: np.ndarray, wanted: np.ndarray, what: str = "node") -> np.nd
     order = np.argsort(labels, kind="stable")
     rising = labels[order]
     if len(twice := rising[1:][np.diff(rising) == 0]):
-        raise ValueError(f"it has the {what} {twice[0]} twice")
+        raise ValueError(f"it has the {what} {twice[0] % LABELS} twice")
     if not len(labels):
         raise ValueError(f"it has no {what}s")
     if int(rising[-1]) - int(rising[0]) == len(rising) - 1:
@@ -108,5 +112,5 @@ def rows_of(labels: np.ndarray, wanted: np.ndarray, what: str = "node") -> np.nd
         places = np.searchsorted(rising, wanted)
     places = places.clip(0, len(rising) - 1)
     if len(missing := wanted[rising[places] != wanted]):
-        raise ValueError(f"it names the {what} {missing[0]}, which is missing")
+        raise ValueError(f"it names the {what} {missing[0] % LABELS}, which is missing")
     return np.asarray(order[places])
