@@ -62,7 +62,7 @@ class Points:
 def mesh_points(domain: Domain) -> Points:
     """Return a mesh file's points, in its order, or a generated mesh's nodes of order 2."""
     assert domain.mesh is not None
-    mesh = domain.mesh if domain.mesh.order <= 2 else domain.mesh.with_order(2)
+    mesh = domain.mesh.with_order(2) if domain.part and domain.part.is_generated else domain.mesh
     return replace(Points.from_array(domain, mesh.points), mesh=mesh)
 
 
