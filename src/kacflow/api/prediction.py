@@ -177,7 +177,7 @@ class Prediction:
                 arrays, np.arange(len(offsets)), defaults.VERIFY_ACCURACY_RATIO
             )
             initial = predictor.initial_values(arrays)
-            scores.add(batch.values, reference.values, batch.errors, weights, initial)
+            scores.add(batch.all_values(), reference.values, batch.errors, weights, initial)
         return {name: each | {"inputs": len(chosen)} for name, each in scores.by_name().items()}
 
     def _solutions(self, tally: Tally) -> Iterator[Solution]:
@@ -202,7 +202,7 @@ class Prediction:
         def answer(arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
             batch = _concatenate_batches(list(predictor.batches(arrays)))
             notes = np.array([*batch.notes]), np.array([*batch.notes.values()])
-            return [batch.values, batch.errors, batch.trusted, *notes]
+            return [batch.all_values(), batch.errors, batch.trusted, *notes]
 
         jobs = map(self.samples.read, self.samples.batches(math.prod(predictor.shape)))
         for _, (values, errors, trusted, names, counts) in devices.distributed_map(answer, jobs):
@@ -214,10 +214,14 @@ class Prediction:
 
 def _concatenate_batches(batches: list[SolutionBatch]) -> SolutionBatch:
     first = batches[0]
+    if len(batches) == 1:
+        return first
+    numbers = [batch.numbers for batch in batches if batch.numbers is not None]
     return replace(
         first,
         values=np.concatenate([batch.values for batch in batches]),
         errors=np.concatenate([batch.errors for batch in batches]),
         trusted=np.concatenate([batch.trusted for batch in batches]),
         notes={name: sum(batch.notes[name] for batch in batches) for name in first.notes},
+        numbers=np.concatenate(numbers) if numbers else None,
     )

@@ -28,6 +28,12 @@ def labelled_coordinates(points: Points) -> DataVars:
     return {a: ((POINT_DIM if points.scattered else a,), v) for a, v in points.coordinates.items()}
 
 
+def is_number(problem: Problem) -> np.ndarray:
+    """Return (fields + outputs,): whether each result is one number at each time."""
+    outputs = [not varies_in_space(output, problem.domain) for output in problem.outputs.values()]
+    return np.array([False] * len(problem.fields) + outputs)
+
+
 @dataclass(frozen=True, eq=False)
 class SolutionBatch:
     """The answers to N inputs, as plain arrays. The outputs count as further fields.
@@ -36,11 +42,13 @@ class SolutionBatch:
         problem: The problem that was solved.
         points: Where the values lie.
         times: The times of the snapshots.
-        values: The answers, (N, times, fields + outputs, *points.shape).
+        values: The answers, (N, times, fields + outputs, *points.shape), less any `numbers`.
         errors: The stated root mean square errors, (N, times, fields + outputs).
         trusted: Whether each input is like the training family, (N,).
         notes: How many inputs failed each test of that, and under `unmet` whether the fallback
             missed its tolerance.
+        numbers: The outputs that are one number, (N, times, those). None if `values` has them too,
+            repeated at every point.
     """
 
     problem: Problem
@@ -50,19 +58,46 @@ class SolutionBatch:
     errors: np.ndarray
     trusted: np.ndarray
     notes: dict[str, Any] = field(default_factory=dict)
+    numbers: np.ndarray | None = None
 
-    def data_vars(self, suffix: str, values: np.ndarray, per_sample: bool = True) -> DataVars:
+    def all_values(self) -> np.ndarray:
+        """Return (N, times, fields + outputs, *points.shape), with each number at every point."""
+        if self.numbers is None or not self.numbers.size:
+            return self.values
+        values, single = np.empty(self.errors.shape + self.points.shape), is_number(self.problem)
+        values[:, :, ~single] = self.values
+        values[:, :, single] = self.numbers[(..., *[None] * len(self.points.shape))]
+        return values
+
+    def set_results(self, rows: np.ndarray, values: np.ndarray) -> None:
+        """Replace some inputs' answers, from an array that is laid out as `all_values` is."""
+        if self.numbers is not None:
+            single = is_number(self.problem)
+            self.numbers[rows] = values.reshape(*values.shape[:3], -1)[..., 0][..., single]
+            values = values[:, :, ~single]
+        self.values[rows] = values
+
+    def data_vars(
+        self,
+        suffix: str,
+        values: np.ndarray,
+        per_sample: bool = True,
+        numbers: np.ndarray | None = None,
+    ) -> DataVars:
         """Split (N, times, fields + outputs, ...) into an array `NAME` + `suffix` for each.
 
         A steady problem loses the axis of time, and an output that is one number those of space.
-        Unless `per_sample`, N is 1, and its axis is dropped too.
+        Unless `per_sample`, N is 1, and its axis is dropped too. If there are `numbers`, they hold
+        those outputs, and `values` the other results.
         """
         problem, data_vars = self.problem, {}
         dimensions = (SAMPLE_DIM, "t", *dimensions_of(self.points))
-        for index, name in enumerate(problem.result_names[: values.shape[2]]):
-            output, array = problem.outputs.get(name), values[:, :, index]
-            varies = output is None or varies_in_space(output, problem.domain)
-            kept = [per_sample, not problem.domain.steady, *[varies] * (array.ndim - 2)]
+        each = iter(np.moveaxis(values, 2, 0))
+        each_number = each if numbers is None else iter(np.moveaxis(numbers, 2, 0))
+        for name, is_single in zip(problem.result_names, is_number(problem), strict=True):
+            if (array := next(each_number if is_single else each, None)) is None:
+                break
+            kept = [per_sample, not problem.domain.steady, *[not is_single] * (array.ndim - 2)]
             array = array[tuple(slice(None) if keep else 0 for keep in kept)]
             data_vars[name + suffix] = tuple(compress(dimensions, kept)), np.asarray(array)
         return data_vars
@@ -101,7 +136,8 @@ class Solution(LabelledArrays):
         cls, batch: SolutionBatch, notes: dict[str, Any], extra: DataVars | None = None
     ) -> "Solution":
         """Label a batch's values, errors and `trusted`, together with any `extra` arrays."""
-        data_vars = batch.data_vars("", batch.values) | batch.data_vars("_error", batch.errors)
+        data_vars = batch.data_vars("", batch.values, numbers=batch.numbers)
+        data_vars |= batch.data_vars("_error", batch.errors)
         data_vars |= (extra or {}) | {"trusted": ((SAMPLE_DIM,), batch.trusted)}
         return cls(batch, data_vars, notes)
 
