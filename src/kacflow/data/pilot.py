@@ -381,11 +381,10 @@ def _solve_pilot(
 ) -> RefinementResult:
     """Refine towards the target error, with more of the budget if the result is still rough."""
     discretisation, span = solver.discretisation, solver.problem.domain.time
-    start = starting_resolution(solver, inputs, times, 1)
-    # Order 1 on a part's own mesh is cheap, and may be all that a budget affords.
-    coarsest = solver.features.shape if discretisation.is_nested else start.shape
-    start = replace(start, shape=max_shape(coarsest, discretisation.fit_shape(shape)))
     is_dear = _has_dear_solves(solver.problem) or uses_reduced_basis(solver.problem)
+    fraction = defaults.DEAR_SOLVE_FRACTION if is_dear else defaults.SOLVE_FRACTION
+    start = starting_resolution(solver, inputs, times, 1, fraction * work_budget / inputs.count)
+    start = replace(start, shape=max_shape(start.shape, discretisation.fit_shape(shape)))
     layer = 0 if discretisation.is_spectral else defaults.INITIAL_LAYER_FRACTION
     leniency = np.maximum(1, layer * span.length / (times - span.low))[:, None]
     initial = inputs.initial_field(shape)
@@ -397,7 +396,6 @@ def _solve_pilot(
         max_cost = budget_fraction * work_budget / inputs.count
         return refine(solver, inputs, times, start, allowed_error, max_cost, until=deadlines.soft)
 
-    fraction = defaults.DEAR_SOLVE_FRACTION if is_dear else defaults.SOLVE_FRACTION
     result = solve(start, target_rtol / defaults.PILOT_SOLVE_MARGIN, fraction)
     scales = snapshot_scales(result.solution, initial) + 1e-300
     relative_errors = result.error * ~result.zero_fields / scales

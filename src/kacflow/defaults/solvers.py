@@ -49,6 +49,9 @@ MAX_SOLVE_SECONDS = 30.0
 # Nominal seconds that one solve of one input may take, whatever the limit, while there is no finite
 # answer. With less, more blow-ups are reported as instabilities.
 FIRST_ANSWER_SECONDS = 30
+# Both limits for a domain's own mesh, which cannot be made coarser; and the first in 3D, for a
+# tolerance that the user has asked for. It allows a steady solve at the limit on nodes.
+MAX_PART_SECONDS = 300.0
 # All the solves of a refinement may cost this many times the limit on one, or else these nominal
 # seconds. It ends a long series of solves that are each just within the limit.
 TOTAL_COST_FACTOR = 1.5

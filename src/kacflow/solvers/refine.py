@@ -46,22 +46,34 @@ class RefinementResult:
 
 
 def starting_resolution(
-    solver: Solver, inputs: Inputs, times: np.ndarray, tolerance: float
+    solver: Solver,
+    inputs: Inputs,
+    times: np.ndarray,
+    tolerance: float,
+    max_cost: float = defaults.MAX_SOLVE_SECONDS,
 ) -> Resolution:
     """Return the coarsest resolution that sees the problem's features and the inputs' functions.
 
-    The functions are resolved to the relative `tolerance`.
+    The functions are resolved to the relative `tolerance`. A domain's own mesh starts at order 1
+    only if order 3 would take over `max_cost` nominal seconds, since orders 1 and 2 may both miss
+    what lies within a thin wall.
     """
     discretisation = solver.discretisation
     axes = len(discretisation.domain.axes)
     functions = [array for array in inputs.values.values() if array.ndim > 1]
     resolving = [discretisation.resolving_shape(array, tolerance) for array in functions]
     min_shape = discretisation.shape_for_counts((defaults.MIN_AXIS_POINTS[axes],) * axes)
+    min_steps = solver.min_steps(times)
+    if discretisation.is_nested:
+        check = Resolution(discretisation.finer_shape(min_shape), 2 * min_steps)
+        if check.shape[0] > max_grid_points(solver) or solver.cost(check, times) > max_cost:
+            min_shape = solver.features.shape
     shape = discretisation.fit_shape(
         max_shape(min_shape, solver.features.shape, *resolving),
         max_grid_points(solver) / defaults.REFINEMENT_HEADROOM,
     )
-    min_steps = solver.min_steps(times)
+    if discretisation.is_nested:  # cells that were split for a feature must not be given up
+        shape = max_shape(shape, solver.features.shape)
     phase = solver.scheme.fastest_rate(inputs, shape) * (times[-1] - discretisation.domain.time.low)
     doublings = math.ceil(math.log2(max(1, phase / min_steps / defaults.MAX_PHASE_STEP)))
     return Resolution(shape, min_steps * 2**doublings)
@@ -136,7 +148,9 @@ def _is_affordable(
 ) -> bool:
     """Return whether to solve `coarse` and its next two levels, given the `result` so far."""
     if result is None:
-        limit = max(max_cost, defaults.FIRST_ANSWER_SECONDS)
+        is_nested = hierarchy.solver.discretisation.is_nested and not hierarchy.solves
+        first = defaults.MAX_PART_SECONDS if is_nested else defaults.FIRST_ANSWER_SECONDS
+        limit = max(max_cost, first)
     else:
         limit = max_cost / (defaults.CHEAP_FACTOR if result.converged else 1)
     total_limit = max(

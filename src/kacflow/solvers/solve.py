@@ -53,9 +53,11 @@ def solve(
     times: np.ndarray,
     points: Points,
     tolerance: Tolerance,
+    max_seconds: float = defaults.MAX_SOLVE_SECONDS,
 ) -> SolveResult:
     """Solve the inputs in batches, each refined to the tolerance. Times may come in any order.
 
+    Refining stops where one solve of a batch would take over `max_seconds`, which are nominal.
     It raises `InputError` for what the scheme cannot take, and `SolveError` if solving fails.
     """
     inputs, problem = resampled.inputs, resampled.inputs.problem
@@ -66,14 +68,16 @@ def solve(
     rtol = tolerance.relative or defaults.FALLBACK_RTOL
     solver = Solver(scheme, problem, find_feature_scales(inputs, times.max()), rtol)
     increasing, order = np.unique(times, return_inverse=True)
-    start = starting_resolution(solver, inputs, increasing, _input_rtol(scheme, tolerance))
+    start = starting_resolution(
+        solver, inputs, increasing, _input_rtol(scheme, tolerance), max_seconds
+    )
     size = 2 * solver.batch_size(start.shape) if len(times) <= _MAX_BATCHED_TIMES else 1
     values = np.empty((inputs.count, len(times), len(problem.result_names), *points.shape))
     errors = np.empty(values.shape[:3])
     converged, finest, worst = True, start, 0.0
     for first in range(0, inputs.count, size):
         rows = slice(first, first + size)
-        batch = _solve_batch(solver, inputs[rows], increasing, start, tolerance, rtol)
+        batch = _solve_batch(solver, inputs[rows], increasing, start, tolerance, rtol, max_seconds)
         values[rows] = batch.answer.at(points)[:, order]
         from_inputs = resampling_error(resampled[rows], batch.answer)
         errors[rows] = np.hypot(batch.error, from_inputs)[:, order]
@@ -107,6 +111,7 @@ def _solve_batch(
     start: Resolution,
     tolerance: Tolerance,
     output_rtol: float,
+    max_seconds: float,
 ) -> _BatchResult:
     problem, fields = inputs.problem, len(inputs.problem.fields)
     initial = inputs.initial_field(start.shape)
@@ -118,7 +123,7 @@ def _solve_batch(
         return with_outputs(inputs, solution, times)[:, :, fields:]
 
     derived = DerivedQuantities(outputs, output_rtol) if problem.outputs else None
-    max_cost = defaults.MAX_SOLVE_SECONDS / inputs.count
+    max_cost = max_seconds / inputs.count
     refined = refine(solver, inputs, times, start, allowed, max_cost, derived)
     check_tabulated_fields(problem, refined.solution.coefficients, axis=2)
     answer, error = with_outputs(inputs, refined.solution, times), refined.error
