@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from problems import RING, SQUARE, holds, walled
 from scipy import special
+from scipy.sparse import csr_array
 
 import kacflow
 from kacflow import InputError, Problem, SolveError
@@ -37,7 +38,7 @@ def random_matrices(count, kind, size=30):
 def pattern_of(request, monkeypatch):
     if request.param != "banded":
         monkeypatch.setattr(defaults, "MAX_BANDWIDTH", 0)
-    return lambda mask: SparsityPattern(np.flatnonzero(mask), len(mask))
+    return lambda mask: SparsityPattern(csr_array(mask).indptr, csr_array(mask).indices)
 
 
 @pytest.mark.parametrize("count", [1, 3])

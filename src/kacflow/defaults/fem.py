@@ -30,6 +30,9 @@ MAX_HALVINGS = 30
 # The Jacobian is factorised anew when a correction is more than this fraction of the last one.
 # A smaller value costs factorisations, and a larger one iterations.
 REFACTORISE_CONTRACTION = 0.1
+# On a large mesh, a steady problem keeps its Jacobian once a correction is below this fraction of
+# the variation. With a larger one, the test for a singular problem would use a poor Jacobian.
+KEPT_JACOBIAN_CORRECTION = 1e-2
 # Residual evaluations in one line search, after which the last trial is taken.
 MAX_LINE_SEARCH_STEPS = 12
 # A line search ends when the residual's component along the correction, over its first value,
@@ -135,6 +138,10 @@ MAX_AFFINE_TERMS = 256
 # The most conditions on position by which a function of them is split into cases. The cases may
 # double with each.
 MAX_AFFINE_CASES = 8
+# The levels whose matrices are kept, and the most unknowns that they may have between them. An
+# unknown takes up to 2 kB.
+MAX_KEPT_LEVELS = 6
+MAX_KEPT_UNKNOWNS = 600_000
 
 # Linear algebra
 
@@ -145,6 +152,64 @@ MAX_BANDWIDTH = 170
 MAX_CHOLESKY_RESIDUAL = 1e-11
 # The entries of a matrix past which NGSolve's own threads gain more than starting them costs.
 MIN_THREADED_ENTRIES = 10**6
+# The entries of a matrix past which its factors are freed after use, and not kept for the next.
+MAX_SPARE_ENTRIES = 10**7
+
+# Large meshes in 3D
+
+# The unknowns up to which a mesh is small, and each matrix is simply factorised.
+MAX_SMALL_UNKNOWNS = 4096
+# The most entries in a factor, which take 8 bytes each; and the entries of a matrix past which its
+# factor is taken to have more.
+MAX_FILL = 2 * 10**8
+MAX_FACTORISED_ENTRIES = 3 * 10**7
+# The relative residuals at which an iteration stops. A steady linear problem gets one solve, so
+# its residual must leave no visible error. A linear stage solves for its own increment only.
+# Newton's method corrects what is left. The response to a load is compared only roughly, but must
+# not miss a resonant mode that the load barely excites.
+LINEAR_RTOL = 1e-9
+LINEAR_STAGE_RTOL = 1e-7
+NEWTON_LINEAR_RTOL = 1e-3
+RESPONSE_RTOL = 1e-5
+# The residual that rounding leaves, over the solution, with the matrix's diagonal scaled to 1.
+RESIDUAL_ROUNDING = 1e-14
+# An iteration aims at this fraction of the tolerance, so that the true residual meets it too. If
+# that does not, it starts again from there, up to so many times.
+KRYLOV_MARGIN = 0.8
+MAX_KRYLOV_ROUNDS = 6
+# The steps after which an iteration has failed: with an earlier matrix's factors, with two levels
+# where factorising is possible, and where it is not. Two levels usually take 15 to 40.
+MAX_REUSED_FACTOR_STEPS = 30
+MAX_STEPS_IF_FACTORS_FIT = 150
+MAX_STEPS = 600
+# An earlier matrix's preconditioner is kept while the ratios of the diagonals are within this
+# factor of each other. The iterations grow with its square root.
+MAX_DIAGONAL_RATIO = 2.0
+# The smoother's blocks join unknowns whose entry is above this fraction of the diagonal. Where a
+# block would pass the size, the fraction grows by the factor. Smaller blocks cost iterations on
+# flat cells, and larger ones memory.
+STRONG_COUPLING = 0.2
+STRONG_COUPLING_GROWTH = 1.1
+MAX_BLOCK_SIZE = 160
+# The rows whose couplings are measured at once.
+COUPLING_CHUNK_ROWS = 2**15
+# The most earlier solutions that a guess is projected on, and the most values in them all.
+MAX_RECYCLED_SOLUTIONS = 128
+MAX_RECYCLED_VALUES = 2**25
+# A guess is dropped if its residual is so many times that of zero. One that is better in energy
+# may well have a larger residual.
+MAX_GUESS_RESIDUAL = 100
+# Nanoseconds, which choose between factorising and iterating. For each entry of a Cholesky factor:
+# to make it, fixed and for each entry of the mean column; and to solve with it.
+CHOLESKY_NS = 25
+CHOLESKY_NS_PER_COLUMN = 0.06
+SUBSTITUTION_NS = 2.7
+# LU's time and memory, over those of Cholesky's method.
+LU_FACTOR = 3
+# A step with two levels, for each entry of the matrix; and a steady solve's steps, with the set-up
+# and the response to a load.
+CYCLE_NS = 6.5
+TYPICAL_CYCLES = 30
 
 # Batches
 
@@ -154,6 +219,11 @@ BATCH_NODES_1D = 2**14
 BATCH_NODES = 2**13
 # The samples of a batch share their time steps, so the hardest one slows the rest.
 MAX_BATCH_SIZE = 32
+# On a large mesh, a steady linear problem's samples are solved in turn, and each builds on those
+# before it. More gain more from that, and spread less evenly over the cores.
+LARGE_BATCH_SIZE = 8
+# Nodes times the square of the fields, past which one solve runs at a time. It then takes 1 GB.
+MAX_CONCURRENT_UNKNOWNS = 300_000
 # Training samples that share their scalar inputs, and so one factorisation: for at most
 # `FEW_SCALAR_INPUTS` of those, and for more. Larger groups cover the scalars' range more thinly.
 FEW_SCALAR_INPUTS = 2

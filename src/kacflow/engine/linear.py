@@ -122,22 +122,32 @@ class Factoriser:
                     return self._factorise(matrix, "umfpack")
         return lambda vectors: np.full(vectors.shape, np.nan)
 
+    def fill(self, matrix: sparse.csr_array) -> int:
+        """Return the number of entries in the Cholesky factor of a positive definite matrix."""
+        with every_core(matrix.nnz):
+            factors = self._take(matrix, "sparsecholesky")
+        self._spare["sparsecholesky"].append(factors)
+        return int(factors.inverse.nze)
+
     def _factorise(self, matrix: sparse.csr_array, method: str) -> LinearMap:
-        spare = self._spare[method]
-        try:
-            factors = spare.pop()
-        except IndexError:
-            copy = to_ngsolve(matrix)
-            factors = _Factors(copy, copy.Inverse(inverse=method))
-        else:
-            factors.matrix.AsVector().FV().NumPy()[:] = matrix.data
-            factors.inverse.Update()
+        factors = self._take(matrix, method)
 
         def solve(vectors: np.ndarray) -> np.ndarray:
             return factors.solve(vectors)
 
-        weakref.finalize(solve, spare.append, factors).atexit = False
+        if matrix.nnz <= defaults.MAX_SPARE_ENTRIES:
+            weakref.finalize(solve, self._spare[method].append, factors).atexit = False
         return solve
+
+    def _take(self, matrix: sparse.csr_array, method: str) -> _Factors:
+        try:
+            factors = self._spare[method].pop()
+        except IndexError:
+            copy = to_ngsolve(matrix)
+            return _Factors(copy, copy.Inverse(inverse=method))
+        factors.matrix.AsVector().FV().NumPy()[:] = matrix.data
+        factors.inverse.Update()
+        return factors
 
 
 def _has_empty_line(matrix: sparse.csr_array) -> bool:

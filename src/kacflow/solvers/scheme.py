@@ -120,6 +120,14 @@ class Scheme(ABC):
         """Return the nominal seconds that a step takes beyond its `cost`, for a whole batch."""
         return 0.0
 
+    def is_sequential(self, problem: Problem, shape: Shape) -> bool:
+        """Return whether a batch's inputs are solved in turn, so that spreading them gains more."""
+        return False
+
+    def fills_memory(self, problem: Problem, shape: Shape) -> bool:
+        """Return whether batches must run one at a time, each on every core."""
+        return False
+
     def fastest_rate(self, inputs: Inputs, shape: Shape) -> float:
         """Return a rate per unit time that steps must resolve, and comparing solves would miss."""
         return 0.0

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from kacflow.cores import thread_map
+from kacflow.cores import free_cores, thread_map
 from kacflow.defaults import solvers as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import input_events
@@ -73,11 +74,16 @@ class Solver:
         group_size = self.scheme.group_size(self.problem) if same_parameters else 0
         max_size = max(self.batch_size(resolution.shape), group_size)
         size = min(max_size, 2 ** math.ceil(math.log2(inputs.count)))
+        is_alone = self.scheme.fills_memory(self.problem, resolution.shape)
+        if self.scheme.is_sequential(self.problem, resolution.shape) and not is_alone:
+            size = min(size, math.ceil(inputs.count / free_cores()))
         # Padding the last batch saves compiling for its size.
         padded = size * math.ceil(inputs.count / size) if self.scheme.pads_batches else inputs.count
         rows = np.minimum(np.arange(padded), inputs.count - 1)
         batches = [inputs[rows[first : first + size]] for first in range(0, padded, size)]
-        parts = list(thread_map(lambda batch: self._march_batch(batch, times, resolution), batches))
+        solve = partial(self._march_batch, times=times, resolution=resolution)
+        rounds = [[batch] for batch in batches] if is_alone else [batches]
+        parts = [part for jobs in rounds for part in thread_map(solve, jobs)]
 
         def joined(arrays: list[np.ndarray]) -> np.ndarray:
             return np.concatenate(arrays)[: inputs.count]

@@ -1,22 +1,57 @@
 """Assembling the weak form's residual and Jacobians for a batch of inputs on one mesh."""
 
 import copy
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from kacflow.engine.linear import LinearMap
 from kacflow.inputs.batch import Inputs
-from kacflow.problem.forms.weak import INTERIOR
-from kacflow.solvers.fem.dofs import dof_map_of
+from kacflow.problem.forms.weak import INTERIOR, Integrand
+from kacflow.solvers.fem.affine import affine_form
+from kacflow.solvers.fem.dofs import DofMap, dof_map_of
 from kacflow.solvers.fem.poles import pole_guard_values, poles
 from kacflow.solvers.fem.switches import ramp_widths
-from kacflow.solvers.fem.terms import integrands, jacobian_terms, rate_name, storage_name
+from kacflow.solvers.fem.terms import integrands, rate_name, storage_name
 from kacflow.spaces.elements import ElementEvaluator
 from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.grid import Shape
 
 # The time derivative (points, N) of each enthalpy, by the index of its field.
 EnthalpyRates = dict[int, np.ndarray]
+
+
+class _FixedMatrices:
+    """The stiffness and mass that need no quadrature, for one batch at one time."""
+
+    def __init__(self, dofs: DofMap, evaluate: Evaluator) -> None:
+        self.dofs = dofs
+        self.entries = [matrices(evaluate) for matrices in dofs.fixed_matrices]
+
+    @cached_property
+    def _products(self) -> list[LinearMap]:
+        return list(map(self.dofs.pattern.matvec, self.entries))
+
+    @cached_property
+    def _of_uniform_fields(self) -> np.ndarray:
+        """The stiffness times each field's unit function, (fields, N or 1, unknowns)."""
+        units = np.tile(np.eye(self.dofs.field_count), self.dofs.elements.node_count)
+        count = len(self.entries[0])
+        return np.array([self._products[0](np.tile(unit, (count, 1))) for unit in units])
+
+    def __call__(self, state: np.ndarray, rate: np.ndarray) -> np.ndarray:
+        """Return their part of the residual, (N, unknowns).
+
+        Each field's mean is taken out first. Its rounding would otherwise stall Newton's method.
+        """
+        stiffness, mass = self._products
+        fields = state.reshape(len(state), -1, self.dofs.field_count)
+        means = fields.mean(axis=1, keepdims=True)
+        total = stiffness((fields - means).reshape(state.shape))
+        total += (means.transpose(2, 0, 1) * self._of_uniform_fields).sum(axis=0)
+        return total + mass(rate) if rate.any() else total
 
 
 class Assembler:
@@ -46,6 +81,7 @@ class Assembler:
         widths = ramp_widths(self.problem).values()
         self.ramps = {width.name: np.full(1, 1e-200) for width in widths}
         self.pole_guards = pole_guard_values(self.problem, None)
+        self._latest_fixed: tuple[float, _FixedMatrices] | None = None
 
     def guard_poles(self, state: np.ndarray) -> None:
         """From now on, keep each divisor on the side of zero that it has in this state."""
@@ -77,7 +113,7 @@ class Assembler:
             magnitude = np.nan_to_num(np.abs(evaluate(level)), posinf=0).max(axis=0)
             self.ramps[width.name] = np.maximum(self.ramps[width.name], spacing**2 * magnitude)
 
-    def _known_values(self, time: float) -> dict[str, Any]:
+    def _known_values(self, time: float) -> dict[Any, Any]:
         """Return every value that is uniform in space, by name."""
         at_time = self.inputs.at_times(np.array([time]))
         histories = {name: values[:, 0] for name, values in at_time.items()}
@@ -111,29 +147,79 @@ class Assembler:
 
         The rows of prescribed unknowns are included.
         """
-        dofs, evaluators = self.dofs, self.evaluators(state, rate, time, storage)
-        total = np.zeros((len(dofs.elements.nodes), dofs.field_count, self.count))
-        for integrand in integrands(self.problem):
-            if integrand.region in evaluators:
-                integral = dofs.quadratures[integrand.region].integrals[integrand.test]
-                values = np.atleast_2d(evaluators[integrand.region](integrand.value))
-                at_points = np.broadcast_to(values, (integral.shape[1], values.shape[1]))
-                total[:, integrand.field] += integral @ at_points
-        return total.reshape(dofs.size, -1).T
+        if not self.dofs.is_large:  # quadrature is as quick there, and rounds less
+            return self._integrate(integrands(self.problem), state, rate, time, storage)
+        total = self._fixed(time)(state, rate) + self._fixed_load(time)
+        if remainder := affine_form(self.problem).remainder:
+            total += self._integrate(remainder, state, rate, time, storage)
+        return total
+
+    def load(self, time: float) -> np.ndarray:
+        """Return the residual where the state and the rate are zero, (N or 1, unknowns)."""
+        total = self._fixed_load(time)
+        if remainder := affine_form(self.problem).remainder:
+            zero = np.zeros((self.count, self.dofs.size))
+            total = total + self._integrate(remainder, zero, zero, time, None)
+        return total
+
+    def _fixed_load(self, time: float) -> np.ndarray:
+        return self.dofs.fixed_loads(Evaluator(self._known_values(time)))
+
+    def _fixed(self, time: float) -> _FixedMatrices:
+        moment = time if any(each.uses_time for each in self.dofs.fixed_matrices) else 0.0
+        if self._latest_fixed is None or self._latest_fixed[0] != moment:
+            evaluate = Evaluator(self._known_values(time))
+            self._latest_fixed = moment, _FixedMatrices(self.dofs, evaluate)
+        return self._latest_fixed[1]
+
+    def _integrate(
+        self,
+        terms: Iterable[Integrand],
+        state: np.ndarray,
+        rate: np.ndarray,
+        time: float,
+        storage: EnthalpyRates | None,
+    ) -> np.ndarray:
+        evaluators = self.evaluators(state, rate, time, storage)
+        values = ((t, evaluators[t.region](t.value)) for t in terms if t.region in evaluators)
+        return self.dofs.integrate(values, self.count)
+
+    def imbalance(self, levels: np.ndarray, field: int) -> np.ndarray:
+        """Return (N,): the sum of a field's steady residual, where the fields are uniform.
+
+        `levels` (N, fields) holds their values. The shape functions sum to 1, so this is an
+        integral of the sources and the outflow, which costs far less than a residual.
+        """
+        problem, dofs = self.problem, self.dofs
+        known, functions = self._known_values(0), dict(self.functions)
+        for name, level in zip(problem.fields, levels.T, strict=True):
+            known |= {name: level[None], rate_name(name): 0.0, storage_name(name): 0.0}
+            known |= dict.fromkeys(problem.gradient(name), np.float64(0))
+            functions[name] = np.broadcast_to(level, (dofs.elements.node_count, self.count))
+        total, rules = np.zeros(self.count), {INTERIOR: dofs.elements.interior} | dofs.boundary
+        for term in integrands(problem):
+            if (term.field, term.test) == (field, 0) and (rule := rules.get(term.region)):
+                evaluate = ElementEvaluator(dofs.elements, rule, known, functions)
+                values = np.atleast_2d(evaluate(term.value))
+                weights = rule.weights.ravel()
+                total += weights @ values if len(values) > 1 else weights.sum() * values[0]
+        return total
 
     def jacobians(self, state: np.ndarray, rate: np.ndarray, time: float) -> list[np.ndarray]:
         """Return the residual's derivatives by the state and by the rate: stiffness and mass.
 
-        Each is (N or 1, entries), in the order of `dofs.pattern`.
+        Each is (N or 1, entries), in the order of `dofs.pattern`. The caller must not alter them.
         """
-        evaluators = self.evaluators(state, rate, time)
-        totals = [np.zeros((1, len(self.dofs.pattern.keys)))] * 2
-        for term in jacobian_terms(self.problem):
-            if term.integrand.region in evaluators:
-                values = evaluators[term.integrand.region](term.value)
-                # A root's derivative is infinite at zero, and Newton's method can do without it.
-                coefficient = np.nan_to_num(values, posinf=0, neginf=0)
-                totals[term.wrt_rate] = totals[term.wrt_rate] + self.dofs.entries(term, coefficient)
+        evaluators, totals = self.evaluators(state, rate, time), list(self._fixed(time).entries)
+        for wrt_rate in (False, True):
+            # A root's derivative is infinite at zero, and Newton's method can do without it.
+            terms = [
+                (term, np.nan_to_num(evaluators[region](term.value), posinf=0, neginf=0))
+                for term in affine_form(self.problem).remainder_terms
+                if term.wrt_rate == wrt_rate and (region := term.integrand.region) in evaluators
+            ]
+            if terms:
+                totals[wrt_rate] = totals[wrt_rate] + self.dofs.scatter.entries(terms)
         return totals
 
     def dirichlet_values(self, time: float) -> np.ndarray:

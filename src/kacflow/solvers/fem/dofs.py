@@ -1,29 +1,44 @@
-"""The degrees of freedom of a problem on one mesh, and where matrix entries go."""
+"""The degrees of freedom of a problem on one mesh, and all that its batches share."""
 
-from functools import cached_property, lru_cache
+import math
+import threading
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from kacflow.engine.linear import LinearMap
-from kacflow.problem.forms.weak import INTERIOR, weak_forms
+from kacflow.defaults import fem as defaults
+from kacflow.problem.forms.weak import INTERIOR, Integrand, contact_region, weak_forms
 from kacflow.problem.language.symbolic import ZERO
 from kacflow.problem.problem import Problem
+from kacflow.solvers.fem.affine import affine_form
+from kacflow.solvers.fem.linear import Inverse, LinearSolver, RecyclingSolver
+from kacflow.solvers.fem.scatter import MatrixScatter
 from kacflow.solvers.fem.sparse import SparsityPattern
 from kacflow.solvers.fem.terms import JacobianTerm, jacobian_terms
+from kacflow.solvers.fem.two_level import CoarseLevel
+from kacflow.solvers.fem.weighted_sum import WeightedSum
 from kacflow.spaces.boundary import axis_dirichlet_fields, boundary_facets
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.elements import Quadrature
+from kacflow.spaces.elements import ElementEvaluator
 from kacflow.spaces.grid import Shape
+
+
+def is_large(problem: Problem, shape: Shape) -> bool:
+    """Return whether a level is in 3D, with so many unknowns that each solve is dear."""
+    unknowns = len(problem.fields) * math.prod(shape)
+    return len(problem.domain.axes) == 3 and unknowns > defaults.MAX_SMALL_UNKNOWNS
 
 
 class DofMap:
     """What every batch on one mesh shares. Unknown `node * field_count + field` is a nodal value.
 
     Attributes:
-        quadratures: The rule for `INTERIOR`, and for each key of `[boundary]` that has facets.
+        boundary: The rule for each key of `[boundary]` that has facets.
+        quadratures: Those, and the rules for `INTERIOR` and for each contact's region.
         size: The number of unknowns.
+        is_large: See the function of that name.
         dirichlet: For each Dirichlet condition, its nodes, its field's index and its value.
         is_dirichlet: Which unknowns are prescribed, (unknowns,).
         cached_inverse: A stage's length and its factorised matrix, kept from batch to batch when
@@ -32,92 +47,143 @@ class DofMap:
 
     def __init__(self, problem: Problem, shape: Shape) -> None:
         self.problem = problem
-        self.elements = discretise(problem).elements(shape)
-        boundary = boundary_facets(problem, self.elements) if problem.domain.has_boundary else {}
-        self.quadratures = {INTERIOR: self.elements.interior} | boundary
+        self.elements = elements = discretise(problem).elements(shape)
+        self.boundary = boundary_facets(problem, elements) if problem.domain.has_boundary else {}
+        contacts = {contact_region(name): rule for name, rule in elements.contacts.items()}
+        self.quadratures = {INTERIOR: elements.interior} | self.boundary | contacts
         self.field_count = len(problem.fields)
-        self.size = self.field_count * len(self.elements.nodes)
+        self.size = self.field_count * elements.node_count
+        self.is_large = is_large(problem, shape)
         self.dirichlet = [
             (facets.active_nodes(), form.field, form.dirichlet[name])
-            for name, facets in boundary.items()
+            for name, facets in self.boundary.items()
             for form in weak_forms(problem)
             if name in form.dirichlet
         ]
-        axis_nodes = np.flatnonzero(self.elements.nodes[:, 0] == 0)
+        axis_nodes = np.flatnonzero(elements.nodes[:, 0] == 0)
         self.dirichlet += [(axis_nodes, field, ZERO) for field in axis_dirichlet_fields(problem)]
         self.is_dirichlet = np.zeros(self.size, bool)
         for nodes, field, _ in self.dirichlet:
             self.is_dirichlet[nodes * self.field_count + field] = True
-        self.cached_inverse: tuple[float, LinearMap] = (np.nan, np.asarray)
-        self._scatters: dict[tuple[str, int, int], sparse.csc_array] = {}
-        self._unit_entries: dict[JacobianTerm, np.ndarray] = {}
+        self.cached_inverse: tuple[float, Inverse] | None = None
 
     @cached_property
+    def scatter(self) -> MatrixScatter:
+        """What assembles the Jacobians. They have blocks only for coupled fields."""
+        coupled = np.eye(self.field_count, dtype=bool)
+        for term in jacobian_terms(self.problem):
+            coupled[term.integrand.field, term.field] = True
+        return MatrixScatter(self.quadratures, coupled | coupled.T)
+
+    @property
     def pattern(self) -> SparsityPattern:
-        """Return the symmetric pattern of the Jacobian, with blocks only for coupled fields."""
-        pairs = {(term.integrand.field, term.field) for term in jacobian_terms(self.problem)}
-        pairs |= {(column, row) for row, column in pairs}
-        pairs |= {(field, field) for field in range(self.field_count)}
-        keys = np.unique([self._keys(self.elements.interior, *pair) for pair in pairs])
-        return SparsityPattern(keys, self.size)
-
-    def _keys(self, quadrature: Quadrature, row_field: int, column_field: int) -> np.ndarray:
-        """Return row·size + column for each entry of each cell's matrix."""
-        first = quadrature.nodes.astype(np.int64) * self.field_count
-        rows, columns = (first + row_field)[:, :, None], (first + column_field)[:, None]
-        return (rows * self.size + columns).ravel()
-
-    def entries(self, term: JacobianTerm, coefficient: Any) -> np.ndarray:
-        """Return the entries (N or 1, entries) of ∫ coefficient·trial·test, in the pattern's order.
-
-        The coefficient broadcasts against (points, N). If it is uniform in space, a cached matrix
-        is scaled.
-        """
-        coefficient = np.atleast_2d(coefficient)
-        if len(coefficient) > 1:
-            return self._assemble(term, coefficient)
-        if term not in self._unit_entries:
-            self._unit_entries[term] = self._assemble(term, np.ones((1, 1)))
-        return np.asarray(coefficient.T * self._unit_entries[term])
-
-    def _assemble(self, term: JacobianTerm, coefficient: np.ndarray) -> np.ndarray:
-        integrand = term.integrand
-        quadrature = self.quadratures[integrand.region]
-        weighted = quadrature.weights.reshape(-1, 1) * coefficient
-        cell_matrices = np.einsum(
-            "cip,cjp,cpn->cijn",
-            quadrature.shape_functions[integrand.test],
-            quadrature.shape_functions[term.trial],
-            weighted.reshape(*quadrature.weights.shape, -1),
-            optimize=["einsum_path", (1, 2), (0, 1)],
-        )
-        scatter = self._scatter(integrand.region, integrand.field, term.field)
-        return np.asarray(scatter @ cell_matrices.reshape(-1, cell_matrices.shape[-1])).T
-
-    def _scatter(self, region: str, row_field: int, column_field: int) -> sparse.csc_array:
-        """Return the matrix that sums the cells' entries into the pattern's."""
-        block = region, row_field, column_field
-        if block not in self._scatters:
-            keys = self._keys(self.quadratures[region], row_field, column_field)
-            slots = np.searchsorted(self.pattern.keys, keys)
-            arrays = np.ones(len(slots)), slots, np.arange(len(slots) + 1)
-            self._scatters[block] = sparse.csc_array(arrays, (len(self.pattern.keys), len(slots)))
-        return self._scatters[block]
+        """The symmetric pattern of the Jacobians."""
+        return self.scatter.pattern
 
     @cached_property
-    def _elimination_masks(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return which entries join two free unknowns, and which are a Dirichlet diagonal."""
-        rows, columns = self.pattern.rows, self.pattern.columns
-        free = ~(self.is_dirichlet[rows] | self.is_dirichlet[columns])
-        return free, self.is_dirichlet[rows] & (rows == columns)
+    def fixed_matrices(self) -> tuple[WeightedSum, WeightedSum]:
+        """The entries of each stiffness matrix and of each mass matrix of `affine_form`."""
+
+        def entries(terms: list[JacobianTerm]) -> np.ndarray:
+            values = self._at_points([term.integrand.region for term in terms], terms)
+            return np.asarray(self.scatter.entries(values)[0])
+
+        form = affine_form(self.problem)
+        stiffness, mass = (
+            WeightedSum(self.pattern.count, ((weight, entries(t)) for weight, t in terms.items()))
+            for terms in (form.stiffness, form.mass)
+        )
+        return stiffness, mass
+
+    @cached_property
+    def fixed_loads(self) -> WeightedSum:
+        """Each load vector of `affine_form`, (unknowns,)."""
+
+        def load(terms: list[Integrand]) -> np.ndarray:
+            values = self._at_points([term.region for term in terms], terms)
+            return np.asarray(self.integrate(values, 1)[0])
+
+        loads = affine_form(self.problem).load
+        return WeightedSum(self.size, ((weight, load(terms)) for weight, terms in loads.items()))
+
+    def _at_points(self, regions: list[str], terms: list[Any]) -> list[tuple[Any, Any]]:
+        """Return each term whose region is on this mesh, with its value at the region's points."""
+        evaluators = {
+            region: ElementEvaluator(self.elements, rule, {}, {})
+            for region, rule in self.quadratures.items()
+        }
+        pairs = zip(regions, terms, strict=True)
+        return [(term, evaluators[r](term.value)) for r, term in pairs if r in evaluators]
+
+    def integrate(self, integrands: Iterable[tuple[Integrand, Any]], count: int) -> np.ndarray:
+        """Return the sum (count, unknowns) of the integrals against every shape function.
+
+        Each integrand comes with its values, which broadcast against (points, count).
+        """
+        total = np.zeros((self.elements.node_count, self.field_count, count))
+        for integrand, values in integrands:
+            integral = self.quadratures[integrand.region].integrals[integrand.test]
+            columns = np.atleast_2d(values)
+            at_points = np.broadcast_to(columns, (integral.shape[1], columns.shape[1]))
+            total[:, integrand.field] += integral @ at_points
+        return total.reshape(self.size, count).T
+
+    @cached_property
+    def probe_load(self) -> np.ndarray:
+        """A smooth positive load (unknowns,) with no symmetry, so that it excites every mode."""
+        cells, intervals = self.quadratures[INTERIOR], self.problem.domain.intervals
+        phases = [(cells.columns[a] - span.low) / span.length for a, span in intervals.items()]
+        load = np.exp(sum((1 + math.sqrt(2 + i)) * phase for i, phase in enumerate(phases)))
+        loads = (cells.integrals[0] @ load * np.sqrt(1 + np.arange(self.field_count))).ravel()
+        return np.asarray(loads * ~self.is_dirichlet)
+
+    @cached_property
+    def _dirichlet_entries(self) -> tuple[np.ndarray, np.ndarray]:
+        """The entries in a prescribed unknown's row or column, and those on its diagonal."""
+        pattern = self.pattern
+        in_row = self.is_dirichlet.repeat(np.diff(pattern.indptr))
+        cut = np.flatnonzero(in_row | self.is_dirichlet[pattern.indices])
+        rows = np.searchsorted(pattern.indptr, cut, side="right") - 1
+        return cut, cut[rows == pattern.indices[cut]]
 
     def eliminate_dirichlet(self, entries: np.ndarray) -> np.ndarray:
         """Return the entries with each prescribed unknown's row and column made diagonal.
 
         That keeps a matrix symmetric. It suits corrections, which are zero at those unknowns.
         """
-        free, diagonal = self._elimination_masks
-        return np.asarray(entries * free + diagonal * np.abs(entries).max())
+        if not self.is_dirichlet.any():
+            return entries
+        (cut, diagonal), result = self._dirichlet_entries, entries.copy()
+        result[:, cut] = 0
+        result[:, diagonal] = max(entries.max(), -entries.min())
+        return result
+
+    @cached_property
+    def _coarse_level(self) -> CoarseLevel:
+        return CoarseLevel(self.elements, self.pattern, self.is_dirichlet)
+
+    def linear_solver(self, projects: bool = False) -> LinearSolver:
+        """Return a solver for one thread's matrices, which have been through `eliminate_dirichlet`.
+
+        `projects` says that the solutions will resemble each other.
+        """
+        if self.is_large:
+            return RecyclingSolver(self._coarse_level, projects)
+        return LinearSolver(self.pattern)
 
 
-dof_map_of = lru_cache(maxsize=6)(DofMap)
+_lock = threading.Lock()
+_recent: dict[tuple[Problem, Shape], DofMap] = {}
+
+
+def dof_map_of(problem: Problem, shape: Shape) -> DofMap:
+    """Return the map of a level. The latest few are kept, as far as memory allows."""
+    with _lock:
+        dofs = _recent.pop((problem, shape), None) or DofMap(problem, shape)
+        _recent[problem, shape] = dofs
+        while len(_recent) > 1 and (
+            len(_recent) > defaults.MAX_KEPT_LEVELS
+            or sum(each.size for each in _recent.values()) > defaults.MAX_KEPT_UNKNOWNS
+        ):
+            del _recent[next(iter(_recent))]
+        return dofs

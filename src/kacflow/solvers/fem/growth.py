@@ -65,7 +65,8 @@ def _resolvent(assembler: Assembler, state: np.ndarray, time: float, rate: float
     dofs = assembler.dofs
     stiffness, mass = assembler.jacobians(state, np.zeros_like(state), time)
     load = dofs.pattern.matvec(mass)(np.ones_like(state)) * ~dofs.is_dirichlet
-    return dofs.pattern.factorise(dofs.eliminate_dirichlet(stiffness + rate * mass))(load).T
+    solve = dofs.linear_solver().factorise(dofs.eliminate_dirichlet(stiffness + rate * mass))
+    return solve(load).T
 
 
 def _max_growth_rate(jacobians: np.ndarray, limit: float) -> np.ndarray:
@@ -102,6 +103,6 @@ def _boundary_feedbacks(problem: Problem) -> list[tuple[str, int, Expr]]:
     feedbacks = []
     for term in jacobian_terms(problem):
         region, field = term.integrand.region, term.integrand.field
-        if region != INTERIOR and term.trial == 0:
+        if region in problem.boundary and term.trial == 0:
             feedbacks.append((region, field, -term.value * capacities[field]))
     return feedbacks

@@ -16,13 +16,13 @@ from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.bands import spatial_bands, unresolved_fraction
 from kacflow.solvers.fem.degenerate import check_signs
-from kacflow.solvers.fem.dofs import dof_map_of
+from kacflow.solvers.fem.dofs import dof_map_of, is_large
 from kacflow.solvers.fem.sdirk import STAGES
 from kacflow.solvers.fem.steady import steady_state, uniform_guess
 from kacflow.solvers.fem.step_control import AdaptiveIntegrator
 from kacflow.solvers.fem.terms import has_constant_jacobian, jacobian_terms
 from kacflow.solvers.fem.well_posed import check_well_posed
-from kacflow.solvers.scheme import Scheme, SegmentResult, StepControl, TimeSegment
+from kacflow.solvers.scheme import Scheme, SegmentResult, StepControl, TimeSegment, check_deadline
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.grid import Shape
@@ -42,6 +42,20 @@ def _snapshot_evaluators(
         assembler.interior_evaluator(_as_state(snapshot), time)
         for snapshot, time in zip(values.swapaxes(0, 1)[::stride], times[::stride], strict=True)
     ]
+
+
+def _steady_states(
+    inputs: Inputs, shape: Shape, control: StepControl | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return `steady_state` for a batch. On a large mesh, each sample builds on those before it."""
+    dofs = dof_map_of(inputs.problem, shape)
+    solver = dofs.linear_solver(projects=has_constant_jacobian(inputs.problem))
+    size, solves = 1 if dofs.is_large else inputs.count, []
+    for first in range(0, inputs.count, size):
+        check_deadline(control.deadline if control else math.inf)
+        solves.append(steady_state(Assembler(inputs[first : first + size], shape), solver))
+    states, responses = zip(*solves, strict=True)
+    return np.concatenate(states), np.concatenate(responses)
 
 
 def _check_form(form: FluxForm) -> None:
@@ -73,7 +87,7 @@ class _FEMScheme(Scheme):
         anchored |= {
             term.field
             for term in jacobian_terms(problem)
-            if term.trial == 0 and term.integrand.region in dofs.quadratures
+            if term.trial == 0 and term.integrand.region in {INTERIOR, *dofs.boundary}
         }
         if problem.domain.steady and (floating := set(range(dofs.field_count)) - anchored):
             raise InputError(
@@ -123,9 +137,20 @@ class _FEMScheme(Scheme):
 
     def batch_size(self, problem: Problem, shape: Shape) -> int:
         """Return the largest power of two whose nodes together fit in one batch."""
+        if is_large(problem, shape):
+            shares = problem.domain.steady and has_constant_jacobian(problem)
+            return defaults.LARGE_BATCH_SIZE if shares else 1
         is_1d = len(problem.domain.axes) == 1
         fitting = (defaults.BATCH_NODES_1D if is_1d else defaults.BATCH_NODES) / math.prod(shape)
         return int(np.clip(2 ** np.floor(np.log2(fitting)), 1, defaults.MAX_BATCH_SIZE))
+
+    def is_sequential(self, problem: Problem, shape: Shape) -> bool:
+        """Return whether the problem is steady and the mesh is large."""
+        return problem.domain.steady and is_large(problem, shape)
+
+    def fills_memory(self, problem: Problem, shape: Shape) -> bool:
+        """Return whether the mesh is so large that one solve takes gigabytes."""
+        return len(problem.fields) ** 2 * math.prod(shape) > defaults.MAX_CONCURRENT_UNKNOWNS
 
     def group_size(self, problem: Problem) -> int:
         """Group samples if they can share factorisations, which are most of the work beyond 1D."""
@@ -177,15 +202,15 @@ class _FEMScheme(Scheme):
         def as_fields(state: np.ndarray) -> np.ndarray:
             return state.reshape(len(state), -1, initial.shape[1]).mT.reshape(initial.shape)
 
-        assembler = Assembler(inputs, initial.shape[2:])
+        shape = initial.shape[2:]
         if inputs.problem.domain.steady:
             with np.errstate(all="ignore"):
-                state, response = steady_state(assembler)
+                state, response = _steady_states(inputs, shape, control)
             never = np.full(inputs.count, np.inf)
             yield SegmentResult(as_fields(state), never, segments[0].steps, response)
             return
         with np.errstate(all="ignore"):
-            integrator = AdaptiveIntegrator(assembler, _as_state(initial), control)
+            integrator = AdaptiveIntegrator(Assembler(inputs, shape), _as_state(initial), control)
         for segment in segments:
             work_before = integrator.stepper.work
             with np.errstate(all="ignore"):

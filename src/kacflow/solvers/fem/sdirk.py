@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from kacflow.defaults import fem as defaults
-from kacflow.engine.linear import LinearMap
 from kacflow.problem.forms.flux import flux_forms
 from kacflow.problem.language.symbolic import uses_time
 from kacflow.solvers.fem.assembly import Assembler, EnthalpyRates
 from kacflow.solvers.fem.degenerate import with_real_roots
 from kacflow.solvers.fem.enthalpy import has_enthalpy, integral_over_field
 from kacflow.solvers.fem.line_search import line_search
+from kacflow.solvers.fem.linear import Inverse, LinearSolver
 from kacflow.solvers.fem.switches import ramp_widths
 from kacflow.solvers.fem.terms import has_constant_jacobian
 from kacflow.solvers.scheme import TimeSegment, clip_to_segment
@@ -49,12 +49,13 @@ class SDIRKStepper:
         linear: Whether the matrices are constant, so that a stage is one linear solve.
         nonsmooth: Whether Newton's method uses a line search. A caller may switch it on.
         capacities: The capacity of each field that has an enthalpy, by the field's index.
-        inverse: Solves with the latest factorised matrix, which is for a stage of `stage_dt`.
+        solver: It factorises the matrices. Steppers that run in turn may share one.
+        rtol: The relative residual that a solve may leave, if it iterates.
         stages: The states at the stages of the latest step.
         work: The work done so far, in steps of the usual cost.
     """
 
-    def __init__(self, assembler: Assembler) -> None:
+    def __init__(self, assembler: Assembler, solver: LinearSolver | None = None) -> None:
         problem = assembler.problem
         self.assembler = assembler
         self.dofs = assembler.dofs
@@ -67,7 +68,11 @@ class SDIRKStepper:
         }
         self.nonsmooth = bool(self.capacities or ramp_widths(problem))
         self.stage_dt = math.nan
-        self.inverse: LinearMap
+        self.solver = solver or self.dofs.linear_solver(projects=self.linear)
+        self.rtol = defaults.LINEAR_RTOL if problem.domain.steady else defaults.LINEAR_STAGE_RTOL
+        if not self.linear:
+            self.rtol = defaults.NEWTON_LINEAR_RTOL
+        self._inverse: Inverse | None = None
         self.stages: list[np.ndarray] = []
         self.work = 0.0
         self._residual_work = 1 / (STAGES if self.linear else defaults.RESIDUALS_PER_STEP)
@@ -79,23 +84,28 @@ class SDIRKStepper:
         if self.linear:
             self.matrices = assembler.jacobians(self.zero, self.zero, start)
             self.stiffness, self.mass = map(self.dofs.pattern.matvec, self.matrices)
-            self.load = assembler.residual(self.zero, self.zero, start)
+            self.load = assembler.load(start)
 
     def factorise(self, state: np.ndarray, rate: np.ndarray, time: float, stage_dt: float) -> None:
-        """Set `inverse` to solve with stiffness + mass/stage_dt, linearised about this state."""
+        """Make `inverse` solve with stiffness + mass/stage_dt, linearised about this state."""
         dofs, assembler = self.dofs, self.assembler
-        cached_dt, self.inverse = dofs.cached_inverse
+        cached_dt, self._inverse = dofs.cached_inverse or (math.nan, None)
         if not math.isclose(stage_dt, cached_dt, rel_tol=1e-10):
-            matrices = self.matrices if self.linear else assembler.jacobians(state, rate, time)
-            stiffness, mass = matrices
-            entries = dofs.eliminate_dirichlet(stiffness + mass / stage_dt)
-            self.inverse = dofs.pattern.factorise(entries)
-            problem = assembler.problem
-            if self.linear and not problem.scalar_inputs and not problem.coefficients:
-                dofs.cached_inverse = stage_dt, self.inverse
+            entries, mass = self.matrices if self.linear else assembler.jacobians(state, rate, time)
+            if math.isfinite(stage_dt):
+                entries = entries + mass / stage_dt
+            self._inverse = self.solver.factorise(dofs.eliminate_dirichlet(entries))
+            has_inputs = assembler.problem.scalar_inputs or assembler.problem.coefficients
+            if self.linear and not has_inputs and not dofs.is_large:
+                dofs.cached_inverse = stage_dt, self._inverse
         self.stage_dt = stage_dt
         if not self.linear:
             self.work += defaults.RESIDUALS_PER_FACTORISATION / defaults.RESIDUALS_PER_STEP
+
+    def inverse(self, vectors: np.ndarray, rtol: float | None = None) -> np.ndarray:
+        """Solve with the latest matrix, which is for a stage of `stage_dt`."""
+        assert self._inverse is not None
+        return self._inverse(vectors, rtol or self.rtol)
 
     def residual(
         self, state: np.ndarray, rate: np.ndarray, time: float, storage: EnthalpyRates | None = None
@@ -104,7 +114,7 @@ class SDIRKStepper:
         if self.linear:
             load = self.load
             if self.time_dependent:
-                load = self.assembler.residual(self.zero, self.zero, time)
+                load = self.assembler.load(time)
             residual = self.stiffness(state) + (load + self.mass(rate) if rate.any() else load)
         else:
             residual = self.assembler.residual(state, rate, time, storage)

@@ -26,22 +26,22 @@ class SparsityPattern:
     A batch's entries are (N, entries), or (1, entries) for one matrix that all of it shares.
 
     Args:
-        keys: row·size + column for each entry, in increasing order.
-        size: The number of rows.
+        indptr: Where each row's entries start, as in a CSR matrix.
+        indices: Each entry's column, in increasing order within a row.
     """
 
-    def __init__(self, keys: np.ndarray, size: int) -> None:
-        self.keys = keys
-        self.size = size
+    def __init__(self, indptr: np.ndarray, indices: np.ndarray) -> None:
+        self.indptr, self.indices = indptr, indices
+        self.size, self.count = len(indptr) - 1, len(indices)
         self._factoriser = Factoriser()
-        self.rows, self.columns = np.divmod(keys, size)
-        self.indptr = np.searchsorted(self.rows, np.arange(size + 1))
 
     def matrix(self, entries: np.ndarray) -> sparse.csr_array:
-        """Return the batch as one block-diagonal matrix."""
+        """Return the batch as one block-diagonal matrix. It shares the memory of the entries."""
+        if len(entries) == 1:
+            return sparse.csr_array((entries[0], self.indices, self.indptr), (self.size,) * 2)
         blocks = np.arange(len(entries))[:, None]
-        starts = np.append(self.indptr[:-1] + len(self.keys) * blocks, entries.size)
-        arrays = entries.ravel(), (self.columns + self.size * blocks).ravel(), starts
+        starts = np.append(self.indptr[:-1] + self.count * blocks, entries.size)
+        arrays = entries.ravel(), (self.indices + self.size * blocks).ravel(), starts
         return sparse.csr_array(arrays, (self.size * len(entries),) * 2)
 
     def matvec(self, entries: np.ndarray) -> LinearMap:
@@ -70,24 +70,24 @@ class SparsityPattern:
         """Return the narrower of the natural ordering and the reverse Cuthill-McKee one."""
 
         def ordering(order: np.ndarray) -> _BandOrdering:
-            position = np.argsort(order)
-            width = np.abs(position[self.rows] - position[self.columns]).max()
-            return _BandOrdering(order, position, int(width))
+            position = np.argsort(order).astype(np.int32)
+            furthest = np.maximum.reduceat(position[self.indices], self.indptr[:-1])
+            return _BandOrdering(order, position.astype(int), int((furthest - position).max()))
 
-        graph = self.matrix(np.ones((1, len(self.keys))))
-        orders = np.arange(self.size), reverse_cuthill_mckee(graph)
+        graph = self.matrix(np.ones((1, self.count), bool))
+        orders = np.arange(self.size), reverse_cuthill_mckee(graph, symmetric_mode=True)
         return min(map(ordering, orders), key=lambda option: option.width)
 
     @cached_property
     def _transpose_indices(self) -> np.ndarray:
-        return np.searchsorted(self.keys, self.columns * self.size + self.rows)
+        return np.asarray(self.matrix(np.arange(self.count)[None]).T.tocsr().data)
 
     @cached_property
     def _band_indices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the lower entries, their slots in a symmetric band, and all LU band slots."""
         _, position, width = self._band_ordering
-        column = position[self.columns]
-        below = position[self.rows] - column
+        column = position[self.indices]
+        below = position.repeat(np.diff(self.indptr)) - column
         lower = np.flatnonzero(below >= 0)
         symmetric_slots = (column * (width + 1) + below)[lower]
         return lower, symmetric_slots, column * (3 * width + 1) + 2 * width + below

@@ -6,15 +6,15 @@ import numpy as np
 
 from kacflow.defaults import fem as defaults
 from kacflow.errors import SolveError
-from kacflow.problem.forms.weak import INTERIOR
 from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.line_search import line_search
+from kacflow.solvers.fem.linear import LinearSolver
 from kacflow.solvers.fem.sdirk import SDIRKStepper
 from kacflow.solvers.fem.terms import has_constant_jacobian
 from kacflow.solvers.scheme import NoSteadyStateError
 
 
-def steady_state(assembler: Assembler) -> tuple[np.ndarray, np.ndarray]:
+def steady_state(assembler: Assembler, solver: LinearSolver) -> tuple[np.ndarray, np.ndarray]:
     """Return the steady state (N, unknowns), and the peak (N,) of its response to a smooth load.
 
     That response converges as the mesh is refined, unless the equations are singular.
@@ -23,7 +23,7 @@ def steady_state(assembler: Assembler) -> tuple[np.ndarray, np.ndarray]:
         NoSteadyStateError: If Newton's method finds no state on this mesh, or one past a pole.
         SolveError: If the equations are singular.
     """
-    stepper = SDIRKStepper(assembler)
+    stepper = SDIRKStepper(assembler, solver)
     guess = stepper.apply_dirichlet(uniform_guess(assembler), 0)
     assembler.guard_poles(guess)
     state = _newton(stepper, guess)
@@ -77,28 +77,43 @@ def _nonnegative_state(
 
 def _newton(stepper: SDIRKStepper, state: np.ndarray) -> np.ndarray | None:
     """Iterate, halving each step until the next correction is smaller. Return None on failure."""
-    zero = stepper.zero
+    zero, correction, previous_size = stepper.zero, None, math.inf
+    may_keep_jacobian = stepper.dofs.is_large and not stepper.nonsmooth
     for _ in range(defaults.MAX_STEADY_ITERATIONS):
-        stepper.assembler.widen_ramps(state, 0)
-        stepper.factorise(state, zero, 0, math.inf)
-        correction = stepper.inverse(stepper.residual(state, zero, 0))
+        if correction is None:
+            stepper.assembler.widen_ramps(state, 0)
+            stepper.factorise(state, zero, 0, math.inf)
+            correction = stepper.inverse(stepper.residual(state, zero, 0))
         corrected = state - correction
         if stepper.linear:
             return corrected
         if not np.isfinite(correction).all():
             break
-        if stepper.relative_change(correction, corrected).max() < defaults.NEWTON_RTOL:
+        size = stepper.relative_change(correction, corrected).max()
+        has_stalled = may_keep_jacobian and previous_size <= size < defaults.UNDAMPED_CORRECTION
+        if size < defaults.NEWTON_RTOL or has_stalled:
             return corrected
-        negligible = stepper.relative_change(correction, state) < defaults.UNDAMPED_CORRECTION
-        damping = np.ones((len(state), 1))
-        for _ in range(defaults.MAX_HALVINGS):
-            following = stepper.inverse(stepper.residual(state - damping * correction, zero, 0))
-            smaller = np.linalg.norm(following, axis=1) <= np.linalg.norm(correction, axis=1)
-            if (accepted := smaller | negligible).all():
-                break
-            damping[~accepted] /= 2
-        state = state - damping * correction
+        state, following = _damped_step(stepper, state, correction)
+        contraction = np.linalg.norm(following) / np.linalg.norm(correction)
+        is_close = size < defaults.KEPT_JACOBIAN_CORRECTION
+        keeps = may_keep_jacobian and is_close and contraction < defaults.REFACTORISE_CONTRACTION
+        correction, previous_size = following if keeps else None, size
     return None
+
+
+def _damped_step(
+    stepper: SDIRKStepper, state: np.ndarray, correction: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the state after a step, and the correction that the same Jacobian gives there."""
+    negligible = stepper.relative_change(correction, state) < defaults.UNDAMPED_CORRECTION
+    damping = np.ones((len(state), 1))
+    for _ in range(defaults.MAX_HALVINGS):
+        following = stepper.inverse(stepper.residual(state - damping * correction, stepper.zero, 0))
+        smaller = np.linalg.norm(following, axis=1) <= np.linalg.norm(correction, axis=1)
+        if (accepted := smaller | negligible).all():
+            break
+        damping[~accepted] /= 2
+    return state - damping * correction, following
 
 
 def _nonsmooth_newton(stepper: SDIRKStepper, state: np.ndarray) -> np.ndarray:
@@ -122,13 +137,8 @@ def _nonsmooth_newton(stepper: SDIRKStepper, state: np.ndarray) -> np.ndarray:
 
 def _load_response(stepper: SDIRKStepper) -> np.ndarray:
     """Solve with the latest Jacobian for a fixed positive load, (N, unknowns)."""
-    dofs, domain = stepper.dofs, stepper.assembler.problem.domain
-    cells = dofs.quadratures[INTERIOR]
-    # A load with no symmetry, so that it excites every mode.
-    phases = [(cells.columns[a] - span.low) / span.length for a, span in domain.intervals.items()]
-    load = np.exp(sum((1 + math.sqrt(2 + i)) * phase for i, phase in enumerate(phases)))
-    loads = (cells.integrals[0] @ load * np.sqrt(1 + np.arange(dofs.field_count))).ravel()
-    return stepper.inverse(np.tile(loads * ~dofs.is_dirichlet, (stepper.assembler.count, 1)))
+    loads = np.tile(stepper.dofs.probe_load, (stepper.assembler.count, 1))
+    return stepper.inverse(loads, defaults.RESPONSE_RTOL)
 
 
 def uniform_guess(assembler: Assembler) -> np.ndarray:
@@ -138,17 +148,16 @@ def uniform_guess(assembler: Assembler) -> np.ndarray:
     best balances its sources against its outflow, or zero if the problem is linear.
     """
     dofs = assembler.dofs
-    guess, prescribed = np.zeros((assembler.count, dofs.size)), assembler.dirichlet_values(0)
+    guess, prescribed = np.zeros((assembler.count, dofs.field_count)), assembler.dirichlet_values(0)
     prescribed_fields = np.flatnonzero(dofs.is_dirichlet) % dofs.field_count
     for field in range(dofs.field_count):
-        unknowns = np.s_[:, field :: dofs.field_count]
         if (prescribed_fields == field).any():
-            guess[unknowns] = prescribed[:, prescribed_fields == field].mean(axis=1, keepdims=True)
+            guess[:, field] = prescribed[:, prescribed_fields == field].mean(axis=1)
         elif not has_constant_jacobian(assembler.problem):
             levels, imbalances = np.geomspace(*defaults.GUESS_RANGE, 61), []
             for level in levels:
-                guess[unknowns] = level
-                imbalances.append(assembler.residual(guess, 0 * guess, 0)[unknowns].sum(axis=1))
+                guess[:, field] = level
+                imbalances.append(assembler.imbalance(guess, field))
             best = np.argmin(np.nan_to_num(np.abs(imbalances), nan=np.inf), axis=0)
-            guess[unknowns] = levels[best, None]
-    return guess
+            guess[:, field] = levels[best]
+    return np.tile(guess, dofs.elements.node_count)

@@ -1,12 +1,14 @@
 """Refusing a problem with no stable solution, or whose conditions do not fit its equations."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import sympy
 
 from kacflow.errors import InputError
 from kacflow.problem.forms.conditions import FluxBC, boundary_conditions
 from kacflow.problem.forms.flux import FluxForm, Vector, flux_forms
-from kacflow.problem.forms.weak import INTERIOR, conormal_vector, dot
+from kacflow.problem.forms.weak import INTERIOR, conormal_vector, contact_region, dot
 from kacflow.problem.language.symbolic import format_expr, names_in, normal, partial_derivative
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.assembly import Assembler
@@ -34,7 +36,7 @@ def check_well_posed(assembler: Assembler, state: np.ndarray) -> None:
     _check_dirichlet_finite(assembler)
     for index, form in enumerate(flux_forms(problem)):
         _check_diffusivity(assembler, form, evaluators[INTERIOR])
-        for name in quadratures.keys() - {INTERIOR}:
+        for name in assembler.dofs.boundary:
             condition = boundary_conditions(problem)[name][index]
             if condition is None:
                 _check_needs_no_condition(problem, form, name, evaluators[name])
@@ -47,7 +49,8 @@ def _check_integrands_finite(problem: Problem, evaluators: dict[str, Evaluator])
         region = integrand.region
         if region in evaluators and not np.isfinite(evaluators[region](integrand.value)).all():
             equation = flux_forms(problem)[integrand.field].location
-            location = equation if region == INTERIOR else f"boundary.{region}"
+            contacts = {contact_region(name): f"contacts.{name}" for name in problem.contacts}
+            location = ({INTERIOR: equation} | contacts).get(region, f"boundary.{region}")
             raise InputError(f"{location} is not a finite real number everywhere at the start.")
 
 
@@ -64,10 +67,7 @@ def _check_dirichlet_finite(assembler: Assembler) -> None:
 def _check_diffusivity(assembler: Assembler, form: FluxForm, evaluate: Evaluator) -> None:
     """Refuse a capacity that vanishes, or a conductivity with an eigenvalue of the other sign."""
     problem, dimensions = assembler.problem, len(form.conductivity)
-    rows = nonnegative_conductivity(form, problem)
-    entries = np.broadcast_arrays(*(np.atleast_2d(evaluate(k)) for row in rows for k in row))
-    tensor = np.stack(entries, axis=-1).reshape(*entries[0].shape, dimensions, dimensions)
-    eigenvalues = np.linalg.eigvalsh(tensor + tensor.mT)
+    eigenvalues = _eigenvalues(nonnegative_conductivity(form, problem), evaluate)
     if not problem.domain.steady:
         capacity = evaluate(form.capacity)
         if not np.all(capacity * np.atleast_2d(capacity)[:1] > 0):
@@ -89,6 +89,19 @@ def _check_diffusivity(assembler: Assembler, form: FluxForm, evaluate: Evaluator
             f"{form.location} has negative diffusivity{_describe_first(assembler, negative)}, so "
             f"there is no stable solution. Its conductivity is {format_expr(mean)}."
         )
+
+
+def _eigenvalues(rows: tuple[Vector, ...], evaluate: Evaluator) -> np.ndarray:
+    """Return those of a tensor's symmetric part, (points or 1, N or 1, axes or fewer)."""
+
+    def stacked(parts: Iterable[sympy.Expr]) -> np.ndarray:
+        return np.stack(np.broadcast_arrays(*(np.atleast_2d(evaluate(k)) for k in parts)), axis=-1)
+
+    if all(k == 0 for i, row in enumerate(rows) for j, k in enumerate(row) if i != j):
+        return stacked(dict.fromkeys(row[i] for i, row in enumerate(rows)))
+    entries = stacked(k for row in rows for k in row)
+    tensor = entries.reshape(*entries.shape[:2], len(rows), len(rows))
+    return np.asarray(np.linalg.eigvalsh(tensor + tensor.mT))
 
 
 def _describe_first(assembler: Assembler, mask: np.ndarray) -> str:
