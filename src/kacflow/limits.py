@@ -49,3 +49,10 @@ ARRAYS = 1000  # in one file
 VTK_FILES = 10_000
 DIMENSIONS = 256  # of a hypercube
 CONSTRUCTED_WEIGHTS = 2e7  # nonzero weights in a network of `kacflow.constructive`
+
+# Parts that are meshed from solids or from a CAD file.
+SOLIDS = 40  # names under domain.solids
+SOLID_COPIES = 500  # with every repeat, and with the holes
+CAD_FACES = 5000
+MESHED_CELLS = 300_000
+MESHING_SECONDS = 300

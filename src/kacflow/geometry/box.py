@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kacflow.geometry.base import COORDINATE_RTOL, NEAR_BOUNDARY_RTOL, BoundaryPrimitive, Geometry
+from kacflow.geometry.mesh import Mesh
+from kacflow.numerics.reference_elements import CUBES, reference_element
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +80,19 @@ class Box(Geometry):
             )
             for name, axis, sign, end in self._sides()
         ]
+
+    def cells(self, breaks: list[list[float]]) -> Mesh:
+        """Return the box as cells that end at these places along each axis, to integrate over."""
+        lines = [
+            np.unique(np.clip([*ends, *each], *ends))
+            for ends, each in zip(self.bounds, breaks, strict=True)
+        ]
+        shape = [len(line) for line in lines]
+        points = np.stack(np.meshgrid(*lines, indexing="ij"), axis=-1).reshape(-1, len(lines))
+        element = reference_element(CUBES[len(lines)], 1)
+        firsts = np.indices(np.subtract(shape, 1)).reshape(len(lines), -1, 1)
+        cells = np.ravel_multi_index(tuple(firsts + element.nodes.T[:, None].astype(int)), shape)
+        return Mesh(element.cell_type, 1, points, np.asarray(cells))
 
     @property
     def _lengths(self) -> np.ndarray:

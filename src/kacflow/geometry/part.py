@@ -157,13 +157,14 @@ class Part(Geometry):
         return float(np.ptp(self.mesh.bounds, axis=1).max())
 
     @cached_property
-    def _thinnest_layer(self) -> float:
+    def thinnest_layer(self) -> float:
+        """A little less than the least height of a cell over its facet on the boundary."""
         cells = self.mesh.cell_and_side(self.mesh.boundary_facets)[0]
         return float((self.mesh.measures[cells] / self.surface.measures).min())
 
     def _tolerance(self, depth: float) -> float:
         """Return a distance of `depth` sizes, kept above rounding and well within every layer."""
-        wanted = min(depth * self._size, _LAYER_RTOL * self._thinnest_layer)
+        wanted = min(depth * self._size, _LAYER_RTOL * self.thinnest_layer)
         return max(wanted, _ROUNDING_RTOL * self._size)
 
     def _is_in_cell(self, points: np.ndarray) -> np.ndarray:
@@ -173,12 +174,12 @@ class Part(Geometry):
 
     def _near_surface(self, points: np.ndarray) -> Location:
         """Pair points with the facets that they lie on, up to a user's rounding and the mesh's."""
-        reach = NEAR_BOUNDARY_RTOL * self._size + self._surface_errors
+        reach = NEAR_BOUNDARY_RTOL * self._size + self.surface_errors
         near = self.surface.cells_near(points, float(reach.max()))
         return Location(*(column[near.distance <= reach[near.cells]] for column in near))
 
     @cached_property
-    def _surface_errors(self) -> np.ndarray:
+    def surface_errors(self) -> np.ndarray:
         """How far each facet may be from the surface that it stands for."""
         surface = self.surface
         nodes, corners = surface.points[surface.cells], surface.points[surface.corners]

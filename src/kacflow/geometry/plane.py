@@ -8,6 +8,7 @@ import numpy as np
 import shapely
 
 from kacflow.geometry.base import NEAR_BOUNDARY_RTOL, BoundaryPrimitive, Geometry
+from kacflow.geometry.mesh import Mesh
 
 CURVE_RTOL = 1e-5  # of the region's size; a circle is held as a polygon that is closer than this
 
@@ -82,6 +83,32 @@ class PlaneRegion(Geometry):
         """Return the nearest point on any curve, (points, 2)."""
         lines = shapely.shortest_line(self.area.boundary, shapely.points(points))
         return np.asarray(shapely.get_coordinates(lines)[::2])
+
+    def triangles(self) -> Mesh:
+        """Return triangles of any shape that fill the region, to integrate over."""
+        cells = shapely.get_parts(shapely.constrained_delaunay_triangles(self.area))
+        points = shapely.get_coordinates(cells).reshape(-1, 4, 2)[:, :3].reshape(-1, 2)
+        for curve in (curve for curve in self.curves if curve.centre):
+            # A circle's polygon is grown until it has the circle's area.
+            radii = np.linalg.norm(curve.points - curve.centre, axis=1)
+            angle = np.linalg.norm(np.diff(curve.points, axis=0), axis=1).max() / radii.max()
+            on_arc = np.isin(points @ (1, 1j), curve.points @ (1, 1j))
+            points[on_arc] += (points[on_arc] - curve.centre) * angle**2 / 12
+        return Mesh("triangle", 1, points, np.arange(len(points)).reshape(-1, 3))
+
+    def segments(self) -> Mesh:
+        """Return the curves as cells of order 2, to integrate along."""
+        rows = []
+        for curve in self.curves:
+            first, last = curve.points[:-1], curve.points[1:]
+            middles = (first + last) / 2
+            if curve.centre:
+                radius = np.linalg.norm(curve.points - curve.centre, axis=1).max()
+                radial = middles - curve.centre
+                middles = curve.centre + radial * radius / np.linalg.norm(radial, axis=1)[:, None]
+            rows.append(np.stack([first, last, middles], axis=1))
+        points = np.concatenate(rows).reshape(-1, 2)
+        return Mesh("interval", 2, points, np.arange(len(points)).reshape(-1, 3))
 
     def boundary_masks(
         self, points: np.ndarray, depth: float

@@ -4,16 +4,18 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kacflow.engine.cad_recipe import Recipe
 from kacflow.errors import InputError
 from kacflow.files.columns import Columns, split_unit
 from kacflow.files.formats import read_columns
 from kacflow.files.naming import Hints
 from kacflow.files.timestamps import read_origin
 from kacflow.files.units import Ranges, UnitAssumptions, check_scale_names, convert_units
+from kacflow.geometry.mesh import Mesh
 from kacflow.problem.documents import apply_changes, referenced_files
 from kacflow.problem.entries import Table
 
@@ -21,6 +23,13 @@ from kacflow.problem.entries import Table
 READING_KEYS = ("encoding", "sheet", "scale")
 SHARED_KEYS = ("encoding", "time_origin")  # at the top of the problem, for all its files
 TRAINING_DATA_KEYS = ("inputs", "solutions")  # the keys of [training] that name files
+
+
+class GeneratedMesh(NamedTuple):
+    """A mesh, and what it was made from. A run's own has no recipe, and serves for any."""
+
+    mesh: Mesh
+    recipe: Recipe | None = None
 
 
 @dataclass(eq=False)
@@ -31,11 +40,13 @@ class DataFiles:
         folder: The folder from which relative paths start.
         root: The problem's top table, whose `encoding` and `time_origin` apply to every file.
         embedded: What is used of each file, by its dotted key, such as `observations.file`.
+        generated: The mesh of any solids or CAD file. Until they are read, one that may serve.
     """
 
     folder: Path
     root: Table
     embedded: dict[str, dict[str, np.ndarray] | bytes] = field(default_factory=dict)
+    generated: GeneratedMesh | None = None
     _unit_assumptions: list[tuple[UnitAssumptions, bool]] = field(default_factory=list)
 
     @property

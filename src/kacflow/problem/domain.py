@@ -1,7 +1,9 @@
 """The `[domain]` table: where and when the equations hold."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from sympy import Expr
@@ -19,12 +21,14 @@ from kacflow.problem.entries import Table
 from kacflow.problem.language.expressions import Scope
 from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.meshes import mesh_axes, read_cells
+from kacflow.problem.parts import with_parts
 from kacflow.problem.shapes import read_shape
+from kacflow.problem.solids import is_generated, read_generated
 
 AXES = ("x", "y", "z")
 SYMMETRIES = {"cylindrical": 1, "spherical": 2}  # the power of the radius in a volume
 _HYPERCUBE_KEYS = ("dimensions", "x", "t", "unbounded")
-_SHAPE_KEYS = ("outline", "holes", "mesh", "scale")
+_SHAPE_KEYS = ("outline", "holes", "mesh", "solids", "scale", "mesh_size")
 _KEYS = (*_HYPERCUBE_KEYS, *_SHAPE_KEYS, "y", "z", "periodic", "parts", "symmetry")
 
 
@@ -131,6 +135,11 @@ class Domain:
         """Whether the domain reaches the radius 0, which is no part of its boundary."""
         return bool(self.radial_power) and self.intervals["x"].low == 0
 
+    @property
+    def solid_angle(self) -> float:
+        """What multiplies the power of the radius in the volume element."""
+        return (1.0, 2 * np.pi, 4 * np.pi)[self.radial_power]
+
     @cached_property
     def geometry(self) -> Geometry:
         """The shape in space. Its periodic sides, and any axis of symmetry, are open."""
@@ -191,12 +200,15 @@ def read_axes(table: Table, data: DataFiles) -> tuple[str, ...]:
         return tuple(f"x[{index}]" for index in range(count))
     if "unbounded" in table:
         raise table.error("unbounded", "needs domain.dimensions, which may be 1.")
-    for key in ("outline", "holes") if "mesh" in table else ():
+    for key in ("outline", "holes", "solids") if "mesh" in table else ():
         if key in table:
             raise table.error(key, "cannot be used with a mesh, which gives the whole shape.")
-    axes = tuple(axis for axis in AXES if axis in table)
-    if key := next((key for key in ("mesh", "outline") if key in table), None):
-        spanned = ("x", "y") if key == "outline" else mesh_axes(table, data)
+    if "solids" in table and "outline" in table:
+        raise table.error("outline", "is a shape in x and y, and cannot be used with solids.")
+    axes = AXES if is_generated(table) else tuple(axis for axis in AXES if axis in table)
+    if "outline" in table or ("mesh" in table and not is_generated(table)):
+        key = "mesh" if "mesh" in table else "outline"
+        spanned = mesh_axes(table, data) if key == "mesh" else ("x", "y")
         if "z" in axes and "z" not in spanned:
             raise table.error(key, "is a shape in x and y, so the domain cannot have z.")
         axes = spanned
@@ -210,8 +222,11 @@ def read_radial_power(table: Table) -> int:
     return SYMMETRIES[table.choice("symmetry", SYMMETRIES)] if "symmetry" in table else 0
 
 
-def read_domain(table: Table, data: DataFiles) -> Domain:
-    """Read the `[domain]` table, with any shape or mesh file that it names."""
+def read_domain(table: Table, data: DataFiles, expressions: Iterable[str] = ()) -> Domain:
+    """Read the `[domain]` table, with any shape or mesh file that it names.
+
+    A mesh that is generated has cells that end where one of the `expressions` switches.
+    """
     axes = read_axes(table, data)
     steady = "t" not in table
     time = Interval(0.0, 1.0) if steady else _read_interval(table, "t")
@@ -225,35 +240,44 @@ def read_domain(table: Table, data: DataFiles) -> Domain:
         if axis not in axes:
             raise table.error("periodic", f"names '{axis}', not an axis. {suggest(axis, axes)}")
     space = {axis: _read_interval(table, axis) for axis in axes if axis in table}
-    if named and ("outline" in table or "mesh" in table):
-        raise table.error("periodic", "needs a box, and not an outline or a mesh.")
-    mesh, region, part = None, None, None
+    if named and (key := next((k for k in ("outline", "mesh", "solids") if k in table), None)):
+        shape = "solids" if key == "solids" else "an outline or a mesh"
+        raise table.error("periodic", f"needs a box, and not {shape}.")
+    if "holes" in table and axes not in (AXES[:2], AXES):
+        raise table.error("holes", "need a domain in x and y, or in x, y and z.")
+    if named and "holes" in table and axes == AXES:
+        raise table.error("periodic", "cannot be used with holes in three dimensions.")
+    shape_keys = _read_shape(table, data, space, expressions)
+    if shaped := shape_keys.get("region") or shape_keys.get("mesh"):
+        is_cut_box = "holes" in table and "outline" not in table and axes != AXES
+        space = space if is_cut_box else _bounding_box(shaped.bounds, space, table)
+    periodic, power = tuple(axis for axis in axes if axis in named), read_radial_power(table)
+    domain = Domain(space, time, periodic, steady, radial_power=power, **shape_keys)
+    _check_symmetry(domain, table)
+    parts = _read_parts(table.table("parts"), domain)
+    if domain.part and parts:
+        domain = replace(domain, part=with_parts(domain.part, parts))
+    return replace(domain, parts=parts)
+
+
+def _read_shape(
+    table: Table, data: DataFiles, box: dict[str, Interval], expressions: Iterable[str]
+) -> dict[str, Any]:
+    """Return whichever of a domain's `region`, `mesh` and `part` it has."""
+    if "scale" in table and "mesh" not in table and "solids" not in table:
+        raise table.error("scale", "is for a mesh, a CAD file or solids, and there is none.")
+    if is_generated(table):
+        corners = [(span.low, span.high) for span in box.values()]
+        part = read_generated(table, data, corners, expressions)
+        return {"mesh": part.mesh, "part": part}
+    if "mesh_size" in table:
+        raise table.error(
+            "mesh_size", "is for solids, holes in 3D or a CAD file, which are meshed."
+        )
     if "mesh" in table:
         mesh, shape = read_cells(table, data)
-        region, part = (None, shape) if isinstance(shape, Part) else (shape, None)
-        space = _bounding_box(region.bounds if region else mesh.bounds, space, table)
-    elif "scale" in table:
-        raise table.error("scale", "is for a mesh, a CAD file or solids, and there is none.")
-    elif "outline" in table:
-        region = _read_region(table, data)
-        space = _bounding_box(region.bounds, space, table)
-    elif "holes" in table:
-        if axes != ("x", "y"):
-            raise table.error("holes", "need a domain in x and y.")
-        region = _read_region(table, data)
-    domain = Domain(
-        space,
-        time,
-        tuple(axis for axis in axes if axis in named),
-        steady,
-        region,
-        radial_power=read_radial_power(table),
-        mesh=mesh,
-        part=part,
-    )
-    _check_symmetry(domain, table)
-    domain.parts.update(_read_parts(table.table("parts"), domain))
-    return domain
+        return {"mesh": mesh, "part" if isinstance(shape, Part) else "region": shape}
+    return {"region": _read_region(table, data)} if "outline" in table or "holes" in table else {}
 
 
 def _is_unbounded(table: Table) -> bool:
@@ -310,6 +334,8 @@ def _read_parts(table: Table, domain: Domain) -> dict[str, Expr]:
     for name, condition in parts.items():
         if name in (*domain.boundary_names, "rest"):
             raise table.error(name, "has a name that the boundary already uses.")
+        if name in domain.region_names and domain.part:
+            raise table.error(name, "has the name of a region.")
         if others := names_in(condition) - set(domain.axes):
             raise table.error(
                 name, f"must be a condition on position alone, and uses '{min(others)}'."

@@ -103,7 +103,8 @@ def read_parameters(
 
     scope = extended(table.scope, [name for name in order if name not in later])
     declared.domain = domain = read_domain(scope)
-    scope = replace(scope, measures=DomainMeasures(domain))
+    conditioned = tuple(declared.data.root.table("boundary").entries)
+    scope = replace(scope, measures=DomainMeasures(domain, conditioned))
     return extended(scope, [name for name in order if name in later]), domain
 
 

@@ -1,7 +1,7 @@
 """The problem: what a user states, parsed and checked."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from sympy import Expr
 from kacflow import limits
 from kacflow.errors import InputError, suggest, warn_input
 from kacflow.problem.contacts import read_contacts
-from kacflow.problem.data import SHARED_KEYS, DataFiles
+from kacflow.problem.data import SHARED_KEYS, DataFiles, GeneratedMesh
 from kacflow.problem.documents import apply_changes, read_document, referenced_files
 from kacflow.problem.domain import Domain, read_axes, read_domain, read_radial_power
 from kacflow.problem.entries import Table
@@ -33,7 +33,13 @@ from kacflow.problem.language.syntax import Source
 from kacflow.problem.language.vector_expressions import VectorScope
 from kacflow.problem.observations import ObservationSeries, read_observations
 from kacflow.problem.outputs import read_outputs
-from kacflow.problem.parameters import Declarations, check_name, read_parameters, referenced_names
+from kacflow.problem.parameters import (
+    Declarations,
+    check_name,
+    read_parameters,
+    referenced_names,
+    texts_in,
+)
 from kacflow.problem.settings import read_settings
 from kacflow.problem.tabulated import Tabulated
 
@@ -72,6 +78,7 @@ class Problem:
 
     Args:
         folder: The folder from which the problem's relative paths start.
+        generated: A mesh to use if the solids or the CAD file are those that it was made from.
         **keys: `fields`, `equations` and `domain`, and any of `parameters`, `boundary`, `contacts`,
             `initial`, `final`, `observations`, `outputs`, `training`, `encoding` and `time_origin`.
 
@@ -99,12 +106,14 @@ class Problem:
         InputError: If a key, an expression or a data file is not valid. The message names it.
     """
 
-    def __init__(self, folder: str | Path = ".", /, **keys: Any) -> None:
+    def __init__(
+        self, folder: str | Path = ".", generated: GeneratedMesh | None = None, /, **keys: Any
+    ) -> None:
         self.folder: Final = Path(folder)
         self.document: Final = _json_copy(keys)
         root = Table(self.document)
         root.check_keys(_KEYS)
-        self.data: Final = DataFiles(self.folder, root)
+        self.data: Final = DataFiles(self.folder, root, generated=generated)
         scope, fields = _read_fields(root, self.data)
         declared = Declarations(fields, self.data)
         parameters = replace(root, scope=scope).table("parameters")
@@ -113,7 +122,7 @@ class Problem:
             parameters,
             declared,
             shape,
-            lambda early: read_domain(replace(shape, scope=early), self.data),
+            lambda early: read_domain(replace(shape, scope=early), self.data, _expressions(root)),
         )
         root = replace(root, scope=scope)
 
@@ -171,7 +180,7 @@ class Problem:
         """
         document, folder, file = read_document(name)
         document = ({"encoding": encoding} if encoding else {}) | document
-        return cls._from_changes(folder, document, changes or {}).add_files([file])
+        return cls(folder, **_changed(document, changes or {})).add_files([file])
 
     def with_changes(self, changes: Mapping[str, Any]) -> "Problem":
         """Return a new problem, with dotted keys such as `parameters.kappa` set to new values.
@@ -179,23 +188,8 @@ class Problem:
         Raises:
             InputError: If the result is not valid, or has a new parameter that nothing uses.
         """
-        return self._from_changes(self.folder, self.document, changes).add_files(self.files)
-
-    @classmethod
-    def _from_changes(
-        cls, folder: Path, document: Mapping[str, Any], changes: Mapping[str, Any]
-    ) -> "Problem":
-        result = apply_changes(document, changes)
-        # A misspelt parameter would otherwise be added, and silently change nothing.
-        used = set(referenced_names(result))
-        used |= {name.rpartition("_")[0] for name in used}
-        declared = Table(document).table("parameters").entries
-        for name in Table(result).table("parameters").entries:
-            if name not in declared and name not in used:
-                raise InputError(
-                    f"Cannot set parameters.{name}: nothing uses it. {suggest(name, declared)}"
-                )
-        return cls(folder, **result)
+        document = _changed(self.document, changes)
+        return type(self)(self.folder, self.data.generated, **document).add_files(self.files)
 
     def field_function(self, field: str) -> Expr:
         """Return a field as a SymPy function of the coordinates, such as u(x, t)."""
@@ -347,6 +341,27 @@ class Problem:
                     f"{declared.location} is random, but no equation or initial value depends "
                     "on it."
                 )
+
+
+def _changed(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = apply_changes(document, changes)
+    # A misspelt parameter would otherwise be added, and silently change nothing.
+    used = set(referenced_names(result))
+    used |= {name.rpartition("_")[0] for name in used}
+    declared = Table(document).table("parameters").entries
+    for name in Table(result).table("parameters").entries:
+        if name not in declared and name not in used:
+            raise InputError(
+                f"Cannot set parameters.{name}: nothing uses it. {suggest(name, declared)}"
+            )
+    return result
+
+
+def _expressions(root: Table) -> Iterator[str]:
+    """Yield the text of all that the solution depends on, apart from the domain."""
+    yield from texts_in(root.entries.get("equations"))
+    for key in ("parameters", "boundary", "contacts", "initial"):
+        yield from texts_in(list(root.table(key).entries.values()))
 
 
 def _json_copy(keys: Mapping[str, Any]) -> dict[str, Any]:

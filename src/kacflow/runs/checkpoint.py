@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from kacflow.errors import InputError
 from kacflow.files.atomic import atomic_write
+from kacflow.geometry.mesh_arrays import mesh_to_arrays
 from kacflow.methods import default_method
 from kacflow.methods.context import SavedPlan
 from kacflow.problem.data import SHARED_KEYS, with_files_replaced
@@ -27,6 +28,7 @@ CHECKPOINT_VERSION = 2  # its own, since a finished run opens without its checkp
 BUDGET_KEYS = ("seconds", "steps", "tolerance")
 _TREE = "tree"
 _METHOD = "training.method"
+_GENERATED_MESH = "the mesh that was made of the domain"
 _TRAINING_DATA = "content of training.inputs or training.solutions"
 
 
@@ -73,6 +75,9 @@ def fingerprint(problem: Problem) -> dict[str, str]:
         content = used if isinstance(used, bytes) else b"".join(v.tobytes() for v in used.values())
         digests[place] = hashlib.sha256(content).hexdigest()
     entries: dict[str, str] = {}
+    if generated := problem.data.generated:  # another release of the mesher may make another
+        arrays = mesh_to_arrays(generated.mesh).values()
+        entries[_GENERATED_MESH] = hashlib.sha256(b"".join(a.tobytes() for a in arrays)).hexdigest()
     if files := [path for path, _ in problem.data.training_files() if path.is_file()]:
         entries[_TRAINING_DATA] = " ".join(
             _digest(f, f.stat().st_mtime_ns, f.stat().st_size) for f in files

@@ -17,11 +17,13 @@ import safetensors.numpy
 import tomli_w
 
 from kacflow import limits
+from kacflow.engine.cad_recipe import CAD_SUFFIXES
 from kacflow.errors import InputError
 from kacflow.files.arrays import write_npz
 from kacflow.files.atomic import check_not_inputs
 from kacflow.files.text import read_text
-from kacflow.problem.data import with_files_replaced
+from kacflow.geometry.mesh_arrays import mesh_from_arrays, mesh_to_arrays
+from kacflow.problem.data import GeneratedMesh, with_files_replaced
 from kacflow.problem.documents import apply_changes, referenced_files
 from kacflow.problem.problem import Problem
 from kacflow.runs import v1
@@ -42,7 +44,10 @@ _WEIGHTS = "weights.safetensors"
 _RESULT = "result.json"
 UNFINISHED = "unfinished.safetensors"  # the checkpoint of training that has yet to be saved
 _CHECKED = (_PROBLEM, _MODEL, _WEIGHTS, _RESULT)
-_DATA = re.compile(r"embedded-\d+\.(npz|msh)")
+_MESH = "embedded-mesh.safetensors"  # that of solids or a CAD file, so that opening needs no mesher
+_DATA = re.compile(
+    rf"embedded-\d+\.(npz|msh|{'|'.join(s[1:] for s in CAD_SUFFIXES)})|{re.escape(_MESH)}"
+)
 STORE_ID = "[0-9a-f]{16}"
 _SOLVED = re.compile(rf"solved-[a-z]+-(?P<store_id>{STORE_ID})\.safetensors")
 
@@ -257,7 +262,13 @@ def _read(folder: Path, files: dict[str, Path]) -> Run:
     if outside := set(named.values()) - set(files):
         raise _damaged(folder, f"its problem names '{outside.pop()}', which is not part of it")
     moved = {place: files[name].relative_to(folder).as_posix() for place, name in named.items()}
-    problem = Problem(folder, **apply_changes(document, moved)).add_files(own_files(folder))
+    generated = None
+    if _MESH in files:
+        generated = GeneratedMesh(
+            mesh_from_arrays(safetensors.numpy.load(files[_MESH].read_bytes()))
+        )
+    problem = Problem(folder, generated, **apply_changes(document, moved))
+    problem.add_files(own_files(folder))
     arrays = safetensors.numpy.load(files[_WEIGHTS].read_bytes())
     tree = json.loads(files[_MODEL].read_bytes())
     if _manifest(folder)["format_version"] == 1:
@@ -272,9 +283,12 @@ def _read(folder: Path, files: dict[str, Path]) -> Run:
 
 def _write_problem(problem: Problem, folder: Path) -> None:
     """Write the problem as it was trained, with the data that it refers to copied in."""
-    moved = {}
+    moved, kept = {}, ".msh"  # a mesh is known by its content, and a CAD file by its suffix
+    if generated := problem.data.generated:
+        (folder / _MESH).write_bytes(to_safetensors(mesh_to_arrays(generated.mesh)))
+        kept = generated.recipe.suffix if generated.recipe else kept
     for index, (place, used) in enumerate(problem.data.embedded.items()):
-        file = folder / f"embedded-{index}.{'msh' if isinstance(used, bytes) else 'npz'}"
+        file = folder / f"embedded-{index}{kept if isinstance(used, bytes) else '.npz'}"
         moved[place] = file.name
         if isinstance(used, bytes):
             file.write_bytes(used)

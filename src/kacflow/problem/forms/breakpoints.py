@@ -13,24 +13,11 @@ from kacflow.problem.language.symbolic import (
     Larger,
     Piecewise,
     affine_parts,
+    max_branches,
     partial_derivative,
     quantities,
 )
 from kacflow.problem.tabulated import Tabulated
-
-# Each `max` doubles the branches, so an expression with more is left whole.
-_MAX_SPLIT_MAXIMA = 4
-
-
-def max_branches(argument: Expr) -> set[Expr]:
-    """Return the expression with each `max` replaced by either side, in every combination.
-
-    The branches' zeros include the expression's own, and are simpler to find.
-    """
-    larger = sorted(argument.atoms(Larger), key=sympy.default_sort_key)
-    if not 0 < len(larger) <= _MAX_SPLIT_MAXIMA:
-        return {argument}
-    return set().union(*(max_branches(argument.xreplace({larger[0]: s})) for s in larger[0].args))
 
 
 @lru_cache(maxsize=64)

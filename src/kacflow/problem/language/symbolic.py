@@ -14,6 +14,8 @@ from sympy.core.function import AppliedUndef
 from sympy.printing.str import StrPrinter
 
 ZERO, ONE = sympy.Integer(0), sympy.Integer(1)
+# Each `max` doubles the branches, so an expression with more is left whole.
+_MAX_SPLIT_MAXIMA = 4
 
 
 def symbol(name: str) -> sympy.Symbol:
@@ -207,6 +209,17 @@ def names_in(expression: Expr) -> set[str]:
 def level_sets_in(expression: Expr) -> set[Expr]:
     """Return the expressions at whose zeros some part of an expression jumps."""
     return {level for part in expression.atoms(Piecewise) for level in part.level_sets()}
+
+
+def max_branches(argument: Expr) -> set[Expr]:
+    """Return the expression with each `max` replaced by either side, in every combination.
+
+    The branches' zeros include the expression's own, and are simpler to find.
+    """
+    larger = sorted(argument.atoms(Larger), key=sympy.default_sort_key)
+    if not 0 < len(larger) <= _MAX_SPLIT_MAXIMA:
+        return {argument}
+    return set().union(*(max_branches(argument.xreplace({larger[0]: s})) for s in larger[0].args))
 
 
 def jumps_along(expression: Expr, coordinate: Expr) -> bool:

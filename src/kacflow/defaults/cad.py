@@ -1,0 +1,22 @@
+"""How solids and CAD files are joined and meshed. Lengths are fractions of the part's size."""
+
+# Open CASCADE merges what is closer than 1e-7 in its own units, so parts are brought to this size.
+WORKING_SIZE = 128.0
+SEWING_RTOL = 1e-5  # files of loose faces are often written to six or seven digits
+SNAP_RTOL = 1e-5  # a plane this near a corner goes through it, since `==` allows as much
+# Nobody draws a gap or an overlap this thin on purpose, and either would change the answer or mesh.
+GAP_RTOL = 1e-3  # of the smaller of two bodies that are not otherwise joined
+OVERLAP_RTOL = 1e-4
+OVERLAP_OF_THICKNESS = 1e-2  # a thin layer may be sunk into a body to its full depth
+SHORTEST_EDGE_RTOL = 1e-5
+
+# The solver raises the order and splits cells, so the first mesh is as coarse as is sound.
+CELLS_ACROSS = 4
+GRADING = 0.6  # the cell size may grow by this much of the distance
+CELLS_PER_EDGE = 0.5
+CELLS_PER_RADIUS = 1.0  # with order 4, a volume is then right to about 1e-5
+CURVED_ORDER = 4  # the highest order of the elements
+REFINEMENTS = (1.0, 1.6, 2.6)  # each is tried if the last gave no valid mesh
+LEAST_JACOBIAN_RATIO = 0.05  # within a curved cell, of its largest
+VOLUME_RTOL = 2e-3  # a mesh whose volume is further from the solid's has missed something
+CUTS = 24  # each surface that is cut through the part adds cells; the solver refines at the rest

@@ -1,0 +1,64 @@
+"""The child process of `cad.mesh_part`: from the recipe in its working folder to a mesh there."""
+
+import faulthandler
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from kacflow import limits
+from kacflow.engine import cad
+from kacflow.engine.cad_files import read_bodies
+from kacflow.engine.cad_meshing import tetrahedralise
+from kacflow.engine.cad_recipe import Recipe
+from kacflow.engine.cad_shapes import Frame, build_bodies, imprint, join
+from kacflow.engine.loading import load
+from kacflow.errors import InputError
+from kacflow.geometry.mesh import Mesh
+from kacflow.geometry.mesh_arrays import mesh_to_arrays
+
+_DIGITS = 14  # of a coordinate; the rest is rounding, which would move a face off its stated place
+
+
+def make_mesh(recipe: Recipe, file: Path, source: str) -> Mesh:
+    """Mesh a recipe in this process. `file` holds the content of any CAD file."""
+    if recipe.suffix:
+        frame, solids = read_bodies(file, recipe.scale, source)
+    else:
+        frame = Frame.around([copy.bounds for body in recipe.solids for copy in body.copies])
+        solids = build_bodies(recipe.solids, frame)
+    whole = join(solids, build_bodies(recipe.holes, frame), frame, is_drawn=not recipe.suffix)
+    size = recipe.mesh_size and recipe.mesh_size * frame.factor
+    mesh = None
+    if cut := imprint(whole, [frame.place(each) for each in recipe.cuts]):
+        mesh = tetrahedralise(cut, size, source)
+    # A cut that only grazes a face can defeat the mesher, and the solver can do without it.
+    if (mesh := mesh or tetrahedralise(whole, size, source)) is None:
+        raise InputError(
+            f"{source} could not be meshed. Its surface may be open or cross itself, or two faces "
+            "may only just touch. Repair it, try a smaller domain.mesh_size, or give a mesh of it."
+        )
+    points = frame.restore(mesh.points)
+    digits = _DIGITS - int(np.ceil(np.log10(np.abs(points).max())))
+    regions = {body.name: mesh.regions[body.name] for body in solids if body.name}
+    return replace(mesh, points=points.round(digits) + 0.0, regions=regions)
+
+
+def main(source: str) -> None:
+    """Write the mesh, or else the reason why there is none."""
+    # If the parent is killed, nothing else would stop a mesher that never returns.
+    faulthandler.dump_traceback_later(limits.MESHING_SECONDS + 10, exit=True)
+    recipe = Recipe.from_json(Path(cad.RECIPE).read_text("utf-8"))
+    try:
+        load("netgen.occ")
+        mesh = make_mesh(recipe, Path(cad.PART + recipe.suffix), source)
+    except InputError as refusal:
+        Path(cad.REFUSAL).write_text(str(refusal), "utf-8", "replace")
+    else:
+        Path(cad.MESH).write_bytes(safetensors.numpy.save(mesh_to_arrays(mesh)))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
