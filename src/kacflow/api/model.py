@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -31,10 +32,9 @@ from kacflow.models.decoder import LatentDecoder
 from kacflow.models.function import ModelFunction
 from kacflow.models.native import reads_any_grid
 from kacflow.models.operator import Operator
-from kacflow.problem.outputs import varies_in_space
 from kacflow.runs import folder
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.points import Points, read_points
+from kacflow.spaces.points import Points, mesh_points, read_points
 
 _CACHED_FUNCTIONS = 8  # sets of points for which the model function stays compiled
 
@@ -62,13 +62,22 @@ class Model(TrainedModel):
 
     @property
     def coordinates(self) -> dict[str, np.ndarray]:
-        """Where `model(inputs, t)` takes functions, and gives them unless `at` says otherwise.
+        """Where `model(inputs, t)` takes functions.
 
         There is a vector for each axis: a grid's lines, or the coordinates of a mesh's nodes. If
         an input is a function of time, `t` has the times at which it is taken.
         """
         knots = {"t": self.operator.scales.knot_times} if self.problem.time_inputs else {}
         return self._nodes.coordinates | knots
+
+    @property
+    def result_coordinates(self) -> dict[str, np.ndarray]:
+        """Where the model answers unless it is given other points, as a vector for each axis.
+
+        On a mesh file they are its own points, in its order, and on solids or CAD the nodes of
+        order 2. Otherwise they are those of `coordinates`.
+        """
+        return self._default_points.coordinates
 
     @property
     def relative_error(self) -> float:
@@ -99,7 +108,7 @@ class Model(TrainedModel):
                 span of time, the results are NaN.
             at: Scattered points: a vector for each axis, by name, or a file of them. They are
                 constants, so they cannot be traced or differentiated. The default is
-                `model.coordinates`.
+                `model.result_coordinates`.
             outputs: False leaves the outputs out. Under `jax.jit`, unused ones cost nothing anyway.
             native: Whether the network itself runs at `at`, in place of having its answer
                 interpolated there. For an `fno`, `at` is then the lines of a grid, even or not, and
@@ -120,18 +129,15 @@ class Model(TrainedModel):
         if native and reads_any_grid(operator) and isinstance(at, Mapping):
             points = self._read_grid(at)
         else:
-            points = as_points(at, problem.domain, Hints()) or self._nodes
+            points = as_points(at, problem.domain, Hints()) or self._default_points
         function = self._function_at(points, times.dtype == np.float64, native)
         knots = operator.scales.knot_times
         traced = TracedInputs.from_arrays(problem, inputs, function.input_shape, knots)
         arrays = function(traced, times.ravel(), outputs)
-        results = {}
-        for name, values in zip(problem.result_names, arrays, strict=False):
-            if name in problem.fields or varies_in_space(problem.outputs[name], problem.domain):
-                results[name] = values.reshape(*times.shape, *points.shape)
-            else:
-                results[name] = values[:, *[0] * len(points.shape)].reshape(times.shape)
-        return results
+        return {
+            name: values.reshape(times.shape + values.shape[1:])
+            for name, values in zip(problem.result_names, arrays, strict=False)
+        }
 
     def predict(
         self,
@@ -154,7 +160,7 @@ class Model(TrainedModel):
                 any grid or at scattered points.
             times: The times of the snapshots. The default is 11 even times over the problem's span.
             at: Scattered points at which to answer: a vector for each axis, by name, or a file of
-                them. The default is the inputs' own points, or else `model.coordinates`.
+                them. The default is the inputs' own points, or else `model.result_coordinates`.
             fallback: Whether the classical solver answers an input that is out of distribution.
                 If false, the network answers it, and its stated error is NaN. Either way, its
                 `trusted` is false.
@@ -211,7 +217,9 @@ class Model(TrainedModel):
         else:
             samples = SampleReader.from_source(problem, inputs, hints)
         input_points = samples.points
-        points = as_points(at, problem.domain, hints, samples) or input_points or self._nodes
+        points = (
+            as_points(at, problem.domain, hints, samples) or input_points or self._default_points
+        )
         predictor = self._predictor(
             as_times(times, problem), points, fallback, samples.count, native
         )
@@ -221,11 +229,17 @@ class Model(TrainedModel):
     def _predictor(
         self, times: np.ndarray, points: Points, fallback: bool, count: int, native: bool
     ) -> BatchPredictor:
-        decoder = self._decoder(float64=count <= defaults.MAX_FLOAT64_INPUTS)
-        error_model, rtol = self._run.components["error_model"], self.relative_error
-        return Predictor(
-            self.problem, decoder, error_model, rtol, times, points, fallback, count, native
-        )
+        float64 = count <= defaults.MAX_FLOAT64_INPUTS
+        function = self._function_at(points, float64, native, count * len(times))
+        error_model = self._run.components["error_model"]
+        return Predictor(function, error_model, self.relative_error, times, fallback)
+
+    @property
+    def _default_points(self) -> Points:
+        """A mesh's own points, or the operator's nodes if it was trained on other cells."""
+        domain = self.problem.domain
+        is_on_mesh = domain.mesh is not None and discretise(self.problem).is_nested
+        return mesh_points(domain) if is_on_mesh else self._nodes
 
     @cached_property
     def _float64_decoder(self) -> LatentDecoder:
@@ -242,16 +256,25 @@ class Model(TrainedModel):
             as_points({name: line}, known, Hints())
         return read_points(lines, domain, scattered=False)
 
-    def _function_at(self, points: Points, float64: bool, native: bool = False) -> ModelFunction:
+    def _function_at(
+        self, points: Points, float64: bool, native: bool, snapshots: int = 1
+    ) -> ModelFunction:
         """Return the model function at these points. The latest few are kept, compiled."""
-        lines = points.coordinates
-        key = (float64, native, points.shape, *(line.tobytes() for line in lines.values()))
+        lines, decoder = points.coordinates, self._decoder(float64)
+        by_nodes = decoder.basis_for(snapshots) is None
+        key = (
+            float64,
+            native,
+            by_nodes,
+            points.shape,
+            *(line.tobytes() for line in lines.values()),
+        )
         function = self._functions.pop(key, None)
         if function is None:
             # The user may change their arrays later.
             lines = {axis: line.copy() for axis, line in lines.items()}
-            points = Points(points.domain, lines, points.scattered)
-            function = ModelFunction(self.problem, self._decoder(float64), points, native=native)
+            points = replace(points, coordinates=lines)
+            function = ModelFunction(self.problem, decoder, points, snapshots, native)
         self._functions[key] = function
         for oldest in list(self._functions)[:-_CACHED_FUNCTIONS]:
             self._functions.pop(oldest, None)

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
-from kacflow.api.solution import SolutionBatch
+from kacflow.api.solution import SolutionBatch, is_number
 from kacflow.defaults import prediction as defaults
 from kacflow.estimators.operators.error_model import ErrorModel
 from kacflow.estimators.operators.membership import distance_to_family, out_of_range
-from kacflow.estimators.operators.ood import EncodedInputs
+from kacflow.estimators.operators.ood import EncodedInputs, has_fixed_channels
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.user_arrays import ResampledInputs, required_inputs, resample_inputs
 from kacflow.models.decoder import LatentDecoder
@@ -23,10 +22,13 @@ from kacflow.problem.settings import Tolerance
 from kacflow.solvers import default_scheme
 from kacflow.solvers.solve import SolveResult, solve
 from kacflow.solvers.well_posed import has_positive_diffusivity
-from kacflow.spaces.grid import max_shape
+from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.points import Points
 
 _CHUNK_VALUES = 2**21
+# Where nothing lies at the nodes, the results are nearly all the memory that a batch takes.
+_MODAL_CHUNK_VALUES = 2**24
+_MIN_SNAPSHOT_VALUES = 256  # for the latent and the error's features
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,30 +36,37 @@ class Predictor:
     """The model function at fixed times and points, with its stated error and its fallback.
 
     Attributes:
-        problem: The problem that the operator solves.
-        decoder: The operator, in the precision that it is to run in.
+        function: The operator, in the precision that it is to run in, and the points.
         error_model: What states the error, and detects inputs that are out of distribution.
         relative_error: The surrogate's, which sets the classical solver's tolerance.
         times: The times of the snapshots.
-        points: Where the results are wanted.
         fallback: Whether the classical solver answers the inputs that are not trusted.
-        count: The number of inputs in all the batches together.
-        native: Whether the network itself runs at the points.
     """
 
-    problem: Problem
-    decoder: LatentDecoder
+    function: ModelFunction
     error_model: ErrorModel
     relative_error: float
     times: np.ndarray
-    points: Points
     fallback: bool
-    count: int
-    native: bool = False
 
     def __post_init__(self) -> None:
-        if self.native:  # refuse now, and not at the first batch
-            _ = self._function.native_operator
+        if self.function.native:  # refuse now, and not at the first batch
+            _ = self.function.native_operator
+
+    @property
+    def problem(self) -> Problem:
+        """The problem that the operator solves."""
+        return self.function.problem
+
+    @property
+    def points(self) -> Points:
+        """Where the results are wanted."""
+        return self.function.points
+
+    @property
+    def decoder(self) -> LatentDecoder:
+        """The way from the operator's latent to fields."""
+        return self.function.decoder
 
     @property
     def operator(self) -> Operator:
@@ -69,18 +78,13 @@ class Predictor:
         """The shape of one input's results: (times, fields + outputs, *points.shape)."""
         return (len(self.times), len(self.problem.result_names), *self.points.shape)
 
-    @cached_property
-    def _function(self) -> ModelFunction:
-        snapshots = self.count * len(self.times)
-        return ModelFunction(self.problem, self.decoder, self.points, snapshots, self.native)
-
     def batches(self, arrays: dict[str, np.ndarray]) -> Iterator[SolutionBatch]:
         """Answer a user's arrays, in order, in batches that bound the memory."""
         resampled = resample_inputs(self.problem, arrays, fine_enough=self.operator.shape)
         for name, history in resampled.inputs.histories.items():
             history.check_covers(self.times.max(), name)
         size = self._batch_size(resampled.inputs)
-        given = self._given_at_points(arrays, resampled) if self.native else {}
+        given = self._given_at_points(arrays, resampled) if self.function.native else {}
         for first in range(0, resampled.inputs.count, size):
             part = slice(first, first + size)
             batch = self._predict_batch(resampled[part], {n: v[part] for n, v in given.items()})
@@ -89,7 +93,7 @@ class Predictor:
                 solved = self.solve_classically(
                     arrays, first + rows, defaults.FALLBACK_ACCURACY_RATIO
                 )
-                batch.values[rows] = solved.values
+                batch.set_results(rows, solved.values)
                 batch.errors[rows] = solved.errors
                 batch.notes["unmet"] = int(not solved.converged)
             yield batch
@@ -123,12 +127,20 @@ class Predictor:
 
     def at_verified_points(self) -> tuple["Predictor", np.ndarray]:
         """Return a predictor at the model's own nodes, and their quadrature weights."""
-        if self.native:  # at other points, it would be another answer
+        if self.function.native:  # at other points, it would be another answer
             return self, np.full(self.points.shape, 1 / math.prod(self.points.shape))
-        return replace(self, points=self.decoder.space.points), self.decoder.space.weights
+        function = replace(self.function, points=self.decoder.space.points)
+        return replace(self, function=function), self.decoder.space.weights
 
     def _batch_size(self, inputs: Inputs) -> int:
-        """Return the largest power of two of inputs whose results fit in a chunk."""
+        """Return a number of inputs whose results, and whatever lies at the nodes, fit a chunk."""
+        problem = self.problem
+        needs_nodes = self.decoder.needs_nodes(problem, self.function.snapshots)
+        if has_fixed_channels(problem) and not (needs_nodes or self.function.native):
+            scales, varying = self.operator.scales, np.sum(~is_number(problem))
+            each = max(varying * math.prod(self.points.shape), _MIN_SNAPSHOT_VALUES)
+            knots = len(scales.histories) * scales.num_knots
+            return max(1, int(_MODAL_CHUNK_VALUES // (each * len(self.times) + 32 * knots)))
         nodes = math.prod(max_shape(self.operator.shape, inputs.shape))
         values = max(nodes, math.prod(self.points.shape)) * math.prod(self.shape[:2])
         return 2 ** int(np.log2(max(1, _CHUNK_VALUES // values)))
@@ -154,16 +166,16 @@ class Predictor:
         with np.errstate(all="ignore"):  # an input that overflows is not trusted
             encoded = EncodedInputs.from_inputs(operator, inputs)
             latent = operator.predict_latent(encoded.channels, encoded.numbers, times)
-            values = self._function.decode(latent, inputs, times)
+            values, numbers = self.function.decode(latent, inputs, times)
             gain = self.error_model.amplification.excess_gain(operator.scales)
             distance = self._unexplained_distance(resampled, encoded, gain)
             errors = self.error_model.estimate(
                 self.decoder, encoded, resampled, times, latent, distance
             )
             is_finite = np.isfinite(latent.reshape(inputs.count, -1).sum(axis=1))
-            if self.native:
+            if self.function.native:
                 is_finite &= _replace_fields(
-                    values, errors, self._function.native_fields(inputs, given, times)
+                    values, errors, self.function.native_fields(inputs, given, times)
                 )
             past_horizon = operator.scales.encode_times(times.max()) > 1 + HORIZON_RTOL
             violations = self.error_model.detector.violations(encoded) | {
@@ -176,9 +188,18 @@ class Predictor:
         trusted = ~np.any(list(violations.values()), axis=0)
         errors[~trusted] = np.nan
         if not trusted.all():  # refuse what no answer is right for, such as a negative permeability
-            default_scheme(self.problem).check_inputs(inputs[~trusted], operator.shape)
+            default_scheme(self.problem).check_inputs(inputs[~trusted], self._checked_shape)
         notes = {name: int(violated.sum()) for name, violated in violations.items()} | {"unmet": 0}
-        return SolutionBatch(self.problem, self.points, times, values, errors, trusted, notes)
+        return SolutionBatch(
+            self.problem, self.points, times, values, errors, trusted, notes, numbers
+        )
+
+    @property
+    def _checked_shape(self) -> Shape:
+        """The level on which coefficients are checked. Numbers by region need no fine one."""
+        if self.decoder.discretisation.is_nested and has_fixed_channels(self.problem):
+            return self.decoder.discretisation.any_shape
+        return self.operator.shape
 
     def _unexplained_distance(
         self, resampled: ResampledInputs, encoded: EncodedInputs, gain: float

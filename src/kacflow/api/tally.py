@@ -60,12 +60,12 @@ class EnsembleSummary:
 
     def __init__(self, first: SolutionBatch) -> None:
         """Take the shapes from the `first` batch, which is not yet added."""
-        self.values = StreamingStatistics(first.values[0])
+        self.values = StreamingStatistics(_as_rows(first)[0])
         self.squared_errors = np.zeros(first.errors.shape[1:])
 
     def add(self, batch: SolutionBatch) -> None:
         """Include a batch."""
-        self.values.add(batch.values)
+        self.values.add(_as_rows(batch))
         self.squared_errors += np.sum(batch.errors**2, axis=0)
 
     def data_vars(self, batch: SolutionBatch) -> DataVars:
@@ -73,8 +73,17 @@ class EnsembleSummary:
         statistics = {"mean": self.values.mean(), "std": self.values.std()}
         for level, values in zip(QUANTILES, self.values.quantiles(), strict=True):
             statistics[f"q{100 * level:02.0f}"] = values
-        statistics["error"] = np.sqrt(self.squared_errors / self.values.count)
         data_vars: DataVars = {}
-        for kind, values in statistics.items():
-            data_vars |= batch.data_vars(f"_{kind}", values[None], per_sample=False)
-        return data_vars
+        for kind, row in statistics.items():
+            values, numbers = np.split(row, [batch.values[0].size])
+            values = values.reshape(1, *batch.values.shape[1:])
+            own = None if batch.numbers is None else numbers.reshape(1, *batch.numbers.shape[1:])
+            data_vars |= batch.data_vars(f"_{kind}", values, per_sample=False, numbers=own)
+        errors = np.sqrt(self.squared_errors / self.values.count)
+        return data_vars | batch.data_vars("_error", errors[None], per_sample=False)
+
+
+def _as_rows(batch: SolutionBatch) -> np.ndarray:
+    """Return all of each input's answers in one row: the values, and then the numbers."""
+    parts = (batch.values,) if batch.numbers is None else (batch.values, batch.numbers)
+    return np.hstack([part.reshape(len(part), -1) for part in parts])

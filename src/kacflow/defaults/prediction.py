@@ -62,6 +62,39 @@ THRESHOLD_STEP_FRACTION = 0.6
 # smaller, the stated error of a maximum can miss a peak between the points. Empirical.
 PEAK_OVERSHOOT = 5 / 8
 
+# A maximum on a mesh is sought in this many cells, those with the highest bounds, on a lattice
+# with at least this many steps along an edge. The lattice misses a peak by about a hundredth of the
+# cell's own bulge. More of either cost time for each snapshot.
+PEAK_CELLS = 32
+PEAK_LATTICE_STEPS = 12
+
+# --- Outputs from a latent. These change the time that a prediction takes, and not its answer. ---
+
+# A basis with at most this many modes is tabulated even for one input. A larger one is only for at
+# least as many snapshots as it has modes.
+MAX_EAGER_MODES = 64
+
+# A maximum over at most this many places is sought at all of them.
+MAX_SEARCHED_PLACES = 512
+
+# Ellipsoids of weights, each with its own few candidates for a maximum. One costs about as much to
+# make as a hundred full searches. So they are made for at least this many snapshots, one for each
+# so many of those, up to a number past which sorting the snapshots costs more than it saves.
+MIN_COVERED_SUMS = 512
+SUMS_PER_ELLIPSOID = 128
+MAX_ELLIPSOIDS = 32
+# The most sets of ellipsoids that a model keeps, for batches that are unlike the earlier ones.
+MAX_PEAK_COVERS = 4
+# An ellipsoid's radius over that of the weights that it was made for. If smaller, more of the later
+# weights lie outside and need a full search. If larger, it takes longer to make.
+ELLIPSOID_MARGIN = 1.5
+# Places are compared first with the peaks of this many outlying weights, and those that remain with
+# this many of one another. More leave fewer candidates, and take longer.
+PEAK_PROBES = 24
+PEAK_RIVALS = 256
+# No ellipsoid is made if the cells that may hold the peak have more lattice points than this.
+MAX_LATTICE_PLACES = 2**18
+
 # --- simulate ---
 
 # Relative tolerances when none is given. Tighter ones take longer, most of all for particles,

@@ -27,6 +27,7 @@ ArraySource = Mapping[str, Any] | str | Path
 
 _CHUNK_VALUES = 2**21
 _MAX_BATCH_SIZE = 4096
+_MAX_NUMBER_ROWS = 2**15
 
 
 def open_columns(
@@ -219,7 +220,11 @@ class SampleReader:
     def batches(self, values_per_sample: int = 1) -> Iterator[slice]:
         """Return slices of the samples that fit in memory, with answers of this size."""
         max_size = _CHUNK_VALUES // max(self.file.values_per_sample, values_per_sample)
-        size = 2 ** int(np.log2(np.clip(max_size, 1, _MAX_BATCH_SIZE)))
+        problem = self.problem
+        has_functions = problem.coefficients or any(map(problem.initial_inputs, problem.fields))
+        # A function may be resampled on many more points than the file has.
+        most = _MAX_BATCH_SIZE if has_functions or problem.domain.is_hypercube else _MAX_NUMBER_ROWS
+        size = 2 ** int(np.log2(np.clip(max_size, 1, most)))
         return (slice(first, min(first + size, self.count)) for first in range(0, self.count, size))
 
     def read(self, rows: slice = slice(None)) -> dict[str, np.ndarray]:

@@ -3,15 +3,22 @@
 Where the latent holds the coefficients of a basis, a linear map is applied to that basis, once.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
+from sympy import Expr
 
+from kacflow.defaults import prediction as defaults
 from kacflow.models.operator import Operator
+from kacflow.outputs.compute import InputBatch, output_at
+from kacflow.outputs.modal import ModalBasis, ModalOutputs, is_modal
+from kacflow.problem.problem import Problem
+from kacflow.spaces.backends import NUMPY, ArrayBackend
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.field import Field, Space
 from kacflow.spaces.points import Points
@@ -36,6 +43,47 @@ class LatentDecoder:
         modes = backbone.output_modes(self.operator.shape)
         return None if modes is None else np.asarray(modes, dtype=float)
 
+    @cached_property
+    def basis(self) -> ModalBasis | None:
+        """The latent's modes in physical units, or None if the latent is the fields."""
+        modes, scales, ndim = self._modes, self.operator.scales, self.discretisation.ndim
+        if modes is None:
+            return None
+        shift = scales.decode(np.zeros_like(modes[:1]), ndim)
+        values = np.vstack([scales.decode(modes, ndim, shifted=False), shift])
+        return ModalBasis(Field(self.space, values))
+
+    def basis_for(self, snapshots: float) -> ModalBasis | None:
+        """Return the basis, if for this many snapshots it is quicker than going by the nodes."""
+        is_large = self._modes is not None and len(self._modes) > defaults.MAX_EAGER_MODES
+        return None if is_large and snapshots < len(self._modes) else self.basis  # type: ignore[arg-type]
+
+    def needs_nodes(self, problem: Problem, snapshots: float) -> bool:
+        """Return whether any result takes the fields at every node, for each snapshot."""
+        are_modal = (is_modal(o, problem, self.discretisation) for o in problem.outputs.values())
+        return not (self.basis_for(snapshots) and all(are_modal))
+
+    def outputs(
+        self,
+        latent: Any,
+        inputs: InputBatch,
+        times: Any,
+        outputs: Iterable[Expr],
+        points: Points,
+        snapshots: float = math.inf,
+        backend: ArrayBackend = NUMPY,
+    ) -> list[Any]:
+        """Return each output as (N, times, *points.shape), or (N, times) if it is one number."""
+        basis, nodal, results = self.basis_for(snapshots), None, []
+        modal = basis and ModalOutputs(basis, latent, inputs, times, backend)
+        for output in outputs:
+            if modal and is_modal(output, inputs.problem, self.discretisation):
+                results.append(modal(output, points))
+            else:
+                nodal = nodal or self.field(latent, backend.xp)
+                results.append(output_at(inputs, nodal, times, output, points, backend))
+        return results
+
     def field(self, latent: Any, xp: Any = np) -> Field:
         """Return the fields (N, times, fields), whose coefficients are arrays of `xp`."""
         encoded = latent if self._modes is None else xp.tensordot(latent, self._modes, 1)
@@ -43,20 +91,18 @@ class LatentDecoder:
         return Field(self.space, xp.asarray(values))
 
     def point_writer(
-        self, points: Points, snapshots: int
+        self, points: Points, snapshots: float
     ) -> Callable[[np.ndarray, np.ndarray], object]:
         """Return `write(latent, out)`, which puts the fields at these points into `out`.
 
         `out` is contiguous, and (N, times, fields, *points.shape). `snapshots` is about how many
-        snapshots will be written in all. If they outnumber the modes, it is quicker to interpolate
-        the modes, and then each call is one matrix product.
+        snapshots will be written in all. Where the modes are interpolated, each call is one matrix
+        product.
         """
-        modes, scales, ndim = self._modes, self.operator.scales, self.discretisation.ndim
-        if modes is None or snapshots < len(modes):
+        if not (basis := self.basis_for(snapshots)):
             return lambda latent, out: np.copyto(out, self.field(latent).at(points))
-        shift = scales.decode(np.zeros_like(modes[:1]), ndim)
-        basis = np.vstack([scales.decode(modes, ndim, shifted=False), shift])
-        matrix = self.discretisation.interpolate(basis, points).reshape(len(basis), -1)
+        table = basis.fields_at(points)
+        matrix = table.reshape(len(table), -1)
 
         def write(latent: np.ndarray, out: np.ndarray) -> None:
             rows = np.ones((latent.shape[0] * latent.shape[1], len(matrix)))
@@ -67,13 +113,36 @@ class LatentDecoder:
 
     def rms_norms(self, latent: np.ndarray) -> np.ndarray:
         """Return (2, N, times, fields): the RMS of the encoded fields and second differences."""
-        latent = np.nan_to_num(latent, posinf=0, neginf=0)
+        if not np.isfinite(latent.sum()):
+            latent = np.nan_to_num(latent, posinf=0, neginf=0)
         if self._modes is None:
             encoded = Field(self.space, latent)
             return np.array([encoded.rms(), encoded.second_differences().rms()])
-        rows = latent.reshape(-1, latent.shape[-1]).astype(float)
-        squares = np.einsum("kfnr,nr->knf", rows @ self._gram_matrices, rows)
-        return np.sqrt(np.maximum(squares, 0)).reshape(2, *latent.shape[:2], -1)
+        return np.array([_quadratic_norms(latent, gram) for gram in self._gram_matrices])
+
+    def std(self, latent: np.ndarray) -> np.ndarray:
+        """Return (N, times, fields): the fields' standard deviations over space."""
+        if self._modes is None:
+            return self.field(latent).std()
+        return self._in_units(_quadratic_norms(latent, self._covariances))
+
+    def distance(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Return (N, times, fields): the RMS difference between two latents' fields."""
+        if self._modes is None:
+            return self.field(first).distance(self.field(second))
+        gap = np.subtract(first, second, dtype=float)
+        return self._in_units(_quadratic_norms(gap, self._gram_matrices[0]))
+
+    def _in_units(self, norms: np.ndarray) -> np.ndarray:
+        scales = self.operator.scales
+        return np.asarray(norms * scales.magnitudes[: scales.num_fields])
+
+    @cached_property
+    def _covariances(self) -> np.ndarray:
+        """The Gram matrices of the modes less their means, (fields, rank, rank)."""
+        assert self._modes is not None
+        means = Field(self.space, self._modes).mean().T
+        return np.asarray(self._gram_matrices[0] - means[:, :, None] * means[:, None])
 
     @cached_property
     def _gram_matrices(self) -> np.ndarray:
@@ -82,3 +151,10 @@ class LatentDecoder:
         both = np.array([self._modes, self.discretisation.second_differences(self._modes)])
         flat = both.reshape(*both.shape[:3], -1).swapaxes(1, 2)
         return np.asarray(flat * self.space.weights.ravel() @ flat.mT)
+
+
+def _quadratic_norms(latent: np.ndarray, grams: np.ndarray) -> np.ndarray:
+    """Return (N, times, fields), from each field's Gram matrix of the modes."""
+    rows = np.asarray(latent.reshape(-1, latent.shape[-1]), float)
+    squares = np.einsum("fnr,nr->nf", rows @ grams, rows)
+    return np.asarray(np.sqrt(np.maximum(squares, 0)).reshape(*latent.shape[:2], -1))

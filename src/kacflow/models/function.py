@@ -4,6 +4,7 @@
 estimate, so it runs the network itself, and then takes the same steps in NumPy.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +19,7 @@ from kacflow.inputs.batch import Inputs
 from kacflow.inputs.traced import TracedInputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.native import NativeOperator
-from kacflow.outputs.compute import InputBatch, output_at
+from kacflow.outputs.compute import InputBatch, split_results
 from kacflow.problem.problem import Problem
 from kacflow.spaces.backends import JAX, NUMPY, ArrayBackend, quotient_limits
 from kacflow.spaces.boundary import DirichletNodes
@@ -45,7 +46,7 @@ class ModelFunction:
     problem: Problem
     decoder: LatentDecoder
     points: Points
-    snapshots: int = 1
+    snapshots: float = 1
     native: bool = False
 
     @cached_property
@@ -61,9 +62,9 @@ class ModelFunction:
     def __call__(self, inputs: TracedInputs, times: Array, outputs: bool = True) -> list[Array]:
         """Return each field, and then any `outputs`, as (times, *points.shape), for one input.
 
-        It is a pure function. Outside the problem's span of time, it is NaN. The results are
-        separate arrays, so one that is not used costs nothing under `jit`, and an infinite
-        derivative of it does not spoil the others'.
+        An output that is one number is (times,). It is a pure function. Outside the problem's span
+        of time, it is NaN. The results are separate arrays, so one that is not used costs nothing
+        under `jit`, and an infinite derivative of it does not spoil the others'.
         """
         operator = self.decoder.operator
         with jax.default_matmul_precision("highest"):  # a GPU would round products to ten bits
@@ -92,19 +93,22 @@ class ModelFunction:
         )
         return np.asarray(self._impose_dirichlet(native.decode(latent), inputs, times, NUMPY))
 
-    def decode(self, latent: np.ndarray, inputs: InputBatch, times: np.ndarray) -> np.ndarray:
-        """Return (N, times, fields + outputs, *points.shape) in NumPy, from these inputs' latent.
+    def decode(
+        self, latent: np.ndarray, inputs: InputBatch, times: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the results in NumPy, from these inputs' latent.
 
-        An output that is one number has that value at every point.
+        Returns:
+            The fields and then the outputs that vary in space, (N, times, those, *points.shape);
+            and the outputs that are one number, (N, times, those).
         """
-        if outputs := self.problem.outputs.values():
-            nodal = self.decoder.field(latent)
-            each = [output_at(inputs, nodal, times, output, self.points) for output in outputs]
-            values = np.concatenate([nodal.at(self.points), np.stack(each, axis=2)], axis=2)
-        else:  # the nodes are not needed
-            values = np.empty((*latent.shape[:2], len(self.problem.fields), *self.points.shape))
-            self._write_fields(latent, values)
-        return np.asarray(self._impose_dirichlet(values, inputs, times, NUMPY))
+        problem, points = self.problem, self.points
+        values = np.empty((*latent.shape[:2], len(problem.fields), *points.shape))
+        self._write_fields(latent, values)
+        values = self._impose_dirichlet(values, inputs, times, NUMPY)
+        outputs = problem.outputs.values()
+        each = self.decoder.outputs(latent, inputs, times, outputs, points, self.snapshots)
+        return split_results(values, each)
 
     def _impose_dirichlet(
         self, values: Any, inputs: InputBatch, times: Any, backend: ArrayBackend
@@ -143,15 +147,26 @@ class ModelFunction:
             latent: Array, values: Any, histories: Any, times: Array, outputs: bool, fields: Any
         ) -> list[Array]:
             inputs = TracedInputs(self.problem, values, histories, scales.knot_times)
-            nodal = self.decoder.field(latent, jnp)
             if fields is None:
-                fields = JAX.interpolate(nodal.discretisation, nodal.coefficients, self.points)
+                fields = self._traced_fields(latent)
             fields = self._impose_dirichlet(fields, inputs, times, JAX)
-            results = list(fields[0].swapaxes(0, 1))
-            for expression in self.problem.outputs.values() if outputs else ():
-                results.append(output_at(inputs, nodal, times, expression, self.points, JAX)[0])
+            expressions = self.problem.outputs.values() if outputs else ()
+            each = self.decoder.outputs(
+                latent, inputs, times, expressions, self.points, backend=JAX
+            )
             within = jnp.abs(scales.encode_times(times) - 0.5) <= 0.5 + HORIZON_RTOL
-            within = within.reshape(-1, *[1] * len(self.points.shape))
-            return [jnp.where(within, result, jnp.nan) for result in results]
+            return [
+                jnp.where(within.reshape(-1, *[1] * (result.ndim - 1)), result, jnp.nan)
+                for result in (*fields[0].swapaxes(0, 1), *(output[0] for output in each))
+            ]
 
         return jax.jit(decode, static_argnums=4)
+
+    def _traced_fields(self, latent: Array) -> Array:
+        """Return (N, times, fields, *points.shape), by whichever way has the smaller constants."""
+        basis, space = self.decoder.basis, self.decoder.space
+        if basis and math.prod(self.points.shape) < math.prod(space.shape):
+            table = basis.fields_at(self.points)
+            return jnp.tensordot(latent, table[:-1], 1) + table[-1]
+        nodal = self.decoder.field(latent, jnp)
+        return JAX.interpolate(space.discretisation, nodal.coefficients, self.points)

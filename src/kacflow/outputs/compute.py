@@ -12,7 +12,15 @@ from sympy import Derivative, Expr
 from kacflow.defaults import prediction as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
-from kacflow.outputs.quadrature import point_of, quadrature_for
+from kacflow.numerics.peaks import PolynomialCells, largest
+from kacflow.outputs.quadrature import (
+    cells_for,
+    point_of,
+    quadrature_for,
+    rule_at_nodes,
+    rule_at_points,
+    uses_normal,
+)
 from kacflow.problem.language.symbolic import (
     At,
     FracLaplace,
@@ -23,6 +31,7 @@ from kacflow.problem.language.symbolic import (
     Total,
     boundary_name_of,
     derivative_order,
+    level_sets_in,
     mask_reductions,
     names_in,
     quantities,
@@ -31,18 +40,20 @@ from kacflow.problem.language.symbolic import (
 )
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
-from kacflow.spaces.backends import NUMPY, ArrayBackend, maximum, quotient_limits
+from kacflow.problem.regions import InRegion
+from kacflow.spaces.backends import NUMPY, ArrayBackend, quotient_limits
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.elements import Quadrature
 from kacflow.spaces.evaluate import Evaluator, key_of
-from kacflow.spaces.field import Field
+from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.integration import integration_discretisation, integration_shape
 from kacflow.spaces.points import Points
 from kacflow.spaces.sampling import PointSet
 
 _CHUNK_VALUES = 2**20
+_QUADRATURE_VALUES = 2**23
 
 
 class InputBatch(Protocol):
@@ -89,7 +100,7 @@ def check_output_expressions(problem: Problem) -> None:
             if isinstance(reduction, At):
                 point_of(reduction, problem.domain)
             elif boundary_name_of(reduction):
-                elements = discretisation.elements(discretisation.coarsest_shape)
+                elements = discretisation.elements(discretisation.any_shape)
                 quadrature_for(reduction, problem, elements)
 
 
@@ -112,7 +123,7 @@ def with_outputs(inputs: InputBatch, solution: Field, times: np.ndarray) -> Fiel
     """
     if not (expressions := list(inputs.problem.outputs.values())):
         return solution
-    outputs = evaluate_outputs(inputs, solution, times, expressions)
+    outputs = evaluate_outputs(inputs, solution, times, expressions).resize(solution.shape)
     parts = [solution.coefficients, outputs.coefficients]
     return solution.with_coefficients(np.concatenate(parts, axis=2))
 
@@ -136,23 +147,58 @@ def evaluate_outputs(
         backend: NumPy's, or JAX's for traced arrays.
 
     Returns:
-        A field (N, times, expressions), in the solution's space.
+        A field (N, times, expressions), in the solution's space. If every expression is one
+        number, it is in the space of constants, whose shape is all ones.
     """
-    numbers = numbers or {}
+    numbers, space = numbers or {}, solution.space
+    if not any(varies_in_space(each, inputs.problem.domain) for each in expressions):
+        space = Space(space.discretisation, (1,) * len(space.shape))
     size = _chunk_size(inputs.problem, solution, expressions)
     if inputs.count <= size or not isinstance(inputs, Inputs):
-        snapshots = _Snapshots(inputs, solution, times, numbers, backend)
-        shape = (inputs.count, len(times), *solution.shape)
+        snapshots, xp = Snapshots(inputs, solution, times, numbers, backend), backend.xp
         with np.errstate(all="ignore"):
-            each = [snapshots.evaluate(expression).reshape(shape) for expression in expressions]
-        return solution.with_coefficients(backend.xp.stack(each, axis=2, dtype=float))
-    values = np.empty((inputs.count, len(times), len(expressions), *solution.shape))
+            each = [
+                xp.broadcast_to(snapshots.evaluate(expression), (snapshots.count, *space.shape))
+                for expression in expressions
+            ]
+        shape = (inputs.count, len(times), len(expressions), *space.shape)
+        return Field(space, xp.stack(each, axis=1, dtype=float).reshape(shape))
+    values = np.empty((inputs.count, len(times), len(expressions), *space.shape))
     for first in range(0, inputs.count, size):
         rows = slice(first, first + size)
         chunk_numbers = {name: array[rows] for name, array in numbers.items()}
         chunk = evaluate_outputs(inputs[rows], solution[rows], times, expressions, chunk_numbers)
         values[rows] = chunk.coefficients
-    return solution.with_coefficients(values)
+    return Field(space, values)
+
+
+def snapshot_numbers(inputs: InputBatch, times: Any, xp: Any) -> dict[Any, Any]:
+    """Return the time and each input that is one number, by name, as (N·times,)."""
+    names = set(inputs.problem.scalar_inputs) & set(inputs.values)
+    return {
+        "t": xp.tile(times, inputs.count),
+        **{name: inputs.values[name].repeat(len(times)) for name in names},
+        **{name: values.ravel() for name, values in inputs.at_times(times).items()},
+    }
+
+
+def is_pointwise(expression: Expr, discretisation: Discretisation) -> bool:
+    """Return whether an expression is computed at each point, from the `quantities` there.
+
+    On a domain's own mesh, a derivative comes from the point's cell. Projecting it would smear its
+    jump between two materials.
+    """
+    return discretisation.is_nested or is_algebraic(expression)
+
+
+def values_of_position(expression: Expr, points: Points, space: Space) -> dict[Any, Any]:
+    """Return the coordinates, and those parts of an expression that need the host to find them."""
+    known = {**points.meshgrid(), **quotient_limits(expression, points.meshgrid())}
+    # On an interface, the region must be that of the cell which gave the derivatives.
+    for indicator in mask_reductions(expression).atoms(InRegion):
+        rule = rule_at_points(points, space.discretisation.elements(space.shape))
+        known[indicator] = rule.region_column(indicator.region).reshape(points.shape)
+    return known
 
 
 def is_algebraic(expression: Expr) -> bool:
@@ -170,34 +216,53 @@ def output_at(
 ) -> Any:
     """Evaluate one output of a solution (N, times, fields), as (N, times, *points.shape).
 
-    An algebraic output is computed from the fields at the points. A level that resolves u need not
-    resolve exp(5u), so interpolating that from the nodes could be far off.
+    One that is a number is (N, times). One that `is_pointwise` is computed from the fields at the
+    points. A level that resolves u need not resolve exp(5u), so interpolating that from the nodes
+    could be far off.
     """
     problem, xp = inputs.problem, backend.xp
     shape = (inputs.count, len(times), *points.shape)
 
     def interpolated(expression: Expr) -> Any:
+        if solution.discretisation.is_nested and isinstance(expression, Derivative):
+            snapshots = Snapshots(inputs, solution, times, backend=backend)
+            return snapshots.in_cells_at(expression, points).reshape(shape)
         nodal = evaluate_outputs(inputs, solution, times, [expression], backend=backend)[:, :, 0]
         if varies_in_space(expression, problem.domain):
             return backend.interpolate(nodal.discretisation, nodal.coefficients, points)
-        number = nodal.coefficients.reshape(*shape[:2], -1)[..., 0]
-        return number.reshape(*shape[:2], *[1] * len(points.shape))
+        return nodal.coefficients.reshape(*shape[:2], *[1] * len(points.shape))
 
-    if not (varies_in_space(output, problem.domain) and is_algebraic(output)):
+    if not varies_in_space(output, problem.domain):
+        return interpolated(output).reshape(shape[:2])
+    if not is_pointwise(output, solution.discretisation):
         return xp.broadcast_to(interpolated(output), shape)
     scalars = names_in(output) & {"t", *problem.scalar_inputs}
     parts = (*quantities(output), *map(symbol, scalars))
     known = {key_of(part): interpolated(part) for part in parts}
-    known |= {**points.meshgrid(), **quotient_limits(output, points.meshgrid())}
+    known |= values_of_position(output, points, solution.space)
     return xp.broadcast_to(Evaluator(known, xp)(output), shape)
+
+
+def split_results(fields: np.ndarray, outputs: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Arrange fields (N, times, fields, *points) and outputs as `output_at` gives them.
+
+    Returns:
+        The fields, followed by the outputs that vary in space; and the other outputs, as
+        (N, times, those).
+    """
+    varying = [output[:, :, None] for output in outputs if output.ndim > 2]
+    numbers = [output[:, :, None] for output in outputs if output.ndim == 2]
+    values = np.concatenate([fields, *varying], axis=2) if varying else fields
+    return values, np.concatenate([np.empty((*fields.shape[:2], 0)), *numbers], axis=2)
 
 
 def with_outputs_on(inputs: InputBatch, solution: Field, times: np.ndarray, shape: Shape) -> Field:
     """Return `with_outputs` on another level, with the values that `output_at` gives there."""
     results = with_outputs(inputs, solution, times).resize(shape)
     problem, values = inputs.problem, results.coefficients
+    discretisation = solution.discretisation
     for index, output in enumerate(problem.outputs.values(), len(problem.fields)):
-        if varies_in_space(output, problem.domain) and is_algebraic(output):
+        if varies_in_space(output, problem.domain) and is_pointwise(output, discretisation):
             values = np.require(values, requirements="W")
             values[:, :, index] = output_at(inputs, solution, times, output, results.space.points)
     return results.with_coefficients(values)
@@ -231,11 +296,11 @@ def threshold_shape(discretisation: Discretisation, shape: Shape) -> Shape:
     axes = len(discretisation.domain.axes)
     factor = (defaults.THRESHOLD_POINTS[axes] / math.prod(shape)) ** (1 / axes)
     if factor > defaults.MIN_THRESHOLD_REFINEMENT:
-        return discretisation.scaled_shape(shape, factor)
+        return discretisation.sampling_shape(shape, factor)
     return shape
 
 
-class _Snapshots:
+class Snapshots:
     """Every input at every time, along one axis of `count` snapshots.
 
     `numbers` are (count,), by name or by reduction, and `functions` are (count, *shape).
@@ -246,8 +311,8 @@ class _Snapshots:
         inputs: InputBatch,
         solution: Field,
         times: Any,
-        numbers: Mapping[str, np.ndarray],
-        backend: ArrayBackend,
+        numbers: Mapping[str, np.ndarray] | None = None,
+        backend: ArrayBackend = NUMPY,
     ) -> None:
         self.problem = problem = inputs.problem
         self.backend = backend
@@ -256,32 +321,39 @@ class _Snapshots:
         self.shape = solution.shape
         self.count = inputs.count * len(times)
 
-        self.numbers: dict[Any, Any] = {"t": self.xp.tile(times, inputs.count)}
-        for name in problem.scalar_inputs:
-            self.numbers[name] = inputs.values[name].repeat(len(times))
-        for name, values in {**inputs.at_times(times), **numbers}.items():
-            self.numbers[name] = values.ravel()
+        self.numbers = snapshot_numbers(inputs, times, self.xp)
+        self.numbers |= {name: values.ravel() for name, values in (numbers or {}).items()}
 
         self.functions: dict[str, Any] = {}
-        for name in problem.coefficients:
+        for name in filter(inputs.values.__contains__, problem.coefficients):
             self.functions[name] = inputs.channel(name, self.shape).repeat(len(times), 0)
         for index, name in enumerate(problem.fields):
             self.functions[name] = solution.coefficients[:, :, index].reshape(-1, *self.shape)
 
     def evaluate(self, output: Expr) -> Any:
-        """Return an output's nodal values, (count, *shape)."""
-        for reduction in reductions_in(output):
-            if reduction not in self.numbers:
-                self.numbers[reduction] = self._suited_to(reduction)._reduce(reduction)
+        """Return an output's nodal values, which broadcast to (count, *shape)."""
+        self.find_reductions(output)
         if varies_in_space(output, self.problem.domain):
             return self._nodal_values(output)
         number = self.xp.broadcast_to(Evaluator(self.numbers, self.xp)(output), (self.count,))
-        return self.xp.broadcast_to(self._as_column(number), (self.count, *self.shape))
+        return self._as_column(number)
+
+    def find_reductions(self, expression: Expr) -> None:
+        """Put the value of each reduction in an expression among the `numbers`."""
+        for reduction in reductions_in(expression):
+            if reduction not in self.numbers:
+                self.numbers[reduction] = self.suited_to(reduction).reduce(reduction)
+
+    def in_cells_at(self, expression: Expr, points: Points) -> Any:
+        """Return (count, points): an expression's value in a cell that holds each point."""
+        self.find_reductions(expression)
+        rule = rule_at_points(points, self.discretisation.elements(self.shape))
+        return self._at_quadrature(rule, expression).T
 
     def _as_column(self, number: Any) -> Any:
         return number.reshape(-1, *[1] * len(self.shape))
 
-    def _suited_to(self, reduction: Expr) -> "_Snapshots":
+    def suited_to(self, reduction: Expr) -> "Snapshots":
         """Return the snapshots on cells that follow the integrand's jumps, or that are fine."""
         aligned = self._transferred(
             integration_discretisation(reduction, self.discretisation, self.problem)
@@ -289,7 +361,7 @@ class _Snapshots:
         has_threshold = thresholds_in(mask_reductions(reduction.args[0]), self.problem)
         return aligned._refined if has_threshold else aligned
 
-    def _transferred(self, discretisation: Discretisation) -> "_Snapshots":
+    def _transferred(self, discretisation: Discretisation) -> "Snapshots":
         if discretisation is self.discretisation:
             return self
         moved = copy.copy(self)
@@ -301,7 +373,7 @@ class _Snapshots:
         return moved
 
     @cached_property
-    def _refined(self) -> "_Snapshots":
+    def _refined(self) -> "Snapshots":
         finer = copy.copy(self)
         finer.shape = threshold_shape(self.discretisation, self.shape)
         finer.functions = {
@@ -322,23 +394,33 @@ class _Snapshots:
         )
         return self.xp.broadcast_to(values, (quadrature.weights.size, self.count))
 
+    def _values_at_nodes(self, expression: Expr) -> Any:
+        known = {key: self._as_column(v) for key, v in self.numbers.items()} | self.functions
+        values = self.backend.evaluate_at_nodes(self.discretisation, self.shape, known, expression)
+        return self.xp.broadcast_to(values, (self.count, *self.shape))
+
     def _nodal_values(self, expression: Expr) -> Any:
         """Return (count, *shape). Derivatives and jumps are taken in the cells, and projected."""
         discretisation, shape = self.discretisation, self.shape
-        if discretisation.is_spectral or not expression.has(Derivative, Piecewise):
-            known = {key: self._as_column(v) for key, v in self.numbers.items()} | self.functions
-            values = self.backend.evaluate_at_nodes(discretisation, shape, known, expression)
-            return self.xp.broadcast_to(values, (self.count, *shape))
+        own = mask_reductions(expression) if discretisation.is_nested else expression
+        if discretisation.is_spectral or not own.has(Derivative, Piecewise):
+            return self._values_at_nodes(expression)
         elements = discretisation.elements(shape)
+        if discretisation.is_nested:  # there a mass matrix would cost as much as the solve
+            by_cell = self._at_quadrature(rule_at_nodes(elements.interior, elements), expression)
+            return self.backend.average_at_nodes(elements, by_cell).T
         in_cells = self._at_quadrature(elements.interior, expression)
         return self.backend.project(elements, in_cells).T.reshape(-1, *shape)
 
-    def _at_point(self, expression: Expr, point: PointSet) -> Any:
+    def _at_point(self, expression: Expr, point: PointSet, is_local: bool) -> Any:
         """Return (count,): the value at one point, which may come with the boundary's normal."""
         domain = self.problem.domain
         target = Points(domain, {axis: point[axis] for axis in domain.axes}, scattered=True)
-        if not (is_algebraic(expression) or thresholds_in(expression, self.problem)):
-            normals = {symbol(n): float(v[0]) for n, v in point.items() if n not in domain.axes}
+        normals = {symbol(n): float(v[0]) for n, v in point.items() if n not in domain.axes}
+        if self.discretisation.is_nested and expression.has(Derivative, InRegion):
+            masked = {part: part for part in expression.atoms(Reduction)}
+            return self.in_cells_at(expression.xreplace(normals | masked), target)[:, 0]
+        if not is_local:
             return self._interpolate(self._nodal_values(expression.xreplace(normals)), target)[:, 0]
         # Interpolating would smear a jump or a steep function, so it is applied afterwards.
         values = {
@@ -351,23 +433,58 @@ class _Snapshots:
         )
         return self.xp.broadcast_to(evaluate(expression), (self.count,))
 
-    def _reduce(self, reduction: Expr) -> Any:
-        """Return (count,): an integral, a mean, a maximum or a point value."""
+    def reduce(self, reduction: Expr, operand: Expr | None = None) -> Any:
+        """Return (count,): an integral, a mean, a maximum or a point value.
+
+        It is of the reduction's own operand, or of an `operand` that is one term of that.
+        """
         discretisation, domain = self.discretisation, self.problem.domain
-        operand = reduction.args[0]
+        whole = reduction.args[0]
+        operand = whole if operand is None else operand
         if isinstance(reduction, At):
-            return self._at_point(operand, point_of(reduction, domain))
-        if is_smooth_maximum(reduction):
-            finer = discretisation.oversampled_shape(self.shape)
-            values = self.backend.sample(discretisation, self._nodal_values(operand), finer)
-            return maximum(values.reshape(self.count, -1), 1, self.xp)
+            is_local = is_algebraic(whole) or bool(thresholds_in(whole, self.problem))
+            return self._at_point(operand, point_of(reduction, domain), is_local)
+        if isinstance(reduction, Maximum):
+            return largest(*self.peak_values(reduction, operand), self.xp)
         if discretisation.is_spectral:
             values = self._nodal_values(operand).reshape(self.count, -1)
-            if isinstance(reduction, Maximum):
-                return maximum(values, 1, self.xp)
             volume = math.prod(domain.lengths) if isinstance(reduction, Total) else 1
             return values @ discretisation.weights(self.shape).ravel() * volume
         elements = discretisation.elements(self.shape)
         quadrature, weights = quadrature_for(reduction, self.problem, elements)
-        values = self._at_quadrature(quadrature, operand)
-        return maximum(values, 0, self.xp) if isinstance(reduction, Maximum) else weights @ values
+        size = _QUADRATURE_VALUES // (self.count * quadrature.weights.shape[1])
+        if self.xp is not np or not 0 < size < len(quadrature.cells):
+            return weights @ self._at_quadrature(quadrature, operand)
+        by_row = weights.reshape(quadrature.weights.shape)
+        chunks = (slice(first, first + size) for first in range(0, len(by_row), size))
+        return sum(by_row[c].ravel() @ self._at_quadrature(quadrature[c], operand) for c in chunks)
+
+    def peak_values(self, reduction: Expr, operand: Expr) -> tuple[Any, PolynomialCells | None]:
+        """Return an operand (count, places) where a maximum is sought, and any cells between."""
+        discretisation = self.discretisation
+        if discretisation.is_nested:
+            return self._peak_values_in_cells(reduction, operand)
+        if is_smooth_maximum(reduction) or discretisation.is_spectral:
+            values = self._nodal_values(operand)
+            if is_smooth_maximum(reduction):
+                finer = discretisation.oversampled_shape(self.shape)
+                values = self.backend.sample(discretisation, values, finer)
+            return values.reshape(self.count, -1), None
+        quadrature = quadrature_for(reduction, self.problem, discretisation.elements(self.shape))[0]
+        return self._at_quadrature(quadrature, operand).T, None
+
+    def _peak_values_in_cells(
+        self, reduction: Expr, operand: Expr
+    ) -> tuple[Any, PolynomialCells | None]:
+        """Return values at the nodes, which each cell has for itself if the operand jumps."""
+        elements, whole = self.discretisation.elements(self.shape), reduction.args[0]
+        nodes, cells = cells_for(reduction, self.problem, elements)
+        masked = mask_reductions(whole)
+        if not (masked.has(Derivative, Piecewise) or uses_normal(whole, self.problem.domain)):
+            values = self._values_at_nodes(operand)
+            return values if len(nodes) == elements.node_count else values[:, nodes], cells
+        rule = quadrature_for(reduction, self.problem, elements)[0]
+        values = self._at_quadrature(rule_at_nodes(rule, elements), operand)
+        if level_sets_in(masked):  # a polynomial would overshoot at a jump within a cell
+            return self.xp.concatenate([values, self._at_quadrature(rule, operand)]).T, None
+        return values.T, cells.apart

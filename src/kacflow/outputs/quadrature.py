@@ -1,11 +1,15 @@
 """The points and weights of a reduction: an integral, a mean, a maximum or a point value."""
 
 import math
+from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 from sympy import Expr
 
 from kacflow.errors import InputError
+from kacflow.geometry.mesh import left_inverse
+from kacflow.numerics.peaks import PolynomialCells
 from kacflow.problem.domain import Domain
 from kacflow.problem.language.symbolic import (
     At,
@@ -15,17 +19,19 @@ from kacflow.problem.language.symbolic import (
     mask_reductions,
     names_in,
     normal,
+    region_of,
 )
 from kacflow.problem.problem import Problem
 from kacflow.spaces.boundary import boundary_masks, condition_masks
 from kacflow.spaces.elements import FiniteElements, Quadrature
-from kacflow.spaces.points import read_points
+from kacflow.spaces.points import Points, read_points
 from kacflow.spaces.sampling import PointSet, stack_points, with_normals
 
 # By the power of the radius in the volume element: planar, cylindrical and spherical symmetry.
 _SOLID_ANGLE = {0: 1.0, 1: 2 * math.pi, 2: 4 * math.pi}
 
 
+@lru_cache(maxsize=8)
 def quadrature_for(
     reduction: Expr, problem: Problem, elements: FiniteElements
 ) -> tuple[Quadrature, np.ndarray]:
@@ -34,7 +40,6 @@ def quadrature_for(
     The weights (points,) sum to the measure of the whole solid under a symmetry, or to 1 for a
     mean. Raises `InputError` if the reduction names a piece of boundary that has no facet.
     """
-    quadrature = elements.interior
     if piece := boundary_name_of(reduction):
         centres = elements.boundary.centres()
         masks = boundary_masks(problem.domain, centres)[1] | condition_masks(problem, centres)[1]
@@ -43,8 +48,82 @@ def quadrature_for(
                 f"An output names '{piece}', which matches no stretch of the boundary."
             )
         quadrature = elements.boundary[masks[piece]]
+    elif region := region_of(reduction):
+        quadrature = elements.interior[elements.mesh.regions[region]]
+    else:
+        quadrature = elements.interior
     weights = quadrature.weights.ravel() * _SOLID_ANGLE[problem.domain.radial_power]
     return quadrature, weights / weights.sum() if isinstance(reduction, Mean) else weights
+
+
+@lru_cache(maxsize=8)
+def cells_for(
+    reduction: Expr, problem: Problem, elements: FiniteElements
+) -> tuple[np.ndarray, PolynomialCells]:
+    """Return the nodes of what a reduction is over, and its cells or facets in terms of them."""
+    element, nodes = elements.element, elements.cell_nodes
+    if boundary_name_of(reduction):
+        rule = quadrature_for(reduction, problem, elements)[0]
+        nodes = np.take_along_axis(rule.nodes, element.facet_nodes[rule.sides], axis=1)
+        element = element.facet
+    elif region := region_of(reduction):
+        nodes = nodes[elements.mesh.regions[region]]
+    else:
+        return np.arange(elements.node_count), PolynomialCells(element, nodes)
+    used, renumbered = np.unique(nodes, return_inverse=True)
+    return used, PolynomialCells(element, renumbered.reshape(nodes.shape))
+
+
+@lru_cache(maxsize=4)
+def rule_at_nodes(rule: Quadrature, elements: FiniteElements) -> Quadrature:
+    """Move a rule's points to the nodes of each of its cells or facets. It has no weights.
+
+    A derivative, or a value by region, is there taken from the row's own cell.
+    """
+    mesh, element, axes = elements.mesh, elements.element, rule.axes
+    on_facets = len(rule.points) > len(axes)
+    local = element.on_facets(element.facet.nodes) if on_facets else element.nodes[None]
+    shape, is_affine = (len(rule.cells), local.shape[1]), mesh.is_affine.all()
+    positions = np.empty((*shape, len(axes)))
+    inverses = np.empty((shape[0], 1 if is_affine else shape[1], len(axes), len(axes)))
+    for side, at in enumerate(local):
+        rows = rule.sides == side
+        positions[rows] = mesh.map(at, rule.cells[rows])
+        inverses[rows] = left_inverse(mesh.jacobians(at[: inverses.shape[1]], rule.cells[rows]))
+    points = dict(zip(axes, np.moveaxis(positions, -1, 0), strict=True))
+    if on_facets:
+        normals = np.einsum("fd,fpda->afp", element.facet_normals[rule.sides], inverses)
+        normals = np.broadcast_to(normals / np.linalg.norm(normals, axis=0), (len(axes), *shape))
+        points |= {normal(axis).name: along for axis, along in zip(axes, normals, strict=True)}
+    reference = np.stack([element.tabulate(at) for at in local])
+    weights = np.broadcast_to(np.nan, shape)
+    return replace(
+        rule, reference=reference, inverse_jacobians=inverses, weights=weights, points=points
+    )
+
+
+@lru_cache(maxsize=4)
+def rule_at_points(points: Points, elements: FiniteElements) -> Quadrature:
+    """Return a rule with one row for each point, in a cell that holds it. It has no weights."""
+    mesh, element, rows = elements.mesh, elements.element, points.to_array()
+    if points.mesh and points.mesh.cells is elements.cell_nodes:
+        (cells, sides), local = elements.owners, element.nodes
+    else:
+        found = mesh.locate(rows)
+        cells, sides, local = found.cells, np.arange(len(rows)), found.local
+    return Quadrature(
+        axes=points.domain.axes,
+        node_count=elements.node_count,
+        mesh=mesh,
+        reference=element.tabulate(local).swapaxes(0, 1)[:, :, None],
+        cells=cells,
+        sides=sides,
+        nodes=elements.cell_nodes[cells],
+        inverse_jacobians=left_inverse(mesh.map_each(local[sides], cells)[1])[:, None],
+        weights=np.full((len(rows), 1), np.nan),
+        points=dict(zip(points.domain.axes, rows.T[..., None], strict=True)),
+        middles=rows,
+    )
 
 
 def point_of(reduction: Expr, domain: Domain) -> PointSet:
@@ -87,6 +166,7 @@ def meshfree_quadrature(
     points = {name: values.ravel() for name, values in quadrature.points.items()}
     if isinstance(reduction, Maximum) and not boundary_name_of(reduction):
         # A maximum is often on the boundary, where the cells have nodes and no quadrature points.
-        listed = np.vstack([stack_points(points, problem.domain.axes), elements.nodes])
+        nodes = elements.nodes[cells_for(reduction, problem, elements)[0]]
+        listed = np.vstack([stack_points(points, problem.domain.axes), nodes])
         return dict(zip(problem.domain.axes, listed.T, strict=True)), np.ones(len(listed))
     return points, weights

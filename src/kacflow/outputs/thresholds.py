@@ -15,13 +15,14 @@ from sympy import Expr
 from kacflow.defaults import prediction as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.outputs.compute import (
+    Snapshots,
     evaluate_outputs,
     is_smooth_maximum,
     threshold_shape,
     thresholds_in,
 )
 from kacflow.outputs.quadrature import uses_normal
-from kacflow.problem.language.symbolic import Maximum, Step, symbol
+from kacflow.problem.language.symbolic import Maximum, Step, level_sets_in, mask_reductions, symbol
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
 from kacflow.spaces.field import Field
@@ -52,7 +53,9 @@ def threshold_errors(
     problem = inputs.problem
     errors = np.zeros((inputs.count, len(times), len(problem.outputs)))
     for index, level in enumerate(output_level_sets(problem)):
-        margin = _quadrature_margin(_evaluate(inputs, solution, times, level))
+        margin = _quadrature_margin(
+            _evaluate(inputs, solution, times, level).resize(solution.shape)
+        )
         margin += 0 if level_errors is None else level_errors[..., index]
         for column, output in enumerate(problem.outputs.values()):
             if output.has(Step(level)):
@@ -99,18 +102,48 @@ def maximum_errors(inputs: Inputs, solution: Field, times: np.ndarray) -> np.nda
     """
     outputs, batch = inputs.problem.outputs.values(), (inputs.count, len(times))
     errors = np.zeros((*batch, len(outputs)))
+    is_nested = solution.discretisation.is_nested
+
+    def is_smooth(maximum: Expr) -> bool:
+        if is_nested:
+            return not level_sets_in(mask_reductions(maximum.args[0]))
+        return is_smooth_maximum(maximum)
+
     for column, output in enumerate(outputs):
-        if not all(map(is_smooth_maximum, output.atoms(Maximum))):  # it may lie on a patch's edge
+        if not all(map(is_smooth, output.atoms(Maximum))):  # it may lie on a patch's edge
             coarse = _evaluate(inputs, solution, times, output)
             fine = _evaluate(inputs, solution.oversample(), times, output)
             errors[..., column] += coarse.distance(fine)
-        for maximum in filter(is_smooth_maximum, output.atoms(Maximum)):
-            operand = _evaluate(inputs, solution, times, maximum.args[0]).oversample()
-            sampled = operand.coefficients.reshape(*batch, -1)
-            curvature = np.abs(operand.second_differences().coefficients).reshape(*batch, -1)
-            peak = (sampled + defaults.PEAK_OVERSHOOT * curvature).max(axis=-1)
-            margin = {_MARGIN.name: peak - sampled.max(axis=-1)}
+        for maximum in filter(is_smooth, output.atoms(Maximum)):
+            overshoot = _overshoot_in_cells if is_nested else _overshoot_between_points
+            margin = {_MARGIN.name: overshoot(inputs, solution, times, maximum)}
             shifted = [output, output.xreplace({maximum: maximum + _MARGIN})]
             values = evaluate_outputs(inputs, solution, times, shifted, margin)
             errors[..., column] += values[:, :, 1].distance(values[:, :, 0])
     return errors
+
+
+def _overshoot_between_points(
+    inputs: Inputs, solution: Field, times: np.ndarray, maximum: Expr
+) -> np.ndarray:
+    """Return (N, times): how far a peak can lie above the points of an oversampled level."""
+    operand = _evaluate(inputs, solution, times, maximum.args[0])
+    operand = operand.resize(solution.shape).oversample()
+    sampled = operand.coefficients.reshape(inputs.count, len(times), -1)
+    curvature = np.abs(operand.second_differences().coefficients).reshape(sampled.shape)
+    peak = (sampled + defaults.PEAK_OVERSHOOT * curvature).max(axis=-1)
+    return np.asarray(peak - sampled.max(axis=-1))
+
+
+def _overshoot_in_cells(
+    inputs: Inputs, solution: Field, times: np.ndarray, maximum: Expr
+) -> np.ndarray:
+    """Return (N, times): how far a peak can lie above the lattice on which it was sought."""
+    overshoots = []
+    for row in range(inputs.count):
+        snapshots = Snapshots(inputs[row : row + 1], solution[row : row + 1], times)
+        snapshots.find_reductions(maximum.args[0])
+        values, cells = snapshots.peak_values(maximum, maximum.args[0])
+        assert cells is not None
+        overshoots.append(cells.lattice_error(values))
+    return np.array(overshoots)

@@ -7,6 +7,7 @@ and a differentiable model, in JAX.
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -18,6 +19,7 @@ from scipy import sparse
 from sympy import Derivative, Expr
 
 from kacflow.numerics.jax_sparse import EllMatrix, chebyshev_solve, constant
+from kacflow.numerics.peaks import maximum as maximum
 from kacflow.problem.language.symbolic import names_in
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.elements import ElementEvaluator, FiniteElements, Quadrature
@@ -69,6 +71,12 @@ class ArrayBackend:
     def project(self, elements: FiniteElements, values: Any) -> Any:
         """Return the L² projection (nodes, N) of values (points, N) in the cells."""
         return elements.project(values)
+
+    def average_at_nodes(self, elements: FiniteElements, values: Any) -> Any:
+        """Return (nodes, N): the mean of the cells' own values there, (cells·cell nodes, N)."""
+        nodes = elements.cell_nodes.ravel()
+        sums = [np.bincount(nodes, column) for column in values.T]
+        return np.transpose(sums / np.bincount(nodes))
 
 
 class JaxBackend(ArrayBackend):
@@ -127,7 +135,7 @@ class JaxBackend(ArrayBackend):
         functions: Mapping[str, Any],
         expression: Expr,
     ) -> Any:
-        """Evaluate an expression at a quadrature's points, with its matrices in ELLPACK format."""
+        """Evaluate an expression at a quadrature's points, from the reference shape functions."""
         known = {**quotient_limits(expression, quadrature.columns), **numbers}
         mesh: Any = _jax_elements(elements)
         rule: Any = mesh.interior if quadrature is elements.interior else _JaxQuadrature(quadrature)
@@ -137,21 +145,15 @@ class JaxBackend(ArrayBackend):
         """Return the L² projection, by Chebyshev iteration on the mass matrix."""
         return _jax_elements(elements).project(values)
 
+    def average_at_nodes(self, elements: FiniteElements, values: Any) -> Array:
+        """Return the mean of the cells' own values at each node."""
+        nodes = elements.cell_nodes.ravel().astype(np.int32)
+        sums = jnp.zeros((elements.node_count, values.shape[1])).at[nodes].add(values)
+        return sums / np.bincount(nodes)[:, None]
+
 
 NUMPY = ArrayBackend()
 JAX = JaxBackend()
-
-
-def maximum(values: Any, axis: int, xp: Any) -> Any:
-    """Return the largest value along an axis, with a gradient that is right under `jit`.
-
-    That of `max` finds the largest by testing for equality, on values that XLA may have computed
-    again with other rounding.
-    """
-    if xp is np:
-        return values.max(axis=axis)
-    index = jnp.argmax(values, axis=axis, keepdims=True)
-    return jnp.take_along_axis(values, index, axis).squeeze(axis)
 
 
 def quotient_limits(expression: Expr, coordinates: Mapping[str, np.ndarray]) -> dict[Expr, Any]:
@@ -179,13 +181,37 @@ def fourier_resize(values: Any, shape: Shape) -> Array:
     return jnp.asarray(values)
 
 
+@dataclass(frozen=True, eq=False)
+class _JaxEvaluation:
+    """The map from nodal values to one derivative at a rule's points, with no matrix.
+
+    A matrix would be a constant of the compiled program, as large as all the shape functions.
+    """
+
+    rule: Quadrature
+    derivative: int
+
+    def __matmul__(self, nodal: Any) -> Array:
+        rule, derivative = self.rule, self.derivative
+        local = jnp.asarray(nodal)[rule.nodes.astype(np.int32)]
+        reference = rule.reference[:, 1:] if derivative else rule.reference[:, :1]
+        if rule.weights.shape[1] == 1:
+            values = jnp.einsum("rdpn,rnk->rdpk", reference[rule.sides], local)
+        else:
+            on_every_side = jnp.einsum("sdpn,rnk->rsdpk", reference, local)
+            values = on_every_side[np.arange(len(local)), rule.sides]
+        if derivative:
+            values = values * rule.inverse_jacobians[..., derivative - 1].mT[..., None]
+        return values.sum(axis=1).reshape(rule.weights.size, -1)
+
+
 class _JaxQuadrature:
     """What `ElementEvaluator` needs of a `Quadrature`, with matrices that act on JAX arrays."""
 
     def __init__(self, quadrature: Quadrature) -> None:
         self.axes = quadrature.axes
         self._columns = quadrature.columns
-        self.operators = [EllMatrix.from_csr(matrix) for matrix in quadrature.matrices]
+        self.operators = [_JaxEvaluation(quadrature, each) for each in range(1 + len(self.axes))]
         self.mesh, self.region_column = quadrature.mesh, quadrature.region_column
 
     @property

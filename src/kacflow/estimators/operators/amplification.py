@@ -6,6 +6,7 @@ import numpy as np
 
 from kacflow.data.pilot import PilotStudy
 from kacflow.defaults import estimators as defaults
+from kacflow.estimators.operators.ood import has_fixed_channels
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.models.scales import Scales
@@ -33,6 +34,8 @@ class ErrorAmplification:
     ) -> "ErrorAmplification":
         """Measure the gains by finite differences: perturb the pilot samples, and solve again."""
         discretisation = pilot.discretisation
+        if has_fixed_channels(pilot.problem):
+            return cls._without_channels(pilot, scales)
         subgrid_shape = discretisation.scaled_shape(pilot.shape, defaults.SUBGRID_REFINEMENT)
         solves = _PerturbedSolves(pilot, scales, subgrid_shape)
         shape, magnitudes = solves.resolution.shape, solves.magnitudes
@@ -56,6 +59,20 @@ class ErrorAmplification:
             subgrid = solves.channel_gain(envelope * (rough - resolved))
         history = solves.history_gain() if pilot.inputs.histories else 0 * long_wave
         return cls(np.append(scales.start_time, pilot.times), long_wave, white, subgrid, history)
+
+    @classmethod
+    def _without_channels(cls, pilot: PilotStudy, scales: Scales) -> "ErrorAmplification":
+        """Return the gains where no channel can be in error, so only histories need solves.
+
+        The long waves' gain still says whether the equation is unstable, so it is theirs.
+        """
+        times = np.append(scales.start_time, pilot.times)
+        neutral = np.tile(scales.magnitudes[: scales.num_fields], (len(times), 1))
+        neutral, history = defaults.GAIN_SAFETY_FACTOR * neutral, 0 * neutral
+        if pilot.inputs.histories:
+            coarsest = pilot.discretisation.coarsest_shape
+            history = _PerturbedSolves(pilot, scales, coarsest).history_gain()
+        return cls(times, np.maximum(neutral, history), neutral, 0 * neutral, history)
 
     def excess_gain(self, scales: Scales) -> float:
         """Return how many times more closely than usual an input must match its family.
@@ -81,7 +98,7 @@ class ErrorAmplification:
             size[:, None, None] * interpolate_profile(times, self.times, gain)
             for size, gain in kinds
         ]
-        return np.asarray(np.linalg.norm(parts, axis=0))
+        return np.asarray(np.sqrt(sum(part**2 for part in parts)))
 
 
 class _PerturbedSolves:

@@ -1,5 +1,6 @@
 """An error bound for each input and time: a regression, times a conformal quantile."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,14 +67,22 @@ class ConformalBound:
         return cls(np.full(num_features, np.nan), 0.0, zeros, zeros.copy(), None)
 
     def __call__(self, features: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        """Return the bound (N, times), for features (N, times, features) and groups (N, times).
+        """Return the bound (N, times), for features (N, times, features) and groups (N, times)."""
+        return self.evaluate(np.moveaxis(features, -1, 0), groups)
+
+    def evaluate(self, features: Iterable[np.ndarray], groups: np.ndarray) -> np.ndarray:
+        """Return the bound, for each feature in turn. They and the groups broadcast to (N, times).
 
         Beyond the range of the calibration features, it may go on growing and may not shrink.
         """
-        within = np.clip(features, self.feature_min, self.feature_max)
-        terms = np.maximum(features * self.weights, within * self.weights)
         margin = 0 if self.group_margins is None else self.group_margins.take(groups, mode="clip")
-        return np.asarray(np.exp(terms.sum(axis=-1) + self.intercept + margin))
+        # Terms of one shape are added first, since most vary with the input or the time alone.
+        sums: dict[tuple[int, ...], np.ndarray] = {}
+        ranges = zip(self.weights, self.feature_min, self.feature_max, strict=True)
+        for feature, (weight, low, high) in zip(features, ranges, strict=True):
+            term = weight * (np.maximum(feature, low) if weight > 0 else np.minimum(feature, high))
+            sums[term.shape] = term + sums.get(term.shape, 0)
+        return np.asarray(np.exp(sum(sorted(sums.values(), key=np.size), self.intercept + margin)))
 
 
 def _group_margins(excess: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """An operator's stated error, for each input and time."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,7 +28,7 @@ from kacflow.models.operator import Operator
 from kacflow.outputs.compute import evaluate_outputs
 from kacflow.outputs.thresholds import output_level_sets, threshold_errors
 from kacflow.spaces.field import Field
-from kacflow.spaces.norms import interpolate_profile
+from kacflow.spaces.norms import interpolate_profile, variation_factor
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +49,8 @@ class ErrorModel:
     level_set_bounds: tuple[ConformalBound, ...]  # for each level set that an output tests
     feature_names: tuple[str, ...]  # of the bounds' weights
     output_reference_error: np.ndarray | None  # as `reference_error`; None if not measured
+    # (times, fields). If it is given, those two errors are of a solution that varies by so much.
+    typical_variation: np.ndarray | None = None
 
     def estimate(
         self,
@@ -70,9 +73,8 @@ class ErrorModel:
         """
         inputs = resampled.inputs
         named = error_features(decoder, self.detector, encoded, inputs, times, latent)
-        features = stack_features(named, self.feature_names)
-        groups = time_groups(inputs, times)
-        fields = features.shape[2]
+        features = [named[name] for name in self.feature_names]
+        groups, fields = time_groups(inputs, times), decoder.operator.scales.num_fields
         bounds = _evaluate_bounds(self.bounds, features, groups, 0)
 
         network = bounds[..., :fields] * self._tail_factor(encoded)
@@ -80,7 +82,10 @@ class ErrorModel:
         if inputs.histories:
             from_histories = self._history_error(decoder, encoded, inputs, times, latent)
             inherited = np.hypot(inherited, from_histories)
-        reference = interpolate_profile(times, self.amplification.times, self.reference_error)
+        load = self._load_factor(decoder, times, latent)
+        reference = load * interpolate_profile(
+            times, self.amplification.times, self.reference_error
+        )
         of_fields = np.sqrt(network**2 + inherited**2 + reference**2)
 
         # An output is off by as many times more than its bound as the worst field is.
@@ -88,11 +93,20 @@ class ErrorModel:
         of_outputs = widening * bounds[..., fields:]
         if self.output_reference_error is not None:
             known = self.amplification.times, self.output_reference_error
-            of_outputs += interpolate_profile(times, *known)  # two numbers' errors may well add
+            of_outputs += load * interpolate_profile(times, *known)  # numbers' errors may well add
         if self.level_set_bounds:
             levels = widening * _evaluate_bounds(self.level_set_bounds, features, groups, fields)
             of_outputs += threshold_errors(inputs, decoder.field(latent), times, levels)
         return np.concatenate([of_fields, of_outputs], axis=-1)
+
+    def _load_factor(
+        self, decoder: LatentDecoder, times: np.ndarray, latent: np.ndarray
+    ) -> np.ndarray | float:
+        """Return (N, times, 1): how many times the reference's stored error each answer has."""
+        if self.typical_variation is None:
+            return 1.0
+        typical = interpolate_profile(times, self.amplification.times, self.typical_variation)
+        return variation_factor(decoder.std(latent), typical)
 
     def _tail_factor(self, encoded: EncodedInputs) -> np.ndarray | float:
         """Return how much wider the bound is for inputs near the family's edge, (N, 1, 1)."""
@@ -110,12 +124,14 @@ class ErrorModel:
         outside: np.ndarray | float,
     ) -> np.ndarray:
         """Return the error (N, times, fields) from what the network misses of the input fields."""
-        amplitude = np.linalg.norm(encoded.amplitudes, axis=1)
+        amplitude = encoded.amplitude
         interpolation = resampled.interpolation_error * amplitude
         uncovered = np.maximum(encoded.projection_error**2 - self.covered_projection_error**2, 0)
         unmodelled = np.maximum(np.sqrt(uncovered), outside * amplitude)
         # Between points that are close together, resampling can only get short waves wrong.
-        nodes_per_axis = math.prod(operator.shape) ** (1 / len(encoded.discretisation.domain.axes))
+        nodes_per_axis = math.prod(operator.shape) ** (
+            1 / len(resampled.inputs.problem.domain.axes)
+        )
         is_close = resampled.max_gap * nodes_per_axis <= defaults.CLOSE_SPACINGS
         return self.amplification.propagate(
             times,
@@ -143,7 +159,7 @@ class ErrorModel:
         others = [history.at_other_degree(knots) for history in inputs.histories.values()]
         numbers = np.hstack([inputs.scalar_parameters(), *others])
         other_latent = operator.predict_latent(encoded.channels, numbers, times)
-        moved = decoder.field(other_latent).distance(decoder.field(latent))
+        moved = decoder.distance(other_latent, latent)
         truncated = encoded.history_error[:, None, None] * gain
         return np.asarray(np.hypot(truncated, INTERPOLATION_SAFETY_FACTOR * moved))
 
@@ -164,7 +180,7 @@ def fit_error_model(
     latents = [predict_latent(operator, batch) for batch in batches]
     answers = list(zip(batches, latents, strict=True))
     metrics = ErrorMetrics.concatenate(
-        [ErrorMetrics.from_prediction(batch, decoder.field(latent)) for batch, latent in answers]
+        [ErrorMetrics.from_latent(batch, decoder, latent) for batch, latent in answers]
     )
     named = [
         error_features(decoder, detector, part, batch.inputs, batch.times, latent)
@@ -172,7 +188,10 @@ def fit_error_model(
     ]
     names = tuple(named[0])
     features = [stack_features(part, names) for part in named]
-    groups = [time_groups(batch.inputs, batch.times) for batch in batches]
+    groups = [
+        part.for_each(time_groups(batch.inputs, batch.times))
+        for part, batch in zip(encoded, batches, strict=True)
+    ]
 
     errors = metrics.error.copy()
     sizes = np.append(operator.scales.magnitudes[:fields], metrics.typical_variation()[fields:])
@@ -188,6 +207,7 @@ def fit_error_model(
 
     tail_scores = np.concatenate([detector.tail_scores(part) for part in encoded])
     known = np.vstack([reference.discretisation_error[:1], reference.discretisation_error])
+    typical = reference.typical_variation
     error_model = ErrorModel(
         detector=detector,
         amplification=amplification,
@@ -198,6 +218,7 @@ def fit_error_model(
         level_set_bounds=level_set_bounds,
         feature_names=names,
         output_reference_error=known[:, fields:] if known.shape[1] > fields else None,
+        typical_variation=None if typical is None else np.vstack([typical[:1], typical]),
     )
     return error_model, metrics
 
@@ -224,11 +245,21 @@ def _fit_bounds(
 
 
 def _evaluate_bounds(
-    bounds: tuple[ConformalBound, ...], features: np.ndarray, groups: np.ndarray, first: int
+    bounds: tuple[ConformalBound, ...],
+    features: Iterable[np.ndarray],
+    groups: np.ndarray,
+    first: int,
 ) -> np.ndarray:
-    """Return (N, times, bounds), for bounds that start at quantity number `first`."""
-    each = [bound(field_features(features, i), groups) for i, bound in enumerate(bounds, first)]
-    return np.stack(each, axis=-1)
+    """Return (N, times, bounds), for bounds that start at quantity number `first`.
+
+    Each feature broadcasts to (N, times, fields).
+    """
+    features = [np.reshape(each, (1,) * (3 - each.ndim) + each.shape) for each in features]
+    each = [
+        bound.evaluate((field_features(feature, index) for feature in features), groups)
+        for index, bound in enumerate(bounds, first)
+    ]
+    return np.moveaxis(np.array(each), 0, -1)
 
 
 def _fit_level_sets(
@@ -250,7 +281,9 @@ def _fit_level_sets(
     bounds = _fit_bounds(features, groups, errors, floors, fields)
     explained = []
     for index, (batch, latent) in enumerate(answers):
-        levels = _evaluate_bounds(bounds, features[index], groups[index], fields)
+        levels = _evaluate_bounds(
+            bounds, np.moveaxis(features[index], -1, 0), groups[index], fields
+        )
         explained.append(threshold_errors(batch.inputs, decoder.field(latent), batch.times, levels))
     return bounds, np.concatenate(explained)
 

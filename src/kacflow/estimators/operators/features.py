@@ -35,10 +35,9 @@ def error_features(
     """
     scales = decoder.operator.scales
     time = scales.encode_times(times)[:, None]
-    parameters = scales.encode_parameters(encoded.numbers)[:, : len(scales.parameters)].T
-    amplitude = np.linalg.norm(encoded.amplitudes, axis=1)
+    parameters = [scale.encode(encoded.numbers[:, i]) for i, scale in enumerate(scales.parameters)]
     of_input = {
-        "log_amplitude": np.log(amplitude + defaults.LOG_AMPLITUDE_FLOOR),
+        "log_amplitude": np.log(encoded.amplitude + defaults.LOG_AMPLITUDE_FLOOR),
         "log_distance": np.log(detector.mahalanobis_distance(encoded) + 1),
         **{f"parameter_{index}": values for index, values in enumerate(parameters)},
         **{f"parameter_{index}_squared": values**2 for index, values in enumerate(parameters)},
@@ -67,15 +66,17 @@ def stack_features(features: dict[str, np.ndarray], names: Iterable[str]) -> np.
 
 
 def field_features(features: np.ndarray, index: int) -> np.ndarray:
-    """Return one field's features, (N, times, features).
+    """Return one field's features (N, times, ...), from those of all, (N, times, fields, ...).
 
     An index past the fields is an output's, which has the mean over the fields.
     """
+    if features.shape[2] == 1:
+        return features[:, :, 0]
     return np.asarray(features[:, :, index] if index < features.shape[2] else features.mean(axis=2))
 
 
 def time_groups(inputs: Inputs, times: np.ndarray) -> np.ndarray:
-    """Return the group of each input and time, (N, times), for `ConformalBound`.
+    """Return the group of each input and time, (N or 1, times), for `ConformalBound`.
 
     Groups 0 and 1 lie just after and just before a switch, and those from 2 are stretches of time.
     If the problem has fixed switches, each of those has its own pair, numbered after the stretches.
@@ -91,7 +92,10 @@ def time_groups(inputs: Inputs, times: np.ndarray) -> np.ndarray:
 
 
 def _event_distances(inputs: Inputs, times: np.ndarray) -> np.ndarray:
-    """Return the fractions of the span since the last switch and until the next, (2, N, times)."""
+    """Return the fractions of the span since the last switch and until the next, (2, N, times).
+
+    N is 1 if all the inputs have the same switches.
+    """
     span = inputs.problem.domain.time
     fixed, by_sample = fixed_events(inputs.problem, span), input_events(inputs, span)
 
@@ -100,6 +104,6 @@ def _event_distances(inputs: Inputs, times: np.ndarray) -> np.ndarray:
         following = np.searchsorted(events, times)
         return np.array([times - events[following - 1], events[following] - times]) / span.length
 
-    if all(events is by_sample[0] for events in by_sample):
-        return np.broadcast_to(distances(by_sample[0])[:, None], (2, inputs.count, len(times)))
+    if by_sample[0] is by_sample[-1]:
+        return distances(by_sample[0])[:, None]
     return np.stack(list(map(distances, by_sample)), axis=1)

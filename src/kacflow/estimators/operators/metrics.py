@@ -1,16 +1,24 @@
 """An operator's true error, on solved samples."""
 
+import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from kacflow.data.dataset import SolvedBatch
 from kacflow.data.times import time_weights
+from kacflow.estimators.operators.ood import channels_of
+from kacflow.inputs.batch import Inputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.operator import Operator
-from kacflow.outputs.compute import with_outputs, with_outputs_on
+from kacflow.outputs.compute import evaluate_outputs, output_at
 from kacflow.spaces import norms
-from kacflow.spaces.field import Field
+from kacflow.spaces.field import Field, Space
+from kacflow.spaces.grid import Shape
+from kacflow.spaces.points import Points
+
+_CHUNK_VALUES = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,27 +40,56 @@ class ErrorMetrics:
     @classmethod
     def from_prediction(cls, solved: SolvedBatch, prediction: Field) -> "ErrorMetrics":
         """Measure a prediction (N, times, fields) against the batch's solutions."""
-        inputs, span = solved.inputs, solved.inputs.problem.domain.time
-        truth = with_outputs_on(inputs, solved.solution, solved.times, solved.solution.shape)
+        inputs, times, shape = solved.inputs, solved.times, prediction.shape
         with np.errstate(all="ignore"):  # a network that diverged is measured too
-            answer = with_outputs_on(inputs, prediction, solved.times, truth.shape)
-            gap = answer.coefficients - truth.coefficients
-            difference = truth.with_coefficients(gap)
-            # Users ask for the model's own points and for others. The error must hold at both.
-            error = np.maximum(difference.rms(), difference.sample(prediction.shape).rms())
-        weights = np.tile(time_weights(span, solved.times), (inputs.count, 1))
-        start = inputs.initial_field(prediction.shape)[:, None]
-        start = with_outputs(inputs, start, np.array([span.low]))
-        initial = start.with_coefficients(np.nan_to_num(start.coefficients[:, 0]))
-        return cls(
-            times=np.tile(solved.times, (inputs.count, 1)),
-            error=error,
-            max_error=np.abs(gap).reshape(*error.shape, -1).max(axis=-1),
-            magnitude=truth.rms(),
-            variation=norms.variation(truth, initial, weights),
-            mean_value=norms.mean(truth.mean(), weights[..., None], axis=1),
-            weights=weights,
-        )
+            fields = prediction.resize(solved.solution.shape)
+            outputs = _outputs(inputs, prediction, times, _nodes(fields.space))
+        return cls._measure(solved, fields, outputs, shape)
+
+    @classmethod
+    def from_latent(
+        cls, solved: SolvedBatch, decoder: LatentDecoder, latent: np.ndarray
+    ) -> "ErrorMetrics":
+        """Measure an operator's latent answer, a few samples at a time."""
+        space, outputs = solved.solution.space, solved.inputs.problem.outputs.values()
+        basis, parts = decoder.basis_for(solved.inputs.count * len(solved.times)), []
+        size = max(1, _CHUNK_VALUES // solved.solution.coefficients[0].size)
+        for first in range(0, solved.inputs.count, size):
+            part, weights = solved[first : first + size], latent[first : first + size]
+            if not basis:
+                parts.append(cls.from_prediction(part, decoder.field(weights)))
+                continue
+            with np.errstate(all="ignore"):
+                fields = Field(space, basis.expand(weights, space.shape))
+                each = decoder.outputs(weights, part.inputs, part.times, outputs, _nodes(space))
+            parts.append(cls._measure(part, fields, each, decoder.operator.shape))
+        return cls.concatenate(parts)
+
+    @classmethod
+    def _measure(
+        cls, solved: SolvedBatch, fields: Field, outputs: list[np.ndarray], shape: Shape
+    ) -> "ErrorMetrics":
+        """Measure fields and outputs at the solutions' nodes, from a model on the level `shape`."""
+        inputs, times, problem = solved.inputs, solved.times, solved.inputs.problem
+        span, space = problem.domain.time, solved.solution.space
+        weights = np.tile(time_weights(span, times), (inputs.count, 1))
+        start = inputs.initial_field(shape)
+        initial = [start]
+        for each in problem.outputs.values():
+            initial.append(
+                evaluate_outputs(inputs, start[:, None], np.array([span.low]), [each])[:, 0]
+            )
+        truths = _outputs(inputs, solved.solution, times, _nodes(space))
+        answers = [fields, *(_as_field(space, each) for each in outputs)]
+        solutions = [solved.solution, *(_as_field(space, each) for each in truths)]
+        figures = [
+            _figures(*each, weights, shape)
+            for each in zip(answers, solutions, initial, strict=True)
+        ]
+        joined = (np.concatenate(each, axis=-1) for each in zip(*figures, strict=True))
+        error, max_error, magnitude, variation, mean = joined
+        tiled = np.tile(times, (inputs.count, 1))
+        return cls(tiled, error, max_error, magnitude, variation, mean, weights)
 
     @classmethod
     def concatenate(cls, parts: list["ErrorMetrics"]) -> "ErrorMetrics":
@@ -81,11 +118,45 @@ class ErrorMetrics:
         return norms.relative_l2(self.error, self.magnitude, zero, self.weights[..., None])
 
 
+@lru_cache(maxsize=2)
+def _nodes(space: Space) -> Points:
+    """Return the same object each time, for which tables and matrices are kept."""
+    return space.points
+
+
+def _outputs(inputs: Inputs, solution: Field, times: np.ndarray, nodes: Points) -> list[np.ndarray]:
+    outputs = inputs.problem.outputs.values()
+    return [output_at(inputs, solution, times, output, nodes) for output in outputs]
+
+
+def _as_field(space: Space, output: np.ndarray) -> Field:
+    """Return an output as a field (N, times, 1): in this space, or a constant if it is a number."""
+    shape = space.shape if output.ndim > 2 else (1,) * len(space.shape)
+    return Field(Space(space.discretisation, shape), output.reshape(*output.shape[:2], 1, *shape))
+
+
+def _figures(
+    answer: Field, truth: Field, initial: Field, weights: np.ndarray, shape: Shape
+) -> list[np.ndarray]:
+    """Return the error, the largest error, the magnitude, the variation and the mean value."""
+    with np.errstate(all="ignore"):
+        gap = truth.with_coefficients(answer.coefficients - truth.coefficients)
+        error, flat = gap.rms(), gap.coefficients.reshape(*weights.shape, -1, math.prod(gap.shape))
+        # Users ask for the model's own points and for others. The error must hold at both. Nested
+        # levels have the same cells, so there the two norms agree.
+        if flat.shape[-1] > 1 and gap.shape != shape and not gap.discretisation.is_nested:
+            error = np.maximum(error, gap.sample(shape).rms())
+        largest = np.maximum(flat.max(axis=-1), -flat.min(axis=-1))
+    initial = initial.with_coefficients(np.nan_to_num(initial.coefficients))
+    mean = norms.mean(truth.mean(), weights[..., None], axis=1)
+    return [error, largest, truth.rms(), norms.variation(truth, initial, weights), mean]
+
+
 def predict_latent(operator: Operator, solved: SolvedBatch) -> np.ndarray:
     """Return the operator's latent answer for the batch's inputs and times."""
     inputs = solved.inputs
     return operator.predict_latent(
-        inputs.channels(operator.shape), operator.scales.parameter_matrix(inputs), solved.times
+        channels_of(operator, inputs), operator.scales.parameter_matrix(inputs), solved.times
     )
 
 
@@ -93,7 +164,7 @@ def measure_errors(operator: Operator, batches: list[SolvedBatch]) -> ErrorMetri
     """Predict each of the solved batches, and measure the errors."""
     decoder = LatentDecoder(operator, batches[0].inputs.discretisation)
     parts = [
-        ErrorMetrics.from_prediction(batch, decoder.field(predict_latent(operator, batch)))
+        ErrorMetrics.from_latent(batch, decoder, predict_latent(operator, batch))
         for batch in batches
     ]
     return ErrorMetrics.concatenate(parts)

@@ -6,7 +6,7 @@ keeps its name and its meaning for good.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from kacflow.inputs.history import TimeSeries
 from kacflow.models.operator import Operator
 from kacflow.models.scales import Scales
 from kacflow.numerics.pod import pod_modes
-from kacflow.spaces.discretisation import Discretisation
+from kacflow.problem.language.symbolic import names_in
+from kacflow.problem.problem import Problem
 from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.norms import rms
@@ -25,66 +26,139 @@ from kacflow.spaces.norms import rms
 _VALUES_PER_BATCH = 2**17
 
 
+def has_fixed_channels(problem: Problem) -> bool:
+    """Return whether every input has the same initial fields, and none is a function of place."""
+    initial = set().union(*map(names_in, problem.initial.values()))
+    return not (problem.coefficients or initial & set(problem.random))
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedChannels:
+    """Inputs' channels on an operator's nodes, with their statistics.
+
+    The leading axis is that of the N inputs, or has length 1 if they all have the same channels.
+    """
+
+    values: np.ndarray  # (rows, channels, *grid), in physical units
+    encoded: Field  # the same, scaled to be of order one
+    truncation_error: np.ndarray  # (rows,), encoded: what the model's grid cannot hold
+
+    @classmethod
+    def from_inputs(cls, inputs: Inputs, scales: Scales, shape: Shape) -> "EncodedChannels":
+        """Transfer the inputs' channels to the nodes of this level, and encode them."""
+        discretisation, values = inputs.discretisation, inputs.channels(shape)
+        encoded = Field(Space(discretisation, shape), scales.encode(values, discretisation.ndim))
+        return cls(values, encoded, _truncation_error(inputs, scales, shape, values))
+
+    @cached_property
+    def means(self) -> np.ndarray:
+        """The mean of each encoded channel over space, (rows, channels)."""
+        return self.encoded.mean()
+
+    @cached_property
+    def amplitudes(self) -> np.ndarray:
+        """The standard deviation of each encoded channel over space, (rows, channels)."""
+        return self.encoded.std()
+
+    @cached_property
+    def spectrum(self) -> np.ndarray:
+        """The size of each encoded channel at a few length scales, (rows, channels, bands)."""
+        return self.encoded.discretisation.band_rms(self.encoded.coefficients)
+
+
+@lru_cache(maxsize=4)
+def _fixed_channels(problem: Problem, scales: Scales, shape: Shape) -> EncodedChannels:
+    return EncodedChannels.from_inputs(Inputs(problem, 1, {}), scales, shape)
+
+
+def channels_of(operator: Operator, inputs: Inputs) -> np.ndarray:
+    """Return the channels (N, channels, *shape): a view of one row, if all inputs share it."""
+    if not has_fixed_channels(inputs.problem):
+        return inputs.channels(operator.shape)
+    row = _fixed_channels(inputs.problem, operator.scales, operator.shape).values
+    return np.broadcast_to(row, (inputs.count, *row.shape[1:]))
+
+
 @dataclass(frozen=True, eq=False)
 class EncodedInputs:
     """A batch of inputs as the network takes it, and the sizes of what is lost on the way.
 
-    Encoded values are scaled to be of order one. The three errors are encoded root mean squares.
+    Encoded values are scaled to be of order one. The errors are encoded root mean squares. What
+    describes the channels has one row, if all the inputs have the same.
     """
 
-    discretisation: Discretisation
-    channels: np.ndarray  # (N, channels, *grid), in physical units
+    functions: EncodedChannels
     numbers: np.ndarray  # (N, parameters + histories·knots), in physical units
-    encoded: np.ndarray  # the channels, encoded
-    truncation_error: np.ndarray  # (N,): what the model's grid cannot hold
     histories: np.ndarray  # (N, histories, knots), encoded
     history_error: np.ndarray  # (N,): what those knots cannot hold
-    projection_error: np.ndarray  # (N,): what the grid holds, and the network's basis does not
+    projection_error: np.ndarray  # (rows,): what the grid holds, and the network's basis does not
 
     @classmethod
     def from_inputs(cls, operator: Operator, inputs: Inputs) -> "EncodedInputs":
         """Transfer the inputs to the operator's grid and knots, and encode them."""
-        scales, discretisation = operator.scales, inputs.discretisation
-        channels = inputs.channels(operator.shape)
-        encoded = scales.encode(channels, discretisation.ndim)
+        scales, problem = operator.scales, inputs.problem
+        if has_fixed_channels(problem):
+            functions = _fixed_channels(problem, scales, operator.shape)
+        else:
+            functions = EncodedChannels.from_inputs(inputs, scales, operator.shape)
         numbers = scales.parameter_matrix(inputs)
-
-        def histories(matrix: np.ndarray) -> np.ndarray:
-            shape = (inputs.count, len(scales.histories), scales.num_knots)
-            return matrix[:, len(scales.parameters) :].reshape(shape)
-
+        shape = (inputs.count, len(scales.histories), scales.num_knots)
+        at_knots = numbers[:, len(scales.parameters) :].reshape(shape)
+        histories = np.empty(shape)
+        for index, scale in enumerate(scales.histories):
+            histories[:, index] = scale.encode(at_knots[:, index])
         return cls(
-            discretisation=discretisation,
-            channels=channels,
+            functions=functions,
             numbers=numbers,
-            encoded=encoded,
-            truncation_error=_truncation_error(operator, inputs, channels),
-            histories=histories(scales.encode_parameters(numbers)),
-            history_error=_history_error(scales, inputs, histories(numbers)),
-            projection_error=operator.backbone.projection_error(encoded),
+            histories=histories,
+            history_error=_history_error(scales, inputs, at_knots),
+            projection_error=operator.backbone.projection_error(functions.encoded.coefficients),
         )
 
-    @cached_property
-    def amplitudes(self) -> np.ndarray:
-        """The standard deviation of each encoded channel over space, (N, channels)."""
-        return Field.from_array(self.discretisation, self.encoded).std()
+    @property
+    def count(self) -> int:
+        """N."""
+        return len(self.numbers)
+
+    @property
+    def channels(self) -> np.ndarray:
+        """The channels (N, channels, *grid), in physical units. It may be a view of one row."""
+        return self.for_each(self.functions.values)
+
+    @property
+    def truncation_error(self) -> np.ndarray:
+        """What the model's grid cannot hold of the channels, (rows,)."""
+        return self.functions.truncation_error
+
+    @property
+    def amplitude(self) -> np.ndarray:
+        """The norm of the channels' amplitudes, (rows,)."""
+        return np.asarray(np.linalg.norm(self.functions.amplitudes, axis=1))
+
+    def for_each(self, rows: np.ndarray) -> np.ndarray:
+        """Return an array (rows, ...) as (N, ...), without copying it."""
+        return np.broadcast_to(rows, (self.count, *rows.shape[1:]))
 
     def sketch(self, nodes: tuple[int, ...]) -> np.ndarray:
-        """Return a small linear image of the encoded channels, (N, few), to compare inputs by."""
-        return self.discretisation.sketch(self.encoded, nodes)
+        """Return a small linear image of the encoded channels, (rows, few), to compare them by."""
+        encoded = self.functions.encoded
+        return encoded.discretisation.sketch(encoded.coefficients, nodes)
 
 
-def _truncation_error(operator: Operator, inputs: Inputs, channels: np.ndarray) -> np.ndarray:
+def _truncation_error(
+    inputs: Inputs, scales: Scales, shape: Shape, channels: np.ndarray
+) -> np.ndarray:
     """Return the encoded distance (N,) from the inputs to `channels`, on the model's grid."""
-    shape, discretisation = operator.shape, inputs.discretisation
-    has_expression = not set(inputs.channel_names) <= set(inputs.values)
+    problem, discretisation = inputs.problem, inputs.discretisation
+    formulas = [problem.initial[name] for name in problem.fields if name not in inputs.values]
+    has_expression = any(names_in(formula) & set(problem.domain.axes) for formula in formulas)
     evaluated_on = discretisation.oversampled_shape(shape) if has_expression else shape
     finest = max_shape(inputs.shape, evaluated_on)
     if finest == shape:
         return np.zeros(inputs.count)
     fine = Field(Space(discretisation, finest), inputs.channels(finest))
     gaps = fine.distance(Field(Space(discretisation, shape), channels))
-    return np.asarray(np.linalg.norm(gaps / np.array(operator.scales.magnitudes), axis=1))
+    return np.asarray(np.linalg.norm(gaps / np.array(scales.magnitudes), axis=1))
 
 
 def _history_error(scales: Scales, inputs: Inputs, at_knots: np.ndarray) -> np.ndarray:
@@ -113,7 +187,9 @@ class OODDetector:
     @classmethod
     def fit(cls, pilot: PilotStudy, operator: Operator, rng: np.random.Generator) -> "OODDetector":
         """Fit the detector on fresh samples of the problem's inputs. Nothing is solved."""
-        shape, size = pilot.shape, math.prod(pilot.shape)
+        shape, is_fixed = pilot.shape, has_fixed_channels(pilot.problem)
+        scales = operator.scales
+        size = 1 + len(scales.histories) * scales.num_knots if is_fixed else math.prod(shape)
         batch_size = max(1, _VALUES_PER_BATCH // size)
         affordable = defaults.OOD_FIT_VALUES // size
         count = int(np.clip(affordable, defaults.OOD_MIN_SAMPLES, defaults.OOD_MAX_SAMPLES))
@@ -135,13 +211,17 @@ class OODDetector:
         parts = [unbounded._statistics(batch) for batch in samples]
         statistics = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         # Users may have the same family on a finer grid, with detail that the model's drops.
-        finer = sample(max(16, count // 32), pilot.discretisation.oversampled_shape(shape))
-        statistics["finest detail"] = np.concatenate([batch.truncation_error for batch in finer])
+        if not is_fixed:
+            declared = pilot.problem.random.values()
+            has_functions = any(set(each.axes) - {"t"} for each in declared)
+            level = pilot.discretisation.oversampled_shape(shape) if has_functions else shape
+            finer = [batch.functions for batch in sample(max(16, count // 32), level)]
+            statistics["finest detail"] = np.concatenate([f.truncation_error for f in finer])
         bounds = {name: _bounds(name, values) for name, values in statistics.items()}
         return replace(unbounded, bounds=bounds)
 
     def mahalanobis_distance(self, encoded: EncodedInputs) -> np.ndarray:
-        """Return each input's distance from the mean, (N,), in the leading modes' deviations."""
+        """Return each input's distance from the mean, (rows,), in the leading modes' deviations."""
         return np.asarray(np.linalg.norm(self._whiten(encoded), axis=1))
 
     def _whiten(self, encoded: EncodedInputs) -> np.ndarray:
@@ -155,10 +235,10 @@ class OODDetector:
         """
         modes = np.abs(self._whiten(encoded))
         largest_history = np.abs(encoded.histories).max(axis=(1, 2), initial=0)
-        amplitude = np.linalg.norm(encoded.amplitudes, axis=1)
-        smallness = -np.log(amplitude + defaults.OOD_TOLERANCE) / 2
+        smallness = -np.log(encoded.amplitude + defaults.OOD_TOLERANCE) / 2
         distance = np.linalg.norm(modes, axis=1)
-        return np.column_stack([distance, modes.max(axis=1), largest_history, smallness])
+        scores = np.broadcast_arrays(distance, modes.max(axis=1), largest_history, smallness)
+        return np.array(scores).T
 
     def violations(self, encoded: EncodedInputs) -> dict[str, np.ndarray]:
         """Return which inputs (N,) lie outside the bounds of each statistic, as any NaN does."""
@@ -166,11 +246,13 @@ class OODDetector:
         for name, values in self._statistics(encoded).items():
             low, high = self.bounds[name]
             within = (values >= low) & (values <= high)
-            result[name] = np.asarray(~within.reshape(len(values), -1).all(axis=1))
+            result[name] = encoded.for_each(
+                np.asarray(~within.reshape(len(values), -1).all(axis=1))
+            )
         return result
 
     def _statistics(self, encoded: EncodedInputs) -> dict[str, np.ndarray]:
-        """Return the statistics (N, ...) by the names that runs store and that messages show."""
+        """Return the statistics (N or rows, ...) by the names that runs store and messages show."""
         statistics = {}
         if (histories := encoded.histories).size:
             sizes = [np.abs(histories).max(axis=-1), histories.std(axis=-1)]
@@ -178,9 +260,9 @@ class OODDetector:
             statistics["size in time"] = np.hstack(sizes)
             statistics["detail in time"] = np.hypot(roughness, encoded.history_error[:, None])
         return statistics | {
-            "mean": Field.from_array(encoded.discretisation, encoded.encoded).mean(),
-            "amplitude": encoded.amplitudes,
-            "spectrum": encoded.discretisation.band_rms(encoded.encoded),
+            "mean": encoded.functions.means,
+            "amplitude": encoded.functions.amplitudes,
+            "spectrum": encoded.functions.spectrum,
             "finest detail": encoded.truncation_error,
             "shape": self.mahalanobis_distance(encoded),
             "modes": encoded.projection_error,

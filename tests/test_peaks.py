@@ -1,0 +1,76 @@
+"""The largest value of piecewise polynomials, and of many sums of them."""
+
+from itertools import product
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from kacflow.geometry.mesh import Mesh
+from kacflow.geometry.splitting import split_evenly
+from kacflow.numerics import peak_search
+from kacflow.numerics.peak_search import PeakSearch
+from kacflow.numerics.peaks import PolynomialCells, largest
+from kacflow.numerics.reference_elements import reference_element
+
+CELL_TYPES = ["triangle", "quadrilateral", "tetrahedron", "hexahedron"]
+
+
+def cells_on_reference(cell_type, order, splits):
+    corners = reference_element(cell_type, 1).nodes
+    mesh = Mesh(cell_type, 1, corners, np.arange(len(corners))[None])
+    for _ in range(splits):
+        mesh = split_evenly(mesh)
+    mesh = mesh.with_order(order)
+    return mesh.points, PolynomialCells(mesh.element, mesh.cells)
+
+
+@pytest.mark.parametrize(("cell_type", "order"), [*product(CELL_TYPES, [2, 4])])
+def test_a_peak_between_the_nodes_is_found_within_its_stated_error(cell_type, order):
+    points, cells = cells_on_reference(cell_type, order, 2)
+    tops = np.random.default_rng(0).uniform(0.05, 0.3, (40, 1, points.shape[1]))
+    values = 7 - np.sum((points - tops) ** 2, axis=-1)
+    missed, stated = 7 - cells.maximum(values), cells.lattice_error(values)
+    assert np.all((missed > -1e-13) & (missed <= stated))
+    assert missed.mean() < (7 - values.max(axis=1)).mean() * 2 * (order / 12) ** 2
+    assert stated.max() < 20 * missed.max()
+
+
+def test_jax_finds_the_same_peak_and_its_derivative():
+    points, cells = cells_on_reference("triangle", 2, 3)
+
+    def peak(slope, xp):  # it lies on the side y = 0, at x = slope/2
+        x, y = points.T
+        return cells.maximum(xp.asarray(slope * x - x**2 - y)[None], xp)[0]
+
+    value, derivative = jax.jit(jax.value_and_grad(lambda slope: peak(slope, jnp)))(0.7)
+    assert value == pytest.approx(peak(0.7, np), abs=1e-6)
+    assert value == pytest.approx(0.7**2 / 4, abs=3e-5)
+    assert derivative == pytest.approx(0.35, abs=1 / 192)
+
+
+@pytest.mark.parametrize("has_cells", [False, True])
+def test_a_search_among_candidates_gives_what_a_full_one_does(has_cells, monkeypatch):
+    points, cells = cells_on_reference("triangle", 3, 4)
+    x, y = points.T
+    bumps = [np.exp(-30 * ((x - a) ** 2 + (y - b) ** 2)) for a, b in [(0.2, 0.6), (0.6, 0.1)]]
+    table = np.array([*bumps, x, y, np.sin(9 * x) * y, 300 + 0 * x])
+    search, rng = PeakSearch(table, cells if has_cells else None), np.random.default_rng(0)
+
+    def family(count):
+        return rng.uniform([1, 1, 0, 0, 0, 1], [9, 9, 1, 1, 0.1, 1], (count, 6))
+
+    search(family(1024))
+    searched = []
+
+    def counted(values, cells):
+        searched.append(len(values))
+        return largest(values, cells)
+
+    monkeypatch.setattr(peak_search, "largest", counted)
+    special = [[0, 0, 0, 0, 0, 1], [np.nan] * 6, [1e9, 0, 0, 0, 0, 1]]
+    weights = np.vstack([family(1000), rng.normal(size=(100, 6)), special])
+    expected = largest(weights @ table, search.cells)
+    np.testing.assert_allclose(search(weights), expected, rtol=1e-12)
+    assert 50 < sum(searched) < 120  # only those that are unlike the family
