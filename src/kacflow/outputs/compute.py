@@ -153,6 +153,8 @@ def evaluate_outputs(
     numbers, space = numbers or {}, solution.space
     if not any(varies_in_space(each, inputs.problem.domain) for each in expressions):
         space = Space(space.discretisation, (1,) * len(space.shape))
+    if not expressions:
+        return Field(space, np.empty((inputs.count, len(times), 0, *space.shape)))
     size = _chunk_size(inputs.problem, solution, expressions)
     if inputs.count <= size or not isinstance(inputs, Inputs):
         snapshots, xp = Snapshots(inputs, solution, times, numbers, backend), backend.xp
@@ -254,6 +256,23 @@ def split_results(fields: np.ndarray, outputs: list[np.ndarray]) -> tuple[np.nda
     numbers = [output[:, :, None] for output in outputs if output.ndim == 2]
     values = np.concatenate([fields, *varying], axis=2) if varying else fields
     return values, np.concatenate([np.empty((*fields.shape[:2], 0)), *numbers], axis=2)
+
+
+def results_at(
+    inputs: InputBatch, solution: Field, outputs: Field, times: np.ndarray, points: Points
+) -> np.ndarray:
+    """Return (N, times, fields + outputs, *points.shape), given `evaluate_outputs` of them all."""
+    problem, results = inputs.problem, [solution.at(points)]
+    for index, output in enumerate(problem.outputs.values()):
+        nodal = outputs[:, :, index : index + 1]
+        if not varies_in_space(output, problem.domain):
+            number = nodal.coefficients[(..., *[0] * len(nodal.shape), *[None] * len(points.shape))]
+            results.append(np.broadcast_to(number, (*number.shape[:3], *points.shape)))
+        elif solution.discretisation.is_nested:
+            results.append(output_at(inputs, solution, times, output, points)[:, :, None])
+        else:
+            results.append(nodal.at(points))
+    return np.concatenate(results, axis=2)
 
 
 def with_outputs_on(inputs: InputBatch, solution: Field, times: np.ndarray, shape: Shape) -> Field:
