@@ -49,7 +49,7 @@ class SolveHierarchy:
             discretisation = self.solver.discretisation
             known = [field for r, field in self.finite_solves().items() if r.shape == shape]
             self.finer_shapes[shape] = (
-                discretisation.adapted_shape(known[-1])
+                discretisation.adapted_shape(known[-1].coefficients)
                 if known
                 else discretisation.finer_shape(shape)
             )

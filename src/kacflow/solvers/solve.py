@@ -12,7 +12,12 @@ from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import input_events
 from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.inputs.user_arrays import ResampledInputs
-from kacflow.outputs.compute import check_output_expressions, check_tabulated_fields, with_outputs
+from kacflow.outputs.compute import (
+    check_output_expressions,
+    check_tabulated_fields,
+    evaluate_outputs,
+    results_at,
+)
 from kacflow.outputs.thresholds import maximum_errors, threshold_errors
 from kacflow.problem.domain import Interval
 from kacflow.problem.settings import Tolerance
@@ -78,8 +83,9 @@ def solve(
     for first in range(0, inputs.count, size):
         rows = slice(first, first + size)
         batch = _solve_batch(solver, inputs[rows], increasing, start, tolerance, rtol, max_seconds)
-        values[rows] = batch.answer.at(points)[:, order]
-        from_inputs = resampling_error(resampled[rows], batch.answer)
+        answer = results_at(inputs[rows], batch.solution, batch.outputs, increasing, points)
+        values[rows] = answer[:, order]
+        from_inputs = resampling_error(resampled[rows], batch.solution, batch.outputs)
         errors[rows] = np.hypot(batch.error, from_inputs)[:, order]
         converged &= batch.converged
         finest = max(finest, batch.resolution, key=lambda r: (math.prod(r.shape), r.steps))
@@ -97,7 +103,8 @@ def _input_rtol(scheme: Scheme, tolerance: Tolerance) -> float:
 
 
 class _BatchResult(NamedTuple):
-    answer: Field  # (N, times, fields + outputs)
+    solution: Field  # (N, times, fields)
+    outputs: Field  # (N, times, outputs)
     error: np.ndarray  # (N, times, fields + outputs)
     converged: bool
     resolution: Resolution
@@ -120,22 +127,25 @@ def _solve_batch(
         return allowed_error(tolerance, problem.fields, snapshot_scales(solution, initial))
 
     def outputs(solution: Field) -> Field:
-        return with_outputs(inputs, solution, times)[:, :, fields:]
+        return evaluate_outputs(inputs, solution, times, list(problem.outputs.values()))
 
     derived = DerivedQuantities(outputs, output_rtol) if problem.outputs else None
     max_cost = max_seconds / inputs.count
     refined = refine(solver, inputs, times, start, allowed, max_cost, derived)
     check_tabulated_fields(problem, refined.solution.coefficients, axis=2)
-    answer, error = with_outputs(inputs, refined.solution, times), refined.error
+    answers, error = outputs(refined.solution), refined.error
     if derived:
-        output_errors = _output_errors(refined, derived, answer[:, :, fields:])
+        output_errors = _output_errors(refined, derived, answers)
         error = np.concatenate([error, output_errors], axis=2)
-    error = error + _rounding_error(inputs, solver, times) * answer.rms()
+    sizes = np.concatenate([refined.solution.rms(), answers.rms()], axis=2)
+    error = error + _rounding_error(inputs, solver, times) * sizes
     variation = variation_since_start(refined.solution, initial)
     variation += 1e-6 * refined.solution.rms().max(axis=1)
     relative = np.sqrt(np.mean(error[..., :fields] ** 2, axis=1)) / variation
     worst = float(np.max(relative * ~refined.zero_fields))
-    return _BatchResult(answer, error, refined.converged, refined.resolution, worst)
+    return _BatchResult(
+        refined.solution, answers, error, refined.converged, refined.resolution, worst
+    )
 
 
 def _output_errors(
@@ -164,11 +174,17 @@ def _rounding_error(inputs: Inputs, solver: Solver, times: np.ndarray) -> np.nda
     return np.asarray(_ROUNDING + _TIME_ROUNDING * abs(span.low) / shortest)[:, None, None]
 
 
-def resampling_error(resampled: ResampledInputs, solution: Field) -> np.ndarray:
-    """Return (N, times, fields + outputs): the error that resampling the inputs leaves."""
+def resampling_error(
+    resampled: ResampledInputs, solution: Field, outputs: Field | None = None
+) -> np.ndarray:
+    """Return (N, times, fields + outputs): the error that resampling the inputs leaves.
+
+    The outputs are `outputs`, or else any further fields of the solution.
+    """
     initial = resampled.inputs.initial_field(solution.shape).std()[:, None]
     fields = initial.shape[-1]
-    sizes = [np.maximum(initial, solution[:, :, :fields].std()), solution[:, :, fields:].rms()]
+    outputs = outputs or solution[:, :, fields:]
+    sizes = [np.maximum(initial, solution[:, :, :fields].std()), outputs.rms()]
     relative = np.hypot(resampled.interpolation_error, resampled.time_interpolation_error)
     factor = INTERPOLATION_SAFETY_FACTOR * relative[:, None, None]
     return np.asarray(factor * np.concatenate(sizes, axis=-1))

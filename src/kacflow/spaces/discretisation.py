@@ -18,7 +18,7 @@ a kind of discretisation, subclass this one and return it from `kacflow.spaces.c
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from sympy import Expr
@@ -31,9 +31,6 @@ from kacflow.spaces.elements import FiniteElements
 from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.points import Points
-
-if TYPE_CHECKING:
-    from kacflow.spaces.field import Field
 
 # Scalars (N,) and functions (N, *shape), for N samples.
 NamedArrays = Mapping[str, np.ndarray]
@@ -171,9 +168,9 @@ class Discretisation(ABC):
         factor = defaults.REFINEMENT_FACTOR_1D if is_line else defaults.REFINEMENT_FACTOR
         return self.scaled_shape(shape, factor)
 
-    def adapted_shape(self, solution: "Field") -> Shape:
-        """Return the next level of a convergence study, given its solution on the latest."""
-        return self.finer_shape(solution.shape)
+    def adapted_shape(self, solutions: np.ndarray) -> Shape:
+        """Return the next level of a convergence study, given (N, times, fields) on the latest."""
+        return self.finer_shape(self.shape_of(solutions))
 
     def sampling_shape(self, shape: Shape, factor: float) -> Shape:
         """Return a level on which to evaluate at about `factor` times the points on each axis."""

@@ -86,8 +86,9 @@ class MeshDiscretisation(UnstructuredDiscretisation):
             return self._level(level.mesh, level.order + 1)
         return self._level(self._split_evenly(level.mesh), defaults.MAX_ELEMENT_ORDER)
 
-    def adapted_shape(self, solution: Field) -> Shape:
+    def adapted_shape(self, solutions: np.ndarray) -> Shape:
         """Return the next order while one is allowed, and then split where the error is largest."""
+        solution = Field.from_array(self, solutions)
         elements = self.elements(solution.shape)
         is_highest = elements.order >= defaults.MAX_ELEMENT_ORDER
         can_split = elements.element.is_simplex and elements.order > 1
