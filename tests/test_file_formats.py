@@ -26,7 +26,7 @@ def test_a_new_format_needs_only_its_line_in_the_table(tmp_path, monkeypatch):
     def write(job):
         job.temp_path.write_bytes(b"".join(batch["u"].tobytes() for _, batch in job.batches()))
 
-    with pytest.raises(InputError, match=r"one of \*.npz, \*.csv, \*.nc, \*.pvd\.$"):
+    with pytest.raises(InputError, match=r"one of \*.npz, \*.csv, \*.nc, \*.vtu, \*.pvd\.$"):
         result().save(tmp_path / "a.RAW")
     monkeypatch.setitem(formats.FORMATS, (".raw",), formats.Format(read, write))
     result().save(tmp_path / "a.RAW")

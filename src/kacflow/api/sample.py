@@ -8,6 +8,7 @@ import numpy as np
 
 from kacflow import limits
 from kacflow.api.arguments import ProblemLike, as_problem, check_output_size
+from kacflow.api.cells import cells_between
 from kacflow.api.solution import DataVars, labelled_coordinates
 from kacflow.defaults import prediction as defaults
 from kacflow.errors import InputError
@@ -20,7 +21,7 @@ from kacflow.problem.forms.parabolic import parabolic_form
 from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.grid import Shape, max_shape
-from kacflow.spaces.points import Points, delaunay_triangles
+from kacflow.spaces.points import Points
 from kacflow.spaces.queries import sample_parameters
 
 _CHUNK_VALUES = 2**23
@@ -73,7 +74,7 @@ def sample_batches(problem: Problem, count: int, seed: int) -> Iterator[Labelled
         batch = Inputs.sample(problem, shape, min(size, count - first), rng)
         values = {name: _at_points(batch, name, points) for name in problem.random}
         data_vars = times | labelled_coordinates(points) | values
-        arrays = LabelledArrays(data_vars, partial(delaunay_triangles, points))
+        arrays = LabelledArrays(data_vars, partial(cells_between, points))
         yield arrays.add_sources(problem.files)
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from kacflow.api.cells import cells_between
 from kacflow.files.dimensions import POINT_DIM, SAMPLE_DIM, Dimensions
 from kacflow.files.labelled import LabelledArrays
 from kacflow.files.tables.pivot import SampleLabels
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
-from kacflow.spaces.points import Points, delaunay_triangles
+from kacflow.spaces.points import Points
 
 # Arrays by name, each with the names of its dimensions, as in xarray.
 DataVars = dict[str, tuple[Dimensions, np.ndarray]]
@@ -126,7 +127,7 @@ class Solution(LabelledArrays):
         times: DataVars = {} if batch.problem.domain.steady else {"t": (("t",), batch.times)}
         super().__init__(
             times | labelled_coordinates(batch.points) | data_vars,
-            partial(delaunay_triangles, batch.points),
+            partial(cells_between, batch.points),
         )
         self.notes = notes
         self.add_sources(batch.problem.files)

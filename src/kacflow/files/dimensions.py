@@ -7,13 +7,15 @@ from typing import Self
 
 import numpy as np
 
+from kacflow.files.vtk_cells import Cells
+
 # The dimensions that count samples, and scattered points.
 SAMPLE_DIM = "input"
 POINT_DIM = "point"
 
 Dimensions = tuple[str, ...]
 VerbatimColumns = dict[str, tuple[str, np.ndarray] | None]
-TrianglesFn = Callable[[], np.ndarray | None]
+CellsFn = Callable[[], Cells | None]
 
 
 class DimensionedArrays(dict[str, np.ndarray]):
@@ -21,8 +23,7 @@ class DimensionedArrays(dict[str, np.ndarray]):
 
     Attributes:
         dimensions: The names of each array's axes.
-        triangles: A function that returns the triangles between scattered points in a plane,
-            shape (triangles, 3), or None.
+        cells: A function that returns the cells between scattered points, or None.
         verbatim: The heading and the cells of each array that came from a table, to be written to
             a table again. None leaves an array out.
         sources: The files that were read to make the arrays.
@@ -31,11 +32,11 @@ class DimensionedArrays(dict[str, np.ndarray]):
     def __init__(
         self,
         parts: Mapping[str, tuple[Dimensions, np.ndarray]],
-        triangles: TrianglesFn = lambda: None,
+        cells: CellsFn = lambda: None,
     ) -> None:
         super().__init__({name: values for name, (_, values) in parts.items()})
         self.dimensions = {name: dimensions for name, (dimensions, _) in parts.items()}
-        self.triangles = triangles
+        self.cells = cells
         self.verbatim: VerbatimColumns = {}
         self.sources: tuple[Path, ...] = ()
 

@@ -65,6 +65,7 @@ FORMATS: dict[tuple[str, ...], Format] = {
     (".h5", ".hdf5", ".hdf"): Format(_of_arrays(containers.open_hdf5)),
     (".nc",): Format(_of_arrays(containers.open_netcdf), writers.to_netcdf),
     (".nc4", ".cdf"): Format(_of_arrays(containers.open_netcdf)),
+    (".vtu",): Format(write=vtk.to_vtu),
     (".pvd",): Format(write=vtk.to_vtk, companions=vtk.companion_paths),
 }
 

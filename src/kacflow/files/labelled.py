@@ -13,7 +13,7 @@ class LabelledArrays(DimensionedArrays):
     """Arrays with named dimensions, which can be saved in any format that kacflow writes."""
 
     def save(self, path: str | Path) -> None:
-        """Write the arrays as `.npz`, `.csv`, `.nc` or `.pvd`, by the suffix of `path`.
+        """Write the arrays as `.npz`, `.csv`, `.nc`, `.vtu` or `.pvd`, by the suffix of `path`.
 
         Raises:
             InputError: If the suffix is none of those, if the file cannot be written, or if it is

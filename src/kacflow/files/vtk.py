@@ -1,12 +1,13 @@
-"""Writing VTK series for ParaView: a `.pvd` index, and a folder of `.vtu` pieces beside it."""
+"""Writing for ParaView: one `.vtu` file, or a `.pvd` index with a folder of them beside it."""
 
 import math
 import os
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import product
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.dimensions import SAMPLE_DIM, DimensionedArrays
+from kacflow.files.vtk_cells import Cells
 from kacflow.files.writers import WriteJob
 
 _PIECE = re.compile(r"[0-9a-f]{8}-\d+-\d+\.vtu")
@@ -46,31 +48,21 @@ def to_vtk(job: WriteJob) -> Callable[[], None]:
     The new files have new names, so the old index stays valid until it is replaced. The function
     that is returned deletes the old files.
     """
-    import meshio
-
-    first = job.first
-    token = secrets.token_hex(4)
+    token, times = secrets.token_hex(4), _times(job.first)
     folder = _vtk_folder(job.destination)
-    times = first["t"] if first.dimensions.get("t") == ("t",) else np.zeros(1)
     if job.count * len(times) > limits.VTK_FILES:
         raise InputError(
             f"{job.destination} would need {job.count * len(times)} files, past the limit of "
             f"{limits.VTK_FILES}. Use --summary, or another format."
         )
-    points, cells = _mesh(first)
     root = ElementTree.Element("VTKFile", type="Collection", version="0.1")
     collection = ElementTree.SubElement(root, "Collection")
     pieces = job.temp_path.parent
-    for start, batch in job.batches():
-        names = [name for name in batch if name.isidentifier() and batch[name].dtype != object]
-        fields = {n: batch.broadcast(n) for n in names if n not in (*"xyzt", SAMPLE_DIM)}
-        for sample, snapshot in product(range(batch.sizes.get(SAMPLE_DIM, 1)), range(len(times))):
-            index = (sample,) * (SAMPLE_DIM in batch.sizes) + (snapshot,) * ("t" in batch.sizes)
-            data = {name: values[index].ravel().astype(float) for name, values in fields.items()}
-            name = f"{token}-{start + sample}-{snapshot}.vtu"
-            meshio.vtu.write(pieces / name, meshio.Mesh(points, cells, data))
-            entry = {"timestep": repr(float(times[snapshot])), "part": str(start + sample)}
-            ElementTree.SubElement(collection, "DataSet", entry, file=f"{folder.name}/{name}")
+    for sample, snapshot, grid in _grids(job):
+        name = f"{token}-{sample}-{snapshot}.vtu"
+        grid.write(pieces / name, "vtu")
+        entry = {"timestep": repr(float(times[snapshot])), "part": str(sample)}
+        ElementTree.SubElement(collection, "DataSet", entry, file=f"{folder.name}/{name}")
     ElementTree.ElementTree(root).write(job.temp_path, "utf-8", xml_declaration=True)
     folder.mkdir(exist_ok=True)
     earlier = _pieces_in(folder)
@@ -84,8 +76,40 @@ def to_vtk(job: WriteJob) -> Callable[[], None]:
     return delete_earlier
 
 
-def _mesh(batch: DimensionedArrays) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Return the points, shape (points, 3), and the cells that join them, by meshio's type."""
+def to_vtu(job: WriteJob) -> None:
+    """Write one sample at one time, as a single file."""
+    if (count := job.count * len(_times(job.first))) > 1:
+        raise InputError(
+            f"{job.destination} can hold one input at one time, and there are {count}. Name the "
+            f"output {job.destination.with_suffix('.pvd').name}, for a series."
+        )
+    for _, _, grid in _grids(job):
+        grid.write(job.temp_path, "vtu")
+
+
+def _times(batch: DimensionedArrays) -> np.ndarray:
+    return batch["t"] if batch.dimensions.get("t") == ("t",) else np.zeros(1)
+
+
+def _grids(job: WriteJob) -> Iterator[tuple[int, int, Any]]:
+    """Yield the index of each sample and of each snapshot, with its values as a meshio mesh."""
+    import meshio
+
+    points, cells = _mesh(job.first)
+    on_cells = {name: [values] for name, values in cells.arrays.items()}
+    for start, batch in job.batches():
+        names = [name for name in batch if name.isidentifier() and batch[name].dtype != object]
+        fields = {n: batch.broadcast(n) for n in names if n not in (*"xyzt", SAMPLE_DIM)}
+        samples, snapshots = range(batch.sizes.get(SAMPLE_DIM, 1)), range(len(_times(batch)))
+        for sample, snapshot in product(samples, snapshots):
+            index = (sample,) * (SAMPLE_DIM in batch.sizes) + (snapshot,) * ("t" in batch.sizes)
+            data = {name: values[index].ravel().astype(float) for name, values in fields.items()}
+            grid = meshio.Mesh(points, {cells.kind: cells.nodes}, data, dict(on_cells))
+            yield start + sample, snapshot, grid
+
+
+def _mesh(batch: DimensionedArrays) -> tuple[np.ndarray, Cells]:
+    """Return the points, shape (points, 3), and the cells that join them."""
     space = {key: size for key, size in batch.sizes.items() if key not in (SAMPLE_DIM, "t")}
     numeric = {name for name in batch if batch[name].dtype != object}
     if "t" in numeric and "t" not in batch.sizes and np.ptp(batch["t"]) > 0:
@@ -100,13 +124,13 @@ def _mesh(batch: DimensionedArrays) -> tuple[np.ndarray, dict[str, np.ndarray]]:
             for axis in "xyz"
         ]
     )
-    if (triangles := batch.triangles()) is not None:
-        return points, {"triangle": triangles}
+    if (cells := batch.cells()) is not None:
+        return points, cells if isinstance(cells, Cells) else Cells("triangle", cells)
     if not set(space) <= set("xyz") or len(numbers) == 1:
-        return points, {"vertex": numbers[:, None]}
+        return points, Cells("vertex", numbers[:, None])
     # Cells join neighbours in rising order, since a falling axis would turn them inside out.
     rising = np.ix_(*(np.argsort(batch[axis]) for axis in space))
     grid = numbers.reshape(*space.values())[rising].squeeze()
     kind, corners = list(_CORNERS.items())[grid.ndim]
     shifted = [grid[tuple(slice(i, i - 1 or None) for i in corner)] for corner in corners]
-    return points, {kind: np.stack(shifted, axis=-1).reshape(-1, len(corners))}
+    return points, Cells(kind, np.stack(shifted, axis=-1).reshape(-1, len(corners)))

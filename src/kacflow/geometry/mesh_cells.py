@@ -55,6 +55,14 @@ def uniform_cells(points: np.ndarray, blocks: list[Block]) -> UniformCells:
     return UniformCells(Mesh(cell_type, order, middles.points, cells), sources)
 
 
+def region_index(mesh: Mesh) -> np.ndarray:
+    """Return (cells,): the place among the regions of the smallest that has each, or else -1."""
+    index = np.full(len(mesh.cells), -1, np.int32)
+    for place, cells in sorted(enumerate(mesh.regions.values()), key=lambda p: (-len(p[1]), -p[0])):
+        index[cells] = place
+    return index
+
+
 def in_basix_order(shape: Shape, corners: np.ndarray) -> np.ndarray:
     """Reorder corners (cells, corners) from a file's order."""
     return corners[:, _BASIX_CORNERS[shape.name]] if shape.name in _BASIX_CORNERS else corners
