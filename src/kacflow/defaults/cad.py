@@ -6,6 +6,7 @@ SEWING_RTOL = 1e-5  # files of loose faces are often written to six or seven dig
 SNAP_RTOL = 1e-5  # a plane this near a corner goes through it, since `==` allows as much
 # Nobody draws a gap or an overlap this thin on purpose, and either would change the answer or mesh.
 GAP_RTOL = 1e-3  # of the smaller of two bodies that are not otherwise joined
+SLIT_RTOL = 1e-4  # between two that are
 OVERLAP_RTOL = 1e-4
 OVERLAP_OF_THICKNESS = 1e-2  # a thin layer may be sunk into a body to its full depth
 SHORTEST_EDGE_RTOL = 1e-5

@@ -9,6 +9,8 @@ import numpy as np
 import safetensors.numpy
 
 from kacflow import limits
+from kacflow.defaults import cad as defaults
+from kacflow.defaults.meshes import GAP_OF_FACET
 from kacflow.engine import cad
 from kacflow.engine.cad_files import read_bodies
 from kacflow.engine.cad_meshing import tetrahedralise
@@ -18,6 +20,8 @@ from kacflow.engine.loading import load
 from kacflow.errors import InputError
 from kacflow.geometry.mesh import Mesh
 from kacflow.geometry.mesh_arrays import mesh_to_arrays
+from kacflow.geometry.mesh_checks import describe_point
+from kacflow.geometry.part import Part
 
 _DIGITS = 14  # of a coordinate; the rest is rounding, which would move a face off its stated place
 
@@ -40,10 +44,32 @@ def make_mesh(recipe: Recipe, file: Path, source: str) -> Mesh:
             f"{source} could not be meshed. Its surface may be open or cross itself, or two faces "
             "may only just touch. Repair it, try a smaller domain.mesh_size, or give a mesh of it."
         )
+    _check_slits(mesh, {body.name: body.location for body in solids}, frame)
     points = frame.restore(mesh.points)
     digits = _DIGITS - int(np.ceil(np.log10(np.abs(points).max())))
     regions = {body.name: mesh.regions[body.name] for body in solids if body.name}
     return replace(mesh, points=points.round(digits) + 0.0, regions=regions)
+
+
+def _check_slits(mesh: Mesh, locations: dict[str, str], frame: Frame) -> None:
+    """Refuse two regions that face each other across a tiny gap, and are joined elsewhere."""
+    part, cells = Part(mesh), mesh.cell_and_side(mesh.boundary_facets)[0]
+    centre, count = part.surface.element.centre, len(cells)
+    reach = defaults.SLIT_RTOL * np.ptp(mesh.bounds, axis=1).max()
+    steps = np.minimum(reach, GAP_OF_FACET * np.sqrt(part.surface.measures))
+    outward = part.facet_normals(centre.repeat(count, axis=0), np.arange(count))
+    probes = part.surface.map(centre)[:, 0] + steps[:, None] * outward
+    hits, names = mesh.cells_near(probes, 1e-3 * steps.min()), np.empty(len(mesh.cells), object)
+    for name, members in mesh.regions.items():
+        names[members] = name
+    for row, cell in zip(hits.rows, hits.cells, strict=True):
+        if (first := names[cells[row]]) != names[cell]:
+            raise InputError(
+                f"{locations[first]} and {locations[names[cell]]} seem to touch at "
+                f"{describe_point(frame.restore(probes[row]))}, but a gap of under "
+                f"{steps[row] / frame.factor:.2g} parts them. Make them meet exactly, or move them "
+                "apart."
+            )
 
 
 def main(source: str) -> None:

@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-CAD_SUFFIXES = (".step", ".stp", ".iges", ".igs", ".brep")
+# Each with the spelling that Netgen knows.
+CAD_SUFFIXES = {
+    ".step": ".step",
+    ".stp": ".step",
+    ".iges": ".iges",
+    ".igs": ".iges",
+    ".brep": ".brep",
+}
 
 Point = tuple[float, ...]
 
@@ -57,7 +64,7 @@ class Recipe:
         holes: Each names the surface that it leaves.
         cuts: Surfaces on which cells are to end. A cylinder here has no ends.
         mesh_size: The largest size of a cell, if the user gives one.
-        suffix: That of the CAD file, from `CAD_SUFFIXES`.
+        suffix: That of the CAD file, among the values of `CAD_SUFFIXES`.
         scale: What multiplies the CAD file's coordinates.
         content: The CAD file.
     """

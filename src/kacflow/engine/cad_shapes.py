@@ -12,6 +12,7 @@ from kacflow.defaults import cad as defaults
 from kacflow.engine.cad_recipe import Body, Primitive
 from kacflow.engine.loading import load
 from kacflow.errors import InputError
+from kacflow.geometry.mesh_checks import describe_point
 
 Shape = Any  # a `netgen.occ.TopoDS_Shape`
 _TOLERANCE = 1e-6  # in working units; ten times Open CASCADE's own
@@ -42,8 +43,7 @@ class Frame:
 
     def describe(self, shape: Shape) -> str:
         """Say where a shape's centre is, for a message."""
-        x, y, z = self.restore(_array(shape.center).round(9)) + 0.0
-        return f"x = {x:.4g}, y = {y:.4g}, z = {z:.4g}"
+        return describe_point(self.restore(_array(shape.center).round(9)) + 0.0)
 
 
 class NamedShape(NamedTuple):
@@ -133,7 +133,7 @@ def join(
 
 def _subtract(solids: list[Shape], tools: list[Shape], reach: float) -> list[Shape]:
     """Cut the tools from those solids whose boxes they come within `reach` of."""
-    left = []
+    left: list[Shape] = []
     for solid, gaps in zip(solids, _box_gaps(solids, tools), strict=True):
         near = [tool for tool, gap in zip(tools, gaps, strict=True) if gap < reach]
         left += (solid - load("netgen.occ").Compound(near)).solids if near else [solid]
@@ -233,7 +233,7 @@ def _sheets(cut: Primitive, whole: Shape) -> list[Shape]:
     middle = bounds.mean(axis=0)
     if cut.kind == "cylinder":
         ends = start + np.outer((middle - start) @ axis + np.array([-size, size]), axis)
-        return list(_solid(Primitive("cylinder", *map(tuple, ends), cut.radius)).faces)
+        return list(_solid(Primitive("cylinder", tuple(ends[0]), tuple(ends[1]), cut.radius)).faces)
     heights = np.array([_array(vertex.p) for vertex in whole.vertices] or [start]) @ axis
     height, nearest = start @ axis, heights[np.abs(heights - start @ axis).argmin()]
     height = nearest if abs(nearest - height) < defaults.SNAP_RTOL * size else height

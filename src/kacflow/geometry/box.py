@@ -90,7 +90,7 @@ class Box(Geometry):
         shape = [len(line) for line in lines]
         points = np.stack(np.meshgrid(*lines, indexing="ij"), axis=-1).reshape(-1, len(lines))
         element = reference_element(CUBES[len(lines)], 1)
-        firsts = np.indices(np.subtract(shape, 1)).reshape(len(lines), -1, 1)
+        firsts = np.indices([count - 1 for count in shape]).reshape(len(lines), -1, 1)
         cells = np.ravel_multi_index(tuple(firsts + element.nodes.T[:, None].astype(int)), shape)
         return Mesh(element.cell_type, 1, points, np.asarray(cells))
 

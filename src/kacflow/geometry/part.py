@@ -53,7 +53,9 @@ class Part(Geometry):
     def _own_pieces(self) -> dict[str, np.ndarray]:
         surface = self.surface
         named = {name: surface.in_region(name) for name in surface.regions}
-        outline = ~np.any([np.zeros(len(surface.cells), bool), *map(named.get, self.holes)], axis=0)
+        outline = np.ones(len(surface.cells), bool)
+        for hole in self.holes:
+            outline &= ~named[hole]
         implied = {"outline": outline}
         nodes = surface.points[surface.cells]
         for index, (axis, ends) in enumerate(zip("xyz", self.mesh.bounds, strict=True)):

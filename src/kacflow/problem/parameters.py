@@ -88,7 +88,7 @@ def read_parameters(
     for name in table.entries:
         check_name(name, table.location_of(name), declared.fields, table.scope)
     uses = _dependencies(table)
-    order, later = _dependency_order(uses), set()
+    order, later = _dependency_order(uses), set[str]()
     for name in order:
         if _needs_domain(table, name) or later.intersection(uses[name]):
             later.add(name)

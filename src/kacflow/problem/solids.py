@@ -75,7 +75,7 @@ def _read_file(table: Table, data: DataFiles) -> Recipe:
             f"{path} is not in millimetres, and is converted to them. Set domain.scale = 0.001 for "
             "metres, or 1 to keep millimetres."
         )
-    return Recipe(suffix=_suffix(table), scale=read_scale(table), content=content)
+    return Recipe(suffix=CAD_SUFFIXES[_suffix(table)], scale=read_scale(table), content=content)
 
 
 def _read_bodies(table: Table, box: list[tuple[float, float]]) -> Recipe:
@@ -89,7 +89,9 @@ def _read_bodies(table: Table, box: list[tuple[float, float]]) -> Recipe:
     filled, cut = (
         tuple(_read_body(each, name, scale) for name in each.entries) for each in (solids, holes)
     )
-    filled = filled or (Body("", "the box", (Primitive("box", *zip(*box, strict=True)),)),)
+    if not filled:
+        low, high = zip(*box, strict=True)
+        filled = (Body("", "the box", (Primitive("box", low, high),)),)
     if sum(len(body.copies) for body in (*filled, *cut)) > limits.SOLID_COPIES:
         raise InputError(
             f"domain has more solids and holes, with their repeats, than the limit of "
@@ -152,7 +154,7 @@ def _check_sizes(solids: tuple[Body, ...], holes: tuple[Body, ...]) -> None:
     for body in (*solids, *holes):
         kind, first, second, radius = body.copies[0]
         sides = np.abs(np.subtract(second, first))
-        lengths = {"box": sides, "cylinder": [radius, np.linalg.norm(sides)], "sphere": [radius]}
+        lengths = {"box": [*sides], "cylinder": [radius, np.linalg.norm(sides)], "sphere": [radius]}
         if (least := min(lengths[kind])) <= _SMALLEST_RTOL * size:
             raise InputError(
                 f"{body.location} has a size of {least:.3g}, and the limit is {_SMALLEST_RTOL:g} "
