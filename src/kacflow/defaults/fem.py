@@ -8,7 +8,11 @@ A field's "variation" is how much it varies over the domain.
 # The largest correction, over the field's variation, at which an iteration has converged. It must
 # stay far below the discretisation error; a smaller one only costs iterations.
 NEWTON_RTOL = 1e-9
-# The same for a steady problem with kinks, where convergence is no longer quadratic.
+# On a large mesh, where iterations are dear, it rises to this fraction of the error that is allowed
+# in a time step, but no higher than the second value.
+LARGE_NEWTON_FRACTION = 1e-3
+MAX_LARGE_NEWTON_RTOL = 1e-6
+# The first, for a steady problem with kinks, where convergence is no longer quadratic.
 NONSMOOTH_NEWTON_RTOL = 1e-8
 # A correction below this fraction of the variation is taken undamped, since rounding would then
 # decide whether the next one is smaller.
@@ -163,13 +167,17 @@ MAX_SMALL_UNKNOWNS = 4096
 # factor is taken to have more.
 MAX_FILL = 2 * 10**8
 MAX_FACTORISED_ENTRIES = 3 * 10**7
+# The unknowns of order 1 past which a solve starts by iterating. To estimate the finer level's
+# factors, the coarse level is factorised once more, and that is then too dear.
+MAX_ESTIMATED_CORNERS = 12_000
 # The relative residuals at which an iteration stops. A steady linear problem gets one solve, so
 # its residual must leave no visible error. A linear stage solves for its own increment only.
 # Newton's method corrects what is left. The response to a load is compared only roughly, but must
 # not miss a resonant mode that the load barely excites.
 LINEAR_RTOL = 1e-9
-LINEAR_STAGE_RTOL = 1e-7
-NEWTON_LINEAR_RTOL = 1e-3
+STAGE_RTOL = 1e-7
+NEWTON_STEP_RTOL = 1e-3
+NEWTON_STAGE_RTOL = 1e-2
 RESPONSE_RTOL = 1e-5
 # The residual that rounding leaves, over the solution, with the matrix's diagonal scaled to 1.
 RESIDUAL_ROUNDING = 1e-14
@@ -191,6 +199,8 @@ MAX_DIAGONAL_RATIO = 2.0
 STRONG_COUPLING = 0.2
 STRONG_COUPLING_GROWTH = 1.1
 MAX_BLOCK_SIZE = 160
+# Smaller blocks are joined up to about this size, so that a sweep reads memory in order.
+MIN_BLOCK_SIZE = 16
 # The rows whose couplings are measured at once.
 COUPLING_CHUNK_ROWS = 2**15
 # The most earlier solutions that a guess is projected on, and the most values in them all.

@@ -62,9 +62,9 @@ def new_vector(size: int) -> tuple[Any, np.ndarray]:
     return vector, vector.FV().NumPy()
 
 
-def is_symmetric(matrix: sparse.csr_array) -> bool:
-    """Return whether xᵀAy = yᵀAx to rounding, on fixed vectors that even out the rows' scales."""
-    x, y = _probes(matrix)
+def is_symmetric(matrix: sparse.csr_array, scales: np.ndarray) -> bool:
+    """Return whether xᵀAy = yᵀAx to rounding, for fixed vectors times the `diagonal_scales`."""
+    x, y = _probes(scales)
     forward, backward = x * (matrix @ y), y * (matrix @ x)
     return bool(abs(forward.sum() - backward.sum()) <= 1e-12 * np.linalg.norm(forward))
 
@@ -75,9 +75,8 @@ def diagonal_scales(matrix: sparse.csr_array) -> np.ndarray:
     return np.asarray(np.where(diagonal > 0, diagonal, diagonal.max() or 1) ** -0.5)
 
 
-def _probes(matrix: sparse.csr_array) -> np.ndarray:
-    noise = np.random.default_rng(0).random((2, matrix.shape[0])) - 0.5
-    return noise * diagonal_scales(matrix)
+def _probes(scales: np.ndarray) -> np.ndarray:
+    return (np.random.default_rng(0).random((2, len(scales))) - 0.5) * scales
 
 
 class _Factors(NamedTuple):
@@ -105,6 +104,7 @@ class Factoriser:
 
     def __init__(self) -> None:
         self._spare: dict[str, list[_Factors]] = {"sparsecholesky": [], "umfpack": []}
+        self._fill = 0
 
     def __call__(self, matrix: sparse.csr_array) -> LinearMap:
         """Return the map that solves with a matrix. A singular one gives non-finite values.
@@ -114,9 +114,9 @@ class Factoriser:
         if np.isfinite(matrix.data).all():
             # UMFPACK raises an exception if the matrix is singular.
             with every_core(matrix.nnz), suppress(load("netgen.meshing").NgException):
-                if is_symmetric(matrix):
+                if is_symmetric(matrix, scales := diagonal_scales(matrix)):
                     solve = self._factorise(matrix, "sparsecholesky")
-                    if _is_accurate(matrix, solve):
+                    if _is_accurate(matrix, scales, solve):
                         return solve
                 if not _has_empty_line(matrix):
                     return self._factorise(matrix, "umfpack")
@@ -124,13 +124,22 @@ class Factoriser:
 
     def fill(self, matrix: sparse.csr_array) -> int:
         """Return the number of entries in the Cholesky factor of a positive definite matrix."""
-        with every_core(matrix.nnz):
-            factors = self._take(matrix, "sparsecholesky")
-        self._spare["sparsecholesky"].append(factors)
-        return int(factors.inverse.nze)
+        if not self._fill:  # it depends only on the pattern
+            with every_core(matrix.nnz):
+                self._factorise(matrix, "sparsecholesky")
+        return self._fill
 
     def _factorise(self, matrix: sparse.csr_array, method: str) -> LinearMap:
-        factors = self._take(matrix, method)
+        try:
+            factors = self._spare[method].pop()
+        except IndexError:
+            copy = to_ngsolve(matrix)
+            factors = _Factors(copy, copy.Inverse(inverse=method))
+        else:
+            factors.matrix.AsVector().FV().NumPy()[:] = matrix.data
+            factors.inverse.Update()
+        if method == "sparsecholesky":
+            self._fill = int(factors.inverse.nze)
 
         def solve(vectors: np.ndarray) -> np.ndarray:
             return factors.solve(vectors)
@@ -138,16 +147,6 @@ class Factoriser:
         if matrix.nnz <= defaults.MAX_SPARE_ENTRIES:
             weakref.finalize(solve, self._spare[method].append, factors).atexit = False
         return solve
-
-    def _take(self, matrix: sparse.csr_array, method: str) -> _Factors:
-        try:
-            factors = self._spare[method].pop()
-        except IndexError:
-            copy = to_ngsolve(matrix)
-            return _Factors(copy, copy.Inverse(inverse=method))
-        factors.matrix.AsVector().FV().NumPy()[:] = matrix.data
-        factors.inverse.Update()
-        return factors
 
 
 def _has_empty_line(matrix: sparse.csr_array) -> bool:
@@ -157,9 +156,9 @@ def _has_empty_line(matrix: sparse.csr_array) -> bool:
     return not all(abs(matrix).sum(axis=axis).all() for axis in (0, 1))
 
 
-def _is_accurate(matrix: sparse.csr_array, solve: LinearMap) -> bool:
+def _is_accurate(matrix: sparse.csr_array, scales: np.ndarray, solve: LinearMap) -> bool:
     """Return whether solving for a fixed vector leaves a residual of the size of rounding."""
-    right, scales = matrix @ _probes(matrix)[0], diagonal_scales(matrix)
+    right = matrix @ _probes(scales)[0]
     with np.errstate(all="ignore"):
         residual = right - matrix @ solve(right[None])[0]
     allowed = defaults.MAX_CHOLESKY_RESIDUAL * np.abs(scales * right).max()

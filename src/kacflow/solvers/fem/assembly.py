@@ -225,6 +225,8 @@ class Assembler:
     def dirichlet_values(self, time: float) -> np.ndarray:
         """Return the prescribed values, (N, prescribed unknowns). At a corner the last one wins."""
         dofs, axes = self.dofs, self.problem.domain.axes
+        if not dofs.is_dirichlet.any():
+            return np.zeros((self.count, 0))
         state = np.zeros((dofs.size, self.count))
         for nodes, field, value in dofs.dirichlet:
             points = dict(zip(axes, dofs.elements.nodes[nodes].T[..., None], strict=True))

@@ -31,7 +31,7 @@ class LinearSystem:
     @cached_property
     def is_symmetric(self) -> bool:
         """Whether the matrix is its own transpose, to rounding."""
-        return is_symmetric(self.matrix)
+        return is_symmetric(self.matrix, self.scales)
 
     def residual(self, right: np.ndarray, solution: np.ndarray) -> np.ndarray:
         """Return the scaled residual."""

@@ -131,7 +131,9 @@ class RecyclingSolver(LinearSolver):
         """
         if self._preconditioner is None or not _are_alike(self._preconditioner.scales, system):
             iterating = defaults.TYPICAL_CYCLES * defaults.CYCLE_NS * self.pattern.count
-            self._renew(system, self._fits(system) and self._factorise_ns(system) < iterating)
+            is_modest = len(self.coarse.corners) <= defaults.MAX_ESTIMATED_CORNERS
+            may_factorise = is_modest and self._fits(system)
+            self._renew(system, may_factorise and self._factorise_ns(system) < iterating)
         elif self._fits(system) and self._iterating_ns > self._factorise_ns(system):
             self._renew(system, factorises=True)
 

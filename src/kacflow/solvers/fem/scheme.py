@@ -17,7 +17,7 @@ from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.bands import spatial_bands, unresolved_fraction
 from kacflow.solvers.fem.degenerate import check_signs
 from kacflow.solvers.fem.dofs import dof_map_of, is_large
-from kacflow.solvers.fem.sdirk import STAGES
+from kacflow.solvers.fem.sdirk import STAGES, SDIRKStepper
 from kacflow.solvers.fem.steady import steady_state, uniform_guess
 from kacflow.solvers.fem.step_control import AdaptiveIntegrator
 from kacflow.solvers.fem.terms import has_constant_jacobian, jacobian_terms
@@ -53,7 +53,8 @@ def _steady_states(
     size, solves = 1 if dofs.is_large else inputs.count, []
     for first in range(0, inputs.count, size):
         check_deadline(control.deadline if control else math.inf)
-        solves.append(steady_state(Assembler(inputs[first : first + size], shape), solver))
+        assembler = Assembler(inputs[first : first + size], shape)
+        solves.append(steady_state(SDIRKStepper(assembler, control, solver)))
     states, responses = zip(*solves, strict=True)
     return np.concatenate(states), np.concatenate(responses)
 

@@ -20,7 +20,7 @@ from kacflow.solvers.fem.line_search import line_search
 from kacflow.solvers.fem.linear import Inverse, LinearSolver
 from kacflow.solvers.fem.switches import ramp_widths
 from kacflow.solvers.fem.terms import has_constant_jacobian
-from kacflow.solvers.scheme import TimeSegment, clip_to_segment
+from kacflow.solvers.scheme import StepControl, TimeSegment, clip_to_segment
 
 # The Butcher tableau's diagonal, and its rows below that. The last stage is the step's result.
 _DIAGONAL = 1 / 4
@@ -50,12 +50,18 @@ class SDIRKStepper:
         nonsmooth: Whether Newton's method uses a line search. A caller may switch it on.
         capacities: The capacity of each field that has an enthalpy, by the field's index.
         solver: It factorises the matrices. Steppers that run in turn may share one.
-        rtol: The relative residual that a solve may leave, if it iterates.
+        linear_rtol: The relative residual that a solve may leave, if it iterates.
+        newton_rtol: The correction, over the variation, at which Newton's method has converged.
         stages: The states at the stages of the latest step.
         work: The work done so far, in steps of the usual cost.
     """
 
-    def __init__(self, assembler: Assembler, solver: LinearSolver | None = None) -> None:
+    def __init__(
+        self,
+        assembler: Assembler,
+        control: StepControl | None = None,
+        solver: LinearSolver | None = None,
+    ) -> None:
         problem = assembler.problem
         self.assembler = assembler
         self.dofs = assembler.dofs
@@ -69,9 +75,14 @@ class SDIRKStepper:
         self.nonsmooth = bool(self.capacities or ramp_widths(problem))
         self.stage_dt = math.nan
         self.solver = solver or self.dofs.linear_solver(projects=self.linear)
-        self.rtol = defaults.LINEAR_RTOL if problem.domain.steady else defaults.LINEAR_STAGE_RTOL
-        if not self.linear:
-            self.rtol = defaults.NEWTON_LINEAR_RTOL
+        if problem.domain.steady:
+            self.linear_rtol = defaults.LINEAR_RTOL if self.linear else defaults.NEWTON_STEP_RTOL
+        else:
+            self.linear_rtol = defaults.STAGE_RTOL if self.linear else defaults.NEWTON_STAGE_RTOL
+        self.newton_rtol = defaults.NEWTON_RTOL
+        if control and self.dofs.is_large:
+            aim = min(defaults.LARGE_NEWTON_FRACTION * control.rtol, defaults.MAX_LARGE_NEWTON_RTOL)
+            self.newton_rtol = max(self.newton_rtol, aim)
         self._inverse: Inverse | None = None
         self.stages: list[np.ndarray] = []
         self.work = 0.0
@@ -105,7 +116,7 @@ class SDIRKStepper:
     def inverse(self, vectors: np.ndarray, rtol: float | None = None) -> np.ndarray:
         """Solve with the latest matrix, which is for a stage of `stage_dt`."""
         assert self._inverse is not None
-        return self._inverse(vectors, rtol or self.rtol)
+        return self._inverse(vectors, rtol or self.linear_rtol)
 
     def residual(
         self, state: np.ndarray, rate: np.ndarray, time: float, storage: EnthalpyRates | None = None
@@ -223,7 +234,7 @@ class SDIRKStepper:
             if not np.isfinite(size := sizes.max()):
                 break
             # The rate of contraction predicts the next correction.
-            if size * min(1, size / previous_size) <= defaults.NEWTON_RTOL:
+            if size * min(1, size / previous_size) <= self.newton_rtol:
                 return corrected
             if self.nonsmooth:
                 state, residual = line_search(residual_at, state, correction, residual)

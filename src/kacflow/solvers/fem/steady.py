@@ -8,13 +8,12 @@ from kacflow.defaults import fem as defaults
 from kacflow.errors import SolveError
 from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.line_search import line_search
-from kacflow.solvers.fem.linear import LinearSolver
 from kacflow.solvers.fem.sdirk import SDIRKStepper
 from kacflow.solvers.fem.terms import has_constant_jacobian
 from kacflow.solvers.scheme import NoSteadyStateError
 
 
-def steady_state(assembler: Assembler, solver: LinearSolver) -> tuple[np.ndarray, np.ndarray]:
+def steady_state(stepper: SDIRKStepper) -> tuple[np.ndarray, np.ndarray]:
     """Return the steady state (N, unknowns), and the peak (N,) of its response to a smooth load.
 
     That response converges as the mesh is refined, unless the equations are singular.
@@ -23,7 +22,7 @@ def steady_state(assembler: Assembler, solver: LinearSolver) -> tuple[np.ndarray
         NoSteadyStateError: If Newton's method finds no state on this mesh, or one past a pole.
         SolveError: If the equations are singular.
     """
-    stepper = SDIRKStepper(assembler, solver)
+    assembler = stepper.assembler
     guess = stepper.apply_dirichlet(uniform_guess(assembler), 0)
     assembler.guard_poles(guess)
     state = _newton(stepper, guess)
@@ -91,7 +90,7 @@ def _newton(stepper: SDIRKStepper, state: np.ndarray) -> np.ndarray | None:
             break
         size = stepper.relative_change(correction, corrected).max()
         has_stalled = may_keep_jacobian and previous_size <= size < defaults.UNDAMPED_CORRECTION
-        if size < defaults.NEWTON_RTOL or has_stalled:
+        if size < stepper.newton_rtol or has_stalled:
             return corrected
         state, following = _damped_step(stepper, state, correction)
         contraction = np.linalg.norm(following) / np.linalg.norm(correction)

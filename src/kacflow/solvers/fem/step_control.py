@@ -49,7 +49,7 @@ class AdaptiveIntegrator:
         problem = assembler.problem
         assembler.guard_poles(state)
         self.assembler = assembler
-        self.stepper = SDIRKStepper(assembler)
+        self.stepper = SDIRKStepper(assembler, control)
         self.control = control
         self.state = self.initial_state = state
         self.rate = np.zeros_like(state)

@@ -1,6 +1,7 @@
 """A preconditioner for elements of a higher order: smoothing, and a factorised level of order 1."""
 
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
@@ -27,7 +28,7 @@ class CoarseLevel:
     ) -> None:
         self.elements, self.pattern, self._is_dirichlet = elements, pattern, is_dirichlet
         self.field_count = fields = pattern.size // elements.node_count
-        self._corners = (fields * elements.corner_nodes[:, None] + np.arange(fields)).ravel()
+        self.corners = (fields * elements.corner_nodes[:, None] + np.arange(fields)).ravel()
         self._factoriser = Factoriser()
 
     @cached_property
@@ -35,7 +36,7 @@ class CoarseLevel:
         """The map from corner values to all, which keeps the prescribed unknowns apart."""
         identity = sparse.eye_array(self.field_count)
         matrix = sparse.kron(self.elements.prolongation, identity, format="coo")
-        rows, corners = matrix.row, self._corners[matrix.col]
+        rows, corners = matrix.row, self.corners[matrix.col]
         kept = (rows == corners) | ~(self._is_dirichlet[rows] | self._is_dirichlet[corners])
         indices = rows[kept].astype(np.int32), matrix.col[kept].astype(np.int32)
         return sparse.csr_array((matrix.data[kept], indices), matrix.shape)
@@ -48,7 +49,7 @@ class CoarseLevel:
     def _graph(self) -> sparse.coo_array:
         """The pattern of the coarse matrices, in the order of rows."""
         fine = self.pattern.matrix(np.ones((1, self.pattern.count), bool))
-        return fine[self._corners][:, self._corners].tocoo()
+        return fine[self.corners][:, self.corners].tocoo()
 
     def _on_graph(self, entries: np.ndarray) -> sparse.csr_array:
         return sparse.csr_array((entries, self._graph.coords), self._graph.shape)
@@ -61,7 +62,7 @@ class CoarseLevel:
         times as many nodes on those.
         """
         rows, columns = self._graph.coords
-        dominant = self._on_graph(np.where(rows == columns, float(len(self._corners)), -1.0))
+        dominant = self._on_graph(np.where(rows == columns, float(len(self.corners)), -1.0))
         return float(self._factoriser.fill(dominant) * self.elements.order**4)
 
     def preconditioner(self, matrix: sparse.csr_array, blocks: list[list[int]]) -> LinearMap:
@@ -94,10 +95,17 @@ def strong_clusters(matrix: sparse.csr_array) -> list[list[int]]:
         labels[is_open] = used + parts[is_open]
         is_open &= np.bincount(parts)[parts] > defaults.MAX_BLOCK_SIZE
         used, threshold = used + count, threshold * defaults.STRONG_COUPLING_GROWTH
-    order = np.argsort(labels, kind="stable")
-    blocks = np.split(order, 1 + np.flatnonzero(np.diff(labels[order])))
-    # In the order of the unknowns, a sweep reads the matrix from one end to the other.
-    return sorted(block.tolist() for block in blocks)
+    return _as_blocks(labels)
+
+
+def _as_blocks(labels: np.ndarray) -> list[list[int]]:
+    """List the clusters in the order of the unknowns, with small ones joined to save overhead."""
+    _, firsts, clusters = np.unique(labels, return_index=True, return_inverse=True)
+    order = np.argsort(firsts[clusters], kind="stable")
+    starts = np.flatnonzero(np.diff(labels[order], prepend=-1))
+    starts = starts[np.diff(starts // defaults.MIN_BLOCK_SIZE, prepend=-1) > 0]
+    unknowns = order.tolist()
+    return [unknowns[first:last] for first, last in pairwise([*starts.tolist(), len(unknowns)])]
 
 
 def _couplings(matrix: sparse.csr_array, threshold: float) -> list[np.ndarray]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 from sympy import Expr
 
-from kacflow.problem.language.symbolic import uses_time
+from kacflow.problem.language.symbolic import ONE, uses_time
 from kacflow.spaces.evaluate import Evaluator
 
 
@@ -40,7 +40,9 @@ class WeightedSum(Mapping[Expr, np.ndarray]):
         return len(self._parts)
 
     def __call__(self, evaluate: Evaluator) -> np.ndarray:
-        """Return the sum, as (N, size), or as (1, size) if the whole batch shares the weights."""
+        """Return the sum (N, size), or (1, size) if the batch shares it. It must not be altered."""
+        if self._parts.keys() == {ONE} and len(values := self._parts[ONE][1]) == self.size:
+            return values[None]  # a large matrix is then held only once
         weights = [np.reshape(evaluate(weight), (-1, 1)) for weight in self._parts]
         total = np.zeros((max(map(len, weights), default=1), self.size))
         for weight, (slots, values) in zip(weights, self._parts.values(), strict=True):
