@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from problems import uniform
 
+import kacflow
 from kacflow import Problem
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.traced import TracedInputs
@@ -156,3 +157,11 @@ def test_outputs_and_their_derivatives_in_jax(problem, modes):
     for text, slope in slopes.items():
         np.testing.assert_allclose(values[text], EXACT[text], 0, 1e-4, err_msg=text)
         np.testing.assert_allclose(found[text], slope, 0, 1e-10, err_msg=text)
+
+
+def test_simulate_gives_a_flux_that_jumps_between_materials(tmp_path):
+    outputs = {"slope": "T_x", "middle": "maximum(T, near)"}
+    at = {"x": [0.999, 1.001], "y": [0.3, 0.3], "z": [0.6, 0.6]}
+    solution = kacflow.simulate(two_cubes(tmp_path, outputs), {"a": [A]}, at=at)
+    np.testing.assert_allclose(solution["slope"], [[1 / A, 1]], atol=1e-8)
+    np.testing.assert_allclose(solution["middle"], [1 / A], atol=1e-8)

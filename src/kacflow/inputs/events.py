@@ -15,7 +15,6 @@ from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.problem.domain import Interval
 from kacflow.problem.families import Normal, Uniform
-from kacflow.problem.forms.breakpoints import max_branches
 from kacflow.problem.language.functions import SATURATING_FUNCTIONS
 from kacflow.problem.language.symbolic import (
     TIME,
@@ -24,6 +23,7 @@ from kacflow.problem.language.symbolic import (
     Larger,
     Step,
     is_reciprocal,
+    max_branches,
     names_in,
     uses_time,
 )

@@ -1,6 +1,5 @@
 """The points and weights of a reduction: an integral, a mean, a maximum or a point value."""
 
-import math
 from dataclasses import replace
 from functools import lru_cache
 
@@ -27,9 +26,6 @@ from kacflow.spaces.elements import FiniteElements, Quadrature
 from kacflow.spaces.points import Points, read_points
 from kacflow.spaces.sampling import PointSet, stack_points, with_normals
 
-# By the power of the radius in the volume element: planar, cylindrical and spherical symmetry.
-_SOLID_ANGLE = {0: 1.0, 1: 2 * math.pi, 2: 4 * math.pi}
-
 
 @lru_cache(maxsize=8)
 def quadrature_for(
@@ -52,7 +48,7 @@ def quadrature_for(
         quadrature = elements.interior[elements.mesh.regions[region]]
     else:
         quadrature = elements.interior
-    weights = quadrature.weights.ravel() * _SOLID_ANGLE[problem.domain.radial_power]
+    weights = quadrature.weights.ravel() * problem.domain.solid_angle
     return quadrature, weights / weights.sum() if isinstance(reduction, Mean) else weights
 
 
