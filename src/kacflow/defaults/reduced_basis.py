@@ -8,8 +8,10 @@ An error is a fraction of how the fields vary. Every value is empirical.
 TRUNCATION_MARGIN = 4
 LINEAR_RTOL = 1e-4
 NONLINEAR_RTOL = 2e-4
-# Float32 holds no more than this.
-MIN_RTOL = 3e-6
+# Float32 holds no less than the first. Above the second, fewer modes save next to nothing.
+MIN_RTOL, MAX_RTOL = 3e-6, 1e-2
+# A field's value at rest is its offset, unless it is this many standard deviations from its mean.
+MAX_OFFSET = 8
 # A user's tolerance over the error left to truncation. The rest is for the mesh.
 TOLERANCE_MARGIN = 4
 # The worst sample may have this many times the error aimed at.
@@ -65,7 +67,7 @@ MAX_INTERPOLATION_MODES = 96
 # Points for each mode. A least-squares fit to more than one is far more stable.
 OVERSAMPLING = 2
 # The error aimed at, over a coefficient's.
-INTERPOLATION_MARGIN = 2
+INTERPOLATION_MARGIN = 8
 
 # Truncation.
 

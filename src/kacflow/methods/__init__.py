@@ -12,6 +12,7 @@ from kacflow.methods.literature.xpinn import XPINN
 from kacflow.methods.method import Method
 from kacflow.methods.operators.feynman_kac import FEYNMAN_KAC
 from kacflow.methods.operators.mcnp import MCNP
+from kacflow.methods.operators.reduced_basis.method import REDUCED_BASIS
 from kacflow.methods.operators.supervised import SUPERVISED
 from kacflow.methods.paths.method import PATHS, can_smooth_data
 from kacflow.methods.solutions.pinn import PINN
@@ -19,12 +20,14 @@ from kacflow.methods.solutions.sampled_dimensions import SAMPLED_DIMENSIONS
 from kacflow.problem.forms.parabolic import reject_hypercube
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import COMMON_SETTINGS
+from kacflow.solvers.fem.projectable import suits_reduced_basis
 
 METHODS: dict[str, Method] = {
     method.name: method
     for method in (
         FEYNMAN_KAC,
         SUPERVISED,
+        REDUCED_BASIS,
         MCNP,
         PINO,
         PHYSICS_INFORMED,
@@ -49,6 +52,8 @@ def default_method(problem: Problem) -> Method:
         )
     if not problem.random:
         return PINN
+    if suits_reduced_basis(problem):
+        return REDUCED_BASIS
     if problem.domain.steady or problem.time_inputs or problem.settings.solutions:
         return SUPERVISED
     return FEYNMAN_KAC

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -24,6 +24,13 @@ class OperatorBackbone(eqx.Module):
     """A network, and the fixed arrays that lie between it and a grid or a mesh."""
 
     network: eqx.AbstractVar[Any]
+    # Whether one row of channels may stand for a whole batch.
+    takes_shared_channels: ClassVar[bool] = False
+
+    @property
+    def reads_channels(self) -> bool:
+        """Whether its answer depends on the channels. If not, it is given none."""
+        return True
 
     @abstractmethod
     def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
@@ -92,20 +99,24 @@ class Operator(eqx.Module):
         """Return the latent (N, times, ...) of any number of inputs, in batches over the devices.
 
         Args:
-            channels: The initial fields and the equations' functions, (N, channels, *shape).
+            channels: The initial fields and the equations' functions, (N, channels, *shape). If
+                every input has the same, a broadcast view of them costs far less.
             numbers: The scalar inputs, then each function of time at its knots, (N, numbers).
             times: The times of the snapshots. Like the others, they are in physical units.
         """
-        count, size = len(channels), self._batch_size(len(channels))
+        count, size = len(numbers), self._batch_size(len(numbers))
+        shared = channels.strides[0] == 0 or not self.backbone.reads_channels
         # The last batch is padded, since every new shape would be compiled anew.
         batches = np.minimum(np.arange(size * math.ceil(count / size)), count - 1).reshape(-1, size)
         with np.errstate(all="ignore"):  # an input far outside the family may overflow
-            channels, numbers, times = self._encode(channels, numbers, times, np)
+            channels, numbers, times = self._encode(
+                channels[:1] if shared else channels, numbers, times, np
+            )
         float64 = self.is_float64
 
         def run(rows: np.ndarray) -> np.ndarray:
             with jax.enable_x64(True) if float64 else nullcontext():  # each thread has its own
-                arguments = channels[rows], numbers[rows], times
+                arguments = channels if shared else channels[rows], numbers[rows], times
                 return np.asarray(run_sharded(_apply, self.backbone, *arguments, local=True))
 
         # The first is alone, so that it is compiled once. One batch cannot keep every core busy.
@@ -121,7 +132,9 @@ class Operator(eqx.Module):
     def _encode(self, channels: Any, numbers: Any, times: Any, xp: Any) -> list[Any]:
         """Scale in the caller's precision, and only then round to that of the weights."""
         encoded = (
-            self.scales.encode(channels, len(self.shape)),
+            self.scales.encode(
+                channels if self.backbone.reads_channels else channels[:, :0], len(self.shape)
+            ),
             self.scales.encode_parameters(numbers, xp),
             self.scales.encode_times(times),
         )
@@ -132,4 +145,8 @@ class Operator(eqx.Module):
 def _apply(backbone: OperatorBackbone, channels: Array, numbers: Array, times: Array) -> Array:
     # A GPU would otherwise round products to ten bits, far above the errors that we state.
     with jax.default_matmul_precision("highest"):
-        return backbone(shard_batch(channels), shard_batch(numbers), times)
+        if len(channels) == len(numbers):
+            channels = shard_batch(channels)
+        elif not backbone.takes_shared_channels:
+            channels = shard_batch(jnp.broadcast_to(channels, (len(numbers), *channels.shape[1:])))
+        return backbone(channels, shard_batch(numbers), times)

@@ -1,7 +1,7 @@
 """The `reduced` backbone: project the input on a POD basis, map it, and expand the result."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -45,6 +45,7 @@ class PODBackbone(OperatorBackbone):
     history_encoder: HistoryEncoder | None
     num_fields: int = eqx.field(static=True)
     constant_input: float = eqx.field(static=True)
+    takes_shared_channels: ClassVar[bool] = True
 
     def encode(self, channels: Any, xp: Any = jnp) -> Any:
         """Return (B, input rank + 1): coefficients of order one, and the constant input."""
@@ -63,14 +64,15 @@ class PODBackbone(OperatorBackbone):
 
     def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
         """Return the coefficients (B, T, output rank) of `output_modes`."""
-        encoded = self.encode(channels).repeat(len(times), 0)
+        count, encoded = len(numbers), self.encode(channels)
+        encoded = jnp.broadcast_to(encoded, (count, encoded.shape[1])).repeat(len(times), 0)
         if self.history_encoder is not None:
             numbers, histories = jnp.split(numbers, [self.network.embedding.num_conditions], axis=1)
             past = self.history_encoder(histories, times, jnp)
             encoded = jnp.hstack([encoded, past.reshape(len(encoded), -1)])
         numbers = numbers.repeat(len(times), 0)
-        latent = self.coefficients(encoded, numbers, jnp.tile(times, len(channels)))
-        return latent.reshape(len(channels), len(times), -1)
+        latent = self.coefficients(encoded, numbers, jnp.tile(times, count))
+        return latent.reshape(count, len(times), -1)
 
     def output_modes(self, shape: Shape) -> Any:
         """Return the output basis (rank, fields, *shape), without its quadrature weights."""

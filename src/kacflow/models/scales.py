@@ -24,6 +24,11 @@ class ParameterScale:
         """Return (value - centre)/scale, of the logarithm if it is `logarithmic`."""
         return ((xp.log(value) if self.logarithmic else value) - self.centre) / self.scale
 
+    def decode(self, encoded: Any, xp: Any = np) -> Any:
+        """Return the value in physical units."""
+        value = self.centre + self.scale * encoded
+        return xp.exp(value) if self.logarithmic else value
+
 
 @dataclass(frozen=True)
 class Scales:

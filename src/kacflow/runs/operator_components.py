@@ -6,6 +6,13 @@ from kacflow.estimators.operators.error_model import ErrorModel
 from kacflow.estimators.operators.ood import OODDetector
 from kacflow.models.conservative import HopfLaxRollout
 from kacflow.models.deeponet import DeepOnetBackbone
+from kacflow.models.galerkin.backbone import GalerkinBackbone, GalerkinModel
+from kacflow.models.galerkin.formulas import Formula
+from kacflow.models.galerkin.intervals import TimeIntervals
+from kacflow.models.galerkin.modal import DecayingModes
+from kacflow.models.galerkin.steady import SteadyState
+from kacflow.models.galerkin.stepping import ImplicitSteps
+from kacflow.models.galerkin.system import Coefficient, Expansion, GalerkinSystem
 from kacflow.models.history import HistoryEncoder
 from kacflow.models.operator import Operator
 from kacflow.models.reduced import PODBackbone, ReducedBasis
@@ -18,6 +25,7 @@ from kacflow.networks.layers import Embedding
 from kacflow.networks.multiwavelet import Multiwavelet, MultiwaveletBlock
 from kacflow.networks.reduced import ReducedBlock, ReducedNetwork
 from kacflow.networks.unet import Unet, UnetBlock
+from kacflow.problem.tabulated import LookupTable
 from kacflow.runs.components import Component
 
 OPERATOR_COMPONENTS = (
@@ -173,8 +181,33 @@ OPERATOR_COMPONENTS = (
         ("filter_channels", "filters", "static_fields", "harmonics"),
     ),
     Component(
-        "error-model",
+        "galerkin-backbone",
         1,
+        GalerkinBackbone,
+        ("network", "node_weights", "initial_count", "names", "scales"),
+    ),
+    Component("galerkin-model", 1, GalerkinModel, ("system", "integrator", "shapes")),
+    Component(
+        "galerkin-system", 1, GalerkinSystem, ("stiffness", "mass", "load", "lifts", "initial")
+    ),
+    Component("affine-expansion", 1, Expansion, ("coefficients", "terms")),
+    Component(
+        "coefficient",
+        1,
+        Coefficient,
+        ("formula", "slopes", "places", "probes", "offsets", "mixing"),
+    ),
+    Component("formula", 1, Formula, ("expression", "calls")),
+    Component(
+        "lookup-table", 1, LookupTable, ("name", "location", "coordinates", "values", "kind")
+    ),
+    Component("steady-state", 1, SteadyState, ("guess", "definite")),
+    Component("decaying-modes", 1, DecayingModes, ("intervals", "shift")),
+    Component("implicit-steps", 1, ImplicitSteps, ("intervals",)),
+    Component("time-intervals", 1, TimeIntervals, ("ends", "switches", "delays", "even")),
+    Component(
+        "error-model",
+        2,
         ErrorModel,
         (
             "detector",
@@ -186,7 +219,9 @@ OPERATOR_COMPONENTS = (
             "level_set_bounds",
             "feature_names",
             "output_reference_error",
+            "typical_variation",
         ),
+        upgrades={1: lambda state: state | {"typical_variation": None}},
     ),
     Component(
         "conformal-bound",

@@ -222,8 +222,10 @@ def suits_reduced_basis(problem: Problem) -> bool:
 def _has_low_rank(problem: Problem) -> bool:
     """Nothing may move: no source, front or initial shape, nor a switch at an unknown time."""
     terms, fields = projected_terms(problem), set(problem.fields)
-    if any(names_in(term.mixed) & position_names(problem) for term in terms):
-        return False
+    for mixed in {term.mixed for term in terms}:
+        masked = mixed.xreplace({part: sympy.Dummy() for part in quantities(mixed)})
+        if names_in(masked) & position_names(problem):
+            return False
     if any(separate(value, problem) is None for value in _prescribed(problem)):
         return False
     for level in switch_levels(problem):

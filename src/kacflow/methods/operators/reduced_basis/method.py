@@ -1,0 +1,181 @@
+"""The method itself: what it accepts, the error that it aims at, and its plan."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kacflow.cores import serial_blas
+from kacflow.defaults import reduced_basis as defaults
+from kacflow.methods.operators import regression
+from kacflow.methods.operators.method import OperatorMethod, OperatorPlan, OperatorTask
+from kacflow.methods.operators.reduced_basis.full_order import FullOrderModel
+from kacflow.methods.operators.reduced_basis.interpolation import Site
+from kacflow.methods.operators.reduced_basis.snapshots import greedy_snapshots
+from kacflow.methods.operators.reduced_basis.task import BasisTask
+from kacflow.methods.operators.reduced_basis.trajectories import solved_snapshots
+from kacflow.methods.operators.reduced_basis.truncation import truncate
+from kacflow.models.galerkin.backbone import GalerkinBackbone, GalerkinModel
+from kacflow.models.operator import Operator
+from kacflow.models.scales import Scales
+from kacflow.problem.forms.weak import INTERIOR
+from kacflow.problem.language.symbolic import ONE
+from kacflow.problem.problem import Problem
+from kacflow.solvers.fem import projectable
+from kacflow.spaces.field import Field
+from kacflow.spaces.norms import rms, variation
+from kacflow.training.trainer import HostTrainer
+
+
+def build_operator(task: BasisTask) -> tuple[Operator, dict[str, Any]]:
+    """Make the solves, project and truncate. Return the operator, and its figures for the user."""
+    task = replace(task, scales=_at_rest(task))
+    problem, model = task.problem, FullOrderModel(task)
+    is_direct = problem.domain.steady and not projectable.is_nonlinear(problem)
+    is_direct |= projectable.has_decaying_modes(problem)
+    snapshots = (greedy_snapshots if is_direct else solved_snapshots)(model)
+    with serial_blas():  # the matrices are too small to share
+        network, error = truncate(model, snapshots)
+    weights = task.node_weights.astype(np.float32) if model.reads_channels else None
+    backbone = GalerkinBackbone(
+        network, weights, len(model.initial_shapes), task.input_names, task.scales
+    )
+    summary = {
+        "modes": network.system.rank,
+        "vectors": snapshots.system.rank,
+        "solves": snapshots.solves,
+        "rounds": snapshots.rounds,
+        "snapshot_error": snapshots.error,
+        "truncation_error": error if np.isfinite(error) else None,
+    }
+    return Operator(backbone, task.scales, task.shape), summary
+
+
+def typical_variations(solution: Field, initial: Field, scales: Scales) -> np.ndarray:
+    """Return how each field varies, (fields,). A field that is uniform varies between inputs."""
+    sizes = np.array(scales.magnitudes[: scales.num_fields])
+    return np.asarray(np.maximum(rms(variation(solution, initial), axis=0), 1e-3 * sizes))
+
+
+def _at_rest(task: BasisTask) -> Scales:
+    """Return scales whose offsets are the fields' values at rest, where the problem shows them.
+
+    The rise over 25 °C then needs no mode for the 25, and its error is in proportion to it.
+    """
+    shifts, scales = list(task.scales.shifts), task.scales
+    for index in range(scales.num_fields):
+        rest = _resting_value(task, index)
+        if (
+            rest is not None
+            and abs(rest - shifts[index]) < defaults.MAX_OFFSET * scales.magnitudes[index]
+        ):
+            shifts[index] = rest
+    return replace(scales, shifts=tuple(shifts))
+
+
+def _resting_value(task: BasisTask, field: int) -> float | None:
+    """Return a uniform initial value, or that of the surroundings, or a prescribed one."""
+    problem = task.problem
+    if not problem.domain.steady and (initial := problem.initial[problem.fields[field]]).is_number:
+        return float(initial)
+    sums: dict[Any, np.ndarray] = {}
+    for term in projectable.projected_terms(problem):
+        part = term.integrand
+        is_exchange = (
+            part.region != INTERIOR
+            and part.region in problem.boundary.keys() & task.dofs.quadratures
+        )
+        if (
+            is_exchange
+            and (part.field, term.mixed) == (field, ONE)
+            and term.trial in (None, (field, 0, False))
+        ):
+            total = Site.of_region(task, part.region).values(part.value).sum()
+            sums.setdefault((part.region, term.weight), np.zeros(2))[int(term.trial is None)] += (
+                total
+            )
+    surroundings = [float(f"{-load / loss:.12g}") for loss, load in sums.values() if loss]
+    prescribed = [float(v) for _, index, v in task.dofs.dirichlet if index == field and v.is_number]
+    return next(iter(prescribed + surroundings), None)
+
+
+class _Projected(HostTrainer):
+    """A model that needs no fitting. Its one step takes it up, and the state is its rank."""
+
+    model: GalerkinModel
+
+    def init(self) -> np.ndarray:
+        return np.array(0)
+
+    def step(self, state: Any, key: Any, progress: Any) -> np.ndarray:
+        return np.array(self.model.system.rank)
+
+    def result(self, state: Any) -> GalerkinModel:
+        return self.model
+
+    def converged(self, state: Any) -> bool:
+        return bool(state == self.model.system.rank)
+
+
+def _check(problem: Problem) -> None:
+    regression.check_operator(problem, None, "--method supervised")
+    projectable.check_projectable(problem)
+
+
+def _preview(task: OperatorTask) -> dict[str, Any]:
+    problem = task.pilot.problem
+    if projectable.has_decaying_modes(problem):
+        reason = (
+            "the equations are linear with steady coefficients, so a few modes are exact in time"
+        )
+    elif problem.domain.steady and not projectable.is_nonlinear(problem):
+        reason = "the equations are linear, and their inputs are a few numbers"
+    else:
+        reason = "the equations project on the modes of a few solves"
+    return {"network": projectable.NETWORK, "reason": reason, "grid": list(task.pilot.shape)}
+
+
+def _plan(task: OperatorTask) -> OperatorPlan:
+    pilot, problem = task.pilot, task.pilot.problem
+    variations = typical_variations(
+        pilot.reference.solution, pilot.inputs.initial_field(pilot.shape), task.scales
+    )
+    most = defaults.NONLINEAR_RTOL if projectable.is_nonlinear(problem) else defaults.LINEAR_RTOL
+    rtol = min(most, pilot.effective_rtol / defaults.TRUNCATION_MARGIN)
+    if tolerance := problem.settings.tolerance:
+        allowed = [
+            tolerance.absolute[name] / size if name in tolerance.absolute else tolerance.relative
+            for name, size in zip(problem.fields, variations, strict=True)
+        ]
+        margin = defaults.TOLERANCE_MARGIN
+        rtol = min(each / margin if each else rtol for each in allowed)
+    rtol = float(np.clip(rtol, defaults.MIN_RTOL, defaults.MAX_RTOL))
+    saved = task.saved_plan.choices["basis"] if task.saved_plan else {}
+    basis = BasisTask(
+        solver=pilot.solver,
+        shape=pilot.shape,
+        scales=task.scales,
+        variations=variations,
+        rtol=min(rtol, saved.get("aim", rtol)),  # resuming never makes a model worse
+        snapshot_rtol=saved.get("aim", rtol),
+        rng=task.rng,
+        work_budget=task.budget.work_budget,
+        deadline=task.budget.deadline(defaults.SOLVE_DEADLINE),
+        store=task.store,
+        saved_rounds=saved.get("rounds"),
+        max_modes=problem.settings.modes or defaults.MAX_MODES,
+    )
+    operator, summary = build_operator(basis)
+    choices = _preview(task) | {"basis": summary | {"aim": basis.snapshot_rtol}}
+    return OperatorPlan(operator, _Projected(operator.backbone.network), choices)
+
+
+REDUCED_BASIS = OperatorMethod(
+    name=projectable.METHOD,
+    networks=(projectable.NETWORK,),
+    settings=("modes",),
+    step_seconds=0.01,
+    check=_check,
+    preview=_preview,
+    plan=_plan,
+)

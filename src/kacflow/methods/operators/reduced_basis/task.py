@@ -1,0 +1,196 @@
+"""What building a reduced basis starts from, and the encoding that all its parts share."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from string import ascii_lowercase
+from typing import Any
+
+import numpy as np
+
+from kacflow.data.store import SolveStore
+from kacflow.defaults import reduced_basis as defaults
+from kacflow.devices import broadcast_scalar
+from kacflow.inputs.batch import Inputs
+from kacflow.models.galerkin.formulas import InputValues
+from kacflow.models.scales import Scales
+from kacflow.problem.problem import Problem
+from kacflow.solvers.fem.dofs import DofMap, dof_map_of
+from kacflow.solvers.solver import Solver
+from kacflow.spaces.grid import Shape
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BasisTask:
+    """A level of a problem's elements, and the error to reach on it.
+
+    A *vector* is a set of fields in the order of `DofMap`, encoded by `scales`.
+
+    Attributes:
+        variations: How each field varies, in its own units. Errors are fractions of these.
+        rtol: The error that the truncated basis aims at.
+        snapshot_rtol: The error to solve for. A resumed run keeps it, and so solves nothing new.
+        work_budget: The nominal seconds of the whole job.
+        deadline: On the monotonic clock. No round of solves begins after it.
+        saved_rounds: The rounds of solves that a resumed run began with.
+    """
+
+    solver: Solver
+    shape: Shape
+    scales: Scales
+    variations: np.ndarray
+    rtol: float
+    snapshot_rtol: float
+    rng: np.random.Generator
+    work_budget: float
+    deadline: float = math.inf
+    store: SolveStore = field(default_factory=SolveStore)
+    saved_rounds: int | None = None
+    max_modes: int = defaults.MAX_MODES
+
+    @property
+    def problem(self) -> Problem:
+        """The problem whose family is projected."""
+        return self.solver.problem
+
+    @cached_property
+    def dofs(self) -> DofMap:
+        """The unknowns on the task's level."""
+        return dof_map_of(self.problem, self.shape)
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """What one encoded unit of each unknown is, (unknowns,)."""
+        return np.resize(self.scales.magnitudes[: self.scales.num_fields], self.dofs.size)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """The fields that are encoded as zero, (unknowns,)."""
+        return np.resize(self.scales.shifts[: self.scales.num_fields], self.dofs.size)
+
+    @cached_property
+    def node_weights(self) -> np.ndarray:
+        """Weights (nodes,) that sum to 1. Half goes by count, so that small hot parts matter."""
+        volumes = np.abs(self.solver.discretisation.weights(self.shape)).ravel()
+        return np.asarray(volumes / volumes.sum() + 1 / len(volumes)) / 2
+
+    @cached_property
+    def metric(self) -> np.ndarray:
+        """The factors (unknowns,) that make a vector's Euclidean norm a relative error."""
+        return np.outer(np.sqrt(self.node_weights), 1 / self.variations).ravel() * self.units
+
+    def vectors(self, fields: np.ndarray) -> np.ndarray:
+        """Encode fields (..., fields, *shape) in physical units as vectors (N, unknowns)."""
+        by_field = fields.reshape(-1, self.scales.num_fields, math.prod(self.shape))
+        return np.asarray((by_field.mT.reshape(len(by_field), -1) - self.offsets) / self.units)
+
+    def by_field(self, vectors: np.ndarray) -> np.ndarray:
+        """Return vectors (N, unknowns) as (N, fields, nodes)."""
+        return vectors.reshape(len(vectors), math.prod(self.shape), self.scales.num_fields).mT
+
+    @cached_property
+    def draws(self) -> Inputs:
+        """Random inputs, which cost no solve."""
+        count = defaults.STEADY_SAMPLES if self.problem.domain.steady else defaults.CANDIDATES
+        return Inputs.sample(self.problem, self.shape, count, self.rng)
+
+    @cached_property
+    def known(self) -> dict[str, np.ndarray]:
+        """The values of the `draws` by name, each at a random time of its own."""
+        return self.values(self.draws).at(self.rng.random(self.draws.count))
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """The scalar inputs, and then the functions of time."""
+        return (*self.problem.scalar_inputs, *self.problem.time_inputs)
+
+    def values(self, inputs: Inputs) -> InputValues:
+        """Return inputs as the small system takes them."""
+        numbers = self.scales.encode_parameters(self.scales.parameter_matrix(inputs))
+        return InputValues.decode(numbers, self.input_names, self.scales, np)
+
+    def rounds(self, most: float = math.inf) -> Iterator[Callable[..., Any]]:
+        """Yield, for each round that there is time for, the function that fetches its solves."""
+        most = self.saved_rounds or min(max(most, defaults.MIN_ROUNDS), defaults.MAX_ROUNDS)
+        for index, letter in enumerate(ascii_lowercase[: int(most)]):
+            is_optional = index >= defaults.MIN_ROUNDS and not self.saved_rounds
+            if is_optional and broadcast_scalar(time.monotonic() > self.deadline):
+                return
+            yield lambda solve, name=f"basis{letter}": self.store.fetch(name, solve)
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """Modes (rank, unknowns) that are orthonormal in a task's metric, and vanish where prescribed.
+
+    Each is of one field, whose index is in `fields`. So the projected equations do not depend on
+    the units in which each field's equation is written.
+    """
+
+    modes: np.ndarray
+    fields: np.ndarray
+
+    @classmethod
+    def empty(cls, task: BasisTask) -> "Basis":
+        """Return the basis of no modes."""
+        return cls(np.zeros((0, task.dofs.size)), np.zeros(0, int))
+
+    def coefficients(self, task: BasisTask, vectors: np.ndarray) -> np.ndarray:
+        """Return (rank, N): those of the nearest combination to each vector."""
+        return np.asarray(self.modes @ (vectors * task.metric**2).T)
+
+    def distances(self, task: BasisTask, vectors: np.ndarray) -> np.ndarray:
+        """Return (N,): the relative error of that combination, at the free unknowns."""
+        outside = (
+            vectors * ~task.dofs.is_dirichlet - self.coefficients(task, vectors).T @ self.modes
+        )
+        return np.asarray(np.linalg.norm(outside * task.metric, axis=1))
+
+    def extended(self, task: BasisTask, vectors: np.ndarray, floor: float, most: int) -> "Basis":
+        """Add the leading modes of what it misses of these vectors, down to the norm `floor`."""
+        count, found = task.scales.num_fields, []
+        weighted = vectors * (task.metric * ~task.dofs.is_dirichlet)
+        for index in range(count):
+            metric = task.metric[index::count]
+            own, rest = (
+                self.modes[self.fields == index, index::count] * metric,
+                weighted[:, index::count],
+            )
+            for _ in range(2):  # once leaves rounding errors as large as the smallest modes
+                rest = rest - (rest @ own.T) @ own
+            directions, sizes, _ = np.linalg.svd(rest.T, full_matrices=False)
+            kept = directions.T[sizes > floor]
+            kept = np.linalg.qr((kept - (kept @ own.T) @ own).T)[0].T / metric
+            found += [(size, index, mode) for size, mode in zip(sizes, kept, strict=False)]
+        found = sorted(found, key=lambda each: -each[0])[: most - len(self.modes)]
+        modes = np.zeros((len(found), task.dofs.size))
+        for row, (_, index, mode) in zip(modes, found, strict=True):
+            row[index::count] = mode
+        fields = np.array([index for _, index, _ in found], int)
+        modes[:, task.dofs.is_dirichlet] = 0
+        return Basis(np.vstack([self.modes, modes]), np.append(self.fields, fields))
+
+    def or_constant(self, task: BasisTask) -> "Basis":
+        """Return it, unless solutions that never vary have left it empty."""
+        return self if len(self.modes) else self.extended(task, np.ones((1, task.dofs.size)), 0, 1)
+
+
+def ordered_modes(
+    coefficients: np.ndarray, fields: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Decompose samples (rank, S) of a basis's coefficients, one field at a time.
+
+    Returns:
+        The combinations of the old modes that make the new, as columns; their singular values,
+        which fall; and the field of each.
+    """
+    combinations, sizes = np.zeros((len(fields),) * 2), np.zeros(len(fields))
+    for index in np.unique(fields):
+        (own,) = np.nonzero(fields == index)
+        triangle = np.asarray(np.linalg.qr(coefficients[own].T, mode="r"))
+        combinations[np.ix_(own, own)], values, _ = np.linalg.svd(triangle.T)
+        sizes[own[: len(values)]] = values
+    order = np.argsort(-sizes, kind="stable")
+    return combinations[:, order], sizes[order], fields[order]

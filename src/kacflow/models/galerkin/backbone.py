@@ -1,0 +1,106 @@
+"""The `galerkin` backbone: solve the projected equations, and expand the result."""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kacflow.defaults import reduced_basis as defaults
+from kacflow.models.galerkin.formulas import InputValues
+from kacflow.models.galerkin.modal import DecayingModes
+from kacflow.models.galerkin.steady import SteadyState
+from kacflow.models.galerkin.stepping import ImplicitSteps
+from kacflow.models.galerkin.system import GalerkinSystem, stacked, weights_of
+from kacflow.models.operator import OperatorBackbone
+from kacflow.models.scales import Scales
+from kacflow.networks.layers import Weights
+from kacflow.spaces.grid import Shape
+
+Integrator = SteadyState | DecayingModes | ImplicitSteps
+
+
+class GalerkinModel(eqx.Module):
+    """A reduced basis, with its equations and the way to solve them.
+
+    Attributes:
+        shapes: The modes, the lifts and the initial shapes, encoded, as (R, fields, nodes).
+    """
+
+    system: GalerkinSystem
+    integrator: Integrator
+    shapes: Weights
+
+
+def solve_states(
+    system: GalerkinSystem, integrator: Integrator, inputs: InputValues, start: Any, times: Any
+) -> Any:
+    """Return the states (R, times, B). At the initial time they are the initial values exactly."""
+    xp, states = inputs.xp, integrator(system, inputs, start, times)
+    if isinstance(integrator, SteadyState):
+        return states
+    initial = stacked([xp.zeros((system.size - len(start), 1), inputs.dtype), start], xp)
+    return xp.where(times[:, None] == 0, initial[:, None], states)
+
+
+class GalerkinBackbone(OperatorBackbone):
+    """A `GalerkinModel` as an operator's backbone. It holds no matrix of the mesh's size.
+
+    Attributes:
+        node_weights: Where the initial fields are inputs, the weights (nodes,) under which their
+            shapes are orthonormal. Otherwise None.
+        initial_count: The number of initial shapes.
+        names: Those of the scalar inputs, and then of the functions of time.
+        scales: The operator's, by which the numbers are decoded again.
+    """
+
+    network: GalerkinModel
+    node_weights: Weights | None
+    initial_count: int = eqx.field(static=True)
+    names: tuple[str, ...] = eqx.field(static=True)
+    scales: Scales = eqx.field(static=True)
+    takes_shared_channels: ClassVar[bool] = True
+
+    @property
+    def reads_channels(self) -> bool:
+        """Whether the initial fields are inputs."""
+        return self.node_weights is not None
+
+    def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
+        """Return the coefficients (B, T, R) of `output_modes`."""
+        model, inputs = self.network, InputValues.decode(numbers, self.names, self.scales, jnp)
+        if self.reads_channels:
+            start = self._initial_coefficients(channels).T
+        else:
+            start = weights_of(model.system.initial, inputs.at_start(), None, jnp)
+        return jnp.transpose(solve_states(model.system, model.integrator, inputs, start, times))
+
+    @property
+    def _initial_shapes(self) -> Any:
+        return self.network.shapes[len(self.network.shapes) - self.initial_count :]
+
+    def _initial_coefficients(self, channels: Any) -> Any:
+        duals = self._initial_shapes * self.node_weights
+        return channels.reshape(len(channels), -1) @ duals.reshape(len(duals), -1).T
+
+    def output_modes(self, shape: Shape) -> Any:
+        """Return the modes, the lifts and the initial shapes, (R, fields, *shape)."""
+        return self.network.shapes.reshape(*self.network.shapes.shape[:2], *shape)
+
+    def projection_error(self, channels: np.ndarray) -> np.ndarray:
+        """Return (B,): the RMS norm of the part of the initial fields that its shapes miss."""
+        if not self.reads_channels:
+            return np.zeros(len(channels))
+        held = np.tensordot(self._initial_coefficients(channels), self._initial_shapes, 1)
+        outside = channels.reshape(held.shape) - held
+        return np.asarray(np.sqrt(np.sum(outside**2 * np.asarray(self.node_weights), axis=(1, 2))))
+
+    def batch_size(self, shape: Shape) -> int:
+        """Return the inputs whose matrices, or whose histories of states, stay in the cache."""
+        model = self.network
+        rows = model.system.rank
+        if not isinstance(model.integrator, SteadyState):
+            rows += len(model.integrator.intervals.ends)
+        values = rows * model.system.size + self.reads_channels * model.shapes[0].size
+        return int(2 ** np.clip(np.floor(np.log2(defaults.BATCH_VALUES / values)), 4, 11))
