@@ -18,6 +18,7 @@ from kacflow.api.arguments import (
     paths_in,
     split_components,
 )
+from kacflow.api.cells import cells_between
 from kacflow.api.solution import DataVars
 from kacflow.api.trained import TrainedModel
 from kacflow.defaults.estimators import OUTPUT_NODES
@@ -34,7 +35,7 @@ from kacflow.methods.collocation.quadrature import reduction_rule
 from kacflow.models.solution import TimeWindowedSolution
 from kacflow.problem.outputs import coordinates_of
 from kacflow.problem.problem import Problem
-from kacflow.spaces.points import Points, check_times, delaunay_triangles, read_points
+from kacflow.spaces.points import Points, check_times, read_points
 from kacflow.spaces.sampling import PointSet, count_points, select_points
 
 _CHUNK_POINTS = 2**16
@@ -112,7 +113,7 @@ class OneSolution(TrainedModel):
         data_vars |= {n: (dimensions, v.reshape(shape)) for n, v in self._evaluate(flat).items()}
         scattered = not set(dimensions) & set(domain.axes)
         plotted = Points(domain, {axis: table[axis].ravel() for axis in domain.axes}, scattered)
-        result = LabelledArrays(data_vars, partial(delaunay_triangles, plotted))
+        result = LabelledArrays(data_vars, partial(cells_between, plotted))
         result.verbatim = verbatim
         return result.add_sources([*problem.files, *paths_in(points)])
 

@@ -22,6 +22,7 @@ from kacflow.api.solution import Solution, SolutionBatch
 from kacflow.api.tally import Tally
 from kacflow.defaults import prediction as defaults
 from kacflow.defaults.estimators import FAILURE_THRESHOLD
+from kacflow.defaults.solvers import MAX_PART_SECONDS, MAX_SOLVE_SECONDS
 from kacflow.errors import InputError, suggest, warn_failure
 from kacflow.estimators.paths.monte_carlo import PathSolve, PathSolver
 from kacflow.files.naming import Hints
@@ -108,7 +109,10 @@ def simulate(
     elif solver == monte_carlo.NAME:
         solution = _simulate_particles(resampled, times, points, target, steps, seed)
     else:
-        solution = _simulate_scheme(solver, resampled, times, points, target)
+        # A user who names a tolerance in 3D will wait for the elements that it takes.
+        is_dear = len(problem.domain.axes) == 3 and not resampled.inputs.discretisation.is_spectral
+        seconds = MAX_PART_SECONDS if is_dear and tolerance is not None else MAX_SOLVE_SECONDS
+        solution = _simulate_scheme(solver, resampled, times, points, target, seconds)
     if "failure" in solution.notes:
         warn_failure(solution.notes["failure"])
     return solution.with_labels(samples.labels()).add_sources(paths_in(inputs, at))
@@ -147,10 +151,15 @@ def _resolve_tolerance(problem: Problem, solver: str, requested: str | float | N
 
 
 def _simulate_scheme(
-    solver: str, resampled: ResampledInputs, times: np.ndarray, points: Points, target: Tolerance
+    solver: str,
+    resampled: ResampledInputs,
+    times: np.ndarray,
+    points: Points,
+    target: Tolerance,
+    max_seconds: float,
 ) -> Solution:
     problem = resampled.inputs.problem
-    solved = solve(SCHEMES[solver], resampled, times, points, target)
+    solved = solve(SCHEMES[solver], resampled, times, points, target, max_seconds)
     notes: dict[str, Any] = {
         "solver": solver,
         "grid": list(solved.finest.shape),

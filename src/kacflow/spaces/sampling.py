@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from sympy import Expr
 
+from kacflow.geometry.mesh import Mesh
 from kacflow.problem.domain import Domain
 from kacflow.problem.language.symbolic import normal, symbol
 from kacflow.problem.problem import Problem
@@ -16,6 +17,7 @@ PointSet = dict[str, np.ndarray]
 
 # How far to either side of an interface its two values are taken, as a fraction of a span.
 _INTERFACE_OFFSET = 1e-10
+_CHUNK_POINTS = 2**14
 
 
 def count_points(points: PointSet) -> int:
@@ -51,9 +53,22 @@ def volume_fraction(domain: Domain) -> float:
 
 
 def sample_interior(domain: Domain, count: int, rng: np.random.Generator) -> PointSet:
-    """Return up to `count` uniform random points inside the domain, by rejection."""
+    """Return up to `count` uniform random points inside the domain."""
+    if domain.part:  # it may fill little of its box, and finding a point in it is slow
+        in_cells = _sample_cells(domain.part.mesh, count, rng)
+        return sample_box(domain, count, rng) | dict(zip(domain.axes, in_cells.T, strict=True))
     points = sample_box(domain, int((1.1 * count + 100) / volume_fraction(domain)), rng)
     return select_points(points, np.flatnonzero(is_inside(domain, points))[:count])
+
+
+def _sample_cells(mesh: Mesh, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Return (count, axes): random points, which are uniform but for the warp of a curved cell."""
+    cells = rng.choice(len(mesh.cells), count, p=mesh.measures / mesh.measures.sum())
+    local = rng.random((count, mesh.element.dimension))
+    if mesh.element.is_simplex:  # the gaps between sorted numbers are uniform on the simplex
+        local = np.diff(np.sort(local), prepend=0)
+    chunks = [slice(first, first + _CHUNK_POINTS) for first in range(0, count, _CHUNK_POINTS)]
+    return np.concatenate([mesh.map_each(local[chunk], cells[chunk])[0] for chunk in chunks])
 
 
 def sample_boundary(domain: Domain, count: int, rng: np.random.Generator) -> PointSet:

@@ -28,7 +28,13 @@ from kacflow.methods.collocation.spline_basis import (
 from kacflow.networks.jets import MultiIndexSet
 from kacflow.numerics.bsplines import BSplineBasis
 from kacflow.problem.forms.properties import is_linear
-from kacflow.spaces.sampling import PointSet, count_points, is_inside, select_points
+from kacflow.spaces.sampling import (
+    PointSet,
+    count_points,
+    is_inside,
+    sample_interior,
+    select_points,
+)
 
 # From points, to the jets about which the rows are linearised.
 BaseState = Callable[[PointSet], np.ndarray]
@@ -176,8 +182,12 @@ def _assemble(
     context, domain = formulation.context, formulation.problem.domain
     ends = {name: _greville(splines) for name, splines in basis.splines.items()}
     interior = cell_points(ends, fractions)
-    interior = select_points(interior, is_inside(domain, interior))
-    volumes = np.prod([cell_widths(e, interior[name]) for name, e in ends.items()], axis=0)
+    if domain.part:  # a thin wall may lie between those points
+        interior = sample_interior(domain, count_points(interior), rng)
+        volumes = np.ones(count_points(interior))
+    else:
+        interior = select_points(interior, is_inside(domain, interior))
+        volumes = np.prod([cell_widths(e, interior[name]) for name, e in ends.items()], axis=0)
     weights = np.sqrt(volumes / volumes.sum())
     # Several points for each spline that bears on a surface.
     surface_count = 12 * round(basis.count ** (1 - 1 / len(ends))) // len(ends) + 16

@@ -82,6 +82,9 @@ def resample_points(
         masses = np.append(masses, np.full(len(steep), defaults.STEEP_FRACTION / len(steep)))
     strata = Strata.from_masses(unit, masses, count)
     points, weights, _ = _sample_strata(window, strata, 1, rng)
+    if domain.part and (repeats := round(count / (len(weights) + 1))) > 1:
+        # A thin part fills little of each stratum.
+        points, weights, _ = _sample_strata(window, strata, repeats, rng)
     surfaces = [
         _gumbel_top_k(*each, rng) for each in zip(candidates, condition_norms, counts, strict=True)
     ]

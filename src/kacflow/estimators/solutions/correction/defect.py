@@ -1,6 +1,6 @@
 """A solved correction on one window of time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,7 +8,13 @@ from kacflow.methods.collocation.spline_basis import TensorSplineBasis, cell_wid
 from kacflow.models.solution import TimeWindowedSolution
 from kacflow.networks.jets import MultiIndexSet
 from kacflow.problem.domain import Domain, Interval
-from kacflow.spaces.sampling import PointSet, is_inside, select_points, volume_fraction
+from kacflow.spaces.sampling import (
+    PointSet,
+    is_inside,
+    sample_interior,
+    select_points,
+    volume_fraction,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +50,10 @@ class DefectCorrection:
         self, domain: Domain, count: int, rng: np.random.Generator
     ) -> tuple[PointSet, np.ndarray]:
         """Return about `count` random points, as many in each cell, and the volume for each."""
+        if domain.part:  # it may fill little of the cells
+            points = sample_interior(replace(domain, time=self.span), count, rng)
+            duration = 1 if domain.steady else self.span.length
+            return points, np.full(count, duration * domain.part.mesh.measures.sum() / count)
         in_box = round(count / volume_fraction(domain))
         points, volumes = {}, np.ones(in_box)
         for name, splines in self.spline_space.splines.items():

@@ -30,7 +30,13 @@ from kacflow.methods.collocation.spline_basis import (
 from kacflow.models.solution import TimeWindowedSolution
 from kacflow.networks.jets import MultiIndexSet
 from kacflow.problem.domain import Interval
-from kacflow.spaces.sampling import PointSet, count_points, is_inside, select_points
+from kacflow.spaces.sampling import (
+    PointSet,
+    count_points,
+    is_inside,
+    sample_interior,
+    select_points,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +160,8 @@ class CorrectionSystem:
         domain, coordinates = self.formulation.window_domain(self.span), len(ends)
         if term.kind == INTERIOR:
             points = cell_points(ends, GAUSS_NODES if coordinates > 1 else np.linspace(0.1, 0.9, 5))
+            if domain.part:  # a thin wall may lie between the Gauss points
+                return sample_interior(domain, count_points(points), rng)
             return select_points(points, is_inside(domain, points))
         per_face = {1: 0, 2: 16}.get(coordinates, 6)
         count = (16 + per_face * cells ** (coordinates - 1)) * (1 if term.kind == INITIAL else 2)
