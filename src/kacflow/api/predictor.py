@@ -10,7 +10,7 @@ from kacflow.api.solution import SolutionBatch, is_number
 from kacflow.defaults import prediction as defaults
 from kacflow.estimators.operators.error_model import ErrorModel
 from kacflow.estimators.operators.membership import distance_to_family, out_of_range
-from kacflow.estimators.operators.ood import EncodedInputs, has_fixed_channels
+from kacflow.estimators.operators.ood import EncodedInputs, shares_channels
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.user_arrays import ResampledInputs, required_inputs, resample_inputs
 from kacflow.models.decoder import LatentDecoder
@@ -136,7 +136,7 @@ class Predictor:
         """Return a number of inputs whose results, and whatever lies at the nodes, fit a chunk."""
         problem = self.problem
         needs_nodes = self.decoder.needs_nodes(problem, self.function.snapshots)
-        if has_fixed_channels(problem) and not (needs_nodes or self.function.native):
+        if shares_channels(self.operator, problem) and not (needs_nodes or self.function.native):
             scales, varying = self.operator.scales, np.sum(~is_number(problem))
             each = max(varying * math.prod(self.points.shape), _MIN_SNAPSHOT_VALUES)
             knots = len(scales.histories) * scales.num_knots
@@ -197,7 +197,7 @@ class Predictor:
     @property
     def _checked_shape(self) -> Shape:
         """The level on which coefficients are checked. Numbers by region need no fine one."""
-        if self.decoder.discretisation.is_nested and has_fixed_channels(self.problem):
+        if self.decoder.discretisation.is_nested and shares_channels(self.operator, self.problem):
             return self.decoder.discretisation.any_shape
         return self.operator.shape
 

@@ -34,7 +34,9 @@ class ErrorAmplification:
     ) -> "ErrorAmplification":
         """Measure the gains by finite differences: perturb the pilot samples, and solve again."""
         discretisation = pilot.discretisation
-        if has_fixed_channels(pilot.problem):
+        problem = pilot.problem
+        takes_functions = problem.coefficients or any(map(problem.initial_inputs, problem.fields))
+        if has_fixed_channels(problem) or (discretisation.is_nested and not takes_functions):
             return cls._without_channels(pilot, scales)
         subgrid_shape = discretisation.scaled_shape(pilot.shape, defaults.SUBGRID_REFINEMENT)
         solves = _PerturbedSolves(pilot, scales, subgrid_shape)

@@ -19,6 +19,7 @@ from kacflow.models.scales import Scales
 from kacflow.numerics.pod import pod_modes
 from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem
+from kacflow.spaces.choice import discretise
 from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.norms import rms
@@ -30,6 +31,11 @@ def has_fixed_channels(problem: Problem) -> bool:
     """Return whether every input has the same initial fields, and none is a function of place."""
     initial = set().union(*map(names_in, problem.initial.values()))
     return not (problem.coefficients or initial & set(problem.random))
+
+
+def shares_channels(operator: Operator, problem: Problem) -> bool:
+    """Return whether one row of channels serves the operator for every input."""
+    return has_fixed_channels(problem) or not operator.backbone.reads_channels
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,15 +73,19 @@ class EncodedChannels:
 
 
 @lru_cache(maxsize=4)
-def _fixed_channels(problem: Problem, scales: Scales, shape: Shape) -> EncodedChannels:
-    return EncodedChannels.from_inputs(Inputs(problem, 1, {}), scales, shape)
+def _shared_channels(problem: Problem, scales: Scales, shape: Shape) -> EncodedChannels:
+    if has_fixed_channels(problem):
+        return EncodedChannels.from_inputs(Inputs(problem, 1, {}), scales, shape)
+    # The initial fields follow from numbers, which the operator reads and the ranges test.
+    zero = Field(Space(discretise(problem), shape), np.zeros((1, scales.num_fields, *shape)))
+    return EncodedChannels(scales.decode(zero.coefficients, len(shape)), zero, np.zeros(1))
 
 
 def channels_of(operator: Operator, inputs: Inputs) -> np.ndarray:
     """Return the channels (N, channels, *shape): a view of one row, if all inputs share it."""
-    if not has_fixed_channels(inputs.problem):
+    if not shares_channels(operator, inputs.problem):
         return inputs.channels(operator.shape)
-    row = _fixed_channels(inputs.problem, operator.scales, operator.shape).values
+    row = _shared_channels(inputs.problem, operator.scales, operator.shape).values
     return np.broadcast_to(row, (inputs.count, *row.shape[1:]))
 
 
@@ -97,8 +107,8 @@ class EncodedInputs:
     def from_inputs(cls, operator: Operator, inputs: Inputs) -> "EncodedInputs":
         """Transfer the inputs to the operator's grid and knots, and encode them."""
         scales, problem = operator.scales, inputs.problem
-        if has_fixed_channels(problem):
-            functions = _fixed_channels(problem, scales, operator.shape)
+        if shares_channels(operator, problem):
+            functions = _shared_channels(problem, scales, operator.shape)
         else:
             functions = EncodedChannels.from_inputs(inputs, scales, operator.shape)
         numbers = scales.parameter_matrix(inputs)
@@ -187,7 +197,7 @@ class OODDetector:
     @classmethod
     def fit(cls, pilot: PilotStudy, operator: Operator, rng: np.random.Generator) -> "OODDetector":
         """Fit the detector on fresh samples of the problem's inputs. Nothing is solved."""
-        shape, is_fixed = pilot.shape, has_fixed_channels(pilot.problem)
+        shape, is_fixed = pilot.shape, shares_channels(operator, pilot.problem)
         scales = operator.scales
         size = 1 + len(scales.histories) * scales.num_knots if is_fixed else math.prod(shape)
         batch_size = max(1, _VALUES_PER_BATCH // size)
