@@ -6,8 +6,8 @@ An error is a fraction of how the fields vary. Every value is empirical.
 # The error that the truncated basis aims at, against solves on its own mesh. It is the pilot
 # study's over the margin, and at most these. A mode costs far less than a finer mesh would.
 TRUNCATION_MARGIN = 4
-LINEAR_RTOL = 1e-4
-NONLINEAR_RTOL = 2e-4
+LINEAR_RTOL = 3e-4
+NONLINEAR_RTOL = 4e-4
 # Float32 holds no less than the first. Above the second, fewer modes save next to nothing.
 MIN_RTOL, MAX_RTOL = 3e-6, 1e-2
 # A field's value at rest is its offset, unless it is this many standard deviations from its mean.
