@@ -4,16 +4,16 @@ import numpy as np
 
 from kacflow.engine.loading import load
 from kacflow.geometry.mesh import Mesh
-from kacflow.geometry.splitting import with_children
+from kacflow.geometry.splitting import uncurved, with_children
 
 
 def bisect(mesh: Mesh, marked: np.ndarray) -> Mesh:
     """Halve the edges of the marked cells, (cells,), and split others so that no node hangs."""
     ngsolve, dimension = load("ngsolve"), mesh.points.shape[1]
-    used, corners = np.unique(mesh.corners, return_inverse=True)
+    used, corners = np.unique(uncurved(mesh).cells, return_inverse=True)
     origin, size = mesh.bounds[:, 0], np.ptp(mesh.bounds, axis=1).max()
     straight = load("netgen.meshing").Mesh(dim=dimension)
-    straight.AddPoints((mesh.points[used] - origin) / size)
+    straight.AddPoints((uncurved(mesh).points[used] - origin) / size)
     index = straight.AddRegion("all", dim=dimension)
     straight.AddElements(dim=dimension, index=index, data=corners.astype(np.int32), base=0)
     refined = ngsolve.Mesh(straight)

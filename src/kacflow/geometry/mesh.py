@@ -11,7 +11,8 @@ from kacflow.numerics.box_tree import BoxTree
 from kacflow.numerics.reference_elements import ReferenceElement, reference_element
 
 _STRAIGHT_RTOL = 1e-10  # of a cell's size; nodes that are nearer to an affine map's lie on it
-_NEWTON_STEPS = 6
+_NEWTON_STEPS = 8
+_NEWTON_TOLERANCE = 1e-7  # of the last step, which leaves about its square
 _CHUNK_POINTS = 2**15
 
 
@@ -38,6 +39,7 @@ class Mesh:
         cells: (cells, cell nodes), as indices into the points, in the reference element's order.
         regions: The cells of each named region. Regions may overlap, and need not cover the mesh.
         surfaces: The facets of each named surface, by their corners: (facets, facet corners).
+        uncurved: If this was split from another mesh, the same cells in that one's `straightened`.
     """
 
     cell_type: str
@@ -46,6 +48,7 @@ class Mesh:
     cells: np.ndarray
     regions: dict[str, np.ndarray] = field(default_factory=dict)
     surfaces: dict[str, np.ndarray] = field(default_factory=dict)
+    uncurved: "Mesh | None" = None
 
     @property
     def element(self) -> ReferenceElement:
@@ -203,6 +206,11 @@ class Mesh:
         """Pair each point with the cell that it is deepest in, or else with a near one."""
         size = float(np.ptp(self.bounds, axis=1).max())
         found, missing = [], np.arange(len(points))
+        if self.order > 1:  # most points then need Newton's method in one cell only
+            likely = self.straightened.cells_near(points, 1e-9 * size)
+            tried = self.pair(points, likely.rows, likely.cells)
+            found.append(Location(*(column[tried.distance <= 1e-12 * size] for column in tried)))
+            missing = np.delete(missing, found[0].rows)
         for margin in (1e-9 * size, 1e-3 * size):
             near = self.cells_near(points[missing], margin)
             found.append(near._replace(rows=missing[near.rows]))
@@ -228,14 +236,24 @@ class Mesh:
         # A point that is far outside a curved cell needs no exact answer, and may have none.
         curved = np.flatnonzero(~self.is_affine[cells] & (element.depth(local) > -1))
         if len(curved):
-            guess = element.clamp(local[curved])
-            for _ in range(_NEWTON_STEPS):
-                mapped, slopes = self.map_each(guess, cells[curved])
-                step = np.einsum("pda,pa->pd", left_inverse(slopes), targets[curved] - mapped)
-                guess = guess + np.clip(step, -0.5, 0.5)
-            local[curved] = guess
-            nearest[curved] = self.map_each(element.clamp(guess), cells[curved])[0]
+            local[curved] = self._newton(
+                targets[curved], cells[curved], element.clamp(local[curved])
+            )
+            nearest[curved] = self.map_each(element.clamp(local[curved]), cells[curved])[0]
         return Location(rows, cells, local, np.linalg.norm(nearest - targets, axis=1))
+
+    def _newton(self, targets: np.ndarray, cells: np.ndarray, local: np.ndarray) -> np.ndarray:
+        """Improve reference coordinates, until each has converged or is well outside its cell."""
+        active = np.arange(len(cells))
+        for _ in range(_NEWTON_STEPS):
+            mapped, slopes = self.map_each(local[active], cells[active])
+            steps = np.einsum("pda,pa->pd", left_inverse(slopes), targets[active] - mapped)
+            local[active] += np.clip(steps, -0.5, 0.5)
+            sizes = np.abs(steps).max(axis=1)
+            may_be_near = self.element.depth(local[active]) > -0.2 - sizes
+            if not len(active := active[(sizes > _NEWTON_TOLERANCE) & may_be_near]):
+                break
+        return local
 
     @cached_property
     def _linearisation(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

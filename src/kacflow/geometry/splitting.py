@@ -6,19 +6,31 @@ from kacflow.geometry.mesh import Mesh
 from kacflow.numerics.reference_elements import reference_element
 
 
+def uncurved(mesh: Mesh) -> Mesh:
+    """Return the cells at order 1, where those of all the splits of one mesh nest exactly."""
+    return mesh.uncurved or mesh.straightened
+
+
 def split_evenly(mesh: Mesh) -> Mesh:
     """Halve every edge, so that a cell becomes four in a plane and eight in space."""
     quadratic = reference_element(mesh.cell_type, 2)
-    children = quadratic.linear_cells
-    corners = mesh.number_nodes(2)[:, children].reshape(-1, children.shape[1])
-    parents = np.arange(len(mesh.cells)).repeat(len(children))
-    local = np.tile(quadratic.nodes[children], (len(mesh.cells), 1, 1))
-    return _children(mesh, corners, parents, local)
+    ways = quadratic.linear_cells[None]
+    if mesh.cell_type == "tetrahedron":  # the octahedron in its middle has three diagonals
+        turned = [quadratic.nodes_at(np.roll(quadratic.nodes, turn, axis=1)) for turn in range(3)]
+        ways = np.array(turned)[:, ways[0]]
+    # The shortest diagonal keeps the children well shaped, however often they are split.
+    nodes = mesh.straightened.map(quadratic.nodes)
+    spreads = [np.var(nodes[:, way], axis=2).sum(axis=(1, 2)) for way in ways]
+    children = ways[np.argmin(spreads, axis=0)]
+    parents = np.arange(len(mesh.cells)).repeat(children.shape[1])
+    children = children.reshape(len(parents), -1)
+    corners = mesh.number_nodes(2)[parents[:, None], children]
+    return _children(mesh, corners, parents, quadratic.nodes[children])
 
 
 def with_children(mesh: Mesh, points: np.ndarray, corners: np.ndarray) -> Mesh:
-    """Return the mesh split as its `straightened` copy was, into these points and simplices."""
-    straight = mesh.straightened
+    """Return the mesh split as `uncurved(mesh)` was, into these points and simplices."""
+    straight = uncurved(mesh)
     parents = straight.locate(points[corners].mean(axis=1)).cells
     local = straight.pair(points, corners.ravel(), parents.repeat(corners.shape[1])).local
     return _children(mesh, corners, parents, local.reshape(*corners.shape, -1))
@@ -29,12 +41,15 @@ def _children(mesh: Mesh, corners: np.ndarray, parents: np.ndarray, local: np.nd
 
     Surfaces are not carried over: the domain's own mesh names the points of the boundary.
     """
-    element = mesh.element
-    cells = Mesh(mesh.cell_type, 1, mesh.points, corners).number_nodes(mesh.order)
-    children, slots = np.divmod(np.unique(cells, return_index=True)[1], cells.shape[1])
-    in_parent = np.einsum(
-        "pc,pcd->pd", element.linear.values(element.nodes)[slots], local[children]
-    )
-    points = mesh.map_each(in_parent, parents[children])[0]
     regions = {name: np.flatnonzero(mesh.in_region(name)[parents]) for name in mesh.regions}
-    return Mesh(mesh.cell_type, mesh.order, points, cells, regions)
+
+    def mapped_by(parent: Mesh) -> tuple[np.ndarray, np.ndarray]:
+        element = parent.element
+        cells = Mesh(mesh.cell_type, 1, mesh.points, corners).number_nodes(parent.order)
+        children, slots = np.divmod(np.unique(cells, return_index=True)[1], cells.shape[1])
+        weights = element.linear.values(element.nodes)[slots]
+        in_parent = np.einsum("pc,pcd->pd", weights, local[children])
+        return parent.map_each(in_parent, parents[children])[0], cells
+
+    straight = Mesh(mesh.cell_type, 1, *mapped_by(uncurved(mesh)))
+    return Mesh(mesh.cell_type, mesh.order, *mapped_by(mesh), regions, uncurved=straight)

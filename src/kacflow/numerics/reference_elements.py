@@ -4,6 +4,7 @@ A reference cell is the unit simplex or the unit cube. Its nodes are evenly spac
 Basix's order: the corners, and then those within each edge, each face and the cell.
 """
 
+import atexit
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import permutations, product
@@ -23,11 +24,6 @@ class ReferenceElement:
     cell_type: str  # one of `CUBES` or `SIMPLICES`
     order: int
 
-    @cached_property
-    def _element(self) -> Any:
-        cell, variant = basix.CellType[self.cell_type], basix.LagrangeVariant.equispaced
-        return basix.create_element(basix.ElementFamily.P, cell, self.order, variant)
-
     @property
     def is_simplex(self) -> bool:
         """Whether a cell with straight edges is an affine image of this one."""
@@ -41,7 +37,7 @@ class ReferenceElement:
     @cached_property
     def nodes(self) -> np.ndarray:
         """The reference coordinates of the nodes, (nodes, dimension)."""
-        return np.array(self._element.points) if self.dimension else np.zeros((1, 0))
+        return np.array(_basix_element(self).points) if self.dimension else np.zeros((1, 0))
 
     @property
     def linear(self) -> "ReferenceElement":
@@ -95,7 +91,8 @@ class ReferenceElement:
     def _tabulate(self, derivatives: int, points: np.ndarray) -> np.ndarray:
         if not self.dimension:
             return np.ones((1, len(points), 1))
-        return np.asarray(self._element.tabulate(derivatives, np.array(points, float))[..., 0])
+        table = _basix_element(self).tabulate(derivatives, np.array(points, float))
+        return np.asarray(table[..., 0])
 
     def quadrature(self, degree: int) -> tuple[np.ndarray, np.ndarray]:
         """Return points (points, dimension) and positive weights, exact up to this degree."""
@@ -137,6 +134,16 @@ class ReferenceElement:
 
 
 reference_element = cache(ReferenceElement)
+
+
+@cache
+def _basix_element(element: ReferenceElement) -> Any:
+    cell, variant = basix.CellType[element.cell_type], basix.LagrangeVariant.equispaced
+    return basix.create_element(basix.ElementFamily.P, cell, element.order, variant)
+
+
+# Basix prints a list of any of its objects that are alive when Python exits.
+atexit.register(_basix_element.cache_clear)
 
 
 def order_with(cell_type: str, nodes: int) -> int:

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from kacflow.defaults import spaces as defaults
 from kacflow.geometry.mesh import Mesh, stretch
-from kacflow.geometry.splitting import split_evenly
+from kacflow.geometry.splitting import split_evenly, uncurved
 from kacflow.problem.domain import Domain
 from kacflow.problem.regions import Contact
 from kacflow.spaces.discretisation import Discretisation
@@ -96,12 +96,17 @@ class UnstructuredDiscretisation(LagrangeDiscretisation):
         if source.mesh is target.mesh:
             values = source.element.values(target.element.nodes).round(14)[slots]
             return stencil_matrix(source.cell_nodes[cells], values, source.node_count)
-        nodes = sought = target.nodes
+        old_mesh, new_mesh = source.mesh, target.mesh
+        if self.is_nested and all(
+            m.uncurved or m is self.domain.mesh for m in (old_mesh, new_mesh)
+        ):
+            old_mesh, new_mesh = uncurved(old_mesh), uncurved(new_mesh)
+        nodes = sought = new_mesh.map(target.element.nodes)[cells, slots]
         if self.contacts:
-            sought = nodes + _NUDGE * (target.mesh.map(target.element.centre)[cells, 0] - nodes)
-        found = source.mesh.locate(sought)
+            sought = nodes + _NUDGE * (new_mesh.map(target.element.centre)[cells, 0] - nodes)
+        found = old_mesh.locate(sought)
         if self.contacts:
-            found = source.mesh.pair(nodes, found.rows, found.cells)
+            found = old_mesh.pair(nodes, found.rows, found.cells)
         return source.interpolation_matrix(found.cells, found.local)
 
     def interpolation_matrix(self, shape: Shape, points: Points) -> sparse.csr_array:
