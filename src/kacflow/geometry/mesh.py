@@ -199,7 +199,7 @@ class Mesh:
 
     def _cells_near(self, points: np.ndarray, margin: float, first: int) -> Location:
         rows, cells = self._tree.query(points[first : first + _CHUNK_POINTS], margin)
-        paired = self.pair(points, first + rows, cells)
+        paired = self.pair(points, first + rows, cells, margin)
         return Location(*(column[paired.distance <= margin] for column in paired))
 
     def locate(self, points: np.ndarray) -> Location:
@@ -225,16 +225,21 @@ class Mesh:
         best = order[np.diff(pairs.rows[order], prepend=-1) > 0]
         return Location(*(column[best] for column in pairs))
 
-    def pair(self, points: np.ndarray, rows: np.ndarray, cells: np.ndarray) -> Location:
-        """Find the reference coordinates of these rows of the points, each in its own cell."""
+    def pair(
+        self, points: np.ndarray, rows: np.ndarray, cells: np.ndarray, margin: float = np.inf
+    ) -> Location:
+        """Find the reference coordinates of these rows of the points, each in its own cell.
+
+        They are only rough for a point that is further than `margin` from a curved cell.
+        """
         element, targets = self.element, points[rows]
         centres, jacobians, inverses = (each[cells] for each in self._linearisation)
         local = element.centre + np.einsum("pda,pa->pd", inverses, targets - centres)
         nearest = centres + np.einsum(
             "pad,pd->pa", jacobians, element.clamp(local) - element.centre
         )
-        # A point that is far outside a curved cell needs no exact answer, and may have none.
-        curved = np.flatnonzero(~self.is_affine[cells] & (element.depth(local) > -1))
+        reach = np.minimum(1, self._warps[cells] + margin * np.abs(inverses).sum(axis=(1, 2)))
+        curved = np.flatnonzero(~self.is_affine[cells] & (element.depth(local) > -reach))
         if len(curved):
             local[curved] = self._newton(
                 targets[curved], cells[curved], element.clamp(local[curved])
@@ -254,6 +259,14 @@ class Mesh:
             if not len(active := active[(sizes > _NEWTON_TOLERANCE) & may_be_near]):
                 break
         return local
+
+    @cached_property
+    def _warps(self) -> np.ndarray:
+        """How far each cell may reach beyond its linearisation, in reference coordinates."""
+        centres, _, inverses = self._linearisation
+        linear = (self.points[self.cells] - centres[:, None]) @ inverses.mT + self.element.centre
+        # Between the nodes, it may bulge somewhat further than at them.
+        return np.asarray(1.5 * np.abs(linear - self.element.nodes).sum(axis=2).max(axis=1))
 
     @cached_property
     def _linearisation(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
