@@ -243,6 +243,9 @@ GROUP_SIZE_MANY_SCALARS = 4
 # The cost model, in one CPU's nominal time. It chooses solvers and resolutions, and decides
 # whether a budget is refused. It is counted and not timed, so that runs are reproducible.
 
+# In 1D these match the clock. In 2D they are two to five times what is measured, and training's
+# shares of its budget are tuned to that.
+
 # Nanoseconds for each unknown in one solve: fixed, for each diagonal of the band, and for
 # assembling a nonlinear residual (times the square of the number of axes).
 SOLVE_NS = 45
@@ -252,8 +255,6 @@ NONLINEAR_ASSEMBLY_NS = 25
 # times the square of the bandwidth.
 JACOBIAN_ASSEMBLY_NS = 100
 FACTORISE_NS = 0.1
-# By the number of axes, the multiple of `MAX_BANDWIDTH` at which the cost stops growing with it.
-BANDWIDTH_CAPS = {1: 1, 2: 1.5, 3: 10}
 # A steady solve's set-up, in factorisations.
 STEADY_FACTORISATIONS = 3
 # For a nonlinear problem: iterations for a steady state, iterations in a stage, and
@@ -261,6 +262,21 @@ STEADY_FACTORISATIONS = 3
 TYPICAL_STEADY_ITERATIONS = 8
 TYPICAL_STAGE_ITERATIONS = 3
 TYPICAL_FACTORISATIONS = 4
+# In 3D, the entries in a row of the matrix, on tetrahedra of each order.
+TETRAHEDRON_ROW_ENTRIES = (13, 25, 43, 68)
+# The entries in the Cholesky factor of order 1, over the corners to the power 4/3. A part is
+# usually thinner than a box.
+BOX_FILL = 14
+PART_FILL = 6
+# Nanoseconds for each entry of the matrix: to factorise it or to make its preconditioner, and to
+# solve with it. A history takes so many such solves before projection takes over.
+PREPARE_NS = 70
+SOLID_SOLVE_NS = 65
+UNPROJECTED_SOLVES = 7
+# The same for the rest of a steady solve, and for each stage of a time step. They go by whether the
+# equations are linear, and whether some term needs quadrature in the cells.
+STEADY_EXTRA_NS = {(True, False): 0, (True, True): 40, (False, False): 150, (False, True): 380}
+STAGE_NS = {(True, False): 3.5, (True, True): 20, (False, False): 30, (False, True): 110}
 # Seconds of Python in each step of a whole batch.
 LINEAR_STEP_OVERHEAD = 3e-4
 NONLINEAR_STEP_OVERHEAD = 3e-3

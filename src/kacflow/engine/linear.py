@@ -5,6 +5,7 @@ that starts it. So it is kept to one thread, and each job of `thread_map` solves
 `every_core` lends it the others, for a job that runs alone.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +23,8 @@ from kacflow.engine.loading import load
 # It maps vectors (N, size) to vectors (N, size).
 LinearMap = Callable[[np.ndarray], np.ndarray]
 
+_cores_lent = threading.Lock()
+
 
 @cache
 def _ngsolve() -> Any:
@@ -38,11 +41,14 @@ def _ngsolve() -> Any:
 def every_core(entries: int) -> Iterator[None]:
     """Let NGSolve use the free cores, if a matrix with so many entries pays for starting them."""
     with ExitStack() as stack:
-        if entries >= defaults.MIN_THREADED_ENTRIES and free_cores() > 1:
+        pays = entries >= defaults.MIN_THREADED_ENTRIES and free_cores() > 1
+        if pays and _cores_lent.acquire(blocking=False):
+            stack.callback(_cores_lent.release)
             ngsolve = _ngsolve()
+            # The number cannot be changed while the task manager runs.
             ngsolve.SetNumThreads(free_cores())
+            stack.callback(ngsolve.SetNumThreads, 1)
             stack.enter_context(ngsolve.TaskManager())
-            ngsolve.SetNumThreads(1)
         yield
 
 

@@ -14,10 +14,7 @@ from sympy import Expr
 
 from kacflow.problem.forms.products import Splitter, sum_products
 from kacflow.problem.forms.weak import Integrand
-from kacflow.problem.language.symbolic import (
-    ONE,
-    function,
-)
+from kacflow.problem.language.symbolic import ONE, function
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.terms import JacobianTerm, derivatives, integrands, rate_name
 
@@ -46,7 +43,9 @@ def affine_form(problem: Problem) -> AffineForm:
     """Split each summand of the regularised weak form that can be split."""
     unknowns = _unknowns(problem)
     splitter, remainder = Splitter(problem, unknowns), []
-    stiffness, mass, load = defaultdict(list), defaultdict(list), defaultdict(list)
+    stiffness: dict[Expr, list[JacobianTerm]] = defaultdict(list)
+    mass: dict[Expr, list[JacobianTerm]] = defaultdict(list)
+    load: dict[Expr, list[Integrand]] = defaultdict(list)
     for integrand in integrands(problem):
         splits = {part: splitter(part) for part in sympy.Add.make_args(integrand.value)}
         if others := [part for part, split in splits.items() if split is None]:

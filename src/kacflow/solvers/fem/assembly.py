@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+from sympy import Expr
 
 from kacflow.engine.linear import LinearMap
 from kacflow.inputs.batch import Inputs
 from kacflow.problem.forms.weak import INTERIOR, Integrand
+from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.affine import affine_form
 from kacflow.solvers.fem.dofs import DofMap, dof_map_of
 from kacflow.solvers.fem.poles import pole_guard_values, poles
@@ -21,6 +23,11 @@ from kacflow.spaces.grid import Shape
 
 # The time derivative (points, N) of each enthalpy, by the index of its field.
 EnthalpyRates = dict[int, np.ndarray]
+
+
+@lru_cache(maxsize=32)
+def _zero_gradients(problem: Problem) -> dict[Expr, np.float64]:
+    return {part: np.float64(0) for field in problem.fields for part in problem.gradient(field)}
 
 
 class _FixedMatrices:
@@ -191,10 +198,9 @@ class Assembler:
         integral of the sources and the outflow, which costs far less than a residual.
         """
         problem, dofs = self.problem, self.dofs
-        known, functions = self._known_values(0), dict(self.functions)
+        known, functions = self._known_values(0) | _zero_gradients(problem), dict(self.functions)
         for name, level in zip(problem.fields, levels.T, strict=True):
             known |= {name: level[None], rate_name(name): 0.0, storage_name(name): 0.0}
-            known |= dict.fromkeys(problem.gradient(name), np.float64(0))
             functions[name] = np.broadcast_to(level, (dofs.elements.node_count, self.count))
         total, rules = np.zeros(self.count), {INTERIOR: dofs.elements.interior} | dofs.boundary
         for term in integrands(problem):

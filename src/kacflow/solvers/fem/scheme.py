@@ -1,4 +1,4 @@
-"""Quadratic finite elements, as a scheme: what they can solve, and at what cost."""
+"""Finite elements, as a scheme: what they can solve, and at what cost."""
 
 import math
 from collections.abc import Iterator
@@ -15,9 +15,10 @@ from kacflow.problem.language.symbolic import ZERO, names_in
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.bands import spatial_bands, unresolved_fraction
+from kacflow.solvers.fem.cost import solve_seconds
 from kacflow.solvers.fem.degenerate import check_signs
 from kacflow.solvers.fem.dofs import dof_map_of, is_large
-from kacflow.solvers.fem.sdirk import STAGES, SDIRKStepper
+from kacflow.solvers.fem.sdirk import SDIRKStepper
 from kacflow.solvers.fem.steady import steady_state, uniform_guess
 from kacflow.solvers.fem.step_control import AdaptiveIntegrator
 from kacflow.solvers.fem.terms import has_constant_jacobian, jacobian_terms
@@ -72,7 +73,7 @@ def _check_form(form: FluxForm) -> None:
 
 
 class _FEMScheme(Scheme):
-    """Continuous quadratic elements, with an SDIRK method of fourth order in time."""
+    """Continuous Lagrange elements, with an SDIRK method of fourth order in time."""
 
     name = "fem"
     order = 4
@@ -108,27 +109,8 @@ class _FEMScheme(Scheme):
     def cost(
         self, problem: Problem, shape: Shape, segments: list[TimeSegment], group_size: int
     ) -> float:
-        """Count the banded solves and factorisations. A group shares the factorisations."""
-        axes, fields, nodes = len(problem.domain.axes), len(problem.fields), math.prod(shape)
-        linear = has_constant_jacobian(problem)
-        band = min(
-            fields * 2 * nodes ** (1 - 1 / axes),
-            defaults.MAX_BANDWIDTH * defaults.BANDWIDTH_CAPS[axes],
-        )
-        solve_ns = defaults.SOLVE_NS + defaults.SOLVE_NS_PER_DIAGONAL * band
-        if not linear:
-            solve_ns += defaults.NONLINEAR_ASSEMBLY_NS * axes**2
-        factorise_ns = defaults.JACOBIAN_ASSEMBLY_NS * axes**2 + defaults.FACTORISE_NS * band**2
-        unknowns = fields * nodes
-        solve = 1e-9 * unknowns * solve_ns
-        factorise = 1e-9 * unknowns * factorise_ns / group_size
-        if problem.domain.steady:
-            iterations = 1 if linear else defaults.TYPICAL_STEADY_ITERATIONS
-            return iterations * (solve + defaults.STEADY_FACTORISATIONS * factorise)
-        stages = STAGES * sum(segment.steps for segment in segments)
-        iterations = 1 if linear else defaults.TYPICAL_STAGE_ITERATIONS
-        factorisations = 1 if linear else defaults.TYPICAL_FACTORISATIONS
-        return stages * solve * iterations + len(segments) * factorise * factorisations
+        """Return `solve_seconds`."""
+        return solve_seconds(problem, shape, segments, group_size)
 
     def overhead(self, problem: Problem) -> float:
         """Return Python's time in a step, which is larger where each stage assembles."""
