@@ -167,6 +167,11 @@ LAYER_STATE_OFFSET = 0.3
 MAX_LAYERS = 8
 MAX_CORNERS = 10
 MAX_HOLES = 10
+# Degrees through a 3D part, past which two facets make a re-entrant edge. Those that stand for a
+# curved surface turn by less.
+MIN_EDGE_ANGLE = 230
+# Of the part's size. A shorter edge gets no features, since it may be one chord of a curve.
+MIN_EDGE_LENGTH = 0.05
 # A corner gets features if its exponent is under this. Near 1 the singularity is too weak to pay.
 MAX_SINGULAR_EXPONENT = 0.9
 # Prescribed values jump at a corner if they differ by this fraction of their range. They are
@@ -317,3 +322,7 @@ HYPERCUBE_BOUNDARY_POINTS = 384
 HYPERCUBE_SAMPLED_AXES = 4
 # SOAP's peak rate. Empirical.
 HYPERCUBE_LEARNING_RATE = 3e-3
+
+# The fraction of the work budget for the classical check on a 3D part. It is more than elsewhere,
+# since the mesh cannot be made coarser, and beside a re-entrant edge no other check is sound.
+PART_CHECK_FRACTION = 0.05

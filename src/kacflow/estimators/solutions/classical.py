@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from kacflow.defaults import estimators as defaults
+from kacflow.defaults.collocation import PART_CHECK_FRACTION
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
@@ -98,7 +99,8 @@ def solve_classically(problem: Problem, budget: Budget) -> ClassicalSolution | N
     """
     scheme, domain = default_scheme(problem), problem.domain
     inputs = Inputs(problem, 1, {})
-    max_cost = defaults.CLASSICAL_BUDGET_FRACTION * budget.work_budget
+    fraction = PART_CHECK_FRACTION if domain.part else defaults.CLASSICAL_BUDGET_FRACTION
+    max_cost = fraction * budget.work_budget
     try:
         scheme.check(problem)
     except InputError:

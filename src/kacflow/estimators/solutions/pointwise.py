@@ -9,6 +9,7 @@ from kacflow.estimators.solutions.correction.defect import DefectCorrection
 from kacflow.methods.collocation.activation import has_kinks, is_first_order
 from kacflow.methods.collocation.problem import CollocationProblem
 from kacflow.methods.collocation.residuals import CollocationSystem
+from kacflow.methods.collocation.trial.edges import reentrant_edges
 from kacflow.models.solution import TimeWindowedSolution
 from kacflow.networks.jets import MultiIndexSet
 from kacflow.problem.forms.strong import nullspace_fields
@@ -36,7 +37,14 @@ class PointwiseError:
                 "a ReLU network has no residual of second order, and no classical solve was "
                 'affordable. Train for longer, or use activation = "swish"'
             )
-        return None if self.second_model else self.corrections[-1].unreliable_reason
+        if self.second_model:
+            return None
+        if problem.domain.part and reentrant_edges(problem.domain.part):
+            return (
+                "beside a re-entrant edge of a part, a small residual proves nothing, and no "
+                "classical solve was affordable. Train for longer, or use `kacflow simulate`"
+            )
+        return self.corrections[-1].unreliable_reason
 
     @cached_property
     def quadrature(self) -> tuple[PointSet, np.ndarray]:

@@ -138,6 +138,9 @@ def _point_count(window: TimeWindow, term: ResidualTerm, interior_count: int) ->
         return defaults.END_POINTS
     spaced_alike = interior_count ** (dimensions / len(formulation.problem.domain.coordinates))
     count = defaults.SURFACE_DENSITY * spaced_alike / math.sqrt(len(formulation.boundary) or 1)
+    if term.kind == BOUNDARY and (part := formulation.problem.domain.part):
+        # A thin part has more surface than a cube of its volume.
+        count *= part.surface.measures.sum() / (6 * part.mesh.measures.sum() ** (2 / 3))
     return math.ceil(min(defaults.MAX_SURFACE_FRACTION * interior_count, count))
 
 

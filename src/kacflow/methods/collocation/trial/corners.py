@@ -4,6 +4,7 @@ Positions in the plane are complex numbers here.
 """
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,8 +15,10 @@ from sympy import Expr
 from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
 from kacflow.geometry.construction import box_region
+from kacflow.geometry.part import Part
 from kacflow.geometry.plane import PlaneRegion
 from kacflow.methods.collocation.trial.distances import plane_boundary
+from kacflow.methods.collocation.trial.edges import reentrant_edges
 from kacflow.problem.domain import Domain
 from kacflow.problem.forms.conditions import DirichletBC, boundary_conditions
 from kacflow.problem.forms.strong import pressure_fields
@@ -37,9 +40,12 @@ class _Corner(NamedTuple):
 def corner_features(problem: Problem, periodic: tuple[str, ...] = ()) -> list[Expr]:
     """Return r^λ·cos λθ and r^λ·sin λθ at each singular corner, and log r around each hole.
 
-    Along the `periodic` axes, a hole's r is a chord of the circle that the axis closes into.
+    Along the `periodic` axes, a hole's r is a chord of the circle that the axis closes into. On a
+    3D part, r is the distance from a straight re-entrant edge.
     """
     domain = problem.domain
+    if domain.part:
+        return _edge_features(problem, domain.part)
     if domain.axes != ("x", "y") or not domain.has_boundary:
         return []
     region = domain.region or box_region(domain.bounds)
@@ -101,7 +107,8 @@ def _singular_corners(problem: Problem, field: int) -> list[_Corner]:
         edges, angle = ring[inside != np.roll(inside, 1)], 2 * np.pi * inside.mean()
         if len(edges) != 2:
             continue
-        exponent = _singular_exponent(problem, field, region, edges, angle)
+        points = region.project_to_edge(np.c_[edges.real, edges.imag])
+        exponent = _singular_exponent(problem, field, points, angle)
         if exponent < defaults.MAX_SINGULAR_EXPONENT:
             corners.append(_Corner(exponent, position, _UNIT_CIRCLE[inside].mean()))
     return corners
@@ -113,15 +120,12 @@ def _junctions(problem: Problem) -> list[complex]:
     return list(np.unique([complex(*curve.points[end]) for curve in curves for end in (0, -1)]))
 
 
-def _singular_exponent(
-    problem: Problem, field: int, region: PlaneRegion, edges: np.ndarray, angle: float
-) -> float:
-    """Return the exponent λ of the leading term r^λ, at a corner with a point on each of `edges`.
+def _singular_exponent(problem: Problem, field: int, points: np.ndarray, angle: float) -> float:
+    """Return the exponent λ of the leading term r^λ, at a corner with one of `points` on each side.
 
     As for Laplace's equation, it is π/angle, and half that between a Dirichlet condition and
     another kind. It is 0 where a prescribed value jumps.
     """
-    points = region.project_to_edge(np.c_[edges.real, edges.imag])
     masks = condition_masks(problem, points)[1]
     keys = [next((name for name, mask in masks.items() if mask[side]), None) for side in (0, 1)]
     if None in keys:
@@ -141,7 +145,7 @@ def _values_jump(domain: Domain, values: list[Expr], corner: np.ndarray) -> bool
     if not all(names_in(value) <= set(domain.coordinates) for value in values):
         return False
     times = {"t": np.linspace(domain.time.low, domain.time.high, 7)}
-    first, second = map(Evaluator(dict(zip("xy", corner, strict=True)) | times), values)
+    first, second = map(Evaluator(dict(zip(domain.axes, corner, strict=True)) | times), values)
     diagonal = {a: np.linspace(s.low, s.high, 50)[:, None] for a, s in domain.intervals.items()}
     samples = np.concatenate([np.ravel(Evaluator(diagonal | times)(value)) for value in values])
     variation = np.ptp(np.nan_to_num(samples))
@@ -149,17 +153,36 @@ def _values_jump(domain: Domain, values: list[Expr], corner: np.ndarray) -> bool
 
 
 def _wedge_functions(region: PlaneRegion, corner: _Corner) -> Iterator[Expr]:
-    """Yield harmonic functions of w = (z - corner)/(z - pole), whose cut is outside the domain."""
+    """Yield a corner's harmonic functions, with a cut that is outside the domain."""
     outward, size = -corner.inward / abs(corner.inward), np.ptp(region.bounds, axis=1).max()
     ray = corner.position + outward * size * np.geomspace(1e-3, 2, 200)
     blocked = region.intersects(np.c_[ray.real, ray.imag])
     pole = (corner.position + ray[blocked.argmax() if blocked.any() else -1]) / 2
     apex = corner.position + 1e-9 * size * outward  # so that no point of the domain is singular
-    (a, b), (c, d) = ((X - float(z.real), Y - float(z.imag)) for z in (apex, pole))
+    return _wedge(X, Y, apex, pole, corner.exponent)
+
+
+def _edge_features(problem: Problem, part: Part) -> list[Expr]:
+    """Return the same functions across each straight edge whose line stays outside the part."""
+    position, features = [symbol(axis) for axis in problem.domain.axes], list[Expr]()
+    shortest = defaults.MIN_EDGE_LENGTH * max(problem.domain.lengths)
+    straight = [edge for edge in reentrant_edges(part) if edge.straight_length > shortest]
+    for edge in straight[: defaults.MAX_CORNERS]:
+        exponent = _singular_exponent(problem, 0, edge.faces, edge.angle)
+        if 0 < exponent < defaults.MAX_SINGULAR_EXPONENT and (clearance := edge.clearance(part)):
+            offsets = list(map(operator.sub, position, edge.origin.tolist()))
+            x, y = (sympy.Add(*map(operator.mul, offsets, row)) for row in edge.frame[:2].tolist())
+            features += _wedge(x, y, 1e-9 * max(problem.domain.lengths), clearance / 2, exponent)
+    return features
+
+
+def _wedge(x: Expr, y: Expr, apex: complex, pole: complex, exponent: float) -> Iterator[Expr]:
+    """Yield the parts of w^exponent, or for 0 its angle, where w = (z - apex)/(z - pole)."""
+    (a, b), (c, d) = ((x - float(z.real), y - float(z.imag)) for z in (apex, pole))
     angle = sympy.atan2(b * c - a * d, a * c + b * d)
-    if corner.exponent == 0:
+    if exponent == 0:
         yield angle
         return
-    radial = ((a**2 + b**2) / (c**2 + d**2)) ** (corner.exponent / 2)
-    yield radial * sympy.cos(corner.exponent * angle)
-    yield radial * sympy.sin(corner.exponent * angle)
+    radial = ((a**2 + b**2) / (c**2 + d**2)) ** (exponent / 2)
+    yield radial * sympy.cos(exponent * angle)
+    yield radial * sympy.sin(exponent * angle)
