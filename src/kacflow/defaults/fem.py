@@ -163,6 +163,8 @@ MAX_SPARE_ENTRIES = 10**7
 
 # The unknowns up to which a mesh is small, and each matrix is simply factorised.
 MAX_SMALL_UNKNOWNS = 4096
+# The most entries in a matrix. With its copies and its preconditioner, it then takes under 8 GiB.
+MAX_MATRIX_ENTRIES = 82_000_000
 # The most entries in a factor, which take 8 bytes each; and the entries of a matrix past which its
 # factor is taken to have more.
 MAX_FILL = 2 * 10**8
@@ -216,6 +218,8 @@ CHOLESKY_NS_PER_COLUMN = 0.06
 SUBSTITUTION_NS = 2.7
 # LU's time and memory, over those of Cholesky's method.
 LU_FACTOR = 3
+# The time with ordering the unknowns, over that with an ordering that is reused.
+ORDERING_FACTOR = 3
 # A step with two levels, for each entry of the matrix; and a steady solve's steps, with the set-up
 # and the response to a load.
 CYCLE_NS = 6.5
@@ -227,6 +231,8 @@ TYPICAL_CYCLES = 30
 # overhead, and need more memory.
 BATCH_NODES_1D = 2**14
 BATCH_NODES = 2**13
+# Nodes times samples whose coefficients are checked at once. Each has up to 100 quadrature points.
+CHECKED_NODES = 2**17
 # The samples of a batch share their time steps, so the hardest one slows the rest.
 MAX_BATCH_SIZE = 32
 # On a large mesh, a steady linear problem's samples are solved in turn, and each builds on those
@@ -277,6 +283,12 @@ UNPROJECTED_SOLVES = 7
 # equations are linear, and whether some term needs quadrature in the cells.
 STEADY_EXTRA_NS = {(True, False): 0, (True, True): 40, (False, False): 150, (False, True): 380}
 STAGE_NS = {(True, False): 3.5, (True, True): 20, (False, False): 30, (False, True): 110}
+# Each entry costs twice as much in a matrix with this many, and up to the factor in a larger one.
+# It has outgrown the caches, takes more iterations, and is assembled for one solve alone.
+CACHED_ENTRIES = 2 * 10**7
+MAX_UNCACHED_FACTOR = 5
+# Nanoseconds for each corner in a nonlinear steady solve. Its quadrature follows the cells.
+NEWTON_CORNER_NS = 25_000
 # Seconds of Python in each step of a whole batch.
 LINEAR_STEP_OVERHEAD = 3e-4
 NONLINEAR_STEP_OVERHEAD = 3e-3

@@ -47,7 +47,9 @@ def check_family(problem: Problem) -> None:
         return
     FEM.check(problem)
     discretisation = discretise(problem)
-    shape = discretisation.finer_shape(discretisation.coarsest_shape)
+    shape = discretisation.coarsest_shape
+    if problem.domain.mesh is None:
+        shape = discretisation.finer_shape(shape)
     samples = Inputs.sample(problem, shape, len(corners), rng)
     extremes = Inputs(problem, len(corners), samples.values | values, samples.histories)
     FEM.check_inputs(extremes, shape)

@@ -1,4 +1,4 @@
-"""The nominal seconds of one solve on one core, from counts of operations and not from a clock."""
+"""The nominal seconds of one solve on one core, and its size: from counts, and not from a clock."""
 
 import math
 from contextlib import suppress
@@ -11,7 +11,7 @@ from kacflow.solvers.fem.affine import affine_form
 from kacflow.solvers.fem.linear import cholesky_ns
 from kacflow.solvers.fem.sdirk import STAGES
 from kacflow.solvers.fem.terms import has_constant_jacobian
-from kacflow.solvers.scheme import TimeSegment
+from kacflow.solvers.scheme import TimeSegment, WorkLimitError
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.grid import Shape
 
@@ -22,6 +22,18 @@ def solve_seconds(
     """Return the time for one input, of `group_size` that share their factorisations."""
     count = _solid_ns if len(problem.domain.axes) == 3 else _banded_ns
     return 1e-9 * count(problem, shape, segments, group_size)
+
+
+def check_fits_memory(problem: Problem, shape: Shape) -> None:
+    """Raise `WorkLimitError` for a level in 3D whose matrices would take over 8 GiB."""
+    if len(problem.domain.axes) < 3:
+        return
+    if (entries := _solid_entries(problem, shape)) > defaults.MAX_MATRIX_ENTRIES:
+        raise WorkLimitError(
+            f"The matrix for {math.prod(shape):,} nodes would have about {entries:,} entries, and "
+            f"the limit is {defaults.MAX_MATRIX_ENTRIES:,}. Use a coarser mesh: the solver refines "
+            "it where it has to."
+        )
 
 
 def _banded_ns(
@@ -51,9 +63,8 @@ def _solid_ns(
     """Count the matrix's entries, which all the work follows but for that of the coarse level."""
     element, fields = _element(problem, shape), len(problem.fields)
     unknowns, linear = fields * math.prod(shape), has_constant_jacobian(problem)
-    by_order = defaults.TETRAHEDRON_ROW_ENTRIES
-    per_row = by_order[min(element.order, len(by_order)) - 1]
-    entries = unknowns * fields * (per_row if element.is_simplex else (element.order + 2) ** 3)
+    entries: float = _solid_entries(problem, shape)
+    entries *= 1 + min(entries / defaults.CACHED_ENTRIES, defaults.MAX_UNCACHED_FACTOR - 1)
     corners = unknowns / element.order**3
     fill = defaults.BOX_FILL if problem.domain.is_box else defaults.PART_FILL
     fill *= fields**2 * (corners / fields) ** (4 / 3)
@@ -61,10 +72,21 @@ def _solid_ns(
     solve = defaults.SOLID_SOLVE_NS * entries
     in_cells = any(term.region == INTERIOR for term in affine_form(problem).remainder)
     if problem.domain.steady:
-        return float(prepare + solve + defaults.STEADY_EXTRA_NS[linear, in_cells] * entries)
+        newton = 0 if linear else defaults.NEWTON_CORNER_NS * corners
+        extra = newton + defaults.STEADY_EXTRA_NS[linear, in_cells] * entries
+        return float(prepare + solve + extra)
     stages = STAGES * sum(segment.steps for segment in segments)
     first_solves = defaults.UNPROJECTED_SOLVES * solve
     return float(prepare + first_solves + stages * defaults.STAGE_NS[linear, in_cells] * entries)
+
+
+def _solid_entries(problem: Problem, shape: Shape) -> int:
+    """Return about how many entries a matrix has in 3D, if all the fields are coupled."""
+    element, by_order = _element(problem, shape), defaults.TETRAHEDRON_ROW_ENTRIES
+    per_row = by_order[min(element.order, len(by_order)) - 1]
+    if not element.is_simplex:
+        per_row = (element.order + 2) ** 3
+    return len(problem.fields) ** 2 * math.prod(shape) * per_row
 
 
 def _element(problem: Problem, shape: Shape) -> ReferenceElement:

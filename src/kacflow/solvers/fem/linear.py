@@ -180,7 +180,10 @@ class RecyclingSolver(LinearSolver):
         return defaults.SUBSTITUTION_NS * self._fill
 
     def _factorise_ns(self, system: LinearSystem) -> float:
-        return _pivoting_factor(system) * cholesky_ns(self._fill, self.pattern.size)
+        factor = _pivoting_factor(system)
+        if self.pattern.count > defaults.MAX_SPARE_ENTRIES:
+            factor *= defaults.ORDERING_FACTOR
+        return factor * cholesky_ns(self._fill, self.pattern.size)
 
 
 def cholesky_ns(fill: float, size: float) -> float:

@@ -15,7 +15,7 @@ from kacflow.problem.language.symbolic import ZERO, names_in
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.bands import spatial_bands, unresolved_fraction
-from kacflow.solvers.fem.cost import solve_seconds
+from kacflow.solvers.fem.cost import check_fits_memory, solve_seconds
 from kacflow.solvers.fem.degenerate import check_signs
 from kacflow.solvers.fem.dofs import dof_map_of, is_large
 from kacflow.solvers.fem.sdirk import SDIRKStepper
@@ -99,12 +99,14 @@ class _FEMScheme(Scheme):
 
     def check_inputs(self, inputs: Inputs, shape: Shape) -> None:
         """Check the equations at the initial value, or at a steady problem's first guess."""
-        assembler = Assembler(inputs, shape)
-        with np.errstate(all="ignore"):
-            if inputs.problem.domain.steady:
-                check_well_posed(assembler, uniform_guess(assembler))
-            else:
-                check_well_posed(assembler, _as_state(inputs.initial(shape)))
+        size = max(1, defaults.CHECKED_NODES // math.prod(shape))
+        for batch in (inputs[first : first + size] for first in range(0, inputs.count, size)):
+            assembler = Assembler(batch, shape)
+            with np.errstate(all="ignore"):
+                if inputs.problem.domain.steady:
+                    check_well_posed(assembler, uniform_guess(assembler))
+                else:
+                    check_well_posed(assembler, _as_state(batch.initial(shape)))
 
     def cost(
         self, problem: Problem, shape: Shape, segments: list[TimeSegment], group_size: int
@@ -186,6 +188,7 @@ class _FEMScheme(Scheme):
             return state.reshape(len(state), -1, initial.shape[1]).mT.reshape(initial.shape)
 
         shape = initial.shape[2:]
+        check_fits_memory(inputs.problem, shape)
         if inputs.problem.domain.steady:
             with np.errstate(all="ignore"):
                 state, response = _steady_states(inputs, shape, control)
