@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kacflow.api.arguments import ProblemLike, as_problem
+from kacflow.api.check_domain import DomainSurvey
 from kacflow.api.setup import TrainingSetup
 from kacflow.api.simulate import SOLVER_CHECKS
 from kacflow.data.pilot import Deadlines
@@ -35,12 +37,17 @@ from kacflow.stochastic import monte_carlo
 from kacflow.stochastic.analysis import family_diffusion
 
 
-def check(problem: ProblemLike, *, started: float | None = None) -> dict[str, Any]:
+def check(
+    problem: ProblemLike, *, picture: str | Path | None = None, started: float | None = None
+) -> dict[str, Any]:
     """Return a summary of a problem as plain data, without training.
 
     Each method and solver maps to None, or to why it does not apply. To say which network training
     would choose, it solves a few samples of the family. It gives that up a few seconds after
     `started` on the monotonic clock, which is now by default.
+
+    For a shape or a mesh, it lists each region and surface with its size. If `picture` is the path
+    of a PNG file, it draws the domain there, with its conditions and its regions.
     """
     started = time.monotonic() if started is None else started
     problem = as_problem(problem)
@@ -71,6 +78,12 @@ def check(problem: ProblemLike, *, started: float | None = None) -> dict[str, An
         "methods": methods,
         "solvers": solvers,
     }
+    survey = DomainSurvey(problem)
+    if not domain.is_box:
+        summary |= survey.summary()
+    if picture is not None:
+        survey.draw(Path(picture))
+        summary["picture"] = str(picture)
     if domain.is_hypercube:
         summary |= {"unbounded": domain.unbounded, "paths": family_diffusion(problem).describe()}
     if methods.get(problem.settings.method or default.name):

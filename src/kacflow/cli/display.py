@@ -42,6 +42,7 @@ def format_check(summary: Summary) -> str:
         rows["Domain"] += f"; periodic in {', '.join(summary['periodic'])}"
     if summary.get("unbounded"):
         rows["Domain"] += "; the equation holds in all of space"
+    rows |= _size_rows(summary)
     for name, conditions in summary["boundary"].items():
         rows[f"Boundary {name}"] = ", ".join(conditions) or "no condition"
     rows["Inputs"] = _format_functions(summary["inputs"])
@@ -56,7 +57,41 @@ def format_check(summary: Summary) -> str:
             rows[f"{label} {name}"] = f"does not apply. {rejection}" if rejection else "applies"
     if "training" in summary:
         rows |= words.choice_rows(summary["training"])
+    if "picture" in summary:
+        rows["Picture"] = summary["picture"]
     return format_table(rows)
+
+
+def _size_rows(summary: Summary) -> dict[str, str]:
+    """Return a row for the mesh, and for each region, contact and surface."""
+    inside, edge = ("volume", "area") if "z" in summary["domain"] else ("area", "length")
+    rows = {}
+    if mesh := summary.get("mesh"):
+        cells = counted(mesh["cells"], f"{mesh['cell_type']} cell")
+        rows["Mesh"] = (
+            f"{inside} {mesh['size']:.5g}, in {cells} "
+            f"of order {mesh['order']} with {counted(mesh['nodes'], 'node')}"
+        )
+    for name, region in summary.get("regions", {}).items():
+        cells = counted(region["cells"], "cell")
+        rows[f"Region {name}"] = f"{inside} {region['size']:.5g}, in {cells}"
+    for name, contact in summary.get("contacts", {}).items():
+        between = " and ".join(contact["between"])
+        rows[f"Contact {name}"] = f"{edge} {contact['size']:.5g}, between {between}"
+    for name, surface in summary.get("surfaces", {}).items():
+        conditions = _format_conditions(name, surface["conditions"])
+        rows[f"Surface {name}"] = f"{edge} {surface['size']:.5g}, {conditions}"
+    return rows | {f"Group {name}": why for name, why in summary.get("unusable", {}).items()}
+
+
+def _format_conditions(name: str, conditions: Mapping[str, list[str]]) -> str:
+    """Say what holds on a surface: its own condition, or those of the others that it meets."""
+    if name not in conditions and len(conditions) > 1:
+        return f"shared among the conditions on {', '.join(conditions)}"
+    key = name if name in conditions else next(iter(conditions), "")
+    if not conditions.get(key):
+        return "with no condition"
+    return f"with {'; '.join(conditions[key])}" + f", as part of {key}" * (key != name)
 
 
 def _format_functions(axes_by_name: Mapping[str, list[str]]) -> str:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 import kacflow
 from kacflow.cli import display, options, progress
 from kacflow.cli.exits import EXIT_BAD_INPUT, exit_with_failure
-from kacflow.errors import InputError, suggest
+from kacflow.errors import InputError, suggest, warn_input
 
 _LOADING = "loading the libraries and reading the problem"
 
@@ -35,6 +35,15 @@ def examples(
 
 def check(
     source: options.ProblemName,
+    picture: Annotated[
+        Path | None,
+        Option(
+            "-o",
+            "--picture",
+            help="The PNG file in which to draw the domain with its conditions. For a mesh or "
+            "solids, the default is PROBLEM-check.png in the current folder.",
+        ),
+    ] = None,
     changes: options.Changes = None,
     encoding: options.Encoding = None,
     as_json: options.Json = False,
@@ -49,11 +58,25 @@ def check(
         problem = options.read_problem(source, changes, encoding)
         check_problem = kacflow.check  # the first use loads the libraries
         status.update("checking the problem")
-        summary = check_problem(problem, started=started)
+        if picture is None and problem.domain.mesh is not None:
+            picture = _default_picture(source)
+        summary = check_problem(problem, picture=picture, started=started)
     display.show(summary, display.format_check(summary), as_json)
     no_method, no_solver = (all(summary[kind].values()) for kind in ("methods", "solvers"))
     if no_method and (summary["inputs"] or no_solver):
         raise typer.Exit(EXIT_BAD_INPUT)
+
+
+def _default_picture(source: str) -> Path | None:
+    """Return where `check` draws unasked, or None if the current folder cannot be written."""
+    from kacflow.files.atomic import check_writable
+
+    try:
+        check_writable(path := Path(f"{Path(source).stem}-check.png"))
+    except InputError as fault:
+        warn_input(f"{fault} Use --picture to draw the domain somewhere else.")
+        return None
+    return path
 
 
 def sample(

@@ -108,7 +108,7 @@ def _complete_cells(blocks: list[Block]) -> np.ndarray | None:
     wanted = [tuple(sorted(corners[around].tolist())) for around in _around_middles(shape.name)]
     if any(len(block.columns) < len(wanted) for block in blocks):
         return None
-    return np.concatenate([b.nodes[:, [*corners, *map(b.columns.get, wanted)]] for b in blocks])
+    return np.concatenate([b.nodes[:, [*corners, *(b.columns[w] for w in wanted)]] for b in blocks])
 
 
 class _Middles:

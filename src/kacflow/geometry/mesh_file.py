@@ -137,13 +137,15 @@ def _surfaces(
     """Return each surface's facets, and why any cannot name a piece of the boundary."""
     dimension, element = mesh.element.dimension, mesh.element
     word, rim = listing.group_words[dimension - 1], mesh.facet_mesh(mesh.boundary_facets)
-    rim_keys, parts = corner_keys(rim.corners), defaultdict(list)
+    rim_keys, parts, errors = corner_keys(rim.corners), defaultdict(list), {}
     for block in listing.blocks:
         for name, rows in block.groups.items() if block.shape.dimension == dimension - 1 else ():
             if element.is_simplex:
                 parts[name].append(split(block.shape, block.corners[rows])[0])
             elif block.shape.name == element.facet.cell_type:
                 parts[name].append(in_basix_order(block.shape, block.corners[rows]))
+            else:
+                errors[name] = f"The {word} '{name}' in {path} has triangles, and no cell has."
     for name, nodes in listing.node_sets.items():
         is_in = np.isin(rim.cells, nodes)
         # Corners alone may cover a facet that only spans a bend of the surface. Middles tell.
@@ -151,7 +153,7 @@ def _surfaces(
         is_asked[:, : rim.corners.shape[1]] = True
         if name not in parts and (is_covered := (is_in | ~is_asked).all(axis=1)).any():
             parts[name].append(rim.corners[is_covered])
-    surfaces, errors = {}, {}
+    surfaces = {}
     for name, listed in parts.items():
         facets = np.concatenate(listed)
         keys, first = np.unique(corner_keys(facets), return_index=True)
@@ -169,7 +171,7 @@ def _surfaces(
             )
     for name in listing.declared.get(dimension - 1, ()):
         if name not in surfaces:
-            errors[name] = f"The {word} '{name}' in {path} {_NO_CELLS}"
+            errors.setdefault(name, f"The {word} '{name}' in {path} {_NO_CELLS}")
     return surfaces, errors
 
 

@@ -13,10 +13,11 @@ from kacflow.report.panels import (
     as_png,
     new_figure,
     pixel_grid,
-    plot_comparison,
     rasterise,
     snapshot_indices,
 )
+from kacflow.report.solid import Solid, SolidAnimation, solid_of
+from kacflow.report.solid_picture import plot_views
 from kacflow.report.words import counted
 from kacflow.spaces.field import Field
 
@@ -45,11 +46,27 @@ def operator_figures(
     `metrics` holds the measured errors of all the held-out samples.
     """
     among = f"among {counted(len(metrics.error), 'held-out sample')}"
-    animations = [
-        _animation(problem, median, f"The sample with the median error, {among}"),
-        _animation(problem, worst, f"The sample with the largest error, {among}"),
-    ]
-    return ReportFigures(_render_png(problem, animations[0], median, metrics), animations)
+    samples = {
+        f"The sample with the median error, {among}": median,
+        f"The sample with the largest error, {among}": worst,
+    }
+    domain, animations, solids = problem.domain, [], []
+    if not domain.part:
+        animations = [_animation(problem, sample, title) for title, sample in samples.items()]
+    if len(domain.axes) == 3:
+        solid = solid_of(problem)
+        solids = [_solid_animation(solid, sample, title) for title, sample in samples.items()]
+    picture = _render_png(problem, animations[0] if animations else solids[0], median, metrics)
+    return ReportFigures(picture, animations, solids)
+
+
+def _solid_animation(solid: Solid, sample: HeldOutSample, title: str) -> SolidAnimation:
+    shown = snapshot_indices(len(sample.times), _MAX_SNAPSHOTS)
+    prediction, reference = (
+        field[shown].at(solid.points).reshape(len(shown), -1, len(solid.nodes))
+        for field in (sample.prediction, sample.reference)
+    )
+    return SolidAnimation(title, solid, sample.times[shown], prediction, reference)
 
 
 def _animation(problem: Problem, sample: HeldOutSample, title: str) -> Animation:
@@ -63,12 +80,15 @@ def _animation(problem: Problem, sample: HeldOutSample, title: str) -> Animation
 
 
 def _render_png(
-    problem: Problem, animation: Animation, sample: HeldOutSample, metrics: ErrorMetrics
+    problem: Problem,
+    animation: Animation | SolidAnimation,
+    sample: HeldOutSample,
+    metrics: ErrorMetrics,
 ) -> bytes:
     """Return a PNG with one row for each field."""
     figure, panels = new_figure(len(problem.fields), animation.title)
     for index, (name, row) in enumerate(zip(problem.fields, panels, strict=True)):
-        plot_comparison(row[:3], animation, index, name)
+        plot_views(row[:3], animation, index, name)
         _plot_errors(row[3], sample, metrics, index, name, problem.domain.steady)
     return as_png(figure)
 

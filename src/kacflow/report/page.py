@@ -1,7 +1,7 @@
 """The report: one HTML file that needs nothing else. Users' text is escaped in it."""
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any
 
@@ -11,12 +11,11 @@ from matplotlib import colormaps
 
 from kacflow.problem.language.expressions import Equation
 from kacflow.problem.problem import Problem
-from kacflow.report import words
-from kacflow.report.panels import Animation, finite_range
+from kacflow.report import viewer, words
+from kacflow.report.panels import Animation, finite_range, quantise
+from kacflow.report.solid import SolidAnimation
 from kacflow.report.typeset import typeset
 
-# Animations are stored as 16-bit levels, and this last level marks a pixel with no value.
-_MISSING = 2**16 - 1
 _MAX_ENTRY_LENGTH = 300  # characters
 
 
@@ -26,12 +25,15 @@ class ReportFigures:
 
     picture: bytes
     animations: list[Animation]
+    solids: list[SolidAnimation] = field(default_factory=list)  # of one solid, to turn and cut
 
 
 def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigures) -> bytes:
     """Return the contents of a run's report.html, in UTF-8."""
-    template = files("kacflow.report").joinpath("page.html").read_text("utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    loader = jinja2.FunctionLoader(lambda name: (files(__package__) / name).read_text("utf-8"))
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+    )
     palettes = {
         name: colormaps[name](np.arange(256), bytes=True)[:, :3].tolist()
         for name in ("viridis", "RdBu_r")
@@ -41,7 +43,7 @@ def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigur
         # Vectors of any length have no typeset form that is clearer than their text.
         return (None, equation.source.text) if problem.domain.is_hypercube else typeset(equation)
 
-    text = environment.from_string(template).render(
+    text = environment.get_template("page.html").render(
         fields=problem.fields,
         equations=[show(equation) for equation in problem.equations],
         is_surrogate=bool(problem.random),
@@ -54,6 +56,8 @@ def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigur
         picture=base64.b64encode(figures.picture).decode(),
         animations=[_encode_animation(animation, problem) for animation in figures.animations],
         palettes=palettes,
+        viewer=figures.solids and viewer.encode_viewer(figures.solids),
+        library=figures.solids and viewer.library(),
     )
     return text.encode()
 
@@ -66,7 +70,7 @@ def _problem_entries(problem: Problem) -> dict[str, str]:
             return "{" + ", ".join(f"{key} = {as_text(item)}" for key, item in value.items()) + "}"
         return str(value)[:_MAX_ENTRY_LENGTH]
 
-    tables = ("domain", "parameters", "initial", "final", "observations", "outputs")
+    tables = ("domain", "parameters", "contacts", "initial", "final", "observations", "outputs")
     return {
         f"{table}.{key}": as_text(value)
         for table in tables
@@ -88,7 +92,7 @@ def _encode_animation(animation: Animation, problem: Problem) -> dict[str, Any]:
     for index, name in enumerate(problem.fields):
         views, cut = animation.views(index)
         ranges = _colour_ranges(views)
-        levels = base64.b64encode(_quantise(views, ranges).tobytes()).decode()
+        levels = base64.b64encode(quantise(views, ranges).tobytes()).decode()
         fields.append({"name": name, "cut": cut, "ranges": ranges.tolist(), "levels": levels})
     domain = animation.pixels.domain
     return {
@@ -110,11 +114,3 @@ def _colour_ranges(views: np.ndarray) -> np.ndarray:
     shared = np.tile(finite_range(views[1]), (snapshots, 1))
     largest = np.abs(np.nan_to_num(views[2])).reshape(snapshots, -1).max(axis=1)
     return np.array([shared, shared, np.outer(largest, [-1, 1])], float)
-
-
-def _quantise(views: np.ndarray, ranges: np.ndarray) -> np.ndarray:
-    """Return the views as little-endian 16-bit levels, each clipped to its range."""
-    over_pixels = (..., *[None] * (views.ndim - 2))
-    lows, widths = ranges[..., 0][over_pixels], np.ptp(ranges, axis=-1)[over_pixels]
-    levels = np.clip((views - lows) / (widths + 1e-300), 0, 1) * (_MISSING - 1)
-    return np.nan_to_num(levels.round(), nan=_MISSING).astype("<u2")

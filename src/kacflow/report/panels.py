@@ -12,9 +12,11 @@ from matplotlib.figure import Figure
 from kacflow.problem.domain import Domain
 from kacflow.spaces.points import Points, inside_region
 
-_TITLES = ("prediction", "reference", "difference")
+TITLES = ("prediction", "reference", "difference")
 _PIXELS = {1: 600, 2: 112, 3: 32}  # along each axis, by the number of axes
 _SNAPSHOTS_ON_A_LINE = 4
+# Pages store values as 16-bit levels, and this last level marks a point with no value.
+_MISSING = 2**16 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +80,26 @@ def finite_range(values: np.ndarray) -> tuple[float, float]:
     return (finite.min(), finite.max()) if finite.size else (0, 1)
 
 
+def colour_styles(views: np.ndarray) -> list[tuple[str, float, float]]:
+    """Return a colour map and its ends for a prediction, its reference and their difference."""
+    shared = ("viridis", *finite_range(views[1]))
+    largest = np.abs(np.nan_to_num(views[2])).max()
+    return [shared, shared, ("RdBu_r", -largest, largest)]
+
+
+def quantise(values: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    """Return little-endian 16-bit levels. `ranges` (..., 2) go with the values' leading axes."""
+    over_points = (..., *[None] * (values.ndim - ranges.ndim + 1))
+    lows, widths = ranges[..., 0][over_points], np.ptp(ranges, axis=-1)[over_points]
+    levels = np.clip((values - lows) / (widths + 1e-300), 0, 1) * (_MISSING - 1)
+    return np.nan_to_num(levels.round(), nan=_MISSING).astype("<u2")
+
+
+def plain_text(text: str) -> str:
+    """Return a user's text as a label that Matplotlib neither hides for a "_" nor typesets."""
+    return " " + text.replace("$", r"\$")
+
+
 def new_figure(rows: int, title: str) -> tuple[Figure, np.ndarray]:
     """Return a titled figure and its panels, (rows, 4)."""
     figure = Figure(figsize=(15, 0.5 + 3.3 * rows))
@@ -112,7 +134,7 @@ def _plot_lines(
 ) -> None:
     ((axis, points),) = pixels.coordinates.items()
     colours = colormaps["viridis"](np.linspace(0, 0.85, len(times)))
-    for panel, title, view in zip(panels, _TITLES, views, strict=True):
+    for panel, title, view in zip(panels, TITLES, views, strict=True):
         for time, values, colour in zip(times, view, colours, strict=True):
             panel.plot(points, values, color=colour, linewidth=1.3, label=f"t = {time:.4g}")
         panel.set(title=f"{name}: {title}", xlabel=axis)
@@ -128,12 +150,10 @@ def _plot_images(panels: list[Axes], animation: Animation, field: int, name: str
     planes = views[:, -1]
     where = ("" if domain.steady else f", t = {animation.times[-1]:.4g}") + cut
     (left, bottom), (width, height) = domain.origins[:2], domain.lengths[:2]
-    shared = ("viridis", *finite_range(planes[1]))
-    largest = np.abs(np.nan_to_num(planes[2])).max()
-    styles = (shared, shared, ("RdBu_r", -largest, largest))
+    styles = colour_styles(planes)
     extent = (left, left + width, bottom, bottom + height)
     for panel, title, plane, (colours, low, high) in zip(
-        panels, _TITLES, planes, styles, strict=True
+        panels, TITLES, planes, styles, strict=True
     ):
         image = panel.imshow(plane.T, colours, vmin=low, vmax=high, origin="lower", extent=extent)
         panel.set_aspect("equal" if 0.2 <= width / height <= 5 else "auto")

@@ -17,9 +17,12 @@ from kacflow.report.panels import (
     as_png,
     new_figure,
     pixel_grid,
-    plot_comparison,
+    plain_text,
     rasterise,
 )
+from kacflow.report.solid import SolidAnimation, solid_of
+from kacflow.report.solid_picture import plot_views
+from kacflow.spaces.points import Points
 
 _MAX_SERIES = 6  # of readings, in one panel
 _ERROR_BINS = 40
@@ -27,28 +30,34 @@ _ERROR_BINS = 40
 
 def solution_figures(estimate: APosterioriEstimate, result: dict[str, Any]) -> ReportFigures:
     """Return the picture and the animation of one solution, against its error's reference."""
-    domain = estimate.formulation.problem.domain
-    pixels = pixel_grid(domain)
+    problem = estimate.formulation.problem
+    domain, title = problem.domain, f"The solution, checked by {estimate.description}"
     times = snapshot_times(domain.time)[-1 if domain.steady else 0 :]
-    animation = Animation(
-        f"The solution, checked by {estimate.description}",
-        pixels,
-        times,
-        rasterise(lambda points: evaluate_snapshots(estimate.model, points, times), pixels),
-        rasterise(partial(estimate.reference, times=times), pixels),
-    )
-    return ReportFigures(_render_png(estimate, animation, result), [animation])
+    functions: list[Callable[[Points], np.ndarray]] = [
+        lambda points: evaluate_snapshots(estimate.model, points, times),
+        partial(estimate.reference, times=times),
+    ]
+    animations, solids = [], []
+    if not domain.part:
+        pixels = pixel_grid(domain)
+        animations = [Animation(title, pixels, times, *(rasterise(f, pixels) for f in functions))]
+    if len(domain.axes) == 3:
+        solid = solid_of(problem)
+        nodes = Points.from_array(domain, solid.nodes)
+        solids = [SolidAnimation(title, solid, times, *(f(nodes) for f in functions))]
+    picture = _render_png(estimate, animations[0] if animations else solids[0], result)
+    return ReportFigures(picture, animations, solids)
 
 
 def _render_png(
-    estimate: APosterioriEstimate, animation: Animation, result: dict[str, Any]
+    estimate: APosterioriEstimate, animation: Animation | SolidAnimation, result: dict[str, Any]
 ) -> bytes:
     """Return a PNG with one row for each field, and then the panels of any fit to readings."""
     problem = estimate.formulation.problem
     fits = _fit_panels(estimate, result)
     figure, panels = new_figure(len(problem.fields) + math.ceil(len(fits) / 4), animation.title)
     for index, (name, row) in enumerate(zip(problem.fields, panels, strict=False)):
-        plot_comparison(row[:3], animation, index, name)
+        plot_views(row[:3], animation, index, name)
         _plot_errors(row[3], estimate, index, name)
     for index, panel in enumerate(panels[len(problem.fields) :].flat):
         if index < len(fits):
@@ -121,8 +130,7 @@ def _plot_series(
     coordinates = series.coordinates
     along = max(coordinates, key=lambda name: len(np.unique(coordinates[name])), default="reading")
     x = coordinates.get(along, np.arange(len(values)))
-    # Matplotlib hides a label that starts with "_", and reads "$" as the start of mathematics.
-    label = " " + series.name.replace("$", r"\$")
+    label = plain_text(series.name)
     panel.plot(x, values, ".", color=colour, markersize=3, label=label)
     panel.set_xlabel(along)
     return x

@@ -133,10 +133,13 @@ def describe_solver(choices: Summary) -> str:
 def describe_settings(choices: Summary) -> str:
     """Describe a solver's resolution, as in "32×32 points and 40 steps"."""
     parts = [_describe_grid(choices["grid"])] if "grid" in choices else []
+    if "element_order" in choices:
+        unknowns = counted(choices["degrees_of_freedom"], "unknown")
+        parts = [f"elements of order {choices['element_order']}", unknowns]
     for key, noun in (("walkers", "particle"), ("steps", "step")):
         if key in choices:
             parts.append(counted(choices[key], noun))
-    return " and ".join(parts)
+    return " and ".join([", ".join(parts[:-1]), parts[-1]] if len(parts) > 2 else parts)
 
 
 def _describe_grid(shape: list[int]) -> str:

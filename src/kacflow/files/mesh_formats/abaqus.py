@@ -239,6 +239,9 @@ class _Reader:
         node_ids, points = map(np.concatenate, zip(*nodes, strict=True))
         rows_of(np.concatenate([rows[:, 0] for _, rows in elements]), np.zeros(0, int), "element")
         sets, by_kind = self.named_sets(), defaultdict(list)
+        node_sets = {
+            n: np.flatnonzero(np.isin(node_ids, ids)) for n, ids in _node_sets(sets, elements)
+        }
         for shape, rows in elements:
             by_kind[shape, rows.shape[1]].append(rows)
         blocks = [
@@ -246,15 +249,27 @@ class _Reader:
             for (shape, _), parts in by_kind.items()
             for block in _blocks(shape, np.concatenate(parts), node_ids, sets)
         ]
-        node_sets = {}
-        for (kind, name), members in sets.items():
-            ids = _joined([(ids, face) for ids, face in members if face == _NODES])
-            # Abaqus/CAE writes the nodes of each region too, under the region's name.
-            region = _joined(sets.get(("ELSET", name), []) if kind == "NSET" and len(ids) else [])
-            if len(ids) and not (len(region) and np.isin(_nodes_of(elements, region), ids).all()):
-                node_sets[name] = np.flatnonzero(np.isin(node_ids, ids))
         outer = [n for (_, n), own in sets.items() if any(face == _FREE_FACES for _, face in own)]
         return Listing(points, blocks, content, node_sets=node_sets, outer=frozenset(outer))
+
+
+def _node_sets(
+    sets: dict[tuple[str, str], _Members], elements: list[tuple[Shape, np.ndarray]]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the nodes that may stand for surfaces, and delete any region that only borders them.
+
+    Abaqus/CAE writes each of its sets twice: as nodes, and as the elements that touch them.
+    """
+    for (kind, name), members in list(sets.items()):
+        if not len(ids := _joined([member for member in members if member[1] == _NODES])):
+            continue
+        if kind == "NSET" and len(region := _joined(sets.get(("ELSET", name), []))):
+            has = [np.isin(rows[np.isin(rows[:, 0], region), 1:], ids) for _, rows in elements]
+            if all(each.all() for each in has):
+                continue
+            if all(each.any(axis=1).all() for each in has):
+                del sets["ELSET", name]
+        yield name, ids
 
 
 def _blocks(

@@ -13,9 +13,8 @@ from kacflow.files.text import read_bytes
 _MAX_INCLUDES = 200  # in all, which also ends a file that includes itself
 _COMMENT = re.compile(r"\n[ \t]*\*\*.*")
 # A keyword line goes on after a comma, if more options follow.
-_KEYWORD = re.compile(
-    r"\n[ \t]*\*(.*(?:,[ \t]*\n[ \t]*(?:[a-z].*=|generate\b|internal\b|unsorted\b).*)*)", re.I
-)
+_MORE = r"(?=[ \t]*(?:[a-z].*=|(?:generate|internal|unsorted)\b))"
+_KEYWORD = re.compile(rf"\n[ \t]*\*((?:.*,[ \t]*\n{_MORE})*.*)", re.I)
 _FIELD = re.compile(r'(?:"[^"\n]*"|[^,\n"])+')
 _INPUT = re.compile(r"\n[ \t]*\*(include|node|element)[ \t]*(?=,)(.*?),\s*input\s*=(.*)", re.I)
 
