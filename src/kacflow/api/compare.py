@@ -8,6 +8,7 @@ from kacflow.api.check import solver_rejections
 from kacflow.api.load import load
 from kacflow.api.many_dimensions import PathModel
 from kacflow.api.model import Model
+from kacflow.defaults import comparison
 from kacflow.defaults import prediction as defaults
 from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.errors import InputError
@@ -15,6 +16,7 @@ from kacflow.estimators.operators.comparison import SolverBenchmark
 from kacflow.estimators.paths.comparison import compare_with_paths
 from kacflow.problem.problem import Problem
 from kacflow.solvers import SCHEMES
+from kacflow.solvers.fem import projectable
 from kacflow.stochastic import monte_carlo
 
 
@@ -26,7 +28,8 @@ def compare(run: Model | str | Path) -> dict[str, Any]:
 
     Returns:
         The error and the milliseconds for each input of the `network` and of each of the
-        `solvers`, with the size of the `batch` and the `training_seconds`. `speedup` is over the
+        `solvers`, among which is a reduced basis where the equations project. It also has the size
+        of the `batch`, the `points` of an answer, and the `training_seconds`. `speedup` is over the
         `fastest_solver`. `pays_after` is the number of solves, in batches, after which training
         has paid for itself. It is None where that solver is as quick as the network, and should be
         used instead.
@@ -44,17 +47,24 @@ def compare(run: Model | str | Path) -> dict[str, Any]:
         error = model.result["error"][model.problem.fields[0]]
         network, paths, batch = compare_with_paths(model.stated, error, model.relative_error)
         solvers = rivals = {monte_carlo.NAME: paths}
+        points = 1
     else:
         rtol = min(defaults.MAX_COMPARED_RTOL, model.relative_error)
         benchmark = SolverBenchmark(model.problem, model.operator, rtol)
         solvers = _time_solvers(benchmark, model.problem)
         network, batch = benchmark.network_result, benchmark.batch_size
-        rivals = {name: entry for name, entry in solvers.items() if entry and name in SCHEMES}
+        rivals = {
+            name: entry
+            for name, entry in solvers.items()
+            if entry and name != monte_carlo.NAME and "is_surrogate" not in entry
+        }
+        points = math.prod(benchmark.points.shape)
     training_seconds = model.result["seconds"]
     summary = {
         "network": network,
         "solvers": solvers,
         "batch": batch,
+        "points": points,
         "training_seconds": training_seconds,
     }
     timings = {n: entry["batch_ms"] for n, entry in rivals.items()}
@@ -70,6 +80,7 @@ def compare(run: Model | str | Path) -> dict[str, Any]:
 def _time_solvers(benchmark: SolverBenchmark, problem: Problem) -> dict[str, Any]:
     """Run each solver that applies. One that would cost far more than another is cut short."""
     solvers, max_cost = dict[str, Any](), defaults.MAX_COMPARED_SECONDS
+    max_cost = comparison.MAX_RIVAL_SECONDS if benchmark.is_large else max_cost
     for name, rejection in solver_rejections(problem).items():
         if rejection:
             continue
@@ -79,4 +90,6 @@ def _time_solvers(benchmark: SolverBenchmark, problem: Problem) -> dict[str, Any
             solvers[name] = benchmark.run_scheme(SCHEMES[name], max_cost)
         if solvers[name] and "cost" in solvers[name]:
             max_cost = min(max_cost, defaults.MAX_COMPARED_COST_RATIO * solvers[name].pop("cost"))
+    if projectable.is_projectable(problem):
+        solvers[projectable.METHOD] = benchmark.run_reduced_basis()
     return solvers

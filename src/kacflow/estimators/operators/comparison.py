@@ -1,4 +1,4 @@
-"""The network beside each classical solver, with that solver coarsened to the same error."""
+"""A surrogate beside each classical solver and a reduced basis, all at the same error."""
 
 import math
 import time
@@ -9,17 +9,26 @@ from typing import Any
 
 import numpy as np
 
+from kacflow.cores import WORKERS
+from kacflow.defaults import comparison as parts
 from kacflow.defaults import estimators as defaults
+from kacflow.defaults import reduced_basis as basis_defaults
+from kacflow.errors import SolveError
+from kacflow.estimators.operators.ood import channels_of, has_fixed_channels
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
+from kacflow.methods.operators.reduced_basis.method import build_operator, typical_variations
+from kacflow.methods.operators.reduced_basis.task import BasisTask
 from kacflow.models.decoder import LatentDecoder
+from kacflow.models.galerkin.backbone import GalerkinBackbone
 from kacflow.models.operator import Operator
 from kacflow.problem.problem import Problem
 from kacflow.solvers import default_scheme
+from kacflow.solvers.fem.dofs import is_large
 from kacflow.solvers.refine import refine, starting_resolution
 from kacflow.solvers.scheme import Scheme
 from kacflow.solvers.solver import Resolution, Solver
-from kacflow.spaces.field import Field, Space
+from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.norms import variation
 from kacflow.spaces.points import Points
@@ -36,7 +45,8 @@ class SolverBenchmark:
 
     Each goes from inputs at the model's points to ten snapshots at the same points. A result has
     the relative error as `error_share`, and the milliseconds for each input as `single_ms` and
-    `batch_ms`.
+    `batch_ms`. On a large part the job is some hundreds of those points, since writing them all
+    would be most of a surrogate's time.
     """
 
     problem: Problem
@@ -44,12 +54,30 @@ class SolverBenchmark:
     expected_rtol: float  # about the network's relative error; it sets the reference's accuracy
 
     @cached_property
+    def is_large(self) -> bool:
+        """Whether the model's level is a 3D mesh on which each solve is dear."""
+        is_spectral = default_scheme(self.problem).is_spectral
+        return not is_spectral and is_large(self.problem, self.operator.shape)
+
+    @cached_property
+    def points(self) -> Points:
+        """Where every side answers."""
+        nodes = self._solver.discretisation.points(self.operator.shape)
+        if not self.is_large:
+            return nodes
+        chosen = np.random.default_rng(0).permutation(nodes.to_array())[: parts.POINTS]
+        return Points.from_array(self.problem.domain, chosen)
+
+    @cached_property
     def samples(self) -> Inputs:
         """Fresh inputs from the problem's family, as values at the model's points."""
         is_1d = len(self.problem.domain.axes) == 1
         count = defaults.BENCHMARK_SAMPLES_1D if is_1d else defaults.BENCHMARK_SAMPLES
+        count = parts.SAMPLES if self.is_large else count
         rng = np.random.default_rng([self.problem.settings.seed, *b"compare"])
         inputs = Inputs.sample(self.problem, self.operator.shape, count, rng)
+        if has_fixed_channels(self.problem):
+            return inputs
         return inputs.with_channels(inputs.channels(self.operator.shape))
 
     @cached_property
@@ -69,6 +97,8 @@ class SolverBenchmark:
         """The reference solution, on a level at least as fine as the model's."""
         start = starting_resolution(self._solver, self.samples, self.times, 1)
         model_shape = self._solver.discretisation.fit_shape(self.operator.shape)
+        if self.is_large and self._is_too_dear(Resolution(model_shape, start.steps)):
+            model_shape = self._coarser_level(model_shape)
         initial = self.samples.initial_field(self.operator.shape)
         rtol = self.expected_rtol * defaults.BENCHMARK_REFERENCE_FRACTION
         return refine(
@@ -77,8 +107,21 @@ class SolverBenchmark:
             self.times,
             replace(start, shape=max_shape(start.shape, model_shape)),
             lambda solution: rtol * variation(solution, initial)[:, None],
-            defaults.BENCHMARK_REFERENCE_SECONDS / self.samples.count,
+            0 if self.is_large else defaults.BENCHMARK_REFERENCE_SECONDS / self.samples.count,
         ).solution
+
+    def _is_too_dear(self, start: Resolution) -> bool:
+        """Return whether checking this resolution on the next level would take too long."""
+        finer = Resolution(self._solver.discretisation.finer_shape(start.shape), 2 * start.steps)
+        return self._solver.cost(finer, self.times) > parts.MAX_REFERENCE_SECONDS
+
+    def _coarser_level(self, shape: Shape) -> Shape:
+        """Return the level before this one, from which refinement ends about there."""
+        discretisation = self._solver.discretisation
+        level = discretisation.coarsest_shape
+        while math.prod(finer := discretisation.finer_shape(level)) < math.prod(shape):
+            level = finer
+        return level
 
     @cached_property
     def _truth(self) -> Field:
@@ -97,18 +140,67 @@ class SolverBenchmark:
     @cached_property
     def network_result(self) -> BenchmarkResult:
         """The network's error and timings."""
-        operator, discretisation = self.operator, self._solver.discretisation
-        shape = operator.shape
-        decoder = LatentDecoder(operator, discretisation)
-        write = decoder.point_writer(discretisation.points(shape), 10**6)
+        return self._run_operator(self.operator)
 
-        def answer(inputs: Inputs) -> Field:
-            values = np.empty((inputs.count, len(self.times), len(self.problem.fields), *shape))
-            channels, parameters = inputs.channels(shape), operator.scales.parameter_matrix(inputs)
-            write(operator.predict_latent(channels, parameters, self.times), values)
-            return Field(Space(discretisation, shape), values)
+    def _run_operator(self, operator: Operator) -> BenchmarkResult:
+        decoder = LatentDecoder(operator, self._solver.discretisation)
+        write = decoder.point_writer(self.points, math.inf)
 
-        return {"error_share": self.relative_error(answer(self.samples)), **self._timings(answer)}
+        def latent(inputs: Inputs) -> np.ndarray:
+            numbers = operator.scales.parameter_matrix(inputs)
+            return operator.predict_latent(channels_of(operator, inputs), numbers, self.times)
+
+        def answer(inputs: Inputs) -> None:
+            shape = (inputs.count, len(self.times), len(self.problem.fields), *self.points.shape)
+            write(latent(inputs), np.empty(shape))
+
+        error = self.relative_error(decoder.field(latent(self.samples)))
+        return {"error_share": error, **self._timings(answer, self.batch_size)}
+
+    def run_reduced_basis(self) -> BenchmarkResult | None:
+        """Time the smallest reduced basis that has the network's error, or return None.
+
+        A surrogate that is one already stands for it, and is marked `is_surrogate`.
+        """
+        if isinstance(backbone := self.operator.backbone, GalerkinBackbone):
+            sizes = {"grid": list(self.operator.shape), "modes": backbone.network.system.rank}
+            return self.network_result | sizes | {"is_surrogate": True}
+        solution, scales = self._fine_solution, self.operator.scales
+        variations = typical_variations(
+            solution, self.samples.initial_field(solution.shape), scales
+        )
+        for fraction in parts.TRUNCATION_FRACTIONS:
+            began = time.monotonic()
+            rtol = max(
+                fraction * min(self._network_error, self.expected_rtol * 2), basis_defaults.MIN_RTOL
+            )
+            task = BasisTask(
+                solver=self._solver,
+                shape=solution.shape,
+                scales=scales,
+                variations=variations,
+                rtol=rtol,
+                snapshot_rtol=rtol,
+                rng=np.random.default_rng([self.problem.settings.seed, *b"rival"]),
+                work_budget=parts.BASIS_SECONDS,
+                deadline=began + parts.BASIS_SECONDS / 2,
+            )
+            try:
+                operator, summary = build_operator(task)
+            except SolveError:
+                return None
+            built = {"modes": summary["modes"], "build_seconds": time.monotonic() - began}
+            if (result := self._run_operator(operator))["error_share"] <= self._allowed_error:
+                return result | {"grid": list(task.shape)} | built
+            if built["build_seconds"] > parts.BASIS_SECONDS / 2:
+                break
+        return None
+
+    @property
+    def _allowed_error(self) -> float:
+        """A rival's. A reduced basis has about its own mesh's, which must count as meeting it."""
+        is_projected = isinstance(self.operator.backbone, GalerkinBackbone)
+        return self._network_error * (parts.EQUAL_ERROR_FACTOR if is_projected else 1)
 
     @property
     def _network_error(self) -> float:
@@ -116,7 +208,13 @@ class SolverBenchmark:
 
     @cached_property
     def batch_size(self) -> int:
-        """The number of inputs that are timed at once: what the solver can soon do, 16 to 256."""
+        """The number of inputs that are timed at once: what the solver can soon do, 16 to 256.
+
+        On a large part it is thousands. The solver is then timed on one input for each core, since
+        it gains nothing from more.
+        """
+        if self.is_large:
+            return parts.BATCH_SIZE
         solver, shape = self._solver, self.operator.shape
         cost = solver.cost(Resolution(shape, solver.min_steps(self.times)), self.times)
         return int(2 ** np.clip(np.floor(np.log2(defaults.BENCHMARK_BATCH_SECONDS / cost)), 4, 8))
@@ -138,11 +236,15 @@ class SolverBenchmark:
             return None
         resolution, error = best
 
-        def answer(inputs: Inputs) -> Field:
-            return solver.march(inputs, self.times, resolution).solution.sample(self.operator.shape)
+        def answer(inputs: Inputs) -> object:
+            solution = solver.march(inputs, self.times, resolution).solution
+            return (
+                solution.at(self.points) if self.is_large else solution.sample(self.operator.shape)
+            )
 
+        count = WORKERS if self.is_large else self.batch_size
         settings = {"grid": list(resolution.shape), "steps": resolution.steps, "cost": max_cost}
-        return {"error_share": error, **self._timings(answer), **settings}
+        return {"error_share": error, **self._timings(answer, count, self.is_large), **settings}
 
     def _candidate_shapes(self) -> Iterator[Shape]:
         """Yield shapes from the coarsest, without those too coarse even to hold the solutions."""
@@ -152,7 +254,8 @@ class SolverBenchmark:
             discretisation.fit_shape(tuple(math.ceil(n * factor) for n in finest))
             for factor in factors
         }
-        for shape in sorted(shapes - {finest}):
+        own = {discretisation.fit_shape(self.operator.shape)} if self.is_large else set()
+        for shape in sorted(shapes - {finest} | own):
             if self.relative_error(self._fine_solution.resize(shape)) <= 2 * self._network_error:
                 yield shape
 
@@ -166,9 +269,11 @@ class SolverBenchmark:
             if solver.cost(resolution, self.times) > max_cost:
                 return None
             error = self.relative_error(solver.march(self.samples, self.times, resolution).solution)
-            if error <= self._network_error:
+            if error <= self._allowed_error:
                 return resolution, error
-            if 0.9 * previous < error < 0.5 or steps > 2**12:  # more steps no longer help
+            if (
+                self.problem.domain.steady or 0.9 * previous < error < 0.5 or steps > 2**12
+            ):  # more steps no longer help
                 return None
             steps, previous = max(steps + 1, steps * 3 // 2), error
 
@@ -187,30 +292,38 @@ class SolverBenchmark:
 
         error = float(np.mean(pilot(self.samples[:1]).rms_standard_error / self._variations[0]))
         multiple = max(1 / particles, (error / self._network_error) ** 2)
-        factor = multiple * len(nodes) / points.shape[0]
+        factor = multiple * math.prod(self.points.shape) / points.shape[0]
+        count = WORKERS if self.is_large else self.batch_size
         return {
             "error_share": self._network_error,
-            **{key: factor * ms for key, ms in self._timings(pilot).items()},
+            **{key: factor * ms for key, ms in self._timings(pilot, count).items()},
             "walkers": round(multiple * particles),
             "estimated": True,
         }
 
-    def _timings(self, answer: Callable[[Inputs], object]) -> dict[str, float]:
+    def _timings(
+        self, answer: Callable[[Inputs], object], batch: int, is_warm: bool = False
+    ) -> dict[str, float]:
         """Return the best milliseconds for each input, once all is compiled and assembled."""
 
         def quickest(count: int) -> float:
             inputs = self.samples[np.arange(count) % self.samples.count]
-            return quickest_ms(lambda: answer(inputs)) / count
+            return quickest_ms(lambda: answer(inputs), is_warm) / count
 
         single = quickest(1)
-        return {"single_ms": single, "batch_ms": min(single, quickest(self.batch_size))}
+        return {"single_ms": single, "batch_ms": min(single, quickest(batch))}
 
 
-def quickest_ms(call: Callable[[], object]) -> float:
-    """Return the milliseconds of the quickest of several calls. The first may compile."""
+def quickest_ms(call: Callable[[], object], is_warm: bool = False) -> float:
+    """Return the milliseconds of the quickest of several calls. The first may compile.
+
+    A long call that `is_warm`, and so compiles nothing, is made only once.
+    """
     seconds = list[float]()
     while len(seconds) < 2 or sum(seconds[1:]) < defaults.BENCHMARK_TIMING_SECONDS:
         start = time.perf_counter()
         call()
         seconds.append(time.perf_counter() - start)
+        if seconds[0] > parts.LONG_CALL_SECONDS and is_warm:
+            break
     return 1e3 * min(seconds)

@@ -168,6 +168,15 @@ def check_projectable(problem: Problem) -> None:
         )
 
 
+def is_projectable(problem: Problem) -> bool:
+    """Return whether `check_projectable` accepts the problem."""
+    try:
+        check_projectable(problem)
+    except InputError:
+        return False
+    return True
+
+
 def is_nonlinear(problem: Problem) -> bool:
     """Return whether any coefficient depends on a field."""
     return any(names_in(term.mixed) & set(problem.fields) for term in projected_terms(problem))
@@ -212,11 +221,9 @@ def suits_reduced_basis(problem: Problem) -> bool:
         return False
     if problem.domain.is_hypercube or not problem.random:
         return False
-    try:
-        check_projectable(problem)
-    except InputError:
-        return False
-    return problem.settings.network == NETWORK or _has_low_rank(problem)
+    return is_projectable(problem) and (
+        problem.settings.network == NETWORK or _has_low_rank(problem)
+    )
 
 
 def _has_low_rank(problem: Problem) -> bool:

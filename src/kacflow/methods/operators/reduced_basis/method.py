@@ -33,8 +33,8 @@ def build_operator(task: BasisTask) -> tuple[Operator, dict[str, Any]]:
     problem, model = task.problem, FullOrderModel(task)
     is_direct = problem.domain.steady and not projectable.is_nonlinear(problem)
     is_direct |= projectable.has_decaying_modes(problem)
-    snapshots = (greedy_snapshots if is_direct else solved_snapshots)(model)
-    with serial_blas():  # the matrices are too small to share
+    with serial_blas():  # the solves take the cores, and the other matrices are too thin to share
+        snapshots = (greedy_snapshots if is_direct else solved_snapshots)(model)
         network, error = truncate(model, snapshots)
     weights = task.node_weights.astype(np.float32) if model.reads_channels else None
     backbone = GalerkinBackbone(
