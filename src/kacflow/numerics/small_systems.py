@@ -13,6 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+# The rows that are eliminated together; and the size beyond which that takes too long to compile.
+_BLOCK, _MAX_BLOCKED_SIZE = 4, 40
+
 
 def solve(matrices: Any, sides: Any, xp: Any, definite: bool = True) -> Any:
     """Solve matrices (n, n, B or 1) for right-hand sides (n, k, B or 1), as (n, k, B).
@@ -40,7 +43,21 @@ def inverse(matrices: Any, xp: Any, definite: bool = True) -> Any:
 
 
 def _eliminate(augmented: Array) -> Array:
-    """Gauss-Jordan elimination of (n, n + k, B), which returns the last k columns."""
+    """Solve (n, n + k, B) for its last k columns, a block of rows at a time.
+
+    One pass over the rest of the matrix then clears several columns, and passes are the cost.
+    """
+    rest = len(augmented) - _BLOCK
+    if rest <= 0 or len(augmented) > _MAX_BLOCKED_SIZE:
+        return _gauss_jordan(augmented)
+    top, below = _gauss_jordan(augmented[:_BLOCK]), augmented[_BLOCK:]
+    last = _eliminate(below[:, _BLOCK:] - sum(below[:, k, None] * top[k] for k in range(_BLOCK)))
+    first = top[:, rest:] - sum(top[:, k, None] * last[k] for k in range(rest))
+    return jnp.concatenate([first, last])
+
+
+def _gauss_jordan(augmented: Array) -> Array:
+    """Solve (n, n + k, B) for its last k columns, in a loop that is quick to compile."""
     size = len(augmented)
     rows = jnp.arange(size)[:, None, None]
 
