@@ -172,6 +172,8 @@ MAX_FACTORISED_ENTRIES = 3 * 10**7
 # The unknowns of order 1 past which a solve starts by iterating. To estimate the finer level's
 # factors, the coarse level is factorised once more, and that is then too dear.
 MAX_ESTIMATED_CORNERS = 12_000
+# The same past which only the coarse matrix's symmetric part is factorised, since LU would not fit.
+MAX_UNSYMMETRIC_CORNERS = 50_000
 # The relative residuals at which an iteration stops. A steady linear problem gets one solve, so
 # its residual must leave no visible error. A linear stage solves for its own increment only.
 # Newton's method corrects what is left. The response to a load is compared only roughly, but must
@@ -272,7 +274,7 @@ TYPICAL_FACTORISATIONS = 4
 TETRAHEDRON_ROW_ENTRIES = (13, 25, 43, 68)
 # The entries in the Cholesky factor of order 1, over the corners to the power 4/3. A part is
 # usually thinner than a box.
-BOX_FILL = 14
+BOX_FILL = 22
 PART_FILL = 6
 # Nanoseconds for each entry of the matrix: to factorise it or to make its preconditioner, and to
 # solve with it. A history takes so many such solves before projection takes over.

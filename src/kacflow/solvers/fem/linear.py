@@ -19,6 +19,10 @@ from kacflow.solvers.fem.two_level import CoarseLevel, strong_clusters
 from kacflow.solvers.scheme import WorkLimitError
 
 
+class IterationError(WorkLimitError):
+    """An iteration did not converge, and its matrix is too large to factorise."""
+
+
 class Inverse(Protocol):
     """Solves with a matrix. A singular one gives non-finite or huge values."""
 
@@ -144,7 +148,7 @@ class RecyclingSolver(LinearSolver):
             apply = self._two_level(system)
         if is_factorisation := apply is None:
             if self.coarse.elements.order > 1 and not self._fits(system):
-                raise WorkLimitError(
+                raise IterationError(
                     f"The iteration for {self.pattern.size:,} unknowns does not converge, and "
                     "factorising their matrix would not fit in memory. The equations may be "
                     "singular, near a resonance, or dominated by advection. Use a coarser mesh."

@@ -8,6 +8,7 @@ from kacflow.defaults import fem as defaults
 from kacflow.errors import SolveError
 from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.line_search import line_search
+from kacflow.solvers.fem.linear import IterationError
 from kacflow.solvers.fem.sdirk import SDIRKStepper
 from kacflow.solvers.fem.terms import has_constant_jacobian
 from kacflow.solvers.scheme import NoSteadyStateError
@@ -25,7 +26,12 @@ def steady_state(stepper: SDIRKStepper) -> tuple[np.ndarray, np.ndarray]:
     assembler = stepper.assembler
     guess = stepper.apply_dirichlet(uniform_guess(assembler), 0)
     assembler.guard_poles(guess)
-    state = _newton(stepper, guess)
+    try:
+        state = _newton(stepper, guess)
+    except IterationError:
+        if stepper.linear:
+            raise
+        state = None
     if state is None:
         # A coefficient may vanish at the guess, or have a kink on the way.
         magnitudes = np.abs(guess).max(axis=1, keepdims=True)

@@ -69,7 +69,10 @@ class CoarseLevel:
         """Return an approximate inverse: a sweep over the blocks, a coarse solve, a sweep back."""
         smoother = BlockSmoother(matrix, blocks)
         up, down = self._prolongation, self._restriction
-        solve = self._factoriser(self._on_graph((down @ (matrix @ up))[self._graph.coords]))
+        coarse = down @ (matrix @ up)
+        if len(self.corners) > defaults.MAX_UNSYMMETRIC_CORNERS:
+            coarse = (coarse + coarse.T) / 2
+        solve = self._factoriser(self._on_graph(coarse[self._graph.coords]))
 
         def correct(residual: np.ndarray) -> np.ndarray:
             return np.asarray(up @ solve((down @ residual)[None])[0])
