@@ -99,6 +99,19 @@ def test_train_describes_a_surrogate():
     }
 
 
+def test_train_describes_a_reduced_basis():
+    basis = {"network": "galerkin", "status": "converged", "basis": {"modes": 16, "solves": 6}}
+    rows = words.training_rows(saved_result(SURROGATE, reason="it is linear", **basis))
+    assert rows["Trained"] == "in 30 s, until more modes no longer helped"
+    assert rows["Method"] == "reduced basis on 16 points, since it is linear"
+    assert rows["Basis"] == "16 modes, from 6 solves"
+
+
+def test_elements_on_a_mesh_go_by_their_order():
+    settings = {"grid": [900], "element_order": 3, "degrees_of_freedom": 1800, "steps": 4}
+    assert words.describe_settings(settings) == "elements of order 3, 1,800 unknowns and 4 steps"
+
+
 def test_train_describes_one_solution():
     result = saved_result(SOLUTION, steps=1, resumed_from_step=2000, windows=3, energy_error=0.123)
     result["error"]["slope"] = None
@@ -119,7 +132,10 @@ def test_train_describes_one_solution():
 def test_every_saved_result_is_put_in_words(path):
     result = saved_result(path.parent)
     rows = words.training_rows(result)
-    assert rows["Network"].startswith(result["network"])
+    label, start = (
+        ("Method", "reduced basis") if "basis" in result else ("Network", result["network"])
+    )
+    assert rows[label].startswith(start)
     assert {f"Error of {name}" for name in result["error"]} <= rows.keys()
     assert "None" not in " ".join(rows.values())
 
@@ -325,6 +341,11 @@ def test_compare_has_a_row_for_each_side():
         (
             comparison(pays_after=None),
             "Use the solver: the surrogate's error is too large for its speed to matter.",
+        ),
+        (
+            comparison(speedup=0.5, pays_after=None) | {"fastest_solver": "reduced-basis"},
+            "Train with --method reduced-basis: at the same error, it takes 0.5 times as long as "
+            "the surrogate.",
         ),
         (comparison(None, None, None), "No solver reaches the surrogate's error at a useful cost."),
     ],

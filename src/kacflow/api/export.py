@@ -91,5 +91,6 @@ def _apply_batched(model: Model, arrays: dict[str, jax.Array]) -> dict[str, Any]
     def apply(sample: dict[str, jax.Array]) -> dict[str, jax.Array]:
         return model({name: v for name, v in sample.items() if name != "t"}, sample.get("t"))
 
-    coordinates = {name: np.asarray(line, "f4") for name, line in model.coordinates.items()}
+    lines = model.coordinates | model.result_coordinates
+    coordinates = {name: np.asarray(line, "f4") for name, line in lines.items()}
     return jax.vmap(apply)(arrays) | coordinates

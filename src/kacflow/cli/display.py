@@ -247,9 +247,13 @@ def _comparison_conclusion(summary: Summary) -> str:
     if solves is None and speedup > defaults.MIN_SPEEDUP:
         return "Use the solver: the surrogate's error is too large for its speed to matter."
     if solves is None:
+        is_basis = solver == "reduced-basis"
+        advice, rival = (
+            (f"Train with --method {solver}", "it") if is_basis else ("Use the solver", solver)
+        )
         return (
-            f"Use the solver: at the same error, {solver} takes {speedup:.2g} times as long as "
-            "the surrogate."
+            f"{advice}: at the same error, {rival} takes {speedup:.2g} times as long as the "
+            "surrogate."
         )
     # Three digits, but never in the form 1.23e+03.
     times = f"{speedup:.3g}" if speedup < 999 else f"{speedup:,.0f}"

@@ -125,7 +125,7 @@ def _mesh(batch: DimensionedArrays) -> tuple[np.ndarray, Cells]:
         ]
     )
     if (cells := batch.cells()) is not None:
-        return points, cells if isinstance(cells, Cells) else Cells("triangle", cells)
+        return points, cells
     if not set(space) <= set("xyz") or len(numbers) == 1:
         return points, Cells("vertex", numbers[:, None])
     # Cells join neighbours in rising order, since a falling axis would turn them inside out.

@@ -22,9 +22,17 @@ _STOP_REASONS = {
 def training_rows(result: Summary) -> dict[str, str]:
     """Return a run's result as the labelled rows of a table."""
     spent = f"{counted(result['steps'], 'step')} in {result['seconds']:.0f} s"
-    if result["resumed_from_step"]:
+    reason = _STOP_REASONS[result["status"]]
+    if basis := result.get("basis"):  # which is built, and takes no steps
+        spent = f"in {result['seconds']:.0f} s" + ", resumed" * bool(result["resumed_from_step"])
+        reason = "more modes no longer helped" if result["status"] == "converged" else reason
+    elif result["resumed_from_step"]:
         spent += f", resumed from step {result['resumed_from_step']:,}"
-    rows = {"Trained": f"{spent}, until {_STOP_REASONS[result['status']]}"} | choice_rows(result)
+    rows = {"Trained": f"{spent}, until {reason}"} | choice_rows(result)
+    if basis:
+        rows["Basis"] = (
+            f"{counted(basis['modes'], 'mode')}, from {counted(basis['solves'], 'solve')}"
+        )
     for name, value in result.get("outputs", {}).items():
         if value is not None:
             rows[f"Output {name}"] = f"{value:.8g}"
@@ -101,6 +109,8 @@ def choice_rows(choices: Summary) -> dict[str, str]:
     if "grid" not in choices:
         return {"Network": _describe_solution_network(choices)}
     grid = _describe_grid(choices["grid"])
+    if choices["network"] == "galerkin":
+        return {"Method": f"reduced basis on {grid}, since {choices['reason']}"}
     rows = {"Network": f"{choices['network']} on {grid}, since {choices['reason']}"}
     if targets := choices.get("targets"):
         source = describe_solver(targets)
@@ -136,7 +146,7 @@ def describe_settings(choices: Summary) -> str:
     if "element_order" in choices:
         unknowns = counted(choices["degrees_of_freedom"], "unknown")
         parts = [f"elements of order {choices['element_order']}", unknowns]
-    for key, noun in (("walkers", "particle"), ("steps", "step")):
+    for key, noun in (("modes", "mode"), ("walkers", "particle"), ("steps", "step")):
         if key in choices:
             parts.append(counted(choices[key], noun))
     return " and ".join([", ".join(parts[:-1]), parts[-1]] if len(parts) > 2 else parts)

@@ -23,6 +23,8 @@ def read_listing(path: Path) -> Listing:
     """Read a Gmsh, Abaqus or VTK file. Any other raises `InputError`."""
     content = read_bytes(path, limits.MESH_FILE_BYTES).removeprefix(BOM_UTF8)
     start = content[:_START_BYTES].lstrip()
+    if not start:
+        raise InputError(f"{path} is broken: it is empty.")
     if start.startswith(b"# vtk") or b"<VTKFile" in start:
         kind, read = "a VTK", partial(read_vtk, content.lstrip())
     elif not start.startswith(b"$") and _ABAQUS_KEYWORD.search(start):
