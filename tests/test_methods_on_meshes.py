@@ -24,7 +24,7 @@ BY_REGION = {"k": {"regions": {"left": 1, "right": 4}}}
 JOINT = {"joint": {"between": ["left", "right"], "resistance": {"u": 0.1}}}
 ELBOW = {"a": {"box": [[0, 0, 0], [2, 1, 0.5]]}, "b": {"box": [[0, 0, 0], [1, 2, 0.5]]}}
 ELBOW_ENDS = {"far": "u = 1", "top": "u = 0", "rest": "dn(u) = 0"}
-ELBOW_PARTS = {"parts": {"far": "x > 1.9999999", "top": "y > 1.9999999"}}
+ELBOW_PARTS = {"parts": {"far": "x == 2", "top": "y == 2"}}
 
 
 def bar(folder, dimension, equation, initial=None, split=0.5, **keys):
