@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from mesh_problems import write_bar
 from problems import L_SHAPE, RING, rms, uniform, walled
+from released_runs import answers, read_golden
 
 import kacflow
 from kacflow import InputError
@@ -167,3 +169,11 @@ def test_a_pinn_takes_a_load_by_region(tmp_path):
     points = sample_interior(problem.domain, 2000, np.random.default_rng(5))
     exact = (1 - points["x"]) / 8 - np.maximum(0.5 - points["x"], 0) ** 2 / 2
     holds(kacflow.train(problem, steps=25), exact, points, 4e-4)
+
+
+@pytest.mark.parametrize("name", ["1-corners", "1-mesh", "2-mesh"])
+def test_a_released_run_on_a_shape_predicts_with_no_mesher(name, monkeypatch):
+    monkeypatch.delattr(triangles, "triangulate")
+    run = Path(__file__).parent / "runs" / name
+    asked, golden = read_golden(run)
+    assert set(answers(kacflow.load(run), asked)) == set(golden)

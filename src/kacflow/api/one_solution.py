@@ -33,6 +33,7 @@ from kacflow.methods.collocation.outputs import SolutionOutputs
 from kacflow.methods.collocation.problem import complete_coordinates
 from kacflow.methods.collocation.quadrature import reduction_rule
 from kacflow.models.solution import TimeWindowedSolution
+from kacflow.problem.language.symbolic import reductions_in
 from kacflow.problem.outputs import coordinates_of
 from kacflow.problem.problem import Problem
 from kacflow.spaces.points import Points, check_times, read_points
@@ -127,9 +128,17 @@ class OneSolution(TrainedModel):
 
     @cached_property
     def _outputs(self) -> SolutionOutputs:
-        stored = self._run.components.get("output_meshes", ())  # older runs have none
+        stored = self._run.components.get("output_meshes", ())
         quadrature = reduction_rule(self.problem, OUTPUT_NODES, stored)
-        return SolutionOutputs(self.problem, self._network, quadrature)
+        # Older runs kept no mesh. Their result has the single numbers that it gave in training.
+        may_mesh = not stored and len(self.problem.domain.axes) == 2
+        reported = self._run.result.get("outputs", {}) if may_mesh else {}
+        constants = {
+            name: reported[name]
+            for name, output in self.problem.outputs.items()
+            if isinstance(reported.get(name), float) and reductions_in(output)
+        }
+        return SolutionOutputs(self.problem, self._network, quadrature, constants)
 
     @cached_property
     def _compiled_outputs(self) -> Callable[[dict[str, Array]], dict[str, Array]]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from sympy import Derivative, Expr
+from sympy import Derivative, Expr, Float
 
 from kacflow.methods.collocation.compiler import multi_index
 from kacflow.methods.collocation.removable_singularities import with_limits
@@ -45,14 +45,18 @@ class SolutionOutputs:
         problem: Problem,
         solution: TimeWindowedSolution,
         quadrature: Callable[[Expr], tuple[PointSet, np.ndarray]],
+        constants: Mapping[str, float] | None = None,
     ) -> None:
-        """`quadrature` gives the points and weights of a reduction, such as an integral."""
+        """`quadrature` gives the points and weights of a reduction, such as an integral.
+
+        `constants` has the values of any outputs that are known already.
+        """
         self._problem, self._solution, self._quadrature = problem, solution, quadrature
         substitutions, coordinates = solution.unknowns.substitutions(), problem.domain.coordinates
         self._expressions = {
             name: with_limits(expand_derivatives(output, substitutions), problem.domain)
             for name, output in problem.outputs.items()
-        }
+        } | {name: Float(value) for name, value in (constants or {}).items()}
         derivatives = set().union(*(e.atoms(Derivative) for e in self._expressions.values()))
         orders = [multi_index(d, coordinates) for d in derivatives if d.expr.name in problem.fields]
         self._orders = MultiIndexSet.closure([(0,) * len(coordinates), *orders])

@@ -28,7 +28,7 @@ class Edge(NamedTuple):
         stations = extent.min() + np.ptp(extent) * (np.arange(_STATIONS) + 0.5) / _STATIONS
         steps = np.ptp(part.mesh.bounds, axis=1).max() * np.geomspace(1e-3, 2, 200)
         probes = self.origin + steps[:, None, None] * outward + stations[:, None] * along
-        blocked = part.contains(probes.reshape(-1, 3)).reshape(len(steps), -1).any(axis=1)
+        blocked = part.contains(probes.reshape(-1, 3)).reshape(len(steps), -1).max(axis=1)
         return 0.0 if blocked[0] else float(steps[blocked.argmax() if blocked.any() else -1])
 
 
