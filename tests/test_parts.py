@@ -1,8 +1,9 @@
 """Solids, holes and CAD files, checked against the volumes and areas of closed forms."""
 
+import re
 import subprocess
 import sys
-from itertools import product
+from itertools import count, product
 from math import pi
 
 import numpy as np
@@ -125,6 +126,20 @@ def test_a_thin_layer_has_only_its_own_faces_on_the_boundary():
     assert named["z_min"].tolist() == [True, False, False]
 
 
+def test_slender_and_thin_curved_solids_stay_coarse_with_no_cell_inverted(in_process):
+    def rod(radius, length):
+        return {"cylinder": [[0, 0, 0], [0, 0, length]], "radius": radius}
+
+    pin = problem(solids={"pin": rod(1, 12)}).domain
+    pipe = problem(solids={"wall": rod(1, 1)}, holes={"bore": rod(0.9, 1)}).domain
+    assert_sizes(pin, 3e-5, pin=12 * pi, outline=26 * pi)
+    assert_sizes(pipe, 1e-4, wall=0.19 * pi, bore=1.8 * pi)
+    local = np.random.default_rng(0).dirichlet([0.3] * 4, 100)[:, 1:]
+    for mesh in (pin.mesh, pipe.mesh):
+        assert len(mesh.cells) < 800
+        assert np.linalg.det(mesh.jacobians(local)).min() > 0
+
+
 BRIDGE = {"a": CUBE, "c": box([0, 0, 1], [2, 1, 2])}
 ROD = {"cylinder": [[0, 0, 0], [0, 0, 1]], "radius": 1}
 
@@ -183,6 +198,16 @@ def test_step_and_brep_files_give_their_solids_glued(in_process, tmp_path):
     assert_sizes(domain, 3e-5, solid_1=2000, solid_2=160 * pi, outline=1000 + 80 * pi)
 
 
+def test_the_solids_of_a_step_assembly_take_their_parts_names(in_process, tmp_path):
+    assembly().WriteStep(str(file := tmp_path / "part.step"))
+    numbers = count(1)
+    text = re.sub(
+        r"PRODUCT\(\s*'[^']*'", lambda _: f"PRODUCT('Part {next(numbers)}'", file.read_text()
+    )
+    file.write_text(text)
+    assert problem(tmp_path, mesh="part.step").domain.region_names == ("main_block", "Part_3")
+
+
 def test_a_step_file_in_metres_is_read_in_millimetres_and_says_so(in_process, tmp_path):
     load("netgen.occ").Box((0, 0, 0), (1, 2, 3)).WriteStep(str(file := tmp_path / "part.stp"))
     file.write_text(file.read_text().replace(".MILLI.,.METRE.", "$,.METRE."))
@@ -218,6 +243,9 @@ def sides(low, high):
 def test_iges_faces_are_sewn_into_a_solid_with_its_cavity(in_process, tmp_path):
     (tmp_path / "part.igs").write_text(iges_text([*sides(0, 4), *sides(1, 3)]))
     assert_sizes(problem(tmp_path, mesh="part.igs").domain, 1e-7, solid_1=56, outline=120)
+    beside = [side + (4, 0, 0) for side in sides(0, 4)]
+    (tmp_path / "part.igs").write_text(iges_text([*sides(0, 4), *beside]))
+    assert_sizes(problem(tmp_path, mesh="part.igs").domain, 1e-7, solid_2=64, outline=160)
     for patches, advice in [(sides(0, 4)[:5], "Export it as solids"), (sides(0, 4)[:1], "plane")]:
         (tmp_path / "part.igs").write_text(iges_text(patches))
         with pytest.raises(InputError, match=f"enclose no solid.*{advice}"):

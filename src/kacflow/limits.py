@@ -55,4 +55,4 @@ SOLIDS = 40  # names under domain.solids
 SOLID_COPIES = 500  # with every repeat, and with the holes
 CAD_FACES = 5000
 MESHED_CELLS = 300_000
-MESHING_SECONDS = 300
+MESHING_SECONDS = 180

@@ -17,7 +17,14 @@ GRADING = 0.6  # the cell size may grow by this much of the distance
 CELLS_PER_EDGE = 0.5
 CELLS_PER_RADIUS = 1.0  # with order 4, a volume is then right to about 1e-5
 CURVED_ORDER = 4  # the highest order of the elements
-REFINEMENTS = (1.0, 1.6, 2.6)  # each is tried if the last gave no valid mesh
-LEAST_JACOBIAN_RATIO = 0.05  # within a curved cell, of its largest
+REFINEMENTS = (1.0, 1.6, 2.6, 4.2, 7.0, 11.0)  # each is tried if the last gave no valid mesh
 VOLUME_RTOL = 2e-3  # a mesh whose volume is further from the solid's has missed something
+# A curved cell's least Jacobian over its largest. Below the first it is mended, and below the
+# second the part is meshed more finely.
+POOR_JACOBIAN_RATIO = 0.08
+LEAST_JACOBIAN_RATIO = 0.02
+CUSP_JACOBIAN_RATIO = 0.03  # how far below zero the faces' approximation may take it at a cusp
+AIMED_JACOBIAN = 0.3  # of the cell's mean
+UNTANGLING_ROUNDS = 3
+UNTANGLING_STEPS = 30
 CUTS = 24  # each surface that is cut through the part adds cells; the solver refines at the rest

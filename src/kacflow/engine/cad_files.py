@@ -1,21 +1,38 @@
 """The named solids of a STEP, IGES or BREP file."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 
 from kacflow import limits
 from kacflow.defaults import cad as defaults
-from kacflow.engine.cad_shapes import Frame, NamedShape, Shape, bounds_of, size_of, volume_of
+from kacflow.engine.cad_shapes import (
+    Frame,
+    NamedShape,
+    Shape,
+    bounds_of,
+    point_of,
+    size_of,
+    volume_of,
+)
 from kacflow.engine.loading import load
 from kacflow.errors import InputError
 
 # What exporters write where the user gave no name.
 _NO_NAME = re.compile(r"none|solid|compound|shell|open_cascade.*|_*", re.IGNORECASE)
+_SURFACE_PARAMETERS = ((0.1, 0.2), (0.9, 0.3), (0.4, 0.9), (0.7, 0.6), (0.3, 0.5))
+_ENTITY = re.compile(
+    r"#(\d+)\s*=\s*(PRODUCT\w*|NEXT_ASSEMBLY_USAGE_OCCURRENCE)\s*\(([^;]{0,4000});"
+)
 
 
 def read_bodies(file: Path, scale: float, source: str) -> tuple[Frame, list[NamedShape]]:
@@ -36,8 +53,7 @@ def read_bodies(file: Path, scale: float, source: str) -> tuple[Frame, list[Name
             f"{source} has {len(shape.solids)} solids and {len(faces)} faces, past the limit of "
             f"{limits.SOLID_COPIES} or {limits.CAD_FACES}. Remove small details."
         )
-    for name, solid in _products(geometry.GetAssemblyTree()):
-        solid.name = _identifier(solid.name) or name
+    _name_by_parts(geometry.GetAssemblyTree(), file.read_bytes())
     for face in faces:
         face.name = _identifier(face.name)
     frame = Frame.around([bounds_of(shape) * scale])
@@ -48,7 +64,7 @@ def read_bodies(file: Path, scale: float, source: str) -> tuple[Frame, list[Name
         solids += _sew(loose, source)
     names = [_identifier(solid.name) or f"solid_{n}" for n, solid in enumerate(solids, 1)]
     return frame, [
-        NamedShape(name, f"'{name}' in {source}", [solid if solid.mass > 0 else solid.Reversed()])
+        NamedShape(name, f"'{name}' in {source}", [_outward(solid)])
         for name, solid in zip(names, solids, strict=True)
     ]
 
@@ -61,50 +77,110 @@ def _identifier(name: str | None) -> str:
     return f"_{word}" if word[0].isdigit() or word == "rest" else word
 
 
-def _products(node: Any) -> Iterator[tuple[str, Shape]]:
-    """Yield each solid of an assembly, after the name of the part that it is in."""
-    if node is not None and node.children:
-        for child in node.children:
-            yield from _products(child)
-    elif node is not None and node.shape is not None:
-        yield from ((_identifier(node.name), solid) for solid in node.shape.solids)
+def _name_by_parts(tree: Any, content: bytes) -> None:
+    """Give its part's name to each solid that has none, or that shares one with another part's."""
+    products = _products_by_instance(content.decode("utf-8", "replace"))
+    parts = [
+        (_identifier(products.get(n.name, n.name)), list(n.shape.solids)) for n in _leaves(tree)
+    ]
+    owners = defaultdict(set)
+    for part, solids in parts:
+        for solid in solids:
+            owners[_identifier(solid.name)].add(part)
+    for part, solids in parts:
+        for number, solid in enumerate(solids, 1):
+            if part and (not (own := _identifier(solid.name)) or len(owners[own]) > 1):
+                solid.name = f"{part}_{number}" if len(solids) > 1 else part
+
+
+def _leaves(node: Any) -> Iterator[Any]:
+    for child in node.children if node else ():
+        yield from _leaves(child)
+    if node and not node.children and node.shape is not None:
+        yield node
+
+
+def _products_by_instance(text: str) -> dict[str, str]:
+    """Return the name of a STEP assembly's part for each label of its uses, such as NAUO1."""
+    entities = {}
+    for number, kind, body in _ENTITY.findall(text):
+        entities[number] = kind, re.findall("'([^']*)'", body), re.findall(r"#(\d+)", body)
+    products = {}
+    for kind, labels, links in entities.values():
+        if kind == "NEXT_ASSEMBLY_USAGE_OCCURRENCE":
+            with suppress(LookupError):  # to the definition, its formation, and then the product
+                product = entities[entities[entities[links[1]][2][0]][2][0]]
+                products |= dict.fromkeys(filter(str.strip, labels), product[1][0])
+    return products
+
+
+def _bodies(faces: list[Shape], reach: float) -> list[list[Shape]]:
+    """Split faces into those of each body, if some edge has more than two, as where bodies touch.
+
+    A file lists one body after another, so a body ends where all its edges have found a partner.
+    """
+    marks = [[(*point_of(edge.center), edge.mass) for edge in face.edges] for face in faces]
+    labels = _clusters(np.array([mark for each in marks for mark in each]), reach)
+    uses = np.bincount(labels)
+    if uses.max() <= 2:
+        return [faces]
+    bodies: list[list[Shape]] = []
+    unpaired: set[int] = set()
+    for face, own in zip(faces, np.split(labels, np.cumsum([*map(len, marks)])), strict=False):
+        bodies += [] if unpaired else [[]]
+        bodies[-1].append(face)
+        unpaired ^= set(own[uses[own] > 1].tolist())
+    return bodies
+
+
+def _clusters(points: np.ndarray, reach: float) -> np.ndarray:
+    """Return (points,): a number that those within reach of one another share."""
+    tree = KDTree(points)
+    near = tree.query_pairs(reach, output_type="ndarray")
+    links = coo_array((np.ones(len(near)), tuple(near.T)), shape=(len(points),) * 2)
+    return np.asarray(connected_components(links, directed=False)[1])
 
 
 def _sew(faces: list[Shape], source: str) -> list[Shape]:
     """Return the solids that loose faces enclose. A shell inside another is a cavity."""
     occ = load("netgen.occ")
     sheet = occ.Compound(faces)
-    sewn = occ.Sew(faces, defaults.SEWING_RTOL * size_of(sheet))
-    shells = list(sewn.shells) or list(sewn.faces)
-    if sum(len(shell.faces) for shell in shells) < len(sewn.faces) or not all(
-        map(_is_closed, shells)
-    ):
-        is_flat = np.ptp(bounds_of(sheet), axis=0).min() < defaults.SEWING_RTOL * size_of(sheet)
-        advice = (
-            "For a shape in the plane, give a mesh of it, or domain.outline."
-            if is_flat
-            else "Export it as solids, without any other surfaces."
-        )
-        raise InputError(f"{source} has faces that enclose no solid. {advice}")
-    enclosed = [occ.Solid(shell) for shell in shells]
-    enclosed = [solid if solid.mass > 0 else solid.Reversed() for solid in enclosed]
-    solids: list[Shape] = []
-    for solid in sorted(enclosed, key=lambda solid: -solid.mass):
-        around = (i for i, outer in enumerate(solids) if volume_of(outer * solid) > solid.mass / 2)
-        if (index := next(around, None)) is None:
-            solids.append(solid)
-        else:
-            solids[index] = (solids[index] - solid).solids[0]
-    return solids
+    reach, enclosed = defaults.SEWING_RTOL * size_of(sheet), []
+    for body in _bodies(faces, reach):
+        sewn = occ.Sew(body, reach)
+        joined = {face for shell in sewn.shells for face in shell.faces}
+        shells = [*sewn.shells, *(face for face in sewn.faces if face not in joined)]
+        if any(map(_has_rim, shells)):
+            advice = (
+                "For a shape in the plane, give a mesh of it, or domain.outline."
+                if np.ptp(bounds_of(sheet), axis=0).min() < reach
+                else "Export it as solids, without any other surfaces, or as STEP."
+            )
+            raise InputError(f"{source} has faces that enclose no solid. {advice}")
+        enclosed += [_outward(occ.Solid(shell)) for shell in shells]
+    solids = dict(enumerate(enclosed))
+    for inner, outer in permutations(sorted(solids, key=lambda i: -enclosed[i].mass), 2):
+        if inner in solids and outer in solids and _is_cavity(solids[inner], solids[outer], reach):
+            solids[outer] = (solids[outer] - solids.pop(inner)).solids[0]
+    return list(solids.values())
 
 
-def _is_closed(shell: Shape) -> bool:
-    """Return whether a shell has no rim: each edge has two faces, or is a face's own seam."""
+def _outward(solid: Shape) -> Shape:
+    return solid if solid.mass > 0 else solid.Reversed()
+
+
+def _is_cavity(inner: Shape, outer: Shape, reach: float) -> bool:
+    margins = (bounds_of(inner) - bounds_of(outer)) * [[1], [-1]]
+    return bool(margins.min() > reach and volume_of(outer * inner) > 0.999 * inner.mass)
+
+
+def _has_rim(shell: Shape) -> bool:
+    """Return whether a flat face has an edge of its own. On a curved one, that may be a seam."""
     uses = Counter(edge for face in shell.faces for edge in face.edges)
     for face in shell.faces:
-        # Going round a face passes a seam twice, and so counts its length twice.
-        seams = sum(wire.mass for wire in face.wires) - sum(edge.mass for edge in face.edges)
-        lone = sum(edge.mass for edge in face.edges if uses[edge] == 1)
-        if lone - seams > defaults.SEWING_RTOL * size_of(shell):
-            return False
-    return True
+        if any(uses[edge] == 1 for edge in face.edges):
+            points = np.array([point_of(face.surf.Value(*at)) for at in _SURFACE_PARAMETERS])
+            widths = np.linalg.svd(points - points[0], compute_uv=False)
+            if widths[2] <= 1e-9 * widths[0]:
+                return True
+    return False

@@ -1,6 +1,7 @@
 """Filling joined solids with curved tetrahedra, by Netgen."""
 
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from kacflow.engine.cad_shapes import Shape, size_of, volume_of
 from kacflow.engine.loading import load
 from kacflow.errors import InputError
 from kacflow.geometry.mesh import Mesh, corner_keys
+from kacflow.geometry.untangling import jacobian_ratios, places_to_split, untangled
 from kacflow.numerics.reference_elements import reference_element
 
 _CORNERS = [3, 0, 1, 2]  # Netgen's reference tetrahedron has its last corner at the origin
@@ -26,25 +28,45 @@ def tetrahedralise(solids: list[Shape], mesh_size: float | None, source: str) ->
     largest = mesh_size or size_of(whole) / defaults.CELLS_ACROSS
     volume = volume_of(whole)
     _check_count(_CELLS_PER_CUBE * volume / largest**3, source)
+    tolerable = None
     for refinement in defaults.REFINEMENTS:
-        try:
-            generated = occ.OCCGeometry(whole).GenerateMesh(
-                maxh=largest / refinement,
-                grading=defaults.GRADING / refinement,
-                segmentsperedge=defaults.CELLS_PER_EDGE * refinement,
-                curvaturesafety=defaults.CELLS_PER_RADIUS * refinement,
-                closeedgefac=None if refinement == 1 else refinement / 4,
-                parallel_meshing=False,
-            )
-        except Exception:  # Netgen and Open CASCADE raise several types of their own
+        if (generated := _generate(whole, largest, refinement)) is None:
             continue
         _check_count(generated.ne, source)
-        if len(np.unique(generated.Elements3D().NumPy()["index"])) < len(solids):
-            continue
-        mesh = _curved(_straight(generated), generated)
-        if _is_valid(mesh) and abs(mesh.measures.sum() / volume - 1) < defaults.VOLUME_RTOL:
-            return mesh
-    return None
+        mesh = _mended(generated)
+        if abs(mesh.measures.sum() / volume - 1) < defaults.VOLUME_RTOL:
+            overall, off_corners = jacobian_ratios(mesh).min(axis=0)
+            if overall > defaults.LEAST_JACOBIAN_RATIO:
+                return mesh
+            # Where two faces are tangent, a corner's Jacobian is zero on every mesh.
+            if off_corners > 0 and overall > -defaults.CUSP_JACOBIAN_RATIO:
+                if tolerable:
+                    break
+                tolerable = mesh
+        if generated.ne > limits.MESHED_CELLS / 3:
+            break
+    return tolerable
+
+
+def _generate(whole: Shape, largest: float, refinement: float) -> Any:
+    """Return Netgen's mesh, or None if it leaves any solid empty."""
+    try:
+        generated = (
+            load("netgen.occ")
+            .OCCGeometry(whole)
+            .GenerateMesh(
+                maxh=largest,
+                grading=defaults.GRADING / refinement**0.25,
+                segmentsperedge=defaults.CELLS_PER_EDGE * refinement**0.5,
+                curvaturesafety=defaults.CELLS_PER_RADIUS * refinement,
+                closeedgefac=None,  # or a thin layer gets cells as small as it is thin
+                parallel_meshing=False,
+            )
+        )
+    except Exception:  # Netgen and Open CASCADE raise several types of their own
+        return None
+    is_full = len(np.unique(generated.Elements3D().NumPy()["index"])) == len(whole.solids)
+    return generated if is_full else None
 
 
 def _check_count(cells: float, source: str) -> None:
@@ -90,14 +112,31 @@ def _curved(straight: Mesh, generated: Any) -> Mesh:
     return replace(mesh, points=points)
 
 
-def _is_valid(mesh: Mesh) -> bool:
-    """Return whether every cell's Jacobian is clearly positive throughout it."""
-    if np.linalg.det(mesh.jacobians(mesh.element.centre)).min() <= 0:
-        return False
-    local = reference_element("tetrahedron", mesh.order + 2).nodes
-    curved = np.flatnonzero(~mesh.is_affine)
-    for cells in np.split(curved, range(4096, len(curved), 4096)) if len(curved) else ():
-        volumes = np.linalg.det(mesh.jacobians(local, cells))
-        if (volumes.min(axis=1) <= defaults.LEAST_JACOBIAN_RATIO * volumes.max(axis=1)).any():
-            return False
-    return True
+def _mended(generated: Any) -> Mesh:
+    """Return the curved mesh, with as few poor cells as splitting and bending can leave."""
+    mesh = _curved(straight := _straight(generated), generated)
+    if mesh.order == 1:
+        return mesh
+    # A mesh of higher order numbers the corners that it uses first.
+    used, surface = np.unique(straight.corners), generated.Elements2D().NumPy()
+    triangles, faces = np.searchsorted(used, _nodes(surface)[:, :3]), np.array(surface["index"])
+    if places := places_to_split(mesh, triangles):
+        points = np.array(generated.Coordinates())
+        for corners in places:
+            _split(generated, used[corners] + 1, points[used[corners]].mean(axis=0))
+        generated.UpdateTopology()
+        mesh = _curved(_straight(generated), generated)
+    return untangled(mesh, triangles, faces)
+
+
+def _split(generated: Any, corners: np.ndarray, centre: np.ndarray) -> None:
+    """Split an inner edge or face, and each cell around it. Netgen then curves the pieces."""
+    meshing, cells = load("netgen.meshing"), generated.Elements3D().NumPy()
+    rows = np.flatnonzero(cells["nodes"].ravel() == corners[0]) // 4
+    rows = rows[np.isin(cells["nodes"][rows], corners).sum(axis=1) == len(corners)]
+    around = cells[rows]  # a copy, since adding a cell moves Netgen's array
+    added = generated.Add(meshing.MeshPoint(meshing.Pnt(*centre))).nr
+    cells["nodes"][rows] = np.where(around["nodes"] == corners[0], added, around["nodes"])
+    for cell, corner in product(around, corners[1:]):
+        piece = np.where(cell["nodes"] == corner, added, cell["nodes"])
+        generated.Add(meshing.Element3D(int(cell["index"]), piece.tolist()))

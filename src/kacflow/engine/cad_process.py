@@ -59,13 +59,13 @@ def _check_slits(mesh: Mesh, locations: dict[str, str], frame: Frame) -> None:
     steps = np.minimum(reach, GAP_OF_FACET * np.sqrt(part.surface.measures))
     outward = part.facet_normals(centre.repeat(count, axis=0), np.arange(count))
     probes = part.surface.map(centre)[:, 0] + steps[:, None] * outward
-    hits, names = mesh.cells_near(probes, 1e-3 * steps.min()), np.empty(len(mesh.cells), object)
     for name, members in mesh.regions.items():
-        names[members] = name
-    for row, cell in zip(hits.rows, hits.cells, strict=True):
-        if (first := names[cells[row]]) != names[cell]:
+        others = np.flatnonzero(~mesh.in_region(name)[cells])
+        region = Mesh(mesh.cell_type, mesh.order, mesh.points, mesh.cells[members])
+        for row in others[region.cells_near(probes[others], 1e-3 * steps.min()).rows]:
+            facing = next(other for other in mesh.regions if cells[row] in mesh.regions[other])
             raise InputError(
-                f"{locations[first]} and {locations[names[cell]]} seem to touch at "
+                f"{locations[facing]} and {locations[name]} seem to touch at "
                 f"{describe_point(frame.restore(probes[row]))}, but a gap of under "
                 f"{steps[row] / frame.factor:.2g} parts them. Make them meet exactly, or move them "
                 "apart."

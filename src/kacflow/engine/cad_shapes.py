@@ -43,7 +43,7 @@ class Frame:
 
     def describe(self, shape: Shape) -> str:
         """Say where a shape's centre is, for a message."""
-        return describe_point(self.restore(_array(shape.center).round(9)) + 0.0)
+        return describe_point(self.restore(point_of(shape.center).round(9)) + 0.0)
 
 
 class NamedShape(NamedTuple):
@@ -56,7 +56,7 @@ class NamedShape(NamedTuple):
 
 def bounds_of(shape: Shape) -> np.ndarray:
     """Return the low and the high corner of a box that holds a shape, (2, 3)."""
-    return np.array([_array(corner) for corner in shape.bounding_box])
+    return np.array([point_of(corner) for corner in shape.bounding_box])
 
 
 def size_of(shape: Shape) -> float:
@@ -69,7 +69,8 @@ def volume_of(shape: Shape) -> float:
     return float(sum(solid.mass for solid in shape.solids))
 
 
-def _array(point: Any) -> np.ndarray:
+def point_of(point: Any) -> np.ndarray:
+    """Return one of Open CASCADE's points as an array, (3,)."""
     return np.array([point.x, point.y, point.z])
 
 
@@ -234,7 +235,7 @@ def _sheets(cut: Primitive, whole: Shape) -> list[Shape]:
     if cut.kind == "cylinder":
         ends = start + np.outer((middle - start) @ axis + np.array([-size, size]), axis)
         return list(_solid(Primitive("cylinder", tuple(ends[0]), tuple(ends[1]), cut.radius)).faces)
-    heights = np.array([_array(vertex.p) for vertex in whole.vertices] or [start]) @ axis
+    heights = np.array([point_of(vertex.p) for vertex in whole.vertices] or [start]) @ axis
     height, nearest = start @ axis, heights[np.abs(heights - start @ axis).argmin()]
     height = nearest if abs(nearest - height) < defaults.SNAP_RTOL * size else height
     if abs(height - middle @ axis) > np.ptp(bounds, axis=0) @ np.abs(axis) / 2 - _TOLERANCE:
