@@ -137,45 +137,6 @@ MESH_SPACING_RATIO = 1.25
 # more slowly.
 NODE_GROWTH_EXPONENT = 1.5
 
-# Edges across a square of the region's area, in the coarsest mesh.
-COARSEST_EDGES_ACROSS = 3
-
-# Growth of an edge's length with its distance from a feature. Faster gives fewer, worse cells.
-SIZE_GROWTH_RATE = 0.45
-
-# Radius of curvature, as a fraction of the spacing, under which the cells that grow away from a
-# feature are refined too: around a tiny hole, most of the error is there.
-TINY_FEATURE = 0.03
-
-# Edge length on a boundary or an interface, as a fraction of the spacing, since layers form there.
-BOUNDARY_SIZE_FACTOR = 0.7
-
-# Edge length on a curve, as a fraction of its radius of curvature, in the coarsest mesh. Longer
-# quadratic edges follow it less well.
-CURVATURE_SIZE_FACTOR = 0.8
-
-# Edge length at a re-entrant corner or a change of condition, as a fraction of the spacing, in the
-# coarsest mesh. It shrinks as the spacing squared, since the solution is singular there.
-SINGULAR_SIZE_FACTOR = 0.25
-
-# Edge length in a narrow gap between two curves, in widths of the gap. Longer gives flatter cells.
-GAP_SIZE_FACTOR = 3
-
-# A lattice of interior nodes is halved where the edge length asked for is under this fraction of
-# its spacing. Larger gives more nodes.
-LATTICE_HALVING_FRACTION = 0.67
-
-# Least distance from an interior node to a curve's nodes, in edge lengths. Nearer makes slivers.
-CURVE_CLEARANCE = 0.6
-
-# Passes of Laplacian smoothing. Each improves the cells, and costs a Delaunay triangulation.
-SMOOTHING_STEPS = 4
-
-# Passes that split edges which the triangulation misses, and the most edges as a multiple of those
-# planned. Past either the domain is refused, since two of its curves all but touch.
-MAX_REPAIRS = 20
-MAX_SPLIT_FACTOR = 50
-
 # Probe points along each axis for tracing an interface. A patch between them is missed.
 CONTOUR_PROBE_SIZE = 701
 

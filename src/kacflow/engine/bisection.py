@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kacflow.engine.loading import load
+from kacflow.engine.loading import MESHER_LOCK, load
 from kacflow.geometry.mesh import Mesh
 from kacflow.geometry.splitting import uncurved, with_children
 
@@ -16,9 +16,10 @@ def bisect(mesh: Mesh, marked: np.ndarray) -> Mesh:
     straight.AddPoints((uncurved(mesh).points[used] - origin) / size)
     index = straight.AddRegion("all", dim=dimension)
     straight.AddElements(dim=dimension, index=index, data=corners.astype(np.int32), base=0)
-    refined = ngsolve.Mesh(straight)
-    refined.SetRefinementFlags(marked.tolist())
-    refined.Refine()
+    with MESHER_LOCK:
+        refined = ngsolve.Mesh(straight)
+        refined.SetRefinementFlags(marked.tolist())
+        refined.Refine()
     cells = straight.Elements3D() if dimension == 3 else straight.Elements2D()
     children = cells.NumPy()["nodes"][:, : dimension + 1].astype(int) - 1
     return with_children(mesh, origin + size * straight.Coordinates(), children)

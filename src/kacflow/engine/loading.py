@@ -1,9 +1,12 @@
 """Importing NGSolve and Netgen when they are first needed."""
 
 import importlib
+from threading import Lock
 from typing import Any
 
 from kacflow.errors import InputError
+
+MESHER_LOCK = Lock()  # Netgen meshes through global state, and releases Python's own lock
 
 
 def load(module: str) -> Any:

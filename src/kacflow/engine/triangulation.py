@@ -1,15 +1,12 @@
 """Filling a polygon with triangles, by Netgen's advancing front."""
 
-from threading import Lock
-
 import numpy as np
 from scipy.spatial import KDTree
 
 from kacflow.defaults import triangulation as defaults
-from kacflow.engine.loading import load
+from kacflow.engine.loading import MESHER_LOCK, load
 
 _MIN_CLEARANCE = 3e-4  # of the local edge length; Netgen merges points within a third of this
-_LOCK = Lock()  # Netgen meshes through global state, and releases Python's own lock
 
 
 def fill_polygon(
@@ -50,7 +47,7 @@ def fill_polygon(
     )
     for x, y, length in ((sizes - [*origin, 0]) / scale).tolist():
         options.RestrictH(x, y, 0, length)
-    with _LOCK:
+    with MESHER_LOCK:
         meshing.SetMessageImportance(0)
         try:
             mesh = geometry.GenerateMesh(options)
