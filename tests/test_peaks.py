@@ -69,8 +69,24 @@ def test_a_search_among_candidates_gives_what_a_full_one_does(has_cells, monkeyp
         return largest(values, cells)
 
     monkeypatch.setattr(peak_search, "largest", counted)
-    special = [[0, 0, 0, 0, 0, 1], [np.nan] * 6, [1e9, 0, 0, 0, 0, 1]]
+    special = [[0, 0, 0, 0, 0, 1], [np.nan] * 6, [10, 0, 0, 0, 0, 1]]
     weights = np.vstack([family(1000), rng.normal(size=(100, 6)), special])
     expected = largest(weights @ table, search.cells)
-    np.testing.assert_allclose(search(weights), expected, rtol=1e-12)
+    np.testing.assert_allclose(search(weights), expected, rtol=1e-8)
     assert 50 < sum(searched) < 120  # only those that are unlike the family
+
+
+def test_two_flat_hot_spots_are_searched_apart_and_exactly():
+    points, cells = cells_on_reference("quadrilateral", 2, 5)
+    x, y = points.T
+    table = []
+    for centre in (0.25, 0.75):
+        beyond = np.maximum(np.maximum(np.abs(x - centre), np.abs(y - 0.5) / 2) - 0.125, 0)
+        dome = 1 - 0.1 * ((x - centre) ** 2 + (y - 0.5) ** 2)
+        table += [dome * np.exp(-20 * beyond), np.exp(-20 * beyond)]
+    search = PeakSearch(np.array([*table, 0.01 * x, 0.01 * y]), cells)
+    rng = np.random.default_rng(0)
+    search(rng.uniform([1, 0, 1, 0, 0, 0], [2, 9, 2, 9, 1, 1], (2048, 6)))
+    assert len(search._shortcuts[0].zones) == 2
+    wider = rng.uniform([0, -1, 0, -1, -3, -3], [2, 9, 2, 9, 3, 3], (500, 6))
+    np.testing.assert_allclose(search(wider), largest(wider @ search.table, cells), atol=1e-5)

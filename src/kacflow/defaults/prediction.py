@@ -85,6 +85,11 @@ SUMS_PER_ELLIPSOID = 128
 MAX_ELLIPSOIDS = 32
 # The most sets of ellipsoids that a model keeps, for batches that are unlike the earlier ones.
 MAX_PEAK_COVERS = 4
+# The most hot spots that get a search each. Every one that may hold an input's peak costs it time.
+MAX_PEAK_ZONES = 32
+# A cell is in such a zone if this fraction of the ellipsoids rule out none of it. If smaller, zones
+# take in cooler cells, which blur their own searches. If larger, each input checks more bounds.
+ZONE_FREQUENCY = 0.25
 # An ellipsoid's radius over that of the weights that it was made for. If smaller, more of the later
 # weights lie outside and need a full search. If larger, it takes longer to make.
 ELLIPSOID_MARGIN = 1.5

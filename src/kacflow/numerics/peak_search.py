@@ -1,61 +1,86 @@
 """The largest values of many weighted sums of the same few functions, without forming the sums.
 
-Where a sum peaks depends only on its *direction*: its weights, less its mean and divided by its
-size. The directions are covered by ellipsoids. A place is left out of an ellipsoid's list once some
-other place is shown to be higher throughout it, which is Cauchy and Schwarz's inequality. So the
-result is that of a full search for any weights at all: those in no ellipsoid get one.
+Where a sum peaks depends only on its *direction*: its weights, less its mean and over its size. The
+directions are covered by ellipsoids, and a place is dropped from one only when it is proved to be
+below another throughout. So the result is that of a full search for any weights at all: those in
+no ellipsoid get one.
+
+The top of a hot spot is too flat for a direction of the whole sum to say where in it the peak is.
+So the cells that mostly remain are parted into *zones*, each with a search, and directions, of its
+own. What remains of the other cells are *guards*: bounds that each sum's peak is checked against.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from kacflow.defaults import prediction as defaults
+from kacflow.numerics.ellipsoids import Cover, Ellipsoid, in_order
 from kacflow.numerics.peaks import PolynomialCells, largest
 
 _CHUNK_VALUES = 2**17  # they stay in the processor's cache
-_CLUSTER_ITERATIONS = 6
+_ROUNDING = 1e-6  # of a sum's size, in float32
 
 
 @dataclass(frozen=True, eq=False)
-class _Ellipsoid:
-    """Some directions, and the only places at which their sums can peak."""
+class _Sums:
+    """Sums whose value at a place is mean + size·(direction·shape)."""
 
-    centre: np.ndarray  # (directions,)
-    metric: np.ndarray  # from an offset to a vector whose length is its distance
-    radius: float
-    candidates: np.ndarray  # (places, functions)
-    distances: np.ndarray  # (places,), rising: nearer to the centre, a place is not the highest
+    weights: np.ndarray  # (N, functions)
+    directions: np.ndarray  # (N, directions)
+    means: np.ndarray
+    sizes: np.ndarray
 
-    def search(self, weights: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        """Return the largest values (N,), or NaN for a direction that lies outside."""
-        offsets = (directions - self.centre) @ self.metric
-        distances = np.sqrt(np.einsum("nd,nd->n", offsets, offsets))
-        inside = distances <= self.radius
-        count = np.searchsorted(self.distances, distances.max(where=inside, initial=0), "right")
-        size = max(1, _CHUNK_VALUES // count)
-        parts = [
-            (self.candidates[:count] @ weights[first : first + size].T).max(axis=0)
-            for first in range(0, len(weights), size)
-        ]
-        return np.where(inside, np.concatenate(parts), np.nan)
+    def largest_among(self, rows: np.ndarray, shapes: np.ndarray) -> np.ndarray:
+        """Return some sums' largest values at places whose shapes are in float32."""
+        directions = self.directions.take(rows, 0).astype(np.float32)
+        size = max(1, _CHUNK_VALUES // len(shapes))
+        parts = (directions[first : first + size] for first in range(0, len(rows), size))
+        peaks = np.concatenate([(shapes @ part.T).max(axis=0) for part in parts])
+        return np.asarray(self.means[rows] + self.sizes[rows] * peaks)
 
 
 @dataclass(frozen=True, eq=False)
-class _Cover:
-    """Ellipsoids, each of which serves the directions that are nearest to its anchor."""
+class _AmongCandidates:
+    """For each ellipsoid, what its `candidates` gives."""
 
-    anchors: np.ndarray  # (ellipsoids, directions)
-    ellipsoids: list[_Ellipsoid | None]  # None where the peak could be almost anywhere
+    cover: Cover
+    candidates: list[tuple[np.ndarray, np.ndarray] | None]
 
-    def search(self, weights: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    def __call__(self, sums: _Sums) -> np.ndarray:
         """Return the largest values (N,), or NaN for a direction that is not covered."""
-        peaks = np.full(len(weights), np.nan)
-        for ellipsoid, rows in zip(self.ellipsoids, _groups(directions, self.anchors), strict=True):
-            if ellipsoid and len(rows):
-                peaks[rows] = ellipsoid.search(weights.take(rows, 0), directions.take(rows, 0))
+        peaks = np.full(len(sums.means), np.nan)
+        for index, rows, distance in self.cover.members(sums.directions):
+            if listed := self.candidates[index]:
+                count = np.searchsorted(listed[1], distance, "right")
+                peaks[rows] = sums.largest_among(rows, listed[0][:count])
         return peaks
+
+
+@dataclass(frozen=True, eq=False)
+class _AmongZones:
+    """A search for each zone. Each ellipsoid has the zones that can hold its peaks, and guards."""
+
+    cover: Cover
+    zones: list["PeakSearch"]
+    may_hold: np.ndarray  # (ellipsoids, zones)
+    guards: list[tuple[np.ndarray, np.ndarray]]  # as `candidates` are listed
+
+    def __call__(self, sums: _Sums) -> np.ndarray:
+        """Return the largest values (N,), or NaN for a direction that is not covered."""
+        peaks, bounds = np.full((2, len(sums.means)), np.nan)
+        needed = np.zeros((len(self.zones), len(peaks)), bool)
+        for index, rows, distance in self.cover.members(sums.directions):
+            needed[np.flatnonzero(self.may_hold[index])[:, None], rows] = True
+            shapes, distances = self.guards[index]
+            if count := np.searchsorted(distances, distance, "right"):
+                bounds[rows] = sums.largest_among(rows, shapes[:count])
+        for zone, rows in zip(self.zones, map(np.flatnonzero, needed), strict=True):
+            peaks[rows] = np.fmax(peaks[rows], zone(sums.weights.take(rows, 0)))
+        return np.where(bounds > peaks + _ROUNDING * sums.sizes, np.nan, peaks)
 
 
 class PeakSearch:
@@ -64,30 +89,35 @@ class PeakSearch:
     Args:
         table: The functions' values, (functions, places).
         cells: The cells on which those values define polynomials, or None if there are none.
+        is_zone: Whether they are a zone already.
     """
 
-    def __init__(self, table: np.ndarray, cells: PolynomialCells | None) -> None:
-        self.table, self.cells = table, cells
-        self._covers: list[_Cover] = []
+    def __init__(
+        self, table: np.ndarray, cells: PolynomialCells | None, is_zone: bool = False
+    ) -> None:
+        self.table, self.cells, self._is_zone = table, cells, is_zone
+        self._shortcuts: list[_AmongCandidates | _AmongZones] = []
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
-        """Return the largest values (N,), for weights (N, functions)."""
+        """Return the largest values (N,), for weights (N, functions).
+
+        Those of many rows are rounded, by about 1e-6 of how the sum varies.
+        """
         is_small = self.cells is None and self.table.shape[1] <= defaults.MAX_SEARCHED_PLACES
-        if is_small or (len(weights) < defaults.MIN_COVERED_SUMS and not self._covers):
+        few = defaults.MAX_FLOAT64_INPUTS if self._shortcuts else defaults.MIN_COVERED_SUMS - 1
+        if is_small or len(weights) <= few:
             return self._full_search(weights)
-        directions = weights @ self._whitening[0]
-        sizes = np.sqrt(np.einsum("nd,nd->n", directions, directions))
-        means = weights @ self._means
-        varies = np.isfinite(sizes) & (sizes > 1e-13 * np.abs(means))
-        directions /= np.where(varies, sizes, 1)[:, None]
-        peaks, rows = np.where(np.isfinite(sizes), means, np.nan), np.flatnonzero(varies)
+        sums = self._normalise(weights)
+        is_finite = np.isfinite(sums.sizes + sums.means)
+        peaks = np.where(is_finite, sums.means, np.nan)
+        rows = np.flatnonzero(is_finite & (sums.sizes > 1e-13 * np.abs(sums.means)))
         for index in range(defaults.MAX_PEAK_COVERS):
-            left = slice(None) if len(rows) == len(weights) else rows
-            if index == len(self._covers) and len(rows) >= defaults.MIN_COVERED_SUMS:
-                self._covers.append(self._cover(directions[left]))
-            if index >= len(self._covers) or not len(rows):
+            left = sums if len(rows) == len(weights) else self._normalise(weights[rows])
+            if index == len(self._shortcuts) and len(rows) >= defaults.MIN_COVERED_SUMS:
+                self._shortcuts.append(self._shortcut(Cover.of(left.directions)))
+            if index >= len(self._shortcuts) or not len(rows):
                 break
-            peaks[left] = found = self._covers[index].search(weights[left], directions[left])
+            peaks[rows] = found = self._shortcuts[index](left)
             rows = rows[np.isnan(found)]
         peaks[rows] = self._full_search(weights[rows])
         return peaks
@@ -96,6 +126,57 @@ class PeakSearch:
         size = max(16, _CHUNK_VALUES // self.table.shape[1])
         parts = (weights[first : first + size] for first in range(0, len(weights), size))
         return np.concatenate([[], *(largest(part @ self.table, self.cells) for part in parts)])
+
+    def _normalise(self, weights: np.ndarray) -> _Sums:
+        directions = weights @ self._whitening[0]
+        sizes = np.sqrt(np.einsum("nd,nd->n", directions, directions))
+        directions *= 1 / (sizes[:, None] + 1e-300)
+        return _Sums(weights, directions, weights @ self._means, sizes)
+
+    def _shortcut(self, cover: Cover) -> _AmongCandidates | _AmongZones:
+        if (cells := self.cells) is None:
+            shapes = self._node_shapes
+            listed = [each.candidates(shapes, len(shapes) // 2) for each in cover.ellipsoids]
+            return _AmongCandidates(cover, listed)
+        bounds, ellipsoids = self._bounding_shapes, cover.ellipsoids
+        distances = [e.overtaking(bounds, e.leaders(self._node_shapes)) for e in ellipsoids]
+        remains = np.array(distances) <= np.array([[e.radius] for e in ellipsoids])
+        hot = np.array([each[cells.nodes].any(axis=1) for each in remains])
+        if np.median(hot.sum(axis=1)) > defaults.PEAK_CELLS:
+            in_zone = self._zone_cells(cover, cells, remains)
+            zones = _zones(cells.nodes, np.flatnonzero(in_zone))
+            if len(zones) > 1 or not self._is_zone:
+                guarded = remains & cells.bounds_outside(in_zone)
+                guards = [
+                    in_order(bounds[g], d[g]) for g, d in zip(guarded, distances, strict=True)
+                ]
+                may_hold = np.transpose([hot[:, zone].any(axis=1) for zone in zones])
+                return _AmongZones(cover, [self._within(cells, z) for z in zones], may_hold, guards)
+        pairs = zip(ellipsoids, hot, strict=True)
+        return _AmongCandidates(cover, [self._on_lattice(e, cells, own) for e, own in pairs])
+
+    def _zone_cells(self, cover: Cover, cells: PolynomialCells, remains: np.ndarray) -> np.ndarray:
+        """Return (cells,): whether each often remains whole, or may well hold a probe's peak."""
+        wholly = np.mean([each[cells.nodes].all(axis=1) for each in remains], axis=0)
+        is_high = np.zeros(remains.shape[1], bool)
+        for ellipsoid, places in zip(cover.ellipsoids, map(np.flatnonzero, remains), strict=True):
+            at_nodes = (self._node_shapes[places] @ ellipsoid.probes.T).max(axis=0)
+            bounds = self._bounding_shapes[places] @ ellipsoid.probes.T
+            is_high[places] |= (bounds >= at_nodes - _ROUNDING).any(axis=1)
+        return np.asarray((wholly >= defaults.ZONE_FREQUENCY) | is_high[cells.nodes].any(axis=1))
+
+    def _within(self, cells: PolynomialCells, zone: np.ndarray) -> "PeakSearch":
+        places, own = cells.among(zone)
+        return PeakSearch(self.table[:, places], own, is_zone=True)
+
+    def _on_lattice(
+        self, ellipsoid: Ellipsoid, cells: PolynomialCells, is_hot: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        if is_hot.sum() * len(cells.lattice) > defaults.MAX_LATTICE_PLACES:
+            return None
+        shapes = cells.lattice @ self._node_shapes[cells.nodes[is_hot]]
+        like_a_full_search = self.table.shape[1] + defaults.PEAK_CELLS * len(cells.lattice)
+        return ellipsoid.candidates(shapes.reshape(-1, shapes.shape[-1]), like_a_full_search)
 
     @cached_property
     def _means(self) -> np.ndarray:
@@ -117,13 +198,10 @@ class PeakSearch:
         axes, roots = axes[:, kept], np.sqrt(energies[kept])
         return (scales * varies)[:, None] * axes * roots, inverse[:, None] * axes / roots
 
-    def _shapes(self, values: np.ndarray) -> np.ndarray:
-        """Map places' values (places, functions) to what multiplies a direction."""
-        return np.asarray((values - self._means) @ self._whitening[1])
-
     @cached_property
     def _node_shapes(self) -> np.ndarray:
-        return self._shapes(self.table.T)
+        """What multiplies a direction at each place, (places, directions)."""
+        return np.asarray((self.table.T - self._means) @ self._whitening[1])
 
     @cached_property
     def _bounding_shapes(self) -> np.ndarray:
@@ -136,77 +214,12 @@ class PeakSearch:
             bounds[nodes] = self.cells.to_bernstein @ self._node_shapes[nodes]
         return bounds
 
-    def _cover(self, directions: np.ndarray) -> _Cover:
-        """Cluster these directions by Lloyd's iteration, and enclose each cluster."""
-        count = int(
-            np.clip(len(directions) // defaults.SUMS_PER_ELLIPSOID, 1, defaults.MAX_ELLIPSOIDS)
-        )
-        order = np.random.default_rng(0).permutation(len(directions))
-        anchors, some = directions[order[:count]], directions[order[: 128 * count]]
-        for _ in range(_CLUSTER_ITERATIONS):
-            anchors = np.array([some[r].mean(axis=0) for r in _groups(some, anchors) if len(r)])
-        groups = _groups(directions, anchors)
-        return _Cover(anchors, [self._enclose(directions[r]) if len(r) else None for r in groups])
 
-    def _enclose(self, directions: np.ndarray) -> _Ellipsoid | None:
-        """Return an ellipsoid about these directions, unless it would have too many candidates."""
-        centre = directions.mean(axis=0)
-        offsets = directions - centre
-        variances, axes = np.linalg.eigh(offsets.T @ offsets / len(offsets))
-        # Axes in proportion to the roots of the deviations make the inequality sharpest.
-        lengths = (np.maximum(variances, 0) + 1e-6 * variances[-1] + 1e-20) ** 0.25
-        metric, stretch = axes / lengths, axes * lengths
-        distances = np.linalg.norm(offsets @ metric, axis=1)
-        radius = defaults.ELLIPSOID_MARGIN * float(distances.max())
-        probes = np.vstack([centre, directions[np.argsort(distances)[-defaults.PEAK_PROBES :]]])
-
-        def overtaking(shapes: np.ndarray, leaders: np.ndarray) -> np.ndarray:
-            return _overtaking_distances(shapes, leaders, centre, stretch)
-
-        def leaders_among(shapes: np.ndarray) -> np.ndarray:
-            return np.asarray(shapes[np.unique((probes @ shapes.T).argmax(axis=1))])
-
-        values, shapes = self.table.T, self._node_shapes
-        if self.cells is not None:
-            may_lead = overtaking(self._bounding_shapes, leaders_among(shapes)) <= radius
-            nodes = self.cells.nodes[may_lead[self.cells.nodes].any(axis=1)]
-            if len(nodes) * len(self.cells.lattice) > defaults.MAX_LATTICE_PLACES:
-                return None
-            values = (self.cells.lattice @ values[nodes]).reshape(-1, len(self.table))
-            shapes = self._shapes(values)
-        places = np.flatnonzero(overtaking(shapes, leaders_among(shapes)) <= radius)
-        # From the highest down, and once only where cells share a place.
-        heights = np.round(shapes[places] @ np.c_[-centre, probes[-1] + np.cos(centre)], 11)
-        places = places[np.unique(heights, axis=0, return_index=True)[1]]
-        for _ in range(2):  # against rivals from all over, and then against nearer neighbours
-            step = -(-len(places) // defaults.PEAK_RIVALS)
-            reach = overtaking(shapes[places], shapes[places[::step]])
-            places, reach = places[reach <= radius], reach[reach <= radius]
-        order = np.argsort(reach)
-        return _Ellipsoid(centre, metric, radius, values[places[order]], reach[order])
-
-
-def _overtaking_distances(
-    shapes: np.ndarray, leaders: np.ndarray, centre: np.ndarray, stretch: np.ndarray
-) -> np.ndarray:
-    """Return (places,): how far from the centre each place stays below one of the leaders."""
-    ahead, lead = leaders @ stretch, (leaders @ centre)[:, None]
-    own_squares = np.einsum("ld,ld->l", ahead, ahead)[:, None]
-    distances, size = np.empty(len(shapes)), max(1, _CHUNK_VALUES // max(ahead.shape))
-    for first in range(0, len(shapes), size):
-        part = shapes[first : first + size]
-        behind = part @ stretch
-        squares = (1 + 1e-13) * (own_squares + np.einsum("pd,pd->p", behind, behind))
-        separations = np.sqrt(squares - 2 * ahead @ behind.T + 1e-300)
-        gaps = lead - 1e-12 - part @ centre  # rounding must not put a place below itself
-        distances[first : first + size] = (gaps / separations).max(axis=0)
-    return np.maximum(distances, 0)
-
-
-def _groups(directions: np.ndarray, anchors: np.ndarray) -> list[np.ndarray]:
-    """Return, for each anchor, the rows of the directions that are nearest to it."""
-    closeness = directions @ anchors.T
-    closeness -= np.sum(anchors**2, axis=1) / 2
-    nearest = closeness.argmax(axis=1).astype(np.int16)
-    ends = np.bincount(nearest, minlength=len(anchors)).cumsum()
-    return np.split(np.argsort(nearest, kind="stable"), ends[:-1])
+def _zones(nodes: np.ndarray, cells: np.ndarray) -> list[np.ndarray]:
+    """Part some cells into groups that share no node, or leave them whole if those are many."""
+    rows = np.arange(len(cells)).repeat(nodes.shape[1])
+    incidence = sparse.csr_array((np.ones(len(rows)), (rows, nodes[cells].ravel())))
+    count, labels = connected_components(incidence @ incidence.T)
+    if count > defaults.MAX_PEAK_ZONES:
+        return [cells]
+    return [cells[labels == label] for label in range(count)]

@@ -48,6 +48,32 @@ class PolynomialCells:
         """The matrix from a cell's values to its Bernstein coefficients, one for each node."""
         return _to_bernstein(self.element)
 
+    def among(self, cells: np.ndarray | slice) -> tuple[np.ndarray, "PolynomialCells"]:
+        """Return the values that some of the cells use, and those cells in terms of them."""
+        used, renumbered = np.unique(self.nodes[cells], return_inverse=True)
+        return used, PolynomialCells(self.element, renumbered.reshape(-1, self.nodes.shape[1]))
+
+    def bounds_outside(self, chosen: np.ndarray) -> np.ndarray:
+        """Return (values,): the Bernstein coefficients that bound the cells which are not chosen.
+
+        With the chosen cells' own largest value, they bound the whole function. A simplex that meets
+        them in one face, edge or corner is bounded by its values there and its other coefficients.
+        """
+        is_shared = np.zeros(self.nodes.max() + 1, bool)
+        is_shared[self.nodes[chosen]] = True
+        others = self.nodes[~chosen]
+        shared, spanned_by = (
+            is_shared[others],
+            self.element.linear.values(self.element.nodes) > 1e-9,
+        )
+        in_span = ~(~(shared @ spanned_by) @ spanned_by.T)
+        is_one_side = (
+            (in_span == shared).all(axis=1) & ~shared.all(axis=1) & self.element.is_simplex
+        )
+        needed = np.zeros_like(is_shared)
+        needed[others[~(shared & is_one_side[:, None])]] = True
+        return needed
+
     @cached_property
     def apart(self) -> "PolynomialCells":
         """The same cells, for a function that has values of its own in each in turn."""

@@ -61,13 +61,10 @@ def cells_for(
     if boundary_name_of(reduction):
         rule = quadrature_for(reduction, problem, elements)[0]
         nodes = np.take_along_axis(rule.nodes, element.facet_nodes[rule.sides], axis=1)
-        element = element.facet
-    elif region := region_of(reduction):
-        nodes = nodes[elements.mesh.regions[region]]
-    else:
-        return np.arange(elements.node_count), PolynomialCells(element, nodes)
-    used, renumbered = np.unique(nodes, return_inverse=True)
-    return used, PolynomialCells(element, renumbered.reshape(nodes.shape))
+        return PolynomialCells(element.facet, nodes).among(np.s_[:])
+    if region := region_of(reduction):
+        return PolynomialCells(element, nodes).among(elements.mesh.regions[region])
+    return np.arange(elements.node_count), PolynomialCells(element, nodes)
 
 
 @lru_cache(maxsize=4)
