@@ -56,8 +56,8 @@ class PolynomialCells:
     def bounds_outside(self, chosen: np.ndarray) -> np.ndarray:
         """Return (values,): the Bernstein coefficients that bound the cells which are not chosen.
 
-        With the chosen cells' own largest value, they bound the whole function. A simplex that meets
-        them in one face, edge or corner is bounded by its values there and its other coefficients.
+        With the chosen cells' own largest value, they bound the whole function. A simplex that
+        meets those in one face, edge or corner needs only its other coefficients.
         """
         is_shared = np.zeros(self.nodes.max() + 1, bool)
         is_shared[self.nodes[chosen]] = True
