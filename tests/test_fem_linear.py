@@ -250,3 +250,21 @@ def test_a_matrix_past_the_limit_is_refused_before_it_is_made():
     )
     with pytest.raises(WorkLimitError, match="Use a coarser mesh"):
         solve(problem, (61, 61, 61))
+
+
+def test_joule_heating_takes_few_newton_steps_on_a_fine_mesh(monkeypatch):
+    monkeypatch.setattr(defaults, "MAX_STEADY_ITERATIONS", 8)
+    monkeypatch.setattr(defaults, "MAX_NONSMOOTH_STEADY_ITERATIONS", 0)
+    problem = Problem(
+        fields=["T", "V"],
+        equations=["laplace(T) + dot(grad(V), grad(V))/T = 0", "div(grad(V)/T) = 0"],
+        domain={"x": [0, 1], "y": [0, 1]},
+        boundary={
+            "x_min": ["T = 1", "V = 0"],
+            "x_max": ["T = 1", "V = 4"],
+            "rest": ["dn(T) = 0", "dn(V) = 0"],
+        },
+    )
+    ((temperature, voltage),), _ = solve(problem, (129, 5))
+    # Kohlrausch's relation, for a metal that obeys the Wiedemann-Franz law.
+    np.testing.assert_allclose(temperature**2, 1 + voltage * (4 - voltage), atol=1e-5)

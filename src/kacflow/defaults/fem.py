@@ -50,6 +50,8 @@ LINE_SEARCH_SAFEGUARD = (0.15, 0.85)
 # The uniform values that are tried as a first guess or an upper bound, in the field's own units.
 # A solution far outside this range may not be found.
 GUESS_RANGE = (1e-6, 1e9)
+# The prescribed values are spread inwards for a first guess, unless they grow by more than this.
+MAX_SPREAD_GROWTH = 1.5
 # A state counts as unstable if its response to a positive load dips below minus this fraction of
 # its peak. With less, an undershoot starts a needless second solve.
 UNSTABLE_RESPONSE_FRACTION = 0.1

@@ -24,10 +24,11 @@ def steady_state(stepper: SDIRKStepper) -> tuple[np.ndarray, np.ndarray]:
         SolveError: If the equations are singular.
     """
     assembler = stepper.assembler
-    guess = stepper.apply_dirichlet(uniform_guess(assembler), 0)
+    uniform = uniform_guess(assembler)
+    guess = stepper.apply_dirichlet(uniform, 0)
     assembler.guard_poles(guess)
     try:
-        state = _newton(stepper, guess)
+        state = _newton(stepper, _spread_dirichlet(stepper, uniform, guess))
     except IterationError:
         if stepper.linear:
             raise
@@ -48,6 +49,28 @@ def steady_state(stepper: SDIRKStepper) -> tuple[np.ndarray, np.ndarray]:
     if (physical := _nonnegative_state(stepper, state, response)) is not None:
         state, response = physical, _load_response(stepper)
     return state, np.abs(response).max(axis=1)
+
+
+def _spread_dirichlet(stepper: SDIRKStepper, uniform: np.ndarray, guess: np.ndarray) -> np.ndarray:
+    """Carry the prescribed values inwards, by the equations linearised about the uniform state.
+
+    In the `guess` they fall off within one cell. A term such as Joule heating is then huge there,
+    and the more so on a finer mesh, and it throws Newton's method far off.
+    """
+    assembler, dofs, jump = stepper.assembler, stepper.dofs, guess - uniform
+    is_flat = stepper.relative_change(jump, guess).max() < defaults.DIRICHLET_JUMP_RTOL
+    if stepper.linear or stepper.nonsmooth or is_flat or len(assembler.problem.domain.axes) == 1:
+        return guess
+    stiffness, _ = assembler.jacobians(uniform, stepper.zero, 0)
+    load = dofs.pattern.matvec(stiffness)(jump) * ~dofs.is_dirichlet
+    solve = stepper.solver.factorise(dofs.eliminate_dirichlet(stiffness))
+    change = solve(load, stepper.linear_rtol)
+    # Where the linearised equations are singular or unstable, values grow on their way in.
+    spread, given = (
+        np.abs(each).reshape(len(each), -1, dofs.field_count).max(axis=1) for each in (change, jump)
+    )
+    is_sound = spread <= defaults.MAX_SPREAD_GROWTH * given
+    return guess - np.where(np.tile(is_sound, dofs.elements.node_count), change, 0)
 
 
 def _nonnegative_state(
