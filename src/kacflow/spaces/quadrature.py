@@ -83,11 +83,6 @@ class Quadrature:
         return np.asarray(sum(f * self.reference[self.sides, r] for r, f in enumerate(factors, 1)))
 
     @cached_property
-    def shape_functions(self) -> np.ndarray:
-        """Every `shape_function`, as (1 + axes, rows, cell nodes, points). It is large."""
-        return np.stack([self.shape_function(each).mT for each in range(1 + len(self.axes))])
-
-    @cached_property
     def operators(self) -> list["_Evaluation"]:
         """Maps from nodes to points, for `@`: the value, and then the derivative on each axis."""
         return [_Evaluation(self, derivative) for derivative in range(1 + len(self.axes))]

@@ -138,7 +138,11 @@ class RecyclingSolver(LinearSolver):
             is_modest = len(self.coarse.corners) <= defaults.MAX_ESTIMATED_CORNERS
             may_factorise = is_modest and self._fits(system)
             self._renew(system, may_factorise and self._factorise_ns(system) < iterating)
-        elif self._fits(system) and self._iterating_ns > self._factorise_ns(system):
+        elif (
+            self._iterating_ns
+            and self._fits(system)
+            and self._iterating_ns > self._factorise_ns(system)
+        ):
             self._renew(system, factorises=True)
 
     def _renew(self, system: LinearSystem, factorises: bool) -> None:

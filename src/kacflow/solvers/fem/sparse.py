@@ -33,7 +33,7 @@ class SparsityPattern:
     def __init__(self, indptr: np.ndarray, indices: np.ndarray) -> None:
         self.indptr, self.indices = indptr, indices
         self.size, self.count = len(indptr) - 1, len(indices)
-        self._factoriser = Factoriser()
+        self.factoriser = Factoriser()
 
     def matrix(self, entries: np.ndarray) -> sparse.csr_array:
         """Return the batch as one block-diagonal matrix. It shares the memory of the entries."""
@@ -58,7 +58,7 @@ class SparsityPattern:
         """
         if self._band_ordering.width <= defaults.MAX_BANDWIDTH:
             return self._factorise_banded(entries)
-        solvers = [self._factoriser(self.matrix(one[None])) for one in entries]
+        solvers = [self.factoriser(self.matrix(one[None])) for one in entries]
         if len(solvers) == 1:
             return solvers[0]
         return lambda vectors: np.vstack(

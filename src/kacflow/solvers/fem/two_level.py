@@ -29,7 +29,7 @@ class CoarseLevel:
         self.elements, self.pattern, self._is_dirichlet = elements, pattern, is_dirichlet
         self.field_count = fields = pattern.size // elements.node_count
         self.corners = (fields * elements.corner_nodes[:, None] + np.arange(fields)).ravel()
-        self._factoriser = Factoriser()
+        self._factoriser = pattern.factoriser if elements.order == 1 else Factoriser()
 
     @cached_property
     def _prolongation(self) -> sparse.csr_array:
