@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from kacflow import InputError, Problem
+from kacflow.engine.cad import GeneratedMesh
 from kacflow.geometry.box import Box
 from kacflow.geometry.mesh import Mesh
-from kacflow.problem.data import GeneratedMesh
 from kacflow.problem.documents import apply_changes
 from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.flux import flux_forms
@@ -141,7 +141,7 @@ def constant(domain, text, generated=None, **parameters):
 ROD = {"x": [1, 3]}
 SHEET = {"x": [0, 2], "y": [0, 1], "parts": {"slot": "y == 0 and 0.7 < x < 0.701"}}
 PLATE = SHEET | {"holes": {"bore": {"center": [1, 0.5], "radius": 0.25}}}
-BLOCK = {"x": [0, 2], "y": [0, 1], "z": [0, 1], "parts": {"pad": "z == 1 and x < 0.3"}}
+BLOCK = {"x": [0, 2], "y": [0, 1], "z": [0, 1], "parts": {"pad": "z > 1 - 1e-9 and x < 0.3"}}
 DISC = {"outline": {"center": [0, 0], "radius": 2}, "parts": {"top": "y > 1"}}
 
 

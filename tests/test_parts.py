@@ -87,11 +87,12 @@ def test_cells_end_where_a_part_or_a_value_switches(in_process):
     parts = {
         "strip": "z == 1 and abs(x - a) < 0.15",
         "spot": "z == 0 and sqrt((x - 0.9)^2 + (y - 0.5)^2) <= 0.3",
+        "far": "x > 2 - 1e-9",
         "slope": "y == 0 and x + 2*z > 3",
     }
     parameters = {"a": 1.6, "k": "where(x < 0.21, 1, 2)"}
     domain = problem(".", parameters, solids={"a": box([0, 0, 0], [2, 1, 1])}, parts=parts).domain
-    assert_sizes(domain, 3e-5, strip=0.3, spot=pi * 0.09, slope=0.25, a=2)
+    assert_sizes(domain, 3e-5, strip=0.3, spot=pi * 0.09, slope=0.25, far=1, a=2)
     x = domain.mesh.points[domain.mesh.corners, 0]
     assert ((x.max(axis=1) <= 0.21) | (x.min(axis=1) >= 0.21)).all()
 
@@ -99,6 +100,9 @@ def test_cells_end_where_a_part_or_a_value_switches(in_process):
 def test_a_ball_keeps_the_contract_of_a_geometry(in_process):
     ball = problem(solids={"ball": {"sphere": [1, 2, 3], "radius": 2}}).domain
     assert_sizes(ball, 3e-5, ball=32 * pi / 3, outline=16 * pi)
+    assert ball.part.shape_error == pytest.approx(
+        abs(sizes(ball)["outline"] / 16 / pi - 1), rel=0.01
+    )
     assert ball.boundary_names == ("outline",)
     geometry, rng = ball.geometry, np.random.default_rng(0)
     points, normals = geometry.sample_boundary(ball.bounds, 300, rng)
@@ -136,7 +140,7 @@ def test_slender_and_thin_curved_solids_stay_coarse_with_no_cell_inverted(in_pro
     assert_sizes(pipe, 1e-4, wall=0.19 * pi, bore=1.8 * pi)
     local = np.random.default_rng(0).dirichlet([0.3] * 4, 100)[:, 1:]
     for mesh in (pin.mesh, pipe.mesh):
-        assert len(mesh.cells) < 800
+        assert len(mesh.cells) < 1500
         assert np.linalg.det(mesh.jacobians(local)).min() > 0
 
 
@@ -148,7 +152,10 @@ ROD = {"cylinder": [[0, 0, 0], [0, 0, 1]], "radius": 1}
     ("domain", "message"),
     [
         ({"solids": {"a": CUBE, "b": box([1.00001, 0, 0], [2, 1, 1])}}, "a gap of 1e-05"),
-        ({"solids": BRIDGE | {"b": box([1.00005, 0, 0], [2, 1, 1])}}, "seem to touch at x = 1"),
+        (
+            {"solids": BRIDGE | {"b": box([1.00005, 0, 0], [2, 1, 1])}},
+            "seem to touch at x = (1|0.9999)",
+        ),
         ({"solids": {"a": CUBE, "b": box([0.99999, 0, 0], [2, 1, 1])}}, "by only about 1e-05"),
         ({"solids": {"a": CUBE, "b": box([1, 1, 0], [2, 2, 1])}}, "along an edge or at a point"),
         ({"solids": {"a": CUBE | {"repeat": 2, "step": [1, 1, 1]}}}, "Two pieces of"),
@@ -199,13 +206,16 @@ def test_step_and_brep_files_give_their_solids_glued(in_process, tmp_path):
 
 
 def test_the_solids_of_a_step_assembly_take_their_parts_names(in_process, tmp_path):
-    assembly().WriteStep(str(file := tmp_path / "part.step"))
+    occ = load("netgen.occ")
+    places = [occ.TopLoc_Location(occ.gp_Trsf.Translation((x, 0, 0))) for x in (1, 2)]
+    cubes = [occ.Box((0, 0, 0), (1, 1, 1)).Located(place) for place in places]
+    occ.Compound(cubes).WriteStep(str(file := tmp_path / "part.step"))
     numbers = count(1)
     text = re.sub(
         r"PRODUCT\(\s*'[^']*'", lambda _: f"PRODUCT('Part {next(numbers)}'", file.read_text()
     )
     file.write_text(text)
-    assert problem(tmp_path, mesh="part.step").domain.region_names == ("main_block", "Part_3")
+    assert problem(tmp_path, mesh="part.step").domain.region_names == ("Part_2", "Part_3")
 
 
 def test_a_step_file_in_metres_is_read_in_millimetres_and_says_so(in_process, tmp_path):
@@ -243,7 +253,7 @@ def sides(low, high):
 def test_iges_faces_are_sewn_into_a_solid_with_its_cavity(in_process, tmp_path):
     (tmp_path / "part.igs").write_text(iges_text([*sides(0, 4), *sides(1, 3)]))
     assert_sizes(problem(tmp_path, mesh="part.igs").domain, 1e-7, solid_1=56, outline=120)
-    beside = [side + (4, 0, 0) for side in sides(0, 4)]
+    beside = [np.add(side, (4, 0, 0)) for side in sides(0, 4)]
     (tmp_path / "part.igs").write_text(iges_text([*sides(0, 4), *beside]))
     assert_sizes(problem(tmp_path, mesh="part.igs").domain, 1e-7, solid_2=64, outline=160)
     for patches, advice in [(sides(0, 4)[:5], "Export it as solids"), (sides(0, 4)[:1], "plane")]:

@@ -15,15 +15,20 @@ SHORTEST_EDGE_RTOL = 1e-5
 CELLS_ACROSS = 4
 GRADING = 0.6  # the cell size may grow by this much of the distance
 CELLS_PER_EDGE = 0.5
-CELLS_PER_RADIUS = 1.0  # with order 4, a volume is then right to about 1e-5
+CELLS_PER_RADIUS = 1.0
 CURVED_ORDER = 4  # the highest order of the elements
 REFINEMENTS = (1.0, 1.6, 2.6, 4.2, 7.0, 11.0)  # each is tried if the last gave no valid mesh
+# No later refinement improves the shape, so its faces' areas are first made right to this.
+SHAPE_RTOL = 2e-5
+SMALL_FACE_SHARE = 0.02  # of all the area; a smaller face's error is measured against this
+CELLS_WORTH_REFINING = 6000  # a mesh with more is kept, and its shape's error is stated
 VOLUME_RTOL = 2e-3  # a mesh whose volume is further from the solid's has missed something
 # A curved cell's least Jacobian over its largest. Below the first it is mended, and below the
 # second the part is meshed more finely.
 POOR_JACOBIAN_RATIO = 0.08
 LEAST_JACOBIAN_RATIO = 0.02
 CUSP_JACOBIAN_RATIO = 0.03  # how far below zero the faces' approximation may take it at a cusp
+SPLITTING_ROUNDS = 2
 AIMED_JACOBIAN = 0.3  # of the cell's mean
 UNTANGLING_ROUNDS = 3
 UNTANGLING_STEPS = 30

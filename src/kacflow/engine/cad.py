@@ -10,21 +10,42 @@ import sys
 import tempfile
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import safetensors.numpy
 
 from kacflow import limits
 from kacflow.engine.cad_recipe import Recipe
 from kacflow.errors import InputError
 from kacflow.geometry.mesh import Mesh
-from kacflow.geometry.mesh_arrays import mesh_from_arrays
+from kacflow.geometry.mesh_arrays import mesh_from_arrays, mesh_to_arrays
 
 # The files through which the two processes speak, in the child's working folder.
 RECIPE, PART, MESH, REFUSAL = "recipe.json", "part", "mesh.safetensors", "refusal.txt"
 
 
+class GeneratedMesh(NamedTuple):
+    """A mesh, and what it was made from. A run's own has no recipe, and serves for any."""
+
+    mesh: Mesh
+    shape_error: float = 0.0  # as `Part` defines it
+    recipe: Recipe | None = None
+
+    def to_bytes(self) -> bytes:
+        """Return a safetensors file of all but the recipe."""
+        arrays = mesh_to_arrays(self.mesh) | {"shape error": np.array([self.shape_error])}
+        return safetensors.numpy.save(arrays)
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "GeneratedMesh":
+        """Read what `to_bytes` wrote."""
+        arrays = safetensors.numpy.load(content)
+        return cls(mesh_from_arrays(arrays), arrays["shape error"].item())
+
+
 @lru_cache(maxsize=4)
-def mesh_part(recipe: Recipe, source: str) -> Mesh:
+def mesh_part(recipe: Recipe, source: str) -> GeneratedMesh:
     """Return tetrahedra that fill a part, curved where its faces are. `source` names it in errors.
 
     Raises:
@@ -44,7 +65,7 @@ def mesh_part(recipe: Recipe, source: str) -> Mesh:
                 f"The mesher failed on {source} ({cause}). The geometry may be broken, or have "
                 "faces that only just touch. Repair it, or give a mesh of it."
             )
-        return mesh_from_arrays(safetensors.numpy.load((folder / MESH).read_bytes()))
+        return GeneratedMesh.from_bytes((folder / MESH).read_bytes())
 
 
 def _run_mesher(folder: Path, source: str) -> subprocess.CompletedProcess[bytes]:

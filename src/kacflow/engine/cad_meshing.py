@@ -8,11 +8,12 @@ import numpy as np
 
 from kacflow import limits
 from kacflow.defaults import cad as defaults
+from kacflow.engine.cad import GeneratedMesh
 from kacflow.engine.cad_shapes import Shape, size_of, volume_of
 from kacflow.engine.loading import load
 from kacflow.errors import InputError
 from kacflow.geometry.mesh import Mesh, corner_keys
-from kacflow.geometry.untangling import jacobian_ratios, places_to_split, untangled
+from kacflow.geometry.untangling import facets_of, jacobian_ratios, places_to_split, untangled
 from kacflow.numerics.reference_elements import reference_element
 
 _CORNERS = [3, 0, 1, 2]  # Netgen's reference tetrahedron has its last corner at the origin
@@ -21,52 +22,83 @@ _STRAIGHT = 1e-8  # in working units: a node that curving moves less stays where
 _CELLS_PER_CUBE = 5  # Netgen's tetrahedra in a cube of their size, at least
 
 
-def tetrahedralise(solids: list[Shape], mesh_size: float | None, source: str) -> Mesh | None:
-    """Return the coarsest valid mesh of those that are tried, or None. It is in working units."""
-    occ = load("netgen.occ")
-    whole = occ.Compound(solids)
-    largest = mesh_size or size_of(whole) / defaults.CELLS_ACROSS
-    volume = volume_of(whole)
+def tetrahedralise(
+    solids: list[Shape], mesh_size: float | None, source: str
+) -> GeneratedMesh | None:
+    """Return the coarsest valid and accurate mesh of those tried, in working units, or None."""
+    whole = load("netgen.occ").Compound(solids)
+    largest, volume = mesh_size or size_of(whole) / defaults.CELLS_ACROSS, volume_of(whole)
     _check_count(_CELLS_PER_CUBE * volume / largest**3, source)
-    tolerable = None
+    best, best_ratio = None, -np.inf
     for refinement in defaults.REFINEMENTS:
-        if (generated := _generate(whole, largest, refinement)) is None:
+        geometry = load("netgen.occ").OCCGeometry(whole)
+        if (generated := _generate(geometry, largest, refinement)) is None:
             continue
         _check_count(generated.ne, source)
         mesh = _mended(generated)
-        if abs(mesh.measures.sum() / volume - 1) < defaults.VOLUME_RTOL:
-            overall, off_corners = jacobian_ratios(mesh).min(axis=0)
-            if overall > defaults.LEAST_JACOBIAN_RATIO:
-                return mesh
-            # Where two faces are tangent, a corner's Jacobian is zero on every mesh.
-            if off_corners > 0 and overall > -defaults.CUSP_JACOBIAN_RATIO:
-                if tolerable:
-                    break
-                tolerable = mesh
+        ratio, off_corners = jacobian_ratios(mesh).min(axis=0)
+        # Where two faces are tangent, a corner's Jacobian is zero on every mesh.
+        is_usable = off_corners > 0 and ratio > -defaults.CUSP_JACOBIAN_RATIO
+        if is_usable and abs(mesh.measures.sum() / volume - 1) < defaults.VOLUME_RTOL:
+            error, is_valid = (
+                _shape_error(mesh, generated, geometry),
+                ratio > defaults.LEAST_JACOBIAN_RATIO,
+            )
+            if (
+                best
+                and (is_valid <= (best_ratio > defaults.LEAST_JACOBIAN_RATIO))
+                and error > best.shape_error / 2
+            ):
+                break  # what is left is a cusp, or the error of Open CASCADE's own areas
+            best, best_ratio = GeneratedMesh(mesh, error), ratio
+            is_dear = len(mesh.cells) > defaults.CELLS_WORTH_REFINING
+            if (is_valid and error < defaults.SHAPE_RTOL) or is_dear:
+                break
         if generated.ne > limits.MESHED_CELLS / 3:
             break
-    return tolerable
+    return best
 
 
-def _generate(whole: Shape, largest: float, refinement: float) -> Any:
+def _generate(geometry: Any, largest: float, refinement: float) -> Any:
     """Return Netgen's mesh, or None if it leaves any solid empty."""
     try:
-        generated = (
-            load("netgen.occ")
-            .OCCGeometry(whole)
-            .GenerateMesh(
-                maxh=largest,
-                grading=defaults.GRADING / refinement**0.25,
-                segmentsperedge=defaults.CELLS_PER_EDGE * refinement**0.5,
-                curvaturesafety=defaults.CELLS_PER_RADIUS * refinement,
-                closeedgefac=None,  # or a thin layer gets cells as small as it is thin
-                parallel_meshing=False,
-            )
+        generated = geometry.GenerateMesh(
+            maxh=largest,
+            grading=defaults.GRADING / refinement**0.25,
+            segmentsperedge=defaults.CELLS_PER_EDGE * refinement**0.5,
+            curvaturesafety=defaults.CELLS_PER_RADIUS * refinement,
+            closeedgefac=None,  # or a thin layer gets cells as small as it is thin
+            parallel_meshing=False,
         )
     except Exception:  # Netgen and Open CASCADE raise several types of their own
         return None
-    is_full = len(np.unique(generated.Elements3D().NumPy()["index"])) == len(whole.solids)
+    is_full = len(np.unique(generated.Elements3D().NumPy()["index"])) == len(geometry.solids)
     return generated if is_full else None
+
+
+def _shape_error(mesh: Mesh, generated: Any, geometry: Any) -> float:
+    """Return the largest relative error in a face's area. A small face counts for less."""
+    if mesh.order == 1:
+        return 0.0
+    triangles, faces = _triangles(generated)
+    surface, areas = (
+        mesh.facet_mesh(facets_of(mesh, triangles)),
+        np.array([f.mass for f in geometry.faces]),
+    )
+    numbers = np.array([each.surfnr for each in generated.FaceDescriptors()])[faces - 1] - 1
+    errors = np.abs(np.bincount(numbers, surface.measures, len(areas)) - areas)
+    # Many small faces may add up, as the pins of a heat sink do.
+    each = errors / np.maximum(areas, defaults.SMALL_FACE_SHARE * areas.sum())
+    return float(max(each.max(), errors.sum() / areas.sum()))
+
+
+def _triangles(generated: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return the surface triangles' corners, as a curved mesh numbers them, and their faces."""
+    used, surface = (
+        np.unique(_nodes(generated.Elements3D().NumPy())),
+        generated.Elements2D().NumPy(),
+    )
+    return np.searchsorted(used, _nodes(surface)[:, :3]), np.array(surface["index"])
 
 
 def _check_count(cells: float, source: str) -> None:
@@ -114,19 +146,22 @@ def _curved(straight: Mesh, generated: Any) -> Mesh:
 
 def _mended(generated: Any) -> Mesh:
     """Return the curved mesh, with as few poor cells as splitting and bending can leave."""
-    mesh = _curved(straight := _straight(generated), generated)
+    mesh = _curved(_straight(generated), generated)
     if mesh.order == 1:
         return mesh
-    # A mesh of higher order numbers the corners that it uses first.
-    used, surface = np.unique(straight.corners), generated.Elements2D().NumPy()
-    triangles, faces = np.searchsorted(used, _nodes(surface)[:, :3]), np.array(surface["index"])
-    if places := places_to_split(mesh, triangles):
-        points = np.array(generated.Coordinates())
-        for corners in places:
-            _split(generated, used[corners] + 1, points[used[corners]].mean(axis=0))
-        generated.UpdateTopology()
-        mesh = _curved(_straight(generated), generated)
-    return untangled(mesh, triangles, faces)
+    triangles, faces = _triangles(generated)
+    for attempt in range(defaults.SPLITTING_ROUNDS):
+        if places := places_to_split(mesh, triangles):
+            points = np.array(generated.Coordinates())
+            used = np.unique(_nodes(generated.Elements3D().NumPy()))
+            for corners in places:
+                _split(generated, used[corners] + 1, points[used[corners]].mean(axis=0))
+            generated.UpdateTopology()
+            mesh = _curved(_straight(generated), generated)
+        elif attempt:
+            break
+        mesh = untangled(mesh, triangles, faces)
+    return mesh
 
 
 def _split(generated: Any, corners: np.ndarray, centre: np.ndarray) -> None:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
 from kacflow import limits
 from kacflow.defaults import cad as defaults
@@ -19,14 +18,13 @@ from kacflow.engine.cad_shapes import Frame, build_bodies, imprint, join
 from kacflow.engine.loading import load
 from kacflow.errors import InputError
 from kacflow.geometry.mesh import Mesh
-from kacflow.geometry.mesh_arrays import mesh_to_arrays
 from kacflow.geometry.mesh_checks import describe_point
 from kacflow.geometry.part import Part
 
 _DIGITS = 14  # of a coordinate; the rest is rounding, which would move a face off its stated place
 
 
-def make_mesh(recipe: Recipe, file: Path, source: str) -> Mesh:
+def make_mesh(recipe: Recipe, file: Path, source: str) -> cad.GeneratedMesh:
     """Mesh a recipe in this process. `file` holds the content of any CAD file."""
     if recipe.suffix:
         frame, solids = read_bodies(file, recipe.scale, source)
@@ -35,20 +33,21 @@ def make_mesh(recipe: Recipe, file: Path, source: str) -> Mesh:
         solids = build_bodies(recipe.solids, frame)
     whole = join(solids, build_bodies(recipe.holes, frame), frame, is_drawn=not recipe.suffix)
     size = recipe.mesh_size and recipe.mesh_size * frame.factor
-    mesh = None
+    result = None
     if cut := imprint(whole, [frame.place(each) for each in recipe.cuts]):
-        mesh = tetrahedralise(cut, size, source)
+        result = tetrahedralise(cut, size, source)
     # A cut that only grazes a face can defeat the mesher, and the solver can do without it.
-    if (mesh := mesh or tetrahedralise(whole, size, source)) is None:
+    if (result := result or tetrahedralise(whole, size, source)) is None:
         raise InputError(
             f"{source} could not be meshed. Its surface may be open or cross itself, or two faces "
             "may only just touch. Repair it, try a smaller domain.mesh_size, or give a mesh of it."
         )
+    mesh = result.mesh
     _check_slits(mesh, {body.name: body.location for body in solids}, frame)
     points = frame.restore(mesh.points)
     digits = _DIGITS - int(np.ceil(np.log10(np.abs(points).max())))
     regions = {body.name: mesh.regions[body.name] for body in solids if body.name}
-    return replace(mesh, points=points.round(digits) + 0.0, regions=regions)
+    return result._replace(mesh=replace(mesh, points=points.round(digits) + 0.0, regions=regions))
 
 
 def _check_slits(mesh: Mesh, locations: dict[str, str], frame: Frame) -> None:
@@ -79,11 +78,11 @@ def main(source: str) -> None:
     recipe = Recipe.from_json(Path(cad.RECIPE).read_text("utf-8"))
     try:
         load("netgen.occ")
-        mesh = make_mesh(recipe, Path(cad.PART + recipe.suffix), source)
+        result = make_mesh(recipe, Path(cad.PART + recipe.suffix), source)
     except InputError as refusal:
         Path(cad.REFUSAL).write_text(str(refusal), "utf-8", "replace")
     else:
-        Path(cad.MESH).write_bytes(safetensors.numpy.save(mesh_to_arrays(mesh)))
+        Path(cad.MESH).write_bytes(result.to_bytes())
 
 
 if __name__ == "__main__":

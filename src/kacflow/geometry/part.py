@@ -12,7 +12,7 @@ from kacflow.geometry.mesh import Location, Mesh
 _ROUNDING_RTOL = 1e-9  # of the part's size
 _LAYER_RTOL = 1e-3  # of the thinnest cell at the boundary: what is deeper than this is inside
 _SMOOTH_ANGLE = np.radians(50)  # flat facets that meet at less may stand for a curved surface
-_CURVED_ERROR = 0.05  # of a facet's bulge, for each order above 1; a quarter circle leaves 0.04
+_CURVED_ERROR = 0.2  # of a facet's bulge, over its order squared; a parabola on 90° leaves 0.04
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +26,8 @@ class Part(Geometry):
             facets may stand for a curved surface.
         group_errors: Why a mesh's surface is unusable.
         selections: More pieces of the boundary, as masks of the cells of `surface`.
+        shape_error: The largest relative error in the area of a curved face that was meshed. No
+            refinement removes it. A user's own mesh is taken to be the part, and has none.
     """
 
     mesh: Mesh
@@ -33,6 +35,7 @@ class Part(Geometry):
     is_generated: bool = False
     group_errors: dict[str, str] = field(default_factory=dict)
     selections: dict[str, np.ndarray] = field(default_factory=dict)
+    shape_error: float = 0.0
 
     @cached_property
     def surface(self) -> Mesh:
@@ -188,7 +191,7 @@ class Part(Geometry):
         flat = surface.element.linear.values(surface.element.nodes) @ corners
         bulges = np.linalg.norm(nodes - flat, axis=2).max(axis=1)
         if self.is_generated or bulges.max() > self._tolerance(1e-6):
-            return np.asarray(bulges * _CURVED_ERROR ** (surface.order - 1))
+            return np.asarray(bulges * _CURVED_ERROR / surface.order**2)
         # A chord's sagitta is a fraction of its length times the angle to the next chord.
         count = len(surface.cells)
         normals = self.facet_normals(surface.element.centre.repeat(count, 0), np.arange(count))

@@ -49,6 +49,12 @@ def untangled(mesh: Mesh, triangles: np.ndarray, faces: np.ndarray) -> Mesh:
     return mesh
 
 
+def facets_of(mesh: Mesh, triangles: np.ndarray) -> np.ndarray:
+    """Return (triangles,): a facet of the mesh that has each one's corners."""
+    order = np.argsort(mesh.facet_keys)
+    return np.asarray(order[np.searchsorted(mesh.facet_keys[order], corner_keys(triangles))])
+
+
 def _is_poor(mesh: Mesh) -> np.ndarray:
     return jacobian_ratios(mesh)[:, 0] < defaults.POOR_JACOBIAN_RATIO
 
@@ -74,8 +80,7 @@ def _freedoms(
         mesh.number_nodes(_SHIFT_ORDER),
         reference_element("tetrahedron", _SHIFT_ORDER),
     )
-    order = np.argsort(mesh.facet_keys)
-    facets = order[np.searchsorted(mesh.facet_keys[order], corner_keys(triangles))]
+    facets = facets_of(mesh, triangles)
     cells, sides = mesh.cell_and_side(facets)
     nodes, surface = numbers[cells[:, None], element.facet_nodes[sides]], mesh.facet_mesh(facets)
     freedoms, uses = np.tile(np.eye(3), (numbers.max() + 1, 1, 1)), np.zeros(numbers.max() + 1, int)

@@ -4,18 +4,17 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from kacflow.engine.cad_recipe import Recipe
+from kacflow.engine.cad import GeneratedMesh
 from kacflow.errors import InputError
 from kacflow.files.columns import Columns, split_unit
 from kacflow.files.formats import read_columns
 from kacflow.files.naming import Hints
 from kacflow.files.timestamps import read_origin
 from kacflow.files.units import Ranges, UnitAssumptions, check_scale_names, convert_units
-from kacflow.geometry.mesh import Mesh
 from kacflow.problem.documents import apply_changes, referenced_files
 from kacflow.problem.entries import Table
 
@@ -23,13 +22,6 @@ from kacflow.problem.entries import Table
 READING_KEYS = ("encoding", "sheet", "scale")
 SHARED_KEYS = ("encoding", "time_origin")  # at the top of the problem, for all its files
 TRAINING_DATA_KEYS = ("inputs", "solutions")  # the keys of [training] that name files
-
-
-class GeneratedMesh(NamedTuple):
-    """A mesh, and what it was made from. A run's own has no recipe, and serves for any."""
-
-    mesh: Mesh
-    recipe: Recipe | None = None
 
 
 @dataclass(eq=False)

@@ -1,7 +1,8 @@
 """Integrals and maxima of functions of position, over the domain, a region or a piece."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 import sympy
@@ -20,7 +21,6 @@ from kacflow.problem.language.symbolic import (
     ONE,
     ZERO,
     Step,
-    Where,
     boundary_name_of,
     level_sets_in,
     max_branches,
@@ -37,18 +37,20 @@ _ON_LEVEL_RTOL = 1e-9  # of the domain's size
 
 @dataclass(frozen=True, eq=False)
 class Extent:
-    """Where a reduction is taken: within some cells or facets, wherever a condition holds.
+    """Where a reduction is taken: within some cells or facets.
 
     Attributes:
         cells: Indices into `mesh`.
         owners: The cell of `domain.mesh`, if there is one, that each of those of `mesh` is in.
+        parts: Conditions on position. It is where one holds, or else where none does.
     """
 
     domain: Domain
     mesh: Mesh
     cells: np.ndarray
     owners: np.ndarray
-    condition: Expr = ONE
+    parts: sympy.Tuple = field(default_factory=sympy.Tuple)
+    excludes_parts: bool = True
 
     @classmethod
     def of(cls, domain: Domain, reduction: Expr, conditioned: tuple[str, ...]) -> "Extent":
@@ -67,23 +69,30 @@ class Extent:
             owners = mesh.cell_and_side(mesh.boundary_facets)[0]
         centres = surface.map(surface.element.centre)[:, 0]
         chosen, masks = domain.geometry.boundary_masks(centres, COORDINATE_RTOL)
-        is_rest, condition = piece == "rest", ONE
+        is_rest, parts = piece == "rest", []
         for name in conditioned if is_rest else [piece]:
             if name in masks:
                 chosen = chosen & (masks[name] != is_rest)
             elif name in domain.parts:
-                condition *= Where(domain.parts[name], int(not is_rest), int(is_rest))
+                parts.append(domain.parts[name])
         if not chosen.any():
             raise InputError(f"'{piece}' matches no stretch of the boundary.")
-        return cls(domain, surface, np.flatnonzero(chosen), owners, condition)
+        return cls(
+            domain,
+            surface,
+            np.flatnonzero(chosen),
+            owners,
+            sympy.Tuple(*parts),
+            is_rest or not parts,
+        )
 
     def integral(self, function: Expr) -> Expr:
         """Return the integral of a function of position, over the whole solid under a symmetry."""
         domain = self.domain
         function *= symbol(domain.axes[0]) ** domain.radial_power
-        if function == self.condition == ONE and self.mesh.element.dimension:
+        if function == ONE and not self.parts and self.mesh.element.dimension:
             return sympy.Float(self.mesh.measures[self.cells].sum())
-        levels = set().union(*map(max_branches, level_sets_in(function * self.condition)))
+        levels = set().union(*map(max_branches, level_sets_in(sympy.Tuple(function, *self.parts))))
         value, error = integrate(
             self.mesh,
             self.cells,
@@ -116,10 +125,12 @@ class Extent:
             step: ~is_level[cells, None] * Evaluator(known)(step)
             for step, is_level in self._level_facets.items()
         }
-        holds = Evaluator(known | steps)(self.condition) != 0
+        holds = np.zeros(points.shape[:2], bool)
+        for evaluate, part in product((Evaluator(known), Evaluator(known | steps)), self.parts):
+            holds |= evaluate(part) != 0
         for each in function.atoms(InRegion):
             known[each] = 1.0 * each.mesh.in_region(each.region)[self.owners[cells], None]
-        values = np.where(holds, Evaluator(known)(function), outside)
+        values = np.where(holds != self.excludes_parts, Evaluator(known)(function), outside)
         return np.broadcast_to(values, points.shape[:2])
 
     @cached_property
@@ -129,7 +140,7 @@ class Extent:
         slack = CURVE_RTOL * max(self.domain.lengths)
         return {
             step: np.abs(signed_distances(step.args[0], points, self.domain.axes)).max(1) <= slack
-            for step in self.condition.atoms(Step)
+            for step in self.parts.atoms(Step)
         }
 
     def _may_jump(self, levels: set[Expr], points: np.ndarray) -> np.ndarray:

@@ -15,6 +15,8 @@ from kacflow.numerics.reference_elements import reference_element
 from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import Step, symbol
 
+_ROUNDING_RTOL = 1e-12  # of the largest coordinate
+
 
 def with_parts(part: Part, conditions: dict[str, Expr]) -> Part:
     """Return the part with the facets of each condition, which must take them whole."""
@@ -26,9 +28,11 @@ def with_parts(part: Part, conditions: dict[str, Expr]) -> Part:
     slack = np.full(points.shape[:2], CURVE_RTOL * np.ptp(surface.bounds, axis=1).max())
     slack = np.minimum(slack, part.thinnest_layer / 10)
     slack[:, : len(inner)] += part.surface_errors[:, None]
-    selections = {}
+    selections, rounding = {}, _ROUNDING_RTOL * np.abs(surface.bounds).max()
     for name, condition in conditions.items():
-        holds = _holds(condition, points, slack)
+        holds = _holds(condition, points, slack, rounding) | _holds(
+            condition, points, slack, np.inf
+        )
         if (is_cut := holds.any(axis=1) != holds.all(axis=1)).any():
             where = describe_point(points[is_cut.argmax()].mean(axis=0))
             raise InputError(
@@ -61,13 +65,19 @@ def _describe_box(mesh: Mesh) -> str:
     return ", ".join(f"{axis} = {low:g} to {high:g}" for axis, (low, high) in ranges)
 
 
-def _holds(condition: Expr, points: np.ndarray, slack: np.ndarray) -> np.ndarray:
-    """Return (facets, points). A point that is level with a switch takes its facet's side."""
+def _holds(condition: Expr, points: np.ndarray, slack: np.ndarray, rounding: float) -> np.ndarray:
+    """Return (facets, points). A point that is level with a switch takes its facet's side.
+
+    A facet that is wholly level with it has a side only if its last point is further than
+    `rounding`, as the face x = 1 is for x > 1 - 1e-9.
+    """
     steps = {}
     for step in condition.atoms(Step):
         distances = signed_distances(step.args[0], points)
+        last = np.where(np.abs(distances[:, -1:]) > rounding, distances[:, -1:], 0)
         distances = np.where(np.abs(distances) <= slack, 0, distances)
         furthest = np.take_along_axis(distances, np.abs(distances).argmax(axis=1)[:, None], 1)
+        furthest = np.where(furthest == 0, last, furthest)
         steps[step] = 1.0 * (np.where(distances == 0, furthest, distances) > 0)
     values = Evaluator(coordinates_of(points) | steps)(condition)
     return np.broadcast_to(values != 0, points.shape[:2])

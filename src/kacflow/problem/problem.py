@@ -11,9 +11,10 @@ import numpy as np
 from sympy import Expr
 
 from kacflow import limits
+from kacflow.engine.cad import GeneratedMesh
 from kacflow.errors import InputError, suggest, warn_input
 from kacflow.problem.contacts import read_contacts
-from kacflow.problem.data import SHARED_KEYS, DataFiles, GeneratedMesh
+from kacflow.problem.data import SHARED_KEYS, DataFiles
 from kacflow.problem.documents import apply_changes, read_document, referenced_files
 from kacflow.problem.domain import Domain, read_axes, read_domain, read_radial_power
 from kacflow.problem.entries import Table

@@ -14,7 +14,7 @@ from kacflow.errors import InputError, warn_input
 from kacflow.files.text import read_bytes
 from kacflow.geometry.part import Part
 from kacflow.problem.cuts import find_cuts
-from kacflow.problem.data import DataFiles, GeneratedMesh
+from kacflow.problem.data import DataFiles
 from kacflow.problem.entries import Table
 from kacflow.problem.language.syntax import KEYWORDS, NAME
 from kacflow.problem.meshes import read_scale
@@ -59,12 +59,12 @@ def read_generated(
         mesh_size=table.positive("mesh_size") if "mesh_size" in table else None,
     )
     known = data.generated
-    mesh = known.mesh if known and known.recipe in (None, recipe) else mesh_part(recipe, source)
-    data.generated = GeneratedMesh(mesh, recipe)
+    known = known if known and known.recipe in (None, recipe) else mesh_part(recipe, source)
+    data.generated, mesh = known._replace(recipe=recipe), known.mesh
     holes = tuple(hole.name for hole in recipe.holes)
     for name in (name for name in holes if name not in mesh.surfaces):
         raise table.table("holes").error(name, "leaves no surface: other holes take all of it.")
-    return Part(mesh, holes, is_generated=True)
+    return Part(mesh, holes, is_generated=True, shape_error=known.shape_error)
 
 
 def _read_file(table: Table, data: DataFiles) -> Recipe:

@@ -17,13 +17,13 @@ import safetensors.numpy
 import tomli_w
 
 from kacflow import limits
+from kacflow.engine.cad import GeneratedMesh
 from kacflow.engine.cad_recipe import CAD_SUFFIXES
 from kacflow.errors import InputError
 from kacflow.files.arrays import write_npz
 from kacflow.files.atomic import check_not_inputs
 from kacflow.files.text import read_text
-from kacflow.geometry.mesh_arrays import mesh_from_arrays, mesh_to_arrays
-from kacflow.problem.data import GeneratedMesh, with_files_replaced
+from kacflow.problem.data import with_files_replaced
 from kacflow.problem.documents import apply_changes, referenced_files
 from kacflow.problem.problem import Problem
 from kacflow.runs import v1
@@ -264,9 +264,7 @@ def _read(folder: Path, files: dict[str, Path]) -> Run:
     moved = {place: files[name].relative_to(folder).as_posix() for place, name in named.items()}
     generated = None
     if _MESH in files:
-        generated = GeneratedMesh(
-            mesh_from_arrays(safetensors.numpy.load(files[_MESH].read_bytes()))
-        )
+        generated = GeneratedMesh.from_bytes(files[_MESH].read_bytes())
     problem = Problem(folder, generated, **apply_changes(document, moved))
     problem.add_files(own_files(folder))
     arrays = safetensors.numpy.load(files[_WEIGHTS].read_bytes())
@@ -285,7 +283,7 @@ def _write_problem(problem: Problem, folder: Path) -> None:
     """Write the problem as it was trained, with the data that it refers to copied in."""
     moved, kept = {}, ".msh"  # a mesh is known by its content, and a CAD file by its suffix
     if generated := problem.data.generated:
-        (folder / _MESH).write_bytes(to_safetensors(mesh_to_arrays(generated.mesh)))
+        (folder / _MESH).write_bytes(generated.to_bytes())
         kept = generated.recipe.suffix if generated.recipe else kept
     for index, (place, used) in enumerate(problem.data.embedded.items()):
         file = folder / f"embedded-{index}{kept if isinstance(used, bytes) else '.npz'}"
