@@ -52,6 +52,8 @@ SNAPSHOTS = 32
 # for solutions this fraction of the way to other inputs.
 DIFFERENCE_STEP = 1e-4
 TANGENT_REACH = 0.35
+# The relative residual to which an iteration finds it.
+TANGENT_RTOL = 1e-6
 # The most vectors in the basis before it is truncated. Interpolated terms make each dearer.
 MAX_LINEAR_VECTORS = 256
 MAX_NONLINEAR_VECTORS = 64

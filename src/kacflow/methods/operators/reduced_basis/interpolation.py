@@ -121,7 +121,10 @@ def interpolate(
     values = np.broadcast_to(values, (inside.sum(), samples.states.shape[1]))
     if not len(finite := np.flatnonzero(np.isfinite(values).all(axis=0))):
         raise InputError(f"'{format_expr(mixed)}' is not finite, so it cannot be projected.")
-    columns, modes, triangle = _leading_columns(values[:, finite], task.rtol, centred)
+    # Errors are relative to how one solution varies, which may be far less than the family does.
+    within = np.min(task.variations / task.units[: len(task.variations)])
+    rtol = task.rtol * (min(within, 1) if centred else 1)
+    columns, modes, triangle = _leading_columns(values[:, finite], rtol, centred)
     points, chosen = _fitting_points(modes), finite[columns]
 
     known = {name: each[chosen] for name, each in samples.known.items()}

@@ -3,6 +3,7 @@
 That is so if the equations are nonlinear, or are in time and have no decaying modes.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -19,7 +20,11 @@ from kacflow.methods.operators.reduced_basis.interpolation import Samples
 from kacflow.methods.operators.reduced_basis.snapshots import Snapshots
 from kacflow.methods.operators.reduced_basis.task import Basis, BasisTask, ordered_modes
 from kacflow.models.galerkin.formulas import InputValues
+from kacflow.solvers.count import record_solves
 from kacflow.solvers.fem.assembly import Assembler
+from kacflow.solvers.fem.sdirk import SDIRKStepper
+from kacflow.solvers.fem.steady import steady_state
+from kacflow.solvers.scheme import check_deadline
 from kacflow.solvers.solver import Resolution
 
 
@@ -89,21 +94,22 @@ def _solve(
     task: BasisTask, inputs: Inputs, times: np.ndarray, resolution: Resolution
 ) -> np.ndarray:
     """Return (N, vectors, unknowns): the snapshots, or a steady state and then its tangents."""
+    if not task.problem.domain.steady:
+        vectors = task.vectors(task.solver.march(inputs, times, resolution).solution.coefficients)
+        return vectors.reshape(inputs.count, len(times), -1)
+    record_solves(inputs.count)
+    each = [inputs[row : row + 1] for row in range(inputs.count)]
+    return np.array(list(thread_map(partial(_state_and_tangents, task), each)))
 
-    def solve(one: Inputs) -> np.ndarray:
-        vectors = task.vectors(task.solver.march(one, times, resolution).solution.coefficients)
-        is_plain = not (task.problem.domain.steady and task.problem.scalar_inputs)
-        return vectors if is_plain else np.vstack([vectors, _tangents(task, one, vectors[0])])
 
-    return np.array(list(thread_map(solve, [inputs[row : row + 1] for row in range(inputs.count)])))
-
-
-def _tangents(task: BasisTask, one: Inputs, vector: np.ndarray) -> np.ndarray:
-    """Return a steady state's derivative along each input, times the tangent's reach."""
+def _state_and_tangents(task: BasisTask, one: Inputs) -> np.ndarray:
+    """Return a steady state, and its derivative along each input times the tangents' reach."""
+    check_deadline(task.solver.deadline)
     dofs, names = task.dofs, task.problem.scalar_inputs
-    state = (task.offsets + task.units * vector)[None]
-    entries = Assembler(one, task.shape).jacobians(state, 0 * state, 0)[0]
-    inverse = dofs.linear_solver().factorise(dofs.eliminate_dirichlet(entries))
+    stepper = SDIRKStepper(Assembler(one, task.shape))
+    with np.errstate(all="ignore"):
+        state, _ = steady_state(stepper)
+        stepper.factorise(state, stepper.zero, 0, math.inf)  # it keeps Newton's preconditioner
     # Row 0 is the input itself.
     steps = defaults.DIFFERENCE_STEP * np.eye(len(names), 1 + len(names), 1)
     values = {
@@ -114,8 +120,9 @@ def _tangents(task: BasisTask, one: Inputs, vector: np.ndarray) -> np.ndarray:
     states = state.repeat(moved.count, axis=0)
     states[:, dofs.is_dirichlet] = moved.dirichlet_values(0)
     residuals = moved.residual(states, 0 * states, 0) * ~dofs.is_dirichlet
-    changes = inverse(residuals[:1] - residuals[1:]) / task.units
-    return np.nan_to_num(changes * defaults.TANGENT_REACH / defaults.DIFFERENCE_STEP)
+    changes = stepper.inverse(residuals[:1] - residuals[1:], defaults.TANGENT_RTOL)
+    tangents = np.nan_to_num(changes * defaults.TANGENT_REACH / defaults.DIFFERENCE_STEP)
+    return np.asarray(np.vstack([state - task.offsets, tangents]) / task.units)
 
 
 def _along_tangents(
