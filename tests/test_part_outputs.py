@@ -165,3 +165,44 @@ def test_simulate_gives_a_flux_that_jumps_between_materials(tmp_path):
     solution = kacflow.simulate(two_cubes(tmp_path, outputs), {"a": [A]}, at=at)
     np.testing.assert_allclose(solution["slope"], [[1 / A, 1]], atol=1e-8)
     np.testing.assert_allclose(solution["middle"], [1 / A], atol=1e-8)
+
+
+@pytest.mark.slow
+def test_a_surrogate_of_a_warming_part_states_errors_that_hold(tmp_path):
+    """Its initial value is an input, and its outputs are of every kind."""
+    cubes = two_cubes(tmp_path, {})
+    outputs = {
+        "hottest": "maximum(T) - air",
+        "loss": "integral(3*(T - air), end)",
+        "flux": "-k*T_x",
+        "spread": "mean((T - mean(T))^2, near)",
+    }
+    problem = Problem(
+        fields=["T"],
+        equations=["T_t = div(k*grad(T)) + P*(1 + y)*exp(-x)"],
+        domain=cubes.document["domain"] | {"t": [0, 1]},
+        parameters=cubes.document["parameters"] | {"air": uniform(280, 300), "P": uniform(5, 50)},
+        boundary={"end": "k*dn(T) = 3*(air - T)", "rest": "dn(T) = 0"},
+        initial={"T": "air"},
+        outputs=outputs,
+    )
+    model, rng = kacflow.train(problem, steps=2000), np.random.default_rng(0)
+    inputs = dict(
+        zip(("a", "air", "P"), rng.uniform([1, 280, 5], [4, 300, 50], (600, 3)).T, strict=True)
+    )
+    asked = {
+        "times": [0, 0.3, 1],
+        "at": dict(zip("xyz", rng.uniform(0, [2, 1, 1], (99, 3)).T, strict=True)),
+    }
+    answer = model.predict(inputs, **asked)
+    assert answer["trusted"].all()
+    few = {name: values[:8] for name, values in inputs.items()}
+    truth = kacflow.simulate(problem, few, tolerance=1e-4, **asked)
+    one = model({name: values[0] for name, values in few.items()}, 1.0, at=asked["at"])
+    for name in problem.result_names:
+        gaps = np.reshape(answer[name][:8] - truth[name], (8, 3, -1))
+        gaps, size = np.sqrt(np.mean(gaps**2, axis=-1)), np.ptp(truth[name][:, 1:])
+        assert gaps.max() < 0.01 * size, name
+        assert np.mean(gaps <= answer[f"{name}_error"][:8] + truth[f"{name}_error"]) > 0.9, name
+        np.testing.assert_allclose(one[name], answer[name][0, -1], atol=1e-3 * size, err_msg=name)
+    assert model.predict(few)["T"].shape == (8, 11, 12)  # at the points of the file
