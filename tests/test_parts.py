@@ -1,9 +1,8 @@
 """Solids, holes and CAD files, checked against the volumes and areas of closed forms."""
 
-import re
 import subprocess
 import sys
-from itertools import count, product
+from itertools import product
 from math import pi
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 import kacflow
 from kacflow import InputError, InputWarning, Problem, limits
 from kacflow.engine import cad
+from kacflow.engine.cad_files import products_by_instance
 from kacflow.engine.cad_process import make_mesh
 from kacflow.engine.loading import load
 from kacflow.geometry.mesh import Mesh
@@ -130,6 +130,7 @@ def test_a_thin_layer_has_only_its_own_faces_on_the_boundary():
     assert named["z_min"].tolist() == [True, False, False]
 
 
+@pytest.mark.slow
 def test_slender_and_thin_curved_solids_stay_coarse_with_no_cell_inverted(in_process):
     def rod(radius, length):
         return {"cylinder": [[0, 0, 0], [0, 0, length]], "radius": radius}
@@ -205,17 +206,15 @@ def test_step_and_brep_files_give_their_solids_glued(in_process, tmp_path):
     assert_sizes(domain, 3e-5, solid_1=2000, solid_2=160 * pi, outline=1000 + 80 * pi)
 
 
-def test_the_solids_of_a_step_assembly_take_their_parts_names(in_process, tmp_path):
-    occ = load("netgen.occ")
-    places = [occ.TopLoc_Location(occ.gp_Trsf.Translation((x, 0, 0))) for x in (1, 2)]
-    cubes = [occ.Box((0, 0, 0), (1, 1, 1)).Located(place) for place in places]
-    occ.Compound(cubes).WriteStep(str(file := tmp_path / "part.step"))
-    numbers = count(1)
-    text = re.sub(
-        r"PRODUCT\(\s*'[^']*'", lambda _: f"PRODUCT('Part {next(numbers)}'", file.read_text()
-    )
-    file.write_text(text)
-    assert problem(tmp_path, mesh="part.step").domain.region_names == ("Part_2", "Part_3")
+def test_each_use_of_a_part_in_a_step_assembly_leads_to_its_name():
+    text = """
+        #7=PRODUCT('Heat sink','',  '',(#8)); #6=PRODUCT_DEFINITION_FORMATION('','',#7);
+        #5 = PRODUCT_DEFINITION('design','',#6,#9);
+        #20=NEXT_ASSEMBLY_USAGE_OCCURRENCE('NAUO1',' ',' ',#1,#5,$);
+        #21=NEXT_ASSEMBLY_USAGE_OCCURRENCE('2','sink:2',
+          '',#1,#5,$); #22=NEXT_ASSEMBLY_USAGE_OCCURRENCE('3','','',#1,#99,$);
+    """
+    assert products_by_instance(text) == dict.fromkeys(("NAUO1", "2", "sink:2"), "Heat sink")
 
 
 def test_a_step_file_in_metres_is_read_in_millimetres_and_says_so(in_process, tmp_path):
@@ -279,6 +278,7 @@ def test_a_mesher_that_crashes_or_hangs_gives_an_input_error(monkeypatch):
         problem(solids={"unseen": CUBE})
 
 
+@pytest.mark.slow
 def test_meshing_is_silent_repeatable_and_done_once(capfd):
     first = problem(parameters={"r": 1, "k": 1}, solids={"rod": ROD | {"radius": "r"}})
     cad.mesh_part.cache_clear()
@@ -314,7 +314,7 @@ def test_a_run_keeps_its_mesh_and_opens_without_a_mesher(tmp_path):
         "outputs": {"level": "mean(u, main_block)"},
     }
     trained = Problem(tmp_path, **keys)
-    kacflow.train(trained, output=tmp_path / "run", steps=20, tolerance="5%")
+    kacflow.train(trained, tmp_path / "run", steps=20, tolerance="5%")
     expected = fingerprint(trained)
     file.unlink()
     assert fingerprint(kacflow.load(tmp_path / "run").problem).items() >= {

@@ -79,7 +79,7 @@ def _identifier(name: str | None) -> str:
 
 def _name_by_parts(tree: Any, content: bytes) -> None:
     """Give its part's name to each solid that has none, or that shares one with another part's."""
-    products = _products_by_instance(content.decode("utf-8", "replace"))
+    products = products_by_instance(content.decode("utf-8", "replace"))
     parts = [
         (_identifier(products.get(n.name, n.name)), list(n.shape.solids)) for n in _leaves(tree)
     ]
@@ -100,7 +100,7 @@ def _leaves(node: Any) -> Iterator[Any]:
         yield node
 
 
-def _products_by_instance(text: str) -> dict[str, str]:
+def products_by_instance(text: str) -> dict[str, str]:
     """Return the name of a STEP assembly's part for each label of its uses, such as NAUO1."""
     entities = {}
     for number, kind, body in _ENTITY.findall(text):
