@@ -14,7 +14,7 @@ import pytest
 from matplotlib import colormaps
 from matplotlib.image import imread
 from mesh_files import cubes, tetrahedra, two_blocks
-from problems import circle, periodic, walled
+from problems import circle, periodic, uniform, walled
 
 import kacflow
 from kacflow import InputError
@@ -182,6 +182,16 @@ def test_a_meshs_own_nodes_are_known_by_their_places(part):
     nodes = part.domain.mesh.points
     assert cells_between(Points.from_array(part.domain, nodes.astype("f4"))).kind == "tetra"
     assert cells_between(Points.from_array(part.domain, nodes[::-1])) is None
+    cubic = Points.from_array(part.domain, part.domain.mesh.with_order(3).points)
+    assert cells_between(cubic).nodes.shape == (12, 20)
+
+
+def test_samples_of_numbers_come_with_the_meshs_own_points(part, tmp_path):
+    samples = kacflow.sample(
+        part.with_changes({"parameters.a0": uniform(1, 2), "equations": ["laplace(u) = a0"]}), 1
+    )
+    samples.save(tmp_path / "out.vtu")
+    np.testing.assert_array_equal(meshio.read(tmp_path / "out.vtu").points, part.domain.mesh.points)
 
 
 def test_one_vtu_file_refuses_a_series(tmp_path):

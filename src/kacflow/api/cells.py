@@ -1,17 +1,22 @@
 """The cells between a result's points, for ParaView."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from kacflow.defaults.spaces import MAX_ELEMENT_ORDER
 from kacflow.files.vtk_cells import Cells, vtk_kind, vtk_nodes
 from kacflow.geometry.base import COORDINATE_RTOL
 from kacflow.geometry.mesh import Mesh
 from kacflow.geometry.mesh_cells import region_index
+from kacflow.problem.regions import Contact
+from kacflow.spaces.lagrange.numbering import numbered_elements
 from kacflow.spaces.points import Points, delaunay_triangles, mesh_points
 
 
-def cells_between(points: Points) -> Cells | None:
+def cells_between(points: Points, contacts: Mapping[str, Contact] | None = None) -> Cells | None:
     """Return the cells of the mesh whose nodes these are, or else any triangles between them."""
-    if mesh := _mesh_of(points):
+    if mesh := _mesh_of(points, contacts or {}):
         order = mesh.element.nodes_at(vtk_nodes(mesh.cell_type, mesh.order))
         arrays = {"region": region_index(mesh)} if mesh.regions else {}
         return Cells(vtk_kind(mesh.cell_type, mesh.order), mesh.cells[:, order], arrays)
@@ -19,12 +24,22 @@ def cells_between(points: Points) -> Cells | None:
     return None if triangles is None else Cells("triangle", triangles)
 
 
-def _mesh_of(points: Points) -> Mesh | None:
-    """Return the points' mesh. It is the domain's too if they are its nodes, from a file."""
-    if points.mesh or not points.scattered or points.domain.mesh is None:
+def _mesh_of(points: Points, contacts: Mapping[str, Contact]) -> Mesh | None:
+    """Return the points' mesh. Those from a file may be the nodes of the domain's, at any order."""
+    domain, rows = points.domain, points.to_array()
+    if points.mesh or not points.scattered or domain.mesh is None:
         return points.mesh
-    nodes = mesh_points(points.domain)
-    if nodes.shape != points.shape:
-        return None
-    gap = np.abs(nodes.to_array() - points.to_array()).max()
-    return nodes.mesh if gap <= COORDINATE_RTOL * max(points.domain.lengths) else None
+    for order in range(MAX_ELEMENT_ORDER + 1):
+        mesh = (
+            numbered_elements(domain, domain.mesh, order, contacts).nodal
+            if order
+            else mesh_points(domain).mesh
+        )
+        assert mesh is not None
+        if mesh.points.shape == rows.shape and np.allclose(
+            mesh.points, rows, 0, COORDINATE_RTOL * max(domain.lengths)
+        ):
+            return mesh
+        if order and len(mesh.points) >= len(rows):
+            break
+    return None

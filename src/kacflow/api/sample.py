@@ -21,7 +21,7 @@ from kacflow.problem.forms.parabolic import parabolic_form
 from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.grid import Shape, max_shape
-from kacflow.spaces.points import Points
+from kacflow.spaces.points import Points, mesh_points
 from kacflow.spaces.queries import sample_parameters
 
 _CHUNK_VALUES = 2**23
@@ -74,7 +74,7 @@ def sample_batches(problem: Problem, count: int, seed: int) -> Iterator[Labelled
         batch = Inputs.sample(problem, shape, min(size, count - first), rng)
         values = {name: _at_points(batch, name, points) for name in problem.random}
         data_vars = times | labelled_coordinates(points) | values
-        arrays = LabelledArrays(data_vars, partial(cells_between, points))
+        arrays = LabelledArrays(data_vars, partial(cells_between, points, problem.contacts))
         yield arrays.add_sources(problem.files)
 
 
@@ -82,8 +82,13 @@ def default_points(problem: Problem) -> tuple[Points, Shape]:
     """Return points that resolve the problem's inputs, and a level of its space that is as fine.
 
     They are a mesh's nodes on a shape, and else an even grid: the problem's own, if it has one.
+    Where no input varies in space, a domain's own mesh gives the points.
     """
     discretisation, domain = discretise(problem), problem.domain
+    if domain.mesh and not any(
+        set(each.axes) & set(domain.axes) for each in problem.random.values()
+    ):
+        return mesh_points(domain), discretisation.any_shape
     if not domain.is_box:
         resolving = family_shape(problem, defaults.SAMPLE_RTOL_MESH, defaults.MAX_MESH_NODES)
         shape = max_shape(resolving, discretisation.fit_shape((defaults.MIN_MESH_NODES,)))

@@ -127,7 +127,7 @@ class Solution(LabelledArrays):
         times: DataVars = {} if batch.problem.domain.steady else {"t": (("t",), batch.times)}
         super().__init__(
             times | labelled_coordinates(batch.points) | data_vars,
-            partial(cells_between, batch.points),
+            partial(cells_between, batch.points, batch.problem.contacts),
         )
         self.notes = notes
         self.add_sources(batch.problem.files)

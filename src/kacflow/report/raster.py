@@ -53,7 +53,8 @@ class Raster:
         origin = np.array([-0.3, 0.3]) * length
         for axis, direction in zip("xyz", length * self.view[:2].T, strict=True):
             panel.plot(*np.c_[origin, origin + direction], color="0.3", linewidth=0.8)
-            panel.text(*origin + 1.3 * direction, axis, ha="center", va="center", size="small")
+            x, y = origin + 1.3 * direction
+            panel.text(x, y, axis, ha="center", va="center", size="small")
         panel.set_axis_off()
         rows, columns = self.triangles.shape
         panel.set(xlim=(-1.5 * length, columns), ylim=(-0.6 * length, max(rows, 2 * length)))
