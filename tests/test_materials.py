@@ -174,3 +174,11 @@ def test_constants_on_a_mesh_follow_its_regions_and_the_order_of_parameters():
     keys = {"rho": rho, "volume": "integral(1, both)", "L": 4}
     text = "integral(rho) + maximum(x, sin) + integral(rho, y_min)"
     assert constant(domain, text, GeneratedMesh(BAR), **keys) == pytest.approx(9, rel=1e-9)
+
+
+def test_a_shape_states_how_much_of_a_circle_its_polygon_leaves_out():
+    disc, sheet = (
+        Problem(fields=["u"], equations=["laplace(u) = 1"], domain=d).domain for d in (DISC, SHEET)
+    )
+    assert disc.shape_error == pytest.approx(1 - disc.region.area.area / (4 * pi), rel=1e-4)
+    assert sheet.shape_error == 0

@@ -105,7 +105,7 @@ def products_by_instance(text: str) -> dict[str, str]:
     entities = {}
     for number, kind, body in _ENTITY.findall(text):
         entities[number] = kind, re.findall("'([^']*)'", body), re.findall(r"#(\d+)", body)
-    products = {}
+    products: dict[str, str] = {}
     for kind, labels, links in entities.values():
         if kind == "NEXT_ASSEMBLY_USAGE_OCCURRENCE":
             with suppress(LookupError):  # to the definition, its formation, and then the product

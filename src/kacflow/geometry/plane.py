@@ -32,6 +32,14 @@ class Curve:
         return float(self.line.length)
 
     @property
+    def area_error(self) -> float:
+        """The share of a circle's area that its polygon leaves out, or 0 for a straight edge."""
+        if self.centre is None:
+            return 0.0
+        chord = np.linalg.norm(np.diff(self.points, axis=0), axis=1).max()
+        return float((chord / np.linalg.norm(self.points - self.centre, axis=1).max()) ** 2 / 6)
+
+    @property
     def midpoint(self) -> np.ndarray:
         """The point halfway along the curve, (2,)."""
         return self.interpolate(np.array([0.5]))[0]
@@ -59,6 +67,11 @@ class PlaneRegion(Geometry):
     def bounds(self) -> np.ndarray:
         """The bounding box, (2, 2): each axis's low and high end."""
         return np.asarray(shapely.bounds(self.area).reshape(2, 2).T)
+
+    @property
+    def shape_error(self) -> float:
+        """The largest relative error in the area of any circle, which is held as a polygon."""
+        return max(curve.area_error for curve in self.curves)
 
     def volume_fraction(self, bounds: np.ndarray) -> float:
         """Return the region's area over that of the box."""
@@ -90,10 +103,8 @@ class PlaneRegion(Geometry):
         points = shapely.get_coordinates(cells).reshape(-1, 4, 2)[:, :3].reshape(-1, 2)
         for curve in (curve for curve in self.curves if curve.centre):
             # A circle's polygon is grown until it has the circle's area.
-            radii = np.linalg.norm(curve.points - curve.centre, axis=1)
-            angle = np.linalg.norm(np.diff(curve.points, axis=0), axis=1).max() / radii.max()
             on_arc = np.isin(points @ (1, 1j), curve.points @ (1, 1j))
-            points[on_arc] += (points[on_arc] - curve.centre) * angle**2 / 12
+            points[on_arc] += (points[on_arc] - curve.centre) * curve.area_error / 2
         return Mesh("triangle", 1, points, np.arange(len(points)).reshape(-1, 3))
 
     def segments(self) -> Mesh:

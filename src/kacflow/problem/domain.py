@@ -180,6 +180,12 @@ class Domain:
         shape = self.region or self.part
         return shape.group_errors if shape else {}
 
+    @property
+    def shape_error(self) -> float:
+        """The relative error with which a curved shape is held. No refinement removes it."""
+        shape = self.region or self.part
+        return shape.shape_error if shape else 0.0
+
     def sub_box(self, axes: tuple[str, ...]) -> "Domain":
         """Return the box of these axes alone, with no region, parts or symmetry."""
         periodic = tuple(axis for axis in axes if axis in self.periodic)
