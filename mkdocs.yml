@@ -53,6 +53,7 @@ nav:
   - Explanation:
       - explanation/error.md
       - explanation/operators.md
+      - explanation/reduced-basis.md
       - explanation/pinn.md
       - explanation/paths.md
       - explanation/solvers.md
