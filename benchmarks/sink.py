@@ -1,7 +1,7 @@
 """Time a run of the `heat-sink` case beside a reduced basis in NumPy, and beside our own elements.
 
-Every rival answers the case's inputs at its points. Times are microseconds for one input, and
-errors are of the rise above 25 °C.
+Every rival answers the case's inputs at its points. Errors are of the rise above 25 °C. Times are
+microseconds for one input: on the clock, and then summed over the cores.
 """
 
 import argparse
@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import kacflow
+from kacflow.cores import serial_blas
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.solvers import FEM
@@ -24,9 +25,9 @@ SOLVED = 4  # inputs that the elements are timed on
 
 
 def timed(work, *arguments):
-    began = time.perf_counter()
+    began = np.array([time.perf_counter(), time.process_time()])
     result = work(*arguments)
-    return time.perf_counter() - began, result
+    return [time.perf_counter(), time.process_time()] - began, result
 
 
 def fresh_batches(model, given, count, repeats):
@@ -90,12 +91,13 @@ def main():
     def row(name, seconds, rises):
         rises, exact = rises[: len(truth)], truth[: len(rises)] - AMBIENT
         error = np.linalg.norm(rises - exact) / np.linalg.norm(exact)
-        print(f"| {name} | {100 * error:.2g}% | {1e6 * seconds:.3g} |", flush=True)
+        clock, processor = 1e6 * seconds
+        print(f"| {name} | {100 * error:.2g}% | {clock:.3g} | {processor:.3g} |", flush=True)
 
     def time_batches(answer):
         """Return the seconds for one input in the first batch and the median one, and an answer."""
         first, result = timed(answer, batches[0])
-        later = np.median([timed(answer, batch)[0] for batch in batches[1:]])
+        later = np.median([timed(answer, batch)[0] for batch in batches[1:]], axis=0)
         return first / arguments.inputs, later / arguments.inputs, result
 
     first, later, solution = time_batches(lambda batch: model.predict(batch, at=at))
@@ -103,7 +105,8 @@ def main():
     row("the same, in the first call of a process", first, solution["T"] - AMBIENT)
     for size in (9, 12, 16):
         answer = reduced_basis(model, given, points, size)
-        row(f"reduced basis in NumPy, {size} modes, fields only", *time_batches(answer)[1:])
+        with serial_blas():  # its idle threads would only spin
+            row(f"reduced basis in NumPy, {size} modes, fields only", *time_batches(answer)[1:])
     for setting, seconds, rises in elements(given, points):
         row(f"elements, {setting}", seconds, rises)
 

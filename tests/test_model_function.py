@@ -96,6 +96,20 @@ def test_a_dirichlet_value_follows_its_history_and_nothing_passes_the_horizon():
     assert np.isnan([*found["u"][1], found["far"][1]]).all()
 
 
+def test_a_batch_of_histories_never_passes_over_the_nodes(monkeypatch):
+    model = kacflow.load(RUNS / "1-history")
+    knots, asked = model.coordinates["t"], {"times": TIMES, "at": {"x": [0.5, 1]}}
+    inputs = {"t": knots, "air": np.outer(np.linspace(-0.3, 0.3, 9), knots**2)}
+    model.predict(inputs, fallback=False, **asked)
+    monkeypatch.delattr("kacflow.models.decoder.LatentDecoder.field")
+    monkeypatch.delattr("kacflow.inputs.batch.Inputs.channels")
+    monkeypatch.setattr("kacflow.solvers.fem.scheme._FEMScheme.check_inputs", lambda *_: None)
+    prediction = model.stream(inputs, fallback=False, **asked)
+    found, summary = prediction.collect(), prediction.summary()
+    np.testing.assert_allclose(found["far"], found["u"][..., 1], rtol=1e-12)
+    np.testing.assert_allclose(summary["far_std"], found["far"].std(axis=0, ddof=1), rtol=1e-9)
+
+
 def test_points_may_come_from_a_file_and_change_between_calls(tmp_path):
     model = kacflow.load(RUNS / "1-operator")
     nodes = model.coordinates["x"]

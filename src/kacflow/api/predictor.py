@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from kacflow.api.solution import SolutionBatch, is_number
+from kacflow.cores import serial_blas
 from kacflow.defaults import prediction as defaults
 from kacflow.estimators.operators.error_model import ErrorModel
 from kacflow.estimators.operators.membership import distance_to_family, out_of_range
@@ -87,7 +90,9 @@ class Predictor:
         given = self._given_at_points(arrays, resampled) if self.function.native else {}
         for first in range(0, resampled.inputs.count, size):
             part = slice(first, first + size)
-            batch = self._predict_batch(resampled[part], {n: v[part] for n, v in given.items()})
+            # Products of a few modes gain less from BLAS's threads than their spinning costs.
+            with serial_blas() if self._avoids_nodes else nullcontext():
+                batch = self._predict_batch(resampled[part], {n: v[part] for n, v in given.items()})
             if self.fallback and not batch.trusted.all():
                 rows = np.flatnonzero(~batch.trusted)
                 solved = self.solve_classically(
@@ -132,12 +137,17 @@ class Predictor:
         function = replace(self.function, points=self.decoder.space.points)
         return replace(self, function=function), self.decoder.space.weights
 
+    @cached_property
+    def _avoids_nodes(self) -> bool:
+        """Whether an input costs no pass over the operator's nodes."""
+        function, problem = self.function, self.problem
+        needs_nodes = function.native or self.decoder.needs_nodes(problem, function.snapshots)
+        return shares_channels(self.operator, problem) and not needs_nodes
+
     def _batch_size(self, inputs: Inputs) -> int:
         """Return a number of inputs whose results, and whatever lies at the nodes, fit a chunk."""
-        problem = self.problem
-        needs_nodes = self.decoder.needs_nodes(problem, self.function.snapshots)
-        if shares_channels(self.operator, problem) and not (needs_nodes or self.function.native):
-            scales, varying = self.operator.scales, np.sum(~is_number(problem))
+        if self._avoids_nodes:
+            scales, varying = self.operator.scales, np.sum(~is_number(self.problem))
             each = max(varying * math.prod(self.points.shape), _MIN_SNAPSHOT_VALUES)
             knots = len(scales.histories) * scales.num_knots
             return max(1, int(_MODAL_CHUNK_VALUES // (each * len(self.times) + 32 * knots)))
