@@ -74,6 +74,10 @@ JUMP_SAFETY_FACTOR = 3.0
 SLOW_CONVERGENCE_RATIO = 0.75
 MAX_CONVERGENCE_RATIO = 0.99
 
+# The relative error of a solution, over that of the areas of its meshed boundary. A length enters
+# a heat flow to at most about this power.
+SHAPE_ERROR_FACTOR = 2.0
+
 # Steady states
 
 # A mesh of up to so many points may itself be why there is no steady state, so a finer one is

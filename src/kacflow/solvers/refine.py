@@ -140,7 +140,21 @@ def refine(
     suspect = result.error > defaults.SUSPECT_RTOL * result.solution.rms()
     hierarchy.check_nonsingular((suspect & ~result.zero_fields).any(axis=(1, 2)))
     solver.scheme.check_solution(inputs, result.solution.coefficients, times)
-    return result
+    return _with_shape_error(result, tolerance)
+
+
+def _with_shape_error(result: RefinementResult, tolerance: ToleranceFunction) -> RefinementResult:
+    """Add the error of the curves that stand for the true boundary, which every level shares."""
+    relative = defaults.SHAPE_ERROR_FACTOR * result.hierarchy.solver.problem.domain.shape_error
+    if not relative:
+        return result
+    error = relative * result.solution.std()
+    return replace(
+        result,
+        error=result.error + error,
+        converged=result.converged and bool(np.all(error <= tolerance(result.solution))),
+        unresolved_error=result.unresolved_error + relative,
+    )
 
 
 def _is_affordable(
