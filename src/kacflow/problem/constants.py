@@ -9,19 +9,18 @@ from sympy import Expr
 from kacflow.errors import InputError, suggest
 from kacflow.problem.domain import Domain
 from kacflow.problem.extents import Extent
+from kacflow.problem.language.products import ProductSplitter
 from kacflow.problem.language.symbolic import (
     ONE,
-    ZERO,
     Larger,
     Maximum,
     Total,
-    Where,
     names_in,
+    normal,
     piece_label,
     region_label,
 )
 
-_MOST_TERMS = 64  # each is integrated by itself
 _NOT_SEPARABLE = (
     "outside outputs, this must reduce to numbers. So time and each random or unknown number must "
     "only multiply functions of position, as in integral(P*x^2), and there can be no random "
@@ -60,60 +59,28 @@ class DomainMeasures:
 
     def evaluate(self, reduction: Expr) -> Expr:
         """Return the value of a reduction that has no field in it."""
-        axes = set(self.domain.axes)
-        terms = _separate(reduction.args[0], axes)
-        varying = {shape: factor for shape, factor in terms.items() if shape != ONE}
-        uniform = terms.get(ONE, ZERO)
-        if not varying and not isinstance(reduction, Total):
-            return uniform
+        inner, axes = reduction.args[0], set(self.domain.axes)
+        others = names_in(inner) - axes - {normal(axis).name for axis in axes}
+        if (products := ProductSplitter(axes, others)(inner)) is None:
+            raise InputError(_NOT_SEPARABLE)
+        terms = [(weight, shape) for (weight, _), shape in products.items()]
         extent = Extent.of(self.domain, reduction, self.conditioned)
         if isinstance(reduction, Maximum):
-            if len(varying) > 1:
-                raise InputError(_NOT_SEPARABLE)
-            ((shape, factor),) = varying.items()
-            ends = (factor * sign * extent.maximum(sign * shape) for sign in (1, -1))
-            return uniform + Larger(*ends)
-        total = sympy.Add(*(factor * extent.integral(shape) for shape, factor in terms.items()))
+            return _largest(terms, extent)
+        total = sympy.Add(*(weight * _integral(shape, extent) for weight, shape in terms))
         return total if isinstance(reduction, Total) else total / extent.integral(ONE)
 
 
-def _separate(expression: Expr, axes: set[str]) -> dict[Expr, Expr]:
-    """Write it as a sum of functions of position alone, each with a factor that is free of it."""
-    names = names_in(expression)
-    if not names & axes:
-        return {ONE: expression}
-    if names <= axes:
-        return {expression: ONE}
-    if isinstance(expression, sympy.Add):
-        pairs = [pair for part in expression.args for pair in _separate(part, axes).items()]
-    elif isinstance(expression, Where):
-        condition, *branches = expression.args
-        pairs = []
-        for branch, place in zip(branches, (1, -1), strict=True):
-            for shape, factor in _separate(branch, axes).items():
-                if names_in(condition) <= axes:
-                    pairs.append((Where(condition, *(shape, ZERO)[::place]), factor))
-                elif not names_in(condition) & axes:
-                    pairs.append((shape, Where(condition, *(factor, ZERO)[::place])))
-                else:
-                    raise InputError(_NOT_SEPARABLE)
-    else:
-        pairs = [(ONE, ONE)]
-        for part in _factors(expression):
-            terms = _separate(part, axes).items()
-            pairs = [(a * shape, b * factor) for a, b in pairs for shape, factor in terms]
-            if len(pairs) > _MOST_TERMS:
-                raise InputError(_NOT_SEPARABLE)
-    result: dict[Expr, Expr] = {}
-    for shape, factor in pairs:
-        if factor != ZERO:
-            result[shape] = result.get(shape, ZERO) + factor
-    return result
+def _integral(shape: Expr, extent: Extent) -> Expr:
+    return shape * extent.integral(ONE) if shape.is_Number else extent.integral(shape)
 
 
-def _factors(expression: Expr) -> list[Expr]:
-    if isinstance(expression, sympy.Mul):
-        return list(expression.args)
-    if isinstance(expression, sympy.Pow) and expression.exp in (2, 3, 4):
-        return [expression.base] * int(expression.exp)
-    raise InputError(_NOT_SEPARABLE)
+def _largest(terms: list[tuple[Expr, Expr]], extent: Extent) -> Expr:
+    """Return the maximum of a sum of weights times shapes, of which only one may vary."""
+    varying = [(weight, shape) for weight, shape in terms if not shape.is_Number]
+    if len(varying) > 1:
+        raise InputError(_NOT_SEPARABLE)
+    total = sympy.Add(*(weight * shape for weight, shape in terms if shape.is_Number))
+    for weight, shape in varying:
+        total += Larger(*(weight * sign * extent.maximum(sign * shape) for sign in (1, -1)))
+    return total

@@ -1,26 +1,18 @@
-"""Writing an expression as a sum of weights times fixed functions of position.
-
-Whatever is linear in those functions, such as an integral, is then taken once for every input.
-"""
+"""Writing a problem's terms as sums of weights times fixed functions of position."""
 
 from collections.abc import Collection
-from functools import reduce
-from itertools import product
 
-import sympy
 from sympy import Expr
 
-from kacflow.defaults import fem as defaults
-from kacflow.problem.language.symbolic import ONE, ZERO, Reduction, Where, names_in, normal
+from kacflow.problem.language.products import ProductSplitter, sum_products
+from kacflow.problem.language.symbolic import normal
 from kacflow.problem.problem import Problem
 
-# A sum of products weight·unknown·factor, as the factor by (weight, unknown). The unknown is a
-# quantity that the sum is linear in, or 1. The factor depends on position alone.
-Products = dict[tuple[Expr, Expr], Expr]
+__all__ = ["Splitter", "sum_products"]
 
 
-class Splitter:
-    """Writes expressions as `Products`, which are linear in the `unknowns`.
+class Splitter(ProductSplitter):
+    """Writes a problem's expressions as `Products`, which are linear in the `unknowns`.
 
     A weight depends only on the scalar inputs, on time, on inputs that are functions of it, and on
     any further `numbers`.
@@ -30,81 +22,6 @@ class Splitter:
         self, problem: Problem, unknowns: Collection[Expr] = (), numbers: Collection[str] = ()
     ) -> None:
         axes = problem.domain.axes
-        self.position = {*axes, *(normal(axis).name for axis in axes)}
-        self.uniform = {"t", *problem.scalar_inputs, *problem.time_inputs, *numbers}
-        self.unknowns = unknowns
-
-    def __call__(self, expression: Expr) -> Products | None:
-        """Return the products, or None if the expression is no such sum."""
-        if expression in self.unknowns:
-            return {(ONE, expression): ONE}
-        if expression.has(Reduction, sympy.zoo, sympy.nan):
-            return None
-        if names_in(expression) <= self.position:
-            return {(ONE, ONE): expression}
-        if names_in(expression) <= self.uniform:
-            number, weight = expression.as_coeff_Mul()
-            return {(weight, ONE): number}
-        if isinstance(expression, Where):
-            return self._where(*expression.args)
-        if not isinstance(expression, sympy.Add | sympy.Mul):
-            return self._by_cases(expression)
-        parts = [split for part in expression.args if (split := self(part)) is not None]
-        if len(parts) < len(expression.args):
-            return None
-        if isinstance(expression, sympy.Add):
-            return sum_products(parts)
-        return reduce(_multiply, parts[1:], parts[0])
-
-    def _where(self, condition: Expr, chosen: Expr, otherwise: Expr) -> Products | None:
-        first, second = self(chosen), self(otherwise)
-        if first is None or second is None:
-            return None
-        if names_in(condition) <= self.position:
-            return {
-                key: Where(condition, first.get(key, ZERO), second.get(key, ZERO))
-                for key in first | second
-            }
-        if not names_in(condition) <= self.uniform:
-            return None
-        on = {(Where(condition, w, ZERO), u): factor for (w, u), factor in first.items()}
-        off = {(Where(condition, ZERO, w), u): factor for (w, u), factor in second.items()}
-        return sum_products([on, off])
-
-    def _by_cases(self, expression: Expr) -> Products | None:
-        """Split a function of values by region, such as 1/k, by taking it in each region."""
-        if not names_in(expression) <= self.position | self.uniform:
-            return None
-        choices = [
-            part
-            for part in sympy.preorder_traversal(expression)
-            if isinstance(part, Where) and names_in(part.args[0]) <= self.position
-        ]
-        if not 0 < len({choice.args[0] for choice in choices}) <= defaults.MAX_AFFINE_CASES:
-            return None
-        condition = choices[0].args[0]
-
-        def branch(index: int) -> Expr:
-            return expression.replace(
-                lambda part: isinstance(part, Where) and part.args[0] == condition,
-                lambda part: part.args[index],
-            )
-
-        return self._where(condition, branch(1), branch(2))
-
-
-def sum_products(parts: list[Products]) -> Products:
-    """Return the sum, less any product whose factor is zero."""
-    keys = dict.fromkeys(key for part in parts for key in part)
-    totals = {key: sympy.Add(*(part.get(key, ZERO) for part in parts)) for key in keys}
-    return {key: factor for key, factor in totals.items() if factor != 0}
-
-
-def _multiply(left: Products | None, right: Products) -> Products | None:
-    """Return the product, or None if it is not linear in the unknowns or has too many terms."""
-    if left is None or len(left) * len(right) > defaults.MAX_AFFINE_TERMS:
-        return None
-    pairs = list(product(left, right))
-    if any(ONE not in (u, v) for (_, u), (_, v) in pairs):
-        return None
-    return sum_products([{(a * b, u * v): left[a, u] * right[b, v]} for (a, u), (b, v) in pairs])
+        position = {*axes, *(normal(axis).name for axis in axes)}
+        uniform = {"t", *problem.scalar_inputs, *problem.time_inputs, *numbers}
+        super().__init__(position, uniform, unknowns)
