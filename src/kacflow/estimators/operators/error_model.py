@@ -160,7 +160,15 @@ class ErrorModel:
         numbers = np.hstack([inputs.scalar_parameters(), *others])
         other_latent = operator.predict_latent(encoded.channels, numbers, times)
         moved = decoder.distance(other_latent, latent)
-        truncated = encoded.history_error[:, None, None] * gain
+        missed = encoded.history_error
+        if self.typical_variation is not None:
+            # Values that are given at the knots themselves move under no degree, and yet the curve
+            # between them is in doubt. A network's own error hides that, and a reduced basis's not.
+            pairs = zip(inputs.histories.values(), operator.scales.histories, strict=True)
+            for history, scale in pairs:
+                between = history.interpolation_error(inputs.problem.domain.time)
+                missed = np.hypot(missed, between / scale.scale)
+        truncated = missed[:, None, None] * gain
         return np.asarray(np.hypot(truncated, INTERPOLATION_SAFETY_FACTOR * moved))
 
 
