@@ -18,6 +18,8 @@ from kacflow.spaces.grid import Shape
 
 # From 2 to twice this many inputs are padded to batches of this size, so that it alone is compiled.
 _SMALL_BATCH = 16
+# Likewise up to this many, where a backbone takes far larger batches.
+_MEDIUM_BATCH = 256
 
 
 class OperatorBackbone(eqx.Module):
@@ -127,7 +129,9 @@ class Operator(eqx.Module):
         if count == 1:
             return 1
         best = device_batch_size(self.backbone.batch_size(self.shape)) * jax.local_device_count()
-        return min(best, _SMALL_BATCH) if count <= 2 * _SMALL_BATCH else best
+        if count <= 2 * _SMALL_BATCH:
+            return min(best, _SMALL_BATCH)
+        return min(best, _MEDIUM_BATCH) if count <= _MEDIUM_BATCH else best
 
     def _encode(self, channels: Any, numbers: Any, times: Any, xp: Any) -> list[Any]:
         """Scale in the caller's precision, and only then round to that of the weights."""

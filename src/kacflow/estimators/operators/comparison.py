@@ -182,6 +182,7 @@ class SolverBenchmark:
                 rtol=rtol,
                 snapshot_rtol=rtol,
                 rng=np.random.default_rng([self.problem.settings.seed, *b"rival"]),
+                times=self.times,
                 work_budget=parts.BASIS_SECONDS,
                 deadline=began + parts.BASIS_SECONDS / 2,
             )

@@ -35,6 +35,7 @@ class BasisTask:
         work_budget: The nominal seconds of the whole job.
         deadline: On the monotonic clock. No round of solves begins after it.
         saved_rounds: The rounds of solves that a resumed run began with.
+        times: Those at which the error counts, if it is not all of them.
     """
 
     solver: Solver
@@ -49,6 +50,7 @@ class BasisTask:
     store: SolveStore = field(default_factory=SolveStore)
     saved_rounds: int | None = None
     max_modes: int = defaults.MAX_MODES
+    times: np.ndarray | None = None
 
     @property
     def problem(self) -> Problem:

@@ -127,6 +127,8 @@ class _Trial:
         graded = task.scales.encode_times(graded_times(problem, defaults.SNAPSHOTS // 2, 0.2))
         even = (np.arange(defaults.SNAPSHOTS // 2) + 0.7) / (defaults.SNAPSHOTS // 2)
         self.times = graded if problem.domain.steady else np.union1d(graded, even)
+        if task.times is not None:
+            self.times = task.scales.encode_times(task.times)
         self.lift_count = len(model.lifts.arrays)
 
     @cached_property
