@@ -31,6 +31,7 @@ nav:
   - tutorial.md
   - Guides:
       - guides/python.md
+      - guides/parts.md
       - guides/uncertainty.md
       - guides/sensors.md
       - guides/own-solutions.md
