@@ -68,6 +68,7 @@ class ConformalEstimator(ErrorEstimator[Operator]):
         error_model, metrics = fit_error_model(
             operator, calibration, self._detector, self._amplification
         )
+        plot_data = CalibratedOperator(operator, error_model, calibration, metrics, zero)
         metrics = reference.with_discretisation_error(metrics, calibration, pilot)
         layout = pilot.discretisation.layout(operator.shape)
         is_finite = np.isfinite(metrics.rms()[: len(problem.fields)]).all()
@@ -78,7 +79,7 @@ class ConformalEstimator(ErrorEstimator[Operator]):
             max_error=metrics.max_error.max(axis=(0, 1)),
             relative_l2=metrics.relative_l2(zero),
             tolerance_met=meets_tolerance(pilot, metrics),
-            plot_data=CalibratedOperator(operator, error_model, calibration, metrics, zero),
+            plot_data=plot_data,
             verified=calibration.count >= defaults.MIN_CALIBRATION_SAMPLES,
             failure=None if is_finite else "The network's answers are not finite.",
             details={"calibration": {"draws": calibration.count, **calibration.provenance}},
