@@ -96,11 +96,18 @@ def test_compare_holds_each_solver_to_the_networks_error(run):
     summary = kacflow.compare(run)
     network, elements = summary["network"], summary["solvers"]["fem"]
     assert network["error_share"] / 10 < elements["error_share"] <= network["error_share"]
+    basis = summary["solvers"]["reduced-basis"]
+    assert network["error_share"] / 10 < basis["error_share"] <= network["error_share"]
     # A few small matrix products, against a factorisation and dozens of steps on a mesh.
-    assert (summary["fastest_solver"], summary["speedup"] > 2) == ("fem", True)
+    assert elements["batch_ms"] > 2 * max(network["batch_ms"], basis["batch_ms"])
+    assert summary["fastest_solver"] == "reduced-basis"
+    assert summary["speedup"] == basis["batch_ms"] / network["batch_ms"]
+    if summary["pays_after"] is None:
+        assert summary["speedup"] < 2
+        return
     solves = summary["pays_after"] - np.array([1, 0])
     with_network = 1e3 * kacflow.load(run).result["seconds"] + solves * network["batch_ms"]
-    assert (with_network <= solves * elements["batch_ms"]).tolist() == [False, True]
+    assert (with_network <= solves * basis["batch_ms"]).tolist() == [False, True]
 
 
 @pytest.mark.slow

@@ -285,8 +285,10 @@ SOLID_SOLVE_NS = 65
 UNPROJECTED_SOLVES = 7
 # The same for the rest of a steady solve, and for each stage of a time step. They go by whether the
 # equations are linear, and whether some term needs quadrature in the cells.
-STEADY_EXTRA_NS = {(True, False): 0, (True, True): 40, (False, False): 150, (False, True): 380}
+STEADY_EXTRA_NS = {(True, False): 0, (True, True): 40, (False, False): 85, (False, True): 220}
 STAGE_NS = {(True, False): 3.5, (True, True): 20, (False, False): 30, (False, True): 110}
+# Those figures' factor at order 1, whose rows are short beside the work of each cell.
+FIRST_ORDER_FACTOR = 2
 # Each entry costs twice as much in a matrix with this many, and up to the factor in a larger one.
 # It has outgrown the caches, takes more iterations, and is assembled for one solve alone.
 CACHED_ENTRIES = 2 * 10**7

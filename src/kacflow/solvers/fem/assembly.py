@@ -154,7 +154,7 @@ class Assembler:
 
         The rows of prescribed unknowns are included.
         """
-        if not self.dofs.is_large:  # quadrature is as quick there, and rounds less
+        if len(self.problem.domain.axes) < 3:  # quadrature is as quick there, and rounds less
             return self._integrate(integrands(self.problem), state, rate, time, storage)
         total = self._fixed(time)(state, rate) + self._fixed_load(time)
         if remainder := affine_form(self.problem).remainder:

@@ -65,6 +65,7 @@ def _solid_ns(
     unknowns, linear = fields * math.prod(shape), has_constant_jacobian(problem)
     entries: float = _solid_entries(problem, shape)
     entries *= 1 + min(entries / defaults.CACHED_ENTRIES, defaults.MAX_UNCACHED_FACTOR - 1)
+    entries *= defaults.FIRST_ORDER_FACTOR if element.order == 1 else 1
     corners = unknowns / element.order**3
     fill = defaults.BOX_FILL if problem.domain.is_box else defaults.PART_FILL
     fill *= fields**2 * (corners / fields) ** (4 / 3)

@@ -80,7 +80,7 @@ class SDIRKStepper:
         else:
             self.linear_rtol = defaults.STAGE_RTOL if self.linear else defaults.NEWTON_STAGE_RTOL
         self.newton_rtol = defaults.NEWTON_RTOL
-        if control and self.dofs.is_large:
+        if control and len(problem.domain.axes) == 3:
             aim = min(defaults.LARGE_NEWTON_FRACTION * control.rtol, defaults.MAX_LARGE_NEWTON_RTOL)
             self.newton_rtol = max(self.newton_rtol, aim)
         self._inverse: Inverse | None = None
