@@ -177,6 +177,15 @@ def test_a_slab_follows_a_ramped_flux_at_any_time(slab_basis):
         assert rms(answer - 300 - slab(slab_basis.x, times, k, 2, -3), axis=1).max() < 4e-4
 
 
+def test_a_smooth_history_reaches_the_knots_at_sixth_order(slab_basis):
+    scales, errors = slab_basis.operator.scales, []
+    for count in (12, 24):
+        t = np.linspace(0, 1, count)
+        inputs = Inputs(SLAB, 1, {"k": np.ones(1)}, {"q": TimeSeries(t, np.sin(4 * t)[None])})
+        errors.append(rms(scales.parameter_matrix(inputs)[0, 1:] - np.sin(4 * scales.knot_times)))
+    assert errors[0] > 45 * errors[1]
+
+
 def test_an_answer_does_not_depend_on_later_loads(slab_basis):
     times, knot = np.array([0, 0.1, 0.2, 0.49, 0.7]), 0.5
     steady, raised = (

@@ -17,6 +17,10 @@ TOLERANCE_MARGIN = 4
 # The worst sample may have this many times the error aimed at.
 WORST_SAMPLE_FACTOR = 5
 
+# The degree at which a user's values of a smooth history are interpolated. With four values in each
+# correlation length, it has a quarter of the cubic's error.
+SMOOTH_HISTORY_DEGREE = 5
+
 # The most products in one integrand. Past it, a product of sums is interpolated whole.
 MAX_PRODUCTS = 256
 

@@ -42,6 +42,7 @@ class Scales:
         magnitudes: Likewise. A channel is encoded as (value - shift)/magnitude.
         histories: The scale of each input that is a function of time.
         num_knots: The number of evenly spaced times at which each history is given.
+        history_degree: That of the polynomials that take a user's history to those times.
     """
 
     shifts: tuple[float, ...]
@@ -52,6 +53,7 @@ class Scales:
     duration: float
     histories: tuple[ParameterScale, ...]
     num_knots: int
+    history_degree: int = 3
 
     @classmethod
     def fit(cls, inputs: Inputs, channels: np.ndarray, solutions: np.ndarray) -> "Scales":
@@ -86,7 +88,14 @@ class Scales:
 
     def parameter_matrix(self, inputs: Inputs) -> np.ndarray:
         """Return (N, parameters + histories·knots), in physical units."""
-        return np.hstack([inputs.scalar_parameters(), *inputs.at_times(self.knot_times).values()])
+        knots = self.knot_times
+        histories = (
+            history.values
+            if np.array_equal(history.times, knots)
+            else history.at(knots, self.history_degree)
+            for history in inputs.histories.values()
+        )
+        return np.hstack([inputs.scalar_parameters(), *histories])
 
     def encode(self, values: Any, dimensions: int) -> Any:
         """Encode (..., channels or fields, *grid), where the grid has so many `dimensions`."""

@@ -32,7 +32,7 @@ OPERATOR_COMPONENTS = (
     Component("operator", 1, Operator, ("backbone", "scales", "shape")),
     Component(
         "scales",
-        1,
+        2,
         Scales,
         (
             "shifts",
@@ -43,7 +43,9 @@ OPERATOR_COMPONENTS = (
             "duration",
             "histories",
             "num_knots",
+            "history_degree",
         ),
+        upgrades={1: lambda state: state | {"history_degree": 3}},
     ),
     Component("parameter-scale", 1, ParameterScale, ("centre", "scale", "logarithmic")),
     Component(

@@ -18,6 +18,7 @@ from kacflow.methods.operators.reduced_basis.truncation import truncate
 from kacflow.models.galerkin.backbone import GalerkinBackbone, GalerkinModel
 from kacflow.models.operator import Operator
 from kacflow.models.scales import Scales
+from kacflow.problem.families import GaussianField, SineSeries
 from kacflow.problem.forms.weak import INTERIOR
 from kacflow.problem.language.symbolic import ONE
 from kacflow.problem.problem import Problem
@@ -29,7 +30,9 @@ from kacflow.training.trainer import HostTrainer
 
 def build_operator(task: BasisTask) -> tuple[Operator, dict[str, Any]]:
     """Make the solves, project and truncate. Return the operator, and its figures for the user."""
-    task = replace(task, scales=_at_rest(task))
+    task = replace(
+        task, scales=replace(_at_rest(task), history_degree=_history_degree(task.problem))
+    )
     problem, model = task.problem, FullOrderModel(task)
     is_direct = problem.domain.steady and not projectable.is_nonlinear(problem)
     is_direct |= projectable.has_decaying_modes(problem)
@@ -55,6 +58,17 @@ def typical_variations(solution: Field, initial: Field, scales: Scales) -> np.nd
     """Return how each field varies, (fields,). A field that is uniform varies between inputs."""
     sizes = np.array(scales.magnitudes[: scales.num_fields])
     return np.asarray(np.maximum(rms(variation(solution, initial), axis=0), 1e-3 * sizes))
+
+
+def _history_degree(problem: Problem) -> int:
+    """Return a higher degree for smooth histories, whose interpolation is most of the error."""
+    families = (problem.random[name].family for name in problem.time_inputs)
+    is_smooth = all(
+        isinstance(each, SineSeries)
+        or (isinstance(each, GaussianField) and each.smoothness is None)
+        for each in families
+    )
+    return defaults.SMOOTH_HISTORY_DEGREE if is_smooth else Scales.history_degree
 
 
 def _at_rest(task: BasisTask) -> Scales:
