@@ -13,19 +13,19 @@ from typing import NamedTuple
 import numpy as np
 
 from kacflow import limits
+from kacflow.data import sizing
 from kacflow.data.dataset import SolvedBatch
 from kacflow.data.times import graded_times, time_weights
 from kacflow.defaults import pilot as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
-from kacflow.inputs.length_scales import family_shape, find_feature_scales
+from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.outputs.compute import check_tabulated_fields
-from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.problem import Problem
 from kacflow.solvers import default_scheme
 from kacflow.solvers.fem.projectable import uses_reduced_basis
-from kacflow.solvers.refine import RefinementResult, refine, starting_resolution
-from kacflow.solvers.scheme import Scheme, TimeSegment
+from kacflow.solvers.refine import RefinementResult, refine
+from kacflow.solvers.scheme import Scheme
 from kacflow.solvers.solver import Resolution, Solver
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
@@ -253,18 +253,21 @@ def run_pilot_study(
         saved_shape: The surrogate's grid, if training has begun on one already.
     """
     discretisation, num_axes = discretise(problem), len(problem.domain.axes)
-    target_rtol = min(_attainable_rtol(problem, work_budget), rtol or math.inf)
-    max_points = _max_points(problem, work_budget)
-    shape = _shape_for_inputs(problem, target_rtol, max_points)
-    samples = Inputs.sample(problem, shape, _sample_count(problem), rng)
+    target_rtol = min(sizing.attainable_rtol(problem, work_budget), rtol or math.inf)
+    max_points = sizing.max_surrogate_points(problem, work_budget)
+    shape = sizing.shape_for_inputs(problem, target_rtol, max_points)
+    samples = Inputs.sample(problem, shape, sizing.sample_count(problem), rng)
     features = find_feature_scales(samples)
     solver = Solver(default_scheme(problem), problem, features, target_rtol, deadlines.hard)
     inputs = samples.with_channels(samples.channels(shape))
     times = graded_times(problem, defaults.SNAPSHOTS, 0.5)
-    reference = _solve_pilot(solver, inputs, times, shape, target_rtol, work_budget, deadlines)
+    inputs, start = sizing.first_solves(solver, inputs, times, shape, work_budget)
+    if sizing.has_dear_solves(problem):
+        _check_time_suffices(sizing.first_check_cost(solver, start, times), deadlines)
+    reference = _solve_pilot(solver, inputs, times, shape, start, work_budget, deadlines)
     check_tabulated_fields(problem, reference.solution.coefficients, axis=2)
     if uses_reduced_basis(problem):
-        shape = max_shape(shape, _projected_shape(reference, target_rtol, work_budget))
+        shape = max_shape(shape, sizing.projected_shape(reference, target_rtol, work_budget))
     elif not (discretisation.is_spectral and problem.settings.grid):
         needed = reference.solution.resolving_shape(target_rtol / defaults.SOLUTION_GRID_MARGIN)
         max_points = max(max_points, math.prod(shape))
@@ -278,96 +281,13 @@ def run_pilot_study(
     return PilotStudy(solver, target_rtol, shape, inputs, times, reference, deadlines)
 
 
-def _attainable_rtol(problem: Problem, work_budget: float) -> float:
-    """Return the relative error that training reaches on such problems with this budget."""
-    if uses_reduced_basis(problem):
-        by_axes = defaults.REDUCED_BASIS_RTOL
-    elif not is_linear(problem):
-        steady = problem.domain.steady
-        by_axes = defaults.NONLINEAR_STEADY_RTOL if steady else defaults.NONLINEAR_RTOL
-    elif discretise(problem).is_spectral:
-        by_axes = defaults.LINEAR_SPECTRAL_RTOL
-    else:
-        by_axes = defaults.LINEAR_ELEMENT_RTOL
-    factor = min(defaults.MAX_RTOL_FACTOR, math.sqrt(defaults.REFERENCE_SECONDS / work_budget))
-    return by_axes[len(problem.domain.axes)] * factor
-
-
-def _max_points(problem: Problem, work_budget: float) -> int:
-    """Return the most points that the surrogate's grid should have."""
-    spectral = discretise(problem).is_spectral
-    if _has_dear_solves(problem):
-        return _affordable_points(problem, work_budget)
-    by_axes = defaults.MAX_GRID_POINTS if spectral else defaults.MAX_MESH_NODES
-    points = by_axes[len(problem.domain.axes)]
-    if problem.time_inputs:
-        points //= defaults.HISTORY_GRID_DIVISOR
-    growth = max(1, work_budget / defaults.GRID_GROWTH_SECONDS)
-    return min(int(points * growth), limits.TRAINING_GRID_POINTS)
-
-
-def _has_dear_solves(problem: Problem) -> bool:
-    """Return whether the solves, and not the network, limit how fine the surrogate can be."""
-    discretisation = discretise(problem)
-    is_solid = len(problem.domain.axes) == 3 and not discretisation.is_spectral
-    return is_solid or discretisation.is_nested
-
-
-def _affordable_points(problem: Problem, work_budget: float) -> int:
-    """Return the nodes of the finest level on which the budget buys enough solves."""
-    discretisation, span = discretise(problem), problem.domain.time
-    is_projected = uses_reduced_basis(problem)
-    solves = defaults.SOLVES_FOR_A_REDUCED_BASIS if is_projected else defaults.SOLVES_FOR_A_NETWORK
-    segments = [TimeSegment(span.low, span.high, defaults.TYPICAL_STEPS)]
-    shape = discretisation.coarsest_shape
-    while True:
-        finer = discretisation.scaled_shape(shape, defaults.AFFORDABLE_SEARCH_FACTOR)
-        if not math.prod(shape) < math.prod(finer) <= limits.TRAINING_GRID_POINTS:
-            return math.prod(shape)
-        if solves * default_scheme(problem).cost(problem, finer, segments, 1) > work_budget:
-            return math.prod(shape)
-        shape = finer
-
-
-def _projected_shape(reference: RefinementResult, rtol: float, work_budget: float) -> Shape:
-    """Return the coarsest solved level that is accurate, or else the finest that is affordable.
-
-    A reduced basis solves the equations of its level, and so has that level's error.
-    """
-    hierarchy, finest = reference.hierarchy, reference.solution
-    scales = snapshot_scales(finest, hierarchy.inputs.initial_field(finest.shape)) + 1e-300
-    latest = {resolution.shape: field for resolution, field in hierarchy.finite_solves().items()}
-    chosen, *finer = sorted(latest, key=math.prod)
-    for shape in finer:
-        cost = hierarchy.cost(Resolution(shape, defaults.TYPICAL_STEPS))
-        error = np.mean(latest[chosen].distance(finest) * ~reference.zero_fields / scales)
-        is_large = math.prod(shape) > limits.TRAINING_GRID_POINTS
-        if is_large or defaults.SOLVES_FOR_A_REDUCED_BASIS * cost > work_budget:
-            break
-        if error <= rtol / defaults.SOLUTION_GRID_MARGIN:
-            break
-        chosen = shape
-    return chosen
-
-
-def _shape_for_inputs(problem: Problem, target_rtol: float, max_points: int) -> Shape:
-    """Return the grid that the user asked for, or that holds the family's inputs."""
-    discretisation, requested = discretise(problem), problem.settings.grid
-    if requested and discretisation.is_spectral:
-        return requested
-    shape = family_shape(problem, target_rtol / defaults.INPUT_GRID_MARGIN, max_points)
-    if not requested:
-        return shape
-    # On finite elements the request is a floor, since they hold less than as many waves do.
-    floor = discretisation.shape_for_counts(tuple(int(count / 1.5) for count in requested))
-    return discretisation.fit_shape(max_shape(shape, floor))
-
-
-def _sample_count(problem: Problem) -> int:
-    if len(problem.domain.axes) == 1:
-        return defaults.SAMPLES_ON_A_LINE
-    spectral = discretise(problem).is_spectral
-    return defaults.SAMPLES_ON_A_GRID if spectral else defaults.SAMPLES_ON_A_MESH
+def _check_time_suffices(cost: float, deadlines: Deadlines) -> None:
+    """Refuse at once if the first solves that give an error, of this cost each, cannot end."""
+    if cost > deadlines.hard - time.monotonic():
+        raise InputError(
+            f"The seconds are too few: one solve on this mesh takes about {cost:.0f}. Try --seconds "
+            f"{defaults.SECONDS_PER_FIRST_CHECK * cost:.0f}, or a coarser mesh."
+        )
 
 
 def _solve_pilot(
@@ -375,16 +295,12 @@ def _solve_pilot(
     inputs: Inputs,
     times: np.ndarray,
     shape: Shape,
-    target_rtol: float,
+    start: Resolution,
     work_budget: float,
     deadlines: Deadlines,
 ) -> RefinementResult:
     """Refine towards the target error, with more of the budget if the result is still rough."""
     discretisation, span = solver.discretisation, solver.problem.domain.time
-    is_dear = _has_dear_solves(solver.problem) or uses_reduced_basis(solver.problem)
-    fraction = defaults.DEAR_SOLVE_FRACTION if is_dear else defaults.SOLVE_FRACTION
-    start = starting_resolution(solver, inputs, times, 1, fraction * work_budget / inputs.count)
-    start = replace(start, shape=max_shape(start.shape, discretisation.fit_shape(shape)))
     layer = 0 if discretisation.is_spectral else defaults.INITIAL_LAYER_FRACTION
     leniency = np.maximum(1, layer * span.length / (times - span.low))[:, None]
     initial = inputs.initial_field(shape)
@@ -396,11 +312,13 @@ def _solve_pilot(
         max_cost = budget_fraction * work_budget / inputs.count
         return refine(solver, inputs, times, start, allowed_error, max_cost, until=deadlines.soft)
 
-    result = solve(start, target_rtol / defaults.PILOT_SOLVE_MARGIN, fraction)
+    assert solver.rtol is not None
+    fraction = sizing.solve_fraction(solver.problem)
+    result = solve(start, solver.rtol / defaults.PILOT_SOLVE_MARGIN, fraction)
     scales = snapshot_scales(result.solution, initial) + 1e-300
     relative_errors = result.error * ~result.zero_fields / scales
     is_rough = np.mean(relative_errors / leniency) > defaults.ROUGH_RTOL
-    if is_rough and not is_dear and time.monotonic() < deadlines.soft:
+    if is_rough and fraction < defaults.MAX_SOLVE_FRACTION and time.monotonic() < deadlines.soft:
         return solve(result.start, defaults.ROUGH_RTOL, defaults.MAX_SOLVE_FRACTION)
     return result
 

@@ -1,0 +1,138 @@
+"""What a budget buys: the error to aim at, the surrogate's grid, and the pilot study's solves."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from kacflow import limits
+from kacflow.defaults import pilot as defaults
+from kacflow.inputs.batch import Inputs
+from kacflow.inputs.length_scales import family_shape
+from kacflow.problem.forms.properties import is_linear
+from kacflow.problem.problem import Problem
+from kacflow.solvers import default_scheme
+from kacflow.solvers.fem.projectable import uses_reduced_basis
+from kacflow.solvers.refine import RefinementResult, starting_resolution
+from kacflow.solvers.scheme import TimeSegment
+from kacflow.solvers.solver import Resolution, Solver
+from kacflow.spaces.choice import discretise
+from kacflow.spaces.grid import Shape, max_shape
+from kacflow.spaces.norms import snapshot_scales
+
+
+def attainable_rtol(problem: Problem, work_budget: float) -> float:
+    """Return the relative error that training reaches on such problems with this budget."""
+    if uses_reduced_basis(problem):
+        by_axes = defaults.REDUCED_BASIS_RTOL
+    elif not is_linear(problem):
+        steady = problem.domain.steady
+        by_axes = defaults.NONLINEAR_STEADY_RTOL if steady else defaults.NONLINEAR_RTOL
+    elif discretise(problem).is_spectral:
+        by_axes = defaults.LINEAR_SPECTRAL_RTOL
+    else:
+        by_axes = defaults.LINEAR_ELEMENT_RTOL
+    factor = min(defaults.MAX_RTOL_FACTOR, math.sqrt(defaults.REFERENCE_SECONDS / work_budget))
+    return by_axes[len(problem.domain.axes)] * factor
+
+
+def max_surrogate_points(problem: Problem, work_budget: float) -> int:
+    """Return the most points that the surrogate's grid should have."""
+    spectral = discretise(problem).is_spectral
+    if has_dear_solves(problem):
+        return _affordable_points(problem, work_budget)
+    by_axes = defaults.MAX_GRID_POINTS if spectral else defaults.MAX_MESH_NODES
+    points = by_axes[len(problem.domain.axes)]
+    if problem.time_inputs:
+        points //= defaults.HISTORY_GRID_DIVISOR
+    growth = max(1, work_budget / defaults.GRID_GROWTH_SECONDS)
+    return min(int(points * growth), limits.TRAINING_GRID_POINTS)
+
+
+def has_dear_solves(problem: Problem) -> bool:
+    """Return whether the solves, and not the network, limit how fine the surrogate can be."""
+    discretisation = discretise(problem)
+    is_solid = len(problem.domain.axes) == 3 and not discretisation.is_spectral
+    return is_solid or discretisation.is_nested
+
+
+def _affordable_points(problem: Problem, work_budget: float) -> int:
+    """Return the nodes of the finest level on which the budget buys enough solves."""
+    discretisation, span = discretise(problem), problem.domain.time
+    is_projected = uses_reduced_basis(problem)
+    solves = defaults.SOLVES_FOR_A_REDUCED_BASIS if is_projected else defaults.SOLVES_FOR_A_NETWORK
+    segments = [TimeSegment(span.low, span.high, defaults.TYPICAL_STEPS)]
+    shape = discretisation.coarsest_shape
+    while True:
+        finer = discretisation.scaled_shape(shape, defaults.AFFORDABLE_SEARCH_FACTOR)
+        if not math.prod(shape) < math.prod(finer) <= limits.TRAINING_GRID_POINTS:
+            return math.prod(shape)
+        if solves * default_scheme(problem).cost(problem, finer, segments, 1) > work_budget:
+            return math.prod(shape)
+        shape = finer
+
+
+def projected_shape(reference: RefinementResult, rtol: float, work_budget: float) -> Shape:
+    """Return the coarsest solved level that is accurate, or else the finest that is affordable.
+
+    A reduced basis solves the equations of its level, and so has that level's error.
+    """
+    hierarchy, finest = reference.hierarchy, reference.solution
+    scales = snapshot_scales(finest, hierarchy.inputs.initial_field(finest.shape)) + 1e-300
+    latest = {resolution.shape: field for resolution, field in hierarchy.finite_solves().items()}
+    chosen, *finer = sorted(latest, key=math.prod)
+    for shape in finer:
+        cost = hierarchy.cost(Resolution(shape, defaults.TYPICAL_STEPS))
+        error = np.mean(latest[chosen].distance(finest) * ~reference.zero_fields / scales)
+        is_large = math.prod(shape) > limits.TRAINING_GRID_POINTS
+        if is_large or defaults.SOLVES_FOR_A_REDUCED_BASIS * cost > work_budget:
+            break
+        if error <= rtol / defaults.SOLUTION_GRID_MARGIN:
+            break
+        chosen = shape
+    return chosen
+
+
+def shape_for_inputs(problem: Problem, target_rtol: float, max_points: int) -> Shape:
+    """Return the grid that the user asked for, or that holds the family's inputs."""
+    discretisation, requested = discretise(problem), problem.settings.grid
+    if requested and discretisation.is_spectral:
+        return requested
+    shape = family_shape(problem, target_rtol / defaults.INPUT_GRID_MARGIN, max_points)
+    if not requested:
+        return shape
+    # On finite elements the request is a floor, since they hold less than as many waves do.
+    floor = discretisation.shape_for_counts(tuple(int(count / 1.5) for count in requested))
+    return discretisation.fit_shape(max_shape(shape, floor))
+
+
+def sample_count(problem: Problem) -> int:
+    if len(problem.domain.axes) == 1:
+        return defaults.SAMPLES_ON_A_LINE
+    spectral = discretise(problem).is_spectral
+    return defaults.SAMPLES_ON_A_GRID if spectral else defaults.SAMPLES_ON_A_MESH
+
+
+def solve_fraction(problem: Problem) -> float:
+    """Return the fraction of the work budget that the pilot's finest solve may take."""
+    is_dear = has_dear_solves(problem) or uses_reduced_basis(problem)
+    return defaults.DEAR_SOLVE_FRACTION if is_dear else defaults.SOLVE_FRACTION
+
+
+def first_solves(
+    solver: Solver, inputs: Inputs, times: np.ndarray, shape: Shape, work_budget: float
+) -> tuple[Inputs, Resolution]:
+    """Return the pilot's samples and first resolution. Dear solves get fewer samples and steps."""
+    discretisation, problem = solver.discretisation, solver.problem
+    max_cost = solve_fraction(problem) * work_budget / inputs.count
+    start = starting_resolution(solver, inputs, times, 1, max_cost)
+    start = replace(start, shape=max_shape(start.shape, discretisation.fit_shape(shape)))
+    if has_dear_solves(problem) and first_check_cost(solver, start, times) > max_cost:
+        return inputs[: defaults.SAMPLES_WHEN_DEAR], replace(start, steps=start.steps // 2)
+    return inputs, start
+
+
+def first_check_cost(solver: Solver, start: Resolution, times: np.ndarray) -> float:
+    """Return the nominal seconds of the solve that first gives one sample an error."""
+    finer = solver.discretisation.finer_shape(start.shape)
+    return solver.cost(Resolution(finer, 2 * start.steps), times)
