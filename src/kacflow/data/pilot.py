@@ -25,7 +25,7 @@ from kacflow.problem.problem import Problem
 from kacflow.solvers import default_scheme
 from kacflow.solvers.fem.projectable import uses_reduced_basis
 from kacflow.solvers.refine import RefinementResult, refine
-from kacflow.solvers.scheme import Scheme
+from kacflow.solvers.scheme import Scheme, check_deadline
 from kacflow.solvers.solver import Resolution, Solver
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
@@ -263,7 +263,7 @@ def run_pilot_study(
     times = graded_times(problem, defaults.SNAPSHOTS, 0.5)
     inputs, start = sizing.first_solves(solver, inputs, times, shape, work_budget)
     if sizing.has_dear_solves(problem):
-        _check_time_suffices(sizing.first_check_cost(solver, start, times), deadlines)
+        check_deadline(deadlines.hard - sizing.first_check_cost(solver, start, times))
     reference = _solve_pilot(solver, inputs, times, shape, start, work_budget, deadlines)
     check_tabulated_fields(problem, reference.solution.coefficients, axis=2)
     if uses_reduced_basis(problem):
@@ -279,15 +279,6 @@ def run_pilot_study(
         )
     shape = saved_shape or shape
     return PilotStudy(solver, target_rtol, shape, inputs, times, reference, deadlines)
-
-
-def _check_time_suffices(cost: float, deadlines: Deadlines) -> None:
-    """Refuse at once if the first solves that give an error, of this cost each, cannot end."""
-    if cost > deadlines.hard - time.monotonic():
-        raise InputError(
-            f"The seconds are too few: one solve on this mesh takes about {cost:.0f}. Try --seconds "
-            f"{defaults.SECONDS_PER_FIRST_CHECK * cost:.0f}, or a coarser mesh."
-        )
 
 
 def _solve_pilot(

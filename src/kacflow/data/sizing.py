@@ -107,6 +107,7 @@ def shape_for_inputs(problem: Problem, target_rtol: float, max_points: int) -> S
 
 
 def sample_count(problem: Problem) -> int:
+    """Return how many samples the pilot study draws."""
     if len(problem.domain.axes) == 1:
         return defaults.SAMPLES_ON_A_LINE
     spectral = discretise(problem).is_spectral

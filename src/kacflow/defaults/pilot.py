@@ -45,8 +45,6 @@ SAMPLES_ON_A_LINE = 16
 SAMPLES_ON_A_MESH = 4
 SAMPLES_ON_A_GRID = 2
 SAMPLES_WHEN_DEAR = 2
-# The seconds to advise, over those of the first solve that gives an error. Calibration takes most.
-SECONDS_PER_FIRST_CHECK = 8
 # Snapshots of each pilot or calibration sample. More cost memory; fewer miss transients.
 SNAPSHOTS = 12
 # The budget fraction for the pilot's finest solve; and the larger one that it gets if its relative

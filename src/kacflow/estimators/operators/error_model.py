@@ -22,6 +22,7 @@ from kacflow.estimators.operators.metrics import ErrorMetrics, predict_latent
 from kacflow.estimators.operators.ood import EncodedInputs, OODDetector
 from kacflow.estimators.operators.reference import ReferenceSet
 from kacflow.inputs.batch import Inputs
+from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.user_arrays import ResampledInputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.operator import Operator
@@ -164,10 +165,9 @@ class ErrorModel:
         if self.typical_variation is not None:
             # Values that are given at the knots themselves move under no degree, and yet the curve
             # between them is in doubt. A network's own error hides that, and a reduced basis's not.
-            pairs = zip(inputs.histories.values(), operator.scales.histories, strict=True)
-            for history, scale in pairs:
-                between = history.interpolation_error(inputs.problem.domain.time)
-                missed = np.hypot(missed, between / scale.scale)
+            for values in encoded.histories.swapaxes(0, 1):
+                between = TimeSeries(knots, values).interpolation_error(inputs.problem.domain.time)
+                missed = np.hypot(missed, between)
         truncated = missed[:, None, None] * gain
         return np.asarray(np.hypot(truncated, INTERPOLATION_SAFETY_FACTOR * moved))
 
