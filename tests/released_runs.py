@@ -33,6 +33,7 @@ GOLDEN = "golden.npz"
 SINES = {"random": "sines", "modes": 2}
 ON_A_MESH = {"width": 4, "modes": 4, "steps": 60}
 TINY = ON_A_MESH | {"grid": 16}
+PROJECTED = {"method": "reduced-basis", "steps": 1, "tolerance": "1%"}
 SMALL = {"width": 5, "depth": 2, "points": 120, "steps": 8}
 
 
@@ -149,6 +150,40 @@ def problems(folder):
             "u = sum(x^2)",
             domain={"dimensions": 4, "x": [0, 1]},
             training={"width": 4, "steps": 40, "method": "sampled-dimensions"},
+        ),
+        "projected-part": walled(
+            "div(k*grad(u)) + q = 0",
+            {"x_min": "k*dn(u) = 3e-8*(300^4 - u^4)", "rest": "dn(u) = 0"},
+            domain={
+                "solids": {
+                    "a": {"box": [[0, 0, 0], [1, 1, 1]]},
+                    "b": {"box": [[1, 0, 0], [2, 1, 1]]},
+                },
+                "mesh_size": 1,
+            },
+            parameters={
+                "P": uniform(100, 300),
+                "of_u": {"values": {"u": [200, 9000], "of_u": [4, 44]}},
+                "k": {"regions": {"a": "of_u", "b": 20}},
+                "q": {"regions": {"b": "P/integral(1, b)", "rest": 0}},
+            },
+            contacts={"joint": {"between": ["a", "b"], "resistance": {"u": 0.1}}},
+            outputs={"level": "mean(u, b)", "hottest": "maximum(u)"},
+            training=PROJECTED,
+        ),
+        "projected-history": walled(
+            "u_t = k*u_xx",
+            {"x_min": "k*dn(u) = q", "x_max": "dn(u) = 0"},
+            3,
+            parameters={"k": uniform(0.1, 1), "q": rough | {"of": ["t"]}},
+            training=PROJECTED,
+        ),
+        "projected-drift": walled(
+            "u_t + v*u_x = 0.5*u_xx",
+            {"x_min": "u = t", "x_max": "dn(u) = 0"},
+            0,
+            parameters={"v": uniform(0.5, 1)},
+            training=PROJECTED,
         ),
         "lattice-unet": burgers(method="mcnp", network="unet"),
         "modulated-multiwavelet": burgers(method="pino", network="multiwavelet"),
