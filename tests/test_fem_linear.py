@@ -268,3 +268,25 @@ def test_joule_heating_takes_few_newton_steps_on_a_fine_mesh(monkeypatch):
     ((temperature, voltage),), _ = solve(problem, (129, 5))
     # Kohlrausch's relation, for a metal that obeys the Wiedemann-Franz law.
     np.testing.assert_allclose(temperature**2, 1 + voltage * (4 - voltage), atol=1e-5)
+
+
+def test_joule_heating_along_a_line_has_its_steady_state():
+    problem = Problem(
+        fields=["T", "V"],
+        equations=["T_xx + s*V_x^2 = 0", "div(s*grad(V)) = 0"],
+        domain={"x": [0, 1]},
+        parameters={"s": "exp(0.2*(300 - T))"},
+        boundary={"x_min": ["T = 300", "V = 300"], "x_max": ["dn(T) = 0", "V = 303"]},
+    )
+    ((temperature, voltage),), _ = solve(problem, (33,))
+    # Kohlrausch's relation: the integral of 1/s over T is a parabola in V.
+    expected = 300 + 5 * np.log1p(0.1 * (9 - (303 - voltage) ** 2))
+    np.testing.assert_allclose(temperature, expected, atol=1e-5)
+
+
+def test_newtons_method_starts_again_after_an_iteration_fails(monkeypatch, two_level_steps):
+    iterate, failures = linear.iterate, [(None, 0)]
+    monkeypatch.setattr(linear, "iterate", lambda *a: failures.pop() if failures else iterate(*a))
+    boundary = {"x_min": "u = 1", "x_max": "u = 1.2", "rest": "dn(u) = 0"}
+    values, (x, _, _) = solve(walled("div(u*grad(u)) = 0", boundary, domain=CUBE), (9, 3, 3))
+    np.testing.assert_allclose(values[0, 0], np.sqrt(1 + 0.44 * x), atol=1e-4)

@@ -107,8 +107,10 @@ class RecyclingSolver(LinearSolver):
                 return np.asarray(self._preconditioner.apply(right[None])[0])
             if (solution := self._iterate(system, right, guess, rtol)) is not None:
                 return solution
-            self._must_factorise |= is_own
-            self._renew(system, self._preconditioner.is_factorisation and self._fits(system))
+            # If factors do not fit, then the next matrix is still worth iterating on.
+            fits, was_factorised = self._fits(system), self._preconditioner.is_factorisation
+            self._must_factorise |= is_own and fits
+            self._renew(system, is_own or (was_factorised and fits))
 
     def _iterate(
         self, system: LinearSystem, right: np.ndarray, guess: np.ndarray, rtol: float

@@ -59,7 +59,7 @@ def _spread_dirichlet(stepper: SDIRKStepper, uniform: np.ndarray, guess: np.ndar
     """
     assembler, dofs, jump = stepper.assembler, stepper.dofs, guess - uniform
     is_flat = stepper.relative_change(jump, guess).max() < defaults.DIRICHLET_JUMP_RTOL
-    if stepper.linear or stepper.nonsmooth or is_flat or len(assembler.problem.domain.axes) == 1:
+    if stepper.linear or stepper.nonsmooth or is_flat:
         return guess
     stiffness, _ = assembler.jacobians(uniform, stepper.zero, 0)
     load = dofs.pattern.matvec(stiffness)(jump) * ~dofs.is_dirichlet
