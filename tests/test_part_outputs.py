@@ -12,7 +12,7 @@ import kacflow
 from kacflow import Problem
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.traced import TracedInputs
-from kacflow.outputs.compute import output_at
+from kacflow.outputs.compute import evaluate_outputs, output_at
 from kacflow.outputs.modal import ModalBasis, ModalOutputs, is_modal
 from kacflow.outputs.thresholds import maximum_errors
 from kacflow.spaces.backends import JAX
@@ -118,6 +118,17 @@ def test_outputs_from_the_nodes(problem, modes):
     hottest = list(EXACT).index("maximum(T)")
     missed = -H * bump(5 / 12)
     assert missed <= maximum_errors(inputs, field, TIMES)[0, 0, hottest] < 0.003
+
+
+def test_a_maximum_does_not_overshoot_at_a_kink(tmp_path):
+    problem = two_cubes(
+        tmp_path, {"cap": "maximum(min(T, 1.37))", "arch": "maximum(abs(T*(1.4 - T)), near)"}
+    )
+    discretisation = discretise(problem)
+    x = discretisation.points(discretisation.fit_shape((45,))).to_array()[:, 0]
+    field, inputs = Field.from_array(discretisation, x[None, None, None]), Inputs(problem, 1, {})
+    found = evaluate_outputs(inputs, field, TIMES, list(problem.outputs.values())).coefficients
+    np.testing.assert_allclose(found.ravel(), [1.37, 0.49 - (0.7 - 8 / 12) ** 2], atol=1e-12)
 
 
 def test_outputs_from_the_modes(problem, modes):

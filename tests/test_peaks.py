@@ -90,3 +90,13 @@ def test_two_flat_hot_spots_are_searched_apart_and_exactly():
     assert len(search._shortcuts[0].zones) >= 2  # the kinks at their corners may add more
     wider = rng.uniform([0, -1, 0, -1, -3, -3], [2, 9, 2, 9, 3, 3], (500, 6))
     np.testing.assert_allclose(search(wider), largest(wider @ search.table, cells), atol=1e-5)
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_many_cells_with_loose_bounds_do_not_hide_the_peak(xp):
+    """A ridge in one row of 64 cells is bounded by 1.8 and reaches 0.9. A slope reaches 1."""
+    points, cells = cells_on_reference("quadrilateral", 2, 6)
+    y = points[:, 1]
+    values = np.where(y < 1 / 64, 0.9 * 256 * y * (1 - 64 * y), (y - 1 / 64) * 64 / 63)
+    search = cells.maximum if xp is np else jax.jit(lambda values: cells.maximum(values, jnp))
+    assert search(values[None])[0] == pytest.approx(1, abs=1e-6)

@@ -62,7 +62,7 @@ THRESHOLD_STEP_FRACTION = 0.6
 # smaller, the stated error of a maximum can miss a peak between the points. Empirical.
 PEAK_OVERSHOOT = 5 / 8
 
-# A maximum on a mesh is sought in this many cells, those with the highest bounds, on a lattice
+# A maximum on a mesh is sought in this many cells at first, by their bounds, on a lattice
 # with at least this many steps along an edge. The lattice misses a peak by about a hundredth of the
 # cell's own bulge. More of either cost time for each snapshot.
 PEAK_CELLS = 32

@@ -9,10 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from scipy.special import comb, factorial
 
 from kacflow.defaults import prediction as defaults
 from kacflow.numerics.reference_elements import ReferenceElement
+
+_CHUNK_CELLS = 512
 
 
 def maximum(values: Any, axis: int, xp: Any) -> Any:
@@ -31,8 +34,8 @@ def maximum(values: Any, axis: int, xp: Any) -> Any:
 class PolynomialCells:
     """Cells on each of which a function is the polynomial through some of its values.
 
-    A cell's Bernstein coefficients bound it from above. So only the few cells with the highest
-    bounds are searched, on a fine lattice that includes their nodes.
+    A cell's Bernstein coefficients bound it from above. So cells are searched from the highest
+    bound down, on a fine lattice that includes their nodes, until none is left that can be higher.
     """
 
     element: ReferenceElement
@@ -85,31 +88,60 @@ class PolynomialCells:
 
     def maximum(self, values: Any, xp: Any = np) -> Any:
         """Return the largest value (N,) of each function, from its values (N, nodes)."""
-        highest = self._highest_cells(values, xp)
-        on_lattice = (highest - highest[:, :1, :1]) @ self.lattice.T.astype(highest.dtype)
-        return maximum(on_lattice.reshape(len(values), -1), 1, xp) + highest[:, 0, 0]
+        in_cell = self._in_peak_cell(values, xp)
+        on_lattice = (in_cell - in_cell[:, :1]) @ self.lattice.T.astype(in_cell.dtype)
+        return maximum(on_lattice, 1, xp) + in_cell[:, 0]
 
     def lattice_error(self, values: np.ndarray) -> np.ndarray:
         """Return (N,): how far a peak can lie above the lattice, from how its cell curves."""
-        element, highest = self.element, self._highest_cells(values, np)
-        best = (highest @ self.lattice.T).max(axis=2).argmax(axis=1)
-        in_cell = highest[np.arange(len(values)), best]
+        element, in_cell = self.element, self._in_peak_cell(values, np)
         flat = element.linear.values(element.nodes)
         bulge = np.abs(in_cell - in_cell[:, : flat.shape[1]] @ flat.T).max(axis=1)
         # Along one edge, a parabola lies at most bulge/steps² above the nearest point.
         return np.asarray(element.dimension * bulge / _lattice(element)[0] ** 2)
 
-    def _highest_cells(self, values: Any, xp: Any) -> Any:
-        """Return the values (N, few cells, cell nodes) in the cells with the highest bounds."""
-        count = min(defaults.PEAK_CELLS, len(self.nodes))
+    def _in_peak_cell(self, values: Any, xp: Any) -> Any:
+        """Return the values (N, cell nodes) in the cell that holds each function's peak."""
         if xp is np:
-            bounds = [(self.to_bernstein @ row.take(self._by_node)).max(axis=0) for row in values]
-            cells: Any = np.argpartition(bounds, -count, axis=1)[:, -count:]
+            cells: Any = np.array([self._peak_cell(row) for row in values], int)
         else:
-            fixed = jax.lax.stop_gradient(values)[:, self._by_node]
-            cells = jax.lax.top_k((self.to_bernstein.astype(fixed.dtype) @ fixed).max(1), count)[1]
-        nodes = xp.asarray(self._by_node).T[cells]
-        return xp.take_along_axis(values, nodes.reshape(len(values), -1), 1).reshape(nodes.shape)
+            cells = jax.vmap(self._traced_peak_cell)(jax.lax.stop_gradient(values))
+        return xp.take_along_axis(values, xp.asarray(self._by_node).T[cells], 1)
+
+    def _peak_cell(self, values: np.ndarray) -> int:
+        """Search the cells with the highest bounds, and then all whose bound is still higher."""
+        local, best, height = (values - values.max()).take(self._by_node), 0, -np.inf
+        bounds, count = (self.to_bernstein @ local).max(axis=0), defaults.PEAK_CELLS
+        rounding, left = _rounding(values, np), np.arange(len(bounds))
+        while len(left):
+            count = min(count, len(left))
+            left = left[np.argpartition(-bounds[left], count - 1)]
+            cells, left = left[:count], left[count:]
+            heights = (self.lattice @ local[:, cells]).max(axis=0)
+            if not heights.max() <= height:  # a NaN is kept too
+                best, height = cells[heights.argmax()], heights.max()
+            left, count = left[bounds[left] > height + rounding], min(4 * count, _CHUNK_CELLS)
+        return int(best)
+
+    def _traced_peak_cell(self, values: Array) -> Array:
+        """Return `_peak_cell`, by a loop over equally many cells at a time."""
+        local, rounding = (values - values.max())[self._by_node], _rounding(values, jnp)
+
+        def search(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            bounds, best, height = state
+            cells = jax.lax.top_k(bounds, min(defaults.PEAK_CELLS, len(self.nodes)))[1]
+            heights = (self.lattice.astype(local.dtype) @ local[:, cells]).max(axis=0)
+            best = jnp.where(heights.max() <= height, best, cells[heights.argmax()])
+            return bounds.at[cells].set(-jnp.inf), best, jnp.maximum(height, heights.max())
+
+        bounds = (self.to_bernstein.astype(local.dtype) @ local).max(axis=0)
+        first = search((bounds, jnp.int32(0), jnp.array(-jnp.inf, local.dtype)))
+        return jax.lax.while_loop(lambda s: s[0].max() > s[2] + rounding, search, first)[1]
+
+
+def _rounding(values: Any, xp: Any) -> Any:
+    """Return how far a bound may exceed a peak and be put down to rounding, as on a flat top."""
+    return 4 * xp.finfo(values.dtype).eps * xp.abs(values).max()
 
 
 def largest(values: Any, cells: PolynomialCells | None, xp: Any = np) -> Any:

@@ -24,6 +24,7 @@ from kacflow.outputs.quadrature import (
 from kacflow.problem.language.symbolic import (
     At,
     FracLaplace,
+    Larger,
     Maximum,
     Piecewise,
     Reduction,
@@ -310,6 +311,16 @@ def is_smooth_maximum(part: Expr) -> bool:
     )
 
 
+def is_smooth_in_cells(operand: Expr) -> bool:
+    """Return whether a maximum's operand can be interpolated in the cells of a domain's own mesh.
+
+    A polynomial overshoots at a jump or a kink. The kink of an outermost `max` or `abs` is no peak.
+    """
+    masked = mask_reductions(operand)
+    parts = masked.args if isinstance(masked, Larger) else (masked,)
+    return not (level_sets_in(masked) or any(part.has(Larger) for part in parts))
+
+
 def threshold_shape(discretisation: Discretisation, shape: Shape) -> Shape:
     """Return a level on which to integrate across a threshold, which cuts through the cells."""
     axes = len(discretisation.domain.axes)
@@ -498,12 +509,15 @@ class Snapshots:
         """Return values at the nodes, which each cell has for itself if the operand jumps."""
         elements, whole = self.discretisation.elements(self.shape), reduction.args[0]
         nodes, cells = cells_for(reduction, self.problem, elements)
-        masked = mask_reductions(whole)
-        if not (masked.has(Derivative, Piecewise) or uses_normal(whole, self.problem.domain)):
+        is_smooth, jumps = (
+            is_smooth_in_cells(whole),
+            mask_reductions(whole).has(Derivative, Piecewise),
+        )
+        if is_smooth and not (jumps or uses_normal(whole, self.problem.domain)):
             values = self._values_at_nodes(operand)
             return values if len(nodes) == elements.node_count else values[:, nodes], cells
         rule = quadrature_for(reduction, self.problem, elements)[0]
         values = self._at_quadrature(rule_at_nodes(rule, elements), operand)
-        if level_sets_in(masked):  # a polynomial would overshoot at a jump within a cell
+        if not is_smooth:
             return self.xp.concatenate([values, self._at_quadrature(rule, operand)]).T, None
         return values.T, cells.apart

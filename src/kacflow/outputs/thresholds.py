@@ -17,12 +17,13 @@ from kacflow.inputs.batch import Inputs
 from kacflow.outputs.compute import (
     Snapshots,
     evaluate_outputs,
+    is_smooth_in_cells,
     is_smooth_maximum,
     threshold_shape,
     thresholds_in,
 )
 from kacflow.outputs.quadrature import uses_normal
-from kacflow.problem.language.symbolic import Maximum, Step, level_sets_in, mask_reductions, symbol
+from kacflow.problem.language.symbolic import Maximum, Step, symbol
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
 from kacflow.spaces.field import Field
@@ -105,9 +106,7 @@ def maximum_errors(inputs: Inputs, solution: Field, times: np.ndarray) -> np.nda
     is_nested = solution.discretisation.is_nested
 
     def is_smooth(maximum: Expr) -> bool:
-        if is_nested:
-            return not level_sets_in(mask_reductions(maximum.args[0]))
-        return is_smooth_maximum(maximum)
+        return is_smooth_in_cells(maximum.args[0]) if is_nested else is_smooth_maximum(maximum)
 
     for column, output in enumerate(outputs):
         if not all(map(is_smooth, output.atoms(Maximum))):  # it may lie on a patch's edge
