@@ -267,6 +267,7 @@ class Model(TrainedModel):
             native,
             by_nodes,
             points.shape,
+            points.mesh,
             *(line.tobytes() for line in lines.values()),
         )
         function = self._functions.pop(key, None)

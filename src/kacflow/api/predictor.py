@@ -142,6 +142,7 @@ class Predictor:
         """Whether an input costs no pass over the operator's nodes."""
         function, problem = self.function, self.problem
         needs_nodes = function.native or self.decoder.needs_nodes(problem, function.snapshots)
+        needs_nodes |= bool(self.error_model.level_set_bounds)  # for the errors of thresholds
         return shares_channels(self.operator, problem) and not needs_nodes
 
     def _batch_size(self, inputs: Inputs) -> int:
