@@ -1,10 +1,11 @@
 """The smallest scales in a problem's own expressions, so that none slips between grid points."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import sympy
@@ -14,6 +15,7 @@ from kacflow import limits
 from kacflow.defaults import inputs as defaults
 from kacflow.defaults.spaces import MAX_FEATURELESS_POINTS
 from kacflow.errors import InputError
+from kacflow.geometry.base import COORDINATE_RTOL
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import depends_only_on_time, fixed_events, input_events, pulse_argument
 from kacflow.problem.domain import Interval
@@ -33,6 +35,7 @@ from kacflow.problem.language.symbolic import (
 from kacflow.problem.problem import Problem
 from kacflow.problem.regions import InRegion
 from kacflow.problem.tabulated import Tabulated
+from kacflow.spaces.boundary import condition_masks
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.evaluate import Evaluator, split_quotient
@@ -72,13 +75,16 @@ def find_feature_scales(inputs: Inputs, last_time: float = -math.inf) -> Feature
     span = Interval(time.low, max(time.high, last_time))
     needed = dict.fromkeys((*axes, "t"), 1)
     boxes = list[np.ndarray]()
-    parts = _output_weights(problem) | dict.fromkeys(_known_functions(inputs), discretisation)
+    weights = _output_weights(problem)
+    parts = weights | dict.fromkeys(_known_functions(inputs, problem.terms), discretisation)
     for part, mesh in parts.items():
         levels = static_level_sets([part], axes)
         if levels and set(levels) <= mesh.aligned_level_sets:  # cells end at these jumps
             continue
         counts, box = _points_to_resolve(part, inputs, span)
-        boxes += [box] * any(counts.get(axis, 0) > MAX_FEATURELESS_POINTS for axis in axes)
+        if any(counts.get(axis, 0) > MAX_FEATURELESS_POINTS for axis in axes):
+            may_shrink = discretisation.is_nested and part not in weights
+            boxes.append(_on_its_surfaces(box, part, inputs) if may_shrink else box)
         for coordinate, points in counts.items():
             if coordinate != "t" and points > limits.AXIS_POINTS // 2:
                 raise _too_narrow_error(part)
@@ -98,12 +104,35 @@ def find_feature_scales(inputs: Inputs, last_time: float = -math.inf) -> Feature
     )
 
 
-def _known_functions(inputs: Inputs) -> list[Expr]:
-    """Return the known functions in the terms, and in the initial values that are formulae."""
+def _on_its_surfaces(box: np.ndarray, part: Expr, inputs: Inputs) -> np.ndarray:
+    """Shrink a feature's box (axes, 2) to the boundary where it acts, if it acts nowhere else.
+
+    A spot on a lid is a function of two axes, and would otherwise refine all that lies below it.
+    """
+    problem, discretisation = inputs.problem, inputs.discretisation
+    by_name = {
+        name: [term.value for condition in conditions for term in condition.terms]
+        for name, conditions in problem.boundary.items()
+    }
+    elsewhere = Counter(problem.terms) - Counter(chain(*by_name.values()))
+    if part in _known_functions(inputs, elsewhere):
+        return box
+    elements = discretisation.elements(discretisation.coarsest_shape)
+    masks = condition_masks(problem, elements.boundary.centres())[1]
+    own = [masks[name] for name in by_name if part in _known_functions(inputs, by_name[name])]
+    mesh, margin = elements.mesh, COORDINATE_RTOL * max(problem.domain.lengths)
+    first, last = mesh.facet_mesh(mesh.boundary_facets).cell_bounds
+    low, high = np.maximum(first - margin, box[:, 0]), np.minimum(last + margin, box[:, 1])
+    meets = np.any(own, axis=0) & (low <= high).all(axis=1)
+    return np.c_[low[meets].min(axis=0), high[meets].max(axis=0)] if meets.any() else box
+
+
+def _known_functions(inputs: Inputs, among: Iterable[Expr]) -> list[Expr]:
+    """Return the known functions in these terms, and in the initial values that are formulae."""
     problem = inputs.problem
     terms = [
         branch
-        for term in problem.terms
+        for term in among
         for branch in _between_events(_without_poles(term, problem), problem)
     ]
     start = {TIME: sympy.Float(problem.domain.time.low)}

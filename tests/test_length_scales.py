@@ -1,0 +1,23 @@
+"""Where a narrow feature refines a domain's own mesh."""
+
+import pytest
+from mesh_problems import write_bar
+from problems import walled
+
+from kacflow.inputs.batch import Inputs
+from kacflow.inputs.length_scales import find_feature_scales
+from kacflow.spaces.choice import discretise
+
+SPOT = "exp(-((y - 0.4)/0.02)^2)"
+
+
+@pytest.mark.parametrize(("source", "reaches_across"), [("0", False), (SPOT, True)])
+def test_a_spot_refines_only_where_it_acts(tmp_path, source, reaches_across):
+    boundary = {"hot": f"dn(u) = {SPOT}", "cold": "u = 0", "rest": "dn(u) = 0"}
+    domain = write_bar(tmp_path / "bar.msh", 2)
+    problem = walled(f"laplace(u) = {source}", boundary, domain=domain)
+    shape = find_feature_scales(Inputs(problem, 1, {})).shape
+    low, high = discretise(problem).elements(shape).mesh.cell_bounds
+    heights, is_level = (high - low)[:, 1], (low[:, 1] <= 0.4) & (high[:, 1] >= 0.4)
+    assert heights[is_level & (low[:, 0] == 0)].max() < 0.1
+    assert (heights[is_level & (high[:, 0] == 1)].max() < 0.1) == reaches_across
