@@ -15,7 +15,8 @@ SPOT = "exp(-((y - 0.4)/0.02)^2)"
 def test_a_spot_refines_only_where_it_acts(tmp_path, source, reaches_across):
     boundary = {"hot": f"dn(u) = {SPOT}", "cold": "u = 0", "rest": "dn(u) = 0"}
     domain = write_bar(tmp_path / "bar.msh", 2)
-    problem = walled(f"laplace(u) = {source}", boundary, domain=domain)
+    k = {"regions": {"left": 1, "right": 2}}
+    problem = walled(f"div(k*grad(u)) = {source}", boundary, domain=domain, parameters={"k": k})
     shape = find_feature_scales(Inputs(problem, 1, {})).shape
     low, high = discretise(problem).elements(shape).mesh.cell_bounds
     heights, is_level = (high - low)[:, 1], (low[:, 1] <= 0.4) & (high[:, 1] >= 0.4)

@@ -20,7 +20,7 @@ def model(tmp_path_factory):
         {"hot": "dn(u) = a", "cold": "u = 0", "rest": "dn(u) = 0"},
         domain=write_bar(tmp_path_factory.mktemp("bar") / "bar.msh", 2),
         parameters={"a": uniform(1, 2)},
-        outputs={"alarm": "where(maximum(u) > 1.5, 1, 0)"},
+        outputs={"alarm": "where(maximum(u, left) > 1.5, 1, 0)"},
     )
     return kacflow.train(problem, method="reduced-basis", seconds=5)
 
