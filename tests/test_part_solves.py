@@ -3,6 +3,7 @@
 import meshio
 import numpy as np
 import pytest
+from mesh_files import cubes, write_gmsh
 from problems import holds, rms, walled
 
 import kacflow
@@ -161,3 +162,13 @@ def test_a_mesh_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setitem(limits.ELEMENT_NODES, 3, 10)
     with pytest.raises(InputError, match="The limit is 10"):
         kacflow.simulate(walled("laplace(u) = 0", ENDS, None, BAR))
+
+
+def test_a_symmetric_profile_across_one_hexahedron_has_a_true_error(tmp_path):
+    """Orders 2 and 3 give the same answer there."""
+    path = write_gmsh(tmp_path / "wall.msh", [("wall", "hex", cubes(1, 1, 1))])
+    domain = {"mesh": str(path), "parts": {"faces": "abs(x - 0.5) == 0.5"}}
+    problem = walled("laplace(u) = 25*u", {"faces": "u = 1", "rest": "dn(u) = 0"}, domain=domain)
+    x = np.linspace(0, 1, 41)
+    solution = kacflow.simulate(problem, at={"x": x, "y": 0 * x, "z": 0 * x}, tolerance=0.1)
+    assert rms(solution["u"] - np.cosh(5 * (x - 0.5)) / np.cosh(2.5)) < solution["u_error"] < 0.03

@@ -94,6 +94,9 @@ TRIANGLE_SEARCH_FACTOR = 1.1
 # The highest order to solve at, and to sample at. Evenly spaced nodes are ill-conditioned beyond
 # these, and at an edge or a corner smaller cells gain more than a higher order does.
 MAX_ELEMENT_ORDER = 4
+# The most nodes at order 4 for which a wall of one cell skips order 3. A wall has up to twice as
+# many as are counted, and the limit on a matrix's entries allows 380,000.
+MAX_SKIPPED_TO_NODES = 190_000
 MAX_SAMPLING_ORDER = 6
 
 # A level for sampling may have this fraction of the points asked for along an axis, since the

@@ -73,7 +73,7 @@ class MeshDiscretisation(UnstructuredDiscretisation):
         """Return a lower bound on `finer_shape`, without making that level."""
         level = self._levels[shape[0]]
         is_highest = level.order >= defaults.MAX_ELEMENT_ORDER
-        return _fewest_nodes(level.mesh, 2 * level.order if is_highest else level.order + 1)
+        return _fewest_nodes(level.mesh, 2 * level.order if is_highest else _next_order(level))
 
     def finer_shape(self, shape: Shape) -> Shape:
         """Return the next order, or from the highest, halve every cell."""
@@ -83,7 +83,7 @@ class MeshDiscretisation(UnstructuredDiscretisation):
             return (nodes,)
         level = self._levels[shape[0]]
         if level.order < defaults.MAX_ELEMENT_ORDER:
-            return self._level(level.mesh, level.order + 1)
+            return self._level(level.mesh, _next_order(level))
         return self._level(self._split_evenly(level.mesh), defaults.MAX_ELEMENT_ORDER)
 
     def adapted_shape(self, solutions: np.ndarray) -> Shape:
@@ -171,6 +171,20 @@ def follows(domain: Domain, mesh: Mesh, level: Expr) -> bool:
     rounding = defaults.ALIGNMENT_RTOL * np.ptp(values, axis=1)
     above, below = values.max(axis=1) > rounding, values.min(axis=1) < -rounding
     return bool(above.any() and below.any() and not (above & below).any())
+
+
+def _next_order(level: FiniteElements) -> int:
+    """Return one more, or 4 after 2 where a single quadrilateral or hexahedron spans a wall.
+
+    A profile across that cell may be symmetric. Order 3 then changes nothing, whatever the error.
+    """
+    mesh = level.mesh
+    if level.order != 2 or mesh.element.is_simplex:
+        return level.order + 1
+    # Opposite sides are as far from the end of a cell's list as from its start.
+    is_outer = (mesh.opposite_facets < 0).reshape(len(mesh.cells), -1)
+    fits = _fewest_nodes(mesh, 4) <= defaults.MAX_SKIPPED_TO_NODES
+    return 4 if fits and (is_outer & is_outer[:, ::-1]).any() else 3
 
 
 def _fewest_nodes(mesh: Mesh, order: int) -> int:
