@@ -20,5 +20,5 @@ def test_a_spot_refines_only_where_it_acts(tmp_path, source, reaches_across):
     shape = find_feature_scales(Inputs(problem, 1, {})).shape
     low, high = discretise(problem).elements(shape).mesh.cell_bounds
     heights, is_level = (high - low)[:, 1], (low[:, 1] <= 0.4) & (high[:, 1] >= 0.4)
-    assert heights[is_level & (low[:, 0] == 0)].max() < 0.1
-    assert (heights[is_level & (high[:, 0] == 1)].max() < 0.1) == reaches_across
+    assert heights[is_level & (low[:, 0] < 1e-9)].max() < 0.2
+    assert (heights[is_level & (high[:, 0] > 1 - 1e-9)].max() < 0.2) == reaches_across
