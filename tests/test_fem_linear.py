@@ -23,6 +23,12 @@ CUBE = {axis: [0, 1] for axis in "xyz"}
 LAYER = 0.002
 
 
+def factorise_any(matrix):
+    canonical = sparse.csr_array(matrix, dtype=float, copy=True)
+    canonical.sum_duplicates()
+    return engine.Factoriser()(canonical)
+
+
 def laplacian(size):
     line = sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(size, size))
     return sparse.kronsum(line, line, format="csr")
@@ -42,7 +48,7 @@ def laplacian(size):
 def test_a_factorisation_agrees_with_scipy(matrix):
     right = np.random.default_rng(0).standard_normal((3, matrix.shape[0]))
     expected = spsolve(sparse.csc_array(matrix), right.T).T
-    np.testing.assert_allclose(engine.factorise(matrix)(right), expected, atol=1e-9)
+    np.testing.assert_allclose(factorise_any(matrix)(right), expected, atol=1e-9)
 
 
 def test_factors_in_use_are_not_overwritten_when_their_ordering_is_passed_on():
@@ -55,7 +61,7 @@ def test_factors_in_use_are_not_overwritten_when_their_ordering_is_passed_on():
 
 def test_a_row_of_zeros_is_singular_and_prints_nothing(capfd):
     matrix = sparse.csr_array([[1.0, 2.0], [0.0, 0.0]])
-    assert np.isnan(engine.factorise(matrix)(np.ones((1, 2)))).all()
+    assert np.isnan(factorise_any(matrix)(np.ones((1, 2)))).all()
     assert capfd.readouterr() == ("", "")
 
 
@@ -68,7 +74,7 @@ def test_threads_give_the_same_solution_and_are_returned_in_silence(monkeypatch,
     monkeypatch.setattr(defaults, "MIN_THREADED_ENTRIES", 0)
     matrix, right = laplacian(12), np.ones((1, 144))
     with engine.every_core(1):
-        solve = engine.factorise(matrix)
+        solve = factorise_any(matrix)
     np.testing.assert_allclose(solve(right)[0], spsolve(matrix, right[0]))
     with load("ngsolve").TaskManager():
         assert load("pyngcore").GetNumThreads() == 1

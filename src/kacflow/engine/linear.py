@@ -169,10 +169,3 @@ def _is_accurate(matrix: sparse.csr_array, scales: np.ndarray, solve: LinearMap)
         residual = right - matrix @ solve(right[None])[0]
     allowed = defaults.MAX_CHOLESKY_RESIDUAL * np.abs(scales * right).max()
     return bool(np.abs(scales * residual).max() <= allowed)
-
-
-def factorise(matrix: Any) -> LinearMap:
-    """Return the map that solves with any square SciPy matrix, for right-hand sides (N, size)."""
-    canonical = sparse.csr_array(matrix, dtype=float, copy=True)
-    canonical.sum_duplicates()
-    return Factoriser()(canonical)

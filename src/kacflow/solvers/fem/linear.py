@@ -62,7 +62,6 @@ class RecyclingSolver(LinearSolver):
     def __init__(self, coarse: CoarseLevel, projects: bool) -> None:
         super().__init__(coarse.pattern)
         self.coarse = coarse
-        self.steps = 0  # of all iterations so far
         self._space = SolutionSpace(self.pattern.size) if projects else None
         self._preconditioner: _Preconditioner | None = None
         self._blocks: list[list[int]] = []
@@ -126,7 +125,6 @@ class RecyclingSolver(LinearSolver):
             solution, steps = iterate(
                 system, right, guess, rtol, apply, is_symmetric and system.is_symmetric, most
             )
-        self.steps += steps
         self._iterating_ns += max(0.0, steps * step_ns - self._substitution_ns)
         return solution
 
