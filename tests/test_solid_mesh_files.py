@@ -15,7 +15,9 @@ from mesh_files import (
     write_gmsh,
 )
 
-from kacflow import InputError
+from kacflow import InputError, Problem, limits
+from kacflow.files.mesh_formats import abaqus, listing
+from kacflow.geometry import mesh_file
 from kacflow.geometry.mesh_file import read_mesh
 
 BLOCKS, CUBE = cubes(2, 2, 1), cubes(1, 1, 1)
@@ -253,6 +255,47 @@ def test_an_included_file_is_kept_with_the_rest(tmp_path):
     file = read_text(tmp_path, "*INCLUDE, INPUT=sub/cells.inp\n*Elset, elset=a\n1\n")
     (tmp_path / "sub/cells.inp").unlink()
     assert sizes(read_text(tmp_path, file.content.decode()).mesh) == pytest.approx({"a": 1, "": 16})
+
+
+def test_a_file_with_includes_is_parsed_once_until_one_changes(tmp_path, monkeypatch):
+    reads, read = [], mesh_file.read_listing
+    monkeypatch.setattr(mesh_file, "read_listing", lambda path: reads.append(path) or read(path))
+    (tmp_path / "part.inp").write_text("*INCLUDE, INPUT=cells.inp\n")
+    keys = {"fields": ["u"], "equations": ["laplace(u) = 0"], "domain": {"mesh": "part.inp"}}
+    for count, cells in enumerate((CUBE, BLOCKS), 1):
+        (tmp_path / "cells.inp").write_text(abaqus_text("C3D8", cells))
+        assert len(Problem(tmp_path, **keys).domain.mesh.cells) == len(cells)
+        assert len(reads) == count
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "*Elset, elset=a, generate\n" + "1, 60\n" * 2,
+        "*Elset, elset=a, generate\n1, 30\n*Elset, elset=b\na, a, a",
+        "*Part, name=p\n"
+        + abaqus_text("C3D8", BLOCKS)
+        + "*End Part\n"
+        + "".join(f"*Instance, name=i{n}, part=p\n*End Instance\n" for n in (1, 2)),
+    ],
+    ids=["ranges", "names", "instances"],
+)
+def test_a_short_abaqus_file_cannot_ask_for_any_amount_of_memory(tmp_path, monkeypatch, more):
+    monkeypatch.setattr(abaqus, "_MAX_IMPLIED", 100)
+    with pytest.raises(InputError, match="pass the limit of 100 numbers"):
+        read_text(tmp_path, abaqus_text("C3D8", CUBE) + more)
+
+
+def test_a_mesh_past_a_limit_is_refused_before_it_is_checked(tmp_path, monkeypatch):
+    path = write_gmsh(tmp_path / "a.msh", [(f"g{n}", "hex", BLOCKS[[n]]) for n in range(4)])
+    monkeypatch.setitem(limits.ELEMENT_NODES, 3, 3)
+    with pytest.raises(InputError, match="has 4 cells, and so more nodes"):
+        read_mesh(path)
+    monkeypatch.setattr(listing, "_MAX_GROUPS", 2)
+    with pytest.raises(InputError, match="more groups than the limit of 2"):
+        read_mesh(path)
+    with pytest.raises(InputError, match="more groups than the limit of 2"):
+        read_text(tmp_path, abaqus_text("C3D8", BLOCKS) + SETS)
 
 
 @pytest.mark.parametrize(

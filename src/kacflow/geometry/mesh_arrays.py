@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from kacflow.geometry.mesh import Mesh
+from kacflow.numerics.reference_elements import order_with
 
 
 def mesh_to_arrays(mesh: Mesh) -> dict[str, np.ndarray]:
@@ -29,6 +30,8 @@ def mesh_from_arrays(arrays: Mapping[str, np.ndarray]) -> Mesh:
         for kind, each in zip(("region", "surface"), names, strict=True)
     )
     points, cells = np.array(arrays["points"]), arrays["cells"].astype(int)
+    if order != order_with(cell_type, cells.shape[1]) or not np.isfinite(points).all():
+        raise ValueError("the mesh's cells are not of its order, or a point is not finite")
     limited = [(each, len(cells)) for each in regions.values()]
     limited += [(each, len(points)) for each in (cells, *surfaces.values())]
     if not all(((each >= 0) & (each < count)).all() for each, count in limited):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.mesh_formats import read_listing
 from kacflow.files.mesh_formats.listing import Block, Listing
@@ -73,6 +74,12 @@ def read_mesh(path: Path, *, is_checked: bool = False) -> MeshFile:
         raise InputError(
             f"{path} has no triangles or quadrilaterals, and no solid cells. Is the surface or "
             "the volume in a group?"
+        )
+    # A larger plane mesh may still give its outline.
+    if dimension == 3 and (count := sum(len(b.nodes) for b in blocks)) > limits.ELEMENT_NODES[3]:
+        raise InputError(
+            f"{path} has {count:,} cells, and so more nodes at order 2 than the limit of "
+            f"{limits.ELEMENT_NODES[3]:,}. Use a coarser mesh: the solver refines it."
         )
     mesh, sources = uniform_cells(_points(listing, blocks, path), blocks)
     labels = np.concatenate([block.labels for block in blocks])

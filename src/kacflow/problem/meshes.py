@@ -5,8 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from kacflow import limits
-from kacflow.files.text import read_bytes
+from kacflow.files.mesh_formats import whole_content
 from kacflow.geometry.construction import mesh_region
 from kacflow.geometry.mesh import Mesh
 from kacflow.geometry.mesh_file import MeshFile, read_mesh
@@ -16,6 +15,7 @@ from kacflow.problem.data import DataFiles
 from kacflow.problem.entries import Table
 
 _RUN_COPY = re.compile(r"embedded-\d+\.msh")  # it was checked before its run was trained
+_LARGEST_SCALE = 1e20  # products of several lengths must not overflow
 
 
 def mesh_axes(table: Table, data: DataFiles) -> tuple[str, ...]:
@@ -32,17 +32,14 @@ def read_cells(table: Table, data: DataFiles) -> tuple[Mesh, PlaneRegion | Part]
 
 def read_scale(table: Table) -> float:
     """Return what multiplies the coordinates of a mesh, a CAD file or solids."""
-    return table.positive("scale") if "scale" in table else 1.0
+    scale = table.positive("scale") if "scale" in table else 1.0
+    if not 1 / _LARGEST_SCALE <= scale <= _LARGEST_SCALE:
+        raise table.error("scale", f"must be from {1 / _LARGEST_SCALE:g} to {_LARGEST_SCALE:g}.")
+    return scale
 
 
 def _mesh_file(path: Path) -> MeshFile:
-    content = read_bytes(path, limits.MESH_FILE_BYTES)
-    file = _parsed(path, content)
-    if file.content == content:
-        return file
-    # It includes other files, which may have changed.
-    current = read_mesh(path, is_checked=True).content
-    return file if current == file.content else _parsed(path, current)
+    return _parsed(path, whole_content(path))
 
 
 @lru_cache(maxsize=2)

@@ -2,7 +2,8 @@
 
 import re
 from codecs import BOM_UTF8
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.files.mesh_formats.abaqus import read_abaqus
+from kacflow.files.mesh_formats.abaqus_cards import with_included_files
 from kacflow.files.mesh_formats.gmsh import read_gmsh
 from kacflow.files.mesh_formats.listing import Listing
 from kacflow.files.mesh_formats.vtk import read_vtk
@@ -17,28 +19,44 @@ from kacflow.files.text import read_bytes
 
 _ABAQUS_KEYWORD = re.compile(rb"(?:^|[\r\n])[ \t]*\*(?:\*|heading|node|part|include)", re.I)
 _START_BYTES = 2**16
+_READERS = {"a Gmsh": read_gmsh, "an Abaqus": read_abaqus, "a VTK": read_vtk}
+
+
+def whole_content(path: Path) -> bytes:
+    """Return a mesh file with any that it includes, without parsing it."""
+    content = read_bytes(path, limits.MESH_FILE_BYTES).removeprefix(BOM_UTF8)
+    with _reading(path, kind := _format_of(content, path)):
+        return with_included_files(content, path) if _READERS[kind] is read_abaqus else content
 
 
 def read_listing(path: Path) -> Listing:
     """Read a Gmsh, Abaqus or VTK file. Any other raises `InputError`."""
-    content = read_bytes(path, limits.MESH_FILE_BYTES).removeprefix(BOM_UTF8)
+    content = whole_content(path)
+    # Points that are not finite are refused later.
+    with _reading(path, kind := _format_of(content, path)), np.errstate(all="ignore"):
+        return _READERS[kind](content)
+
+
+def _format_of(content: bytes, path: Path) -> str:
     start = content[:_START_BYTES].lstrip()
     if not start:
         raise InputError(f"{path} is broken: it is empty.")
     if start.startswith(b"# vtk") or b"<VTKFile" in start:
-        kind, read = "a VTK", partial(read_vtk, content.lstrip())
-    elif not start.startswith(b"$") and _ABAQUS_KEYWORD.search(start):
-        kind, read = "an Abaqus", partial(read_abaqus, content, path)
-    elif start.startswith(b"$") or b"$MeshFormat" in start:
-        kind, read = "a Gmsh", partial(read_gmsh, content)
-    else:
-        advice = " Save it as UTF-8." if start.startswith((b"\xff\xfe", b"\xfe\xff")) else ""
-        raise InputError(
-            f"{path} is broken, or is not a Gmsh mesh, an Abaqus input file or a VTK grid.{advice}"
-        )
+        return "a VTK"
+    if not start.startswith(b"$") and _ABAQUS_KEYWORD.search(start):
+        return "an Abaqus"
+    if start.startswith(b"$") or b"$MeshFormat" in start:
+        return "a Gmsh"
+    advice = " Save it as UTF-8." if start.startswith((b"\xff\xfe", b"\xfe\xff")) else ""
+    raise InputError(
+        f"{path} is broken, or is not a Gmsh mesh, an Abaqus input file or a VTK grid.{advice}"
+    )
+
+
+@contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
     try:
-        with np.errstate(all="ignore"):  # points that are not finite are refused later
-            return read()
+        yield
     except InputError:
         raise
     except ValueError as fault:

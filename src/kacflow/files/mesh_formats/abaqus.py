@@ -8,16 +8,16 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 from kacflow.files.mesh_formats import listing
-from kacflow.files.mesh_formats.abaqus_cards import Card, as_text, cards, with_included_files
+from kacflow.files.mesh_formats.abaqus_cards import JOINED, Card, as_text, cards
 from kacflow.files.mesh_formats.listing import LABELS, VTK_MIDDLES, Block, Listing, Shape, rows_of
 
 _MAX_GENERATED = 2**24  # members of a set
+_MAX_IMPLIED = 2**26  # numbers that ranges, instances and the names of sets stand for, in all
 # The families of element, whose names go on with the number of nodes, and their shapes by that.
 _FAMILIES = {
     r"(?:D|DC|A|EM|Q)?C3D|F3D": {4: listing.TETRAHEDRON, 10: listing.TETRAHEDRON}
@@ -47,6 +47,13 @@ class _Scope:
     # By kind, which is ELSET, NSET, SURFACE or MATERIAL, and by name in upper case.
     sets: dict[tuple[str, str], _Members] = field(default_factory=dict)
 
+    @property
+    def size(self) -> int:
+        """How many ids it holds."""
+        members = (ids for own in self.sets.values() for ids, _ in own)
+        arrays = (*(ids for ids, _ in self.nodes), *(rows for _, rows in self.elements), *members)
+        return sum(each.size for each in arrays)
+
     def placed(self, offset: int, turn: np.ndarray, shift: np.ndarray) -> "_Scope":
         """Return a copy with its ids raised, and its points turned and then shifted."""
         return _Scope(
@@ -56,18 +63,14 @@ class _Scope:
         )
 
 
-def read_abaqus(content: bytes, path: Path) -> Listing:
+def read_abaqus(content: bytes) -> Listing:
     """Parse a file, or raise `ValueError`. Keywords that say nothing of the mesh are passed by."""
-    text = as_text(content)
-    if (whole := with_included_files(text, path)) != text:
-        content = whole[1:].encode()
-    reader = _Reader()
-    for card in cards(whole):
+    reader, note = _Reader(), " (with the included files)" * content.startswith(JOINED)
+    for card in cards(as_text(content.removeprefix(JOINED))):
         try:
             reader.read(card)
         except (ValueError, OverflowError) as fault:
-            where = f"line {card.line}{' (with the included files)' * (whole != text)}"
-            raise ValueError(f"under *{card.keyword} at {where}, {fault}") from fault
+            raise ValueError(f"under *{card.keyword} at line {card.line}{note}, {fault}") from fault
     return reader.listing(content)
 
 
@@ -79,9 +82,21 @@ class _Reader:
         self.spellings: dict[str, str] = {}  # names ignore case, and the first spelling is shown
         self.hidden: set[str] = set()
         self.frame, self.opening = (np.eye(3), np.zeros(3)), Card("", {}, "", 0)
+        self.implied = 0
+
+    def imply(self, count: int) -> None:
+        """Count numbers that are not written out, of which a short file could ask for any."""
+        self.implied += count
+        if self.implied > _MAX_IMPLIED:
+            raise ValueError(f"its sets and instances pass the limit of {_MAX_IMPLIED} numbers")
+
+    def counted(self, ids: np.ndarray) -> np.ndarray:
+        self.imply(len(ids))
+        return ids
 
     def key(self, name: str) -> str:
         self.spellings.setdefault(name.upper(), name)
+        listing.check_group_count(len(self.spellings))
         return name.upper()
 
     def read(self, card: Card) -> None:
@@ -91,6 +106,7 @@ class _Reader:
             case "INSTANCE":
                 if (part := self.parts.get(card.option("PART").upper())) is None:
                     raise ValueError(f"there is no part '{card.option('PART')}'")
+                self.imply(part.size)
                 self.scope, self.opening = part.placed(0, np.eye(3), np.zeros(3)), card
             case "ENDINSTANCE":
                 self.place(self.opening.option("NAME"), self.scope, *_placement(self.opening))
@@ -138,7 +154,7 @@ class _Reader:
         scope = self.instances[instance.upper()] if instance else self.scope
         if (kind, word.upper()) not in scope.sets:
             raise ValueError(f"there is no {kind} '{word}' before it")
-        return np.unique(_joined(scope.sets[kind, word.upper()]))
+        return np.unique(self.counted(_joined(scope.sets[kind, word.upper()])))
 
     def read_nodes(self, card: Card) -> None:
         if card.options.get("SYSTEM", "R").upper() != "R":
@@ -169,9 +185,10 @@ class _Reader:
         kind, name = card.keyword, card.option(card.keyword)
         instance = card.options.get("INSTANCE", "")
         if kind == "NSET" and "ELSET" in card.options:
-            parts = [_nodes_of(self.all_elements(), self.ids("ELSET", card.option("ELSET")))]
+            elements = self.ids("ELSET", card.option("ELSET"))
+            parts = [self.counted(_nodes_of(self.all_elements(), elements))]
         elif "GENERATE" in card.options:
-            parts = [_generated(row) + self.offset(instance) for row in card.rows()]
+            parts = [self.counted(_generated(row)) + self.offset(instance) for row in card.rows()]
         elif re.search(r"[^0-9,\s]", card.data):
             parts = [self.ids(kind, word, instance) for row in card.rows() for word in row]
         else:
@@ -239,6 +256,7 @@ class _Reader:
         node_ids, points = map(np.concatenate, zip(*nodes, strict=True))
         rows_of(np.concatenate([rows[:, 0] for _, rows in elements]), np.zeros(0, int), "element")
         sets, by_kind = self.named_sets(), defaultdict(list)
+        listing.check_group_count(len({name for _, name in sets}))
         node_sets = {
             n: np.flatnonzero(np.isin(node_ids, ids)) for n, ids in _node_sets(sets, elements)
         }

@@ -11,6 +11,8 @@ from kacflow import limits
 from kacflow.files.text import read_bytes
 
 _MAX_INCLUDES = 200  # in all, which also ends a file that includes itself
+# It starts a joined file, whose line numbers are not the user's, and tells its format.
+JOINED = b"** With the included files\n"
 _COMMENT = re.compile(r"\n[ \t]*\*\*.*")
 # A keyword line goes on after a comma, if more options follow.
 _MORE = r"(?=[ \t]*(?:[a-z].*=|(?:generate|internal|unsorted)\b))"
@@ -58,19 +60,19 @@ def as_text(content: bytes) -> str:
     return _COMMENT.sub("\n", "\n" + text)
 
 
-def with_included_files(text: str, path: Path) -> str:
+def with_included_files(content: bytes, path: Path) -> bytes:
     """Put in the text of each file that it names. They must be within the folder of `path`."""
-    folder = path.resolve().parent
-    for _ in range(_MAX_INCLUDES):
-        if not (found := _INPUT.search(text)):
-            return text
+    folder, text, start = path.resolve().parent, as_text(content), 0
+    for count in range(_MAX_INCLUDES):
+        if not (found := _INPUT.search(text, start)):
+            return JOINED + text[1:].encode() if count else content
         name, *others = _fields(found[3]) or [""]
         included = (folder / name.replace("\\", "/")).resolve()
         if not included.is_relative_to(folder):
             raise ValueError(f"it includes '{name}', which is outside its folder. Move that in")
         kept = f"\n*{','.join([found[1] + found[2], *others])}" * (found[1].upper() != "INCLUDE")
         inner = as_text(read_bytes(included, limits.MESH_FILE_BYTES))
-        text = text[: found.start()] + kept + inner + text[found.end() :]
+        text, start = text[: found.start()] + kept + inner + text[found.end() :], found.start()
         if len(text) > limits.MESH_FILE_BYTES:
             raise ValueError(f"it includes more than {limits.MESH_FILE_BYTES // 2**20} MiB")
     raise ValueError(f"it includes itself, or more than {_MAX_INCLUDES} files")

@@ -217,9 +217,10 @@ def _blocks(
         by_kind[kind].append((rows, np.broadcast_to(abs(physical), (len(rows), physical.shape[1]))))
     for kind, runs in by_kind.items():
         shape, start = _TYPES[kind][0], 0
-        groups = defaultdict(list)
+        groups: dict[str, list[np.ndarray]] = defaultdict(list)
         for rows, physical in runs:
-            for tag in np.unique(physical).tolist():
+            listing.check_group_count(max(len(groups), len(tags := np.unique(physical))))
+            for tag in tags.tolist():
                 # Format 2.2 gives the tag 0 to cells that are in no group.
                 if tag or shape is listing.LINE:
                     name = names.get((shape.dimension, tag), str(tag))

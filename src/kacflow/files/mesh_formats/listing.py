@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 LABELS = 2**32  # a file's own numbers are below this, and the higher bits can tell parts apart
+_MAX_GROUPS = 5000  # each takes a pass over the cells
 
 
 class Shape(NamedTuple):
@@ -96,6 +97,12 @@ class Listing:
     node_sets: dict[str, np.ndarray] = field(default_factory=dict)
     outer: frozenset[str] = frozenset()
     group_words: tuple[str, ...] = ("set", "surface", "surface", "region")
+
+
+def check_group_count(count: int) -> None:
+    """Raise `ValueError` if a file has so many names that reading them would be slow."""
+    if count > _MAX_GROUPS:
+        raise ValueError(f"it has more groups than the limit of {_MAX_GROUPS}")
 
 
 def rows_of(labels: np.ndarray, wanted: np.ndarray, what: str = "node") -> np.ndarray:

@@ -32,7 +32,7 @@ _SHAPES = {
 
 def read_vtk(content: bytes) -> Listing:
     """Parse a file in the legacy or the XML format, or raise `ValueError`."""
-    mesh = _parse(content)
+    mesh = _parse(content.lstrip())
     points = np.pad(np.asarray(mesh.points, float), [(0, 0), (0, 3 - mesh.points.shape[1])])
     ends = np.cumsum([0] + [len(block.data) for block in mesh.cells])
     arrays = {
@@ -42,6 +42,7 @@ def read_vtk(content: bytes) -> Listing:
         if (values := np.concatenate(parts)).dtype.kind in "iu" and values.size == ends[-1]
         if len(np.unique(values)) <= _MAX_VALUES
     }
+    listing.check_group_count(sum(len(np.unique(values)) for values in arrays.values()))
     by_kind, blocks = defaultdict(list), []
     for block, start, stop in zip(mesh.cells, ends, ends[1:], strict=False):
         by_kind[block.type].append((block.data, np.arange(start, stop)))
@@ -67,7 +68,7 @@ def read_vtk(content: bytes) -> Listing:
 def _parse(content: bytes) -> Any:
     import meshio  # slow to import, and seldom needed
 
-    is_legacy = content.lstrip().startswith(b"#")
+    is_legacy = content.startswith(b"#")
     if len(re.findall(rb"<Piece\b", content)) > 1:
         raise ValueError("it has several pieces. Merge them")
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()) as said:
