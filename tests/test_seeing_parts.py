@@ -20,6 +20,7 @@ import kacflow
 from kacflow import InputError
 from kacflow.api.cells import cells_between
 from kacflow.api.check_domain import DomainSurvey
+from kacflow.cli.display import show
 from kacflow.files.labelled import LabelledArrays
 from kacflow.files.vtk_cells import vtk_nodes
 from kacflow.geometry.mesh_file import read_mesh
@@ -70,6 +71,14 @@ def test_check_lists_each_name_with_its_size_and_draws_the_part(part, command):
     assert held.mean() < rest.mean()
     surfaces = json.loads(json.dumps(DomainSurvey(part).summary()))["surfaces"]
     assert surfaces["rest"] == {"size": pytest.approx(36), "conditions": {"rest": ["dn(u) = 0"]}}
+
+
+def test_a_name_in_a_mesh_file_cannot_drive_the_terminal(part, command, capsys):
+    mesh = part.folder / "a.msh"
+    mesh.write_text(mesh.read_text().replace("cold end", "cold\x1b[2J"))
+    assert ": cold\\x1b[2J," in command("check", part.folder / "bar.toml")[2]
+    show({}, "Region a\x1b[2J\nRegion b", as_json=False)
+    assert capsys.readouterr().out == "Region a\\x1b[2J\nRegion b\n"
 
 
 def test_a_plane_shape_has_lengths_and_a_picture(tmp_path):

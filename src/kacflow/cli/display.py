@@ -1,12 +1,13 @@
 """The text that each command prints, made from the summary that `--json` prints.
 
-Users' text is printed as it is, never as markup.
+Users' text is printed as it is, never as markup or as control characters.
 """
 
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from kacflow.cli.exits import printable
 from kacflow.defaults import prediction as defaults
 from kacflow.report import words
 from kacflow.report.words import Summary, counted
@@ -16,7 +17,7 @@ _COLUMN_WIDTH = 16
 
 def show(summary: Summary, text: str, as_json: bool) -> None:
     """Print a command's result, as JSON or as its text."""
-    print(json.dumps(summary, indent=2) if as_json else text)
+    print(json.dumps(summary, indent=2) if as_json else printable(text))
 
 
 def format_table(rows: Mapping[str, str]) -> str:

@@ -1,6 +1,7 @@
 """How a command ends: with a status and one message, and never a traceback."""
 
 import os
+import re
 import signal
 import sys
 import threading
@@ -43,9 +44,14 @@ def handle_errors() -> Iterator[None]:
             signal.signal(signal.SIGTERM, previous)
 
 
+def printable(text: str) -> str:
+    """Spell out the control characters, with which a name from a file could drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
 def print_message(message: str) -> None:
     """Print a warning or an error on standard error, after the program's name."""
-    print(f"kacflow: {message}", file=sys.stderr)
+    print(f"kacflow: {printable(message)}", file=sys.stderr)
 
 
 def exit_with_failure(message: str, is_primary: bool = True) -> NoReturn:
