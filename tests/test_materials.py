@@ -1,9 +1,14 @@
 """Values by region, constants from integrals, and contacts."""
 
+import gc
+import weakref
+from dataclasses import replace
 from math import erf, pi, sqrt
 
 import numpy as np
 import pytest
+from mesh_files import cubes, write_gmsh
+from sympy.core.cache import clear_cache
 
 from kacflow import InputError, Problem
 from kacflow.engine.cad import GeneratedMesh
@@ -15,6 +20,7 @@ from kacflow.problem.forms.flux import flux_forms
 from kacflow.problem.forms.properties import has_source, is_linear
 from kacflow.problem.forms.weak import weak_forms
 from kacflow.problem.language.symbolic import boundary_name_of, format_expr, region_of
+from kacflow.problem.regions import indicator
 
 UNIFORM = {"random": "uniform", "low": 1, "high": 2}
 # Cubes from x = 0 to 4. The last is in no region.
@@ -174,6 +180,36 @@ def test_constants_on_a_mesh_follow_its_regions_and_the_order_of_parameters():
     keys = {"rho": rho, "volume": "integral(1, both)", "L": 4}
     text = "integral(rho) + maximum(x, sin) + integral(rho, y_min)"
     assert constant(domain, text, GeneratedMesh(BAR), **keys) == pytest.approx(9, rel=1e-9)
+
+
+def test_a_parameter_may_have_the_name_of_the_region_that_it_measures():
+    domain = {"solids": {"a": {"box": [[0, 0, 0], [4, 1, 1]]}}}
+    value = constant(domain, "both", GeneratedMesh(BAR), both="max(1, P)/integral(1, both)")
+    assert value == pytest.approx(1.5)
+
+
+def test_an_indicator_does_not_keep_its_mesh_for_ever():
+    mesh = replace(BAR)
+    assert indicator(mesh, "a") == indicator(mesh, "a") != indicator(BAR, "a")
+    kept, mesh = weakref.ref(mesh), None
+    clear_cache()
+    gc.collect()
+    assert kept() is None
+
+
+def test_a_steady_body_that_nothing_holds_is_refused(tmp_path):
+    cell = cubes(1, 1, 1)
+    groups = [("base", "hex", cell), ("lid", "hex", np.add(cell, [2, 0, 0]))]
+    floating = Problem(
+        fields=["T"],
+        equations=["div((1 + T^2)*grad(T)) = 0"],
+        domain={"mesh": str(write_gmsh(tmp_path / "a.msh", groups)), "parts": {"end": "x == 0"}},
+        boundary={"end": "T = 20", "rest": "dn(T) = 0"},
+    )
+    with pytest.raises(InputError, match=r"body 'lid', at x = 2\.5, .* fixes the steady T"):
+        floating.check_mesh_groups()
+    floating.with_changes({"boundary.rest": "dn(T) = -T"}).check_mesh_groups()
+    floating.with_changes({"equations": ["laplace(T) = T"]}).check_mesh_groups()
 
 
 def test_a_shape_states_how_much_of_a_circle_its_polygon_leaves_out():

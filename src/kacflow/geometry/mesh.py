@@ -5,6 +5,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from kacflow.numerics.box_tree import BoxTree
@@ -134,6 +136,14 @@ class Mesh:
     def boundary_facets(self) -> np.ndarray:
         """The facets that belong to one cell only."""
         return np.flatnonzero(self.opposite_facets < 0)
+
+    @cached_property
+    def bodies(self) -> np.ndarray:
+        """A number from 0 for each cell, (cells,), which those that facets join have in common."""
+        shared = np.flatnonzero(self.opposite_facets >= 0)
+        pairs = tuple(self.cell_and_side(f)[0] for f in (shared, self.opposite_facets[shared]))
+        links = coo_array((np.ones(len(shared), bool), pairs), shape=(len(self.cells),) * 2)
+        return np.asarray(connected_components(links, directed=False)[1])
 
     def cell_and_side(self, facets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the cell of each facet, and which of its sides it is."""

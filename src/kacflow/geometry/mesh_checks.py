@@ -9,8 +9,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from kacflow.defaults import meshes as defaults
@@ -123,15 +121,12 @@ class _Checker:
         return InputError(f"{self.source} is broken: its cells overlap: {self.name(cell)} {fault}.")
 
     def check_bodies(self) -> None:
-        mesh, skin = self.mesh, _skin(self.mesh)
-        links = coo_array(
-            (np.ones(self.neighbours.shape[1], bool), tuple(self.neighbours)),
-            shape=(len(mesh.cells),) * 2,
-        )
-        count, bodies = connected_components(links, directed=False)
+        mesh, skin, bodies = self.mesh, _skin(self.mesh), self.mesh.bodies
         size = float(np.linalg.norm(np.ptp(skin.corners, axis=(0, 1))))
         searches = [(defaults.GAP_WITHIN_BODY, None)]
-        for share, owners in searches + [(defaults.GAP_BETWEEN_BODIES, bodies)] * (count > 1):
+        for share, owners in searches + [(defaults.GAP_BETWEEN_BODIES, bodies)] * bool(
+            bodies.any()
+        ):
             gaps = np.minimum(share * size, defaults.GAP_OF_FACET * skin.widths)
             covered = np.flatnonzero(_windings(skin, gaps, owners) > 0)
             if len(covered):

@@ -117,7 +117,7 @@ def _needs_domain(table: Table, name: str) -> bool:
 def referenced_names(value: Any) -> Iterator[str]:
     """Yield every name in an entry's expressions, however deeply they are nested."""
     for text in texts_in(value):
-        yield from identifiers_in(text)
+        yield from identifiers_in(text, REDUCTIONS.keys() - {"at"})
 
 
 def texts_in(value: Any) -> Iterator[str]:

@@ -1,8 +1,8 @@
 """The named regions of a mesh as SymPy functions, and the contacts between them."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 from sympy import Expr
@@ -40,11 +40,15 @@ class InRegion(Piecewise):
         return self.region
 
 
-@cache
+# A class stays only while an expression uses it, so a sweep over shapes does not keep every mesh.
+_CLASSES: WeakValueDictionary[tuple[Mesh, str], Any] = WeakValueDictionary()
+
+
 def indicator(mesh: Mesh, region: str) -> InRegion:
     """Return a region's one indicator, so that equal values by region compare equal."""
     # SymPy finds methods by a class's name, so a region called "sin" must not pass for one.
-    function = type(f"in {region}", (InRegion,), {"mesh": mesh, "region": region})
+    made = type(f"in {region}", (InRegion,), {"mesh": mesh, "region": region})
+    function = _CLASSES.setdefault((mesh, region), made)
     return function(*map(symbol, "xyz"[: mesh.points.shape[1]]))
 
 

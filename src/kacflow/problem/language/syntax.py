@@ -4,7 +4,7 @@ Python's own parser will not do, since `lambda` and `in` are ordinary names here
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -77,9 +77,21 @@ def parse_equation(source: Source) -> tuple[Node, Node]:
     return left, right
 
 
-def identifiers_in(text: str) -> list[str]:
-    """Return the names in a text, which need not be a valid expression."""
-    return [match[0] for match in _TOKEN.finditer(text) if match.lastgroup == "name"]
+def identifiers_in(text: str, reductions: Set[str]) -> list[str]:
+    """Return the names in a text, which need not be a valid expression.
+
+    The place in a call of one of the `reductions`, as in mean(u, chip), is left out.
+    """
+    names, calls, previous = [], list[str](), ""
+    for match in _TOKEN.finditer(text):
+        if match[0] in "([":
+            calls.append(previous)
+        elif match[0] in ")]":
+            del calls[-1:]
+        elif match.lastgroup == "name" and not (previous == "," and reductions & {*calls[-1:]}):
+            names.append(match[0])
+        previous = match[0]
+    return names
 
 
 def _tokenise(source: Source) -> Iterator[_Token]:
