@@ -1,5 +1,6 @@
 """Solids, holes and CAD files, checked against the volumes and areas of closed forms."""
 
+import re
 import subprocess
 import sys
 from itertools import product
@@ -7,14 +8,16 @@ from math import pi
 
 import numpy as np
 import pytest
+from mesh_files import two_blocks
 
 import kacflow
 from kacflow import InputError, InputWarning, Problem, limits
-from kacflow.engine import cad
+from kacflow.engine import cad, cad_shapes, loading
 from kacflow.engine.cad_files import products_by_instance
 from kacflow.engine.cad_process import make_mesh
 from kacflow.engine.loading import load
 from kacflow.geometry.mesh import Mesh
+from kacflow.geometry.mesh_arrays import mesh_from_arrays, mesh_to_arrays
 from kacflow.geometry.part import Part
 from kacflow.problem import solids
 from kacflow.runs.checkpoint import fingerprint
@@ -95,6 +98,36 @@ def test_cells_end_where_a_part_or_a_value_switches(in_process):
     assert_sizes(domain, 3e-5, strip=0.3, spot=pi * 0.09, slope=0.25, far=1, a=2)
     x = domain.mesh.points[domain.mesh.corners, 0]
     assert ((x.max(axis=1) <= 0.21) | (x.min(axis=1) >= 0.21)).all()
+
+
+def test_two_cuts_that_differ_by_rounding_are_one(in_process):
+    parts = {"top": "z == 1 and x < 1/3", "bottom": "z == 0 and x < 0.333333"}
+    assert_sizes(problem(solids={"a": CUBE}, parts=parts).domain, 1e-9, top=1 / 3, bottom=1 / 3)
+    with pytest.raises(InputError, match=r"parts\.bottom .* make near ones equal"):
+        problem(solids={"a": CUBE}, parts=parts | {"bottom": "z == 0 and x < 0.3333"})
+
+
+def test_a_comparison_with_some_slack_picks_a_round_face(in_process):
+    parts = {"wall": "x^2 + y^2 > 0.999^2", "all": "x^2 + y^2 < 1.001^2"}
+    domain = problem(solids={"rod": ROD}, parts=parts).domain
+    assert_sizes(domain, 3e-5, wall=2 * pi, all=4 * pi)
+
+
+def test_a_comparison_with_some_slack_picks_a_face_of_a_mesh(tmp_path):
+    two_blocks(tmp_path / "a.msh")
+    domain = problem(tmp_path, mesh="a.msh", parts={"foot": "z < 1e-3", "top": "z >= 0.999"}).domain
+    assert_sizes(domain, 1e-12, foot=2, top=2)
+    for condition in ("z < 0.05", "x < 1.001"):
+        with pytest.raises(InputError, match="must take each whole"):
+            problem(tmp_path, mesh="a.msh", parts={"foot": condition})
+
+
+def test_only_bodies_that_overlap_are_cut_by_each_other(in_process, monkeypatch):
+    pairs, displace = [], cad_shapes._displace
+    monkeypatch.setattr(cad_shapes, "_displace", lambda *a: pairs.append(a) or displace(*a))
+    row = {f"a{n}": box([n, 0, 0], [n + 1 + (n == 2) / 2, 1, 1]) for n in range(5)}
+    assert_sizes(problem(solids=row).domain, 1e-9, a2=1, a3=1)
+    assert len(pairs) == 1
 
 
 def test_a_ball_keeps_the_contract_of_a_geometry(in_process):
@@ -181,6 +214,7 @@ ROD = {"cylinder": [[0, 0, 0], [0, 0, 1]], "radius": 1}
         ({"solids": {"a": box([0, 0, 0], [1, 1, "L"])}}, "must be a constant"),
         (UNIT_BOX | {"holes": {"h": {"center": [0, 0], "radius": 1}}}, "must be one solid"),
         (UNIT_BOX | {"scale": 2}, "is for a mesh"),
+        ({"solids": {"a": CUBE}, "scale": 1e200}, "must be from 1e-20"),
         (UNIT_BOX | {"mesh_size": 2}, "is for solids"),
     ],
 )
@@ -204,6 +238,53 @@ def test_step_and_brep_files_give_their_solids_glued(in_process, tmp_path):
     assembly().WriteBrep(str(tmp_path / "part.brep"))
     domain = problem(tmp_path, mesh="part.brep").domain
     assert_sizes(domain, 3e-5, solid_1=2000, solid_2=160 * pi, outline=1000 + 80 * pi)
+
+
+def test_a_solid_inside_another_in_a_file_wins_in_either_order(in_process, tmp_path):
+    occ = load("netgen.occ")
+    boxes = [occ.Box((1, 1, 1), (2, 2, 2)), occ.Box((0, 0, 0), (3, 3, 3))]
+    occ.Compound(boxes).WriteBrep(str(tmp_path / "part.brep"))
+    assert_sizes(problem(tmp_path, mesh="part.brep").domain, 1e-9, solid_1=1, solid_2=26)
+
+
+def step_assembly(file, names):
+    """Write unit cubes in a row, each a part of its own. Netgen cannot write an assembly itself."""
+    load("netgen.occ").Box((0, 0, 0), (1, 1, 1)).WriteStep(str(file))
+    head, cube, tail = re.split(r"(?<=DATA;)(.*)(?=ENDSEC;)", file.read_text(), flags=re.DOTALL)
+    context = re.search(r"ADVANCED_BREP_SHAPE_REPRESENTATION\(.*,#(\d+)\);", cube)[1]
+    # In the cube, #5 is the part's definition, #10 its shape and #11 its origin.
+    use = """
+        #900=NEXT_ASSEMBLY_USAGE_OCCURRENCE('NAUO{n}','','',@5,#5,$);
+        #901=PRODUCT_DEFINITION_SHAPE('','',#900);
+        #902=CONTEXT_DEPENDENT_SHAPE_REPRESENTATION(#903,#901);
+        #903=(REPRESENTATION_RELATIONSHIP('','',#10,@10)
+          REPRESENTATION_RELATIONSHIP_WITH_TRANSFORMATION(#904)
+          SHAPE_REPRESENTATION_RELATIONSHIP());
+        #904=ITEM_DEFINED_TRANSFORMATION('','',#11,#905);
+        #905=AXIS2_PLACEMENT_3D('',#906,#13,#14); #906=CARTESIAN_POINT('',({n}.,0.,0.));
+    """
+    places = ",".join(f"#{n}905" for n in range(1, len(names) + 1))
+    data = cube[: cube.index("#10 =")] + f"#10=SHAPE_REPRESENTATION('',({places}),#1{context:0>3});"
+    for n, name in enumerate(names, 1):
+        part = re.sub(r"PRODUCT\([^;]*?,\(", f"PRODUCT('{name}','{name}','',(", cube)
+        part = re.sub(r"#(\d+)", lambda m, n=n: f"#{n}{m[1]:0>3}", part + use.format(n=n))
+        data += part.replace("@", "#")
+    file.write_text(head + data + tail)
+
+
+def test_the_solids_of_a_step_assembly_take_their_parts_names(in_process, tmp_path):
+    step_assembly(tmp_path / "part.step", ["Heat sink", "Lid"])
+    mesh = problem(tmp_path, mesh="part.step").domain.mesh
+    starts = {name: mesh.points[mesh.cells[own], 0].min() for name, own in mesh.regions.items()}
+    assert starts == {"Heat_sink": 1, "Lid": 2}
+
+
+def test_a_step_file_that_refers_to_another_is_refused(in_process, tmp_path):
+    step_assembly(file := tmp_path / "part.step", ["Lid"])
+    reference = "#999=DOCUMENT_FILE('sink.step','',$,#998,'',$); #10="
+    file.write_text(file.read_text().replace("#10=", reference))
+    with pytest.raises(InputError, match="refers to other files"):
+        problem(tmp_path, mesh="part.step")
 
 
 def test_each_use_of_a_part_in_a_step_assembly_leads_to_its_name():
@@ -276,6 +357,35 @@ def test_a_mesher_that_crashes_or_hangs_gives_an_input_error(monkeypatch):
     monkeypatch.setattr(limits, "MESHING_SECONDS", 0.01)
     with pytest.raises(InputError, match="longer than the limit"):
         problem(solids={"unseen": CUBE})
+
+
+def test_a_part_whose_cuts_crash_the_mesher_is_meshed_without_them(monkeypatch):
+    def run_mesher(folder, source):
+        recipe = cad.Recipe.from_json((folder / cad.RECIPE).read_text())
+        (folder / cad.MESH).write_bytes(make_mesh(recipe, folder, source).to_bytes())
+        return subprocess.CompletedProcess([], -6 * len(recipe.cuts), b"", b"")
+
+    monkeypatch.setattr(cad, "_run_mesher", run_mesher)
+    domain = problem(".", {"k": "where(x < 0.123, 1, 2)"}, solids={"uncut": CUBE}).domain
+    assert_sizes(domain, 1e-9, uncut=1)
+    assert not np.isclose(domain.mesh.points[:, 0], 0.123).any()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("ModuleNotFoundError()", "not installed"), ("ImportError('no libGL')", "loaded: no libGL")],
+)
+def test_an_engine_that_cannot_be_imported_says_why(tmp_path, monkeypatch, fault, message):
+    (tmp_path / "broken_engine.py").write_text(f"raise {fault}")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(InputError, match=message):
+        loading.load("broken_engine")
+
+
+def test_a_stored_mesh_cannot_claim_an_order_that_its_cells_lack():
+    arrays = mesh_to_arrays(Mesh("tetrahedron", 500, np.eye(4, 3), np.arange(4)[None]))
+    with pytest.raises(ValueError, match="not of its order"):
+        mesh_from_arrays(arrays)
 
 
 @pytest.mark.slow

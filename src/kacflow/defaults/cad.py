@@ -4,6 +4,8 @@
 WORKING_SIZE = 128.0
 SEWING_RTOL = 1e-5  # files of loose faces are often written to six or seven digits
 SNAP_RTOL = 1e-5  # a plane this near a corner goes through it, since `==` allows as much
+# A comparison that switches this near a face, all along it, only picks that face with some slack.
+PICKING_RTOL = 2e-3
 # Nobody draws a gap or an overlap this thin on purpose, and either would change the answer or mesh.
 GAP_RTOL = 1e-3  # of the smaller of two bodies that are not otherwise joined
 SLIT_RTOL = 1e-4  # between two that are

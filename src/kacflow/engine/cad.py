@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -58,6 +59,8 @@ def mesh_part(recipe: Recipe, source: str) -> GeneratedMesh:
         child = _run_mesher(folder, source)
         if (folder / REFUSAL).exists():
             raise InputError((folder / REFUSAL).read_text("utf-8"))
+        if child.returncode and recipe.cuts:  # a cut may graze a face, and the solver needs none
+            return mesh_part(replace(recipe, cuts=()), source)
         if child.returncode:
             lines = child.stderr.decode(errors="replace").strip().splitlines()
             cause = lines[-1][:200] if child.returncode > 0 and lines else "it crashed"

@@ -22,6 +22,7 @@ from kacflow.engine.cad_shapes import (
     bounds_of,
     point_of,
     size_of,
+    surface_points,
     volume_of,
 )
 from kacflow.engine.loading import load
@@ -29,7 +30,8 @@ from kacflow.errors import InputError
 
 # What exporters write where the user gave no name.
 _NO_NAME = re.compile(r"none|solid|compound|shell|open_cascade.*|_*", re.IGNORECASE)
-_SURFACE_PARAMETERS = ((0.1, 0.2), (0.9, 0.3), (0.4, 0.9), (0.7, 0.6), (0.3, 0.5))
+# Open CASCADE would open the files that these entities name, and pass over any that is missing.
+_OTHER_FILE = re.compile(rb"\b(DOCUMENT_FILE|PRODUCT_DEFINITION_WITH_ASSOCIATED_DOCUMENTS)\b", re.I)
 _ENTITY = re.compile(
     r"#(\d+)\s*=\s*(PRODUCT\w*|NEXT_ASSEMBLY_USAGE_OCCURRENCE)\s*\(([^;]{0,4000});"
 )
@@ -37,7 +39,12 @@ _ENTITY = re.compile(
 
 def read_bodies(file: Path, scale: float, source: str) -> tuple[Frame, list[NamedShape]]:
     """Return the file's solids in working coordinates. One with no name is `solid_1`, and so on."""
-    occ = load("netgen.occ")
+    occ, content = load("netgen.occ"), file.read_bytes()
+    if file.suffix == ".step" and _OTHER_FILE.search(content):
+        raise InputError(
+            f"{source} refers to other files, which are not read. Export the whole assembly as one "
+            "file, with no external references."
+        )
     try:
         geometry = occ.OCCGeometry(str(file))
         shape = geometry.shape
@@ -53,7 +60,7 @@ def read_bodies(file: Path, scale: float, source: str) -> tuple[Frame, list[Name
             f"{source} has {len(shape.solids)} solids and {len(faces)} faces, past the limit of "
             f"{limits.SOLID_COPIES} or {limits.CAD_FACES}. Remove small details."
         )
-    _name_by_parts(geometry.GetAssemblyTree(), file.read_bytes())
+    _name_by_parts(geometry.GetAssemblyTree(), content)
     for face in faces:
         face.name = _identifier(face.name)
     frame = Frame.around([bounds_of(shape) * scale])
@@ -158,9 +165,10 @@ def _sew(faces: list[Shape], source: str) -> list[Shape]:
             )
             raise InputError(f"{source} has faces that enclose no solid. {advice}")
         enclosed += [_outward(occ.Solid(shell)) for shell in shells]
-    solids = dict(enumerate(enclosed))
+    solids, boxes = dict(enumerate(enclosed)), [*map(bounds_of, enclosed)]
     for inner, outer in permutations(sorted(solids, key=lambda i: -enclosed[i].mass), 2):
-        if inner in solids and outer in solids and _is_cavity(solids[inner], solids[outer], reach):
+        is_within = ((boxes[inner] - boxes[outer]) * [[1], [-1]]).min() > reach
+        if is_within and {inner, outer} <= solids.keys() and _holds(solids[outer], solids[inner]):
             solids[outer] = (solids[outer] - solids.pop(inner)).solids[0]
     return list(solids.values())
 
@@ -169,9 +177,8 @@ def _outward(solid: Shape) -> Shape:
     return solid if solid.mass > 0 else solid.Reversed()
 
 
-def _is_cavity(inner: Shape, outer: Shape, reach: float) -> bool:
-    margins = (bounds_of(inner) - bounds_of(outer)) * [[1], [-1]]
-    return bool(margins.min() > reach and volume_of(outer * inner) > 0.999 * inner.mass)
+def _holds(outer: Shape, inner: Shape) -> bool:
+    return bool(volume_of(outer * inner) > 0.999 * inner.mass)
 
 
 def _has_rim(shell: Shape) -> bool:
@@ -179,7 +186,7 @@ def _has_rim(shell: Shape) -> bool:
     uses = Counter(edge for face in shell.faces for edge in face.edges)
     for face in shell.faces:
         if any(uses[edge] == 1 for edge in face.edges):
-            points = np.array([point_of(face.surf.Value(*at)) for at in _SURFACE_PARAMETERS])
+            points = surface_points(face)
             widths = np.linalg.svd(points - points[0], compute_uv=False)
             if widths[2] <= 1e-9 * widths[0]:
                 return True

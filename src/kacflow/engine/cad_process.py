@@ -11,10 +11,11 @@ from kacflow import limits
 from kacflow.defaults import cad as defaults
 from kacflow.defaults.meshes import GAP_OF_FACET
 from kacflow.engine import cad
+from kacflow.engine.cad_cuts import imprint
 from kacflow.engine.cad_files import read_bodies
 from kacflow.engine.cad_meshing import tetrahedralise
 from kacflow.engine.cad_recipe import Recipe
-from kacflow.engine.cad_shapes import Frame, build_bodies, imprint, join
+from kacflow.engine.cad_shapes import Frame, build_bodies, join
 from kacflow.engine.loading import load
 from kacflow.errors import InputError
 from kacflow.geometry.mesh import Mesh

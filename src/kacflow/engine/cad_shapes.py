@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,8 @@ from kacflow.errors import InputError
 from kacflow.geometry.mesh_checks import describe_point
 
 Shape = Any  # a `netgen.occ.TopoDS_Shape`
-_TOLERANCE = 1e-6  # in working units; ten times Open CASCADE's own
+TOLERANCE = 1e-6  # in working units; ten times Open CASCADE's own
+_SURFACE_PARAMETERS = ((0.1, 0.2), (0.9, 0.3), (0.4, 0.9), (0.7, 0.6), (0.3, 0.5))
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,11 @@ def point_of(point: Any) -> np.ndarray:
     return np.array([point.x, point.y, point.z])
 
 
+def surface_points(face: Shape) -> np.ndarray:
+    """Return (5, 3): scattered points of the surface that a face lies in."""
+    return np.array([point_of(face.surf.Value(*at)) for at in _SURFACE_PARAMETERS])
+
+
 def _thickness(shape: Shape) -> float:
     return 2 * volume_of(shape) / float(sum(face.mass for face in shape.faces))
 
@@ -84,7 +89,8 @@ def _box_gaps(first: Sequence[Shape], second: Sequence[Shape]) -> np.ndarray:
     return np.asarray(np.maximum(a[:, None, 0] - b[:, 1], b[:, 0] - a[:, None, 1]).max(axis=2))
 
 
-def _solid(primitive: Primitive) -> Shape:
+def solid_of(primitive: Primitive) -> Shape:
+    """Return a box, a cylinder or a sphere."""
     occ, (kind, first, second, radius) = load("netgen.occ"), primitive
     if kind == "box":
         return occ.Box(first, second)
@@ -98,8 +104,8 @@ def build_bodies(bodies: Sequence[Body], frame: Frame) -> list[NamedShape]:
     """Return each body in working coordinates, with any copies that meet fused."""
     shapes = []
     for body in bodies:
-        solids = [_solid(frame.place(copy)) for copy in body.copies]
-        if len(solids) > 1 and solids[0].Distance(solids[1]) < _TOLERANCE:
+        solids = [solid_of(frame.place(copy)) for copy in body.copies]
+        if len(solids) > 1 and solids[0].Distance(solids[1]) < TOLERANCE:
             solids = list(load("netgen.occ").Fuse(solids).solids)
         shapes.append(NamedShape(body.name, body.location, solids))
     return shapes
@@ -110,12 +116,14 @@ def join(
 ) -> list[Shape]:
     """Return named solids that share the faces at which they touch. A later body wins an overlap.
 
-    `is_drawn` says that they were typed as numbers, so that a tiny edge is a slip.
+    `is_drawn` says that they were typed as numbers, so that a tiny edge is a slip. Otherwise their
+    order is not the user's choice, and the smaller wins.
     """
     occ = load("netgen.occ")
     size = size_of(occ.Compound([solid for body in bodies for solid in body.solids]))
-    bodies = list(bodies)
-    for earlier, later in combinations(range(len(bodies)), 2):
+    bodies = sorted(bodies, key=lambda body: 0 if is_drawn else -sum(s.mass for s in body.solids))
+    wholes = [occ.Compound(body.solids) for body in bodies]
+    for earlier, later in np.argwhere(np.triu(_box_gaps(wholes, wholes) < -TOLERANCE, 1)):
         bodies[earlier] = _displace(bodies[earlier], bodies[later], frame, size)
     for hole in holes:
         bodies = _drill(bodies, hole)
@@ -143,7 +151,7 @@ def _subtract(solids: list[Shape], tools: list[Shape], reach: float) -> list[Sha
 
 def _displace(earlier: NamedShape, later: NamedShape, frame: Frame, size: float) -> NamedShape:
     """Return the earlier body, less what the later one takes of it."""
-    for i, j in np.argwhere(_box_gaps(earlier.solids, later.solids) < -_TOLERANCE):
+    for i, j in np.argwhere(_box_gaps(earlier.solids, later.solids) < -TOLERANCE):
         pair = earlier.solids[i], later.solids[j]
         thin = defaults.OVERLAP_OF_THICKNESS * min(map(_thickness, pair))
         for shared in (pair[0] * pair[1]).solids:
@@ -153,7 +161,7 @@ def _displace(earlier: NamedShape, later: NamedShape, frame: Frame, size: float)
                     f"{depth / frame.factor:.2g}, at {frame.describe(shared)}. Make them meet "
                     "exactly, or overlap clearly."
                 )
-    if not (left := _subtract(earlier.solids, later.solids, -_TOLERANCE)):
+    if not (left := _subtract(earlier.solids, later.solids, -TOLERANCE)):
         raise InputError(
             f"Nothing is left of {earlier.location}, since {later.location} covers it and the "
             "later of two solids wins. Put the inner one after the outer."
@@ -165,7 +173,7 @@ def _drill(bodies: list[NamedShape], hole: NamedShape) -> list[NamedShape]:
     """Return the bodies less a hole, whose name goes to the faces that it leaves."""
     for solid in hole.solids:
         solid.faces.name = hole.name
-    drilled = [b._replace(solids=_subtract(b.solids, hole.solids, _TOLERANCE)) for b in bodies]
+    drilled = [b._replace(solids=_subtract(b.solids, hole.solids, TOLERANCE)) for b in bodies]
     for body in (body for body in drilled if not body.solids):
         raise InputError(f"{hole.location} leaves nothing of {body.location}.")
     before, after = (sum(s.mass for b in each for s in b.solids) for each in (bodies, drilled))
@@ -187,7 +195,7 @@ def _check_gaps(solids: list[Shape], locations: dict[str, str], frame: Frame) ->
             continue
         first, second = (locations[solids[each].name or ""] for each in (i, j))
         pair = f"Two pieces of {first}" if first == second else f"{first} and {second}"
-        if gap < _TOLERANCE:
+        if gap < TOLERANCE:
             raise InputError(
                 f"{pair} touch only along an edge or at a point, through which nothing flows. Give "
                 "them a face in common, or move them apart."
@@ -201,49 +209,9 @@ def _check_gaps(solids: list[Shape], locations: dict[str, str], frame: Frame) ->
 def _check_edges(solids: list[Shape], locations: dict[str, str], frame: Frame, size: float) -> None:
     for solid in solids:
         for edge in solid.edges:
-            if _TOLERANCE / 10 < edge.mass < defaults.SHORTEST_EDGE_RTOL * size:
+            if TOLERANCE / 10 < edge.mass < defaults.SHORTEST_EDGE_RTOL * size:
                 raise InputError(
                     f"{locations[solid.name or '']} has an edge of only "
                     f"{edge.mass / frame.factor:.2g}, at {frame.describe(edge)}. If two faces are "
                     "meant to be level, make them exactly so. For so thin a layer, use [contacts]."
                 )
-
-
-def imprint(solids: list[Shape], cuts: list[Primitive]) -> list[Shape] | None:
-    """Return the solids split along these surfaces, or None if that splits none, or fails."""
-    occ = load("netgen.occ")
-    whole = occ.Compound(solids)
-    sheets = [sheet for cut in cuts for sheet in _sheets(cut, whole)]
-    if not sheets:
-        return None
-    try:
-        pieces = list(occ.Glue([*solids, *sheets]).solids)
-    except (RuntimeError, occ.OCCException):
-        return None
-    is_whole = np.isclose(sum(piece.mass for piece in pieces), volume_of(whole), rtol=1e-6)
-    return pieces if is_whole and len(pieces) > len(solids) else None
-
-
-def _sheets(cut: Primitive, whole: Shape) -> list[Shape]:
-    """Return faces that lie in the surface of a cut, and reach across the whole part."""
-    occ, bounds = load("netgen.occ"), bounds_of(whole)
-    if cut.kind == "sphere":
-        return list(_solid(cut).faces)
-    size, start = size_of(whole), np.array(cut.first)
-    axis = (cut.second - start) / np.linalg.norm(cut.second - start)
-    middle = bounds.mean(axis=0)
-    if cut.kind == "cylinder":
-        ends = start + np.outer((middle - start) @ axis + np.array([-size, size]), axis)
-        return list(_solid(Primitive("cylinder", tuple(ends[0]), tuple(ends[1]), cut.radius)).faces)
-    heights = np.array([point_of(vertex.p) for vertex in whole.vertices] or [start]) @ axis
-    height, nearest = start @ axis, heights[np.abs(heights - start @ axis).argmin()]
-    height = nearest if abs(nearest - height) < defaults.SNAP_RTOL * size else height
-    if abs(height - middle @ axis) > np.ptp(bounds, axis=0) @ np.abs(axis) / 2 - _TOLERANCE:
-        return []
-    centre = middle + (height - middle @ axis) * axis
-    plane = occ.WorkPlane(occ.Axes(tuple(centre), n=occ.Dir(*axis), h=_across(axis)))
-    return [plane.RectangleC(2 * size, 2 * size).Face()]
-
-
-def _across(axis: np.ndarray) -> Any:
-    return load("netgen.occ").Dir(*np.cross(axis, np.eye(3)[np.abs(axis).argmin()]))

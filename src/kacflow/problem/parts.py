@@ -6,6 +6,7 @@ import numpy as np
 import sympy
 from sympy import Expr
 
+from kacflow.defaults.cad import PICKING_RTOL
 from kacflow.errors import InputError
 from kacflow.geometry.mesh import Mesh
 from kacflow.geometry.mesh_checks import describe_point
@@ -30,9 +31,7 @@ def with_parts(part: Part, conditions: dict[str, Expr]) -> Part:
     slack[:, : len(inner)] += part.surface_errors[:, None]
     selections, rounding = {}, _ROUNDING_RTOL * np.abs(surface.bounds).max()
     for name, condition in conditions.items():
-        holds = _holds(condition, points, slack, rounding) | _holds(
-            condition, points, slack, np.inf
-        )
+        holds = np.any([_holds(condition, points, slack, r) for r in (rounding, np.inf)], axis=0)
         if (is_cut := holds.any(axis=1) != holds.all(axis=1)).any():
             where = describe_point(points[is_cut.argmax()].mean(axis=0))
             raise InputError(
@@ -51,7 +50,8 @@ def with_parts(part: Part, conditions: dict[str, Expr]) -> Part:
 def _advice(part: Part) -> str:
     if part.is_generated:
         return (
-            "Cells are made to end on planes, cylinders and spheres, so bound it by those, or use "
+            "Cells are made to end on planes, cylinders and spheres, unless one all but meets "
+            "another or a face. So bound it by those, and make near ones equal, or use "
             "where(...) within the condition under [boundary]."
         )
     return (
@@ -75,12 +75,27 @@ def _holds(condition: Expr, points: np.ndarray, slack: np.ndarray, rounding: flo
     for step in condition.atoms(Step):
         distances = signed_distances(step.args[0], points)
         last = np.where(np.abs(distances[:, -1:]) > rounding, distances[:, -1:], 0)
-        distances = np.where(np.abs(distances) <= slack, 0, distances)
+        is_level = (np.abs(distances) <= slack) | _on_rims(distances, points, slack)
+        distances = np.where(is_level, 0, distances)
         furthest = np.take_along_axis(distances, np.abs(distances).argmax(axis=1)[:, None], 1)
         furthest = np.where(furthest == 0, last, furthest)
         steps[step] = 1.0 * (np.where(distances == 0, furthest, distances) > 0)
     values = Evaluator(coordinates_of(points) | steps)(condition)
     return np.broadcast_to(values != 0, points.shape[:2])
+
+
+def _on_rims(distances: np.ndarray, points: np.ndarray, slack: np.ndarray) -> np.ndarray:
+    """Return (facets, points): where other facets meet a face that a switch runs just beside.
+
+    So z < 0.001 picks the face z = 0, and none of the sliver of its neighbours.
+    """
+    offsets = distances[:, -1:]  # at a corner, which is on the true surface
+    is_parallel = (np.abs(distances - offsets) <= slack).all(axis=1, keepdims=True)
+    reach = PICKING_RTOL * np.ptp(points, axis=(0, 1)).max()
+    beside = offsets[is_parallel & (np.abs(offsets) <= reach)]
+    if not len(beside):
+        return np.zeros(distances.shape, bool)
+    return np.asarray(~is_parallel & (np.abs(distances - min(beside, key=abs)) <= slack))
 
 
 def coordinates_of(
