@@ -58,6 +58,12 @@ MIN_THRESHOLD_REFINEMENT = 1.2
 # miss the quadrature's error. Empirical.
 THRESHOLD_STEP_FRACTION = 0.6
 
+# The same on a domain's own mesh, as fractions of a level set's range in a cell: over the order
+# plus 1, half the widest gap between Gauss's points; and over the order squared, the gap between a
+# simplex's faces and its points.
+CUBE_GAP = 0.75
+SIMPLEX_GAP = 0.25
+
 # In second differences: how far a peak can lie above the middle of a cell, with a margin. If
 # smaller, the stated error of a maximum can miss a peak between the points. Empirical.
 PEAK_OVERSHOOT = 5 / 8

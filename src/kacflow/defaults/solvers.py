@@ -78,6 +78,12 @@ MAX_CONVERGENCE_RATIO = 0.99
 # a heat flow to at most about this power.
 SHAPE_ERROR_FACTOR = 2.0
 
+# Points that measure the part of a cell on one side of a jump. Their own error must be well below
+# that of the cell's quadrature, which has up to 125. More cost time for each cell that is cut.
+CUT_CELL_POINTS = 2048
+# An error in that part moves a solution by as much of its range, which is so many deviations.
+RANGE_IN_DEVIATIONS = 3.0
+
 # Steady states
 
 # A mesh of up to so many points may itself be why there is no steady state, so a finer one is

@@ -23,9 +23,10 @@ from kacflow.outputs.compute import (
     thresholds_in,
 )
 from kacflow.outputs.quadrature import uses_normal
-from kacflow.problem.language.symbolic import Maximum, Step, symbol
+from kacflow.problem.language.symbolic import Maximum, Mean, Step, Total, symbol
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
+from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.field import Field
 
 _MARGIN = symbol("margin of a threshold")
@@ -44,6 +45,8 @@ def threshold_errors(
 ) -> np.ndarray:
     """Return (N, times, outputs): how far each output moves when its thresholds do.
 
+    A condition on position counts as one, if it cuts the cells of a domain's own mesh.
+
     Args:
         inputs: The N inputs.
         solution: Their fields, (N, times, fields).
@@ -53,11 +56,16 @@ def threshold_errors(
     """
     problem = inputs.problem
     errors = np.zeros((inputs.count, len(times), len(problem.outputs)))
-    for index, level in enumerate(output_level_sets(problem)):
-        margin = _quadrature_margin(
-            _evaluate(inputs, solution, times, level).resize(solution.shape)
-        )
-        margin += 0 if level_errors is None else level_errors[..., index]
+    thresholds = output_level_sets(problem)
+    for index, level in enumerate(
+        [*thresholds, *_cutting_levels(problem, solution.discretisation)]
+    ):
+        level_set = _evaluate(inputs, solution, times, level).resize(solution.shape)
+        if index < len(thresholds):
+            margin = _quadrature_margin(level_set)
+            margin += 0 if level_errors is None else level_errors[..., index]
+        else:
+            margin = _margin_in_cells(level_set)
         for column, output in enumerate(problem.outputs.values()):
             if output.has(Step(level)):
                 steps = [Step(level + sign * _MARGIN) for sign in (-1, 0, 1)]
@@ -89,11 +97,44 @@ def _quadrature_margin(level_set: Field) -> np.ndarray:
     finer = threshold_shape(discretisation, shape)
     space_axes = tuple(range(2, values.ndim))
     margin = np.ptp(values, axis=space_axes) * math.prod(finer) ** (-1 / dimensions)
+    if discretisation.is_nested and not discretisation.elements(shape).element.is_simplex:
+        margin = np.maximum(margin, _margin_in_cells(level_set.sample(finer)))
     for axis in space_axes if len(shape) == dimensions else ():
         steps_at_zeros = np.abs(np.diff(values, axis=axis)) * np.diff(values > 0, axis=axis)
         largest = defaults.THRESHOLD_STEP_FRACTION * steps_at_zeros.max(axis=space_axes)
         margin = np.maximum(margin, largest * shape[axis - 2] / finer[axis - 2])
     return np.asarray(margin)
+
+
+def _cutting_levels(problem: Problem, discretisation: Discretisation) -> list[Expr]:
+    """Return the functions of position at whose zeros an integrand or a maximum jumps in a cell."""
+    if not discretisation.is_nested:
+        return []
+    reductions = (r for o in problem.outputs.values() for r in o.atoms(Total, Mean, Maximum))
+    levels = {step.args[0] for reduction in reductions for step in reduction.atoms(Step)}
+    levels -= {*discretisation.aligned_level_sets, *output_level_sets(problem)}
+    domain = problem.domain
+    cutting = (lv for lv in levels if varies_in_space(lv, domain) and not uses_normal(lv, domain))
+    return sorted(cutting, key=sympy.default_sort_key)
+
+
+def _margin_in_cells(level_set: Field) -> np.ndarray:
+    """Return (N, times): a change that moves the zeros past a point in every cell that they cut.
+
+    A hexahedron's points lie in a few planes. A simplex's leave a gap only beside its faces.
+    """
+    elements = level_set.discretisation.elements(level_set.shape)
+    element = elements.element
+    if element.is_simplex:
+        gap = defaults.SIMPLEX_GAP / element.order**2
+    else:
+        gap = defaults.CUBE_GAP / (element.order + 1)
+
+    def across_cut_cells(values: np.ndarray) -> float:
+        low, high = (pick(values[elements.cell_nodes], axis=1) for pick in (np.min, np.max))
+        return float(np.max(high - low, where=(low < 0) & (high > 0), initial=0))
+
+    return np.asarray(gap * np.apply_along_axis(across_cut_cells, -1, level_set.coefficients))
 
 
 def maximum_errors(inputs: Inputs, solution: Field, times: np.ndarray) -> np.ndarray:

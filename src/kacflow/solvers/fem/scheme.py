@@ -16,6 +16,7 @@ from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.bands import spatial_bands, unresolved_fraction
 from kacflow.solvers.fem.cost import check_fits_memory, solve_seconds
+from kacflow.solvers.fem.cut_cells import cut_cell_error
 from kacflow.solvers.fem.degenerate import check_signs
 from kacflow.solvers.fem.dofs import dof_map_of, is_large
 from kacflow.solvers.fem.sdirk import SDIRKStepper
@@ -163,17 +164,19 @@ class _FEMScheme(Scheme):
         check_signs(inputs.problem, snapshots, assembler.dofs.quadratures[INTERIOR].weights)
 
     def unresolved_error(self, inputs: Inputs, values: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Return the relative error from peaks in a coefficient that fall between the points."""
-        problem = inputs.problem
+        """Return the relative error from a coefficient's peaks or jumps between the points."""
+        problem, factor = inputs.problem, self.safety_factor(inputs.problem)
+        with np.errstate(all="ignore"):
+            misplaced = cut_cell_error(inputs, values.shape[3:])
         # The start is left out, since no mesh has points within a jump of the initial value.
         later = problem.domain.steady | (times > problem.domain.time.low)
         if not spatial_bands(problem) or not later.any():
-            return np.zeros(1)
+            return factor * misplaced
         assembler = Assembler(inputs, values.shape[3:])
         snapshots = _snapshot_evaluators(assembler, values[:, later], times[later])
         with np.errstate(all="ignore"):
             fractions = [unresolved_fraction(problem, snapshot) for snapshot in snapshots]
-        return np.asarray(self.safety_factor(problem) * np.max(fractions, axis=0))
+        return np.asarray(factor * (misplaced + np.max(fractions, axis=0)))
 
     def advance(
         self,

@@ -1,0 +1,33 @@
+"""The stated errors where a jump cuts the cells of a mesh file, between their points."""
+
+import numpy as np
+import pytest
+from mesh_files import cubes, write_gmsh
+from problems import rms, walled
+
+import kacflow
+
+ENDS = {"ends": "u = 0", "rest": "dn(u) = 0"}
+
+
+@pytest.fixture
+def bar(tmp_path):
+    path = write_gmsh(tmp_path / "bar.msh", [("bar", "hex", cubes(4, 1, 1))])
+    return {"mesh": str(path), "parts": {"ends": "abs(x - 2) == 2"}}
+
+
+def test_an_output_across_a_jump_beside_a_face(bar):
+    """The solution is x·(4 - x), which exceeds 3.03 within √0.97 of the middle."""
+    outputs = {"slab": "integral(where(x < 1.98, 1, 0))", "hot": "integral(where(u > 3.03, 1, 0))"}
+    problem = walled("laplace(u) + 2 = 0", ENDS, domain=bar, outputs=outputs)
+    solution = kacflow.simulate(problem, tolerance=0.5)
+    assert 0.01 < abs(solution["slab"] - 1.98) < solution["slab_error"] < 0.4
+    assert abs(solution["hot"] - 2 * 0.97**0.5) < solution["hot_error"] < 0.4
+
+
+def test_a_source_that_ends_beside_a_face(bar):
+    problem = walled("laplace(u) + where(x < 1.98, 2, 0) = 0", ENDS, domain=bar)
+    x = np.linspace(0, 4, 41)
+    solution = kacflow.simulate(problem, at={"x": x, "y": 0 * x, "z": 0 * x}, tolerance=0.5)
+    exact = np.maximum(x - 1.98, 0) ** 2 - x**2 + (4 - 2.02**2 / 4) * x
+    assert 0.01 < rms(solution["u"] - exact) < solution["u_error"] < 0.2
