@@ -25,8 +25,15 @@ def test_an_output_across_a_jump_beside_a_face(bar):
     assert abs(solution["hot"] - 2 * 0.97**0.5) < solution["hot_error"] < 0.4
 
 
-def test_a_source_that_ends_beside_a_face(bar):
-    problem = walled("laplace(u) + where(x < 1.98, 2, 0) = 0", ENDS, domain=bar)
+@pytest.mark.parametrize(
+    "source",
+    [
+        "where(x < 1.98, 2, 0)",
+        {"values": {"x": [0, 1.98, 4], "q": [2, 0, 0]}, "interpolate": "previous"},
+    ],
+)
+def test_a_source_that_ends_beside_a_face(bar, source):
+    problem = walled("laplace(u) + q = 0", ENDS, domain=bar, parameters={"q": source})
     x = np.linspace(0, 4, 41)
     solution = kacflow.simulate(problem, at={"x": x, "y": 0 * x, "z": 0 * x}, tolerance=0.5)
     exact = np.maximum(x - 1.98, 0) ** 2 - x**2 + (4 - 2.02**2 / 4) * x

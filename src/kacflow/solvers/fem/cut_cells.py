@@ -32,11 +32,8 @@ def cut_cell_error(inputs: Inputs, shape: Shape) -> np.ndarray:
     rules = {INTERIOR: dofs.elements.interior} | dofs.boundary
     terms = [(term.region, term.value) for term in integrands(problem) if term.region in rules]
     terms += [(INTERIOR, value) for value in problem.initial.values()]
-    conditions = {
-        (region, part.args[0] if isinstance(part, Where) else part)
-        for region, value in terms
-        for part in value.atoms(Where, Step)
-    }
+    conditions = {(region, part.args[0]) for region, value in terms for part in value.atoms(Where)}
+    conditions |= {(region, Step(lv)) for region, value in terms for lv in level_sets_in(value)}
     for region, condition in conditions:
         numbers = names_in(condition) - axes
         levels = {level for level in level_sets_in(condition) if names_in(level) & axes}
