@@ -1,5 +1,6 @@
 """Where a narrow feature refines a domain's own mesh."""
 
+import numpy as np
 import pytest
 from mesh_problems import write_bar
 from problems import walled
@@ -22,3 +23,16 @@ def test_a_spot_refines_only_where_it_acts(tmp_path, source, reaches_across):
     heights, is_level = (high - low)[:, 1], (low[:, 1] <= 0.4) & (high[:, 1] >= 0.4)
     assert heights[is_level & (low[:, 0] < 1e-9)].max() < 0.2
     assert (heights[is_level & (high[:, 0] > 1 - 1e-9)].max() < 0.2) == reaches_across
+
+
+def test_two_features_do_not_refine_what_lies_between_them(tmp_path):
+    spots = [f"exp(-((x - {c})^2 + (y - {c})^2)/0.01^2)" for c in (0.1, 0.9)]
+    domain = write_bar(tmp_path / "bar.msh", 2)
+    problem = walled(f"laplace(u) = {' + '.join(spots)}", "u = 0", domain=domain)
+    shape = find_feature_scales(Inputs(problem, 1, {})).shape
+    assert discretise(problem).is_nested  # its parts `x == 0` and `x == 1` cut no cell
+    mesh = discretise(problem).elements(shape).mesh
+    first, middle, last = mesh.measures[
+        mesh.locate(np.array([[0.1] * 2, [0.5] * 2, [0.9] * 2])).cells
+    ]
+    assert max(first, last) < 0.002 < 0.01 < middle

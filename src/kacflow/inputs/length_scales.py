@@ -37,7 +37,7 @@ from kacflow.problem.regions import InRegion
 from kacflow.problem.tabulated import Tabulated
 from kacflow.spaces.boundary import condition_masks
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.discretisation import Discretisation
+from kacflow.spaces.discretisation import Discretisation, Feature
 from kacflow.spaces.evaluate import Evaluator, split_quotient
 from kacflow.spaces.fourier import interpolation
 from kacflow.spaces.fourier.discretisation import FourierDiscretisation
@@ -73,8 +73,7 @@ def find_feature_scales(inputs: Inputs, last_time: float = -math.inf) -> Feature
     check_jumps_resolvable(problem)
     axes, time = problem.domain.axes, problem.domain.time
     span = Interval(time.low, max(time.high, last_time))
-    needed = dict.fromkeys((*axes, "t"), 1)
-    boxes = list[np.ndarray]()
+    divisions, features = 1, list[Feature]()
     weights = _output_weights(problem)
     parts = weights | dict.fromkeys(_known_functions(inputs, problem.terms), discretisation)
     for part, mesh in parts.items():
@@ -82,23 +81,24 @@ def find_feature_scales(inputs: Inputs, last_time: float = -math.inf) -> Feature
         if levels and set(levels) <= mesh.aligned_level_sets:  # cells end at these jumps
             continue
         counts, box = _points_to_resolve(part, inputs, span)
-        if any(counts.get(axis, 0) > MAX_FEATURELESS_POINTS for axis in axes):
-            may_shrink = discretisation.is_nested and part not in weights
-            boxes.append(_on_its_surfaces(box, part, inputs) if may_shrink else box)
-        for coordinate, points in counts.items():
-            if coordinate != "t" and points > limits.AXIS_POINTS // 2:
-                raise _too_narrow_error(part)
-            if coordinate == "t":  # steps also end at a table's sharp rows
-                table_sizes = [table.lookup.values.size for table in part.atoms(Tabulated)]
-                points = min([points, *table_sizes])
-            needed[coordinate] = max(needed[coordinate], points)
+        in_space = tuple(counts.get(axis, 1) for axis in axes)
+        if max(in_space) > limits.AXIS_POINTS // 2:
+            raise _too_narrow_error(part)
+        is_narrow = max(in_space) > MAX_FEATURELESS_POINTS
+        if is_narrow and discretisation.is_nested and part not in weights:
+            box = _on_its_surfaces(box, part, inputs)
+        features.append((in_space, box))
+        # Steps also end at a table's sharp rows.
+        table_sizes = [table.lookup.values.size for table in part.atoms(Tabulated)]
+        divisions = max(divisions, min([counts.get("t", 1), *table_sizes]))
     for history in inputs.histories.values():
         knots = int(np.sum((span.low < history.times) & (history.times < span.high)))
-        needed["t"] = max(needed["t"], knots // defaults.KNOTS_PER_DIVISION)
-    within = np.c_[np.min(boxes, axis=0)[:, 0], np.max(boxes, axis=0)[:, 1]] if boxes else None
+        divisions = max(divisions, knots // defaults.KNOTS_PER_DIVISION)
+    # Sets gave their order, on which a mesh must not depend.
+    features.sort(key=lambda feature: (feature[0], feature[1].tolist()))
     return FeatureScales(
-        discretisation.shape_for_counts(tuple(needed[axis] for axis in axes), within),
-        math.ceil(needed["t"] * time.length / span.length),
+        discretisation.shape_for_features(features),
+        math.ceil(divisions * time.length / span.length),
         tuple(fixed_events(problem, span).tolist()),
         max(map(len, input_events(inputs[: defaults.EVENT_PROBE_SAMPLES], span))),
     )

@@ -33,6 +33,7 @@ from kacflow.solvers.scheme import Scheme
 from kacflow.solvers.solver import Resolution, Solver
 from kacflow.spaces.boundary import DirichletNodes
 from kacflow.spaces.field import Field
+from kacflow.spaces.lagrange.indicator import at_lower_order
 from kacflow.spaces.norms import allowed_error, snapshot_scales, variation_since_start
 from kacflow.spaces.points import Points
 
@@ -158,9 +159,21 @@ def _output_errors(
     if (unmet := error > derived.rtol * outputs.rms()).any():
         factor = slow_convergence_factor(hierarchy, derived.evaluate)
         error = np.where(unmet, error * factor, error)
+    if _was_split(*refined.last_three[1:]):  # the change says nothing of the cells that were not
+        error = np.maximum(
+            error, outputs.distance(derived.evaluate(at_lower_order(refined.solution)))
+        )
     error = error + refined.unresolved_error * outputs.rms()
     solved = hierarchy.inputs, refined.solution, hierarchy.times
     return np.asarray(error + threshold_errors(*solved) + maximum_errors(*solved))
+
+
+def _was_split(coarse: Field, fine: Field) -> bool:
+    """Return whether the finer level has the same order, on cells of which some are halved."""
+    if not fine.discretisation.is_nested:
+        return False
+    before, after = (each.discretisation.elements(each.shape).element for each in (coarse, fine))
+    return before is after and after.is_simplex
 
 
 def _rounding_error(inputs: Inputs, solver: Solver, times: np.ndarray) -> np.ndarray:

@@ -29,13 +29,15 @@ from kacflow.geometry.plane import Curve
 from kacflow.problem.domain import Domain
 from kacflow.spaces.elements import FiniteElements
 from kacflow.spaces.evaluate import Evaluator
-from kacflow.spaces.grid import Shape
+from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.points import Points
 
 # Scalars (N,) and functions (N, *shape), for N samples.
 NamedArrays = Mapping[str, np.ndarray]
 # What a run stores of a mesh: each axis's cell edges, or an unstructured one's points and cells.
 MeshLayout = tuple[np.ndarray, ...]
+# The points along each axis that notice a function, and the box (axes, 2) in which it matters.
+Feature = tuple[Shape, np.ndarray]
 
 _SKETCH_NODES = 256
 
@@ -85,10 +87,10 @@ class Discretisation(ABC):
         """Return a level with about `factor` times the points along each axis of the domain."""
 
     @abstractmethod
-    def shape_for_counts(self, counts: Shape, within: np.ndarray | None = None) -> Shape:
+    def shape_for_counts(self, counts: Shape) -> Shape:
         """Return a shape that resolves what a uniform grid with these counts of points does.
 
-        Pass it to `fit_shape` to get a level. It need only be so fine `within` a box, (axes, 2).
+        Pass it to `fit_shape` to get a level.
         """
 
     @abstractmethod
@@ -167,6 +169,11 @@ class Discretisation(ABC):
         is_line = len(self.domain.axes) == 1
         factor = defaults.REFINEMENT_FACTOR_1D if is_line else defaults.REFINEMENT_FACTOR
         return self.scaled_shape(shape, factor)
+
+    def shape_for_features(self, features: Sequence[Feature]) -> Shape:
+        """Return a shape that notices every feature, as `shape_for_counts` does for one."""
+        least = (1,) * len(self.domain.axes)
+        return self.shape_for_counts(max_shape(least, *(counts for counts, _ in features)))
 
     def adapted_shape(self, solutions: np.ndarray) -> Shape:
         """Return the next level of a convergence study, given (N, times, fields) on the latest."""

@@ -126,9 +126,10 @@ def _pivot_column(
         result[tuple(along[present] for along in index)] = values[present]
         clash = np.abs(result[index] - values) > 1e-6 * np.abs(values[present]).max(initial=0)
         if clash.any():
+            step = " Write a step as two rows whose times differ a little." * ("t" in axes)
             raise InputError(
                 f"{table.location(int(clash.argmax()))}: another row has a different '{name}' at "
-                f"the same point. Label several inputs in a column '{SAMPLE_DIM}'."
+                f"the same point. Label several inputs in a column '{SAMPLE_DIM}'.{step}"
             )
     if np.isnan(result).any():
         table.read_finite(name)  # it names the line of a gap

@@ -95,7 +95,7 @@ class FourierDiscretisation(Discretisation):
         finer = self.scaled_shape(shape, defaults.FOURIER_OVERSAMPLING[self.ndim])
         return max_shape(shape, self.fit_shape(finer, limits.GRID_POINTS))
 
-    def shape_for_counts(self, counts: Shape, within: np.ndarray | None = None) -> Shape:
+    def shape_for_counts(self, counts: Shape) -> Shape:
         """Return the counts themselves."""
         return counts
 

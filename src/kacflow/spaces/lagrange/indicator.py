@@ -5,8 +5,9 @@ import numpy as np
 from kacflow.defaults import spaces as defaults
 from kacflow.geometry.mesh import left_inverse
 from kacflow.numerics.reference_elements import reference_element
-from kacflow.spaces.elements import FiniteElements
+from kacflow.spaces.elements import FiniteElements, stencil_matrix
 from kacflow.spaces.field import Field
+from kacflow.spaces.lagrange.discretisation import apply_sparse
 
 
 def cell_errors(elements: FiniteElements, solution: Field) -> np.ndarray:
@@ -14,9 +15,7 @@ def cell_errors(elements: FiniteElements, solution: Field) -> np.ndarray:
 
     It is summed over some snapshots of a solution (N, times, fields), each scaled by its variation.
     """
-    element, mesh = elements.element, elements.mesh
-    lower = reference_element(element.cell_type, element.order - 1)
-    surplus = np.eye(len(element.nodes)) - lower.values(element.nodes) @ element.values(lower.nodes)
+    element, mesh, surplus = elements.element, elements.mesh, _surplus(elements)
     local, weights = element.quadrature(2 * element.order - 2)
     slopes = element.tabulate(local)[1:] @ surplus * np.sqrt(weights)[:, None]
     inverses = left_inverse(mesh.jacobians(element.centre)[:, 0])
@@ -30,6 +29,21 @@ def cell_errors(elements: FiniteElements, solution: Field) -> np.ndarray:
         gradients = inverses.mT @ np.tensordot(values[elements.cell_nodes], slopes, (1, 2))
         total += np.sum(gradients**2, axis=(1, 2))
     return np.asarray(total * mesh.measures)
+
+
+def at_lower_order(solution: Field) -> Field:
+    """Return the functions' interpolants of the next lower order, on their own level."""
+    elements = solution.discretisation.elements(solution.shape)
+    (cells, slots), values = elements.owners, solution.coefficients
+    surplus = stencil_matrix(elements.cell_nodes[cells], _surplus(elements)[slots], len(cells))
+    return solution.with_coefficients(values - apply_sparse(surplus, values))
+
+
+def _surplus(elements: FiniteElements) -> np.ndarray:
+    """Return the matrix from a cell's values to what the next lower order cannot hold of them."""
+    element = elements.element
+    lower = reference_element(element.cell_type, element.order - 1)
+    return np.eye(len(element.nodes)) - lower.values(element.nodes) @ element.values(lower.nodes)
 
 
 def mark_largest(errors: np.ndarray) -> np.ndarray:

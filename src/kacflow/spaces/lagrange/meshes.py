@@ -1,7 +1,7 @@
 """Elements on a domain's own mesh, which is refined by order and then by splitting its cells."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -14,8 +14,9 @@ from kacflow.errors import InputError
 from kacflow.geometry.mesh import Mesh
 from kacflow.numerics.reference_elements import order_with
 from kacflow.problem.domain import Domain
+from kacflow.problem.language.symbolic import symbol
 from kacflow.problem.regions import Contact
-from kacflow.spaces.discretisation import MeshLayout
+from kacflow.spaces.discretisation import Feature, MeshLayout
 from kacflow.spaces.elements import FiniteElements
 from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.field import Field
@@ -110,25 +111,33 @@ class MeshDiscretisation(UnstructuredDiscretisation):
         is_past = self._fewest_finer(shape) >= values.shape[-1]
         return values.shape[-1:] if is_past else self.finer_shape(shape)
 
-    def shape_for_counts(self, counts: Shape, within: np.ndarray | None = None) -> Shape:
-        """Return order 2, on cells that are split until they see what such a grid does.
+    def shape_for_counts(self, counts: Shape) -> Shape:
+        """Return `shape_for_features`, for one that fills the domain."""
+        return self.shape_for_features([(counts, self.domain.bounds)])
+
+    def shape_for_features(self, features: Sequence[Feature]) -> Shape:
+        """Return order 2, on cells that are split until they see each feature in its own box.
 
         One point along each axis asks for nothing, and gets order 1.
 
         Raises:
             InputError: That takes too many nodes.
         """
-        if max(counts) == 1:
+        if all(max(counts) == 1 for counts, _ in features):
             return self.coarsest_shape
-        # The few points that any axis gets say nothing of a feature, least of all on a thin part.
-        is_feature = np.greater(counts, defaults.MAX_FEATURELESS_POINTS)
-        sizes = np.where(is_feature, np.divide(self.domain.lengths, counts), np.inf)
-        box = self.domain.bounds if within is None else within
-        largest = tuple(defaults.CELL_GRID_SPACINGS * sizes)
-        return self._level(self._resolving(largest, tuple(map(tuple, box))), 2)
+        mesh = self.mesh
+        for counts, box in features:
+            # The few points that any axis gets say nothing of a feature, least of all when thin.
+            is_feature = np.greater(counts, defaults.MAX_FEATURELESS_POINTS)
+            sizes = np.where(is_feature, np.divide(self.domain.lengths, counts), np.inf)
+            largest = tuple(defaults.CELL_GRID_SPACINGS * sizes)
+            mesh = self._resolving(mesh, largest, tuple(map(tuple, box)))
+        return self._level(mesh, 2)
 
-    def _split_to_size(self, sizes: tuple[float, ...], box: tuple[tuple[float, ...], ...]) -> Mesh:
-        mesh, (low, high) = self.mesh, np.transpose(box)
+    def _split_to_size(
+        self, mesh: Mesh, sizes: tuple[float, ...], box: tuple[tuple[float, ...], ...]
+    ) -> Mesh:
+        low, high = np.transpose(box)
         while True:
             first, last = mesh.cell_bounds
             marked = (last - first > sizes).any(axis=1) & ((first <= high) & (last >= low)).all(1)
@@ -137,8 +146,8 @@ class MeshDiscretisation(UnstructuredDiscretisation):
             children = 2**mesh.element.dimension * (marked.mean() if mesh.element.is_simplex else 1)
             if (1 + children) * _fewest_nodes(mesh, 3) > self.max_nodes:
                 raise InputError(
-                    f"The problem has a feature of about {min(sizes):.2g} across, too narrow for "
-                    f"the limit of {self.max_nodes:,} nodes. Widen it."
+                    f"A feature of the problem or of its outputs needs cells of {min(sizes):.2g} "
+                    f"across, too narrow for the limit of {self.max_nodes:,} nodes. Widen it."
                 )
             with self._lock:
                 mesh = bisect(mesh, marked) if mesh.element.is_simplex else self._split_evenly(mesh)
@@ -163,14 +172,18 @@ class MeshDiscretisation(UnstructuredDiscretisation):
 
 
 def follows(domain: Domain, mesh: Mesh, level: Expr) -> bool:
-    """Return whether a level-set function changes sign, and does so only between cells."""
+    """Return whether a level-set function changes sign only between cells.
+
+    One that is seen to change nowhere may do so within a cell, unless it is linear.
+    """
     inner = 0.8 * mesh.element.linear.nodes + 0.2 * mesh.element.centre
     points = np.concatenate([mesh.points[mesh.corners], mesh.map(inner)], axis=1)
     values = Evaluator(dict(zip(domain.axes, np.moveaxis(points, -1, 0), strict=True)))(level)
     values = np.broadcast_to(values, points.shape[:2])
     rounding = defaults.ALIGNMENT_RTOL * np.ptp(values, axis=1)
     above, below = values.max(axis=1) > rounding, values.min(axis=1) < -rounding
-    return bool(above.any() and below.any() and not (above & below).any())
+    is_linear = all(level.diff(symbol(axis)).is_number for axis in domain.axes)
+    return bool((is_linear or (above.any() and below.any())) and not (above & below).any())
 
 
 def _next_order(level: FiniteElements) -> int:

@@ -196,7 +196,7 @@ class TensorProductDiscretisation(LagrangeDiscretisation):
         """Scale the number of cells along each axis."""
         return self.fit_shape(tuple(math.ceil(size // 2 * 2 * factor) for size in shape))
 
-    def shape_for_counts(self, counts: Shape, within: np.ndarray | None = None) -> Shape:
+    def shape_for_counts(self, counts: Shape) -> Shape:
         """Return somewhat more nodes than the counts, since the elements are only quadratic."""
         return tuple(math.ceil(defaults.NODES_PER_GRID_POINT * count) for count in counts)
 

@@ -91,7 +91,7 @@ class TriangleDiscretisation(UnstructuredDiscretisation):
         nodes = math.ceil(shape[0] * factor**defaults.NODE_GROWTH_EXPONENT)
         return (nodes,) if nodes > limits.ELEMENT_NODES[2] else self.fit_shape((nodes,))
 
-    def shape_for_counts(self, counts: Shape, within: np.ndarray | None = None) -> Shape:
+    def shape_for_counts(self, counts: Shape) -> Shape:
         """Return a mesh as fine as the finer axis asks. Raise `InputError` if it is too large."""
         spacing = 2 * min(np.divide(self.domain.lengths, counts)) / defaults.NODES_PER_GRID_POINT
         if 5 * self.region.area.area / spacing**2 > limits.ELEMENT_NODES[2] / 2:
