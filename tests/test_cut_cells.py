@@ -38,3 +38,11 @@ def test_a_source_that_ends_beside_a_face(bar, source):
     solution = kacflow.simulate(problem, at={"x": x, "y": 0 * x, "z": 0 * x}, tolerance=0.5)
     exact = np.maximum(x - 1.98, 0) ** 2 - x**2 + (4 - 2.02**2 / 4) * x
     assert 0.01 < rms(solution["u"] - exact) < solution["u_error"] < 0.2
+
+
+def test_a_misplaced_source_moves_a_nearly_uniform_field(bar):
+    """It gives 1.98, which leaves through an area of 18."""
+    equation = "1e4*laplace(u) + where(x < 1.98, 1, 0) = 0"
+    problem = walled(equation, "1e4*dn(u) = 0.01*(300 - u)", domain=bar)
+    solution = kacflow.simulate(problem, tolerance="u=1")
+    assert 0.1 < abs(solution["u"].mean() - 311) < solution["u_error"] < 0.5

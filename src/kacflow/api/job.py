@@ -17,6 +17,7 @@ from kacflow.defaults import training as defaults
 from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport
 from kacflow.methods.method import Plan
+from kacflow.methods.operators.reduced_basis.method import REDUCED_BASIS
 from kacflow.problem.problem import Problem
 from kacflow.report.page import render_report
 from kacflow.report.words import percent
@@ -134,6 +135,8 @@ def _failure_advice(setup: TrainingSetup, steps: int, status: str) -> str:
     if status == "interrupted":
         return "Carry on with --resume."
     option = "--seconds" if setup.budget.steps is None else "--steps"
+    if status == "converged" and setup.method.name == REDUCED_BASIS.name:
+        return f"Give it several times the {option}, for a finer mesh, or narrow the family."
     advice = f"It took {steps:,} steps. Give it several times the {option}"
     if settings.method or settings.network:
         advice += ", or leave the method and the network to the defaults"

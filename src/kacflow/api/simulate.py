@@ -240,7 +240,8 @@ def _failure(solved: SolveResult | PathSolve) -> dict[str, Any]:
         return {}
     failure = (
         f"At its limit on work, the solver's error is {solved.relative_error:.0%} of how the "
-        "solution varies. Widen the problem's thinnest features, or shorten its span of time."
+        "solution varies. Widen the problem's thinnest features, let a mesh's cells end at any "
+        "jump, or shorten any span of time."
     )
     return {"failure": failure}
 

@@ -24,6 +24,7 @@ from kacflow.outputs.compute import check_tabulated_fields
 from kacflow.problem.problem import Problem
 from kacflow.solvers import default_scheme
 from kacflow.solvers.fem.projectable import uses_reduced_basis
+from kacflow.solvers.fem.rise import tolerance_scales
 from kacflow.solvers.refine import RefinementResult, refine
 from kacflow.solvers.scheme import Scheme, check_deadline
 from kacflow.solvers.solver import Resolution, Solver
@@ -31,7 +32,7 @@ from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape, max_shape
-from kacflow.spaces.norms import interpolate_profile, snapshot_scales, variation_factor
+from kacflow.spaces.norms import interpolate_profile, variation_factor
 
 
 class Deadlines(NamedTuple):
@@ -230,7 +231,8 @@ class PilotStudy:
 
     @cached_property
     def _scales(self) -> np.ndarray:
-        scales = snapshot_scales(self.reference.solution, self.inputs.initial_field(self.shape))
+        initial = self.inputs.initial_field(self.shape)
+        scales = tolerance_scales(self.inputs, self.reference.solution, initial)
         return np.where(self.reference.zero_fields, np.inf, scales + 1e-300)
 
 
@@ -298,7 +300,7 @@ def _solve_pilot(
 
     def solve(start: Resolution, rtol: float, budget_fraction: float) -> RefinementResult:
         def allowed_error(solution: Field) -> np.ndarray:
-            return np.asarray(leniency * rtol * snapshot_scales(solution, initial))
+            return np.asarray(leniency * rtol * tolerance_scales(inputs, solution, initial))
 
         max_cost = budget_fraction * work_budget / inputs.count
         return refine(solver, inputs, times, start, allowed_error, max_cost, until=deadlines.soft)
@@ -306,7 +308,7 @@ def _solve_pilot(
     assert solver.rtol is not None
     fraction = sizing.solve_fraction(solver.problem)
     result = solve(start, solver.rtol / defaults.PILOT_SOLVE_MARGIN, fraction)
-    scales = snapshot_scales(result.solution, initial) + 1e-300
+    scales = tolerance_scales(inputs, result.solution, initial) + 1e-300
     relative_errors = result.error * ~result.zero_fields / scales
     is_rough = np.mean(relative_errors / leniency) > defaults.ROUGH_RTOL
     if is_rough and fraction < defaults.MAX_SOLVE_FRACTION and time.monotonic() < deadlines.soft:

@@ -13,12 +13,12 @@ from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.problem import Problem
 from kacflow.solvers import default_scheme
 from kacflow.solvers.fem.projectable import uses_reduced_basis
+from kacflow.solvers.fem.rise import tolerance_scales
 from kacflow.solvers.refine import RefinementResult, starting_resolution
 from kacflow.solvers.scheme import TimeSegment
 from kacflow.solvers.solver import Resolution, Solver
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.grid import Shape, max_shape
-from kacflow.spaces.norms import snapshot_scales
 
 
 def attainable_rtol(problem: Problem, work_budget: float) -> float:
@@ -78,7 +78,8 @@ def projected_shape(reference: RefinementResult, rtol: float, work_budget: float
     A reduced basis solves the equations of its level, and so has that level's error.
     """
     hierarchy, finest = reference.hierarchy, reference.solution
-    scales = snapshot_scales(finest, hierarchy.inputs.initial_field(finest.shape)) + 1e-300
+    inputs = hierarchy.inputs
+    scales = tolerance_scales(inputs, finest, inputs.initial_field(finest.shape)) + 1e-300
     latest = {resolution.shape: field for resolution, field in hierarchy.finite_solves().items()}
     chosen, *finer = sorted(latest, key=math.prod)
     for shape in finer:

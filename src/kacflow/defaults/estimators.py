@@ -12,6 +12,9 @@ FAILURE_THRESHOLD = 0.2
 # The least scale of one snapshot, as a fraction of the solution's variation. If it were smaller, a
 # field that has flattened out would ask a solver for needless accuracy.
 MIN_SNAPSHOT_SCALE = 0.01
+# The least variation of a steady field, as a fraction of its rise above its surroundings or of how
+# it differs between inputs. A good conductor is nearly uniform, and would otherwise always fail.
+MIN_RISE_FRACTION = 0.01
 # A field may be rightly zero if it is at most this many times its own error. Larger would hide a
 # small field that is poorly resolved. Empirical.
 ZERO_ERROR_RATIO = 10.0

@@ -75,7 +75,7 @@ SLOW_CONVERGENCE_RATIO = 0.75
 MAX_CONVERGENCE_RATIO = 0.99
 
 # The relative error of a solution, over that of the areas of its meshed boundary. A length enters
-# a heat flow to at most about this power.
+# a temperature to at most about this power. Saved runs use it.
 SHAPE_ERROR_FACTOR = 2.0
 
 # Points that measure the part of a cell on one side of a jump. Their own error must be well below

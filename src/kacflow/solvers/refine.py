@@ -9,6 +9,7 @@ import numpy as np
 
 from kacflow.defaults import solvers as defaults
 from kacflow.inputs.batch import Inputs
+from kacflow.solvers.fem.rise import rise
 from kacflow.solvers.hierarchy import SolveHierarchy, max_grid_points
 from kacflow.solvers.scheme import NoSteadyStateError, WorkLimitError
 from kacflow.solvers.solver import Resolution, Solver
@@ -148,7 +149,9 @@ def _with_shape_error(result: RefinementResult, tolerance: ToleranceFunction) ->
     relative = defaults.SHAPE_ERROR_FACTOR * result.hierarchy.solver.problem.domain.shape_error
     if not relative:
         return result
-    error = relative * result.solution.std()
+    error = relative * np.fmax(
+        result.solution.std(), rise(result.hierarchy.inputs, result.solution)
+    )
     return replace(
         result,
         error=result.error + error,
@@ -192,7 +195,9 @@ def _assess(
     first, second, third = (hierarchy.solve(r).solution for r in (coarse, halved, finest))
     in_time, in_space = refinement_errors(solver, first, second, third)
     unresolved = solver.scheme.unresolved_error(inputs, third.coefficients, times)[:, None, None]
-    in_space = in_space + unresolved * third.std()
+    if unresolved.any():
+        as_deviation = rise(inputs, third) / defaults.RANGE_IN_DEVIATIONS
+        in_space = in_space + unresolved * np.fmax(third.std(), as_deviation)
     zero_fields = is_zero_field(third, in_time + in_space)
     allowed = np.where(zero_fields, np.inf, tolerance(third) + 1e-10 * third.rms())
     ratios = _error_ratios(solver, times, (in_time, in_space), allowed)

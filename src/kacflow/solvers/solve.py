@@ -21,6 +21,7 @@ from kacflow.outputs.compute import (
 from kacflow.outputs.thresholds import maximum_errors, threshold_errors
 from kacflow.problem.domain import Interval
 from kacflow.problem.settings import Tolerance
+from kacflow.solvers.fem.rise import tolerance_scales
 from kacflow.solvers.refine import (
     DerivedQuantities,
     RefinementResult,
@@ -34,7 +35,7 @@ from kacflow.solvers.solver import Resolution, Solver
 from kacflow.spaces.boundary import DirichletNodes
 from kacflow.spaces.field import Field
 from kacflow.spaces.lagrange.indicator import at_lower_order
-from kacflow.spaces.norms import allowed_error, snapshot_scales, variation_since_start
+from kacflow.spaces.norms import allowed_error, variation_since_start
 from kacflow.spaces.points import Points
 
 _ROUNDING = 1e-11  # of a solution's size; it is common to all solves, so comparing them hides it
@@ -125,7 +126,7 @@ def _solve_batch(
     initial = inputs.initial_field(start.shape)
 
     def allowed(solution: Field) -> np.ndarray:
-        return allowed_error(tolerance, problem.fields, snapshot_scales(solution, initial))
+        return allowed_error(tolerance, problem.fields, tolerance_scales(inputs, solution, initial))
 
     def outputs(solution: Field) -> Field:
         return evaluate_outputs(inputs, solution, times, list(problem.outputs.values()))
@@ -141,6 +142,8 @@ def _solve_batch(
     sizes = np.concatenate([refined.solution.rms(), answers.rms()], axis=2)
     error = error + _rounding_error(inputs, solver, times) * sizes
     variation = variation_since_start(refined.solution, initial)
+    if problem.domain.steady:
+        variation = np.maximum(variation, tolerance_scales(inputs, refined.solution, initial)[:, 0])
     variation += 1e-6 * refined.solution.rms().max(axis=1)
     relative = np.sqrt(np.mean(error[..., :fields] ** 2, axis=1)) / variation
     worst = float(np.max(relative * ~refined.zero_fields))

@@ -5,16 +5,17 @@ from weakref import WeakKeyDictionary
 
 from sympy import Expr
 
+from kacflow import limits
 from kacflow.geometry.construction import box_region
 from kacflow.problem.forms.parabolic import reject_hypercube
 from kacflow.problem.forms.properties import needs_flux_form, static_level_sets
-from kacflow.problem.language.symbolic import names_in, reductions_in
+from kacflow.problem.language.symbolic import names_in, reductions_in, region_of
 from kacflow.problem.problem import Problem
 from kacflow.problem.regions import InRegion
 from kacflow.spaces.discretisation import Discretisation, MeshLayout
 from kacflow.spaces.fourier.discretisation import FourierDiscretisation
 from kacflow.spaces.grading import is_unsuited_to_fourier, mesh_grading
-from kacflow.spaces.lagrange.meshes import MeshDiscretisation, follows
+from kacflow.spaces.lagrange.meshes import MeshDiscretisation, fewest_nodes, follows
 from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation
 from kacflow.spaces.lagrange.triangles import TriangleDiscretisation
 
@@ -105,16 +106,18 @@ def _mesh_discretisation(problem: Problem) -> MeshDiscretisation:
 def _is_remeshed(problem: Problem) -> bool:
     """Return whether a plane mesh gives only its outline, since other cells would serve better.
 
-    They can follow a jump that its own cut through, and particles read only quadratic triangles.
+    They can follow a jump that its own cut through, or keep within the limit on nodes, and
+    particles read only quadratic triangles.
     """
     domain = problem.domain
     if domain.region is None or domain.mesh is None or problem.contacts:
         return False
     stated = [*problem.terms, *problem.initial.values(), *problem.outputs.values()]
     reductions = (reduction for part in stated for reduction in reductions_in(part))
-    named = {str(argument).rpartition(" ")[2] for r in reductions for argument in r.args[1:]}
-    if any(part.has(InRegion) for part in stated) or named & set(domain.mesh.regions):
+    if any(part.has(InRegion) for part in stated) or any(map(region_of, reductions)):
         return False
+    if fewest_nodes(domain.mesh, 2) > limits.ELEMENT_NODES[2]:
+        return True
     levels = [*_coefficient_jumps(problem), *_condition_changes(problem)]
     is_cut = not all(follows(domain, domain.mesh, level) for level in levels)
     return is_cut or problem.settings.method == "mcnp"

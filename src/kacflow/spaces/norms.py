@@ -74,7 +74,8 @@ def ensemble_variation(variations: np.ndarray, means: np.ndarray, sizes: np.ndar
     """
     within = rms(variations, axis=0)
     between = np.maximum(within, means.std(axis=0))
-    return np.asarray(np.where(within > ROUNDING * sizes, within, between) + 1e-300)
+    floored = np.maximum(within, defaults.MIN_RISE_FRACTION * between)
+    return np.asarray(np.where(within > ROUNDING * sizes, floored, between) + 1e-300)
 
 
 def is_zero(

@@ -13,7 +13,7 @@ from kacflow.cores import WORKERS
 from kacflow.defaults import comparison as parts
 from kacflow.defaults import estimators as defaults
 from kacflow.defaults import reduced_basis as basis_defaults
-from kacflow.errors import SolveError
+from kacflow.errors import InputError, SolveError
 from kacflow.estimators.operators.ood import channels_of, has_fixed_channels
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
@@ -188,7 +188,7 @@ class SolverBenchmark:
             )
             try:
                 operator, summary = build_operator(task)
-            except SolveError:
+            except (SolveError, InputError, np.linalg.LinAlgError):
                 return None
             built = {"modes": summary["modes"], "build_seconds": time.monotonic() - began}
             if (result := self._run_operator(operator))["error_share"] <= self._allowed_error:
@@ -244,7 +244,8 @@ class SolverBenchmark:
             )
 
         count = WORKERS if self.is_large else self.batch_size
-        settings = {"grid": list(resolution.shape), "steps": resolution.steps, "cost": max_cost}
+        settings = {"grid": list(resolution.shape), "cost": max_cost}
+        settings |= {} if self.problem.domain.steady else {"steps": resolution.steps}
         return {"error_share": error, **self._timings(answer, count, self.is_large), **settings}
 
     def _candidate_shapes(self) -> Iterator[Shape]:

@@ -10,6 +10,7 @@ from kacflow.data.dataset import SolvedBatch
 from kacflow.defaults import estimators as defaults
 from kacflow.defaults import pilot as pilot_defaults
 from kacflow.defaults.inputs import INTERPOLATION_SAFETY_FACTOR
+from kacflow.defaults.solvers import SHAPE_ERROR_FACTOR
 from kacflow.estimators.operators.amplification import ErrorAmplification
 from kacflow.estimators.operators.conformal import ConformalBound
 from kacflow.estimators.operators.features import (
@@ -87,6 +88,10 @@ class ErrorModel:
         reference = load * interpolate_profile(
             times, self.amplification.times, self.reference_error
         )
+        if self.typical_variation is not None and (shape := inputs.problem.domain.shape_error):
+            # The shape's error moves the solution as a whole, however little that varies in space.
+            rise = decoder.rms_norms(latent)[0] * decoder.operator.scales.magnitudes[:fields]
+            reference = np.maximum(reference, SHAPE_ERROR_FACTOR * shape * rise)
         of_fields = np.sqrt(network**2 + inherited**2 + reference**2)
 
         # An output is off by as many times more than its bound as the worst field is.

@@ -20,6 +20,7 @@ from kacflow.estimators.operators.metrics import ErrorMetrics
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import input_events
 from kacflow.outputs.compute import thresholds_in, with_outputs_on
+from kacflow.outputs.thresholds import maximum_errors, threshold_errors
 from kacflow.spaces.grid import max_shape
 from kacflow.spaces.norms import interpolate_profile, variation_factor
 from kacflow.training.budget import Budget
@@ -51,6 +52,12 @@ def reference_solver(pilot: PilotStudy, budget: Budget) -> TunedSolver:
     )
     max_cost = defaults.CALIBRATION_FRACTION * budget.work_budget / count
     solver = pilot.tune(scheme, pilot.target_rtol / margin, max_cost)
+    if not solver.stable and pilot.discretisation.is_nested and np.isfinite(solver.relative_error):
+        raise SolveError(
+            f"The mesh's own error is {solver.relative_error:.0%} of how the solution varies, so "
+            "nothing was trained. Give more --seconds. If a `where` or a table jumps inside the "
+            "mesh's cells, give each side a region or a surface of its own."
+        )
     if not solver.stable:
         raise SolveError(f"The {scheme.name} solver finds no stable resolution for this problem.")
     is_new_timed_run = budget.steps is None and budget.saved_work_budget is None
@@ -98,6 +105,9 @@ def _output_errors(pilot: PilotStudy, tuned: TunedSolver) -> np.ndarray:
         )
         in_time = first.distance(halved) / defaults.REFINEMENT_GAIN
         errors = own.distance(finest) + halved.distance(finest) + in_time
+        if pilot.discretisation.is_nested:  # its levels may all miss a jump or a peak alike
+            finest_solve = inputs, pilot.reference.solution, times
+            errors += threshold_errors(*finest_solve) + maximum_errors(*finest_solve)
     # A threshold that flips for one sample says nothing of the others, and is moved for each.
     is_smooth = [not thresholds_in(output, problem) for output in problem.outputs.values()]
     return np.asarray(pilot.worst_error(np.nan_to_num(errors, posinf=0)) * is_smooth)

@@ -42,7 +42,7 @@ class MeshDiscretisation(UnstructuredDiscretisation):
         super().__init__(domain, contacts)
         self.mesh = domain.mesh
         self.max_nodes = limits.ELEMENT_NODES[len(domain.axes)]
-        if (nodes := _fewest_nodes(self.mesh, 2)) > self.max_nodes:
+        if (nodes := fewest_nodes(self.mesh, 2)) > self.max_nodes:
             raise InputError(
                 f"The mesh has {len(self.mesh.cells):,} cells, and so over {nodes:,} nodes at "
                 f"order 2. The limit is {self.max_nodes:,}. Use a coarser mesh: the solver "
@@ -53,7 +53,7 @@ class MeshDiscretisation(UnstructuredDiscretisation):
 
     def _level(self, mesh: Mesh, order: int) -> Shape:
         """Return the level. Far past the limit on nodes, return only a count of them."""
-        if (nodes := _fewest_nodes(mesh, order)) > self.max_nodes:
+        if (nodes := fewest_nodes(mesh, order)) > self.max_nodes:
             return (nodes,)
         with self._lock:
             self._solvable.add(shape := self._add(mesh, order))
@@ -74,7 +74,7 @@ class MeshDiscretisation(UnstructuredDiscretisation):
         """Return a lower bound on `finer_shape`, without making that level."""
         level = self._levels[shape[0]]
         is_highest = level.order >= defaults.MAX_ELEMENT_ORDER
-        return _fewest_nodes(level.mesh, 2 * level.order if is_highest else _next_order(level))
+        return fewest_nodes(level.mesh, 2 * level.order if is_highest else _next_order(level))
 
     def finer_shape(self, shape: Shape) -> Shape:
         """Return the next order, or from the highest, halve every cell."""
@@ -144,7 +144,7 @@ class MeshDiscretisation(UnstructuredDiscretisation):
             if not marked.any():
                 return mesh
             children = 2**mesh.element.dimension * (marked.mean() if mesh.element.is_simplex else 1)
-            if (1 + children) * _fewest_nodes(mesh, 3) > self.max_nodes:
+            if (1 + children) * fewest_nodes(mesh, 3) > self.max_nodes:
                 raise InputError(
                     f"A feature of the problem or of its outputs needs cells of {min(sizes):.2g} "
                     f"across, too narrow for the limit of {self.max_nodes:,} nodes. Widen it."
@@ -196,11 +196,11 @@ def _next_order(level: FiniteElements) -> int:
         return level.order + 1
     # Opposite sides are as far from the end of a cell's list as from its start.
     is_outer = (mesh.opposite_facets < 0).reshape(len(mesh.cells), -1)
-    fits = _fewest_nodes(mesh, 4) <= defaults.MAX_SKIPPED_TO_NODES
+    fits = fewest_nodes(mesh, 4) <= defaults.MAX_SKIPPED_TO_NODES
     return 4 if fits and (is_outer & is_outer[:, ::-1]).any() else 3
 
 
-def _fewest_nodes(mesh: Mesh, order: int) -> int:
+def fewest_nodes(mesh: Mesh, order: int) -> int:
     """Return the nodes that these cells would have at this order, if they had no boundary."""
     element = mesh.element
     cells_in_a_cube = math.factorial(element.dimension) if element.is_simplex else 1
