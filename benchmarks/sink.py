@@ -14,10 +14,10 @@ import kacflow
 from kacflow.cores import serial_blas
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
+from kacflow.problem.evaluate import Evaluator
 from kacflow.solvers import FEM
 from kacflow.solvers.fem.dofs import dof_map_of
 from kacflow.solvers.solver import Resolution, Solver
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.points import read_points
 
 AMBIENT = 25

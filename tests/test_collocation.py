@@ -20,9 +20,9 @@ from kacflow.models.taylor import expression_jets
 from kacflow.models.unknowns import UnknownsLayout
 from kacflow.networks.jets import MultiIndexSet
 from kacflow.networks.mlp import Mlp
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.strong import residual
 from kacflow.problem.language.symbolic import ONE, ZERO, symbol
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.training.budget import Budget
 
 PLANE = MultiIndexSet.closure([(2, 0), (0, 2)])

@@ -8,9 +8,9 @@ from problems import L_SHAPE, RING, SQUARE, TAU, circle, periodic, rms, walled
 from scipy import special
 
 from kacflow import InputError
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import Total, function, symbol
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.field import Field, Space
 from kacflow.spaces.fourier.discretisation import FourierDiscretisation
 from kacflow.spaces.integration import integration_discretisation, integration_shape

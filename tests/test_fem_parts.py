@@ -10,6 +10,7 @@ import kacflow
 from kacflow import InputError, Problem, SolveError
 from kacflow.defaults import fem as defaults
 from kacflow.inputs.batch import Inputs
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.flux import flux_forms
 from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.enthalpy import integral_over_field
@@ -18,7 +19,6 @@ from kacflow.solvers.fem.sdirk import SDIRKStepper
 from kacflow.solvers.fem.sparse import SparsityPattern
 from kacflow.solvers.scheme import TimeSegment
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.evaluate import Evaluator
 
 INSULATED = "dn(u) = 0"
 

@@ -7,6 +7,7 @@ from problems import SQUARE, periodic, walled
 
 import kacflow
 from kacflow import InputError, Problem
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.breakpoints import break_points, transition_breakpoints
 from kacflow.problem.forms.conditions import boundary_conditions
 from kacflow.problem.forms.divisors import singular_divisors
@@ -16,7 +17,6 @@ from kacflow.problem.forms.properties import transport_terms
 from kacflow.problem.forms.semilinear import feynman_kac_forms, semilinear_forms
 from kacflow.problem.forms.strong import check_pointwise, residual
 from kacflow.problem.language.symbolic import symbol
-from kacflow.spaces.evaluate import Evaluator
 
 
 def rod(equation):

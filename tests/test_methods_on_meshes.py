@@ -17,7 +17,7 @@ from kacflow.methods.collocation.materials import check_materials
 from kacflow.methods.collocation.quadrature import output_meshes, reduction_rule
 from kacflow.methods.collocation.trial.corners import corner_features
 from kacflow.methods.collocation.trial.edges import reentrant_edges
-from kacflow.spaces.evaluate import Evaluator
+from kacflow.problem.evaluate import Evaluator
 from kacflow.spaces.lagrange import triangles
 from kacflow.spaces.sampling import sample_interior
 

@@ -9,9 +9,9 @@ from kacflow import Problem
 from kacflow.methods.collocation.problem import collocation_problem
 from kacflow.methods.literature.weak.energy import energy_rows
 from kacflow.methods.literature.weak.scaled_form import ScaledWeakForm, WeakQuadrature
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.weak import INTERIOR, weak_forms
 from kacflow.problem.language.symbolic import ZERO, normal, symbol
-from kacflow.spaces.evaluate import Evaluator
 
 X, Y = symbol("x"), symbol("y")
 NODES, WEIGHTS = np.polynomial.legendre.leggauss(12)

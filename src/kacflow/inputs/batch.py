@@ -8,12 +8,12 @@ from sympy import Expr
 from kacflow.errors import InputError
 from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.random_fields import sample_input, sample_time_series
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import Called, function, names_in
 from kacflow.problem.problem import Problem
 from kacflow.spaces.boundary import DirichletNodes
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.points import Points

@@ -14,6 +14,7 @@ from kacflow.defaults import inputs as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.problem.domain import Interval
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.families import Normal, Uniform
 from kacflow.problem.language.functions import SATURATING_FUNCTIONS
 from kacflow.problem.language.symbolic import (
@@ -30,7 +31,6 @@ from kacflow.problem.language.symbolic import (
 from kacflow.problem.problem import Problem
 from kacflow.problem.tabulated import Tabulated
 from kacflow.spaces.distributions import family_bounds
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.level_sets import crossings
 
 

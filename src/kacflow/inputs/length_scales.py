@@ -19,6 +19,7 @@ from kacflow.geometry.base import COORDINATE_RTOL
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import depends_only_on_time, fixed_events, input_events, pulse_argument
 from kacflow.problem.domain import Interval
+from kacflow.problem.evaluate import Evaluator, split_quotient
 from kacflow.problem.forms.properties import static_level_sets
 from kacflow.problem.language.symbolic import (
     TIME,
@@ -38,7 +39,6 @@ from kacflow.problem.tabulated import Tabulated
 from kacflow.spaces.boundary import condition_masks
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation, Feature
-from kacflow.spaces.evaluate import Evaluator, split_quotient
 from kacflow.spaces.fourier import interpolation
 from kacflow.spaces.fourier.discretisation import FourierDiscretisation
 from kacflow.spaces.grid import Grid, Shape, max_shape

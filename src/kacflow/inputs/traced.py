@@ -18,12 +18,12 @@ from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import lagrange_stencils
 from kacflow.inputs.user_arrays import required_inputs
 from kacflow.numerics.jax_sparse import constant
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import Called, function, level_sets_in, names_in
 from kacflow.problem.problem import Problem
 from kacflow.spaces.backends import JAX, fourier_resize
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.discretisation import Discretisation
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.points import Points
 

@@ -15,8 +15,9 @@ from sympy import Expr
 
 from kacflow.defaults import prediction as defaults
 from kacflow.models.operator import Operator
-from kacflow.outputs.compute import InputBatch, output_at
+from kacflow.outputs.compute import output_at
 from kacflow.outputs.modal import ModalBasis, ModalOutputs, is_modal
+from kacflow.outputs.snapshots import InputBatch
 from kacflow.problem.problem import Problem
 from kacflow.spaces.backends import NUMPY, ArrayBackend
 from kacflow.spaces.discretisation import Discretisation

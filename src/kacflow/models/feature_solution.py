@@ -17,10 +17,10 @@ from kacflow.networks.forward_laplacian import (
     swish_mlp,
     swish_mlp_jet,
 )
+from kacflow.problem.evaluate import key_of
 from kacflow.problem.forms.parabolic import ELAPSED, ParabolicForm
 from kacflow.problem.language import vector_calculus as calculus
 from kacflow.problem.language.vectors import POSITION, parts_of, quantities_in
-from kacflow.spaces.evaluate import key_of
 from kacflow.spaces.queries import Queries, QueryEvaluator
 from kacflow.stochastic.diffusion import Diffusion
 

@@ -19,7 +19,8 @@ from kacflow.inputs.batch import Inputs
 from kacflow.inputs.traced import TracedInputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.native import NativeOperator
-from kacflow.outputs.compute import InputBatch, split_results
+from kacflow.outputs.compute import split_results
+from kacflow.outputs.snapshots import InputBatch
 from kacflow.problem.problem import Problem
 from kacflow.spaces.backends import JAX, NUMPY, ArrayBackend, quotient_limits
 from kacflow.spaces.boundary import DirichletNodes

@@ -14,6 +14,7 @@ from sympy import Expr
 
 from kacflow.errors import InputError
 from kacflow.models.feature_solution import second_derivatives, value_and_gradient
+from kacflow.problem.evaluate import key_of
 from kacflow.problem.forms.parabolic import in_elapsed_time
 from kacflow.problem.language import vector_calculus as calculus
 from kacflow.problem.language.symbolic import ZERO, Piecewise
@@ -30,7 +31,6 @@ from kacflow.problem.language.vectors import (
     uses_field,
 )
 from kacflow.problem.problem import Problem
-from kacflow.spaces.evaluate import key_of
 from kacflow.spaces.queries import Queries, QueryEvaluator
 
 Function = Callable[[Queries], Array]

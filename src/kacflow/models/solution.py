@@ -16,8 +16,8 @@ from kacflow.models.taylor import expression_jets
 from kacflow.models.unknowns import UnknownsLayout
 from kacflow.networks.jets import MultiIndex, MultiIndexSet
 from kacflow.networks.mlp import JetNetwork
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import symbol
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.sampling import PointSet
 
 _CHUNK_SIZE = 512  # points at once; one size is compiled, and it stays in the cache

@@ -12,8 +12,8 @@ import sympy
 from sympy import Expr
 
 from kacflow.networks.jets import Jet, MultiIndexSet, add_jets
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import Larger, Step, Where, symbol
-from kacflow.spaces.evaluate import Evaluator
 
 _ARGUMENT = symbol("z")
 

@@ -18,15 +18,16 @@ from kacflow.inputs.batch import Inputs
 from kacflow.numerics.jax_sparse import constant
 from kacflow.numerics.peak_search import PeakSearch
 from kacflow.numerics.peaks import largest
-from kacflow.outputs.compute import (
+from kacflow.outputs.compute import output_at
+from kacflow.outputs.quadrature import point_of, uses_normal
+from kacflow.outputs.snapshots import (
     InputBatch,
     Snapshots,
     is_pointwise,
-    output_at,
     snapshot_numbers,
     values_of_position,
 )
-from kacflow.outputs.quadrature import point_of, uses_normal
+from kacflow.problem.evaluate import Evaluator, key_of
 from kacflow.problem.forms.products import Splitter
 from kacflow.problem.language.symbolic import (
     ONE,
@@ -44,7 +45,6 @@ from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
 from kacflow.spaces.backends import NUMPY, ArrayBackend
 from kacflow.spaces.discretisation import Discretisation
-from kacflow.spaces.evaluate import Evaluator, key_of
 from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.points import Points

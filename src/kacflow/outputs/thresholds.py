@@ -14,15 +14,15 @@ from sympy import Expr
 
 from kacflow.defaults import prediction as defaults
 from kacflow.inputs.batch import Inputs
-from kacflow.outputs.compute import (
+from kacflow.outputs.compute import evaluate_outputs
+from kacflow.outputs.quadrature import uses_normal
+from kacflow.outputs.snapshots import (
     Snapshots,
-    evaluate_outputs,
     is_smooth_in_cells,
     is_smooth_maximum,
     threshold_shape,
     thresholds_in,
 )
-from kacflow.outputs.quadrature import uses_normal
 from kacflow.problem.language.symbolic import Maximum, Mean, Step, Total, symbol
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem

@@ -8,10 +8,10 @@ import numpy as np
 import safetensors.numpy
 import sympy
 
+from kacflow.problem.evaluate import NUMPY_FUNCTIONS
 from kacflow.problem.language import vectors
 from kacflow.problem.language.symbolic import Exp, Larger, Step, Where, symbol
 from kacflow.runs.components import Component
-from kacflow.spaces.evaluate import NUMPY_FUNCTIONS
 
 # The names are part of the run format.
 _OPERATIONS = {"Exp": Exp, "Larger": Larger, "Step": Step, "Where": Where} | {

@@ -19,11 +19,10 @@ from scipy import sparse
 from sympy import Derivative, Expr
 
 from kacflow.numerics.jax_sparse import EllMatrix, chebyshev_solve, constant
-from kacflow.numerics.peaks import maximum as maximum
+from kacflow.problem.evaluate import Evaluator, split_quotient
 from kacflow.problem.language.symbolic import names_in
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.elements import ElementEvaluator, FiniteElements, Quadrature
-from kacflow.spaces.evaluate import Evaluator, split_quotient
 from kacflow.spaces.fourier.interpolation import interpolation_matrix
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation

@@ -11,6 +11,7 @@ from kacflow.errors import InputError
 from kacflow.geometry.base import COORDINATE_RTOL
 from kacflow.geometry.plane import CURVE_RTOL
 from kacflow.problem.domain import Domain
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.conditions import DirichletBC, FluxBC, boundary_conditions
 from kacflow.problem.forms.strong import residual
 from kacflow.problem.language.symbolic import (
@@ -26,7 +27,6 @@ from kacflow.problem.language.symbolic import (
 from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.elements import FiniteElements, Quadrature
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.points import Points
 
 

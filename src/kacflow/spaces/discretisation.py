@@ -27,8 +27,8 @@ from kacflow.defaults import spaces as defaults
 from kacflow.geometry.construction import box_region
 from kacflow.geometry.plane import Curve
 from kacflow.problem.domain import Domain
+from kacflow.problem.evaluate import Evaluator
 from kacflow.spaces.elements import FiniteElements
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.points import Points
 

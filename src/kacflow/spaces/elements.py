@@ -14,9 +14,9 @@ from sympy.core.function import AppliedUndef
 from kacflow.geometry.mesh import Mesh, left_inverse, stretch
 from kacflow.numerics.reference_elements import ReferenceElement, reference_element
 from kacflow.problem.domain import Domain
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import expand_derivatives, normal
 from kacflow.problem.regions import InRegion
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.quadrature import Quadrature
 
 

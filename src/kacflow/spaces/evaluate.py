@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 from sympy import Derivative, Expr
 
-from kacflow.problem.evaluate import NUMPY_FUNCTIONS, Evaluator, key_of, split_quotient
+from kacflow.problem.evaluate import Evaluator, key_of
 from kacflow.problem.language.symbolic import FracLaplace, symbol
 from kacflow.spaces.grid import Grid
-
-__all__ = ["NUMPY_FUNCTIONS", "Evaluator", "SpectralEvaluator", "key_of", "split_quotient"]
 
 
 class SpectralEvaluator(Evaluator):

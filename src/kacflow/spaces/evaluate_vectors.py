@@ -7,6 +7,7 @@ import numpy as np
 import scipy.special
 from sympy import Expr
 
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.vectors import (
     ComponentMax,
     ComponentProduct,
@@ -17,7 +18,6 @@ from kacflow.problem.language.vectors import (
     fill_nowhere,
     read_leaf,
 )
-from kacflow.spaces.evaluate import Evaluator
 
 
 class VectorEvaluator(Evaluator):

@@ -13,6 +13,7 @@ from sympy import Expr
 
 from kacflow.defaults import spaces as defaults
 from kacflow.errors import InputError
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.families import Normal, Uniform
 from kacflow.problem.forms.breakpoints import transition_breakpoints
 from kacflow.problem.forms.conditions import DirichletBC, FluxBC, boundary_conditions
@@ -23,7 +24,6 @@ from kacflow.problem.language.functions import SATURATING_FUNCTIONS
 from kacflow.problem.language.symbolic import ONE, ZERO, names_in, partial_derivative, symbol
 from kacflow.problem.problem import Problem
 from kacflow.spaces.distributions import family_bounds
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.level_sets import zeros_along
 
 

@@ -8,7 +8,7 @@ from sympy import Expr
 
 from kacflow.defaults import spaces as defaults
 from kacflow.problem.domain import Interval
-from kacflow.spaces.evaluate import Evaluator
+from kacflow.problem.evaluate import Evaluator
 
 UnitFunction = Callable[..., np.ndarray]  # of one coordinate in [0, 1] for each axis
 

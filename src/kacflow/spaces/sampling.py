@@ -7,10 +7,10 @@ from sympy import Expr
 
 from kacflow.geometry.mesh import Mesh
 from kacflow.problem.domain import Domain
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import normal, symbol
 from kacflow.problem.problem import Problem
 from kacflow.spaces.boundary import condition_masks
-from kacflow.spaces.evaluate import Evaluator
 
 # Vectors (points,) by name: the coordinates, and on a surface the components of its normal.
 PointSet = dict[str, np.ndarray]

@@ -12,6 +12,7 @@ from sympy import Expr
 
 from kacflow.errors import InputError
 from kacflow.problem.domain import Domain
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.conditions import DirichletBC, FluxBC, boundary_conditions
 from kacflow.problem.forms.flux import flux_forms
 from kacflow.problem.forms.properties import is_affine
@@ -20,7 +21,6 @@ from kacflow.problem.language.symbolic import ZERO, names_in, normal, symbol
 from kacflow.problem.problem import Problem
 from kacflow.problem.regions import InRegion
 from kacflow.spaces.boundary import in_boundary_part
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.stochastic.boundaries import (
     Absorb,
     BrownianBridge,

@@ -15,12 +15,12 @@ from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import fixed_events, input_events
 from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.problem.domain import Interval
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.properties import needs_flux_form
 from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance
 from kacflow.solvers import default_scheme
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.norms import allowed_error
 from kacflow.spaces.points import Points
 from kacflow.stochastic.equation import generator_of, sampler_of

@@ -19,7 +19,8 @@ from kacflow.errors import InputError, SolveError
 from kacflow.estimators.operators.metrics import ErrorMetrics
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import input_events
-from kacflow.outputs.compute import thresholds_in, with_outputs_on
+from kacflow.outputs.compute import with_outputs_on
+from kacflow.outputs.snapshots import thresholds_in
 from kacflow.outputs.thresholds import maximum_errors, threshold_errors
 from kacflow.spaces.grid import max_shape
 from kacflow.spaces.norms import interpolate_profile, variation_factor

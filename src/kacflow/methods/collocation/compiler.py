@@ -19,6 +19,7 @@ from sympy import Derivative, Expr
 
 from kacflow.methods.collocation.removable_singularities import poles_in, with_limits
 from kacflow.networks.jets import MultiIndex
+from kacflow.problem.evaluate import Evaluator, key_of
 from kacflow.problem.language.symbolic import (
     base_operand,
     expand_derivatives,
@@ -26,7 +27,6 @@ from kacflow.problem.language.symbolic import (
     reductions_in,
 )
 from kacflow.problem.problem import Problem
-from kacflow.spaces.evaluate import Evaluator, key_of
 
 # From a field's position in `problem.fields` and a multi-index α, to the array D^α u in physical
 # units. The arrays must broadcast against each other and against the coordinates.

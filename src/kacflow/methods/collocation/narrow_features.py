@@ -14,10 +14,10 @@ from sympy import Expr
 
 from kacflow.defaults import collocation as defaults
 from kacflow.problem.domain import Interval
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.properties import is_closed_form
 from kacflow.problem.language.symbolic import Exp, Step, names_in
 from kacflow.problem.problem import Problem
-from kacflow.spaces.evaluate import Evaluator
 
 _MIN_WIDTH = 1e-10  # as a fraction of a span; anything narrower is a point
 _FRONT_FUNCTIONS = (sympy.tanh, sympy.erf, sympy.atan)

@@ -16,6 +16,8 @@ from kacflow.methods.collocation.removable_singularities import with_limits
 from kacflow.models.solution import TimeWindowedSolution
 from kacflow.networks.jets import MultiIndex, MultiIndexSet
 from kacflow.numerics.bsplines import BSplineBasis
+from kacflow.numerics.peaks import maximum
+from kacflow.problem.evaluate import Evaluator, key_of
 from kacflow.problem.language.symbolic import (
     At,
     Called,
@@ -26,8 +28,6 @@ from kacflow.problem.language.symbolic import (
     quantities,
 )
 from kacflow.problem.problem import Problem
-from kacflow.spaces.backends import maximum
-from kacflow.spaces.evaluate import Evaluator, key_of
 from kacflow.spaces.sampling import PointSet
 
 _CHUNK_POINTS = 2**16

@@ -23,9 +23,9 @@ from kacflow.methods.collocation.compiler import (
 )
 from kacflow.models.unknowns import Parameterisation, UnknownsLayout
 from kacflow.networks.jets import MultiIndex, MultiIndexSet
+from kacflow.problem.evaluate import Evaluator, key_of
 from kacflow.problem.language.symbolic import At, Called, Maximum, Reduction, base_operand
 from kacflow.problem.problem import Problem
-from kacflow.spaces.evaluate import Evaluator, key_of
 from kacflow.spaces.sampling import PointSet, concat_points, count_points
 
 # From a reduction, to the points and weights of its quadrature.

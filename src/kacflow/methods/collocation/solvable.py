@@ -15,6 +15,7 @@ from kacflow.methods.collocation.problem import (
 )
 from kacflow.methods.collocation.quadrature import reduction_rule
 from kacflow.methods.collocation.residuals import CollocationSystem, ResidualRows
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.forms.strong import nullspace_fields, residual
 from kacflow.problem.language.symbolic import (
@@ -31,7 +32,6 @@ from kacflow.problem.language.symbolic import (
 from kacflow.problem.problem import Problem
 from kacflow.spaces.boundary import boundary_facets
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.sampling import PointSet, count_points
 
 

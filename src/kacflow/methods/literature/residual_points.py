@@ -21,9 +21,9 @@ from kacflow.methods.operators.method import OperatorTask
 from kacflow.methods.operators.training_set import InputPool
 from kacflow.networks.layers import Weights
 from kacflow.problem.domain import Domain
+from kacflow.problem.evaluate import key_of
 from kacflow.problem.forms.strong import residual
 from kacflow.problem.language.symbolic import function
-from kacflow.spaces.evaluate import key_of
 from kacflow.spaces.points import Points
 from kacflow.spaces.sampling import (
     PointSet,

@@ -17,11 +17,11 @@ from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.trial.windows import choose_windows
 from kacflow.methods.solutions.method import SolutionMethod
 from kacflow.networks.subdomains import SubdomainNetwork
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.properties import static_level_sets
 from kacflow.problem.forms.strong import residual
 from kacflow.problem.language.symbolic import Step, format_expr, names_in, symbol
 from kacflow.problem.problem import Problem
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.sampling import sample_interior
 from kacflow.training.budget import Budget
 

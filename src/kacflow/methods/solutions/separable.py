@@ -33,10 +33,10 @@ from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.methods.collocation.trial.windows import TimeWindow, choose_windows
 from kacflow.networks.jets import MultiIndex, MultiIndexSet
 from kacflow.networks.separable import SeparableNetwork
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.strong import nullspace_fields
 from kacflow.problem.language.symbolic import level_sets_in, names_in, normal, symbol
 from kacflow.problem.problem import Problem
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.training.trainer import GradientTrainer, GradientTrainerState
 
 _UNSUPPORTED_SETTINGS = (

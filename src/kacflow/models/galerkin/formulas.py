@@ -11,9 +11,9 @@ from sympy.core.function import AppliedUndef
 
 from kacflow.inputs.history import lagrange_stencils
 from kacflow.models.scales import Scales
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import symbol
 from kacflow.problem.tabulated import LookupTable, Tabulated
-from kacflow.spaces.evaluate import Evaluator
 
 Values = Mapping[str, Any]
 

@@ -10,6 +10,7 @@ from sympy import Expr
 
 from kacflow.engine.linear import LinearMap
 from kacflow.inputs.batch import Inputs
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.weak import INTERIOR, Integrand
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.affine import affine_form
@@ -18,7 +19,6 @@ from kacflow.solvers.fem.poles import pole_guard_values, poles
 from kacflow.solvers.fem.switches import ramp_widths
 from kacflow.solvers.fem.terms import integrands, rate_name, storage_name
 from kacflow.spaces.elements import ElementEvaluator
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.grid import Shape
 
 # The time derivative (points, N) of each enthalpy, by the index of its field.

@@ -11,12 +11,12 @@ import numpy as np
 from sympy import Expr
 
 from kacflow.defaults import fem as defaults
+from kacflow.problem.evaluate import Evaluator, key_of
 from kacflow.problem.forms.breakpoints import transition_breakpoints
 from kacflow.problem.forms.flux import flux_forms, without_gradients
 from kacflow.problem.language.symbolic import quantities
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.enthalpy import has_enthalpy, integral_over_field
-from kacflow.spaces.evaluate import Evaluator, key_of
 
 
 def rate_terms(problem: Problem) -> list[Expr]:

@@ -11,12 +11,12 @@ from sympy import Expr
 from kacflow.defaults import solvers as defaults
 from kacflow.geometry.mesh import Mesh
 from kacflow.inputs.batch import Inputs
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.weak import INTERIOR
 from kacflow.problem.language.symbolic import Step, Where, level_sets_in, names_in
 from kacflow.problem.regions import InRegion
 from kacflow.solvers.fem.dofs import dof_map_of
 from kacflow.solvers.fem.terms import integrands
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.quadrature import Quadrature
 

@@ -13,10 +13,10 @@ from sympy import Expr
 
 from kacflow.defaults import fem as defaults
 from kacflow.errors import InputError, SolveError
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.flux import FluxForm, Vector, flux_forms
 from kacflow.problem.language.symbolic import ZERO, Larger, Step, Where, format_expr, names_in
 from kacflow.problem.problem import Problem
-from kacflow.spaces.evaluate import Evaluator
 
 
 def _uses_fields(expression: Expr, problem: Problem) -> bool:

@@ -9,11 +9,11 @@ import numpy as np
 from sympy import Expr
 
 from kacflow.defaults import fem as defaults
+from kacflow.problem.evaluate import Evaluator, key_of
 from kacflow.problem.forms.breakpoints import break_points
 from kacflow.problem.forms.flux import FluxForm
 from kacflow.problem.language.symbolic import names_in, quantities, uses_time
 from kacflow.problem.problem import Problem
-from kacflow.spaces.evaluate import Evaluator, key_of
 
 _SMOOTH_RULE = np.polynomial.legendre.leggauss(defaults.ENTHALPY_POINTS)
 _PIECEWISE_RULE = np.polynomial.legendre.leggauss(defaults.PIECEWISE_ENTHALPY_POINTS)

@@ -11,10 +11,10 @@ import numpy as np
 from sympy import Expr
 
 from kacflow.defaults import fem as defaults
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.divisors import simplify_divisors, singular_divisors
 from kacflow.problem.language.symbolic import ZERO, Larger, is_reciprocal, symbol
 from kacflow.problem.problem import Problem
-from kacflow.spaces.evaluate import Evaluator
 
 
 class Pole(NamedTuple):

@@ -9,6 +9,7 @@ import sympy
 from kacflow.defaults import fem as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.flux import FluxForm, flux_forms
 from kacflow.problem.forms.weak import INTERIOR
 from kacflow.problem.language.symbolic import ZERO, names_in
@@ -26,7 +27,6 @@ from kacflow.solvers.fem.terms import has_constant_jacobian, jacobian_terms
 from kacflow.solvers.fem.well_posed import check_well_posed
 from kacflow.solvers.scheme import Scheme, SegmentResult, StepControl, TimeSegment, check_deadline
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.grid import Shape
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 from sympy import Expr
 
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import ONE, uses_time
-from kacflow.spaces.evaluate import Evaluator
 
 
 class WeightedSum(Mapping[Expr, np.ndarray]):

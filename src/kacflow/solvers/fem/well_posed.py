@@ -6,6 +6,7 @@ import numpy as np
 import sympy
 
 from kacflow.errors import InputError
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.conditions import FluxBC, boundary_conditions
 from kacflow.problem.forms.flux import FluxForm, Vector, flux_forms
 from kacflow.problem.forms.weak import INTERIOR, conormal_vector, contact_region, dot
@@ -14,7 +15,6 @@ from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.degenerate import check_signs, nonnegative_conductivity
 from kacflow.solvers.fem.terms import integrands
-from kacflow.spaces.evaluate import Evaluator
 
 
 class ObliqueBoundaryError(InputError):

@@ -15,13 +15,14 @@ from sympy import Derivative, Expr
 from kacflow.defaults import solvers as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
+from kacflow.problem.evaluate import key_of, split_quotient
 from kacflow.problem.forms.properties import static_level_sets
 from kacflow.problem.language.symbolic import FracLaplace, format_expr, names_in, quantities
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fourier.stability import check_damped, linear_symbol
 from kacflow.solvers.scheme import Scheme, SegmentResult, StepControl, TimeSegment, clip_to_segment
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.evaluate import SpectralEvaluator, key_of, split_quotient
+from kacflow.spaces.evaluate import SpectralEvaluator
 from kacflow.spaces.grid import Grid, Shape, mode_numbers
 
 # From spectra (N, fields, *modes) and the time, to the spectra a step later.

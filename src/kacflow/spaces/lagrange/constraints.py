@@ -11,7 +11,7 @@ from sympy import Expr
 
 from kacflow.defaults import spaces as defaults
 from kacflow.geometry.plane import Curve, PlaneRegion
-from kacflow.spaces.evaluate import Evaluator
+from kacflow.problem.evaluate import Evaluator
 
 SNAP_RTOL = 1e-4  # of the region's size; ends that are nearer than this become one
 _CORNER_COSINE = np.cos(np.radians(defaults.CORNER_ANGLE))

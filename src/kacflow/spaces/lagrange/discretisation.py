@@ -9,11 +9,11 @@ import numpy as np
 from scipy import sparse
 from sympy import Derivative, Expr
 
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import level_sets_in
 from kacflow.problem.regions import InRegion
 from kacflow.spaces.discretisation import Discretisation, NamedArrays
 from kacflow.spaces.elements import ElementEvaluator
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape
 

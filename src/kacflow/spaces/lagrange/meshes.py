@@ -14,11 +14,11 @@ from kacflow.errors import InputError
 from kacflow.geometry.mesh import Mesh
 from kacflow.numerics.reference_elements import order_with
 from kacflow.problem.domain import Domain
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import symbol
 from kacflow.problem.regions import Contact
 from kacflow.spaces.discretisation import Feature, MeshLayout
 from kacflow.spaces.elements import FiniteElements
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.lagrange.indicator import cell_errors, mark_largest

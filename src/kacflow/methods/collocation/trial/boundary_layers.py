@@ -13,6 +13,7 @@ from kacflow.defaults import collocation as defaults
 from kacflow.methods.collocation.residuals import CollocationSystem, ResidualRows
 from kacflow.methods.collocation.scales import CharacteristicScales, field_coefficients
 from kacflow.models.taylor import expression_jets
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.properties import is_closed_form, is_linear, static_level_sets
 from kacflow.problem.forms.strong import residual, space_order
 from kacflow.problem.initial import time_order
@@ -27,7 +28,6 @@ from kacflow.problem.language.symbolic import (
 )
 from kacflow.problem.problem import Problem
 from kacflow.spaces.boundary import boundary_masks
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.sampling import PointSet, count_points, select_points, stack_points
 
 _FEW_POINTS = 50  # enough to average a coefficient, or to see that two functions differ

@@ -20,12 +20,12 @@ from kacflow.geometry.plane import PlaneRegion
 from kacflow.methods.collocation.trial.distances import plane_boundary
 from kacflow.methods.collocation.trial.edges import reentrant_edges
 from kacflow.problem.domain import Domain
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.conditions import DirichletBC, boundary_conditions
 from kacflow.problem.forms.strong import pressure_fields
 from kacflow.problem.language.symbolic import ONE, names_in, symbol
 from kacflow.problem.problem import Problem
 from kacflow.spaces.boundary import condition_masks
-from kacflow.spaces.evaluate import Evaluator
 
 X, Y = symbol("x"), symbol("y")
 _UNIT_CIRCLE = np.exp(2j * np.pi * (np.arange(720) + 0.5) / 720)

@@ -14,11 +14,11 @@ from sympy import Expr
 from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
 from kacflow.geometry.plane import Curve
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import ONE, normal, symbol
 from kacflow.problem.problem import Problem
 from kacflow.spaces.boundary import condition_masks
 from kacflow.spaces.choice import discretise, lagrange_discretisation
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.sampling import PointSet, sample_interior
 
 X, Y = symbol("x"), symbol("y")

@@ -36,6 +36,7 @@ from kacflow.methods.collocation.trial.walls import (
     side_stages,
 )
 from kacflow.models.taylor import expression_jets
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.strong import residual
 from kacflow.problem.language.symbolic import (
     ONE,
@@ -47,7 +48,6 @@ from kacflow.problem.language.symbolic import (
     normal,
     symbol,
 )
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.sampling import PointSet, select_points
 
 _ADVICE = 'Use conditions = "exact-dirichlet", which leaves such conditions to a penalty.'

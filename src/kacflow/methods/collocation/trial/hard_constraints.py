@@ -14,6 +14,7 @@ from kacflow.methods.collocation.residuals import CollocationSystem, ResidualRow
 from kacflow.methods.collocation.scales import CharacteristicScales
 from kacflow.methods.collocation.trial.distances import approximate_distance
 from kacflow.models.taylor import expression_jets
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.properties import is_closed_form
 from kacflow.problem.forms.strong import residual
 from kacflow.problem.initial import time_order
@@ -33,7 +34,6 @@ from kacflow.problem.language.symbolic import (
     quantities,
     symbol,
 )
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.sampling import PointSet, count_points, sample_interior, select_points
 
 # The values of `conditions` under which a Dirichlet condition is built in, or else is refused.

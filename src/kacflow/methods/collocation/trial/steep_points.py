@@ -10,8 +10,8 @@ from kacflow.methods.collocation.problem import CollocationProblem
 from kacflow.models.taylor import expression_jets
 from kacflow.networks.jets import MultiIndexSet
 from kacflow.problem.domain import Domain
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.strong import residual
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.sampling import (
     PointSet,
     concat_points,

@@ -28,10 +28,10 @@ from kacflow.models.solution import TrialFunction
 from kacflow.networks.initialisers import INITIALISERS, FeatureStatistics
 from kacflow.networks.mlp import JetNetwork
 from kacflow.problem.domain import Interval
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.forms.strong import pressure_fields
 from kacflow.problem.language.symbolic import ONE, Larger, names_in, symbol
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.sampling import PointSet, count_points, select_points
 
 

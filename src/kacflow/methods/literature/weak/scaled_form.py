@@ -21,6 +21,7 @@ from kacflow.methods.collocation.problem import CollocationProblem, collocation_
 from kacflow.methods.collocation.residuals import CollocationSystem, ResidualContext, ResidualRows
 from kacflow.models.solution import TrialEvaluator, TrialFunction
 from kacflow.networks.mlp import JetNetwork
+from kacflow.problem.evaluate import Evaluator, key_of
 from kacflow.problem.forms.properties import needs_flux_form
 from kacflow.problem.forms.weak import WeakForm, weak_forms
 from kacflow.problem.problem import Problem
@@ -28,7 +29,6 @@ from kacflow.solvers.well_posed import check_family
 from kacflow.spaces.boundary import condition_masks
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.elements import FiniteElements, Quadrature
-from kacflow.spaces.evaluate import Evaluator, key_of
 from kacflow.spaces.grid import max_shape
 from kacflow.spaces.sampling import PointSet
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.conditions import BoundaryCondition, DirichletBC, boundary_conditions
 from kacflow.problem.language.symbolic import normal, partial_derivative
 from kacflow.problem.problem import Problem
 from kacflow.spaces.boundary import condition_masks
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.lagrange.triangles import TriangleDiscretisation
 from kacflow.spaces.lookup import Lookup

@@ -9,6 +9,7 @@ from jax import Array
 from sympy import Expr
 
 from kacflow.errors import InputError
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.flux import flux_forms
 from kacflow.problem.forms.properties import transport_terms
 from kacflow.problem.forms.semilinear import feynman_kac_forms
@@ -22,7 +23,6 @@ from kacflow.problem.language.symbolic import (
 )
 from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.stochastic.process import Coefficients, LevyJumps
 
 

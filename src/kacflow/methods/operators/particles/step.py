@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from kacflow.methods.operators.particles.processes import field_processes
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem
 from kacflow.spaces.boundary import DirichletNodes
 from kacflow.spaces.choice import discretise
-from kacflow.spaces.evaluate import Evaluator
 from kacflow.spaces.grid import Shape
 from kacflow.stochastic.process import Coefficients
 

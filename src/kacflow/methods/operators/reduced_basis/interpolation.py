@@ -19,10 +19,10 @@ from kacflow.errors import InputError
 from kacflow.methods.operators.reduced_basis.task import BasisTask
 from kacflow.models.galerkin.formulas import Formula
 from kacflow.models.galerkin.system import Coefficient
+from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import format_expr, names_in, quantities, symbol
 from kacflow.solvers.fem.projectable import position_names
 from kacflow.spaces.elements import ElementEvaluator
-from kacflow.spaces.evaluate import Evaluator
 
 Rows = np.ndarray | slice
 
