@@ -82,16 +82,17 @@ class LookupTable:
     def __call__(self, arguments: list[Any], orders: tuple[int, ...], xp: Any = np) -> Any:
         """Evaluate the derivative of these `orders`, with arguments clipped to `valid_ranges`."""
         within = [
-            xp.clip(a, *r)
+            xp.clip(a, *map(float, r))
             for a, r in zip(xp.broadcast_arrays(*arguments), self.valid_ranges, strict=True)
         ]
+        dtype = float if xp is np else xp.result_type(*within)
         # New views, since JAX remembers how it converted an array even after its precision changes.
-        knots = [xp.asarray(each.view()) for each in self.knots]
+        knots = [xp.asarray(np.asarray(each.view(), dtype)) for each in self.knots]
         pieces = [
             xp.maximum(xp.searchsorted(s, a, side="right") - 1, 0)
             for s, a in zip(knots, within, strict=True)
         ]
-        result = xp.asarray(self._polynomials.view())[tuple(pieces)]
+        result = xp.asarray(np.asarray(self._polynomials.view(), dtype))[tuple(pieces)]
         for axis in reversed(range(len(pieces))):
             offset = within[axis] - knots[axis][pieces[axis]]
             offset = offset[(..., *[None] * axis)]

@@ -45,7 +45,10 @@ class Formula:
 
     def __call__(self, values: Values, xp: Any) -> Any:
         """Evaluate it on arrays, by name."""
-        values = dict(values)
+        values = dict[Any, Any](values)
+        if xp is not np:  # Python's floats leave the inputs' precision as it is
+            parts = sympy.Tuple(self.expression, *(call[2] for call in self.calls))
+            values |= {number: float(number) for number in parts.atoms(sympy.Number)}
         for index, (table, orders, arguments) in enumerate(self.calls):
             values[f"table {index}"] = table(
                 list(map(Evaluator(values, xp), arguments)), orders, xp
