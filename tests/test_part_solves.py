@@ -4,13 +4,15 @@ import meshio
 import numpy as np
 import pytest
 from mesh_files import cubes, write_gmsh
-from problems import holds, rms, walled
+from problems import holds, rms, uniform, walled
 
 import kacflow
 from kacflow import InputError, Problem, limits
+from kacflow.data.sizing import max_surrogate_points
 from kacflow.geometry.splitting import split_evenly
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
+from kacflow.methods import default_method
 from kacflow.numerics.reference_elements import reference_element
 from kacflow.solvers import FEM
 from kacflow.solvers.hierarchy import SolveHierarchy
@@ -172,3 +174,28 @@ def test_a_symmetric_profile_across_one_hexahedron_has_a_true_error(tmp_path):
     x = np.linspace(0, 1, 41)
     solution = kacflow.simulate(problem, at={"x": x, "y": 0 * x, "z": 0 * x}, tolerance=0.1)
     assert rms(solution["u"] - np.cosh(5 * (x - 0.5)) / np.cosh(2.5)) < solution["u_error"] < 0.03
+
+
+def test_a_mesh_that_is_too_large_for_order_3_is_solved_at_orders_1_and_2(monkeypatch, tmp_path):
+    monkeypatch.setitem(limits.ELEMENT_NODES, 3, 1000)
+    path = write_gmsh(tmp_path / "cube.msh", [("cube", "hex", cubes(4, 4, 4))])
+    exact = "sin(pi*x/4)*sin(pi*y/4)*sin(pi*z/4)"
+    problem = walled(f"-laplace(u) = 3*(pi/4)^2*{exact}", "u = 0", domain={"mesh": str(path)})
+    solution = kacflow.simulate(problem, at={"x": [2], "y": [2], "z": [2]})
+    assert solution.notes["element_order"] == 2
+    assert abs(solution["u"] - 1) < min(0.005, solution["u_error"])
+
+
+def test_a_larger_budget_buys_a_box_a_finer_grid():
+    rough = {"random": "gaussian", "of": ["x", "y", "z"], "std": 0.5, "length": 0.5}
+    domain = {axis: [0, 1] for axis in "xyz"}
+    problem = walled("-div(exp(g)*grad(u)) = 1", "u = 0", None, domain, parameters={"g": rough})
+    assert 15**3 < max_surrogate_points(problem, 60) < max_surrogate_points(problem, 600)
+
+
+@pytest.mark.parametrize(
+    ("spot", "method"), [("exp(-(x - a)^2)", "reduced-basis"), ("where(x < a, 1, 0)", "supervised")]
+)
+def test_a_smooth_source_may_move_in_a_steady_part_that_is_projected(spot, method):
+    problem = walled(f"-laplace(u) = {spot}", ENDS, None, BAR, parameters={"a": uniform(1, 2)})
+    assert default_method(problem).name == method

@@ -64,7 +64,7 @@ def _affordable_points(problem: Problem, work_budget: float) -> int:
     segments = [TimeSegment(span.low, span.high, defaults.TYPICAL_STEPS)]
     shape = discretisation.coarsest_shape
     while True:
-        finer = discretisation.scaled_shape(shape, defaults.AFFORDABLE_SEARCH_FACTOR)
+        finer = discretisation.fit_shape(tuple(size + 1 for size in shape))
         if not math.prod(shape) < math.prod(finer) <= limits.TRAINING_GRID_POINTS:
             return math.prod(shape)
         if solves * default_scheme(problem).cost(problem, finer, segments, 1) > work_budget:

@@ -30,11 +30,10 @@ PILOT_SOLVE_MARGIN = 5  # the pilot's finest solve
 MAX_GRID_POINTS = {1: 1024, 2: 96**2, 3: 32**3}
 MAX_MESH_NODES = {1: 513, 2: 1500}
 # In 3D, and on a domain's own mesh, the surrogate gets the finest level on which the work budget
-# buys so many solves, of so many steps. The levels that are tried differ by this factor.
-SOLVES_FOR_A_NETWORK = 300
+# buys so many solves, of so many steps.
+SOLVES_FOR_A_NETWORK = 600
 SOLVES_FOR_A_REDUCED_BASIS = 60
 TYPICAL_STEPS = 48
-AFFORDABLE_SEARCH_FACTOR = 1.1
 # Nominal seconds beyond which those limits grow in proportion to the budget.
 GRID_GROWTH_SECONDS = 240
 # Inputs that are functions of time need many steps, which leaves this many times fewer nodes.

@@ -227,11 +227,15 @@ def suits_reduced_basis(problem: Problem) -> bool:
 
 
 def _has_low_rank(problem: Problem) -> bool:
-    """Nothing may move: no source, front or initial shape, nor a switch at an unknown time."""
+    """Nothing may move: no source, front or initial shape, nor a switch at an unknown time.
+
+    A smooth source may in a steady state in 3D, where a network would have too few solves.
+    """
+    is_dear = problem.domain.steady and len(problem.domain.axes) == 3
     terms, fields = projected_terms(problem), set(problem.fields)
     for mixed in {term.mixed for term in terms}:
         masked = mixed.xreplace({part: sympy.Dummy() for part in quantities(mixed)})
-        if names_in(masked) & position_names(problem):
+        if names_in(masked) & position_names(problem) and (level_sets_in(mixed) or not is_dear):
             return False
     if any(separate(value, problem) is None for value in _prescribed(problem)):
         return False

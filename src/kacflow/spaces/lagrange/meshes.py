@@ -112,18 +112,19 @@ class MeshDiscretisation(UnstructuredDiscretisation):
         return values.shape[-1:] if is_past else self.finer_shape(shape)
 
     def shape_for_counts(self, counts: Shape) -> Shape:
-        """Return `shape_for_features`, for one that fills the domain."""
-        return self.shape_for_features([(counts, self.domain.bounds)])
+        """Return `shape_for_features`, for one that fills the domain, and at least order 2."""
+        resolving = self.shape_for_features([(counts, self.domain.bounds)])
+        return max(resolving, self._level(self.mesh, 2))
 
     def shape_for_features(self, features: Sequence[Feature]) -> Shape:
         """Return order 2, on cells that are split until they see each feature in its own box.
 
-        One point along each axis asks for nothing, and gets order 1.
+        It is order 1 if no feature is narrow, or if no order above 2 could check it.
 
         Raises:
             InputError: That takes too many nodes.
         """
-        if all(max(counts) == 1 for counts, _ in features):
+        if all(max(counts) <= defaults.MAX_FEATURELESS_POINTS for counts, _ in features):
             return self.coarsest_shape
         mesh = self.mesh
         for counts, box in features:
@@ -132,7 +133,7 @@ class MeshDiscretisation(UnstructuredDiscretisation):
             sizes = np.where(is_feature, np.divide(self.domain.lengths, counts), np.inf)
             largest = tuple(defaults.CELL_GRID_SPACINGS * sizes)
             mesh = self._resolving(mesh, largest, tuple(map(tuple, box)))
-        return self._level(mesh, 2)
+        return self._level(mesh, 2 if fewest_nodes(mesh, 3) <= self.max_nodes else 1)
 
     def _split_to_size(
         self, mesh: Mesh, sizes: tuple[float, ...], box: tuple[tuple[float, ...], ...]
