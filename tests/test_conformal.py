@@ -49,6 +49,17 @@ def test_a_samples_own_times_do_not_flatter_it():
     assert np.mean([errors <= bound(features, groups) for bound in bounds]) > 0.96
 
 
+@pytest.mark.parametrize("times", [1, TIMES])
+def test_ten_samples_give_a_wider_bound_that_still_covers(times):
+    def draw(count, seed):
+        return [part[:, :times] for part in synthetic(count, stats.norm(0, 0.6), seed)]
+
+    features, errors, groups = draw(2000, 99)
+    bounds = [ConformalBound.fit(*draw(10, seed))(features, groups) for seed in range(40)]
+    assert np.mean(errors <= bounds) > 0.975
+    assert np.median(bounds / errors) < 15
+
+
 def test_errors_that_do_not_vary_still_get_a_margin():
     features, errors, groups = synthetic(50, stats.norm(), 0)
     bound = ConformalBound.fit(features, np.full_like(errors, 1e-3), groups)

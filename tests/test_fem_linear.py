@@ -222,6 +222,27 @@ def test_a_history_soon_needs_no_solves(monkeypatch, two_level_steps):
     assert len(two_level_steps) < 40  # of 200 stages
 
 
+@pytest.mark.parametrize("capacity", ["1", "1 + u/2"])
+def test_a_nonlinear_history_predicts_its_stages_and_keeps_its_order(monkeypatch, steps, capacity):
+    """The solution is linear in space, so that the elements hold it."""
+    parameters = {"exact": "1 + (x + y/2)*sin(2*t)/2", "c": capacity}
+    parameters["f"] = (
+        f"({capacity.replace('u', 'exact')})*(x + y/2)*cos(2*t) - div(exact*grad(exact))"
+    )
+    problem = walled("c*u_t = div(u*grad(u)) + f", "u = exact", 1, CUBE, parameters=parameters)
+    monkeypatch.setattr(defaults, "NEWTON_RTOL", defaults.MAX_LARGE_NEWTON_RTOL)
+    calls, residual, errors = [], Assembler.residual, []
+    monkeypatch.setattr(Assembler, "residual", lambda *a: calls.append(1) or residual(*a))
+    for count in (10, 20):
+        calls.clear()
+        values, (x, y, _) = solve(problem, (5, 5, 5), 1, count)
+        errors.append(np.abs(values[0, 0] - 1 - (x + y / 2) * np.sin(2) / 2).max())
+    # Prescribed values that move lower the order to 2.
+    assert errors[1] < min(errors[0] / 4, 1e-4)
+    assert len(calls) < 170  # for 100 stages
+    assert len(steps) < 20
+
+
 def test_newtons_steps_share_one_factorisation(monkeypatch, steps):
     made, factorise = [], engine.Factoriser.__call__
     monkeypatch.setattr(defaults, "CYCLE_NS", 1e9)

@@ -160,6 +160,13 @@ def test_a_narrow_source_is_not_lost_between_the_points_of_coarse_cells():
     holds(problem, (np.sqrt(np.pi) * 0.03) ** 3, within=0.01, tolerance="5%")
 
 
+def test_points_may_come_as_one_array(tmp_path):
+    np.savez(file := tmp_path / "points.npz", x=(points := np.array([[1, 0.2, 0.3], [4, 0.5, 1]])))
+    for at in ({"x": points}, file):
+        solution = kacflow.simulate(walled("laplace(u) = 0", ENDS, None, BAR), at=at)
+        np.testing.assert_allclose(solution["u"].ravel(), [80, 20])
+
+
 def test_a_mesh_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setitem(limits.ELEMENT_NODES, 3, 10)
     with pytest.raises(InputError, match="The limit is 10"):

@@ -329,6 +329,13 @@ def test_whole_numbers_on_vtk_cells_are_groups(tmp_path, suffix):
     assert sizes(read_mesh(path).mesh) == pytest.approx(expected)
 
 
+def test_a_vtu_file_past_the_limit_is_refused_before_it_is_unpacked(tmp_path):
+    piece = '<Piece NumberOfPoints="8" NumberOfCells="3000000">'
+    (path := tmp_path / "a.vtu").write_text(f"<VTKFile><UnstructuredGrid>{piece}")
+    with pytest.raises(InputError, match="3,000,000 cells, and the limit"):
+        read_mesh(path)
+
+
 @pytest.mark.parametrize("suffix", ["msh", "inp", "vtk"])
 def test_a_damaged_file_is_read_or_refused_and_nothing_else(tmp_path, suffix):
     path, rng, refused = tmp_path / f"a.{suffix}", np.random.default_rng(0), 0

@@ -124,8 +124,11 @@ def _read_points_file(
 
 
 def split_components(arrays: Mapping[str, Any], domain: Domain) -> Mapping[str, Any]:
-    """Return the arrays, with a hypercube's `x` (..., dimensions) split into its components."""
-    if not domain.is_hypercube or "x" not in arrays:
+    """Return the arrays, with an `x` (..., dimensions) that holds every axis split into them."""
+    if "x" not in arrays:
+        return arrays
+    is_alone = len(domain.axes) > 1 and "y" not in arrays and np.ndim(arrays["x"]) == 2
+    if not (domain.is_hypercube or is_alone):
         return arrays
     axes, vectors = domain.axes, arrays["x"]
     vectors = vectors if isinstance(vectors, jax.Array) else np.asarray(vectors)

@@ -26,6 +26,7 @@ from kacflow.runs import checkpoint, folder
 from kacflow.runs.checkpoint import Checkpoint
 from kacflow.runs.store import FolderStore
 from kacflow.runs.writer import RunWriter
+from kacflow.solvers.fem.projectable import uses_reduced_basis
 from kacflow.solvers.scheme import OutOfTimeError
 from kacflow.spaces.choice import restore_discretisation
 from kacflow.training.budget import Budget
@@ -127,7 +128,7 @@ def _run(
     budget, writer = setup.budget, None
     setup = replace(
         setup,
-        deadlines=_deadlines(budget),
+        deadlines=_deadlines(setup.problem, budget),
         announce=lambda activity: progress(Progress(activity, budget)),
     )
     with ExitStack() as stack:
@@ -144,14 +145,15 @@ def _run(
             ) from None
 
 
-def _deadlines(budget: Budget) -> Deadlines:
+def _deadlines(problem: Problem, budget: Budget) -> Deadlines:
     """Several processes must all choose alike, so their clocks take no part."""
     if jax.process_count() > 1:
         return Deadlines()
     start = budget.start_time
     soft = max(budget.deadline(defaults.SOFT_DEADLINE), start + defaults.MIN_SOFT_SECONDS)
-    hard = max(budget.deadline(defaults.HARD_DEADLINE), start + defaults.MIN_HARD_SECONDS)
-    return Deadlines(soft, hard)
+    is_projected = uses_reduced_basis(problem)
+    hard = defaults.REDUCED_BASIS_HARD_DEADLINE if is_projected else defaults.HARD_DEADLINE
+    return Deadlines(soft, max(budget.deadline(hard), start + defaults.MIN_HARD_SECONDS))
 
 
 def _inherited_settings(problem: Problem, resumed: Checkpoint) -> dict[str, Any]:

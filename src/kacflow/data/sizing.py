@@ -115,6 +115,12 @@ def sample_count(problem: Problem) -> int:
     return defaults.SAMPLES_ON_A_GRID if spectral else defaults.SAMPLES_ON_A_MESH
 
 
+def min_calibration_samples(problem: Problem) -> int:
+    """Return the fewest solves from which an error is stated."""
+    is_few = uses_reduced_basis(problem) and has_dear_solves(problem)
+    return defaults.MIN_DEAR_CALIBRATION_SAMPLES if is_few else defaults.MIN_CALIBRATION_SAMPLES
+
+
 def solve_fraction(problem: Problem) -> float:
     """Return the fraction of the work budget that the pilot's finest solve may take."""
     is_dear = has_dear_solves(problem) or uses_reduced_basis(problem)
@@ -127,7 +133,9 @@ def first_solves(
     """Return the pilot's samples and first resolution. Dear solves get fewer samples and steps."""
     discretisation, problem = solver.discretisation, solver.problem
     max_cost = solve_fraction(problem) * work_budget / inputs.count
-    start = starting_resolution(solver, inputs, times, 1, max_cost)
+    is_history = uses_reduced_basis(problem) and not problem.domain.steady
+    first_cost = defaults.FIRST_CHECK_FRACTION * work_budget if is_history else max_cost
+    start = starting_resolution(solver, inputs, times, 1, first_cost)
     start = replace(start, shape=max_shape(start.shape, discretisation.fit_shape(shape)))
     if has_dear_solves(problem) and first_check_cost(solver, start, times) > max_cost:
         return inputs[: defaults.SAMPLES_WHEN_DEAR], replace(start, steps=start.steps // 2)

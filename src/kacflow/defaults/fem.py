@@ -279,27 +279,31 @@ TETRAHEDRON_ROW_ENTRIES = (13, 25, 43, 68)
 BOX_FILL = 22
 PART_FILL = 6
 # Nanoseconds for each entry of the matrix: to factorise it or to make its preconditioner, and to
-# solve with it. A history takes so many such solves before projection takes over.
+# solve with it.
 PREPARE_NS = 70
 SOLID_SOLVE_NS = 65
-UNPROJECTED_SOLVES = 7
-# The same for the rest of a steady solve, and for each stage of a time step. They go by whether the
-# equations are linear, and whether some term needs quadrature in the cells.
+# The same for the rest of a steady solve, and for each stage of a time step; and the solves that a
+# history takes before projection takes over. They go by whether the equations are linear, and
+# whether some term needs quadrature in the cells.
 STEADY_EXTRA_NS = {(True, False): 0, (True, True): 40, (False, False): 85, (False, True): 220}
-STAGE_NS = {(True, False): 3.5, (True, True): 20, (False, False): 30, (False, True): 110}
+STAGE_NS = {(True, False): 3.5, (True, True): 20, (False, False): 12, (False, True): 12}
+UNPROJECTED_SOLVES = {(True, False): 7, (True, True): 7, (False, False): 22, (False, True): 50}
 # Those figures' factor at order 1, whose rows are short beside the work of each cell.
 FIRST_ORDER_FACTOR = 2
 # Each entry costs twice as much in a matrix with this many, and up to the factor in a larger one.
 # It has outgrown the caches, takes more iterations, and is assembled for one solve alone.
 CACHED_ENTRIES = 2 * 10**7
 MAX_UNCACHED_FACTOR = 5
-# Nanoseconds for each corner in a nonlinear steady solve. Its quadrature follows the cells.
+# Nanoseconds for each corner in a nonlinear steady solve, and in a stage that is nonlinear in the
+# cells. Their quadrature follows the cells.
 NEWTON_CORNER_NS = 25_000
+STAGE_CORNER_NS = 3500
 # Seconds of Python in each step of a whole batch.
 LINEAR_STEP_OVERHEAD = 3e-4
 NONLINEAR_STEP_OVERHEAD = 3e-3
-# Work is counted in steps of a smooth nonlinear problem, which take so many residuals.
-RESIDUALS_PER_STEP = 24
+# Work is counted in steps of a smooth nonlinear problem, which take so many residuals. In 3D
+# they take fewer, since each stage is predicted and the tolerance is looser.
+RESIDUALS_PER_STEP = {1: 24, 2: 24, 3: 12}
 # The cost of a factorisation, and of a residual with an enthalpy, in plain residuals.
 RESIDUALS_PER_FACTORISATION = 3
 ENTHALPY_RESIDUAL_COST = 3

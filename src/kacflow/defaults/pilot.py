@@ -53,6 +53,9 @@ MAX_SOLVE_FRACTION = 0.1
 ROUGH_RTOL = 0.03
 # That fraction where solves are dear. It buys one level more than the surrogate's, to measure it.
 DEAR_SOLVE_FRACTION = 0.25
+# The fraction that a reduced basis in time may spend on order 3, with `SAMPLES_WHEN_DEAR` samples
+# and half the steps. Otherwise it starts from order 1, which is far less accurate than order 2.
+FIRST_CHECK_FRACTION = 0.4
 # The fraction of the time span in which a finite-element pilot may be less accurate. An initial
 # value that disagrees with the boundary starts a layer of no thickness, which no mesh resolves.
 INITIAL_LAYER_FRACTION = 0.05
@@ -77,6 +80,7 @@ UNSTABLE_ERROR = 0.5
 # a fixed time, so each is also at least so many seconds. Later ones leave no time to train.
 SOFT_DEADLINE, MIN_SOFT_SECONDS = 0.25, 10.0
 HARD_DEADLINE, MIN_HARD_SECONDS = 0.8, 16.0
+REDUCED_BASIS_HARD_DEADLINE = 1.0  # since nothing is trained
 # Seconds after which `check` gives up the solves that would say which network is chosen.
 CHECK_SECONDS = 7.0
 
@@ -107,6 +111,10 @@ INITIAL_MISMATCH_RTOL = 0.1
 # the maximum would hardly tighten it.
 MIN_CALIBRATION_SAMPLES = 50
 MAX_CALIBRATION_SAMPLES = 200
+# A reduced basis adds little to its mesh's error, so a loose bound on that little costs nothing.
+# It takes as few dear samples as this, if the usual minimum would be over the budget fraction.
+MIN_DEAR_CALIBRATION_SAMPLES = 10
+DEAR_CALIBRATION_FRACTION = 0.35
 # Their budget fraction. With the pilot and the fit of the error model it makes about a fifth.
 CALIBRATION_FRACTION = 0.12
 CALIBRATION_DEADLINE = 0.3

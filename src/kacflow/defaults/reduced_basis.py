@@ -31,6 +31,7 @@ CANDIDATES = 256
 # Solves that run at once. It is fixed, so that a seed gives the same basis on any machine.
 FACTORISATIONS_PER_ROUND = 2
 SOLVES_PER_ROUND = 4
+DEAR_HISTORIES_PER_ROUND = 2
 MAX_ROUNDS = 24
 # The fraction of `--seconds` after which no round begins; and that of the work budget which full
 # solves may take, if the fewest rounds leave any.

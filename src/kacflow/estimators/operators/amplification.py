@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kacflow.data.pilot import PilotStudy
+from kacflow.data.sizing import has_dear_solves
 from kacflow.defaults import estimators as defaults
 from kacflow.estimators.operators.ood import has_fixed_channels
 from kacflow.inputs.batch import Inputs
@@ -113,7 +114,8 @@ class _PerturbedSolves:
         self.pilot, self.scales = pilot, scales
         solves = pilot.reference.hierarchy.finite_solves()
         fine_enough = [r for r in solves if max_shape(r.shape, min_shape) == r.shape]
-        self.resolution = min(fine_enough or solves, key=lambda r: (r.shape, -r.steps))
+        sign = 1 if has_dear_solves(pilot.problem) else -1  # the most steps, unless they are dear
+        self.resolution = min(fine_enough or solves, key=lambda r: (r.shape, sign * r.steps))
         self.unperturbed = solves[self.resolution]
         self.channels = pilot.inputs.channels(self.resolution.shape)
         self.magnitudes = np.array([scales.magnitudes[: scales.num_fields]])  # (1, fields)

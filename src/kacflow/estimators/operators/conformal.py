@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kacflow.defaults import estimators as defaults
+from kacflow.defaults.pilot import MIN_CALIBRATION_SAMPLES
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,8 @@ class ConformalBound:
         level = min(coverage * (count + 1) / count, 1)
         quantile = np.quantile(scores, level, method="higher")
         quantile = max(quantile, np.log(defaults.MIN_SAFETY_FACTOR))
+        # The largest of a few scores falls short of the quantile.
+        quantile += max(0, np.log(MIN_CALIBRATION_SAMPLES / count)) / 2
         weights, intercept = _ridge(features, log_errors)
         return cls(
             weights,

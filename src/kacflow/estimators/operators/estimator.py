@@ -7,7 +7,7 @@ import numpy as np
 
 from kacflow.data.dataset import Dataset, SolvedBatch
 from kacflow.data.pilot import TunedSolver
-from kacflow.defaults import pilot as defaults
+from kacflow.data.sizing import min_calibration_samples
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport
 from kacflow.estimators.operators import reference
 from kacflow.estimators.operators.amplification import ErrorAmplification
@@ -80,7 +80,7 @@ class ConformalEstimator(ErrorEstimator[Operator]):
             relative_l2=metrics.relative_l2(zero),
             tolerance_met=meets_tolerance(pilot, metrics),
             plot_data=plot_data,
-            verified=calibration.count >= defaults.MIN_CALIBRATION_SAMPLES,
+            verified=calibration.count >= min_calibration_samples(problem),
             failure=None if is_finite else "The network's answers are not finite.",
             details={"calibration": {"draws": calibration.count, **calibration.provenance}},
         )

@@ -12,6 +12,7 @@ import numpy as np
 from kacflow.data.dataset import Dataset, SolvedBatch
 from kacflow.data.generate import SampleQuota, collect_dataset, solve_family
 from kacflow.data.pilot import PilotStudy, TunedSolver
+from kacflow.data.sizing import min_calibration_samples
 from kacflow.data.times import graded_times
 from kacflow.data.user_solutions import user_dataset
 from kacflow.defaults import pilot as defaults
@@ -45,13 +46,13 @@ def reference_solver(pilot: PilotStudy, budget: Budget) -> TunedSolver:
         SolveError: No resolution is stable.
         InputError: The fewest solves that calibrate an error would take all of a new run's seconds.
     """
-    scheme, count = pilot.solver.scheme, defaults.MIN_CALIBRATION_SAMPLES
+    scheme = pilot.solver.scheme
     margin = (
         defaults.SPECTRAL_REFERENCE_MARGIN
         if scheme.is_spectral
         else defaults.ELEMENT_REFERENCE_MARGIN
     )
-    max_cost = defaults.CALIBRATION_FRACTION * budget.work_budget / count
+    max_cost = defaults.CALIBRATION_FRACTION * budget.work_budget / defaults.MIN_CALIBRATION_SAMPLES
     solver = pilot.tune(scheme, pilot.target_rtol / margin, max_cost)
     if not solver.stable and pilot.discretisation.is_nested and np.isfinite(solver.relative_error):
         raise SolveError(
@@ -62,6 +63,7 @@ def reference_solver(pilot: PilotStudy, budget: Budget) -> TunedSolver:
     if not solver.stable:
         raise SolveError(f"The {scheme.name} solver finds no stable resolution for this problem.")
     is_new_timed_run = budget.steps is None and budget.saved_work_budget is None
+    count = min_calibration_samples(pilot.problem)
     if is_new_timed_run and (needed := count * solver.cost) > budget.seconds:
         raise InputError(
             f"{budget.seconds:g} seconds are too few: the {count} solves that calibrate "
@@ -79,7 +81,9 @@ def solve_calibration(
     sample_bytes = 8 * snapshots * len(pilot.problem.fields) * np.prod(solver.resolution.shape)
     in_time = defaults.CALIBRATION_FRACTION * budget.work_budget / solver.cost
     affordable = min(in_time, defaults.MAX_CALIBRATION_BYTES / sample_bytes)
-    min_count = defaults.MIN_CALIBRATION_SAMPLES
+    if_dear = defaults.DEAR_CALIBRATION_FRACTION * budget.work_budget / solver.cost
+    fewest = min_calibration_samples(pilot.problem)
+    min_count = int(np.clip(if_dear, fewest, defaults.MIN_CALIBRATION_SAMPLES))
     count = int(np.clip(affordable, min_count, defaults.MAX_CALIBRATION_SAMPLES))
     quota = SampleQuota(count, min_count, budget.deadline(defaults.CALIBRATION_DEADLINE))
     dataset = _solve_set(pilot, solver, quota, rng)

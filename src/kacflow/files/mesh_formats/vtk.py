@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from kacflow import limits
+from kacflow.errors import InputError
 from kacflow.files.mesh_formats import listing
 from kacflow.files.mesh_formats.listing import VTK_MIDDLES, Block, Listing
 
@@ -71,6 +73,13 @@ def _parse(content: bytes) -> Any:
     is_legacy = content.startswith(b"#")
     if len(re.findall(rb"<Piece\b", content)) > 1:
         raise ValueError("it has several pieces. Merge them")
+    # Compressed arrays are unpacked whole, so go by the counts that come before them.
+    for kind, count in re.findall(rb"NumberOf(Points|Cells)=.\s*(\d{1,30})", content):
+        if int(count) > limits.VTK_ITEMS:
+            raise InputError(
+                f"The mesh has {int(count):,} {kind.decode().lower()}, and the limit for a .vtu "
+                f"file is {limits.VTK_ITEMS:,}. Use a coarser mesh: the solver refines it."
+            )
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()) as said:
         (copy := Path(folder, "mesh")).write_bytes(content + b"\n")  # Gmsh leaves it out
         try:  # meshio.read would exit the process

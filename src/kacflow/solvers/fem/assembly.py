@@ -88,6 +88,7 @@ class Assembler:
         widths = ramp_widths(self.problem).values()
         self.ramps = {width.name: np.full(1, 1e-200) for width in widths}
         self.pole_guards = pole_guard_values(self.problem, None)
+        self._histories_at = lru_cache(2)(lambda time: inputs.at_times(np.array([time])))
         self._latest_fixed: tuple[float, _FixedMatrices] | None = None
 
     def guard_poles(self, state: np.ndarray) -> None:
@@ -122,8 +123,7 @@ class Assembler:
 
     def _known_values(self, time: float) -> dict[Any, Any]:
         """Return every value that is uniform in space, by name."""
-        at_time = self.inputs.at_times(np.array([time]))
-        histories = {name: values[:, 0] for name, values in at_time.items()}
+        histories = {name: values[:, 0] for name, values in self._histories_at(time).items()}
         return self.numbers | self.ramps | self.pole_guards | histories | {"t": np.float64(time)}
 
     def evaluators(
@@ -156,20 +156,21 @@ class Assembler:
         """
         if len(self.problem.domain.axes) < 3:  # quadrature is as quick there, and rounds less
             return self._integrate(integrands(self.problem), state, rate, time, storage)
-        total = self._fixed(time)(state, rate) + self._fixed_load(time)
+        total = self._fixed(time)(state, rate) + self.fixed_load(time)
         if remainder := affine_form(self.problem).remainder:
             total += self._integrate(remainder, state, rate, time, storage)
         return total
 
     def load(self, time: float) -> np.ndarray:
         """Return the residual where the state and the rate are zero, (N or 1, unknowns)."""
-        total = self._fixed_load(time)
+        total = self.fixed_load(time)
         if remainder := affine_form(self.problem).remainder:
             zero = np.zeros((self.count, self.dofs.size))
             total = total + self._integrate(remainder, zero, zero, time, None)
         return total
 
-    def _fixed_load(self, time: float) -> np.ndarray:
+    def fixed_load(self, time: float) -> np.ndarray:
+        """Return the part of `load` that needs no quadrature."""
         return self.dofs.fixed_loads(Evaluator(self._known_values(time)))
 
     def _fixed(self, time: float) -> _FixedMatrices:

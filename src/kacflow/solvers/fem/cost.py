@@ -77,8 +77,9 @@ def _solid_ns(
         extra = newton + defaults.STEADY_EXTRA_NS[linear, in_cells] * entries
         return float(prepare + solve + extra)
     stages = STAGES * sum(segment.steps for segment in segments)
-    first_solves = defaults.UNPROJECTED_SOLVES * solve
-    return float(prepare + first_solves + stages * defaults.STAGE_NS[linear, in_cells] * entries)
+    stage = defaults.STAGE_NS[linear, in_cells] * entries
+    stage += defaults.STAGE_CORNER_NS * corners if in_cells and not linear else 0
+    return float(prepare + defaults.UNPROJECTED_SOLVES[linear, in_cells] * solve + stages * stage)
 
 
 def _solid_entries(problem: Problem, shape: Shape) -> int:

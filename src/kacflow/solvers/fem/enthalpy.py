@@ -14,6 +14,7 @@ from kacflow.problem.forms.breakpoints import break_points
 from kacflow.problem.forms.flux import FluxForm
 from kacflow.problem.language.symbolic import names_in, quantities, uses_time
 from kacflow.problem.problem import Problem
+from kacflow.problem.regions import InRegion
 
 _SMOOTH_RULE = np.polynomial.legendre.leggauss(defaults.ENTHALPY_POINTS)
 _PIECEWISE_RULE = np.polynomial.legendre.leggauss(defaults.PIECEWISE_ENTHALPY_POINTS)
@@ -34,7 +35,9 @@ def integral_over_field(
     the integrand. An interval that holds breakpoints is integrated piece by piece.
     """
     after = evaluate(unknown)
-    others = (quantities(integrand) | integrand.free_symbols) - {unknown}
+    others = (quantities(integrand) | integrand.free_symbols | integrand.atoms(InRegion)) - {
+        unknown
+    }
     known = {key_of(part): np.broadcast_to(evaluate(part), after.shape) for part in others}
 
     def integral(

@@ -6,11 +6,12 @@ Dirichlet condition.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kacflow.defaults import fem as defaults
+from kacflow.engine.linear import LinearMap
 from kacflow.problem.forms.flux import flux_forms
 from kacflow.problem.language.symbolic import uses_time
 from kacflow.solvers.fem.assembly import Assembler, EnthalpyRates
@@ -38,6 +39,15 @@ STAGES = len(_TABLEAU)
 
 class NewtonConvergenceError(Exception):
     """Newton's method did not converge. `args[0]` is a mask (N,) of the samples at fault."""
+
+
+class _Iterate(NamedTuple):
+    """A state, its rate and the time, with the residual there."""
+
+    state: np.ndarray
+    rate: np.ndarray
+    time: float
+    residual: np.ndarray
 
 
 class SDIRKStepper:
@@ -74,7 +84,11 @@ class SDIRKStepper:
         }
         self.nonsmooth = bool(self.capacities or ramp_widths(problem))
         self.stage_dt = math.nan
-        self.solver = solver or self.dofs.linear_solver(projects=self.linear)
+        in_time = not problem.domain.steady
+        self.solver = solver or self.dofs.linear_solver(projects=self.linear or in_time)
+        self._predicts = in_time and len(problem.domain.axes) == 3 and not self.linear
+        self._latest: _Iterate | None = None
+        self._jacobians: list[LinearMap] = []
         if problem.domain.steady:
             self.linear_rtol = defaults.LINEAR_RTOL if self.linear else defaults.NEWTON_STEP_RTOL
         else:
@@ -86,7 +100,9 @@ class SDIRKStepper:
         self._inverse: Inverse | None = None
         self.stages: list[np.ndarray] = []
         self.work = 0.0
-        self._residual_work = 1 / (STAGES if self.linear else defaults.RESIDUALS_PER_STEP)
+        residuals = STAGES if self.linear else defaults.RESIDUALS_PER_STEP[len(problem.domain.axes)]
+        self._factorisation_work = defaults.RESIDUALS_PER_FACTORISATION / residuals
+        self._residual_work = 1 / residuals
         if self.capacities:
             self._residual_work *= defaults.ENTHALPY_RESIDUAL_COST
         start = problem.domain.time.low
@@ -103,6 +119,8 @@ class SDIRKStepper:
         cached_dt, self._inverse = dofs.cached_inverse or (math.nan, None)
         if not math.isclose(stage_dt, cached_dt, rel_tol=1e-10):
             entries, mass = self.matrices if self.linear else assembler.jacobians(state, rate, time)
+            if self._predicts:
+                self._jacobians = list(map(dofs.pattern.matvec, (entries, mass)))
             if math.isfinite(stage_dt):
                 entries = entries + mass / stage_dt
             self._inverse = self.solver.factorise(dofs.eliminate_dirichlet(entries))
@@ -111,7 +129,7 @@ class SDIRKStepper:
                 dofs.cached_inverse = stage_dt, self._inverse
         self.stage_dt = stage_dt
         if not self.linear:
-            self.work += defaults.RESIDUALS_PER_FACTORISATION / defaults.RESIDUALS_PER_STEP
+            self.work += self._factorisation_work
 
     def inverse(self, vectors: np.ndarray, rtol: float | None = None) -> np.ndarray:
         """Solve with the latest matrix, which is for a stage of `stage_dt`."""
@@ -214,12 +232,18 @@ class SDIRKStepper:
         """Solve one stage by Newton's method, keeping a factorisation while it converges fast."""
 
         def residual_at(state: np.ndarray) -> np.ndarray:
-            return self.residual(state, (state - base) / stage_dt, time, storage(state))
+            rate = (state - base) / stage_dt
+            self._latest = _Iterate(
+                state, rate, time, self.residual(state, rate, time, storage(state))
+            )
+            return self._latest.residual
 
         state = self.apply_dirichlet(guess, time)
-        residual = residual_at(state)
         stale = not math.isclose(stage_dt, self.stage_dt, rel_tol=1e-10)
         previous_size = math.nan
+        if self._predicts and not (stale or self.assembler.ramps):
+            state, previous_size = self._predict(state, (state - base) / stage_dt, time)
+        residual = residual_at(state)
         max_iterations = defaults.MAX_STAGE_ITERATIONS
         if self.nonsmooth:
             max_iterations = defaults.MAX_NONSMOOTH_STAGE_ITERATIONS
@@ -244,6 +268,20 @@ class SDIRKStepper:
             previous_size = size
         self.stage_dt = math.nan
         raise NewtonConvergenceError(~(sizes < sizes.max()))
+
+    def _predict(
+        self, state: np.ndarray, rate: np.ndarray, time: float
+    ) -> tuple[np.ndarray, float]:
+        """Return a stage's first iterate, and its relative change from the latest one.
+
+        It solves the equations as linearised there, which needs no quadrature.
+        """
+        assert self._latest is not None
+        latest, (stiffness, mass), load = self._latest, self._jacobians, self.assembler.fixed_load
+        residual = latest.residual + stiffness(state - latest.state) + mass(rate - latest.rate)
+        residual += load(time) - load(latest.time)
+        state = state - self.inverse(residual * ~self.dofs.is_dirichlet)
+        return state, float(self.relative_change(state - latest.state, state).max())
 
 
 def _weighted_sum(weights: tuple[float, ...], arrays: list[np.ndarray]) -> Any:

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from kacflow.cores import thread_map
+from kacflow.data.sizing import has_dear_solves
 from kacflow.data.times import graded_times
 from kacflow.defaults import reduced_basis as defaults
 from kacflow.errors import SolveError
@@ -32,14 +33,17 @@ def solved_snapshots(model: FullOrderModel) -> Snapshots:
     """Solve draws that are far apart, until the basis holds new solves or the budget is spent."""
     task, steady = model.task, model.task.problem.domain.steady
     times = graded_times(task.problem, defaults.SNAPSHOTS, 0.3)
-    resolution = Resolution(task.shape, task.solver.min_steps(times))
-    cost = defaults.SOLVES_PER_ROUND * task.solver.cost(resolution, times)
+    steps, count = task.solver.min_steps(times), defaults.SOLVES_PER_ROUND
+    if has_dear_solves(task.problem) and not steady:  # the modes need no accuracy in time
+        steps, count = steps // 2, defaults.DEAR_HISTORIES_PER_ROUND
+    resolution = Resolution(task.shape, steps)
+    cost = count * task.solver.cost(resolution, times)
     order, basis = _far_apart(task), Basis.empty(task)
     drawn, solved, floor = list[int](), [], task.snapshot_rtol / defaults.SNAPSHOT_MARGIN
     rounds = 0
     for fetch in task.rounds(defaults.SOLVE_FRACTION * task.work_budget / cost):
         rounds += 1
-        chosen = [next(order) for _ in range(defaults.SOLVES_PER_ROUND)]
+        chosen = [next(order) for _ in range(count)]
         vectors = fetch(partial(_solve, task, task.draws[np.array(chosen)], times, resolution))
         is_finite = np.isfinite(vectors).all(axis=(1, 2))
         if not is_finite.any():
@@ -64,7 +68,7 @@ def solved_snapshots(model: FullOrderModel) -> Snapshots:
         [states, model.lifts.weights(known), np.zeros((len(model.initial_shapes), states.shape[1]))]
     )
     system = model.project(basis.modes, shapes, Samples(known, states, shapes))
-    return Snapshots(basis, system, states, rounds, rounds * defaults.SOLVES_PER_ROUND, error)
+    return Snapshots(basis, system, states, rounds, rounds * count, error)
 
 
 def _far_apart(task: BasisTask) -> Iterator[int]:
