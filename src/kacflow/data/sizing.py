@@ -133,13 +133,22 @@ def first_solves(
     """Return the pilot's samples and first resolution. Dear solves get fewer samples and steps."""
     discretisation, problem = solver.discretisation, solver.problem
     max_cost = solve_fraction(problem) * work_budget / inputs.count
-    is_history = uses_reduced_basis(problem) and not problem.domain.steady
-    first_cost = defaults.FIRST_CHECK_FRACTION * work_budget if is_history else max_cost
-    start = starting_resolution(solver, inputs, times, 1, first_cost)
+    start = starting_resolution(solver, inputs, times, 1, max_cost)
+    if discretisation.is_nested and uses_reduced_basis(problem) and not problem.domain.steady:
+        allowed = defaults.FIRST_CHECK_FRACTION * work_budget
+        if starting_resolution(solver, inputs, times, 1, allowed) != start:
+            allowed /= _work_ratio(solver, inputs[:1], times, start)
+            start = starting_resolution(solver, inputs, times, 1, allowed)
     start = replace(start, shape=max_shape(start.shape, discretisation.fit_shape(shape)))
     if has_dear_solves(problem) and first_check_cost(solver, start, times) > max_cost:
         return inputs[: defaults.SAMPLES_WHEN_DEAR], replace(start, steps=start.steps // 2)
     return inputs, start
+
+
+def _work_ratio(solver: Solver, one: Inputs, times: np.ndarray, coarse: Resolution) -> float:
+    """Return how many times its nominal cost a solve takes, as with latent heat."""
+    solver.scheme.check_inputs(one, coarse.shape)
+    return solver.march(one, times, replace(coarse, steps=coarse.steps // 2)).work_ratio
 
 
 def first_check_cost(solver: Solver, start: Resolution, times: np.ndarray) -> float:

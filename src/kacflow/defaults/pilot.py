@@ -55,7 +55,7 @@ ROUGH_RTOL = 0.03
 DEAR_SOLVE_FRACTION = 0.25
 # The fraction that a reduced basis in time may spend on order 3, with `SAMPLES_WHEN_DEAR` samples
 # and half the steps. Otherwise it starts from order 1, which is far less accurate than order 2.
-FIRST_CHECK_FRACTION = 0.4
+FIRST_CHECK_FRACTION = 0.3
 # The fraction of the time span in which a finite-element pilot may be less accurate. An initial
 # value that disagrees with the boundary starts a layer of no thickness, which no mesh resolves.
 INITIAL_LAYER_FRACTION = 0.05

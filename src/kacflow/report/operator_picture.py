@@ -19,6 +19,7 @@ from kacflow.report.panels import (
 from kacflow.report.solid import Solid, SolidAnimation, solid_of
 from kacflow.report.solid_picture import plot_views
 from kacflow.report.words import counted
+from kacflow.solvers.fem.projectable import uses_reduced_basis
 from kacflow.spaces.field import Field
 
 _MAX_SNAPSHOTS = 12  # in an animation
@@ -89,7 +90,7 @@ def _render_png(
     figure, panels = new_figure(len(problem.fields), animation.title)
     for index, (name, row) in enumerate(zip(problem.fields, panels, strict=True)):
         plot_views(row[:3], animation, index, name)
-        _plot_errors(row[3], sample, metrics, index, name, problem.domain.steady)
+        _plot_errors(row[3], sample, metrics, index, name, problem)
     return as_png(figure)
 
 
@@ -99,20 +100,23 @@ def _plot_errors(
     metrics: ErrorMetrics,
     index: int,
     name: str,
-    steady: bool,
+    problem: Problem,
 ) -> None:
     """Draw the errors against time or, for a steady problem, against their percentile."""
     # An error of exactly zero has no place on a logarithmic axis.
     floor = 1e-9 * metrics.typical_variation()[index]
     all_x, all_errors = metrics.times.ravel(), metrics.error[..., index].ravel() + floor
     x, measured = sample.times, sample.error[:, index] + floor
-    stated = sample.estimated_error[:, index]
+    stated, steady = sample.estimated_error[:, index], problem.domain.steady
     if steady:
         all_x, all_errors = np.linspace(0, 100, len(all_errors)), np.sort(all_errors)
         x, measured, stated = np.array([0, 100]), measured.repeat(2), stated.repeat(2)
     panel.plot(all_x, all_errors, ".", color="0.75", markersize=2, label="measured, all samples")
     panel.plot(x, measured, color="C0", label="measured, this sample")
-    panel.plot(x, stated, "--", color="C3", label="stated, this sample")
+    # The reference may be on the model's own mesh, whose error is then stated and not measured.
+    shares_mesh = problem.domain.mesh is not None or uses_reduced_basis(problem)
+    label = "stated, with the mesh's own error" if shares_mesh else "stated, this sample"
+    panel.plot(x, stated, "--", color="C3", label=label)
     label = "% of samples with a smaller error" if steady else "t"
     panel.set(title=f"{name}: root mean square error", xlabel=label, yscale="log")
     panel.legend(fontsize="small")

@@ -63,7 +63,7 @@ def _plot_solid(panels: list[Axes], animation: SolidAnimation, field: int, name:
         panel.set_title(f"{name}: {TITLES[index]}{when}")
     size = " × ".join(f"{length:.3g}" for length in domain.lengths)
     note = f"Size {size}" + f"\nCut at x = {extreme[0]:.3g}, y = {extreme[1]:.3g}" * int(is_cut)
-    panels[0].text(0.3, 0.02, note, size="small", va="top", transform=panels[0].transAxes)
+    panels[0].text(0.22, 0.02, note, size="small", va="top", transform=panels[0].transAxes)
 
 
 def section(table: np.ndarray, tetrahedra: np.ndarray, axis: int, at: float) -> np.ndarray:
