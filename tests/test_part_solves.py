@@ -7,7 +7,7 @@ from mesh_files import cubes, write_gmsh
 from problems import holds, rms, uniform, walled
 
 import kacflow
-from kacflow import InputError, Problem, limits
+from kacflow import InputError, Problem, SolveError, limits
 from kacflow.data.sizing import max_surrogate_points
 from kacflow.geometry.splitting import split_evenly
 from kacflow.inputs.batch import Inputs
@@ -206,3 +206,18 @@ def test_a_larger_budget_buys_a_box_a_finer_grid():
 def test_a_smooth_source_may_move_in_a_steady_part_that_is_projected(spot, method):
     problem = walled(f"-laplace(u) = {spot}", ENDS, None, BAR, parameters={"a": uniform(1, 2)})
     assert default_method(problem).name == method
+
+
+def test_a_layer_inside_the_cells_is_not_called_a_resonance(tmp_path):
+    element = reference_element("tetrahedron", 2)
+    file = tmp_path / "part.vtu"
+    meshio.write_points_cells(file, element.nodes, {"tetra": element.linear_cells})
+    equation = "-div(where(0.11 < x < 0.16, 0.001, 1)*grad(u)) = 1"
+    domain = {"mesh": str(file), "parts": {"cold": "x == 0"}}
+    hierarchy = hierarchy_of(walled(equation, {"cold": "u = 0", "rest": "dn(u) = 0"}, None, domain))
+    shape = hierarchy.solver.discretisation.coarsest_shape
+    for _ in range(6):
+        hierarchy.solve(Resolution(shape, 16))
+        shape = hierarchy.solver.discretisation.finer_shape(shape)
+    with pytest.raises(SolveError, match="jumps inside the mesh's cells"):
+        hierarchy.check_nonsingular(np.array([True]))

@@ -126,12 +126,24 @@ class SolveHierarchy:
         """Raise `SolveError` if the response of any of `suspects` (N,) jumped between meshes."""
         if (singular := suspects & self._unconverged().any(axis=0)).any():
             parameters = self._describe_parameters(int(singular.argmax()))
+            if self._has_unresolved_coefficient():
+                raise SolveError(
+                    f"The solution does not settle as the mesh is refined{parameters}. A `where` "
+                    "or a table jumps inside the mesh's cells: give each side a region or a "
+                    "surface of its own. If it still does not settle, it is at a resonance."
+                )
             raise SolveError(
                 f"The problem has no single steady state{parameters}: "
                 "its response to a load does not settle as the mesh is refined, as at a "
                 "resonance. So there is no solution, or there are many. Add damping, or change a "
                 "coefficient or a condition."
             )
+
+    def _has_unresolved_coefficient(self) -> bool:
+        solves, scheme = list(self.finite_solves().values()), self.solver.scheme
+        if not (solves and self.solver.discretisation.is_nested):
+            return False
+        return bool(scheme.unresolved_error(self.inputs, solves[0].coefficients, self.times).any())
 
     def _survival_time(self, resolution: Resolution) -> float:
         """Return the time from the start until the first input was lost, or infinity."""
