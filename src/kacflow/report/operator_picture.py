@@ -119,4 +119,4 @@ def _plot_errors(
     panel.plot(x, stated, "--", color="C3", label=label)
     label = "% of samples with a smaller error" if steady else "t"
     panel.set(title=f"{name}: root mean square error", xlabel=label, yscale="log")
-    panel.legend(fontsize="small")
+    panel.legend(fontsize="small", loc="lower right" if steady else "best")

@@ -105,7 +105,10 @@ def _describe_misfit(series: Summary) -> str:
 def choice_rows(choices: Summary) -> dict[str, str]:
     """Return the rows that say which network training chose, and the source of any targets."""
     if choices["network"] is None:
-        return {"Network": f"will be chosen when training starts, since {choices['reason']}"}
+        later = f"will be chosen when training starts, since {choices['reason']}"
+        if choices.get("method") == "reduced-basis":
+            return {"Method": f"reduced basis. Its mesh {later}"}
+        return {"Network": later}
     if "grid" not in choices:
         return {"Network": _describe_solution_network(choices)}
     grid = _describe_grid(choices["grid"])
