@@ -243,6 +243,22 @@ def test_a_nonlinear_history_predicts_its_stages_and_keeps_its_order(monkeypatch
     assert len(steps) < 20
 
 
+@pytest.mark.parametrize("film", ["where(t < 0.5, 1e5, 0)", "1e5*exp(-30*t)"])
+def test_a_wall_is_let_go_when_its_film_coefficient_falls(monkeypatch, film):
+    """The Jacobian from before is far too stiff, so its corrections are small and not converged."""
+    parameters = {"exact": "1 + x*t + max(t - 0.5, 0)", "h": film}
+    walls = {"x_min": "dn(u) = h*(exact - u) - t", "x_max": "u = exact", "rest": "dn(u) = 0"}
+    equation = "u_t = div((1 + u/100)*grad(u)) + x + where(t < 0.5, 0, 1) - t^2/100"
+    problem = walled(equation, walls, 1, CUBE, parameters=parameters)
+    monkeypatch.setattr(defaults, "NEWTON_RTOL", defaults.MAX_LARGE_NEWTON_RTOL)
+    shape = discretise(problem).fit_shape((5, 5, 5))
+    inputs = Inputs.sample(problem, shape, 1, np.random.default_rng(0))
+    halves = [TimeSegment(0, 0.5, 12), TimeSegment(0.5, 1, 12)]
+    _, end = FEM.advance(inputs, inputs.initial(shape), halves, None)
+    x = discretise(problem).elements(shape).nodes[:, 0]
+    np.testing.assert_allclose(end.values.ravel(), 1.5 + x, atol=1e-4)
+
+
 def test_newtons_steps_share_one_factorisation(monkeypatch, steps):
     made, factorise = [], engine.Factoriser.__call__
     monkeypatch.setattr(defaults, "CYCLE_NS", 1e9)

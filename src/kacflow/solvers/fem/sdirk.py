@@ -20,7 +20,7 @@ from kacflow.solvers.fem.enthalpy import has_enthalpy, integral_over_field
 from kacflow.solvers.fem.line_search import line_search
 from kacflow.solvers.fem.linear import Inverse, LinearSolver
 from kacflow.solvers.fem.switches import ramp_widths
-from kacflow.solvers.fem.terms import has_constant_jacobian
+from kacflow.solvers.fem.terms import has_constant_jacobian, jacobian_terms
 from kacflow.solvers.scheme import StepControl, TimeSegment, clip_to_segment
 
 # The Butcher tableau's diagonal, and its rows below that. The last stage is the step's result.
@@ -87,6 +87,7 @@ class SDIRKStepper:
         in_time = not problem.domain.steady
         self.solver = solver or self.dofs.linear_solver(projects=self.linear or in_time)
         self._predicts = in_time and len(problem.domain.axes) == 3 and not self.linear
+        self._matrices_use_time = any(uses_time(term.value) for term in jacobian_terms(problem))
         self._latest: _Iterate | None = None
         self._jacobians: list[LinearMap] = []
         if problem.domain.steady:
@@ -180,6 +181,8 @@ class SDIRKStepper:
         enthalpy_rates: list[EnthalpyRates] = []
         self.stages = []
         stage, stage_dt = state, _DIAGONAL * dt
+        if self._predicts and self._matrices_use_time and start == segment.start:
+            self.stage_dt = math.nan  # a switch may have changed the matrices
         enthalpy_change = self._enthalpy_change(state)
         for weights in _TABLEAU:
             base = state + dt * _weighted_sum(weights, rates)
@@ -240,9 +243,12 @@ class SDIRKStepper:
 
         state = self.apply_dirichlet(guess, time)
         stale = not math.isclose(stage_dt, self.stage_dt, rel_tol=1e-10)
-        previous_size = math.nan
+        previous_size: np.ndarray | float = math.nan
         if self._predicts and not (stale or self.assembler.ramps):
-            state, previous_size = self._predict(state, (state - base) / stage_dt, time)
+            state, changes = self._predict(state, (state - base) / stage_dt, time)
+            # Matrices that have become far too stiff also make a correction small beside that
+            # change. So each step's first stage measures the contraction between true residuals.
+            previous_size = changes if self.stages else math.nan
         residual = residual_at(state)
         max_iterations = defaults.MAX_STAGE_ITERATIONS
         if self.nonsmooth:
@@ -258,21 +264,21 @@ class SDIRKStepper:
             if not np.isfinite(size := sizes.max()):
                 break
             # The rate of contraction predicts the next correction.
-            if size * min(1, size / previous_size) <= self.newton_rtol:
+            if np.max(sizes * np.fmin(1, sizes / previous_size)) <= self.newton_rtol:
                 return corrected
             if self.nonsmooth:
                 state, residual = line_search(residual_at, state, correction, residual)
             else:
                 state, residual = corrected, residual_at(corrected)
-            stale = size > defaults.REFACTORISE_CONTRACTION * previous_size
+            stale = size > defaults.REFACTORISE_CONTRACTION * np.max(previous_size)
             previous_size = size
         self.stage_dt = math.nan
         raise NewtonConvergenceError(~(sizes < sizes.max()))
 
     def _predict(
         self, state: np.ndarray, rate: np.ndarray, time: float
-    ) -> tuple[np.ndarray, float]:
-        """Return a stage's first iterate, and its relative change from the latest one.
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return a stage's first iterate, and its relative change (N,) from the latest one.
 
         It solves the equations as linearised there, which needs no quadrature.
         """
@@ -281,7 +287,7 @@ class SDIRKStepper:
         residual = latest.residual + stiffness(state - latest.state) + mass(rate - latest.rate)
         residual += load(time) - load(latest.time)
         state = state - self.inverse(residual * ~self.dofs.is_dirichlet)
-        return state, float(self.relative_change(state - latest.state, state).max())
+        return state, self.relative_change(state - latest.state, state)
 
 
 def _weighted_sum(weights: tuple[float, ...], arrays: list[np.ndarray]) -> Any:
