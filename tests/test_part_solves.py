@@ -8,7 +8,12 @@ from problems import holds, rms, uniform, walled
 
 import kacflow
 from kacflow import InputError, Problem, SolveError, limits
+
+
+from kacflow import InputError, Problem, limits
+from kacflow.api.arguments import as_points, split_components
 from kacflow.data.sizing import max_surrogate_points
+from kacflow.files.naming import Hints
 from kacflow.geometry.splitting import split_evenly
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
@@ -165,6 +170,20 @@ def test_points_may_come_as_one_array(tmp_path):
     for at in ({"x": points}, file):
         solution = kacflow.simulate(walled("laplace(u) = 0", ENDS, None, BAR), at=at)
         np.testing.assert_allclose(solution["u"].ravel(), [80, 20])
+
+
+def test_the_factor_for_one_array_of_points_scales_every_axis(tmp_path):
+    np.savez(file := tmp_path / "points.npz", x=[[1000, 200, 300], [4000, 500, 1000]])
+    problem, hints = walled("laplace(u) = 0", ENDS, None, BAR), Hints(at_scale={"x": 0.001})
+    points = as_points(file, problem.domain, hints)
+    np.testing.assert_allclose(points.to_array(), [[1, 0.2, 0.3], [4, 0.5, 1]])
+
+
+@pytest.mark.parametrize(("axes", "other"), [("xz", "z"), ("xy", "Y"), ("xyz", "z")])
+def test_a_grid_of_x_beside_another_axis_is_not_split(axes, other):
+    domain = walled("laplace(u) = 1", "u = 0", None, {axis: [0, 1] for axis in axes}).domain
+    grids = {"x": np.zeros((4, len(axes))), other: np.ones((4, len(axes)))}
+    assert split_components(grids, domain) is grids
 
 
 def test_a_mesh_past_the_limit_is_refused(monkeypatch):

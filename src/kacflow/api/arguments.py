@@ -102,6 +102,11 @@ def _read_points_file(
     columns = read_columns(path, domain.axes, hints)
     check_components(columns, domain)
     if columns.line_numbers is None:
+        if _holds_every_axis(columns.arrays, domain):  # then x's unit and factor are each axis's
+            metadata = dict.fromkeys(domain.axes, columns.metadata_of("x"))
+            columns = replace(columns, metadata={**columns.metadata, **metadata})
+            scale, at_scale = (_x_for_all(each, domain) for each in (hints.scale, hints.at_scale))
+            hints = replace(hints, scale=scale, at_scale=at_scale)
         columns = replace(columns, arrays=split_components(columns.arrays, domain))
     if "t" in columns.arrays and not domain.steady:
         raise InputError(f"{path} has times, which would be ignored. Ask for times with --times.")
@@ -123,12 +128,25 @@ def _read_points_file(
     return {axis: columns.read_finite(name) for name, axis in axis_of.items()}
 
 
+def _x_for_all(factors: Mapping[str, float], domain: Domain) -> dict[str, float]:
+    """Return the factors, with x's for each axis that has none."""
+    return {axis: factors["x"] for axis in domain.axes if "x" in factors} | dict(factors)
+
+
+def _holds_every_axis(arrays: Mapping[str, Any], domain: Domain) -> bool:
+    """Return whether `x` is a matrix, on a domain that has y or z and was given neither."""
+    others = set(domain.axes) - {"x"}
+    if "x" not in domain.axes or not others or others & {str(name).lower() for name in arrays}:
+        return False
+    try:
+        return np.ndim(arrays.get("x", ())) == 2
+    except (TypeError, ValueError):  # a list that is traced or ragged, which the caller refuses
+        return False
+
+
 def split_components(arrays: Mapping[str, Any], domain: Domain) -> Mapping[str, Any]:
     """Return the arrays, with an `x` (..., dimensions) that holds every axis split into them."""
-    if "x" not in arrays:
-        return arrays
-    is_alone = len(domain.axes) > 1 and "y" not in arrays and np.ndim(arrays["x"]) == 2
-    if not (domain.is_hypercube or is_alone):
+    if "x" not in arrays or not (domain.is_hypercube or _holds_every_axis(arrays, domain)):
         return arrays
     axes, vectors = domain.axes, arrays["x"]
     vectors = vectors if isinstance(vectors, jax.Array) else np.asarray(vectors)
