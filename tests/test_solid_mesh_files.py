@@ -330,7 +330,7 @@ def test_whole_numbers_on_vtk_cells_are_groups(tmp_path, suffix):
 
 
 def test_a_vtu_file_past_the_limit_is_refused_before_it_is_unpacked(tmp_path):
-    piece = '<Piece NumberOfPoints="8" NumberOfCells="3000000">'
+    piece = '<Piece NumberOfPoints="8" NumberOfCells = "3000000">'
     (path := tmp_path / "a.vtu").write_text(f"<VTKFile><UnstructuredGrid>{piece}")
     with pytest.raises(InputError, match="3,000,000 cells, and the limit"):
         read_mesh(path)

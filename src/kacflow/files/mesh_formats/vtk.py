@@ -74,7 +74,7 @@ def _parse(content: bytes) -> Any:
     if len(re.findall(rb"<Piece\b", content)) > 1:
         raise ValueError("it has several pieces. Merge them")
     # Compressed arrays are unpacked whole, so go by the counts that come before them.
-    for kind, count in re.findall(rb"NumberOf(Points|Cells)=.\s*(\d{1,30})", content):
+    for kind, count in re.findall(rb"NumberOf(Points|Cells)\s*=\s*.\s*(\d{1,30})", content):
         if int(count) > limits.VTK_ITEMS:
             raise InputError(
                 f"The mesh has {int(count):,} {kind.decode().lower()}, and the limit for a .vtu "
