@@ -8,9 +8,6 @@ from problems import holds, rms, uniform, walled
 
 import kacflow
 from kacflow import InputError, Problem, SolveError, limits
-
-
-from kacflow import InputError, Problem, limits
 from kacflow.api.arguments import as_points, split_components
 from kacflow.data.sizing import max_surrogate_points
 from kacflow.files.naming import Hints

@@ -329,10 +329,14 @@ def test_whole_numbers_on_vtk_cells_are_groups(tmp_path, suffix):
     assert sizes(read_mesh(path).mesh) == pytest.approx(expected)
 
 
-def test_a_vtu_file_past_the_limit_is_refused_before_it_is_unpacked(tmp_path):
-    piece = '<Piece NumberOfPoints="8" NumberOfCells = "3000000">'
-    (path := tmp_path / "a.vtu").write_text(f"<VTKFile><UnstructuredGrid>{piece}")
-    with pytest.raises(InputError, match="3,000,000 cells, and the limit"):
+@pytest.mark.parametrize("compression", ["zlib", "lzma"])
+def test_a_vtu_file_is_unpacked_only_up_to_the_limit(tmp_path, monkeypatch, compression):
+    points, (cells,) = merged(CUBE)
+    grid = meshio.Mesh(points, {"hexahedron": cells}, {"zeros": np.zeros((8, 2**15))})
+    grid.write(path := tmp_path / "a.vtu", compression=compression)
+    assert len(read_mesh(path).mesh.cells) == 1
+    monkeypatch.setattr(limits, "MESH_FILE_BYTES", 2**20)
+    with pytest.raises(InputError, match=r"Unpacked, the \.vtu file is past the limit of 1 MiB"):
         read_mesh(path)
 
 

@@ -7,7 +7,6 @@ STREAMED_BYTES = 2**34  # of an array that is read in parts
 TABLE_FILE_BYTES = 2**27
 WORKBOOK_BYTES = 2**28  # unpacked
 MESH_FILE_BYTES = 2**28  # 700,000 tetrahedra of order 2 take half of it as text
-VTK_ITEMS = 2**21  # points, or cells, of a .vtu file, which may be compressed
 OUTPUT_BYTES = 2**32  # of a result that is held in memory
 JACOBIAN_BYTES = 2**31
 SOLVE_BYTES = 2**28

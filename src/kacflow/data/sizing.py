@@ -135,20 +135,26 @@ def first_solves(
     max_cost = solve_fraction(problem) * work_budget / inputs.count
     start = starting_resolution(solver, inputs, times, 1, max_cost)
     if discretisation.is_nested and uses_reduced_basis(problem) and not problem.domain.steady:
-        allowed = defaults.FIRST_CHECK_FRACTION * work_budget
-        if starting_resolution(solver, inputs, times, 1, allowed) != start:
-            allowed /= _work_ratio(solver, inputs[:1], times, start)
-            start = starting_resolution(solver, inputs, times, 1, allowed)
+        start = _past_order_one(solver, inputs, times, start, work_budget)
     start = replace(start, shape=max_shape(start.shape, discretisation.fit_shape(shape)))
     if has_dear_solves(problem) and first_check_cost(solver, start, times) > max_cost:
         return inputs[: defaults.SAMPLES_WHEN_DEAR], replace(start, steps=start.steps // 2)
     return inputs, start
 
 
-def _work_ratio(solver: Solver, one: Inputs, times: np.ndarray, coarse: Resolution) -> float:
-    """Return how many times its nominal cost a solve takes, as with latent heat."""
-    solver.scheme.check_inputs(one, coarse.shape)
-    return solver.march(one, times, replace(coarse, steps=coarse.steps // 2)).work_ratio
+def _past_order_one(
+    solver: Solver, inputs: Inputs, times: np.ndarray, start: Resolution, work_budget: float
+) -> Resolution:
+    """Return order 2 in place of a start at order 1, if `FIRST_CHECK_FRACTION` buys its check.
+
+    A solve may take several times its nominal cost, as with latent heat, so one is tried.
+    """
+    allowed = defaults.FIRST_CHECK_FRACTION * work_budget
+    if starting_resolution(solver, inputs, times, 1, allowed) == start:
+        return start
+    solver.scheme.check_inputs(inputs, start.shape)
+    trial = solver.march(inputs[:1], times, replace(start, steps=start.steps // 2))
+    return starting_resolution(solver, inputs, times, 1, allowed / trial.work_ratio)
 
 
 def first_check_cost(solver: Solver, start: Resolution, times: np.ndarray) -> float:

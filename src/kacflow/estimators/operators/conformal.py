@@ -52,8 +52,7 @@ class ConformalBound:
         level = min(coverage * (count + 1) / count, 1)
         quantile = np.quantile(scores, level, method="higher")
         quantile = max(quantile, np.log(defaults.MIN_SAFETY_FACTOR))
-        # The largest of a few scores falls short of the quantile.
-        quantile += max(0, np.log(MIN_CALIBRATION_SAMPLES / count)) / 2
+        quantile += np.log(few_sample_factor(count))
         weights, intercept = _ridge(features, log_errors)
         return cls(
             weights,
@@ -86,6 +85,11 @@ class ConformalBound:
             term = weight * (np.maximum(feature, low) if weight > 0 else np.minimum(feature, high))
             sums[term.shape] = term + sums.get(term.shape, 0)
         return np.asarray(np.exp(sum(sorted(sums.values(), key=np.size), self.intercept + margin)))
+
+
+def few_sample_factor(count: int) -> float:
+    """Return the margin on errors that were measured on few samples, which miss the worst."""
+    return float(np.sqrt(max(1, MIN_CALIBRATION_SAMPLES / count)))
 
 
 def _group_margins(excess: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from kacflow.data.times import graded_times
 from kacflow.data.user_solutions import user_dataset
 from kacflow.defaults import pilot as defaults
 from kacflow.errors import InputError, SolveError
+from kacflow.estimators.operators.conformal import few_sample_factor
 from kacflow.estimators.operators.metrics import ErrorMetrics
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import input_events
@@ -131,7 +132,7 @@ def with_discretisation_error(
             for profile in (calibration.typical_variation, calibration.discretisation_error)
         )
         own.append(variation_factor(batch.solution.std(), typical) * error)
-    error = np.hypot(metrics.error, np.concatenate(own))
+    error = np.hypot(few_sample_factor(calibration.count) * metrics.error, np.concatenate(own))
     return replace(metrics, error=error, max_error=np.maximum(metrics.max_error, error))
 
 

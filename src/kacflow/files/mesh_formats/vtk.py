@@ -6,11 +6,14 @@ is called ARRAY_VALUE.
 
 import contextlib
 import io
+import lzma
 import re
 import tempfile
+import zlib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -67,23 +70,43 @@ def read_vtk(content: bytes) -> Listing:
     return Listing(points, blocks, content)
 
 
+class _Unpacker:
+    """Stands in for `zlib` and `lzma` in meshio, which would unpack a file of any size."""
+
+    def __init__(self) -> None:
+        self.left = limits.MESH_FILE_BYTES
+
+    def decompress(self, block: bytes) -> bytes:
+        stream = lzma.LZMADecompressor() if block.startswith(b"\xfd7zXZ") else zlib.decompressobj()
+        data = stream.decompress(block, self.left + 1)
+        self.left -= len(data)
+        if self.left < 0:
+            raise InputError(
+                f"Unpacked, the .vtu file is past the limit of {limits.MESH_FILE_BYTES // 2**20} "
+                "MiB. Save the mesh without its results, or use a coarser one."
+            )
+        if not stream.eof:
+            raise ValueError("a compressed block is cut short")
+        return data
+
+
 def _parse(content: bytes) -> Any:
     import meshio  # slow to import, and seldom needed
 
     is_legacy = content.startswith(b"#")
     if len(re.findall(rb"<Piece\b", content)) > 1:
         raise ValueError("it has several pieces. Merge them")
-    # Compressed arrays are unpacked whole, so go by the counts that come before them.
-    for kind, count in re.findall(rb"NumberOf(Points|Cells)\s*=\s*.\s*(\d{1,30})", content):
-        if int(count) > limits.VTK_ITEMS:
-            raise InputError(
-                f"The mesh has {int(count):,} {kind.decode().lower()}, and the limit for a .vtu "
-                f"file is {limits.VTK_ITEMS:,}. Use a coarser mesh: the solver refines it."
-            )
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()) as said:
+    unpacker = _Unpacker()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stderr(io.StringIO()) as said,
+        patch.multiple("meshio.vtu._vtu", zlib=unpacker, lzma=unpacker),
+    ):
         (copy := Path(folder, "mesh")).write_bytes(content + b"\n")  # Gmsh leaves it out
         try:  # meshio.read would exit the process
             mesh = (meshio.vtk if is_legacy else meshio.vtu).read(copy)
+        except InputError:
+            raise
         except Exception as fault:  # meshio raises whatever its parsing happens to meet
             if isinstance(fault, KeyError) and re.match("'(wedge|pyramid)", str(fault)):
                 raise ValueError(f"its {fault} cells work only in Gmsh and Abaqus files") from None
