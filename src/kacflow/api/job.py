@@ -136,7 +136,7 @@ def _failure_advice(setup: TrainingSetup, steps: int, status: str) -> str:
         return "Carry on with --resume."
     option = "--seconds" if setup.budget.steps is None else "--steps"
     if status == "converged" and setup.method.name == REDUCED_BASIS.name:
-        return f"Give it several times the {option}, for a finer mesh, or narrow the family."
+        return f"Give it several times the {option}, narrow the family, or try --method supervised."
     advice = f"It took {steps:,} steps. Give it several times the {option}"
     if settings.method or settings.network:
         advice += ", or leave the method and the network to the defaults"

@@ -26,7 +26,8 @@ class Tally:
         self.inputs += len(batch.trusted)
         self.trusted += int(batch.trusted.sum())
         self.counts.update(batch.notes)
-        self.errors.append(np.array([batch.errors.mean(axis=1), batch.errors.max(axis=1)], "f4"))
+        errors = [batch.errors.mean(axis=1), batch.errors.max(axis=1)]
+        self.errors.append(np.minimum(errors, np.finfo("f4").max).astype("f4"))
         self.problem = batch.problem
         return batch
 

@@ -18,7 +18,7 @@ class SolvedBatch:
     times: np.ndarray  # (times,)
     solution: Field  # (N, times, fields)
 
-    def __getitem__(self, rows: slice) -> "SolvedBatch":
+    def __getitem__(self, rows: slice | np.ndarray) -> "SolvedBatch":
         return SolvedBatch(self.inputs[rows], self.times, self.solution[rows])
 
     def pack(

@@ -115,6 +115,9 @@ MAX_CALIBRATION_SAMPLES = 200
 # It takes as few dear samples as this, if the usual minimum would be over the budget fraction.
 MIN_DEAR_CALIBRATION_SAMPLES = 10
 DEAR_CALIBRATION_FRACTION = 0.35
+DEAR_CALIBRATION_DEADLINE = 0.45
+# The fraction of the samples that may have no finite answer. The fallback would answer those.
+MAX_UNANSWERED = 0.2
 # Their budget fraction. With the pilot and the fit of the error model it makes about a fifth.
 CALIBRATION_FRACTION = 0.12
 CALIBRATION_DEADLINE = 0.3

@@ -28,6 +28,12 @@ MAX_PRODUCTS = 256
 
 # The random inputs among which the next solves are chosen.
 CANDIDATES = 256
+# Full solves are chosen among fewer, since each is answered: corners of the ranges, and draws.
+MAX_CORNERS = 64
+RANDOM_CANDIDATES = 32
+# Steps are halved until this fraction of those has an answer; and this of the inputs in truncation.
+MIN_ANSWERED_CANDIDATES = 0.75
+MIN_ANSWERED = 0.99
 # Solves that run at once. It is fixed, so that a seed gives the same basis on any machine.
 FACTORISATIONS_PER_ROUND = 2
 SOLVES_PER_ROUND = 4

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from kacflow.data.dataset import SolvedBatch
-from kacflow.data.sizing import min_calibration_samples
 from kacflow.defaults import estimators as defaults
 from kacflow.defaults.inputs import INTERPOLATION_SAFETY_FACTOR
 from kacflow.defaults.solvers import SHAPE_ERROR_FACTOR
@@ -29,7 +28,6 @@ from kacflow.models.decoder import LatentDecoder
 from kacflow.models.operator import Operator
 from kacflow.outputs.compute import evaluate_outputs
 from kacflow.outputs.thresholds import output_level_sets, threshold_errors
-from kacflow.problem.problem import Problem
 from kacflow.spaces.field import Field
 from kacflow.spaces.norms import interpolate_profile, variation_factor
 
@@ -183,13 +181,13 @@ def fit_error_model(
     reference: ReferenceSet,
     detector: OODDetector,
     amplification: ErrorAmplification,
+    is_verified: bool,
 ) -> tuple[ErrorModel, ErrorMetrics]:
     """Fit the error model on the calibration samples, and return it with their true errors.
 
-    With too few samples, the model states NaN.
+    Unless there are enough of them for `is_verified`, the model states NaN.
     """
     batches, fields = reference.batches, operator.scales.num_fields
-    problem = batches[0].inputs.problem
     decoder = LatentDecoder(operator, batches[0].inputs.discretisation)
     encoded = [EncodedInputs.from_inputs(operator, batch.inputs) for batch in batches]
     latents = [predict_latent(operator, batch) for batch in batches]
@@ -212,8 +210,10 @@ def fit_error_model(
     sizes = np.append(operator.scales.magnitudes[:fields], metrics.typical_variation()[fields:])
     floors = defaults.ERROR_FLOOR * sizes
     level_set_bounds: tuple[ConformalBound, ...] = ()
-    if output_level_sets(problem):
-        level_set_bounds, explained = _fit_level_sets(decoder, answers, features, groups)
+    if output_level_sets(batches[0].inputs.problem):
+        level_set_bounds, explained = _fit_level_sets(
+            decoder, answers, features, groups, is_verified
+        )
         unexplained = np.maximum(errors[..., fields:] - explained, 0)
         errors[..., fields:] = unexplained
         # What is left is mostly zero, which has no logarithm.
@@ -226,7 +226,7 @@ def fit_error_model(
     error_model = ErrorModel(
         detector=detector,
         amplification=amplification,
-        bounds=_fit_bounds(problem, features, groups, errors, floors, 0),
+        bounds=_fit_bounds(is_verified, features, groups, errors, floors, 0),
         reference_error=known[:, :fields],
         covered_projection_error=max(float(part.projection_error.max()) for part in encoded),
         covered_tail_scores=np.quantile(tail_scores, defaults.TAIL_QUANTILE, axis=0),
@@ -239,7 +239,7 @@ def fit_error_model(
 
 
 def _fit_bounds(
-    problem: Problem,
+    is_verified: bool,
     features: list[np.ndarray],
     groups: list[np.ndarray],
     errors: np.ndarray,
@@ -250,7 +250,7 @@ def _fit_bounds(
 
     The features and groups are listed by batch. The columns start at quantity number `first`.
     """
-    if len(errors) < min_calibration_samples(problem):
+    if not is_verified:
         return (ConformalBound.unverified(features[0].shape[-1]),) * errors.shape[-1]
     all_features, all_groups = np.concatenate(features), np.concatenate(groups)
     errors = np.nan_to_num(errors, nan=1e30, posinf=1e30) + np.nan_to_num(floors) + 1e-200
@@ -283,6 +283,7 @@ def _fit_level_sets(
     answers: list[tuple[SolvedBatch, np.ndarray]],
     features: list[np.ndarray],
     groups: list[np.ndarray],
+    is_verified: bool,
 ) -> tuple[tuple[ConformalBound, ...], np.ndarray]:
     """Fit bounds on the level sets that outputs test, such as u − 1 in `where(u > 1, …)`.
 
@@ -294,7 +295,7 @@ def _fit_level_sets(
         [_level_set_errors(batch, decoder.field(latent)) for batch, latent in answers]
     )
     floors = defaults.LEVEL_SET_ERROR_FLOOR * errors.mean(axis=(0, 1))
-    bounds = _fit_bounds(answers[0][0].inputs.problem, features, groups, errors, floors, fields)
+    bounds = _fit_bounds(is_verified, features, groups, errors, floors, fields)
     explained = []
     for index, (batch, latent) in enumerate(answers):
         levels = _evaluate_bounds(

@@ -65,8 +65,13 @@ class ConformalEstimator(ErrorEstimator[Operator]):
         """Measure the error on the calibration set, and fit the error model to it."""
         problem, pilot, calibration = self.context.problem, self.context.pilot, self.calibration
         operator, zero = self._operator.with_network(trained), pilot.reference.zero_fields
+        is_verified = calibration.count >= min_calibration_samples(problem)
+        calibration = reference.answered_part(operator, calibration)
+        counts: dict[str, Any] = {"draws": calibration.count}
+        if unanswered := self.calibration.count - calibration.count:
+            counts["unanswered"] = unanswered
         error_model, metrics = fit_error_model(
-            operator, calibration, self._detector, self._amplification
+            operator, calibration, self._detector, self._amplification, is_verified
         )
         plot_data = CalibratedOperator(operator, error_model, calibration, metrics, zero)
         metrics = reference.with_discretisation_error(metrics, calibration, pilot)
@@ -80,9 +85,9 @@ class ConformalEstimator(ErrorEstimator[Operator]):
             relative_l2=metrics.relative_l2(zero),
             tolerance_met=meets_tolerance(pilot, metrics),
             plot_data=plot_data,
-            verified=calibration.count >= min_calibration_samples(problem),
-            failure=None if is_finite else "The network's answers are not finite.",
-            details={"calibration": {"draws": calibration.count, **calibration.provenance}},
+            verified=is_verified,
+            failure=None if is_finite else "The model's answers are not finite.",
+            details={"calibration": counts | calibration.provenance},
         )
 
     @cached_property

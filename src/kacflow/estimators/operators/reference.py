@@ -18,9 +18,10 @@ from kacflow.data.user_solutions import user_dataset
 from kacflow.defaults import pilot as defaults
 from kacflow.errors import InputError, SolveError
 from kacflow.estimators.operators.conformal import few_sample_factor
-from kacflow.estimators.operators.metrics import ErrorMetrics
+from kacflow.estimators.operators.metrics import ErrorMetrics, predict_latent
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import input_events
+from kacflow.models.operator import Operator
 from kacflow.outputs.compute import with_outputs_on
 from kacflow.outputs.snapshots import thresholds_in
 from kacflow.outputs.thresholds import maximum_errors, threshold_errors
@@ -86,7 +87,9 @@ def solve_calibration(
     fewest = min_calibration_samples(pilot.problem)
     min_count = int(np.clip(if_dear, fewest, defaults.MIN_CALIBRATION_SAMPLES))
     count = int(np.clip(affordable, min_count, defaults.MAX_CALIBRATION_SAMPLES))
-    quota = SampleQuota(count, min_count, budget.deadline(defaults.CALIBRATION_DEADLINE))
+    is_dear = fewest < defaults.MIN_CALIBRATION_SAMPLES
+    deadline = defaults.DEAR_CALIBRATION_DEADLINE if is_dear else defaults.CALIBRATION_DEADLINE
+    quota = SampleQuota(count, fewest, budget.deadline(deadline))
     dataset = _solve_set(pilot, solver, quota, rng)
     if not pilot.problem.outputs:
         return dataset
@@ -117,6 +120,23 @@ def _output_errors(pilot: PilotStudy, tuned: TunedSolver) -> np.ndarray:
     # A threshold that flips for one sample says nothing of the others, and is moved for each.
     is_smooth = [not thresholds_in(output, problem) for output in problem.outputs.values()]
     return np.asarray(pilot.worst_error(np.nan_to_num(errors, posinf=0)) * is_smooth)
+
+
+def answered_part(operator: Operator, calibration: ReferenceSet) -> ReferenceSet:
+    """Return the set less the few samples, if any, that the operator has no finite answer for.
+
+    Such an input is never trusted, so its error is not the operator's to state.
+    """
+    kept = []
+    for batch in calibration.batches:
+        with np.errstate(all="ignore"):
+            latent = predict_latent(operator, batch).reshape(batch.inputs.count, -1)
+        is_finite = np.isfinite(latent).all(axis=1)
+        if is_finite.any():
+            kept.append(batch if is_finite.all() else batch[np.flatnonzero(is_finite)])
+    answered = replace(calibration, batches=kept)
+    is_most = answered.count >= (1 - defaults.MAX_UNANSWERED) * calibration.count
+    return answered if is_most else calibration
 
 
 def with_discretisation_error(

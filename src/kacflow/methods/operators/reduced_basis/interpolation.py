@@ -104,7 +104,8 @@ def interpolate(
     """
     weight, mixed = factors
     places, unknowns, plain = _with_symbols(mixed, task)
-    rows = task.rng.permutation(np.flatnonzero(support.reshape(site.shape).any(axis=1)))
+    rows = np.flatnonzero(support.reshape(site.shape).any(axis=1))
+    rows = np.random.default_rng(0).permutation(rows)
     rows = np.sort(rows[: -(-defaults.INTERPOLATION_CANDIDATES // site.shape[1])])
     inside = support.reshape(site.shape)[rows].ravel()
 
@@ -167,7 +168,9 @@ def _leading_columns(
     """Return the fewest columns that hold the others, and their QR factors."""
     modes, triangle, order = scipy.linalg.qr(values, mode="economic", pivoting=True)
     left_out = np.sqrt(np.cumsum(np.sum(triangle**2, axis=1)[::-1])[::-1])
-    size = np.linalg.norm(values - centred * values.mean())
+    # Medians, since a corner of the ranges may be far larger than any likely input.
+    sizes = np.linalg.norm(values - centred * np.median(values), axis=0)
+    size = np.median(sizes[sizes > 0]) * np.sqrt(len(sizes)) if sizes.any() else 0
     allowed = max(rtol / defaults.INTERPOLATION_MARGIN * size, 1e-10 * left_out[0])
     count = int(np.clip(np.sum(left_out > allowed), 1, defaults.MAX_INTERPOLATION_MODES))
     return order[:count], modes[:, :count], triangle[:count, :count]

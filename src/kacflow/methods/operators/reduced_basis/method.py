@@ -48,7 +48,7 @@ def build_operator(task: BasisTask) -> tuple[Operator, dict[str, Any]]:
         "vectors": snapshots.system.rank,
         "solves": snapshots.solves,
         "rounds": snapshots.rounds,
-        "snapshot_error": snapshots.error,
+        "snapshot_error": snapshots.error if np.isfinite(snapshots.error) else None,
         "truncation_error": error if np.isfinite(error) else None,
     }
     return Operator(backbone, task.scales, task.shape), summary

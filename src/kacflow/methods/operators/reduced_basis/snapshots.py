@@ -25,7 +25,8 @@ class Snapshots:
 
     Attributes:
         states: Some solutions (R, S), from which Newton's method can start.
-        error: That of the last solves, in the basis that was made without them.
+        error: How far the basis that was made without the last solves was from foreseeing them.
+        solved: The rows of the task's `pool` that were solved in full.
     """
 
     basis: Basis
@@ -34,6 +35,7 @@ class Snapshots:
     rounds: int
     solves: int
     error: float
+    solved: tuple[int, ...] = ()
 
 
 def greedy_snapshots(model: FullOrderModel) -> Snapshots:

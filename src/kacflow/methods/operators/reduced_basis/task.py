@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from string import ascii_lowercase
 from typing import Any
@@ -97,6 +97,30 @@ class BasisTask:
         """Random inputs, which cost no solve."""
         count = defaults.STEADY_SAMPLES if self.problem.domain.steady else defaults.CANDIDATES
         return Inputs.sample(self.problem, self.shape, count, self.rng)
+
+    @property
+    def corner_count(self) -> int:
+        """How many of the `pool` are at corners of the ranges."""
+        numbers = sum(values.ndim == 1 for values in self.draws.values.values())
+        return min(int(2**numbers), defaults.MAX_CORNERS) if numbers else 0
+
+    @cached_property
+    def pool(self) -> Inputs:
+        """The `draws`, with the numbers of the first few moved to the ends of their ranges."""
+        values, count = dict(self.draws.values), self.corner_count
+        names = [name for name, each in values.items() if each.ndim == 1]
+        is_high = np.random.default_rng(0).random((len(names), count)) < 0.5
+        if count == 2 ** len(names):
+            is_high = np.indices((2,) * len(names)).reshape(len(names), -1) > 0
+        for name, row in zip(names, is_high, strict=True):
+            each = values[name]
+            values[name] = np.append(np.where(row, each.max(), each.min()), each[count:])
+        return replace(self.draws, values=values)
+
+    @property
+    def candidates(self) -> Inputs:
+        """The first of the `pool`, among which full solves are chosen."""
+        return self.pool[: self.corner_count + defaults.RANDOM_CANDIDATES]
 
     @cached_property
     def known(self) -> dict[str, np.ndarray]:

@@ -4,7 +4,6 @@ That is so if the equations are nonlinear, or are in time and have no decaying m
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -16,73 +15,71 @@ from kacflow.data.times import graded_times
 from kacflow.defaults import reduced_basis as defaults
 from kacflow.errors import SolveError
 from kacflow.inputs.batch import Inputs
+from kacflow.methods.operators.reduced_basis.coverage import Answers, far_apart
 from kacflow.methods.operators.reduced_basis.full_order import FullOrderModel
 from kacflow.methods.operators.reduced_basis.interpolation import Samples
 from kacflow.methods.operators.reduced_basis.snapshots import Snapshots
 from kacflow.methods.operators.reduced_basis.task import Basis, BasisTask, ordered_modes
+from kacflow.methods.operators.reduced_basis.truncation import answer_candidates
 from kacflow.models.galerkin.formulas import InputValues
+from kacflow.models.galerkin.system import GalerkinSystem
 from kacflow.solvers.count import record_solves
 from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.sdirk import SDIRKStepper
 from kacflow.solvers.fem.steady import steady_state
-from kacflow.solvers.scheme import check_deadline
+from kacflow.solvers.scheme import OutOfTimeError, check_deadline
 from kacflow.solvers.solver import Resolution
 
 
 def solved_snapshots(model: FullOrderModel) -> Snapshots:
-    """Solve draws that are far apart, until the basis holds new solves or the budget is spent."""
+    """Solve the least covered candidates, until no answer changes or the budget is spent."""
     task, steady = model.task, model.task.problem.domain.steady
     times = graded_times(task.problem, defaults.SNAPSHOTS, 0.3)
     steps, count = task.solver.min_steps(times), defaults.SOLVES_PER_ROUND
     if has_dear_solves(task.problem) and not steady:  # the modes need no accuracy in time
         steps, count = steps // 2, defaults.DEAR_HISTORIES_PER_ROUND
     resolution = Resolution(task.shape, steps)
-    cost = count * task.solver.cost(resolution, times)
-    order, basis = _far_apart(task), Basis.empty(task)
-    drawn, solved, floor = list[int](), [], task.snapshot_rtol / defaults.SNAPSHOT_MARGIN
-    rounds = 0
-    for fetch in task.rounds(defaults.SOLVE_FRACTION * task.work_budget / cost):
-        rounds += 1
-        chosen = [next(order) for _ in range(count)]
-        vectors = fetch(partial(_solve, task, task.draws[np.array(chosen)], times, resolution))
-        is_finite = np.isfinite(vectors).all(axis=(1, 2))
-        if not is_finite.any():
+    affordable = task.work_budget / (count * task.solver.cost(resolution, times))
+    chosen, tried, solved = far_apart(task, count), list[int](), dict[int, np.ndarray]()
+    basis, floor = Basis.empty(task), task.snapshot_rtol / defaults.SNAPSHOT_MARGIN
+    answers, change = None, math.inf
+    for rounds, fetch in enumerate(task.rounds(defaults.SOLVE_FRACTION * affordable), 1):
+        attempts = fetch(partial(_solve_each, task, chosen, times, resolution))
+        tried += [index for index, _ in attempts]
+        for index, vectors in attempts:
+            if np.isfinite(vectors).all():
+                solved[index] = vectors
+                basis = basis.extended(task, vectors, floor, task.dofs.size)
+        if not solved:
             raise SolveError("The solves that would give a reduced basis are not finite.")
-        drawn += np.array(chosen)[is_finite].tolist()
-        solved += list(new := vectors[is_finite])
-        distances = basis.distances(
-            task, (new[:, :1] if steady else new).reshape(-1, task.dofs.size)
-        )
-        error = float(np.sqrt(np.mean(distances**2)))
-        basis = basis.extended(task, new.reshape(-1, task.dofs.size), floor, task.dofs.size)
-        if error <= task.snapshot_rtol:
+        modes, system, states = _project(model, basis.or_constant(task), solved, times)
+        snapshots = Snapshots(modes, system, states, rounds, len(tried), change, tuple(solved))
+        before, answers = answers, Answers(modes, answer_candidates(model, snapshots))
+        change = answers.change_from(task, before, tried) if before else math.inf
+        is_covered = change <= defaults.WORST_SAMPLE_FACTOR * task.snapshot_rtol
+        if (is_covered and not task.saved_rounds) or len(tried) + count > task.candidates.count:
             break
-    basis = _leading_modes(task, basis.or_constant(task), solved)
-    inputs = task.draws[np.array(drawn)]
-    modes = np.array([basis.coefficients(task, vectors) for vectors in solved])
-    known, states = (
-        _along_tangents(task, inputs, modes) if steady else _in_time(task, inputs, modes, times)
-    )
+        chosen = answers.least_covered(tried, count, task.snapshot_rtol)
+    return replace(snapshots, error=change)
+
+
+def _project(
+    model: FullOrderModel, basis: Basis, solved: dict[int, np.ndarray], times: np.ndarray
+) -> tuple[Basis, GalerkinSystem, np.ndarray]:
+    """Return the leading modes, the equations on them, and the states that those are fitted to."""
+    task = model.task
+    basis = _leading_modes(task, basis, list(solved.values()))
+    inputs = task.pool[np.array(list(solved))]
+    modes = np.array([basis.coefficients(task, vectors) for vectors in solved.values()])
+    if task.problem.domain.steady:
+        known, states = _along_tangents(task, inputs, modes)
+    else:
+        known, states = _in_time(task, inputs, modes, times)
     shapes = model.shapes(basis.modes)
     states = np.vstack(
         [states, model.lifts.weights(known), np.zeros((len(model.initial_shapes), states.shape[1]))]
     )
-    system = model.project(basis.modes, shapes, Samples(known, states, shapes))
-    return Snapshots(basis, system, states, rounds, rounds * count, error)
-
-
-def _far_apart(task: BasisTask) -> Iterator[int]:
-    """Yield the draws, each as far as it can be from those before it."""
-    numbers = [values for values in task.draws.values.values() if values.ndim == 1]
-    positions = np.argsort(np.argsort([*numbers, np.zeros(task.draws.count)])).T[
-        :, : len(numbers) or 1
-    ]
-    distances = np.linalg.norm(positions - positions.mean(axis=0), axis=1)
-    chosen, distances = int(distances.argmin()), np.full(len(positions), np.inf)
-    while True:
-        yield chosen
-        distances = np.minimum(distances, np.linalg.norm(positions - positions[chosen], axis=1))
-        chosen = int(distances.argmax())
+    return basis, model.project(basis.modes, shapes, Samples(known, states, shapes)), states
 
 
 def _leading_modes(task: BasisTask, basis: Basis, solved: list[np.ndarray]) -> Basis:
@@ -94,16 +91,28 @@ def _leading_modes(task: BasisTask, basis: Basis, solved: list[np.ndarray]) -> B
     return Basis(combinations[:, :count].T @ basis.modes, fields[:count])
 
 
-def _solve(
-    task: BasisTask, inputs: Inputs, times: np.ndarray, resolution: Resolution
-) -> np.ndarray:
-    """Return (N, vectors, unknowns): the snapshots, or a steady state and then its tangents."""
-    if not task.problem.domain.steady:
-        vectors = task.vectors(task.solver.march(inputs, times, resolution).solution.coefficients)
-        return vectors.reshape(inputs.count, len(times), -1)
-    record_solves(inputs.count)
-    each = [inputs[row : row + 1] for row in range(inputs.count)]
-    return np.array(list(thread_map(partial(_state_and_tangents, task), each)))
+def _solve_each(
+    task: BasisTask, chosen: list[int], times: np.ndarray, resolution: Resolution
+) -> list[tuple[int, np.ndarray]]:
+    """Return each candidate with its snapshots, or its steady state and tangents, as vectors.
+
+    They are NaN if it has no solution, as a corner of a sound family may not.
+    """
+
+    def solve(index: int) -> tuple[int, np.ndarray]:
+        one = task.pool[index : index + 1]
+        try:
+            if task.problem.domain.steady:
+                return index, _state_and_tangents(task, one)
+            solution = task.solver.march(one, times, resolution).solution
+        except OutOfTimeError:
+            raise
+        except SolveError:
+            return index, np.array(np.nan)
+        return index, task.vectors(solution.coefficients)
+
+    record_solves(len(chosen) * task.problem.domain.steady)  # marching counts its own
+    return list(thread_map(solve, chosen))
 
 
 def _state_and_tangents(task: BasisTask, one: Inputs) -> np.ndarray:

@@ -15,6 +15,8 @@ import sympy
 from kacflow.data.times import graded_times, switch_times_of
 from kacflow.defaults import reduced_basis as defaults
 from kacflow.errors import SolveError
+from kacflow.inputs.batch import Inputs
+from kacflow.methods.operators.reduced_basis.coverage import leniency
 from kacflow.methods.operators.reduced_basis.full_order import FullOrderModel
 from kacflow.methods.operators.reduced_basis.snapshots import Snapshots
 from kacflow.methods.operators.reduced_basis.task import BasisTask, ordered_modes
@@ -31,20 +33,21 @@ from kacflow.solvers.fem.projectable import has_decaying_modes, switch_levels
 
 def truncate(model: FullOrderModel, snapshots: Snapshots) -> tuple[GalerkinModel, float]:
     """Return the truncated model in float32, and its error against the untruncated one."""
-    trial = _Trial(model, snapshots)
-    task, whole, count = model.task, trial.whole, trial.first_count
-    while (
-        not _mostly_finite(truth := trial.states(whole, count)) and 0 < 2 * count <= trial.max_count
-    ):
-        count *= 2
+    task, extremes = model.task, len(snapshots.solved)
+    count = defaults.MODAL_SAMPLES if has_decaying_modes(task.problem) else defaults.STEPPED_SAMPLES
+    pool = task.pool if extremes else task.draws
+    first = bool(extremes) * task.corner_count if task.problem.domain.steady else pool.count - count
+    trial = _Trial(model, snapshots, pool[np.array([*snapshots.solved, *range(first, pool.count)])])
+    whole, (truth, count) = trial.whole, trial.finite_states(defaults.MIN_ANSWERED)
     if not (is_finite := np.isfinite(truth).all(axis=(0, 1))).any():
         raise SolveError(
             "The projected equations have no finite solution. Use --method supervised."
         )
-    ordered = _Ordering.fit(snapshots, truth[..., is_finite], len(model.lifts.arrays))
+    weights = 1 / leniency(truth, extremes)[is_finite]
+    ordered = _Ordering.fit(snapshots, truth[..., is_finite] * weights, len(model.lifts.arrays))
 
     def error(states: np.ndarray, reference: np.ndarray) -> float:
-        gaps = np.linalg.norm((states - reference)[..., is_finite], axis=0)
+        gaps = np.linalg.norm((states - reference)[..., is_finite], axis=0) * weights
         rms = np.sqrt(np.mean(np.nan_to_num(gaps, nan=np.inf) ** 2, axis=0))
         return float(max(np.sqrt(np.mean(rms**2)), rms.max() / defaults.WORST_SAMPLE_FACTOR))
 
@@ -68,8 +71,10 @@ def truncate(model: FullOrderModel, snapshots: Snapshots) -> tuple[GalerkinModel
     return jax.tree.map(lambda array: np.ascontiguousarray(array, np.float32), result), found
 
 
-def _mostly_finite(states: np.ndarray) -> bool:
-    return bool(np.mean(np.isfinite(states).all(axis=(0, 1))) > 0.99)
+def answer_candidates(model: FullOrderModel, snapshots: Snapshots) -> np.ndarray:
+    """Return the untruncated system's modes (rank, times, N) for the task's candidates."""
+    trial = _Trial(model, snapshots, model.task.candidates)
+    return trial.finite_states(defaults.MIN_ANSWERED_CANDIDATES)[0][: snapshots.system.rank]
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,13 +121,11 @@ class _Candidate:
 class _Trial:
     """Runs candidate systems on the same inputs and times."""
 
-    def __init__(self, model: FullOrderModel, snapshots: Snapshots) -> None:
+    def __init__(self, model: FullOrderModel, snapshots: Snapshots, draws: Inputs) -> None:
         self.task, self.snapshots = model.task, snapshots
         task, problem = model.task, model.task.problem
         self.is_modal = has_decaying_modes(problem)
         self.max_count = defaults.MAX_INTERVALS if self.is_modal else defaults.MAX_STEPS
-        count = defaults.MODAL_SAMPLES if self.is_modal else defaults.STEPPED_SAMPLES
-        draws = task.draws if problem.domain.steady else task.draws[-count:]
         self.inputs, self.start = task.values(draws), model.start(draws)
         graded = task.scales.encode_times(graded_times(problem, defaults.SNAPSHOTS // 2, 0.2))
         even = (np.arange(defaults.SNAPSHOTS // 2) + 0.7) / (defaults.SNAPSHOTS // 2)
@@ -204,6 +207,16 @@ class _Trial:
             if (shift := 2 * shift) > 1e3:
                 raise SolveError("Some mode of the equations grows past any number in this time.")
         return DecayingModes(intervals, shift)
+
+    def finite_states(self, fraction: float) -> tuple[np.ndarray, int]:
+        """Return the untruncated answers, with intervals enough for this fraction to be finite."""
+        count = self.first_count
+        while True:
+            states = self.states(self.whole, count)
+            is_enough = np.mean(np.isfinite(states).all(axis=(0, 1))) > fraction
+            if is_enough or not 0 < 2 * count <= self.max_count:
+                return states, count
+            count *= 2
 
     def states(self, candidate: _Candidate, count: int) -> np.ndarray:
         """Return a system's answers as untruncated states, (R, times, inputs)."""
