@@ -1,11 +1,16 @@
+import math
+
 import jax
 import numpy as np
 import pytest
 from problems import rms
+from scipy.optimize import brentq
 
 import kacflow
 from kacflow import InputError, Problem
+from kacflow.data.dataset import Dataset, SolvedBatch
 from kacflow.data.times import graded_times
+from kacflow.estimators.operators import reference
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.length_scales import find_feature_scales
@@ -215,6 +220,36 @@ def test_radiation_and_a_tabulated_conductivity_against_the_closed_form():
     for q, e in ((600, 0.85), (2900, 0.32)):
         assert rms(basis(q=q, e=e) - radiator(basis.x, q, e)) < 0.02
     assert np.isnan(basis(q=-1e4, e=0.5)).all()  # no temperature radiates less than nothing
+
+
+def test_a_latent_heat_that_only_a_corner_of_the_ranges_reaches_is_kept():
+    """The rod takes in the heat a·b·c, and then becomes uniform. Few inputs melt it."""
+    capacity = "1 + 0.2*exp(-((T - 300.78)/0.05)^2)/(0.05*sqrt(pi))"
+    numbers = dict.fromkeys("abc", uniform(0, 1))
+    flux = "3*dn(T) = where(t < 0.25, 4*a*b*c, 0)"
+    problem = rod(f"({capacity})*T_t = 3*T_xx", flux, "dn(T) = 0", 300, **numbers)
+    answer = Built(problem, size=0.1, rtol=1e-2, nodes=17)(a=1, b=1, c=0.98)
+    exact = brentq(lambda u: u + 0.1 * (1 + math.erf((u - 0.78) / 0.05)) - 0.98, 0, 1)
+    np.testing.assert_allclose(answer, 300 + exact, atol=5e-3)
+
+
+def test_a_corner_with_no_solution_is_passed_over():
+    """Bratu's problem has none past 3.51. At 1, the middle is 2·log cosh(θ/4) with θ = 1.51716."""
+    numbers = dict.fromkeys("ab", uniform(0.5, 1.9))
+    problem = rod("T_xx + a*b*exp(T - 300) = 0", "T = 300", "T = 300", **numbers)
+    basis = Built(problem, size=0.1, nodes=33)
+    middle = basis(a=1, b=1)[0, np.argmin(np.abs(basis.x - 0.5))]
+    assert middle - 300 == pytest.approx(2 * np.log(np.cosh(1.5171646 / 4)), abs=1e-4)
+
+
+@pytest.mark.parametrize(("lost", "kept"), [(2, 8), (3, 10)])
+def test_a_few_unanswered_samples_are_left_out_of_the_calibration(monkeypatch, lost, kept):
+    inputs = Inputs.sample(FIN, (5,), 10, np.random.default_rng(0))
+    solved = SolvedBatch(inputs, np.ones(1), inputs.initial_field((5,))[:, None])
+    latent = np.where(np.arange(10) < lost, np.nan, 1.0)
+    monkeypatch.setattr(reference, "predict_latent", lambda *_: latent)
+    (batch,) = reference.answered_part(None, Dataset([solved], np.zeros((1, 1)), {})).batches
+    np.testing.assert_array_equal(batch.inputs.values["m"], inputs.values["m"][-kept:])
 
 
 @pytest.mark.slow

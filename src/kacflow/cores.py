@@ -1,6 +1,8 @@
 """Spreading work over the processor's cores, where it is too small for XLA or BLAS to spread."""
 
+import ctypes
 import os
+import platform
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -54,6 +56,12 @@ def thread_map(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[R
 def free_cores() -> int:
     """Return how many cores this thread may use: one, if it is among several jobs."""
     return getattr(_worker, "cores", WORKERS)
+
+
+def release_freed_memory() -> None:
+    """Hand freed memory back. glibc keeps each thread's, which adds gigabytes over large solves."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_cancelled() -> bool:

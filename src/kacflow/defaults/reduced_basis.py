@@ -41,7 +41,7 @@ DEAR_HISTORIES_PER_ROUND = 2
 MAX_ROUNDS = 24
 # The fraction of `--seconds` after which no round begins; and that of the work budget which full
 # solves may take, if the fewest rounds leave any.
-SOLVE_DEADLINE = 0.7
+SOLVE_DEADLINE = 0.6
 SOLVE_FRACTION = 0.3
 MIN_ROUNDS = 2
 # The error aimed at, over that of the worst new solve at which solving stops. A response to real

@@ -28,13 +28,22 @@ def solve(matrices: Any, sides: Any, xp: Any, definite: bool = True) -> Any:
     sides = xp.broadcast_to(sides, (size, count, max(matrices.shape[-1], sides.shape[-1])))
     matrices = xp.broadcast_to(matrices, (size, size, sides.shape[-1]))
     if xp is np:
-        return np.linalg.solve(matrices.transpose(2, 0, 1), sides.transpose(2, 0, 1)).transpose(
+        return _solve_stack(matrices.transpose(2, 0, 1), sides.transpose(2, 0, 1)).transpose(
             1, 2, 0
         )
     if definite:
         return _eliminate(jnp.concatenate([matrices, sides], axis=1))
     stacks = matrices.transpose(2, 0, 1), sides.transpose(2, 0, 1)
     return jax.lax.map(lambda pair: jnp.linalg.solve(*pair), stacks).transpose(1, 2, 0)
+
+
+def _solve_stack(matrices: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """Give NaN for a singular matrix, as JAX does. NumPy would fail the whole batch."""
+    try:
+        return np.asarray(np.linalg.solve(matrices, sides))
+    except np.linalg.LinAlgError:
+        is_singular = (np.linalg.slogdet(matrices).sign == 0)[:, None, None]
+        return np.asarray(np.linalg.solve(np.where(is_singular, np.nan, matrices), sides))
 
 
 def inverse(matrices: Any, xp: Any, definite: bool = True) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import sympy
 
+from kacflow.cores import release_freed_memory
 from kacflow.defaults import fem as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
@@ -57,6 +58,9 @@ def _steady_states(
         check_deadline(control.deadline if control else math.inf)
         assembler = Assembler(inputs[first : first + size], shape)
         solves.append(steady_state(SDIRKStepper(assembler, control, solver)))
+    if dofs.is_large:
+        del solver, assembler
+        release_freed_memory()
     states, responses = zip(*solves, strict=True)
     return np.concatenate(states), np.concatenate(responses)
 
