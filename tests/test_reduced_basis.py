@@ -365,6 +365,17 @@ def test_a_run_states_its_error_and_resumes_with_no_solve(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_nonlinear_run_resumes_with_no_solve(tmp_path):
+    options = {"method": "reduced-basis"}
+    kacflow.train(RADIATOR, tmp_path, steps=1, tolerance="1%", **options)
+    before = solves_so_far()
+    model = kacflow.train(RADIATOR, tmp_path, steps=5, tolerance="0.1%", resume=True, **options)
+    assert solves_so_far() == before
+    solution = model.predict({"q": 2900, "e": 0.32}, at={"x": np.linspace(0, 1, 9)})
+    assert rms(solution["T"] - radiator(np.linspace(0, 1, 9), 2900, 0.32)) < 0.1
+
+
+@pytest.mark.slow
 def test_compare_holds_a_network_against_a_reduced_basis():
     summary = kacflow.compare(kacflow.train(FIN, steps=100, network="reduced"))
     rival = summary["solvers"]["reduced-basis"]

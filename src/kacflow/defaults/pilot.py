@@ -111,17 +111,17 @@ INITIAL_MISMATCH_RTOL = 0.1
 # the maximum would hardly tighten it.
 MIN_CALIBRATION_SAMPLES = 50
 MAX_CALIBRATION_SAMPLES = 200
+# Their budget fraction. With the pilot and the fit of the error model it makes about a fifth.
+CALIBRATION_FRACTION = 0.12
+CALIBRATION_DEADLINE = 0.3
+MAX_CALIBRATION_BYTES = 600 * 2**20
 # A reduced basis adds little to its mesh's error, so a loose bound on that little costs nothing.
-# It takes as few dear samples as this, if the usual minimum would be over the budget fraction.
+# It takes as few dear samples as this, if the usual minimum is past the fraction or the deadline.
 MIN_DEAR_CALIBRATION_SAMPLES = 10
 DEAR_CALIBRATION_FRACTION = 0.35
 DEAR_CALIBRATION_DEADLINE = 0.45
 # The fraction of the samples that may have no finite answer. The fallback would answer those.
 MAX_UNANSWERED = 0.2
-# Their budget fraction. With the pilot and the fit of the error model it makes about a fifth.
-CALIBRATION_FRACTION = 0.12
-CALIBRATION_DEADLINE = 0.3
-MAX_CALIBRATION_BYTES = 600 * 2**20
 # The target error over the reference solver's, whose own error is added to the stated one.
 SPECTRAL_REFERENCE_MARGIN = 3
 ELEMENT_REFERENCE_MARGIN = 5

@@ -167,13 +167,6 @@ class Basis:
         """Return (rank, N): those of the nearest combination to each vector."""
         return np.asarray(self.modes @ (vectors * task.metric**2).T)
 
-    def distances(self, task: BasisTask, vectors: np.ndarray) -> np.ndarray:
-        """Return (N,): the relative error of that combination, at the free unknowns."""
-        outside = (
-            vectors * ~task.dofs.is_dirichlet - self.coefficients(task, vectors).T @ self.modes
-        )
-        return np.asarray(np.linalg.norm(outside * task.metric, axis=1))
-
     def extended(self, task: BasisTask, vectors: np.ndarray, floor: float, most: int) -> "Basis":
         """Add the leading modes of what it misses of these vectors, down to the norm `floor`."""
         count, found = task.scales.num_fields, []

@@ -34,10 +34,7 @@ from kacflow.solvers.fem.projectable import has_decaying_modes, switch_levels
 def truncate(model: FullOrderModel, snapshots: Snapshots) -> tuple[GalerkinModel, float]:
     """Return the truncated model in float32, and its error against the untruncated one."""
     task, extremes = model.task, len(snapshots.solved)
-    count = defaults.MODAL_SAMPLES if has_decaying_modes(task.problem) else defaults.STEPPED_SAMPLES
-    pool = task.pool if extremes else task.draws
-    first = bool(extremes) * task.corner_count if task.problem.domain.steady else pool.count - count
-    trial = _Trial(model, snapshots, pool[np.array([*snapshots.solved, *range(first, pool.count)])])
+    trial = _Trial(model, snapshots, _trial_inputs(task, snapshots.solved))
     whole, (truth, count) = trial.whole, trial.finite_states(defaults.MIN_ANSWERED)
     if not (is_finite := np.isfinite(truth).all(axis=(0, 1))).any():
         raise SolveError(
@@ -69,6 +66,15 @@ def truncate(model: FullOrderModel, snapshots: Snapshots) -> tuple[GalerkinModel
     shapes = task.by_field(best.trial.T @ model.shapes(snapshots.basis.modes))
     result = GalerkinModel(best.system, trial.integrator(best, count), shapes)
     return jax.tree.map(lambda array: np.ascontiguousarray(array, np.float32), result), found
+
+
+def _trial_inputs(task: BasisTask, solved: tuple[int, ...]) -> Inputs:
+    """Return those that were solved in full, which are the hardest, and then random draws."""
+    pool, ordinary = (task.pool, task.corner_count) if solved else (task.draws, 0)
+    if not task.problem.domain.steady:
+        is_modal = has_decaying_modes(task.problem)
+        ordinary = pool.count - (defaults.MODAL_SAMPLES if is_modal else defaults.STEPPED_SAMPLES)
+    return pool[np.array([*solved, *range(ordinary, pool.count)])]
 
 
 def answer_candidates(model: FullOrderModel, snapshots: Snapshots) -> np.ndarray:
