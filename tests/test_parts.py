@@ -71,6 +71,16 @@ def test_the_later_solid_wins_at_any_scale_and_place(in_process, scale, offset):
     assert domain.ranges["z"] == (0, 3 * scale)
 
 
+def test_every_point_in_a_thin_curved_wall_is_found(in_process):
+    solids = {"tube": {"cylinder": [[0, 0, 0], [0, 0, 1]], "radius": 1}}
+    holes = {"bore": {"cylinder": [[0, 0, -1], [0, 0, 2]], "radius": 0.95}}
+    domain, rng = problem(solids=solids, holes=holes).domain, np.random.default_rng(0)
+    radii, angles, heights = rng.uniform([0.951, 0, 0], [0.999, 2 * pi, 1], (3000, 3)).T
+    points = np.column_stack([radii * np.cos(angles), radii * np.sin(angles), heights])
+    assert domain.part.covers(points).all()
+    assert domain.mesh.locate(points).distance.max() < 1e-9
+
+
 def test_holes_name_their_surfaces_and_are_no_part_of_the_outline(in_process):
     holes = {
         "bore": {"cylinder": [[0.5, 0.5, 0], [0.5, 0.5, 1]], "radius": 0.25},

@@ -13,6 +13,7 @@ from kacflow.numerics.box_tree import BoxTree
 from kacflow.numerics.reference_elements import ReferenceElement, reference_element
 
 _STRAIGHT_RTOL = 1e-10  # of a cell's size; nodes that are nearer to an affine map's lie on it
+_MAX_LINEARISED_WARP = 0.5  # in reference coordinates
 _NEWTON_STEPS = 8
 _NEWTON_TOLERANCE = 1e-7  # of the last step, which leaves about its square
 _CHUNK_POINTS = 2**15
@@ -248,14 +249,22 @@ class Mesh:
         nearest = centres + np.einsum(
             "pad,pd->pa", jacobians, element.clamp(local) - element.centre
         )
-        reach = np.minimum(1, self._warps[cells] + margin * np.abs(inverses).sum(axis=(1, 2)))
+        reach = self._warps[cells] + np.minimum(1, margin * np.abs(inverses).sum(axis=(1, 2)))
         curved = np.flatnonzero(~self.is_affine[cells] & (element.depth(local) > -reach))
         if len(curved):
-            local[curved] = self._newton(
-                targets[curved], cells[curved], element.clamp(local[curved])
+            start = element.clamp(local[curved])
+            # In a thin curved cell the linearisation is far off, and Newton's method would stray.
+            warped = self._warps[cells[curved]] > _MAX_LINEARISED_WARP
+            start[warped] = self._beside_nearest_node(
+                targets[curved[warped]], cells[curved[warped]]
             )
+            local[curved] = self._newton(targets[curved], cells[curved], start)
             nearest[curved] = self.map_each(element.clamp(local[curved]), cells[curved])[0]
         return Location(rows, cells, local, np.linalg.norm(nearest - targets, axis=1))
+
+    def _beside_nearest_node(self, targets: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        gaps = np.linalg.norm(self.points[self.cells[cells]] - targets[:, None], axis=2)
+        return np.asarray(0.9 * self.element.nodes[gaps.argmin(axis=1)] + 0.1 * self.element.centre)
 
     def _newton(self, targets: np.ndarray, cells: np.ndarray, local: np.ndarray) -> np.ndarray:
         """Improve reference coordinates, until each has converged or is well outside its cell."""
@@ -263,8 +272,8 @@ class Mesh:
         for _ in range(_NEWTON_STEPS):
             mapped, slopes = self.map_each(local[active], cells[active])
             steps = np.einsum("pda,pa->pd", left_inverse(slopes), targets[active] - mapped)
-            local[active] += np.clip(steps, -0.5, 0.5)
             sizes = np.abs(steps).max(axis=1)
+            local[active] += steps / np.maximum(1, 2 * sizes)[:, None]
             may_be_near = self.element.depth(local[active]) > -0.2 - sizes
             if not len(active := active[(sizes > _NEWTON_TOLERANCE) & may_be_near]):
                 break
