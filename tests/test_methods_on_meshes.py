@@ -19,7 +19,7 @@ from kacflow.methods.collocation.trial.corners import corner_features
 from kacflow.methods.collocation.trial.edges import reentrant_edges
 from kacflow.problem.evaluate import Evaluator
 from kacflow.spaces.lagrange import triangles
-from kacflow.spaces.sampling import sample_interior
+from kacflow.spaces.sampling import sample_interior, split_by_condition
 
 ENDS = {"hot": "u = 0", "cold": "u = 0", "rest": "dn(u) = 0"}
 BY_REGION = {"k": {"regions": {"left": 1, "right": 4}}}
@@ -126,6 +126,17 @@ def test_a_saved_pinn_on_a_shape_predicts_without_netgen(tmp_path):
     )
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "run"])
     assert float(printed) == pytest.approx(np.pi * (1.5 / np.log(2) - 1), rel=1e-3)
+
+
+def test_a_point_beside_an_edge_takes_the_condition_of_its_own_face():
+    boundary = {"y_max": "dn(u) = 0", "rest": "u = 0"}
+    problem = walled("laplace(u) = 1", boundary, None, {"x": [0, 1], "y": [0, 1]})
+    points = {"x": np.array([0, 0.5]), "y": np.array([1 - 3e-7, 1])}
+    groups = split_by_condition(problem, points)
+    assert {name: group["x"].tolist() for name, group in groups.items()} == {
+        "y_max": [0.5],
+        "rest": [0],
+    }
 
 
 def holds(model, exact, points, within):

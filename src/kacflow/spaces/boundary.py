@@ -62,10 +62,11 @@ def boundary_masks(
 
 
 def condition_masks(
-    problem: Problem, points: np.ndarray
+    problem: Problem, points: np.ndarray, tightening: float = 1.0
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Return which points lie on the boundary, and which under each key of `[boundary]`."""
-    on_boundary, pieces = boundary_masks(problem.domain, points, _boundary_rtol(problem))
+    depth = _boundary_rtol(problem) / tightening
+    on_boundary, pieces = boundary_masks(problem.domain, points, depth)
     named = {name: pieces[name] for name in problem.boundary if name != "rest"}
     if "rest" in problem.boundary:
         named["rest"] = on_boundary & ~np.any([np.zeros_like(on_boundary), *named.values()], axis=0)

@@ -89,7 +89,13 @@ def stack_points(points: PointSet, axes: tuple[str, ...]) -> np.ndarray:
 
 def split_by_condition(problem: Problem, points: PointSet) -> dict[str, PointSet]:
     """Group points on the boundary by the key of `[boundary]` that they lie under."""
-    named = condition_masks(problem, stack_points(points, problem.domain.axes))[1]
+    rows = stack_points(points, problem.domain.axes)
+    # With the usual tolerance, a point beside an edge would bring its normal to the other face.
+    found, named = condition_masks(problem, rows, tightening=1e3)
+    if not found.all():
+        for name, mask in condition_masks(problem, rows[~found])[1].items():
+            named[name] = named[name].copy()
+            named[name][~found] = mask
     return {name: select_points(points, mask) for name, mask in named.items() if mask.any()}
 
 
