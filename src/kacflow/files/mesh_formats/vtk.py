@@ -13,7 +13,6 @@ import zlib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
@@ -91,7 +90,10 @@ class _Unpacker:
 
 
 def _parse(content: bytes) -> Any:
-    import meshio  # slow to import, and seldom needed
+    # Both are slow to import, and seldom needed.
+    from unittest.mock import patch
+
+    import meshio
 
     is_legacy = content.startswith(b"#")
     if len(re.findall(rb"<Piece\b", content)) > 1:

@@ -35,9 +35,8 @@ def integral_over_field(
     the integrand. An interval that holds breakpoints is integrated piece by piece.
     """
     after = evaluate(unknown)
-    others = (quantities(integrand) | integrand.free_symbols | integrand.atoms(InRegion)) - {
-        unknown
-    }
+    regions = integrand.atoms(InRegion)  # or each evaluation would locate every point again
+    others = (quantities(integrand) | integrand.free_symbols | regions) - {unknown}
     known = {key_of(part): np.broadcast_to(evaluate(part), after.shape) for part in others}
 
     def integral(

@@ -87,7 +87,9 @@ class SDIRKStepper:
         in_time = not problem.domain.steady
         self.solver = solver or self.dofs.linear_solver(projects=self.linear or in_time)
         self._predicts = in_time and len(problem.domain.axes) == 3 and not self.linear
-        self._matrices_use_time = any(uses_time(term.value) for term in jacobian_terms(problem))
+        self._renews_at_segments = self._predicts and any(
+            uses_time(term.value) for term in jacobian_terms(problem)
+        )
         self._latest: _Iterate | None = None
         self._jacobians: list[LinearMap] = []
         if problem.domain.steady:
@@ -181,7 +183,7 @@ class SDIRKStepper:
         enthalpy_rates: list[EnthalpyRates] = []
         self.stages = []
         stage, stage_dt = state, _DIAGONAL * dt
-        if self._predicts and self._matrices_use_time and start == segment.start:
+        if self._renews_at_segments and start == segment.start:
             self.stage_dt = math.nan  # a switch may have changed the matrices
         enthalpy_change = self._enthalpy_change(state)
         for weights in _TABLEAU:
