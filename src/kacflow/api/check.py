@@ -102,6 +102,7 @@ def check(
         choices = setup.method.preview_choices(setup)
     except OutOfTimeError:
         choices = {"network": None, "reason": "the solves that decide it take too long for a check"}
+        choices |= setup.method.stated_choices(problem)
     return summary | {"training": {"method": setup.method.name} | choices}
 
 

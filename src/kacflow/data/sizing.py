@@ -9,6 +9,7 @@ from kacflow import limits
 from kacflow.defaults import chaos
 from kacflow.defaults import pilot as defaults
 from kacflow.inputs.batch import Inputs
+from kacflow.inputs.high_rank import what_moves
 from kacflow.inputs.length_scales import family_shape
 from kacflow.problem.forms.flux import is_coupled
 from kacflow.problem.forms.properties import is_linear
@@ -21,6 +22,23 @@ from kacflow.solvers.scheme import TimeSegment
 from kacflow.solvers.solver import Resolution, Solver
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.grid import Shape, max_shape
+
+NEURAL_FIELD = "neural-field"
+
+
+def why_neural_field(problem: Problem) -> str | None:
+    """Return why a neural field is the default network, if the problem's text says so."""
+    settings = problem.settings
+    is_regression = settings.method in (None, "feynman-kac", "supervised")
+    has_other_network = settings.network or settings.hops or settings.trunk or settings.branch
+    if has_other_network or settings.derivative_weight or not is_regression:
+        return None
+    return None if uses_few_solves(problem) else what_moves(problem)
+
+
+def uses_neural_field(problem: Problem) -> bool:
+    """Return whether the network is known to be a neural field before anything is solved."""
+    return problem.settings.network == NEURAL_FIELD or bool(why_neural_field(problem))
 
 
 def attainable_rtol(problem: Problem, work_budget: float) -> float:
@@ -48,6 +66,8 @@ def max_surrogate_points(problem: Problem, work_budget: float) -> int:
     points = by_axes[len(problem.domain.axes)]
     if problem.time_inputs:
         points //= defaults.HISTORY_GRID_DIVISOR
+    if uses_neural_field(problem) and not spectral:
+        return max(points, _affordable_points(problem, work_budget))
     growth = max(1, work_budget / defaults.GRID_GROWTH_SECONDS)
     return min(int(points * growth), limits.TRAINING_GRID_POINTS)
 
@@ -74,6 +94,13 @@ def _needed_solves(problem: Problem) -> float:
         return defaults.SOLVES_FOR_A_SYSTEMS_BASIS
     if uses_few_solves(problem):
         return defaults.SOLVES_FOR_A_REDUCED_BASIS
+    if uses_neural_field(problem):
+        steady = problem.domain.steady
+        return (
+            defaults.STEADY_SOLVES_FOR_A_NEURAL_FIELD
+            if steady
+            else defaults.SOLVES_FOR_A_NEURAL_FIELD
+        )
     if is_plane_system_in_time(problem):
         return defaults.PLANE_SOLVES_FOR_A_NETWORK
     return defaults.SOLVES_FOR_A_NETWORK

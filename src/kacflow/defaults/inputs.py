@@ -130,3 +130,16 @@ NEIGHBOURS_PER_TERM = 3
 # A thin box is stretched to this aspect ratio before neighbours are found, since its features are
 # long and thin too.
 MIN_ASPECT_RATIO = 0.25
+
+# Telling that a family has a high rank.
+
+# The most numbers in a family that a neural field is chosen for. Its few solves cover no more.
+MAX_FEW_INPUTS = 10
+# The samples of the inputs and time, and the points, at which a known function is evaluated.
+RANK_PROBE_SIZE = (128, 4096)
+# A known function moves if more than `HIGH_RANK` modes hold it to `RANK_RTOL`. The solutions then
+# need several times as many, whose coefficients oscillate. Empirical.
+HIGH_RANK = 12
+RANK_RTOL = 0.05
+# The distance that a flow may carry a field, over that which it diffuses meanwhile. Empirical.
+MAX_WIDTHS_TRAVELLED = 8

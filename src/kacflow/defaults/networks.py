@@ -129,3 +129,11 @@ MAX_MATRIX_POINTS = 2**11
 # detail cannot be recovered; each coefficient adds a column to the Jacobian. Empirical.
 UNKNOWN_SPLINE_CELLS = {1: 24, 2: 8}
 UNKNOWN_SPLINE_DEGREE = 4
+
+# Neural fields.
+
+# The factor on the decoder's output, over the field's root mean square, since a narrow peak is
+# several times that. It is part of what a saved network computes.
+NEURAL_FIELD_GAIN = 3.0
+# The nodes that are evaluated at once. With more, the hidden channels leave the cache.
+NEURAL_FIELD_BLOCK = 1024

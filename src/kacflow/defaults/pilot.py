@@ -38,6 +38,9 @@ TYPICAL_STEPS = 48
 # Fewer for a coupled system in time. Each order there gains more than further solves would.
 PLANE_SOLVES_FOR_A_NETWORK = 200
 SOLVES_FOR_A_SYSTEMS_BASIS = 30
+# A neural field's mesh follows that rule in 2D too, since what moves needs fine cells all along.
+SOLVES_FOR_A_NEURAL_FIELD = 200
+STEADY_SOLVES_FOR_A_NEURAL_FIELD = 1500
 # Nominal seconds beyond which those limits grow in proportion to the budget.
 GRID_GROWTH_SECONDS = 240
 # Inputs that are functions of time need many steps, which leaves this many times fewer nodes.

@@ -58,6 +58,8 @@ POOL_SAMPLES = (256, 8192)
 FNO_RTOL = 1.5e-3
 STEADY_FNO_FACTOR = 20
 SOLUTION_TRUNCATION_FACTOR = 3
+# What the solution basis may lose before a neural field, which reaches about that, is chosen.
+NEURAL_FIELD_RTOL = 5e-3
 # The samples solved to measure what the solution basis loses. They are wasted if an FNO is chosen.
 RANK_SAMPLES = 256
 # The Fourier modes up to which `reduced` still holds a shock. With more, `hopf-lax` is chosen.
@@ -113,3 +115,44 @@ NORM_FLOOR = 1e-4
 DERIVATIVE_NORM_FLOOR = 1e-3
 # A field that stays below that floor for this many snapshots after the first is at rest.
 REST_SNAPSHOTS = 2
+
+# The neural field.
+
+# The fraction of the work budget spent on its solves, of which it is shorter than of steps.
+FIELD_SOLVE_FRACTION = 0.35
+# Evenly spaced snapshots of each sample.
+FIELD_SNAPSHOTS = 32
+# Hidden channels and blocks of the decoder; the width of the embedding, and its harmonics of time.
+# A prediction's cost is about the nodes times the depth times the square of the width.
+FIELD_WIDTH, FIELD_DEPTH = 48, 3
+FIELD_EMBEDDING_WIDTH = 48
+FIELD_HARMONICS = 2
+# Snapshots in a batch, the nodes of each, and SOAP's peak learning rate.
+FIELD_BATCH_SIZE, FIELD_BATCH_POINTS = 64, 32
+FIELD_LEARNING_RATE = 8e-3
+# The values that are sampled from all the snapshots together. Training could visit few more.
+FIELD_TARGET_VALUES = 2**23
+# The power of the weights that undo the sampling's bias. At 1 the loss is the mean square error,
+# and below it a peak counts for more, as it does to a maximum.
+UNBIASING_POWER = 0.75
+# The floor on the norm that divides a snapshot's error: as a fraction of its sample's largest, and
+# in encoded units. Lower, the loss would chase fields that have hardly risen.
+FIELD_NORM_FLOOR = 0.2
+MIN_FIELD_NORM = 1e-3
+# The most known functions that are features, of those that rest and of those that move; and the
+# sampled nodes at which they are scaled.
+MAX_KNOWN_FEATURES = 12
+FEATURE_PROBES = 20_000
+# Each is linear up to this quantile of its magnitudes, of those above a fraction of the largest.
+LINEAR_FEATURE_QUANTILE = 0.4
+NEGLIGIBLE_FEATURE = 1e-6
+# The solutions' POD modes that are features too, their size, and the snapshots that give them.
+MODE_FEATURES = 16
+MODE_FEATURE_SIZE = 0.3
+MODE_SNAPSHOTS = 400
+# The most POD modes of the random functions that are inputs.
+MAX_FIELD_INPUT_MODES = 24
+# The least standard deviations by which moments are divided: of the solutions, and of the input
+# fields. One that hardly varies holds only the mesh's noise.
+MIN_FRAME_SCALE = 1e-2
+MIN_CONDITION_SCALE = 0.05

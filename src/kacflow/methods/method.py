@@ -55,3 +55,7 @@ class Method:
     def preview_choices(self, context: TrainingContext) -> dict[str, Any]:
         """Return the main choices of the plan, for `check`, with as little work as they need."""
         return self.make_plan(context).choices
+
+    def stated_choices(self, problem: Problem) -> dict[str, Any]:
+        """Return those of the choices that take no solve, for when the others take too long."""
+        return {}

@@ -88,8 +88,11 @@ class ReducedNetwork(eqx.Module):
 
     def __call__(self, coefficients: Array, time: Array, conditions: Array) -> Array:
         """Map coefficients (B, input rank) to (B, output rank), at times (B,) in [0, 1]."""
-        context = self.embedding(time, conditions)
-        hidden = coefficients @ self.lift
+        return self.conditioned(coefficients, self.embedding(time, conditions))
+
+    def conditioned(self, features: Array, context: Array) -> Array:
+        """Map features (..., input rank) under an embedding (..., size) that broadcasts to them."""
+        hidden = features @ self.lift
         for block in self.blocks:
             inner = hidden @ block.input_weights
             if self.linear:

@@ -140,6 +140,8 @@ def choice_rows(choices: Summary) -> dict[str, str]:
         if built := _BUILT_METHODS.get(choices.get("method", "")):
             return {"Method": f"{built}. Its mesh {later}"}
         return {"Network": later}
+    if "grid" not in choices and "reason" in choices:
+        return {"Network": f"{choices['network']}, since {choices['reason']}"}
     if "grid" not in choices:
         return {"Network": _describe_solution_network(choices)}
     grid = _describe_grid(choices["grid"])

@@ -15,6 +15,7 @@ from kacflow.models.galerkin.steady import SteadyState
 from kacflow.models.galerkin.stepping import ImplicitSteps
 from kacflow.models.galerkin.system import Coefficient, Expansion, GalerkinSystem
 from kacflow.models.history import HistoryEncoder
+from kacflow.models.neural_field import ChannelEncoder, NeuralFieldBackbone, NodeSet, Standardiser
 from kacflow.models.operator import Operator
 from kacflow.models.reduced import PODBackbone, ReducedBasis
 from kacflow.models.rollout import AutoregressiveRollout, AuxiliaryInputs, UnsharedRollout
@@ -24,6 +25,7 @@ from kacflow.networks.fno import Fno, FnoBlock
 from kacflow.networks.hopf_lax import HopfLax
 from kacflow.networks.layers import Embedding
 from kacflow.networks.multiwavelet import Multiwavelet, MultiwaveletBlock
+from kacflow.networks.neural_field import NeuralField
 from kacflow.networks.reduced import ReducedBlock, ReducedNetwork
 from kacflow.networks.unet import Unet, UnetBlock
 from kacflow.problem.tabulated import LookupTable
@@ -79,6 +81,21 @@ OPERATOR_COMPONENTS = (
         ("embedding", "lift", "blocks", "gate", "head", "linear"),
     ),
     Component("reduced-block", 1, ReducedBlock, ("gates", "input_weights", "output_weights")),
+    Component(
+        "neural-field-backbone",
+        1,
+        NeuralFieldBackbone,
+        ("network", "nodes", "encoder", "frame_standardiser", "formulas", "names"),
+    ),
+    Component("neural-field", 1, NeuralField, ("decoder", "context_weights", "frame_head")),
+    Component("node-set", 1, NodeSet, ("positions", "weights", "features", "bounded")),
+    Component(
+        "channel-encoder",
+        1,
+        ChannelEncoder,
+        ("mean", "modes", "standardiser", "summarised", "projected"),
+    ),
+    Component("standardiser", 1, Standardiser, ("shifts", "scales")),
     Component(
         "rollout",
         1,

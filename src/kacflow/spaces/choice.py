@@ -130,7 +130,8 @@ def _quadratic_discretisation(problem: Problem) -> Discretisation:
 def _needs_grid(problem: Problem) -> bool:
     """Return whether the network or the method that is asked for does best on a tensor mesh."""
     settings = problem.settings
-    return settings.network not in (None, "reduced", "mlp") or settings.method == "mcnp"
+    takes_any_mesh = settings.network in (None, "reduced", "neural-field", "mlp")
+    return not takes_any_mesh or settings.method == "mcnp"
 
 
 def _is_plane_system(problem: Problem) -> bool:

@@ -60,4 +60,5 @@ FEYNMAN_KAC = OperatorMethod(
     check=_check,
     preview=lambda task: regression.preview(task, target_scheme(task.pilot.problem)),
     plan=lambda task: regression.plan(task, target_scheme(task.pilot.problem)),
+    preview_stated=regression.preview_stated,
 )

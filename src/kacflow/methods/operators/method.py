@@ -14,6 +14,7 @@ from kacflow.methods.context import SavedPlan, TrainingContext
 from kacflow.methods.method import Method, Plan
 from kacflow.models.operator import Operator
 from kacflow.models.scales import Scales
+from kacflow.problem.problem import Problem
 from kacflow.solvers.scheme import check_deadline
 from kacflow.training.budget import Budget
 from kacflow.training.trainer import HostTrainer, Trainer
@@ -78,6 +79,7 @@ class OperatorMethod(Method):
 
     preview: Callable[[OperatorTask], dict[str, Any]]  # the main choices
     plan: Callable[[OperatorTask], OperatorPlan]
+    preview_stated: Callable[[Problem], dict[str, Any]] = lambda problem: {}  # with no solve
     estimator: ClassVar[str] = "conformal"
 
     def make_plan(self, context: TrainingContext) -> Plan[Operator]:
@@ -95,3 +97,7 @@ class OperatorMethod(Method):
         choices = self.preview(OperatorTask(context.pilot, context.budget, context.rng("method")))
         check_deadline(context.deadlines.hard)
         return choices
+
+    def stated_choices(self, problem: Problem) -> dict[str, Any]:
+        """Return `preview_stated`."""
+        return self.preview_stated(problem)

@@ -15,11 +15,13 @@ import numpy as np
 from kacflow import solvers
 from kacflow.data.dataset import Dataset, PackedBatch
 from kacflow.data.pilot import PilotStudy, TunedSolver
+from kacflow.data.sizing import NEURAL_FIELD, why_neural_field
 from kacflow.data.times import graded_times
 from kacflow.defaults import regression as defaults
 from kacflow.errors import InputError
+from kacflow.inputs.high_rank import has_few_inputs
 from kacflow.inputs.length_scales import check_jumps_resolvable
-from kacflow.methods.operators import fit_reduced, fit_snapshots, shocks
+from kacflow.methods.operators import fit_neural_field, fit_reduced, fit_snapshots, shocks
 from kacflow.methods.operators.backbones import (
     BACKBONES,
     build_deeponet,
@@ -37,7 +39,7 @@ from kacflow.problem.problem import Problem
 from kacflow.solvers.scheme import Scheme
 from kacflow.solvers.well_posed import check_family
 
-NETWORKS = ("reduced", *BACKBONES, shocks.NAME, "deeponet")
+NETWORKS = ("reduced", NEURAL_FIELD, *BACKBONES, shocks.NAME, "deeponet")
 SETTINGS = ("modes", "hops", "branch", "trunk", "derivative_weight")
 
 _Made = TypeVar("_Made")
@@ -85,7 +87,7 @@ class NetworkChoice:
 
     name: str
     reason: str
-    probe: Dataset[PackedBatch] | None = None  # the start of a dataset for `reduced`
+    probe: Dataset[PackedBatch] | None = None  # the start of a dataset, of `reduced`'s design
 
 
 def preview(task: OperatorTask, scheme: Scheme) -> dict[str, Any]:
@@ -110,7 +112,7 @@ def plan(task: OperatorTask, scheme: Scheme) -> OperatorPlan:
     def solve() -> tuple[str, str, Dataset[PackedBatch]]:
         solver = _choose_solver(task, scheme, input_pod)
         network = _evident_network(task, input_pod) or _probe_network(task, solver, input_pod)
-        design = _design_dataset(task, network.name, input_pod)
+        design = _design_dataset(task, "reduced" if network.probe else network.name, input_pod)
         return network.name, network.reason, make_dataset(task, solver, design, begun=network.probe)
 
     name, reason, dataset = _stored(task, solve)
@@ -136,13 +138,27 @@ def shared_time_data(task: OperatorTask) -> tuple[TrainingSet, dict[str, Any]]:
     return TrainingSet.from_dataset(dataset, task), _summarise(task, dataset)
 
 
+def stated_network(problem: Problem) -> NetworkChoice | None:
+    """Return the network, if the settings or the problem's text decide it with no solve."""
+    if requested := problem.settings.network:
+        return NetworkChoice(requested, "it was asked for")
+    reason = why_neural_field(problem)
+    return NetworkChoice(NEURAL_FIELD, reason) if reason else None
+
+
+def preview_stated(problem: Problem) -> dict[str, Any]:
+    """Return as much of `preview` as takes no solve."""
+    stated = stated_network(problem)
+    return {"network": stated.name, "reason": stated.reason} if stated else {}
+
+
 def _evident_network(task: OperatorTask, input_pod: InputPOD | None) -> NetworkChoice | None:
     """Return the network, if the settings, the pilot study or the inputs' rank decide it."""
     pilot = task.pilot
     if earlier := task.saved_plan:
         return NetworkChoice(earlier.choices["network"], earlier.choices["reason"])
-    if requested := pilot.problem.settings.network:
-        return NetworkChoice(requested, "it was asked for")
+    if stated := stated_network(pilot.problem):
+        return stated
     if shocks.is_applicable(pilot) and (modes := shocks.modes_needed(pilot)) > defaults.SHOCK_MODES:
         reason = f"the solutions steepen into shocks, which take {modes} modes"
         return NetworkChoice(shocks.NAME, reason)
@@ -155,17 +171,30 @@ def _evident_network(task: OperatorTask, input_pod: InputPOD | None) -> NetworkC
 def _probe_network(
     task: OperatorTask, solver: TunedSolver | None, input_pod: InputPOD | None
 ) -> NetworkChoice:
-    """Solve some samples, and choose `reduced` if few modes hold them, or else `fno`."""
+    """Solve some samples, and choose `reduced` if few modes hold them."""
     assert input_pod is not None
     pilot, inputs, max_error = task.pilot, input_pod.pod, _max_truncation_error(task.pilot)
     probe = make_dataset(task, solver, _reduced_design(pilot, input_pod), defaults.RANK_SAMPLES)
     outputs = fit_reduced.fit_solution_pod(pilot, TrainingSet.from_dataset(probe, task))
+    loss = f"{outputs.describe_loss()} of the solutions"
+    if outputs.truncation_error > defaults.NEURAL_FIELD_RTOL and _suits_neural_field(pilot, inputs):
+        return NetworkChoice(NEURAL_FIELD, loss, probe)
     if outputs.truncation_error > defaults.SOLUTION_TRUNCATION_FACTOR * max_error:
-        return NetworkChoice("fno", f"{outputs.describe_loss()} of the solutions")
+        return NetworkChoice("fno", loss)
     rank = len(inputs.modes)
     hold = "mode holds" if rank == 1 else "modes hold"
     reason = f"{rank} {hold} the inputs, and {len(outputs.modes)} the solutions"
     return NetworkChoice("reduced", reason, probe)
+
+
+def _suits_neural_field(pilot: PilotStudy, inputs: fit_reduced.PODBasis) -> bool:
+    """Whether few numbers describe an input. Random functions on a box are left to the FNO."""
+    problem = pilot.problem
+    if has_few_inputs(problem):
+        return True
+    has_no_fno = math.isinf(_max_truncation_error(pilot))
+    has_few_modes = len(inputs.modes) + len(problem.scalar_inputs) <= defaults.MAX_FIELD_INPUT_MODES
+    return has_no_fno and has_few_modes and not problem.time_inputs
 
 
 def _stored(task: OperatorTask, solve: Callable[[], _Made]) -> _Made:
@@ -186,8 +215,9 @@ def _is_reduced(problem: Problem, network: str | None) -> bool:
 
 def _fit_input_pod(task: OperatorTask) -> InputPOD | None:
     """Fit the inputs' basis, if the network or the choice of the network or solver needs it."""
-    problem, requested = task.pilot.problem, task.pilot.problem.settings.network
-    chooses_solver = task.user_data is None and requested not in BACKBONES
+    problem, stated = task.pilot.problem, stated_network(task.pilot.problem)
+    requested = stated and stated.name
+    chooses_solver = task.user_data is None and requested not in (*BACKBONES, NEURAL_FIELD)
     if requested is None or _is_reduced(problem, requested) or chooses_solver:
         return fit_reduced.fit_input_pod(task.pilot, task.scales, task.rng)
     return None
@@ -220,6 +250,9 @@ def _design_dataset(task: OperatorTask, network: str, input_pod: InputPOD | None
         return _reduced_design(task.pilot, input_pod)
     if network == "deeponet":
         return _shared_time_design(problem)
+    if network == NEURAL_FIELD:
+        sample_times = partial(fit_neural_field.sample_times, problem)
+        return DatasetDesign(sample_times, fit_neural_field.snapshot_count(problem), False)
     schedule = _rollout_schedule(task, network)
     is_small = network == shocks.NAME and not shocks.needs_correction(problem)
     max_count = defaults.SHOCK_SAMPLES if is_small else math.inf
@@ -260,6 +293,8 @@ def _plan_fit(
     if _is_reduced(problem, network):
         assert input_pod is not None
         return fit_reduced.plan(task, input_pod, data)
+    if network == NEURAL_FIELD:
+        return fit_neural_field.plan(task, data)
     if network == "deeponet":
         has_pod_trunk = problem.settings.trunk == "pod"
         modes = fit_reduced.pod_trunk_modes(task.pilot, data) if has_pod_trunk else None

@@ -18,4 +18,5 @@ SUPERVISED = OperatorMethod(
     check=_check,
     preview=lambda task: regression.preview(task, default_scheme(task.pilot.problem)),
     plan=lambda task: regression.plan(task, default_scheme(task.pilot.problem)),
+    preview_stated=regression.preview_stated,
 )

@@ -11,7 +11,7 @@ from kacflow import solvers
 from kacflow.data.dataset import Dataset, PackedBatch, SolvedBatch
 from kacflow.data.generate import SampleQuota, collect_dataset, solve_family
 from kacflow.data.pilot import TunedSolver
-from kacflow.data.sizing import is_plane_system_in_time
+from kacflow.data.sizing import is_plane_system_in_time, uses_neural_field
 from kacflow.data.user_solutions import user_dataset
 from kacflow.defaults import regression as defaults
 from kacflow.errors import SolveError
@@ -106,6 +106,8 @@ def _solve_budget(task: OperatorTask) -> float:
     fraction = defaults.STEADY_SOLVE_FRACTION if steady else defaults.SOLVE_FRACTION
     if is_plane_system_in_time(task.pilot.problem):
         fraction = defaults.PLANE_SYSTEM_SOLVE_FRACTION
+    if uses_neural_field(task.pilot.problem):
+        fraction = defaults.FIELD_SOLVE_FRACTION
     return task.budget.work_budget * fraction
 
 
