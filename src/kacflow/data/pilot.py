@@ -264,6 +264,10 @@ def run_pilot_study(
     shape = sizing.shape_for_inputs(problem, target_rtol, max_points)
     samples = Inputs.sample(problem, shape, sizing.sample_count(problem), rng)
     features = find_feature_scales(samples)
+    if sizing.uses_neural_field(problem):  # no solve is coarser, and its training takes no longer
+        shape = discretisation.fit_shape(
+            max_shape(shape, features.shape), limits.TRAINING_GRID_POINTS
+        )
     solver = Solver(default_scheme(problem), problem, features, target_rtol, deadlines.hard)
     inputs = samples.with_channels(samples.channels(shape))
     times = graded_times(problem, defaults.SNAPSHOTS, 0.5)

@@ -166,6 +166,8 @@ def sample_count(problem: Problem) -> int:
 
 def min_calibration_samples(problem: Problem) -> int:
     """Return the fewest solves from which an error is stated."""
+    if uses_neural_field(problem):
+        return defaults.MIN_FIELD_CALIBRATION_SAMPLES
     is_few = uses_few_solves(problem) and has_dear_solves(problem)
     return defaults.MIN_DEAR_CALIBRATION_SAMPLES if is_few else defaults.MIN_CALIBRATION_SAMPLES
 
@@ -192,7 +194,7 @@ def first_solves(
     is_dear = has_dear_solves(problem) and first_check_cost(solver, start, times) > max_cost
     if is_dear or is_plane_system_in_time(problem):
         return inputs[: defaults.SAMPLES_WHEN_DEAR], replace(start, steps=start.steps // 2)
-    return inputs, start
+    return inputs, replace(start, steps=start.steps // 2) if uses_neural_field(problem) else start
 
 
 def _past_order_one(

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kacflow.data.sizing import uses_neural_field
 from kacflow.defaults import pilot as defaults
 from kacflow.inputs.events import fixed_events
 from kacflow.problem.domain import Interval
@@ -21,12 +22,16 @@ def graded_times(problem: Problem, count: int, phase: float) -> np.ndarray:
 
     They end on the horizon, and one lies just before each switch. There are `count` of them, or
     more where switches need that. `phase`, from 0 to 1, shifts all the others. A steady problem
-    has one time.
+    has one time, and one whose solutions move has even times after the first.
     """
     span = problem.domain.time
     if problem.domain.steady:
         return np.array([span.high])
     starts = np.array([span.low, *switch_times_of(problem)])
+    if len(starts) == 1 and uses_neural_field(problem):
+        # What moves is new at every time, and even steps share one factorisation.
+        even = (np.arange(count - 2) + phase) / (count - 2)
+        return span.low + span.length * np.array([even[0] / count, *even, 1])
     if len(starts) > 1:
         count = max(defaults.MIN_SNAPSHOTS_PER_SEGMENT, -(-count // len(starts)))
     fractions = np.append(((np.arange(count - 1) + phase) / (count - 1)) ** 2, 1 - _SWITCH_OFFSET)

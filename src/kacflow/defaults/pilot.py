@@ -130,6 +130,9 @@ MAX_CALIBRATION_BYTES = 600 * 2**20
 MIN_DEAR_CALIBRATION_SAMPLES = 10
 DEAR_CALIBRATION_FRACTION = 0.35
 DEAR_CALIBRATION_DEADLINE = 0.45
+# The same for a neural field, whose solves need fine cells, and which needs time to train.
+MIN_FIELD_CALIBRATION_SAMPLES = 16
+FIELD_CALIBRATION_FRACTION = 0.22
 # A mesh's error over what the level before loses, beyond which that loss is small by accident.
 MAX_ERROR_OVER_DETAIL = 100
 # The fraction of the samples that may have no finite answer. The fallback would answer those.

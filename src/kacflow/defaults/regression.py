@@ -58,8 +58,12 @@ POOL_SAMPLES = (256, 8192)
 FNO_RTOL = 1.5e-3
 STEADY_FNO_FACTOR = 20
 SOLUTION_TRUNCATION_FACTOR = 3
-# What the solution basis may lose before a neural field, which reaches about that, is chosen.
+# A neural field is chosen for a family of numbers if `MAX_SMOOTH_MODES` lose more than it would:
+# the coefficients of later modes oscillate too fast to learn. With random functions it is less
+# accurate, and is chosen only if the whole basis loses more than that.
 NEURAL_FIELD_RTOL = 5e-3
+MAX_SMOOTH_MODES = 48
+NEURAL_FIELD_FUNCTIONS_RTOL = 0.03
 # The samples solved to measure what the solution basis loses. They are wasted if an FNO is chosen.
 RANK_SAMPLES = 256
 # The Fourier modes up to which `reduced` still holds a shock. With more, `hopf-lax` is chosen.
@@ -120,7 +124,7 @@ REST_SNAPSHOTS = 2
 
 # The fraction of the work budget spent on its solves, of which it is shorter than of steps.
 FIELD_SOLVE_FRACTION = 0.35
-# Evenly spaced snapshots of each sample.
+# Snapshots of each sample.
 FIELD_SNAPSHOTS = 32
 # Hidden channels and blocks of the decoder; the width of the embedding, and its harmonics of time.
 # A prediction's cost is about the nodes times the depth times the square of the width.

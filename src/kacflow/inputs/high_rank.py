@@ -1,6 +1,7 @@
 """Telling from a problem's text, with no solve, that its solutions move and so have a high rank."""
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -29,30 +30,32 @@ def has_few_inputs(problem: Problem) -> bool:
 def what_moves(problem: Problem) -> str | None:
     """Say what moves so far that no small basis holds the solutions, or return None.
 
-    It looks only at families of a few numbers, beyond one axis. On a line, solves are cheap enough
-    to measure the rank.
+    It looks only at families of a few numbers. On Fourier modes and on a line it looks only at the
+    terms: an FNO carries an initial value along, and on a line solves are cheap enough to tell.
     """
-    domain = problem.domain
-    if domain.is_hypercube or len(domain.axes) == 1 or not has_few_inputs(problem):
+    if problem.domain.is_hypercube or not has_few_inputs(problem):
         return None
     evaluate = _at_random_points(problem)
-    for what, stated in (("a term", problem.terms), ("an initial value", problem.initial.values())):
-        parts = {part for each in stated for part in closed_forms(each, problem)}
-        moving = (
-            p for p in parts if names_in(p) - set(domain.axes) and names_in(p) & set(domain.axes)
-        )
-        if (
-            rank := max((_rank(evaluate, part) for part in moving), default=0)
-        ) > defaults.HIGH_RANK:
+    has_mesh = len(problem.domain.axes) > 1 and needs_flux_form(problem)
+    initial = problem.initial.values() if has_mesh else ()
+    for what, stated in (("a term", problem.terms), ("an initial value", initial)):
+        rank = max((_rank(evaluate, part) for part in _moving_parts(stated, problem)), default=0)
+        if rank > defaults.HIGH_RANK:
             return f"{what} moves, and takes {rank} modes or more"
-    if (widths := _widths_travelled(problem, evaluate)) > defaults.MAX_WIDTHS_TRAVELLED:
-        far = (
-            f"{widths:.0f} times as far as it diffuses"
-            if widths < math.inf
-            else "with no diffusion"
-        )
-        return f"the flow carries a field {far}"
+    if not has_mesh or problem.domain.steady:
+        return None
+    if (widths := _widths_travelled(problem, evaluate)) == math.inf:
+        return "the flow carries a field that does not diffuse"
+    if widths > defaults.MAX_WIDTHS_TRAVELLED:
+        return f"the flow carries a field {widths:.0f} times as far as it diffuses"
     return None
+
+
+def _moving_parts(stated: Iterable[Expr], problem: Problem) -> set[Expr]:
+    """Return the known functions of position that also depend on time or on an input."""
+    axes = set(problem.domain.axes)
+    parts = {part for each in stated for part in closed_forms(each, problem)}
+    return {part for part in parts if names_in(part) & axes and names_in(part) - axes}
 
 
 def _at_random_points(problem: Problem) -> Evaluator:
@@ -88,8 +91,6 @@ def _widths_travelled(problem: Problem, evaluate: Evaluator) -> float:
 
     A front or a puff is as wide as it has diffused, and needs a mode for each width on its way.
     """
-    if problem.domain.steady or not needs_flux_form(problem):
-        return 0
     most = 0.0
     for form, motion in zip(flux_forms(problem), transport_terms(problem), strict=True):
         unknown, capacity = problem.field_function(form.field), form.capacity

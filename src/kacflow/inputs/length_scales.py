@@ -267,7 +267,8 @@ def _points_to_resolve(
             raise _too_narrow_error(part)
         scaled = values / (np.abs(values).max() or 1)
         shape = interpolation.resolving_shape(scaled, len(spans), defaults.DETECTION_RTOL)
-        if len(domain.axes) == 3 and is_coupled(inputs.problem) and "t" not in spans:
+        moves = "t" in spans and len(spans) > 1 and not domain.periodic
+        if len(domain.axes) == 3 and (moves or (is_coupled(inputs.problem) and "t" not in spans)):
             shape = _without_end_jumps(scaled, shape)
         needed = max_shape(needed, shape)
         matters |= np.abs(scaled - np.median(scaled)) > defaults.DETECTION_RTOL / 10
@@ -282,11 +283,15 @@ def _points_to_resolve(
 def _without_end_jumps(values: np.ndarray, shape: Shape) -> Shape:
     """Return a periodic grid's `shape`, less the points that only resolve the jumps at its ends.
 
-    Any function that is not periodic has those. A system in 3D cannot afford them.
+    Any function that is not periodic has those. In 3D, a system or a source that moves cannot
+    afford them.
     """
-    mirrored = np.pad(values, [(0, size) for size in values.shape], "symmetric")
-    doubled = interpolation.resolving_shape(mirrored, values.ndim, defaults.DETECTION_RTOL)
-    return tuple(min(own, 1 + twice // 2) for own, twice in zip(shape, doubled, strict=True))
+
+    def mirrored(axis: int) -> int:
+        both = np.concatenate([values, np.flip(values, axis)], axis)
+        return interpolation.resolving_shape(both, values.ndim, defaults.DETECTION_RTOL)[axis]
+
+    return tuple(min(own, 1 + mirrored(axis) // 2) for axis, own in enumerate(shape))
 
 
 def _too_narrow_error(part: Expr, jump: str = "") -> InputError:

@@ -12,7 +12,7 @@ import numpy as np
 from kacflow.data.dataset import Dataset, SolvedBatch
 from kacflow.data.generate import SampleQuota, collect_dataset, solve_family
 from kacflow.data.pilot import PilotStudy, TunedSolver
-from kacflow.data.sizing import min_calibration_samples
+from kacflow.data.sizing import min_calibration_samples, uses_neural_field
 from kacflow.data.times import graded_times
 from kacflow.data.user_solutions import user_dataset
 from kacflow.defaults import pilot as defaults
@@ -94,11 +94,14 @@ def solve_calibration(
     sample_bytes = 8 * snapshots * len(pilot.problem.fields) * np.prod(solver.resolution.shape)
     in_time = defaults.CALIBRATION_FRACTION * budget.work_budget / solver.cost
     affordable = min(in_time, defaults.MAX_CALIBRATION_BYTES / sample_bytes)
-    if_dear = defaults.DEAR_CALIBRATION_FRACTION * budget.work_budget / solver.cost
+    fraction = defaults.DEAR_CALIBRATION_FRACTION
+    if is_trained := uses_neural_field(pilot.problem):
+        fraction = defaults.FIELD_CALIBRATION_FRACTION
+    if_dear = fraction * budget.work_budget / solver.cost
     fewest = min_calibration_samples(pilot.problem)
     min_count = int(np.clip(if_dear, fewest, defaults.MIN_CALIBRATION_SAMPLES))
     count = int(np.clip(affordable, min_count, defaults.MAX_CALIBRATION_SAMPLES))
-    is_dear = fewest < defaults.MIN_CALIBRATION_SAMPLES
+    is_dear = fewest < defaults.MIN_CALIBRATION_SAMPLES and not is_trained
     deadline = defaults.DEAR_CALIBRATION_DEADLINE if is_dear else defaults.CALIBRATION_DEADLINE
     quota = SampleQuota(count, fewest, budget.deadline(deadline))
     dataset = _solve_set(pilot, solver, quota, rng)

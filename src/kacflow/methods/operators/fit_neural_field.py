@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kacflow.data.times import switch_times_of
+from kacflow.data.times import graded_times, switch_times_of
 from kacflow.defaults import regression as defaults
 from kacflow.devices import device_batch_size, shard_batch
 from kacflow.methods.operators import point_features
@@ -40,15 +40,9 @@ def snapshot_count(problem: Problem) -> int:
 
 
 def sample_times(problem: Problem, rng: np.random.Generator) -> np.ndarray:
-    """Return one batch's snapshot times: the start, even ones with a random phase, and the end.
-
-    What moves is new at every time, and even steps share one factorisation.
-    """
-    span, count = problem.domain.time, defaults.FIELD_SNAPSHOTS
-    if problem.domain.steady:
-        return np.array([span.high])
-    even = (np.arange(count) + rng.uniform(0.05, 0.95)) / count
-    return span.low + span.length * np.array([0, *even, 1])
+    """Return one batch's snapshot times: the start, and others with a random phase."""
+    times = graded_times(problem, defaults.FIELD_SNAPSHOTS, rng.uniform(0.05, 0.95))
+    return times if problem.domain.steady else np.append(problem.domain.time.low, times)
 
 
 class _Targets(NamedTuple):

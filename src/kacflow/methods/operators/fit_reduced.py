@@ -81,6 +81,12 @@ class PODBasis:
         rank = min(len(modes), 1 + int(np.sum(errors > rtol)))
         return cls(modes[:rank], scales[:rank], float(errors[rank - 1]))
 
+    def truncated(self, rank: int) -> "PODBasis":
+        """Return at most so many of the modes, with the error that the others' loss adds."""
+        dropped = np.linalg.norm(self.mode_scales[rank:]) / np.linalg.norm(self.mode_scales)
+        error = math.hypot(self.truncation_error, dropped)
+        return PODBasis(self.modes[:rank], self.mode_scales[:rank], error)
+
     def basis(self) -> ReducedBasis:
         """Return the basis that a network uses, in float32.
 

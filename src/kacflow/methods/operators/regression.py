@@ -28,7 +28,7 @@ from kacflow.methods.operators.backbones import (
     build_rollout,
     check_network,
 )
-from kacflow.methods.operators.fit_reduced import InputPOD
+from kacflow.methods.operators.fit_reduced import InputPOD, PODBasis
 from kacflow.methods.operators.method import OperatorPlan, OperatorTask
 from kacflow.methods.operators.rollout import RolloutSchedule, choose_schedule
 from kacflow.methods.operators.targets import DatasetDesign, choose_solver, make_dataset
@@ -176,25 +176,32 @@ def _probe_network(
     pilot, inputs, max_error = task.pilot, input_pod.pod, _max_truncation_error(task.pilot)
     probe = make_dataset(task, solver, _reduced_design(pilot, input_pod), defaults.RANK_SAMPLES)
     outputs = fit_reduced.fit_solution_pod(pilot, TrainingSet.from_dataset(probe, task))
-    loss = f"{outputs.describe_loss()} of the solutions"
-    if outputs.truncation_error > defaults.NEURAL_FIELD_RTOL and _suits_neural_field(pilot, inputs):
-        return NetworkChoice(NEURAL_FIELD, loss, probe)
+    if reason := _why_no_basis(pilot, inputs, outputs):
+        return NetworkChoice(NEURAL_FIELD, reason, probe)
     if outputs.truncation_error > defaults.SOLUTION_TRUNCATION_FACTOR * max_error:
-        return NetworkChoice("fno", loss)
+        return NetworkChoice("fno", f"{outputs.describe_loss()} of the solutions")
     rank = len(inputs.modes)
     hold = "mode holds" if rank == 1 else "modes hold"
     reason = f"{rank} {hold} the inputs, and {len(outputs.modes)} the solutions"
     return NetworkChoice("reduced", reason, probe)
 
 
-def _suits_neural_field(pilot: PilotStudy, inputs: fit_reduced.PODBasis) -> bool:
-    """Whether few numbers describe an input. Random functions on a box are left to the FNO."""
+def _why_no_basis(pilot: PilotStudy, inputs: PODBasis, outputs: PODBasis) -> str | None:
+    """Return what the solutions' basis loses, if few numbers make them and it loses too much.
+
+    Random functions go to an FNO wherever one applies.
+    """
     problem = pilot.problem
-    if has_few_inputs(problem):
-        return True
-    has_no_fno = math.isinf(_max_truncation_error(pilot))
-    has_few_modes = len(inputs.modes) + len(problem.scalar_inputs) <= defaults.MAX_FIELD_INPUT_MODES
-    return has_no_fno and has_few_modes and not problem.time_inputs
+    if has_few_inputs(problem) and not pilot.discretisation.is_spectral:
+        if len(inputs.modes) == 1 or not is_linear(problem):  # a linear map follows any mode
+            outputs = outputs.truncated(defaults.MAX_SMOOTH_MODES)
+        is_lost = outputs.truncation_error > defaults.NEURAL_FIELD_RTOL
+    else:
+        has_fno = math.isfinite(_max_truncation_error(pilot))
+        is_few = len(inputs.modes) + len(problem.scalar_inputs) <= defaults.MAX_FIELD_INPUT_MODES
+        is_lost = outputs.truncation_error > defaults.NEURAL_FIELD_FUNCTIONS_RTOL
+        is_lost &= is_few and not (has_fno or problem.time_inputs)
+    return f"{outputs.describe_loss()} of the solutions" if is_lost else None
 
 
 def _stored(task: OperatorTask, solve: Callable[[], _Made]) -> _Made:
