@@ -113,7 +113,7 @@ def test_a_source_that_moves_along_a_rod_is_learnt(tmp_path):
         outputs={"peak": "maximum(u)"},
         training={"width": 16},
     )
-    kacflow.train(problem, tmp_path / "run", steps=400)
+    kacflow.train(problem, tmp_path / "run", steps=1000)
     model, x, speeds = kacflow.load(tmp_path / "run"), np.linspace(0, 1, 400), [0.33, 0.45, 0.58]
     found = model.predict({"speed": speeds}, times=[0.5, 1], at={"x": x})
 

@@ -26,14 +26,18 @@ from kacflow.spaces.grid import Shape, max_shape
 NEURAL_FIELD = "neural-field"
 
 
+def has_network_settings(problem: Problem) -> bool:
+    """Return whether the settings name a network, or size one that is no neural field."""
+    keys = {"network", "hops", "modes", "trunk", "branch", "derivative_weight"}
+    return any(getattr(problem.settings, key) for key in keys)
+
+
 def why_neural_field(problem: Problem) -> str | None:
     """Return why a neural field is the default network, if the problem's text says so."""
-    settings = problem.settings
-    is_regression = settings.method in (None, "feynman-kac", "supervised")
-    has_other_network = settings.network or settings.hops or settings.trunk or settings.branch
-    if has_other_network or settings.derivative_weight or not is_regression:
+    is_regression = problem.settings.method in (None, "feynman-kac", "supervised")
+    if not is_regression or has_network_settings(problem) or uses_few_solves(problem):
         return None
-    return None if uses_few_solves(problem) else what_moves(problem)
+    return what_moves(problem)
 
 
 def uses_neural_field(problem: Problem) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from kacflow import solvers
 from kacflow.data.dataset import Dataset, PackedBatch
 from kacflow.data.pilot import PilotStudy, TunedSolver
-from kacflow.data.sizing import NEURAL_FIELD, why_neural_field
+from kacflow.data.sizing import NEURAL_FIELD, has_network_settings, why_neural_field
 from kacflow.data.times import graded_times
 from kacflow.defaults import regression as defaults
 from kacflow.errors import InputError
@@ -72,6 +72,9 @@ def check_operator(problem: Problem, network: str | None, instead: str) -> None:
         raise InputError("Observations belong to one solution, and an operator would ignore them.")
     if settings.derivative_weight and not problem.domain.is_box:
         raise InputError("training.derivative_weight needs a box with no holes.")
+    if network == NEURAL_FIELD and (settings.derivative_weight or settings.hops):
+        key = "hops" if settings.hops else "derivative_weight"
+        raise InputError(f"training.{key} would do nothing: a neural field has no such setting.")
     if (settings.inputs is None) != (settings.solutions is None):
         raise InputError("Give both training.inputs and training.solutions, or neither.")
     if settings.solutions and problem.deformation:
@@ -192,6 +195,8 @@ def _why_no_basis(pilot: PilotStudy, inputs: PODBasis, outputs: PODBasis) -> str
     Random functions go to an FNO wherever one applies.
     """
     problem = pilot.problem
+    if has_network_settings(problem):
+        return None
     if has_few_inputs(problem) and not pilot.discretisation.is_spectral:
         if len(inputs.modes) == 1 or not is_linear(problem):  # a linear map follows any mode
             outputs = outputs.truncated(defaults.MAX_SMOOTH_MODES)
@@ -223,7 +228,9 @@ def _is_reduced(problem: Problem, network: str | None) -> bool:
 def _fit_input_pod(task: OperatorTask) -> InputPOD | None:
     """Fit the inputs' basis, if the network or the choice of the network or solver needs it."""
     problem, stated = task.pilot.problem, stated_network(task.pilot.problem)
-    requested = stated and stated.name
+    requested = stated.name if stated else None
+    if requested == NEURAL_FIELD and task.saved_plan:  # an earlier release may have chosen another
+        requested = task.saved_plan.choices["network"]
     chooses_solver = task.user_data is None and requested not in (*BACKBONES, NEURAL_FIELD)
     if requested is None or _is_reduced(problem, requested) or chooses_solver:
         return fit_reduced.fit_input_pod(task.pilot, task.scales, task.rng)
