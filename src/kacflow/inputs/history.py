@@ -88,6 +88,13 @@ def lagrange_stencils(knots: Any, times: Any, degree: int = 3, xp: Any = np) -> 
     return columns, xp.where(is_even[..., None], curved, straight)
 
 
+def subdivided(ends: np.ndarray, longest: np.ndarray | float) -> np.ndarray:
+    """Return the increasing ends of intervals, each cut evenly into parts no longer than this."""
+    counts = np.maximum(1, np.ceil(np.diff(ends) / longest - 1e-3)).astype(int)
+    positions = np.append(0, counts.cumsum())
+    return np.asarray(np.interp(np.arange(positions[-1] + 1), positions, ends))
+
+
 def knot_times(problem: Problem) -> np.ndarray:
     """Return uniform times that resolve every family of time series in the problem."""
     span = problem.domain.time

@@ -1,14 +1,9 @@
 """Symmetric linear equations with steady coefficients, as decaying modes that are exact in time.
 
-With K = A + σM positive definite, the eigenvectors of Mφ = τKφ turn M·ẇ + A·w = d(t) into
-
-    τ·ż + (1 - στ)·z = φᵀd(t),
-
-one for each. A load is cubic on each interval, as a history is between its knots, so each has a
-closed form. In this form rounding affects only the fastest modes, which follow their loads anyway.
+A load is cubic on each interval, as a history is between its knots, so each mode has the closed
+form of `numerics.convolution`.
 """
 
-import math
 from typing import Any
 
 import equinox as eqx
@@ -17,14 +12,8 @@ import numpy as np
 from kacflow.models.galerkin.formulas import InputValues
 from kacflow.models.galerkin.intervals import TimeIntervals, in_intervals, interval_of
 from kacflow.models.galerkin.system import GalerkinSystem, stacked, weights_of
+from kacflow.numerics.convolution import LOAD_POINTS, MIN_TIME_CONSTANT, interval_response
 from kacflow.numerics.small_systems import multiply, pencil_modes, scan, solve
-
-# A load is read at Gauss's points, which lie inside an interval and so on one side of any jump.
-_POINTS = (np.polynomial.legendre.leggauss(4)[0] + 1) / 2
-_TO_POWERS = np.linalg.inv(np.vander(_POINTS, increasing=True))
-# Below this size of x, the integrals come from so many terms of their series.
-_SERIES_RADIUS, _SERIES_TERMS = 1.5, 16
-_MIN_TIME_CONSTANT = 1e-12
 
 
 class DecayingModes(eqx.Module):
@@ -39,7 +28,7 @@ class DecayingModes(eqx.Module):
         stiffness, mass = system.stiffness(known, None, xp), system.mass(known, None, xp)
         definite = stiffness[:, :rank] + self.shift * mass[:, :rank]
         constants, vectors = pencil_modes(mass[:, :rank], definite, xp)
-        constants = xp.maximum(constants, _MIN_TIME_CONSTANT)
+        constants = xp.maximum(constants, MIN_TIME_CONSTANT)
 
         # w = a + S·g has no derivative of the prescribed values g in its equation.
         lifts = system.size - rank - len(start)
@@ -54,23 +43,22 @@ class DecayingModes(eqx.Module):
 
         def loads(begin: Any, length: Any) -> Any:
             """Return (intervals, loads, 4, B or 1): each one's weight at the intervals' points."""
-            at = inputs.at(begin[:, None] + length[:, None] * _POINTS.astype(inputs.dtype)[:, None])
+            points = LOAD_POINTS.astype(inputs.dtype)[:, None]
+            at = inputs.at(begin[:, None] + length[:, None] * points)
             weights = weights_of(system.load.coefficients + system.lifts, at, None, xp)
-            shape = (len(weights), len(begin), len(_POINTS), weights.shape[-1])
+            shape = (len(weights), len(begin), len(LOAD_POINTS), weights.shape[-1])
             return xp.broadcast_to(weights, shape).swapaxes(0, 1)
 
         def response(length: Any) -> tuple[Any, list[Any]]:
-            steps = length / constants
-            decay, integrals = _integrals(steps * (1 - self.shift * constants), xp)
-            return decay, [steps * sum(map(_scaled, row, integrals)) for row in _TO_POWERS.T]
+            return interval_response(length, constants, self.shift, xp)
 
-        def advanced(modes: Any, weights: Any, decay: Any, factors: list[Any]) -> Any:
+        def advanced(modes: Any, weights: Any, growth: Any, factors: list[Any]) -> Any:
             """`weights` is (loads, 4, ..., B or 1), and `modes` (..., rank, B)."""
             at_points = (
                 sum(factor * weights[j, p][..., None, :] for p, factor in enumerate(factors))
                 for j in range(len(weights))
             )
-            return sum(map(xp.multiply, couplings.swapaxes(0, 1), at_points), decay * modes)
+            return modes + sum(map(xp.multiply, couplings.swapaxes(0, 1), at_points), growth * modes)
 
         ends = self.intervals(inputs)
         lengths = xp.diff(ends, axis=0)
@@ -92,29 +80,8 @@ class DecayingModes(eqx.Module):
         return system.state(modes, at_times, xp)
 
 
-def _scaled(factor: float, values: Any) -> Any:
-    return float(factor) * values
-
-
 def _product(left: Any, right: Any, xp: Any) -> Any:
     """Return (m, n, B or 1) times (n, k, B or 1)."""
     if left.shape[-1] == 1:
         return xp.tensordot(left[..., 0], right, 1)
     return (left.transpose(2, 0, 1) @ right.transpose(2, 0, 1)).transpose(1, 2, 0)
-
-
-def _integrals(x: Any, xp: Any) -> tuple[Any, list[Any]]:
-    """Return exp(-x), and Iₚ = ∫₀¹ exp(-x(1 - s))·sᵖ ds for p from 0 to 3.
-
-    They obey x·Iₚ = 1 - p·Iₚ₋₁, which is stable upwards for large x and downwards for small x.
-    """
-    is_small = xp.abs(x) < _SERIES_RADIUS
-    small, large = xp.where(is_small, x, 0), 1 / xp.where(is_small, 1, x)
-    decay, series = xp.exp(-x), 0 * small
-    for power in reversed(range(_SERIES_TERMS)):
-        series = 6 / math.factorial(power + 4) - small * series
-    downwards, upwards = [series], [(1 - decay) * large]
-    for power in (1, 2, 3):
-        downwards.insert(0, (1 - small * downwards[0]) / (4 - power))
-        upwards.append((1 - power * upwards[-1]) * large)
-    return decay, [xp.where(is_small, *pair) for pair in zip(downwards, upwards, strict=True)]

@@ -131,7 +131,7 @@ class Assembler:
             magnitude = np.nan_to_num(np.abs(evaluate(level)), posinf=0).max(axis=0)
             self.ramps[width.name] = np.maximum(self.ramps[width.name], spacing**2 * magnitude)
 
-    def _known_values(self, time: float) -> dict[Any, Any]:
+    def known_values(self, time: float) -> dict[Any, Any]:
         """Return every value that is uniform in space, by name."""
         histories = {name: values[:, 0] for name, values in self._histories_at(time).items()}
         return self.numbers | self.ramps | self.pole_guards | histories | {"t": np.float64(time)}
@@ -143,7 +143,7 @@ class Assembler:
 
         An enthalpy that `storage` leaves out is constant in time.
         """
-        dofs, functions, known = self.dofs, dict(self.functions), self._known_values(time)
+        dofs, functions, known = self.dofs, dict(self.functions), self.known_values(time)
         for index, field in enumerate(self.problem.fields):
             functions[field] = state[:, index :: dofs.field_count].T
             functions[rate_name(field)] = rate[:, index :: dofs.field_count].T
@@ -183,12 +183,12 @@ class Assembler:
 
     def fixed_load(self, time: float) -> np.ndarray:
         """Return the part of `load` that needs no quadrature."""
-        return self.dofs.fixed_loads(Evaluator(self._known_values(time)))
+        return self.dofs.fixed_loads(Evaluator(self.known_values(time)))
 
     def _fixed(self, time: float) -> _FixedMatrices:
         moment = time if any(each.uses_time for each in self.dofs.fixed_matrices) else 0.0
         if self._latest_fixed is None or self._latest_fixed[0] != moment:
-            evaluate = Evaluator(self._known_values(time))
+            evaluate = Evaluator(self.known_values(time))
             self._latest_fixed = moment, _FixedMatrices(self.dofs, evaluate)
         return self._latest_fixed[1]
 
@@ -211,7 +211,7 @@ class Assembler:
         integral of the sources and the outflow, which costs far less than a residual.
         """
         problem, dofs = self.problem, self.dofs
-        known, functions = self._known_values(0) | _zero_gradients(problem), dict(self.functions)
+        known, functions = self.known_values(0) | _zero_gradients(problem), dict(self.functions)
         for name, level in zip(problem.fields, levels.T, strict=True):
             known |= {name: level[None], rate_name(name): 0.0, storage_name(name): 0.0}
             functions[name] = np.broadcast_to(level, (dofs.elements.node_count, self.count))
@@ -246,7 +246,7 @@ class Assembler:
         positions = self.dofs.elements.nodes[nodes].T[..., None]
         points = dict(zip(self.problem.domain.axes, positions, strict=True))
         functions = {name: values[nodes] for name, values in self.functions.items()}
-        return points | functions | self._known_values(time)
+        return points | functions | self.known_values(time)
 
     def tie_values(self, time: float) -> np.ndarray:
         """Return the values of all the ties at their nodes, (N, tied nodes)."""

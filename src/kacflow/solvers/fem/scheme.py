@@ -8,6 +8,7 @@ import sympy
 
 from kacflow.cores import release_freed_memory
 from kacflow.defaults import fem as defaults
+from kacflow.defaults import histories
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.problem.evaluate import Evaluator
@@ -17,6 +18,7 @@ from kacflow.problem.language.symbolic import ZERO, names_in
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.bands import spatial_bands, unresolved_fraction
+from kacflow.solvers.fem.convolution import convolved_states, solves_by_convolution
 from kacflow.solvers.fem.cost import check_fits_memory, solve_seconds
 from kacflow.solvers.fem.cut_cells import cut_cell_error
 from kacflow.solvers.fem.degenerate import check_signs
@@ -110,11 +112,17 @@ class _FEMScheme(Scheme):
     def cost(
         self, problem: Problem, shape: Shape, segments: list[TimeSegment], group_size: int
     ) -> float:
-        """Return `solve_seconds`."""
-        return solve_seconds(problem, shape, segments, group_size)
+        """Return `solve_seconds`. A convolution takes as many solves however many the steps."""
+        if not solves_by_convolution(problem):
+            return solve_seconds(problem, shape, segments, group_size)
+        shifts = [TimeSegment(0, 1, histories.STEPS_PER_SHIFT)] * histories.TYPICAL_SHIFTS
+        intervals = histories.INTERVAL_SECONDS * sum(segment.steps for segment in segments)
+        return solve_seconds(problem, shape, shifts, 1) + histories.INPUT_SECONDS + intervals
 
     def overhead(self, problem: Problem) -> float:
         """Return Python's time in a step, which is larger where each stage assembles."""
+        if solves_by_convolution(problem):
+            return 0.0
         if has_constant_jacobian(problem):
             return defaults.LINEAR_STEP_OVERHEAD
         return defaults.NONLINEAR_STEP_OVERHEAD
@@ -140,7 +148,7 @@ class _FEMScheme(Scheme):
 
     def group_size(self, problem: Problem) -> int:
         """Group samples if they can share factorisations, which are most of the work beyond 1D."""
-        if problem.deformation:
+        if problem.deformation or solves_by_convolution(problem):
             return 1
         scalars = len(problem.scalar_inputs)
         scalars_fix_matrix = has_constant_jacobian(problem) and not problem.coefficients
@@ -205,6 +213,12 @@ class _FEMScheme(Scheme):
                 state, response = _steady_states(inputs, shape, control, _as_state(initial))
             never = np.full(inputs.count, np.inf)
             yield SegmentResult(as_fields(state), never, segments[0].steps, response)
+            return
+        if solves_by_convolution(inputs.problem):
+            states = convolved_states(inputs, shape, _as_state(initial), segments, control)
+            for segment, state in zip(segments, states, strict=True):
+                lost_at = np.where((np.abs(state) < 1e150).all(axis=1), np.inf, segment.stop)
+                yield SegmentResult(as_fields(state), lost_at, 0)
             return
         with np.errstate(all="ignore"):
             integrator = AdaptiveIntegrator(Assembler(inputs, shape), _as_state(initial), control)
