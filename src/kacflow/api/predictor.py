@@ -16,9 +16,11 @@ from kacflow.estimators.operators.error_model import ErrorModel
 from kacflow.estimators.operators.membership import distance_to_family, out_of_range
 from kacflow.estimators.operators.ood import EncodedInputs, shares_channels
 from kacflow.inputs.batch import Inputs
+from kacflow.inputs.history import CAUSAL, OTHER_READINGS, reading_error
 from kacflow.inputs.user_arrays import ResampledInputs, required_inputs, resample_inputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.function import HORIZON_RTOL, ModelFunction
+from kacflow.models.galerkin.knots import KnottedInputs, reach_of
 from kacflow.models.operator import Operator
 from kacflow.outputs.compute import fields_at, with_outputs
 from kacflow.problem.problem import Problem
@@ -29,6 +31,7 @@ from kacflow.solvers.solve import SolveResult
 from kacflow.solvers.well_posed import has_positive_diffusivity
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.moving.nodes import moved_points
+from kacflow.spaces.norms import rms
 from kacflow.spaces.points import Points
 
 _CHUNK_VALUES = 2**21
@@ -157,7 +160,7 @@ class Predictor:
         if self._avoids_nodes:
             scales, varying = self.operator.scales, np.sum(~is_number(self.problem))
             each = max(varying * math.prod(self.points.shape), _MIN_SNAPSHOT_VALUES)
-            knots = len(scales.histories) * scales.num_knots
+            knots = sum(max(len(h.times), scales.num_knots) for h in inputs.histories.values())
             return max(1, int(_MODAL_CHUNK_VALUES // (each * len(self.times) + 32 * knots)))
         nodes = math.prod(max_shape(self.operator.shape, inputs.shape))
         values = max(nodes, math.prod(self.points.shape)) * math.prod(self.shape[:2])
@@ -188,20 +191,21 @@ class Predictor:
         operator, inputs, times = self.operator, resampled.inputs, self.times
         with np.errstate(all="ignore"):  # an input that overflows is not trusted
             encoded = EncodedInputs.from_inputs(operator, inputs)
-            latent = operator.predict_latent(encoded.channels, encoded.numbers, times)
+            latent, between = self._latent(inputs, encoded)
             values, numbers = self.function.decode(latent, inputs, times)
             gain = self.error_model.amplification.excess_gain(operator.scales)
             distance = self._unexplained_distance(resampled, encoded, gain)
             errors = self.error_model.estimate(
-                self.decoder, encoded, resampled, times, latent, distance
+                self.decoder, encoded, resampled, times, latent, distance, between
             )
             is_finite = np.isfinite(latent.reshape(inputs.count, -1).sum(axis=1))
             if self.function.native:
                 is_finite &= _replace_fields(
                     values, errors, self.function.native_fields(inputs, given, times)
                 )
-            past_horizon = operator.scales.encode_times(times.max()) > 1 + HORIZON_RTOL
-            violations = self.error_model.detector.violations(encoded) | {
+            horizon = max(1, reach_of(operator)) + HORIZON_RTOL
+            past_horizon = operator.scales.encode_times(times.max()) > horizon
+            violations = self.error_model.violations(encoded, errors) | {
                 "parameters": out_of_range(inputs),
                 "no such member": ~(distance <= defaults.OOD_DISTANCE / gain),
                 "time past the horizon": np.full(inputs.count, past_horizon),
@@ -220,6 +224,29 @@ class Predictor:
         positions = moved_points(self.problem, self.points, inputs.values, np)
         answers = values, errors, trusted, notes, numbers, positions, dict(self.function.unbounded)
         return SolutionBatch(self.problem, self.points, times, *answers)
+
+    def _latent(
+        self, inputs: Inputs, encoded: EncodedInputs
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the latent, and the `between` of `ErrorModel.estimate`."""
+        operator, decoder, times = self.operator, self.decoder, self.times
+        if not reach_of(operator):
+            return operator.predict_latent(encoded.channels, encoded.numbers, times), None
+        knotted, outputs = KnottedInputs(operator, inputs, times), self.problem.outputs.values()
+
+        def answer(reading: int) -> list[np.ndarray]:
+            latent, snapshots = knotted.latent(encoded.channels, reading), self.function.snapshots
+            return [
+                latent,
+                *decoder.outputs(latent, inputs, times, outputs, self.points, snapshots),
+            ]
+
+        (latent, *results), moved = answer(CAUSAL), []
+        for other, *others in map(answer, OTHER_READINGS):
+            gaps = (np.nan_to_num(a - b) for a, b in zip(results, others, strict=True))
+            of_outputs = [rms(gap.reshape(*gap.shape[:2], -1), axis=-1) for gap in gaps]
+            moved.append(np.dstack([decoder.distance(latent, other), *of_outputs]))
+        return latent, reading_error(inputs.histories.values(), moved)
 
     @property
     def _checked_shape(self) -> Shape:
@@ -240,7 +267,10 @@ class Predictor:
             resampled.interpolation_error, resampled.time_interpolation_error
         )
         excused = defaults.INTERPOLATION_ERROR_FACTOR * interpolation_error + defaults.ROUNDING_RTOL
-        distance = distance_to_family(resampled.inputs, self.operator.shape, gain)
+        inputs = resampled.inputs
+        if self.error_model.history_bound:  # any history will do
+            inputs = replace(inputs, histories={})
+        distance = distance_to_family(inputs, self.operator.shape, gain)
         return np.asarray(np.maximum(distance - excused / gain, 0))
 
 

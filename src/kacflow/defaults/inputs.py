@@ -38,8 +38,9 @@ KNOTS_PER_SMOOTH_LENGTH = 8
 KNOTS_PER_MATERN_LENGTH = 24
 KNOTS_PER_PERIOD = 24
 
-# Ratio of two spacings in a stencil, past which a cubic could overshoot and a line is used.
-MAX_SPACING_RATIO = 3.0
+# Ratio of two spacings in a stencil, past which a cubic could overshoot and a line is used. It is
+# no round number, at which rounding would decide.
+MAX_SPACING_RATIO = 3.001
 
 # Events: the times at which a solver's steps end.
 

@@ -58,6 +58,8 @@ MAX_LOADS = 12
 # The range of the shifts, per span of time; and the derivatives along the shift at each.
 SHIFT_RANGE = (0.3, 3e4)
 SHIFT_MOMENTS = 2
+# The lowest shift where the answers go on past the span.
+LOWEST_LONG_SHIFT = 1e-3
 # The snapshots of a full solve in time.
 SNAPSHOTS = 32
 # A derivative along an input is a difference over this fraction of its spread. It then stands in
@@ -92,6 +94,8 @@ STEADY_SAMPLES = 512
 MODAL_SAMPLES = 96
 STEPPED_SAMPLES = 24
 MAX_MODES = 128
+# An encoded state past the span that is larger has grown without bound, and is not matched.
+MAX_LATE_STATE = 1e9
 
 # The small system. A saved run's answers depend on the first six.
 
@@ -111,3 +115,5 @@ MAX_STEPS = 512
 GRADED_STEPS = 12
 # The values in one batch's matrices, which then stay in a core's cache.
 BATCH_VALUES = 2**18
+# The most, whatever that costs in speed. A long history takes as much memory as a batch.
+MAX_BATCH_VALUES = 2**24

@@ -1,16 +1,28 @@
 """Inputs that are functions of time, interpolated so that no knot beyond the next one matters."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from kacflow import limits
 from kacflow.defaults import inputs as defaults
+from kacflow.defaults.histories import CENTRED_FACTOR, STRAIGHT_FACTOR
 from kacflow.errors import InputError
 from kacflow.problem.domain import Interval
 from kacflow.problem.families import EmpiricalFamily, GaussianField, SineSeries
 from kacflow.problem.problem import Problem
+
+# The ways to read a history between its knots. Answers take the first. The second has one knot more
+# of the future, and the third is straight. How far they move an answer is what samples leave open.
+CAUSAL, CENTRED, STRAIGHT = range(3)
+OTHER_READINGS = (CENTRED, STRAIGHT)
+
+_NOISE_RATIO = 70 / 6  # white noise's mean square of fourth differences, over that of second ones
+_GAUSS_POINTS, _GAUSS_WEIGHTS = np.polynomial.legendre.leggauss(3)
+# From a cubic's first three moments and its last value to its coefficients.
+_FROM_MOMENTS = np.linalg.inv([[1 / (p + 1), 1 / (p + 2), 1 / (p + 3), 1] for p in range(4)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +31,7 @@ class TimeSeries:
 
     times: np.ndarray
     values: np.ndarray  # (N, times)
+    STENCIL: ClassVar[int] = 4  # the knots of the cubic between two of them
 
     @classmethod
     def read(cls, times: np.ndarray, values: np.ndarray, name: str, span: Interval) -> "TimeSeries":
@@ -46,10 +59,32 @@ class TimeSeries:
     def __getitem__(self, rows: slice | np.ndarray) -> "TimeSeries":
         return TimeSeries(self.times, self.values[rows])
 
-    def at(self, times: np.ndarray, degree: int = 3) -> np.ndarray:
+    def at(self, times: np.ndarray, degree: int = 3, reading: int = CAUSAL) -> np.ndarray:
         """Return the values at these times, (N, times), by piecewise polynomials of this degree."""
-        columns, weights = lagrange_stencils(self.times, times, degree)
+        columns, weights = lagrange_stencils(self.times, times, degree, reading=reading)
         return np.asarray(np.sum(self.values[:, columns] * weights, axis=-1))
+
+    def on(self, knots: np.ndarray, degree: int, reading: int = CAUSAL) -> np.ndarray:
+        """Return `at` other knots, which costs nothing if they are the first of its own."""
+        if np.array_equal(self.times[: len(knots)], knots):
+            return self.values[:, : len(knots)]
+        return self.at(knots, degree, reading)
+
+    def over_step(self, start: float, stop: float) -> np.ndarray:
+        """Return (N, 4): a cubic in the fraction of a time step, by its rising powers.
+
+        It has the series' last value and first three moments. So a step that passes over knots
+        gets the right load, where its stages would otherwise alias them.
+        """
+        inside = self.times[slice(*np.searchsorted(self.times, [start, stop]))]
+        ends = np.concatenate([[0], (inside - start) / (stop - start), [1]])
+        lengths = np.diff(ends)[:, None]
+        points = np.append(ends[:-1, None] + lengths * (_GAUSS_POINTS + 1) / 2, 1)
+        tests = np.zeros((len(points), 4))
+        tests[:-1, :3] = np.vander(points[:-1], 3, increasing=True)
+        tests[:-1] *= (lengths * _GAUSS_WEIGHTS / 2).reshape(-1, 1)
+        tests[-1, 3] = 1
+        return np.asarray(self.at(start + (stop - start) * points) @ tests @ _FROM_MOMENTS)
 
     def at_other_degree(self, times: np.ndarray) -> np.ndarray:
         """Return the values by a degree other than 3, to estimate the error of `at`."""
@@ -64,16 +99,50 @@ class TimeSeries:
         return np.asarray(np.sqrt(squares / (2 * len(middles) or 1)))
 
 
-def lagrange_stencils(knots: Any, times: Any, degree: int = 3, xp: Any = np) -> tuple[Any, Any]:
+@dataclass(frozen=True, eq=False)
+class RereadSeries(TimeSeries):
+    """Samples that are always interpolated by one of the `OTHER_READINGS`."""
+
+    reading: int
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "RereadSeries":
+        return RereadSeries(self.times, self.values[rows], self.reading)
+
+    def at(self, times: np.ndarray, degree: int = 3, reading: int = CAUSAL) -> np.ndarray:
+        """Return the values at these times, (N, times), by its own reading."""
+        return super().at(times, degree, self.reading)
+
+
+def reading_error(histories: Iterable[TimeSeries], moved: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the error (N, ...) that samples leave, from the change under `OTHER_READINGS`.
+
+    Straight lines are a fair reading only of rough samples, whose differences do not fall with
+    their order.
+    """
+    roughness = np.zeros(1)
+    for history in (each for each in histories if len(each.times) > TimeSeries.STENCIL):
+        second, fourth = (np.sum(np.diff(history.values, n) ** 2, axis=1) for n in (2, 4))
+        roughness = np.maximum(roughness, fourth / (_NOISE_RATIO * second + 1e-300))
+    centred, straight = moved
+    weights = STRAIGHT_FACTOR * np.minimum(roughness, 1).reshape(-1, *[1] * (straight.ndim - 1))
+    return np.asarray(np.hypot(CENTRED_FACTOR * centred, weights * straight))
+
+
+def lagrange_stencils(
+    knots: Any, times: Any, degree: int = 3, xp: Any = np, reading: Any = CAUSAL
+) -> tuple[Any, Any]:
     """Return the indices of the knots that give each time's value, and their weights.
 
     Both are (*times, degree + 1). The polynomial passes through the next knot and those before it,
     or through the first few knots at the start. Among very uneven knots it is a straight line.
+    That is the `CAUSAL` reading. `reading` may be traced, so that the others need no compiling.
     """
     degree, knots = min(degree, len(knots) - 1), xp.asarray(knots)
     times = xp.minimum(times, (3 * knots[-1] - knots[-2]) / 2)
     following = xp.clip(xp.searchsorted(knots, times), 1, len(knots) - 1)
-    columns = xp.maximum(following, degree)[..., None] + np.arange(-degree, 1)
+    ahead = reading == CENTRED
+    last = xp.clip(following + ahead, degree + (ahead & (following > 1)), len(knots) - 1)
+    columns = last[..., None] + np.arange(-degree, 1)
     nodes, others = knots[columns], ~np.eye(degree + 1, dtype=bool)
     spans = xp.where(others, nodes[..., :, None] - nodes[..., None, :], 1)
     curved = xp.prod(xp.where(others, (times[..., None] - nodes)[..., None, :] / spans, 1), axis=-1)
@@ -85,6 +154,7 @@ def lagrange_stencils(knots: Any, times: Any, degree: int = 3, xp: Any = np) -> 
 
     steps = xp.diff(nodes, axis=-1)
     is_even = steps.max(axis=-1) <= defaults.MAX_SPACING_RATIO * steps.min(axis=-1)
+    is_even &= (reading == CAUSAL) | (ahead & (len(knots) > degree + 1))
     return columns, xp.where(is_even[..., None], curved, straight)
 
 
@@ -108,5 +178,5 @@ def knot_times(problem: Problem) -> np.ndarray:
             case SineSeries():
                 counts.append(defaults.KNOTS_PER_PERIOD * family.modes)
             case EmpiricalFamily():
-                counts.append(len(family.coordinates["t"]) - 1)
+                counts.append(round(span.length / np.diff(np.sort(family.coordinates["t"])).mean()))
     return np.linspace(span.low, span.high, 1 + int(min(max(counts), defaults.MAX_KNOT_INTERVALS)))

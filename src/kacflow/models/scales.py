@@ -89,12 +89,7 @@ class Scales:
     def parameter_matrix(self, inputs: Inputs) -> np.ndarray:
         """Return (N, parameters + histories·knots), in physical units."""
         knots = self.knot_times
-        histories = (
-            history.values
-            if np.array_equal(history.times, knots)
-            else history.at(knots, self.history_degree)
-            for history in inputs.histories.values()
-        )
+        histories = (each.on(knots, self.history_degree) for each in inputs.histories.values())
         return np.hstack([inputs.scalar_parameters(), *histories])
 
     def encode(self, values: Any, dimensions: int) -> Any:

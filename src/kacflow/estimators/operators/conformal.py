@@ -72,16 +72,20 @@ class ConformalBound:
         """Return the bound (N, times), for features (N, times, features) and groups (N, times)."""
         return self.evaluate(np.moveaxis(features, -1, 0), groups)
 
-    def evaluate(self, features: Iterable[np.ndarray], groups: np.ndarray) -> np.ndarray:
+    def evaluate(
+        self, features: Iterable[np.ndarray], groups: np.ndarray, extrapolates: bool = True
+    ) -> np.ndarray:
         """Return the bound, for each feature in turn. They and the groups broadcast to (N, times).
 
-        Beyond the range of the calibration features, it may go on growing and may not shrink.
+        Beyond the range of the calibration features, it may not shrink. It goes on growing if it
+        `extrapolates`.
         """
         margin = 0 if self.group_margins is None else self.group_margins.take(groups, mode="clip")
         # Terms of one shape are added first, since most vary with the input or the time alone.
         sums: dict[tuple[int, ...], np.ndarray] = {}
         ranges = zip(self.weights, self.feature_min, self.feature_max, strict=True)
         for feature, (weight, low, high) in zip(features, ranges, strict=True):
+            feature = feature if extrapolates else np.clip(feature, low, high)
             term = weight * (np.maximum(feature, low) if weight > 0 else np.minimum(feature, high))
             sums[term.shape] = term + sums.get(term.shape, 0)
         return np.asarray(np.exp(sum(sorted(sums.values(), key=np.size), self.intercept + margin)))

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kacflow.data.dataset import SolvedBatch
 from kacflow.defaults import estimators as defaults
+from kacflow.defaults import histories
 from kacflow.defaults.inputs import INTERPOLATION_SAFETY_FACTOR
 from kacflow.defaults.solvers import SHAPE_ERROR_FACTOR
 from kacflow.estimators.operators.amplification import ErrorAmplification
@@ -20,10 +21,12 @@ from kacflow.estimators.operators.features import (
 )
 from kacflow.estimators.operators.metrics import ErrorMetrics, predict_latent
 from kacflow.estimators.operators.ood import EncodedInputs, OODDetector
+from kacflow.estimators.operators.other_histories import HistoryBound
 from kacflow.estimators.operators.reference import ReferenceSet
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.user_arrays import ResampledInputs
+from kacflow.methods.context import TrainingContext
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.operator import Operator
 from kacflow.outputs.boundary_terms import has_boundary_terms
@@ -39,7 +42,8 @@ class ErrorModel:
 
     A field's stated error is √(network² + inherited² + reference²). The first is a conformal bound
     on the network's own error, widened for a rare input. The second is what the error in the input
-    grows to. The third is the error of the solves that the bound was calibrated on.
+    grows to. The third is the error of the solves that the bound was calibrated on. A linear
+    reduced basis adds the error of whatever its histories have beyond the family's.
     """
 
     detector: OODDetector
@@ -54,6 +58,7 @@ class ErrorModel:
     # (times, fields). If it is given, those two errors are of a solution that varies by so much.
     typical_variation: np.ndarray | None = None
     has_consistent_fluxes: bool = True  # if not, it was fitted to derivatives at the wall
+    history_bound: HistoryBound | None = None  # if histories unlike the family's may be trusted
 
     def estimate(
         self,
@@ -63,6 +68,7 @@ class ErrorModel:
         times: np.ndarray,
         latent: np.ndarray,
         outside: np.ndarray | float = 0.0,
+        between: np.ndarray | None = None,
     ) -> np.ndarray:
         """Return the stated root mean square errors, (N, times, fields + outputs), in their units.
 
@@ -73,16 +79,23 @@ class ErrorModel:
             times: The times of the answer.
             latent: The network's answer.
             outside: Each input's distance from its family, relative to how that varies, (N,).
+            between: If the answer is on the histories' own knots, the error that they leave
+                between them, (N, times, fields + outputs).
+
+        An input whose histories add more than a small error has the error NaN.
         """
         inputs = resampled.inputs
         named = error_features(decoder, self.detector, encoded, inputs, times, latent)
         features = [named[name] for name in self.feature_names]
         groups, fields = time_groups(inputs, times), decoder.operator.scales.num_fields
-        bounds = _evaluate_bounds(self.bounds, features, groups, 0)
+        # The history bound covers what lies beyond the calibration samples.
+        bounds = _evaluate_bounds(self.bounds, features, groups, 0, not self.history_bound)
 
         network = bounds[..., :fields] * self._tail_factor(encoded)
         inherited = self._channel_error(decoder.operator, encoded, resampled, times, outside)
-        if inputs.histories:
+        if between is not None:
+            inherited = np.hypot(inherited, between[..., :fields])
+        elif inputs.histories:
             from_histories = self._history_error(decoder, encoded, inputs, times, latent)
             inherited = np.hypot(inherited, from_histories)
         load = self._load_factor(decoder, times, latent)
@@ -107,10 +120,41 @@ class ErrorModel:
                 of_outputs = np.where(is_flux, own, widening) * bounds[..., fields:]
             known = self.amplification.times, self.output_reference_error
             of_outputs += load * interpolate_profile(times, *known)  # numbers' errors may well add
+        if between is not None:
+            of_outputs = np.hypot(of_outputs, between[..., fields:])
+        if self.history_bound:
+            added = self._added_by_histories(self.history_bound, decoder, inputs, times, latent)
+            of_fields = np.hypot(of_fields, added[..., :fields])
+            of_outputs = np.hypot(of_outputs, added[..., fields:])
+            widening = np.hypot(widening, (added / bounds)[..., :fields].max(-1, keepdims=True))
         if self.level_set_bounds:
             levels = widening * _evaluate_bounds(self.level_set_bounds, features, groups, fields)
             of_outputs += threshold_errors(inputs, decoder.field(latent), times, levels)
         return np.concatenate([of_fields, of_outputs], axis=-1)
+
+    def violations(self, encoded: EncodedInputs, errors: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the detector's. With a history bound, a history's `errors` decide for it."""
+        found = self.detector.violations(encoded)
+        if self.history_bound and np.isfinite(self.bounds[0].weights).all():
+            fields = self.reference_error.shape[1]
+            del found["size in time"]
+            found["detail in time"] = np.isnan(errors[..., :fields]).any(axis=(1, 2))
+        return found
+
+    @staticmethod
+    def _added_by_histories(
+        bound: HistoryBound,
+        decoder: LatentDecoder,
+        inputs: Inputs,
+        times: np.ndarray,
+        latent: np.ndarray,
+    ) -> np.ndarray:
+        """Return (N, times, fields + outputs), or NaN where it is not small beside the answer."""
+        scales = decoder.operator.scales
+        added, fields = bound.added_error(inputs, scales, times), scales.num_fields
+        sizes = decoder.rms_norms(latent)[0].max(axis=1, keepdims=True, initial=1)
+        allowed = histories.MAX_ADDED_ERROR * sizes * scales.magnitudes[:fields]
+        return np.where((added[..., :fields] <= allowed).all(-1, keepdims=True), added, np.nan)
 
     @property
     def _is_zero(self) -> np.ndarray | bool:
@@ -130,6 +174,8 @@ class ErrorModel:
         """Return how much wider the bound is for inputs near the family's edge, (N, 1, 1)."""
         if self.covered_tail_scores is None:
             return 1.0
+        if self.history_bound:
+            encoded = replace(encoded, histories=encoded.histories[:, :0])
         beyond = np.maximum(self.detector.tail_scores(encoded) - self.covered_tail_scores, 0)
         return np.asarray(np.exp(defaults.TAIL_GROWTH_RATE * beyond.max(axis=1))[:, None, None])
 
@@ -251,6 +297,15 @@ def fit_error_model(
     return error_model, metrics
 
 
+def with_history_bound(
+    error_model: ErrorModel, operator: Operator, context: TrainingContext
+) -> ErrorModel:
+    """Return it with the bound for other histories than the family's, if the operator has one."""
+    budget, rng = context.budget.work_budget, context.rng("novelty")
+    bound = HistoryBound.measure(context.pilot, operator, budget, rng, context.store)
+    return replace(error_model, history_bound=bound)
+
+
 def _fit_bounds(
     is_verified: bool,
     features: list[np.ndarray],
@@ -278,6 +333,7 @@ def _evaluate_bounds(
     features: Iterable[np.ndarray],
     groups: np.ndarray,
     first: int,
+    extrapolates: bool = True,
 ) -> np.ndarray:
     """Return (N, times, bounds), for bounds that start at quantity number `first`.
 
@@ -285,7 +341,9 @@ def _evaluate_bounds(
     """
     features = [np.reshape(each, (1,) * (3 - each.ndim) + each.shape) for each in features]
     each = [
-        bound.evaluate((field_features(feature, index) for feature in features), groups)
+        bound.evaluate(
+            (field_features(feature, index) for feature in features), groups, extrapolates
+        )
         for index, bound in enumerate(bounds, first)
     ]
     return np.moveaxis(np.array(each), 0, -1)

@@ -1,5 +1,6 @@
 """The `galerkin` backbone: solve the projected equations, and expand the result."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -63,6 +64,8 @@ class GalerkinBackbone(OperatorBackbone):
         initial_count: The number of initial shapes.
         names: Those of the scalar inputs, and then of the functions of time.
         scales: The operator's, by which the numbers are decoded again.
+        reach: The spans of time that it answers on a history's own knots, or 0 if it takes none.
+        knots: As in `InputValues`. `on_knots` sets them, and a run stores none.
     """
 
     network: GalerkinModel
@@ -70,6 +73,8 @@ class GalerkinBackbone(OperatorBackbone):
     initial_count: int = eqx.field(static=True)
     names: tuple[str, ...] = eqx.field(static=True)
     scales: Scales = eqx.field(static=True)
+    reach: float = eqx.field(static=True, default=0.0)
+    knots: tuple[Any, Any] | None = None
     takes_shared_channels: ClassVar[bool] = True
 
     @property
@@ -80,6 +85,7 @@ class GalerkinBackbone(OperatorBackbone):
     def __call__(self, channels: Array, numbers: Array, times: Array) -> Array:
         """Return the coefficients (B, T, R) of `output_modes`."""
         model, inputs = self.network, InputValues.decode(numbers, self.names, self.scales, jnp)
+        inputs = replace(inputs, knots=self.knots)
         if self.reads_channels:
             start = self._initial_coefficients(channels).T
         else:
@@ -113,4 +119,5 @@ class GalerkinBackbone(OperatorBackbone):
         if not isinstance(model.integrator, SteadyState):
             rows += len(model.integrator.intervals.ends)
         values = rows * model.system.size + self.reads_channels * model.shapes[0].size
-        return int(2 ** np.clip(np.floor(np.log2(defaults.BATCH_VALUES / values)), 4, 11))
+        size = 2 ** np.clip(np.floor(np.log2(defaults.BATCH_VALUES / values)), 4, 11)
+        return int(max(1, min(size, defaults.MAX_BATCH_VALUES // values)))

@@ -9,7 +9,7 @@ import sympy
 from sympy import Expr
 from sympy.core.function import AppliedUndef
 
-from kacflow.inputs.history import lagrange_stencils
+from kacflow.inputs.history import CAUSAL, lagrange_stencils
 from kacflow.models.scales import Scales
 from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import symbol
@@ -58,7 +58,11 @@ class Formula:
 
 @dataclass(frozen=True, eq=False)
 class InputValues:
-    """B inputs in physical units: scalars (B,), and histories (knots, B), by name."""
+    """B inputs in physical units: scalars (B,), and histories (knots, B), by name.
+
+    `knots` has the encoded times of the histories, and the `reading` of `lagrange_stencils`. Without
+    it they are even over the span.
+    """
 
     scalars: dict[str, Any]
     histories: dict[str, Any]
@@ -66,6 +70,7 @@ class InputValues:
     count: int
     dtype: Any
     xp: Any
+    knots: tuple[Any, Any] | None = None
 
     @classmethod
     def decode(cls, numbers: Any, names: tuple[str, ...], scales: Scales, xp: Any) -> "InputValues":
@@ -85,8 +90,9 @@ class InputValues:
         known = self.scalars | {"t": scales.start_time + scales.duration * times}
         if not self.histories:
             return known
-        knots = np.linspace(0, 1, scales.num_knots, dtype=self.dtype)
-        columns, weights = lagrange_stencils(knots, times, xp=xp)
+        even = np.linspace(0, 1, scales.num_knots, dtype=self.dtype)
+        knots, reading = self.knots or (even, CAUSAL)
+        columns, weights = lagrange_stencils(knots, times, xp=xp, reading=reading)
         columns, weights = xp.moveaxis(columns, -1, 0), xp.moveaxis(weights, -1, 0)
         # Times that the batch shares take whole rows, which is far quicker.
         index = columns[..., 0] if times.shape[-1] == 1 else (columns, np.arange(self.count))

@@ -13,7 +13,7 @@ class TimeIntervals(eqx.Module):
     """The ends of the intervals, in encoded time.
 
     Attributes:
-        ends: Those that every input has, rising from 0 to 1.
+        ends: Those that every input has, rising from 0 to the last time, which is 1 in training.
         switches: The times of the switches that depend on the scalar inputs.
         delays: Each such switch adds an end at each of these times after it.
         even: Whether all the intervals are equal.
@@ -30,7 +30,7 @@ class TimeIntervals(eqx.Module):
         if not self.switches:
             return shared
         times = [inputs.scales.encode_times(each(inputs.scalars, xp)) for each in self.switches]
-        own = [xp.clip(xp.nan_to_num(time + self.delays[:, None]), 0, 1) for time in times]
+        own = [xp.clip(xp.nan_to_num(t + self.delays[:, None]), 0, self.ends[-1]) for t in times]
         return xp.sort(stacked([shared, *own], xp).astype(inputs.dtype), axis=0)
 
 

@@ -58,7 +58,9 @@ class DecayingModes(eqx.Module):
                 sum(factor * weights[j, p][..., None, :] for p, factor in enumerate(factors))
                 for j in range(len(weights))
             )
-            return modes + sum(map(xp.multiply, couplings.swapaxes(0, 1), at_points), growth * modes)
+            return modes + sum(
+                map(xp.multiply, couplings.swapaxes(0, 1), at_points), growth * modes
+            )
 
         ends = self.intervals(inputs)
         lengths = xp.diff(ends, axis=0)

@@ -99,7 +99,13 @@ class Assembler:
         self.ramps = {width.name: np.full(1, 1e-200) for width in widths}
         self.pole_guards = pole_guard_values(self.problem, None)
         self._histories_at = lru_cache(2)(lambda time: inputs.at_times(np.array([time])))
+        self._step: tuple[float, float, dict[str, np.ndarray]] = np.inf, 1.0, {}
         self._latest_fixed: tuple[float, _FixedMatrices] | None = None
+
+    def begin_step(self, start: float, dt: float) -> None:
+        """Within this time step, take each history as the cubic that `over_step` gives."""
+        cubics = {name: h.over_step(start, start + dt) for name, h in self.inputs.histories.items()}
+        self._step = start, dt, cubics
 
     def guard_poles(self, state: np.ndarray) -> None:
         """From now on, keep each divisor on the side of zero that it has in this state."""
@@ -133,7 +139,11 @@ class Assembler:
 
     def known_values(self, time: float) -> dict[Any, Any]:
         """Return every value that is uniform in space, by name."""
-        histories = {name: values[:, 0] for name, values in self._histories_at(time).items()}
+        start, dt, cubics = self._step
+        if 0 < (fraction := (time - start) / dt) <= 1:
+            histories = {name: each @ fraction ** np.arange(4) for name, each in cubics.items()}
+        else:
+            histories = {name: values[:, 0] for name, values in self._histories_at(time).items()}
         return self.numbers | self.ramps | self.pole_guards | histories | {"t": np.float64(time)}
 
     def evaluators(

@@ -165,9 +165,7 @@ class _Equations:
         constants, vectors, shift = _modes(stiffness @ space.T, mass @ space.T)
         # Each mode takes on its overlap with the lifts, which rids it of their time derivative.
         overlap = vectors.T @ (mass @ lifts.T) / constants[:, None]
-        of_lifts = (
-            vectors.T @ (stiffness @ lifts.T) - (1 - shift * constants)[:, None] * overlap
-        )
+        of_lifts = vectors.T @ (stiffness @ lifts.T) - (1 - shift * constants)[:, None] * overlap
         couplings = -np.hstack([vectors.T @ (space @ loads.T), of_lifts])
         within, at_stops = np.split(weights, [-len(intervals.stops)])
         within = within.reshape(len(intervals.lengths), len(LOAD_POINTS), -1)
@@ -213,7 +211,9 @@ def _modes(stiffness: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndar
             np.linalg.cholesky(stiffness + shift / 2 * mass)
         except np.linalg.LinAlgError:
             continue
-        constants, vectors = pencil_modes(mass[..., None], (stiffness + shift * mass)[..., None], np)
+        constants, vectors = pencil_modes(
+            mass[..., None], (stiffness + shift * mass)[..., None], np
+        )
         return np.maximum(constants[:, 0], MIN_TIME_CONSTANT), vectors[..., 0], float(shift)
     return np.full(len(mass), np.nan), np.nan * mass, 1.0
 

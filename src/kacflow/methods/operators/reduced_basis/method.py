@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from kacflow import limits
 from kacflow.cores import serial_blas
 from kacflow.defaults import reduced_basis as defaults
+from kacflow.defaults.histories import MAX_SWEEP_STEPS
 from kacflow.methods.operators import regression
 from kacflow.methods.operators.method import (
     OperatorMethod,
@@ -21,6 +23,7 @@ from kacflow.methods.operators.reduced_basis.task import BasisTask, basis_task
 from kacflow.methods.operators.reduced_basis.trajectories import solved_snapshots
 from kacflow.methods.operators.reduced_basis.truncation import truncate
 from kacflow.models.galerkin.backbone import GalerkinBackbone
+from kacflow.models.galerkin.knots import longest_interval
 from kacflow.models.operator import Operator
 from kacflow.models.scales import Scales
 from kacflow.problem.families import GaussianField, SineSeries
@@ -30,6 +33,7 @@ from kacflow.problem.initial import time_order
 from kacflow.problem.language.symbolic import ONE
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem import projectable
+from kacflow.solvers.fem.superposable import continues_past_span
 
 
 def build_operator(task: BasisTask) -> tuple[Operator, dict[str, Any]]:
@@ -47,6 +51,7 @@ def build_operator(task: BasisTask) -> tuple[Operator, dict[str, Any]]:
     backbone = GalerkinBackbone(
         network, weights, len(model.initial_shapes), task.input_names, task.scales
     )
+    backbone = replace(backbone, reach=_reach(backbone, problem))
     summary = {
         "modes": network.system.rank,
         "vectors": snapshots.system.rank,
@@ -56,6 +61,13 @@ def build_operator(task: BasisTask) -> tuple[Operator, dict[str, Any]]:
         "truncation_error": error if np.isfinite(error) else None,
     }
     return Operator(backbone, task.scales, task.shape), summary
+
+
+def _reach(backbone: GalerkinBackbone, problem: Problem) -> float:
+    """Return the spans of time that it answers on a history's own knots, or 0 with no history."""
+    if not continues_past_span(problem):
+        return float(bool(problem.time_inputs))
+    return min(float(limits.HORIZONS), MAX_SWEEP_STEPS * longest_interval(backbone, problem))
 
 
 def _history_degree(problem: Problem) -> int:

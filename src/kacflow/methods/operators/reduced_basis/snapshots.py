@@ -17,6 +17,7 @@ from kacflow.methods.operators.reduced_basis.full_order import FullOrderModel
 from kacflow.methods.operators.reduced_basis.task import Basis
 from kacflow.models.galerkin.system import GalerkinSystem
 from kacflow.solvers.count import record_solves
+from kacflow.solvers.fem.superposable import continues_past_span
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +82,9 @@ class _Search:
         task, count = model.task, model.task.draws.count
         self.shifts = np.zeros(count)
         if not task.problem.domain.steady:
-            self.shifts = task.rng.permutation(np.geomspace(*defaults.SHIFT_RANGE, count))
+            low, high = defaults.SHIFT_RANGE
+            low = defaults.LOWEST_LONG_SHIFT if continues_past_span(task.problem) else low
+            self.shifts = task.rng.permutation(np.geomspace(low, high, count))
         self.stiffness, self.mass, self.load = (s.weights(task.known) for s in model.linear_sums)
         self.lifts, self.start = model.lifts.weights(task.known), model.start(task.draws)
         self.noise_seed = task.rng.integers(2**31)

@@ -4,18 +4,20 @@ The untruncated system is already small, so it answers many inputs in place of t
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
-import sympy
 
+from kacflow import limits
 from kacflow.data.times import graded_times, switch_times_of
 from kacflow.defaults import reduced_basis as defaults
 from kacflow.errors import SolveError
+from kacflow.inputs.bands import Sweep
 from kacflow.inputs.batch import Inputs
+from kacflow.inputs.history import CAUSAL
 from kacflow.methods.operators.reduced_basis.coverage import leniency
 from kacflow.methods.operators.reduced_basis.full_order import FullOrderModel
 from kacflow.methods.operators.reduced_basis.snapshots import Snapshots
@@ -31,9 +33,10 @@ from kacflow.models.galerkin.system import GalerkinSystem
 from kacflow.problem.forms.flux import is_coupled, multipliers
 from kacflow.problem.forms.matching import constrained_fields
 from kacflow.problem.forms.properties import algebraic_fields
-from kacflow.problem.language.symbolic import TIME, ZERO, names_in, uses_time
+from kacflow.problem.language.symbolic import TIME, ZERO, names_in
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.projectable import has_decaying_modes, switch_levels
+from kacflow.solvers.fem.superposable import continues_past_span, formulas_of_time
 
 
 def truncate(model: FullOrderModel, snapshots: Snapshots) -> tuple[GalerkinModel, float]:
@@ -169,12 +172,7 @@ class _Trial:
         if task.problem.domain.steady:
             return 0
         count = 1 if self.is_modal else defaults.MIN_STEPS
-        histories = task.problem.time_inputs
-        without = (
-            t.replace(lambda p: getattr(p, "name", "") in histories, lambda p: sympy.Dummy())
-            for t in task.problem.terms
-        )
-        if any(map(uses_time, without)):
+        if formulas_of_time(task.problem):
             count = max(count, min(task.solver.features.time_divisions, self.max_count))
         return knots * math.ceil(count / knots)
 
@@ -248,7 +246,40 @@ class _Trial:
         integrate = self.integrator(candidate, count)
         with np.errstate(all="ignore"):
             states = integrate(candidate.system, self.inputs, self.start, self.times)
-        return np.tensordot(candidate.trial, states, 1)
+        states = np.tensordot(candidate.trial, states, 1)
+        if self.task.times is not None or not continues_past_span(self.task.problem):
+            return states
+        return np.hstack([states, self._late_states(candidate) / self._late_sizes])
+
+    def _late_states(self, candidate: _Candidate) -> np.ndarray:
+        """Return its answers past the span under a slow sweep, which the modes must hold too."""
+        scales, inputs, span = self.task.scales, self.inputs, self.task.problem.domain.time
+        sweep = Sweep.over(span, 1, limits.HORIZONS)
+        knots = scales.encode_times(sweep.series.times)
+        times = scales.encode_times(sweep.times[sweep.times > span.high])[::2]
+        # Each input's own first value sets the amplitude of its sweep.
+        histories = {
+            name: scale.decode(sweep.series.values.T * scale.encode(values[0]))
+            for (name, values), scale in zip(
+                inputs.histories.items(), scales.histories, strict=True
+            )
+        }
+        integrate = self.integrator(candidate, 1)
+        intervals = TimeIntervals(knots, (), np.zeros(1), False)
+        swept = replace(inputs, histories=histories, knots=(knots, CAUSAL))
+        with np.errstate(all="ignore"):
+            states = replace(integrate, intervals=intervals)(  # type: ignore[call-arg]
+                candidate.system, swept, self.start, times
+            )
+            states = np.tensordot(candidate.trial, states, 1)
+        # A mode that grows overflows. The error under such histories is measured, and says so.
+        return np.where(np.abs(states) < defaults.MAX_LATE_STATE, states, 0)
+
+    @cached_property
+    def _late_sizes(self) -> np.ndarray:
+        """(times, inputs): what makes the error of a late answer relative, since it may be huge."""
+        sizes = np.linalg.norm(self._late_states(self.whole), axis=0)
+        return np.where(sizes > 0, np.maximum(np.maximum.accumulate(sizes), 1), np.inf)
 
 
 def _field_kinds(problem: Problem) -> np.ndarray:
