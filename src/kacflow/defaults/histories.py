@@ -8,8 +8,8 @@ LOWEST_SHIFT, HIGHEST_SHIFT = 4.0, 2.0
 MIN_TIME_FRACTION = 1e-8
 # The most that two shifts differ by. A larger ratio saves factorisations, and needs more solves.
 SHIFT_RATIO = 30.0
-# What one more solve for each load, at every shift, leaves of the error.
-ERROR_PER_SOLVE = 0.25
+# What one more solve for each load, at every shift, leaves of the error; and the fewest.
+ERROR_PER_SOLVE, MIN_DEPTH = 0.25, 3
 # The error aimed at, as a fraction of a time step's; and that aimed at if there is no such aim.
 STEP_ERROR_FRACTION = 0.01
 DEFAULT_RTOL = 1e-7
@@ -20,6 +20,9 @@ SOLVE_RTOL = 1e-6
 TYPICAL_SHIFTS, STEPS_PER_SHIFT = 3, 4
 INPUT_SECONDS, INTERVAL_SECONDS = 8e-3, 4e-6
 
+# The most knots for which a network is the default. It sees only a few moments of the past.
+MAX_NETWORK_KNOTS = 160
+
 # A reduced basis on a history's own knots. Saved runs' answers or errors depend on this section.
 
 # The most parts that an interval of a smooth history is cut into, past the span.
@@ -28,7 +31,9 @@ MAX_SMOOTH_PARTS = 4
 MAX_FLOAT32_KNOTS = 4096
 # The stated error of interpolating, over how far the answer moves under a centred stencil, and
 # under straight lines between the roughest samples.
-CENTRED_FACTOR, STRAIGHT_FACTOR = 2.0, 1.6
+CENTRED_FACTOR, STRAIGHT_FACTOR = 2.0, 1.8
+# The second falls with this power of the samples' roughness, which is 1 for white noise.
+ROUGHNESS_POWER = 1.5
 # The ratio of one band's time scale to the next's, and the differences that give its amplitude.
 BAND_RATIO, BAND_WINDOWS = 4, 4
 # The calibrated bound covers a band up to this many times its amplitude in the family.

@@ -9,6 +9,9 @@ BOOTSTRAP_NOISE = 0.5
 # One in so many examples is held out, to see what the span of the others misses.
 BOOTSTRAP_HOLDOUT_STRIDE = 4
 
+# The range of the factor on a stretch of a recording. Further recordings will be larger or smaller.
+RECORDING_SCALES = (0.7, 1.3)
+
 # Points along each axis of the grid on which a Gaussian field is sampled, by the number of axes.
 # Fewer cut off more of a rough field's spectrum, and more cost memory.
 MAX_FIELD_POINTS = {1: 2**14, 2: 512, 3: 96}
@@ -83,6 +86,8 @@ DIVISIONS_PER_EVENT = 4
 
 # Knots of an input time series in each division of the span of time. More may step over a pulse.
 KNOTS_PER_DIVISION = 4
+# Past so many divisions, each may have up to so many knots, if the terms are linear in the series.
+FEW_DIVISIONS, MAX_KNOTS_PER_DIVISION = 32, 32
 
 # Resampling a user's arrays. Saved runs' answers depend on these.
 

@@ -113,6 +113,8 @@ MIN_STEPS = 16
 MAX_INTERVALS = 2048
 MAX_STEPS = 512
 GRADED_STEPS = 12
+# Where a history has more knots than that, the steps on which the modes are chosen.
+ROUGH_TRIAL_STEPS = 192
 # The values in one batch's matrices, which then stay in a core's cache.
 BATCH_VALUES = 2**18
 # The most, whatever that costs in speed. A long history takes as much memory as a batch.

@@ -8,7 +8,7 @@ import numpy as np
 
 from kacflow import limits
 from kacflow.defaults import inputs as defaults
-from kacflow.defaults.histories import CENTRED_FACTOR, STRAIGHT_FACTOR
+from kacflow.defaults.histories import CENTRED_FACTOR, ROUGHNESS_POWER, STRAIGHT_FACTOR
 from kacflow.errors import InputError
 from kacflow.problem.domain import Interval
 from kacflow.problem.families import EmpiricalFamily, GaussianField, SineSeries
@@ -124,7 +124,8 @@ def reading_error(histories: Iterable[TimeSeries], moved: Sequence[np.ndarray]) 
         second, fourth = (np.sum(np.diff(history.values, n) ** 2, axis=1) for n in (2, 4))
         roughness = np.maximum(roughness, fourth / (_NOISE_RATIO * second + 1e-300))
     centred, straight = moved
-    weights = STRAIGHT_FACTOR * np.minimum(roughness, 1).reshape(-1, *[1] * (straight.ndim - 1))
+    weights = STRAIGHT_FACTOR * np.minimum(roughness, 1) ** ROUGHNESS_POWER
+    weights = weights.reshape(-1, *[1] * (straight.ndim - 1))
     return np.asarray(np.hypot(CENTRED_FACTOR * centred, weights * straight))
 
 

@@ -21,7 +21,7 @@ from kacflow.inputs.events import depends_only_on_time, fixed_events, input_even
 from kacflow.problem.domain import Interval
 from kacflow.problem.evaluate import Evaluator, split_quotient
 from kacflow.problem.forms.flux import is_coupled
-from kacflow.problem.forms.properties import static_level_sets
+from kacflow.problem.forms.properties import is_affine, static_level_sets
 from kacflow.problem.language.symbolic import (
     TIME,
     Exp,
@@ -94,7 +94,7 @@ def find_feature_scales(inputs: Inputs, last_time: float = -math.inf) -> Feature
         divisions = max(divisions, min([counts.get("t", 1), *table_sizes]))
     for history in inputs.histories.values():
         knots = int(np.sum((span.low < history.times) & (history.times < span.high)))
-        divisions = max(divisions, knots // defaults.KNOTS_PER_DIVISION)
+        divisions = max(divisions, _history_divisions(knots, problem))
     # Sets gave their order, on which a mesh must not depend.
     features.sort(key=lambda feature: (feature[0], feature[1].tolist()))
     return FeatureScales(
@@ -103,6 +103,14 @@ def find_feature_scales(inputs: Inputs, last_time: float = -math.inf) -> Feature
         tuple(fixed_events(problem, span).tolist()),
         max(map(len, input_events(inputs[: defaults.EVENT_PROBE_SAMPLES], span))),
     )
+
+
+def _history_divisions(knots: int, problem: Problem) -> int:
+    """A step takes a history's moments, which are all that a term needs if it is linear in it."""
+    divisions = knots // defaults.KNOTS_PER_DIVISION
+    if not all(is_affine(term, problem.time_inputs) for term in problem.terms):
+        return divisions
+    return max(min(divisions, defaults.FEW_DIVISIONS), knots // defaults.MAX_KNOTS_PER_DIVISION)
 
 
 def _on_its_surfaces(box: np.ndarray, part: Expr, inputs: Inputs) -> np.ndarray:

@@ -7,8 +7,10 @@ from functools import lru_cache
 import numpy as np
 
 from kacflow.defaults import inputs as defaults
+from kacflow.defaults.files import MIN_EXAMPLES
+from kacflow.files.tables.recordings import mirrored
 from kacflow.inputs.eigenfunctions import sample_laplacian_field
-from kacflow.inputs.history import TimeSeries, knot_times
+from kacflow.inputs.history import TimeSeries, knot_times, lagrange_stencils
 from kacflow.inputs.resampling import interpolate_to_space
 from kacflow.problem.domain import Domain, Interval
 from kacflow.problem.families import (
@@ -70,7 +72,7 @@ def sample_time_series(
     if isinstance(family, EmpiricalFamily):
         examples = TimeSeries.read(family.coordinates["t"], family.values, name, span)
         examples.check_covers(span.high, name)
-        return TimeSeries(times, _smoothed_bootstrap(examples.at(times), None, count, rng))
+        return TimeSeries(times, _like_recordings(examples, times, count, rng))
     if isinstance(family, SineSeries):
         amplitudes = rng.random((count, family.modes))
         return TimeSeries(times, amplitudes @ _sines(family, line, aliases=True))
@@ -179,6 +181,39 @@ def _examples(problem: Problem, name: str) -> np.ndarray:
     return discretisation.extend(resampled, declared.axes, discretisation.coarsest_shape)
 
 
+def _like_recordings(
+    recordings: TimeSeries, times: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Sample histories (count, times) at even times, like these recordings and like further ones.
+
+    Recordings that follow one course are mixed. As far as they do not, or are few, a sample is a
+    stretch of one from a random start, at a random scale.
+    """
+    examples, spacing, novelty = recordings.at(times), times[1] - times[0], 1.0
+    if len(examples) >= MIN_EXAMPLES:
+        deviations = examples - examples.mean(axis=0)
+        novelty = np.mean(_unexplained(deviations) ** 2) / (np.mean(deviations**2) or 1)
+    length = max(len(times) - 1, int((recordings.times[-1] - times[0]) / spacing))
+    starts = rng.integers(2 * length, size=(count, 1))
+    stretches = times[0] + spacing * mirrored(starts + np.arange(len(times)), length)
+    rows = rng.integers(len(examples), size=(count, 1))
+    columns, weights = lagrange_stencils(recordings.times, stretches)
+    shifted = np.sum(recordings.values[rows[..., None], columns] * weights, axis=-1)
+    mean = recordings.values.mean()
+    samples = mean + (shifted - mean) * rng.uniform(*defaults.RECORDING_SCALES, (count, 1))
+    if (is_mixed := rng.random(count) >= novelty).any():
+        samples[is_mixed] = _smoothed_bootstrap(examples, None, int(is_mixed.sum()), rng)
+    # A flow or a coefficient may make no sense below zero.
+    return np.asarray(samples.clip(min=0) if recordings.values.min() >= 0 else samples)
+
+
+def _unexplained(deviations: np.ndarray) -> np.ndarray:
+    """Return what the span of most of the rows lacks of the others."""
+    held_out = np.arange(len(deviations)) % defaults.BOOTSTRAP_HOLDOUT_STRIDE == 0
+    weights = np.linalg.lstsq(deviations[~held_out].T, deviations[held_out].T, rcond=1e-6)[0]
+    return np.asarray(deviations[held_out] - weights.T @ deviations[~held_out])
+
+
 def _smoothed_bootstrap(
     examples: np.ndarray,
     discretisation: Discretisation | None,
@@ -192,9 +227,6 @@ def _smoothed_bootstrap(
     """
     mean, shape = examples.mean(axis=0), examples.shape[1:]
     deviations = (examples - mean).reshape(len(examples), -1)
-    held_out = np.arange(len(examples)) % defaults.BOOTSTRAP_HOLDOUT_STRIDE == 0
-    weights = np.linalg.lstsq(deviations[~held_out].T, deviations[held_out].T, rcond=1e-6)[0]
-    unexplained = (deviations[held_out] - weights.T @ deviations[~held_out]).reshape(-1, *shape)
     noise = defaults.BOOTSTRAP_NOISE
     mixing = noise * rng.standard_normal((count, len(examples))) / math.sqrt(len(examples))
     mixing[np.arange(count), rng.integers(len(examples), size=count)] += math.sqrt(1 - noise**2)
@@ -202,6 +234,7 @@ def _smoothed_bootstrap(
     if discretisation is None or not discretisation.is_spectral:
         return spanned
     grid = Grid.from_domain(discretisation.domain, shape)
+    unexplained = _unexplained(deviations).reshape(-1, *shape)
     spectrum = np.sqrt(np.mean(np.abs(grid.to_spectrum(unexplained)) ** 2, axis=0) / grid.size)
     white = grid.to_spectrum(rng.standard_normal((count, *shape)))
     return np.asarray(spanned + grid.to_values(spectrum * white))

@@ -62,7 +62,7 @@ def convolved_states(
     """Yield the states (N, unknowns) at the end of each segment, from those at the start."""
     intervals = _Intervals(inputs, segments)
     rtol = defaults.STEP_ERROR_FRACTION * control.rtol if control else defaults.DEFAULT_RTOL
-    depth = math.ceil(math.log(rtol) / math.log(defaults.ERROR_PER_SOLVE))
+    depth = max(defaults.MIN_DEPTH, math.ceil(math.log(rtol, defaults.ERROR_PER_SOLVE)))
     deadline, answers = control.deadline if control else math.inf, []
     for row in range(inputs.count):
         with np.errstate(all="ignore"):
@@ -145,6 +145,8 @@ class _Equations:
                 if not len(latest):
                     return space
                 found = inverse(latest * ~dofs.is_dirichlet, defaults.SOLVE_RTOL)
+                if not np.isfinite(found).all():
+                    return np.full((1, dofs.size), np.nan)
                 new = _orthonormal_rest(found, space)
                 space, latest = np.vstack([space, new]), (self.mass @ new.T).T
         return space
@@ -195,7 +197,7 @@ def _orthonormal_rest(vectors: np.ndarray, space: np.ndarray) -> np.ndarray:
     """Return an orthonormal basis of what the space lacks of these vectors, beyond rounding."""
     rest = vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-300)
     for floor in (_ROUNDING, 0.5):  # once leaves a nearly dependent vector far from orthogonal
-        rest = np.nan_to_num(rest - (rest @ space.T) @ space)
+        rest = rest - (rest @ space.T) @ space
         directions, sizes, _ = np.linalg.svd(rest.T, full_matrices=False)
         rest = directions.T[sizes > floor]
     return np.asarray(rest)
@@ -206,7 +208,7 @@ def _modes(stiffness: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndar
 
     They are NaN if some mode grows past any number.
     """
-    for shift in 2.0 ** np.arange(11):
+    for shift in 2.0 ** np.arange(11) if np.isfinite(stiffness + mass).all() else ():
         try:
             np.linalg.cholesky(stiffness + shift / 2 * mass)
         except np.linalg.LinAlgError:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import sympy
@@ -71,6 +72,25 @@ def _steady_states(
         release_freed_memory()
     states, responses = zip(*solves, strict=True)
     return np.concatenate(states), np.concatenate(responses)
+
+
+def _graded_to_knots(
+    segment: TimeSegment, inputs: Inputs, control: StepControl | None
+) -> list[TimeSegment]:
+    """Halve a segment's last step again and again, until it is as short as the knots are apart.
+
+    A solution holds the detail of a history's latest moments only, and long steps pass over that.
+    """
+    step, stop, halvings = (segment.stop - segment.start) / segment.steps, segment.stop, 0
+    for knots in (history.times for history in inputs.histories.values()):
+        passed = np.diff(np.searchsorted(knots, [stop - step, stop])).item()
+        refinement = 1 / min(1, control.max_growth) if control else 1
+        halvings = max(halvings, math.ceil(math.log2(passed * refinement)) if passed > 1 else 0)
+    if not halvings:
+        return [segment]
+    ends = [*(stop - step / 2.0 ** np.arange(halvings + 1)).tolist(), stop]
+    earlier = [TimeSegment(segment.start, ends[0], segment.steps - 1)] * (segment.steps > 1)
+    return earlier + [TimeSegment(*pair, 1) for pair in pairwise(ends)]
 
 
 def _check_form(form: FluxForm, problem: Problem) -> None:
@@ -229,7 +249,9 @@ class _FEMScheme(Scheme):
         for segment in segments:
             work_before = integrator.stepper.work
             with np.errstate(all="ignore"):
-                lost_at = integrator.integrate(segment)
+                for part in _graded_to_knots(segment, inputs, control):
+                    if np.isfinite(lost_at := integrator.integrate(part)).any():
+                        break
             work = integrator.stepper.work - work_before
             yield SegmentResult(as_fields(integrator.state), lost_at, work, start=start)
 

@@ -6,6 +6,8 @@ import sympy
 from sympy import Expr
 from sympy.core.function import AppliedUndef
 
+from kacflow.defaults.histories import MAX_NETWORK_KNOTS
+from kacflow.inputs.history import knot_times
 from kacflow.problem.language.symbolic import TIME, uses_time
 from kacflow.problem.problem import Problem
 from kacflow.problem.tabulated import Tabulated
@@ -15,6 +17,13 @@ from kacflow.solvers.fem.terms import has_constant_jacobian
 def is_superposable(problem: Problem) -> bool:
     """Return whether it has histories, and is linear in its fields with steady coefficients."""
     return bool(problem.time_inputs) and has_constant_jacobian(problem)
+
+
+def needs_own_knots(problem: Problem) -> bool:
+    """Return whether its histories are too rough for a network, or may go on past the span."""
+    return bool(problem.time_inputs) and (
+        is_superposable(problem) or len(knot_times(problem)) > MAX_NETWORK_KNOTS
+    )
 
 
 @lru_cache(maxsize=32)

@@ -61,7 +61,8 @@ def truncate(model: FullOrderModel, snapshots: Snapshots) -> tuple[GalerkinModel
     # Time comes first, since more modes would not mend the error of too few intervals.
     candidate, coarsest = trial.candidate(ordered, rank), count
     states = trial.states(candidate, count)
-    while 0 < 2 * count <= trial.max_count:
+    knots = task.scales.num_knots - 1
+    while 0 < 2 * max(count, knots) <= trial.max_count:
         if error(states, finer := trial.states(candidate, 2 * count)) <= task.rtol:
             break
         count, states = 2 * count, finer
@@ -78,7 +79,8 @@ def truncate(model: FullOrderModel, snapshots: Snapshots) -> tuple[GalerkinModel
     if trial.kinds[best.fields].any():
         lifts = shapes[best.system.rank :][: trial.lift_count]
         shapes = np.vstack([lifts * task.is_algebraic, shapes])
-    result = GalerkinModel(best.system, trial.integrator(best, count), task.by_field(shapes))
+    integrator = trial.integrator(best, max(count, knots))
+    result = GalerkinModel(best.system, integrator, task.by_field(shapes))
     return jax.tree.map(lambda array: np.ascontiguousarray(array, np.float32), result), found
 
 
@@ -174,7 +176,9 @@ class _Trial:
         count = 1 if self.is_modal else defaults.MIN_STEPS
         if formulas_of_time(task.problem):
             count = max(count, min(task.solver.features.time_divisions, self.max_count))
-        return knots * math.ceil(count / knots)
+        count = knots * math.ceil(count / knots)
+        # The modes can be judged on steps that pass over a rough history's knots.
+        return count if self.is_modal or count <= self.max_count else defaults.ROUGH_TRIAL_STEPS
 
     def candidate(self, ordered: _Ordering, rank: int) -> _Candidate:
         """Return the system on the leading modes, scaled and turned so that float32 suits it."""
