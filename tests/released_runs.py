@@ -178,6 +178,14 @@ def problems(folder):
             parameters={"k": uniform(0.1, 1), "q": rough | {"of": ["t"]}},
             training=PROJECTED,
         ),
+        "swept-history": walled(
+            "u_t = k*u_xx",
+            {"x_min": "u = q", "x_max": "dn(u) = 0"},
+            0,
+            parameters={"k": uniform(0.1, 1), "q": rough | {"of": ["t"], "smoothness": 1.5}},
+            outputs={"far": "at(u, x=1)"},
+            training=PROJECTED,
+        ),
         "projected-drift": walled(
             "u_t + v*u_x = 0.5*u_xx",
             {"x_min": "u = t", "x_max": "dn(u) = 0"},

@@ -7,17 +7,17 @@ LOWEST_SHIFT, HIGHEST_SHIFT = 4.0, 2.0
 # The shortest time that matters, as a fraction of that solved for. Less would add shifts.
 MIN_TIME_FRACTION = 1e-8
 # The most that two shifts differ by. A larger ratio saves factorisations, and needs more solves.
-SHIFT_RATIO = 30.0
+SHIFT_RATIO = 40.0
 # What one more solve for each load, at every shift, leaves of the error; and the fewest.
-ERROR_PER_SOLVE, MIN_DEPTH = 0.25, 3
+ERROR_PER_SOLVE, MIN_DEPTH = 1 / 16, 2
 # The error aimed at, as a fraction of a time step's; and that aimed at if there is no such aim.
 STEP_ERROR_FRACTION = 0.01
 DEFAULT_RTOL = 1e-7
 # The relative residual of a solve that iterates. The projection corrects what it leaves.
 SOLVE_RTOL = 1e-6
-# For the nominal cost: the factorisations, and the time steps whose solves each is used for; the
-# seconds of Python for an input, and of the convolution for each of its intervals.
-TYPICAL_SHIFTS, STEPS_PER_SHIFT = 3, 4
+# For the nominal cost: the factorisations; the time steps that cost as much as the solves with each,
+# and more for each history; the seconds of Python for an input, and for each of its intervals.
+TYPICAL_SHIFTS, STEPS_PER_SHIFT, STEPS_PER_HISTORY = 3, 2, 2
 INPUT_SECONDS, INTERVAL_SECONDS = 8e-3, 4e-6
 
 # The most knots for which a network is the default. It sees only a few moments of the past.

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
+from scipy.fft import next_fast_len
 
 from kacflow.defaults import inputs as defaults
 from kacflow.defaults.files import MIN_EXAMPLES
@@ -77,7 +78,14 @@ def sample_time_series(
         amplitudes = rng.random((count, family.modes))
         return TimeSeries(times, amplitudes @ _sines(family, line, aliases=True))
     assert isinstance(family, GaussianField)
-    return TimeSeries(times, _sample_at_points(family, line, count, rng))
+    spacing = times[1] - times[0]
+    size = len(times) + math.ceil(defaults.MATERN_PADDING * family.lengths["t"] / spacing)
+    if family.smoothness is None or size > defaults.MAX_FIELD_POINTS[1]:
+        return TimeSeries(times, _sample_at_points(family, line, count, rng))
+    # Interpolating to a rough history's many knots is slow, so they are the first of a grid's.
+    size = next_fast_len(size)
+    grid = Grid(("t",), (span.low,), (size * spacing,), (size,))
+    return TimeSeries(times, _sample_on_grid(family, grid, count, rng)[:, : len(times)])
 
 
 def sine_basis(problem: Problem, name: str, shape: Shape) -> np.ndarray:

@@ -7,7 +7,6 @@ form of `numerics.convolution`.
 from typing import Any
 
 import equinox as eqx
-import numpy as np
 
 from kacflow.models.galerkin.formulas import InputValues
 from kacflow.models.galerkin.intervals import TimeIntervals, in_intervals, interval_of

@@ -130,26 +130,33 @@ class _Equations:
         self.lifts = {w: each for w, each in lifts.items() if each.any()}
 
     def krylov_space(self, shifts: np.ndarray, depth: int, deadline: float) -> np.ndarray:
-        """Return orthonormal vectors (rank, unknowns), from `depth` solves a load at each shift."""
+        """Return orthonormal vectors (rank, unknowns), from `depth` solves a load at each shift.
+
+        It also extends the lifts into the domain.
+        """
         dofs, solver = self.dofs, self.dofs.linear_solver()
-        space = np.zeros((0, dofs.size))
+        space = np.empty((len(shifts) * depth * (len(self.loads) + len(self.lifts)), dofs.size))
+        rank, free = 0, ~dofs.is_dirichlet
         for shift in shifts:
             entries = self.entries[0] + shift * self.entries[1]
             inverse = solver.factorise(dofs.eliminate_dirichlet(entries))
-            if not len(space):
-                sides = [*self.loads.values()]
-                sides += [m @ v for v in self.lifts.values() for m in (self.stiffness, self.mass)]
+            if not rank:
+                # A lift that solves these equations inside acts only through the mass.
+                for lift in self.lifts.values():
+                    lift -= inverse((dofs.pattern.matrix(entries) @ lift * free)[None])[0]
+                sides = [*self.loads.values(), *(self.mass @ v for v in self.lifts.values())]
                 latest = np.reshape(sides, (-1, dofs.size))
             for _ in range(depth):
                 check_deadline(deadline)
                 if not len(latest):
-                    return space
-                found = inverse(latest * ~dofs.is_dirichlet, defaults.SOLVE_RTOL)
+                    return space[:rank]
+                found = inverse(latest * free, defaults.SOLVE_RTOL)
                 if not np.isfinite(found).all():
                     return np.full((1, dofs.size), np.nan)
-                new = _orthonormal_rest(found, space)
-                space, latest = np.vstack([space, new]), (self.mass @ new.T).T
-        return space
+                new = _orthonormal_rest(found, space[:rank])
+                space[rank : rank + len(new)] = new
+                rank, latest = rank + len(new), (self.mass @ new.T).T
+        return space[:rank]
 
     def respond(
         self, space: np.ndarray, intervals: _Intervals, row: int

@@ -135,7 +135,8 @@ class _FEMScheme(Scheme):
         """Return `solve_seconds`. A convolution takes as many solves however many the steps."""
         if not solves_by_convolution(problem):
             return solve_seconds(problem, shape, segments, group_size)
-        shifts = [TimeSegment(0, 1, histories.STEPS_PER_SHIFT)] * histories.TYPICAL_SHIFTS
+        steps = histories.STEPS_PER_SHIFT + histories.STEPS_PER_HISTORY * len(problem.time_inputs)
+        shifts = [TimeSegment(0, 1, steps)] * histories.TYPICAL_SHIFTS
         intervals = histories.INTERVAL_SECONDS * sum(segment.steps for segment in segments)
         return solve_seconds(problem, shape, shifts, 1) + histories.INPUT_SECONDS + intervals
 
