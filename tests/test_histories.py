@@ -130,7 +130,7 @@ def slab(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("spans", "mean", "amplitude", "accuracy"),
-    [(1, 0, 1, 1e-3), (1, 0, 50, 1e-3), (60, 1, 1, 1e-4)],
+    [(1, 0, 2, 1e-3), (60, 1, 1, 1e-4)],
 )
 def test_a_linear_model_is_trusted_under_any_history(slab, spans, mean, amplitude, accuracy):
     t, times = np.linspace(0, spans, 60 * spans + 1), spans * np.array([0.21, 0.5, 0.83, 1])
@@ -143,6 +143,12 @@ def test_a_linear_model_is_trusted_under_any_history(slab, spans, mean, amplitud
     assert answer["trusted"].all()
     assert np.mean(errors <= answer["u_error"]) > 0.9
     assert rms(answer["u_error"]) < 3 * accuracy * rms(exact)
+
+
+@pytest.mark.slow
+def test_a_history_in_other_units_is_not_trusted(slab):
+    t = np.linspace(0, 1, 61)
+    assert not slab.predict({"t": t, "q": 1000 * np.sin(t), "k": 0.1}, fallback=False)["trusted"]
 
 
 @pytest.mark.slow

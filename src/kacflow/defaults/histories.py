@@ -15,8 +15,8 @@ STEP_ERROR_FRACTION = 0.01
 DEFAULT_RTOL = 1e-7
 # The relative residual of a solve that iterates. The projection corrects what it leaves.
 SOLVE_RTOL = 1e-6
-# For the nominal cost: the factorisations; the time steps that cost as much as the solves with each,
-# and more for each history; the seconds of Python for an input, and for each of its intervals.
+# For the nominal cost: the factorisations; the time steps that cost as much as the solves with
+# each, and more for each history; the seconds of Python for an input, and for each interval.
 TYPICAL_SHIFTS, STEPS_PER_SHIFT, STEPS_PER_HISTORY = 3, 2, 2
 INPUT_SECONDS, INTERVAL_SECONDS = 8e-3, 4e-6
 

@@ -24,7 +24,7 @@ _SERIES_RADIUS, _SERIES_TERMS = 1.5, 16
 def interval_response(length: Any, constants: Any, shift: float, xp: Any) -> tuple[Any, list[Any]]:
     """Return how modes change over an interval: by growth·z, plus a factor times each load.
 
-    The growth is the decay less 1, since rounding the decay itself would add up over many intervals.
+    The growth is the decay less 1, whose own rounding would add up over many intervals.
 
     Args:
         length: The interval's, which broadcasts with the constants.

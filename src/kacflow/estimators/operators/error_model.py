@@ -133,11 +133,10 @@ class ErrorModel:
         return np.concatenate([of_fields, of_outputs], axis=-1)
 
     def violations(self, encoded: EncodedInputs, errors: np.ndarray) -> dict[str, np.ndarray]:
-        """Return the detector's. With a history bound, a history's `errors` decide for it."""
+        """Return the detector's. With a history bound, `errors` decide on a history's detail."""
         found = self.detector.violations(encoded)
         if self.history_bound and np.isfinite(self.bounds[0].weights).all():
             fields = self.reference_error.shape[1]
-            del found["size in time"]
             found["detail in time"] = np.isnan(errors[..., :fields]).any(axis=(1, 2))
         return found
 

@@ -7,6 +7,7 @@ model's, measures how much.
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -69,9 +70,10 @@ class HistoryBound:
             return None
         sweep, linear = Sweep.over(span, scales.num_knots, reach_of(operator)), is_linear(problem)
         amplitude = defaults.LINEAR_SWEEP_AMPLITUDE if linear else defaults.SWEEP_AMPLITUDE
-        solved = store.fetch(
-            "sweeps", lambda: _solve_sweeps(pilot, scales, sweep, amplitude, work_budget)
-        )
+        solve = partial(_solve_sweeps, pilot, scales, sweep, amplitude, work_budget)
+        solved = store.fetch("sweeps", solve)
+        if not np.array_equal(solved.times, sweep.times.ravel()):  # it resumed with other intervals
+            solved = solve()
         swept, still = np.split(_errors(operator, solved), 2)
         bands = np.arange(len(sweep.lags))
         own = band_amplitudes(sweep.series, span.low, sweep.lags, sweep.times.ravel())

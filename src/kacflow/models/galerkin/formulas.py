@@ -60,8 +60,8 @@ class Formula:
 class InputValues:
     """B inputs in physical units: scalars (B,), and histories (knots, B), by name.
 
-    `knots` has the encoded times of the histories, and the `reading` of `lagrange_stencils`. Without
-    it they are even over the span.
+    `knots` has the encoded times of the histories, and the `reading` of `lagrange_stencils`.
+    Without it they are even over the span.
     """
 
     scalars: dict[str, Any]
