@@ -54,8 +54,10 @@ LINEAR_SWEEP_AMPLITUDE, SWEEP_AMPLITUDE = 10.0, 2.0
 SWEEP_SAFETY_FACTOR = 2.0
 # The fraction of the work budget for their solves, and the usual solves that one costs.
 SWEEP_FRACTION, SWEEP_COST = 0.08, 2.5
-# The most steps in a sweep, where their length is limited. That limits how far answers reach.
-MAX_SWEEP_STEPS = 2**14
+# The most intervals in a sweep under a formula of time, which limits how far answers reach.
+MAX_SWEEP_INTERVALS = 2**13
+# Without one, the model's most steps between two of its knots; and the solver's for each knot.
+SWEEP_PARTS, SWEEP_REFINEMENT = 24, 16
 # The family's samples that give its amplitude in each band.
 BAND_SAMPLES = 64
 # The largest deviation that is trusted where a load is not linear in a history.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kacflow.inputs.history import OTHER_READINGS, RereadSeries, reading_error
+from kacflow.inputs.history import OTHER_READINGS, RereadSeries, TimeSeries, reading_error
 from kacflow.outputs.compute import with_outputs
 from kacflow.solvers.refine import RefinementResult
 
@@ -22,7 +22,7 @@ def interpolation_errors(refined: RefinementResult) -> np.ndarray | float:
     with np.errstate(all="ignore"):
         first = with_outputs(inputs, refined.last_three[0], times)
         for reading in OTHER_READINGS:
-            reread = {
+            reread: dict[str, TimeSeries] = {
                 n: RereadSeries(h.times, h.values, reading) for n, h in inputs.histories.items()
             }
             other = replace(inputs, histories=reread)

@@ -26,7 +26,8 @@ from kacflow.models.galerkin.knots import KnottedInputs, reach_of
 from kacflow.models.operator import Operator
 from kacflow.models.scales import Scales
 from kacflow.problem.forms.properties import is_linear
-from kacflow.solvers.fem.superposable import is_superposable
+from kacflow.solvers.fem.convolution import solves_by_convolution
+from kacflow.solvers.fem.superposable import formulas_of_time, is_superposable
 from kacflow.solvers.scheme import WorkLimitError
 from kacflow.solvers.solver import Resolution
 from kacflow.spaces.field import Field
@@ -131,10 +132,16 @@ def _solve_sweeps(
         histories[name] = TimeSeries(sweep.series.times, values)
     inputs = replace(pilot.inputs[np.arange(2 * count) % count], histories=histories)
     features = find_feature_scales(inputs, times[-1])
-    solver = replace(pilot.solver, features=features, deadline=math.inf)
+    if not formulas_of_time(pilot.problem):
+        features = replace(features, time_divisions=0)
+    solver, refinement = replace(pilot.solver, features=features, deadline=math.inf), 1
+    if not solves_by_convolution(pilot.problem):  # a controller would labour at every knot
+        solver, refinement = replace(solver, rtol=None), defaults.SWEEP_REFINEMENT
     knots = sweep.series.times[1:]  # each step must end at the next
+    steps = max(solver.min_steps(knots), refinement * len(knots))
+    resolution = replace(resolution, steps=steps)
     try:
-        solved = solver.march(inputs, knots, replace(resolution, steps=solver.min_steps(knots)))
+        solved = solver.march(inputs, knots, resolution)
     except WorkLimitError:  # no error is then known, so nothing beyond the family is trusted
         unknown = np.nan * inputs.initial(pilot.shape)[:, None].repeat(len(times), axis=1)
         return SolvedBatch(inputs, times, Field.from_array(pilot.discretisation, unknown))
@@ -144,8 +151,11 @@ def _solve_sweeps(
 def _errors(operator: Operator, solved: SolvedBatch) -> np.ndarray:
     """Return the operator's errors on the histories' own knots, (N, times, fields + outputs)."""
     inputs, decoder = solved.inputs, LatentDecoder(operator, solved.inputs.discretisation)
+    parts = math.inf if formulas_of_time(inputs.problem) else defaults.SWEEP_PARTS
     with np.errstate(all="ignore"):
-        latent = KnottedInputs(operator, inputs, solved.times).latent(channels_of(operator, inputs))
+        latent = KnottedInputs(operator, inputs, solved.times, parts).latent(
+            channels_of(operator, inputs)
+        )
         return np.asarray(
             np.fmin(ErrorMetrics.from_latent(solved, decoder, latent).error, _UNBOUNDED)
         )

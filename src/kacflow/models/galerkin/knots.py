@@ -13,7 +13,6 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from kacflow import limits
 from kacflow.defaults import histories as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
@@ -46,11 +45,12 @@ def longest_interval(backbone: GalerkinBackbone, problem: Problem) -> float:
     return float(np.diff(np.asarray(integrator.intervals.ends)).max())
 
 
-def on_knots(operator: Operator, problem: Problem, knots: np.ndarray, last: float) -> Operator:
+def on_knots(
+    operator: Operator, problem: Problem, knots: np.ndarray, last: float, most_parts: float = np.inf
+) -> Operator:
     """Return the operator that takes each history at these increasing times, and answers to `last`.
 
-    Raises:
-        InputError: That takes more intervals than the limit.
+    The interval between two knots is cut into the steps that accuracy needs, up to `most_parts`.
     """
     backbone, scales = operator.backbone, replace(operator.scales, num_knots=len(knots))
     assert isinstance(backbone, GalerkinBackbone)
@@ -60,13 +60,12 @@ def on_knots(operator: Operator, problem: Problem, knots: np.ndarray, last: floa
     trained = np.asarray(integrator.intervals.ends, float)
     ends = np.unique(np.append([0, end], encoded.clip(0, end)))
     longest = longest_interval(backbone, problem)
-    if end / longest > limits.HISTORY_SAMPLES:
-        raise InputError(f"The time {last:g} needs over {limits.HISTORY_SAMPLES} intervals.")
     # Short intervals follow a jump. Float32 has rounded their ends, so the events are found anew.
     is_short = np.diff(trained) < (1 - 1e-3) * longest
-    graded = trained[1:][is_short] if not isinstance(integrator, DecayingModes) else []
+    graded = trained[1:][is_short & (not isinstance(integrator, DecayingModes))]
     events = scales.encode_times(fixed_events(problem, Interval(scales.start_time, last)))
-    ends = np.unique(np.concatenate([subdivided(ends, longest), graded, events]).clip(0, end))
+    ends = subdivided(ends, np.maximum(longest, np.diff(ends) / most_parts))
+    ends = np.unique(np.concatenate([ends, graded, events]).clip(0, end))
     ends = ends[np.append(True, np.diff(ends) > 1e-12 * end)]
     lengths, dtype = np.diff(ends), backbone.network.shapes.dtype
     old = integrator.intervals
@@ -122,11 +121,13 @@ class KnottedInputs:
         trained: The operator, whose `reach_of` is not zero.
         inputs: Their histories all have the same times.
         times: Those of the answer. Past the operator's reach, it is a mere extrapolation.
+        most_parts: As for `on_knots`.
     """
 
     trained: Operator
     inputs: Inputs
     times: np.ndarray
+    most_parts: float = np.inf
 
     @cached_property
     def knots(self) -> np.ndarray:
@@ -154,7 +155,7 @@ class KnottedInputs:
         is_uneven = np.diff(self.knots).min() * defaults.MAX_FLOAT32_KNOTS < trained.scales.duration
         if is_long or is_uneven:
             trained = trained.in_float64()
-        return on_knots(trained, self.inputs.problem, self.knots, self._last)
+        return on_knots(trained, self.inputs.problem, self.knots, self._last, self.most_parts)
 
     def latent(self, channels: np.ndarray, reading: int = CAUSAL) -> np.ndarray:
         """Return the latent (N, times, R), under this reading between the knots."""

@@ -245,7 +245,8 @@ def _convolve(
             np.log(fractions).round(9), return_index=True, return_inverse=True
         )
         growths, factors = interval_response(fractions[unique, None], constants, shift, np)
-        forced = sum(f[kinds] * (weights[part, p] @ couplings.T) for p, f in enumerate(factors))
+        terms = [f[kinds] * (weights[part, p] @ couplings.T) for p, f in enumerate(factors)]
+        forced = np.sum(terms, axis=0)
         for decay, change, stops in zip((1 + growths)[kinds], forced, is_stop[part], strict=True):
             modes = decay * modes + change
             if stops:

@@ -8,7 +8,7 @@ import numpy as np
 from kacflow import limits
 from kacflow.cores import serial_blas
 from kacflow.defaults import reduced_basis as defaults
-from kacflow.defaults.histories import MAX_SWEEP_STEPS
+from kacflow.defaults.histories import MAX_SWEEP_INTERVALS
 from kacflow.methods.operators import regression
 from kacflow.methods.operators.method import (
     OperatorMethod,
@@ -33,7 +33,7 @@ from kacflow.problem.initial import time_order
 from kacflow.problem.language.symbolic import ONE
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem import projectable
-from kacflow.solvers.fem.superposable import continues_past_span
+from kacflow.solvers.fem.superposable import continues_past_span, formulas_of_time
 
 
 def build_operator(task: BasisTask) -> tuple[Operator, dict[str, Any]]:
@@ -67,7 +67,9 @@ def _reach(backbone: GalerkinBackbone, problem: Problem) -> float:
     """Return the spans of time that it answers on a history's own knots, or 0 with no history."""
     if not continues_past_span(problem):
         return float(bool(problem.time_inputs))
-    return min(float(limits.HORIZONS), MAX_SWEEP_STEPS * longest_interval(backbone, problem))
+    # A formula needs every interval in a sweep too.
+    intervals = MAX_SWEEP_INTERVALS if formulas_of_time(problem) else limits.HISTORY_SAMPLES
+    return min(float(limits.HORIZONS), intervals * longest_interval(backbone, problem))
 
 
 def _history_degree(problem: Problem) -> int:

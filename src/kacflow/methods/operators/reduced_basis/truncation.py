@@ -269,10 +269,11 @@ class _Trial:
             )
         }
         integrate = self.integrator(candidate, 1)
+        assert not isinstance(integrate, SteadyState)
         intervals = TimeIntervals(knots, (), np.zeros(1), False)
         swept = replace(inputs, histories=histories, knots=(knots, CAUSAL))
         with np.errstate(all="ignore"):
-            states = replace(integrate, intervals=intervals)(  # type: ignore[call-arg]
+            states = replace(integrate, intervals=intervals)(
                 candidate.system, swept, self.start, times
             )
             states = np.tensordot(candidate.trial, states, 1)
