@@ -30,7 +30,7 @@ HOLES = 100
 
 # Times.
 TIMES = 10_000
-HISTORY_SAMPLES = 20_000
+HISTORY_SAMPLES = 200_000
 HORIZONS = 1000  # the latest time that may be asked for, in spans of the problem's time
 
 # Tables.

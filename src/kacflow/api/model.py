@@ -30,6 +30,7 @@ from kacflow.inputs.reader import SampleReader
 from kacflow.inputs.traced import TracedInputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.function import ModelFunction
+from kacflow.models.galerkin.knots import given_knots
 from kacflow.models.native import reads_any_grid
 from kacflow.models.operator import Operator
 from kacflow.outputs.released import keep_released_outputs
@@ -108,9 +109,11 @@ class Model(TrainedModel):
         Args:
             inputs: One value of each random input, by name, in physical units: a number, or a
                 function's values on `model.coordinates`. An initial field may replace the
-                parameters that shape it.
+                parameters that shape it. A reduced basis also takes its histories at any other
+                times, given as the constant `t`.
             t: A time, or an array of times. A steady problem takes none. Outside the problem's
-                span of time, the results are NaN.
+                span of time the results are NaN, unless the histories go on past it and the
+                equations are linear with steady coefficients.
             at: Scattered points: a vector for each axis, by name, or a file of them. They are
                 constants, so they cannot be traced or differentiated. The default is
                 `model.result_coordinates`.
@@ -138,7 +141,7 @@ class Model(TrainedModel):
         else:
             points = as_points(at, problem.domain, Hints()) or self._default_points
         function = self._function_at(points, times.dtype == np.float64, native)
-        knots = operator.scales.knot_times
+        knots = given_knots(operator, problem, inputs)
         traced = TracedInputs.from_arrays(problem, inputs, function.input_shape, knots)
         arrays = function(traced, times.ravel(), outputs)
         results = {

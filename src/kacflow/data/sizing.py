@@ -139,7 +139,9 @@ def sample_count(problem: Problem) -> int:
 
 def min_calibration_samples(problem: Problem) -> int:
     """Return the fewest solves from which an error is stated."""
-    is_few = uses_few_solves(problem) and has_dear_solves(problem)
+    # No two inputs share a convolution's factorisations.
+    is_plane_history = len(problem.domain.axes) == 2 and bool(problem.time_inputs)
+    is_few = uses_few_solves(problem) and (has_dear_solves(problem) or is_plane_history)
     return defaults.MIN_DEAR_CALIBRATION_SAMPLES if is_few else defaults.MIN_CALIBRATION_SAMPLES
 
 

@@ -18,6 +18,7 @@ from jax import Array
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.traced import TracedInputs
 from kacflow.models.decoder import LatentDecoder
+from kacflow.models.galerkin.knots import for_call
 from kacflow.models.native import NativeOperator
 from kacflow.outputs.compute import fields_at, split_results
 from kacflow.outputs.snapshots import InputBatch
@@ -70,7 +71,7 @@ class ModelFunction:
         of time, it is NaN. The results are separate arrays, so one that is not used costs nothing
         under `jit`, and an infinite derivative of it does not spoil the others'.
         """
-        operator = self.decoder.operator
+        operator, last = for_call(self.decoder.operator, self.problem, inputs.knot_times)
         with jax.default_matmul_precision("highest"):  # a GPU would round products to ten bits
             numbers, fields = inputs.parameter_matrix(), None
             if self.native:
@@ -80,7 +81,7 @@ class ModelFunction:
                 channels = native.channels(inputs, given, JAX)
                 fields = native.decode(native.operator(channels, numbers, times))
             latent = operator(inputs.channels(operator.shape), numbers, times)
-            arrays = inputs.values, inputs.histories, times
+            arrays = inputs.values, (inputs.histories, inputs.knot_times, last), times
             return self._compiled_decode(latent, *arrays, outputs, fields)
 
     def native_fields(
@@ -162,7 +163,8 @@ class ModelFunction:
         def decode(
             latent: Array, values: Any, histories: Any, times: Array, outputs: bool, fields: Any
         ) -> list[Array]:
-            inputs = TracedInputs(self.problem, values, histories, scales.knot_times)
+            *at_knots, last = histories
+            inputs = TracedInputs(self.problem, values, *at_knots)
             if fields is None:
                 fields = self._traced_fields(latent, inputs, times)
             fields = self._impose_dirichlet(fields, inputs, times, JAX)
@@ -171,7 +173,7 @@ class ModelFunction:
                 latent, inputs, times, expressions, self.points, backend=JAX
             )
             each = self._with_limits(each, jnp)
-            within = jnp.abs(scales.encode_times(times) - 0.5) <= 0.5 + HORIZON_RTOL
+            within = jnp.abs(scales.encode_times(times) / last - 0.5) <= 0.5 + HORIZON_RTOL
             return [
                 jnp.where(within.reshape(-1, *[1] * (result.ndim - 1)), result, jnp.nan)
                 for result in (*fields[0].swapaxes(0, 1), *(output[0] for output in each))

@@ -14,6 +14,7 @@ from kacflow.files.dimensions import SAMPLE_DIM
 from kacflow.files.naming import Hints, find_alias, rename_columns
 from kacflow.problem.data import READING_KEYS, DataFiles
 from kacflow.problem.entries import Table
+from kacflow.problem.recordings import read_recordings
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ _FUNCTION_KEYS = {
     "sines": ("modes",),
     "gaussian": ("mean", "std", "length", "smoothness"),
     "laplacian": ("sigma", "tau", "alpha"),
-    "samples": ("file", "variable", "axes", *READING_KEYS),
+    "samples": ("file", "variable", "columns", "axes", *READING_KEYS),
 }
 
 
@@ -183,11 +184,16 @@ def _read_samples(
     variable = table.text("variable") if "variable" in table else name
     known = (variable, *axes)
     columns = data.columns(table, (*known, SAMPLE_DIM))
+    if "columns" in table and axes != ("t",):
+        raise table.error("columns", "lists recordings in time. Name other examples by 'variable'.")
+    if axes == ("t",) and (found := read_recordings(table, columns, variable, data)):
+        data.embed(table, {"t": found[0], variable: found[1]})
+        return EmpiricalFamily(found[1], {"t": found[0]})
     theirs = {ours: find_alias(columns, ours, known) for ours in known}
     columns = rename_columns(columns, (*known, SAMPLE_DIM), Hints(theirs), ())
     columns = data.convert_units(table, columns, {ours: ours for ours in known}, episodes=True)
     file = order_axes(columns, {variable: axes}, {}, data.hints(table))
-    if file.count < defaults.MIN_EXAMPLES:
+    if file.count < defaults.MIN_EXAMPLES and axes != ("t",):  # one recording has many stretches
         raise InputError(
             f"'{variable}' in {file.source} has {file.count} examples, and needs at least "
             f"{defaults.MIN_EXAMPLES}."

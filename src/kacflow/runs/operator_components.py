@@ -4,6 +4,7 @@ from kacflow.estimators.operators.amplification import ErrorAmplification
 from kacflow.estimators.operators.conformal import ConformalBound
 from kacflow.estimators.operators.error_model import ErrorModel
 from kacflow.estimators.operators.ood import OODDetector
+from kacflow.estimators.operators.other_histories import HistoryBound
 from kacflow.models.chaos import ChaosBackbone, ChaosExpansion
 from kacflow.models.conservative import HopfLaxRollout
 from kacflow.models.deeponet import DeepOnetBackbone
@@ -185,9 +186,10 @@ OPERATOR_COMPONENTS = (
     ),
     Component(
         "galerkin-backbone",
-        1,
+        2,
         GalerkinBackbone,
-        ("network", "node_weights", "initial_count", "names", "scales"),
+        ("network", "node_weights", "initial_count", "names", "scales", "reach"),
+        upgrades={1: lambda state: state | {"reach": 0.0}},
     ),
     Component("chaos-backbone", 1, ChaosBackbone, ("network",)),
     Component(
@@ -223,7 +225,7 @@ OPERATOR_COMPONENTS = (
     Component("time-intervals", 1, TimeIntervals, ("ends", "switches", "delays", "even")),
     Component(
         "error-model",
-        3,
+        4,
         ErrorModel,
         (
             "detector",
@@ -237,11 +239,19 @@ OPERATOR_COMPONENTS = (
             "output_reference_error",
             "typical_variation",
             "has_consistent_fluxes",
+            "history_bound",
         ),
         upgrades={
             1: lambda state: state | {"typical_variation": None},
             2: lambda state: state | {"has_consistent_fluxes": False},
+            3: lambda state: state | {"history_bound": None},
         },
+    ),
+    Component(
+        "history-bound",
+        1,
+        HistoryBound,
+        ("lags", "covered", "gains", "late_times", "late_errors", "largest"),
     ),
     Component(
         "conformal-bound",

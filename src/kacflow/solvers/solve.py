@@ -1,7 +1,7 @@
 """Solving a user's inputs to a tolerance, at the user's own points and times."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from kacflow.problem.domain import Interval
 from kacflow.problem.forms.flux import multipliers
 from kacflow.problem.settings import Tolerance
 from kacflow.solvers.fem.rise import tolerance_scales
+from kacflow.solvers.history_errors import interpolation_errors
 from kacflow.solvers.output_errors import RefinedOutputs
 from kacflow.solvers.refine import refine, starting_resolution
 from kacflow.solvers.scheme import Scheme
@@ -77,7 +78,8 @@ def solve(
         batch = _solve_batch(solver, inputs[rows], increasing, start, tolerance, rtol, max_seconds)
         answer = results_at(inputs[rows], batch.solution, batch.outputs, increasing, points)
         values[rows] = answer[:, order]
-        from_inputs = resampling_error(resampled[rows], batch.solution, batch.outputs)
+        in_space = replace(resampled, time_interpolation_error=np.zeros(inputs.count))[rows]
+        from_inputs = resampling_error(in_space, batch.solution, batch.outputs)
         errors[rows] = np.hypot(batch.error, from_inputs)[:, order]
         unbounded = batch.mark_unbounded(values[rows], errors[rows], order) | unbounded
         converged &= batch.converged
@@ -150,6 +152,7 @@ def _solve_batch(
     relative = np.sqrt(np.mean(error[..., :fields] ** 2, axis=1)) / variation
     worst = float(np.max(relative * ~refined.zero_fields))
     unbounded = outputs.unbounded(refined)
+    error = np.hypot(error, interpolation_errors(refined))
     return _BatchResult(
         refined.solution, answers, error, refined.converged, refined.resolution, worst, unbounded
     )

@@ -11,7 +11,7 @@ from kacflow.data.sizing import min_calibration_samples
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport
 from kacflow.estimators.operators import reference
 from kacflow.estimators.operators.amplification import ErrorAmplification
-from kacflow.estimators.operators.error_model import ErrorModel, fit_error_model
+from kacflow.estimators.operators.error_model import ErrorModel, fit_error_model, with_history_bound
 from kacflow.estimators.operators.metrics import ErrorMetrics
 from kacflow.estimators.operators.ood import OODDetector
 from kacflow.estimators.operators.validator import OperatorValidator, meets_tolerance
@@ -80,6 +80,7 @@ class ConformalEstimator(ErrorEstimator[Operator]):
         error_model, metrics = fit_error_model(
             operator, calibration, self._detector, self._amplification, is_verified
         )
+        error_model = with_history_bound(error_model, operator, self.context)
         plot_data = CalibratedOperator(operator, error_model, calibration, metrics, zero)
         metrics = reference.with_discretisation_error(metrics, calibration, pilot)
         layout = pilot.discretisation.layout(operator.shape)

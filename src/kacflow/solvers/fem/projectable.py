@@ -35,6 +35,7 @@ from kacflow.problem.language.symbolic import (
 )
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.affine import separate
+from kacflow.solvers.fem.superposable import needs_own_knots
 from kacflow.solvers.fem.terms import rate_name, trial_quantities, with_rates
 
 METHOD = "reduced-basis"
@@ -292,6 +293,8 @@ def _has_low_rank(problem: Problem) -> bool:
         masked = value.xreplace({symbol(name): TIME for name in numbers})
         if separate(masked, problem) is None:
             return False
+    if needs_own_knots(problem):
+        return True
     # Elsewhere solves are cheap, and a network learns from thousands of them.
     is_plane_system = is_coupled(problem) and len(problem.domain.axes) == 2
     return has_decaying_modes(problem) or len(problem.domain.axes) == 3 or is_plane_system

@@ -199,6 +199,7 @@ class SDIRKStepper:
         rates: list[np.ndarray] = []
         enthalpy_rates: list[EnthalpyRates] = []
         self.stages = []
+        self.assembler.begin_step(start, dt)
         stage, stage_dt = state, _DIAGONAL * dt
         if self._renews_at_segments and start == segment.start:
             self.stage_dt = math.nan  # a switch may have changed the matrices
