@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import sympy
 
 from kacflow.cores import release_freed_memory
 from kacflow.defaults import fem as defaults
+from kacflow.defaults import histories
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.problem.evaluate import Evaluator
@@ -17,6 +19,7 @@ from kacflow.problem.language.symbolic import ZERO, names_in
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.assembly import Assembler
 from kacflow.solvers.fem.bands import spatial_bands, unresolved_fraction
+from kacflow.solvers.fem.convolution import convolved_states, solves_by_convolution
 from kacflow.solvers.fem.cost import check_fits_memory, solve_seconds
 from kacflow.solvers.fem.cut_cells import cut_cell_error
 from kacflow.solvers.fem.degenerate import check_signs
@@ -71,6 +74,25 @@ def _steady_states(
     return np.concatenate(states), np.concatenate(responses)
 
 
+def _graded_to_knots(
+    segment: TimeSegment, inputs: Inputs, control: StepControl | None
+) -> list[TimeSegment]:
+    """Halve a segment's last step again and again, until it is as short as the knots are apart.
+
+    A solution holds the detail of a history's latest moments only, and long steps pass over that.
+    """
+    step, stop, halvings = (segment.stop - segment.start) / segment.steps, segment.stop, 0
+    for knots in (history.times for history in inputs.histories.values()):
+        passed = np.diff(np.searchsorted(knots, [stop - step, stop])).item()
+        refinement = 1 / min(1, control.max_growth) if control else 1
+        halvings = max(halvings, math.ceil(math.log2(passed * refinement)) if passed > 1 else 0)
+    if not halvings:
+        return [segment]
+    ends = [*(stop - step / 2.0 ** np.arange(halvings + 1)).tolist(), stop]
+    earlier = [TimeSegment(segment.start, ends[0], segment.steps - 1)] * (segment.steps > 1)
+    return earlier + [TimeSegment(*pair, 1) for pair in pairwise(ends)]
+
+
 def _check_form(form: FluxForm, problem: Problem) -> None:
     if form.fractional_terms:
         raise InputError(f"{form.location}: finite elements cannot take a fractional Laplacian.")
@@ -110,11 +132,18 @@ class _FEMScheme(Scheme):
     def cost(
         self, problem: Problem, shape: Shape, segments: list[TimeSegment], group_size: int
     ) -> float:
-        """Return `solve_seconds`."""
-        return solve_seconds(problem, shape, segments, group_size)
+        """Return `solve_seconds`. A convolution takes as many solves however many the steps."""
+        if not solves_by_convolution(problem):
+            return solve_seconds(problem, shape, segments, group_size)
+        steps = histories.STEPS_PER_SHIFT + histories.STEPS_PER_HISTORY * len(problem.time_inputs)
+        shifts = [TimeSegment(0, 1, steps)] * histories.TYPICAL_SHIFTS
+        intervals = histories.INTERVAL_SECONDS * sum(segment.steps for segment in segments)
+        return solve_seconds(problem, shape, shifts, 1) + histories.INPUT_SECONDS + intervals
 
     def overhead(self, problem: Problem) -> float:
         """Return Python's time in a step, which is larger where each stage assembles."""
+        if solves_by_convolution(problem):
+            return 0.0
         if has_constant_jacobian(problem):
             return defaults.LINEAR_STEP_OVERHEAD
         return defaults.NONLINEAR_STEP_OVERHEAD
@@ -140,7 +169,7 @@ class _FEMScheme(Scheme):
 
     def group_size(self, problem: Problem) -> int:
         """Group samples if they can share factorisations, which are most of the work beyond 1D."""
-        if problem.deformation:
+        if problem.deformation or solves_by_convolution(problem):
             return 1
         scalars = len(problem.scalar_inputs)
         scalars_fix_matrix = has_constant_jacobian(problem) and not problem.coefficients
@@ -206,6 +235,12 @@ class _FEMScheme(Scheme):
             never = np.full(inputs.count, np.inf)
             yield SegmentResult(as_fields(state), never, segments[0].steps, response)
             return
+        if solves_by_convolution(inputs.problem):
+            states = convolved_states(inputs, shape, _as_state(initial), segments, control)
+            for segment, state in zip(segments, states, strict=True):
+                lost_at = np.where((np.abs(state) < 1e150).all(axis=1), np.inf, segment.stop)
+                yield SegmentResult(as_fields(state), lost_at, 0)
+            return
         with np.errstate(all="ignore"):
             integrator = AdaptiveIntegrator(Assembler(inputs, shape), _as_state(initial), control)
         start = None
@@ -215,7 +250,9 @@ class _FEMScheme(Scheme):
         for segment in segments:
             work_before = integrator.stepper.work
             with np.errstate(all="ignore"):
-                lost_at = integrator.integrate(segment)
+                for part in _graded_to_knots(segment, inputs, control):
+                    if np.isfinite(lost_at := integrator.integrate(part)).any():
+                        break
             work = integrator.stepper.work - work_before
             yield SegmentResult(as_fields(integrator.state), lost_at, work, start=start)
 

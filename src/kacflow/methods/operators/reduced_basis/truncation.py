@@ -4,18 +4,20 @@ The untruncated system is already small, so it answers many inputs in place of t
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
-import sympy
 
+from kacflow import limits
 from kacflow.data.times import graded_times, switch_times_of
 from kacflow.defaults import reduced_basis as defaults
 from kacflow.errors import SolveError
+from kacflow.inputs.bands import Sweep
 from kacflow.inputs.batch import Inputs
+from kacflow.inputs.history import CAUSAL
 from kacflow.methods.operators.reduced_basis.coverage import leniency
 from kacflow.methods.operators.reduced_basis.full_order import FullOrderModel
 from kacflow.methods.operators.reduced_basis.snapshots import Snapshots
@@ -31,9 +33,10 @@ from kacflow.models.galerkin.system import GalerkinSystem
 from kacflow.problem.forms.flux import is_coupled, multipliers
 from kacflow.problem.forms.matching import constrained_fields
 from kacflow.problem.forms.properties import algebraic_fields
-from kacflow.problem.language.symbolic import TIME, ZERO, names_in, uses_time
+from kacflow.problem.language.symbolic import TIME, ZERO, names_in
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.projectable import has_decaying_modes, switch_levels
+from kacflow.solvers.fem.superposable import continues_past_span, formulas_of_time
 
 
 def truncate(model: FullOrderModel, snapshots: Snapshots) -> tuple[GalerkinModel, float]:
@@ -58,7 +61,8 @@ def truncate(model: FullOrderModel, snapshots: Snapshots) -> tuple[GalerkinModel
     # Time comes first, since more modes would not mend the error of too few intervals.
     candidate, coarsest = trial.candidate(ordered, rank), count
     states = trial.states(candidate, count)
-    while 0 < 2 * count <= trial.max_count:
+    knots = task.scales.num_knots - 1
+    while 0 < 2 * max(count, knots) <= trial.max_count:
         if error(states, finer := trial.states(candidate, 2 * count)) <= task.rtol:
             break
         count, states = 2 * count, finer
@@ -75,7 +79,8 @@ def truncate(model: FullOrderModel, snapshots: Snapshots) -> tuple[GalerkinModel
     if trial.kinds[best.fields].any():
         lifts = shapes[best.system.rank :][: trial.lift_count]
         shapes = np.vstack([lifts * task.is_algebraic, shapes])
-    result = GalerkinModel(best.system, trial.integrator(best, count), task.by_field(shapes))
+    integrator = trial.integrator(best, max(count, knots))
+    result = GalerkinModel(best.system, integrator, task.by_field(shapes))
     return jax.tree.map(lambda array: np.ascontiguousarray(array, np.float32), result), found
 
 
@@ -169,14 +174,11 @@ class _Trial:
         if task.problem.domain.steady:
             return 0
         count = 1 if self.is_modal else defaults.MIN_STEPS
-        histories = task.problem.time_inputs
-        without = (
-            t.replace(lambda p: getattr(p, "name", "") in histories, lambda p: sympy.Dummy())
-            for t in task.problem.terms
-        )
-        if any(map(uses_time, without)):
+        if formulas_of_time(task.problem):
             count = max(count, min(task.solver.features.time_divisions, self.max_count))
-        return knots * math.ceil(count / knots)
+        count = knots * math.ceil(count / knots)
+        # The modes can be judged on steps that pass over a rough history's knots.
+        return count if self.is_modal or count <= self.max_count else defaults.ROUGH_TRIAL_STEPS
 
     def candidate(self, ordered: _Ordering, rank: int) -> _Candidate:
         """Return the system on the leading modes, scaled and turned so that float32 suits it."""
@@ -248,7 +250,41 @@ class _Trial:
         integrate = self.integrator(candidate, count)
         with np.errstate(all="ignore"):
             states = integrate(candidate.system, self.inputs, self.start, self.times)
-        return np.tensordot(candidate.trial, states, 1)
+        states = np.tensordot(candidate.trial, states, 1)
+        if self.task.times is not None or not continues_past_span(self.task.problem):
+            return states
+        return np.hstack([states, self._late_states(candidate) / self._late_sizes])
+
+    def _late_states(self, candidate: _Candidate) -> np.ndarray:
+        """Return its answers past the span under a slow sweep, which the modes must hold too."""
+        scales, inputs, span = self.task.scales, self.inputs, self.task.problem.domain.time
+        sweep = Sweep.over(span, 1, limits.HORIZONS)
+        knots = scales.encode_times(sweep.series.times)
+        times = scales.encode_times(sweep.times[sweep.times > span.high])[::2]
+        # Each input's own first value sets the amplitude of its sweep.
+        histories = {
+            name: scale.decode(sweep.series.values.T * scale.encode(values[0]))
+            for (name, values), scale in zip(
+                inputs.histories.items(), scales.histories, strict=True
+            )
+        }
+        integrate = self.integrator(candidate, 1)
+        assert not isinstance(integrate, SteadyState)
+        intervals = TimeIntervals(knots, (), np.zeros(1), False)
+        swept = replace(inputs, histories=histories, knots=(knots, CAUSAL))
+        with np.errstate(all="ignore"):
+            states = replace(integrate, intervals=intervals)(
+                candidate.system, swept, self.start, times
+            )
+            states = np.tensordot(candidate.trial, states, 1)
+        # A mode that grows overflows. The error under such histories is measured, and says so.
+        return np.where(np.abs(states) < defaults.MAX_LATE_STATE, states, 0)
+
+    @cached_property
+    def _late_sizes(self) -> np.ndarray:
+        """(times, inputs): what makes the error of a late answer relative, since it may be huge."""
+        sizes = np.linalg.norm(self._late_states(self.whole), axis=0)
+        return np.where(sizes > 0, np.maximum(np.maximum.accumulate(sizes), 1), np.inf)
 
 
 def _field_kinds(problem: Problem) -> np.ndarray:
