@@ -8,6 +8,7 @@ import numpy as np
 from kacflow.api.solution import DataVars, SolutionBatch
 from kacflow.numerics.statistics import QUANTILES, StreamingStatistics
 from kacflow.outputs.unbounded import UnboundedNotes
+from kacflow.problem.hidden import without_hidden
 from kacflow.solvers import default_scheme
 from kacflow.stochastic import monte_carlo
 
@@ -43,6 +44,7 @@ class Tally:
             if len(finite := errors[np.isfinite(errors[:, 0])]):
                 median, largest = np.median(finite[:, 0]), finite.max()
                 stated[name] = {"median": float(median), "largest": float(largest)}
+        stated = without_hidden(self.problem, stated)
         notes = {"inputs": self.inputs, "trusted": self.trusted, "stated_error": stated}
         return notes | ({"unbounded": self.unbounded} if self.unbounded else {})
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from kacflow.problem.hidden import as_stated
 from kacflow.problem.problem import Problem
 from kacflow.runs import folder
 
@@ -16,7 +17,7 @@ class TrainedModel:
     @property
     def problem(self) -> Problem:
         """The problem that was trained on."""
-        return self._run.problem
+        return as_stated(self._run.problem)
 
     @property
     def result(self) -> dict[str, Any]:

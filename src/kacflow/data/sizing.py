@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from kacflow.problem.forms.matching import has_waves
 from kacflow import limits
-from kacflow.defaults import chaos
+from kacflow.defaults import chaos, waves
 from kacflow.defaults import pilot as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import family_shape
@@ -25,7 +26,9 @@ from kacflow.spaces.grid import Shape, max_shape
 
 def attainable_rtol(problem: Problem, work_budget: float) -> float:
     """Return the relative error that training reaches on such problems with this budget."""
-    if uses_few_solves(problem):
+    if uses_few_solves(problem) and has_waves(problem):
+        by_axes = waves.RTOL
+    elif uses_few_solves(problem):
         is_plane = is_plane_system_in_time(problem)
         by_axes = defaults.PLANE_SYSTEM_RTOL if is_plane else defaults.REDUCED_BASIS_RTOL
     elif not is_linear(problem):

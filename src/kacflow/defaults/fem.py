@@ -118,6 +118,9 @@ DIRICHLET_JUMP_RTOL = 1e-6
 JUMP_STEP_FRACTION = 1e-9
 JUMP_STEP_GROWTH = 4
 MAX_JUMP_STEPS = 8
+# The error that a step may have in a hidden rate. It jumps where a wave has a kink, so it cannot be
+# held as the fields are. But a fast wave that a long step would damp away shows only in the rate.
+HIDDEN_STEP_RTOL = 1e-2
 
 # Growth of perturbations. Each is a growth rate over the largest that the step allows.
 

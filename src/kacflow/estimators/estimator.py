@@ -10,6 +10,7 @@ import numpy as np
 from kacflow.methods.context import TrainingContext
 from kacflow.methods.method import Plan, Untrained
 from kacflow.outputs.unbounded import UnboundedNotes
+from kacflow.problem.hidden import as_stated, hidden_fields
 from kacflow.problem.problem import Problem
 from kacflow.training.loop import Validator
 
@@ -55,8 +56,9 @@ class ErrorReport:
             "largest_error": self.max_error,
             "relative_l2": self.relative_l2,
         }
+        unknown = dict.fromkeys(as_stated(problem).result_names)
         result: dict[str, Any] = {
-            key: by_name(problem, values) if self.verified else dict.fromkeys(problem.result_names)
+            key: by_name(problem, values) if self.verified else unknown
             for key, values in figures.items()
         }
         met = self.tolerance_met and self.verified if problem.settings.tolerance else None
@@ -97,4 +99,5 @@ def by_name(problem: Problem, figures: Iterable[float]) -> dict[str, float | Non
     return {
         name: float(figure) if np.isfinite(figure) else None
         for name, figure in zip(problem.result_names, figures, strict=False)
+        if name not in hidden_fields(problem)
     }

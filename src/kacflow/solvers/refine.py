@@ -34,7 +34,7 @@ class RefinementResult:
     converged: bool
     last_three: tuple[Field, Field, Field]  # the solves that the error is from
     hierarchy: SolveHierarchy
-    zero_fields: np.ndarray  # (fields,): those that are rightly zero
+    zero_fields: np.ndarray  # (fields,): those that are rightly zero, or hidden
     unresolved_error: np.ndarray  # (N or 1, 1, 1): the relative error that all three missed
 
 

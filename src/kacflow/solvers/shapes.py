@@ -9,6 +9,7 @@ from kacflow.defaults.solvers import MAX_SOLVE_SECONDS
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.user_arrays import ResampledInputs
+from kacflow.problem.forms.lowering import lowered
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.settings import Tolerance
 from kacflow.solvers.scheme import Scheme
@@ -69,7 +70,7 @@ def _solve_remeshed(
     assert problem.deformation
     numbers = {name: float(inputs.values[name][0]) for name in problem.deformation.names}
     try:
-        fixed = problem.with_fixed_shape(numbers)
+        fixed = lowered(problem.with_fixed_shape(numbers))
     except InputError as fault:
         listed = ", ".join(f"{name} = {value:g}" for name, value in numbers.items())
         raise InputError(f"With {listed}: {fault}") from None

@@ -1,4 +1,4 @@
-"""The fields of a classical solve that are rightly zero, and so have no relative error."""
+"""The fields of a classical solve that have no relative error: those rightly zero, or hidden."""
 
 import numpy as np
 import sympy
@@ -10,6 +10,7 @@ from kacflow.problem.forms.components import vector_fields
 from kacflow.problem.forms.flux import is_coupled, multipliers
 from kacflow.problem.forms.matching import auxiliary_fields, constrained_fields
 from kacflow.problem.forms.weak import weak_forms
+from kacflow.problem.hidden import hidden_fields
 from kacflow.problem.language.symbolic import TIME, ZERO, Mean
 from kacflow.spaces.field import Field
 from kacflow.spaces.norms import is_zero
@@ -21,11 +22,12 @@ def find_zero_fields(
     """Return `is_zero` for the largest snapshots of a solution and errors (N, times, fields).
 
     In a system, such a field takes up the others' errors, as the cross flow in a duct does. So a
-    component is small beside its vector, and a pressure beside the rest of the stress.
+    component is small beside its vector, and a pressure beside the rest of the stress. A hidden
+    field is marked too: its error counts only through the fields and the outputs that it feeds.
     """
     problem = inputs.problem
     sizes, errors = solution.rms().max(axis=(0, 1)), errors.max(axis=(0, 1))
-    zero = is_zero(sizes, errors)
+    zero = is_zero(sizes, errors) | np.isin(problem.fields, hidden_fields(problem))
     undecided = ~zero & (sizes <= ZERO_ERROR_RATIO * errors)
     if not (undecided.any() and is_coupled(problem)):
         return zero

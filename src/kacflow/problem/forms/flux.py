@@ -13,6 +13,7 @@ from kacflow.errors import InputError
 from kacflow.problem.forms.conditions import boundary_conditions
 from kacflow.problem.forms.matching import auxiliary_fields, constrained_fields, matched_equations
 from kacflow.problem.forms.probes import Probes
+from kacflow.problem.hidden import hidden_fields
 from kacflow.problem.language.expressions import Equation, Term
 from kacflow.problem.language.symbolic import (
     ONE,
@@ -115,7 +116,8 @@ def _forms(problem: Problem) -> tuple[tuple[FluxForm, ...], bool]:
         forms = _uncoupled_forms(problem)
         if is_system:
             boundary_conditions(problem)
-        if not (is_system and (constrained_fields(problem) or auxiliary_fields(problem))):
+        is_paired = is_system and (auxiliary_fields(problem) or hidden_fields(problem))
+        if not (is_paired or (is_system and constrained_fields(problem))):
             return forms, False
     except InputError:
         is_held = any(term.held is not None for term in problem.equations[0].terms)
@@ -363,10 +365,12 @@ def _as_divergence(
         raise _form_error(
             equation, text, f"{format_expr(quantity)} is not a derivative of {format_expr(unknown)}"
         )
-    reason = "it is above first order in time, or second order in space"
-    if in_space or unknown.diff(TIME, 2) == quantity:
-        example = f"laplace({unknown.name}) = m" if in_space else f"{unknown.name}_t = v"
-        reason += f" (a second field lowers the order, as in {example})"
+    name, reason = unknown.name, "it is above first order in time, or second order in space"
+    if in_space:
+        reason = (
+            f"above second order in space, it may hold only laplace({name}) and its derivatives, "
+            f"up to laplace(laplace({name}))"
+        )
     raise _form_error(equation, text, reason)
 
 

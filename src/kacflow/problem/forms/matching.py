@@ -8,6 +8,7 @@ import sympy
 from sympy import Derivative, Expr
 from sympy.core.function import AppliedUndef
 
+from kacflow.problem.hidden import LoweredProblem, hidden_fields
 from kacflow.problem.language.expressions import Equation
 from kacflow.problem.language.symbolic import TIME, expand_derivatives, quantities
 from kacflow.problem.problem import Problem
@@ -38,7 +39,9 @@ def _affinity(orders: Orders) -> float:
     """Rank a field's claim: its rate, its diffusion along each axis, its value, any derivative."""
     in_space = {tuple(axis for axis in axes if axis != TIME) for axes in orders}
     diffused = sum(len(axes) == 2 and axes[0] == axes[1] for axes in in_space)
-    return 1000 * ((TIME,) in orders) + 30 * diffused + 3 * (() in orders) + bool(orders)
+    evolves = 1000 * ((TIME,) in orders) + 2000 * ((TIME, TIME) in orders)
+    bends = sum(len(axes) == 4 for axes in in_space)
+    return evolves + 30 * (diffused + bends) + 3 * (() in orders) + bool(orders)
 
 
 @lru_cache(maxsize=32)
@@ -59,6 +62,8 @@ def matched_equations(problem: Problem) -> tuple[Equation, ...]:
     A field's prescribed value takes the place of its equation at the boundary. So where the
     conditions on u stand for those on an auxiliary field, the two exchange their equations.
     """
+    if isinstance(problem, LoweredProblem):
+        return problem.equations
     equations = list(_by_affinity(problem))
     for first, second in auxiliary_fields(problem).items():
         equations[first], equations[second] = equations[second], equations[first]
@@ -68,6 +73,10 @@ def matched_equations(problem: Problem) -> tuple[Equation, ...]:
 @lru_cache(maxsize=32)
 def auxiliary_fields(problem: Problem) -> dict[int, int]:
     """Return the index of each auxiliary field, by that of the field whose conditions serve it."""
+    if isinstance(problem, LoweredProblem):
+        index = problem.fields.index
+        hidden = {index(field): index(rate) for field, rate in problem.rates.items()}
+        return auxiliary_fields(problem.stated) | hidden
     pairs: dict[int, int] = {}
     for first, second in permutations(range(len(problem.fields)), 2):
         is_taken = {first, second} & {*pairs, *pairs.values()}
@@ -100,8 +109,39 @@ def _is_auxiliary(problem: Problem, first: int, second: int) -> bool:
 @lru_cache(maxsize=32)
 def evolving_fields(problem: Problem) -> tuple[bool, ...]:
     """Return whether an equation gives each field's time derivative. The others are algebraic."""
-    pairs = zip(problem.fields, _by_affinity(problem), strict=True)
-    return tuple((TIME,) in derivatives_in(equation).get(field, ()) for field, equation in pairs)
+    if isinstance(problem, LoweredProblem):
+        hidden = (field in problem.rates.values() for field in hidden_fields(problem))
+        return (*evolving_fields(problem.stated), *hidden)
+    pairs = zip(problem.fields, map(derivatives_in, _by_affinity(problem)), strict=True)
+    return tuple(bool({(TIME,), (TIME, TIME)} & use.get(field, set())) for field, use in pairs)
+
+
+@lru_cache(maxsize=32)
+def rate_fields(problem: Problem) -> dict[int, int]:
+    """Return the index of each field v that an equation u_t = v defines, by that of u."""
+    return {field: rate for field, rate, _ in _rate_definitions(problem)}
+
+
+def defining_rows(problem: Problem) -> dict[int, int]:
+    """Return where each of those equations is among `matched_equations`, by the index of u."""
+    return {field: row for field, _, row in _rate_definitions(problem)}
+
+
+@lru_cache(maxsize=32)
+def _rate_definitions(problem: Problem) -> list[tuple[int, int, int]]:
+    found: list[tuple[int, int, int]] = []
+    functions, evolving = (
+        list(map(problem.field_function, problem.fields)),
+        evolving_fields(problem),
+    )
+    for row, equation in enumerate(matched_equations(problem)):
+        total = sympy.Add(*(term.value for term in equation.terms))
+        for field, rate in permutations(range(len(functions)), 2):
+            is_new = row in (field, rate) and not {field, rate} & {i for f in found for i in f}
+            if is_new and evolving[rate] and not problem.domain.steady:
+                gap = functions[field].diff(TIME) - functions[rate]
+                found += [(field, rate, row)] * (total in (gap, -gap))
+    return found
 
 
 @lru_cache(maxsize=32)
@@ -130,3 +170,22 @@ def constrained_fields(problem: Problem) -> dict[int, tuple[int, ...]]:
         if held:
             found[index] = held
     return found
+
+
+@lru_cache(maxsize=32)
+def is_first_order_wave(problem: Problem) -> bool:
+    """Return whether the fields' gradients drive one another, as pressure and velocity do.
+
+    Nothing then diffuses, and every field has its time derivative.
+    """
+    uses = list(map(derivatives_in, matched_equations(problem)))
+    orders = np.array([[_space_order(use.get(f, set())) for f in problem.fields] for use in uses])
+    drives = (orders == 1) & ~np.eye(len(orders), dtype=bool)
+    return bool(orders.max() == 1 and (drives & drives.T).any() and all(evolving_fields(problem)))
+
+
+def has_waves(problem: Problem) -> bool:
+    """Return whether it is of second order in time, in any of the ways to write that."""
+    return not problem.domain.steady and (
+        bool(rate_fields(problem)) or is_first_order_wave(problem)
+    )

@@ -10,6 +10,7 @@ from sympy.core.function import AppliedUndef
 
 from kacflow.errors import InputError
 from kacflow.problem.forms.flux import FluxForm, flux_forms, is_coupled
+from kacflow.problem.forms.matching import rate_fields
 from kacflow.problem.forms.semilinear import explicit_rhs, feynman_kac_forms, semilinear_forms
 from kacflow.problem.language.symbolic import (
     ONE,
@@ -63,7 +64,8 @@ def is_linear(problem: Problem) -> bool:
 def algebraic_fields(problem: Problem) -> list[int]:
     """Return the indices of the fields, in time, whose equations lack their time derivatives."""
     forms = flux_forms(problem) if not problem.domain.steady and is_coupled(problem) else ()
-    return [index for index, form in enumerate(forms) if form.capacity == 0]
+    paired = {index for pair in rate_fields(problem).items() for index in pair} if forms else ()
+    return [i for i, form in enumerate(forms) if form.capacity == 0 and i not in paired]
 
 
 def has_source(problem: Problem) -> bool:

@@ -8,7 +8,12 @@ from sympy import Derivative, Expr
 from kacflow.errors import InputError
 from kacflow.problem.forms.conditions import prescribed_values
 from kacflow.problem.forms.flux import Vector, flux_forms
-from kacflow.problem.forms.matching import auxiliary_fields, constrained_fields
+from kacflow.problem.forms.matching import (
+    auxiliary_fields,
+    constrained_fields,
+    is_first_order_wave,
+    rate_fields,
+)
 from kacflow.problem.language.expressions import Equation
 from kacflow.problem.language.symbolic import (
     ONE,
@@ -96,6 +101,16 @@ class StatedConditions:
         """
         for index, other in auxiliary_fields(self.problem).items():
             value, rate = self.dirichlet.get(index), self.unknowns[index].diff(TIME)
+            field, velocity = self.problem.fields[index], self.problem.fields[other]
+            if (
+                value is None
+                and other in self.dirichlet
+                and other in rate_fields(self.problem).values()
+            ):
+                raise self._error(
+                    f"prescribes {velocity}, and not {field}. Give its integral, as in "
+                    f"{field} = 1 - cos(t) for {velocity} = sin(t)."
+                )
             if value is None or other in self.dirichlet or self.has_flux[other]:
                 continue
             source = flux_forms(self.problem)[other].source
@@ -125,7 +140,7 @@ class StatedConditions:
         position = {*problem.domain.axes, *(normal(axis).name for axis in problem.domain.axes)}
         if names_in(sympy.Tuple(*weights)) - position:
             raise _unreadable(equation, "the factors on its fields may depend only on position")
-        if not all(self.has_flux[index] for index in used):
+        if not (all(self.has_flux[index] for index in used) or is_first_order_wave(problem)):
             raise _unreadable(equation, "it ties a field that has no flux to another")
         self.ties.append(Tie(weights, value))
 

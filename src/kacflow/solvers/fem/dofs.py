@@ -13,11 +13,13 @@ import numpy as np
 
 from kacflow.defaults import fem as defaults
 from kacflow.geometry.mesh import Mesh
-from kacflow.problem.forms.flux import multipliers
+from kacflow.problem.forms.flux import is_coupled, multipliers
+from kacflow.problem.forms.matching import rate_fields
 from kacflow.problem.forms.weak import INTERIOR, Integrand, contact_region, weak_forms
 from kacflow.problem.language.symbolic import ZERO, names_in, normal
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.affine import affine_form
+from kacflow.solvers.fem.condensed import CondensedRates
 from kacflow.solvers.fem.constraints import ConstrainedSolver, Constraints
 from kacflow.solvers.fem.linear import Inverse, LinearSolver, RecyclingSolver
 from kacflow.solvers.fem.scatter import MatrixScatter
@@ -115,6 +117,16 @@ class DofMap:
             return None
         like = self._original.constraints if self._original else None
         return Constraints(self.problem, self.elements, self.boundary, self.is_dirichlet, like)
+
+    @cached_property
+    def condensed(self) -> CondensedRates | None:
+        """What eliminates each rate v = u_t from a stage, if there are any and it can."""
+        if self._original:
+            return self._original.condensed
+        if self.constraints or not (is_coupled(self.problem) and rate_fields(self.problem)):
+            return None
+        rates = CondensedRates(self.problem, self.elements, self.pattern, self.is_dirichlet)
+        return rates if rates.is_sound else None
 
     @cached_property
     def dirichlet_normals(self) -> list[dict[str, np.ndarray]]:

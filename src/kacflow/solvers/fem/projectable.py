@@ -16,8 +16,11 @@ from sympy import Expr
 
 from kacflow.defaults import reduced_basis as defaults
 from kacflow.errors import InputError
+from kacflow.problem.forms.components import vector_fields
 from kacflow.problem.forms.flux import flux_forms, is_coupled, multipliers
+from kacflow.problem.forms.matching import has_waves
 from kacflow.problem.forms.properties import algebraic_fields, needs_flux_form
+from kacflow.problem.forms.stated_conditions import Tie
 from kacflow.problem.forms.weak import INTERIOR, Integrand, weak_forms
 from kacflow.problem.initial import time_order
 from kacflow.problem.language.symbolic import (
@@ -35,7 +38,7 @@ from kacflow.problem.language.symbolic import (
 )
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.affine import separate
-from kacflow.solvers.fem.terms import rate_name, trial_quantities, with_rates
+from kacflow.solvers.fem.terms import has_constant_jacobian, rate_name, trial_quantities, with_rates
 
 METHOD = "reduced-basis"
 NETWORK = "galerkin"
@@ -187,7 +190,9 @@ def _why_unsound(problem: Problem) -> str | None:
     fields = problem.fields
     if problem.domain.steady and (indices := multipliers(problem)):
         return f"{fields[indices[0]]} enforces a constraint, which it projects only in time"
-    if tied := [name for form in weak_forms(problem) for name in form.ties]:
+    if has_waves(problem) and (multipliers(problem) or not has_constant_jacobian(problem)):
+        return "it takes waves only if they are linear, with steady coefficients and no constraint"
+    if tied := _tied_pieces(problem):
         return f"boundary.{tied[0]} ties several fields together, and each mode is of one field"
     rates = set(map(rate_name, fields))
     if any(names_in(term.mixed) & rates for term in projected_terms(problem)):
@@ -196,6 +201,18 @@ def _why_unsound(problem: Problem) -> str | None:
         if time_order(field, problem.equations) and not problem.initial[field].is_number:
             return f"the equation for {field} has no term in {field}_t, and initial.{field} varies"
     return None
+
+
+def _tied_pieces(problem: Problem) -> list[str]:
+    """Return where a condition ties fields. The modes of a wave can keep a roller's, which is zero."""
+    vectors = list(map(set, vector_fields(problem))) if has_waves(problem) else []
+
+    def is_roller(tie: Tie) -> bool:
+        tied = {index for index, weight in enumerate(tie.weights) if weight != 0}
+        return tie.value == 0 and any(tied <= vector for vector in vectors)
+
+    pieces = (piece for form in weak_forms(problem) for piece in form.ties.items())
+    return [name for name, ties in pieces if not all(map(is_roller, ties))]
 
 
 def is_projectable(problem: Problem) -> bool:
@@ -287,6 +304,8 @@ def _has_low_rank(problem: Problem) -> bool:
             return False
     if problem.domain.steady:
         return not is_nonlinear(problem) or len(problem.domain.axes) > 1
+    if has_waves(problem):  # a network would need as many modes, and learn each one's phase
+        return True
     numbers = {name for name, declared in problem.random.items() if not declared.axes}
     for value in problem.initial.values():
         masked = value.xreplace({symbol(name): TIME for name in numbers})

@@ -91,8 +91,12 @@ class SDIRKStepper:
         self.is_algebraic = ~np.array(evolving_fields(problem))
         self._coupling: np.ndarray | None = None
         in_time = not problem.domain.steady
+        self._condensed = self.dofs.condensed
+        if self._condensed:
+            solver = self._condensed.linear_solver(self.dofs.is_large)
         self.solver = solver or self.dofs.linear_solver(projects=self.linear or in_time)
-        self._predicts = in_time and len(problem.domain.axes) == 3 and not self.linear
+        is_solid = in_time and len(problem.domain.axes) == 3
+        self._predicts = is_solid and not (self.linear or self._condensed)
         self._renews_at_segments = self._predicts and any(
             uses_time(term.value) for term in jacobian_terms(problem)
         )
@@ -119,7 +123,8 @@ class SDIRKStepper:
         self.dirichlet_values = assembler.dirichlet_values(start)
         if self.linear:
             self.matrices = assembler.jacobians(self.zero, self.zero, start)
-            self.stiffness, self.mass = map(self.dofs.pattern.matvec, self.matrices)
+            product = self._condensed.product if self._condensed else self.dofs.pattern.matvec
+            self.stiffness, self.mass = map(product, self.matrices)
             self.load = assembler.load(start)
 
     def factorise(self, state: np.ndarray, rate: np.ndarray, time: float, stage_dt: float) -> None:
@@ -132,7 +137,7 @@ class SDIRKStepper:
                 self._jacobians = list(map(dofs.pattern.matvec, (entries, mass)))
             if math.isfinite(stage_dt):
                 entries = entries + mass / stage_dt
-            self.factorise_entries(entries)
+            self.factorise_entries(entries, stage_dt)
             assert self._inverse is not None
             has_inputs = assembler.problem.scalar_inputs or assembler.problem.coefficients
             if self.linear and not has_inputs and not dofs.is_large:
@@ -141,10 +146,13 @@ class SDIRKStepper:
         if not self.linear:
             self.work += self._factorisation_work
 
-    def factorise_entries(self, entries: np.ndarray) -> None:
+    def factorise_entries(self, entries: np.ndarray, stage_dt: float = math.inf) -> None:
         """Make `inverse` solve with these matrices, (N or 1, entries)."""
         self._inverse, problem = None, self.assembler.problem
-        self._inverse = self.solver.factorise(self.dofs.eliminate_dirichlet(entries))
+        if self._condensed:
+            self._inverse = self._condensed.factorise(self.solver, entries, stage_dt)
+        else:
+            self._inverse = self.solver.factorise(self.dofs.eliminate_dirichlet(entries))
         if is_coupled(problem) and not (self.linear and problem.domain.steady):
             self._coupling = coupling_ratios(self.dofs, entries)
 
@@ -168,6 +176,8 @@ class SDIRKStepper:
             residual = self.stiffness(state) + (load + self.mass(rate) if rate.any() else load)
         else:
             residual = self.assembler.residual(state, rate, time, storage)
+        if self._condensed:
+            self._condensed.define(residual, state, rate)
         residual[:, self.dofs.is_dirichlet] = 0
         self.work += self._residual_work
         return residual

@@ -44,9 +44,12 @@ class SparsityPattern:
         arrays = entries.ravel(), (self.indices + self.size * blocks).ravel(), starts
         return sparse.csr_array(arrays, (self.size * len(entries),) * 2)
 
-    def matvec(self, entries: np.ndarray) -> LinearMap:
-        """Return the map that multiplies each vector by its matrix."""
+    def matvec(self, entries: np.ndarray, is_sparser: bool = False) -> LinearMap:
+        """Return the map that multiplies each vector by its matrix. It may skip many zeros."""
         matrix = self.matrix(entries)
+        if is_sparser:
+            matrix = matrix.copy()
+            matrix.eliminate_zeros()
         if len(entries) == 1:
             return lambda vectors: (matrix @ vectors.T).T
         return lambda vectors: (matrix @ vectors.ravel()).reshape(vectors.shape)

@@ -15,6 +15,7 @@ from sympy import Expr
 
 from kacflow.defaults import fem as defaults
 from kacflow.problem.forms.flux import flux_forms, is_coupled
+from kacflow.problem.hidden import hidden_fields
 from kacflow.problem.language.symbolic import Step, derivative_order
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.assembly import Assembler
@@ -65,6 +66,7 @@ class AdaptiveIntegrator:
         self.scale = np.zeros((assembler.count, assembler.dofs.field_count))
         # With constant matrices, a step that was once short enough for the growth stays so.
         self._safe_dt = 0.0
+        self._is_hidden = np.isin(problem.fields, hidden_fields(problem))
 
     def integrate(self, segment: TimeSegment) -> np.ndarray:
         """Advance `state` over a segment. Return when each sample blew up, or infinity, (N,).
@@ -164,7 +166,8 @@ class AdaptiveIntegrator:
         self.scale = np.fmax(
             self.scale, variation + defaults.FLAT_FIELD_FRACTION * rms(new, axis=1)
         )
-        allowed = self.control.rtol * self.scale + self.stepper.rounding(state) + 1e-300
+        rtol = np.maximum(self.control.rtol, defaults.HIDDEN_STEP_RTOL * self._is_hidden)
+        allowed = rtol * self.scale + self.stepper.rounding(state) + 1e-300
         # An algebraic field follows the others. The estimate of its own error does not converge.
         return np.asarray(
             np.max(rms(errors, axis=1) / allowed * ~self.stepper.is_algebraic, axis=1)

@@ -56,9 +56,16 @@ class FullSum:
 
 @dataclass(frozen=True, eq=False)
 class FullOrderModel:
-    """A task's equations. Time is encoded, and they act on vectors, so offsets are in the load."""
+    """A task's equations. Time is encoded, and they act on vectors, so offsets are in the load.
+
+    Attributes:
+        initial_draws: The inputs whose initial values give the initial shapes, if not the task's.
+        max_initial_shapes: The most of those.
+    """
 
     task: BasisTask
+    initial_draws: Inputs | None = None
+    max_initial_shapes: int = defaults.MAX_INITIAL_MODES
 
     @cached_property
     def lifts(self) -> FullSum:
@@ -116,8 +123,9 @@ class FullOrderModel:
         if (formulas := self._initial_formulas) is not None:
             return np.reshape(formulas.arrays, (-1, task.dofs.size))
         roots = np.sqrt(self._channel_weights)
-        samples = task.vectors(task.draws.initial(task.shape)) * roots * ~task.is_algebraic
-        modes, _ = pod_modes(samples, defaults.MAX_INITIAL_MODES)
+        initial = (self.initial_draws or task.draws).initial(task.shape)
+        samples = task.vectors(initial) * roots * ~task.is_algebraic
+        modes, _ = pod_modes(samples, self.max_initial_shapes)
         allowed = task.snapshot_rtol / defaults.SNAPSHOT_MARGIN
         allowed *= np.min(task.variations / task.units[: len(task.variations)])
         return np.asarray(modes[: 1 + np.sum(truncation_errors(samples, modes) > allowed)] / roots)

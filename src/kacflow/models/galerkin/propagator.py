@@ -1,0 +1,148 @@
+"""Linear equations with steady coefficients, advanced by the exponential of their matrix.
+
+Each load is cubic on an interval, so it and its three derivatives join the state z, and M·ż + A·z = 0
+has no load. One very short implicit step, squared again and again, is then exp(-t·M⁻¹A) for t = 1,
+2, 4, ... such steps. No wave is damped, M may be singular, and nothing needs to be symmetric.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from kacflow.defaults.waves import MAX_DERIVATIVE_GAIN
+from kacflow.models.galerkin.formulas import InputValues
+from kacflow.models.galerkin.intervals import TimeIntervals, in_intervals, interval_of
+from kacflow.models.galerkin.system import GalerkinSystem, stacked, weights_of
+from kacflow.numerics.small_systems import inverse, scan
+
+# A load is read at Gauss's points, which lie inside an interval and so on one side of any jump.
+_ORDERS = 4
+_POINTS = (np.polynomial.legendre.leggauss(_ORDERS)[0] + 1) / 2
+_TO_DERIVATIVES = np.linalg.inv(np.vander(_POINTS, increasing=True) / [1, 1, 2, 6])
+# The short step is the two-stage SDIRK method of second order, which is L-stable.
+_DIAGONAL = 1 - math.sqrt(0.5)
+
+
+class _Steps(NamedTuple):
+    """Matrices (B or 1, n, n), each less the identity, which keeps slow modes' digits in float32."""
+
+    doublings: Any  # of 1, 2, 4, ... short steps, stacked along a first axis
+    restart: Any  # from M·z to the consistent state z
+
+    def advanced(self, states: Any, count: Any, xp: Any) -> Any:
+        """Return states (B, n, K) after counts (B or 1, K) of short steps, which need not be whole."""
+        whole = xp.clip(xp.floor(count), 0, 2 ** len(self.doublings) - 1)
+        sizes = 2.0 ** np.arange(len(self.doublings), dtype=states.dtype)
+        bits = xp.floor(whole / sizes[:, None, None]) % 2
+
+        def double(now: Any, row: Any) -> tuple[Any, Any]:
+            return now + row[1][:, None] * (row[0] @ now), ()
+
+        states = _last(double, states, (self.doublings, bits), xp)
+        return states + (count - whole)[:, None] * (self.doublings[0] @ states)
+
+
+class Propagator(eqx.Module):
+    """The exact response to loads that are cubic on each interval.
+
+    Each lift has a second shape, after all the lifts, whose coefficient is the rate of its own. It
+    carries a moving wall's velocity.
+
+    Attributes:
+        count: No interval is longer than the span of time over this.
+        depth: How many times that length is halved, to give the short step.
+        algebraic: How many of the last modes are of fields with no time derivative of their own.
+    """
+
+    intervals: TimeIntervals
+    count: int = eqx.field(static=True)
+    depth: int = eqx.field(static=True)
+    algebraic: int = eqx.field(static=True)
+
+    def __call__(self, system: GalerkinSystem, inputs: InputValues, start: Any, times: Any) -> Any:
+        """Return the states (R, times, B), from the initial shapes' coefficients `start`."""
+        xp, rank, known = inputs.xp, system.rank, inputs.at_start()
+        ends = self.intervals(inputs)
+        lengths = xp.diff(ends, axis=0) * self.count
+        loads = self._loads(system, inputs, ends)
+        mass = xp.moveaxis(system.mass(known, None, xp), -1, 0) * self.count
+        stiffness = xp.moveaxis(system.stiffness(known, None, xp), -1, 0)
+        to_shapes = self._to_shapes(system, len(start), loads.shape[2]).astype(inputs.dtype)
+        steps = self._steps(system, mass @ to_shapes, stiffness @ to_shapes, xp)
+
+        def step(state: Any, row: Any) -> tuple[Any, Any]:
+            state = state + steps.restart[..., rank:] @ (row[0] - state[:, rank:])
+            if self.intervals.even:
+                return state + steps.doublings[-1] @ state, (state,)
+            return steps.advanced(state, row[1][:, None] * 2**self.depth, xp), (state,)
+
+        stored = mass[..., system.size - len(start) :] @ start.T[..., None]
+        first = steps.restart[..., :rank] @ stored
+        first = xp.broadcast_to(first, (inputs.count, *first.shape[1:]))
+        (history,) = scan(step, first, (loads, lengths), xp)
+        index = interval_of(ends, times, xp)
+        before = in_intervals(history[..., 0].swapaxes(1, 2), index, xp).transpose(2, 0, 1)
+        elapsed = (times[:, None] - in_intervals(ends, index, xp)) * self.count
+        states = steps.advanced(before, elapsed.T * 2**self.depth, xp)
+        return (to_shapes @ states).transpose(1, 2, 0)
+
+    def _loads(self, system: GalerkinSystem, inputs: InputValues, ends: Any) -> Any:
+        """Return (intervals, B or 1, 4·loads, 1): their derivatives as each interval begins."""
+        xp, lengths = inputs.xp, inputs.xp.diff(ends, axis=0)
+        at = inputs.at(ends[:-1, None] + lengths[:, None] * _POINTS.astype(inputs.dtype)[:, None])
+        weights = weights_of(system.lifts + system.load.coefficients, at, None, xp)
+        weights = xp.broadcast_to(weights, (len(weights), len(lengths), _ORDERS, weights.shape[-1]))
+        level = weights[:, :, :1]  # without it, a steady load's derivatives would be its rounding
+        derivatives = _TO_DERIVATIVES.astype(inputs.dtype) @ (weights - level)
+        orders = np.arange(_ORDERS, dtype=inputs.dtype)[:, None]
+        gains = xp.maximum(lengths[:, None] * self.count, 1e-6) ** -orders
+        derivatives = derivatives * xp.where(gains < MAX_DERIVATIVE_GAIN, gains, 0)
+        by_load = (derivatives + level * (orders == 0)).transpose(1, 3, 0, 2)
+        return by_load.reshape(*by_load.shape[:2], _ORDERS * len(weights), 1)
+
+    def _to_shapes(self, system: GalerkinSystem, initial_count: int, extra: int) -> np.ndarray:
+        """Return the map from z, which has so many `extra` rows, to the shapes' coefficients."""
+        rank, lifts = system.rank, np.arange((system.size - system.rank - initial_count) // 2)
+        matrix = np.zeros((system.size, rank + extra))
+        matrix[:rank, :rank] = np.eye(rank)
+        matrix[rank + lifts, rank + _ORDERS * lifts] = 1
+        matrix[rank + len(lifts) + lifts, rank + _ORDERS * lifts + 1] = self.count
+        return matrix
+
+    def _steps(self, system: GalerkinSystem, mass: Any, stiffness: Any, xp: Any) -> _Steps:
+        """Return the steps of z, from the modes' own rows (B or 1, rank, n) of M and A."""
+        (rank, size), dtype, loads = mass.shape[1:], mass.dtype, system.load.terms[..., 0]
+        extra = np.eye(size, dtype=dtype)[rank:]
+        by_loads = extra[::_ORDERS][len(extra) // _ORDERS - len(loads) :]
+        shift = np.roll(extra, 1, axis=1) * (np.arange(1, len(extra) + 1) % _ORDERS > 0)[:, None]
+        short = _DIAGONAL / 2**self.depth
+
+        def whole(top: Any, bottom: np.ndarray) -> Any:
+            return xp.moveaxis(stacked([xp.moveaxis(top, 0, -1), bottom[..., None]], xp), -1, 0)
+
+        stiffness = short * whole(stiffness + loads.T @ by_loads, -shift)
+        matrix = whole(mass, extra) + stiffness
+        rows = 1 / xp.abs(matrix).max(axis=2, keepdims=True)  # an algebraic row is tiny
+        inverted = inverse(xp.moveaxis(rows * matrix, 0, -1), xp, definite=False)
+        inverted = xp.moveaxis(inverted, -1, 0) * rows.mT
+        change = inverted @ stiffness
+        first = (1 + math.sqrt(2)) * change @ change - (2 + math.sqrt(2)) * change
+
+        def double(each: Any, _: Any) -> tuple[Any, Any]:
+            each = 2 * each + each @ each
+            return each, (each,)
+
+        (later,) = scan(double, first, (np.arange(self.depth),), xp)
+        return _Steps(xp.concatenate([first[None], later]), inverted + change @ inverted)
+
+
+def _last(step: Any, state: Any, rows: tuple[Any, ...], xp: Any) -> Any:
+    """Return the state after a step for each of the rows."""
+    if xp is not np:
+        return jax.lax.scan(step, state, rows)[0]
+    for row in zip(*rows, strict=True):
+        state = step(state, row)[0]
+    return state
