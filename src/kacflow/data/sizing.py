@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from kacflow.problem.forms.matching import has_waves
 from kacflow import limits
 from kacflow.defaults import chaos, waves
 from kacflow.defaults import pilot as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import family_shape
 from kacflow.problem.forms.flux import is_coupled
+from kacflow.problem.forms.matching import has_waves
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.problem import Problem
 from kacflow.solvers import default_scheme
@@ -22,11 +22,12 @@ from kacflow.solvers.scheme import TimeSegment
 from kacflow.solvers.solver import Resolution, Solver
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.grid import Shape, max_shape
+from kacflow.spaces.norms import ROUNDING
 
 
 def attainable_rtol(problem: Problem, work_budget: float) -> float:
     """Return the relative error that training reaches on such problems with this budget."""
-    if uses_few_solves(problem) and has_waves(problem):
+    if is_projected_wave(problem):
         by_axes = waves.RTOL
     elif uses_few_solves(problem):
         is_plane = is_plane_system_in_time(problem)
@@ -40,6 +41,11 @@ def attainable_rtol(problem: Problem, work_budget: float) -> float:
         by_axes = defaults.LINEAR_ELEMENT_RTOL
     factor = min(defaults.MAX_RTOL_FACTOR, math.sqrt(defaults.REFERENCE_SECONDS / work_budget))
     return by_axes[len(problem.domain.axes)] * factor
+
+
+def is_projected_wave(problem: Problem) -> bool:
+    """Return whether the model will be exact in time, though its reference solves are not."""
+    return uses_few_solves(problem) and has_waves(problem)
 
 
 def max_surrogate_points(problem: Problem, work_budget: float) -> int:
@@ -106,10 +112,14 @@ def projected_shape(reference: RefinementResult, rtol: float, work_budget: float
     inputs = hierarchy.inputs
     scales = tolerance_scales(inputs, finest, inputs.initial_field(finest.shape)) + 1e-300
     latest = {resolution.shape: field for resolution, field in hierarchy.finite_solves().items()}
+    # A projected wave has no error in time, so its levels are compared at equal steps.
+    pairs = hierarchy.refinement_pairs() if is_projected_wave(inputs.problem) else []
+    next_finer = {coarse.shape: (coarse, fine) for coarse, fine in pairs}
     chosen, *finer = sorted(latest, key=math.prod)
     for shape in finer:
         cost = hierarchy.cost(Resolution(shape, defaults.TYPICAL_STEPS))
-        error = np.mean(latest[chosen].distance(finest) * ~reference.zero_fields / scales)
+        own, better = next_finer.get(chosen, (latest[chosen], finest))
+        error = np.mean(own.distance(better) * ~reference.zero_fields / scales)
         is_large = math.prod(shape) > limits.TRAINING_GRID_POINTS
         if is_large or _needed_solves(inputs.problem) * cost > work_budget:
             break
@@ -132,10 +142,34 @@ def shape_for_inputs(problem: Problem, target_rtol: float, max_points: int) -> S
     return discretisation.fit_shape(max_shape(shape, floor))
 
 
+def wave_samples(solver: Solver, shape: Shape, rng: np.random.Generator) -> tuple[Inputs, Shape]:
+    """Return the pilot's samples for a projected wave, and the first level that holds them.
+
+    They are finer than any model. On its own level they would have a kink at every cell, which
+    each finer solve would carry along.
+    """
+    problem, discretisation = solver.problem, solver.discretisation
+    assert solver.rtol is not None
+    fine = discretisation.finer_shape(shape)
+    samples = Inputs.sample(problem, fine, sample_count(problem), rng)
+    if problem.settings.grid or discretisation.is_nested:
+        return samples, shape
+    initial = samples.initial_field(fine)
+    allowed = np.mean(solver.rtol * initial.std() + ROUNDING * initial.rms(), axis=0)
+    level = discretisation.fit_shape(
+        max_shape(discretisation.coarsest_shape, solver.features.shape)
+    )
+    while math.prod(level) < math.prod(shape):
+        if np.all(initial.distance(initial.resize(level)).mean(axis=0) <= allowed):
+            return samples, level
+        level = discretisation.finer_shape(level)
+    return samples, shape
+
+
 def sample_count(problem: Problem) -> int:
     """Return how many samples the pilot study draws."""
     if len(problem.domain.axes) == 1:
-        return defaults.SAMPLES_ON_A_LINE
+        return waves.PILOT_SAMPLES_ON_A_LINE if has_waves(problem) else defaults.SAMPLES_ON_A_LINE
     spectral = discretise(problem).is_spectral
     return defaults.SAMPLES_ON_A_GRID if spectral else defaults.SAMPLES_ON_A_MESH
 
@@ -161,7 +195,8 @@ def first_solves(
     """Return the pilot's samples and first resolution. Dear solves get fewer samples and steps."""
     discretisation, problem = solver.discretisation, solver.problem
     max_cost = solve_fraction(problem) * work_budget / inputs.count
-    start = starting_resolution(solver, inputs, times, 1, max_cost)
+    held = replace(inputs, values={}) if is_projected_wave(problem) else inputs  # by `shape`
+    start = starting_resolution(solver, held, times, 1, max_cost)
     if discretisation.is_nested and uses_few_solves(problem) and not problem.domain.steady:
         start = _past_order_one(solver, inputs, times, start, work_budget)
     start = replace(start, shape=max_shape(start.shape, discretisation.fit_shape(shape)))

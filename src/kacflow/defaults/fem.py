@@ -121,6 +121,8 @@ MAX_JUMP_STEPS = 8
 # The error that a step may have in a hidden rate. It jumps where a wave has a kink, so it cannot be
 # held as the fields are. But a fast wave that a long step would damp away shows only in the rate.
 HIDDEN_STEP_RTOL = 1e-2
+# The fraction of the span of time over which a difference gives the speed of a driven wall.
+WALL_SPEED_STEP = 1e-8
 
 # Growth of perturbations. Each is a growth rate over the largest that the step allows.
 

@@ -5,13 +5,20 @@ Every value is empirical.
 
 # The error that the mesh aims at, by the number of axes. Nothing smooths a wave, so it takes many
 # more nodes and steps than diffusion does for the same error.
-RTOL = {1: 1e-4, 2: 1e-3, 3: 3e-3}
+RTOL = {1: 2e-4, 2: 1e-3, 3: 3e-3}
+# The mesh's error over that of the steps, in the solves that calibrate a model. The model has no
+# error in time, so whatever their steps add is stated, and is not there. The fewest of those solves
+# may take this fraction of the work budget.
+STEP_MARGIN = 5
+CALIBRATION_FRACTION = 0.2
+# Fewer than for diffusion, since each takes many more steps.
+PILOT_SAMPLES_ON_A_LINE = 8
 
 # The snapshots of each solve, which are even so that its steps share one factorisation. Successive
 # rounds take these counts in turn: a frequency that one of them aliases, the next does not.
 SNAPSHOTS = (61, 67, 59, 71)
 # The solves in a round, by the number of axes. On a line they are batched, and cost little.
-SOLVES_PER_ROUND = {1: 16, 2: 4, 3: 2}
+SOLVES_PER_ROUND = {1: 6, 2: 4, 3: 2}
 # The error aimed at, over the smallest mode that is kept between rounds.
 FLOOR_MARGIN = 30
 # The error aimed at, over what the first basis that is tried loses of the snapshots.

@@ -12,10 +12,11 @@ import numpy as np
 from kacflow.data.dataset import Dataset, SolvedBatch
 from kacflow.data.generate import SampleQuota, collect_dataset, solve_family
 from kacflow.data.pilot import PilotStudy, TunedSolver
-from kacflow.data.sizing import min_calibration_samples
+from kacflow.data.sizing import is_projected_wave, min_calibration_samples
 from kacflow.data.times import graded_times
 from kacflow.data.user_solutions import user_dataset
 from kacflow.defaults import pilot as defaults
+from kacflow.defaults import waves
 from kacflow.errors import InputError, SolveError
 from kacflow.estimators.operators.conformal import few_sample_factor
 from kacflow.estimators.operators.metrics import ErrorMetrics, predict_latent
@@ -58,7 +59,12 @@ def reference_solver(pilot: PilotStudy, budget: Budget) -> TunedSolver:
         else defaults.ELEMENT_REFERENCE_MARGIN
     )
     max_cost = defaults.CALIBRATION_FRACTION * budget.work_budget / defaults.MIN_CALIBRATION_SAMPLES
-    solver = pilot.tune(scheme, pilot.target_rtol / margin, max_cost)
+    count = min_calibration_samples(pilot.problem)
+    if is_projected_wave(pilot.problem):
+        max_cost = waves.CALIBRATION_FRACTION * budget.work_budget / count
+        solver = pilot.tune_steps(waves.STEP_MARGIN, max_cost)
+    else:
+        solver = pilot.tune(scheme, pilot.target_rtol / margin, max_cost)
     if _misses_mesh_error(pilot, solver):
         solver = pilot.tune(scheme, defaults.MIN_IMPROVEMENT * solver.relative_error, max_cost)
     if not solver.stable and pilot.discretisation.is_nested and np.isfinite(solver.relative_error):
@@ -70,7 +76,6 @@ def reference_solver(pilot: PilotStudy, budget: Budget) -> TunedSolver:
     if not solver.stable:
         raise SolveError(f"The {scheme.name} solver finds no stable resolution for this problem.")
     is_new_timed_run = budget.steps is None and budget.saved_work_budget is None
-    count = min_calibration_samples(pilot.problem)
     if is_new_timed_run and (needed := count * solver.cost) > budget.seconds:
         raise InputError(
             f"{budget.seconds:g} seconds are too few: the {count} solves that calibrate "

@@ -18,12 +18,14 @@ from sympy import Expr
 
 from kacflow.errors import InputError
 from kacflow.problem.forms.flux import Vector, flux_forms
-from kacflow.problem.forms.matching import matched_equations
+from kacflow.problem.forms.matching import matched_equations, rate_fields
 from kacflow.problem.forms.probes import Probes
 from kacflow.problem.forms.stated_conditions import StatedConditions, Tie
 from kacflow.problem.forms.symbolic_matrices import ROUNDING, solve_by_minors, unit_rows, usual_rank
+from kacflow.problem.hidden import moment_fields
 from kacflow.problem.language.symbolic import (
     ONE,
+    TIME,
     ZERO,
     expand_derivatives,
     names_in,
@@ -181,6 +183,13 @@ class _Piece(StatedConditions):
 
     def _check_count(self, given: int, needed: int, free: list[int]) -> None:
         names = [self.problem.fields[index] for index in free]
+        for field, moment in moment_fields(self.problem).items():
+            if given != needed and {field, moment} & set(free):
+                u = self.problem.fields[field]
+                raise self._error(
+                    f"needs two conditions for {u}, which has a fourth derivative: one on {u} or "
+                    f"dn(laplace({u})), and one on dn({u}) or laplace({u})."
+                )
         if given < needed and self.pressures:
             pressure = self.problem.fields[min(self.pressures)]
             raise self._error(
@@ -228,17 +237,21 @@ class _Piece(StatedConditions):
         """Return each gradient, with the normal part that the natural conditions give it."""
         problem, in_fluxes = self.problem, names_in(sympy.Tuple(*self.in_fluxes))
         columns = [i for i, f in enumerate(problem.fields) if f in in_fluxes]
-        columns = [index for index in columns if index not in self.dirichlet]
+        # A field's gradient is the flux of its hidden Laplacian, and the other way round.
+        moments = moment_fields(problem)
+        row_of = moments | {moment: field for field, moment in moments.items()}
+        columns = [index for index in columns if row_of.get(index, index) not in self.dirichlet]
+        rates = {u: v for u, v in rate_fields(problem).items() if v in columns}
+        sides = self.natural + self._natural_rates(rates)
         gradients = [problem.gradient(problem.fields[index]) for index in columns]
         rows = [
             tuple(
                 inner(tuple(partial_derivative(condition, part) for part in gradient), self.normal)
                 for gradient in gradients
             )
-            for condition in self.natural
+            for condition in sides
         ]
         tied = [tuple(tie.weights[index] for index in columns) for tie in self.ties]
-        sides = list(self.natural)
         if len(rows) == len(columns) and len(tied) == 1:
             rows = _with_normal_part(rows, tied[0])
         else:
@@ -250,6 +263,25 @@ class _Piece(StatedConditions):
             for gradient, excess in zip(gradients, solve_by_minors(rows, sides), strict=True)
             for part, component in zip(gradient, self.normal, strict=True)
         }
+
+    def _natural_rates(self, rates: dict[int, int]) -> list[Expr]:
+        """Return the time derivatives of the conditions, if a flux has these rates' gradients.
+
+        So dn(u) = 0 serves a wave whose damping is in its flux.
+        """
+        problem, changes = self.problem, {}
+        for field, rate in rates.items():
+            parts = (
+                (self.unknowns[i], *problem.gradient(problem.fields[i])) for i in (field, rate)
+            )
+            changes |= {part.diff(TIME): each for part, each in zip(*parts, strict=True)}
+        derived = [condition.diff(TIME).xreplace(changes) for condition in self.natural]
+        gradients = self._gradients_in(sympy.Tuple(*changes.values()))
+        return [
+            each
+            for each in derived
+            if self._gradients_in(each) <= gradients and not names_in(each) & {*problem.time_inputs}
+        ]
 
     def _pruned(self, inflow: Expr, original: Expr) -> Expr:
         """Return the inflow without the gradients that have cancelled in it."""

@@ -6,6 +6,7 @@ fourth derivative gets a field for its Laplacian, as a beam has its bending mome
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from weakref import WeakValueDictionary
 
 import sympy
@@ -55,16 +56,17 @@ def _lower(problem: Problem, rates: dict[str, str], bent: list[str]) -> LoweredP
         _with_speed_as_inertia(each, field, problem) if field in rates.keys() - bent else each
         for field, each in zip(problem.fields, matched_equations(problem), strict=True)
     ]
-    equations = [_mapped(each, lambda v: _with_rates(v, functions)) for each in equations]
-    boundary = {
-        name: tuple(_mapped(each, lambda v: _with_rates(v, functions)) for each in conditions)
-        for name, conditions in problem.boundary.items()
-    }
-    outputs = {name: _with_rates(value, functions) for name, value in problem.outputs.items()}
+    boundary, outputs = problem.boundary, problem.outputs
     for moment in moments:
         equations = list(map(moment.in_equation, equations))
         boundary = {name: moment.in_conditions(name, each) for name, each in boundary.items()}
         outputs = {name: moment.in_output(value) for name, value in outputs.items()}
+    with_rates = partial(_with_rates, rates=functions)
+    equations = [_mapped(each, with_rates) for each in equations]
+    boundary = {
+        n: tuple(_mapped(each, with_rates) for each in piece) for n, piece in boundary.items()
+    }
+    outputs = {name: with_rates(value) for name, value in outputs.items()}
     equations += [_definition(rate, field.diff(TIME), rate) for field, rate in functions.items()]
     equations += [_definition(m.function, m.laplacian, m.function / m.stiffness) for m in moments]
     fields = (*problem.fields, *rates.values(), *(moment.function.name for moment in moments))
@@ -72,6 +74,9 @@ def _lower(problem: Problem, rates: dict[str, str], bent: list[str]) -> LoweredP
         (rates[field], 0) if order else (field, 0): value
         for (field, order), value in problem.initial_conditions.items()
     }
+    for moment in moments:
+        if time_order(moment.function.name, tuple(equations)):  # as damping in a beam makes it
+            conditions[moment.function.name, 0] = moment.initial_value
     return LoweredProblem(
         problem,
         rates,

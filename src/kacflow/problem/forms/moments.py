@@ -68,6 +68,12 @@ class Moment:
                     return weight.as_coeff_Mul()[1]
         return ONE
 
+    @property
+    def initial_value(self) -> Expr:
+        """What the field's initial value gives."""
+        initial = {self.unknown: self.problem.initial[self.field]}
+        return self.stiffness * expand_derivatives(self.laplacian, initial)
+
     def in_equation(self, equation: Equation) -> Equation:
         """Return an equation with the hidden field, if it has more than second derivatives."""
         if all(self._order(term.value) <= 2 for term in equation.terms):

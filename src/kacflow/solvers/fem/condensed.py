@@ -26,6 +26,7 @@ class CondensedRates:
         definitions: The rows of the equations u_t = v.
         kept: The unknowns that are no rates.
         rows: The row of the equation for each of those.
+        driven: The `values` that are prescribed while their rates are not, as by a history.
         is_sound: Whether the prescribed values allow it. A rate may have one only with its field.
     """
 
@@ -50,6 +51,7 @@ class CondensedRates:
             and np.all(is_dirichlet[self.rates] <= is_dirichlet[self.values])
         )
         self._is_free = ~is_dirichlet[self.rates]
+        self.driven = self.values[is_dirichlet[self.values] & self._is_free]
 
     def define(self, residual: np.ndarray, state: np.ndarray, rate: np.ndarray) -> None:
         """Put u_t - v at the nodes into a residual (N, unknowns), in place of its weak form."""

@@ -177,10 +177,21 @@ class SDIRKStepper:
         else:
             residual = self.assembler.residual(state, rate, time, storage)
         if self._condensed:
-            self._condensed.define(residual, state, rate)
+            self._condensed.define(residual, state, self._with_wall_speeds(state, rate, time))
         residual[:, self.dofs.is_dirichlet] = 0
         self.work += self._residual_work
         return residual
+
+    def _with_wall_speeds(self, state: np.ndarray, rate: np.ndarray, time: float) -> np.ndarray:
+        """Give a wall that a history drives its true rate. A stage's own is of first order."""
+        assert self._condensed
+        if not len(driven := self._condensed.driven):
+            return rate
+        earlier = time - defaults.WALL_SPEED_STEP * self.assembler.problem.domain.time.length
+        change = self.apply_dirichlet(state, time) - self.apply_dirichlet(state, earlier)
+        rate = rate.copy()
+        rate[:, driven] = change[:, driven] / (time - earlier)
+        return rate
 
     def apply_dirichlet(self, state: np.ndarray, time: float) -> np.ndarray:
         """Return a copy of the state that has the prescribed values and keeps the constraints."""

@@ -15,6 +15,7 @@ from sympy import Expr
 
 from kacflow.defaults import fem as defaults
 from kacflow.problem.forms.flux import flux_forms, is_coupled
+from kacflow.problem.forms.matching import rate_fields
 from kacflow.problem.hidden import hidden_fields
 from kacflow.problem.language.symbolic import Step, derivative_order
 from kacflow.problem.problem import Problem
@@ -67,6 +68,11 @@ class AdaptiveIntegrator:
         # With constant matrices, a step that was once short enough for the growth stays so.
         self._safe_dt = 0.0
         self._is_hidden = np.isin(problem.fields, hidden_fields(problem))
+        self._jumping_rates = {
+            field: rate
+            for field, rate in rate_fields(problem).items()
+            if self._is_hidden[rate] or problem.time_inputs
+        }
 
     def integrate(self, segment: TimeSegment) -> np.ndarray:
         """Advance `state` over a segment. Return when each sample blew up, or infinity, (N,).
@@ -128,7 +134,7 @@ class AdaptiveIntegrator:
         error = np.hypot(error, switched[:, None] * dt / 4 * (rate - self.rate))
         controlled = self.estimates_error | switched
         if controlled.any():
-            ratios = np.maximum(ratios, controlled * self._error_ratio(state, error))
+            ratios = np.maximum(ratios, controlled * self._error_ratio(state, error, dt))
         is_bounded = (np.abs(state) < 1e160).all(axis=1)
         ratios = np.where(is_bounded, ratios, defaults.OVERFLOW_STEP_RATIO)
         failed = assembler.is_past_a_pole(state, time)
@@ -155,9 +161,11 @@ class AdaptiveIntegrator:
                 switched |= np.mean(crossed, axis=0) > defaults.SWITCH_FRACTION
         return switched
 
-    def _error_ratio(self, state: np.ndarray, error: np.ndarray) -> np.ndarray:
+    def _error_ratio(self, state: np.ndarray, error: np.ndarray, dt: float) -> np.ndarray:
         """Return the worst field's RMS error over the allowed one, (N,), and update `scale`."""
         assert self.control is not None
+        if self.assembler.dofs.condensed:  # a prescribed value has none, whatever its kinks
+            error = error * ~self.assembler.dofs.is_dirichlet
         new, initial, errors = (
             values.reshape(len(values), -1, self.assembler.dofs.field_count)
             for values in (state, self.initial_state, error)
@@ -168,6 +176,8 @@ class AdaptiveIntegrator:
         )
         rtol = np.maximum(self.control.rtol, defaults.HIDDEN_STEP_RTOL * self._is_hidden)
         allowed = rtol * self.scale + self.stepper.rounding(state) + 1e-300
+        for field, rate in self._jumping_rates.items():  # no step is short enough for a jump
+            allowed[:, rate] = np.maximum(allowed[:, rate], allowed[:, field] / dt)
         # An algebraic field follows the others. The estimate of its own error does not converge.
         return np.asarray(
             np.max(rms(errors, axis=1) / allowed * ~self.stepper.is_algebraic, axis=1)

@@ -10,7 +10,9 @@ from kacflow.errors import InputError
 from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.conditions import FluxBC, boundary_conditions
 from kacflow.problem.forms.flux import FluxForm, Vector, flux_forms, is_coupled
+from kacflow.problem.forms.matching import defining_rows, rate_fields
 from kacflow.problem.forms.weak import INTERIOR, conormal_vector, contact_region, dot
+from kacflow.problem.hidden import moment_fields
 from kacflow.problem.language.symbolic import format_expr, names_in, normal, partial_derivative
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.assembly import Assembler
@@ -40,6 +42,7 @@ def check_well_posed(assembler: Assembler, state: np.ndarray) -> None:
         for form in (each for each in flux_forms(problem) if each.capacity != 0):
             _capacity_signs(form, evaluators[INTERIOR])
         _check_elliptic(assembler, evaluators[INTERIOR])
+        _check_restoring(assembler, evaluators[INTERIOR])
         check_net_inflow(assembler, state)
         return
     for index, form in enumerate(flux_forms(problem)):
@@ -123,6 +126,46 @@ def _check_elliptic(assembler: Assembler, evaluate: Evaluator) -> None:
                 f"The equations for {names} have negative stiffness or diffusivity"
                 f"{_describe_first(assembler, mask)}, so there is no stable solution. Check the "
                 "signs and the ranges of their coefficients."
+            )
+
+
+def _check_restoring(assembler: Assembler, evaluate: Evaluator) -> None:
+    """Refuse a wave, or a fourth derivative, whose sign makes short waves grow."""
+    problem = assembler.problem
+    rates, moments, rows = rate_fields(problem), moment_fields(problem), defining_rows(problem)
+
+    def factor(row: int, field: int, derivative: int, wrt_rate: bool = False) -> sympy.Expr:
+        wanted = INTERIOR, row, derivative, field, derivative, wrt_rate
+        return sympy.Add(
+            *(
+                t.value
+                for t in jacobian_terms(problem)
+                if (
+                    t.integrand.region,
+                    t.integrand.field,
+                    t.integrand.test,
+                    t.field,
+                    t.trial,
+                    t.wrt_rate,
+                )
+                == wanted
+            )
+        )
+
+    for field in () if problem.domain.steady else sorted({*rates, *moments}):
+        rate = rates.get(field, field)
+        row = rate if rows.get(field) == field else field
+        stiffness = factor(row, field, 1)
+        if (moment := moments.get(field)) is not None:
+            bending = factor(row, moment, 1) * factor(moment, field, 1)
+            stiffness = -bending * factor(moment, moment, 0)
+        inertia = np.sign(evaluate(factor(row, rate, 0, wrt_rate=True)))
+        if (is_negative := np.atleast_2d(inertia * evaluate(stiffness) < 0)).any():
+            name = problem.fields[field]
+            raise InputError(
+                f"{flux_forms(problem)[row].location} has negative stiffness"
+                f"{_describe_first(assembler, is_negative)}, so there is no stable solution. The "
+                f"signs are those of {name}_tt = {name}_xx - {name}_xxxx."
             )
 
 

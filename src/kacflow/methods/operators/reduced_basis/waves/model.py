@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from kacflow.cores import serial_blas
 from kacflow.defaults import reduced_basis as basis_defaults
 from kacflow.defaults import waves as defaults
 from kacflow.inputs.batch import Inputs
@@ -46,8 +47,9 @@ def wave_operator(task: BasisTask) -> tuple[Operator, dict[str, Any]]:
     """Make the solves, project and truncate. Return the operator, and its figures for the user."""
     task = _with_rates_at_rest(task)
     model = FullOrderModel(task, _initial_draws(task), defaults.MAX_INITIAL_MODES)
-    trial = _Trial(model, modes := solved_modes(model))
-    size, error = trial.smallest()
+    with serial_blas():  # the solves take the cores, and the other matrices are too small to share
+        trial = _Trial(model, modes := solved_modes(model))
+        size, error = trial.smallest()
     projection = trial.projection(size.rank)
     system, shapes = projection.system, projection.shapes
     if projection.algebraic:
