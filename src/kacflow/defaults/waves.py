@@ -19,8 +19,13 @@ PILOT_SAMPLES_ON_A_LINE = 8
 SNAPSHOTS = (61, 67, 59, 71)
 # The solves in a round, by the number of axes. On a line they are batched, and cost little.
 SOLVES_PER_ROUND = {1: 6, 2: 4, 3: 2}
-# The error aimed at, over the smallest mode that is kept between rounds.
-FLOOR_MARGIN = 30
+# A solve's work over its nominal cost, since most steps are halved; and the fraction of its error
+# that a round must get below, for another to follow.
+WORK_RATIO = 3
+MIN_ROUND_GAIN = 0.8
+# The error aimed at, over the smallest mode that is kept between rounds. A rate, or a slope, needs
+# modes that add next to nothing to the field.
+FLOOR_MARGIN = 300
 # The error aimed at, over what the first basis that is tried loses of the snapshots.
 TAIL_MARGIN = 2
 # The factor between the ranks that are compared, and the inputs and times that they are tried on.

@@ -1,15 +1,14 @@
 """Linear equations with steady coefficients, advanced by the exponential of their matrix.
 
-Each load is cubic on an interval, so it and its three derivatives join the state z, and M·ż + A·z = 0
-has no load. One very short implicit step, squared again and again, is then exp(-t·M⁻¹A) for t = 1,
-2, 4, ... such steps. No wave is damped, M may be singular, and nothing needs to be symmetric.
+Each load is cubic on an interval, so it and its three derivatives join the state z, which
+leaves M·ż + A·z = 0. One very short implicit step, squared again and again, is then exp(-t·M⁻¹A)
+for 1, 2, 4, ... such steps. No wave is damped, M may be singular, and nothing need be symmetric.
 """
 
 import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import numpy as np
 
 from kacflow.defaults.waves import MAX_DERIVATIVE_GAIN
@@ -27,21 +26,22 @@ _DIAGONAL = 1 - math.sqrt(0.5)
 
 
 class _Steps(NamedTuple):
-    """Matrices (B or 1, n, n), each less the identity, which keeps slow modes' digits in float32."""
+    """Matrices (B or 1, n, n), each less the identity, so that float32 keeps slow modes."""
 
     doublings: Any  # of 1, 2, 4, ... short steps, stacked along a first axis
     restart: Any  # from M·z to the consistent state z
 
     def advanced(self, states: Any, count: Any, xp: Any) -> Any:
-        """Return states (B, n, K) after counts (B or 1, K) of short steps, which need not be whole."""
+        """Return states (B, n, K) after counts (B or 1, K) of short steps, whole or not."""
         whole = xp.clip(xp.floor(count), 0, 2 ** len(self.doublings) - 1)
         sizes = 2.0 ** np.arange(len(self.doublings), dtype=states.dtype)
         bits = xp.floor(whole / sizes[:, None, None]) % 2
 
         def double(now: Any, row: Any) -> tuple[Any, Any]:
-            return now + row[1][:, None] * (row[0] @ now), ()
+            now = now + row[1][:, None] * (row[0] @ now)
+            return now, (now,)
 
-        states = _last(double, states, (self.doublings, bits), xp)
+        states = scan(double, states, (self.doublings, bits), xp)[0][-1]
         return states + (count - whole)[:, None] * (self.doublings[0] @ states)
 
 
@@ -137,12 +137,3 @@ class Propagator(eqx.Module):
 
         (later,) = scan(double, first, (np.arange(self.depth),), xp)
         return _Steps(xp.concatenate([first[None], later]), inverted + change @ inverted)
-
-
-def _last(step: Any, state: Any, rows: tuple[Any, ...], xp: Any) -> Any:
-    """Return the state after a step for each of the rows."""
-    if xp is not np:
-        return jax.lax.scan(step, state, rows)[0]
-    for row in zip(*rows, strict=True):
-        state = step(state, row)[0]
-    return state

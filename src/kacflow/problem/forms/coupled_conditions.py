@@ -269,7 +269,7 @@ class _Piece(StatedConditions):
 
         So dn(u) = 0 serves a wave whose damping is in its flux.
         """
-        problem, changes = self.problem, {}
+        problem, changes = self.problem, dict[Expr, Expr]()
         for field, rate in rates.items():
             parts = (
                 (self.unknowns[i], *problem.gradient(problem.fields[i])) for i in (field, rate)

@@ -204,7 +204,7 @@ def _why_unsound(problem: Problem) -> str | None:
 
 
 def _tied_pieces(problem: Problem) -> list[str]:
-    """Return where a condition ties fields. The modes of a wave can keep a roller's, which is zero."""
+    """Return where a condition ties fields. A wave's modes can keep a roller's tie."""
     vectors = list(map(set, vector_fields(problem))) if has_waves(problem) else []
 
     def is_roller(tie: Tie) -> bool:

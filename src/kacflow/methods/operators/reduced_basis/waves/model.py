@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,7 +26,8 @@ from kacflow.problem.hidden import hidden_fields
 from kacflow.problem.language.symbolic import names_in, uses_time
 
 
-class _Size(NamedTuple):
+@dataclass(frozen=True)
+class _Size:
     """The modes of a model, its intervals of time, and the halvings that give its short step."""
 
     rank: int
@@ -105,7 +106,7 @@ class _Trial:
         self.projection, self.states = cache(self._projection), cache(self._states)
 
     def smallest(self) -> tuple[_Size, float]:
-        """Return a size that more modes, intervals or doublings would not improve, and its error."""
+        """Return a size that no refinement would improve, and its error."""
         task, tails = self.task, self.modes.tails
         most = min(len(tails), task.max_modes)
         rank = int(np.clip(np.sum(tails > task.rtol / defaults.TAIL_MARGIN), 1, most))
@@ -119,14 +120,14 @@ class _Trial:
         count *= math.ceil(min(fewest, basis_defaults.MAX_INTERVALS) / count)
 
         def deeper(size: _Size) -> _Size:
-            return size._replace(depth=min(size.depth + 2, defaults.MAX_DEPTH))
+            return replace(size, depth=min(size.depth + 2, defaults.MAX_DEPTH))
 
         def shorter(size: _Size) -> _Size:
             is_allowed = has_loads and 2 * size.count <= basis_defaults.MAX_INTERVALS
-            return size._replace(count=size.count * (1 + is_allowed))
+            return replace(size, count=size.count * (1 + is_allowed))
 
         def richer(size: _Size) -> _Size:
-            return size._replace(rank=min(most, math.ceil(defaults.RANK_GROWTH * size.rank)))
+            return replace(size, rank=min(most, math.ceil(defaults.RANK_GROWTH * size.rank)))
 
         size, errors = _Size(rank, count, defaults.MIN_DEPTH), []
         for refined, share in ((deeper, 0.2), (shorter, 0.5), (richer, 1)):

@@ -158,7 +158,10 @@ def solved_modes(model: FullOrderModel) -> WaveModes:
     def solve(inputs: Inputs, times: np.ndarray, resolution: Resolution) -> np.ndarray:
         return task.vectors(task.solver.march(inputs, times, resolution).solution.coefficients)
 
-    affordable = task.work_budget / (count * task.solver.cost(*plan(0)[::-1]))
+    times, resolution = plan(0)
+    overhead = task.solver.scheme.overhead(task.problem) * resolution.steps
+    cost = defaults.WORK_RATIO * (count * task.solver.cost(resolution, times) + overhead)
+    affordable = task.work_budget / cost
     for index, fetch in enumerate(task.rounds(basis_defaults.SOLVE_FRACTION * affordable)):
         inputs = task.pool[np.arange(index * count, (index + 1) * count) % task.pool.count]
         times, resolution = plan(index)
@@ -169,9 +172,14 @@ def solved_modes(model: FullOrderModel) -> WaveModes:
         weights = model.lifts.weights(each.at(np.tile(task.scales.encode_times(times), count))).T
         if not index:
             modes = replace(modes, lifts=_extended_lifts(model, weights, vectors))
-        modes = modes.extended((vectors - weights @ modes.lifts) * ~task.dofs.is_dirichlet)
+        before, modes = (
+            modes.error,
+            modes.extended((vectors - weights @ modes.lifts) * ~task.dofs.is_dirichlet),
+        )
         modes = replace(modes, rounds=index + 1, solves=(index + 1) * count)
-        if index and modes.error <= task.snapshot_rtol / defaults.TAIL_MARGIN:
+        aim = max([task.snapshot_rtol, *modes.tails[task.max_modes :][:1]])
+        is_stalled = modes.error > defaults.MIN_ROUND_GAIN * before
+        if index and (modes.error <= aim / defaults.TAIL_MARGIN or is_stalled):
             break
     if not len(modes.tails):
         raise SolveError("No input moves the fields, so there is no basis to find.")
