@@ -185,6 +185,15 @@ def problems(folder):
             parameters={"v": uniform(0.5, 1)},
             training=PROJECTED,
         ),
+        "projected-wave": Problem(
+            fields=["u"],
+            equations=["u_tt = k*u_xx"],
+            domain={"x": [0, 1], "t": [0, 1]},
+            parameters={"k": uniform(0.5, 1)},
+            boundary={"x_min": "u = t^3", "x_max": "u_t + dn(u) = 0"},
+            initial={"u": 0, "u_t": 0},
+            training=PROJECTED,
+        ),
         "moving-flow": Problem(
             fields=["u", "v", "p"],
             equations=["div(stress) = 0", "div(w) = 0"],

@@ -26,10 +26,12 @@ from kacflow.problem.forms.conditions import BoundaryCondition, DirichletBC, bou
 from kacflow.problem.forms.coupled_conditions import coupled_conditions
 from kacflow.problem.forms.flux import flux_forms, is_coupled
 from kacflow.problem.forms.gauges import floating_multipliers
+from kacflow.problem.forms.lowering import lowered
 from kacflow.problem.forms.matching import constrained_fields, evolving_fields
 from kacflow.problem.forms.parabolic import parabolic_form
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.forms.strong import check_pointwise, residual
+from kacflow.problem.hidden import as_stated
 from kacflow.problem.language.expressions import Equation, stated_texts
 from kacflow.problem.language.symbolic import format_expr, names_in, partial_derivative
 from kacflow.problem.problem import Problem
@@ -55,16 +57,18 @@ def check(
     """
     started = time.monotonic() if started is None else started
     problem = as_problem(problem)
-    domain, default = problem.domain, default_method(problem)
+    solved = lowered(problem)
+    trained = solved if problem.random else problem
+    domain, default = problem.domain, default_method(trained)
     if domain.is_hypercube:
         default.check(problem)
     methods = {
-        name: _rejection(partial(check_method, method), problem) for name, method in METHODS.items()
+        name: _rejection(partial(check_method, method), trained) for name, method in METHODS.items()
     }
-    solvers = solver_rejections(problem)
+    solvers = solver_rejections(solved)
     if all(methods.values()) and (problem.random or all(solvers.values())):
         # A fault in the problem comes first.
-        (check_family if problem.random else default.check)(problem)
+        (check_family if problem.random else default.check)(trained)
     summary = {
         "fields": list(problem.fields),
         "domain": _describe_ranges(domain),
@@ -82,11 +86,11 @@ def check(
         "methods": methods,
         "solvers": solvers,
     }
-    if not solvers.get(FEM.name) and is_coupled(problem):
+    if not solvers.get(FEM.name) and solved is problem and is_coupled(problem):
         summary["roles"] = _describe_roles(problem)
     if problem.deformation:
         summary["reference_shape"] = problem.deformation.reference
-    survey = DomainSurvey(problem)
+    survey = DomainSurvey(solved)
     if not domain.is_box:
         summary |= survey.summary()
     if picture is not None:
@@ -97,7 +101,7 @@ def check(
     if methods.get(problem.settings.method or default.name):
         return summary
     deadline = started + defaults.CHECK_SECONDS
-    setup = replace(TrainingSetup.of(problem, started), deadlines=Deadlines(deadline, deadline))
+    setup = replace(TrainingSetup.of(trained, started), deadlines=Deadlines(deadline, deadline))
     try:
         choices = setup.method.preview_choices(setup)
     except OutOfTimeError:
@@ -127,8 +131,8 @@ def _check_well_posed(problem: Problem) -> None:
     inputs = Inputs.sample(problem, shape, 2, np.random.default_rng(0))
     find_feature_scales(inputs)
     default_scheme(problem).check_inputs(inputs, shape)
-    if not problem.random and not _rejection(check_pointwise, problem):
-        check_solvable(problem)
+    if not problem.random and not _rejection(check_pointwise, as_stated(problem)):
+        check_solvable(as_stated(problem))
 
 
 def _describe_ranges(domain: Domain) -> dict[str, list[float]]:
@@ -161,7 +165,7 @@ def _describe_roles(problem: Problem) -> dict[str, str]:
 
 def _describe_conditions(problem: Problem, name: str) -> list[str]:
     """Name a boundary's conditions by kind if the fields diffuse, or else as they were read."""
-    if not problem.domain.is_hypercube and is_coupled(problem):
+    if not problem.domain.is_hypercube and is_coupled(lowered(problem)):
         return stated_texts(problem.boundary[name])
     if problem.domain.is_hypercube or _rejection(boundary_conditions, problem):
         return [_describe_equation(problem, equation) for equation in problem.boundary[name]]

@@ -14,6 +14,7 @@ from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.errors import InputError
 from kacflow.estimators.operators.comparison import SolverBenchmark
 from kacflow.estimators.paths.comparison import compare_with_paths
+from kacflow.problem.forms.lowering import lowered
 from kacflow.problem.problem import Problem
 from kacflow.solvers import SCHEMES
 from kacflow.solvers.fem import projectable
@@ -50,8 +51,8 @@ def compare(run: Model | str | Path) -> dict[str, Any]:
         points = 1
     else:
         rtol = min(defaults.MAX_COMPARED_RTOL, model.relative_error)
-        benchmark = SolverBenchmark(model.problem, model.operator, rtol)
-        solvers = _time_solvers(benchmark, model.problem)
+        benchmark = SolverBenchmark(lowered(model.problem), model.operator, rtol)
+        solvers = _time_solvers(benchmark, benchmark.problem)
         network, batch = benchmark.network_result, benchmark.batch_size
         rivals = {
             name: entry

@@ -18,6 +18,7 @@ from kacflow.files.columns import Columns
 from kacflow.files.dimensions import POINT_DIM, SAMPLE_DIM
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader, arrange_for_problem, open_columns
+from kacflow.problem.forms.lowering import lowered
 from kacflow.problem.forms.strong import nullspace_fields
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance, read_tolerance
@@ -71,9 +72,9 @@ def evaluate(
         _number_points(columns, problem) if problem.domain.is_hypercube else (columns, None)
     )
     if inputs is None:
-        samples = SampleReader.with_solutions(problem, columns, hints)
+        samples = SampleReader.with_solutions(lowered(problem), columns, hints)
         return _evaluate_operator(model, samples, samples.file, allowed, at)
-    samples = SampleReader.from_source(problem, inputs, hints)
+    samples = SampleReader.from_source(lowered(problem), inputs, hints)
     solutions = samples.match_solutions(columns, hints)
     return _evaluate_operator(model, samples.with_points_of(solutions), solutions, allowed, at)
 

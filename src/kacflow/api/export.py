@@ -14,6 +14,7 @@ from kacflow.api.one_solution import OneSolution
 from kacflow.errors import InputError
 from kacflow.files.atomic import atomic_write, check_not_inputs
 from kacflow.inputs.traced import input_shapes
+from kacflow.problem.forms.lowering import lowered
 
 _SUFFIXES = (".stablehlo", ".mlir")
 _PLATFORMS = ("cpu", "cuda")
@@ -76,7 +77,7 @@ def _operator_shapes(model: Model) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(
             [*model.problem.random, *["t"] * (not model.problem.domain.steady)], ()
         )
-    problem, operator = model.problem, model.operator
+    problem, operator = lowered(model.problem), model.operator
     names = {
         *problem.coefficients,
         *problem.scalar_inputs,

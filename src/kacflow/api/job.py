@@ -17,6 +17,7 @@ from kacflow.defaults import training as defaults
 from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport
 from kacflow.methods.method import Plan
+from kacflow.problem.hidden import as_stated
 from kacflow.problem.problem import Problem
 from kacflow.report.page import render_report
 from kacflow.report.words import percent
@@ -84,7 +85,7 @@ def run_job(
             result["failure"] = f"{failure} {_failure_advice(setup, last.steps, status)}"
         draw = prepare_figures(report.plot_data, problem, result)
         result["seconds"] = round(time.monotonic() - budget.start_time, 1)
-        views = cache(partial(_render_views, problem, result, draw))
+        views = cache(partial(_render_views, as_stated(problem), result, draw))
         run = folder.Run(problem, report.components, result, views)
         if writer:
             writer.save_run(run)

@@ -33,6 +33,7 @@ from kacflow.models.function import ModelFunction
 from kacflow.models.native import reads_any_grid
 from kacflow.models.operator import Operator
 from kacflow.outputs.released import keep_released_outputs
+from kacflow.problem.hidden import without_hidden
 from kacflow.runs import folder
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.moving.nodes import moved_points
@@ -129,7 +130,7 @@ class Model(TrainedModel):
             InputError: If an input is missing, unknown or of the wrong shape, or if a point is
                 traced or lies outside the domain, or if the network cannot run `native` there.
         """
-        problem, operator = self.problem, self.operator
+        problem, operator = self._run.problem, self.operator
         if (t is None) != problem.domain.steady:
             raise InputError("Give a time t, unless the problem is steady.")
         times = jnp.asarray(problem.domain.time.high if t is None else t, float)
@@ -146,7 +147,9 @@ class Model(TrainedModel):
             for name, values in zip(problem.result_names, arrays, strict=False)
         }
         positions = moved_points(problem, points, traced.values, jnp)
-        return results | {axis: along[0] for axis, along in positions.items()}
+        return without_hidden(problem, results) | {
+            axis: along[0] for axis, along in positions.items()
+        }
 
     def predict(
         self,
@@ -220,7 +223,7 @@ class Model(TrainedModel):
         Raises:
             InputError: If the inputs' names or shapes, the times or the points are invalid.
         """
-        problem, hints = self.problem, hints or Hints()
+        problem, hints = self._run.problem, hints or Hints()
         if isinstance(inputs, SampleReader):
             samples = inputs
         else:
@@ -247,12 +250,12 @@ class Model(TrainedModel):
     def _default_points(self) -> Points:
         """A mesh's own points, or the operator's nodes if it was trained on other cells."""
         domain = self.problem.domain
-        is_on_mesh = domain.mesh is not None and discretise(self.problem).is_nested
+        is_on_mesh = domain.mesh is not None and discretise(self._run.problem).is_nested
         return mesh_points(domain) if is_on_mesh else self._nodes
 
     @cached_property
     def _float64_decoder(self) -> LatentDecoder:
-        return LatentDecoder(self.operator.in_float64(), discretise(self.problem))
+        return LatentDecoder(self.operator.in_float64(), discretise(self._run.problem))
 
     def _decoder(self, float64: bool) -> LatentDecoder:
         return self._float64_decoder if float64 else self._float32_decoder
@@ -286,7 +289,8 @@ class Model(TrainedModel):
             lines = {axis: line.copy() for axis, line in lines.items()}
             points = replace(points, coordinates=lines)
             unbounded = self.result.get("unbounded", {})
-            function = ModelFunction(self.problem, decoder, points, snapshots, native, unbounded)
+            problem = self._run.problem
+            function = ModelFunction(problem, decoder, points, snapshots, native, unbounded)
         self._functions[key] = function
         for oldest in list(self._functions)[:-_CACHED_FUNCTIONS]:
             self._functions.pop(oldest, None)

@@ -20,6 +20,7 @@ from kacflow.errors import InputError
 from kacflow.estimators.scores import MetricAccumulator
 from kacflow.files.formats import write
 from kacflow.inputs.reader import SampleReader
+from kacflow.problem.hidden import as_stated, without_hidden
 from kacflow.problem.problem import Problem
 from kacflow.spaces.points import Points
 
@@ -124,7 +125,8 @@ class Prediction:
             write(Path(path), chain([first], solutions), count)
         for _ in solutions:  # the other processes compute their part, and write nothing
             pass
-        shapes = {n: (count, *first[n].shape[1:]) for n in self.predictor.problem.result_names}
+        names = as_stated(self.predictor.problem).result_names
+        shapes = {name: (count, *first[name].shape[1:]) for name in names}
         return {"shapes": shapes} | tally.prediction_notes(self.predictor.fallback)
 
     def summary(self) -> Solution:
@@ -182,7 +184,7 @@ class Prediction:
             with np.errstate(invalid="ignore"):
                 scores.add(batch.all_values(), reference.values, batch.errors, weights, initial)
         with np.errstate(invalid="ignore"):
-            figures = scores.by_name().items()
+            figures = without_hidden(problem, scores.by_name()).items()
         return {n: each | {"inputs": len(chosen)} for n, each in figures if n not in unbounded}
 
     def _solutions(self, tally: Tally) -> Iterator[Solution]:

@@ -17,6 +17,7 @@ from kacflow.files.labelled import LabelledArrays
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import knot_times
 from kacflow.inputs.length_scales import family_shape
+from kacflow.problem.forms.lowering import lowered
 from kacflow.problem.forms.parabolic import parabolic_form
 from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import discretise
@@ -59,7 +60,7 @@ def sample_batches(problem: Problem, count: int, seed: int) -> Iterator[Labelled
             f"The number of samples must be from 1 to the limit of {limits.INPUTS}, and the seed "
             "at least 0."
         )
-    rng = np.random.default_rng(seed)
+    rng, problem = np.random.default_rng(seed), lowered(problem)
     if problem.domain.is_hypercube:
         parabolic_form(problem)
         rows = sample_parameters(problem, 2 * count, rng)[::2]

@@ -29,6 +29,7 @@ from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader
 from kacflow.inputs.user_arrays import ResampledInputs, resample_inputs
 from kacflow.methods.paths.method import check_paths
+from kacflow.problem.forms.lowering import lowered
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance, read_tolerance
 from kacflow.solvers import SCHEMES, default_scheme
@@ -85,7 +86,7 @@ def simulate(
         FailureWarning: If the error at the work limit is too large for the answer to be of use.
     """
     hints = hints or Hints()
-    problem = as_problem(problem, hints.encoding)
+    problem = lowered(as_problem(problem, hints.encoding))
     solver = _resolve_solver(problem, solver)
     if inputs is None and problem.random:
         raise InputError(

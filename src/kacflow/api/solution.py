@@ -12,6 +12,7 @@ from kacflow.files.dimensions import POINT_DIM, SAMPLE_DIM, Dimensions
 from kacflow.files.labelled import LabelledArrays
 from kacflow.files.tables.pivot import SampleLabels
 from kacflow.outputs.unbounded import UnboundedNotes
+from kacflow.problem.hidden import hidden_fields
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
 from kacflow.spaces.points import Points
@@ -103,6 +104,8 @@ class SolutionBatch:
         for name, is_single in zip(problem.result_names, is_number(problem), strict=True):
             if (array := next(each_number if is_single else each, None)) is None:
                 break
+            if name in hidden_fields(problem):
+                continue
             kept = [per_sample, not problem.domain.steady, *[not is_single] * (array.ndim - 2)]
             array = array[tuple(slice(None) if keep else 0 for keep in kept)]
             data_vars[name + suffix] = tuple(compress(dimensions, kept)), np.asarray(array)

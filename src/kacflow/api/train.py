@@ -21,6 +21,7 @@ from kacflow.defaults import pilot as defaults
 from kacflow.errors import InputError, warn_failure
 from kacflow.estimators.registry import ESTIMATORS
 from kacflow.methods import default_method
+from kacflow.problem.forms.lowering import lowered
 from kacflow.problem.problem import Problem
 from kacflow.runs import checkpoint, folder
 from kacflow.runs.checkpoint import Checkpoint
@@ -80,6 +81,7 @@ def train(
     options = {"seconds": seconds, "steps": steps, "tolerance": tolerance}
     options |= {"method": method, "network": network, "seed": seed}
     problem = _with_options(as_problem(problem), options)
+    problem = lowered(problem) if problem.random else problem
     run = None if out is None else Path(out)
     if resume and (run is None or overwrite):
         raise InputError("To resume, name the run folder, and do not overwrite it.")
@@ -100,6 +102,7 @@ def _load_checkpoint(problem: Problem, run: Path) -> tuple[Problem, Checkpoint |
     differences: list[str] = []
     for saved in checkpoint.load(run):
         completed = _with_options(problem, _inherited_settings(problem, saved))
+        completed = lowered(completed) if completed.random else completed
         if not (differences := saved.differences(completed)):
             _restore_mesh(completed, saved, run)
             return completed, saved

@@ -161,6 +161,19 @@ class PilotStudy:
             best = first
         return best
 
+    def tune_steps(self, margin: float, max_cost: float) -> TunedSolver:
+        """Find affordable steps on the surrogate's level that err `margin` times less than it."""
+        attempt = partial(self._try_resolution, self.solver, 1)
+        fewest = min(resolution.steps for resolution in self.reference.hierarchy.solves)
+        best = attempt(Resolution(self.shape, fewest))
+        while best.cost <= max_cost / 2:
+            finer = attempt(replace(best.resolution, steps=2 * best.resolution.steps))
+            in_time = self._relative_error(best.solution.distance(finer.solution))
+            if margin * in_time <= finer.relative_error:
+                break
+            best = finer
+        return best
+
     def _first_stable(self, solver: Solver, group_size: int) -> TunedSolver:
         """Refine from the coarsest resolution, in time and then in space, until it is stable."""
         attempt = partial(self._try_resolution, solver, group_size)
@@ -266,6 +279,8 @@ def run_pilot_study(
     features = find_feature_scales(samples)
     solver = Solver(default_scheme(problem), problem, features, target_rtol, deadlines.hard)
     inputs = samples.with_channels(samples.channels(shape))
+    if sizing.is_projected_wave(problem):
+        inputs, shape = sizing.wave_samples(solver, shape, rng)
     times = graded_times(problem, defaults.SNAPSHOTS, 0.5)
     inputs, start = sizing.first_solves(solver, inputs, times, shape, work_budget)
     if sizing.has_dear_solves(problem):

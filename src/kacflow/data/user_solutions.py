@@ -13,6 +13,7 @@ from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader, open_columns
 from kacflow.inputs.resampling import interpolate_to_space
 from kacflow.inputs.user_arrays import ResampledInputs, resample_inputs
+from kacflow.problem.hidden import hidden_fields
 from kacflow.problem.problem import Problem
 from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape
@@ -33,6 +34,11 @@ def read_user_data(pilot: PilotStudy) -> UserData:
         InputError: They are too few, or the two files disagree.
     """
     problem, settings, hints = pilot.problem, pilot.problem.settings, Hints()
+    if hidden := hidden_fields(problem):
+        raise InputError(
+            f"training.solutions lack {hidden[0]}, which the model learns too. Leave them out, or "
+            "make it a field with an equation of its own, as in u_t = v."
+        )
     samples = SampleReader.from_source(problem, problem.folder / str(settings.inputs), hints)
     if samples.count < defaults.MIN_USER_SAMPLES:
         raise InputError(

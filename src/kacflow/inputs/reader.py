@@ -20,6 +20,7 @@ from kacflow.files.units import check_scale_names, convert_units
 from kacflow.geometry.base import COORDINATE_RTOL
 from kacflow.inputs.user_arrays import are_scattered, required_inputs
 from kacflow.problem.domain import Domain
+from kacflow.problem.hidden import as_stated
 from kacflow.problem.problem import Problem
 from kacflow.spaces.points import Points, read_points
 
@@ -153,13 +154,13 @@ class SampleReader:
         domain = problem.domain
         initial_names = _initial_value_names(problem, columns)
         provided = {name for name in problem.random if name in columns.arrays}
-        for field in problem.fields:
+        for field in as_stated(problem).fields:
             columns.find(field)
             if field in problem.random or not provided >= set(problem.initial_inputs(field)):
                 provided = provided - set(problem.initial_inputs(field)) | {field}
         inputs = required_inputs(problem, provided)
         variables = {initial_names.get(name, name): axes for name, axes in inputs.items()}
-        variables |= dict.fromkeys(problem.fields, domain.file_axes)
+        variables |= dict.fromkeys(as_stated(problem).fields, domain.file_axes)
         file = arrange_for_problem(columns, variables, problem, hints)
         sources = {name: initial_names.get(name, name) for name in inputs}
         return cls(problem, file, sources, _units(columns))
@@ -170,7 +171,7 @@ class SampleReader:
         Raises:
             InputError: Their points or their number differ from those of the inputs.
         """
-        problem = self.problem
+        problem = as_stated(self.problem)
         variables = {solutions.find(field): problem.domain.file_axes for field in problem.fields}
         file = arrange_for_problem(solutions, variables, problem, hints)
         for axis in filter(file.coordinates.__contains__, problem.domain.axes):

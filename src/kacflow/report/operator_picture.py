@@ -11,6 +11,7 @@ from kacflow.geometry.mesh import Mesh
 from kacflow.inputs.batch import Inputs
 from kacflow.outputs.compute import fields_at, output_at
 from kacflow.problem.domain import Domain, Interval
+from kacflow.problem.hidden import as_stated
 from kacflow.problem.problem import Problem
 from kacflow.report.page import ReportFigures
 from kacflow.report.panels import (
@@ -54,9 +55,10 @@ class HeldOutSample:
             self.inputs.problem,
             (self.inputs, field[None, shown], self.times[shown]),
         )
-        outputs = (problem.outputs[name] for name in shown_names(problem)[len(problem.fields) :])
+        count = len(as_stated(problem).fields)
+        outputs = (problem.outputs[name] for name in shown_names(problem)[count:])
         each = [output_at(*arguments, output, points)[0, :, None] for output in outputs]
-        return np.concatenate([fields_at(*arguments, points)[0], *each], axis=1)
+        return np.concatenate([fields_at(*arguments, points)[0, :, :count], *each], axis=1)
 
     @cached_property
     def mesh(self) -> Mesh:

@@ -11,6 +11,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from kacflow.problem.domain import Domain
+from kacflow.problem.hidden import as_stated
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
 from kacflow.spaces.points import Points, inside_region
@@ -58,6 +59,7 @@ class Animation:
 
 def shown_names(problem: Problem) -> list[str]:
     """Return the names of the fields, and of the outputs that are functions of position."""
+    problem = as_stated(problem)
     outputs = {} if problem.domain.is_hypercube else problem.outputs
     return [*problem.fields, *(n for n, e in outputs.items() if varies_in_space(e, problem.domain))]
 

@@ -25,6 +25,7 @@ from kacflow.files.atomic import check_not_inputs
 from kacflow.files.text import read_text
 from kacflow.problem.data import with_files_replaced
 from kacflow.problem.documents import apply_changes, referenced_files
+from kacflow.problem.forms.lowering import lowered
 from kacflow.problem.problem import Problem
 from kacflow.runs import v1
 from kacflow.runs.commit import committed, current, is_bookkeeping, locked
@@ -273,6 +274,7 @@ def _read(folder: Path, files: dict[str, Path]) -> Run:
         tree = v1.migrate_model(tree)
     parts = {name: decode(part, arrays, MODEL_COMPONENTS) for name, part in tree.items()}
     if "solution" not in parts:
+        problem = lowered(problem)
         restore_discretisation(problem, parts["layout"])
     shown = [name for name in (PICTURE, REPORT) if current(folder, name).exists()]
     views = {name: own_file(folder, name).read_bytes() for name in shown}

@@ -11,6 +11,7 @@ from kacflow.models.galerkin.backbone import GalerkinBackbone, GalerkinModel
 from kacflow.models.galerkin.formulas import Formula
 from kacflow.models.galerkin.intervals import TimeIntervals
 from kacflow.models.galerkin.modal import DecayingModes
+from kacflow.models.galerkin.propagator import Propagator
 from kacflow.models.galerkin.steady import SteadyState
 from kacflow.models.galerkin.stepping import ImplicitSteps
 from kacflow.models.galerkin.system import Coefficient, Expansion, GalerkinSystem
@@ -220,6 +221,7 @@ OPERATOR_COMPONENTS = (
         ("intervals", "algebraic", "multipliers"),
         upgrades={1: lambda state: state | {"algebraic": 0, "multipliers": 0}},
     ),
+    Component("propagator", 1, Propagator, ("intervals", "count", "depth", "algebraic")),
     Component("time-intervals", 1, TimeIntervals, ("ends", "switches", "delays", "even")),
     Component(
         "error-model",

@@ -94,7 +94,7 @@ def store_components(problem: Problem, deadlines: Deadlines) -> list[Component]:
         return Solver(SCHEMES[scheme], problem, features, rtol, deadlines.hard)
 
     rebuilt: list[tuple[type, Callable[[Any], State], Callable[..., Any]]] = [
-        (Problem, lambda _: {}, lambda: problem),
+        (type(problem), lambda _: {}, lambda: problem),
         (Deadlines, lambda _: {}, lambda: deadlines),
         (Space, save_space, build_space),
         (Solver, _save_solver, build_solver),

@@ -11,6 +11,7 @@ from kacflow.estimators.operators.ood import has_fixed_channels
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.models.scales import Scales
+from kacflow.problem.forms.matching import has_waves
 from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.norms import interpolate_profile
@@ -51,6 +52,10 @@ class ErrorAmplification:
             solves.channel_gain(noise(discretisation.coarsest_shape)),
             defaults.GAIN_SAFETY_FACTOR * magnitudes,
         )
+        times = np.append(scales.start_time, pilot.times)
+        if has_waves(problem):  # they carry an error of any length along
+            history = solves.history_gain() if pilot.inputs.histories else 0 * long_wave
+            return cls(times, long_wave, long_wave, long_wave, history)
         envelope: np.ndarray | float = 1.0
         if np.any(long_wave > defaults.HIGH_GAIN * magnitudes):
             # What a grid loses lies where a function curves, not in an empty, unstable stretch.
@@ -61,7 +66,7 @@ class ErrorAmplification:
             resolved = discretisation.resize(discretisation.resize(rough, pilot.shape), shape)
             subgrid = solves.channel_gain(envelope * (rough - resolved))
         history = solves.history_gain() if pilot.inputs.histories else 0 * long_wave
-        return cls(np.append(scales.start_time, pilot.times), long_wave, white, subgrid, history)
+        return cls(times, long_wave, white, subgrid, history)
 
     @classmethod
     def _without_channels(cls, pilot: PilotStudy, scales: Scales) -> "ErrorAmplification":
@@ -116,7 +121,12 @@ class _PerturbedSolves:
         fine_enough = [r for r in solves if max_shape(r.shape, min_shape) == r.shape]
         sign = 1 if has_dear_solves(pilot.problem) else -1  # the most steps, unless they are dear
         self.resolution = min(fine_enough or solves, key=lambda r: (r.shape, sign * r.steps))
-        self.unperturbed = solves[self.resolution]
+        self.solver, self.unperturbed = pilot.solver, solves[self.resolution]
+        if has_waves(pilot.problem):  # controlled steps would follow every period of the noise
+            self.solver = replace(pilot.solver, rtol=None)
+            self.unperturbed = self.solver.march(
+                pilot.inputs, pilot.times, self.resolution
+            ).solution
         self.channels = pilot.inputs.channels(self.resolution.shape)
         self.magnitudes = np.array([scales.magnitudes[: scales.num_fields]])  # (1, fields)
 
@@ -152,7 +162,7 @@ class _PerturbedSolves:
 
     def _gain(self, perturbed: Inputs, size: float) -> np.ndarray:
         """Return the worst sample's response over `size`, (1 + times, fields), with a margin."""
-        solution = self.pilot.solver.march(perturbed, self.pilot.times, self.resolution).solution
+        solution = self.solver.march(perturbed, self.pilot.times, self.resolution).solution
         gain = solution.distance(self.unperturbed).max(axis=0) / size
         capped = np.minimum(gain, self.magnitudes / size)
         gain = np.where(np.isfinite(gain), capped, self.magnitudes)

@@ -10,6 +10,7 @@ from jax import Array
 from kacflow.defaults import reduced_basis as defaults
 from kacflow.models.galerkin.formulas import InputValues
 from kacflow.models.galerkin.modal import DecayingModes
+from kacflow.models.galerkin.propagator import Propagator
 from kacflow.models.galerkin.steady import SteadyState
 from kacflow.models.galerkin.stepping import ImplicitSteps
 from kacflow.models.galerkin.system import GalerkinSystem, stacked, weights_of
@@ -18,7 +19,7 @@ from kacflow.models.scales import Scales
 from kacflow.networks.layers import Weights
 from kacflow.spaces.grid import Shape
 
-Integrator = SteadyState | DecayingModes | ImplicitSteps
+Integrator = SteadyState | DecayingModes | ImplicitSteps | Propagator
 
 
 class GalerkinModel(eqx.Module):

@@ -20,11 +20,13 @@ from kacflow.methods.operators.reduced_basis.snapshots import greedy_snapshots
 from kacflow.methods.operators.reduced_basis.task import BasisTask, basis_task
 from kacflow.methods.operators.reduced_basis.trajectories import solved_snapshots
 from kacflow.methods.operators.reduced_basis.truncation import truncate
+from kacflow.methods.operators.reduced_basis.waves.model import wave_operator
 from kacflow.models.galerkin.backbone import GalerkinBackbone
 from kacflow.models.operator import Operator
 from kacflow.models.scales import Scales
 from kacflow.problem.families import GaussianField, SineSeries
 from kacflow.problem.forms.flux import multipliers
+from kacflow.problem.forms.matching import has_waves
 from kacflow.problem.forms.weak import INTERIOR
 from kacflow.problem.initial import time_order
 from kacflow.problem.language.symbolic import ONE
@@ -37,6 +39,8 @@ def build_operator(task: BasisTask) -> tuple[Operator, dict[str, Any]]:
     task = replace(
         task, scales=replace(_at_rest(task), history_degree=_history_degree(task.problem))
     )
+    if has_waves(task.problem):
+        return wave_operator(task)
     problem, model = task.problem, FullOrderModel(task)
     is_direct = problem.domain.steady and not projectable.is_nonlinear(problem)
     is_direct |= projectable.has_decaying_modes(problem)
@@ -124,6 +128,8 @@ def _preview(task: OperatorTask) -> dict[str, Any]:
         reason = (
             "the equations are linear with steady coefficients, so a few modes are exact in time"
         )
+    elif has_waves(problem):
+        reason = "the waves are linear with steady coefficients, so their modes are exact in time"
     elif problem.domain.steady and not projectable.is_nonlinear(problem):
         reason = "the equations are linear, and their inputs are a few numbers"
     else:
