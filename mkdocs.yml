@@ -35,6 +35,7 @@ nav:
       - guides/shapes.md
       - guides/systems.md
       - guides/histories.md
+      - guides/waves.md
       - guides/uncertainty.md
       - guides/sensors.md
       - guides/own-solutions.md
