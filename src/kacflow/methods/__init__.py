@@ -45,6 +45,8 @@ METHODS: dict[str, Method] = {
         SAMPLED_DIMENSIONS,
     )
 }
+# The others read an equation only at points, where a delta is zero.
+_TAKE_DELTA = (SUPERVISED, REDUCED_BASIS, POLYNOMIAL_CHAOS, PINN)
 
 
 def default_method(problem: Problem) -> Method:
@@ -61,7 +63,7 @@ def default_method(problem: Problem) -> Method:
         return POLYNOMIAL_CHAOS
     if problem.domain.steady or problem.time_inputs or problem.settings.solutions:
         return SUPERVISED
-    return FEYNMAN_KAC
+    return SUPERVISED if problem.sources else FEYNMAN_KAC
 
 
 def select_method(problem: Problem) -> Method:
@@ -95,4 +97,7 @@ def check_method(method: Method, problem: Problem) -> None:
     """Raise `InputError` with the reason if a method does not apply to a problem."""
     if method.estimator != PATHS.estimator:
         reject_hypercube(problem)
+    if problem.sources and method not in _TAKE_DELTA:
+        names = ", ".join(each.name for each in _TAKE_DELTA)
+        raise InputError(f"The method {method.name} takes no source with delta. These do: {names}.")
     method.check(problem)

@@ -20,6 +20,7 @@ from kacflow.spaces.boundary import axis_dirichlet_fields, condition_masks
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.elements import ElementEvaluator, FiniteElements, Quadrature
 from kacflow.spaces.grid import Shape
+from kacflow.spaces.source_rules import fixed_source_rules
 
 _TEST = "test function"
 
@@ -95,7 +96,11 @@ def _facets_in_piece(
     reduction: Expr, problem: Problem, elements: FiniteElements
 ) -> dict[str, Quadrature]:
     rule = quadrature_for(reduction, problem, elements)[0]
-    return {key: rule[mask] for key, mask in _by_key(rule, problem).items() if mask.any()}
+    rules = {key: rule[mask] for key, mask in _by_key(rule, problem).items() if mask.any()}
+    for region, source in fixed_source_rules(problem, elements).items():
+        if (is_on_piece := np.isin(source.cells, rule.cells)).any():
+            rules[region] = source[is_on_piece]
+    return rules
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,6 +172,7 @@ class _PrescribedPiece:
         elements = self.elements
         contacts = {contact_region(name): rule for name, rule in elements.contacts.items()}
         rules = {INTERIOR: elements.interior} | self._boundary | contacts
+        rules |= fixed_source_rules(self.problem, elements)
         if self.test.capacity != 0:
             return rules
         is_on_wall = np.diff(self._to_nodes.indptr) > 0

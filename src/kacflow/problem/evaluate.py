@@ -17,6 +17,7 @@ from kacflow.problem.fitted import Fitted
 from kacflow.problem.language.symbolic import (
     ONE,
     Called,
+    Delta,
     Exp,
     FracLaplace,
     Larger,
@@ -71,6 +72,8 @@ class Evaluator:
             return np.float64(expression)
         if isinstance(expression, AppliedUndef | Derivative | FracLaplace | Called | Reduction):
             return self._quantity(expression)
+        if isinstance(expression, Delta):
+            return np.float64(0)
         if isinstance(expression, InRegion):
             return self._in_region(expression)
         if isinstance(expression, sympy.Pow) and expression.exp.is_Integer:

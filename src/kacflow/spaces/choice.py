@@ -10,14 +10,16 @@ from kacflow.geometry.construction import box_region
 from kacflow.problem.forms.flux import is_coupled, multipliers
 from kacflow.problem.forms.parabolic import reject_hypercube
 from kacflow.problem.forms.properties import needs_flux_form, static_level_sets
-from kacflow.problem.language.symbolic import names_in, reductions_in, region_of
+from kacflow.problem.language.symbolic import Step, names_in, reductions_in, region_of
 from kacflow.problem.problem import Problem
 from kacflow.problem.regions import InRegion
 from kacflow.spaces.discretisation import Discretisation, MeshLayout
 from kacflow.spaces.fourier.discretisation import FourierDiscretisation
 from kacflow.spaces.grading import is_unsuited_to_fourier, mesh_grading
+from kacflow.spaces.lagrange.discretisation import LagrangeDiscretisation
 from kacflow.spaces.lagrange.first_mesh import FirstMesh
 from kacflow.spaces.lagrange.meshes import MeshDiscretisation, fewest_nodes, follows
+from kacflow.spaces.lagrange.poles import Poles
 from kacflow.spaces.lagrange.tensor_product import TensorProductDiscretisation
 from kacflow.spaces.lagrange.triangles import TriangleDiscretisation
 
@@ -62,9 +64,9 @@ def restore_discretisation(problem: Problem, layout: MeshLayout) -> None:
     elif layout[0].ndim == 1:
         _DISCRETISATIONS[problem] = meshfree_discretisation(problem)
     elif len(layout) > 2:
-        is_generated = problem.domain.mesh is None or _is_plane_system(problem)
+        is_generated = problem.domain.mesh is None or _needs_nested_levels(problem)
         _DISCRETISATIONS[problem] = _mesh_discretisation(problem, is_generated)
-    elif problem.domain.mesh is not None or _is_plane_system(problem):
+    elif problem.domain.mesh is not None or _needs_nested_levels(problem):
         _DISCRETISATIONS[problem] = lagrange_discretisation(
             problem, prefer_triangles=True, grading=dict
         )
@@ -77,7 +79,7 @@ def lagrange_discretisation(
     prefer_triangles: bool,
     grading: Callable[[], Mapping[str, list[float]]],
     extra_jumps: Sequence[Expr] = (),
-) -> Discretisation:
+) -> LagrangeDiscretisation:
     """Return quadratic elements whose cells end where a coefficient or a condition changes.
 
     A plane region gets triangles, and a box a tensor-product mesh.
@@ -96,7 +98,7 @@ def lagrange_discretisation(
         region = box_region(domain.bounds)
     if region is not None:
         return TriangleDiscretisation(domain, region, jumps, changes)
-    return TensorProductDiscretisation(domain, jumps + changes, grading())
+    return TensorProductDiscretisation(domain, jumps + changes + _source_levels(problem), grading())
 
 
 def any_slanted(levels: Iterable[Expr]) -> bool:
@@ -108,7 +110,7 @@ def _choose_discretisation(problem: Problem) -> Discretisation:
     reject_hypercube(problem)
     if problem.domain.mesh is not None and not _is_remeshed(problem):
         return _mesh_discretisation(problem, is_generated=False)
-    if _is_plane_system(problem):
+    if _needs_nested_levels(problem):
         return _mesh_discretisation(problem, is_generated=True)
     if not needs_flux_form(problem) and not is_unsuited_to_fourier(problem):
         return FourierDiscretisation(problem.domain)
@@ -120,11 +122,18 @@ def _quadratic_discretisation(problem: Problem) -> Discretisation:
     # Triangles can follow a slanted jump, and be refined where a boundary condition changes.
     is_irregular = bool(_condition_changes(problem)) or any_slanted(jumps)
     needs_grid = _needs_grid(problem)
-    return lagrange_discretisation(
-        problem,
-        prefer_triangles=is_irregular and not needs_grid and not settings.grid,
-        grading=lambda: {} if needs_grid else mesh_grading(problem, jumps),
-    )
+    poles = None if needs_grid or _needs_nested_levels(problem) else _poles(problem)
+
+    def grading() -> Mapping[str, list[float]]:
+        layers = {} if needs_grid else mesh_grading(problem, jumps)
+        if not poles:
+            return layers
+        return {axis: [*layers.get(axis, ()), *edges] for axis, edges in poles.grading().items()}
+
+    is_triangulated = is_irregular and not needs_grid and not settings.grid
+    chosen = lagrange_discretisation(problem, prefer_triangles=is_triangulated, grading=grading)
+    chosen.poles = poles
+    return chosen
 
 
 def _needs_grid(problem: Problem) -> bool:
@@ -133,24 +142,40 @@ def _needs_grid(problem: Problem) -> bool:
     return settings.network not in (None, "reduced", "mlp") or settings.method == "mcnp"
 
 
-def _is_plane_system(problem: Problem) -> bool:
-    """Return whether it is a coupled system, on a shape in the plane that must be triangulated.
+def _needs_nested_levels(problem: Problem) -> bool:
+    """Return whether a shape with no mesh must be given one, on which the order can be raised.
 
-    Stresses and forces are derivatives, and a constraint costs one order, so order 2 is too low.
+    That is so for a coupled system in the plane. Stresses and forces are derivatives, and a
+    constraint costs one order, so order 2 is too low. And a pole needs cells that shrink to it alone.
     """
     domain = problem.domain
-    if domain.axes != ("x", "y") or domain.periodic or len(problem.fields) == 1:
+    is_plane_system = domain.axes == ("x", "y") and len(problem.fields) > 1
+    if len(domain.axes) == 1 or domain.periodic or not (is_plane_system or _poles(problem)):
         return False
     if domain.mesh is not None and not _is_remeshed(problem):
         return False
     if domain.is_box and (_needs_grid(problem) or problem.settings.grid):
         return False
-    return is_coupled(problem)
+    return bool(_poles(problem)) or is_coupled(problem)
+
+
+def _poles(problem: Problem) -> Poles | None:
+    domain = problem.domain
+    found = (s for s in problem.sources if s.is_fixed(domain) and s.codimension(domain) > 1)
+    return Poles(domain, supports) if (supports := tuple(found)) else None
+
+
+def _source_levels(problem: Problem) -> list[Expr]:
+    """Return the fixed sources' level-set functions of one axis, which a box's cells can follow."""
+    fixed = (support for support in problem.sources if support.is_fixed(problem.domain))
+    return [level for support in fixed for level in support.levels if len(names_in(level)) == 1]
 
 
 def _mesh_discretisation(problem: Problem, is_generated: bool) -> MeshDiscretisation:
     of_outputs = static_level_sets(problem.outputs.values(), problem.domain.axes)
-    levels = [*_coefficient_jumps(problem), *of_outputs]
+    levels, poles = [*_coefficient_jumps(problem), *of_outputs], _poles(problem)
+    if is_generated and len(problem.domain.axes) == 3:
+        levels += _source_levels(problem)
     first = FirstMesh(
         problem.domain,
         list(dict.fromkeys(levels)),
@@ -158,6 +183,7 @@ def _mesh_discretisation(problem: Problem, is_generated: bool) -> MeshDiscretisa
         tuple(problem.boundary),
         is_generated,
         is_graded=is_generated or problem.deformation is not None,
+        poles=poles,
     )
     return MeshDiscretisation(problem.domain, problem.contacts, levels, first, multipliers(problem))
 
@@ -183,8 +209,10 @@ def _is_remeshed(problem: Problem) -> bool:
 
 
 def _coefficient_jumps(problem: Problem) -> list[Expr]:
-    """Return the level-set functions on whose zeros a term or an initial value jumps."""
-    return static_level_sets([*problem.terms, *problem.initial.values()], problem.domain.axes)
+    """Return the level-set functions on whose zeros a term, an initial value or a flux jumps."""
+    sheets = [Step(*each.levels) for each in problem.sources if each.is_sheet]
+    stated = [*problem.terms, *problem.initial.values(), *sheets]
+    return static_level_sets(stated, problem.domain.axes)
 
 
 def _condition_changes(problem: Problem) -> list[Expr]:

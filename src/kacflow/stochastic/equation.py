@@ -82,8 +82,10 @@ def generator_of(problem: Problem) -> Generator:
 
 
 def check_geometry(problem: Problem) -> None:
-    """Raise `InputError` for a shape that varies, a 3D part, regions or contacts."""
+    """Raise `InputError` for a delta, a shape that varies, a 3D part, regions or contacts."""
     stated = (*problem.terms, *problem.initial_conditions.values())
+    if problem.sources:
+        raise InputError("Particles would miss a source with delta. The finite elements take one.")
     if problem.deformation:
         raise InputError("Particles need one shape, and here the shape is an input.")
     if problem.domain.part:

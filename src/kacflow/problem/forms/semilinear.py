@@ -85,6 +85,8 @@ def semilinear_forms(problem: Problem) -> tuple[SemilinearForm, ...]:
         raise InputError("It needs a box that is periodic along every axis, and a span of time.")
     if problem.time_inputs:
         raise InputError("It takes no random function of time.")
+    if problem.sources:
+        raise InputError("It takes no source with delta. The finite element solver does.")
     forms: dict[str, SemilinearForm] = {}
     for equation in problem.equations:
         field, rate = _isolate_time_derivative(equation, problem)

@@ -7,7 +7,8 @@ by parts. With K the conductivity and c the advective flux, each field u then sa
 
 where the sum runs over the pieces of boundary that have no Dirichlet condition. A contact of
 resistance R adds ∫ [u]·[v]/R ds, of the jumps across it. In cylindrical or spherical symmetry,
-dx and ds carry the weight x^`domain.radial_power`.
+dx and ds carry the weight x^`domain.radial_power`. A term of the sink or the outflow that has a
+factor `delta` is an integral over a region of its own.
 
 The finite element solver and the neural weak methods both start from this form.
 """
@@ -21,10 +22,11 @@ from sympy import Expr
 from kacflow.errors import InputError
 from kacflow.problem.forms.conditions import DirichletBC, FluxBC, boundary_conditions
 from kacflow.problem.forms.coupled_conditions import coupled_conditions
-from kacflow.problem.forms.flux import FluxForm, Vector, flux_forms, is_coupled
+from kacflow.problem.forms.flux import FluxForm, Vector, flux_forms, is_coupled, multipliers
 from kacflow.problem.forms.stated_conditions import Tie
 from kacflow.problem.language.symbolic import names_in, normal
 from kacflow.problem.problem import Problem
+from kacflow.problem.sources import Support, strengths, without_sources
 
 # The region of an integral over the domain. Any other is a key of `[boundary]`, or a contact's.
 INTERIOR = ""
@@ -73,6 +75,7 @@ class WeakForm:
         dirichlet: The prescribed value on each of the other pieces.
         ties: On each piece, the conditions that tie this field's value to others', as slip does.
             The test functions satisfy them too, with a value of zero.
+        sources: What multiplies the deltas in the sink or an outflow, by their `Support.region`.
     """
 
     field: int
@@ -84,6 +87,7 @@ class WeakForm:
     outflow: dict[str, Expr]
     dirichlet: dict[str, Expr]
     ties: dict[str, tuple[Tie, ...]]
+    sources: dict[str, Expr]
 
     @property
     def flux(self) -> Vector:
@@ -100,7 +104,8 @@ class WeakForm:
         """
         interior = enumerate((storage + self.sink, *self.flux))
         terms = [Integrand(INTERIOR, self.field, test, value) for test, value in interior]
-        terms += [Integrand(name, self.field, 0, value) for name, value in self.outflow.items()]
+        elsewhere = self.outflow | self.sources
+        terms += [Integrand(name, self.field, 0, value) for name, value in elsewhere.items()]
         return [term for term in terms if term.value != 0]
 
     def divided_by(self, divisor: float) -> "WeakForm":
@@ -112,6 +117,7 @@ class WeakForm:
             advective_flux=tuple(component / divisor for component in self.advective_flux),
             sink=self.sink / divisor,
             outflow={name: value / divisor for name, value in self.outflow.items()},
+            sources={name: value / divisor for name, value in self.sources.items()},
         )
 
 
@@ -168,11 +174,37 @@ def _weak_form(index: int, form: FluxForm, problem: Problem) -> WeakForm:
         capacity=form.capacity,
         conductivity=form.conductivity,
         advective_flux=form.advective_flux,
-        sink=-form.source,
-        outflow=outflow,
+        sink=without_sources(-form.source),
+        outflow={name: without_sources(value) for name, value in outflow.items()},
         dirichlet=dirichlet,
         ties=ties,
+        sources=_sources(index, {INTERIOR: -form.source} | outflow, problem),
     )
+
+
+def _sources(index: int, terms: dict[str, Expr], problem: Problem) -> dict[str, Expr]:
+    """Return the strengths in a field's terms by region, or refuse those that have no solution."""
+    found, field = {}, problem.fields[index]
+    for piece, term in terms.items() if problem.sources else ():
+        for levels, strength in strengths(term).items():
+            support, used = Support(levels, piece), names_in(strength) & set(problem.fields)
+            if field in used and support.codimension(problem.domain) > 1:
+                raise InputError(
+                    f"The strength of {support} depends on {field}, which is infinite there. Cut "
+                    "a small hole, and give its wall that condition."
+                )
+            if used and not support.is_fixed(problem.domain):
+                raise InputError(
+                    f"The strength of {support} depends on {min(used)}, so its position and the "
+                    "domain's shape must be fixed. Or spread it out as a narrow Gaussian."
+                )
+            if index in multipliers(problem):
+                raise InputError(
+                    f"{support} is in a constraint, where it would make the flow's energy "
+                    "infinite. Cut a small hole, and give the flow through its wall."
+                )
+            found[support.region] = strength
+    return found
 
 
 def conormal_vector(form: FluxForm, axes: tuple[str, ...]) -> Vector:

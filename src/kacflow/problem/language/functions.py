@@ -6,7 +6,7 @@ from collections.abc import Callable
 import sympy
 from sympy import Expr
 
-from kacflow.problem.language.symbolic import At, Exp, Larger, Maximum, Mean, Step, Total
+from kacflow.problem.language.symbolic import At, Delta, Exp, Larger, Maximum, Mean, Step, Total
 
 UNARY_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     **{
@@ -22,6 +22,7 @@ UNARY_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "erf": sympy.erf,
     "erfc": lambda value: 1 - sympy.erf(value),
     "abs": lambda value: Larger(value, -value),
+    "delta": Delta,
     "sign": lambda value: Step(value) - Step(-value),
 }
 # Each takes the left side less the right.

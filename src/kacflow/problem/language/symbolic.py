@@ -99,6 +99,18 @@ class Larger(sympy.Function):
         return Where(Step(first - second), first.diff(coordinate), second.diff(coordinate))
 
 
+class Delta(sympy.Function):
+    """Dirac's delta. It evaluates to 0, its value elsewhere: `problem.sources` reads what it adds."""
+
+    @classmethod
+    def eval(cls, level: Expr) -> Expr | None:
+        """Give the argument one sign, since the function is even."""
+        return cls(-level) if level.could_extract_minus_sign() else None
+
+    def _eval_derivative(self, coordinate: Expr) -> Expr:
+        return sympy.Derivative(self, coordinate, evaluate=False)
+
+
 class FracLaplace(sympy.Function):
     """(-Δ)^(alpha/2) of the first argument, with zero mean. Inverse powers have alpha < 0."""
 
@@ -336,6 +348,7 @@ DISPLAY_NAMES = {
     Step: "step",
     Where: "where",
     Larger: "max",
+    Delta: "delta",
     FracLaplace: "frac_laplace",
     Exp: "exp",
     Total: "integral",

@@ -18,6 +18,8 @@ def _obstacle(problem: Problem) -> str | None:
         return "is for steady problems on a mesh"
     if functions := [name for name in problem.random if name not in problem.scalar_inputs]:
         return f"takes only numbers, and '{functions[0]}' is a random function"
+    if not problem.deformation and not all(s.is_fixed(problem.domain) for s in problem.sources):
+        return "needs a field that is smooth in its inputs, which a moving delta's is not"
     if len(problem.scalar_inputs) > defaults.MAX_INPUTS:
         return f"takes at most {defaults.MAX_INPUTS} random numbers"
     return None

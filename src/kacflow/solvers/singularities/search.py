@@ -17,6 +17,7 @@ from kacflow.outputs.snapshots import Snapshots
 from kacflow.outputs.unbounded import Singularity, UnboundedNotes, UnboundedOutputs
 from kacflow.problem.language.symbolic import At, Maximum, names_in, reductions_in
 from kacflow.solvers.refine import RefinementResult
+from kacflow.solvers.singularities.poles import at_poles
 from kacflow.solvers.singularities.suspects import Suspects, operand_values
 from kacflow.solvers.solver import Resolution
 from kacflow.spaces.choice import use_discretisation
@@ -39,7 +40,10 @@ def find_unbounded(refined: RefinementResult, rows: slice = np.s_[:]) -> Unbound
     reductions = [] if inputs.discretisation.is_spectral else every
     found: dict[Expr, Singularity | None] = {}
     with np.errstate(all="ignore"):
-        sites = {r: suspects.of(r) for r in reductions if names_in(r) & set(problem.fields)}
+        of_fields = [r for r in reductions if names_in(r) & set(problem.fields)]
+        for reduction in of_fields if problem.sources else ():
+            found[reduction] = at_poles(suspects.coarse, reduction, inputs.count)
+        sites = {r: suspects.of(r) for r in of_fields if not found.get(r)}
         rings = _choose_rings(suspects, list(sites.values())) if any(sites.values()) else {}
         if rings and (solved := _solve_on_rings(suspects, rings)):
             for reduction, each in sites.items():

@@ -16,12 +16,14 @@ from kacflow.spaces.discretisation import Discretisation, NamedArrays
 from kacflow.spaces.elements import ElementEvaluator
 from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape
+from kacflow.spaces.lagrange.poles import Poles
 
 
 class LagrangeDiscretisation(Discretisation):
     """Meshes of continuous functions that are polynomials in each cell."""
 
     is_spectral = False
+    poles: Poles | None = None  # the sources whose cores have no weight in a norm
 
     def resolving_shape(self, values: np.ndarray, rtol: float) -> Shape:
         """Refine from the coarsest level until the batch as a whole loses little enough."""

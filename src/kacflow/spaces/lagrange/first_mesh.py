@@ -16,7 +16,9 @@ from kacflow.geometry.plane import PlaneRegion
 from kacflow.problem.curved_meshes import curved_mesh
 from kacflow.problem.domain import Domain
 from kacflow.problem.evaluate import Evaluator
+from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.plane_curves import MeshGeometry
+from kacflow.spaces.lagrange.poles import Poles
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,7 @@ class FirstMesh:
         conditions: The pieces of the boundary that have conditions of their own.
         is_generated: Whether to triangulate the domain's shape, and not use its own mesh.
         is_graded: Whether triangles shrink towards the singular corners.
+        poles: The sources towards which its cells shrink.
     """
 
     domain: Domain
@@ -38,14 +41,22 @@ class FirstMesh:
     conditions: Collection[str] = ()
     is_generated: bool = False
     is_graded: bool = False
+    poles: Poles | None = None
 
     @cached_property
     def ungraded(self) -> Mesh:
         """The mesh from which every level's cells are split."""
+        if self._is_solid_box:
+            assert self.poles
+            return self.poles.tetrahedra([*self.jumps, *self.changes])
         if self.is_generated:
             return curved_mesh(self._region, self.jumps, self.changes)
         assert self.domain.mesh is not None
         return self.domain.mesh
+
+    @property
+    def _is_solid_box(self) -> bool:
+        return self.is_generated and len(self.domain.axes) == 3
 
     @property
     def _region(self) -> PlaneRegion:
@@ -54,17 +65,19 @@ class FirstMesh:
     @cached_property
     def traced_jumps(self) -> frozenset[Expr]:
         """Those of the jumps that a generated mesh follows."""
+        if self._is_solid_box:
+            return frozenset(level for level in self.jumps if len(names_in(level)) == 1)
         return MeshGeometry.from_region(self._region, list(self.jumps), []).aligned_level_sets
 
     @cached_property
     def mesh(self) -> Mesh:
         """The cells of the coarsest level."""
         mesh = self.ungraded
-        if not (self.is_graded and len(self.corners)):
-            return mesh
-        size = defaults.CORNER_SIZE_FACTOR * np.sqrt(mesh.measures.sum())
-        size = max(size, defaults.MIN_CORNER_EDGE * max(self.domain.lengths))
-        return grade_towards(mesh, self.corners, defaults.CORNER_GRADING_RATIO, size)
+        if self.is_graded and len(self.corners):
+            size = defaults.CORNER_SIZE_FACTOR * np.sqrt(mesh.measures.sum())
+            size = max(size, defaults.MIN_CORNER_EDGE * max(self.domain.lengths))
+            mesh = grade_towards(mesh, self.corners, defaults.CORNER_GRADING_RATIO, size)
+        return self.poles.locate(mesh).graded(mesh) if self.poles else mesh
 
     @cached_property
     def corners(self) -> np.ndarray:

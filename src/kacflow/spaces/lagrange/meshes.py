@@ -12,7 +12,7 @@ from kacflow.defaults import spaces as defaults
 from kacflow.engine.bisection import bisect
 from kacflow.errors import InputError
 from kacflow.geometry.mesh import Mesh
-from kacflow.numerics.reference_elements import order_with
+from kacflow.numerics.reference_elements import SIMPLICES, order_with
 from kacflow.problem.domain import Domain
 from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import symbol
@@ -53,9 +53,10 @@ class MeshDiscretisation(UnstructuredDiscretisation):
         self.first, self._level_sets = first or FirstMesh(domain), levels
         self.multipliers, self._lowest_order = multipliers, 2 if multipliers else 1
         self.max_nodes = limits.ELEMENT_NODES[len(domain.axes)]
-        if not self.first.is_generated and (nodes := fewest_nodes(self.mesh, 2)) > self.max_nodes:
+        self.poles, own = self.first.poles, self._own_mesh
+        if own and (nodes := fewest_nodes(own, 2)) > self.max_nodes:
             raise InputError(
-                f"The mesh has {len(self.mesh.cells):,} cells, and so over {nodes:,} nodes at "
+                f"The mesh has {len(own.cells):,} cells, and so over {nodes:,} nodes at "
                 f"order 2. The limit is {self.max_nodes:,}. Use a coarser mesh: the solver "
                 "refines it where it has to."
             )
@@ -66,6 +67,13 @@ class MeshDiscretisation(UnstructuredDiscretisation):
     def mesh(self) -> Mesh:
         """The cells of the coarsest level."""
         return self.first.mesh
+
+    @property
+    def _own_mesh(self) -> Mesh | None:
+        """The domain's cells, as far as they can be had with no mesher."""
+        if self.first.is_generated:
+            return None
+        return self.first.ungraded if self.poles else self.mesh
 
     @cached_property
     def aligned_level_sets(self) -> frozenset[Expr]:  # type: ignore[override]
@@ -133,7 +141,10 @@ class MeshDiscretisation(UnstructuredDiscretisation):
             return (nodes,)
         with self._lock:
             is_fixed = self.first.is_too_small(elements.mesh)
-            marked = mark_largest(cell_errors(elements, solution, self.multipliers) * ~is_fixed)
+            errors = cell_errors(elements, solution, self.multipliers) * ~is_fixed
+            if self.poles:
+                errors *= self.poles.locate(self.mesh).importance(elements.mesh)
+            marked = mark_largest(errors)
             split = bisect(elements.mesh, marked & ~is_fixed)
         return self._level(split, elements.order)
 
@@ -200,8 +211,8 @@ class MeshDiscretisation(UnstructuredDiscretisation):
     def restore_layout(self, layout: MeshLayout) -> None:
         """Add the stored level, in place of any with as many nodes."""
         points, cells, cell_nodes, members = layout
-        own = None if self.first.is_generated else self.mesh
-        kind, names = (own.cell_type, sorted(own.regions)) if own else ("triangle", [])
+        own, simplex = self._own_mesh, SIMPLICES[len(self.domain.axes)]
+        kind, names = (own.cell_type, sorted(own.regions)) if own else (simplex, [])
         regions = dict(zip(names, map(np.flatnonzero, members), strict=True))
         mesh = Mesh(kind, order_with(kind, cells.shape[1]), points, cells.astype(int), regions)
         if own and has_same_cells(own, mesh):

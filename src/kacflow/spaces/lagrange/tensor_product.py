@@ -10,7 +10,7 @@ from scipy import sparse
 from sympy import Expr
 
 from kacflow.defaults import spaces as defaults
-from kacflow.geometry.mesh import Mesh
+from kacflow.geometry.bricks import box_mesh
 from kacflow.numerics.reference_elements import CUBES, reference_element
 from kacflow.problem.domain import Domain
 from kacflow.problem.language.symbolic import names_in
@@ -148,7 +148,10 @@ class TensorProductDiscretisation(LagrangeDiscretisation):
             line.weights(n) if n > 1 else np.ones(1)
             for line, n in zip(self.lines, shape, strict=True)
         )
-        return np.asarray(reduce(np.multiply.outer, factors))
+        weights = np.asarray(reduce(np.multiply.outer, factors))
+        if self.poles and min(shape) > 1:
+            return self.poles.in_box.without_cores(weights, self.points(shape).to_array())
+        return weights
 
     def resize(self, values: np.ndarray, shape: Shape) -> np.ndarray:
         """Interpolate at the other level's nodes, one axis at a time."""
@@ -221,12 +224,9 @@ class TensorProductDiscretisation(LagrangeDiscretisation):
             span.low + span.length * line.cell_edges(size)
             for span, line, size in zip(spans, self.lines, shape, strict=True)
         ]
-        counts, element = np.array(list(map(len, edges))), reference_element(CUBES[self.ndim], 2)
-        points = np.stack(np.meshgrid(*edges, indexing="ij"), axis=-1).reshape(-1, self.ndim)
-        origins = np.indices(counts - 1).reshape(self.ndim, -1, 1)
-        corners = origins + element.linear.nodes.T[:, None].astype(int)
+        mesh, element = box_mesh(edges), reference_element(CUBES[self.ndim], 2)
+        origins = np.indices([len(each) - 1 for each in edges]).reshape(self.ndim, -1, 1)
         halves = 2 * origins + np.rint(2 * element.nodes.T[:, None]).astype(int)
-        mesh = Mesh(element.cell_type, 1, points, np.ravel_multi_index(tuple(corners), counts))
         nodes = np.ravel_multi_index(tuple(halves), shape, mode="wrap")
         return FiniteElements(self.domain, mesh, 2, np.asarray(nodes))
 
