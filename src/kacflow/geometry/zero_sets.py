@@ -136,6 +136,8 @@ def delta_quadrature(
         for _ in range(_NEWTON_STEPS):
             steps = np.einsum("spla,spl->spa", left_inverse(gradients(points)), levels(points))
             points = points - steps
+            if np.abs(steps).max() <= 1e-10 * np.abs(points).max():
+                break
         return points
 
     points, steps = place(local), _STEP * np.eye(dimension)

@@ -1,8 +1,8 @@
 """One solution: a network for each window of time, with what is built in around it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import jax
@@ -29,7 +29,8 @@ _highest_precision = partial(jax.default_matmul_precision, "highest")
 class TrialFunction:
     """Each field is its lift + its factor·network(features), for times up to `end_time`.
 
-    The features, lifts and factors are closed forms in the coordinates.
+    The features, lifts and factors are closed forms in the coordinates. Where a source makes the
+    fields singular, they also have the `singular` parts, which may use the unknowns' latent values.
     """
 
     coordinates: tuple[str, ...]
@@ -37,15 +38,20 @@ class TrialFunction:
     lifts: tuple[Expr, ...]
     factors: tuple[Expr, ...]
     end_time: float
+    singular: tuple[Expr, ...] = ()
 
     def feature_derivatives(self, index: MultiIndex) -> tuple[Expr, ...]:
         """Differentiate the features symbolically, by this multi-index."""
-        axes = [
-            symbol(name)
-            for name, count in zip(self.coordinates, index, strict=True)
-            for _ in range(count)
-        ]
-        return tuple(reduce(Expr.diff, axes, feature) for feature in self.features)
+        return _derivatives(self.features, self.coordinates, index)
+
+
+@lru_cache(maxsize=64)
+def _derivatives(
+    parts: tuple[Expr, ...], coordinates: tuple[str, ...], index: MultiIndex
+) -> tuple[Expr, ...]:
+    pairs = zip(coordinates, index, strict=True)
+    axes = [symbol(name) for name, count in pairs for _ in range(count)]
+    return tuple(reduce(Expr.diff, axes, part) for part in parts)
 
 
 class TrialEvaluator:
@@ -193,14 +199,34 @@ class TimeWindowedSolution:
             if result is not None:
                 fields = xp.where(xp.asarray(time <= trial.end_time)[..., None], fields, result)
             result = fields
+        if singular := self.trial_functions[0].singular:
+            result = result + self.closed_forms(singular, coordinates, xp)
         return result
+
+    def closed_forms(self, parts: Sequence[Expr], points: Mapping[str, Any], xp: Any = np) -> Any:
+        """Return (*points, parts): expressions of the coordinates and the latent values."""
+        numbers = {n: self.unknown_values[u.offset] for n, u in self.unknowns.by_name.items()}
+        evaluate = Evaluator(numbers | dict(points), xp)
+        shape = xp.broadcast_shapes(*map(np.shape, points.values()))
+        return xp.stack([xp.broadcast_to(evaluate(part), shape) for part in parts], axis=-1)
+
+    def singular_jets(self, points: PointSet, orders: MultiIndexSet) -> np.ndarray:
+        """Return the derivatives that `jets` leaves out, which broadcast against it."""
+        trial = self.trial_functions[0]
+        if not trial.singular:
+            return np.zeros(())
+        parts = (_derivatives(trial.singular, trial.coordinates, each) for each in orders.indices)
+        return np.stack([self.closed_forms(each, points) for each in parts], axis=1)
 
     def _start_time(self, trial: TrialFunction) -> float:
         ends = (other.end_time for other in self.trial_functions)
         return max((end for end in ends if end < trial.end_time), default=-np.inf)
 
     def jets(self, points: PointSet, orders: MultiIndexSet) -> np.ndarray:
-        """Return the fields' derivatives (points, orders, fields), in float64."""
+        """Return the fields' derivatives (points, orders, fields), less any singular parts.
+
+        They are in float64.
+        """
         times = points.get("t", np.zeros(len(points[self.trial_functions[0].coordinates[0]])))
         windows = np.searchsorted([trial.end_time for trial in self.trial_functions[:-1]], times)
         result = np.empty((len(times), len(orders), len(self.trial_functions[0].lifts)))

@@ -13,6 +13,7 @@ from sympy.core.function import AppliedUndef
 
 from kacflow.errors import InputError
 from kacflow.geometry.mesh import Mesh
+from kacflow.numerics.heat_kernel import kernel_integral
 from kacflow.problem.fitted import Fitted
 from kacflow.problem.language.symbolic import (
     ONE,
@@ -20,6 +21,7 @@ from kacflow.problem.language.symbolic import (
     Delta,
     Exp,
     FracLaplace,
+    KernelIntegral,
     Larger,
     Reduction,
     Step,
@@ -99,6 +101,8 @@ class Evaluator:
                 return xp.maximum(*arguments)
             case Exp():
                 return xp.exp(*arguments)
+            case KernelIntegral():
+                return kernel_integral(*arguments, xp=xp)
             case Tabulated():
                 return expression.lookup(arguments, expression.orders, xp)
             case Fitted():

@@ -10,7 +10,7 @@ import sympy
 
 from kacflow.problem.evaluate import NUMPY_FUNCTIONS
 from kacflow.problem.language import vectors
-from kacflow.problem.language.symbolic import Exp, Larger, Step, Where, symbol
+from kacflow.problem.language.symbolic import Exp, KernelIntegral, Larger, Step, Where, symbol
 from kacflow.runs.components import Component
 
 # The names are part of the run format.
@@ -18,6 +18,7 @@ _OPERATIONS = {"Exp": Exp, "Larger": Larger, "Step": Step, "Where": Where} | {
     name: getattr(sympy, name) for name in ("Add", "Mul", "Pow", "erf", *NUMPY_FUNCTIONS)
 }
 _OPERATIONS |= {
+    "KernelIntegral": KernelIntegral,
     "ComponentSum": vectors.ComponentSum,
     "ComponentProduct": vectors.ComponentProduct,
     "ComponentMax": vectors.ComponentMax,

@@ -19,9 +19,10 @@ SOLUTION_COMPONENTS = (
     ),
     Component(
         "trial-function",
-        1,
+        2,
         TrialFunction,
-        ("coordinates", "features", "lifts", "factors", "end_time"),
+        ("coordinates", "features", "lifts", "factors", "end_time", "singular"),
+        upgrades={1: lambda state: state | {"singular": ()}},
     ),
     Component(
         "mlp",

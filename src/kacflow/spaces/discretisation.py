@@ -132,6 +132,10 @@ class Discretisation(ABC):
     def band_rms(self, values: np.ndarray) -> np.ndarray:
         """Return (..., bands): the root mean square of each function at a few length scales."""
 
+    def is_in_core(self, shape: Shape) -> np.ndarray:
+        """Return (*shape): the nodes so near a point or a line source that norms leave them out."""
+        return np.zeros(shape, bool)
+
     def sketch_nodes(self, shape: Shape) -> tuple[int, ...]:
         """Return the flat indices of the few nodes that `sketch` keeps."""
         return tuple(

@@ -1,8 +1,10 @@
 """The quadrature rules of a problem's concentrated sources, on one level."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from kacflow.errors import InputError
 from kacflow.problem.forms.properties import static_level_sets
@@ -23,6 +25,15 @@ def source_rule(
         facets = mesh.boundary_facets[masks[support.piece]]
     jumps = _jumps(problem, support)
     return PlacedSupport(support, problem.domain, mesh, known, facets, jumps).rule(elements)
+
+
+def distinct_places(
+    known: Mapping[str, np.ndarray], count: int
+) -> Iterator[tuple[dict[str, float], np.ndarray]]:
+    """Yield each distinct set of some numbers (count,), and a mask of the samples that have it."""
+    places = np.reshape(list(known.values()), (len(known), count)).T
+    for place in np.unique(places, axis=0) if known else places[:1]:
+        yield dict(zip(known, place, strict=True)), (places == place).all(axis=1)
 
 
 @lru_cache(maxsize=256)

@@ -1,7 +1,7 @@
 """Where a concentrated source lies in a mesh, and the quadrature rule that integrates its delta."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any
@@ -12,7 +12,7 @@ from sympy import Expr
 
 from kacflow.defaults import sources as defaults
 from kacflow.errors import InputError
-from kacflow.geometry.mesh import Mesh, left_inverse
+from kacflow.geometry.mesh import Mesh, left_inverse, stretch
 from kacflow.geometry.zero_sets import Functions, Simplices, delta_quadrature, split_at, trace_zeros
 from kacflow.problem.domain import Domain
 from kacflow.problem.evaluate import Evaluator
@@ -24,6 +24,70 @@ from kacflow.spaces.elements import FiniteElements, Quadrature
 @lru_cache(maxsize=256)
 def _gradients(support: Support, axes: tuple[str, ...]) -> tuple[Expr, ...]:
     return tuple(level.diff(symbol(axis)) for level in support.levels for axis in axes)
+
+
+@lru_cache(maxsize=256)
+def _is_flat(support: Support, axes: tuple[str, ...]) -> bool:
+    return not names_in(sympy.Tuple(*_gradients(support, axes))) & set(axes)
+
+
+def is_point(support: Support, domain: Domain) -> bool:
+    """Return whether it is one point in the domain, whose position linear equations give."""
+    is_flat = _is_flat(support, domain.axes)
+    return is_flat and not support.piece and len(support.levels) == len(domain.axes)
+
+
+def _positions(
+    support: Support, domain: Domain, known: Mapping[str, Any], count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return a point's position (count, axes) within any periodic span, and its deltas' integral."""
+    centre, axes = domain.bounds.mean(axis=1), domain.axes
+    evaluate = Evaluator({**known, **dict(zip(axes, centre, strict=True))})
+    levels, slopes = (
+        np.stack([np.broadcast_to(evaluate(part), count) for part in parts], axis=1)
+        for parts in (support.levels, _gradients(support, axes))
+    )
+    slopes = slopes.reshape(count, len(axes), len(axes))
+    offsets = -np.einsum("nal,nl->na", left_inverse(slopes), levels)
+    offsets -= np.rint(offsets / domain.lengths) * domain.lengths * np.isin(axes, domain.periodic)
+    return centre + offsets, 1 / stretch(slopes)
+
+
+def point_rule(
+    support: Support, elements: FiniteElements, known: Mapping[str, Any], count: int
+) -> Quadrature:
+    """Return a rule with a row for each of `count` places of a point. One outside has no weight."""
+    points, weights = _positions(support, elements.domain, known, count)
+    found = elements.mesh.locate(points)
+    weights = weights * (found.distance <= defaults.OUTSIDE * max(elements.domain.lengths))
+    return _rule(elements, found.cells, found.local, points[:, None], weights[:, None])
+
+
+def _rule(
+    elements: FiniteElements,
+    cells: np.ndarray,
+    local: np.ndarray,
+    points: np.ndarray,
+    weights: np.ndarray,
+) -> Quadrature:
+    """Return the rule of points (rows, points, axes), which are `local` (rows·points, axes)."""
+    mesh, domain, table = elements.mesh, elements.domain, elements.element.tabulate(local)
+    jacobians = mesh.map_each(local, cells.repeat(points.shape[1]))[1]
+    if domain.has_symmetry_axis:  # where the strength is divided by the weight
+        points[..., 0] = np.maximum(points[..., 0], 1e-14 * domain.intervals["x"].high)
+    return Quadrature(
+        axes=domain.axes,
+        node_count=elements.node_count,
+        mesh=mesh,
+        reference=table.reshape(len(table), *weights.shape, -1).swapaxes(0, 1),
+        cells=cells,
+        sides=np.arange(len(cells)),
+        nodes=elements.cell_nodes[cells],
+        inverse_jacobians=left_inverse(jacobians).reshape(*points.shape, -1),
+        weights=weights * np.abs(points[..., 0]) ** domain.radial_power,
+        points=dict(zip(domain.axes, np.moveaxis(points, -1, 0), strict=True)),
+        middles=points.mean(axis=1),
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +126,7 @@ class PlacedSupport:
 
     @cached_property
     def _is_flat(self) -> bool:
-        axes = self.domain.axes
-        return not names_in(sympy.Tuple(*_gradients(self.support, axes))) & set(axes)
+        return _is_flat(self.support, self.domain.axes)
 
     @cached_property
     def _periods(self) -> np.ndarray:
@@ -85,10 +148,8 @@ class PlacedSupport:
         """The support, moved off the facets to whichever side leaves most of it in the domain."""
         mesh, size = self._cells, max(self.domain.lengths)
         count, lattice = len(self.support.levels), 1 if self._is_flat else defaults.CURVED_LATTICE
-        if self._is_flat and self.facets is None and count == len(self.domain.axes):
-            centre = self.domain.bounds.mean(axis=1)
-            point = centre - np.linalg.pinv(self.slopes(centre)) @ self.levels(centre)
-            found = mesh.locate(point[None])
+        if is_point(self.support, self.domain):
+            found = mesh.locate(_positions(self.support, self.domain, self.known, 1)[0])
             is_inside = found.distance <= defaults.OUTSIDE * size
             return Simplices(found.cells[is_inside], found.local[is_inside, None])
         corners = mesh.points[mesh.corners[:: 1 + len(mesh.cells) // 64]]
@@ -141,28 +202,15 @@ class PlacedSupport:
             cells, sides = mesh.cell_and_side(self.facets[cells])
         flat, owners = points.reshape(-1, points.shape[2]), cells.repeat(points.shape[1])
         local = mesh.pair(flat, np.arange(len(flat)), owners).local
-        inverses = left_inverse(mesh.map_each(local, owners)[1]).reshape(*points.shape, -1)
-        if domain.has_symmetry_axis:  # where the strength is 1/x to the power of the weight
-            points[..., 0] = np.maximum(points[..., 0], 1e-14 * domain.intervals["x"].high)
-        named = dict(zip(domain.axes, np.moveaxis(points, -1, 0), strict=True))
-        if self.facets is not None:
-            normals = np.einsum("fd,fpda->afp", mesh.element.facet_normals[sides], inverses)
-            normals /= np.linalg.norm(normals, axis=0)
-            named |= {normal(axis).name: n for axis, n in zip(domain.axes, normals, strict=True)}
-        table = elements.element.tabulate(local)
-        return Quadrature(
-            axes=domain.axes,
-            node_count=elements.node_count,
-            mesh=mesh,
-            reference=table.reshape(len(table), *weights.shape, -1).swapaxes(0, 1),
-            cells=cells,
-            sides=np.arange(len(cells)),
-            nodes=elements.cell_nodes[cells],
-            inverse_jacobians=inverses,
-            weights=weights * np.abs(points[..., 0]) ** domain.radial_power,
-            points=named,
-            middles=points.mean(axis=1),
+        rule = _rule(elements, cells, local, points, weights)
+        if self.facets is None:
+            return rule
+        normals = np.einsum(
+            "fd,fpda->afp", mesh.element.facet_normals[sides], rule.inverse_jacobians
         )
+        normals /= np.linalg.norm(normals, axis=0)
+        named = {normal(axis).name: n for axis, n in zip(domain.axes, normals, strict=True)}
+        return replace(rule, points=rule.points | named)
 
     def _check_regular(self, points: np.ndarray, weights: np.ndarray) -> None:
         """Refuse a level that does not cross zero with a slope, as x^2 and abs(x) do not."""

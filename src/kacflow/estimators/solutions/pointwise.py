@@ -14,6 +14,7 @@ from kacflow.methods.collocation.trial.edges import reentrant_edges
 from kacflow.models.solution import TimeWindowedSolution
 from kacflow.networks.jets import MultiIndexSet
 from kacflow.problem.forms.strong import nullspace_fields
+from kacflow.problem.language.symbolic import symbol
 from kacflow.spaces.sampling import PointSet, concat_points, count_points, select_points
 
 _TIME_BINS = 30  # within each of which a field that has no fixed level loses its mean error
@@ -84,6 +85,10 @@ class PointwiseError:
         values_only = MultiIndexSet.closure([(0,) * len(self.model.trial_functions[0].coordinates)])
         columns = self._jets(points, values_only)[:, 0]
         errors, sensitivities = columns[..., 0], columns[..., 1:]
+        singular, unknowns = self.model.trial_functions[0].singular, self.model.unknowns.by_name
+        for name, unknown in unknowns.items() if singular else ():
+            slopes = [part.diff(symbol(name)) for part in singular]
+            sensitivities[..., unknown.offset] += self.model.closed_forms(slopes, points)
         if self.second_model:  # a solve that is not stable would only show its own rounding
             return self.second_model(points) - self.model(points), sensitivities
         problem = self.formulation.problem

@@ -20,6 +20,13 @@ from kacflow.methods.collocation.residuals import (
     ResidualRows,
 )
 from kacflow.methods.collocation.scales import CharacteristicScales
+from kacflow.methods.collocation.sources import (
+    SubtractedContext,
+    flux_with_sources,
+    sheet_levels,
+    singular_parts,
+    spread_out,
+)
 from kacflow.methods.collocation.well_posed import is_determined
 from kacflow.models.unknowns import UnknownsLayout
 from kacflow.networks.jets import MultiIndexSet
@@ -119,7 +126,7 @@ class CollocationProblem:
             for name, points in split_by_condition(problem, pool).items():
                 self.boundary[name] = select_points(points, rng.permutation(count_points(points)))
         levels = static_level_sets(list(map(residual, problem.equations)), domain.coordinates)
-        levels = list(dict.fromkeys([*levels, *cuts]))
+        levels = list(dict.fromkeys([*levels, *sheet_levels(problem), *cuts]))
         if len(levels) > _MAX_INTERFACES:
             raise InputError(
                 f"The equations jump at {len(levels)} places, past the limit of {_MAX_INTERFACES}."
@@ -151,8 +158,12 @@ class CollocationProblem:
             *interface_terms(problem),
         ]
         rule = reduction_rule(problem, defaults.REDUCTION_NODES)
-        context = ResidualContext.of(problem, UnknownsLayout.from_problem(problem, {}), terms, rule)
+        context = SubtractedContext.of(
+            problem, UnknownsLayout.from_problem(problem, {}), terms, rule
+        )
         scales = estimate_scales(context, blocks, self.interior, self.revision)
+        context = replace(context, singular=singular_parts(problem).by_field)
+        scales = replace(scales, context=context)
         if all(unknown.guess for unknown in problem.unknowns.values()):
             return scales
         latents = UnknownsLayout.from_problem(problem, _unknown_scales(scales, blocks.values()))
@@ -162,13 +173,15 @@ class CollocationProblem:
         """Return a block for each equation, condition and series, by its name in messages."""
         problem, blocks = self.problem, {}
         for equation in problem.equations:
-            blocks[equation.source.location] = ResidualRows((residual(equation),), [self.interior])
+            term = spread_out(residual(equation), problem, self.interior)
+            blocks[equation.source.location] = ResidualRows((term,), [self.interior])
         for name, pool in self.boundary.items():
             points = select_points(pool, slice(defaults.BOUNDARY_PROBE_POINTS))
             for equation in problem.boundary[name]:
                 # A vector condition's components share a text, and differ in their locations.
                 label = f"{equation.source.location}: '{equation.source.text}'"
-                blocks[label] = ResidualRows((residual(equation),), [points])
+                term = spread_out(residual(equation), problem, self.interior)
+                blocks[label] = ResidualRows((term,), [points])
         for (field, order), term in initial_residuals(problem).items():
             blocks[f"initial.{field}{'_t' * order}"] = ResidualRows((term,), [self.initial_points])
         for series in problem.observations:
@@ -213,7 +226,7 @@ class CollocationProblem:
             for field in problem.fields
             for n in range(time_order(field, problem.equations))
         ]
-        continuous = interface_terms(problem) if self.interfaces else ()
+        continuous = interface_terms(problem, flux_with_sources) if self.interfaces else ()
         if self.interfaces and self.subdomain_cuts:
             continuous = (*continuous, *map(problem.field_function, problem.fields), *equations)
         means = tuple(Mean(problem.field_function(field)) for field in nullspace_fields(problem))

@@ -1,5 +1,6 @@
 """Equations as they hold at each point: their residuals, and what must not jump."""
 
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 import sympy
@@ -11,7 +12,6 @@ from kacflow.problem.initial import time_order
 from kacflow.problem.language.expressions import Equation
 from kacflow.problem.language.symbolic import (
     TIME,
-    ZERO,
     Called,
     FracLaplace,
     derivative_order,
@@ -81,21 +81,33 @@ def _undifferentiated_fields(expression: Expr, problem: Problem) -> set[str]:
     return set().union(*(_undifferentiated_fields(part, problem) for part in expression.args))
 
 
+def _divergence_parts(equation: Equation, problem: Problem) -> Iterator[tuple[Expr, Expr]]:
+    """Yield what each leading term differentiates last, after its factor in the normal flux."""
+    total = residual(equation)
+    for quantity in sorted(quantities(total), key=sympy.default_sort_key):
+        if isinstance(quantity, Derivative) and (
+            _is_unevaluated(quantity) or derivative_order(quantity, set(problem.fields)) > 1
+        ):
+            *first, last = quantity.variables
+            inner = Derivative(quantity.expr, *first) if first else quantity.expr
+            yield partial_derivative(total, quantity) * normal(last.name), inner
+
+
+def flux_across(equation: Equation, problem: Problem) -> Expr:
+    """Return the normal component of the flux whose divergence is an equation's leading terms."""
+    return sympy.Add(*(factor * inner for factor, inner in _divergence_parts(equation, problem)))
+
+
 @lru_cache(maxsize=32)
-def interface_terms(problem: Problem) -> tuple[Expr, ...]:
+def interface_terms(
+    problem: Problem, flux: Callable[[Equation, Problem], Expr] = flux_across
+) -> tuple[Expr, ...]:
     """Return what is continuous across an interface: each flux, and the derivatives below it."""
     terms = []
     for equation in problem.equations:
-        total, flux = residual(equation), ZERO
-        for quantity in sorted(quantities(total), key=sympy.default_sort_key):
-            if isinstance(quantity, Derivative) and (
-                _is_unevaluated(quantity) or derivative_order(quantity, set(problem.fields)) > 1
-            ):
-                *first, last = quantity.variables
-                inner = Derivative(quantity.expr, *first) if first else quantity.expr
-                flux += partial_derivative(total, quantity) * normal(last.name) * inner
-                terms += _lower_order_terms(inner, problem)
-        terms.append(flux)
+        for _, inner in _divergence_parts(equation, problem):
+            terms += _lower_order_terms(inner, problem)
+        terms.append(flux(equation, problem))
     return tuple(term for term in dict.fromkeys(terms) if term != 0)
 
 

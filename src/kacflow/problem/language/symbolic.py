@@ -111,6 +111,17 @@ class Delta(sympy.Function):
         return sympy.Derivative(self, coordinate, evaluate=False)
 
 
+class KernelIntegral(sympy.Function):
+    """`numerics.heat_kernel.kernel_integral`, which no text can name."""
+
+    def fdiff(self, argindex: int = 1) -> Expr:
+        """Return the derivative by the spread, the decay or the duration."""
+        power, spread, decay, duration = self.args
+        if argindex == 4:
+            return Exp(-spread / duration - decay * duration) / duration**power
+        return -KernelIntegral(power + (1 if argindex == 2 else -1), *self.args[1:])
+
+
 class FracLaplace(sympy.Function):
     """(-Δ)^(alpha/2) of the first argument, with zero mean. Inverse powers have alpha < 0."""
 

@@ -11,8 +11,9 @@ from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem
 from kacflow.problem.sources import Support
 from kacflow.solvers.fem.terms import integrands
-from kacflow.spaces.elements import ElementEvaluator, FiniteElements
-from kacflow.spaces.source_rules import source_rule
+from kacflow.spaces.elements import ElementEvaluator, FiniteElements, Quadrature
+from kacflow.spaces.source_rules import distinct_places, source_rule
+from kacflow.spaces.sources import is_point, point_rule
 
 
 @lru_cache(maxsize=32)
@@ -41,16 +42,34 @@ def moving_load(
     total = np.zeros((count, elements.node_count, len(problem.fields)))
     for support, terms in moving_terms(problem).items():
         names = sorted(set().union(*map(names_in, support.levels)) & set(known))
-        places = np.reshape([np.broadcast_to(known[name], count) for name in names], (-1, count))
-        for place in np.unique(places.T, axis=0) if names else places.T[:1]:
-            rows = np.flatnonzero((place == places.T).all(axis=1))
-            if rule := source_rule(
-                problem, support, elements, dict(zip(names, place, strict=True))
-            ):
-                evaluate = ElementEvaluator(elements, rule, known, functions)
-                for term in terms:
-                    values = np.broadcast_to(evaluate(term.value), (rule.weights.size, count))
-                    weighted = values[:, rows].T.reshape(-1, *rule.weights.shape) * rule.weights
-                    local = np.einsum("nrp,rpc->nrc", weighted, rule.shape_function(0))
-                    np.add.at(total, (rows[:, None, None], rule.nodes, term.field), local)
+        place = tuple((name, tuple(np.broadcast_to(known[name], count))) for name in names)
+        for rule, acts in _rules(problem, support, elements, place, count):
+            evaluate, (rows, samples) = ElementEvaluator(elements, rule, known, functions), acts
+            for term in terms:
+                values = np.broadcast_to(evaluate(term.value), (rule.weights.size, count))
+                weighted = (
+                    values.reshape(*rule.weights.shape, -1)[rows, :, samples] * rule.weights[rows]
+                )
+                local = np.einsum("rp,rpc->rc", weighted, rule.reference[rows, 0])
+                np.add.at(total, (samples[:, None], rule.nodes[rows], term.field), local)
     return total.reshape(count, -1)
+
+
+@lru_cache(maxsize=16)
+def _rules(
+    problem: Problem,
+    support: Support,
+    elements: FiniteElements,
+    place: tuple[tuple[str, tuple[float, ...]], ...],
+    count: int,
+) -> list[tuple[Quadrature, np.ndarray]]:
+    """Return rules for each sample's `place`, with the pairs (2, pairs) of a row and its sample."""
+    known = {name: np.array(values) for name, values in place}
+    if is_point(support, problem.domain):
+        return [(point_rule(support, elements, known, count), np.tile(range(count), (2, 1)))]
+    found = []
+    for numbers, samples in distinct_places(known, count):
+        if rule := source_rule(problem, support, elements, numbers):
+            rows = np.ones(len(rule.cells), bool)
+            found.append((rule, np.array(np.nonzero(np.outer(rows, samples)))))
+    return found

@@ -32,7 +32,7 @@ from kacflow.problem.language.symbolic import (
 from kacflow.problem.sources import Support
 from kacflow.spaces.elements import FiniteElements, Quadrature
 from kacflow.spaces.points import Points
-from kacflow.spaces.source_rules import source_rule
+from kacflow.spaces.source_rules import distinct_places, source_rule
 
 _GAIN = 1e6  # from one trial value to the next
 _MAX_ROWS = 64  # of a line's segments that are tried
@@ -55,6 +55,8 @@ def at_poles(snapshots: Snapshots, reduction: Expr, count: int) -> Singularity |
                 row = int(snapshot) * count // snapshots.count
                 found = found or (row, point, float(exponents[place, snapshot]))
                 signs += np.sign(np.sum(own * is_new, axis=0) + 0.5) * is_new.any(axis=0)
+    if not problem.domain.steady:  # no source has acted yet at the start
+        signs *= snapshots.numbers["t"] > problem.domain.time.low
     return found and Singularity(signs.reshape(count, -1), *found)
 
 
@@ -65,10 +67,9 @@ def _places(
     problem, domain = snapshots.problem, snapshots.problem.domain
     elements, size = snapshots.discretisation.elements(snapshots.shape), max(domain.lengths)
     names = set().union(*map(names_in, support.levels)) - set(domain.axes)
-    names = sorted(names.union(problem.deformation.names if problem.deformation else ()))
-    places = np.reshape([snapshots.numbers[name] for name in names], (-1, snapshots.count)).T
-    for place in np.unique(places, axis=0) if names else places[:1]:
-        known, rows = dict(zip(names, place, strict=True)), (places == place).all(axis=1)
+    names.update(problem.deformation.names if problem.deformation else ())
+    numbers = {name: snapshots.numbers[name] for name in sorted(names)}
+    for known, rows in distinct_places(numbers, snapshots.count):
         own = elements
         if problem.deformation:
             moved = problem.deformation.moved(elements.mesh, known)

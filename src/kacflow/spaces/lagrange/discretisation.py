@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 from sympy import Derivative, Expr
 
+from kacflow.defaults.sources import CORE_RADIUS, CORE_WEIGHT
 from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import level_sets_in
 from kacflow.problem.regions import InRegion
@@ -38,6 +39,24 @@ class LagrangeDiscretisation(Discretisation):
     def band_rms(self, values: np.ndarray) -> np.ndarray:
         """Return a single band: the root mean square of the second differences."""
         return Field.from_array(self, values).second_differences().rms()[..., None]
+
+    def is_in_core(self, shape: Shape) -> np.ndarray:
+        """Mark the nodes in the cores of the `poles`."""
+        if not self.poles:
+            return super().is_in_core(shape)
+        locus = self.poles.locate(self.elements(shape).mesh)
+        distances = locus.distances(self.points(shape).to_array()).reshape(shape)
+        return distances < CORE_RADIUS[len(self.domain.axes)]
+
+    def _without_cores(self, weights: np.ndarray) -> np.ndarray:
+        """Return a level's weights, with next to none in the cores. They sum to 1."""
+        if not self.poles:
+            return weights
+        # The smaller a pole's cells are, the larger is the value at it.
+        axes = len(self.domain.axes)
+        smallness = np.minimum(1, weights / CORE_RADIUS[axes] ** axes) ** 2
+        kept = np.where(self.is_in_core(weights.shape), CORE_WEIGHT * smallness * weights, weights)
+        return np.asarray(kept / kept.sum())
 
     @abstractmethod
     def _refine_for(self, shape: Shape, values: np.ndarray) -> Shape:

@@ -82,13 +82,11 @@ class PoleLocus:
     domain: Domain
     poles: list[np.ndarray]
 
-    def distances(self, points: np.ndarray, points_only: bool = False) -> np.ndarray:
+    def distances(self, points: np.ndarray) -> np.ndarray:
         """Return (points,): that to the nearest pole, as a fraction of the domain's size."""
         domain, nearest = self.domain, np.full(len(points), np.inf)
         periods = np.where(np.isin(domain.axes, domain.periodic), domain.lengths, 0)
         for segments in (each for each in self.poles if len(each)):
-            if points_only and _fixed_axes(segments, domain).sum() == 2 < len(domain.axes):
-                continue
             few = [*range(1, 1 + min(_NEAREST_SEGMENTS, len(segments)))]
             near = segments[KDTree(segments.mean(axis=1)).query(points, few)[1]]
             spans, offsets = near[:, :, 1] - near[:, :, 0], points[:, None] - near[:, :, 0]
@@ -98,18 +96,6 @@ class PoleLocus:
             nearest = np.minimum(nearest, np.linalg.norm(gaps, axis=2).min(axis=1))
         return np.asarray(nearest / max(domain.lengths))
 
-    def is_in_core(self, points: np.ndarray) -> np.ndarray:
-        """Return (points,): whether each is so near a pole that norms leave it out."""
-        return self.distances(points) < defaults.CORE_RADIUS
-
-    def without_cores(self, weights: np.ndarray, nodes: np.ndarray) -> np.ndarray:
-        """Return the weights of nodes (nodes, axes), with next to none in the cores."""
-        is_core = self.is_in_core(nodes).reshape(weights.shape)
-        # The smaller a pole's cells are, the larger is the value at it.
-        smallness = (weights / np.maximum(weights, weights.max(initial=0, where=is_core))) ** 2
-        kept = np.where(is_core, defaults.CORE_WEIGHT * smallness * weights, weights)
-        return np.asarray(kept / kept.sum())
-
     def importance(self, mesh: Mesh) -> np.ndarray:
         """Return (cells,): how much an error in the gradient there changes the field's values.
 
@@ -117,7 +103,7 @@ class PoleLocus:
         """
         distances = self.distances(mesh.map(mesh.element.centre)[:, 0])
         relative = np.minimum(1, distances / defaults.GRADED_EXTENT)
-        return np.asarray(relative**2 * (distances > defaults.CORE_RADIUS))
+        return np.asarray(relative**2 * (distances > defaults.CORE_RADIUS[mesh.points.shape[1]]))
 
     def edges(self, smallest: float, lines_only: bool = False) -> dict[str, list[float]]:
         """Return cell edges that close in on each pole, as fractions of each axis across it."""
@@ -137,17 +123,24 @@ class PoleLocus:
         return edges
 
     def graded(self, mesh: Mesh) -> Mesh:
-        """Halve simplices until each is small beside its distance from the poles."""
-        domain, count = self.domain, len(mesh.cells)
-        axes, size = len(domain.axes), max(domain.lengths)
-        while mesh.element.is_simplex:
+        """Halve the simplices at the poles until they are small, or there are too many.
+
+        The lines along a box's axes have long thin cells already.
+        """
+        domain, count, axes = self.domain, len(mesh.cells), len(self.domain.axes)
+        poles = [each for each in self.poles if len(each)]
+        if domain.is_box and axes == 3:
+            poles = [each for each in poles if _fixed_axes(each, domain).sum() != 2]
+        ends = np.array([segment[0] for each in poles for segment in each])
+        while poles and mesh.element.is_simplex:
             vertices = mesh.points[mesh.corners]
-            lengths = np.linalg.norm(vertices[:, :, None] - vertices[:, None], axis=3).max((1, 2))
-            # The lines along a box's axes have long thin cells already.
-            distances = self.distances(vertices.mean(axis=1), points_only=domain.is_box)
-            allowed = np.maximum(defaults.CELL_OVER_DISTANCE * distances, defaults.POLE_CELL[axes])
-            marked = lengths > size * allowed
-            added = len(mesh.cells) - count + 2**axes * marked.sum()
+            centres = vertices.mean(axis=1)
+            radii = np.linalg.norm(vertices - centres[:, None], axis=2).max(axis=1)
+            radii /= max(domain.lengths)
+            marked = PoleLocus(domain, poles).distances(centres) < defaults.REACH[axes] * radii
+            marked[mesh.cells_near(ends, defaults.ON_SOURCE * max(domain.lengths)).cells] = True
+            marked &= 2 * radii > defaults.POLE_CELL[axes]
+            added = len(mesh.cells) - count + 3**axes * marked.sum()
             if not marked.any() or added > defaults.MAX_ADDED_CELLS[axes]:
                 break
             mesh = bisect(mesh, marked)

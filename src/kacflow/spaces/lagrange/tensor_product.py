@@ -149,9 +149,7 @@ class TensorProductDiscretisation(LagrangeDiscretisation):
             for line, n in zip(self.lines, shape, strict=True)
         )
         weights = np.asarray(reduce(np.multiply.outer, factors))
-        if self.poles and min(shape) > 1:
-            return self.poles.in_box.without_cores(weights, self.points(shape).to_array())
-        return weights
+        return self._without_cores(weights) if min(shape) > 1 else weights
 
     def resize(self, values: np.ndarray, shape: Shape) -> np.ndarray:
         """Interpolate at the other level's nodes, one axis at a time."""

@@ -98,9 +98,7 @@ class UnstructuredDiscretisation(LagrangeDiscretisation):
         diagonal = weights @ level.element.values(local) ** 2
         sizes = stretch(level.mesh.straightened.jacobians(level.element.centre))
         masses = np.bincount(level.cell_nodes.ravel(), (sizes * diagonal).ravel())
-        if self.poles:
-            return self.poles.locate(level.mesh).without_cores(masses, self.elements(shape).nodes)
-        return np.asarray(masses / masses.sum())
+        return self._without_cores(masses / masses.sum())
 
     def resize(self, values: np.ndarray, shape: Shape) -> np.ndarray:
         """Interpolate at the other level's nodes."""

@@ -14,6 +14,7 @@ from kacflow.inputs.events import fixed_events
 from kacflow.methods.collocation.activation import initialisation
 from kacflow.methods.collocation.problem import CollocationProblem, ResidualTerm
 from kacflow.methods.collocation.scales import growth_rate
+from kacflow.methods.collocation.sources import singular_parts
 from kacflow.methods.collocation.trial.boundary_layers import LayerFeatures
 from kacflow.methods.collocation.trial.corners import corner_features, velocity_jump_features
 from kacflow.methods.collocation.trial.flux_conditions import WallFeatures, exact_conditions
@@ -93,7 +94,11 @@ def choose_windows(
         stretches = (Interval(*ends) for ends in pairwise(switches))
         spans = [span for stretch in stretches for span in _split_interval(formulation, stretch)]
     kinks = _kink_features(formulation, in_time=len(switches) == 2)
+    subtracted, latents = singular_parts(problem), formulation.context.latents.substitutions()
+    singular = tuple(part.xreplace(latents) for part in subtracted.by_field)
+    kinks += subtracted.features
 
+    soft |= bool(singular)  # the conditions are on the whole fields
     soft |= problem.settings.conditions in ("soft", "augmented-lagrangian")
     constraints, at_walls = _constraints(formulation, layers, soft, len(spans) == 1, bool(angles))
     lifts = tuple(constraint.lift for constraint in constraints)
@@ -112,7 +117,9 @@ def choose_windows(
         if at_walls:
             extras = at_walls.extras(list(smooth))
             features = (*map(at_walls, features), *extras)
-        trial = TrialFunction(problem.domain.coordinates, features, lifts, factors, span.high)
+        trial = TrialFunction(
+            problem.domain.coordinates, features, lifts, factors, span.high, singular
+        )
         steep_frequencies = [1 / math.sqrt(len(steep)) for _ in steep]
         frequencies = np.array(
             [*smooth.values(), *[1.0] * len(kinks), *steep_frequencies, *[1.0] * len(extras)]
