@@ -193,10 +193,17 @@ class FrozenSource:
         )
 
     def feature(self) -> Expr:
-        """Return the roughest function of the distance that the rest may still hold."""
+        """Return the roughest function of the distance that the rest may still hold.
+
+        It is smoother than the singular part, or the network could change the strength unseen.
+        """
         squared = self._squared_distance(self._slopes * self._slopes.T)
         squared /= max(self.problem.domain.lengths) ** 2
-        return squared * sympy.log(squared) if self._dimension == 2 else sympy.sqrt(squared)
+        order = derivative_order(
+            residual(self.equation), set(self.problem.fields), self.problem.domain.axes
+        )
+        power = squared ** sympy.Rational(int(order) + 2 - self._dimension, 2)
+        return power * sympy.log(squared) if self._dimension == 2 else power
 
     def _diffusing(self, field: str, is_evolving: bool) -> Expr:
         domain, axes, slopes, count = self.problem.domain, self._axes, self._slopes, self._dimension

@@ -24,7 +24,11 @@ from kacflow.problem.language.expressions import Equation
 from kacflow.problem.language.symbolic import (
     ZERO,
     Delta,
+    Mean,
     Step,
+    Total,
+    boundary_name_of,
+    derivative_order,
     expand_derivatives,
     names_in,
     normal,
@@ -125,6 +129,21 @@ def _from_condition(source: FrozenSource, condition: Expr, rule: Quadrature | No
     return replace(source, levels=(*source.levels, plane), strength=strength)
 
 
+def _check_outputs(problem: Problem) -> None:
+    """Refuse an integral of a flux over a piece on which part of that flux is concentrated."""
+    loaded = {support.piece for support in problem.sources if support.piece}
+    for name, output in problem.outputs.items() if loaded else ():
+        for integral in output.atoms(Total, Mean):
+            piece = boundary_name_of(integral)
+            is_loaded = piece in loaded or (piece and piece not in problem.boundary)
+            if is_loaded and derivative_order(integral.args[0], set(problem.fields)) > 0:
+                raise InputError(
+                    f"outputs.{name} integrates a derivative over '{piece}', and one solution "
+                    "would miss the flux that delta puts at one place on the boundary. Name a key "
+                    "of [boundary] that has no delta, or use `kacflow simulate`."
+                )
+
+
 @dataclass(frozen=True)
 class SingularParts:
     """What is subtracted from the fields.
@@ -157,6 +176,7 @@ def singular_parts(problem: Problem) -> SingularParts:
             f"Beside {sources[0].support}, no condition can be built in. Leave out "
             "training.conditions."
         )
+    _check_outputs(problem)
     parts = [source.parts() for source in sources]
     features = dict.fromkeys(source.feature() for source in sources)
     known = [each for each in features if not names_in(each) & set(problem.unknowns)]

@@ -28,10 +28,7 @@ class Poles:
     """The points and lines among a problem's sources."""
 
     domain: Domain
-    supports: tuple[Support, ...] = ()
-
-    def __bool__(self) -> bool:
-        return bool(self.supports)
+    supports: tuple[Support, ...]
 
     def _segments(self, support: Support, mesh: Mesh) -> np.ndarray:
         """Return (segments, 2, axes). A point's two ends are the same."""
@@ -56,14 +53,12 @@ class Poles:
 
     def grading(self) -> dict[str, list[float]]:
         """Return the edges that grade a box's tensor mesh, as fractions of each axis."""
-        axes = len(self.domain.axes)
-        smallest = defaults.POLE_CELL[axes] if axes < 3 else defaults.TENSOR_POLE_CELL_3D
-        return self.in_box.edges(smallest) if self else {}
+        return self.in_box.edges(defaults.TENSOR_GRADING[len(self.domain.axes)])
 
     def tetrahedra(self, jumps: Sequence[Expr]) -> Mesh:
         """Return a 3D box's first mesh. It follows the jumps and the lines along its axes."""
         domain, lines = self.domain, []
-        graded = self.in_box.edges(defaults.POLE_CELL[3] / 2, lines_only=True)
+        graded = self.in_box.edges(defaults.LINE_GRADING, lines_only=True)
         for axis, span in domain.intervals.items():
             levels = (level for level in jumps if names_in(level) == {axis})
             inner = [*graded[axis], *(z for lv in levels for z in zeros_along(lv, axis, span))]
@@ -105,21 +100,25 @@ class PoleLocus:
         relative = np.minimum(1, distances / defaults.GRADED_EXTENT)
         return np.asarray(relative**2 * (distances > defaults.CORE_RADIUS[mesh.points.shape[1]]))
 
-    def edges(self, smallest: float, lines_only: bool = False) -> dict[str, list[float]]:
+    def edges(self, grading: defaults.Grading, lines_only: bool = False) -> dict[str, list[float]]:
         """Return cell edges that close in on each pole, as fractions of each axis across it."""
-        domain, ratio = self.domain, defaults.GRADING_RATIO
-        powers = np.arange(math.log(defaults.GRADED_EXTENT / smallest, ratio))
-        offsets = max(domain.lengths) * smallest * np.r_[ratio**powers, -(ratio**powers)]
-        edges: dict[str, list[float]] = {axis: [] for axis in domain.axes}
+        domain, (smallest, ratio, most) = self.domain, grading
+        centres: dict[str, set[float]] = {axis: set() for axis in domain.axes}
         for segments in (each for each in self.poles if len(each)):
             is_across = _fixed_axes(segments, domain)
-            if not is_across.all() and len(domain.axes) == 3:
-                is_across &= is_across.sum() == 2
-            for index in np.flatnonzero(is_across & (not (lines_only and is_across.all()))):
-                axis, span = list(domain.intervals.items())[index]
-                centre = np.round((segments[0, 0, index] - span.low) / span.length, 8)
-                fractions = centre + offsets / span.length
-                edges[axis] += (fractions % 1 if axis in domain.periodic else fractions).tolist()
+            is_line = is_across.sum() == 2 < len(domain.axes)
+            if is_line or (is_across.all() and not lines_only):
+                fractions = np.round((segments[0, 0] - domain.origins) / domain.lengths, 8)
+                for index in np.flatnonzero(is_across):
+                    centres[domain.axes[index]].add(fractions[index])
+        wanted, edges = math.ceil(math.log(defaults.GRADED_EXTENT / smallest, ratio)), {}
+        for axis, span in domain.intervals.items():
+            count = min(wanted, max(1, most // (2 * len(centres[axis]) or 1)))
+            # Where many poles share the edges, each gets fewer and wider cells.
+            first, step = smallest * (wanted / count) ** 1.2, ratio ** ((wanted / count) ** 0.4)
+            offsets = first * step ** np.arange(count) * max(domain.lengths) / span.length
+            found = np.add.outer(sorted(centres[axis]), np.r_[offsets, -offsets]).ravel()
+            edges[axis] = (found % 1 if axis in domain.periodic else found).tolist()
         return edges
 
     def graded(self, mesh: Mesh) -> Mesh:
@@ -132,7 +131,7 @@ class PoleLocus:
         if domain.is_box and axes == 3:
             poles = [each for each in poles if _fixed_axes(each, domain).sum() != 2]
         ends = np.array([segment[0] for each in poles for segment in each])
-        while poles and mesh.element.is_simplex:
+        while len(ends) and mesh.element.is_simplex:
             vertices = mesh.points[mesh.corners]
             centres = vertices.mean(axis=1)
             radii = np.linalg.norm(vertices - centres[:, None], axis=2).max(axis=1)
