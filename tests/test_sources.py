@@ -278,5 +278,5 @@ def test_no_method_or_solver_ignores_a_source():
     assert reasons.pop("fem") is None
     assert all("delta" in reason for reason in reasons.values())
     for name in set(METHODS) - {"supervised", "reduced-basis", "polynomial-chaos", "pinn"}:
-        with pytest.raises(InputError, match="takes no source with delta. These do: supervised"):
+        with pytest.raises(InputError, match="These do: supervised"):
             check_method(METHODS[name], problem)

@@ -11,9 +11,9 @@ class Grading(NamedTuple):
     most_edges: int  # for all the poles together
 
 
-# A field is infinite at a *pole*, such as a point source in a plane. Norms leave out the core within
-# this distance of one, by the number of axes. In 3D, the error there falls only as the root of the
-# cells' size.
+# A field is infinite at a *pole*, such as a point source in a plane. Norms leave out the core
+# within this distance of one, by the number of axes. In 3D, the error there falls only as the root
+# of the cells' size.
 CORE_RADIUS = {1: 1e-3, 2: 1e-3, 3: 2e-2}
 # The most that a node in a core keeps of its weight. Bases divide by the roots of the weights.
 CORE_WEIGHT = 1e-4

@@ -21,7 +21,7 @@ def kuhn_simplices(dimension: int) -> np.ndarray:
     """Return the corners (simplices, dimension + 1) that fill a cube, and match its neighbours'."""
     paths = [[0]]
     for _ in range(dimension):
-        steps = 2 ** np.arange(dimension)
+        steps = [1 << axis for axis in range(dimension)]
         paths = [[*path, path[-1] + s] for path in paths for s in steps if not path[-1] & s]
     return np.array(paths)
 

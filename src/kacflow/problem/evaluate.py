@@ -102,7 +102,8 @@ class Evaluator:
             case Exp():
                 return xp.exp(*arguments)
             case KernelIntegral():
-                return kernel_integral(*arguments, xp=xp)
+                power, spread, decay, duration = arguments
+                return kernel_integral(power, spread, decay, duration, xp)
             case Tabulated():
                 return expression.lookup(arguments, expression.orders, xp)
             case Fitted():

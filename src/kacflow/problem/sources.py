@@ -62,7 +62,7 @@ class Support:
         return domain.has_symmetry_axis and any(on_axis)
 
     def codimension(self, domain: Domain) -> int:
-        """Return the number of directions across it. From 2, it is a *pole* of a diffusing field."""
+        """Return the number of directions across it. From 2, it is a *pole* of a field."""
         return len(self.levels) + bool(self.piece) + domain.radial_power * self.is_on_axis(domain)
 
 

@@ -146,7 +146,7 @@ def _needs_nested_levels(problem: Problem) -> bool:
     """Return whether a shape with no mesh must be given one, on which the order can be raised.
 
     That is so for a coupled system in the plane. Stresses and forces are derivatives, and a
-    constraint costs one order, so order 2 is too low. And a pole needs cells that shrink to it alone.
+    constraint costs one order, so order 2 is too low. And a pole needs local refinement.
     """
     domain = problem.domain
     is_plane_system = domain.axes == ("x", "y") and len(problem.fields) > 1

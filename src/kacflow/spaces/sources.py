@@ -40,7 +40,7 @@ def is_point(support: Support, domain: Domain) -> bool:
 def _positions(
     support: Support, domain: Domain, known: Mapping[str, Any], count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return a point's position (count, axes) within any periodic span, and its deltas' integral."""
+    """Return a point's position (count, axes), wrapped into the box, and its deltas' integral."""
     centre, axes = domain.bounds.mean(axis=1), domain.axes
     evaluate = Evaluator({**known, **dict(zip(axes, centre, strict=True))})
     levels, slopes = (
@@ -182,7 +182,7 @@ class PlacedSupport:
 
     @property
     def vertices(self) -> np.ndarray:
-        """The corners (simplices, corners, axes) of the points, segments or triangles that it is."""
+        """The corners of its points, segments or triangles, (simplices, corners, axes)."""
         return self._traced.vertices(self._cells)
 
     def rule(self, elements: FiniteElements) -> Quadrature | None:

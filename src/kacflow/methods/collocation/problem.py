@@ -21,11 +21,11 @@ from kacflow.methods.collocation.residuals import (
 )
 from kacflow.methods.collocation.scales import CharacteristicScales
 from kacflow.methods.collocation.sources import (
-    SubtractedContext,
     flux_with_sources,
     sheet_levels,
     singular_parts,
     spread_out,
+    subtracting,
 )
 from kacflow.methods.collocation.well_posed import is_determined
 from kacflow.models.unknowns import UnknownsLayout
@@ -158,11 +158,9 @@ class CollocationProblem:
             *interface_terms(problem),
         ]
         rule = reduction_rule(problem, defaults.REDUCTION_NODES)
-        context = SubtractedContext.of(
-            problem, UnknownsLayout.from_problem(problem, {}), terms, rule
-        )
-        scales = estimate_scales(context, blocks, self.interior, self.revision)
-        context = replace(context, singular=singular_parts(problem).by_field)
+        context = ResidualContext.of(problem, UnknownsLayout.from_problem(problem, {}), terms, rule)
+        scales = estimate_scales(subtracting(context, ()), blocks, self.interior, self.revision)
+        context = subtracting(context, singular_parts(problem).by_field)
         scales = replace(scales, context=context)
         if all(unknown.guess for unknown in problem.unknowns.values()):
             return scales

@@ -106,7 +106,7 @@ class FrozenSource:
         )
 
     def _lower(self, field: str, *along: Expr) -> Expr:
-        """Return a factor of lower order, or 0 if it is no closed form. The rest is then rougher."""
+        """Return a factor of lower order, or 0 if it is no closed form, at a cost in accuracy."""
         value = self._frozen(self._coefficient(field, *along))
         return ZERO if quantities(value) or value.has(Tabulated, InRegion) else value
 
@@ -254,7 +254,7 @@ class FrozenSource:
         )
 
     def _switches(self, strength: Expr) -> dict[float, Expr]:
-        """Write a strength as parts that start at each time. Only the first varies, and smoothly."""
+        """Write a strength as parts that start at each time. The first has all that is smooth."""
         span, jumps = self.problem.domain.time, {}
         for time in fixed_events(self.problem, span, kinks=False).tolist():
             before, after = (

@@ -5,7 +5,7 @@ its strength. Any other has its singular part subtracted, and the network fits t
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -187,17 +187,26 @@ def singular_parts(problem: Problem) -> SingularParts:
 
 
 @dataclass(frozen=True, eq=False)
-class SubtractedContext(ResidualContext):
+class _SubtractedContext(ResidualContext):
     """A context in which the jets are those of the fields less their `singular` parts."""
 
-    singular: tuple[Expr, ...] = ()
+    singular: tuple[Expr, ...]
 
     @cached_property
     def _substitutions(self) -> dict[Expr, Expr]:
-        latents, fields = self.latents.substitutions(), self.problem.fields
-        pairs = zip(map(self.problem.field_function, fields), self.singular, strict=False)
+        latents, problem = self.latents.substitutions(), self.problem
+        pairs = zip(map(problem.field_function, problem.fields), self.singular, strict=False)
         return latents | {u: u + part.xreplace(latents) for u, part in pairs}
 
     def compile(self, term: Expr, points: PointSet) -> CompiledResidual:
         """Compile a term as it is away from the sources."""
         return super().compile(without_sources(term) if term.has(Delta) else term, points)
+
+
+def subtracting(context: ResidualContext, singular: tuple[Expr, ...]) -> ResidualContext:
+    """Return the context for the fields less these parts. With no source, it is unchanged."""
+    if not context.problem.sources:
+        return context
+    return _SubtractedContext(
+        singular=singular, **{f.name: getattr(context, f.name) for f in fields(context)}
+    )

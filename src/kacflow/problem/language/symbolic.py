@@ -100,7 +100,7 @@ class Larger(sympy.Function):
 
 
 class Delta(sympy.Function):
-    """Dirac's delta. It evaluates to 0, its value elsewhere: `problem.sources` reads what it adds."""
+    """Dirac's delta. It evaluates to 0, as it is off its support. See `problem.sources`."""
 
     @classmethod
     def eval(cls, level: Expr) -> Expr | None:

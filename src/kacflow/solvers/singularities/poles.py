@@ -17,7 +17,7 @@ from kacflow.outputs.quadrature import quadrature_for, rule_at_points
 from kacflow.outputs.snapshots import Snapshots
 from kacflow.outputs.unbounded import Singularity
 from kacflow.problem.evaluate import Evaluator
-from kacflow.problem.forms.weak import WeakForm, weak_forms
+from kacflow.problem.forms.weak import weak_forms
 from kacflow.problem.language.symbolic import (
     At,
     Maximum,
@@ -25,10 +25,12 @@ from kacflow.problem.language.symbolic import (
     mask_reductions,
     names_in,
     normal,
+    partial_derivative,
     reductions_in,
     region_of,
     symbol,
 )
+from kacflow.problem.problem import Problem
 from kacflow.problem.sources import Support
 from kacflow.spaces.elements import FiniteElements, Quadrature
 from kacflow.spaces.points import Points
@@ -43,11 +45,11 @@ def at_poles(snapshots: Snapshots, reduction: Expr, count: int) -> Singularity |
     problem, signs, found = snapshots.problem, np.zeros(snapshots.count), None
     snapshots.find_reductions(reduction.args[0])
     for support in (each for each in problem.sources if each.codimension(problem.domain) > 1):
-        forms = [form for form in weak_forms(problem) if support.region in form.sources]
-        if not names_in(reduction) & {problem.fields[form.field] for form in forms}:
+        pushes = _pushes(problem, support)
+        if not names_in(reduction) & set(pushes):
             continue
         for rows, rule in _places(snapshots, support, reduction):
-            own, exponents = _limits(snapshots, support, forms, reduction, rule)
+            own, exponents = _limits(snapshots, support, pushes, reduction, rule)
             is_new = (own != 0) & rows & (signs == 0)
             if is_new.any():
                 place, snapshot = np.argwhere(is_new)[-1]
@@ -58,6 +60,21 @@ def at_poles(snapshots: Snapshots, reduction: Expr, count: int) -> Singularity |
     if not problem.domain.steady:  # no source has acted yet at the start
         signs *= snapshots.numbers["t"] > problem.domain.time.low
     return found and Singularity(signs.reshape(count, -1), *found)
+
+
+def _pushes(problem: Problem, support: Support) -> dict[str, Expr]:
+    """Return each field that is infinite at a source, and a value that has its sign there.
+
+    It is the one that diffuses in the source's equation, which need not be that equation's own.
+    """
+    pushes = {}
+    for form in (each for each in weak_forms(problem) if support.region in each.sources):
+        for field in (problem.fields[form.field], *problem.fields):
+            trace = sympy.Add(*map(partial_derivative, form.flux, problem.gradient(field)))
+            if trace != 0:
+                pushes[field] = -form.sources[support.region] * trace
+                break
+    return pushes
 
 
 def _places(
@@ -115,7 +132,11 @@ def _is_on(
 
 
 def _limits(
-    snapshots: Snapshots, support: Support, forms: list[WeakForm], reduction: Expr, rule: Quadrature
+    snapshots: Snapshots,
+    support: Support,
+    pushes: dict[str, Expr],
+    reduction: Expr,
+    rule: Quadrature,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the sign of the operand's infinite limit or 0, and its exponent: (points, snapshots).
 
@@ -125,12 +146,9 @@ def _limits(
     axes, across = domain.axes, support.codimension(domain)
     outward = {normal(axis): sympy.Float(len(axes) ** -0.5) for axis in axes}  # any will do
     changes = {}
-    for form in forms:
-        unknown = problem.field_function(problem.fields[form.field])
-        trace = sympy.Add(*(row[index] for index, row in enumerate(form.conductivity)))
-        push = sympy.sign(-form.sources[support.region] * trace, evaluate=False)
-        size = 1e-300 + float(np.abs(snapshots.functions[unknown.name]).mean())
-        changes[unknown] = size * push
+    for field, push in pushes.items():
+        size = 1e-300 + float(np.abs(snapshots.functions[field]).mean())
+        changes[problem.field_function(field)] = size * sympy.sign(push, evaluate=False)
     has_slope = mask_reductions(operand).has(sympy.Derivative)
     signs, exponents = [], []
     for axis, side in product(axes, (1, -1)) if has_slope else [(axes[0], 0)]:

@@ -49,7 +49,9 @@ class Poles:
     def in_box(self) -> "PoleLocus":
         """Where they are, if the domain is a box."""
         count = round(4096 ** (1 / max(2, len(self.domain.axes))))
-        return self.locate(box_mesh([np.linspace(*ends, count) for ends in self.domain.bounds]))
+        return self.locate(
+            box_mesh([np.linspace(low, high, count) for low, high in self.domain.bounds])
+        )
 
     def grading(self) -> dict[str, list[float]]:
         """Return the edges that grade a box's tensor mesh, as fractions of each axis."""
