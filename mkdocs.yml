@@ -34,6 +34,7 @@ nav:
       - guides/parts.md
       - guides/shapes.md
       - guides/systems.md
+      - guides/sources.md
       - guides/uncertainty.md
       - guides/sensors.md
       - guides/own-solutions.md

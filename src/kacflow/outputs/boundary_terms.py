@@ -89,6 +89,8 @@ def boundary_terms(reduction: Expr, problem: Problem) -> tuple[BoundaryTerm, ...
     piece = boundary_name_of(reduction)
     if not (isinstance(reduction, Total | Mean) and piece) or has_released_outputs(problem):
         return ()
+    if not all(support.is_fixed(problem.domain) for support in problem.sources):
+        return ()
     # Another key of `[boundary]` shares no facet with a piece that is a key.
     keys = {piece} if piece in problem.boundary else set(problem.boundary)
     terms = []
@@ -97,6 +99,9 @@ def boundary_terms(reduction: Expr, problem: Problem) -> tuple[BoundaryTerm, ...
         flux = dot(form.flux, tuple(map(normal, problem.domain.axes)))
         for key in sorted(keys & set(form.outflow) - held_keys(form)):
             terms.append(BoundaryTerm(Kind.CONDITION, key, -weight * (form.outflow[key] + flux)))
+        for region in (each.region for each in problem.sources if each.piece in keys):
+            if region in form.sources:
+                terms.append(BoundaryTerm(Kind.CONDITION, region, -weight * form.sources[region]))
         if keys & held_keys(form):
             terms += _residual_terms(form, flux, weight, problem)
     return tuple(terms) if all(_needs_one_snapshot(term.value) for term in terms) else ()

@@ -43,6 +43,7 @@ from kacflow.problem.parameters import (
     texts_in,
 )
 from kacflow.problem.settings import read_settings
+from kacflow.problem.sources import Support, check_sources, supports_in
 from kacflow.problem.tabulated import Tabulated
 from kacflow.problem.varying.deformation import Deformation
 from kacflow.problem.varying_domain import read_varying_domain
@@ -157,6 +158,7 @@ class Problem:
         self._check_unknowns()
         self._check_units()
         self._check_tables()
+        self._check_sources()
         named = [self.folder / name for _, name in referenced_files(self.document)]
         self.files: tuple[Path, ...] = ()
         self.add_files([*named, *(path for path, _ in self.data.training_files())])
@@ -236,6 +238,11 @@ class Problem:
         return (*(term.value for equation in equations for term in equation.terms), *jumps)
 
     @cached_property
+    def sources(self) -> tuple[Support, ...]:
+        """Where the terms with a factor `delta` act."""
+        return supports_in(self)
+
+    @cached_property
     def coefficients(self) -> tuple[str, ...]:
         """The random functions of space that the equations and their conditions use."""
         return tuple(
@@ -308,6 +315,15 @@ class Problem:
                 raise InputError(
                     f"{unknown.location} is unknown, and there are no [observations] to fit it to."
                 )
+
+    def _check_sources(self) -> None:
+        others = {f"initial.{name}": value for (name, _), value in self.initial_conditions.items()}
+        others |= {f"outputs.{name}": value for name, value in self.outputs.items()}
+        others |= {f"The column '{one.name}'": one.expression for one in self.observations}
+        others |= {f"domain.parts.{name}": value for name, value in self.domain.parts.items()}
+        for name, contact in self.contacts.items():
+            others[f"contacts.{name}"] = sum(contact.resistance.values(), ZERO)
+        check_sources(self, others)
 
     def _check_units(self) -> None:
         domain = self.domain

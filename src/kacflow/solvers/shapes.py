@@ -1,4 +1,4 @@
-"""Solving inputs that have shapes of their own: on the moved mesh, or else on a new one."""
+"""Solving inputs that have shapes or sources of their own: on the moved mesh, or on a new one."""
 
 import math
 from dataclasses import replace
@@ -9,6 +9,7 @@ from kacflow.defaults.solvers import MAX_SOLVE_SECONDS
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.user_arrays import ResampledInputs
+from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.settings import Tolerance
 from kacflow.solvers.scheme import Scheme
@@ -20,11 +21,24 @@ from kacflow.spaces.points import Points, inside_region
 
 def moves_to(inputs: Inputs) -> np.ndarray:
     """Return (N,): whether the reference mesh serves each input, whose shape is in its ranges."""
+    if _source_positions(inputs):
+        return np.zeros(inputs.count, bool)
     if not (deformation := inputs.problem.deformation):
         return np.ones(inputs.count, bool)
     values = np.transpose([inputs.values[name] for name in deformation.names])
     low, high = deformation.family.ranges.T
     return np.asarray((np.abs(2 * values - low - high) <= (high - low) * (1 + 1e-6)).all(axis=1))
+
+
+def _source_positions(inputs: Inputs) -> list[str]:
+    """Return the random numbers that place a source, if a mesh could be fitted to each input's."""
+    problem, domain = inputs.problem, inputs.problem.domain
+    if len(domain.axes) == 1 or any(array.ndim > 1 for array in inputs.values.values()):
+        return []
+    names = [set().union(*map(names_in, support.levels)) for support in problem.sources]
+    shape = problem.deformation.names if problem.deformation else ()
+    resting = set().union(*(each.union(shape) for each in names if "t" not in each))
+    return [name for name in problem.scalar_inputs if name in resting]
 
 
 def solve_on_shapes(
@@ -64,16 +78,19 @@ def _solve_remeshed(
     tolerance: Tolerance,
     max_seconds: float,
 ) -> SolveResult:
-    """Solve one input as a problem of a fixed shape. A point outside that gives NaN."""
+    """Solve one input with its shape and its sources fixed. A point outside that gives NaN."""
     inputs, problem = resampled.inputs, resampled.inputs.problem
-    assert problem.deformation
-    numbers = {name: float(inputs.values[name][0]) for name in problem.deformation.names}
+    names = [
+        *(problem.deformation.names if problem.deformation else ()),
+        *_source_positions(inputs),
+    ]
+    numbers = {name: float(inputs.values[name][0]) for name in names}
     try:
-        fixed = problem.with_fixed_shape(numbers)
+        fixed = problem.with_changes({f"parameters.{name}": each for name, each in numbers.items()})
     except InputError as fault:
         listed = ", ".join(f"{name} = {value:g}" for name, value in numbers.items())
         raise InputError(f"With {listed}: {fault}") from None
-    moved = moved_points(problem, points, inputs.values, np)
+    moved = moved_points(problem, points, inputs.values, np) if problem.deformation else None
     rows = np.concatenate(list(moved.values())).T if moved else points.to_array()
     inside = inside_region(Points.from_array(fixed.domain, rows))
     # The outputs that are numbers need some point.

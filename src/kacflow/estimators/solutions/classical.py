@@ -75,11 +75,18 @@ class ClassicalSolution:
 
     def _gaps(self, model: TimeWindowedSolution) -> Field:
         gaps = evaluate_snapshots(model, self.points, self.times) - self.solution.coefficients
-        return self.solution.with_coefficients(np.where(self._is_near_jump, 0, gaps))
+        return self.solution.with_coefficients(
+            np.where(self._is_near_jump | self._is_core, 0, gaps)
+        )
 
     def _free_levels(self, gaps: Field) -> np.ndarray:
         is_free = np.isin(self.problem.fields, nullspace_fields(self.problem))
         return np.where(is_free, gaps.mean(), 0)
+
+    @cached_property
+    def _is_core(self) -> np.ndarray:
+        """Mark the nodes so near a point or a line source that norms leave them out."""
+        return self.solution.discretisation.is_in_core(self.solution.shape)
 
     @cached_property
     def _is_near_jump(self) -> np.ndarray:

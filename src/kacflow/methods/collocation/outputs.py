@@ -91,7 +91,8 @@ class SolutionOutputs:
         @cache
         def jets() -> np.ndarray:
             flat = {name: np.broadcast_to(points[name], shape).ravel() for name in names}
-            return self._solution.jets(flat, self._orders)
+            singular = self._solution.singular_jets(flat, self._orders)
+            return np.asarray(self._solution.jets(flat, self._orders) + singular)
 
         def from_jets(orders: MultiIndex) -> np.ndarray:
             return jets()[:, self._orders.indices.index(orders)].reshape(*shape, -1)

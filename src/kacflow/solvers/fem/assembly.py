@@ -15,6 +15,7 @@ from kacflow.problem.forms.weak import INTERIOR, Integrand
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.affine import affine_form
 from kacflow.solvers.fem.dofs import DofMap, dof_map_of
+from kacflow.solvers.fem.moving_sources import moving_load, moving_terms
 from kacflow.solvers.fem.poles import pole_guard_values, poles
 from kacflow.solvers.fem.switches import ramp_widths
 from kacflow.solvers.fem.terms import integrands, rate_name, storage_name
@@ -100,6 +101,7 @@ class Assembler:
         self.pole_guards = pole_guard_values(self.problem, None)
         self._histories_at = lru_cache(2)(lambda time: inputs.at_times(np.array([time])))
         self._latest_fixed: tuple[float, _FixedMatrices] | None = None
+        self._latest_moving: tuple[float, np.ndarray] | None = None
 
     def guard_poles(self, state: np.ndarray) -> None:
         """From now on, keep each divisor on the side of zero that it has in this state."""
@@ -167,7 +169,8 @@ class Assembler:
         # Quadrature is as quick in 2D, and rounds less. A moved mesh may never need its matrices.
         is_one_off = self.problem.deformation and self._latest_fixed is None
         if len(self.problem.domain.axes) < 3 or is_one_off:
-            return self._integrate(integrands(self.problem), state, rate, time, storage)
+            total = self._integrate(integrands(self.problem), state, rate, time, storage)
+            return self._with_moving_load(total, time)
         total = self._fixed(time)(state, rate) + self.fixed_load(time)
         if remainder := affine_form(self.problem).remainder:
             total += self._integrate(remainder, state, rate, time, storage)
@@ -182,8 +185,18 @@ class Assembler:
         return total
 
     def fixed_load(self, time: float) -> np.ndarray:
-        """Return the part of `load` that needs no quadrature."""
-        return self.dofs.fixed_loads(Evaluator(self._known_values(time)))
+        """Return the part of `load` that needs no quadrature in the cells."""
+        total = self.dofs.fixed_loads(Evaluator(self._known_values(time)))
+        return self._with_moving_load(total, time)
+
+    def _with_moving_load(self, total: np.ndarray, time: float) -> np.ndarray:
+        if not moving_terms(self.problem):
+            return total
+        if self._latest_moving is None or self._latest_moving[0] != time:
+            known, elements = self._known_values(time), self.dofs.elements
+            load = moving_load(self.problem, elements, known, self.functions, self.count)
+            self._latest_moving = time, load
+        return np.asarray(total + self._latest_moving[1])
 
     def _fixed(self, time: float) -> _FixedMatrices:
         moment = time if any(each.uses_time for each in self.dofs.fixed_matrices) else 0.0
@@ -215,7 +228,8 @@ class Assembler:
         for name, level in zip(problem.fields, levels.T, strict=True):
             known |= {name: level[None], rate_name(name): 0.0, storage_name(name): 0.0}
             functions[name] = np.broadcast_to(level, (dofs.elements.node_count, self.count))
-        total, rules = np.zeros(self.count), {INTERIOR: dofs.quadratures[INTERIOR]} | dofs.boundary
+        total = np.zeros(self.count)
+        rules = {name: rule for name, rule in dofs.quadratures.items() if not rule.one_side}
         for term in integrands(problem):
             if (term.field, term.test) == (field, 0) and (rule := rules.get(term.region)):
                 evaluate = ElementEvaluator(dofs.elements, rule, known, functions)

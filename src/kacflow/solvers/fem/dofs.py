@@ -30,6 +30,7 @@ from kacflow.spaces.boundary import axis_dirichlet_fields, facet_masks
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.elements import ElementEvaluator, FiniteElements
 from kacflow.spaces.grid import Shape
+from kacflow.spaces.source_rules import fixed_source_rules
 
 # The cached properties of a `DofMap` that change when the mesh's points move.
 _GEOMETRIC = (
@@ -53,7 +54,7 @@ class DofMap:
 
     Attributes:
         boundary: The rule for each key of `[boundary]` that has facets.
-        quadratures: Those, and the rules for `INTERIOR` and for each contact's region.
+        quadratures: Those, and the rules for `INTERIOR`, each contact and each fixed source.
         size: The number of unknowns.
         is_large: See the function of that name.
         dirichlet: For each Dirichlet condition, its nodes, its field's index and its value.
@@ -92,6 +93,7 @@ class DofMap:
         if self._original:
             interior = replace(interior, is_reused=False)
         self.quadratures = {INTERIOR: interior} | self.boundary | contacts
+        self.quadratures |= fixed_source_rules(self.problem, elements)
 
     def moved(self, mesh: Mesh) -> "DofMap":
         """Return the map on a mesh with the same cells and other points.

@@ -107,9 +107,9 @@ def _boundary_feedbacks(problem: Problem) -> list[tuple[str, int, Expr]]:
     if is_coupled(problem) and len(problem.fields) > 1:
         return []
     capacities = [form.capacity for form in flux_forms(problem)]
-    feedbacks = []
+    feedbacks, regions = [], {*problem.boundary, *(each.region for each in problem.sources)}
     for term in jacobian_terms(problem):
         region, field = term.integrand.region, term.integrand.field
-        if region in problem.boundary and term.trial == 0:
+        if region in regions and term.trial == 0:
             feedbacks.append((region, field, -term.value * capacities[field]))
     return feedbacks

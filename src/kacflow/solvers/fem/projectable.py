@@ -160,6 +160,11 @@ def check_projectable(problem: Problem) -> None:
             f"'{problem.deformation.names[0]}' changes the shape, and a reduced basis projects the "
             "equations on one mesh. Leave out the method, and one that suits is chosen."
         )
+    if moving := [each for each in problem.sources if not each.is_fixed(problem.domain)]:
+        raise InputError(
+            f"{moving[0]} moves, and a reduced basis needs sources that stay in place. Use "
+            "--method supervised."
+        )
     if problem.coefficients:
         raise InputError(
             f"'{problem.coefficients[0]}' is a random function of place, and a reduced basis takes "

@@ -58,7 +58,8 @@ def _check_integrands_finite(problem: Problem, evaluators: dict[str, Evaluator])
         if region in evaluators and not np.isfinite(evaluators[region](integrand.value)).all():
             equation = flux_forms(problem)[integrand.field].location
             contacts = {contact_region(name): f"contacts.{name}" for name in problem.contacts}
-            location = ({INTERIOR: equation} | contacts).get(region, f"boundary.{region}")
+            sources = {each.region: f"The strength of {each}" for each in problem.sources}
+            location = ({INTERIOR: equation} | contacts | sources).get(region, f"boundary.{region}")
             raise InputError(f"{location} is not a finite real number everywhere at the start.")
 
 
