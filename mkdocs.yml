@@ -36,6 +36,7 @@ nav:
       - guides/systems.md
       - guides/histories.md
       - guides/waves.md
+      - guides/sources.md
       - guides/uncertainty.md
       - guides/sensors.md
       - guides/own-solutions.md

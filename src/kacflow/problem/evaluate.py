@@ -13,12 +13,15 @@ from sympy.core.function import AppliedUndef
 
 from kacflow.errors import InputError
 from kacflow.geometry.mesh import Mesh
+from kacflow.numerics.heat_kernel import kernel_integral
 from kacflow.problem.fitted import Fitted
 from kacflow.problem.language.symbolic import (
     ONE,
     Called,
+    Delta,
     Exp,
     FracLaplace,
+    KernelIntegral,
     Larger,
     Reduction,
     Step,
@@ -71,6 +74,8 @@ class Evaluator:
             return np.float64(expression)
         if isinstance(expression, AppliedUndef | Derivative | FracLaplace | Called | Reduction):
             return self._quantity(expression)
+        if isinstance(expression, Delta):
+            return np.float64(0)
         if isinstance(expression, InRegion):
             return self._in_region(expression)
         if isinstance(expression, sympy.Pow) and expression.exp.is_Integer:
@@ -96,6 +101,9 @@ class Evaluator:
                 return xp.maximum(*arguments)
             case Exp():
                 return xp.exp(*arguments)
+            case KernelIntegral():
+                power, spread, decay, duration = arguments
+                return kernel_integral(power, spread, decay, duration, xp)
             case Tabulated():
                 return expression.lookup(arguments, expression.orders, xp)
             case Fitted():

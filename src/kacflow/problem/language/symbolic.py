@@ -99,6 +99,29 @@ class Larger(sympy.Function):
         return Where(Step(first - second), first.diff(coordinate), second.diff(coordinate))
 
 
+class Delta(sympy.Function):
+    """Dirac's delta. It evaluates to 0, as it is off its support. See `problem.sources`."""
+
+    @classmethod
+    def eval(cls, level: Expr) -> Expr | None:
+        """Give the argument one sign, since the function is even."""
+        return cls(-level) if level.could_extract_minus_sign() else None
+
+    def _eval_derivative(self, coordinate: Expr) -> Expr:
+        return sympy.Derivative(self, coordinate, evaluate=False)
+
+
+class KernelIntegral(sympy.Function):
+    """`numerics.heat_kernel.kernel_integral`, which no text can name."""
+
+    def fdiff(self, argindex: int = 1) -> Expr:
+        """Return the derivative by the spread, the decay or the duration."""
+        power, spread, decay, duration = self.args
+        if argindex == 4:
+            return Exp(-spread / duration - decay * duration) / duration**power
+        return -KernelIntegral(power + (1 if argindex == 2 else -1), *self.args[1:])
+
+
 class FracLaplace(sympy.Function):
     """(-Δ)^(alpha/2) of the first argument, with zero mean. Inverse powers have alpha < 0."""
 
@@ -336,6 +359,7 @@ DISPLAY_NAMES = {
     Step: "step",
     Where: "where",
     Larger: "max",
+    Delta: "delta",
     FracLaplace: "frac_laplace",
     Exp: "exp",
     Total: "integral",

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 from sympy import Derivative, Expr
 
+from kacflow.defaults.sources import CORE_RADIUS, CORE_WEIGHT
 from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import level_sets_in
 from kacflow.problem.regions import InRegion
@@ -16,12 +17,14 @@ from kacflow.spaces.discretisation import Discretisation, NamedArrays
 from kacflow.spaces.elements import ElementEvaluator
 from kacflow.spaces.field import Field
 from kacflow.spaces.grid import Shape
+from kacflow.spaces.lagrange.poles import Poles
 
 
 class LagrangeDiscretisation(Discretisation):
     """Meshes of continuous functions that are polynomials in each cell."""
 
     is_spectral = False
+    poles: Poles | None = None  # the sources whose cores have no weight in a norm
 
     def resolving_shape(self, values: np.ndarray, rtol: float) -> Shape:
         """Refine from the coarsest level until the batch as a whole loses little enough."""
@@ -36,6 +39,24 @@ class LagrangeDiscretisation(Discretisation):
     def band_rms(self, values: np.ndarray) -> np.ndarray:
         """Return a single band: the root mean square of the second differences."""
         return Field.from_array(self, values).second_differences().rms()[..., None]
+
+    def is_in_core(self, shape: Shape) -> np.ndarray:
+        """Mark the nodes in the cores of the `poles`."""
+        if not self.poles:
+            return super().is_in_core(shape)
+        locus = self.poles.locate(self.elements(shape).mesh)
+        distances = locus.distances(self.points(shape).to_array()).reshape(shape)
+        return distances < CORE_RADIUS[len(self.domain.axes)]
+
+    def _without_cores(self, weights: np.ndarray) -> np.ndarray:
+        """Return a level's weights, with next to none in the cores. They sum to 1."""
+        if not self.poles:
+            return weights
+        # The smaller a pole's cells are, the larger is the value at it.
+        axes = len(self.domain.axes)
+        smallness = np.minimum(1, weights / CORE_RADIUS[axes] ** axes) ** 2
+        kept = np.where(self.is_in_core(weights.shape), CORE_WEIGHT * smallness * weights, weights)
+        return np.asarray(kept / kept.sum())
 
     @abstractmethod
     def _refine_for(self, shape: Shape, values: np.ndarray) -> Shape:
