@@ -1,7 +1,8 @@
 """The errors and warnings that kacflow raises, and help with wording them."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from difflib import get_close_matches
 
 
@@ -20,9 +21,14 @@ class InputWarning(UserWarning):
     """
 
 
+# What puts a message in the user's words, while a verb runs.
+rewording: ContextVar[Callable[[str], str]] = ContextVar("rewording", default=str)
+
+
 def warn_input(message: str) -> None:
     """Issue an `InputWarning`."""
-    warnings.warn(message, InputWarning, stacklevel=1)  # from one place, so that it shows once
+    # From one place, so that it shows once.
+    warnings.warn(rewording.get()(message), InputWarning, stacklevel=1)
 
 
 class FailureWarning(UserWarning):

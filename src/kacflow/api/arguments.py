@@ -17,8 +17,10 @@ from kacflow.files.naming import Hints
 from kacflow.files.units import check_scale_names, convert_units
 from kacflow.inputs.reader import ArraySource, SampleReader, check_components
 from kacflow.inputs.user_arrays import resample_inputs
+from kacflow.problem.coordinates import columns_with_own_axes, hints_with_own_axes
 from kacflow.problem.domain import Domain
 from kacflow.problem.problem import Problem
+from kacflow.problem.wording import speak_of
 from kacflow.spaces.points import Points, check_times, read_points
 
 ProblemLike = Problem | str | Path
@@ -32,6 +34,7 @@ def as_problem(problem: ProblemLike, encoding: str | None = None) -> Problem:
     """Return the problem, loading it first if it is a path or the name of an example."""
     if not isinstance(problem, Problem):
         problem = Problem.load(problem, encoding=encoding)
+    speak_of(problem)
     problem.check_mesh_groups()
     return problem
 
@@ -42,7 +45,7 @@ def paths_in(*arguments: object) -> tuple[Path, ...]:
 
 
 def as_times(times: Times, problem: Problem) -> np.ndarray:
-    """Return the times of the snapshots as a vector. A steady problem has one, which is nominal.
+    """Return the user's times of the snapshots. A steady problem has one, which is nominal.
 
     Raises `InputError` for a time before the start or far past the end, or any time if steady.
     """
@@ -59,14 +62,27 @@ def as_times(times: Times, problem: Problem) -> np.ndarray:
     if problem.domain.is_hypercube:  # nothing can answer past the span, in either direction
         check_times(array, problem.domain)
         return np.asarray(array.clip(span.low, span.high))
-    if array.min() < span.low:
+    if problem.is_backward and array.max() > span.high:
+        raise InputError(f"The time {array.max():g} is after the final value, t = {span.high:g}.")
+    if not problem.is_backward and array.min() < span.low:
         raise InputError(f"The time {array.min():g} is before the start, t = {span.low:g}.")
-    if array.max() > span.low + limits.HORIZONS * span.length:
+    farthest = array[np.argmax(np.abs(array - problem.start_time))]
+    if abs(farthest - problem.start_time) > limits.HORIZONS * span.length:
         raise InputError(
-            f"The time {array.max():g} is past the limit of {limits.HORIZONS} times the problem's "
+            f"The time {farthest:g} is past the limit of {limits.HORIZONS} times the problem's "
             "span."
         )
     return array
+
+
+def equation_times(times: np.ndarray, problem: Problem) -> np.ndarray:
+    """Return the user's times as the equations have them. Rounding puts none before the data."""
+    return np.maximum(problem.domain.clock(times), problem.domain.time.low)
+
+
+def in_users_order(values: Any, domain: Domain) -> Any:
+    """Return values at times (..., times) that rise by the other of the two `Domain.clock`s."""
+    return values[..., ::-1] if domain.is_backward else values
 
 
 def as_points(
@@ -83,7 +99,7 @@ def as_points(
         return None
     if isinstance(at, str | Path):
         at = _read_points_file(Path(at), domain, hints, samples)
-    at = split_components(at, domain)
+    at = split_components(domain.names.by_own_axis(at), domain)
     for name in at:
         if name not in domain.axes:
             raise InputError(f"The points have '{name}', not an axis. {suggest(name, domain.axes)}")
@@ -99,7 +115,9 @@ def as_points(
 def _read_points_file(
     path: Path, domain: Domain, hints: Hints, samples: SampleReader | None
 ) -> dict[str, np.ndarray]:
-    columns = read_columns(path, domain.axes, hints)
+    names, hints = domain.names, hints_with_own_axes(hints, domain.names)
+    columns = read_columns(path, (*domain.axes, *names.by_axis.values()), hints)
+    columns = columns_with_own_axes(columns, names, ())
     check_components(columns, domain)
     if columns.line_numbers is None:
         if _holds_every_axis(columns.arrays, domain):  # then x's unit and factor are each axis's

@@ -98,10 +98,15 @@ class DomainSurvey:
         index = np.full(len(self.boundary.cells), -1)
         for place, mask in enumerate(self._conditions.values()):
             index[mask] = place
-        labels = [f"{n}: {'; '.join(self._equations(n)) or 'none'}" for n in self._conditions]
+        named = problem.domain.names.name_of
+        labels = [
+            f"{named(n)}: {'; '.join(self._equations(n)) or 'none'}" for n in self._conditions
+        ]
         conditions, regions = Colouring("Conditions", labels, index, "no condition"), None
         if mesh and mesh.regions:
             regions = Colouring("Regions", [*mesh.regions], region_index(mesh), "in no region")
-        picture = draw_domain(self.boundary, conditions, mesh, regions)
+        picture = draw_domain(
+            self.boundary, conditions, mesh, regions, [*map(named, problem.domain.axes)]
+        )
         with atomic_write(path) as draft:
             draft.write_bytes(picture)

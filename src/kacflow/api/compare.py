@@ -15,11 +15,13 @@ from kacflow.errors import InputError
 from kacflow.estimators.operators.comparison import SolverBenchmark
 from kacflow.estimators.paths.comparison import compare_with_paths
 from kacflow.problem.problem import Problem
+from kacflow.problem.wording import in_users_words
 from kacflow.solvers import SCHEMES
 from kacflow.solvers.fem import projectable
 from kacflow.stochastic import monte_carlo
 
 
+@in_users_words
 def compare(run: Model | str | Path) -> dict[str, Any]:
     """Measure whether a surrogate pays: time it, and each solver when coarsened to its error.
 

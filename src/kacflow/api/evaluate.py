@@ -21,9 +21,11 @@ from kacflow.inputs.reader import SampleReader, arrange_for_problem, open_column
 from kacflow.problem.forms.strong import nullspace_fields
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance, read_tolerance
+from kacflow.problem.wording import in_users_words
 from kacflow.spaces.norms import allowed_error
 
 
+@in_users_words
 def evaluate(
     run: Model | OneSolution | str | Path,
     reference: ArraySource,

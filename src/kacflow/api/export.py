@@ -49,6 +49,7 @@ def export(run: Model | OneSolution | str | Path, path: str | Path) -> dict[str,
     if isinstance(model, OneSolution):
         dtype, function = "f8", lambda arrays: model(arrays)
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(model.problem.domain.coordinates, ())
+        shapes = model.problem.domain.names.by_name(shapes)
     else:
         dtype, function = "f4", lambda arrays: _apply_batched(model, arrays)
         shapes = _operator_shapes(model)

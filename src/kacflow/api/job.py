@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from kacflow.api.figures import DrawFigures, prepare_figures
+from kacflow.api.results import result_in_users_terms
 from kacflow.api.setup import TrainingSetup
 from kacflow.defaults import training as defaults
 from kacflow.defaults.estimators import FAILURE_THRESHOLD
@@ -82,6 +83,7 @@ def run_job(
         result["classical_solves"] = solves_so_far() - before
         if failure := report.failure or _fit_failure(problem, report):
             result["failure"] = f"{failure} {_failure_advice(setup, last.steps, status)}"
+        result = result_in_users_terms(result, problem.domain)
         draw = prepare_figures(report.plot_data, problem, result)
         result["seconds"] = round(time.monotonic() - budget.start_time, 1)
         views = cache(partial(_render_views, problem, result, draw))

@@ -42,7 +42,7 @@ def _stated(run: folder.Run) -> StatedSolution:
 
 
 def _elapsed(times: Any, problem: Problem, xp: Any) -> Any:
-    """Return the elapsed times, which are NaN outside the problem's span."""
+    """Return the time that has elapsed at the user's times, or NaN outside the problem's span."""
     if problem.domain.steady:
         return xp.ones_like(times)
     elapsed, length = elapsed_of(times, problem), problem.domain.time.length
@@ -162,7 +162,7 @@ class PathPredictor:
         )
         for first in range(0, len(table), size):
             rows = table[first : first + size]
-            values, errors = self._answer(rows, self.times)
+            values, errors = self._answer(rows, self.problem.domain.clock(self.times))
             violations = {
                 "parameters": self._out_of_range(rows),
                 "finite answer": ~np.isfinite(values[:, :, 0]).all(axis=(1, 2)),
@@ -211,7 +211,7 @@ class PathPredictor:
     def _solve(self, parameters: np.ndarray, rtol: float, from_network: bool = False) -> PathSolve:
         return PathSolver(
             self.problem,
-            _elapsed(self.times, self.problem, np),
+            _elapsed(self.problem.domain.clock(self.times), self.problem, np),
             self.points.to_array(),
             Tolerance(rtol, {}),
             prediction.DEFAULT_PARTICLE_STEPS,

@@ -17,6 +17,8 @@ from kacflow.api.arguments import (
     as_points,
     as_times,
     check_output_size,
+    equation_times,
+    in_users_order,
     paths_in,
 )
 from kacflow.api.prediction import BatchPredictor, Prediction
@@ -33,6 +35,7 @@ from kacflow.models.function import ModelFunction
 from kacflow.models.native import reads_any_grid
 from kacflow.models.operator import Operator
 from kacflow.outputs.released import keep_released_outputs
+from kacflow.problem.wording import in_users_words
 from kacflow.runs import folder
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.moving.nodes import moved_points
@@ -71,8 +74,11 @@ class Model(TrainedModel):
         There is a vector for each axis: a grid's lines, or the coordinates of a mesh's nodes. If
         an input is a function of time, `t` has the times at which it is taken.
         """
-        knots = {"t": self.operator.scales.knot_times} if self.problem.time_inputs else {}
-        return self._nodes.coordinates | knots
+        domain, lines = self.problem.domain, self._nodes.coordinates
+        if self.problem.time_inputs:
+            knots = domain.clock(self.operator.scales.knot_times)
+            lines = lines | {"t": in_users_order(knots, domain)}
+        return domain.names.by_name(lines)
 
     @property
     def result_coordinates(self) -> dict[str, np.ndarray]:
@@ -82,13 +88,14 @@ class Model(TrainedModel):
         order 2. Otherwise they are those of `coordinates`. Where the shape is an input, these are
         the reference shape's.
         """
-        return self._default_points.coordinates
+        return self.problem.domain.names.by_name(self._default_points.coordinates)
 
     @property
     def relative_error(self) -> float:
         """The measured error as a fraction of how a field varies: the least among the fields."""
         return min(self.result["error_share"][field] or math.inf for field in self.problem.fields)
 
+    @in_users_words
     def __call__(
         self,
         inputs: Mapping[str, Any],
@@ -140,13 +147,15 @@ class Model(TrainedModel):
         function = self._function_at(points, times.dtype == np.float64, native)
         knots = operator.scales.knot_times
         traced = TracedInputs.from_arrays(problem, inputs, function.input_shape, knots)
-        arrays = function(traced, times.ravel(), outputs)
+        histories = {n: in_users_order(h, problem.domain) for n, h in traced.histories.items()}
+        traced = replace(traced, histories=histories)
+        arrays = function(traced, problem.domain.clock(times.ravel()), outputs)
         results = {
             name: values.reshape(times.shape + values.shape[1:])
             for name, values in zip(problem.result_names, arrays, strict=False)
         }
         positions = moved_points(problem, points, traced.values, jnp)
-        return results | {axis: along[0] for axis, along in positions.items()}
+        return results | problem.domain.names.by_name({a: v[0] for a, v in positions.items()})
 
     def predict(
         self,
@@ -192,6 +201,7 @@ class Model(TrainedModel):
             inputs, times=times, at=at, fallback=fallback, native=native, hints=hints
         ).collect()
 
+    @in_users_words
     def stream(
         self,
         inputs: ArraySource | SampleReader,
@@ -229,11 +239,12 @@ class Model(TrainedModel):
         points = (
             as_points(at, problem.domain, hints, samples) or input_points or self._default_points
         )
+        times = as_times(times, problem)
         predictor = self._predictor(
-            as_times(times, problem), points, fallback, samples.count, native
+            equation_times(times, problem), points, fallback, samples.count, native
         )
         check_output_size(*predictor.shape)
-        return Prediction(samples, predictor, progress, paths_in(inputs, at))
+        return Prediction(samples, predictor, times, progress, paths_in(inputs, at))
 
     def _predictor(
         self, times: np.ndarray, points: Points, fallback: bool, count: int, native: bool
@@ -260,6 +271,7 @@ class Model(TrainedModel):
     def _read_grid(self, lines: Mapping[str, Any]) -> Points:
         """Return the grid with these lines, each of which is checked as a set of points."""
         domain = self.problem.domain
+        lines = domain.names.by_own_axis(lines)
         for name, line in lines.items():
             known = domain.sub_box((name,)) if name in domain.axes else domain
             as_points({name: line}, known, Hints())

@@ -37,6 +37,7 @@ from kacflow.outputs.unbounded import stated_limits
 from kacflow.problem.language.symbolic import reductions_in
 from kacflow.problem.outputs import coordinates_of
 from kacflow.problem.problem import Problem
+from kacflow.problem.wording import in_users_words
 from kacflow.spaces.points import Points, check_times, read_points
 from kacflow.spaces.sampling import PointSet, count_points, select_points
 
@@ -52,6 +53,7 @@ class OneSolution(TrainedModel):
     error of each field and output over all of space and time.
     """
 
+    @in_users_words
     def __call__(self, coordinates: Mapping[str, Any], *, outputs: bool = True) -> dict[str, Array]:
         """Evaluate the fields and the outputs, as a pure JAX function.
 
@@ -71,8 +73,9 @@ class OneSolution(TrainedModel):
         Raises:
             InputError: If a coordinate is missing or unknown.
         """
-        coordinates = split_components(coordinates, self.problem.domain)
-        if set(coordinates) != set(names := self.problem.domain.coordinates):
+        domain = self.problem.domain
+        coordinates = split_components(domain.names.by_own_axis(coordinates), domain)
+        if set(coordinates) != set(names := domain.coordinates):
             raise InputError(
                 f"The solution is a function of {', '.join(names)}. Give each, by name."
             )
@@ -81,10 +84,12 @@ class OneSolution(TrainedModel):
         )
 
     def _traced(self, points: dict[str, Array], outputs: bool) -> dict[str, Array]:
+        points = self._in_equation_time(points)
         values = self._network(points, jnp)
         fields = {field: values[..., index] for index, field in enumerate(self.problem.fields)}
         return fields | (self._compiled_outputs(points) if outputs and self.problem.outputs else {})
 
+    @in_users_words
     def predict(
         self, points: ArraySource, *, times: Times = None, hints: Hints | None = None
     ) -> LabelledArrays:
@@ -115,8 +120,8 @@ class OneSolution(TrainedModel):
         data_vars |= {n: (dimensions, v.reshape(shape)) for n, v in self._evaluate(flat).items()}
         scattered = not set(dimensions) & set(domain.axes)
         plotted = Points(domain, {axis: table[axis].ravel() for axis in domain.axes}, scattered)
-        result = LabelledArrays(data_vars, partial(cells_between, plotted))
-        result.verbatim = verbatim
+        result = LabelledArrays(data_vars, partial(cells_between, plotted), domain.names.by_axis)
+        result.verbatim = domain.names.by_name(verbatim)
         return result.add_sources([*problem.files, *paths_in(points)])
 
     @property
@@ -171,8 +176,12 @@ class OneSolution(TrainedModel):
         return LabelledArrays(data_vars), verbatim
 
     def _evaluate(self, points: PointSet) -> dict[str, np.ndarray]:
+        points = self._in_equation_time(points)
         fields = dict(zip(self.problem.fields, _in_chunks(self._network, points).T, strict=True))
         return fields | {name: self._evaluate_output(name, points) for name in self.problem.outputs}
+
+    def _in_equation_time(self, points: dict[str, Any]) -> dict[str, Any]:
+        return points | ({"t": self.problem.domain.clock(points["t"])} if "t" in points else {})
 
     def _evaluate_output(self, name: str, points: PointSet) -> np.ndarray:
         """Evaluate an output once for each value of the coordinates that it depends on."""

@@ -21,6 +21,7 @@ from kacflow.estimators.scores import MetricAccumulator
 from kacflow.files.formats import write
 from kacflow.inputs.reader import SampleReader
 from kacflow.problem.problem import Problem
+from kacflow.problem.wording import reworded_errors
 from kacflow.spaces.points import Points
 
 _SUMMARY_COPIES = 512  # a summary takes about the memory of this many inputs' answers
@@ -35,7 +36,7 @@ class BatchPredictor(Protocol):
 
     @property
     def times(self) -> np.ndarray:
-        """The times of the snapshots."""
+        """The times of the snapshots, as the equations have them."""
 
     @property
     def points(self) -> Points:
@@ -77,12 +78,14 @@ class Prediction:
     Attributes:
         samples: The inputs.
         predictor: What answers a batch of them.
+        times: The user's times of the snapshots.
         progress: Called after each batch, with the number of inputs done and the total.
         sources: The files of inputs and points, which no result may overwrite.
     """
 
     samples: SampleReader
     predictor: BatchPredictor
+    times: np.ndarray
     progress: Callable[[int, int], None]
     sources: tuple[Path, ...] = ()
 
@@ -192,9 +195,10 @@ class Prediction:
 
     def _batches(self, tally: Tally) -> Iterator[SolutionBatch]:
         batches = self._distributed_batches() if jax.process_count() > 1 else self._local_batches()
-        for batch in batches:
-            yield tally.add(batch)
-            self.progress(tally.inputs, self.samples.count)
+        with reworded_errors(self.predictor.problem):
+            for batch in batches:
+                yield tally.add(replace(batch, times=self.times))
+                self.progress(tally.inputs, self.samples.count)
 
     def _local_batches(self) -> Iterator[SolutionBatch]:
         for rows in self.samples.batches():

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from kacflow import limits
-from kacflow.api.arguments import ProblemLike, as_problem, check_output_size
+from kacflow.api.arguments import ProblemLike, as_problem, check_output_size, in_users_order
 from kacflow.api.cells import cells_between
 from kacflow.api.solution import DataVars, labelled_coordinates
 from kacflow.defaults import prediction as defaults
@@ -19,6 +19,7 @@ from kacflow.inputs.history import knot_times
 from kacflow.inputs.length_scales import family_shape
 from kacflow.problem.forms.parabolic import parabolic_form
 from kacflow.problem.problem import Problem
+from kacflow.problem.wording import in_users_words
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.points import Points, mesh_points
@@ -27,6 +28,7 @@ from kacflow.spaces.queries import sample_parameters
 _CHUNK_VALUES = 2**23
 
 
+@in_users_words
 def sample(problem: ProblemLike, count: int, *, seed: int = 0) -> LabelledArrays:
     """Sample inputs from the problem's family, in the form that `predict` and `simulate` take.
 
@@ -69,15 +71,17 @@ def sample_batches(problem: Problem, count: int, seed: int) -> Iterator[Labelled
         return
     points, shape = default_points(problem)
     size = max(1, _CHUNK_VALUES // math.prod(shape))
-    times: DataVars = {"t": (("t",), knot_times(problem))} if problem.time_inputs else {}
+    knots = in_users_order(problem.domain.clock(knot_times(problem)), problem.domain)
+    times: DataVars = {"t": (("t",), knots)} if problem.time_inputs else {}
     # Coordinates would ask for answers at points that stay in place, many outside each shape.
     is_placed = not problem.deformation or _varies_in_space(problem)
     coordinates = labelled_coordinates(points) if is_placed else {}
+    names = problem.domain.names.by_axis
     for first in range(0, count, size):
         batch = Inputs.sample(problem, shape, min(size, count - first), rng)
         values = {name: _at_points(batch, name, points) for name in problem.random}
         data_vars = times | coordinates | values
-        arrays = LabelledArrays(data_vars, partial(cells_between, points, problem.contacts))
+        arrays = LabelledArrays(data_vars, partial(cells_between, points, problem.contacts), names)
         yield arrays.add_sources(problem.files)
 
 
@@ -121,7 +125,7 @@ def _default_counts(problem: Problem) -> Shape:
 def _at_points(batch: Inputs, name: str, points: Points) -> tuple[Dimensions, np.ndarray]:
     """Return one random value with its dimensions. On a grid it has only the axes it varies on."""
     if name in batch.histories:
-        return (SAMPLE_DIM, "t"), batch.histories[name].values
+        return (SAMPLE_DIM, "t"), in_users_order(batch.histories[name].values, batch.problem.domain)
     if not (axes := batch.problem.random[name].axes):
         return (SAMPLE_DIM,), batch.values[name]
     values = batch.discretisation.interpolate(batch.values[name], points)

@@ -14,6 +14,7 @@ from kacflow.api.arguments import (
     as_times,
     check_output_size,
     diagonal_points,
+    equation_times,
     parameter_rows,
     paths_in,
 )
@@ -31,6 +32,7 @@ from kacflow.inputs.user_arrays import ResampledInputs, resample_inputs
 from kacflow.methods.paths.method import check_paths
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance, read_tolerance
+from kacflow.problem.wording import in_users_words
 from kacflow.solvers import SCHEMES, default_scheme
 from kacflow.solvers.shapes import moves_to, solve_on_shapes
 from kacflow.solvers.solve import SolveResult, resampling_error
@@ -46,6 +48,7 @@ SOLVER_CHECKS = {name: scheme.check for name, scheme in SCHEMES.items()}
 SOLVER_CHECKS[monte_carlo.NAME] = monte_carlo.check
 
 
+@in_users_words
 def simulate(
     problem: ProblemLike,
     inputs: ArraySource | None = None,
@@ -161,7 +164,9 @@ def _simulate_scheme(
     max_seconds: float,
 ) -> Solution:
     problem = resampled.inputs.problem
-    solved = solve_on_shapes(SCHEMES[solver], resampled, times, points, target, max_seconds)
+    solved = solve_on_shapes(
+        SCHEMES[solver], resampled, equation_times(times, problem), points, target, max_seconds
+    )
     notes: dict[str, Any] = {
         "solver": solver,
         "grid": list(solved.finest.shape),
@@ -192,16 +197,17 @@ def _simulate_particles(
     """Solve by the Feynman-Kac formula, with at most `max_steps` particles times steps."""
     inputs = resampled.inputs
     problem, discretisation = inputs.problem, inputs.discretisation
+    own_times = equation_times(times, problem)
     # Particles need no grid. This coarse one only serves to check the inputs and find their size.
     counts = (16,) * len(problem.domain.axes)
     shape = discretisation.fit_shape(discretisation.shape_for_counts(counts))
     default_scheme(problem).check_inputs(inputs, shape)
     estimate, error, converged = monte_carlo.adaptive_estimate(
-        inputs, times, points, target, max_steps, seed
+        inputs, own_times, points, target, max_steps, seed
     )
     layout = (inputs.count, len(times), 1, *points.shape)
     dirichlet = DirichletNodes.from_points(points, problem)
-    values = inputs.apply_dirichlet(estimate.values.reshape(layout), times, dirichlet)
+    values = inputs.apply_dirichlet(estimate.values.reshape(layout), own_times, dirichlet)
     inherited = resampling_error(resampled, inputs.initial_field(shape)[:, None])
     errors = np.hypot(error[..., None], inherited)
     notes = {

@@ -139,6 +139,7 @@ class Solution(LabelledArrays):
         super().__init__(
             times | labelled_coordinates(batch.points) | data_vars,
             partial(cells_between, batch.points, batch.problem.contacts),
+            batch.problem.domain.names.by_axis,
         )
         self.notes = notes
         self.add_sources(batch.problem.files)

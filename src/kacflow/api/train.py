@@ -22,6 +22,7 @@ from kacflow.errors import InputError, warn_failure
 from kacflow.estimators.registry import ESTIMATORS
 from kacflow.methods import default_method
 from kacflow.problem.problem import Problem
+from kacflow.problem.wording import in_users_words
 from kacflow.runs import checkpoint, folder
 from kacflow.runs.checkpoint import Checkpoint
 from kacflow.runs.store import FolderStore
@@ -32,6 +33,7 @@ from kacflow.spaces.choice import restore_discretisation
 from kacflow.training.budget import Budget
 
 
+@in_users_words
 def train(
     problem: ProblemLike,
     out: str | Path | None = None,

@@ -71,7 +71,9 @@ def _resample_solutions(
         on_grid = discretisation.resize(lifted, shape)
         by_field.append(on_grid.reshape(inputs.count, len(times), 1, *shape))
     values = np.concatenate(by_field, axis=2)
-    if times[0] != problem.domain.time.low:
+    if problem.is_backward:
+        times, values = problem.domain.clock(times[::-1]), values[:, ::-1]
+    if times[0] != problem.domain.clock(problem.start_time):
         return times, values
     initial = inputs.initial_field(shape)
     first = initial.with_coefficients(values[:, 0])
@@ -90,9 +92,10 @@ def _snapshot_times(problem: Problem, solutions: OrderedArrays) -> np.ndarray:
         return np.array([span.high])
     times = solutions.coordinates["t"]
     check_times(times, problem.domain)
-    if (np.diff(times) <= 0).any() or times[-1] < span.high - 1e-6 * span.length:
+    farthest, end = problem.domain.clock(times).max(), problem.domain.clock(span.high)
+    if (np.diff(times) <= 0).any() or farthest < span.high - 1e-6 * span.length:
         raise InputError(
-            f"The times in {solutions.source} must rise, and reach the problem's last, t = "
-            f"{span.high:g}."
+            f"The times in {solutions.source} must rise, and reach the problem's "
+            f"{'first' if problem.is_backward else 'last'}, t = {end:g}."
         )
     return times

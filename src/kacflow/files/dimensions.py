@@ -27,15 +27,25 @@ class DimensionedArrays(dict[str, np.ndarray]):
         verbatim: The heading and the cells of each array that came from a table, to be written to
             a table again. None leaves an array out.
         sources: The files that were read to make the arrays.
+        space: The names of the coordinates that are drawn as x, y and z.
     """
 
     def __init__(
         self,
         parts: Mapping[str, tuple[Dimensions, np.ndarray]],
         cells: CellsFn = lambda: None,
+        axis_names: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__({name: values for name, (_, values) in parts.items()})
-        self.dimensions = {name: dimensions for name, (dimensions, _) in parts.items()}
+        """Take each array with its dimensions. `axis_names` renames any of x, y and z."""
+
+        def named(key: str) -> str:
+            return (axis_names or {}).get(key, key)
+
+        super().__init__({named(name): values for name, (_, values) in parts.items()})
+        self.dimensions = {named(n): tuple(map(named, own)) for n, (own, _) in parts.items()}
+        # An axis that gave its own name to another is not there.
+        taken = set((axis_names or {}).values())
+        self.space = tuple("" if axis in taken else named(axis) for axis in "xyz")
         self.cells = cells
         self.verbatim: VerbatimColumns = {}
         self.sources: tuple[Path, ...] = ()
@@ -52,7 +62,7 @@ class DimensionedArrays(dict[str, np.ndarray]):
             zip(self.dimensions[name], self[name].shape, strict=True) for name in self.dimensions
         )
         sizes = dict(chain.from_iterable(pairs))
-        return {key: sizes[key] for key in (SAMPLE_DIM, *"txyz") if key in sizes} | sizes
+        return {key: sizes[key] for key in (SAMPLE_DIM, "t", *self.space) if key in sizes} | sizes
 
     def broadcast(self, name: str, values: np.ndarray | None = None) -> np.ndarray:
         """Return the array `name`, or other `values` of its shape, over every dimension."""

@@ -26,8 +26,8 @@ class Hints:
 
     Attributes:
         names: The file's name for each of the problem's, where they differ.
-        axes: The order of an array's axes, such as `"N,x,y,t"`, from `N` (the samples), `t`, `x`,
-            `y`, `z` and `point`. It is needed where the shape fits more than one order.
+        axes: The order of an array's axes, such as `"N,x,y,t"`, from `N` (the samples), `t`, the
+            axes of space and `point`. It is needed where the shape fits more than one order.
         centring: `"nodes"` or `"cells"`: where the evenly spaced values lie, in a file that has
             no coordinates.
         encoding: The encoding of a table's text. The default is UTF-8.
@@ -55,11 +55,8 @@ class Hints:
             raise InputError(
                 f"There is no centring '{self.centring}'. {suggest(str(self.centring), CENTRINGS)}"
             )
-        if len(set(self.order)) < len(self.order) or not set(self.order) <= {*"Ntxyz", "point"}:
-            raise InputError(
-                f"The axes '{','.join(self.order)}' must be some of N, t, x, y, z and point, once "
-                "each."
-            )
+        if len(set(self.order)) < len(self.order):
+            raise InputError(f"The axes '{','.join(self.order)}' must be named once each.")
         try:
             b" ".decode("utf-8" if self.encoding is None else self.encoding, "ignore")
         except (LookupError, TypeError, ValueError):

@@ -99,7 +99,7 @@ def _grids(job: WriteJob) -> Iterator[tuple[int, int, Any]]:
     on_cells = {name: [values] for name, values in cells.arrays.items()}
     for start, batch in job.batches():
         names = [name for name in batch if name.isidentifier() and batch[name].dtype != object]
-        fields = {n: batch.broadcast(n) for n in names if n not in (*"xyzt", SAMPLE_DIM)}
+        fields = {n: batch.broadcast(n) for n in names if n not in (*batch.space, "t", SAMPLE_DIM)}
         samples, snapshots = range(batch.sizes.get(SAMPLE_DIM, 1)), range(len(_times(batch)))
         for sample, snapshot in product(samples, snapshots):
             index = (sample,) * (SAMPLE_DIM in batch.sizes) + (snapshot,) * ("t" in batch.sizes)
@@ -112,8 +112,8 @@ def _grids(job: WriteJob) -> Iterator[tuple[int, int, Any]]:
 
 def _points(batch: DimensionedArrays, index: tuple[int, ...]) -> np.ndarray:
     """Return the points (points, 3) of one sample at one time. Each may have its own shape."""
-    numeric = {axis for axis in "xyz" if axis in batch and batch[axis].dtype != object}
-    columns = [batch.broadcast(axis)[index].ravel() if axis in numeric else 0.0 for axis in "xyz"]
+    numeric = {axis for axis in batch.space if axis in batch and batch[axis].dtype != object}
+    columns = [batch.broadcast(a)[index].ravel() if a in numeric else 0.0 for a in batch.space]
     return np.column_stack(np.broadcast_arrays(*columns))
 
 
@@ -123,12 +123,12 @@ def _cells(batch: DimensionedArrays) -> Cells:
     numeric = {name for name in batch if batch[name].dtype != object}
     if "t" in numeric and "t" not in batch.sizes and np.ptp(batch["t"]) > 0:
         raise InputError("A VTK series needs the same points at every time. Use --times.")
-    if not numeric & set("xyz"):
+    if not numeric & set(batch.space):
         raise InputError("A VTK file needs points in space. Use another format.")
     numbers = np.arange(math.prod(space.values()))
     if (cells := batch.cells()) is not None:
         return cells
-    if not set(space) <= set("xyz") or len(numbers) == 1:
+    if not set(space) <= set(batch.space) or len(numbers) == 1:
         return Cells("vertex", numbers[:, None])
     # Cells join neighbours in rising order, since a falling axis would turn them inside out.
     rising = np.ix_(*(np.argsort(batch[axis]) for axis in space))

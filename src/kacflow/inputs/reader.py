@@ -18,7 +18,9 @@ from kacflow.files.tables.pivot import Axes, SampleLabels
 from kacflow.files.timestamps import read_origin
 from kacflow.files.units import check_scale_names, convert_units
 from kacflow.geometry.base import COORDINATE_RTOL
+from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.user_arrays import are_scattered, required_inputs
+from kacflow.problem.coordinates import columns_with_own_axes, hints_with_own_axes
 from kacflow.problem.domain import Domain
 from kacflow.problem.problem import Problem
 from kacflow.spaces.points import Points, read_points
@@ -56,7 +58,7 @@ def open_columns(
         *domain.coordinates,
         *problem.result_names,
         *problem.document.get("parameters", {}),
-        *(f"{field}_initial" for field in problem.fields),
+        *(field + _data_suffix(problem) for field in problem.fields),
         SAMPLE_DIM,
     )
     used = functions if role == "points" else known
@@ -64,10 +66,13 @@ def open_columns(
         for path, entry in problem.data.training_files():
             if path == source and hints == Hints():
                 hints, option = problem.data.hints(entry), f"{entry.location}.scale.{{}} = FACTOR"
-        columns = read_columns(Path(source), used, hints)
+        hints = hints_with_own_axes(hints, domain.names)
+        columns = read_columns(Path(source), (*used, *domain.names.by_axis.values()), hints)
+        columns = columns_with_own_axes(columns, domain.names, known, hints)
         columns = rename_columns(columns, known, hints, () if role == "points" else functions, used)
     elif isinstance(source, Mapping):
-        columns = Columns("The input", source)
+        hints = hints_with_own_axes(hints, domain.names)
+        columns = columns_with_own_axes(Columns("The input", source), domain.names, known, hints)
         columns = rename_columns(columns, known, hints, (), used) if hints.names else columns
     else:
         raise InputError("Give arrays by name, as in {'x': x, 'u': u}, or the path of a file.")
@@ -103,6 +108,7 @@ def arrange_for_problem(
     """Arrange columns as a dataset in which each of the `variables` has the axes given for it."""
     domain = problem.domain
     lines = {a: (s.low, s.high, a in domain.periodic) for a, s in domain.intervals.items()}
+    hints = hints_with_own_axes(hints, domain.names)
     return order_axes(columns, variables, lines if domain.is_box else {}, hints)
 
 
@@ -122,7 +128,7 @@ class SampleReader:
         columns = open_columns(source, problem, hints, functions, "inputs")
         initial_names = _initial_value_names(problem, columns)
         names = {
-            name.removesuffix("_initial") if name in initial_names.values() else name
+            name.removesuffix(_data_suffix(problem)) if name in initial_names.values() else name
             for name in columns.names
             if name
             in (*problem.random, *problem.fields, *initial_names.values(), *problem.domain.axes)
@@ -228,10 +234,16 @@ class SampleReader:
         return (slice(first, min(first + size, self.count)) for first in range(0, self.count, size))
 
     def read(self, rows: slice = slice(None)) -> dict[str, np.ndarray]:
-        """Return the coordinates, and each input with a row for each of these samples."""
+        """Return the coordinates, and each input with a row for each of these samples.
+
+        Any times are those of the equations: see `Domain.clock`.
+        """
         problem, file, count = self.problem, self.file, len(range(self.count)[rows])
         kept = problem.domain.coordinates if problem.time_inputs else problem.domain.axes
         result = {axis: file.coordinates[axis] for axis in kept if axis in file.coordinates}
+        if problem.is_backward and "t" in result:
+            self._check_covers_span(result["t"])
+            result["t"] = problem.domain.clock(result["t"])
         for name, source in self.sources.items():
             axes = file.variables[source].axes
             has_snapshots = "t" in axes and name not in problem.time_inputs
@@ -242,14 +254,21 @@ class SampleReader:
         return result
 
     def _first_snapshot(self, name: str) -> slice:
-        span, times = self.problem.domain.time, self.file.coordinates["t"]
-        if abs(times.min() - span.low) > COORDINATE_RTOL * span.length:
+        problem, times = self.problem, self.file.coordinates["t"]
+        first = int(problem.domain.clock(times).argmin())
+        if abs(times[first] - problem.start_time) > COORDINATE_RTOL * problem.domain.time.length:
             raise InputError(
-                f"'{name}' in {self.file.source} starts at t = {times.min():g}, and its value at "
-                f"t = {span.low:g} is needed. Name the array that has it: --name {name}=... in an "
-                f"input, or --name {name}_initial=... beside solutions."
+                f"'{name}' in {self.file.source} {'ends' if problem.is_backward else 'starts'} at "
+                f"t = {times[first]:g}, and its value at t = {problem.start_time:g} is needed. "
+                f"Name the array that has it: --name {name}=... in an input, or --name "
+                f"{name}{_data_suffix(problem)}=... beside solutions."
             )
-        return slice(int(times.argmin()), int(times.argmin()) + 1)
+        return slice(first, first + 1)
+
+    def _check_covers_span(self, times: np.ndarray) -> None:
+        """Refuse short functions of time while the message can still have the user's times."""
+        span, name = self.problem.domain.time, self.problem.time_inputs[0]
+        TimeSeries.read(times, times[None], name, span).check_covers(span.high, name)
 
 
 def _units(columns: Columns) -> dict[str, str]:
@@ -258,7 +277,12 @@ def _units(columns: Columns) -> dict[str, str]:
 
 def _initial_value_names(problem: Problem, columns: Columns) -> dict[str, str]:
     """Return the name of the array that has each field's initial value."""
-    return {f: f"{f}_initial" if f"{f}_initial" in columns.arrays else f for f in problem.fields}
+    suffix = _data_suffix(problem)
+    return {f: f + suffix if f + suffix in columns.arrays else f for f in problem.fields}
+
+
+def _data_suffix(problem: Problem) -> str:
+    return "_final" if problem.is_backward else "_initial"
 
 
 def _check_constants(problem: Problem, columns: Columns) -> None:

@@ -42,6 +42,7 @@ class DomainMeasures:
         pieces = (*domain.boundary_names, "rest") if domain.has_boundary else ()
         # A file's name such as "left wall" is written left_wall.
         known = (*pieces, *domain.region_names, *domain.group_errors)
+        name = name if name in known else domain.names.axis_of(name)
         if name not in known:
             spelt = [each for each in known if re.sub(r"\W+", "_", each) == name]
             name = spelt[0] if len(set(spelt)) == 1 else name
@@ -55,7 +56,7 @@ class DomainMeasures:
         if name in domain.group_errors:
             raise InputError(domain.group_errors[name])
         kinds = "a region or a piece" if domain.region_names else "a piece"
-        advice = suggest(name, (*domain.region_names, *pieces))
+        advice = suggest(name, (*domain.region_names, *map(domain.names.name_of, pieces)))
         raise InputError(f"'{name}' is not {kinds} of the boundary. {advice}")
 
     def evaluate(self, reduction: Expr) -> Expr:

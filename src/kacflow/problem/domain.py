@@ -16,8 +16,10 @@ from kacflow.geometry.construction import cut_holes, rectangle
 from kacflow.geometry.mesh import Mesh
 from kacflow.geometry.part import Part
 from kacflow.geometry.plane import PlaneRegion
+from kacflow.problem.coordinates import AXES, DOMAIN_KEYS, HYPERCUBE_KEYS
 from kacflow.problem.data import DataFiles
 from kacflow.problem.entries import Table
+from kacflow.problem.language.axis_names import AxisNames
 from kacflow.problem.language.expressions import Scope
 from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.meshes import mesh_axes, read_cells
@@ -26,11 +28,7 @@ from kacflow.problem.shapes import read_shape
 from kacflow.problem.solids import is_generated, read_generated
 from kacflow.problem.varying.deformation import Deformation
 
-AXES = ("x", "y", "z")
 SYMMETRIES = {"cylindrical": 1, "spherical": 2}  # the power of the radius in a volume
-_HYPERCUBE_KEYS = ("dimensions", "x", "t", "unbounded")
-_SHAPE_KEYS = ("outline", "holes", "mesh", "solids", "scale", "mesh_size")
-_KEYS = (*_HYPERCUBE_KEYS, *_SHAPE_KEYS, "y", "z", "periodic", "parts", "symmetry")
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,8 @@ class Domain:
         mesh: The cells of a mesh file, of a CAD file or of solids. A plane one has a `region` too.
         part: What a mesh in three dimensions fills.
         deformation: How the mesh follows a shape that varies. All else is then its reference.
+        names: What the user calls the axes.
+        is_backward: Whether the data are at the end of the user's time. See `clock`.
     """
 
     intervals: dict[str, Interval]
@@ -77,6 +77,15 @@ class Domain:
     mesh: Mesh | None = None
     part: Part | None = None
     deformation: Deformation | None = None
+    names: AxisNames = field(default_factory=AxisNames)
+    is_backward: bool = False
+
+    def clock(self, times: Any) -> Any:
+        """Turn the user's times into those of the equations, or those into the user's.
+
+        With `[final]`, the one is the other reflected in the middle of the span.
+        """
+        return (self.time.low + self.time.high) - times if self.is_backward else times
 
     @property
     def is_box(self) -> bool:
@@ -193,16 +202,19 @@ class Domain:
     def sub_box(self, axes: tuple[str, ...]) -> "Domain":
         """Return the box of these axes alone, with no region, parts or symmetry."""
         periodic = tuple(axis for axis in axes if axis in self.periodic)
-        return Domain(
-            {axis: self.intervals[axis] for axis in axes}, self.time, periodic, self.steady
-        )
+        return self.box({axis: self.intervals[axis] for axis in axes}, periodic)
+
+    def box(self, intervals: dict[str, Interval], periodic: tuple[str, ...] = ()) -> "Domain":
+        """Return another box, with the same time and the same names."""
+        framing: dict[str, Any] = {"names": self.names, "is_backward": self.is_backward}
+        return Domain(intervals, self.time, periodic, self.steady, **framing)
 
 
 def read_axes(table: Table, data: DataFiles) -> tuple[str, ...]:
     """Return the axes of space. They are needed before the ranges, which may use parameters."""
-    table.check_keys(_KEYS)
+    table.check_keys(DOMAIN_KEYS)
     if "dimensions" in table:
-        for key in sorted(set(table.entries) - set(_HYPERCUBE_KEYS)):
+        for key in sorted(set(table.entries) - set(HYPERCUBE_KEYS)):
             raise table.error(
                 key, "cannot be used with dimensions, which is for a hypercube or all of space."
             )
@@ -224,6 +236,10 @@ def read_axes(table: Table, data: DataFiles) -> tuple[str, ...]:
         axes = spanned
     if not axes:
         raise InputError("domain needs the range of at least one axis, such as x = [0, 1].")
+    if "coordinates" in table and axes != AXES[: len(table.texts("coordinates"))]:
+        raise table.error(
+            "coordinates", "must name each axis of the shape, or else just those that have ranges."
+        )
     return axes
 
 
@@ -243,11 +259,12 @@ def read_domain(
     axes = read_axes(table, data)
     steady = "t" not in table
     time = Interval(0.0, 1.0) if steady else _read_interval(table, "t")
+    framing: dict[str, Any] = {"names": data.axis_names, "is_backward": "final" in data.root}
     if "dimensions" in table:
         if isinstance(table["x"], list) and any(isinstance(end, list) for end in table["x"]):
             raise table.error("x", "must be one range, which every component shares. Rescale them.")
         space = dict.fromkeys(axes, _read_interval(table, "x"))
-        return Domain(space, time, (), steady, unbounded=_is_unbounded(table))
+        return Domain(space, time, (), steady, unbounded=_is_unbounded(table), **framing)
     named = table.texts("periodic") if "periodic" in table else ()
     for axis in named:
         if axis not in axes:
@@ -265,7 +282,7 @@ def read_domain(
         is_cut_box = "holes" in table and "outline" not in table and axes != AXES
         space = space if is_cut_box else _bounding_box(shaped.bounds, space, table)
     periodic, power = tuple(axis for axis in axes if axis in named), read_radial_power(table)
-    domain = Domain(space, time, periodic, steady, radial_power=power, **shape_keys)
+    domain = Domain(space, time, periodic, steady, radial_power=power, **shape_keys, **framing)
     _check_symmetry(domain, table)
     parts = _read_parts(table.table("parts"), domain)
     if domain.part and parts:

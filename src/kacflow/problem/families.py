@@ -141,7 +141,8 @@ def _read_input_axes(table: Table) -> tuple[str, ...]:
     axes = table.scope.axes
     named = table.texts("of") if "of" in table else axes
     if "t" in named and "t" in table.scope.names:
-        if len(named) > 1 or table.location.startswith("initial") or table["random"] == "laplacian":
+        is_field = table.location.startswith(("initial", "final"))
+        if len(named) > 1 or is_field or table["random"] == "laplacian":
             raise table.error(
                 "of",
                 "names t. A random function of time is a parameter of t alone, and not laplacian.",

@@ -38,7 +38,7 @@ def read_initial(
                 raise table.error(
                     key,
                     f"is missing: the equations have {field}_{'t' * needed}, which needs this "
-                    "initial value.",
+                    f"{table.location or 'initial'} value.",
                 )
             if key not in table or table[key] == "none":
                 continue

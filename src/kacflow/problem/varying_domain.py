@@ -30,7 +30,7 @@ from kacflow.problem.varying.family import ShapeFamily, read_family, scalar_fami
 from kacflow.problem.varying.fitting import check_figures, fit_deformation
 from kacflow.problem.varying.switches import Switch, conditions_in, part_switches
 
-_SIDE = re.compile(r"\b[xyz]_(?:min|max)\b")
+_SIDE = re.compile(r"[xyz]_(?:min|max)")
 
 
 def read_varying_domain(table: Table, declared: Declarations, expressions: list[str]) -> Domain:
@@ -42,7 +42,8 @@ def read_varying_domain(table: Table, declared: Declarations, expressions: list[
     if (family := _read_inputs(table, declared)) is None:
         return read_domain(table, data, expressions)
     switches = [*part_switches(table.table("parts")), *_switches(data.root, table, family)]
-    sides = tuple(sorted(set(_SIDE.findall(json.dumps(data.root.entries)))))
+    words = map(data.axis_names.axis_of, re.findall(r"\w+", json.dumps(data.root.entries)))
+    sides = tuple(sorted(set(filter(_SIDE.fullmatch, words))))
     reader = _Reader(table, data, expressions, switches, sides)
     key, deformation = reader.describe(family), None
     if known and known.deformation and (known.recipe is None or known.family == key):
@@ -144,7 +145,8 @@ def _read_inputs(table: Table, declared: Declarations) -> ShapeFamily | None:
 def _switches(root: Table, table: Table, family: ShapeFamily) -> Iterator[Switch]:
     """Yield the conditions on position in all that the solution depends on, each once."""
     parameters, seen = root.table("parameters").entries, set[tuple[sympy.Expr, str | None]]()
-    inner = [root.entries.get("equations"), *root.table("initial").entries.values()]
+    inner = [root.entries.get("equations")]
+    inner += [value for key in ("initial", "final") for value in root.table(key).entries.values()]
     for piece, entry in [(None, inner), *root.table("boundary").entries.items()]:
         texts, reached = [*texts_in(entry)], set[str]()
         for text in texts:

@@ -37,7 +37,11 @@ class Colouring(NamedTuple):
 
 
 def draw_domain(
-    boundary: Mesh, conditions: Colouring, mesh: Mesh | None, regions: Colouring | None
+    boundary: Mesh,
+    conditions: Colouring,
+    mesh: Mesh | None,
+    regions: Colouring | None,
+    axes: Sequence[str] = "xy",
 ) -> bytes:
     """Return a PNG. `conditions` label the cells of `boundary`, and `regions` those of `mesh`."""
     is_solid = boundary.points.shape[1] == 3
@@ -54,6 +58,8 @@ def draw_domain(
         _plot_plane(panels[0, 0], boundary, conditions)
         if mesh and regions:
             _plot_plane(panels[1, 0], mesh, regions)
+        for panel in panels[:, 0]:
+            panel.set(xlabel=axes[0], ylabel=axes[1])
     for panel, colouring in zip(panels[:, -1], rows, strict=True):
         _plot_legend(panel, colouring)
     return as_png(figure)
@@ -82,7 +88,7 @@ def _plot_plane(panel: Axes, mesh: Mesh, colouring: Colouring) -> None:
         panel.add_collection(LineCollection(shapes, colors=colours, linewidths=3, capstyle="round"))
     else:
         panel.add_collection(PolyCollection(shapes, facecolors=colours, antialiaseds=False))
-    panel.set(title=colouring.title, xlabel="x", ylabel="y", aspect="equal")
+    panel.set(title=colouring.title, aspect="equal")
     panel.autoscale()
 
 

@@ -71,9 +71,12 @@ class HeldOutSample:
         """The box around that `mesh`."""
         domain = self.inputs.problem.domain
         ends = zip(domain.axes, self.mesh.bounds.tolist(), strict=True)
-        return Domain(
-            {axis: Interval(*each) for axis, each in ends}, domain.time, (), domain.steady
-        )
+        return domain.box({axis: Interval(*each) for axis, each in ends})
+
+    @property
+    def stated_times(self) -> np.ndarray:
+        """The user's times of the snapshots."""
+        return np.asarray(self.inputs.problem.domain.clock(self.times))
 
 
 def operator_figures(
@@ -108,7 +111,7 @@ def _solid_animation(solid: Solid, sample: HeldOutSample, title: str) -> SolidAn
     )
     if moved := moved_points(sample.inputs.problem, solid.points, sample.inputs.values, np):
         solid = replace(solid, points=Points(sample.box, {a: v[0] for a, v in moved.items()}, True))
-    return SolidAnimation(title, solid, sample.times[shown], prediction, reference)
+    return SolidAnimation(title, solid, sample.stated_times[shown], prediction, reference)
 
 
 def _animation(problem: Problem, sample: HeldOutSample, title: str) -> Animation:
@@ -122,7 +125,7 @@ def _animation(problem: Problem, sample: HeldOutSample, title: str) -> Animation
         else sample.values(field, shown, pixels)
         for field in (sample.prediction, sample.reference)
     )
-    return Animation(title, pixels, sample.times[shown], prediction, reference)
+    return Animation(title, pixels, sample.stated_times[shown], prediction, reference)
 
 
 def _animation_on_own_shape(sample: HeldOutSample, shown: np.ndarray, title: str) -> Animation:
@@ -135,7 +138,7 @@ def _animation_on_own_shape(sample: HeldOutSample, shown: np.ndarray, title: str
     outline = []
     if len(pixels.shape) == 2:
         outline = list(mesh.facet_mesh(mesh.boundary_facets).map(np.linspace(0, 1, 9)[:, None]))
-    return Animation(title, pixels, sample.times[shown], prediction, reference, outline)
+    return Animation(title, pixels, sample.stated_times[shown], prediction, reference, outline)
 
 
 def _render_png(
@@ -163,8 +166,9 @@ def _plot_errors(
     """Draw the errors against time or, for a steady problem, against their percentile."""
     # An error of exactly zero has no place on a logarithmic axis.
     floor = 1e-9 * metrics.typical_variation()[index]
-    all_x, all_errors = metrics.times.ravel(), metrics.error[..., index].ravel() + floor
-    x, measured = sample.times, sample.error[:, index] + floor
+    all_x = problem.domain.clock(metrics.times.ravel())
+    all_errors = metrics.error[..., index].ravel() + floor
+    x, measured = sample.stated_times, sample.error[:, index] + floor
     stated, steady = sample.estimated_error[:, index], problem.domain.steady
     if steady:
         all_x, all_errors = np.linspace(0, 100, len(all_errors)), np.sort(all_errors)

@@ -9,6 +9,7 @@ import jinja2
 import numpy as np
 from matplotlib import colormaps
 
+from kacflow.problem.backward import reflected
 from kacflow.problem.language.expressions import Equation
 from kacflow.problem.problem import Problem
 from kacflow.report import viewer, words
@@ -41,7 +42,9 @@ def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigur
 
     def show(equation: Equation) -> tuple[Any, str]:
         # Vectors of any length have no typeset form that is clearer than their text.
-        return (None, equation.source.text) if problem.domain.is_hypercube else typeset(equation)
+        if problem.domain.is_hypercube:
+            return None, equation.source.text
+        return typeset(reflected(equation, problem.domain), problem.domain.names)
 
     text = environment.get_template("page.html").render(
         fields=problem.fields,
@@ -50,7 +53,8 @@ def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigur
         equations=[show(equation) for equation in problem.equations],
         is_surrogate=bool(problem.random),
         boundaries={
-            name: list(map(show, conditions)) for name, conditions in problem.boundary.items()
+            problem.domain.names.name_of(name): list(map(show, conditions))
+            for name, conditions in problem.boundary.items()
         },
         entries=_problem_entries(problem),
         errors=[_error_sentence(problem, result, name) for name in result["error"]],
@@ -99,11 +103,12 @@ def _encode_animation(animation: Animation, problem: Problem) -> dict[str, Any]:
         levels = base64.b64encode(quantise(views, ranges).tobytes()).decode()
         fields.append({"name": name, "cut": cut, "ranges": ranges.tolist(), "levels": levels})
     domain = animation.pixels.domain
+    spans = domain.names.by_name(domain.intervals)
     return {
         "title": animation.title,
         "times": [] if domain.steady else animation.times.tolist(),
         "shape": animation.pixels.shape[:2],
-        "spans": [[axis, span.low, span.high] for axis, span in domain.intervals.items()][:2],
+        "spans": [[axis, span.low, span.high] for axis, span in spans.items()][:2],
         "fields": fields,
     }
 

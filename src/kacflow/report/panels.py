@@ -53,7 +53,8 @@ class Animation:
         if len(self.pixels.shape) < 3:
             return views, ""
         plane = int(views[1, -1].std(axis=(0, 1)).argmax())
-        return views[..., plane], f", z = {self.pixels.coordinates['z'][plane]:.3g}"
+        name = self.pixels.domain.names.name_of("z")
+        return views[..., plane], f", {name} = {self.pixels.coordinates['z'][plane]:.3g}"
 
 
 def shown_names(problem: Problem) -> list[str]:
@@ -158,7 +159,7 @@ def _plot_lines(
     for panel, title, view in zip(panels, TITLES, views, strict=True):
         for time, values, colour in zip(times, view, colours, strict=True):
             panel.plot(points, values, color=colour, linewidth=1.3, label=f"t = {time:.4g}")
-        panel.set(title=f"{name}: {title}", xlabel=axis)
+        panel.set(title=f"{name}: {title}", xlabel=pixels.domain.names.name_of(axis))
     panels[0].set_ylim(panels[1].get_ylim())
     if not pixels.domain.steady:
         panels[0].legend(fontsize="small")
@@ -190,7 +191,8 @@ def _plot_images(panels: list[Axes], animation: Animation, field: int, name: str
         else:
             bar = panel.figure.colorbar(image, ax=panel, pad=0.02)
             bar.ax.yaxis.set_offset_position("left")  # a factor such as 1e-5 keeps off the title
-        panel.set(title=f"{name}: {title}{where}", xlabel=domain.axes[0], ylabel=domain.axes[1])
+        across, up = map(domain.names.name_of, domain.axes[:2])
+        panel.set(title=f"{name}: {title}{where}", xlabel=across, ylabel=up)
         if is_true and width < height:  # the title is then wider than the image
             panel.set_title(panel.get_title(), pad=16)
             if height / width > _WIDE_ASPECT_RATIO:  # it has room for only one label

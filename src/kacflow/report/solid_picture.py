@@ -62,7 +62,8 @@ def _plot_solid(panels: list[Axes], animation: SolidAnimation, field: int, name:
         raster.show(panel, scale.to_rgba(raster.interpolate(triangles[..., 3 + index])))
         panel.set_title(f"{name}: {TITLES[index]}{when}")
     size = " × ".join(f"{length:.3g}" for length in domain.lengths)
-    note = f"Size {size}" + f"\nCut at x = {extreme[0]:.3g}, y = {extreme[1]:.3g}" * int(is_cut)
+    place = domain.names.reworded(f"x = {extreme[0]:.3g}, y = {extreme[1]:.3g}")
+    note = f"Size {size}" + f"\nCut at {place}" * int(is_cut)
     panels[0].text(0.22, 0.02, note, size="small", va="top", transform=panels[0].transAxes)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from matplotlib.axes import Axes
 
 from kacflow.estimators.solutions.a_posteriori import APosterioriEstimate
 from kacflow.estimators.solutions.classical import evaluate_snapshots, snapshot_times
+from kacflow.problem.backward import reflected
 from kacflow.problem.observations import ObservationSeries
 from kacflow.report.page import ReportFigures
 from kacflow.report.panels import (
@@ -34,16 +36,16 @@ def solution_figures(estimate: APosterioriEstimate, result: dict[str, Any]) -> R
     problem = estimate.formulation.problem
     domain, title = problem.domain, f"The solution, checked by {estimate.description}"
     times = snapshot_times(domain.time)[-1 if domain.steady else 0 :]
-    animations, solids = [], []
+    animations, solids, stated = [], [], domain.clock(times)
     if not domain.part:
         pixels = pixel_grid(domain)
         prediction, reference = np.split(rasterise(partial(_snapshots, estimate, times), pixels), 2)
-        animations = [Animation(title, pixels, times, prediction, reference)]
+        animations = [Animation(title, pixels, stated, prediction, reference)]
     if len(domain.axes) == 3:
         solid = solid_of(problem)
         nodes = Points.from_array(domain, solid.nodes)
         solids = [
-            SolidAnimation(title, solid, times, *np.split(_snapshots(estimate, times, nodes), 2))
+            SolidAnimation(title, solid, stated, *np.split(_snapshots(estimate, times, nodes), 2))
         ]
     picture = _render_png(estimate, animations[0] if animations else solids[0], result)
     return ReportFigures(picture, animations, solids)
@@ -85,7 +87,8 @@ def _local_errors(
     along = problem.domain.axes[0] if problem.domain.steady else "t"
     if index < len(problem.fields):
         errors, points = estimate.sampled_errors
-        return errors[:, index], points[along], estimate.normalisation.scales[index]
+        positions = problem.domain.clock(points[along])
+        return errors[:, index], positions, estimate.normalisation.scales[index]
     shown = animation.solid.points if isinstance(animation, SolidAnimation) else animation.pixels
     reference = animation.reference[:, index].reshape(len(animation.times), -1)
     errors = animation.prediction[:, index].reshape(reference.shape) - reference
@@ -105,7 +108,7 @@ def _plot_errors(
 ) -> None:
     """Draw the error in bins of time or, for a steady problem, of the first axis."""
     problem = estimate.formulation.problem
-    along = problem.domain.axes[0] if problem.domain.steady else "t"
+    along = problem.domain.names.name_of(problem.domain.axes[0]) if problem.domain.steady else "t"
     squares = np.nan_to_num(errors).clip(-1e100, 1e100) ** 2
     counts, edges = np.histogram(positions, _ERROR_BINS)
     sums, _ = np.histogram(positions, edges, weights=squares)
@@ -127,7 +130,11 @@ def _fit_panels(
     """Return a function to draw each panel of an inverse problem, and none for any other."""
     if estimate.posterior is None:
         return []
-    observations = estimate.formulation.problem.observations
+    problem = estimate.formulation.problem
+    observations = [
+        replace(series, coordinates=problem.domain.names.by_name(series.coordinates))
+        for series in reflected(problem.observations, problem.domain)
+    ]
     pairs = list(zip(observations, estimate.posterior.misfits, strict=True))[:_MAX_SERIES]
     bands = [
         partial(_plot_confidence_band, name, fit)

@@ -8,6 +8,7 @@ from sympy import Expr
 from sympy.core.function import AppliedUndef
 from sympy.printing.mathml import MathMLPresentationPrinter
 
+from kacflow.problem.language.axis_names import AxisNames
 from kacflow.problem.language.expressions import Equation
 from kacflow.problem.language.symbolic import DISPLAY_NAMES, Exp, format_expr, tree_size
 
@@ -18,6 +19,10 @@ _MAX_NODES = 400
 class _Printer(MathMLPresentationPrinter):
     """SymPy's MathML printer, with the problem language's numbers, names and derivatives."""
 
+    def __init__(self, names: AxisNames) -> None:
+        super().__init__({"order": "none"})
+        self.names = names
+
     def _leaf(self, tag: str, text: str) -> Any:
         element = self.dom.createElement(tag)
         element.appendChild(self.dom.createTextNode(text))
@@ -27,10 +32,10 @@ class _Printer(MathMLPresentationPrinter):
         return self._leaf("mn", format_expr(number))
 
     def _print_Symbol(self, name: Expr, style: str = "plain") -> Any:
-        return super()._print_Symbol(sympy.Symbol(format_expr(name)))
+        return super()._print_Symbol(sympy.Symbol(self.names.reworded(format_expr(name))))
 
     def _print_Derivative(self, derivative: Expr) -> Any:
-        name = "∂_" + "".join(axis.name for axis in derivative.variables)
+        name = "∂_" + "".join(self.names.name_of(axis.name) for axis in derivative.variables)
         return super()._print_Function(sympy.Function(name)(derivative.expr))
 
     def _print_Function(self, call: Expr) -> Any:
@@ -42,7 +47,7 @@ class _Printer(MathMLPresentationPrinter):
         return super()._print_Function(sympy.Function(name)(*call.args))
 
 
-def typeset(equation: Equation) -> tuple[Markup | None, str]:
+def typeset(equation: Equation, names: AxisNames | None = None) -> tuple[Markup | None, str]:
     """Return an equation as MathML, and as the text that the user wrote.
 
     The MathML shows it as it was understood, with its parameters' values. It is None if the
@@ -61,7 +66,7 @@ def typeset(equation: Equation) -> tuple[Markup | None, str]:
     named = [
         term.xreplace({d: sympy.Symbol(format_expr(d)) for d in derivatives}) for term in terms
     ]
-    markup = _Printer({"order": "none"}).doprint(sympy.Add(*named, evaluate=False))
+    markup = _Printer(names or AxisNames()).doprint(sympy.Add(*named, evaluate=False))
     markup = markup.replace("<mo>-</mo>", "<mo>−</mo>")
     mathml = Markup(f"<math displaystyle='true'>{markup}<mo>=</mo><mn>0</mn></math>")
     return mathml, equation.source.text

@@ -29,6 +29,7 @@ def encode_viewer(animations: list[SolidAnimation]) -> dict[str, Any]:
     snapshots = _MAX_VALUES // (2 * len(animations) * animations[0].reference[0].size)
     return {
         "is_steady": solid.points.domain.steady,
+        "axes": list(map(solid.points.domain.names.name_of, "xyz")),
         "bounds": bounds.tolist(),
         "nodes": [_encode(levels) for levels in quantise(solid.nodes.T, bounds)],
         "triangles": _encode(solid.triangles),

@@ -208,7 +208,8 @@ class SolveHierarchy:
 
     def _describe_failure(self, resolution: Resolution) -> str:
         lost_at = self.solve(resolution).lost_at
-        return f"at about t = {lost_at.min():.3g}{self._describe_parameters(int(lost_at.argmin()))}"
+        time = self.solver.problem.domain.clock(lost_at.min())
+        return f"at about t = {time:.3g}{self._describe_parameters(int(lost_at.argmin()))}"
 
     def failure_error(self, coarse: Resolution) -> SolveError:
         """Return the error to raise if refinement stops at `coarse` with no finite answer."""

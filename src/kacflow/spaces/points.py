@@ -86,7 +86,7 @@ def read_points(arrays: Mapping[str, object], domain: Domain, scattered: bool) -
     if domain.deformation:
         ends = zip(domain.axes, domain.deformation.bounds.tolist(), strict=True)
         around = {axis: Interval(2 * low - high, 2 * high - low) for axis, (low, high) in ends}
-        near = read_points(arrays, Domain(around, domain.time, (), domain.steady), scattered)
+        near = read_points(arrays, domain.box(around), scattered)
         return replace(near, domain=domain, fixed=True)
     if missing := [axis for axis in domain.axes if axis not in arrays]:
         raise InputError(f"The coordinate '{missing[0]}' is missing.")

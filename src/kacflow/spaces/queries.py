@@ -118,10 +118,10 @@ def every_combination(parameters: np.ndarray, elapsed: np.ndarray, points: np.nd
 
 
 def elapsed_of(times: Any, problem: Problem) -> Any:
-    """Return the time since the initial data, or before the final ones."""
-    return problem.start_time - times if problem.is_backward else times - problem.start_time
+    """Return the time that has elapsed since the data, from the user's times."""
+    return problem.domain.clock(times) - problem.domain.time.low
 
 
 def times_of(elapsed: Any, problem: Problem) -> Any:
     """Return the user's times, from those that `elapsed_of` gives."""
-    return problem.start_time - elapsed if problem.is_backward else problem.start_time + elapsed
+    return problem.domain.clock(problem.domain.time.low + elapsed)

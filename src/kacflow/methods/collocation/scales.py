@@ -12,6 +12,7 @@ from sympy import Expr
 from kacflow.defaults import collocation as defaults
 from kacflow.errors import InputError
 from kacflow.methods.collocation.residuals import CollocationSystem, ResidualContext, ResidualRows
+from kacflow.problem.backward import direction_advice
 from kacflow.problem.forms.strong import residual, space_order
 from kacflow.problem.initial import time_order
 from kacflow.problem.language.symbolic import (
@@ -124,6 +125,8 @@ def check_stable(scales: CharacteristicScales, interior: PointSet) -> None:
                 raise InputError(
                     f"{problem.equations[0].source.location} has no stable solution: the sign of "
                     f"{field}_{axis * highest} is that of a negative diffusivity or stiffness."
+                    + direction_advice(problem.domain)
+                    * (in_time == 1)
                 )
 
 

@@ -1,7 +1,6 @@
 """The equations of a domain with `dimensions`: u_τ = tr(A·∇∇u) + F(x, τ, u, ∇u).
 
-τ is the time that has elapsed since the data: since the start for `[initial]`, and back from the
-end for `[final]`. A steady equation has zero in the place of u_τ.
+τ is the time that has elapsed since the data. A steady equation has zero in the place of u_τ.
 """
 
 from dataclasses import dataclass, replace
@@ -126,9 +125,8 @@ def reject_hypercube(problem: Problem) -> None:
 
 
 def in_elapsed_time(expression: Expr, problem: Problem) -> Expr:
-    """Write an expression in τ. The field's rate becomes its derivative by τ."""
-    sign = -1 if problem.is_backward else 1
-    changes = {TIME: sign * ELAPSED + (problem.start_time or 0), RATE: sign * RATE}
+    """Write an expression in τ."""
+    changes = {TIME: ELAPSED + (problem.domain.time.low or 0)}
     return substitute(expression, lambda part: changes.get(part, part))
 
 

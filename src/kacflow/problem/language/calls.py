@@ -44,12 +44,13 @@ def _point(walker: Walker, node: Node) -> list[Expr]:
     """Return the coordinates that a call of `at` names."""
     axes, rest = walker.scope.axes, node.children[1:]
     named = {n.labels[0]: walker.scalar(n.children[0]) for n in rest if n.kind == "keyword"}
+    named = walker.scope.spelling.by_own_axis(named)
     if (
         len(named) < len(rest)
         or set(named) != set(axes)
         or not all(v.is_Number for v in named.values())
     ):
-        point = ", ".join(f"{axis}=0" for axis in axes)
+        point = ", ".join(f"{walker.scope.spelling.name_of(axis)}=0" for axis in axes)
         advice = (
             " For a place that moves with the shape, take a mean or a maximum over a piece of the "
             "boundary, as in mean(e, x_max)."

@@ -53,6 +53,8 @@ class Translator(Walker):
 
     def _name(self, node: Node) -> Value:
         (name,) = node.labels
+        if name in self.scope.spelling.by_axis.keys() & self.scope.spelling.written:
+            raise self.error(node, f"'{name}' is not declared. {self.coordinates_sentence}")
         if name in self.scope.names:
             return self.off_boundary_checked(node, self.scope.names[name])
         if name == "pi":
@@ -93,13 +95,18 @@ class Translator(Walker):
         """Say what an undeclared name may have been meant for."""
         base, _, suffix = name.rpartition("_")
         if base in self.scope.names and suffix and set(suffix) <= set("xyzt"):
-            ranges = [axis for axis in "xyzt" if axis in self.scope.names]
-            return f"The domain has ranges for {', '.join(ranges)} only."
+            return self.coordinates_sentence
         if name in ARGUMENT_COUNTS:
             return f"To call the function, write {name}(...)."
         if self.scope.split_suffix(name):
             return suggest(name, [*(f"{known}_{suffix}" for known in self.scope.names)])
-        return suggest(name, [*self.scope.names, "pi"])
+        return suggest(name, [*map(self.scope.spelling.name_of, self.scope.names), "pi"])
+
+    @property
+    def coordinates_sentence(self) -> str:
+        """A sentence that lists the coordinates, by the user's names."""
+        ranges = (self.scope.spelling.name_of(a) for a in "xyzt" if a in self.scope.names)
+        return f"The domain has ranges for {', '.join(ranges)} only."
 
     def _vector(self, node: Node) -> Value:
         """Translate a list of components, or of a tensor's rows."""

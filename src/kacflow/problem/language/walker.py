@@ -13,6 +13,7 @@ from sympy import Expr
 from kacflow import limits
 from kacflow.errors import InputError
 from kacflow.problem.language import tensors
+from kacflow.problem.language.axis_names import AxisNames
 from kacflow.problem.language.symbolic import ZERO, Reduction, jumps_along, symbol, tree_size
 from kacflow.problem.language.syntax import Node, Source
 from kacflow.problem.language.tensors import RANK_NAMES, Value, componentwise, shape_of
@@ -41,6 +42,7 @@ class Names:
             on fields. Otherwise each becomes a constant.
         fields: Which of the names are fields.
         measures: The domain, once it has been read.
+        spelling: What the user calls the axes. `names` has both those names and the axes' own.
     """
 
     axes: tuple[str, ...]
@@ -50,11 +52,16 @@ class Names:
     allows_reductions: bool = False
     fields: tuple[str, ...] = ()
     measures: Measures | None = None
+    spelling: AxisNames = field(default_factory=AxisNames)
 
     def split_suffix(self, name: str) -> tuple[str, str] | None:
         """Split `u_xy` into ("u", "xy"), or return None unless the suffix spells coordinates."""
-        base, _, suffix = name.rpartition("_")
-        return (base, suffix) if base and suffix and set(suffix) <= {*self.axes, "t"} else None
+        for index in reversed(range(1, len(name))):  # a coordinate's name may have underscores
+            if name[index] == "_" and (
+                axes := self.spelling.spelt(name[index + 1 :], (*self.axes, "t"))
+            ):
+                return name[:index], axes
+        return None
 
 
 def as_number(value: float) -> Expr:

@@ -37,7 +37,7 @@ def check_net_inflow(assembler: Assembler, state: np.ndarray) -> None:
                     net, gross = net + flows.sum(axis=0), gross + np.abs(flows).sum(axis=0)
                     rounding += weights.sum() * _rounding(problem, part, evaluators[INTERIOR])
             if (np.abs(net) > defaults.NET_INFLOW_RTOL * gross + rounding).any():
-                when = f" at t = {time:g}" if count > 1 else ""
+                when = f" at t = {problem.domain.clock(time):g}" if count > 1 else ""
                 raise InputError(
                     f"{flux_forms(problem)[gauge.field].location} cannot hold{when}: the flows "
                     f"that are prescribed in and out differ by {np.abs(net).max():.3g}. Balance "

@@ -4,6 +4,7 @@ import numpy as np
 
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
+from kacflow.problem.backward import direction_advice
 from kacflow.problem.forms.semilinear import LinearTerm, SemilinearForm, semilinear_forms
 from kacflow.problem.language.symbolic import FracLaplace, derivative_order
 from kacflow.spaces.evaluate import SpectralEvaluator
@@ -67,7 +68,9 @@ def _check_form(form: SemilinearForm, inputs: Inputs) -> None:
         total, rounding = sum(rates), 1e-12 * sum(map(np.abs, rates))
         if (growing := (total > rounding) & ~damped).any():
             culprit = terms[int(np.argmax([rate[growing].max() for rate in rates]))]
-            raise refuse(
+            fault = refuse(
                 culprit, "has negative diffusivity, so there is no stable solution", growing
             )
+            is_reversed = not np.any(total < -rounding)
+            raise InputError(f"{fault}{direction_advice(inputs.problem.domain) * is_reversed}")
         damped |= total < -rounding
