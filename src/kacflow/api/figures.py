@@ -13,6 +13,7 @@ from kacflow.estimators.paths.slices import Slices
 from kacflow.estimators.solutions.a_posteriori import APosterioriEstimate
 from kacflow.inputs.user_arrays import ResampledInputs
 from kacflow.models.decoder import LatentDecoder
+from kacflow.models.limited import OperatorLimits
 from kacflow.problem.problem import Problem
 from kacflow.report.operator_picture import HeldOutSample, operator_figures
 from kacflow.report.page import ReportFigures
@@ -59,6 +60,10 @@ def _held_out_sample(data: CalibratedOperator, sample: int) -> HeldOutSample:
     latent = predict_latent(operator, batch)
     encoded = EncodedInputs.from_inputs(operator, batch.inputs)
     stated = data.error_model.estimate(decoder, encoded, resampled, batch.times, latent)
-    prediction, error = decoder.field(latent)[row], data.metrics.error[sample]
+    limits = OperatorLimits.of(batch.inputs.problem, decoder)
+    ranges = limits.ranges(batch.inputs, batch.times)
+    nodal = limits.decoder.field(limits.conserve(latent, batch.inputs, ranges))
+    prediction = nodal.with_coefficients(limits.clip_fields(nodal.coefficients, ranges))[row]
+    error = data.metrics.error[sample]
     inputs = batch.inputs[row : row + 1]
     return HeldOutSample(inputs, batch.times, prediction, batch.solution[row], error, stated[row])

@@ -18,6 +18,7 @@ from kacflow.defaults import training as defaults
 from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport
 from kacflow.methods.method import Plan
+from kacflow.problem.physical_limits import limit_notes
 from kacflow.problem.problem import Problem
 from kacflow.report.page import render_report
 from kacflow.report.words import percent
@@ -78,6 +79,7 @@ def run_job(
         progress(Progress("measuring the error", budget, last.steps))
         report = estimator.estimate(last.best_model)
         result = {"status": status, "method": setup.method.name} | report.to_result(problem)
+        result |= {"limits": limits} if (limits := limit_notes(problem)) else {}
         result |= plan.choices | {"seed": problem.settings.seed}
         result |= {"steps": last.steps, "resumed_from_step": first.steps}
         result["classical_solves"] = solves_so_far() - before

@@ -38,7 +38,10 @@ _CHUNK_VALUES = 2**21
 
 def _stated(run: folder.Run) -> StatedSolution:
     solution = jax.device_put(run.components["solution"])
-    return StatedSolution(solution, point_outputs(run.problem), run.components["error_model"])
+    limits = run.result.get("limits", {})
+    return StatedSolution(
+        solution, point_outputs(run.problem), run.components["error_model"], limits
+    )
 
 
 def _elapsed(times: Any, problem: Problem, xp: Any) -> Any:

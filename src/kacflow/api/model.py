@@ -297,8 +297,8 @@ class Model(TrainedModel):
             # The user may change their arrays later.
             lines = {axis: line.copy() for axis, line in lines.items()}
             points = replace(points, coordinates=lines)
-            unbounded = self.result.get("unbounded", {})
-            function = ModelFunction(self.problem, decoder, points, snapshots, native, unbounded)
+            notes = self.result.get("unbounded", {}), self.result.get("limits", {})
+            function = ModelFunction(self.problem, decoder, points, snapshots, native, *notes)
         self._functions[key] = function
         for oldest in list(self._functions)[:-_CACHED_FUNCTIONS]:
             self._functions.pop(oldest, None)

@@ -23,6 +23,7 @@ from kacflow.api.solution import DataVars
 from kacflow.api.trained import TrainedModel
 from kacflow.defaults.estimators import OUTPUT_NODES
 from kacflow.errors import InputError
+from kacflow.estimators.solutions.limited import within_limits
 from kacflow.files.axes import is_grid
 from kacflow.files.columns import Columns, match_name, unused_name
 from kacflow.files.dimensions import POINT_DIM, VerbatimColumns
@@ -128,9 +129,10 @@ class OneSolution(TrainedModel):
     def _result_names(self) -> tuple[str, ...]:
         return self.problem.result_names
 
-    @property
+    @cached_property
     def _network(self) -> TimeWindowedSolution:
-        return self._run.components["solution"]
+        stored, notes = self._run.components, self.result.get("limits", {})
+        return within_limits(stored["solution"], self.problem, notes, stored.get("level_shifts"))
 
     @cached_property
     def _outputs(self) -> SolutionOutputs:

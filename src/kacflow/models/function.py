@@ -18,10 +18,12 @@ from jax import Array
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.traced import TracedInputs
 from kacflow.models.decoder import LatentDecoder
+from kacflow.models.limited import OperatorLimits
 from kacflow.models.native import NativeOperator
 from kacflow.outputs.compute import fields_at, split_results
 from kacflow.outputs.snapshots import InputBatch
 from kacflow.outputs.unbounded import UnboundedNotes, stated_limits
+from kacflow.problem.physical_limits import LimitNotes
 from kacflow.problem.problem import Problem
 from kacflow.spaces.backends import JAX, NUMPY, ArrayBackend, quotient_limits
 from kacflow.spaces.boundary import DirichletNodes
@@ -44,6 +46,7 @@ class ModelFunction:
         native: Whether the network itself runs at the points. The outputs are still computed from
             its answer at the nodes.
         unbounded: The outputs that have no finite value. Each is given as its limit.
+        limit_notes: The physical limits that the answers keep.
     """
 
     problem: Problem
@@ -52,6 +55,12 @@ class ModelFunction:
     snapshots: float = 1
     native: bool = False
     unbounded: UnboundedNotes = field(default_factory=dict)
+    limit_notes: LimitNotes = field(default_factory=dict)
+
+    @cached_property
+    def limits(self) -> OperatorLimits:
+        """What keeps the answers within those limits, and the decoder that then serves."""
+        return OperatorLimits(self.problem, self.decoder, self.limit_notes)
 
     @cached_property
     def native_operator(self) -> NativeOperator:
@@ -95,7 +104,9 @@ class ModelFunction:
         latent = native.operator.predict_latent(
             native.channels(inputs, given, NUMPY), numbers, times
         )
-        return np.asarray(self._impose_dirichlet(native.decode(latent), inputs, times, NUMPY))
+        values = np.array(native.decode(latent), float)
+        values = self.limits.clip_fields(values, self.limits.ranges(inputs, times))
+        return np.asarray(self._impose_dirichlet(values, inputs, times, NUMPY))
 
     def decode(
         self, latent: np.ndarray, inputs: InputBatch, times: np.ndarray
@@ -106,18 +117,21 @@ class ModelFunction:
             The fields and then the outputs that vary in space, (N, times, those, *points.shape);
             and the outputs that are one number, (N, times, those).
         """
-        problem, points = self.problem, self.points
+        problem, points, limits = self.problem, self.points, self.limits
+        ranges = limits.ranges(inputs, times)
+        latent = limits.conserve(latent, inputs, ranges)
         if points.fixed:
-            values = fields_at(inputs, self.decoder.field(latent), times, points)
+            values = fields_at(inputs, limits.decoder.field(latent), times, points)
         else:
             values = np.empty((*latent.shape[:2], len(problem.fields), *points.shape))
             self._write_fields(latent, values)
-        values = self._impose_dirichlet(values, inputs, times, NUMPY)
+        values = self._impose_dirichlet(limits.clip_fields(values, ranges), inputs, times, NUMPY)
         outputs = problem.outputs.values()
-        each = self.decoder.outputs(latent, inputs, times, outputs, points, self.snapshots)
-        return split_results(values, self._with_limits(each, np))
+        each = limits.decoder.outputs(latent, inputs, times, outputs, points, self.snapshots)
+        each = limits.clip_outputs(each, ranges)
+        return split_results(values, self._with_unbounded(each, np))
 
-    def _with_limits(self, outputs: list[Any], xp: Any) -> list[Any]:
+    def _with_unbounded(self, outputs: list[Any], xp: Any) -> list[Any]:
         limits = stated_limits(self.unbounded)
         return [
             xp.full_like(values, limits[name]) if name in limits else values
@@ -152,25 +166,29 @@ class ModelFunction:
 
     @cached_property
     def _write_fields(self) -> Callable[[np.ndarray, np.ndarray], object]:
-        return self.decoder.point_writer(self.points, self.snapshots)
+        return self.limits.decoder.point_writer(self.points, self.snapshots)
 
     @cached_property
     def _compiled_decode(self) -> Callable[..., list[Array]]:
         """`decode` in JAX. It is compiled apart from the network, which other points can share."""
-        scales = self.decoder.operator.scales
+        scales, limits = self.decoder.operator.scales, self.limits
 
         def decode(
             latent: Array, values: Any, histories: Any, times: Array, outputs: bool, fields: Any
         ) -> list[Array]:
             inputs = TracedInputs(self.problem, values, histories, scales.knot_times)
+            ranges = limits.ranges(inputs, times, jnp)
+            latent = limits.conserve(latent, inputs, ranges, jnp)
             if fields is None:
                 fields = self._traced_fields(latent, inputs, times)
-            fields = self._impose_dirichlet(fields, inputs, times, JAX)
+            fields = self._impose_dirichlet(
+                limits.clip_fields(fields, ranges, jnp), inputs, times, JAX
+            )
             expressions = self.problem.outputs.values() if outputs else ()
-            each = self.decoder.outputs(
+            each = limits.decoder.outputs(
                 latent, inputs, times, expressions, self.points, backend=JAX
             )
-            each = self._with_limits(each, jnp)
+            each = self._with_unbounded(limits.clip_outputs(each, ranges, jnp), jnp)
             within = jnp.abs(scales.encode_times(times) - 0.5) <= 0.5 + HORIZON_RTOL
             return [
                 jnp.where(within.reshape(-1, *[1] * (result.ndim - 1)), result, jnp.nan)
@@ -181,7 +199,8 @@ class ModelFunction:
 
     def _traced_fields(self, latent: Array, inputs: TracedInputs, times: Array) -> Array:
         """Return (N, times, fields, *points.shape), by whichever way has the smaller constants."""
-        basis, space = self.decoder.basis, self.decoder.space
+        decoder = self.limits.decoder
+        basis, space = decoder.basis, decoder.space
         if (
             basis
             and math.prod(self.points.shape) < math.prod(space.shape)
@@ -189,6 +208,4 @@ class ModelFunction:
         ):
             table = basis.fields_at(self.points)
             return jnp.tensordot(latent, table[:-1], 1) + table[-1]
-        return jnp.asarray(
-            fields_at(inputs, self.decoder.field(latent, jnp), times, self.points, JAX)
-        )
+        return jnp.asarray(fields_at(inputs, decoder.field(latent, jnp), times, self.points, JAX))

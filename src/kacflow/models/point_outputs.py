@@ -16,6 +16,7 @@ from kacflow.errors import InputError
 from kacflow.models.feature_solution import second_derivatives, value_and_gradient
 from kacflow.problem.evaluate import key_of
 from kacflow.problem.forms.parabolic import in_elapsed_time
+from kacflow.problem.forms.ranges import Range
 from kacflow.problem.language import vector_calculus as calculus
 from kacflow.problem.language.symbolic import ZERO, Piecewise
 from kacflow.problem.language.vectors import (
@@ -30,6 +31,7 @@ from kacflow.problem.language.vectors import (
     read_leaf,
     uses_field,
 )
+from kacflow.problem.physical_limits import LimitNotes, clipped, result_ranges
 from kacflow.problem.problem import Problem
 from kacflow.spaces.queries import Queries, QueryEvaluator
 
@@ -96,6 +98,16 @@ class PointOutputs:
             for primary in self.primaries
         ]
         return jnp.stack(columns, axis=1)
+
+    def within_limits(
+        self, primaries: Any, queries: Queries, notes: LimitNotes, xp: Any = jnp
+    ) -> Any:
+        """Return the primaries (B, primaries), with the field clipped to each query's bounds."""
+        if not notes:
+            return primaries
+        given = {n: Range(v, v) for n, v in zip(self._names, queries.parameters.T, strict=True)}
+        limits = result_ranges(self.problem, notes, given, xp).get(self.problem.fields[0])
+        return xp.hstack([clipped(primaries[:, :1], limits, xp), primaries[:, 1:]])
 
     def combine(self, primaries: Any, queries: Queries, xp: Any = jnp) -> Any:
         """Return the field and the outputs, (B, results), from the primaries (B, primaries)."""

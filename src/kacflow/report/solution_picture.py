@@ -54,7 +54,7 @@ def solution_figures(estimate: APosterioriEstimate, result: dict[str, Any]) -> R
 def _snapshots(estimate: APosterioriEstimate, times: np.ndarray, points: Points) -> np.ndarray:
     """Return (2·times, `shown_names`, points): the network's values, and then the check's."""
     problem = estimate.formulation.problem
-    fields = [evaluate_snapshots(estimate.model, points, times), estimate.reference(points, times)]
+    fields = [evaluate_snapshots(estimate.answer, points, times), estimate.reference(points, times)]
     outputs = [
         estimate.output_snapshots(name, points, times)[:, :, None]
         for name in shown_names(problem)[len(problem.fields) :]

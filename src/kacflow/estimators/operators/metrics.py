@@ -11,6 +11,7 @@ from kacflow.data.times import time_weights
 from kacflow.estimators.operators.ood import channels_of
 from kacflow.inputs.batch import Inputs
 from kacflow.models.decoder import LatentDecoder
+from kacflow.models.limited import OperatorLimits
 from kacflow.models.operator import Operator
 from kacflow.outputs.compute import evaluate_outputs, output_at
 from kacflow.spaces import norms
@@ -40,28 +41,30 @@ class ErrorMetrics:
     @classmethod
     def from_prediction(cls, solved: SolvedBatch, prediction: Field) -> "ErrorMetrics":
         """Measure a prediction (N, times, fields) against the batch's solutions."""
-        inputs, times, shape = solved.inputs, solved.times, prediction.shape
-        with np.errstate(all="ignore"):  # a network that diverged is measured too
-            fields = prediction.resize(solved.solution.shape)
-            outputs = _outputs(inputs, prediction, times, _nodes(fields.space))
-        return cls._measure(solved, fields, outputs, shape)
+        return cls._measure(solved, *_at_solutions_nodes(solved, prediction), prediction.shape)
 
     @classmethod
     def from_latent(
-        cls, solved: SolvedBatch, decoder: LatentDecoder, latent: np.ndarray
+        cls, solved: SolvedBatch, limits: OperatorLimits, latent: np.ndarray
     ) -> "ErrorMetrics":
-        """Measure an operator's latent answer, a few samples at a time."""
+        """Measure an operator's latent answer within its limits, a few samples at a time."""
+        decoder = limits.decoder
         space, outputs = solved.solution.space, solved.inputs.problem.outputs.values()
         basis, parts = decoder.basis_for(solved.inputs.count * len(solved.times)), []
         size = max(1, _CHUNK_VALUES // solved.solution.coefficients[0].size)
         for first in range(0, solved.inputs.count, size):
             part, weights = solved[first : first + size], latent[first : first + size]
-            if not basis:
-                parts.append(cls.from_prediction(part, decoder.field(weights)))
-                continue
             with np.errstate(all="ignore"):
-                fields = Field(space, basis.expand(weights, space.shape))
-                each = decoder.outputs(weights, part.inputs, part.times, outputs, _nodes(space))
+                ranges = limits.ranges(part.inputs, part.times)
+                weights = limits.conserve(weights, part.inputs, ranges)
+                if basis:
+                    fields = Field(space, basis.expand(weights, space.shape))
+                    each = decoder.outputs(weights, part.inputs, part.times, outputs, _nodes(space))
+                else:
+                    fields, each = _at_solutions_nodes(part, decoder.field(weights))
+                if ranges:
+                    fields = Field(space, limits.clip_fields(fields.coefficients.copy(), ranges))
+                    each = limits.clip_outputs(each, ranges)
             parts.append(cls._measure(part, fields, each, decoder.operator.shape))
         return cls.concatenate(parts)
 
@@ -124,6 +127,13 @@ def _nodes(space: Space) -> Points:
     return space.points
 
 
+def _at_solutions_nodes(solved: SolvedBatch, prediction: Field) -> tuple[Field, list[np.ndarray]]:
+    """Return a prediction's fields and outputs, on the level of the batch's solutions."""
+    with np.errstate(all="ignore"):  # a network that diverged is measured too
+        fields = prediction.resize(solved.solution.shape)
+        return fields, _outputs(solved.inputs, prediction, solved.times, _nodes(fields.space))
+
+
 def _outputs(inputs: Inputs, solution: Field, times: np.ndarray, nodes: Points) -> list[np.ndarray]:
     outputs = inputs.problem.outputs.values()
     return [output_at(inputs, solution, times, output, nodes) for output in outputs]
@@ -163,8 +173,9 @@ def predict_latent(operator: Operator, solved: SolvedBatch) -> np.ndarray:
 def measure_errors(operator: Operator, batches: list[SolvedBatch]) -> ErrorMetrics:
     """Predict each of the solved batches, and measure the errors."""
     decoder = LatentDecoder(operator, batches[0].inputs.discretisation)
+    limits = OperatorLimits.of(batches[0].inputs.problem, decoder)
     parts = [
-        ErrorMetrics.from_latent(batch, decoder, predict_latent(operator, batch))
+        ErrorMetrics.from_latent(batch, limits, predict_latent(operator, batch))
         for batch in batches
     ]
     return ErrorMetrics.concatenate(parts)

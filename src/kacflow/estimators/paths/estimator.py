@@ -22,6 +22,7 @@ from kacflow.methods.method import Plan
 from kacflow.methods.paths.method import UntrainedSolution
 from kacflow.models.feature_solution import FeatureSolution
 from kacflow.models.point_outputs import field_alone, point_outputs
+from kacflow.problem.physical_limits import limit_notes
 from kacflow.spaces import norms
 from kacflow.spaces.queries import Queries, fresh_queries
 
@@ -93,7 +94,8 @@ class PathEstimator(ErrorEstimator[UntrainedSolution]):
         slices = Slices.measure(untrained, approximation, self.context.rng("slices"))
         measurement = self._measure(approximation)
         queries, primaries, errors = measurement.queries, measurement.primaries, measurement.errors
-        values = outputs.combine(primaries, queries, np)
+        limited = outputs.within_limits(primaries, queries, limit_notes(problem), np)
+        values = outputs.combine(limited, queries, np)
         gaps = outputs.combine(primaries + errors.mean.T, queries, np) - values
         # The results' errors have the same share of noise and bias as their primaries' have.
         uniform = errors.take(slice(None), _UNIFORM)
@@ -109,7 +111,7 @@ class PathEstimator(ErrorEstimator[UntrainedSolution]):
         if isinstance(approximation, FeatureSolution):
             features = in_chunks(partial(jax.jit(error_features), approximation), queries)
             components["error_model"] = model = PathErrorModel.fit(features, primaries, errors)
-            stated = outputs.propagate(primaries, model(features, primaries), queries)
+            stated = outputs.propagate(limited, model(features, primaries), queries)
         zero = norms.is_zero(sizes[:1], rms[:1])
         check = f"{measurement.paths:,} paths from each of {len(gaps):,} fresh points"
         return ErrorReport(

@@ -1,7 +1,8 @@
 """A trained solution in many dimensions at many queries, with its stated errors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -14,7 +15,8 @@ from kacflow.defaults import paths as defaults
 from kacflow.estimators.paths.error_model import PathErrorModel, error_features
 from kacflow.estimators.paths.measurement import in_chunks
 from kacflow.models.feature_solution import FeatureSolution
-from kacflow.models.point_outputs import PointOutputs
+from kacflow.models.point_outputs import PointOutputs, field_alone
+from kacflow.problem.physical_limits import LimitNotes
 from kacflow.spaces.queries import Queries
 
 _BLOCK_COORDINATES = 2**21
@@ -22,24 +24,34 @@ _BLOCK_COORDINATES = 2**21
 
 @dataclass(frozen=True, eq=False)
 class StatedSolution:
-    """A trained solution, with its outputs and its error model."""
+    """A trained solution, with its outputs, its error model and its physical limits."""
 
     solution: FeatureSolution
     outputs: PointOutputs
     error_model: PathErrorModel
+    limits: LimitNotes
 
     def __call__(self, queries: Queries, outputs: bool = True) -> Array:
         """Return the field and any outputs, (B, results), as a pure JAX function."""
-        return jnp.asarray(_results(self.outputs, self.solution, queries, outputs))
+        return jnp.asarray(self._results(self.solution, queries, outputs))
+
+    @cached_property
+    def _results(self) -> Callable[..., Array]:
+        def results(solution: FeatureSolution, queries: Queries, every: bool) -> Any:
+            outputs = self.outputs if every else field_alone(self.outputs.problem)
+            primaries = outputs.evaluate_primaries(solution, queries)
+            return outputs.combine(outputs.within_limits(primaries, queries, self.limits), queries)
+
+        return jax.jit(results, static_argnums=2)
 
     def with_errors(self, queries: Queries) -> tuple[np.ndarray, np.ndarray]:
         """Return the results and a bound on the error of each, both (B, results), in float64."""
         primaries, features = in_chunks(partial(_evaluate, self.outputs, self.solution), queries)
         with np.errstate(all="ignore"):
+            bounds = self.error_model(features, primaries)  # which clipping can only improve on
+            primaries = self.outputs.within_limits(primaries, queries, self.limits, np)
             values = self.outputs.combine(primaries, queries, np)
-            return values, self.outputs.propagate(
-                primaries, self.error_model(features, primaries), queries
-            )
+            return values, self.outputs.propagate(primaries, bounds, queries)
 
     def on_grid(
         self, parameters: np.ndarray, elapsed: np.ndarray, points: np.ndarray
@@ -63,15 +75,6 @@ class StatedSolution:
         values, bounds = (np.concatenate(part).reshape(*shape, -1).swapaxes(2, 3) for part in parts)
         discount = defaults.MANY_POINTS_DISCOUNT * (1 - len(np.unique(points, axis=0)) ** -0.5)
         return values, (1 - discount) * np.sqrt(np.mean(bounds**2, axis=-1))
-
-
-@partial(jax.jit, static_argnums=(0, 3))
-def _results(
-    outputs: PointOutputs, solution: FeatureSolution, queries: Queries, every: bool
-) -> Any:
-    if not every:
-        return solution(queries)[:, None]
-    return outputs.combine(outputs.evaluate_primaries(solution, queries), queries)
 
 
 @partial(jax.jit, static_argnums=0)

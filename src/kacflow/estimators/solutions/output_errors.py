@@ -105,7 +105,7 @@ def _estimate(fields: FieldErrors, index: int, expression: Expr) -> OutputEstima
     count = defaults.REDUCED_OUTPUT_POINTS if reductions_in(expression) else defaults.OUTPUT_POINTS
     count = count if coordinates_of(expression, context.problem.domain) else 1
     points = select_points(pointwise.sample_points, slice(count))
-    output = OutputEvaluator(context, expression, pointwise.model, points, defaults.OUTPUT_NODES)
+    output = OutputEvaluator(context, expression, fields.answer, points, defaults.OUTPUT_NODES)
 
     values, changes, error_jets = pointwise.responses(output.rows)
     if second := pointwise.second_model:
@@ -113,6 +113,9 @@ def _estimate(fields: FieldErrors, index: int, expression: Expr) -> OutputEstima
         moved = output.rows.values(output.jets + error_jets, second.unknown_values) - values
     else:
         error_jets = fields.shortfall * error_jets
+        if fields.answer is not pointwise.model:
+            error_jets += pointwise.model.jets(output.rows.points, context.orders) - output.jets
+            values = output.values
         moved = output.response(error_jets)
     relative_error = np.max(fields.total / fields.normalisation.scales)
     gain = max(1, defaults.SWITCH_PERTURBATION / relative_error)
