@@ -55,6 +55,7 @@ nav:
       - reference/glossary.md
   - Explanation:
       - explanation/error.md
+      - explanation/limits.md
       - explanation/operators.md
       - explanation/reduced-basis.md
       - explanation/polynomial-chaos.md

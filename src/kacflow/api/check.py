@@ -21,6 +21,7 @@ from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.methods import METHODS, check_method, default_method
 from kacflow.methods.collocation.solvable import check_solvable
 from kacflow.methods.paths.method import check_paths
+from kacflow.problem.backward import reflected
 from kacflow.problem.domain import Domain
 from kacflow.problem.forms.conditions import BoundaryCondition, DirichletBC, boundary_conditions
 from kacflow.problem.forms.coupled_conditions import coupled_conditions
@@ -32,7 +33,9 @@ from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.forms.strong import check_pointwise, residual
 from kacflow.problem.language.expressions import Equation, stated_texts
 from kacflow.problem.language.symbolic import format_expr, names_in, partial_derivative
+from kacflow.problem.physical_limits import limit_notes
 from kacflow.problem.problem import Problem
+from kacflow.problem.wording import in_users_words, reworded
 from kacflow.solvers import FEM, default_scheme
 from kacflow.solvers.scheme import OutOfTimeError
 from kacflow.solvers.well_posed import check_family, check_fully_specified
@@ -41,6 +44,7 @@ from kacflow.stochastic import monte_carlo
 from kacflow.stochastic.analysis import family_diffusion
 
 
+@in_users_words
 def check(
     problem: ProblemLike, *, picture: str | Path | None = None, started: float | None = None
 ) -> dict[str, Any]:
@@ -68,6 +72,7 @@ def check(
     summary = {
         "fields": list(problem.fields),
         "domain": _describe_ranges(domain),
+        "backward": problem.is_backward,
         "periodic": list(domain.periodic),
         "equations": [_describe_equation(problem, equation) for equation in problem.equations],
         "boundary": {name: _describe_conditions(problem, name) for name in problem.boundary},
@@ -75,10 +80,11 @@ def check(
         "inputs": {name: list(declared.axes) for name, declared in problem.random.items()},
         "unknowns": {name: list(unknown.axes) for name, unknown in problem.unknowns.items()},
         "observations": {
-            s.name: {"of": format_expr(s.expression), "count": len(s.values)}
+            s.name: {"of": format_expr(reflected(s.expression, domain)), "count": len(s.values)}
             for s in problem.observations
         },
         "outputs": list(problem.outputs),
+        "limits": limit_notes(problem),
         "methods": methods,
         "solvers": solvers,
     }
@@ -95,14 +101,14 @@ def check(
     if domain.is_hypercube:
         summary |= {"unbounded": domain.unbounded, "paths": family_diffusion(problem).describe()}
     if methods.get(problem.settings.method or default.name):
-        return summary
+        return reworded(summary, problem)
     deadline = started + defaults.CHECK_SECONDS
     setup = replace(TrainingSetup.of(problem, started), deadlines=Deadlines(deadline, deadline))
     try:
         choices = setup.method.preview_choices(setup)
     except OutOfTimeError:
         choices = {"network": None, "reason": "the solves that decide it take too long for a check"}
-    return summary | {"training": {"method": setup.method.name} | choices}
+    return reworded(summary | {"training": {"method": setup.method.name} | choices}, problem)
 
 
 def solver_rejections(problem: Problem) -> dict[str, str | None]:
@@ -143,7 +149,7 @@ def _describe_equation(problem: Problem, equation: Equation) -> str:
     """Return it as it was read. Vectors of any length are clearer as they were written."""
     if problem.domain.is_hypercube:
         return equation.source.text
-    return f"{format_expr(residual(equation))} = 0"
+    return f"{format_expr(reflected(residual(equation), problem.domain))} = 0"
 
 
 def _describe_roles(problem: Problem) -> dict[str, str]:

@@ -129,7 +129,9 @@ class Predictor:
         rtol = min(defaults.MAX_FALLBACK_RTOL, self.relative_error) / accuracy_ratio
         tolerance = Tolerance(max(defaults.MIN_FALLBACK_RTOL, rtol), {})
         scheme = default_scheme(self.problem)
-        return solve_on_shapes(scheme, resampled, self.times, self.points, tolerance)
+        solved = solve_on_shapes(scheme, resampled, self.times, self.points, tolerance)
+        self.function.limits.clip_results(solved.values, resampled.inputs, self.times)
+        return solved
 
     def solve_to(self, arrays: dict[str, np.ndarray], rtol: float) -> SolveResult:
         """Solve inputs like the family's classically, to this relative error."""
@@ -148,7 +150,8 @@ class Predictor:
     def _avoids_nodes(self) -> bool:
         """Whether an input costs no pass over the operator's nodes."""
         function, problem = self.function, self.problem
-        needs_nodes = function.native or self.decoder.needs_nodes(problem, function.snapshots)
+        decoder = function.limits.decoder
+        needs_nodes = function.native or decoder.needs_nodes(problem, function.snapshots)
         needs_nodes |= bool(self.error_model.level_set_bounds)  # for the errors of thresholds
         return shares_channels(self.operator, problem) and not needs_nodes
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kacflow.api.results import result_in_users_terms
 from kacflow.api.solution import DataVars, SolutionBatch
 from kacflow.numerics.statistics import QUANTILES, StreamingStatistics
 from kacflow.outputs.unbounded import UnboundedNotes
@@ -44,7 +45,8 @@ class Tally:
                 median, largest = np.median(finite[:, 0]), finite.max()
                 stated[name] = {"median": float(median), "largest": float(largest)}
         notes = {"inputs": self.inputs, "trusted": self.trusted, "stated_error": stated}
-        return notes | ({"unbounded": self.unbounded} if self.unbounded else {})
+        notes |= {"unbounded": self.unbounded} if self.unbounded else {}
+        return result_in_users_terms(notes, self.problem.domain)
 
     def prediction_notes(self, fallback: bool) -> dict[str, Any]:
         """Return `notes`, with why inputs were out of distribution and how the fallback fared."""

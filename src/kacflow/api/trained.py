@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from kacflow.problem.problem import Problem
+from kacflow.problem.wording import speak_of
 from kacflow.runs import folder
 
 
@@ -12,6 +13,7 @@ class TrainedModel:
 
     def __init__(self, run: folder.Run) -> None:
         self._run = run
+        speak_of(run.problem)
 
     @property
     def problem(self) -> Problem:

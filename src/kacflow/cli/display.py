@@ -42,6 +42,8 @@ def format_check(summary: Summary) -> str:
     )
     if summary["periodic"]:
         rows["Domain"] += f"; periodic in {', '.join(summary['periodic'])}"
+    if summary.get("backward"):
+        rows["Domain"] += "; solved backwards from the end of t"
     if summary.get("unbounded"):
         rows["Domain"] += "; the equation holds in all of space"
     if reference := summary.get("reference_shape"):
@@ -56,6 +58,7 @@ def format_check(summary: Summary) -> str:
     for name, series in summary["observations"].items():
         rows[f"Column {name}"] = f"{counted(series['count'], 'reading')} of {series['of']}"
     rows["Linear"] = "yes" if summary["linear"] else "no"
+    rows |= words.limit_rows(summary)
     if "paths" in summary:
         rows["Paths"] = summary["paths"]
     for label, key in (("Method", "methods"), ("Solver", "solvers")):
@@ -70,7 +73,8 @@ def format_check(summary: Summary) -> str:
 
 def _size_rows(summary: Summary) -> dict[str, str]:
     """Return a row for the mesh, and for each region, contact and surface."""
-    inside, edge = ("volume", "area") if "z" in summary["domain"] else ("area", "length")
+    is_solid = len(summary["domain"].keys() - {"t"}) == 3
+    inside, edge = ("volume", "area") if is_solid else ("area", "length")
     rows = {}
     if mesh := summary.get("mesh"):
         cells = counted(mesh["cells"], f"{mesh['cell_type']} cell")

@@ -66,11 +66,12 @@ def sample_time_series(
     family = problem.random[name].family
     span = problem.domain.time
     times = knot_times(problem)
-    line = Points(Domain({"t": span}, span, ()), {"t": times})
+    line = Points(Domain({"t": span}, span, ()), {"t": problem.domain.clock(times)})
     if isinstance(family, EmpiricalFamily):
         examples = TimeSeries.read(family.coordinates["t"], family.values, name, span)
         examples.check_covers(span.high, name)
-        return TimeSeries(times, _smoothed_bootstrap(examples.at(times), None, count, rng))
+        values = examples.at(problem.domain.clock(times))
+        return TimeSeries(times, _smoothed_bootstrap(values, None, count, rng))
     if isinstance(family, SineSeries):
         amplitudes = rng.random((count, family.modes))
         return TimeSeries(times, amplitudes @ _sines(family, line, aliases=True))

@@ -15,8 +15,10 @@ from kacflow.files.formats import read_columns
 from kacflow.files.naming import Hints
 from kacflow.files.timestamps import read_origin
 from kacflow.files.units import Ranges, UnitAssumptions, check_scale_names, convert_units
+from kacflow.problem.coordinates import columns_with_own_axes, hints_with_own_axes
 from kacflow.problem.documents import apply_changes, referenced_files
 from kacflow.problem.entries import Table
+from kacflow.problem.language.axis_names import AxisNames
 
 # How to read a file. A run embeds the numbers that they gave, so it drops these keys.
 READING_KEYS = ("encoding", "sheet", "scale")
@@ -40,6 +42,7 @@ class DataFiles:
     root: Table
     embedded: dict[str, dict[str, np.ndarray] | bytes] = field(default_factory=dict)
     generated: GeneratedMesh | None = None
+    axis_names: AxisNames = field(default_factory=AxisNames)
     _unit_assumptions: list[tuple[UnitAssumptions, bool]] = field(default_factory=list)
 
     @property
@@ -59,13 +62,14 @@ class DataFiles:
         """Return what a table of the problem says about the file that it names."""
         encoded = table if "encoding" in table else self.root
         scale = table.table("scale")
-        return Hints(
+        hints = Hints(
             axes=table.texts("axes") if "axes" in table else None,
             encoding=encoded.text("encoding") if "encoding" in encoded else None,
             sheet=table.text("sheet") if "sheet" in table else None,
             scale={name: scale.number(name) for name in scale.entries},
             time_origin=self.root.entries.get("time_origin"),
         )
+        return hints_with_own_axes(hints, self.axis_names)
 
     def training_files(self) -> Iterator[tuple[Path, Table]]:
         """Yield each file that `[training]` names, with the table that says how to read it."""
@@ -76,6 +80,10 @@ class DataFiles:
 
     def columns(self, table: Table, expected: Collection[str], key: str = "file") -> Columns:
         """Return the arrays in the file that the table names, or in its inline `values`."""
+        expected = (*expected, *self.axis_names.by_axis.values())
+        return columns_with_own_axes(self._columns(table, expected, key), self.axis_names, expected)
+
+    def _columns(self, table: Table, expected: Collection[str], key: str) -> Columns:
         if "values" not in table:
             return read_columns(self.path(table, key), expected, self.hints(table))
         if key in table:

@@ -62,7 +62,11 @@ def referenced_files(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[s
         match keys:
             case ("domain", "mesh") | ("domain", "outline", "polygon") | ("observations", "file"):
                 yield ".".join(keys), value
-            case ("domain", "holes", _, "polygon") | ("parameters" | "initial", _, "file"):
+            case ("domain", "holes", _, "polygon") | (
+                "parameters" | "initial" | "final",
+                _,
+                "file",
+            ):
                 yield ".".join(keys), value
 
 

@@ -67,7 +67,7 @@ class Declarations:
         axes = table.scope.axes
         coordinates = (*axes, "t") if "t" in table.scope.names and not initial else axes
         if "unknown" in entry:
-            name = f"initial.{key}" if initial else key
+            name = table.location_of(key) if initial else key
             self.unknowns[name] = read_unknown(entry, coordinates, axes if initial else ())
             return function(name, self.unknowns[name].axes)
         if "random" not in entry and ("file" in entry or "values" in entry):

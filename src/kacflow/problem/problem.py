@@ -13,7 +13,9 @@ from sympy import Expr
 from kacflow import limits
 from kacflow.engine.cad import GeneratedMesh
 from kacflow.errors import InputError, suggest, warn_input
+from kacflow.problem.backward import reflected, reflected_values
 from kacflow.problem.contacts import read_contacts
+from kacflow.problem.coordinates import read_axis_names, with_own_axes
 from kacflow.problem.data import SHARED_KEYS, DataFiles
 from kacflow.problem.documents import apply_changes, read_document, referenced_files
 from kacflow.problem.domain import Domain, read_axes, read_radial_power
@@ -46,6 +48,7 @@ from kacflow.problem.settings import read_settings
 from kacflow.problem.tabulated import Tabulated
 from kacflow.problem.varying.deformation import Deformation
 from kacflow.problem.varying_domain import read_varying_domain
+from kacflow.problem.wording import in_users_words
 
 _KEYS = (
     "fields",
@@ -98,6 +101,7 @@ class Problem:
             time derivative: `("u", 1)` is the initial `u_t`.
         initial: Each field's initial value, which is zero where none is stated.
         is_backward: Whether those are the values under `[final]`, from which time runs back.
+            Every expression is then in the time of `domain.clock`.
         outputs: The expression of each derived quantity.
         random: The random inputs, by name. They are what a surrogate is a function of.
         unknowns: The numbers and functions to fit to the observations, by name.
@@ -110,14 +114,16 @@ class Problem:
         InputError: If a key, an expression or a data file is not valid. The message names it.
     """
 
+    @in_users_words
     def __init__(
         self, folder: str | Path = ".", generated: GeneratedMesh | None = None, /, **keys: Any
     ) -> None:
         self.folder: Final = Path(folder)
         self.document: Final = _json_copy(keys)
-        root = Table(self.document)
+        names = read_axis_names(self.document)
+        root = Table(with_own_axes(self.document, names))
         root.check_keys(_KEYS)
-        self.data: Final = DataFiles(self.folder, root, generated=generated)
+        self.data: Final = DataFiles(self.folder, root, generated=generated, axis_names=names)
         scope, fields = _read_fields(root, self.data)
         declared = Declarations(fields, self.data)
         parameters = replace(root, scope=scope).table("parameters")
@@ -134,25 +140,26 @@ class Problem:
 
         self.fields: Final = fields
         self.domain: Final = domain
-        self.equations: Final = _read_equations(root, fields)
-        self.boundary: Final = _read_boundary(root.table("boundary"), self.domain)
-        self.contacts: Final = read_contacts(root.table("contacts"), domain, declared)
-        self.is_backward: Final = _is_backward(root, self.domain)
+        self.equations: Final = reflected(_read_equations(root, fields), domain)
+        self.boundary: Final = reflected(_read_boundary(root.table("boundary"), domain), domain)
+        contacts = read_contacts(root.table("contacts"), domain, declared)
+        self.contacts: Final = reflected(contacts, domain)
+        self.is_backward: Final = _is_backward(root)
         initial = root.table("final" if self.is_backward else "initial")
-        self.initial_conditions: Final = read_initial(
-            initial, self.equations, self.domain, declared
+        self.initial_conditions: Final = reflected_values(
+            read_initial(initial, self.equations, self.domain, declared), domain
         )
         self.initial: Final = {
             field: self.initial_conditions.get((field, 0), ZERO) for field in fields
         }
-        self.outputs: Final = read_outputs(root.table("outputs"), fields)
+        self.outputs: Final = reflected(read_outputs(root.table("outputs"), fields), domain)
         written = [*initial.entries, *parameters.entries]
         self.random: Final = {
             name: declared.random[name] for name in written if name in declared.random
         }
         self.unknowns: Final = dict(sorted(declared.unknowns.items()))
-        self.observations: Final = self._read_observations(root)
-        self.settings: Final = read_settings(root.table("training"), fields)
+        self.observations: Final = reflected(self._read_observations(root), domain)
+        self.settings: Final = reflected(read_settings(root.table("training"), fields), domain)
         self._check_random_inputs()
         self._check_unknowns()
         self._check_units()
@@ -265,7 +272,7 @@ class Problem:
 
     @property
     def start_time(self) -> float:
-        """The time of the initial values, or of the final ones."""
+        """The user's time of the initial values, or of the final ones."""
         return self.domain.time.high if self.is_backward else self.domain.time.low
 
     @property
@@ -282,7 +289,8 @@ class Problem:
     def _read_observations(self, root: Table) -> tuple[ObservationSeries, ...]:
         if "observations" not in root:
             return ()
-        scope = replace(root.scope, names={**root.scope.names, **self.outputs})
+        outputs = reflected(self.outputs, self.domain)  # as they were written
+        scope = replace(root.scope, names={**root.scope.names, **outputs})
         measurable = (*self.fields, *self.outputs, *self.unknowns)
         return read_observations(
             replace(root, scope=scope).table("observations"),
@@ -339,7 +347,7 @@ class Problem:
             *(part.atoms(Tabulated) for part in (*inside, *self.initial_conditions.values()))
         )
         for table in self.tables:
-            for axis, argument in enumerate(table.args):
+            for axis, argument in enumerate(reflected(table.args, self.domain)):
                 span = self.domain.spans.get(argument.name) if argument.is_Symbol else None
                 if span and (table in everywhere or argument.name == "t" or self.domain.is_box):
                     table.lookup.check_range(axis, span.low, span.high)
@@ -388,7 +396,7 @@ def _changed(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
 def _expressions(root: Table) -> Iterator[str]:
     """Yield the text of all that the solution depends on, apart from the domain."""
     yield from texts_in(root.entries.get("equations"))
-    for key in ("parameters", "boundary", "contacts", "initial"):
+    for key in ("parameters", "boundary", "contacts", "initial", "final"):
         yield from texts_in(list(root.table(key).entries.values()))
 
 
@@ -410,24 +418,24 @@ def _read_fields(root: Table, data: DataFiles) -> tuple[Scope, tuple[str, ...]]:
     axes = read_axes(domain, data)
     coordinates = (*axes, "t") if "t" in domain else axes
     names: dict[str, Value] = {name: symbol(name) for name in coordinates}
+    names |= {name: names[axis] for axis, name in data.axis_names.by_axis.items()}
     if "dimensions" in domain and len(fields) > 1:
         raise root.error("fields", "must name one field, since the domain has dimensions.")
     names |= {"x": ZERO} if "dimensions" in domain else {}
     for name in fields:
-        check_name(name, "fields", fields, Scope(axes, names))
+        check_name(name, "fields", fields, Scope(axes, names, spelling=data.axis_names))
         if name in ("trusted", "t") or name in [f"{other}_error" for other in fields]:
             raise InputError(f"fields: '{name}' is a name that kacflow's output needs.")
         names[name] = function(name, coordinates)
     if "dimensions" in domain:
         return VectorScope.of(axes, fields, "t" not in domain), fields
-    return Scope(axes, names, read_radial_power(domain), fields=fields), fields
+    scope = Scope(axes, names, read_radial_power(domain), fields=fields, spelling=data.axis_names)
+    return scope, fields
 
 
-def _is_backward(root: Table, domain: Domain) -> bool:
+def _is_backward(root: Table) -> bool:
     if "final" in root and "initial" in root:
         raise InputError("Give either [initial] or [final], and not both.")
-    if "final" in root and not domain.is_hypercube:
-        raise InputError("[final] needs domain.dimensions, which may be 1.")
     return "final" in root
 
 
@@ -458,7 +466,8 @@ def _read_boundary(table: Table, domain: Domain) -> dict[str, tuple[Equation, ..
                 name, "is a region, and a condition needs a surface. Name one under domain.parts."
             )
         if name not in known:
-            raise table.error(name, f"is not a piece of the boundary. {suggest(name, known)}")
+            advice = suggest(name, map(domain.names.name_of, known))
+            raise table.error(name, f"is not a piece of the boundary. {advice}")
         texts = [text for text in table.texts(name) if text.strip() != "none"]
         sources = (Source(text, table.location_of(name)) for text in texts)
         result[name] = sum(map(scope.equations, sources), ())

@@ -35,6 +35,7 @@ def training_rows(result: Summary) -> dict[str, str]:
     elif result["resumed_from_step"]:
         spent += f", resumed from step {result['resumed_from_step']:,}"
     rows = {"Trained": f"{spent}, until {reason}"} | choice_rows(result)
+    rows |= limit_rows(result)
     if basis:
         rows["Basis"] = (
             f"{counted(basis['modes'], 'mode')}, from {counted(basis['solves'], 'solve')}"
@@ -131,6 +132,25 @@ def _describe_misfit(series: Summary) -> str:
     if given and series["noise"] > _MAX_NOISE_RATIO * given:
         text += ", which is too little to explain it"
     return text
+
+
+def limit_rows(summary: Summary) -> dict[str, str]:
+    """Return a row for each field that has physical limits, which a surrogate keeps."""
+
+    def described(note: Summary) -> str:
+        sides = (("low", "at least", "below"), ("high", "at most", "above"))
+        parts = [
+            f"bounded {way} by each input's data"
+            if note[key] == "input"
+            else f"{side} {note[key]:.6g}"
+            for key, side, way in sides
+            if key in note
+        ]
+        return "; ".join(parts + ["its integral is conserved"] * ("conserved" in note))
+
+    return {
+        f"Limits of {name}": described(note) for name, note in summary.get("limits", {}).items()
+    }
 
 
 def choice_rows(choices: Summary) -> dict[str, str]:

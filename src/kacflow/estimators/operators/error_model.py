@@ -25,6 +25,7 @@ from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.user_arrays import ResampledInputs
 from kacflow.models.decoder import LatentDecoder
+from kacflow.models.limited import OperatorLimits
 from kacflow.models.operator import Operator
 from kacflow.outputs.boundary_terms import has_boundary_terms
 from kacflow.outputs.compute import evaluate_outputs
@@ -205,8 +206,9 @@ def fit_error_model(
     encoded = [EncodedInputs.from_inputs(operator, batch.inputs) for batch in batches]
     latents = [predict_latent(operator, batch) for batch in batches]
     answers = list(zip(batches, latents, strict=True))
+    limits = OperatorLimits.of(batches[0].inputs.problem, decoder)
     metrics = ErrorMetrics.concatenate(
-        [ErrorMetrics.from_latent(batch, decoder, latent) for batch, latent in answers]
+        [ErrorMetrics.from_latent(batch, limits, latent) for batch, latent in answers]
     )
     named = [
         error_features(decoder, detector, part, batch.inputs, batch.times, latent)

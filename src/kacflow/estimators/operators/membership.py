@@ -47,7 +47,8 @@ def distance_to_family(inputs: Inputs, shape: Shape, strictness: float = 1) -> n
         if not isinstance(family := declared.family, SineSeries):
             continue
         if history := inputs.histories.get(name):
-            phases = (history.times - problem.domain.time.low) / problem.domain.time.length
+            span = problem.domain.time
+            phases = (problem.domain.clock(history.times) - span.low) / span.length
             waves = np.sin(2 * np.pi * np.outer(np.arange(1, family.modes + 1), phases))
             distances.append(_distance_to_sines(history.values, waves, family))
         elif name in inputs.values:

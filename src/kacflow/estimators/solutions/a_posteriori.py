@@ -82,6 +82,11 @@ class APosterioriEstimate:
     def _fields(self) -> FieldErrors:
         return FieldErrors(self._pointwise, self.posterior, self.classical)
 
+    @property
+    def answer(self) -> TimeWindowedSolution:
+        """The network within the problem's physical limits, as users get it."""
+        return self._fields.answer
+
     @cached_property
     def _outputs(self) -> list[OutputEstimate]:
         return estimate_outputs(self._fields)
@@ -149,7 +154,7 @@ class APosterioriEstimate:
     def _output_functions(self) -> list[SolutionOutputs]:
         problem = self.formulation.problem
         rule = reduction_rule(problem, defaults.OUTPUT_NODES)
-        return [SolutionOutputs(problem, u, rule) for u in (self.model, self._pointwise.corrected)]
+        return [SolutionOutputs(problem, u, rule) for u in (self.answer, self._pointwise.corrected)]
 
     @property
     def description(self) -> str:

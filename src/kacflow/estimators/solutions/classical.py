@@ -185,6 +185,8 @@ def forward_problem(problem: Problem, values: dict[str, dict[str, np.ndarray] | 
     changes: dict[str, object] = {}
     for name, value in values.items():
         unknown = problem.unknowns[name]
+        if isinstance(value, dict) and "t" in value:
+            value = value | {"t": problem.domain.clock(value["t"])}
         table = {"values": value, "variable": "value", "of": unknown.axes, "interpolate": "cubic"}
         changes[unknown.location] = table if unknown.axes else value
     document = apply_changes(problem.document, changes)

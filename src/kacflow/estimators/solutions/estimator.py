@@ -40,6 +40,8 @@ class APosterioriEstimator(ErrorEstimator[PlannedSolution]):
         if failure and self._validator.solver_failure:
             failure += f" The classical solver says: {self._validator.solver_failure}"
         components: dict[str, Any] = {"solution": estimate.model}
+        if (shifts := getattr(estimate.answer, "shifts", None)) is not None:
+            components["level_shifts"] = shifts
         if meshes := output_meshes(problem, OUTPUT_NODES):
             components["output_meshes"] = meshes
         return ErrorReport(

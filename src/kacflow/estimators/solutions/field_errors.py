@@ -8,9 +8,12 @@ import numpy as np
 
 from kacflow.defaults import estimators as defaults
 from kacflow.estimators.solutions.classical import ClassicalSolution, evaluate_snapshots
+from kacflow.estimators.solutions.limited import conserving_shifts, within_limits
 from kacflow.estimators.solutions.normalisation import Normalisation
 from kacflow.estimators.solutions.pointwise import PointwiseError
 from kacflow.estimators.solutions.posterior import Posterior
+from kacflow.models.solution import TimeWindowedSolution
+from kacflow.problem.physical_limits import limit_notes
 from kacflow.spaces.field import Field
 from kacflow.spaces.norms import rms
 from kacflow.spaces.points import Points
@@ -40,6 +43,18 @@ class FieldErrors:
     classical: ClassicalSolution | None
 
     @cached_property
+    def shifts(self) -> np.ndarray | None:
+        """What conserves the network's integrals, as `LimitedSolution` has it."""
+        problem = self.pointwise.formulation.problem
+        return conserving_shifts(self.pointwise.model, problem, limit_notes(problem))
+
+    @cached_property
+    def answer(self) -> TimeWindowedSolution:
+        """The network within the problem's physical limits. It is this whose errors are stated."""
+        problem = self.pointwise.formulation.problem
+        return within_limits(self.pointwise.model, problem, limit_notes(problem), self.shifts)
+
+    @cached_property
     def total(self) -> np.ndarray:
         """The stated error, √(forward² + uncertainty²). NaN where it is unverified."""
         rounding = 1e-15 * rms(self.pointwise.model(self.pointwise.sample_points), axis=0)
@@ -65,6 +80,8 @@ class FieldErrors:
     def _at_quadrature(self) -> _AtQuadrature:
         points, weights = self.pointwise.quadrature
         errors, sensitivities = self.pointwise.at(points, weights)
+        if self.answer is not self.pointwise.model:
+            errors = errors + (self.pointwise.model(points) - self.answer(points))
         with np.errstate(over="ignore"):
             uncertainty = rms(self.uncertainty(sensitivities), weights, axis=0)
             return _AtQuadrature(errors, rms(errors, weights, axis=0), uncertainty)
@@ -72,7 +89,7 @@ class FieldErrors:
     @cached_property
     def _differences(self) -> Field:
         assert self.classical is not None
-        return self.classical.differences(self.pointwise.model)
+        return self.classical.differences(self.answer)
 
     @cached_property
     def _forward(self) -> _ForwardError:
@@ -109,7 +126,7 @@ class FieldErrors:
         pointwise, formulation = self.pointwise, self.pointwise.formulation
         domain, (points, weights) = formulation.problem.domain, pointwise.quadrature
         initial = points | ({} if domain.steady else {"t": np.full(len(weights), domain.time.low)})
-        truth, start = pointwise.model(points), pointwise.model(initial)
+        truth, start = self.answer(points), pointwise.model(initial)
         is_unreliable = bool(pointwise.unreliable_reason)
         is_missed = is_unreliable or np.any(self._at_quadrature.rms < self._forward.rms / 2)
         if is_missed and self.classical:

@@ -66,8 +66,9 @@ def _euler_step(stepper: SDIRKStepper, base: np.ndarray, start: float, dt: float
         state = newton(stepper, Equations(residual, factorise), guess, stepper.newton_rtol, *limits)
     if state is None or not (np.abs(state) < 1e150).all():
         fields = np.array(stepper.assembler.problem.fields)[stepper.is_algebraic]
+        time = stepper.assembler.problem.domain.clock(start)
         raise SolveError(
-            f"At t = {start:.3g}, the equations with no time derivative have no single solution "
+            f"At t = {time:.3g}, the equations with no time derivative have no single solution "
             f"for {', '.join(fields)}. Check their conditions, or put a guess under [initial]."
         )
     return state

@@ -102,6 +102,7 @@ class AdaptiveIntegrator:
 
     def _check_limits(self, time: float, dt: float) -> None:
         if self.control and self.stepper.work - self.planned_steps > self.control.max_steps:
+            time = self.stepper.assembler.problem.domain.clock(time)
             raise WorkLimitError(
                 f"At t = {time:.3g} the solution needs steps of {dt:.1g}, and that many "
                 "are past the limit on a solver's work. Shorten the span of time."

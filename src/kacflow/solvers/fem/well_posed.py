@@ -7,6 +7,7 @@ import sympy
 
 from kacflow.defaults import fem as defaults
 from kacflow.errors import InputError
+from kacflow.problem.backward import direction_advice
 from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.forms.conditions import FluxBC, boundary_conditions
 from kacflow.problem.forms.flux import FluxForm, Vector, flux_forms, is_coupled
@@ -67,7 +68,7 @@ def _check_dirichlet_finite(assembler: Assembler) -> None:
     for time in np.linspace(domain.time.low, domain.time.high, 9):
         values = np.hstack([assembler.dirichlet_values(time), assembler.tie_values(time)])
         if not np.isfinite(values).all():
-            when = "" if domain.steady else f" at t = {time:g}"
+            when = "" if domain.steady else f" at t = {domain.clock(time):g}"
             raise InputError(
                 f"A value that [boundary] prescribes is not a finite real number{when}."
             )
@@ -144,6 +145,8 @@ def _check_diffusivity(assembler: Assembler, form: FluxForm, evaluate: Evaluator
         raise InputError(
             f"{form.location} has negative diffusivity{_describe_first(assembler, negative)}, so "
             f"there is no stable solution. Its conductivity is {format_expr(mean)}."
+            + direction_advice(problem.domain)
+            * bool(negative.all())
         )
 
 
