@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from kacflow.api.figures import DrawFigures, prepare_figures
+from kacflow.api.results import result_in_users_terms
 from kacflow.api.setup import TrainingSetup
 from kacflow.defaults import training as defaults
 from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport
 from kacflow.methods.method import Plan
 from kacflow.problem.hidden import as_stated
+from kacflow.problem.physical_limits import limit_notes
 from kacflow.problem.problem import Problem
 from kacflow.report.page import render_report
 from kacflow.report.words import percent
@@ -78,11 +80,13 @@ def run_job(
         progress(Progress("measuring the error", budget, last.steps))
         report = estimator.estimate(last.best_model)
         result = {"status": status, "method": setup.method.name} | report.to_result(problem)
+        result |= {"limits": limits} if (limits := limit_notes(problem)) else {}
         result |= plan.choices | {"seed": problem.settings.seed}
         result |= {"steps": last.steps, "resumed_from_step": first.steps}
         result["classical_solves"] = solves_so_far() - before
         if failure := report.failure or _fit_failure(problem, report):
             result["failure"] = f"{failure} {_failure_advice(setup, last.steps, status)}"
+        result = result_in_users_terms(result, problem.domain)
         draw = prepare_figures(report.plot_data, problem, result)
         result["seconds"] = round(time.monotonic() - budget.start_time, 1)
         views = cache(partial(_render_views, as_stated(problem), result, draw))

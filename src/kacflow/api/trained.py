@@ -5,6 +5,7 @@ from typing import Any
 
 from kacflow.problem.hidden import as_stated
 from kacflow.problem.problem import Problem
+from kacflow.problem.wording import speak_of
 from kacflow.runs import folder
 
 
@@ -13,6 +14,7 @@ class TrainedModel:
 
     def __init__(self, run: folder.Run) -> None:
         self._run = run
+        speak_of(run.problem)
 
     @property
     def problem(self) -> Problem:

@@ -69,11 +69,12 @@ def sample_time_series(
     family = problem.random[name].family
     span = problem.domain.time
     times = knot_times(problem)
-    line = Points(Domain({"t": span}, span, ()), {"t": times})
+    line = Points(Domain({"t": span}, span, ()), {"t": problem.domain.clock(times)})
     if isinstance(family, EmpiricalFamily):
         examples = TimeSeries.read(family.coordinates["t"], family.values, name, span)
         examples.check_covers(span.high, name)
-        return TimeSeries(times, _like_recordings(examples, times, count, rng))
+        values = _like_recordings(examples, times, count, rng)
+        return TimeSeries(times, values[:, ::-1] if problem.is_backward else values)
     if isinstance(family, SineSeries):
         amplitudes = rng.random((count, family.modes))
         return TimeSeries(times, amplitudes @ _sines(family, line, aliases=True))
