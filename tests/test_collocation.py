@@ -6,7 +6,7 @@ from problems import L_SHAPE, RING, SQUARE, TAU, circle, periodic, walled
 
 from kacflow import InputError, Problem
 from kacflow.methods.collocation import plan
-from kacflow.methods.collocation.evidence import noise_levels
+from kacflow.methods.collocation.evidence import Hyperparameters, Readings
 from kacflow.methods.collocation.narrow_features import narrow_features
 from kacflow.methods.collocation.null_space import with_response_scales
 from kacflow.methods.collocation.problem import CollocationProblem
@@ -199,7 +199,10 @@ def test_noise_is_pooled_over_series_of_one_kind_and_is_at_least_what_is_stated(
     readings = {"values": values, "columns": columns}
     problem = walled("u_xx = 1", "u = 0", observations=readings)
     misfits = [np.array([1.0, -1]), np.array([7.0, 7]), np.array([2.0, 2])]
-    np.testing.assert_allclose(noise_levels(problem, misfits), [5, 5, 9])
+    formulation = CollocationProblem(problem)
+    estimates = Hyperparameters.initial(formulation)
+    estimates = estimates.update_noise(Readings.of([formulation]), misfits)
+    np.testing.assert_allclose(estimates.noise, [5, 5, 9])
 
 
 def test_each_time_is_answered_by_its_own_window():

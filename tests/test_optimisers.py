@@ -10,7 +10,8 @@ import pytest
 import scipy.optimize
 
 from kacflow.training.bfgs import bfgs
-from kacflow.training.least_squares import MINIMISERS, LevenbergMarquardt, gram_matrix
+from kacflow.training.block_jacobian import gram_matrix
+from kacflow.training.least_squares import MINIMISERS, LevenbergMarquardt
 from kacflow.training.schedules import linear
 from kacflow.training.soap import soap
 

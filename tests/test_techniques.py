@@ -154,7 +154,7 @@ def test_a_derivative_weight_adds_the_residuals_gradient_to_the_loss():
     def interior_rows(weight):
         plan = planned(derivative_weight=weight)
         state = trained(plan, 1)._replace(vectors=plan.trainer.init().vectors)
-        objective = plan.trainer._least_squares(state)
+        objective = plan.trainer.least_squares(state)
         rows = objective.system.split(objective.residuals(state.vectors[0]))[0]
         x = state.points.point_sets[0]["x"]
         jets = objective.evaluator.jets(state.vectors[0])[: len(x), :, 0].T

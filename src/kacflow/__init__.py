@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from kacflow.api.check import check
     from kacflow.api.compare import compare
     from kacflow.api.evaluate import evaluate
+    from kacflow.api.experiments import JointFit
     from kacflow.api.export import export
     from kacflow.api.load import load
     from kacflow.api.model import Model
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 # not wait for JAX.
 _MODULES = {
     "Hints": "files.naming",
+    "JointFit": "api.experiments",
     "Model": "api.model",
     "evaluate": "api.evaluate",
     "export": "api.export",
@@ -46,6 +48,7 @@ __all__ = [
     "Hints",
     "InputError",
     "InputWarning",
+    "JointFit",
     "Model",
     "OneSolution",
     "Problem",

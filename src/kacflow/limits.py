@@ -42,7 +42,10 @@ TABULATED_VALUES = 2**20
 
 # Counts of other things.
 OBSERVATIONS = 20_000
+JOINT_OBSERVATIONS = 100_000  # of all the experiments together
 UNKNOWNS = 20
+EXPERIMENTS = 20
+EXPERIMENT_NAME = 40  # characters
 OUTPUTS = 20
 INPUTS = 10**6  # samples in one file or request
 ARRAYS = 1000  # in one file

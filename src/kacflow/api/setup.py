@@ -6,6 +6,7 @@ from kacflow.defaults import training as defaults
 from kacflow.methods import select_method
 from kacflow.methods.context import TrainingContext
 from kacflow.methods.method import Method
+from kacflow.methods.solutions.joint import select_joint_method
 from kacflow.problem.problem import Problem
 from kacflow.runs.checkpoint import Checkpoint
 from kacflow.training.budget import Budget
@@ -29,11 +30,14 @@ class TrainingSetup(TrainingContext):
         Raises:
             InputError: The method does not apply, or does not take the problem's settings.
         """
-        settings, method = problem.settings, select_method(problem)
+        settings, experiments = problem.settings, len(problem.experiments)
+        method = select_joint_method(problem) if experiments else select_method(problem)
         step_seconds = method.step_seconds
         if settings.optimiser not in (None, "levenberg-marquardt"):
             step_seconds /= defaults.GRADIENT_STEPS_PER_LM_STEP
-        seconds = settings.seconds or defaults.SECONDS
+        seconds = settings.seconds or max(
+            defaults.SECONDS, experiments * defaults.SECONDS_PER_EXPERIMENT
+        )
         work_budget = resumed.work_budget if resumed else None
         rtol = settings.tolerance.relative if settings.tolerance else None
         return cls(

@@ -53,8 +53,9 @@ def format_check(summary: Summary) -> str:
         rows[f"Boundary {name}"] = separator.join(conditions) or "no condition"
     rows["Inputs"] = _format_functions(summary["inputs"])
     rows["Unknowns"] = _format_functions(summary["unknowns"])
-    for name, series in summary["observations"].items():
-        rows[f"Column {name}"] = f"{counted(series['count'], 'reading')} of {series['of']}"
+    rows |= _column_rows(summary)
+    for name, own in summary.get("experiments", {}).items():
+        rows |= _experiment_rows(name, own)
     rows["Linear"] = "yes" if summary["linear"] else "no"
     if "paths" in summary:
         rows["Paths"] = summary["paths"]
@@ -66,6 +67,21 @@ def format_check(summary: Summary) -> str:
     if "picture" in summary:
         rows["Picture"] = summary["picture"]
     return format_table(rows)
+
+
+def _column_rows(summary: Summary) -> dict[str, str]:
+    return {
+        f"Column {name}": f"{counted(series['count'], 'reading')} of {series['of']}"
+        for name, series in summary["observations"].items()
+    }
+
+
+def _experiment_rows(name: str, summary: Summary) -> dict[str, str]:
+    """Return the rows of one experiment: what it changes, and what was measured in it."""
+    changes = "; ".join(f"{key} = {value}" for key, value in summary["changes"].items())
+    columns = _column_rows(summary) or {"Readings": "none, so it is only predicted"}
+    rows = {f"Experiment {name}": changes or "with the conditions at the top of the file"}
+    return rows | {f"{name}: {label}": text for label, text in columns.items()}
 
 
 def _size_rows(summary: Summary) -> dict[str, str]:
@@ -109,7 +125,12 @@ def _format_functions(axes_by_name: Mapping[str, list[str]]) -> str:
 def format_training(result: Summary, run: Path) -> str:
     """Return the text of `train`: the run's result, and where its picture and report are."""
     files = {"Picture": str(run / "picture.png"), "Report": str(run / "report.html")}
-    return format_table(words.training_rows(result) | files)
+    experiments = {
+        f"{name}: {label}": text
+        for name, rows in words.experiment_rows(result).items()
+        for label, text in rows.items()
+    }
+    return format_table(words.training_rows(result) | experiments | files)
 
 
 def training_failure(result: Summary, run: Path) -> str | None:

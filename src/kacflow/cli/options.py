@@ -9,7 +9,7 @@ import kacflow
 from kacflow.errors import InputError
 
 if TYPE_CHECKING:
-    from kacflow import Hints, Problem
+    from kacflow import Hints, Model, OneSolution, Problem
 
 ProblemName = Annotated[
     str, Argument(metavar="PROBLEM", help="A problem file, or the name of a bundled example.")
@@ -17,6 +17,9 @@ ProblemName = Annotated[
 Changes = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change the problem, as in parameters.nu=0.02."),
+]
+Experiment = Annotated[
+    str | None, Option(metavar="NAME", help="One of the problem's experiments, taken alone.")
 ]
 RunFolder = Annotated[Path, Argument(help="A run folder that `kacflow train` wrote.")]
 
@@ -82,11 +85,24 @@ Process = Annotated[
 ]
 
 
-def read_problem(name: str, changes: list[str] | None, encoding: str | None) -> "Problem":
-    """Load a problem file or a bundled example, with the changes of `--set`."""
+def read_problem(
+    name: str, changes: list[str] | None, encoding: str | None, experiment: str | None = None
+) -> "Problem":
+    """Load a problem file or a bundled example with the changes of `--set`, or one experiment."""
     from kacflow.problem.documents import read_assignments
 
-    return kacflow.Problem.load(name, read_assignments(changes or []), encoding=encoding)
+    problem = kacflow.Problem.load(name, read_assignments(changes or []), encoding=encoding)
+    return problem if experiment is None else problem.experiment(experiment)
+
+
+def load_model(run: Path, experiment: str | None) -> "Model | OneSolution":
+    """Open a run, or the solution of one of its experiments."""
+    model = kacflow.load(run)
+    if isinstance(model, kacflow.JointFit):
+        return model.experiment(experiment)
+    if experiment is not None:
+        raise InputError(f"{run} has no experiments. Leave out --experiment.")
+    return model
 
 
 def read_times(text: str | None) -> list[float] | None:

@@ -44,6 +44,7 @@ def check(
             "solids, the default is PROBLEM-check.png in the current folder.",
         ),
     ] = None,
+    experiment: options.Experiment = None,
     changes: options.Changes = None,
     encoding: options.Encoding = None,
     as_json: options.Json = False,
@@ -55,7 +56,7 @@ def check(
     """
     started = time.monotonic()
     with progress.show_status(_LOADING) as status:
-        problem = options.read_problem(source, changes, encoding)
+        problem = options.read_problem(source, changes, encoding, experiment)
         check_problem = kacflow.check  # the first use loads the libraries
         status.update("checking the problem")
         if picture is None and problem.domain.mesh is not None:
@@ -84,6 +85,7 @@ def sample(
     output: options.ArrayOutput,
     count: Annotated[int, Option("-n", "--count", help="The number of samples.")] = 1,
     seed: Annotated[int, Option(help="The seed of the random numbers.")] = 0,
+    experiment: options.Experiment = None,
     changes: options.Changes = None,
     encoding: options.Encoding = None,
     as_json: options.Json = False,
@@ -93,7 +95,7 @@ def sample(
         from kacflow.api.sample import sample_batches
         from kacflow.files.formats import write
 
-        problem = options.read_problem(source, changes, encoding)
+        problem = options.read_problem(source, changes, encoding, experiment)
         options.check_output(output, problem)
         status.update("sampling the inputs")
         batches = sample_batches(problem, count, seed)
@@ -131,6 +133,7 @@ def train(
     seed: Annotated[
         int | None, Option(help="The seed of the random numbers. The default is 0.")
     ] = None,
+    experiment: options.Experiment = None,
     changes: options.Changes = None,
     encoding: options.Encoding = None,
     overwrite: options.Overwrite = False,
@@ -150,7 +153,7 @@ def train(
     """
     started = time.monotonic()
     with progress.show_status(_LOADING, is_primary=not process) as status:
-        problem = options.read_problem(source, changes, encoding)
+        problem = options.read_problem(source, changes, encoding, experiment)
         status.is_primary = options.init_distributed(coordinator, processes, process)
         result = kacflow.train(
             problem,
@@ -203,6 +206,7 @@ def simulate(
     time_origin: options.TimeOrigin = None,
     scale: options.Scale = None,
     at_scale: options.AtScale = None,
+    experiment: options.Experiment = None,
     changes: options.Changes = None,
     as_json: options.Json = False,
 ) -> None:
@@ -211,7 +215,7 @@ def simulate(
     The solver refines itself until it meets the tolerance, and states its error.
     """
     with progress.show_status(_LOADING) as status:
-        problem = options.read_problem(source, changes, encoding)
+        problem = options.read_problem(source, changes, encoding, experiment)
         options.check_output(output, problem, inputs, at)
         status.update("simulating")
         solution = kacflow.simulate(

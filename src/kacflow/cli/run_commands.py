@@ -52,6 +52,7 @@ def predict(
             "one.",
         ),
     ] = None,
+    experiment: options.Experiment = None,
     names: options.Names = None,
     axes: options.Axes = None,
     centring: options.Centring = None,
@@ -71,7 +72,7 @@ def predict(
         hints = options.read_hints(
             names, axes, centring, encoding, sheet, time_origin, scale, at_scale
         )
-        model = kacflow.load(run)
+        model = options.load_model(run, experiment)
         options.check_output(output, model.problem, inputs, at)
         status.update("predicting")
         if isinstance(model, kacflow.OneSolution):
@@ -142,6 +143,7 @@ def evaluate(
     tolerance: Annotated[
         str, Option(help="Refuse solutions that are further than this from solving the equation.")
     ] = "1%",
+    experiment: options.Experiment = None,
     names: options.Names = None,
     axes: options.Axes = None,
     centring: options.Centring = None,
@@ -159,7 +161,7 @@ def evaluate(
     with progress.show_status("scoring the run"):
         hints = options.read_hints(names, axes, centring, encoding, sheet, time_origin, scale)
         summary = kacflow.evaluate(
-            run,
+            options.load_model(run, experiment),
             reference,
             inputs=inputs,
             times=options.read_times(times),
@@ -174,11 +176,12 @@ def export(
     output: Annotated[
         Path, Option("-o", "--output", help="The file to write: .stablehlo, or .mlir for text.")
     ],
+    experiment: options.Experiment = None,
     as_json: options.Json = False,
 ) -> None:
     """Write the network as StableHLO, which runs without kacflow."""
     with progress.show_status("exporting the network"):
-        summary = kacflow.export(run, output)
+        summary = kacflow.export(options.load_model(run, experiment), output)
     display.show(summary, display.format_export(summary, output), as_json)
 
 

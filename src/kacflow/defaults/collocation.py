@@ -265,6 +265,12 @@ MAX_STEEPNESS = 3000.0
 # guess is not left behind. Empirical.
 MAX_PHYSICS_WEIGHT = 1000.0
 PHYSICS_RAMP_FRACTION = 0.6
+# The most that this weight times the mean square residual may come to. Beside a jump in the data,
+# a diffusivity was off by ten to thirty times that product, and with no limit it could collapse.
+MAX_WEIGHTED_LOSS = 5e-5
+# The fewest readings of one kind from which an experiment's own noise is estimated. With fewer, a
+# lucky run would outweigh the others, so it shares theirs.
+MIN_NOISE_READINGS = 10
 # The prior on a network's weights, where only observations settle the solution. A smaller one
 # gives a smoother continuation, which is more biased. Empirical.
 WEIGHT_PRIOR_STD = 2.0

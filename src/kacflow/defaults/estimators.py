@@ -275,3 +275,11 @@ COLLINEAR_EIGENVALUE = 1e-3
 COLLINEAR_LATENT_STD = 0.1
 # The least weight in that combination for which an unknown is named.
 MIN_GROUP_WEIGHT = 0.05
+# The chance with which experiments that agree are said not to.
+DISAGREEMENT_PROBABILITY = 1e-3
+# An experiment's misfit must also be this many times its given noise, which is seldom known better.
+DISAGREEMENT_MISFIT_RATIO = 1.5
+# The fewest degrees of freedom with which an experiment's own fit shows its noise.
+MIN_NOISE_FREEDOM = 3
+# Nominal seconds kept back for each experiment's classical solve and its panels.
+EXPERIMENT_SECONDS = 1.0

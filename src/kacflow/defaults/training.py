@@ -2,6 +2,8 @@
 
 # The seconds that `train` takes if no budget is given.
 SECONDS = 60.0
+# The same for each experiment of a joint fit, where that is more. Each has a network to train.
+SECONDS_PER_EXPERIMENT = 15.0
 # Seconds of a budget that go to imports and compiling, and so are not planned for. Empirical.
 START_UP_SECONDS = 6.0
 # The least work budget, in nominal seconds, under a budget of steps. With less, a run of a few

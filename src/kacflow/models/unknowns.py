@@ -1,7 +1,7 @@
 """An inverse problem's unknowns, as one latent vector of order one that is zero at the guesses."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -15,7 +15,7 @@ from kacflow.defaults import networks as defaults
 from kacflow.defaults.collocation import COEFFICIENT_PRIOR_SCALE
 from kacflow.networks.coefficient import CoefficientNetwork
 from kacflow.numerics.bsplines import BSplineBasis
-from kacflow.problem.language.symbolic import function
+from kacflow.problem.language.symbolic import function, symbol
 from kacflow.problem.problem import Problem
 
 
@@ -80,6 +80,30 @@ class Parameterisation:
         basis = self.basis(arguments, orders) if arguments else np.ones((1, 1))
         return basis @ coefficients, basis
 
+    def extended(self, inside: Callable[[Any, int], Any], x: Any, order: int, xp: Any = np) -> Any:
+        """Return a derivative of a function of a field, which may leave the span.
+
+        It goes on in a straight line for as far again, and is then level. `inside` gives a
+        derivative within the span, as (*x.shape, any).
+        """
+        ((low, high),) = self.spans
+        within = xp.clip(x, low, high)
+        beyond = (x - within)[..., None]
+        if order:
+            return inside(within, order) * (xp.abs(beyond) <= (high - low) * (order == 1))
+        return inside(within, 0) + inside(within, 1) * xp.clip(beyond, low - high, high - low)
+
+    def linearise_law(
+        self, coefficients: np.ndarray, x: np.ndarray, order: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Do as `linearise` does, for a function of a field at its values x (points,)."""
+
+        def inside(at: np.ndarray, order: int) -> np.ndarray:
+            return np.column_stack(self.linearise(coefficients, [at], (order,)))
+
+        both = self.extended(inside, np.nan_to_num(x), order)
+        return both[:, 0], both[:, 1:]
+
     def basis(self, arguments: list[np.ndarray], orders: tuple[int, ...]) -> np.ndarray:
         """Return (points, coefficients): the splines' derivatives of these orders, at the points.
 
@@ -115,11 +139,11 @@ class UnknownsLayout:
         """Lay out a problem's unknowns. `scales` gives a size to those that are guessed as zero."""
         by_name, offset = {}, 0
         for name, unknown in problem.unknowns.items():
-            spans = [problem.domain.spans[axis] for axis in unknown.axes]
+            spans = unknown.spans
             cells = defaults.UNKNOWN_SPLINE_CELLS[len(spans)] if spans else 0
             splines = tuple(
-                BSplineBasis(np.linspace(s.low, s.high, cells + 1), defaults.UNKNOWN_SPLINE_DEGREE)
-                for s in spans
+                BSplineBasis(np.linspace(*span, cells + 1), defaults.UNKNOWN_SPLINE_DEGREE)
+                for span in spans
             )
             scale = abs(unknown.guess) or scales.get(name, 1.0)
             entry = Parameterisation(
@@ -127,7 +151,7 @@ class UnknownsLayout:
             )
             if unknown.is_network:
                 limits = np.array([entry.encode(unknown.low), entry.encode(unknown.high)])
-                ends = np.array([(span.low, span.high) for span in spans])
+                ends = np.array(spans)
                 entry = replace(entry, splines=(), network=CoefficientNetwork.create(ends, limits))
             by_name[name] = entry
             offset = by_name[name].indices.stop
@@ -138,9 +162,24 @@ class UnknownsLayout:
         """The length of the latent vector."""
         return max((entry.indices.stop for entry in self.by_name.values()), default=0)
 
+    def select(self, names: Mapping[str, str]) -> tuple["UnknownsLayout", np.ndarray]:
+        """Return the layout of some unknowns, and the indices here of its latent values.
+
+        `names` maps each one's new name to its name here.
+        """
+        by_name, indices = {}, list[int]()
+        for name, here in names.items():
+            by_name[name] = replace(self.by_name[here], name=name, offset=len(indices))
+            indices += range(self.size)[self.by_name[here].indices]
+        return UnknownsLayout(by_name), np.array(indices, int)
+
     def substitutions(self) -> dict[Expr, Expr]:
         """Return the substitutions after which an unknown's name means its latent value."""
-        symbols = {function(name, entry.coordinates): entry for name, entry in self.by_name.items()}
+        symbols = {
+            z: entry
+            for name, entry in self.by_name.items()
+            for z in (function(name, entry.coordinates), symbol(name))  # the second, in a `Law`
+        }
         return {z: entry.decode(z, sympy) for z, entry in symbols.items()}
 
     def bounds(self, problem: Problem) -> np.ndarray:

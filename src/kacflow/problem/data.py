@@ -15,7 +15,7 @@ from kacflow.files.formats import read_columns
 from kacflow.files.naming import Hints
 from kacflow.files.timestamps import read_origin
 from kacflow.files.units import Ranges, UnitAssumptions, check_scale_names, convert_units
-from kacflow.problem.documents import apply_changes, referenced_files
+from kacflow.problem.documents import apply_changes, referenced_files, with_files_in_experiments
 from kacflow.problem.entries import Table
 
 # How to read a file. A run embeds the numbers that they gave, so it drops these keys.
@@ -150,6 +150,7 @@ def with_files_replaced(
 
     The keys that said how to read the old files are dropped, and so are those in `also`.
     """
+    document = with_files_in_experiments(document, ("axes", *READING_KEYS))
     result = apply_changes(document, names)
     # A mesh is copied as it is.
     for location in dict(referenced_files(document)).keys() - {"domain.mesh"}:

@@ -13,6 +13,9 @@ from kacflow.errors import InputError, suggest
 from kacflow.files.text import read_text
 
 _EXAMPLES = Path(__file__).parent / "examples"
+# The tables in which an experiment may have entries of its own.
+EXPERIMENT_TABLES = ("domain", "parameters", "boundary", "initial", "final", "observations")
+_SOURCE_KEYS = ("file", "values")  # either of which gives the observations
 _UTF_8_ADVICE = "Save it as UTF-8, which TOML requires. --encoding is only for tables."
 
 
@@ -59,11 +62,51 @@ def referenced_files(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[s
         for key, item in value.items():
             yield from referenced_files(item, (*keys, key))
     elif isinstance(value, str):
-        match keys:
+        match keys[2:] if keys[0] == "experiments" else keys:
             case ("domain", "mesh") | ("domain", "outline", "polygon") | ("observations", "file"):
                 yield ".".join(keys), value
             case ("domain", "holes", _, "polygon") | ("parameters" | "initial", _, "file"):
                 yield ".".join(keys), value
+
+
+def experiment_document(document: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Return the document of one experiment: the file's, with its own entries in their place."""
+    result = copy.deepcopy({key: document[key] for key in document if key != "experiments"})
+    own = copy.deepcopy(document["experiments"][name])
+    stated, shared = own.pop("observations", {}), result.pop("observations", {})
+    for key, entry in own.items():
+        result[key] = result.get(key, {}) | entry if key in EXPERIMENT_TABLES else entry
+    if stated == "none":
+        return result
+    if stated.keys() & _SOURCE_KEYS:
+        shared = {key: shared[key] for key in shared if key not in _SOURCE_KEYS}
+    merged = shared | stated
+    for key in ("columns", "scale"):
+        if isinstance(shared.get(key), Mapping) and isinstance(stated.get(key), Mapping):
+            merged[key] = shared[key] | stated[key]
+    return result | ({"observations": merged} if stated or merged.keys() & _SOURCE_KEYS else {})
+
+
+def with_files_in_experiments(
+    document: Mapping[str, Any], reading: Iterable[str]
+) -> dict[str, Any]:
+    """Return a document of the same meaning, in which each experiment names the files it uses.
+
+    Two experiments may use different parts of one file, such as two sheets. The domain's files
+    stay at the top. `reading` has the keys that say how to read the observations' file.
+    """
+    result = copy.deepcopy(dict(document))
+    if "experiments" not in document:
+        return result
+    moved = [("observations", key) for key in ("file", *reading)]
+    places = (tuple(place.split(".")) for place, _ in referenced_files(document))
+    moved += [(place[0], place[1]) for place in places if len(place) == 3]
+    for table, key in (place for place in moved if place[0] != "domain"):
+        result.get(table, {}).pop(key, None)
+        for name, own in result["experiments"].items():
+            if key in (entries := experiment_document(document, name).get(table, {})):
+                own.setdefault(table, {})[key] = entries[key]
+    return result
 
 
 def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:

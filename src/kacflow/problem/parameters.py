@@ -17,6 +17,7 @@ from kacflow.problem.language.functions import REDUCTIONS
 from kacflow.problem.language.symbolic import function
 from kacflow.problem.language.syntax import KEYWORDS, NAME, identifiers_in
 from kacflow.problem.language.tensors import Value
+from kacflow.problem.laws import law
 from kacflow.problem.materials import read_by_region
 from kacflow.problem.tabulated import read_tabulated
 from kacflow.problem.unknowns import Unknown, read_unknown
@@ -68,8 +69,11 @@ class Declarations:
         coordinates = (*axes, "t") if "t" in table.scope.names and not initial else axes
         if "unknown" in entry:
             name = f"initial.{key}" if initial else key
-            self.unknowns[name] = read_unknown(entry, coordinates, axes if initial else ())
-            return function(name, self.unknowns[name].axes)
+            choices = (axes, ()) if initial else ((), self.fields)
+            of = self.unknowns.setdefault(name, read_unknown(entry, coordinates, *choices)).axes
+            if of and of[0] in self.fields:
+                return law(name, table.scope.names[of[0]])
+            return function(name, of)
         if "random" not in entry and ("file" in entry or "values" in entry):
             return read_tabulated(entry, key, coordinates + self.fields * (not initial), self.data)
         self.random[key] = read_random(entry, key, self.data)

@@ -18,11 +18,20 @@ from kacflow.problem.data import SHARED_KEYS, DataFiles
 from kacflow.problem.documents import apply_changes, read_document, referenced_files
 from kacflow.problem.domain import Domain, read_axes, read_radial_power
 from kacflow.problem.entries import Table
+from kacflow.problem.experiments import (
+    check_changes,
+    choose_experiment,
+    joint_data,
+    joint_unknowns,
+    read_experiments,
+)
 from kacflow.problem.initial import read_initial
 from kacflow.problem.language.expressions import Equation, Scope
 from kacflow.problem.language.symbolic import (
+    ONE,
     ZERO,
     Called,
+    affine_parts,
     boundary_name_of,
     function,
     names_in,
@@ -44,6 +53,7 @@ from kacflow.problem.parameters import (
 )
 from kacflow.problem.settings import read_settings
 from kacflow.problem.tabulated import Tabulated
+from kacflow.problem.unknowns import check_spans, with_spans
 from kacflow.problem.varying.deformation import Deformation
 from kacflow.problem.varying_domain import read_varying_domain
 
@@ -57,6 +67,7 @@ _KEYS = (
     "initial",
     "final",
     "observations",
+    "experiments",
     "outputs",
     "training",
     *SHARED_KEYS,
@@ -83,8 +94,10 @@ class Problem:
     Args:
         folder: The folder from which the problem's relative paths start.
         generated: A mesh to use if the domain is the one that it was made for.
+        in_experiments: Whether it is one of several experiments, which may fit its unknowns.
         **keys: `fields`, `equations` and `domain`, and any of `parameters`, `boundary`, `contacts`,
-            `initial`, `final`, `observations`, `outputs`, `training`, `encoding` and `time_origin`.
+            `initial`, `final`, `observations`, `experiments`, `outputs`, `training`, `encoding`
+            and `time_origin`.
 
     Attributes:
         folder: The folder from which the problem's relative paths start.
@@ -102,6 +115,9 @@ class Problem:
         random: The random inputs, by name. They are what a surrogate is a function of.
         unknowns: The numbers and functions to fit to the observations, by name.
         observations: The measurements, as one series for each column.
+        experiments: The problem of each experiment, by name. Where there are any, `unknowns` has
+            them all, those of one experiment as `EXPERIMENT.NAME`, and `observations` is empty.
+            The other attributes that differ between experiments are the first one's.
         settings: The `[training]` table.
         data: The contents of the data files that the problem uses, for a run to embed.
         files: The absolute path of every file that the problem reads. No result may replace one.
@@ -111,12 +127,27 @@ class Problem:
     """
 
     def __init__(
-        self, folder: str | Path = ".", generated: GeneratedMesh | None = None, /, **keys: Any
+        self,
+        folder: str | Path = ".",
+        generated: GeneratedMesh | None = None,
+        in_experiments: bool = False,
+        /,
+        **keys: Any,
     ) -> None:
         self.folder: Final = Path(folder)
         self.document: Final = _json_copy(keys)
         root = Table(self.document)
         root.check_keys(_KEYS)
+        self.experiments: Final[dict[str, Problem]] = read_experiments(
+            root,
+            self.folder,
+            lambda document, first: Problem(
+                folder, first.data.generated if first else generated, True, **document
+            ),
+        )
+        if self.experiments:
+            self._join_experiments(root)
+            return
         self.data: Final = DataFiles(self.folder, root, generated=generated)
         scope, fields = _read_fields(root, self.data)
         declared = Declarations(fields, self.data)
@@ -150,16 +181,44 @@ class Problem:
         self.random: Final = {
             name: declared.random[name] for name in written if name in declared.random
         }
-        self.unknowns: Final = dict(sorted(declared.unknowns.items()))
-        self.observations: Final = self._read_observations(root)
+        self.observations: Final = self._read_observations(root, declared.unknowns)
+        self.unknowns: Final = {
+            name: with_spans(unknown, domain.ranges, self._values_of)
+            for name, unknown in sorted(declared.unknowns.items())
+        }
         self.settings: Final = read_settings(root.table("training"), fields)
         self._check_random_inputs()
-        self._check_unknowns()
+        self._check_unknowns(in_experiments)
         self._check_units()
         self._check_tables()
         named = [self.folder / name for _, name in referenced_files(self.document)]
         self.files: tuple[Path, ...] = ()
         self.add_files([*named, *(path for path, _ in self.data.training_files())])
+
+    def _join_experiments(self, root: Table) -> None:
+        """Take the first experiment's attributes, but for those that belong to them all."""
+        experiments = self.experiments.values()
+        joint = {
+            "data": joint_data(root, self.folder, self.experiments),
+            "unknowns": joint_unknowns(root, self.experiments),
+            "observations": (),
+            "random": {name: value for one in experiments for name, value in one.random.items()},
+        }
+        vars(self).update(vars(next(iter(experiments))) | vars(self) | joint)
+        self.add_files(path for one in experiments for path in one.files)
+
+    def experiment(self, name: str | None = None) -> "Problem":
+        """Return one experiment as a problem by itself. The name may be left out if there is one.
+
+        Raises:
+            InputError: If there is no such experiment, or it has an unknown that it cannot fit.
+        """
+        chosen = self.experiments[choose_experiment(name, self.experiments)]
+        return chosen.with_changes({}).add_files(self.files)
+
+    def alone(self) -> "Problem":
+        """Return this problem or its only experiment, or raise `InputError` if it has several."""
+        return self.experiment() if self.experiments else self
 
     def add_files(self, files: Iterable[Path]) -> "Problem":
         """Add paths to `files`, so that no result replaces them, and return this problem."""
@@ -279,11 +338,20 @@ class Problem:
         parts = (*self.terms, *self.initial_conditions.values(), *self.outputs.values())
         return sorted(set().union(*(part.atoms(Tabulated) for part in parts)), key=str)
 
-    def _read_observations(self, root: Table) -> tuple[ObservationSeries, ...]:
+    @property
+    def used_names(self) -> set[str]:
+        """The names that the equations, the conditions and the observations depend on."""
+        observed = (series.expression for series in self.observations)
+        parts = (*self.terms, *self.initial_conditions.values(), *observed)
+        return set().union(*map(names_in, parts))
+
+    def _read_observations(
+        self, root: Table, unknowns: Iterable[str]
+    ) -> tuple[ObservationSeries, ...]:
         if "observations" not in root:
             return ()
         scope = replace(root.scope, names={**root.scope.names, **self.outputs})
-        measurable = (*self.fields, *self.outputs, *self.unknowns)
+        measurable = (*self.fields, *self.outputs, *sorted(unknowns))
         return read_observations(
             replace(root, scope=scope).table("observations"),
             self.domain.coordinates,
@@ -291,15 +359,22 @@ class Problem:
             self.data,
         )
 
-    def _check_unknowns(self) -> None:
+    def _values_of(self, field: str) -> list[float]:
+        """Return the extremes of a field's readings, and the constants that it is set to."""
+        own, values = self.field_function(field), [self.initial_conditions.get((field, 0))]
+        for equation in sum(self.boundary.values(), ()):
+            parts = affine_parts(sum(term.value for term in equation.terms), own.__eq__) or {}
+            values += [-parts.get(ONE, ZERO) / parts[own]] if own in parts else []
+        read = [series.values for series in self.observations if series.expression == own]
+        constants = [float(value) for value in values if value is not None and value.is_Number]
+        return [*constants, *map(np.min, read), *map(np.max, read)]
+
+    def _check_unknowns(self, in_experiments: bool) -> None:
         if len(self.unknowns) > limits.UNKNOWNS:
             raise InputError(f"There are more unknowns than the limit of {limits.UNKNOWNS}.")
-        observed = (series.expression for series in self.observations)
-        used = set().union(
-            *map(names_in, (*self.terms, *self.initial_conditions.values(), *observed))
-        )
-        for name, unknown in self.unknowns.items():
-            if name not in used:
+        for name, unknown in () if in_experiments else self.unknowns.items():
+            check_spans(unknown)
+            if name not in self.used_names:
                 raise InputError(
                     f"{unknown.location} is unknown, but appears in no equation, condition or "
                     "observation."
@@ -372,6 +447,7 @@ class Problem:
 
 
 def _changed(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    check_changes(document, changes)
     result = apply_changes(document, changes)
     # A misspelt parameter would otherwise be added, and silently change nothing.
     used = set(referenced_names(result))

@@ -13,6 +13,11 @@ _MAX_NOISE_RATIO = 1.2
 # The models that are built from few solves, and take no steps: by method, and by network.
 _BUILT_METHODS = {"reduced-basis": "reduced basis", "polynomial-chaos": "polynomial chaos"}
 _BUILT_NETWORKS = dict(zip(("galerkin", "legendre"), _BUILT_METHODS.values(), strict=True))
+_DISAGREEMENTS = {
+    "unknowns": "The readings of {} need other values of the unknowns than the rest do.",
+    "ambiguous": "The readings of {} disagree, and do not show which of them is at fault.",
+    "misfit": "No values of the unknowns explain the readings of {} within their noise.",
+}
 _STOP_REASONS = {
     "seconds": "the time was up",
     "steps": "the steps were done",
@@ -39,14 +44,7 @@ def training_rows(result: Summary) -> dict[str, str]:
         rows["Basis"] = (
             f"{counted(basis['modes'], 'mode')}, from {counted(basis['solves'], 'solve')}"
         )
-    for name, value in result.get("outputs", {}).items():
-        if value is not None:
-            rows[f"Output {name}"] = f"{value:.8g}"
-    unbounded = result.get("unbounded", {})
-    rows |= {f"Output {name}": describe_unbounded(note) for name, note in unbounded.items()}
-    rows |= {
-        f"Error of {n}": _describe_error(result, n) for n in result["error"] if n not in unbounded
-    }
+    rows |= {} if "experiments" in result else _answer_rows(result)
     if "energy_error" in result:
         rows["Energy error"] = f"{result['energy_error']:.2g}, by the method's own estimate"
     if calibration := result.get("calibration"):
@@ -58,6 +56,24 @@ def training_rows(result: Summary) -> dict[str, str]:
     if "failure" in result:
         rows["Failed"] = result["failure"]
     return rows
+
+
+def experiment_rows(result: Summary) -> dict[str, dict[str, str]]:
+    """Return the rows of each experiment in a run's result: its outputs, errors and misfits."""
+    return {
+        name: _answer_rows(own) | _inverse_rows(own | {"unknowns": {}})
+        for name, own in result.get("experiments", {}).items()
+    }
+
+
+def _answer_rows(result: Summary) -> dict[str, str]:
+    """Return a row for each output that is one number, and for each stated error."""
+    values, unbounded = result.get("outputs", {}), result.get("unbounded", {})
+    rows = {f"Output {name}": f"{value:.8g}" for name, value in values.items() if value is not None}
+    rows |= {f"Output {name}": describe_unbounded(note) for name, note in unbounded.items()}
+    return rows | {
+        f"Error of {n}": _describe_error(result, n) for n in result["error"] if n not in unbounded
+    }
 
 
 def unbounded_sentences(summary: Summary) -> dict[str, str]:
@@ -101,9 +117,23 @@ def _inverse_rows(result: Summary) -> dict[str, str]:
     }
     if groups := result.get("inseparable"):
         rows["Warning"] = f"The data {'; and '.join(map(_describe_inseparable, groups))}."
+    if reasons := result.get("disagreeing"):
+        rows["Disagreement"] = _describe_disagreement(reasons)
     for name, series in result.get("observations", {}).items():
         rows[f"Misfit of {name}"] = _describe_misfit(series)
     return rows
+
+
+def _describe_disagreement(reasons: Mapping[str, str]) -> str:
+    sentences = [
+        template.format(", ".join(names))
+        for reason, template in _DISAGREEMENTS.items()
+        if (names := [name for name in reasons if reasons[name] == reason])
+    ]
+    return (
+        f"{' '.join(sentences)} The intervals are widened to reach the fit of the rest. Check the "
+        "conditions, or leave one's readings out with --set experiments.NAME.observations=none."
+    )
 
 
 def _describe_unknown(fit: Summary) -> str:
@@ -156,6 +186,8 @@ def choice_rows(choices: Summary) -> dict[str, str]:
 
 def _describe_solution_network(choices: Summary) -> str:
     text = f"{choices['network']} with {counted(choices['weights'], 'weight')}"
+    if choices.get("networks", 1) > 1:
+        text += f" in all, for {choices['networks']} experiments"
     if "features" in choices:
         text += f" on {counted(choices['features'], 'feature')} of x"
         text += "" if choices["features_suffice"] else ", which may not determine the solution"

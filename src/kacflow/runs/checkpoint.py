@@ -82,7 +82,12 @@ def fingerprint(problem: Problem) -> dict[str, str]:
         entries[_TRAINING_DATA] = " ".join(
             _digest(f, f.stat().st_mtime_ns, f.stat().st_size) for f in files
         )
-    for key, table in with_files_replaced(problem.document, digests).items():
+    document = with_files_replaced(problem.document, digests)
+    for name, own in document.pop("experiments", {}).items():
+        document[f"experiments.{name}"] = {k: own[k] for k in own if k not in SHARED_KEYS}
+    if problem.experiments:  # whose order is that of their states
+        entries["list of experiments"] = json.dumps(list(problem.experiments))
+    for key, table in document.items():
         parts = (
             {f"{key}.{k}": v for k, v in table.items()} if isinstance(table, dict) else {key: table}
         )

@@ -57,7 +57,8 @@ class Run:
     """A trained surrogate, with its problem and its result.
 
     `components` holds an `operator`, its `error_model` and its `layout`; or one `solution`,
-    which in many dimensions has an `error_model` too.
+    which in many dimensions has an `error_model` too; or under `experiments`, those of each
+    experiment's solution.
     """
 
     problem: Problem
@@ -272,7 +273,7 @@ def _read(folder: Path, files: dict[str, Path]) -> Run:
     if _manifest(folder)["format_version"] == 1:
         tree = v1.migrate_model(tree)
     parts = {name: decode(part, arrays, MODEL_COMPONENTS) for name, part in tree.items()}
-    if "solution" not in parts:
+    if not parts.keys() & {"solution", "experiments"}:
         restore_discretisation(problem, parts["layout"])
     shown = [name for name in (PICTURE, REPORT) if current(folder, name).exists()]
     views = {name: own_file(folder, name).read_bytes() for name in shown}
@@ -295,6 +296,9 @@ def _write_problem(problem: Problem, folder: Path) -> None:
     document = with_files_replaced(problem.document, moved, ["axes"])  # the copy has our order
     if origin := problem.data.time_origin:  # later timestamps count from it too
         document["time_origin"] = origin.isoformat()
+    for name, experiment in problem.experiments.items():
+        if origin := experiment.data.time_origin:
+            document["experiments"][name]["time_origin"] = origin.isoformat()
     (folder / _PROBLEM).write_text(tomli_w.dumps(document), "utf-8")
 
 

@@ -8,11 +8,10 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 import optax
-import scipy.linalg
 
-from kacflow.cores import WORKERS, thread_map
 from kacflow.defaults import training as defaults
 from kacflow.training.bfgs import bfgs
+from kacflow.training.block_jacobian import BlockJacobian
 from kacflow.training.schedules import SCHEDULES, Schedule
 from kacflow.training.soap import soap
 
@@ -27,7 +26,7 @@ class LeastSquares(Protocol):
     def residuals(self, weights: np.ndarray) -> np.ndarray:
         """Return r, (residuals,)."""
 
-    def jacobian(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def jacobian(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray | BlockJacobian]:
         """Return r and its Jacobian J (residuals, weights), which the caller may overwrite."""
 
 
@@ -69,8 +68,8 @@ class LevenbergMarquardt:
         (JᵀJ + λI)·v = -Jᵀr,    (JᵀJ + λI)·a = -Jᵀr″
 
     Its state is the damping λ, which rises until a step lowers the loss. Weights that press against
-    a bound are frozen for the step. It factorises a dense matrix, so it suits a few thousand
-    weights.
+    a bound are frozen for the step. It factorises a dense matrix for each block of J, so it suits
+    a few thousand weights in each.
     """
 
     resample_period = defaults.LEVENBERG_MARQUARDT_RESAMPLE_PERIOD
@@ -83,26 +82,27 @@ class LevenbergMarquardt:
         self, weights: np.ndarray, state: np.ndarray, problem: LeastSquares, progress: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """Lower the loss, or else keep the weights. They become NaN if r is not finite."""
-        residuals, jacobian = problem.jacobian(weights)
+        residuals, matrix = problem.jacobian(weights)
+        jacobian = matrix if isinstance(matrix, BlockJacobian) else BlockJacobian.dense(matrix)
         if not np.isfinite(residuals).all():
             return weights * np.nan, state
         low, high = problem.bounds
-        downhill = -residuals @ jacobian
+        downhill = jacobian.apply_transpose(-residuals)
         active = ((weights <= low) & (downhill < 0)) | ((weights >= high) & (downhill > 0))
         if active.any():
-            jacobian[:, active], downhill[active] = 0, 0
-        gram, damping = gram_matrix(jacobian), float(state)
-        min_damping = 1e-17 * np.trace(gram)
+            jacobian.freeze(active)
+            downhill[active] = 0
+        damping, min_damping = float(state), 1e-17 * jacobian.scale
         loss = _sum_of_squares(residuals)
         for attempt in range(defaults.MAX_DAMPING_ATTEMPTS):
             damping = float(np.clip(damping, min_damping, 1e8))
-            if solve := _damped_solver(gram, damping):
+            if solve := jacobian.damped_solver(damping):
                 velocity = solve(downhill)
                 h = defaults.GEODESIC_DIFFERENCE_STEP
                 probed = problem.residuals(weights + h * velocity)
                 with np.errstate(all="ignore"):
-                    curvature = 2 / h * ((probed - residuals) / h - jacobian @ velocity)
-                    acceleration = solve(-curvature @ jacobian)
+                    curvature = 2 / h * ((probed - residuals) / h - jacobian.apply(velocity))
+                    acceleration = solve(jacobian.apply_transpose(-curvature))
                 limit = 2 * defaults.MAX_ACCELERATION_RATIO * np.linalg.norm(velocity)
                 is_gentle = np.linalg.norm(acceleration) <= limit
                 trial = np.clip(weights + velocity + acceleration / 2, low, high)
@@ -112,20 +112,6 @@ class LevenbergMarquardt:
                     return trial, np.array(damping / defaults.DAMPING_DECREASE)
             damping *= defaults.DAMPING_INCREASE
         return weights, np.array(damping)
-
-
-def gram_matrix(jacobian: np.ndarray) -> np.ndarray:
-    """Return JᵀJ, with the rows divided among the cores."""
-    parts = np.array_split(jacobian, WORKERS)
-    return np.asarray(sum(thread_map(lambda part: part.T @ part, parts)))
-
-
-def _damped_solver(gram: np.ndarray, damping: float) -> Callable[[np.ndarray], np.ndarray] | None:
-    """Factorise gram + damping·I by Cholesky's method. Return None if it is not definite."""
-    damped = gram.copy().T
-    damped[np.diag_indices(len(gram))] += damping
-    root, failed = scipy.linalg.lapack.dpotrf(damped, lower=1, clean=0, overwrite_a=1)
-    return None if failed else lambda right: scipy.linalg.lapack.dpotrs(root, right, lower=1)[0]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """One solution's error, from checks that share nothing with its training but the problem."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,7 +18,7 @@ from kacflow.estimators.solutions.field_errors import FieldErrors
 from kacflow.estimators.solutions.normalisation import Normalisation
 from kacflow.estimators.solutions.output_errors import OutputEstimate, estimate_outputs
 from kacflow.estimators.solutions.pointwise import PointwiseError
-from kacflow.estimators.solutions.posterior import Posterior, fitted_values
+from kacflow.estimators.solutions.posterior import MarginalPosterior, Posterior, fitted_values
 from kacflow.methods.collocation.evidence import Hyperparameters
 from kacflow.methods.collocation.null_space import undetermined_field
 from kacflow.methods.collocation.outputs import SolutionOutputs
@@ -45,9 +46,11 @@ class APosterioriEstimate:
     budget: Budget
     forward: ClassicalSolution | None  # solved beforehand, where nothing is unknown
     second_model: TimeWindowedSolution | None  # trained from another start
+    marginal: Callable[[], MarginalPosterior] | None = None  # if it is one of several experiments
 
     @cached_property
-    def _pointwise(self) -> PointwiseError:
+    def pointwise(self) -> PointwiseError:
+        """The error at any point, with the unknowns taken as fitted."""
         formulation = self.formulation
         rows = [] if formulation.determined else self.hyperparameters.data_rows(formulation, None)
         local = [part for part in rows if not reductions_in(part.terms[0])]  # to keep it banded
@@ -60,11 +63,13 @@ class APosterioriEstimate:
         )
 
     @cached_property
-    def posterior(self) -> Posterior | None:
+    def posterior(self) -> Posterior | MarginalPosterior | None:
         """The misfits and the unknowns' intervals. None if the problem has no observations."""
+        if self.marginal:
+            return self.marginal()
         if not self.formulation.problem.observations:
             return None
-        return Posterior.linearise(self._pointwise, self.hyperparameters)
+        return Posterior.linearise(self.pointwise, self.hyperparameters)
 
     @cached_property
     def classical(self) -> ClassicalSolution | None:
@@ -80,7 +85,7 @@ class APosterioriEstimate:
 
     @cached_property
     def _fields(self) -> FieldErrors:
-        return FieldErrors(self._pointwise, self.posterior, self.classical)
+        return FieldErrors(self.pointwise, self.posterior, self.classical)
 
     @cached_property
     def _outputs(self) -> list[OutputEstimate]:
@@ -149,7 +154,7 @@ class APosterioriEstimate:
     def _output_functions(self) -> list[SolutionOutputs]:
         problem = self.formulation.problem
         rule = reduction_rule(problem, defaults.OUTPUT_NODES)
-        return [SolutionOutputs(problem, u, rule) for u in (self.model, self._pointwise.corrected)]
+        return [SolutionOutputs(problem, u, rule) for u in (self.model, self.pointwise.corrected)]
 
     @property
     def description(self) -> str:
@@ -163,7 +168,7 @@ class APosterioriEstimate:
     @cached_property
     def failure(self) -> str | None:
         """Why the network cannot stand as the solution, whatever the size of its stated error."""
-        if reason := self._pointwise.unreliable_reason:
+        if reason := self.pointwise.unreliable_reason:
             return None if self.classical else f"The error cannot be verified: {reason}."
         field = self._singular_field()
         return field and (
@@ -175,11 +180,11 @@ class APosterioriEstimate:
     def _singular_field(self) -> str | None:
         """Return a field that a steady nonlinear problem leaves free at the corrected solution."""
         formulation, problem = self.formulation, self.formulation.problem
-        if not problem.domain.steady or problem.observations or self.second_model:
+        if not problem.domain.steady or self.posterior or self.second_model:
             return None
         if is_linear(problem):  # which was tested before training
             return None
-        (correction,), orders = self._pointwise.corrections, formulation.context.orders
+        (correction,), orders = self.pointwise.corrections, formulation.context.orders
         return undetermined_field(
             formulation,
             lambda points: correction.corrected_jets(points, orders),

@@ -28,48 +28,51 @@ class APosterioriEstimator(ErrorEstimator[PlannedSolution]):
 
     def estimate(self, trained: Any) -> ErrorReport:
         """Estimate the error of the fields and outputs, and the intervals of any unknowns."""
-        problem, estimate = self.context.problem, self._validator.estimate_error(trained)
-        check_tabulated_fields(problem, estimate.model(estimate.sample_points), axis=1)
-        errors, norms = estimate.errors, estimate.normalisation
-        max_errors, points = zip(*estimate.max_errors(), strict=True)
-        details = {
-            "largest_error_at": dict(zip(problem.fields, points, strict=True)),
-            "check": estimate.description,
-        }
-        failure = estimate.failure
-        if failure and self._validator.solver_failure:
-            failure += f" The classical solver says: {self._validator.solver_failure}"
-        components: dict[str, Any] = {"solution": estimate.model}
-        if meshes := output_meshes(problem, OUTPUT_NODES):
-            components["output_meshes"] = meshes
-        return ErrorReport(
-            components=components,
-            error=errors,
-            relative_error=errors / norms.variations,
-            max_error=np.array(max_errors),
-            relative_l2=errors / norms.magnitudes,
-            tolerance_met=is_within_tolerance(problem, errors, norms.scales),
-            plot_data=estimate,
-            failure=failure,
-            unbounded=estimate.classical.unbounded if estimate.classical else {},
-            details=details | self._findings(estimate) | trained.metrics,
-        )
+        estimate = self._validator.estimate_error(trained)
+        return solution_report(estimate, self._validator.solver_failure, trained.metrics)
 
-    def _findings(self, estimate: APosterioriEstimate) -> dict[str, Any]:
-        """Return the outputs that are single numbers, and what a fit to observations found."""
-        problem, findings = self.context.problem, dict[str, Any]()
-        output_means = [np.mean(values) for values in estimate.output_values]
-        means = by_name(problem, [*np.zeros(len(problem.fields)), *output_means])
-        scalars = {
-            name: means[name]
-            for name, expression in problem.outputs.items()
-            if not coordinates_of(expression, problem.domain)
-        }
-        if scalars:
-            findings["outputs"] = scalars
-        if posterior := estimate.posterior:
-            findings["observations"] = posterior.observations()
-            if problem.unknowns:
-                findings["unknowns"] = posterior.unknowns()
-                findings["inseparable"] = posterior.unidentifiable_groups()
-        return findings
+
+def solution_report(
+    estimate: APosterioriEstimate, solver_failure: str | None, metrics: dict[str, float]
+) -> ErrorReport:
+    """Return one solution's report, with any figures that its method has to add."""
+    problem = estimate.formulation.problem
+    check_tabulated_fields(problem, estimate.model(estimate.sample_points), axis=1)
+    errors, norms = estimate.errors, estimate.normalisation
+    max_errors, points = zip(*estimate.max_errors(), strict=True)
+    details = {
+        "largest_error_at": dict(zip(problem.fields, points, strict=True)),
+        "check": estimate.description,
+    }
+    failure = estimate.failure
+    if failure and solver_failure:
+        failure += f" The classical solver says: {solver_failure}"
+    components: dict[str, Any] = {"solution": estimate.model}
+    if meshes := output_meshes(problem, OUTPUT_NODES):
+        components["output_meshes"] = meshes
+    return ErrorReport(
+        components=components,
+        error=errors,
+        relative_error=errors / norms.variations,
+        max_error=np.array(max_errors),
+        relative_l2=errors / norms.magnitudes,
+        tolerance_met=is_within_tolerance(problem, errors, norms.scales),
+        plot_data=estimate,
+        failure=failure,
+        unbounded=estimate.classical.unbounded if estimate.classical else {},
+        details=details | _findings(estimate) | metrics,
+    )
+
+
+def _findings(estimate: APosterioriEstimate) -> dict[str, Any]:
+    """Return the outputs that are single numbers, and what a fit to observations found."""
+    problem = estimate.formulation.problem
+    output_means = [np.mean(values) for values in estimate.output_values]
+    means = by_name(problem, [*np.zeros(len(problem.fields)), *output_means])
+    scalars = {
+        name: means[name]
+        for name, expression in problem.outputs.items()
+        if not coordinates_of(expression, problem.domain)
+    }
+    findings = estimate.posterior.findings() if estimate.posterior else {}
+    return ({"outputs": scalars} if scalars else {}) | findings

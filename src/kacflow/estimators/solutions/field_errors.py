@@ -10,7 +10,7 @@ from kacflow.defaults import estimators as defaults
 from kacflow.estimators.solutions.classical import ClassicalSolution, evaluate_snapshots
 from kacflow.estimators.solutions.normalisation import Normalisation
 from kacflow.estimators.solutions.pointwise import PointwiseError
-from kacflow.estimators.solutions.posterior import Posterior
+from kacflow.estimators.solutions.posterior import MarginalPosterior, Posterior
 from kacflow.spaces.field import Field
 from kacflow.spaces.norms import rms
 from kacflow.spaces.points import Points
@@ -36,7 +36,7 @@ class FieldErrors:
     """
 
     pointwise: PointwiseError
-    posterior: Posterior | None
+    posterior: Posterior | MarginalPosterior | None
     classical: ClassicalSolution | None
 
     @cached_property

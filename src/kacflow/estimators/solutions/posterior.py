@@ -5,8 +5,10 @@ approximation), with the covariance (JᵀJ + I/σ²)⁻¹. J is the Jacobian of 
 noise and of the smoothing penalty, and σ is the deviation of a vague prior.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,15 +17,10 @@ import scipy.special
 
 from kacflow.defaults import estimators as defaults
 from kacflow.estimators.solutions.pointwise import PointwiseError
-from kacflow.methods.collocation.evidence import (
-    Hyperparameters,
-    observation_scales,
-    pooled_rms_misfit,
-)
-from kacflow.methods.collocation.problem import CollocationProblem
+from kacflow.methods.collocation.evidence import Hyperparameters, Readings
 from kacflow.methods.collocation.residuals import CollocationSystem
 from kacflow.models.solution import TimeWindowedSolution
-from kacflow.models.unknowns import Parameterisation
+from kacflow.models.unknowns import Parameterisation, UnknownsLayout
 from kacflow.spaces.norms import rms
 
 _MAX_LOGARITHM = 500  # whose exponential is still finite
@@ -33,57 +30,73 @@ _MAX_LOGARITHM = 500  # whose exponential is still finite
 class Posterior:
     """The inverse problem, linearised about the fitted latent values."""
 
-    formulation: CollocationProblem
-    hyperparameters: Hyperparameters
+    readings: Readings
+    layout: UnknownsLayout
+    bounds: np.ndarray  # (2, latent values)
+    smoothing: np.ndarray  # the weight of each unknown's roughness
     fitted: np.ndarray  # (latent values,)
     misfits: list[np.ndarray]  # for each series: the forward solve less the readings
     jacobian: np.ndarray  # (readings, latent values): of the misfits
     restart_difference: np.ndarray  # a further error in the latent values, from a second network
+    other_steps: Sequence[np.ndarray] = ()  # to other fits that the intervals must reach
 
     @classmethod
     def linearise(cls, pointwise: PointwiseError, hyperparameters: Hyperparameters) -> "Posterior":
         """Build it from the corrected solution and its sensitivities at the readings."""
         formulation, fitted = pointwise.formulation, pointwise.model.unknown_values
-        misfits, jacobians = [], []
-        for series in formulation.problem.observations:
-            rows = CollocationSystem(formulation.context, [formulation.observation_rows(series)])
-            values, changes, _ = pointwise.responses(rows)
-            misfits.append(np.nan_to_num(values + changes[:, 0]))
-            jacobians.append(np.nan_to_num(changes[:, 1:]))
-        difference = (pointwise.second_model or pointwise.model).unknown_values - fitted
-        return cls(formulation, hyperparameters, fitted, misfits, np.vstack(jacobians), difference)
+        layout = formulation.context.latents
+        return cls(
+            Readings.of([formulation]),
+            layout,
+            layout.bounds(formulation.problem),
+            hyperparameters.smoothing,
+            fitted,
+            *linearise_readings(pointwise),
+            (pointwise.second_model or pointwise.model).unknown_values - fitted,
+        )
 
     @cached_property
     def _degrees_of_freedom(self) -> float:
-        unknowns = self.formulation.problem.unknowns.values()
-        used = sum(defaults.FUNCTION_DEGREES_OF_FREEDOM if u.axes else 1 for u in unknowns)
+        unknowns = self.layout.by_name.values()
+        used = sum(defaults.FUNCTION_DEGREES_OF_FREEDOM if u.coordinates else 1 for u in unknowns)
         return max(len(self.jacobian) - used, 0.5)
+
+    @cached_property
+    def _shares(self) -> np.ndarray:
+        """For each series, the fraction of all the readings that have the same noise."""
+        return self.readings.group_sums(self.readings.counts) / len(self.jacobian)
 
     @cached_property
     def noise(self) -> np.ndarray:
         """Each series' standard deviation: as declared, unless its misfit is clearly larger."""
-        problem, freedom = self.formulation.problem, self._degrees_of_freedom
-        estimated = pooled_rms_misfit(problem, self.misfits) * np.sqrt(len(self.jacobian) / freedom)
-        declared = np.array([series.noise or 0 for series in problem.observations])
-        is_plausible = estimated <= declared * (1 + 2 / np.sqrt(freedom))
-        rounding = 1e-10 * observation_scales(self.formulation)
+        freedom, declared = self._degrees_of_freedom, self.readings.stated_noise
+        estimated = self.readings.pooled_rms(self.misfits) * np.sqrt(len(self.jacobian) / freedom)
+        is_plausible = estimated <= declared * (1 + 2 / np.sqrt(freedom * self._shares))
+        rounding = 1e-10 * self.readings.scales
         return np.asarray(np.maximum(np.where(is_plausible, declared, estimated), rounding))
+
+    @property
+    def penalty(self) -> np.ndarray:
+        """The matrix P of the smoothness prior ‖Pz‖²."""
+        return self.layout.penalty_matrix(self.smoothing)
 
     @cached_property
     def _whitened(self) -> tuple[np.ndarray, np.ndarray]:
-        """The values and the Jacobian of the misfits over their noise, and of the smoothing."""
-        noise = np.repeat(self.noise, list(map(np.size, self.misfits)))
-        penalty = self.formulation.context.latents.penalty_matrix(self.hyperparameters.smoothing)
-        values = np.append(np.concatenate(self.misfits) / noise, penalty @ self.fitted)
-        return values, np.vstack([self.jacobian / noise[:, None], penalty])
+        """The values and the Jacobian of the misfits over their noise, and of the smoothing.
+
+        Weights from several estimates of noise are themselves uncertain. Meier's (1953) factor on
+        each variance allows for that.
+        """
+        freedom = np.maximum(self._degrees_of_freedom * self._shares, 1)
+        is_estimated = self.noise != self.readings.stated_noise
+        factors = np.sqrt(1 + is_estimated * 4 * (1 - self._shares) / freedom)
+        noise = np.repeat(self.noise * factors, self.readings.counts)
+        values = np.append(np.concatenate(self.misfits) / noise, self.penalty @ self.fitted)
+        return values, np.vstack([self.jacobian / noise[:, None], self.penalty])
 
     @property
     def _jacobian_with_prior(self) -> np.ndarray:
         return np.vstack([self._whitened[1], np.eye(len(self.fitted)) / defaults.PRIOR_STD])
-
-    @property
-    def _bounds(self) -> np.ndarray:
-        return self.formulation.context.latents.bounds(self.formulation.problem)
 
     @cached_property
     def covariance_factor(self) -> np.ndarray:
@@ -95,36 +108,54 @@ class Posterior:
     def gauss_newton_step(self) -> np.ndarray:
         """The step from the network's fit to the forward solve's own, within the bounds."""
         target = np.append(-self._whitened[0], 0 * self.fitted)
-        bounds = tuple(self._bounds - self.fitted)
+        bounds = tuple(self.bounds - self.fitted)
         solved = scipy.optimize.lsq_linear(self._jacobian_with_prior, target, bounds, "bvls")
         return np.asarray(solved.x)
 
-    def propagate(self, sensitivities: np.ndarray) -> np.ndarray:
-        """Return the error √(variance + bias²) of values with derivatives (..., latent values)."""
-        std = np.linalg.norm(sensitivities @ self.covariance_factor, axis=-1)
-        return np.asarray(np.hypot(std, sensitivities @ self.gauss_newton_step))
+    @property
+    def _steps(self) -> np.ndarray:
+        """The steps (latent values, fits) to each fit that the intervals reach."""
+        return np.column_stack([self.gauss_newton_step, *self.other_steps])
 
-    def unknowns(self) -> dict[str, dict[str, Any]]:
-        """Return each unknown's `value`, its 95% interval `low` to `high`, and `on_bound`.
+    def propagate(
+        self, sensitivities: np.ndarray, indices: np.ndarray | slice = slice(None)
+    ) -> np.ndarray:
+        """Return the error √(variance + bias²) of values with derivatives (..., latent values).
+
+        They are by the latent values at these `indices`.
+        """
+        factor = np.linalg.qr(self.covariance_factor[indices].T, mode="r").T
+        std = np.linalg.norm(sensitivities @ factor, axis=-1)
+        return np.asarray(np.hypot(std, np.abs(sensitivities @ self._steps[indices]).max(axis=-1)))
+
+    def findings(self) -> dict[str, Any]:
+        """Return a single problem's entries of `result.json`."""
+        fit = self.unknown_findings() if self.layout.by_name else {}
+        return {"observations": self.observations()} | fit
+
+    def unknown_findings(self) -> dict[str, Any]:
+        """Return the entries of `result.json` on the unknowns."""
+        unknowns = {name: self.summarise(name) for name in self.layout.by_name}
+        return {"unknowns": unknowns, "inseparable": self.unidentifiable_groups()}
+
+    def summarise(self, name: str) -> dict[str, Any]:
+        """Return an unknown's `value`, its 95% interval `low` to `high`, and `on_bound`.
 
         For a function they are nested lists, on the grid whose lines are `at`.
         """
-        by_name = self.formulation.context.latents.by_name
-        return {name: self._summarise(unknown) for name, unknown in by_name.items()}
-
-    def _summarise(self, unknown: Parameterisation) -> dict[str, Any]:
+        unknown = self.layout.by_name[name]
         indices, fitted = unknown.indices, self.fitted[unknown.indices]
         lines, latent, basis = _on_band(unknown, fitted)
-        shift = basis @ self.gauss_newton_step[indices]
+        shifts = basis @ self._steps[indices]
         std = np.linalg.norm(basis @ self.covariance_factor[indices], axis=1)
         restarted = _on_band(unknown, fitted + self.restart_difference[indices])[1]
         margin = self._t_quantile * np.hypot(std, restarted - latent)
         ends = {
             "value": latent,
-            "low": latent + np.minimum(shift, 0) - margin,
-            "high": latent + np.maximum(shift, 0) + margin,
+            "low": latent + shifts.min(axis=1, initial=0) - margin,
+            "high": latent + shifts.max(axis=1, initial=0) + margin,
         }
-        low, high = unknown.network.limits if unknown.network else self._bounds[:, unknown.offset]
+        low, high = unknown.network.limits if unknown.network else self.bounds[:, unknown.offset]
         limit = _MAX_LOGARITHM if unknown.logarithmic else np.inf
         shape = tuple(map(len, lines.values()))
         summary: dict[str, Any] = {}
@@ -144,7 +175,7 @@ class Posterior:
     @property
     def _t_quantile(self) -> float:
         """An interval's half-width in deviations: Student's t, or normal if all noise is known."""
-        is_estimated = any(series.noise is None for series in self.formulation.problem.observations)
+        is_estimated = any(series.noise is None for series in self.readings.series)
         freedom = self._degrees_of_freedom if is_estimated else 1e9
         return float(scipy.special.stdtrit(freedom, defaults.INTERVAL_QUANTILE))
 
@@ -153,7 +184,7 @@ class Posterior:
 
         An unknown that is alone in its group is not settled at all.
         """
-        by_name, jacobian = self.formulation.context.latents.by_name, self._whitened[1]
+        by_name, jacobian = self.layout.by_name, self._whitened[1]
         # A function is represented by its level, which no smoothing restrains.
         columns = np.stack([jacobian[:, u.indices] @ u.level for u in by_name.values()], axis=1)
         names, sizes = np.array(list(by_name)), np.linalg.norm(columns, axis=0)
@@ -169,9 +200,9 @@ class Posterior:
                 groups.append(names[felt][weights > defaults.MIN_GROUP_WEIGHT].tolist())
         return groups
 
-    def observations(self) -> dict[str, dict[str, Any]]:
+    def observations(self, experiment: int = 0) -> dict[str, dict[str, Any]]:
         """Return each series' count, root mean square misfit, and noise as used and as declared."""
-        rows = zip(self.formulation.problem.observations, self.misfits, self.noise, strict=True)
+        rows = zip(self.readings.series, self.misfits, self.noise, strict=True)
         return {
             series.name: {
                 "count": len(misfit),
@@ -179,8 +210,44 @@ class Posterior:
                 "noise": float(noise),
                 "given_noise": series.noise,
             }
-            for series, misfit, noise in rows
+            for series, misfit, noise in compress(rows, self.readings.owners == experiment)
         }
+
+
+@dataclass(frozen=True, eq=False)
+class MarginalPosterior:
+    """What a posterior says of one experiment."""
+
+    joint: Posterior
+    experiment: int
+    names: dict[str, str]  # each of its unknowns' name in the joint posterior
+
+    @property
+    def misfits(self) -> list[np.ndarray]:
+        """For each of its series, the forward solve less the readings."""
+        return list(compress(self.joint.misfits, self.joint.readings.owners == self.experiment))
+
+    def propagate(self, sensitivities: np.ndarray) -> np.ndarray:
+        """Return the error of values with derivatives (..., its latent values)."""
+        return self.joint.propagate(sensitivities, self.joint.layout.select(self.names)[1])
+
+    def findings(self) -> dict[str, Any]:
+        """Return its entries of `result.json`: those of its series, and of its own unknowns."""
+        own = {name: joint for name, joint in self.names.items() if name != joint}
+        unknowns = {name: self.joint.summarise(joint) for name, joint in own.items()}
+        return {"observations": self.joint.observations(self.experiment), "unknowns": unknowns}
+
+
+def linearise_readings(pointwise: PointwiseError) -> tuple[list[np.ndarray], np.ndarray]:
+    """Return each series' misfits by the corrected solution, and their Jacobian together."""
+    formulation, misfits = pointwise.formulation, []
+    jacobians = [np.zeros((0, formulation.context.latents.size))]
+    for series in formulation.problem.observations:
+        rows = CollocationSystem(formulation.context, [formulation.observation_rows(series)])
+        values, changes, _ = pointwise.responses(rows)
+        misfits.append(np.nan_to_num(values + changes[:, 0]))
+        jacobians.append(np.nan_to_num(changes[:, 1:]))
+    return misfits, np.vstack(jacobians)
 
 
 def _on_band(
@@ -202,7 +269,12 @@ def fitted_values(model: TimeWindowedSolution) -> dict[str, dict[str, np.ndarray
     """Return the model's unknowns in their own units, as `forward_problem` takes them."""
     values: dict[str, dict[str, np.ndarray] | float] = {}
     for name, unknown in model.unknowns.by_name.items():
-        lines, latent, _ = _on_band(unknown, model.unknown_values[unknown.indices])
+        coefficients = model.unknown_values[unknown.indices]
+        lines, latent, _ = _on_band(unknown, coefficients)
+        for field in lines.keys() - set(model.trial_functions[0].coordinates):
+            ((low, high),) = unknown.spans  # which a solve may leave
+            lines = {field: np.linspace(2 * low - high, 2 * high - low, 3 * len(latent) - 2)}
+            latent = unknown.linearise_law(coefficients, lines[field], 0)[0]
         value = unknown.decode(latent).reshape(tuple(map(len, lines.values())))
         values[name] = lines | {"value": value} if lines else float(value)
     return values

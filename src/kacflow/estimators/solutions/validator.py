@@ -1,6 +1,7 @@
 """Measuring one solution's error while it trains."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from kacflow.defaults import pilot as defaults
 from kacflow.errors import SolveError
 from kacflow.estimators.solutions.a_posteriori import APosterioriEstimate
 from kacflow.estimators.solutions.classical import ClassicalSolution, solve_classically
+from kacflow.estimators.solutions.posterior import MarginalPosterior
 from kacflow.methods.collocation.problem import CollocationProblem
 from kacflow.methods.collocation.solution_plan import SolutionPlan
 from kacflow.models.solution import TimeWindowedSolution
@@ -62,14 +64,22 @@ class SolutionValidator:
         trials = tuple(window.trial for window in self.plan.windows)
         return TimeWindowedSolution(trials, network, weights, layout, unknowns[0])
 
-    def estimate_error(self, result: Any) -> APosterioriEstimate:
+    def estimate_error(
+        self, result: Any, marginal: Callable[[], MarginalPosterior] | None = None
+    ) -> APosterioriEstimate:
         """Return the a posteriori estimate for a trainer's result. The latest one is kept."""
         if self._cached_estimate is None or self._cached_estimate[0] is not result:
             (vectors, hyperparameters, _), windows = result, len(self.plan.windows)
             solution = self._build_solution(vectors[:windows])
             second = self._build_solution(vectors[windows:]) if len(vectors) > windows else None
             estimate = APosterioriEstimate(
-                self.formulation, solution, hyperparameters, self.budget, self.forward, second
+                self.formulation,
+                solution,
+                hyperparameters,
+                self.budget,
+                self.forward,
+                second,
+                marginal,
             )
             self._cached_estimate = result, estimate
         return self._cached_estimate[1]
@@ -102,20 +112,20 @@ class SolutionValidator:
         self._validation_seconds += time.monotonic() - began
         return met
 
-    def seconds_to_finish(self) -> float:
-        """Return the time for the estimate and the picture, longer if the processor is shared."""
+    def seconds_to_finish(self, is_drawn: bool = True) -> float:
+        """Return the time for the estimate and any picture, longer if the processor is shared."""
         elapsed = time.monotonic() - self._start_time
         worked = time.process_time() - self._start_cpu_time
         slowdown = max(1.0, elapsed / (worked + 0.1))
-        return min(slowdown * self._nominal_seconds_to_finish(), self.budget.seconds / 2)
+        seconds = self._nominal_seconds_to_finish() + is_drawn * defaults.SOLUTION_SAVING_SECONDS
+        return min(slowdown * seconds, self.budget.seconds / 2)
 
     def _nominal_seconds_to_finish(self) -> float:
         problem, windows = self.formulation.problem, len(self.plan.windows)
         coordinates = len(problem.domain.coordinates)
         reductions = sum(len(reductions_in(output)) for output in problem.outputs.values())
         drawn = sum(varies_in_space(output, problem.domain) for output in problem.outputs.values())
-        seconds = defaults.SOLUTION_SAVING_SECONDS
-        seconds += defaults.FIELD_SECONDS * (len(problem.fields) + drawn)
+        seconds = defaults.FIELD_SECONDS * (len(problem.fields) + drawn)
         seconds += defaults.OUTPUT_SECONDS[coordinates] * (reductions + 0.5)
         if coordinates == 1:
             return seconds

@@ -26,6 +26,7 @@ from kacflow.problem.language.symbolic import (
     quantities,
     reductions_in,
 )
+from kacflow.problem.laws import Law, LawEvaluator
 from kacflow.problem.problem import Problem
 
 # From a field's position in `problem.fields` and a multi-index α, to the array D^α u in physical
@@ -78,13 +79,19 @@ class CompiledResidual:
 
     @cached_property
     def partials(self) -> dict[Expr, Expr]:
-        """The partial derivative by each quantity, and by each unknown number."""
+        """The partial derivative by each quantity, each unknown number and each `Law`."""
         dummies = {quantity: sympy.Dummy(real=True) for quantity in self.quantities}
         algebraic = self.expression.xreplace(dummies)
         restored = {dummy: quantity for quantity, dummy in dummies.items()}
         symbols = sorted(algebraic.free_symbols, key=str)
-        variables = dummies | {s: s for s in symbols if s.name in self.problem.unknowns}
-        return {part: algebraic.diff(by).xreplace(restored) for part, by in variables.items()}
+        numbers = {name for name, unknown in self.problem.unknowns.items() if not unknown.axes}
+        variables = dummies | {s: s for s in symbols if s.name in numbers}
+        partials = {part: algebraic.diff(by) for part, by in variables.items()}
+        for call in sorted(algebraic.atoms(Law), key=sympy.default_sort_key):
+            by = sympy.Dummy(real=True)
+            slope = algebraic.xreplace({call: by}).diff(by).xreplace({by: call})
+            partials[call.xreplace(restored)] = slope
+        return {part: partial.xreplace(restored) for part, partial in partials.items()}
 
     @property
     def poles(self) -> list[tuple[str, float]]:
@@ -140,6 +147,7 @@ class ResidualEvaluator:
         known: Everything else that they use, by name or by expression: coordinates, normals,
             coefficients and the values of reductions. The provider overrides a field here.
         xp: `numpy` or `jax.numpy`.
+        laws: Gives an unknown function of a field, from the field's values.
     """
 
     def __init__(
@@ -148,10 +156,12 @@ class ResidualEvaluator:
         provider: DerivativeProvider,
         known: Mapping[Any, Any],
         xp: Any = np,
+        laws: Callable[[Law, Any], Any] | None = None,
     ) -> None:
         needed = {q: d for residual in residuals for q, d in residual.derivatives.items()}
         provided = {key_of(quantity): provider(*needed[quantity]) for quantity in needed}
-        self._evaluate = Evaluator({**known, **provided}, xp)
+        values = {**known, **provided}
+        self._evaluate = LawEvaluator(laws, values, xp) if laws else Evaluator(values, xp)
 
     def __call__(self, residual: CompiledResidual) -> Any:
         """Return the residual, in the shape that the arrays which it uses broadcast to."""

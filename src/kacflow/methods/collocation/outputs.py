@@ -14,6 +14,7 @@ from sympy import Derivative, Expr, Float
 from kacflow.methods.collocation.compiler import multi_index
 from kacflow.methods.collocation.removable_singularities import with_limits
 from kacflow.models.solution import TimeWindowedSolution
+from kacflow.models.unknowns import Parameterisation
 from kacflow.networks.jets import MultiIndex, MultiIndexSet
 from kacflow.numerics.bsplines import BSplineBasis
 from kacflow.numerics.peaks import maximum
@@ -27,6 +28,7 @@ from kacflow.problem.language.symbolic import (
     expand_derivatives,
     quantities,
 )
+from kacflow.problem.laws import Law, LawEvaluator
 from kacflow.problem.problem import Problem
 from kacflow.spaces.sampling import PointSet
 
@@ -82,7 +84,8 @@ class SolutionOutputs:
             else:
                 value = self._unknown_function(part, points, xp)
             values[key_of(part)] = value
-        return xp.broadcast_to(Evaluator(values, xp)(expression), _shape_of(points))
+        evaluate = LawEvaluator(partial(self._law, xp=xp), values, xp)
+        return xp.broadcast_to(evaluate(expression), _shape_of(points))
 
     def _derivatives_at(self, points: Mapping[str, Any], xp: Any) -> Callable[[MultiIndex], Any]:
         """Return the function that gives a derivative of the fields there, (*points, fields)."""
@@ -111,12 +114,25 @@ class SolutionOutputs:
         unknown = self._solution.unknowns.by_name[base_operand(called).name]
         arguments = arguments or base_operand(part).args
         orders = multi_index(called, unknown.coordinates)
+        return self._latent(unknown, list(map(Evaluator(points, xp), arguments)), orders, xp)
+
+    def _law(self, call: Law, argument: Any, xp: Any) -> Any:
+        """Evaluate an unknown function of a field, or a derivative of it."""
+        unknown = self._solution.unknowns.by_name[call.unknown]
+
+        def inside(x: Any, order: int) -> Any:
+            return self._latent(unknown, [x], (order,), xp)[..., None]
+
+        return unknown.extended(inside, xp.asarray(argument), call.order, xp)[..., 0]
+
+    def _latent(
+        self, unknown: Parameterisation, arguments: list[Any], orders: MultiIndex, xp: Any
+    ) -> Any:
         values = self._solution.unknown_values[unknown.indices].reshape(unknown.shape)
-        evaluate = Evaluator(points, xp)
         if unknown.network:
-            return unknown.network(values, list(map(evaluate, arguments)), orders, xp)
+            return unknown.network(values, arguments, orders, xp)
         bases = [
-            _spline_basis(splines, evaluate(argument), order, xp)
+            _spline_basis(splines, argument, order, xp)
             for splines, argument, order in zip(unknown.splines, arguments, orders, strict=True)
         ]
         axes = "ijkl"[: len(bases)]

@@ -8,7 +8,7 @@ so a network and the splines that check its error share it.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from kacflow.models.unknowns import Parameterisation, UnknownsLayout
 from kacflow.networks.jets import MultiIndex, MultiIndexSet
 from kacflow.problem.evaluate import Evaluator, key_of
 from kacflow.problem.language.symbolic import At, Called, Maximum, Reduction, base_operand
+from kacflow.problem.laws import Law
 from kacflow.problem.problem import Problem
 from kacflow.spaces.sampling import PointSet, concat_points, count_points
 
@@ -221,6 +222,7 @@ class _ForwardPass:
         self.jets, self.latent = jets, latent
         self.evaluators = dict[Expr | None, ResidualEvaluator]()
         self.weights = dict[Expr | None, Any]()
+        self.laws = dict[tuple[_Stencil, Expr], np.ndarray]()
         known: dict[Any, Any] = {
             name: latent[unknown.offset]
             for name, unknown in context.latents.by_name.items()
@@ -251,10 +253,20 @@ class _ForwardPass:
         }
         unknowns = {key_of(q): self._linearised(q, stencil)[0] for q in functions}
         values = known | stencil.coordinates | unknowns
-        return ResidualEvaluator(stencil.residuals, read_jets, values)
+        return ResidualEvaluator(
+            stencil.residuals, read_jets, values, np, partial(self._law, stencil)
+        )
+
+    def _law(self, stencil: _Stencil, call: Law, argument: np.ndarray) -> np.ndarray:
+        """Evaluate an unknown function of a field, and keep its Jacobian for `vjp`."""
+        unknown, shape = self._unknown(call), stencil.indices.shape
+        x = np.broadcast_to(argument, shape).ravel()
+        values, jacobian = unknown.linearise_law(self.latent[unknown.indices], x, call.order)
+        self.laws[stencil, call] = jacobian.reshape(*shape, -1)
+        return values.reshape(shape)
 
     def _unknown(self, quantity: Expr) -> Parameterisation:
-        called = quantity.args[0] if isinstance(quantity, Called) else quantity
+        called = quantity.args[0] if isinstance(quantity, Called | Law) else quantity
         return self.context.latents.by_name[base_operand(called).name]
 
     def _linearised(self, quantity: Expr, stencil: _Stencil) -> tuple[np.ndarray, np.ndarray]:
@@ -299,9 +311,9 @@ class _ForwardPass:
                 continue
             d_jets = np.zeros((*stencil.indices.shape, *self.jets.shape[1:]))
             residual = term if reduction is None else stencil.residuals[0]
-            for quantity, partial in self.evaluators[reduction].linearise(residual).items():
+            for quantity, slope in self.evaluators[reduction].linearise(residual).items():
                 with np.errstate(all="ignore"):
-                    adjoint = adjoints[reduction][:, None] * self.weights[reduction] * partial
+                    adjoint = adjoints[reduction][:, None] * self.weights[reduction] * slope
                 if quantity in residual.derivatives:
                     field, index = residual.derivatives[quantity]
                     d_jets[..., self.context.orders.indices.index(index), field] = adjoint
@@ -310,7 +322,8 @@ class _ForwardPass:
                 elif quantity.is_Symbol:
                     d_unknowns[:, self._unknown(quantity).offset] += adjoint.sum(axis=1)
                 else:
-                    d_unknowns[:, self._unknown(quantity).indices] += np.einsum(
-                        "rq,rqc->rc", adjoint, self._linearised(quantity, stencil)[1]
-                    )
+                    if (jacobian := self.laws.get((stencil, quantity))) is None:
+                        jacobian = self._linearised(quantity, stencil)[1]
+                    indices = self._unknown(quantity).indices
+                    d_unknowns[:, indices] += np.einsum("rq,rqc->rc", adjoint, jacobian)
             yield stencil.indices, d_jets

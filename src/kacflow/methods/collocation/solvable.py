@@ -45,7 +45,7 @@ def check_solvable(problem: Problem) -> None:
 def _unsolvable_reason(problem: Problem) -> str | None:
     formulation = collocation_problem(problem)
     state = constant_state(formulation)  # measuring the scales refuses an unstable problem
-    if problem.observations or not formulation.determined:
+    if problem.observations or problem.unknowns or not formulation.determined:
         return None
     for equation in problem.equations if nullspace_fields(problem) else ():
         if imbalance := _net_inflow(formulation, residual(equation)):

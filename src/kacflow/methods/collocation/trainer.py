@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kacflow.defaults import collocation as defaults
-from kacflow.methods.collocation.evidence import Hyperparameters, SolutionFit
+from kacflow.methods.collocation.evidence import Hyperparameters, Readings, SolutionFit
 from kacflow.methods.collocation.least_squares import NetworkLeastSquares, normalise_rows
 from kacflow.methods.collocation.problem import INTERIOR, CollocationProblem, PreviousJets
 from kacflow.methods.collocation.resampling import CollocationPoints, mini_batch, resample_points
@@ -16,6 +16,7 @@ from kacflow.methods.collocation.trial.windows import TimeWindow
 from kacflow.models.solution import TrialEvaluator
 from kacflow.networks.mlp import JetNetwork
 from kacflow.spaces.sampling import PointSet
+from kacflow.training.block_jacobian import BlockJacobian
 from kacflow.training.least_squares import Minimiser
 from kacflow.training.trainer import HostTrainer
 
@@ -105,12 +106,12 @@ class CollocationTrainer(HostTrainer):
             phase_progress = 0.0
         batches = self.setup.formulation.problem.settings.batches
         if state.steps == 0 or (state.steps % minimiser.resample_period == 0 and not batches):
-            state = self._resample(state, key, phase_progress)
+            state = self._renew(state, key, phase_progress)
         assert state.points is not None
         points, vectors = state.points, state.vectors.copy()
         if batches:
             points = mini_batch(self.setup.windows[state.phase], points, int(state.steps), key)
-        objective = self._least_squares(state._replace(points=points))
+        objective = self.least_squares(state._replace(points=points))
         vectors[state.phase], opt_state = minimiser.step(
             vectors[state.phase], state.opt_state, objective, phase_progress
         )
@@ -185,7 +186,7 @@ class CollocationTrainer(HostTrainer):
         latent = state.scaling_unknowns
         return normalise_rows(formulation.scales, blocks, latent, window.steep_features)
 
-    def _least_squares(self, state: CollocationState) -> NetworkLeastSquares:
+    def least_squares(self, state: CollocationState) -> NetworkLeastSquares:
         """Return the objective on the state's points. It is built once for each set of them."""
         formulation, cache = self.setup.formulation, self.setup.cache
         assert state.points is not None
@@ -225,13 +226,10 @@ class CollocationTrainer(HostTrainer):
             jacobian[: len(before), offset] = 1e4 * np.log((after + 1e-300) / (before + 1e-300))
         return jacobian
 
-    def _resample(
-        self, state: CollocationState, rng: np.random.Generator, phase_progress: float
-    ) -> CollocationState:
+    def resample(self, state: CollocationState, rng: np.random.Generator) -> CollocationState:
         """Renew all that stays fixed between resamplings: points, row scales and multipliers."""
         setup, problem = self.setup, self.setup.formulation.problem
         latent = state.vectors[state.phase, setup.network.num_weights :]
-        state = self._update_hyperparameters(state, phase_progress)
         state = state._replace(scaling_unknowns=latent)
 
         def residual_norms(point_sets: list[PointSet]) -> list[np.ndarray]:
@@ -243,9 +241,7 @@ class CollocationTrainer(HostTrainer):
         )
         if state.points and problem.settings.conditions == "augmented-lagrangian":
             points = self._update_multipliers(state, state.points, points)
-        # A small residual says nothing of the fit to observations, so it must not end training.
-        residual = np.array(np.inf if problem.observations else rms)
-        return state._replace(points=points, residual=residual)
+        return state._replace(points=points, residual=np.array(rms))
 
     def _update_multipliers(
         self, state: CollocationState, old: CollocationPoints, new: CollocationPoints
@@ -259,23 +255,40 @@ class CollocationTrainer(HostTrainer):
             multipliers=tuple(map(np.add, violations, old.multipliers or [0.0] * len(violations))),
         )
 
+    def misfits(self, state: CollocationState) -> list[np.ndarray]:
+        """Return the network less the readings, for each series."""
+        formulation = self.setup.formulation
+        blocks = list(map(formulation.observation_rows, formulation.problem.observations))
+        return self._evaluate(state, blocks) if blocks else []
+
+    def _renew(
+        self, state: CollocationState, rng: np.random.Generator, phase_progress: float
+    ) -> CollocationState:
+        """Move to new points, and weigh any observations again."""
+        formulation = self.setup.formulation
+        if not formulation.problem.observations:
+            return self.resample(state, rng)
+        readings = Readings.of([formulation])
+        state = self.resample(self._update_hyperparameters(state, readings), rng)
+        loss = float(state.residual**2) if formulation.problem.unknowns else 0.0
+        weighted = state.hyperparameters.update_weight(readings, phase_progress, loss)
+        # A small residual says nothing of the fit to observations, so it must not end training.
+        return state._replace(hyperparameters=weighted, residual=np.array(np.inf))
+
     def _update_hyperparameters(
-        self, state: CollocationState, phase_progress: float
+        self, state: CollocationState, readings: Readings
     ) -> CollocationState:
         """Estimate the observations' noise and the unknown functions' smoothing again."""
         formulation, hyperparameters = self.setup.formulation, state.hyperparameters
         problem, vector = formulation.problem, state.vectors[state.phase]
-        if not problem.observations:
-            return state
         if state.phase > 0:  # a second fit keeps the noise and the smoothing of the first
             noises = zip(problem.observations, hyperparameters.noise, strict=True)
             misfits = [np.full(len(series.values), noise) for series, noise in noises]
         else:
-            blocks = list(map(formulation.observation_rows, problem.observations))
-            misfits = self._evaluate(state, blocks)
+            misfits = self.misfits(state)
             if state.points and any(unknown.axes for unknown in problem.unknowns.values()):
-                jacobian = self._least_squares(state).jacobian(vector)[1]
+                layout, rows = formulation.context.latents, self.least_squares(state)
+                jacobian = BlockJacobian.dense(rows.jacobian(vector)[1], layout.size)
                 latent = vector[self.setup.network.num_weights :]
-                hyperparameters = hyperparameters.update_smoothing(formulation, jacobian, latent)
-        hyperparameters = hyperparameters.update_noise(formulation, misfits, phase_progress)
-        return state._replace(hyperparameters=hyperparameters)
+                hyperparameters = hyperparameters.update_smoothing(layout, jacobian, latent)
+        return state._replace(hyperparameters=hyperparameters.update_noise(readings, misfits))

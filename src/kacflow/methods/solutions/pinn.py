@@ -34,7 +34,8 @@ def _plan(
     if name == "separable":
         return separable.plan(formulation, rng)
     divergence_free = name == "divergence-free"
-    windows = choose_windows(formulation, soft=divergence_free)
+    is_fit = bool(formulation.problem.unknowns)  # which tie all times together
+    windows = choose_windows(formulation, single=is_fit, soft=divergence_free)
     dense = collocation.dense_network(windows, budget)
     network = solenoidal_network(dense, formulation.scales) if divergence_free else dense
     return collocation.plan(windows, network, rng)
