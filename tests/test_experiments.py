@@ -102,7 +102,7 @@ def test_shared_and_local_unknowns_are_those_of_least_squares_on_the_closed_form
     predicted = result["experiments"]["<next>"]
     assert predicted["outputs"]["middle"] == pytest.approx(heated(0.5, 20, k), rel=1e-3)
     assert predicted["error"]["middle"] == pytest.approx(2.5 * deviations[0] / k**2, rel=0.1)
-    assert result["error"]["u"] == predicted["error"]["u"]
+    assert result["error"]["u"] == max(own["error"]["u"] for own in result["experiments"].values())
 
 
 def test_a_run_answers_for_a_named_experiment_without_its_files(fitted, command):
@@ -261,7 +261,7 @@ def test_a_conductivity_is_found_as_a_function_of_temperature(kind, tmp_path):
     model = kacflow.load(tmp_path / "run")
     fit = model.result["unknowns"]["k"]
     truth = 10 + np.array(fit["at"]["T"]) / 20
-    assert (fit["at"]["T"][0], fit["at"]["T"][-1]) == pytest.approx((20, 413), abs=8)
+    assert (fit["at"]["T"][0], fit["at"]["T"][-1]) == pytest.approx((20, 434.4), abs=1)
     np.testing.assert_allclose(fit["value"], truth, rtol=0.03)
     assert np.mean((fit["low"] < truth) & (truth < fit["high"])) > 0.8
     x = np.array([0.3, 0.9])

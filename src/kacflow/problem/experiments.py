@@ -137,7 +137,9 @@ def _check_readings(experiments: Mapping[str, Experiment]) -> None:
         )
     for first, second in combinations(readings, 2):
         values = [np.concatenate([s.values for s in readings[name]]) for name in (first, second)]
-        if len(np.unique(values[0])) > 3 and np.array_equal(*values):  # a few may agree by chance
+        if len(np.unique(values[0])) > 3 and np.array_equal(
+            values[0], values[1]
+        ):  # a few may agree by chance
             raise InputError(
                 f"experiments.{first} and experiments.{second} have the same readings, which would "
                 'count twice. Give each its own, or observations = "none".'

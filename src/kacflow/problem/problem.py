@@ -148,7 +148,7 @@ class Problem:
         if self.experiments:
             self._join_experiments(root)
             return
-        self.data: Final = DataFiles(self.folder, root, generated=generated)
+        self.data: Final[DataFiles] = DataFiles(self.folder, root, generated=generated)
         scope, fields = _read_fields(root, self.data)
         declared = Declarations(fields, self.data)
         parameters = replace(root, scope=scope).table("parameters")
@@ -166,7 +166,9 @@ class Problem:
         self.fields: Final = fields
         self.domain: Final = domain
         self.equations: Final = _read_equations(root, fields)
-        self.boundary: Final = _read_boundary(root.table("boundary"), self.domain)
+        self.boundary: Final[dict[str, tuple[Equation, ...]]] = _read_boundary(
+            root.table("boundary"), self.domain
+        )
         self.contacts: Final = read_contacts(root.table("contacts"), domain, declared)
         self.is_backward: Final = _is_backward(root, self.domain)
         initial = root.table("final" if self.is_backward else "initial")

@@ -17,7 +17,8 @@ from kacflow.report.solution_picture import band_panels, reading_panels, solutio
 
 def experiment_figures(joint: JointEstimate, result: dict[str, Any]) -> ReportFigures:
     """Return one picture of all the fits, and an animation of each experiment."""
-    animations, solids, plots = list[Animation](), list[SolidAnimation](), []
+    animations, solids = list[Animation](), list[SolidAnimation]()
+    plots = list[Callable[[Axes], None]]()
     for name, estimate in joint.experiments.items():
         title = f"Experiment {name}, checked by {estimate.description}"
         flat, solid = solution_animations(estimate)

@@ -123,6 +123,6 @@ def _solve(
     penalty, count = posterior.penalty, len(posterior.fitted)
     matrix = np.vstack([*jacobians, penalty, np.eye(count) / defaults.PRIOR_STD])
     right = np.concatenate([*values, penalty @ posterior.fitted, np.zeros(count)])
-    triangle = np.linalg.qr(np.column_stack([matrix, right]), mode="r")
+    triangle = np.asarray(np.linalg.qr(np.column_stack([matrix, right]), mode="r"))
     factor = np.linalg.inv(triangle[:count, :count])
     return -factor @ triangle[:count, -1], factor

@@ -188,5 +188,5 @@ def forward_problem(problem: Problem, values: dict[str, dict[str, np.ndarray] | 
         table = {"values": value, "variable": "value", "of": unknown.axes, "interpolate": "cubic"}
         changes[unknown.location] = table if unknown.axes else value
     document = apply_changes(problem.document, changes)
-    del document["observations"]
-    return Problem(problem.folder, **document)
+    document.pop("observations", None)
+    return Problem(problem.folder, problem.data.generated, **document)

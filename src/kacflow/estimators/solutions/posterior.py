@@ -124,7 +124,7 @@ class Posterior:
 
         They are by the latent values at these `indices`.
         """
-        factor = np.linalg.qr(self.covariance_factor[indices].T, mode="r").T
+        factor = np.linalg.qr(self.covariance_factor[indices].T)[1].T  # with fewer columns
         std = np.linalg.norm(sensitivities @ factor, axis=-1)
         return np.asarray(np.hypot(std, np.abs(sensitivities @ self._steps[indices]).max(axis=-1)))
 

@@ -19,8 +19,6 @@ from kacflow.problem.experiments import in_experiment
 from kacflow.problem.problem import Problem
 from kacflow.training.budget import Budget
 
-_ONE_AT_A_TIME = "Train one of them, with --experiment NAME."
-
 
 class PlannedExperiments(NamedTuple):
     """The experiments' residuals, a plan for each, and each one's share of the budget."""
@@ -76,10 +74,12 @@ def _check(problem: Problem) -> None:
     if problem.random:
         raise InputError(
             f"Experiments are fitted with nothing random, and '{next(iter(problem.random))}' is. "
-            f"Give it a value. Or for a surrogate: {_ONE_AT_A_TIME.lower()}"
+            "Give it a value, or train a surrogate for one experiment with --experiment NAME."
         )
     if not problem.unknowns:
-        raise InputError(f"The experiments have no unknown to fit. {_ONE_AT_A_TIME}")
+        raise InputError(
+            "The experiments have no unknown to fit. Train one of them, with --experiment NAME."
+        )
     for key, allowed in (
         ("method", (PINN.name,)),
         ("network", ("mlp", "divergence-free")),
