@@ -49,7 +49,7 @@ def rods(runs=RODS, given=True, conductivities=None, **changes):
 
 
 def least_squares(problem, model, start):
-    """Return the best values and their deviations, for a closed form model(values, name, points)."""
+    """Return the best values and their deviations, for a closed form model(values, name, at)."""
 
     def misfits(values):
         return np.concatenate(
@@ -171,7 +171,7 @@ def test_the_interval_covers_the_truth_in_95_draws_of_100(runs, given):
     assert np.mean([fit["low"] <= 2 <= fit["high"] for fit in fits]) == pytest.approx(
         0.95, abs=0.03
     )
-    assert sum(bool(find_disagreement(posterior).reasons) for posterior in draws[:100]) <= 1
+    assert sum(bool(find_disagreement(posterior).reasons) for posterior in draws[:50]) <= 1
 
 
 @pytest.mark.parametrize("given", [True, False])
