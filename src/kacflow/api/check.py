@@ -11,6 +11,7 @@ import numpy as np
 
 from kacflow.api.arguments import ProblemLike, as_problem
 from kacflow.api.check_domain import DomainSurvey
+from kacflow.api.check_experiments import check_experiments
 from kacflow.api.setup import TrainingSetup
 from kacflow.api.simulate import SOLVER_CHECKS
 from kacflow.data.pilot import Deadlines
@@ -55,6 +56,8 @@ def check(
     """
     started = time.monotonic() if started is None else started
     problem = as_problem(problem)
+    if problem.experiments:
+        return check_experiments(problem, partial(check, started=started), picture, started)
     domain, default = problem.domain, default_method(problem)
     if domain.is_hypercube:
         default.check(problem)

@@ -11,9 +11,11 @@ from kacflow.estimators.operators.metrics import predict_latent
 from kacflow.estimators.operators.ood import EncodedInputs
 from kacflow.estimators.paths.slices import Slices
 from kacflow.estimators.solutions.a_posteriori import APosterioriEstimate
+from kacflow.estimators.solutions.joint import JointEstimate
 from kacflow.inputs.user_arrays import ResampledInputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.problem.problem import Problem
+from kacflow.report.experiments_picture import experiment_figures
 from kacflow.report.operator_picture import HeldOutSample, operator_figures
 from kacflow.report.page import ReportFigures
 from kacflow.report.slices import slice_figures
@@ -34,6 +36,11 @@ def prepare_figures(data: object, problem: Problem, result: dict[str, Any]) -> D
 @prepare_figures.register
 def _solution(data: APosterioriEstimate, problem: Problem, result: dict[str, Any]) -> DrawFigures:
     return partial(solution_figures, data, result)
+
+
+@prepare_figures.register
+def _experiments(data: JointEstimate, problem: Problem, result: dict[str, Any]) -> DrawFigures:
+    return partial(experiment_figures, data, result)
 
 
 @prepare_figures.register

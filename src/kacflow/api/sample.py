@@ -52,6 +52,7 @@ def sample(problem: ProblemLike, count: int, *, seed: int = 0) -> LabelledArrays
 
 def sample_batches(problem: Problem, count: int, seed: int) -> Iterator[LabelledArrays]:
     """Yield the samples of `sample`, in batches that bound the memory."""
+    problem = problem.alone()
     if not problem.random:
         raise InputError("Nothing in the problem is random, so there is nothing to sample.")
     if not 1 <= count <= limits.INPUTS or seed < 0:

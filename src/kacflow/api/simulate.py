@@ -85,7 +85,7 @@ def simulate(
         FailureWarning: If the error at the work limit is too large for the answer to be of use.
     """
     hints = hints or Hints()
-    problem = as_problem(problem, hints.encoding)
+    problem = as_problem(problem, hints.encoding).alone()
     solver = _resolve_solver(problem, solver)
     if inputs is None and problem.random:
         raise InputError(

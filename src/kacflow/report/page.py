@@ -50,11 +50,14 @@ def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigur
         equations=[show(equation) for equation in problem.equations],
         is_surrogate=bool(problem.random),
         boundaries={
-            name: list(map(show, conditions)) for name, conditions in problem.boundary.items()
+            name: list(map(show, conditions))
+            for name, conditions in problem.boundary.items()
+            if not problem.experiments  # whose conditions are among the entries
         },
         entries=_problem_entries(problem),
         errors=[_error_sentence(problem, result, name) for name in result["error"]],
         rows=words.training_rows(result),
+        experiments=words.experiment_rows(result),
         picture=base64.b64encode(figures.picture).decode(),
         animations=[_encode_animation(animation, problem) for animation in figures.animations],
         palettes=palettes,
@@ -73,9 +76,10 @@ def _problem_entries(problem: Problem) -> dict[str, str]:
         return str(value)[:_MAX_ENTRY_LENGTH]
 
     tables = ("domain", "parameters", "contacts", "initial", "final", "observations", "outputs")
+    joint = ("boundary", "experiments") if problem.experiments else ()
     return {
         f"{table}.{key}": as_text(value)
-        for table in tables
+        for table in (*tables, *joint)
         for key, value in problem.document.get(table, {}).items()
     }
 
@@ -87,6 +91,7 @@ def _error_sentence(problem: Problem, result: dict[str, Any], name: str) -> str:
         return f"The error of {name} is unverified."
     relative = words.with_percent(result["error_share"][name], ", a relative error of {}")
     scope = "For a typical input, " if problem.random else ""
+    scope += "In the worst experiment, " * bool(problem.experiments)
     return f"{scope}{name} is off by about {error:.2g} in its own units{relative}."
 
 

@@ -31,6 +31,15 @@ _ERROR_BINS = 40
 
 def solution_figures(estimate: APosterioriEstimate, result: dict[str, Any]) -> ReportFigures:
     """Return the picture and the animation of one solution, against its error's reference."""
+    animations, solids = solution_animations(estimate)
+    picture = _render_png(estimate, animations[0] if animations else solids[0], result)
+    return ReportFigures(picture, animations, solids)
+
+
+def solution_animations(
+    estimate: APosterioriEstimate,
+) -> tuple[list[Animation], list[SolidAnimation]]:
+    """Return the solution beside its check: on pixels unless it is a part, and in 3D as a solid."""
     problem = estimate.formulation.problem
     domain, title = problem.domain, f"The solution, checked by {estimate.description}"
     times = snapshot_times(domain.time)[-1 if domain.steady else 0 :]
@@ -45,8 +54,7 @@ def solution_figures(estimate: APosterioriEstimate, result: dict[str, Any]) -> R
         solids = [
             SolidAnimation(title, solid, times, *np.split(_snapshots(estimate, times, nodes), 2))
         ]
-    picture = _render_png(estimate, animations[0] if animations else solids[0], result)
-    return ReportFigures(picture, animations, solids)
+    return animations, solids
 
 
 def _snapshots(estimate: APosterioriEstimate, times: np.ndarray, points: Points) -> np.ndarray:
@@ -64,7 +72,8 @@ def _render_png(
     estimate: APosterioriEstimate, animation: Animation | SolidAnimation, result: dict[str, Any]
 ) -> bytes:
     """Return a PNG with a row for each of `shown_names`, and then any fit to readings."""
-    names, fits = shown_names(estimate.formulation.problem), _fit_panels(estimate, result)
+    names = shown_names(estimate.formulation.problem)
+    fits = [*reading_panels(estimate), *band_panels(result)]
     figure, panels = new_figure(len(names) + math.ceil(len(fits) / 4), animation.title)
     for index, (name, row) in enumerate(zip(names, panels, strict=False)):
         plot_views(row[:3], animation, index, name)
@@ -121,20 +130,22 @@ def _plot_errors(
     panel.legend(fontsize="small")
 
 
-def _fit_panels(
-    estimate: APosterioriEstimate, result: dict[str, Any]
-) -> list[Callable[[Axes], None]]:
-    """Return a function to draw each panel of an inverse problem, and none for any other."""
-    if estimate.posterior is None:
+def reading_panels(estimate: APosterioriEstimate) -> list[Callable[[Axes], None]]:
+    """Return functions that draw the readings and their misfits, or none if there are none."""
+    if estimate.posterior is None or not estimate.posterior.misfits:
         return []
     observations = estimate.formulation.problem.observations
     pairs = list(zip(observations, estimate.posterior.misfits, strict=True))[:_MAX_SERIES]
-    bands = [
-        partial(_plot_confidence_band, name, fit)
+    return [partial(_plot_readings, pairs), partial(_plot_misfits, pairs)]
+
+
+def band_panels(result: dict[str, Any]) -> list[Callable[[Axes], None]]:
+    """Return a function to draw each unknown function."""
+    return [
+        partial(_plot_confidence_band, plain_text(name), fit)
         for name, fit in result.get("unknowns", {}).items()
         if "at" in fit
     ]
-    return [partial(_plot_readings, pairs), partial(_plot_misfits, pairs), *bands]
 
 
 def _plot_readings(pairs: list[tuple[ObservationSeries, np.ndarray]], panel: Axes) -> None:
