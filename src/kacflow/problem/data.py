@@ -16,7 +16,7 @@ from kacflow.files.naming import Hints
 from kacflow.files.timestamps import read_origin
 from kacflow.files.units import Ranges, UnitAssumptions, check_scale_names, convert_units
 from kacflow.problem.coordinates import columns_with_own_axes, hints_with_own_axes
-from kacflow.problem.documents import apply_changes, referenced_files
+from kacflow.problem.documents import apply_changes, referenced_files, with_files_in_experiments
 from kacflow.problem.entries import Table
 from kacflow.problem.language.axis_names import AxisNames
 
@@ -158,6 +158,7 @@ def with_files_replaced(
 
     The keys that said how to read the old files are dropped, and so are those in `also`.
     """
+    document = with_files_in_experiments(document, ("axes", *READING_KEYS))
     result = apply_changes(document, names)
     # A mesh is copied as it is.
     for location in dict(referenced_files(document)).keys() - {"domain.mesh"}:

@@ -87,7 +87,9 @@ def _solve_remeshed(
     ]
     numbers = {name: float(inputs.values[name][0]) for name in names}
     try:
-        fixed = lowered(problem.with_changes({f"parameters.{name}": each for name, each in numbers.items()}))
+        fixed = lowered(
+            problem.with_changes({f"parameters.{name}": each for name, each in numbers.items()})
+        )
     except InputError as fault:
         listed = ", ".join(f"{name} = {value:g}" for name, value in numbers.items())
         raise InputError(f"With {listed}: {fault}") from None

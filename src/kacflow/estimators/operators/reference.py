@@ -12,8 +12,7 @@ import numpy as np
 from kacflow.data.dataset import Dataset, SolvedBatch
 from kacflow.data.generate import SampleQuota, collect_dataset, solve_family
 from kacflow.data.pilot import PilotStudy, TunedSolver
-from kacflow.data.sizing import min_calibration_samples, uses_neural_field
-from kacflow.data.sizing import is_projected_wave, min_calibration_samples
+from kacflow.data.sizing import is_projected_wave, min_calibration_samples, uses_neural_field
 from kacflow.data.times import graded_times
 from kacflow.data.user_solutions import user_dataset
 from kacflow.defaults import pilot as defaults

@@ -11,7 +11,7 @@ from kacflow.estimators.solutions.classical import ClassicalSolution, evaluate_s
 from kacflow.estimators.solutions.limited import conserving_shifts, within_limits
 from kacflow.estimators.solutions.normalisation import Normalisation
 from kacflow.estimators.solutions.pointwise import PointwiseError
-from kacflow.estimators.solutions.posterior import Posterior
+from kacflow.estimators.solutions.posterior import MarginalPosterior, Posterior
 from kacflow.models.solution import TimeWindowedSolution
 from kacflow.problem.physical_limits import limit_notes
 from kacflow.spaces.field import Field
@@ -39,7 +39,7 @@ class FieldErrors:
     """
 
     pointwise: PointwiseError
-    posterior: Posterior | None
+    posterior: Posterior | MarginalPosterior | None
     classical: ClassicalSolution | None
 
     @cached_property

@@ -101,7 +101,7 @@ def given_knots(operator: Operator, problem: Problem, inputs: Mapping[str, Any])
     series = TimeSeries.read(knots, knots[None], problem.time_inputs[0], problem.domain.time)
     if not np.array_equal(series.times, knots):
         raise InputError("The histories' times 't' must increase.")
-    return knots
+    return np.asarray(problem.domain.clock(knots)[::-1]) if problem.is_backward else knots
 
 
 def for_call(operator: Operator, problem: Problem, knots: np.ndarray) -> tuple[Operator, float]:
