@@ -100,7 +100,8 @@ def test_a_distant_origin_costs_the_moving_features_no_precision():
         single = {name: jax.numpy.float32(values) for name, values in at.items()}
         return np.array([each(single, jax.numpy) for each in moving_formulas(problem, scales, at)])
 
-    assert len(near := features(0)) >= 2
+    near = features(0)
+    assert len(near) >= 2
     np.testing.assert_allclose(features(5e6), near, atol=1e-3)
 
 

@@ -142,9 +142,11 @@ class NeuralFieldBackbone(OperatorBackbone):
         context, frame = self.network.context(time, conditions)
         fields, axes = self.network.decoder.head.shape[1], len(self.nodes.bounded)
         ends = np.cumsum([fields, fields, axes, axes]).tolist()
-        level, log_size, *peak = jnp.split(self.frame_standardiser.decode(frame)[:, None], ends, -1)
+        decoded = self.frame_standardiser.decode(frame)[:, None]
+        level, log_size, centre, log_widths, shears = jnp.split(decoded, ends, -1)
         positions = self.nodes.positions[nodes]
-        offsets = standardised(positions[..., list(self.nodes.bounded)], *peak, xp=jnp)
+        bounded = positions[..., list(self.nodes.bounded)]
+        offsets = standardised(bounded, centre, log_widths, shears, jnp)
         squared = jnp.sum(offsets**2, axis=-1, keepdims=True)
         variables = [*jnp.moveaxis(positions, -1, 0), *conditions.T[..., None]]
         values = dict(zip(self.names, variables, strict=False)) | {"t": time[:, None]}

@@ -27,8 +27,8 @@ def bare_nodes(pilot: PilotStudy) -> NodeSet:
     features = np.c_[np.ones(len(positions)), 4 * positions[:, bounded] - 2]
     features = np.c_[features, np.cos(angles), np.sin(angles)]
     weights = np.abs(discretisation.weights(pilot.shape)).ravel()
-    arrays = positions, weights / weights.sum(), features
-    return NodeSet(*(array.astype(np.float32) for array in arrays), bounded)  # type: ignore[arg-type]
+    weights = weights / weights.sum()
+    return NodeSet(positions.astype("f4"), weights.astype("f4"), features.astype("f4"), bounded)
 
 
 def fixed_features(pilot: PilotStudy, visited: np.ndarray) -> np.ndarray:
