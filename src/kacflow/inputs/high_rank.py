@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import sympy
 from sympy import Expr
 
 from kacflow.defaults import inputs as defaults
@@ -35,6 +36,9 @@ def what_moves(problem: Problem) -> str | None:
     """
     if problem.domain.is_hypercube or not has_few_inputs(problem):
         return None
+    for source in problem.sources:
+        if names_in(sympy.Tuple(*source.levels)) - {*problem.domain.axes}:
+            return f"the source {source} moves"
     evaluate = _at_random_points(problem)
     has_mesh = len(problem.domain.axes) > 1 and needs_flux_form(problem)
     initial = problem.initial.values() if has_mesh else ()

@@ -23,6 +23,7 @@ from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.galerkin.knots import KnottedInputs, reach_of
+from kacflow.models.limited import OperatorLimits
 from kacflow.models.operator import Operator
 from kacflow.models.scales import Scales
 from kacflow.problem.forms.properties import is_linear
@@ -156,9 +157,9 @@ def _errors(operator: Operator, solved: SolvedBatch) -> np.ndarray:
         latent = KnottedInputs(operator, inputs, solved.times, parts).latent(
             channels_of(operator, inputs)
         )
-        return np.asarray(
-            np.fmin(ErrorMetrics.from_latent(solved, decoder, latent).error, _UNBOUNDED)
-        )
+        limits = OperatorLimits.of(inputs.problem, decoder)
+        errors = ErrorMetrics.from_latent(solved, limits, latent).error
+        return np.asarray(np.fmin(errors, _UNBOUNDED))
 
 
 def _affordable(pilot: PilotStudy, seconds: float) -> tuple[Resolution, int]:

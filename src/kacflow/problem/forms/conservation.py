@@ -17,6 +17,7 @@ from kacflow.problem.language.symbolic import (
     ONE,
     TIME,
     ZERO,
+    Delta,
     FracLaplace,
     Piecewise,
     affine_parts,
@@ -64,7 +65,7 @@ def _is_conserved(form: FluxForm, problem: Problem) -> bool:
         _is_constant(e, problem) for e in (form.capacity, *weights)
     ):
         return False
-    if not _is_divergence(form.source, problem):
+    if not _is_divergence(form.source, problem) or any(each.piece for each in problem.sources):
         return False
     try:
         return not problem.domain.has_boundary or _is_closed(form, problem)
@@ -89,7 +90,7 @@ def _is_divergence(source: Expr, problem: Problem) -> bool:
     """Return whether it vanishes with the fields, and its integral does not vary with them."""
     parts = [part for part in quantities(source) if names_in(part) & set(problem.fields)]
     is_timed = any(TIME in d.variables for part in parts for d in part.atoms(Derivative))
-    if source.has(Piecewise, FracLaplace) or is_timed:
+    if source.has(Piecewise, FracLaplace, Delta) or is_timed:
         return False
     if not _cancel([source.xreplace(dict.fromkeys(parts, ZERO))], problem):
         return False

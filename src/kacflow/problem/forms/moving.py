@@ -5,7 +5,7 @@ from functools import lru_cache
 import sympy
 from sympy import Expr
 
-from kacflow.problem.language.symbolic import Exp, Piecewise, Where, names_in, quantities
+from kacflow.problem.language.symbolic import Delta, Exp, Piecewise, Where, names_in, quantities
 from kacflow.problem.problem import Problem
 from kacflow.problem.regions import InRegion
 from kacflow.problem.tabulated import Tabulated
@@ -17,11 +17,13 @@ _SHAPES = (sympy.Add, Exp, Piecewise, Where, Tabulated, InRegion, sympy.sin, sym
 def known_functions(problem: Problem) -> tuple[Expr, ...]:
     """Return the sums, peaks, switches and tables of position in the terms, innermost first.
 
-    They may depend on time and on the scalar inputs too, as x − speed·t does.
+    They may depend on time and on the scalar inputs too, as x − speed·t does. The squared
+    distance from a point source is one of them.
     """
     axes = set(problem.domain.axes)
     known = {*problem.domain.coordinates, *problem.scalar_inputs}
-    stated = (*problem.terms, *problem.initial.values())
+    distances = (sympy.Add(*(level**2 for level in each.levels)) for each in problem.sources)
+    stated = (*distances, *problem.terms, *problem.initial.values())
     parts = (part for term in stated for part in sympy.postorder_traversal(term))
     return tuple(
         part
@@ -29,7 +31,7 @@ def known_functions(problem: Problem) -> tuple[Expr, ...]:
         if isinstance(part, _SHAPES)
         and names_in(part) & axes
         and names_in(part) <= known
-        and not quantities(part)
+        and not (quantities(part) or part.has(Delta))
     )
 
 

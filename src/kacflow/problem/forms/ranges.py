@@ -17,6 +17,7 @@ from kacflow.problem.evaluate import key_of
 from kacflow.problem.language import vectors
 from kacflow.problem.language.symbolic import (
     Called,
+    Delta,
     Exp,
     Larger,
     Reduction,
@@ -89,6 +90,8 @@ class Ranges:
             return _size(self._xp(each), each)
         if isinstance(part, InRegion):
             return Range(0.0, 1.0)
+        if isinstance(part, Delta):
+            return Range(0.0, VAST)
         if isinstance(part, Called | Reduction | vectors.Contraction):
             return self._gathered(part)
         if (leaf := vectors.read_leaf(part)) and leaf.is_constant:
