@@ -269,6 +269,8 @@ class _Piece(StatedConditions):
 
         So dn(u) = 0 serves a wave whose damping is in its flux.
         """
+        if not rates:
+            return []
         problem, changes = self.problem, dict[Expr, Expr]()
         for field, rate in rates.items():
             parts = (
@@ -280,7 +282,9 @@ class _Piece(StatedConditions):
         return [
             each
             for each in derived
-            if self._gradients_in(each) <= gradients and not names_in(each) & {*problem.time_inputs}
+            if self._gradients_in(each)
+            and self._gradients_in(each) <= gradients
+            and not names_in(each) & {*problem.time_inputs}
         ]
 
     def _pruned(self, inflow: Expr, original: Expr) -> Expr:
