@@ -202,7 +202,9 @@ def first_solves(
     start = replace(start, shape=max_shape(start.shape, discretisation.fit_shape(shape)))
     is_dear = has_dear_solves(problem) and first_check_cost(solver, start, times) > max_cost
     if is_dear or is_plane_system_in_time(problem):
-        return inputs[: defaults.SAMPLES_WHEN_DEAR], replace(start, steps=start.steps // 2)
+        # A wave needs its steps, and they cost little beside the factorisations.
+        steps = 2 * start.steps if is_projected_wave(problem) else start.steps // 2
+        return inputs[: defaults.SAMPLES_WHEN_DEAR], replace(start, steps=steps)
     return inputs, start
 
 
