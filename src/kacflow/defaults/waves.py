@@ -11,7 +11,7 @@ RTOL = {1: 2e-4, 2: 1e-3, 3: 3e-3}
 # may take this fraction of the work budget.
 STEP_MARGIN = 5
 CALIBRATION_FRACTION = 0.2
-# The change on halving the steps, over the error that is taken to be left. At fourth order it is 15.
+# The change on halving the steps, over the error taken to be left. At fourth order it is 15.
 STEP_GAIN = 4
 # Fewer than for diffusion, since each takes many more steps.
 PILOT_SAMPLES_ON_A_LINE = 8
