@@ -17,6 +17,7 @@ from kacflow.data import sizing
 from kacflow.data.dataset import SolvedBatch
 from kacflow.data.times import graded_times, time_weights
 from kacflow.defaults import pilot as defaults
+from kacflow.defaults import waves
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.length_scales import find_feature_scales
@@ -161,6 +162,21 @@ class PilotStudy:
             best = first
         return best
 
+    def tune_steps(self, margin: float, max_cost: float) -> TunedSolver:
+        """Find affordable steps on the surrogate's level that err `margin` times less than it."""
+        attempt = partial(self._try_resolution, self.solver, 1)
+        best = attempt(Resolution(self.shape, self.reference.start.steps))
+        while True:
+            finer = attempt(replace(best.resolution, steps=2 * best.resolution.steps))
+            in_time = self._relative_error(best.solution.distance(finer.solution))
+            # Rough steps would make a sound model fail, so they are not worth any saving.
+            is_rough = in_time > self.target_rtol and finer.cost <= margin * max_cost
+            if not margin * in_time > finer.relative_error or (
+                finer.cost > max_cost and not is_rough
+            ):
+                return best
+            best = finer
+
     def _first_stable(self, solver: Solver, group_size: int) -> TunedSolver:
         """Refine from the coarsest resolution, in time and then in space, until it is stable."""
         attempt = partial(self._try_resolution, solver, group_size)
@@ -231,7 +247,11 @@ class PilotStudy:
         """The finest solve's error, scaled down from the stated one, which is a coarser level's."""
         safety_factor = self.solver.scheme.safety_factor(self.problem)
         gain = 1 if self.discretisation.is_nested else defaults.REFINEMENT_GAIN
-        return self.reference.error / (gain * safety_factor)
+        error = self.reference.error
+        if sizing.is_projected_wave(self.problem):
+            first, halved, _ = self.reference.last_three
+            error = error - (1 - 1 / waves.STEP_GAIN) * first.distance(halved)
+        return error / (gain * safety_factor)
 
     @cached_property
     def _scales(self) -> np.ndarray:
@@ -266,6 +286,8 @@ def run_pilot_study(
     features = find_feature_scales(samples)
     solver = Solver(default_scheme(problem), problem, features, target_rtol, deadlines.hard)
     inputs = samples.with_channels(samples.channels(shape))
+    if sizing.is_projected_wave(problem):
+        inputs, shape = sizing.wave_samples(solver, shape, rng)
     times = graded_times(problem, defaults.SNAPSHOTS, 0.5)
     inputs, start = sizing.first_solves(solver, inputs, times, shape, work_budget)
     if sizing.has_dear_solves(problem):
