@@ -5,6 +5,7 @@ import kacflow
 from kacflow import InputError, Problem
 from kacflow.methods import default_method
 from kacflow.methods.operators.method import OperatorMethod
+from kacflow.problem.forms.lowering import lowered
 from kacflow.problem.forms.properties import has_constant_coefficients, is_linear
 from kacflow.problem.forms.semilinear import feynman_kac_forms
 from kacflow.problem.language.symbolic import format_expr
@@ -15,6 +16,7 @@ SINES = {"random": "sines", "modes": 3}
 @pytest.mark.parametrize("name", kacflow.examples())
 def test_every_example_can_be_trained(name):
     problem = Problem.load(name)
+    problem = lowered(problem) if problem.random else problem
     default_method(problem).check(problem)
     is_on_a_grid = bool(problem.random) and not problem.domain.is_hypercube
     assert is_on_a_grid == isinstance(default_method(problem), OperatorMethod)
@@ -64,10 +66,7 @@ def test_linearity(rate, linear, constant):
         ({"parameters.kappa": {"random": "normal", "mean": 1, "std": 1}}, "negative diffusivity"),
         ({"equations": ["u_t = kappa*u_xxx"]}, r"'kappa\*u_xxx' is not of Feynman-Kac form"),
         ({"equations": ["u_t = kappa*u_xx + u_x^2"]}, r"'u_x\^2' is not of Feynman-Kac form"),
-        (
-            {"equations": ["u_tt = kappa*u_xx"], "initial.u_t": 0},
-            "'u_tt' is not of Feynman-Kac form",
-        ),
+        ({"equations": ["u_tt = -kappa*u_xx"], "initial.u_t": 0}, "negative stiffness"),
         ({"training.grid": 10**6}, "limit of 16384"),
         ({"domain.x": [1, 0]}, "from low to high"),
         ({"initial.u": 0, "training.method": "feynman-kac"}, "Nothing in the problem is random"),

@@ -41,7 +41,9 @@ class ErrorAmplification:
         if has_fixed_channels(problem) or (discretisation.is_nested and not takes_functions):
             return cls._without_channels(pilot, scales)
         subgrid_shape = discretisation.scaled_shape(pilot.shape, defaults.SUBGRID_REFINEMENT)
-        solves = _PerturbedSolves(pilot, scales, subgrid_shape)
+        solves = _PerturbedSolves(
+            pilot, scales, pilot.shape if has_waves(problem) else subgrid_shape
+        )
         shape, magnitudes = solves.resolution.shape, solves.magnitudes
 
         def noise(level: Shape) -> np.ndarray:
