@@ -238,7 +238,9 @@ def is_nonlinear(problem: Problem) -> bool:
 @lru_cache(maxsize=32)
 def has_decaying_modes(problem: Problem) -> bool:
     """Return whether it is linear in time, with matrices that are symmetric and constant."""
-    if problem.domain.steady or is_nonlinear(problem) or algebraic_fields(problem):
+    if problem.domain.steady or has_waves(problem):
+        return False
+    if is_nonlinear(problem) or algebraic_fields(problem):
         return False
     entries: dict[tuple[object, ...], Expr] = defaultdict(lambda: ZERO)
     for term in projected_terms(problem):
