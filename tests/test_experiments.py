@@ -269,6 +269,12 @@ def test_a_conductivity_is_found_as_a_function_of_temperature(kind, tmp_path):
     np.testing.assert_allclose(jax.jit(model.experiment("b"))({"x": x})["heat"], 4000, rtol=1e-3)
 
 
+@pytest.mark.slow
+def test_a_function_of_a_field_may_stand_outside_the_flux():
+    problem = bars().with_changes({"equations": ["k*T_xx = 0"]})
+    assert kacflow.check(problem)["methods"]["pinn"] is None
+
+
 def test_the_derivatives_through_a_function_of_a_field_are_those_of_differences():
     problem = bars(range=[100, 200]).experiment("a")
     context, rng = CollocationProblem(problem).context, np.random.default_rng(0)

@@ -13,7 +13,6 @@ from sympy import Expr
 
 from kacflow.defaults import spaces as defaults
 from kacflow.errors import InputError
-from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.families import Normal, Uniform
 from kacflow.problem.forms.breakpoints import transition_breakpoints
 from kacflow.problem.forms.conditions import DirichletBC, FluxBC, boundary_conditions
@@ -22,11 +21,12 @@ from kacflow.problem.forms.flux import FluxForm, flux_forms
 from kacflow.problem.forms.properties import is_linear
 from kacflow.problem.language.functions import SATURATING_FUNCTIONS
 from kacflow.problem.language.symbolic import ONE, ZERO, names_in, partial_derivative, symbol
+from kacflow.problem.laws import LawEvaluator
 from kacflow.problem.problem import Problem
 from kacflow.spaces.level_sets import zeros_along
 
 
-class _ProbeEvaluator(Evaluator):
+class _ProbeEvaluator(LawEvaluator):
     """Evaluates at random points, with each random scalar at one of its extremes.
 
     Functions count as 1 and derivatives as 0, unless `fixed` gives their values.
@@ -42,7 +42,8 @@ class _ProbeEvaluator(Evaluator):
             if isinstance(declared.family, Uniform | Normal):
                 values[name] = rng.choice(declared.family.bounds, defaults.COEFFICIENT_PROBE_COUNT)
         values |= dict.fromkeys(problem.unknowns, np.nan)
-        super().__init__(values | {"t": np.float64(problem.domain.time.low)} | dict(fixed))
+        values |= {"t": np.float64(problem.domain.time.low)} | dict(fixed)
+        super().__init__(lambda call, argument: np.nan, values)
 
     def _quantity(self, quantity: Expr) -> Any:
         return np.float64(not isinstance(quantity, sympy.Derivative))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 import sympy
@@ -22,6 +23,7 @@ from kacflow.problem.language.symbolic import (
     partial_derivative,
     quantities,
 )
+from kacflow.problem.laws import Law
 from kacflow.problem.problem import Problem
 from kacflow.solvers.free_motions.kernel import Rows
 from kacflow.spaces.distributions import sample_scalars
@@ -89,9 +91,11 @@ class Body:
             state |= {key: 0 * each for key, each in state.items() if isinstance(key, Derivative)}
         offsets = (np.hstack([rule.columns[axis] for axis in axes]) - self.centre) / self.size
         affine = np.c_[np.ones(len(offsets)), offsets]
+        calls = set().union(*(each.atoms(Law) for each in coefficients.values()))
+        laws: dict[Any, Any] = {call: state[call.unknown] for call in calls}
 
         def apply(changes: dict[str, np.ndarray]) -> np.ndarray:
-            evaluate = ElementEvaluator(self.elements, rule, state | changes, {})
+            evaluate = ElementEvaluator(self.elements, rule, laws | state | changes, {})
             result = np.zeros((2, len(affine), len(self.problem.fields), affine.shape[1]))
             for (field, axis), coefficient in coefficients.items():
                 jets = np.eye(1 + len(axes))[axis] / self.size if axis else affine
