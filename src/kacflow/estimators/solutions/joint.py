@@ -84,8 +84,11 @@ class JointEstimate:
 
     @cached_property
     def posterior(self) -> Posterior:
-        """Of all the unknowns. Its intervals reach the fits without those that disagree."""
-        return replace(self._linearised, other_steps=self.disagreement.steps)
+        """Of all the unknowns. Its intervals reach the fits without those that disagree.
+
+        Networks that share a budget are rough, so the values are those that the forward solves fit.
+        """
+        return replace(self._linearised, other_steps=self.disagreement.steps, is_corrected=True)
 
 
 class JointEstimator(ErrorEstimator[PlannedExperiments]):

@@ -39,6 +39,7 @@ class Posterior:
     jacobian: np.ndarray  # (readings, latent values): of the misfits
     restart_difference: np.ndarray  # a further error in the latent values, from a second network
     other_steps: Sequence[np.ndarray] = ()  # to other fits that the intervals must reach
+    is_corrected: bool = False  # whether a `value` is the forward solve's fit, or the network's
 
     @classmethod
     def linearise(cls, pointwise: PointwiseError, hyperparameters: Hyperparameters) -> "Posterior":
@@ -151,7 +152,7 @@ class Posterior:
         restarted = _on_band(unknown, fitted + self.restart_difference[indices])[1]
         margin = self._t_quantile * np.hypot(std, restarted - latent)
         ends = {
-            "value": latent,
+            "value": latent + self.is_corrected * shifts[:, 0],
             "low": latent + shifts.min(axis=1, initial=0) - margin,
             "high": latent + shifts.max(axis=1, initial=0) + margin,
         }
