@@ -33,6 +33,7 @@ from kacflow.spaces.choice import discretise
 from kacflow.spaces.elements import ElementEvaluator, FiniteElements
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.source_rules import fixed_source_rules
+from kacflow.spaces.quadrature import Quadrature
 
 # The cached properties of a `DofMap` that change when the mesh's points move.
 _GEOMETRIC = (
@@ -89,7 +90,9 @@ class DofMap:
 
     def _place(self, elements: FiniteElements) -> None:
         self.elements = elements
-        self.boundary = {name: elements.boundary[mask] for name, mask in self._facet_masks.items()}
+        self.boundary: dict[str, Quadrature] = {
+            name: elements.boundary[mask] for name, mask in self._facet_masks.items()
+        }
         contacts = {contact_region(name): rule for name, rule in elements.contacts.items()}
         interior = elements.interior
         if self._original:
