@@ -8,7 +8,6 @@ import numpy as np
 
 from kacflow.data.dataset import SolvedBatch
 from kacflow.defaults import estimators as defaults
-from kacflow.defaults import histories
 from kacflow.defaults.inputs import INTERPOLATION_SAFETY_FACTOR
 from kacflow.defaults.solvers import SHAPE_ERROR_FACTOR
 from kacflow.estimators.operators.amplification import ErrorAmplification
@@ -26,7 +25,6 @@ from kacflow.estimators.operators.reference import ReferenceSet
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.user_arrays import ResampledInputs
-from kacflow.methods.context import TrainingContext
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.operator import Operator
 from kacflow.outputs.boundary_terms import has_boundary_terms
@@ -123,7 +121,7 @@ class ErrorModel:
         if between is not None:
             of_outputs = np.hypot(of_outputs, between[..., fields:])
         if self.history_bound:
-            added = self._added_by_histories(self.history_bound, decoder, inputs, times, latent)
+            added = self.history_bound.added_error(decoder, inputs, times, latent)
             of_fields = np.hypot(of_fields, added[..., :fields])
             of_outputs = np.hypot(of_outputs, added[..., fields:])
             widening = np.hypot(widening, (added / bounds)[..., :fields].max(-1, keepdims=True))
@@ -139,21 +137,6 @@ class ErrorModel:
             fields = self.reference_error.shape[1]
             found["detail in time"] = np.isnan(errors[..., :fields]).any(axis=(1, 2))
         return found
-
-    @staticmethod
-    def _added_by_histories(
-        bound: HistoryBound,
-        decoder: LatentDecoder,
-        inputs: Inputs,
-        times: np.ndarray,
-        latent: np.ndarray,
-    ) -> np.ndarray:
-        """Return (N, times, fields + outputs), or NaN where it is not small beside the answer."""
-        scales = decoder.operator.scales
-        added, fields = bound.added_error(inputs, scales, times), scales.num_fields
-        sizes = decoder.rms_norms(latent)[0].max(axis=1, keepdims=True, initial=1)
-        allowed = histories.MAX_ADDED_ERROR * sizes * scales.magnitudes[:fields]
-        return np.where((added[..., :fields] <= allowed).all(-1, keepdims=True), added, np.nan)
 
     @property
     def _is_zero(self) -> np.ndarray | bool:
@@ -294,15 +277,6 @@ def fit_error_model(
         typical_variation=None if typical is None else np.vstack([typical[:1], typical]),
     )
     return error_model, metrics
-
-
-def with_history_bound(
-    error_model: ErrorModel, operator: Operator, context: TrainingContext
-) -> ErrorModel:
-    """Return it with the bound for other histories than the family's, if the operator has one."""
-    budget, rng = context.budget.work_budget, context.rng("novelty")
-    bound = HistoryBound.measure(context.pilot, operator, budget, rng, context.store)
-    return replace(error_model, history_bound=bound)
 
 
 def _fit_bounds(

@@ -13,7 +13,6 @@ import numpy as np
 
 from kacflow.data.dataset import SolvedBatch
 from kacflow.data.pilot import PilotStudy
-from kacflow.data.store import SolveStore
 from kacflow.defaults import histories as defaults
 from kacflow.estimators.operators.metrics import ErrorMetrics
 from kacflow.estimators.operators.ood import channels_of
@@ -21,6 +20,7 @@ from kacflow.inputs.bands import Sweep, band_amplitudes
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.length_scales import find_feature_scales
+from kacflow.methods.context import TrainingContext
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.galerkin.knots import KnottedInputs, reach_of
 from kacflow.models.operator import Operator
@@ -57,22 +57,16 @@ class HistoryBound:
     largest: float
 
     @classmethod
-    def measure(
-        cls,
-        pilot: PilotStudy,
-        operator: Operator,
-        work_budget: float,
-        rng: np.random.Generator,
-        store: SolveStore,
-    ) -> "HistoryBound | None":
+    def measure(cls, context: TrainingContext, operator: Operator) -> "HistoryBound | None":
         """Solve some sweeps, or return None if the operator takes only its family's histories."""
+        pilot, work_budget = context.pilot, context.budget.work_budget
         problem, scales, span = pilot.problem, operator.scales, pilot.problem.domain.time
         if not (reach_of(operator) and is_superposable(problem)):
             return None
         sweep, linear = Sweep.over(span, scales.num_knots, reach_of(operator)), is_linear(problem)
         amplitude = defaults.LINEAR_SWEEP_AMPLITUDE if linear else defaults.SWEEP_AMPLITUDE
         solve = partial(_solve_sweeps, pilot, scales, sweep, amplitude, work_budget)
-        solved = store.fetch("sweeps", solve)
+        solved = context.store.fetch("sweeps", solve)
         if not np.array_equal(solved.times, sweep.times.ravel()):  # it resumed with other intervals
             solved = solve()
         swept, still = np.split(_errors(operator, solved), 2)
@@ -83,7 +77,7 @@ class HistoryBound:
         is_late = sweep.times.ravel() > span.high
         # A load such as a current's square has a mean, which no band of the history shows.
         late = np.maximum.accumulate((still if linear else swept).max(axis=0)[is_late])
-        family = Inputs.sample(problem, pilot.shape, defaults.BAND_SAMPLES, rng)
+        family = Inputs.sample(problem, pilot.shape, defaults.BAND_SAMPLES, context.rng("bands"))
         deviations = _deviations(family, scales)
         end = np.array([span.high])
         typical = [
@@ -98,8 +92,11 @@ class HistoryBound:
             _UNBOUNDED if linear else defaults.MAX_NONLINEAR_DEVIATION,
         )
 
-    def added_error(self, inputs: Inputs, scales: Scales, times: np.ndarray) -> np.ndarray:
-        """Return (N, times, fields + outputs), in their units. It is NaN past `largest`."""
+    def added_error(
+        self, decoder: LatentDecoder, inputs: Inputs, times: np.ndarray, latent: np.ndarray
+    ) -> np.ndarray:
+        """Return (N, times, fields + outputs), or NaN where it is not small beside the answer."""
+        scales, fields = decoder.operator.scales, len(inputs.problem.fields)
         squares, largest = np.zeros(1), np.zeros(1)
         for deviation, covered in zip(_deviations(inputs, scales), self.covered, strict=True):
             amplitudes = band_amplitudes(deviation, scales.start_time, self.lags, times)
@@ -107,7 +104,10 @@ class HistoryBound:
             largest = np.maximum(largest, np.abs(deviation.values).max(axis=1))
         late = interpolate_profile(times, self.late_times, self.late_errors)
         added = np.sqrt(squares @ self.gains**2 + late**2)
-        return np.where(largest[:, None, None] <= self.largest, added, np.nan)
+        sizes = decoder.rms_norms(latent)[0].max(axis=1, keepdims=True, initial=1)
+        allowed = defaults.MAX_ADDED_ERROR * sizes * scales.magnitudes[:fields]
+        is_small = (added[..., :fields] <= allowed).all(axis=-1, keepdims=True)
+        return np.where(is_small & (largest[:, None, None] <= self.largest), added, np.nan)
 
 
 def _deviations(inputs: Inputs, scales: Scales) -> list[TimeSeries]:
