@@ -56,8 +56,8 @@ SWEEP_SAFETY_FACTOR = 2.0
 SWEEP_FRACTION, SWEEP_COST = 0.08, 2.5
 # The most intervals in a sweep under a formula of time, which limits how far answers reach.
 MAX_SWEEP_INTERVALS = 2**13
-# Without one, the model's most steps between two of its knots; and the solver's for each knot.
-SWEEP_PARTS, SWEEP_REFINEMENT = 24, 16
+# The time steps for each of its knots, where no convolution solves it.
+SWEEP_REFINEMENT = 16
 # The family's samples that give its amplitude in each band.
 BAND_SAMPLES = 64
 # The largest deviation that is trusted where a load is not linear in a history.

@@ -27,6 +27,7 @@ from kacflow.models.operator import Operator
 from kacflow.models.scales import Scales
 from kacflow.problem.forms.properties import is_linear
 from kacflow.solvers.fem.convolution import solves_by_convolution
+from kacflow.solvers.fem.projectable import has_decaying_modes
 from kacflow.solvers.fem.superposable import formulas_of_time, is_superposable
 from kacflow.solvers.scheme import WorkLimitError
 from kacflow.solvers.solver import Resolution
@@ -61,7 +62,7 @@ class HistoryBound:
         """Solve some sweeps, or return None if the operator takes only its family's histories."""
         pilot, work_budget = context.pilot, context.budget.work_budget
         problem, scales, span = pilot.problem, operator.scales, pilot.problem.domain.time
-        if not (reach_of(operator) and is_superposable(problem)):
+        if not (reach_of(operator) and is_superposable(problem) and has_decaying_modes(problem)):
             return None
         sweep, linear = Sweep.over(span, scales.num_knots, reach_of(operator)), is_linear(problem)
         amplitude = defaults.LINEAR_SWEEP_AMPLITUDE if linear else defaults.SWEEP_AMPLITUDE
@@ -151,11 +152,8 @@ def _solve_sweeps(
 def _errors(operator: Operator, solved: SolvedBatch) -> np.ndarray:
     """Return the operator's errors on the histories' own knots, (N, times, fields + outputs)."""
     inputs, decoder = solved.inputs, LatentDecoder(operator, solved.inputs.discretisation)
-    parts = math.inf if formulas_of_time(inputs.problem) else defaults.SWEEP_PARTS
     with np.errstate(all="ignore"):
-        latent = KnottedInputs(operator, inputs, solved.times, parts).latent(
-            channels_of(operator, inputs)
-        )
+        latent = KnottedInputs(operator, inputs, solved.times).latent(channels_of(operator, inputs))
         return np.asarray(
             np.fmin(ErrorMetrics.from_latent(solved, decoder, latent).error, _UNBOUNDED)
         )

@@ -45,13 +45,8 @@ def longest_interval(backbone: GalerkinBackbone, problem: Problem) -> float:
     return float(np.diff(np.asarray(integrator.intervals.ends)).max())
 
 
-def on_knots(
-    operator: Operator, problem: Problem, knots: np.ndarray, last: float, most_parts: float = np.inf
-) -> Operator:
-    """Return the operator that takes each history at these increasing times, and answers to `last`.
-
-    The interval between two knots is cut into the steps that accuracy needs, up to `most_parts`.
-    """
+def on_knots(operator: Operator, problem: Problem, knots: np.ndarray, last: float) -> Operator:
+    """Return the operator that takes each history at these increasing times, and answers to `last`."""
     backbone, scales = operator.backbone, replace(operator.scales, num_knots=len(knots))
     assert isinstance(backbone, GalerkinBackbone)
     integrator = backbone.network.integrator
@@ -64,7 +59,7 @@ def on_knots(
     is_short = np.diff(trained) < (1 - 1e-3) * longest
     graded = trained[1:][is_short & (not isinstance(integrator, DecayingModes))]
     events = scales.encode_times(fixed_events(problem, Interval(scales.start_time, last)))
-    ends = subdivided(ends, np.maximum(longest, np.diff(ends) / most_parts))
+    ends = subdivided(ends, longest)
     ends = np.unique(np.concatenate([ends, graded, events]).clip(0, end))
     ends = ends[np.append(True, np.diff(ends) > 1e-12 * end)]
     lengths, dtype = np.diff(ends), backbone.network.shapes.dtype
@@ -121,13 +116,11 @@ class KnottedInputs:
         trained: The operator, whose `reach_of` is not zero.
         inputs: Their histories all have the same times.
         times: Those of the answer. Past the operator's reach, it is a mere extrapolation.
-        most_parts: As for `on_knots`.
     """
 
     trained: Operator
     inputs: Inputs
     times: np.ndarray
-    most_parts: float = np.inf
 
     @cached_property
     def knots(self) -> np.ndarray:
@@ -155,7 +148,7 @@ class KnottedInputs:
         is_uneven = np.diff(self.knots).min() * defaults.MAX_FLOAT32_KNOTS < trained.scales.duration
         if is_long or is_uneven:
             trained = trained.in_float64()
-        return on_knots(trained, self.inputs.problem, self.knots, self._last, self.most_parts)
+        return on_knots(trained, self.inputs.problem, self.knots, self._last)
 
     def latent(self, channels: np.ndarray, reading: int = CAUSAL) -> np.ndarray:
         """Return the latent (N, times, R), under this reading between the knots."""

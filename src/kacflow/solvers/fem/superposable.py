@@ -20,10 +20,8 @@ def is_superposable(problem: Problem) -> bool:
 
 
 def needs_own_knots(problem: Problem) -> bool:
-    """Return whether its histories are too rough for a network, or may go on past the span."""
-    return bool(problem.time_inputs) and (
-        is_superposable(problem) or len(knot_times(problem)) > MAX_NETWORK_KNOTS
-    )
+    """Return whether its histories are too rough for a network."""
+    return bool(problem.time_inputs) and len(knot_times(problem)) > MAX_NETWORK_KNOTS
 
 
 @lru_cache(maxsize=32)

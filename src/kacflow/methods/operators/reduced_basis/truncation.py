@@ -251,7 +251,9 @@ class _Trial:
         with np.errstate(all="ignore"):
             states = integrate(candidate.system, self.inputs, self.start, self.times)
         states = np.tensordot(candidate.trial, states, 1)
-        if self.task.times is not None or not continues_past_span(self.task.problem):
+        if self.task.times is not None or not (
+            self.is_modal and continues_past_span(self.task.problem)
+        ):
             return states
         return np.hstack([states, self._late_states(candidate) / self._late_sizes])
 
