@@ -46,7 +46,7 @@ def longest_interval(backbone: GalerkinBackbone, problem: Problem) -> float:
 
 
 def on_knots(operator: Operator, problem: Problem, knots: np.ndarray, last: float) -> Operator:
-    """Return the operator that takes each history at these increasing times, and answers to `last`."""
+    """Return the operator that takes histories at these rising times, and answers to `last`."""
     backbone, scales = operator.backbone, replace(operator.scales, num_knots=len(knots))
     assert isinstance(backbone, GalerkinBackbone)
     integrator = backbone.network.integrator
