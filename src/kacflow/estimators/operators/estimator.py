@@ -1,5 +1,6 @@
 """The error estimator for an operator, which calibrates on classical solves."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from kacflow.estimators.operators.amplification import ErrorAmplification
 from kacflow.estimators.operators.error_model import ErrorModel, fit_error_model
 from kacflow.estimators.operators.metrics import ErrorMetrics
 from kacflow.estimators.operators.ood import OODDetector
+from kacflow.estimators.operators.other_histories import HistoryBound
 from kacflow.estimators.operators.validator import OperatorValidator, meets_tolerance
 from kacflow.methods.method import Plan
 from kacflow.models.operator import Operator
@@ -79,6 +81,9 @@ class ConformalEstimator(ErrorEstimator[Operator]):
             counts["unanswered"] = unanswered
         error_model, metrics = fit_error_model(
             operator, calibration, self._detector, self._amplification, is_verified
+        )
+        error_model = replace(
+            error_model, history_bound=HistoryBound.measure(self.context, operator)
         )
         plot_data = CalibratedOperator(operator, error_model, calibration, metrics, zero)
         metrics = reference.with_discretisation_error(metrics, calibration, pilot)
