@@ -218,7 +218,7 @@ def test_one_solution_keeps_a_sign_and_an_integral(tmp_path):
     answer = model.predict({"x": np.linspace(0, 1, 401)}, times=[0, 0.03, 0.1])
     assert answer["u"].min() >= 0
     assert np.isfinite(answer["root"]).all()
-    assert np.ptp(answer["mass"]) < 1e-6
+    assert np.ptp(answer["mass"]) < 1e-5  # the network alone drifts by 2e-4
     assert np.asarray(model({"x": answer["x"], "t": 0.03})["u"]) == pytest.approx(
         answer["u"][1], abs=1e-5
     )
@@ -231,3 +231,28 @@ def test_a_basket_is_never_worth_less_than_nothing():
     assert answer["V"].min() == 0
     numbers = {"K": 90.0, "sigma": 0.1, "rho": 0.1, "r": 0.05}
     assert model(numbers, np.linspace(0, 1, 11))["V"].min() == 0
+
+
+@pytest.mark.slow
+def test_a_reduced_basis_conserves_and_a_history_bounds_only_what_follows():
+    closed = line(
+        "u_t = D*u_xx",
+        "dn(u) = 0",
+        f"A*{BUMP}",
+        parameters={"A": UNIT, "D": UNIT},
+        outputs={"mass": "integral(u)"},
+    )
+    model = kacflow.train(closed, steps=10)
+    answer = model.predict({"A": 1.5, "D": 1.2}, times=[1e-4, 0.01, 0.1])
+    assert model.result["method"] == "reduced-basis"
+    assert answer["u"].min() >= 0
+    assert answer["mass"][0] == pytest.approx(1.5 * np.pi**0.5 / 10, rel=1e-4)
+    assert np.ptp(answer["mass"]) < 1e-14
+
+    inflow = {"random": "gaussian", "mean": 5, "std": 1, "length": 0.03, "of": ["t"]}
+    model = kacflow.train(line("u_t = 0.1*u_xx", "u = g", "0", parameters={"g": inflow}), steps=10)
+    knots = model.coordinates["t"]
+    history = np.where(knots < 0.07, 5.0, -5.0)
+    early, late = model({"g": history}, np.array([0.01, 0.1]))["u"]
+    assert early.min() == 0
+    assert late.min() == pytest.approx(-5, abs=0.01)

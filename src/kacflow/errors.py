@@ -37,7 +37,7 @@ class FailureWarning(UserWarning):
 
 def warn_failure(message: str) -> None:
     """Issue a `FailureWarning`, attributed to the code that called this function's caller."""
-    warnings.warn(message, FailureWarning, stacklevel=3)
+    warnings.warn(message, FailureWarning, stacklevel=4)  # past the verb's wrapper too
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -99,7 +99,7 @@ def as_points(
         return None
     if isinstance(at, str | Path):
         at = _read_points_file(Path(at), domain, hints, samples)
-    at = split_components(domain.names.by_own_axis(at), domain)
+    at = split_components(domain.names.by_own_axis(at) if domain.names else at, domain)
     for name in at:
         if name not in domain.axes:
             raise InputError(f"The points have '{name}', not an axis. {suggest(name, domain.axes)}")

@@ -75,7 +75,8 @@ class OneSolution(TrainedModel):
             InputError: If a coordinate is missing or unknown.
         """
         domain = self.problem.domain
-        coordinates = split_components(domain.names.by_own_axis(coordinates), domain)
+        coordinates = domain.names.by_own_axis(coordinates) if domain.names else coordinates
+        coordinates = split_components(coordinates, domain)
         if set(coordinates) != set(names := domain.coordinates):
             raise InputError(
                 f"The solution is a function of {', '.join(names)}. Give each, by name."

@@ -259,7 +259,8 @@ def read_domain(
     axes = read_axes(table, data)
     steady = "t" not in table
     time = Interval(0.0, 1.0) if steady else _read_interval(table, "t")
-    framing: dict[str, Any] = {"names": data.axis_names, "is_backward": "final" in data.root}
+    is_backward = "final" in data.root and not steady
+    framing: dict[str, Any] = {"names": data.axis_names, "is_backward": is_backward}
     if "dimensions" in table:
         if isinstance(table["x"], list) and any(isinstance(end, list) for end in table["x"]):
             raise table.error("x", "must be one range, which every component shares. Rescale them.")

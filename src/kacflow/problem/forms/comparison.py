@@ -181,12 +181,13 @@ class FieldBounds:
         for push in (push for push in pushes if push.rest is not None):
             levels.append(xp.minimum(levels[-1], self._at(push.place)(sign * push.rest).low))
         levels = [least, *levels[1:][-2:], *_USUAL_LEVELS]  # with the walls', and the source's too
-        best: Any = -VAST
-        for level in levels:
-            holds = (
-                is_finite(level) & (level <= least) & self._holds(name, sign, level, self._signs)
-            )
-            best = xp.where(holds & (level > best), level, best)
+        ends = (end for each in self.given.values() for end in each)
+        unit = np.zeros((1,) * max(map(np.ndim, ends), default=0))
+        tried = xp.stack(xp.broadcast_arrays(*levels, unit)[:-1])  # along a new first axis
+        holds = is_finite(tried) & (tried <= least) & self._holds(name, sign, tried, self._signs)
+        best = xp.where(holds, tried, -VAST)
+        # Of equal levels the first is taken, so that a bound has its data's derivative.
+        best = xp.take_along_axis(best, best.argmax(axis=0)[None], axis=0)[0]
         return xp.where(self._is_unique(name), best, -VAST)
 
     def _at(self, place: Place) -> Ranges:
@@ -203,7 +204,7 @@ class FieldBounds:
 
     def _holds(self, name: str, sign: int, level: Any, others: Mapping[str, Range]) -> Any:
         """Return whether nothing takes the field times `sign` below the level."""
-        comparison, at = comparisons(self.problem)[name], Range(sign * level, sign * level)
+        comparison, at = comparisons(self.problem)[name], Range(*[sign * level] * 2)
         known = {**self.known, **others, LEVEL.name: at}
         holds: Any = True
         for part in comparison.required:
