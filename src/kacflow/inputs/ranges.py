@@ -25,11 +25,12 @@ def input_ranges(inputs: Inputs | TracedInputs, times: Any, xp: Any = np) -> dic
         declared = problem.random.get(name)
         is_own = declared is None or isinstance(declared.family, EmpiricalFamily)
         ranges[name] = _with_sign(found, xp) if is_own else _widened(found)
-    for name, history in inputs.histories.items():
+    for name in inputs.histories:
         if isinstance(inputs, Inputs):
+            history = inputs.histories[name]
             ranges[name] = _so_far(history.times, history.values, times, xp)
         else:
-            ranges[name] = _so_far(inputs.knot_times, history, times, xp)
+            ranges[name] = _so_far(inputs.knot_times, inputs.histories[name], times, xp)
     if xp is np or inputs.histories:  # only then can an answer lie past the span
         ranges["t"] = Range(
             problem.domain.time.low, xp.maximum(times.max(), problem.domain.time.high)
@@ -52,6 +53,8 @@ def _so_far(knots: Any, values: Any, times: Any, xp: Any) -> Range:
     """Return the range of a history up to each time, from the knots that an answer depends on."""
     following = xp.searchsorted(xp.asarray(knots), times)
     last = xp.minimum(xp.maximum(following, 3), len(knots) - 1)
+    lows: Any
+    highs: Any
     if xp is np:
         lows, highs = (extreme.accumulate(values, axis=1) for extreme in (np.minimum, np.maximum))
     else:

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 from sympy import Expr
 
+from kacflow.inputs.batch import Inputs
 from kacflow.inputs.ranges import input_ranges
+from kacflow.inputs.traced import TracedInputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.outputs.snapshots import InputBatch
 from kacflow.problem.evaluate import Evaluator
@@ -83,6 +85,7 @@ class OperatorLimits:
         """Return the bounds of fields and outputs, whose ends broadcast to (N, times)."""
         if not any(map(is_bounded, self.notes.values())):
             return {}
+        assert isinstance(inputs, Inputs | TracedInputs)
         return result_ranges(self.problem, self.notes, input_ranges(inputs, times, xp), xp)
 
     def conserve(
@@ -163,7 +166,9 @@ class OperatorLimits:
             if not names_in(value) <= {*numbers, *problem.domain.axes}:
                 return None
             products = ProductSplitter(set(problem.domain.axes), numbers)(value)
-            return products and [(weight, mean_of(of)) for (weight, _), of in products.items()]
+            if products is None:
+                return None
+            return [(weight, mean_of(shape)) for (weight, _), shape in products.items()]
 
         def mean_of(shape: Expr) -> float:
             values = space.discretisation.project(shape, {}, space.shape)

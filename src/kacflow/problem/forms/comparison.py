@@ -178,8 +178,9 @@ class FieldBounds:
         """Return the best lower bound on the field times `sign`."""
         xp, pushes = self.xp, comparisons(self.problem)[name].pushes
         levels = [least := self._least_data(name, sign)]
-        for push in (push for push in pushes if push.rest is not None):
-            levels.append(xp.minimum(levels[-1], self._at(push.place)(sign * push.rest).low))
+        for push in pushes:
+            if push.rest is not None:
+                levels.append(xp.minimum(levels[-1], self._at(push.place)(sign * push.rest).low))
         levels = [least, *levels[1:][-2:], *_USUAL_LEVELS]  # with the walls', and the source's too
         ends = (end for each in self.given.values() for end in each)
         unit = np.zeros((1,) * max(map(np.ndim, ends), default=0))
