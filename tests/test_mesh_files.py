@@ -9,6 +9,7 @@ from problems import walled
 import kacflow
 from kacflow import InputError, InputWarning
 from kacflow.geometry.mesh_file import read_mesh
+from kacflow.problem.checks import check_mesh_groups
 
 NODES = [(0, 0, 0), (1, 0, 0), (1, 1, 0), (0, 1, 0)]
 CURVES = [(1, 2), (2, 3), (4, 3), (4, 1), (1, 3)]  # the last is the diagonal
@@ -77,7 +78,7 @@ def test_an_interior_curve_is_not_dropped_in_silence(tmp_path, version, binary):
     problem = square(tmp_path / "a.msh", version, binary, [[2], [5], [], [], [5]], {"held": "u=0"})
     message = r"'spare' .* not on the boundary, as at x = 0\.5, y = 0\.5"
     with pytest.warns(InputWarning, match=message):
-        problem.check_mesh_groups()
+        check_mesh_groups(problem)
     for change in ({"boundary.spare": "u = 1"}, {"outputs.flow": "integral(u, spare)"}):
         with pytest.raises(InputError, match=message):
             kacflow.simulate(problem.with_changes(change))

@@ -17,6 +17,7 @@ from kacflow.files.naming import Hints
 from kacflow.files.units import check_scale_names, convert_units
 from kacflow.inputs.reader import ArraySource, SampleReader, check_components
 from kacflow.inputs.user_arrays import resample_inputs
+from kacflow.problem.checks import check_mesh_groups
 from kacflow.problem.coordinates import columns_with_own_axes, hints_with_own_axes
 from kacflow.problem.domain import Domain
 from kacflow.problem.problem import Problem
@@ -35,7 +36,7 @@ def as_problem(problem: ProblemLike, encoding: str | None = None) -> Problem:
     if not isinstance(problem, Problem):
         problem = Problem.load(problem, encoding=encoding)
     speak_of(problem)
-    problem.check_mesh_groups()
+    check_mesh_groups(problem)
     return problem
 
 

@@ -15,6 +15,7 @@ from kacflow.methods.collocation.well_posed import is_determined
 from kacflow.methods.context import SavedPlan, TrainingContext
 from kacflow.methods.method import Method, Plan
 from kacflow.methods.solutions.pinn import PINN
+from kacflow.problem.checks import check_mesh_groups
 from kacflow.problem.experiments import in_experiment
 from kacflow.problem.problem import Problem
 from kacflow.training.budget import Budget
@@ -99,7 +100,7 @@ def _check_experiment(problem: Problem) -> None:
         raise InputError("A domain with dimensions cannot be fitted to observations.")
     if not problem.unknowns:
         raise InputError("Nothing is unknown, so it has no part in the fit. Remove it.")
-    problem.check_mesh_groups()
+    check_mesh_groups(problem)
     select_method(problem)
     if not is_determined(problem):
         raise InputError(

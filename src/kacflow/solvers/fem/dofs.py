@@ -32,8 +32,8 @@ from kacflow.spaces.boundary import axis_dirichlet_fields, facet_masks
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.elements import ElementEvaluator, FiniteElements
 from kacflow.spaces.grid import Shape
-from kacflow.spaces.source_rules import fixed_source_rules
 from kacflow.spaces.quadrature import Quadrature
+from kacflow.spaces.source_rules import fixed_source_rules
 
 # The cached properties of a `DofMap` that change when the mesh's points move.
 _GEOMETRIC = (
