@@ -88,7 +88,9 @@ def test_newtons_method_reaches_the_solution_from_far_off():
 def test_a_nonlinear_problem_in_two_dimensions_is_solved_from_coarse_cells():
     problem = walled("laplace(u) = 10*(u^3 - (x + y)^3)", "u = x + y", domain=SQUARE)
     found = estimate(problem, x + y + 64 * x * (1 - x) * y * (1 - y))
-    assert found.errors[0] == pytest.approx(64 / 30, rel=0.05)
+    a, b = np.meshgrid(*[(np.arange(400) + 0.5) / 400] * 2)
+    error = np.minimum(64 * a * (1 - a) * b * (1 - b), 2 - a - b)  # the answer is kept below 2
+    assert found.errors[0] == pytest.approx(np.sqrt(np.mean(error**2)), rel=0.05)
 
 
 def test_a_problem_past_its_fold_is_unverified():

@@ -110,9 +110,9 @@ def test_a_parabolic_form_has_its_coefficients_and_its_boundary_value():
     [
         (flux_forms, lambda: rod("u_t = u_xx^2"), "not linear in its highest derivative"),
         (flux_forms, lambda: rod("u_t = u_x*u_xx"), "coefficient depends on a gradient"),
-        (flux_forms, lambda: rod("u_t = u_xxx"), "above first order in time, or second"),
+        (flux_forms, lambda: rod("u_t = u_xxx"), "above second order in space"),
         (flux_forms, lambda: rod("u_t = where(x < 0.5, 1, 2)*u_xx"), "jumps. To keep the flux"),
-        (flux_forms, lambda: rod("u_t = diff((x < 0.5)*u_xx, x)"), "or second order in space"),
+        (flux_forms, lambda: rod("u_t = diff((x < 0.5)*u_xx, x)"), "above second order in space"),
         (flux_forms, lambda: pair("a_t = b_xxx", "b_t = a"), "is not a derivative of a"),
         (boundary_conditions, lambda: walled("u_xx = 0", "u^2 = 1"), "one field's value"),
         (semilinear_forms, lambda: rod("u_t = u_xx"), "periodic along every axis"),

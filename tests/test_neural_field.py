@@ -135,7 +135,7 @@ def test_a_source_that_moves_along_a_rod_is_learnt(tmp_path):
 def test_the_laser_example_has_the_temperatures_of_the_moving_spot():
     x, y = np.linspace(0.005, 0.02, 31), np.full(31, 0.0103)
     inputs = {"k": [20], "P": [100], "speed": [0.01]}
-    found = kacflow.simulate("laser", inputs, times=[1], at=np.c_[x, y], tolerance="3%")
+    found = kacflow.simulate("laser", inputs, times=[1], at={"x": x, "y": y}, tolerance="3%")
     exact = laser_rise(x, y, 1, 20, 100, 0.01)
     assert rms(found["T"].ravel() - 20 - exact) < 0.005 * rms(exact)
 
@@ -146,7 +146,7 @@ def test_the_laser_is_learnt_with_its_peak(tmp_path):
     inputs = {"k": rng.uniform(15, 30, 6), "P": rng.uniform(50, 150, 6)}
     inputs["speed"] = rng.uniform(0.005, 0.015, 6)
     x, y = rng.random((2, 1500)) * [[0.04], [0.02]]
-    found = model.predict(inputs, times=[1.5], at=np.c_[x, y])
+    found = model.predict(inputs, times=[1.5], at={"x": x, "y": y})
     cases, track = list(zip(*inputs.values(), strict=True)), np.linspace(0.005, 0.035, 1500)
     exact = np.array([laser_rise(x, y, 1.5, *case) for case in cases])
     peaks = [laser_rise(track, 0 * track + 0.01, 1.5, *case).max() for case in cases]
@@ -171,7 +171,7 @@ def test_a_puff_is_learnt_on_triangles_in_a_flow_from_a_file(tmp_path):
     model = kacflow.train(problem, tmp_path / "run", steps=3000)
     spin, radius = np.array([[2.2, 3, 3.9], [0.5, 0.37, 0.45]])
     points = np.random.default_rng(0).uniform(-0.7, 0.7, (2000, 2))
-    found = model.predict({"spin": spin, "radius": radius}, times=[1], at=points)
+    found = model.predict({"spin": spin, "radius": radius}, times=[1], at=dict(zip("xy", points.T, strict=True)))
     centres, spread = radius[:, None] * np.c_[np.cos(spin), np.sin(spin)], 0.08**2 + 0.004
     squared = np.sum((points - centres[:, None]) ** 2, axis=-1)
     exact = 0.08**2 / spread * np.exp(-squared / (2 * spread))
@@ -180,7 +180,7 @@ def test_a_puff_is_learnt_on_triangles_in_a_flow_from_a_file(tmp_path):
     assert rms(found["u"][:, 0] - exact) < 0.03 * rms(exact)
 
     def height(spin):
-        return model({"spin": spin, "radius": 0.45}, 1.0, at=np.array([[-0.44, 0.14]]))["u"].sum()
+        return model({"spin": spin, "radius": 0.45}, 1.0, at={"x": [-0.44], "y": [0.14]})["u"].sum()
 
     def exact_height(spin):
         squared = (-0.44 - 0.45 * np.cos(spin)) ** 2 + (0.14 - 0.45 * np.sin(spin)) ** 2

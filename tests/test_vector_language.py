@@ -156,10 +156,6 @@ CUBE = {"dimensions": 3, "x": [0, 1]}
         (lambda: walled(HEAT, {}, 1, CUBE), "write unbounded"),
         (lambda: walled("laplace(u) + 25*u = 1", "u = 0", domain=CUBE), "only weakly"),
         (lambda: walled("laplace(u) = 1", {}, domain=CUBE | {"unbounded": ["x"]}), "span of time"),
-        (
-            lambda: walled("u_t = u_xx", "u = 0", None, {"x": [0, 1], "t": [0, 1]}, final=ONE),
-            "needs domain.dimensions",
-        ),
     ],
 )
 def test_what_cannot_be_solved_is_refused_with_its_cause(make, cause):

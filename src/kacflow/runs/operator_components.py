@@ -206,8 +206,8 @@ OPERATOR_COMPONENTS = (
         "galerkin-backbone",
         2,
         GalerkinBackbone,
-        ("network", "node_weights", "initial_count", "names", "scales", "reach"),
-        upgrades={1: lambda state: state | {"reach": 0.0}},
+        ("network", "node_weights", "initial_count", "names", "scales", "reach", "knots"),
+        upgrades={1: lambda state: state | {"reach": 0.0, "knots": None}},
     ),
     Component("chaos-backbone", 1, ChaosBackbone, ("network",)),
     Component(

@@ -98,7 +98,8 @@ class DofMap:
         if self._original:
             interior = replace(interior, is_reused=False)
         self.quadratures = {INTERIOR: interior} | self.boundary | contacts
-        self.quadratures |= fixed_source_rules(self.problem, elements)
+        if self.problem.sources:
+            self.quadratures |= fixed_source_rules(self.problem, elements)
 
     def moved(self, mesh: Mesh) -> "DofMap":
         """Return the map on a mesh with the same cells and other points.
