@@ -146,6 +146,20 @@ def test_a_linear_model_is_trusted_under_any_history(slab, spans, mean, amplitud
 
 
 @pytest.mark.slow
+def test_a_stream_carries_a_history_long_past_the_span():
+    boundary = {"x_min": "u = q", "x_max": "dn(u) = 0"}
+    parameters = {"q": ROUGH | {"length": 0.1, "smoothness": 2.5}, "v": uniform(1.5, 3)}
+    problem = walled("u_t + v*u_x = 0.03*u_xx", boundary, 0, parameters=parameters)
+    t, x, v = np.linspace(0, 8, 1601), np.linspace(0, 0.7, 30), np.array([1.7, 2.8])
+    inputs = {"t": t, "q": np.tile(np.sin(5 * t), (2, 1)), "v": v}
+    answer = kacflow.train(problem, steps=1).predict(inputs, times=[8], at={"x": x}, fallback=False)
+    exact = np.exp(40j + np.outer(v - np.sqrt(v**2 + 0.6j), x) / 0.06).imag
+    assert answer["trusted"].all()
+    assert (rms(answer["u"][:, 0] - exact, axis=-1) <= answer["u_error"][:, 0]).all()
+    assert answer["u_error"].max() < 5e-3
+
+
+@pytest.mark.slow
 def test_a_history_in_other_units_is_not_trusted(slab):
     t = np.linspace(0, 1, 61)
     assert not slab.predict({"t": t, "q": 1000 * np.sin(t), "k": 0.1}, fallback=False)["trusted"]

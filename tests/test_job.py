@@ -20,6 +20,7 @@ from kacflow.estimators.registry import ESTIMATORS
 from kacflow.methods import METHODS, select_method
 from kacflow.methods.method import Method, Plan
 from kacflow.methods.operators import targets
+from kacflow.methods.solutions.joint import JointMethod
 from kacflow.report.page import ReportFigures
 from kacflow.solvers.solver import Solver
 from kacflow.training.trainer import GradientTrainer
@@ -101,7 +102,7 @@ def test_many_dimensions_train_with_no_solver(no_solver):
 
 
 def test_every_method_names_an_estimator():
-    assert {method.estimator for method in METHODS.values()} == set(ESTIMATORS)
+    assert {method.estimator for method in (*METHODS.values(), JointMethod)} == set(ESTIMATORS)
 
 
 def test_no_two_sets_share_a_sample_and_validation_never_sees_calibration(monkeypatch):

@@ -171,7 +171,9 @@ def test_a_puff_is_learnt_on_triangles_in_a_flow_from_a_file(tmp_path):
     model = kacflow.train(problem, tmp_path / "run", steps=3000)
     spin, radius = np.array([[2.2, 3, 3.9], [0.5, 0.37, 0.45]])
     points = np.random.default_rng(0).uniform(-0.7, 0.7, (2000, 2))
-    found = model.predict({"spin": spin, "radius": radius}, times=[1], at=dict(zip("xy", points.T, strict=True)))
+    found = model.predict(
+        {"spin": spin, "radius": radius}, times=[1], at=dict(zip("xy", points.T, strict=True))
+    )
     centres, spread = radius[:, None] * np.c_[np.cos(spin), np.sin(spin)], 0.08**2 + 0.004
     squared = np.sum((points - centres[:, None]) ** 2, axis=-1)
     exact = 0.08**2 / spread * np.exp(-squared / (2 * spread))

@@ -54,6 +54,7 @@ LINEAR_SWEEP_AMPLITUDE, SWEEP_AMPLITUDE = 10.0, 2.0
 SWEEP_SAFETY_FACTOR = 2.0
 # The fraction of the work budget for their solves, and the usual solves that one costs.
 SWEEP_FRACTION, SWEEP_COST = 0.08, 2.5
+STEPPED_SWEEP_COST = 60  # without decaying modes, where the model takes steps too
 # The most intervals in a sweep under a formula of time, which limits how far answers reach.
 MAX_SWEEP_INTERVALS = 2**13
 # The time steps for each of its knots, where no convolution solves it.

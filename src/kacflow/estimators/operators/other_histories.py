@@ -28,7 +28,7 @@ from kacflow.models.operator import Operator
 from kacflow.models.scales import Scales
 from kacflow.problem.forms.properties import is_linear
 from kacflow.solvers.fem.convolution import solves_by_convolution
-from kacflow.solvers.fem.projectable import has_decaying_modes
+from kacflow.solvers.fem.projectable import answers_past_span, has_decaying_modes
 from kacflow.solvers.fem.superposable import formulas_of_time, is_superposable
 from kacflow.solvers.scheme import WorkLimitError
 from kacflow.solvers.solver import Resolution
@@ -63,7 +63,8 @@ class HistoryBound:
         """Solve some sweeps, or return None if the operator takes only its family's histories."""
         pilot, work_budget = context.pilot, context.budget.work_budget
         problem, scales, span = pilot.problem, operator.scales, pilot.problem.domain.time
-        if not (reach_of(operator) and is_superposable(problem) and has_decaying_modes(problem)):
+        is_measurable = has_decaying_modes(problem) or answers_past_span(problem)
+        if not (reach_of(operator) and is_superposable(problem) and is_measurable):
             return None
         sweep, linear = Sweep.over(span, scales.num_knots, reach_of(operator)), is_linear(problem)
         amplitude = defaults.LINEAR_SWEEP_AMPLITUDE if linear else defaults.SWEEP_AMPLITUDE
@@ -168,8 +169,12 @@ def _affordable(pilot: PilotStudy, seconds: float) -> tuple[Resolution, int]:
     solved = sorted(pilot.reference.hierarchy.finite_solves(), key=lambda r: math.prod(r.shape))
     others = [each for each in solved if each.shape != pilot.shape] or solved
 
+    factor = (
+        defaults.SWEEP_COST if has_decaying_modes(pilot.problem) else defaults.STEPPED_SWEEP_COST
+    )
+
     def count(resolution: Resolution) -> int:
-        cost = 2 * defaults.SWEEP_COST * pilot.solver.cost(resolution, pilot.times)
+        cost = 2 * factor * pilot.solver.cost(resolution, pilot.times)
         return min(int(seconds / cost), pilot.inputs.count)
 
     fewest = min(2, pilot.inputs.count)

@@ -38,7 +38,7 @@ from kacflow.problem.language.symbolic import (
 )
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.affine import separate
-from kacflow.solvers.fem.superposable import needs_own_knots
+from kacflow.solvers.fem.superposable import continues_past_span, needs_own_knots
 from kacflow.solvers.fem.terms import has_constant_jacobian, rate_name, trial_quantities, with_rates
 
 METHOD = "reduced-basis"
@@ -255,6 +255,15 @@ def has_decaying_modes(problem: Problem) -> bool:
     return not any(entries.values())
 
 
+def answers_past_span(problem: Problem) -> bool:
+    """Return whether a reduced basis takes longer histories than those of training.
+
+    Without decaying modes, the solves that measure its error there are affordable only on a line.
+    """
+    is_cheap = len(problem.domain.axes) == 1 and not has_waves(problem)
+    return continues_past_span(problem) and (is_cheap or has_decaying_modes(problem))
+
+
 def switch_levels(problem: Problem) -> set[Expr]:
     """Return the expressions at whose zeros a term or a prescribed value jumps."""
     parts = [term.weight * term.mixed for term in projected_terms(problem)]
@@ -319,7 +328,7 @@ def _has_low_rank(problem: Problem) -> bool:
         masked = value.xreplace({symbol(name): TIME for name in numbers})
         if separate(masked, problem) is None:
             return False
-    if needs_own_knots(problem):
+    if needs_own_knots(problem) or answers_past_span(problem):
         return True
     # Elsewhere solves are cheap, and a network learns from thousands of them.
     is_plane_system = is_coupled(problem) and len(problem.domain.axes) == 2

@@ -35,7 +35,6 @@ from kacflow.problem.initial import time_order
 from kacflow.problem.language.symbolic import ONE
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem import projectable
-from kacflow.solvers.fem.superposable import continues_past_span
 
 
 def build_operator(task: BasisTask) -> tuple[Operator, dict[str, Any]]:
@@ -69,7 +68,7 @@ def build_operator(task: BasisTask) -> tuple[Operator, dict[str, Any]]:
 
 def _reach(backbone: GalerkinBackbone, problem: Problem) -> float:
     """Return the spans of time that it answers on a history's own knots, or 0 with no history."""
-    if not (projectable.has_decaying_modes(problem) and continues_past_span(problem)):
+    if not projectable.answers_past_span(problem):
         return float(bool(problem.time_inputs))
     return min(float(limits.HORIZONS), MAX_SWEEP_INTERVALS * longest_interval(backbone, problem))
 
