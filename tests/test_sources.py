@@ -212,6 +212,16 @@ def test_each_input_puts_its_source_where_it_says():
         np.testing.assert_allclose(result["probe"].ravel(), [exact(0.31), exact(0.77)], rtol=1e-4)
 
 
+def test_a_source_at_a_random_place_follows_its_history():
+    place = {"random": "uniform", "low": 0.2, "high": 0.8}
+    inputs = {"a": place, "q": {"random": "gaussian", "of": ["t"], "std": 1, "length": 1}}
+    equation, outputs = "u_t = u_xx + q*delta(x - a)", {"heat": "integral(u)"}
+    problem = stated(equation, LINE | {"t": [0, 1]}, INSULATED, outputs, parameters=inputs, **START)
+    given = {"a": 0.3, "t": [0, 1], "q": [1, 3]}
+    result = kacflow.simulate(problem, given, times=[1], tolerance="5%")
+    assert result["heat"].item() == pytest.approx(2, rel=1e-6)
+
+
 @slow
 def test_a_moving_source_leaves_the_heat_kernels_trail():
     outputs = {"probe": "at(u, x=0.5)", "heat": "integral(u)"}

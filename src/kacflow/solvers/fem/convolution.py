@@ -26,6 +26,7 @@ from kacflow.problem.problem import Problem
 from kacflow.problem.tabulated import Tabulated
 from kacflow.solvers.fem.affine import affine_form, separate
 from kacflow.solvers.fem.assembly import Assembler
+from kacflow.solvers.fem.moving_sources import moving_terms
 from kacflow.solvers.fem.projectable import has_decaying_modes
 from kacflow.solvers.fem.terms import has_constant_jacobian
 from kacflow.solvers.scheme import StepControl, TimeSegment, check_deadline
@@ -41,7 +42,9 @@ def solves_by_convolution(problem: Problem) -> bool:
     tables = (table for term in problem.terms for table in term.atoms(Tabulated))
     if not (problem.time_inputs or any(map(uses_time, tables))):
         return False
-    if not (has_constant_jacobian(problem) and has_decaying_modes(problem)):
+    if moving_terms(problem) or not (
+        has_constant_jacobian(problem) and has_decaying_modes(problem)
+    ):
         return False
     forms = weak_forms(problem)
     if multipliers(problem) or any(form.ties for form in forms):
