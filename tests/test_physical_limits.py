@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from problems_with_sources import SQUARE, in_square, stated
 from test_final_values import call_price
 
 import kacflow
@@ -222,6 +223,15 @@ def test_one_solution_keeps_a_sign_and_an_integral(tmp_path):
     assert np.asarray(model({"x": answer["x"], "t": 0.03})["u"]) == pytest.approx(
         answer["u"][1], abs=1e-5
     )
+
+
+@pytest.mark.slow
+def test_one_solutions_bound_is_on_its_singular_part_and_its_network_together():
+    problem = stated("-laplace(u) = delta(x - 0.3)*delta(y - 0.4)", SQUARE, outputs={"own": "u"})
+    model = kacflow.train(problem, steps=15)
+    assert model.result["limits"] == {"u": {"low": 0}}
+    answer = model.predict({"x": [0.4], "y": [0.6]})
+    assert answer["own"].item() == pytest.approx(in_square(0.4, 0.6, 0.3, 0.4), rel=0.02)
 
 
 @pytest.mark.slow

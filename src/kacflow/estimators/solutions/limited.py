@@ -43,9 +43,10 @@ class LimitedSolution(TimeWindowedSolution):
         return self._limited(super().__call__(coordinates, xp), coordinates.get("t"), xp)
 
     def jets(self, points: PointSet, orders: MultiIndexSet) -> np.ndarray:
-        """Return the fields' derivatives (points, orders, fields), the first being the values."""
-        jets = super().jets(points, orders)
-        jets[:, 0] = self._limited(jets[:, 0], points.get("t"), np)
+        """Return the fields' derivatives (points, orders, fields), less any singular parts."""
+        jets, parts = super().jets(points, orders), self.trial_functions[0].singular
+        singular = self.closed_forms(parts, points) if parts else 0  # the limits are the whole's
+        jets[:, 0] = self._limited(jets[:, 0] + singular, points.get("t"), np) - singular
         return jets
 
     def _limited(self, values: Any, times: Any, xp: Any) -> Any:
