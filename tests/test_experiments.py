@@ -373,6 +373,47 @@ def test_experiments_read_their_own_columns_of_one_file_and_keep_them(tmp_path):
     )
 
 
+def gathering(ends, **parameters):
+    """Uniform fields that gather the rate q = t up to their final times, so u = (end² - t²)/2."""
+    experiments = {}
+    for name, end in ends.items():
+        t = np.linspace(0, end, 12)
+        readings = {"values": {"t": t, "S": 0.5 + 0 * t, "u": (end**2 - t**2) / 2}, "noise": 1e-3}
+        own = {} if parameters else {"q": {"unknown": 1, "of": ["t"]}}
+        experiments[name] = {"domain": {"t": [0, end]}, "parameters": own, "observations": readings}
+    return Problem(
+        fields=["u"],
+        equations=["u_t + u_SS + q = 0"],
+        domain={"S": [0, 1], "t": [0, 1]},
+        parameters=parameters,
+        boundary={"S_min": "u_S = 0", "S_max": "dn(u) = 0"},
+        final={"u": 0},
+        experiments=experiments,
+        training=SMALL,
+    )
+
+
+def test_experiments_have_the_users_names_and_their_own_final_times():
+    problem = gathering({"short": 1, "long": 2}, q=3).experiment("long")
+    solved = kacflow.simulate(problem, times=[0.5], at={"S": [0.2]})
+    assert solved["u"].item() == pytest.approx(4.5)
+    with pytest.raises(InputError, match="every experiment needs the same domain"):
+        gathering({"short": 1, "long": 2}, q={"unknown": 1, "of": ["t"]})
+
+
+@pytest.mark.slow
+def test_each_experiments_result_is_by_its_own_clock(tmp_path):
+    kacflow.train(gathering({"short": 1, "long": 2}), tmp_path / "run", steps=20)
+    model = kacflow.load(tmp_path / "run")
+    for name, end in {"short": 1, "long": 2}.items():
+        own = model.experiment(name)
+        assert own.result["largest_error_at"]["u"].keys() == {"S", "t"}
+        assert own.predict({"S": [0.2], "t": [0]})["u"].item() == pytest.approx(end**2 / 2, 0.01)
+        for fit in (model.result["unknowns"][f"{name}.q"], own.result["unknowns"]["q"]):
+            assert fit["at"]["t"][-1] == pytest.approx(end)
+            assert fit["value"] == pytest.approx(fit["at"]["t"], abs=0.1)
+
+
 def test_few_readings_share_their_noise_with_other_experiments():
     runs = {"a": (1, 2, 0.01), "b": (2, 3, 0.01), "c": (3, 12, 0.01)}
     experiments = rods(runs, given=False).experiments.values()

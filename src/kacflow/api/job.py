@@ -86,7 +86,7 @@ def run_job(
         result["classical_solves"] = solves_so_far() - before
         if failure := report.failure or _fit_failure(problem, report):
             result["failure"] = f"{failure} {_failure_advice(setup, last.steps, status)}"
-        result = result_in_users_terms(result, problem.domain)
+        result = result_in_users_terms(result, problem)
         draw = prepare_figures(report.plot_data, problem, result)
         result["seconds"] = round(time.monotonic() - budget.start_time, 1)
         views = cache(partial(_render_views, as_stated(problem), result, draw))

@@ -6,10 +6,29 @@ import numpy as np
 
 from kacflow.api.arguments import in_users_order
 from kacflow.problem.domain import Domain
+from kacflow.problem.problem import Problem
 
 
-def result_in_users_terms(result: dict[str, Any], domain: Domain) -> dict[str, Any]:
+def result_in_users_terms(result: dict[str, Any], problem: Problem) -> dict[str, Any]:
     """Return a run's result, with each point, and each unknown function's grid, translated."""
+    translated = _translated(result, problem.domain)
+    if not problem.experiments:
+        return translated
+    # Each experiment has its own clock. They agree on that of a shared function.
+    parts = {
+        name: _translated(result["experiments"][name], each.domain)
+        for name, each in problem.experiments.items()
+    }
+    unknowns = dict(translated["unknowns"])
+    for key, fit in result["unknowns"].items():
+        if owner := problem.experiments.get(key.partition(".")[0] if "." in key else ""):
+            unknowns[key] = _fit(fit, owner.domain)
+    notes = {n: note for part in parts.values() for n, note in part.get("unbounded", {}).items()}
+    translated = translated | {"experiments": parts, "unknowns": unknowns}
+    return translated | ({"unbounded": notes} if notes else {})
+
+
+def _translated(result: dict[str, Any], domain: Domain) -> dict[str, Any]:
     if not (domain.names or domain.is_backward):
         return result
     translations = {"largest_error_at": _point, "unbounded": _located, "unknowns": _fit}

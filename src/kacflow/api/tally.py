@@ -48,7 +48,7 @@ class Tally:
         stated = without_hidden(self.problem, stated)
         notes = {"inputs": self.inputs, "trusted": self.trusted, "stated_error": stated}
         notes |= {"unbounded": self.unbounded} if self.unbounded else {}
-        return result_in_users_terms(notes, self.problem.domain)
+        return result_in_users_terms(notes, self.problem)
 
     def prediction_notes(self, fallback: bool) -> dict[str, Any]:
         """Return `notes`, with why inputs were out of distribution and how the fallback fared."""

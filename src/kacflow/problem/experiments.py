@@ -16,6 +16,7 @@ from kacflow.errors import InputError, suggest
 from kacflow.files.columns import match_name
 from kacflow.problem.data import SHARED_KEYS, DataFiles
 from kacflow.problem.documents import EXPERIMENT_TABLES, experiment_document
+from kacflow.problem.domain import Domain
 from kacflow.problem.entries import Table
 from kacflow.problem.observations import ObservationSeries
 from kacflow.problem.parameters import referenced_names
@@ -28,6 +29,10 @@ class Experiment(Protocol):
     @property
     def data(self) -> DataFiles:
         """The files that it reads."""
+
+    @property
+    def domain(self) -> Domain:
+        """Its domain, whose span of time may be its own."""
 
     @property
     def unknowns(self) -> dict[str, Unknown]:
@@ -158,7 +163,7 @@ def joint_unknowns(root: Table, experiments: Mapping[str, Experiment]) -> dict[s
 
     A shared function spans what all the experiments need of it, and each is given those spans.
     """
-    result, fitted = dict[str, Unknown](), set[str]()
+    result, fitted, clocks = dict[str, Unknown](), set[str](), dict[str, tuple[float, float]]()
     shared = {
         (key if table == "parameters" else f"initial.{key}"): f"{table}.{key}"
         for table in ("parameters", "initial", "final")
@@ -171,6 +176,12 @@ def joint_unknowns(root: Table, experiments: Mapping[str, Experiment]) -> dict[s
             key = joint_name(root, experiment, name, unknown)
             if key != name:
                 locations[key] = f"experiments.{experiment}.{unknown.location}"
+            clock = problem.domain.clock(0.0), problem.domain.clock(1.0)
+            if "t" in unknown.axes and clocks.setdefault(key, clock) != clock:
+                raise InputError(
+                    f"{unknown.location} is a shared function of time, so with [final] every "
+                    "experiment needs the same domain.t. Or give each one an unknown of its own."
+                )
             result[key] = _covering(result.get(key, unknown), unknown)
             fitted |= {key} if problem.observations and name in problem.used_names else set()
     for key in (key for key in locations if key not in fitted):
@@ -202,7 +213,8 @@ def joint_data(root: Table, folder: Path, experiments: Mapping[str, Experiment])
         for name, one in experiments.items()
         for place, used in one.data.embedded.items()
     }
-    return DataFiles(folder, root, embedded, next(iter(experiments.values())).data.generated)
+    first = next(iter(experiments.values())).data
+    return DataFiles(folder, root, embedded, first.generated, first.axis_names)
 
 
 def check_changes(document: Mapping[str, Any], changes: Mapping[str, Any]) -> None:

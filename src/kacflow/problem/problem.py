@@ -140,7 +140,7 @@ class Problem:
         root = Table(with_own_axes(self.document, names))
         root.check_keys(_KEYS)
         self.experiments: Final[dict[str, Problem]] = read_experiments(
-            root,
+            Table(self.document),
             self.folder,
             lambda document, first: Problem(
                 folder, first.data.generated if first else generated, True, **document
