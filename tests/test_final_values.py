@@ -67,6 +67,16 @@ def test_a_history_has_the_users_time():
     assert solved["u"][0, :, 0] == pytest.approx([26 / 3, 19 / 3], abs=1e-4)
     with pytest.raises(InputError, match="'q' ends at t = 2, and is needed up to 3"):
         kacflow.simulate(problem, {"t": times[:5], "q": times[:5]})
+    with pytest.raises(InputError, match="'q' starts at t = 1, and is needed back to 0"):
+        kacflow.simulate(problem, {"t": times, "q": times}, times=[0])
+
+
+def test_a_waves_random_final_rate_has_the_users_sign():
+    final = {"u": 0, "u_t": {"random": "sines", "modes": 1}}
+    x = np.linspace(0, 2 * np.pi, 32, endpoint=False)
+    problem, inputs = ring("u_tt = u_xx", final=final), {"x": x, "u_t": np.sin(x)}
+    solved = kacflow.simulate(problem, inputs, times=[2], at={"x": [1.0]}, tolerance="1%")
+    assert solved["u"].item() == pytest.approx(np.sin(1) * np.sin(2 - 3), rel=1e-2)
 
 
 def test_messages_speak_of_the_final_value_and_the_users_time():
@@ -131,6 +141,8 @@ def test_an_operator_keeps_the_users_time_in_every_use(tmp_path):
     assert predicted["t"].tolist() == times.tolist()
     assert predicted["u"][0] == pytest.approx(expected, abs=0.01)
     assert np.asarray(model(inputs, times)["u"]) == pytest.approx(expected, abs=0.01)
+    with pytest.raises(InputError, match="'q' ends at t = 2, and is needed up to 3"):
+        model({"t": np.linspace(1, 2, 9), "q": np.ones(9)}, 1.5)
     kacflow.export(model, tmp_path / "model.stablehlo")
     exported = jax.export.deserialize((tmp_path / "model.stablehlo").read_bytes())
     gives = exported.call({"q": np.tile(inputs["q"], (3, 1)).astype("f4"), "t": times.astype("f4")})

@@ -91,7 +91,7 @@ class Predictor:
         """Answer a user's arrays, in order, in batches that bound the memory."""
         resampled = resample_inputs(self.problem, arrays, fine_enough=self.operator.shape)
         for name, history in resampled.inputs.histories.items():
-            history.check_covers(self.times.max(), name)
+            history.check_covers(self.times.max(), name, self.problem.domain)
         size = self._batch_size(resampled.inputs)
         given = self._given_at_points(arrays, resampled) if self.function.native else {}
         for first in range(0, resampled.inputs.count, size):

@@ -10,7 +10,7 @@ from kacflow import limits
 from kacflow.defaults import inputs as defaults
 from kacflow.defaults.histories import CENTRED_FACTOR, ROUGHNESS_POWER, STRAIGHT_FACTOR
 from kacflow.errors import InputError
-from kacflow.problem.domain import Interval
+from kacflow.problem.domain import Domain, Interval
 from kacflow.problem.families import EmpiricalFamily, GaussianField, SineSeries
 from kacflow.problem.problem import Problem
 
@@ -48,13 +48,17 @@ class TimeSeries:
             )
         return cls(times, values[:, order])
 
-    def check_covers(self, time: float, name: str) -> None:
-        """Raise `InputError` if the series ends more than half a spacing before this time."""
-        if time > (3 * self.times[-1] - self.times[-2]) / 2:
-            raise InputError(
-                f"'{name}' ends at t = {self.times[-1]:g}, and is needed up to {time:g}. Is t in "
-                "the problem's units?"
-            )
+    def check_covers(self, time: float, name: str, domain: Domain | None = None) -> None:
+        """Raise `InputError` if the series ends more than half a spacing before this time.
+
+        Give the `domain` if the times are those of its equations, and not the user's.
+        """
+        if time > (3 * (end := self.times[-1]) - self.times[-2]) / 2:
+            gap = f"ends at t = {end:g}, and is needed up to {time:g}"
+            if domain and domain.is_backward:
+                first, needed = map(domain.clock, (end, time))
+                gap = f"starts at t = {first:g}, and is needed back to {needed:g}"
+            raise InputError(f"'{name}' {gap}. Is t in the problem's units?")
 
     def __getitem__(self, rows: slice | np.ndarray) -> "TimeSeries":
         return TimeSeries(self.times, self.values[rows])
@@ -157,6 +161,18 @@ def lagrange_stencils(
     is_even = steps.max(axis=-1) <= defaults.MAX_SPACING_RATIO * steps.min(axis=-1)
     is_even &= (reading == CAUSAL) | (ahead & (len(knots) > degree + 1))
     return columns, xp.where(is_even[..., None], curved, straight)
+
+
+def history_clock(times: np.ndarray, problem: Problem) -> np.ndarray:
+    """Return the times of a user's histories as the equations have them, in the same order.
+
+    With `[final]` they must cover the span, which is checked while they are still the user's.
+    """
+    if not problem.is_backward:
+        return times
+    span, name = problem.domain.time, problem.time_inputs[0]
+    TimeSeries.read(times, times[None], name, span).check_covers(span.high, name)
+    return np.asarray(problem.domain.clock(times))
 
 
 def subdivided(ends: np.ndarray, longest: np.ndarray | float) -> np.ndarray:

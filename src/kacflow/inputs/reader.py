@@ -18,7 +18,7 @@ from kacflow.files.tables.pivot import Axes, SampleLabels
 from kacflow.files.timestamps import read_origin
 from kacflow.files.units import check_scale_names, convert_units
 from kacflow.geometry.base import COORDINATE_RTOL
-from kacflow.inputs.history import TimeSeries
+from kacflow.inputs.history import history_clock
 from kacflow.inputs.user_arrays import are_scattered, required_inputs
 from kacflow.problem.coordinates import columns_with_own_axes, hints_with_own_axes
 from kacflow.problem.domain import Domain
@@ -242,9 +242,8 @@ class SampleReader:
         problem, file, count = self.problem, self.file, len(range(self.count)[rows])
         kept = problem.domain.coordinates if problem.time_inputs else problem.domain.axes
         result = {axis: file.coordinates[axis] for axis in kept if axis in file.coordinates}
-        if problem.is_backward and "t" in result:
-            self._check_covers_span(result["t"])
-            result["t"] = problem.domain.clock(result["t"])
+        if "t" in result:
+            result["t"] = history_clock(result["t"], problem)
         for name, source in self.sources.items():
             axes = file.variables[source].axes
             has_snapshots = "t" in axes and name not in problem.time_inputs
@@ -265,11 +264,6 @@ class SampleReader:
                 f"{name}{_data_suffix(problem)}=... beside solutions."
             )
         return slice(first, first + 1)
-
-    def _check_covers_span(self, times: np.ndarray) -> None:
-        """Refuse short functions of time while the message can still have the user's times."""
-        span, name = self.problem.domain.time, self.problem.time_inputs[0]
-        TimeSeries.read(times, times[None], name, span).check_covers(span.high, name)
 
 
 def _units(columns: Columns) -> dict[str, str]:

@@ -62,7 +62,7 @@ def solve(
     scheme.check(problem)
     check_output_expressions(problem)
     for name, history in inputs.histories.items():
-        history.check_covers(times.max(), name)
+        history.check_covers(times.max(), name, problem.domain)
     rtol = tolerance.relative or defaults.FALLBACK_RTOL
     solver = Solver(scheme, problem, find_feature_scales(inputs, times.max()), rtol)
     increasing, order = np.unique(times, return_inverse=True)

@@ -17,7 +17,7 @@ from kacflow.defaults import histories as defaults
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import fixed_events
-from kacflow.inputs.history import CAUSAL, TimeSeries, subdivided
+from kacflow.inputs.history import CAUSAL, TimeSeries, history_clock, subdivided
 from kacflow.models.galerkin.backbone import GalerkinBackbone
 from kacflow.models.galerkin.intervals import TimeIntervals
 from kacflow.models.galerkin.modal import DecayingModes
@@ -96,7 +96,7 @@ def given_knots(operator: Operator, problem: Problem, inputs: Mapping[str, Any])
     series = TimeSeries.read(knots, knots[None], problem.time_inputs[0], problem.domain.time)
     if not np.array_equal(series.times, knots):
         raise InputError("The histories' times 't' must increase.")
-    return np.asarray(problem.domain.clock(knots)[::-1]) if problem.is_backward else knots
+    return np.sort(history_clock(knots, problem))
 
 
 def for_call(operator: Operator, problem: Problem, knots: np.ndarray) -> tuple[Operator, float]:

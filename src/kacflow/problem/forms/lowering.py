@@ -31,7 +31,9 @@ def lowered(problem: Problem) -> Problem:
     """Return the problem as the solvers take it. That is itself, if it needs no hidden field."""
     if isinstance(problem, LoweredProblem) or problem.domain.is_hypercube:
         return problem
-    rates = {f: f"{f}_t" for f in problem.fields if time_order(f, problem.equations) == 2}
+    # An input with a field's name is its initial value, and a final u_t has the other sign.
+    sign = "-" if problem.is_backward else ""
+    rates = {f: f"{sign}{f}_t" for f in problem.fields if time_order(f, problem.equations) == 2}
     bent = [field for field in problem.fields if has_fourth_derivative(field, problem)]
     if not (rates or bent) or _suits_fourier_modes(problem):
         return problem
