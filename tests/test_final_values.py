@@ -153,6 +153,16 @@ def test_an_operator_keeps_the_users_time_in_every_use(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_waves_export_takes_the_users_final_rate(tmp_path):
+    problem = ring("u_tt = u_xx", final={"u": 0, "u_t": {"random": "sines", "modes": 1}})
+    model, path = kacflow.train(problem, steps=50), tmp_path / "model.stablehlo"
+    kacflow.export(model, path)
+    rate = np.sin(model.coordinates["x"])[None].astype("f4") / 2
+    gives = jax.export.deserialize(path.read_bytes()).call({"u_t": rate, "t": np.float32([2])})
+    assert np.asarray(gives["u"]) == pytest.approx(rate * np.sin(2 - 3), abs=1e-3)
+
+
+@pytest.mark.slow
 def test_one_solution_fits_a_function_of_the_users_time():
     times = np.linspace(1, 3, 21)
     readings = {"t": times, "x": np.full(21, 1.0), "u": (9 - times**2) / 2}

@@ -15,6 +15,7 @@ from kacflow.errors import InputError
 from kacflow.files.atomic import atomic_write, check_not_inputs
 from kacflow.inputs.traced import input_shapes
 from kacflow.problem.forms.lowering import lowered
+from kacflow.problem.hidden import hidden_fields
 
 _SUFFIXES = (".stablehlo", ".mlir")
 _PLATFORMS = ("cpu", "cuda")
@@ -79,12 +80,10 @@ def _operator_shapes(model: Model) -> dict[str, tuple[int, ...]]:
             [*model.problem.random, *["t"] * (not model.problem.domain.steady)], ()
         )
     problem, operator = lowered(model.problem), model.operator
-    names = {
-        *problem.coefficients,
-        *problem.scalar_inputs,
-        *problem.time_inputs,
-        *filter(problem.initial_inputs, problem.fields),
-    }
+    names = {*problem.coefficients, *problem.scalar_inputs, *problem.time_inputs}
+    for field in filter(problem.initial_inputs, problem.fields):
+        is_reversed = problem.is_backward and field in hidden_fields(problem)  # so no user has it
+        names.update(problem.initial_inputs(field) if is_reversed else [field])
     shapes = input_shapes(problem, names, operator.shape, operator.scales.num_knots)
     return shapes | ({} if problem.domain.steady else {"t": ()})
 
