@@ -401,6 +401,11 @@ def test_experiments_have_the_users_names_and_their_own_final_times():
         gathering({"short": 1, "long": 2}, q={"unknown": 1, "of": ["t"]})
 
 
+def test_experiments_may_share_an_unknown_final_value():
+    problem = gathering({"short": 1, "long": 2}).with_changes({"final.u": {"unknown": 0}})
+    assert list(problem.unknowns) == ["final.u", "short.q", "long.q"]
+
+
 @pytest.mark.slow
 def test_each_experiments_result_is_by_its_own_clock(tmp_path):
     kacflow.train(gathering({"short": 1, "long": 2}), tmp_path / "run", steps=20)

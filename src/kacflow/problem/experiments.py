@@ -19,7 +19,7 @@ from kacflow.problem.documents import EXPERIMENT_TABLES, experiment_document
 from kacflow.problem.domain import Domain
 from kacflow.problem.entries import Table
 from kacflow.problem.observations import ObservationSeries
-from kacflow.problem.parameters import referenced_names
+from kacflow.problem.parameters import mentioned_names
 from kacflow.problem.unknowns import Unknown, check_spans
 
 
@@ -111,9 +111,7 @@ def _check_entries(table: Table, name: str, root: Table) -> None:
 
 def _check_parameters(own: Table, root: Table, document: dict[str, Any]) -> None:
     """Refuse a new parameter that nothing uses, since it is likely to be misspelt."""
-    used = set(referenced_names(document))
-    used |= {name.rpartition("_")[0] for name in used}
-    declared = root.table("parameters").entries
+    used, declared = mentioned_names(document), root.table("parameters").entries
     for name in (n for n in own.table("parameters").entries if n not in declared and n not in used):
         advice = suggest(name, declared) if declared else ""
         raise own.table("parameters").error(name, f"is used by nothing. {advice}".strip())
@@ -165,7 +163,7 @@ def joint_unknowns(root: Table, experiments: Mapping[str, Experiment]) -> dict[s
     """
     result, fitted, clocks = dict[str, Unknown](), set[str](), dict[str, tuple[float, float]]()
     shared = {
-        (key if table == "parameters" else f"initial.{key}"): f"{table}.{key}"
+        (key if table == "parameters" else f"{table}.{key}"): f"{table}.{key}"
         for table in ("parameters", "initial", "final")
         for key, entry in root.table(table).entries.items()
         if isinstance(entry, Mapping) and "unknown" in entry

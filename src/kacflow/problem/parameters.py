@@ -126,6 +126,12 @@ def referenced_names(value: Any) -> Iterator[str]:
         yield from identifiers_in(text, REDUCTIONS.keys() - {"at"})
 
 
+def mentioned_names(document: Mapping[str, Any]) -> set[str]:
+    """Return the names in a document's expressions, with the `psi` of each `psi_x`."""
+    names = set(referenced_names(document))
+    return names | {name.rpartition("_")[0] for name in names}
+
+
 def texts_in(value: Any) -> Iterator[str]:
     """Yield each of an entry's expressions, however deeply they are nested."""
     if isinstance(value, str):

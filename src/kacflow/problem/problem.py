@@ -25,19 +25,10 @@ from kacflow.problem.experiments import (
 )
 from kacflow.problem.initial import read_initial
 from kacflow.problem.language.expressions import Equation
-from kacflow.problem.language.symbolic import (
-    ZERO,
-    function,
-    names_in,
-    normal,
-    symbol,
-)
+from kacflow.problem.language.symbolic import ZERO, function, names_in, normal, symbol
 from kacflow.problem.observations import ObservationSeries, read_observations
 from kacflow.problem.outputs import read_outputs
-from kacflow.problem.parameters import (
-    Declarations,
-    read_parameters,
-)
+from kacflow.problem.parameters import Declarations, read_parameters
 from kacflow.problem.reading import (
     changed_document,
     is_backward,

@@ -13,23 +13,13 @@ from kacflow.problem.data import DataFiles
 from kacflow.problem.documents import apply_changes
 from kacflow.problem.domain import Domain, read_axes, read_radial_power
 from kacflow.problem.entries import Table
-from kacflow.problem.experiments import (
-    check_changes,
-)
+from kacflow.problem.experiments import check_changes
 from kacflow.problem.language.expressions import Equation, Scope
-from kacflow.problem.language.symbolic import (
-    ZERO,
-    function,
-    symbol,
-)
+from kacflow.problem.language.symbolic import ZERO, function, symbol
 from kacflow.problem.language.syntax import Source
 from kacflow.problem.language.tensors import Value
 from kacflow.problem.language.vector_expressions import VectorScope
-from kacflow.problem.parameters import (
-    check_name,
-    referenced_names,
-    texts_in,
-)
+from kacflow.problem.parameters import check_name, mentioned_names, texts_in
 
 
 def changed_document(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,9 +27,7 @@ def changed_document(document: Mapping[str, Any], changes: Mapping[str, Any]) ->
     check_changes(document, changes)
     result = apply_changes(document, changes)
     # A misspelt parameter would otherwise be added, and silently change nothing.
-    used = set(referenced_names(result))
-    used |= {name.rpartition("_")[0] for name in used}
-    declared = Table(document).table("parameters").entries
+    used, declared = mentioned_names(result), Table(document).table("parameters").entries
     for name in Table(result).table("parameters").entries:
         if name not in declared and name not in used:
             raise InputError(
