@@ -15,12 +15,11 @@ from kacflow.defaults.waves import MAX_DERIVATIVE_GAIN
 from kacflow.models.galerkin.formulas import InputValues
 from kacflow.models.galerkin.intervals import TimeIntervals, in_intervals, interval_of
 from kacflow.models.galerkin.system import GalerkinSystem, stacked, weights_of
+from kacflow.numerics.convolution import LOAD_POINTS
 from kacflow.numerics.small_systems import inverse, scan
 
-# A load is read at Gauss's points, which lie inside an interval and so on one side of any jump.
-_ORDERS = 4
-_POINTS = (np.polynomial.legendre.leggauss(_ORDERS)[0] + 1) / 2
-_TO_DERIVATIVES = np.linalg.inv(np.vander(_POINTS, increasing=True) / [1, 1, 2, 6])
+_ORDERS = len(LOAD_POINTS)
+_TO_DERIVATIVES = np.linalg.inv(np.vander(LOAD_POINTS, increasing=True) / [1, 1, 2, 6])
 # The short step is the two-stage SDIRK method of second order, which is L-stable.
 _DIAGONAL = 1 - math.sqrt(0.5)
 
@@ -92,7 +91,8 @@ class Propagator(eqx.Module):
     def _loads(self, system: GalerkinSystem, inputs: InputValues, ends: Any) -> Any:
         """Return (intervals, B or 1, 4·loads, 1): their derivatives as each interval begins."""
         xp, lengths = inputs.xp, inputs.xp.diff(ends, axis=0)
-        at = inputs.at(ends[:-1, None] + lengths[:, None] * _POINTS.astype(inputs.dtype)[:, None])
+        points = LOAD_POINTS.astype(inputs.dtype)[:, None]
+        at = inputs.at(ends[:-1, None] + lengths[:, None] * points)
         weights = weights_of(system.lifts + system.load.coefficients, at, None, xp)
         weights = xp.broadcast_to(weights, (len(weights), len(lengths), _ORDERS, weights.shape[-1]))
         level = weights[:, :, :1]  # without it, a steady load's derivatives would be its rounding
