@@ -223,7 +223,7 @@ class _Trial:
                 * (candidate.fields == candidate.fields[:, None])[..., None]
             )
             return SteadyState(candidate.mean, _is_definite(blocks))
-        intervals = _intervals(self.task, count, graded=not self.is_modal)
+        intervals = time_intervals(self.task, count, graded=not self.is_modal)
         if not self.is_modal:
             kinds = self.kinds[candidate.fields]
             return ImplicitSteps(intervals, int(np.sum(kinds > 0)), int(np.sum(kinds == 3)))
@@ -309,7 +309,7 @@ def _is_definite(matrices: Any) -> bool:
     return True
 
 
-def _intervals(task: BasisTask, count: int, graded: bool) -> TimeIntervals:
+def time_intervals(task: BasisTask, count: int, graded: bool) -> TimeIntervals:
     """Return even intervals, cut at each switch. If `graded`, short ones follow every jump."""
     scales, problem = task.scales, task.problem
     delays = np.zeros(1)

@@ -15,7 +15,7 @@ from kacflow.defaults import waves as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.methods.operators.reduced_basis.full_order import FullOrderModel
 from kacflow.methods.operators.reduced_basis.task import BasisTask
-from kacflow.methods.operators.reduced_basis.truncation import _intervals
+from kacflow.methods.operators.reduced_basis.truncation import time_intervals
 from kacflow.methods.operators.reduced_basis.waves.modes import WaveModes, solved_modes
 from kacflow.models.galerkin.backbone import GalerkinBackbone, GalerkinModel
 from kacflow.models.galerkin.propagator import Propagator
@@ -170,7 +170,7 @@ class _Trial:
     def integrator(self, size: _Size) -> Propagator:
         """Return the way to solve a model of this size."""
         depth = max(1, size.depth - int(math.log2(size.count)))
-        intervals = _intervals(self.task, size.count, graded=False)
+        intervals = time_intervals(self.task, size.count, graded=False)
         return Propagator(intervals, size.count, depth, self.projection(size.rank).algebraic)
 
     def _states(self, size: _Size) -> np.ndarray:
