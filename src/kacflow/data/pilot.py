@@ -235,6 +235,7 @@ class PilotStudy:
     def _typical_variation(self) -> np.ndarray | None:
         """(times, fields), where the mesh's error may well be most of the surrogate's."""
         dominates = self.discretisation.is_nested or uses_few_solves(self.problem)
+        dominates |= sizing.uses_neural_field(self.problem)
         return self._scales.mean(axis=0) if dominates else None
 
     def _relative_error(self, errors: np.ndarray) -> float:
@@ -298,7 +299,9 @@ def run_pilot_study(
         check_deadline(deadlines.hard - sizing.first_check_cost(solver, start, times))
     reference = _solve_pilot(solver, inputs, times, shape, start, work_budget, deadlines)
     check_tabulated_fields(problem, reference.solution.coefficients, axis=2)
-    if uses_few_solves(problem):
+    if uses_few_solves(problem) or (
+        sizing.uses_neural_field(problem) and not discretisation.is_spectral
+    ):
         shape = max_shape(shape, sizing.projected_shape(reference, target_rtol, work_budget))
     elif not (discretisation.is_spectral and problem.settings.grid):
         needed = reference.solution.resolving_shape(target_rtol / defaults.SOLUTION_GRID_MARGIN)

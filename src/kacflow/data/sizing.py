@@ -108,12 +108,9 @@ def _needed_solves(problem: Problem) -> float:
     if uses_few_solves(problem):
         return defaults.SOLVES_FOR_A_REDUCED_BASIS
     if uses_neural_field(problem):
-        steady = problem.domain.steady
-        return (
-            defaults.STEADY_SOLVES_FOR_A_NEURAL_FIELD
-            if steady
-            else defaults.SOLVES_FOR_A_NEURAL_FIELD
-        )
+        each = defaults.FIELD_SOLVES_PER_INPUT[len(problem.domain.axes)]
+        factor = defaults.STEADY_FIELD_SOLVE_FACTOR if problem.domain.steady else 1
+        return each * factor * max(defaults.MIN_COUNTED_INPUTS, len(problem.random))
     if is_plane_system_in_time(problem):
         return defaults.PLANE_SOLVES_FOR_A_NETWORK
     return defaults.SOLVES_FOR_A_NETWORK
@@ -137,7 +134,7 @@ def _affordable_points(problem: Problem, work_budget: float) -> int:
 def projected_shape(reference: RefinementResult, rtol: float, work_budget: float) -> Shape:
     """Return the coarsest solved level that is accurate, or else the finest that is affordable.
 
-    A model that is built from few solves has their level's error.
+    A model that is built from few solves has their level's error, and a neural field little more.
     """
     hierarchy, finest = reference.hierarchy, reference.solution
     inputs = hierarchy.inputs

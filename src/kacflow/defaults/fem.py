@@ -328,6 +328,8 @@ SOLID_SOLVE_NS = 65
 STEADY_EXTRA_NS = {(True, False): 0, (True, True): 40, (False, False): 85, (False, True): 220}
 STAGE_NS = {(True, False): 3.5, (True, True): 20, (False, False): 12, (False, True): 12}
 UNPROJECTED_SOLVES = {(True, False): 7, (True, True): 7, (False, False): 22, (False, True): 50}
+# What a linear stage adds under a load that moves, where projection never takes over.
+MOVING_STAGE_NS = 22
 # Those figures' factor at order 1, whose rows are short beside the work of each cell.
 FIRST_ORDER_FACTOR = 2
 # Each entry costs twice as much in a matrix with this many, and up to the factor in a larger one.

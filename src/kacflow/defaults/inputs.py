@@ -80,6 +80,8 @@ EVENT_PROBE_SAMPLES = 16
 # Fraction of a feature's standard deviation that the first grid may lose. That grid need only
 # notice the feature, since refinement then resolves it. Smaller starts every solve finer.
 DETECTION_RTOL = 0.3
+# The times at which a feature is mirrored in the walls, to tell it from the jumps at them.
+MIRRORED_TIMES = 4
 
 # Divisions of the span of time that a smooth function needs to follow one switch.
 DIVISIONS_PER_EVENT = 4
@@ -144,8 +146,9 @@ MAX_FEW_INPUTS = 10
 # The samples of the inputs and time, and the points, at which a known function is evaluated.
 RANK_PROBE_SIZE = (128, 4096)
 # A known function moves if more than `HIGH_RANK` modes hold it to `RANK_RTOL`. The solutions then
-# need several times as many, whose coefficients oscillate. Empirical.
-HIGH_RANK = 12
+# need several times as many, whose coefficients oscillate. With more axes there are fewer solves to
+# learn them from. Empirical.
+HIGH_RANK = {1: 12, 2: 8, 3: 5}
 RANK_RTOL = 0.05
 # The distance that a flow may carry a field, over that which it diffuses meanwhile. Empirical.
 MAX_WIDTHS_TRAVELLED = 8

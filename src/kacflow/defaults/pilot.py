@@ -39,8 +39,10 @@ TYPICAL_STEPS = 48
 PLANE_SOLVES_FOR_A_NETWORK = 200
 SOLVES_FOR_A_SYSTEMS_BASIS = 30
 # A neural field's mesh follows that rule in 2D too, since what moves needs fine cells all along.
-SOLVES_FOR_A_NEURAL_FIELD = 200
-STEADY_SOLVES_FOR_A_NEURAL_FIELD = 1500
+# It needs so many for each input, by the number of axes; and more if each gives one snapshot.
+FIELD_SOLVES_PER_INPUT = {1: 100, 2: 35, 3: 14}
+MIN_COUNTED_INPUTS = 3
+STEADY_FIELD_SOLVE_FACTOR = 10
 # Nominal seconds beyond which those limits grow in proportion to the budget.
 GRID_GROWTH_SECONDS = 240
 # Inputs that are functions of time need many steps, which leaves this many times fewer nodes.

@@ -25,6 +25,7 @@ SAMPLES_FOR_A_GRID_NETWORK = 100
 SAMPLES_FOR_A_REDUCED_NETWORK = 500
 MIN_SAMPLES = 16
 MIN_PLANE_SYSTEM_SAMPLES = 64  # a finer level is not worth going below these
+MIN_FIELD_SAMPLES_PER_INPUT = 15  # likewise, for a neural field
 # The most snapshots in all, where a sample counts as at least `MIN_COUNTED_SNAPSHOTS`; and the most
 # bytes. Training could not visit more.
 MAX_SNAPSHOTS = 8192 * 17

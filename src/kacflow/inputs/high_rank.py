@@ -44,7 +44,7 @@ def what_moves(problem: Problem) -> str | None:
     initial = problem.initial.values() if has_mesh else ()
     for what, stated in (("a term", problem.terms), ("an initial value", initial)):
         rank = max((_rank(evaluate, part) for part in _moving_parts(stated, problem)), default=0)
-        if rank > defaults.HIGH_RANK:
+        if rank > defaults.HIGH_RANK[len(problem.domain.axes)]:
             return f"{what} moves, and takes {rank} modes or more"
     if not has_mesh or problem.domain.steady:
         return None

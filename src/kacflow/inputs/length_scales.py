@@ -275,9 +275,8 @@ def _points_to_resolve(
             raise _too_narrow_error(part)
         scaled = values / (np.abs(values).max() or 1)
         shape = interpolation.resolving_shape(scaled, len(spans), defaults.DETECTION_RTOL)
-        moves = "t" in spans and len(spans) > 1 and not domain.periodic
-        if len(domain.axes) == 3 and (moves or (is_coupled(inputs.problem) and "t" not in spans)):
-            shape = _without_end_jumps(scaled, shape)
+        if _is_dear_to_refine(inputs.problem):
+            shape = _without_end_jumps(scaled, shape, "t" in spans)
         needed = max_shape(needed, shape)
         matters |= np.abs(scaled - np.median(scaled)) > defaults.DETECTION_RTOL / 10
     box = domain.bounds
@@ -288,18 +287,29 @@ def _points_to_resolve(
     return dict(zip(spans, needed, strict=True)), box
 
 
-def _without_end_jumps(values: np.ndarray, shape: Shape) -> Shape:
-    """Return a periodic grid's `shape`, less the points that only resolve the jumps at its ends.
+@lru_cache(maxsize=32)
+def _is_dear_to_refine(problem: Problem) -> bool:
+    """Return whether it is in 3D, and is a system or has a peak that moves between walls."""
+    domain, axes = problem.domain, set(problem.domain.axes)
+    stated = sympy.Tuple(*problem.terms, *problem.initial.values())
+    peaks = (names_in(peak) for peak in stated.atoms(Exp) if not quantities(peak))
+    moves = domain.is_box and not domain.periodic and any(n & axes and n - axes for n in peaks)
+    return len(axes) == 3 and (moves or is_coupled(problem))
 
-    Any function that is not periodic has those. In 3D, a system or a source that moves cannot
-    afford them.
+
+def _without_end_jumps(values: np.ndarray, shape: Shape, is_timed: bool) -> Shape:
+    """Return a periodic grid's `shape`, less the points in space that only resolve its ends' jumps.
+
+    Any function that is not periodic has those. If `is_timed`, the last axis is that of time.
     """
-
-    def mirrored(axis: int) -> int:
-        both = np.concatenate([values, np.flip(values, axis)], axis)
-        return interpolation.resolving_shape(both, values.ndim, defaults.DETECTION_RTOL)[axis]
-
-    return tuple(min(own, 1 + mirrored(axis) // 2) for axis, own in enumerate(shape))
+    if not (ndim := values.ndim - is_timed):
+        return shape
+    stride = values.shape[-1] // defaults.MIRRORED_TIMES
+    batch = np.moveaxis(values[..., stride // 2 :: stride], -1, 0) if is_timed else values[None]
+    mirrored = np.pad(batch, [(0, 0), *((0, size) for size in batch.shape[1:])], "symmetric")
+    doubled = interpolation.resolving_shape(mirrored, ndim, defaults.DETECTION_RTOL)
+    in_space = (min(own, 1 + twice // 2) for own, twice in zip(shape, doubled, strict=False))
+    return (*in_space, *shape[ndim:])
 
 
 def _too_narrow_error(part: Expr, jump: str = "") -> InputError:

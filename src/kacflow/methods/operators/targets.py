@@ -54,6 +54,8 @@ def choose_solver(task: OperatorTask, scheme: Scheme, on_a_grid: bool) -> TunedS
     rtol, tried = pilot.target_rtol / defaults.SOLVER_MARGIN, []
     is_plane = is_plane_system_in_time(problem)
     fewest = defaults.MIN_PLANE_SYSTEM_SAMPLES if is_plane else defaults.MIN_SAMPLES
+    if uses_neural_field(problem):
+        fewest = max(fewest, defaults.MIN_FIELD_SAMPLES_PER_INPUT * len(problem.random))
     for count, candidate in product((enough, fewest), schemes):
         max_cost = _solve_budget(task) / count
         tried.append(pilot.tune(candidate, rtol, max_cost, candidate.group_size(problem)))

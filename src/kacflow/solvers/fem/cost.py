@@ -7,6 +7,7 @@ from kacflow.defaults import fem as defaults
 from kacflow.numerics.reference_elements import ReferenceElement, reference_element
 from kacflow.problem.forms.flux import is_coupled, multipliers
 from kacflow.problem.forms.weak import INTERIOR, weak_forms
+from kacflow.problem.language.symbolic import uses_time
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.affine import affine_form
 from kacflow.solvers.fem.linear import cholesky_ns
@@ -88,6 +89,8 @@ def _solid_ns(
         return float(prepare + solve + extra)
     stages = STAGES * sum(segment.steps for segment in segments)
     stage = defaults.STAGE_NS[linear, in_cells] * entries
+    if linear and any(uses_time(term.value) for term in affine_form(problem).remainder):
+        stage += defaults.MOVING_STAGE_NS * entries
     stage += defaults.STAGE_CORNER_NS * corners if in_cells and not linear else 0
     return float(prepare + defaults.UNPROJECTED_SOLVES[linear, in_cells] * solve + stages * stage)
 
