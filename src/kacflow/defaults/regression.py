@@ -25,7 +25,8 @@ SAMPLES_FOR_A_GRID_NETWORK = 100
 SAMPLES_FOR_A_REDUCED_NETWORK = 500
 MIN_SAMPLES = 16
 MIN_PLANE_SYSTEM_SAMPLES = 64  # a finer level is not worth going below these
-MIN_FIELD_SAMPLES_PER_INPUT = 15  # likewise, for a neural field
+# With fewer for each input, a neural field cannot tell where a peak goes between them.
+MIN_FIELD_SAMPLES_PER_INPUT = 28
 # The most snapshots in all, where a sample counts as at least `MIN_COUNTED_SNAPSHOTS`; and the most
 # bytes. Training could not visit more.
 MAX_SNAPSHOTS = 8192 * 17
@@ -126,7 +127,7 @@ REST_SNAPSHOTS = 2
 # The fraction of the work budget spent on its solves, of which it is shorter than of steps.
 FIELD_SOLVE_FRACTION = 0.35
 # Snapshots of each sample.
-FIELD_SNAPSHOTS = 32
+FIELD_SNAPSHOTS = 24
 # Hidden channels and blocks of the decoder; the width of the embedding, and its harmonics of time.
 # A prediction's cost is about the nodes times the depth times the square of the width.
 FIELD_WIDTH, FIELD_DEPTH = 48, 3

@@ -17,6 +17,7 @@ from kacflow.defaults import regression as defaults
 from kacflow.errors import SolveError
 from kacflow.methods.operators.method import OperatorTask
 from kacflow.methods.operators.training_set import pack_batch
+from kacflow.problem.problem import Problem
 from kacflow.solvers.scheme import Scheme
 
 
@@ -54,8 +55,7 @@ def choose_solver(task: OperatorTask, scheme: Scheme, on_a_grid: bool) -> TunedS
     rtol, tried = pilot.target_rtol / defaults.SOLVER_MARGIN, []
     is_plane = is_plane_system_in_time(problem)
     fewest = defaults.MIN_PLANE_SYSTEM_SAMPLES if is_plane else defaults.MIN_SAMPLES
-    if uses_neural_field(problem):
-        fewest = max(fewest, defaults.MIN_FIELD_SAMPLES_PER_INPUT * len(problem.random))
+    fewest = max(fewest, _min_samples(problem) // 2)
     for count, candidate in product((enough, fewest), schemes):
         max_cost = _solve_budget(task) / count
         tried.append(pilot.tune(candidate, rtol, max_cost, candidate.group_size(problem)))
@@ -102,6 +102,13 @@ def make_dataset(
     return begun + dataset if begun else dataset
 
 
+def _min_samples(problem: Problem) -> int:
+    """Return how many to solve whatever they cost, unless the clock's deadline comes first."""
+    if not uses_neural_field(problem):
+        return defaults.MIN_SAMPLES
+    return defaults.MIN_FIELD_SAMPLES_PER_INPUT * len(problem.random)
+
+
 def _solve_budget(task: OperatorTask) -> float:
     """Return the nominal seconds for all the targets."""
     steady = task.pilot.problem.domain.steady
@@ -120,7 +127,7 @@ def _affordable_count(task: OperatorTask, solver: TunedSolver, design: DatasetDe
     in_training = defaults.MAX_SNAPSHOTS / max(design.snapshots, defaults.MIN_COUNTED_SNAPSHOTS)
     snapshot_bytes = 4 * len(task.pilot.problem.fields) * math.prod(task.pilot.shape)
     in_memory = defaults.MAX_BYTES // ((design.snapshots + 1) * snapshot_bytes)
-    count = max(min(in_time, in_training), defaults.MIN_SAMPLES)
+    count = max(min(in_time, in_training), _min_samples(task.pilot.problem))
     return int(min(count, in_memory, design.max_count))
 
 
