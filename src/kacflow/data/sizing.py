@@ -233,6 +233,9 @@ def first_solves(
         start = _past_order_one(solver, inputs, times, start, work_budget)
     start = replace(start, shape=max_shape(start.shape, discretisation.fit_shape(shape)))
     is_dear = has_dear_solves(problem) and first_check_cost(solver, start, times) > max_cost
+    if uses_neural_field(problem):
+        allowed = defaults.FIELD_CHECK_FRACTION * work_budget / inputs.count
+        is_dear |= first_check_cost(solver, start, times) > allowed
     if is_dear or is_plane_system_in_time(problem):
         # A wave needs its steps, and they cost little beside the factorisations.
         steps = 2 * start.steps if is_projected_wave(problem) else start.steps // 2

@@ -42,7 +42,7 @@ SOLVES_FOR_A_SYSTEMS_BASIS = 30
 # It needs so many for each input, by the number of axes; and more if each gives one snapshot.
 FIELD_SOLVES_PER_INPUT = {1: 100, 2: 35, 3: 14}
 MIN_COUNTED_INPUTS = 3
-STEADY_FIELD_SOLVE_FACTOR = 10
+STEADY_FIELD_SOLVE_FACTOR = 4
 # Nominal seconds beyond which those limits grow in proportion to the budget.
 GRID_GROWTH_SECONDS = 240
 # Inputs that are functions of time need many steps, which leaves this many times fewer nodes.
@@ -65,6 +65,8 @@ DEAR_SOLVE_FRACTION = 0.25
 # The fraction that a reduced basis in time may spend on order 3, with `SAMPLES_WHEN_DEAR` samples
 # and half the steps. Otherwise it starts from order 1, which is far less accurate than order 2.
 FIRST_CHECK_FRACTION = 0.3
+# The fraction for a neural field's first check, past which it has `SAMPLES_WHEN_DEAR` samples too.
+FIELD_CHECK_FRACTION = 0.05
 # The fraction of the time span in which a finite-element pilot may be less accurate. An initial
 # value that disagrees with the boundary starts a layer of no thickness, which no mesh resolves.
 INITIAL_LAYER_FRACTION = 0.05

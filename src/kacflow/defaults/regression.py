@@ -25,8 +25,9 @@ SAMPLES_FOR_A_GRID_NETWORK = 100
 SAMPLES_FOR_A_REDUCED_NETWORK = 500
 MIN_SAMPLES = 16
 MIN_PLANE_SYSTEM_SAMPLES = 64  # a finer level is not worth going below these
-# With fewer for each input, a neural field cannot tell where a peak goes between them.
-MIN_FIELD_SAMPLES_PER_INPUT = 28
+# With fewer for each input, a neural field cannot tell where a peak goes between them. A steady
+# problem needs more.
+MIN_FIELD_SAMPLES_PER_INPUT = {False: 28, True: 60}
 # The most snapshots in all, where a sample counts as at least `MIN_COUNTED_SNAPSHOTS`; and the most
 # bytes. Training could not visit more.
 MAX_SNAPSHOTS = 8192 * 17
@@ -124,8 +125,10 @@ REST_SNAPSHOTS = 2
 
 # The neural field.
 
-# The fraction of the work budget spent on its solves, of which it is shorter than of steps.
+# The fraction of the work budget spent on its solves, of which it is shorter than of steps; and
+# that of `--seconds` after which they stop.
 FIELD_SOLVE_FRACTION = 0.35
+FIELD_SOLVE_DEADLINE = 0.6
 # Snapshots of each sample.
 FIELD_SNAPSHOTS = 24
 # Hidden channels and blocks of the decoder; the width of the embedding, and its harmonics of time.

@@ -55,7 +55,7 @@ def choose_solver(task: OperatorTask, scheme: Scheme, on_a_grid: bool) -> TunedS
     rtol, tried = pilot.target_rtol / defaults.SOLVER_MARGIN, []
     is_plane = is_plane_system_in_time(problem)
     fewest = defaults.MIN_PLANE_SYSTEM_SAMPLES if is_plane else defaults.MIN_SAMPLES
-    fewest = max(fewest, _min_samples(problem) // 2)
+    fewest = max(fewest, _min_samples(problem))
     for count, candidate in product((enough, fewest), schemes):
         max_cost = _solve_budget(task) / count
         tried.append(pilot.tune(candidate, rtol, max_cost, candidate.group_size(problem)))
@@ -93,7 +93,9 @@ def make_dataset(
         return user_dataset([pack_batch(batch, task)], task.pilot)
     count = int(min(_affordable_count(task, solver, design), max_count))
     # A resumed run must have the samples that it began with, however long they take.
-    deadline = math.inf if task.saved_plan else task.budget.deadline(defaults.SOLVE_DEADLINE)
+    is_short = uses_neural_field(task.pilot.problem)
+    fraction = defaults.FIELD_SOLVE_DEADLINE if is_short else defaults.SOLVE_DEADLINE
+    deadline = math.inf if task.saved_plan else task.budget.deadline(fraction)
     quota = SampleQuota(count - (begun.count if begun else 0), defaults.MIN_SAMPLES, deadline)
     batches = solve_family(
         task.pilot, solver, lambda _, rng: design.sample_times(rng), quota, task.rng
@@ -106,7 +108,7 @@ def _min_samples(problem: Problem) -> int:
     """Return how many to solve whatever they cost, unless the clock's deadline comes first."""
     if not uses_neural_field(problem):
         return defaults.MIN_SAMPLES
-    return defaults.MIN_FIELD_SAMPLES_PER_INPUT * len(problem.random)
+    return defaults.MIN_FIELD_SAMPLES_PER_INPUT[problem.domain.steady] * len(problem.random)
 
 
 def _solve_budget(task: OperatorTask) -> float:
