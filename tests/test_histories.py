@@ -194,6 +194,12 @@ def recorded(tmp_path, text, **keys):
             {"columns": ["city", "hill"], "scale": {"t": 1 / 60}},
         ),
         ("sample,t,q\na,0,1\na,1,3\nb,7,4\nb,7.5,5\n", {}),
+        ("Trip ID,t,q\na,0,1\na,1,3\nb,7,4\nb,7.5,5\n", {}),
+        (",t,run 1,run 2\n0,0,1,4\n1,0.5,2,5\n2,1,3,\n", {}),
+        ("t,q,q.1\n0,1,4\n0.5,2,5\n1,3,\n", {}),
+        ("time,q_1,time_2,q_2\n0,1,7,4\n1,3,7.5,5\n", {}),
+        ("time,q,time.1,q.1\n0,1,0,4\n0.5,2,0.5,5\n1,3,,\n", {}),
+        ("t1 (s),run 1,t2 (s),run 2\n0,1,0,4\n1,3,0.5,5\n", {"scale": {"t": 1}}),
     ],
 )
 def test_recordings_may_be_side_by_side_or_of_different_lengths(tmp_path, text, keys):
@@ -213,6 +219,11 @@ def test_recordings_may_be_side_by_side_or_of_different_lengths(tmp_path, text, 
 def test_a_faulty_table_of_recordings_is_refused(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         recorded(tmp_path, text)
+
+
+def test_a_column_that_numbers_the_rows_labels_no_recordings(tmp_path):
+    family = recorded(tmp_path, "sample,t,q\n1,0,1\n2,0.5,2\n3,1,4\n").random["q"].family
+    np.testing.assert_allclose(family.values, [[1, 2, 4]])
 
 
 def test_one_long_recording_gives_a_family_of_its_stretches(tmp_path):

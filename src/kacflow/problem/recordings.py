@@ -3,14 +3,12 @@
 import numpy as np
 
 from kacflow.errors import InputError
-from kacflow.files.columns import Columns, match_name
+from kacflow.files.columns import Columns
 from kacflow.files.dimensions import SAMPLE_DIM
 from kacflow.files.naming import Hints, find_alias, match_alias, rename_columns
 from kacflow.files.tables import recordings
 from kacflow.problem.data import DataFiles
 from kacflow.problem.entries import Table
-
-_LABELS = (SAMPLE_DIM, "sample", "recording", "run", "cycle", "trip")  # the first that is there
 
 
 def read_recordings(
@@ -23,24 +21,39 @@ def read_recordings(
     """
     if columns.line_numbers is None:
         return None
+    names, label = _recording_columns(table, columns, variable), None
     known = (variable, "t")
-    time = find_alias(columns, "t", known)
-    label = next(filter(None, (match_name(each, columns.names, known) for each in _LABELS)), None)
-    names = [columns.find(name) for name in table.texts("columns")] if "columns" in table else []
-    if not (names or match_alias(variable, columns.names, known)):
-        names = recordings.recording_columns(columns, variable, [time])
-        if not names and len(others := [name for name in columns.names if name != time]) > 1:
-            raise InputError(
-                f"{columns.source} has no '{variable}'. Name its column, as in variable = "
-                f"{others[0]!r}, or list one for each recording, as in columns = {others[:2]}."
-            )
-    if not (names or label):
+    if not names and not (label := recordings.label_column(columns, known)):
         return None
-    theirs = {"t": time} | ({} if names else {variable: find_alias(columns, variable, known)})
-    theirs |= {SAMPLE_DIM: label} if label and not names else {}
-    columns = rename_columns(columns, (*theirs, *names), Hints(theirs), ())
-    meanings = {"t": "t"} | dict.fromkeys(names or [variable], variable)
-    columns = data.convert_units(table, columns, meanings, episodes=True)
-    if names:
-        return recordings.on_shared_times(recordings.side_by_side(columns, names))
-    return recordings.on_shared_times(recordings.one_below_another(columns, variable))
+
+    def converted(theirs: dict[str, str], values: list[str]) -> Columns:
+        renamed = rename_columns(columns, (*theirs, *values), Hints(theirs), ())
+        meanings = {"t": "t"} | dict.fromkeys(values, variable)
+        return data.convert_units(table, renamed, meanings, episodes=True)
+
+    if label:
+        theirs = {ours: find_alias(columns, ours, known) for ours in known} | {SAMPLE_DIM: label}
+        found = recordings.one_below_another(converted(theirs, [variable]), variable)
+    elif times := recordings.own_times(columns, names):
+        found = [recordings.in_column(converted({"t": times[n]}, [n]), n) for n in names]
+    else:
+        shared = converted({"t": find_alias(columns, "t", known)}, names)
+        found = [recordings.in_column(shared, name) for name in names]
+    return recordings.on_shared_times(found)
+
+
+def _recording_columns(table: Table, columns: Columns, variable: str) -> list[str]:
+    """Return the columns that hold a recording each, or none if all are in the variable's."""
+    known = (variable, "t")
+    if "columns" in table:
+        return [columns.find(name) for name in table.texts("columns")]
+    if own := match_alias(variable, columns.names, known):
+        return [] if "variable" in table else recordings.repeated_columns(columns, own)
+    others = recordings.value_columns(columns, match_alias("t", columns.names, known))
+    if not (names := recordings.recording_columns(others, variable)) and len(others) > 1:
+        find_alias(columns, "t", known)  # a table with no times has a worse fault
+        raise InputError(
+            f"{columns.source} has no '{variable}'. Name its column, as in variable = "
+            f"{others[0]!r}, or list one for each recording, as in columns = {others[:2]}."
+        )
+    return names

@@ -12,30 +12,77 @@ from kacflow.files.dimensions import SAMPLE_DIM
 
 Recording = tuple[np.ndarray, np.ndarray]  # its times and its values
 
+_TIME = re.compile(r"(?i:time(stamp)?|date_?time)([\W_\d].*)?|t[\W_]*\d*")
+_LABELS = (SAMPLE_DIM, "sample", "recording", "run", "cycle", "trip")  # the first that is there
+_LABEL_ENDING = r"([\W_]*(id|no\.?|num|number|index|name|#))?"
 
-def recording_columns(table: Columns, variable: str, others: Collection[str]) -> list[str]:
-    """Return the columns, apart from `others`, that hold one recording each, or none.
+
+def _bare(name: str) -> str:
+    return split_unit(name)[0].lower()
+
+
+def _counts_rows(table: Columns, name: str) -> bool:
+    values = table.arrays[name]
+    return len(values) > 1 and bool(np.all(np.diff(values) == 1))
+
+
+def value_columns(table: Columns, time: str | None) -> list[str]:
+    """Return the columns that may hold values: all but the times, and the rows' numbers."""
+    times = [n for n in table.names if n == time or _TIME.fullmatch(split_unit(n)[0])]
+    if not np.all(np.diff([*map(table.names.index, times), len(table.names)]) > 1):
+        times = [time] if time else []  # t1, t2 side by side are more likely temperatures
+    before = table.names[: table.names.index(times[0])] if times else []
+    return [
+        n for n in table.names if n not in times and not (n in before and _counts_rows(table, n))
+    ]
+
+
+def recording_columns(names: list[str], variable: str) -> list[str]:
+    """Return those of the columns that hold one recording each, or none.
 
     Their names start with the variable's, or else all differ only in a number, as in `run 1`.
     """
-    bare = {name: split_unit(name)[0].lower() for name in table.names if name not in others}
     prefix = re.compile(re.escape(variable.lower()) + r"[\W_\d]")
-    named = [name for name, text in bare.items() if prefix.match(text)]
-    stems = {re.sub(r"\d+", "", text) for text in bare.values()}
-    found = named or (list(bare) if len(stems) == 1 else [])
+    named = [name for name in names if prefix.match(_bare(name))]
+    stems = {re.sub(r"\d+", "", _bare(name)) for name in names}
+    found = named or (names if len(stems) == 1 else [])
     return found if len(found) > 1 else []
 
 
-def side_by_side(table: Columns, names: list[str]) -> list[Recording]:
-    """Return the recording in each of these columns. The shorter ones end in empty cells."""
-    times, recordings = table.read_finite("t"), []
-    for name in names:
-        values = table.read_with_nan(name)
-        count = len(np.trim_zeros(~np.isnan(values), "b"))
-        if (gaps := np.isnan(values[: max(count, 2)])).any():
-            raise InputError(table.missing_message(name, int(gaps.argmax())))
-        recordings.append((times[:count], values[:count]))
-    return recordings
+def repeated_columns(table: Columns, name: str) -> list[str]:
+    """Return a column and its repeats, which pandas and R call `NAME.1` and so on, or none."""
+    repeats = [each for each in table.names if re.fullmatch(re.escape(name) + r"\.\d+", each)]
+    return [name, *repeats] if repeats else []
+
+
+def own_times(table: Columns, names: list[str]) -> dict[str, str]:
+    """Return each recording's column of times, if each follows one of its own. Or else none."""
+    found, latest = {}, None
+    for name in table.names:
+        if name in names and latest:
+            found[name], latest = latest, None
+        elif name not in names and _TIME.fullmatch(split_unit(name)[0]):
+            latest = name
+    return found if len(found) == len(names) > 1 else {}
+
+
+def label_column(table: Columns, taken: Collection[str]) -> str | None:
+    """Return the column that says which recording a row is part of, such as `run` or `Trip ID`."""
+    for label in _LABELS:
+        for name in (name for name in table.names if name not in taken):
+            if re.fullmatch(label + _LABEL_ENDING, _bare(name)) and not _counts_rows(table, name):
+                return name
+    return None
+
+
+def in_column(table: Columns, name: str) -> Recording:
+    """Return the recording in a column. One that is shorter than the table ends in empty cells."""
+    times, values = table.read_with_nan("t"), table.read_with_nan(name)
+    count = len(np.trim_zeros(~np.isnan(values), "b"))
+    for column, numbers in (("t", times), (name, values)):
+        if (gaps := np.isnan(numbers[: max(count, 2)])).any():
+            raise InputError(table.missing_message(column, int(gaps.argmax())))
+    return times[:count], values[:count]
 
 
 def one_below_another(table: Columns, name: str) -> list[Recording]:
