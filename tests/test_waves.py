@@ -281,3 +281,25 @@ def test_a_drum_rings_at_bessels_frequency():
     gaps = rms(answer["u"][0] - cos(1.1 * root * t)[:, None] * j0(root * x), axis=1)
     assert (gaps <= 2 * answer["u_error"][0]).all()  # these points crowd the middle
     assert gaps.max() < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"initial": {"u": "delta(x - 0.5)", "u_t": 0}}, "initial.u has delta"),
+        ({"initial": {"u": 0, "u_t": "delta(x - 0.5)"}}, "initial.u_t has delta"),
+        ({"equations": ["u_tt = (1 + u_x^2)*u_xx"]}, r"divergence of a flux, as diff\("),
+        ({"equations": ["u_tt = u_xx + delta(x - 2)"]}, r"outside the domain\.$"),
+        ({"domain": {"s": [0, 1], "t": [0, 1]}}, "'u_xx' is not declared"),
+    ],
+)
+def test_a_mistake_in_a_string_is_named(changes, message):
+    string = {
+        "fields": ["u"],
+        "equations": ["u_tt = u_xx"],
+        "domain": {"x": [0, 1], "t": [0, 1]},
+        "boundary": {"rest": "u = 0"},
+        "initial": {"u": 0, "u_t": 1},
+    }
+    with pytest.raises(InputError, match=message):
+        kacflow.simulate(Problem(**string | changes))

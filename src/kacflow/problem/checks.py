@@ -111,7 +111,9 @@ def _check_unknowns(problem: Parts, in_experiments: bool) -> None:
 
 
 def _check_sources(problem: Parts) -> None:
-    others = {f"initial.{name}": value for (name, _), value in problem.initial_conditions.items()}
+    table = "final" if problem.domain.is_backward else "initial"
+    conditions = problem.initial_conditions.items()
+    others = {f"{table}.{name}{'_t' * order}": value for (name, order), value in conditions}
     others |= {f"outputs.{name}": value for name, value in problem.outputs.items()}
     others |= {f"The column '{one.name}'": one.expression for one in problem.observations}
     others |= {f"domain.parts.{name}": value for name, value in problem.domain.parts.items()}

@@ -42,7 +42,11 @@ def read_axis_names(document: Mapping[str, Any]) -> AxisNames:
         by_axis = _listed(domain)
     else:
         used = _words([others, list(domain.entries.values())])
-        by_axis = _placed([key for key in domain.entries if _is_axis(domain, key, used)], domain)
+        found = [key for key in domain.entries if _is_axis(domain, key, used)]
+        if not (found or domain.entries.keys() & {"outline", "mesh", "solids"}):
+            # The ranges can be nothing else, so the fault is in an expression, which will say so.
+            found = [key for key in domain.entries if _is_axis(domain, key, {key})]
+        by_axis = _placed(found, domain)
     names = AxisNames({axis: name for axis, name in by_axis.items() if name != axis})
     for name in names.by_axis.values():
         _check_name(name, names, tuple(by_axis), document)

@@ -139,7 +139,7 @@ def check_sources(problem: Statement, others: Mapping[str, Expr]) -> None:
     """Raise `InputError` for a delta with no meaning, or for any in the `others`, by their keys."""
     for location in (name for name, value in others.items() if value.has(Delta)):
         advice = "For a value at a point, write at(e, x=...). What a source gives is its strength."
-        if location.startswith("initial"):
+        if location.startswith(("initial", "final")):
             advice = "For a sudden release, give the narrow Gaussian into which it soon spreads."
         raise InputError(
             f"{location} has delta, which only an equation or a boundary condition can. {advice}"

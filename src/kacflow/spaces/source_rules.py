@@ -8,6 +8,7 @@ import numpy as np
 
 from kacflow.errors import InputError
 from kacflow.problem.forms.properties import static_level_sets
+from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem
 from kacflow.problem.sources import Support, strengths
 from kacflow.spaces.boundary import condition_masks
@@ -53,9 +54,11 @@ def fixed_source_rules(problem: Problem, elements: FiniteElements) -> dict[str, 
     for support in (each for each in problem.sources if each.is_fixed(problem.domain)):
         if (rule := source_rule(problem, support, elements, {})) is None:
             where = "does not cross that piece" if support.piece else "lies outside the domain"
-            raise InputError(
-                f"{support} acts nowhere: it {where}, or is a closed curve that is too small to "
-                "mesh. For a point, write delta(x - a)*delta(y - b)."
-            )
+            if len(support.levels) == 1 and len(names_in(support.levels[0])) > 1:
+                where += (
+                    ", or is a closed curve that is too small to mesh. For a point, write "
+                    "delta(x - a)*delta(y - b)"
+                )
+            raise InputError(f"{support} acts nowhere: it {where}.")
         rules[support.region] = rule
     return rules

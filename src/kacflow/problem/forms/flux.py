@@ -33,10 +33,6 @@ from kacflow.problem.problem import Problem
 
 Vector = tuple[Expr, ...]
 
-_GRADIENT_IN_COEFFICIENT = (
-    "its coefficient depends on a gradient, so write it as the divergence of a flux"
-)
-
 
 @dataclass(frozen=True)
 class FluxForm:
@@ -222,7 +218,11 @@ def _leading_parts(
             raise _form_error(equation, term.text, "it is not linear in its highest derivative")
         for quantity, weight in parts.items():
             if quantity != ONE and derivative_order(weight, fields) > 0:
-                raise _form_error(equation, term.text, _GRADIENT_IN_COEFFICIENT)
+                raise InputError(
+                    f"{equation.source.location}: in the term '{term.text}', the coefficient "
+                    "depends on a gradient. Write the term as the divergence of a flux, as "
+                    "diff(u_x + u_x^3/3, x) is for (1 + u_x^2)*u_xx."
+                )
             weights[quantity] = weights.get(quantity, ZERO) + weight
             texts[quantity] = term.text
     return {q: weight for q, weight in weights.items() if weight != 0 or q == ONE}, texts
