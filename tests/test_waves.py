@@ -303,3 +303,23 @@ def test_a_mistake_in_a_string_is_named(changes, message):
     }
     with pytest.raises(InputError, match=message):
         kacflow.simulate(Problem(**string | changes))
+
+
+@pytest.mark.parametrize(
+    "equations",
+    [
+        ["p_t = -w_x + delta(x - 0.3)", "w_t = -p_x"],
+        ["p_t + p_x = delta(x - 0.3)", "w_t = w_xx"],
+        ["p_t + diff(p^2, x) = delta(x - t)", "w_t = w_xx"],
+        ["p_t = delta(x - 0.3)", "w_t = w_xx"],
+    ],
+)
+def test_a_point_source_in_an_equation_of_first_order_is_refused(equations):
+    problem = Problem(
+        fields=["p", "w"],
+        equations=equations,
+        domain={"x": [0, 1], "t": [0, 1], "periodic": ["x"]},
+        initial={"p": 0, "w": 0},
+    )
+    with pytest.raises(InputError, match="would jump there"):
+        kacflow.simulate(problem)

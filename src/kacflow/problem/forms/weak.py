@@ -24,7 +24,7 @@ from kacflow.problem.forms.conditions import DirichletBC, FluxBC, boundary_condi
 from kacflow.problem.forms.coupled_conditions import coupled_conditions
 from kacflow.problem.forms.flux import FluxForm, Vector, flux_forms, is_coupled, multipliers
 from kacflow.problem.forms.stated_conditions import Tie
-from kacflow.problem.language.symbolic import names_in, normal
+from kacflow.problem.language.symbolic import derivative_order, names_in, normal
 from kacflow.problem.problem import Problem
 from kacflow.problem.sources import Support, strengths, without_sources
 
@@ -203,8 +203,32 @@ def _sources(index: int, terms: dict[str, Expr], problem: Problem) -> dict[str, 
                     f"{support} is in a constraint, where it would make the flow's energy "
                     "infinite. Cut a small hole, and give the flow through its wall."
                 )
+            if not piece and _makes_a_jump(flux_forms(problem)[index], support, problem):
+                raise InputError(
+                    f"{support} is in an equation with no second derivative in space, so a field "
+                    "would jump there, which finite elements cannot. Add diffusion, write a wave "
+                    "with u_tt, or spread the source out as a narrow Gaussian."
+                )
             found[support.region] = strength
     return found
+
+
+def _makes_a_jump(form: FluxForm, support: Support, problem: Problem) -> bool:
+    """Return whether only a field of first order can balance a source in this equation."""
+
+    def with_gradient(*parts: Expr) -> set[str]:
+        axes = problem.domain.axes
+        return {f for f in problem.fields if any(derivative_order(p, {f}, axes) > 0 for p in parts)}
+
+    flux = form.flux(problem)
+    if form.fractional_terms or with_gradient(*flux):
+        return False
+    carried = {name for part in flux for name in names_in(part)} & set(problem.fields)
+    balancing = carried | with_gradient(form.source)
+    if not balancing and form.capacity != 0 and support.is_fixed(problem.domain):
+        balancing = {form.field}
+    smooth = with_gradient(*(part for each in flux_forms(problem) for part in each.flux(problem)))
+    return bool(balancing - smooth)
 
 
 def conormal_vector(form: FluxForm, axes: tuple[str, ...]) -> Vector:
