@@ -196,6 +196,7 @@ def recorded(tmp_path, text, **keys):
         ("sample,t,q\na,0,1\na,1,3\nb,7,4\nb,7.5,5\n", {}),
         ("Trip ID,t,q\na,0,1\na,1,3\nb,7,4\nb,7.5,5\n", {}),
         (",t,run 1,run 2\n0,0,1,4\n1,0.5,2,5\n2,1,3,\n", {}),
+        ("t,run 1,run 2,note\n0,1,4,cold\n0.5,2,5,\n1,3,,end\n", {}),
         ("t,q,q.1\n0,1,4\n0.5,2,5\n1,3,\n", {}),
         ("time,q_1,time_2,q_2\n0,1,7,4\n1,3,7.5,5\n", {}),
         ("time,q,time.1,q.1\n0,1,0,4\n0.5,2,0.5,5\n1,3,,\n", {}),

@@ -26,15 +26,18 @@ def _counts_rows(table: Columns, name: str) -> bool:
     return len(values) > 1 and bool(np.all(np.diff(values) == 1))
 
 
+def _is_text(table: Columns, name: str) -> bool:
+    return bool(table.metadata_of(name).parse_error and np.isnan(table.arrays[name]).all())
+
+
 def value_columns(table: Columns, time: str | None) -> list[str]:
-    """Return the columns that may hold values: all but the times, and the rows' numbers."""
+    """Return the columns that may hold values: all but times, text and the rows' numbers."""
     times = [n for n in table.names if n == time or _TIME.fullmatch(split_unit(n)[0])]
     if not np.all(np.diff([*map(table.names.index, times), len(table.names)]) > 1):
         times = [time] if time else []  # t1, t2 side by side are more likely temperatures
     before = table.names[: table.names.index(times[0])] if times else []
-    return [
-        n for n in table.names if n not in times and not (n in before and _counts_rows(table, n))
-    ]
+    others = {*times, *(name for name in before if _counts_rows(table, name))}
+    return [name for name in table.names if name not in others and not _is_text(table, name)]
 
 
 def recording_columns(names: list[str], variable: str) -> list[str]:
