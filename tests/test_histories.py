@@ -227,6 +227,11 @@ def test_a_column_that_numbers_the_rows_labels_no_recordings(tmp_path):
     np.testing.assert_allclose(family.values, [[1, 2, 4]])
 
 
+def test_a_recording_may_start_late_and_be_listed_by_the_parameter_s_name(tmp_path):
+    problem = recorded(tmp_path, "t,q\n500,3\n500.5,3\n501,3\n", columns=["q"])
+    np.testing.assert_allclose(kacflow.sample(problem, 2)["q"], 3)
+
+
 def test_one_long_recording_gives_a_family_of_its_stretches(tmp_path):
     t = np.linspace(0, 20, 801)
     rows = "".join(f"{a},{b}\n" for a, b in zip(t, 1 + np.sin(t**2 / 10), strict=True))

@@ -71,7 +71,11 @@ def sample_time_series(
     times = knot_times(problem)
     line = Points(Domain({"t": span}, span, ()), {"t": problem.domain.clock(times)})
     if isinstance(family, EmpiricalFamily):
-        examples = TimeSeries.read(family.coordinates["t"], family.values, name, span)
+        recorded = family.coordinates["t"]
+        first, second = np.sort(recorded)[[0, min(1, len(recorded) - 1)]]
+        if first - (second - first) / 2 > span.low:  # a logger's clock may start anywhere
+            recorded = recorded - first + span.low
+        examples = TimeSeries.read(recorded, family.values, name, span)
         examples.check_covers(span.high, name)
         values = _like_recordings(examples, times, count, rng)
         return TimeSeries(times, values[:, ::-1] if problem.is_backward else values)

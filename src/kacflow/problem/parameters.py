@@ -134,7 +134,7 @@ def texts_in(value: Any) -> Iterator[str]:
         for key, item in value.items():
             if key in _NAMED_TABLES and isinstance(item, Mapping):
                 yield from texts_in(list(item.values()))
-            elif key not in _LITERAL_KEYS:
+            elif key not in _LITERAL_KEYS and not (key == "columns" and isinstance(item, list)):
                 yield from texts_in(item)
     elif isinstance(value, list | tuple):
         for item in value:
