@@ -39,6 +39,7 @@ MCNP = ["diffusion", "fractional", "ring-dirichlet", "ring-neumann", "navier-sto
 CASES = {"periodic": PERIODIC, "walls": WALLS, "inputs": OTHER_INPUTS, "solutions": SOLUTIONS}
 CASES["parts"] = ["heat-sink", "heat-sink-history"]
 CASES["systems"] = ["holed-plate", "bracket", "cylinder", "heat-sink-design"]
+CASES["waves-and-sources"] = ["string", "laser", "battery"]
 CASES["dimensions"] = ["basket", "control"]
 FNO = ["diffusion-fine", "fractional-uneven", "ring-dirichlet", "ring-neumann"]
 AGAINST_NEURALOPERATOR = ["diffusion", "navier-stokes"]

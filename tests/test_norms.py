@@ -140,7 +140,7 @@ def test_streamed_scores_and_an_operators_metrics_agree_with_the_closed_form():
     assert scores.by_name()["u"] == pytest.approx(expected)
 
     solved = SolvedBatch(Inputs(HEAT, 3, {"u": start[:, 0, 0]}), times, field(truth))
-    metrics, zero = ErrorMetrics.from_prediction(solved, field(answers)), np.array([False])
+    metrics, zero = ErrorMetrics._measure(solved, field(answers), [], (16,)), np.array([False])
     assert metrics.relative_error(zero).item() == pytest.approx(relative)
     assert metrics.relative_l2(zero).item() == pytest.approx(l2)
 

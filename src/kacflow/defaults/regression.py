@@ -129,8 +129,8 @@ REST_SNAPSHOTS = 2
 # that of `--seconds` after which they stop.
 FIELD_SOLVE_FRACTION = 0.35
 FIELD_SOLVE_DEADLINE = 0.6
-# Snapshots of each sample.
-FIELD_SNAPSHOTS = 24
+# The fewest and the most snapshots of each sample.
+FIELD_SNAPSHOTS = (24, 34)
 # Hidden channels and blocks of the decoder; the width of the embedding, and its harmonics of time.
 # A prediction's cost is about the nodes times the depth times the square of the width.
 FIELD_WIDTH, FIELD_DEPTH = 48, 3

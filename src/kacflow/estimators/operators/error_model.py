@@ -27,10 +27,12 @@ from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.user_arrays import ResampledInputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.limited import OperatorLimits
+from kacflow.models.neural_field import NeuralFieldBackbone
 from kacflow.models.operator import Operator
 from kacflow.outputs.boundary_terms import has_boundary_terms
 from kacflow.outputs.compute import evaluate_outputs
 from kacflow.outputs.thresholds import output_level_sets, threshold_errors
+from kacflow.problem.problem import Problem
 from kacflow.spaces.field import Field
 from kacflow.spaces.norms import interpolate_profile, variation_factor
 
@@ -112,11 +114,9 @@ class ErrorModel:
         widening = (counted / bounds[..., :fields]).max(axis=-1, keepdims=True)
         of_outputs = widening * bounds[..., fields:]
         if self.output_reference_error is not None:
-            # The mesh's error in a consistent flux is far below that in the fields, and is added.
-            problem = inputs.problem
-            if any(is_flux := [has_boundary_terms(o, problem) for o in problem.outputs.values()]):
+            if any(is_apart := _has_own_mesh_error(decoder, inputs.problem)):
                 own = (np.hypot(network, inherited) / bounds[..., :fields]).max(-1, keepdims=True)
-                of_outputs = np.where(is_flux, own, widening) * bounds[..., fields:]
+                of_outputs = np.where(is_apart, own, widening) * bounds[..., fields:]
             known = self.amplification.times, self.output_reference_error
             of_outputs += load * interpolate_profile(times, *known)  # numbers' errors may well add
         if between is not None:
@@ -216,6 +216,17 @@ class ErrorModel:
                 missed = np.hypot(missed, between)
         truncated = missed[:, None, None] * gain
         return np.asarray(np.hypot(truncated, INTERPOLATION_SAFETY_FACTOR * moved))
+
+
+def _has_own_mesh_error(decoder: LatentDecoder, problem: Problem) -> list[bool]:
+    """Return the outputs whose bounds the mesh's error in the fields does not widen.
+
+    In a consistent flux that error is far below the fields'. A neural field's own error is so far
+    below its mesh's that widening by their ratio would count the mesh several times.
+    """
+    is_field = isinstance(decoder.operator.backbone, NeuralFieldBackbone)
+    is_all = is_field and not decoder.discretisation.is_nested
+    return [is_all or has_boundary_terms(output, problem) for output in problem.outputs.values()]
 
 
 def fit_error_model(

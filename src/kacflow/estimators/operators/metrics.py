@@ -39,11 +39,6 @@ class ErrorMetrics:
     weights: np.ndarray  # (N, times): the fraction of the time span that each snapshot stands for
 
     @classmethod
-    def from_prediction(cls, solved: SolvedBatch, prediction: Field) -> "ErrorMetrics":
-        """Measure a prediction (N, times, fields) against the batch's solutions."""
-        return cls._measure(solved, *_at_solutions_nodes(solved, prediction), prediction.shape)
-
-    @classmethod
     def from_latent(
         cls, solved: SolvedBatch, limits: OperatorLimits, latent: np.ndarray
     ) -> "ErrorMetrics":

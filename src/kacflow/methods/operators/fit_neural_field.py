@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.data.pilot import PilotStudy
 from kacflow.data.times import graded_times, switch_times_of
 from kacflow.defaults import regression as defaults
 from kacflow.devices import device_batch_size, shard_batch
@@ -34,14 +35,14 @@ from kacflow.problem.problem import Problem
 from kacflow.training.trainer import GradientTrainer
 
 
-def snapshot_count(problem: Problem) -> int:
-    """Return how many times `sample_times` gives."""
-    return len(sample_times(problem, np.random.default_rng(0)))
+def sample_times(pilot: PilotStudy, rng: np.random.Generator) -> np.ndarray:
+    """Return one batch's snapshot times: the start, and others with a random phase.
 
-
-def sample_times(problem: Problem, rng: np.random.Generator) -> np.ndarray:
-    """Return one batch's snapshot times: the start, and others with a random phase."""
-    times = graded_times(problem, defaults.FIELD_SNAPSHOTS, rng.uniform(0.05, 0.95))
+    A solver may take only one step between two, so they are as close as a moving source needs.
+    """
+    problem, needed = pilot.problem, pilot.solver.features.time_divisions + 2
+    count = int(np.clip(needed, *defaults.FIELD_SNAPSHOTS))
+    times = graded_times(problem, count, rng.uniform(0.05, 0.95))
     return times if problem.domain.steady else np.append(problem.domain.time.low, times)
 
 
@@ -217,8 +218,8 @@ def varying_channels(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]
 def _build_embedding(task: OperatorTask, encoder: ChannelEncoder | None) -> Embedding:
     """It has few harmonics of time, since the solution changes slowly in its own frame."""
     problem = task.pilot.problem
-    of_channels: Any = encoder and encoder.standardiser and len(encoder.standardiser.shifts)
-    padding = (0.0,) * (of_channels or 0)
+    standardiser = encoder.standardiser if encoder else None
+    padding = (0.0,) * len(standardiser.shifts) if standardiser else ()
     return Embedding.create(
         task.rng,
         len(problem.scalar_inputs) + len(padding),

@@ -265,8 +265,8 @@ def _design_dataset(task: OperatorTask, network: str, input_pod: InputPOD | None
     if network == "deeponet":
         return _shared_time_design(problem)
     if network == NEURAL_FIELD:
-        sample_times = partial(fit_neural_field.sample_times, problem)
-        return DatasetDesign(sample_times, fit_neural_field.snapshot_count(problem), False)
+        sample_times = partial(fit_neural_field.sample_times, task.pilot)
+        return DatasetDesign(sample_times, len(sample_times(np.random.default_rng(0))), False)
     schedule = _rollout_schedule(task, network)
     is_small = network == shocks.NAME and not shocks.needs_correction(problem)
     max_count = defaults.SHOCK_SAMPLES if is_small else math.inf
