@@ -168,7 +168,7 @@ def test_a_puff_is_learnt_on_triangles_in_a_flow_from_a_file(tmp_path):
         {"outline": circle(1)},
         parameters=flow | {"spin": uniform(2, 4), "radius": uniform(0.35, 0.55)},
     )
-    model = kacflow.train(problem, tmp_path / "run", steps=3000)
+    model = kacflow.train(problem, tmp_path / "run", steps=6000)
     spin, radius = np.array([[2.2, 3, 3.9], [0.5, 0.37, 0.45]])
     points = np.random.default_rng(0).uniform(-0.7, 0.7, (2000, 2))
     found = model.predict(

@@ -39,7 +39,7 @@ class Posterior:
     jacobian: np.ndarray  # (readings, latent values): of the misfits
     restart_difference: np.ndarray  # a further error in the latent values, from a second network
     other_steps: Sequence[np.ndarray] = ()  # to other fits that the intervals must reach
-    is_corrected: bool = False  # whether a `value` is the forward solve's fit, or the network's
+    is_corrected: bool = False  # whether a number's `value` is the forward solve's fit
 
     @classmethod
     def linearise(cls, pointwise: PointwiseError, hyperparameters: Hyperparameters) -> "Posterior":
@@ -151,8 +151,10 @@ class Posterior:
         std = np.linalg.norm(basis @ self.covariance_factor[indices], axis=1)
         restarted = _on_band(unknown, fitted + self.restart_difference[indices])[1]
         margin = self._t_quantile * np.hypot(std, restarted - latent)
+        # One step towards the forward solve's fit is noisy at the ends of a function.
+        is_moved = self.is_corrected and len(latent) == 1
         ends = {
-            "value": latent + self.is_corrected * shifts[:, 0],
+            "value": latent + is_moved * shifts[:, 0],
             "low": latent + shifts.min(axis=1, initial=0) - margin,
             "high": latent + shifts.max(axis=1, initial=0) + margin,
         }
