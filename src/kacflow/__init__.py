@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from kacflow.files.naming import Hints
     from kacflow.problem.documents import examples
     from kacflow.problem.problem import Problem
+    from kacflow.studies.study import Study
 
 # The module that defines each name. It is imported on first use, so that `kacflow --help` does
 # not wait for JAX.
@@ -35,6 +36,7 @@ _MODULES = {
     "OneSolution": "api.one_solution",
     "Problem": "problem.problem",
     "Solution": "api.solution",
+    "Study": "studies.study",
     "check": "api.check",
     "compare": "api.compare",
     "examples": "problem.documents",
@@ -54,6 +56,7 @@ __all__ = [
     "Problem",
     "Solution",
     "SolveError",
+    "Study",
     "check",
     "compare",
     "evaluate",

@@ -2,10 +2,8 @@
 
 import base64
 from dataclasses import dataclass, field
-from importlib.resources import files
 from typing import Any
 
-import jinja2
 import numpy as np
 from matplotlib import colormaps
 
@@ -15,9 +13,8 @@ from kacflow.problem.problem import Problem
 from kacflow.report import viewer, words
 from kacflow.report.panels import MAX_ASPECT_RATIO, Animation, finite_range, quantise, shown_names
 from kacflow.report.solid import SolidAnimation
+from kacflow.report.templates import problem_entries, render
 from kacflow.report.typeset import typeset
-
-_MAX_ENTRY_LENGTH = 300  # characters
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,10 +28,6 @@ class ReportFigures:
 
 def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigures) -> bytes:
     """Return the contents of a run's report.html, in UTF-8."""
-    loader = jinja2.FunctionLoader(lambda name: (files(__package__) / name).read_text("utf-8"))
-    environment = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
-    )
     palettes = {
         name: colormaps[name](np.arange(256), bytes=True)[:, :3].tolist()
         for name in ("viridis", "RdBu_r")
@@ -46,7 +39,8 @@ def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigur
             return None, equation.source.text
         return typeset(reflected(equation, problem.domain), problem.domain.names)
 
-    text = environment.get_template("page.html").render(
+    return render(
+        "page.html",
         fields=problem.fields,
         solid_names=figures.solids and shown_names(problem)[: figures.solids[0].reference.shape[1]],
         max_aspect_ratio=MAX_ASPECT_RATIO,
@@ -57,7 +51,7 @@ def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigur
             for name, conditions in problem.boundary.items()
             if not problem.experiments  # whose conditions are among the entries
         },
-        entries=_problem_entries(problem),
+        entries=problem_entries(problem),
         errors=[_error_sentence(problem, result, name) for name in result["error"]],
         rows=words.training_rows(result),
         experiments=words.experiment_rows(result),
@@ -67,24 +61,6 @@ def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigur
         viewer=figures.solids and viewer.encode_viewer(figures.solids),
         library=figures.solids and viewer.library(),
     )
-    return text.encode()
-
-
-def _problem_entries(problem: Problem) -> dict[str, str]:
-    """Return the problem's entries other than equations and boundaries, as they were written."""
-
-    def as_text(value: Any) -> str:
-        if isinstance(value, dict):
-            return "{" + ", ".join(f"{key} = {as_text(item)}" for key, item in value.items()) + "}"
-        return str(value)[:_MAX_ENTRY_LENGTH]
-
-    tables = ("domain", "parameters", "contacts", "initial", "final", "observations", "outputs")
-    joint = ("boundary", "experiments") if problem.experiments else ()
-    return {
-        f"{table}.{key}": as_text(value)
-        for table in (*tables, *joint)
-        for key, value in problem.document.get(table, {}).items()
-    }
 
 
 def _error_sentence(problem: Problem, result: dict[str, Any], name: str) -> str:

@@ -1,0 +1,93 @@
+"""What every study returns, and how it is saved as a page and a table."""
+
+import base64
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kacflow.errors import InputError
+from kacflow.files.atomic import atomic_write, check_not_inputs, check_writable
+from kacflow.files.tables.table import append_rows
+from kacflow.problem.problem import Problem
+from kacflow.studies.findings import Findings
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+# Yields each plot after its caption. It runs only for a page, so it may import Matplotlib late.
+DrawPlots = Callable[[], Iterable[tuple[str, "Figure"]]]
+
+
+class Study(dict[str, Any]):
+    """The result of `fit`, `optimize` or `sensitivity`: a dictionary of what `--json` prints.
+
+    Printing it gives the command's text. If the study has no answer, `failure` says why.
+    """
+
+    def __init__(
+        self,
+        summary: Mapping[str, Any],
+        problem: Problem,
+        findings: Findings,
+        cases: Mapping[str, np.ndarray],
+        draw: DrawPlots,
+        sources: Iterable[Path] = (),
+    ) -> None:
+        """Take plain data, the table's columns (cases,), and the files that saving must spare."""
+        super().__init__(summary)
+        self._problem, self._findings, self._cases, self._draw = problem, findings, cases, draw
+        self._sources = (*problem.files, *sources)
+
+    def __str__(self) -> str:
+        return str(self._findings)
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """A row for each case, with its inputs, its outputs and their errors, in physical units."""
+        import pandas as pd  # slow to import, and seldom needed
+
+        return pd.DataFrame(self._cases)
+
+    def save(self, page: str | Path) -> None:
+        """Write the page, which needs no other file, and beside it the table as CSV.
+
+        Args:
+            page: A file named `NAME.html`. The table is `NAME.csv`.
+
+        Raises:
+            InputError: If the suffix is another, or either file is one that the study read.
+        """
+        check_destination(page := Path(page), self._sources)
+        with atomic_write(page) as page_draft, atomic_write(table_beside(page)) as table_draft:
+            page_draft.write_bytes(self._render())
+            append_rows(table_draft, self._cases)
+
+    def _render(self) -> bytes:
+        from kacflow.report.panels import as_png
+        from kacflow.report.templates import problem_entries, render
+
+        problem = self._problem
+        equations = {f"equation {n}": e.source.text for n, e in enumerate(problem.equations, 1)}
+        return render(
+            "study.html",
+            findings=self._findings,
+            sentences=[*filter(None, [self.get("failure")]), *self._findings.sentences],
+            plots=[(text, base64.b64encode(as_png(plot)).decode()) for text, plot in self._draw()],
+            entries=equations | problem_entries(problem, with_boundary=True),
+        )
+
+
+def table_beside(page: Path) -> Path:
+    """Return the path of the table that goes with a page."""
+    return page.with_suffix(".csv")
+
+
+def check_destination(page: Path, sources: Iterable[Path]) -> None:
+    """Raise `InputError` unless a study can be saved at `page`, and leave `sources` intact."""
+    if page.suffix.lower() != ".html" or page.is_dir() or table_beside(page).is_dir():
+        raise InputError(f"Cannot write {page}: a study's output must be a file named *.html.")
+    check_not_inputs([page, table_beside(page)], sources)
+    check_writable(page)
