@@ -39,14 +39,21 @@ class GalerkinModel(eqx.Module):
 def solve_states(
     system: GalerkinSystem, integrator: Integrator, inputs: InputValues, start: Any, times: Any
 ) -> Any:
-    """Return the coefficients (shapes, times, B) of a model's shapes.
+    """Return the coefficients (shapes, times, B) of a model's shapes."""
+    states = integrator(system, inputs, start, times)
+    return shape_coefficients(system, integrator, states, start, times, inputs.xp)
+
+
+def shape_coefficients(
+    system: GalerkinSystem, integrator: Integrator, states: Any, start: Any, times: Any, xp: Any
+) -> Any:
+    """Return the coefficients (shapes, times, B), from an integrator's states (R, times, B).
 
     At the initial time they give the initial values exactly, and any algebraic fields as solved.
     """
-    xp, states = inputs.xp, integrator(system, inputs, start, times)
     if isinstance(integrator, SteadyState):
         return states
-    initial = stacked([xp.zeros((system.size - len(start), 1), inputs.dtype), start], xp)
+    initial = stacked([xp.zeros((system.size - len(start), 1), states.dtype), start], xp)
     is_start, initial = times[:, None] == 0, initial[:, None]
     if isinstance(integrator, DecayingModes) or not integrator.algebraic:
         return xp.where(is_start, initial, states)
@@ -87,11 +94,14 @@ class GalerkinBackbone(OperatorBackbone):
         """Return the coefficients (B, T, R) of `output_modes`."""
         model, inputs = self.network, InputValues.decode(numbers, self.names, self.scales, jnp)
         inputs = replace(inputs, knots=self.knots)
-        if self.reads_channels:
-            start = self._initial_coefficients(channels).T
-        else:
-            start = weights_of(model.system.initial, inputs.at_start(), None, jnp)
+        start = self.start(channels, inputs)
         return jnp.transpose(solve_states(model.system, model.integrator, inputs, start, times))
+
+    def start(self, channels: Array, inputs: InputValues) -> Array:
+        """Return the coefficients (initial shapes, B or 1) of the initial values."""
+        if self.reads_channels:
+            return self._initial_coefficients(channels).T
+        return weights_of(self.network.system.initial, inputs.at_start(), None, jnp)
 
     @property
     def _initial_shapes(self) -> Any:

@@ -30,6 +30,11 @@ class _Steps(NamedTuple):
     doublings: Any  # of 1, 2, 4, ... short steps, stacked along a first axis
     restart: Any  # from M·z to the consistent state z
 
+    def with_loads(self, states: Any, loads: Any) -> Any:
+        """Return the consistent states (B, n, 1) whose last rows have jumped to these loads."""
+        rank = states.shape[1] - loads.shape[1]
+        return states + self.restart[..., rank:] @ (loads - states[:, rank:])
+
     def advanced(self, states: Any, count: Any, xp: Any) -> Any:
         """Return states (B, n, K) after counts (B or 1, K) of short steps, whole or not."""
         whole = xp.clip(xp.floor(count), 0, 2 ** len(self.doublings) - 1)
@@ -63,30 +68,43 @@ class Propagator(eqx.Module):
 
     def __call__(self, system: GalerkinSystem, inputs: InputValues, start: Any, times: Any) -> Any:
         """Return the states (R, times, B), from the initial shapes' coefficients `start`."""
-        xp, rank, known = inputs.xp, system.rank, inputs.at_start()
-        ends = self.intervals(inputs)
+        xp, ends = inputs.xp, self.intervals(inputs)
         lengths = xp.diff(ends, axis=0) * self.count
-        loads = self._loads(system, inputs, ends)
-        mass = xp.moveaxis(system.mass(known, None, xp), -1, 0) * self.count
-        stiffness = xp.moveaxis(system.stiffness(known, None, xp), -1, 0)
-        to_shapes = self._to_shapes(system, len(start), loads.shape[2]).astype(inputs.dtype)
-        steps = self._steps(system, mass @ to_shapes, stiffness @ to_shapes, xp)
+        (steps, to_shapes), first = self.begin(system, inputs, start)
 
         def step(state: Any, row: Any) -> tuple[Any, Any]:
-            state = state + steps.restart[..., rank:] @ (row[0] - state[:, rank:])
+            state = steps.with_loads(state, row[0])
             if self.intervals.even:
                 return state + steps.doublings[-1] @ state, (state,)
             return steps.advanced(state, row[1][:, None] * 2**self.depth, xp), (state,)
 
-        stored = mass[..., system.size - len(start) :] @ start.T[..., None]
-        first = steps.restart[..., :rank] @ stored
-        first = xp.broadcast_to(first, (inputs.count, *first.shape[1:]))
-        (history,) = scan(step, first, (loads, lengths), xp)
+        (history,) = scan(step, first, (self._loads(system, inputs, ends), lengths), xp)
         index = interval_of(ends, times, xp)
         before = in_intervals(history[..., 0].swapaxes(1, 2), index, xp).transpose(2, 0, 1)
         elapsed = (times[:, None] - in_intervals(ends, index, xp)) * self.count
         states = steps.advanced(before, elapsed.T * 2**self.depth, xp)
         return (to_shapes @ states).transpose(1, 2, 0)
+
+    def begin(self, system: GalerkinSystem, inputs: InputValues, start: Any) -> tuple[Any, Any]:
+        """Return what every step shares, and what the first one carries on from."""
+        xp, known = inputs.xp, inputs.at_start()
+        mass = xp.moveaxis(system.mass(known, None, xp), -1, 0) * self.count
+        stiffness = xp.moveaxis(system.stiffness(known, None, xp), -1, 0)
+        extra = _ORDERS * sum(len(each.mixing) for each in system.lifts + system.load.coefficients)
+        to_shapes = self._to_shapes(system, len(start), extra).astype(inputs.dtype)
+        steps = self._steps(system, mass @ to_shapes, stiffness @ to_shapes, xp)
+        stored = mass[..., system.size - len(start) :] @ start.T[..., None]
+        first = steps.restart[..., : system.rank] @ stored
+        return (steps, to_shapes), xp.broadcast_to(first, (inputs.count, *first.shape[1:]))
+
+    def advance(
+        self, system: GalerkinSystem, inputs: InputValues, fixed: Any, carried: Any, ends: Any
+    ) -> tuple[Any, Any]:
+        """Step between two `ends` (2, 1). Return what is carried on, and the states (R, 1, B)."""
+        steps, to_shapes = fixed
+        state = steps.with_loads(carried, self._loads(system, inputs, ends)[0])
+        state = steps.advanced(state, (ends[1:] - ends[:1]) * self.count * 2**self.depth, inputs.xp)
+        return state, (to_shapes @ state).transpose(1, 2, 0)
 
     def _loads(self, system: GalerkinSystem, inputs: InputValues, ends: Any) -> Any:
         """Return (intervals, B or 1, 4·loads, 1): their derivatives as each interval begins."""

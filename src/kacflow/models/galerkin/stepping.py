@@ -44,10 +44,7 @@ class ImplicitSteps(eqx.Module):
             after, increment = _step(system, inputs, state, row, self.multipliers)
             return after, (state[:rank], after[:rank], increment[:rank])
 
-        if self.algebraic:
-            first = consistent_start(system, inputs, start, self.multipliers)
-        else:
-            first = _projected_start(system, inputs, start)
+        _, first = self.begin(system, inputs, start)
         index = interval_of(ends, times, xp)
         history = scan(step, first, (ends[:-1], ends[1:]), xp)
         before, after, increment = (in_intervals(each, index, xp) for each in history)
@@ -55,10 +52,26 @@ class ImplicitSteps(eqx.Module):
         left = (end - times[:, None]) / xp.maximum(end - begin, 1e-12)
         # The parabola through both ends, with the last stage's slope.
         modes = after - left * increment + left**2 * (before - after + increment)
+        return self._states(system, inputs, modes, times)
+
+    def begin(self, system: GalerkinSystem, inputs: InputValues, start: Any) -> tuple[Any, Any]:
+        """Return what every step shares, which is nothing, and the first state."""
+        if self.algebraic:
+            return (), consistent_start(system, inputs, start, self.multipliers)
+        return (), _projected_start(system, inputs, start)
+
+    def advance(
+        self, system: GalerkinSystem, inputs: InputValues, fixed: Any, carried: Any, ends: Any
+    ) -> tuple[Any, Any]:
+        """Step between two `ends` (2, 1). Return what is carried on, and the states (R, 1, B)."""
+        state, _ = _step(system, inputs, carried, ends, self.multipliers)
+        return state, self._states(system, inputs, state[: system.rank, None], ends[1])
+
+    def _states(self, system: GalerkinSystem, inputs: InputValues, modes: Any, times: Any) -> Any:
         if self.multipliers:
             counts = self.algebraic, self.multipliers
             modes = with_multipliers(system, inputs, modes, times, counts)
-        return system.state(modes, inputs.at(times[:, None]), xp)
+        return system.state(modes, inputs.at(times[:, None]), inputs.xp)
 
 
 def _projected_start(system: GalerkinSystem, inputs: InputValues, start: Any) -> Any:
