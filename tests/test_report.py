@@ -3,14 +3,22 @@
 import base64
 import json
 import re
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 import pytest
 from problems import periodic
 
+from kacflow import Problem
 from kacflow.report.page import ReportFigures, render_report
-from kacflow.report.panels import Animation, new_figure, pixel_grid, plot_comparison
+from kacflow.report.panels import (
+    Animation,
+    finish_error_panel,
+    new_figure,
+    pixel_grid,
+    plot_comparison,
+)
 from kacflow.report.typeset import typeset
 
 RESULT = json.loads((Path(__file__).parent / "runs/1-operator/result.json").read_text())
@@ -60,6 +68,27 @@ def test_images_share_the_references_colours_and_centre_the_difference():
     plot_comparison(panels, Animation("", pixels, np.ones(1), 2 * reference, reference), 0, "u")
     assert [panel.images[0].get_clim() for panel in panels] == [(1, 3), (1, 3), (-3, 3)]
     assert panels[2].get_title() == "u: difference, t = 1"
+
+
+@pytest.mark.parametrize(
+    ("width", "height", "size"), [(1, 1, -0.0021), (1200, 1000, 123456.7), (9, 1, 3e-8), (1, 5, 1)]
+)
+def test_no_colour_bar_label_or_legend_covers_another(width, height, size):
+    domain = {"x": [0, width], "y": [0, height]}
+    problem = Problem(
+        fields=["u"], equations=["laplace(u) = 1"], domain=domain, boundary={"rest": "u = 0"}
+    )
+    pixels = pixel_grid(problem.domain)
+    reference = size * np.linspace(1, 3, np.prod(pixels.shape)).reshape(1, 1, *pixels.shape)
+    figure, (row,) = new_figure(1, "title")
+    plot_comparison(row[:3], Animation("", pixels, np.ones(1), 2 * reference, reference), 0, "u")
+    (line,) = row[3].plot([2e-4, 6e-4, 3e-3], label="measured")
+    finish_error_panel(row[3], "u: root mean square error", "t")
+    figure.draw_without_rendering()
+    boxes = [panel.get_tightbbox() for panel in figure.axes]
+    assert len(boxes) == 7
+    assert not any(first.overlaps(second) for first, second in combinations(boxes, 2))
+    assert not row[3].get_legend().get_window_extent().overlaps(line.get_window_extent())
 
 
 @pytest.mark.parametrize(("terms", "is_typeset"), [(2, True), (90, False)])

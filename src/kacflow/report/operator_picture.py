@@ -17,6 +17,7 @@ from kacflow.report.page import ReportFigures
 from kacflow.report.panels import (
     Animation,
     as_png,
+    finish_error_panel,
     new_figure,
     pixel_grid,
     rasterise,
@@ -182,5 +183,4 @@ def _plot_errors(
     label = "stated, with the mesh's own error" if shares_mesh else "stated, this sample"
     panel.plot(x, stated, "--", color="C3", label=label)
     label = "% of samples with a smaller error" if steady else "t"
-    panel.set(title=f"{name}: root mean square error", xlabel=label, yscale="log")
-    panel.legend(fontsize="small", loc="lower right" if steady else "best")
+    finish_error_panel(panel, f"{name}: root mean square error", label)

@@ -3,10 +3,12 @@
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
@@ -133,6 +135,31 @@ def new_figure(rows: int, title: str) -> tuple[Figure, np.ndarray]:
     return figure, figure.subplots(rows, 4, squeeze=False, gridspec_kw=spacing | heights)
 
 
+def add_colour_bar(panel: Axes, colours: ScalarMappable, below: bool = False) -> None:
+    """Add a colour bar within a panel's own room, so that it covers no label of any panel."""
+    left, bottom, width, height = panel.get_position(original=True).bounds
+    if below:
+        panel.set_position((left, bottom + 0.35 * height, width, 0.65 * height))
+        room = left, bottom + 0.08 * height, width, 0.05 * height
+    else:
+        panel.set_position((left, bottom, 0.76 * width, height))
+        room = left + 0.83 * width, bottom + 0.08 * height, 0.04 * width, 0.76 * height
+    side: Any = "horizontal" if below else "vertical"
+    bar = panel.figure.colorbar(colours, cax=panel.figure.add_axes(room), orientation=side)
+    bar.ax.locator_params(nbins=4 if below else 6)
+    bar.ax.yaxis.set_offset_position("left")
+    bar.formatter.set_powerlimits((-2, 4))  # type: ignore[attr-defined]
+
+
+def finish_error_panel(panel: Axes, title: str, along: str) -> None:
+    """Give a panel of errors a logarithmic axis, with room under them for the legend."""
+    panel.set(title=title, xlabel=along, yscale="log")
+    low, high = np.log10(panel.get_ylim())
+    # Over two decades, the labels are powers of ten, which are short.
+    panel.set_ylim(10 ** min(low - 0.45 * (high - low), high - 2.1), 10**high)
+    panel.legend(fontsize="small", loc="lower right", markerscale=2)
+
+
 def as_png(figure: Figure) -> bytes:
     """Return the contents of a figure's PNG file."""
     stream = io.BytesIO()
@@ -186,16 +213,9 @@ def _plot_images(panels: list[Axes], animation: Animation, field: int, name: str
         panel.add_collection(
             LineCollection([*curves, *animation.outline], colors="0.2", linewidths=0.8), False
         )
-        if is_true and width / height > _WIDE_ASPECT_RATIO:
-            panel.figure.colorbar(image, ax=panel, location="bottom", pad=0.25).ax.locator_params(
-                nbins=4
-            )
-        else:
-            bar = panel.figure.colorbar(image, ax=panel, pad=0.02)
-            bar.ax.yaxis.set_offset_position("left")  # a factor such as 1e-5 keeps off the title
+        add_colour_bar(panel, image, below=is_true and width / height > _WIDE_ASPECT_RATIO)
         across, up = map(domain.names.name_of, domain.axes[:2])
         panel.set(title=f"{name}: {title}{where}", xlabel=across, ylabel=up)
-        if is_true and width < height:  # the title is then wider than the image
-            panel.set_title(panel.get_title(), pad=16)
-            if height / width > _WIDE_ASPECT_RATIO:  # it has room for only one label
-                panel.set_xticks([middle := left + width / 2], [f"{middle:.3g}"])
+        panel.locator_params(nbins=3)
+        if is_true and height / width > _WIDE_ASPECT_RATIO:  # it has room for only one label
+            panel.set_xticks([middle := left + width / 2], [f"{middle:.3g}"])

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from kacflow.estimators.paths.slices import Slices
 from kacflow.problem.problem import Problem
 from kacflow.report.page import ReportFigures
-from kacflow.report.panels import as_png, new_figure
+from kacflow.report.panels import add_colour_bar, as_png, finish_error_panel, new_figure
 from kacflow.spaces.queries import times_of
 
 _MAX_ROWS = 4
@@ -52,7 +52,7 @@ def _plot_plane(panel: Axes, problem: Problem, slices: Slices, index: int, name:
         return
     low, high = problem.domain.side
     image = panel.imshow(slices.plane[..., index].T, origin="lower", extent=(low, high, low, high))
-    panel.figure.colorbar(image, ax=panel, pad=0.02)
+    add_colour_bar(panel, image)
     when = "" if problem.domain.steady else f", t = {times_of(slices.elapsed, problem)[-1]:.4g}"
     panel.set(title=f"{name} through the centre{when}", xlabel="x[0]", ylabel="x[1]")
 
@@ -65,6 +65,4 @@ def _plot_errors(panel: Axes, problem: Problem, slices: Slices, index: int, name
     floor = 1e-3 * np.mean(np.nan_to_num(stated, posinf=0)) or 1e-30
     panel.plot(along, stated + floor, ".", color="C3", markersize=2, label="stated")
     panel.plot(along, measured + floor, ".", color="C0", markersize=2, label="measured by paths")
-    panel.set(title=f"{name}: error at single points", yscale="log")
-    panel.set_xlabel("mean of x" if steady else "t")
-    panel.legend(fontsize="small", markerscale=3)
+    finish_error_panel(panel, f"{name}: error at single points", "mean of x" if steady else "t")

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 
-from kacflow.report.panels import TITLES, Animation, colour_styles, plot_comparison
+from kacflow.report.panels import TITLES, Animation, add_colour_bar, colour_styles, plot_comparison
 from kacflow.report.raster import camera, rasterise_triangles
 from kacflow.report.solid import SolidAnimation
 
@@ -55,10 +55,10 @@ def _plot_solid(panels: list[Axes], animation: SolidAnimation, field: int, name:
     when = "" if domain.steady else f", t = {animation.times[-1]:.4g}"
     for index, (colours, least, most) in enumerate(colour_styles(views)):
         panel, scale = panels[index], ScalarMappable(Normalize(least, most), colours)
-        panel.figure.colorbar(scale, ax=panel, pad=0.02)
+        add_colour_bar(panel, scale)
         # It has no ticks, so it takes their room.
         left, bottom, width, height = panel.get_position().bounds
-        panel.set_position((left - 0.16 * width, bottom, 1.14 * width, height))
+        panel.set_position((left - 0.2 * width, bottom, 1.24 * width, height))
         raster.show(panel, scale.to_rgba(raster.interpolate(triangles[..., 3 + index])))
         panel.set_title(f"{name}: {TITLES[index]}{when}")
     size = " × ".join(f"{length:.3g}" for length in domain.lengths)

@@ -16,7 +16,9 @@ from kacflow.problem.observations import ObservationSeries
 from kacflow.report.page import ReportFigures
 from kacflow.report.panels import (
     Animation,
+    add_colour_bar,
     as_png,
+    finish_error_panel,
     new_figure,
     pixel_grid,
     plain_text,
@@ -129,8 +131,7 @@ def _plot_errors(
     )
     if np.isfinite(stated := estimate.errors[problem.result_names.index(name)]):
         panel.axhline(stated, linestyle="--", color="C3", label="stated, overall")
-    panel.set(title=f"{name}: root mean square error", xlabel=along, yscale="log")
-    panel.legend(fontsize="small")
+    finish_error_panel(panel, f"{name}: root mean square error", along)
 
 
 def reading_panels(estimate: APosterioriEstimate) -> list[Callable[[Axes], None]]:
@@ -192,9 +193,7 @@ def _plot_confidence_band(name: str, fit: dict[str, Any], panel: Axes) -> None:
     """Draw an unknown function: with its 95% band if it has one axis, and else as an image."""
     (along, x), *others = fit["at"].items()
     if others:
-        panel.figure.colorbar(
-            panel.pcolormesh(x, others[0][1], np.transpose(fit["value"])), ax=panel
-        )
+        add_colour_bar(panel, panel.pcolormesh(x, others[0][1], np.transpose(fit["value"])))
         panel.set(title=f"{name}: fitted", xlabel=along, ylabel=others[0][0])
         return
     panel.fill_between(x, fit["low"], fit["high"], alpha=0.3, linewidth=0)
