@@ -87,7 +87,10 @@ def in_users_order(values: Any, domain: Domain) -> Any:
 
 
 def as_points(
-    at: ArraySource | None, domain: Domain, hints: Hints, samples: SampleReader | None = None
+    at: ArraySource | Points | None,
+    domain: Domain,
+    hints: Hints,
+    samples: SampleReader | None = None,
 ) -> Points | None:
     """Return the scattered points that `at` asks for, or None if it is None.
 
@@ -96,8 +99,8 @@ def as_points(
     """
     if hints.at_scale and not paths_in(at):
         raise InputError("--at-scale is for the file that --at names, and there is none.")
-    if at is None:
-        return None
+    if at is None or isinstance(at, Points):
+        return at
     if isinstance(at, str | Path):
         at = _read_points_file(Path(at), domain, hints, samples)
     at = split_components(domain.names.by_own_axis(at) if domain.names else at, domain)

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -18,7 +19,9 @@ from kacflow.api.tally import EnsembleSummary, Tally
 from kacflow.defaults import prediction as defaults
 from kacflow.errors import InputError
 from kacflow.estimators.scores import MetricAccumulator
-from kacflow.files.formats import write
+from kacflow.files.atomic import atomic_write
+from kacflow.files.formats import check_table_destination, write
+from kacflow.files.writers import append_csv
 from kacflow.inputs.reader import SampleReader
 from kacflow.problem.hidden import as_stated, without_hidden
 from kacflow.problem.problem import Problem
@@ -107,13 +110,16 @@ class Prediction:
         tally = Tally()
         batch = _concatenate_batches(list(self._batches(tally)))
         solution = Solution.from_batch(batch, tally.prediction_notes(self.predictor.fallback))
-        return solution.with_labels(self.samples.labels()).add_sources(self.sources)
+        return solution.of_samples(self.samples).add_sources(self.sources)
 
-    def save(self, path: str | Path) -> dict[str, Any]:
+    def save(
+        self, path: str | Path | None = None, *, table: str | Path | None = None
+    ) -> dict[str, Any]:
         """Write every answer to a file, a batch at a time.
 
         Args:
             path: The file, whose suffix gives the format. A failure leaves an old one as it was.
+            table: A CSV file for `Solution.table`, which has a row for each input and time.
 
         Returns:
             What `Solution.notes` would hold, and the shape of each result under `shapes`.
@@ -121,13 +127,19 @@ class Prediction:
         Raises:
             InputError: If an input is invalid, or the path is also an input.
         """
+        if not (path or table):
+            raise InputError("Give a file to write: for the results, for their table, or both.")
         tally, count = Tally(), self.samples.count
         solutions = self._solutions(tally)
-        first = next(solutions)
-        if devices.is_main_process():
-            write(Path(path), chain([first], solutions), count)
-        for _ in solutions:  # the other processes compute their part, and write nothing
-            pass
+        solutions = chain([first := next(solutions)], solutions)
+        with ExitStack() as stack:
+            if table and devices.is_main_process():
+                check_table_destination(Path(table), first.sources, Path(path) if path else None)
+                solutions = _tabulated(solutions, stack.enter_context(atomic_write(Path(table))))
+            if path and devices.is_main_process():
+                write(Path(path), solutions, count)
+            for _ in solutions:  # the other processes compute their part, and write nothing
+                pass
         names = as_stated(self.predictor.problem).result_names
         shapes = {name: (count, *first[name].shape[1:]) for name in names}
         return {"shapes": shapes} | tally.prediction_notes(self.predictor.fallback)
@@ -192,8 +204,9 @@ class Prediction:
 
     def _solutions(self, tally: Tally) -> Iterator[Solution]:
         for batch in self._batches(tally):
-            labels = self.samples.labels(slice(tally.inputs - len(batch.values), tally.inputs))
-            yield Solution.from_batch(batch, {}).with_labels(labels).add_sources(self.sources)
+            rows = slice(tally.inputs - len(batch.values), tally.inputs)
+            solution = Solution.from_batch(batch, {}).of_samples(self.samples, rows)
+            yield solution.add_sources(self.sources)
 
     def _batches(self, tally: Tally) -> Iterator[SolutionBatch]:
         batches = self._distributed_batches() if jax.process_count() > 1 else self._local_batches()
@@ -237,6 +250,15 @@ class Prediction:
                 positions=dict(zip(predictor.problem.domain.axes, moved, strict=False)),
                 unbounded=json.loads(unbounded.item()),
             )
+
+
+def _tabulated(solutions: Iterator[Solution], table: Path) -> Iterator[Solution]:
+    """Append each batch's rows to a table as it passes."""
+    start = 0
+    for solution in solutions:
+        append_csv(table, solution.cases(), start)
+        start += len(solution["trusted"])
+        yield solution
 
 
 def _concatenate_batches(batches: list[SolutionBatch]) -> SolutionBatch:

@@ -121,7 +121,7 @@ def simulate(
         solution = _simulate_scheme(solver, resampled, times, points, target, seconds)
     if "failure" in solution.notes:
         warn_failure(solution.notes["failure"])
-    return solution.with_labels(samples.labels()).add_sources(paths_in(inputs, at))
+    return solution.of_samples(samples).add_sources(paths_in(inputs, at))
 
 
 def _resolve_solver(problem: Problem, requested: str | None) -> str:

@@ -3,19 +3,22 @@
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kacflow.api.cells import cells_between
 from kacflow.files.dimensions import POINT_DIM, SAMPLE_DIM, Dimensions
 from kacflow.files.labelled import LabelledArrays
-from kacflow.files.tables.pivot import SampleLabels
+from kacflow.inputs.reader import SampleReader
 from kacflow.outputs.unbounded import UnboundedNotes
-from kacflow.problem.hidden import hidden_fields
+from kacflow.problem.hidden import as_stated, hidden_fields
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
 from kacflow.spaces.points import Points
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Arrays by name, each with the names of its dimensions, as in xarray.
 DataVars = dict[str, tuple[Dimensions, np.ndarray]]
@@ -130,7 +133,8 @@ class Solution(LabelledArrays):
     An output that is unbounded, as the peak stress at a sharp corner is, has an infinite value and
     the error NaN. `notes["unbounded"]` says where.
 
-    `solution.save(path)` writes it in the format that the suffix names.
+    `solution.save(path)` writes it in the format that the suffix names, and `solution.table` has a
+    row for each input and time.
 
     Attributes:
         notes: How the answers were found, as plain data: the number of inputs, how many were
@@ -145,6 +149,9 @@ class Solution(LabelledArrays):
             batch.problem.domain.names.by_axis,
         )
         self.notes = notes
+        stated = as_stated(batch.problem)
+        self._result_names = (*stated.outputs, *stated.fields)
+        self._numbers: dict[str, np.ndarray] = {}
         self.add_sources(batch.problem.files)
 
     @classmethod
@@ -158,9 +165,50 @@ class Solution(LabelledArrays):
         data_vars |= (extra or {}) | {"trusted": ((SAMPLE_DIM,), batch.trusted)}
         return cls(batch, data_vars, notes)
 
-    def with_labels(self, labels: SampleLabels | None) -> "Solution":
-        """Add any labels that a table gave its inputs, in place, and return this solution."""
-        if labels is not None:
+    @property
+    def table(self) -> "pd.DataFrame":
+        """A row for each input and time: the inputs that are numbers, the outputs and their errors.
+
+        A result that varies in space has its least and greatest value at the points, as
+        `min(NAME)` and `max(NAME)`.
+        """
+        import pandas as pd  # slow to import, and seldom needed
+
+        cases = self.cases()
+        columns = {name: cases.broadcast(name).ravel() for name in cases}
+        return pd.DataFrame({SAMPLE_DIM: cases.sample_numbers(0).ravel()} | columns)
+
+    def cases(self, extremes: bool = True) -> LabelledArrays:
+        """Return the columns of `table`, as arrays over the inputs and times, which can be saved.
+
+        Without `extremes`, the results that vary in space are left out.
+        """
+        parts: DataVars = {}
+        if SAMPLE_DIM in self:
+            parts[SAMPLE_DIM] = (SAMPLE_DIM,), self[SAMPLE_DIM]
+        for name, values in self._numbers.items():
+            parts[name] = (SAMPLE_DIM,), values
+        if "t" in self:
+            parts["t"] = ("t",), self["t"]
+        for name in self._result_names:
+            kept = self.dimensions[error := f"{name}_error"]
+            values = self[name].reshape(*self[error].shape, -1)
+            if self.dimensions[name] == kept:
+                parts[name] = kept, self[name]
+            elif extremes:  # these two pass over the NaN of a point outside the shape
+                parts[f"min({name})"] = kept, np.fmin.reduce(values, axis=-1)
+                parts[f"max({name})"] = kept, np.fmax.reduce(values, axis=-1)
+            else:
+                continue
+            parts[error] = kept, self[error]
+        cases = LabelledArrays(parts | {"trusted": ((SAMPLE_DIM,), self["trusted"])})
+        cases.verbatim = self.verbatim
+        return cases.add_sources(self.sources)
+
+    def of_samples(self, samples: SampleReader, rows: slice = slice(None)) -> "Solution":
+        """Note which inputs these answer, with any labels that a table gave them, in place."""
+        self._numbers = samples.numbers(rows)
+        if (labels := samples.labels(rows)) is not None:
             self[SAMPLE_DIM] = labels.values
             self.dimensions[SAMPLE_DIM] = (SAMPLE_DIM,)
             self.verbatim[SAMPLE_DIM] = SAMPLE_DIM, labels.cells

@@ -27,9 +27,14 @@ def format_table(rows: Mapping[str, str]) -> str:
 
 
 def format_output(summary: Summary) -> str:
-    """Return the line that names a written file and the shapes of its arrays."""
+    """Return the lines that name a written file with the shapes of its arrays, and any table."""
     shapes = ", ".join(f"{name} {shape}" for name, shape in summary["shapes"].items())
-    return f"Wrote {summary['output']}: {shapes}."
+    lines = [f"Wrote {summary['output']}: {shapes}."] if "output" in summary else []
+    if "table" in summary:
+        lines.append(f"Wrote {summary['table']}, with a row for each case.")
+    elif summary.get("inputs", 0) > 1 and summary["output"].lower().endswith(".csv"):
+        lines.append("It has a row for each point. --table FILE.csv gives one for each case.")
+    return "\n".join(lines)
 
 
 def format_check(summary: Summary) -> str:

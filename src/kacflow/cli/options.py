@@ -27,6 +27,19 @@ RunFolder = Annotated[Path, Argument(help="A run folder that `kacflow train` wro
 ArrayOutput = Annotated[
     Path, Option("-o", "--output", help="The file to write: .npz, .csv, .nc or .pvd.")
 ]
+ResultsOutput = Annotated[
+    Path | None,
+    Option(
+        "-o", "--output", help="The file for the values at every point: .npz, .csv, .nc or .pvd."
+    ),
+]
+CaseTable = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE.csv",
+        help="A table with a row for each input and time: its numbers, outputs and errors.",
+    ),
+]
 TimeList = Annotated[
     str | None,
     Option(
@@ -113,14 +126,27 @@ def read_times(text: str | None) -> list[float] | None:
         raise InputError(f"--times must be numbers with commas between, not '{text}'.") from fault
 
 
-def check_output(output: Path, problem: "Problem", *inputs: Path | None) -> None:
-    """Raise `InputError` unless `output` can be written without replacing a file that is read.
+def check_output(
+    output: Path | None, problem: "Problem", *inputs: Path | None, table: Path | None = None
+) -> None:
+    """Raise `InputError` unless the files can be written without replacing one that is read.
 
     A command calls this before its work, so that none is wasted.
     """
-    from kacflow.files.formats import check_destination
+    from kacflow.files.formats import check_destination, check_table_destination
 
-    check_destination(output, [*problem.files, *filter(None, inputs)])
+    sources = [*problem.files, *filter(None, inputs)]
+    if not (output or table):
+        raise InputError("Say what to write: -o FILE, --table FILE.csv, or both.")
+    if output:
+        check_destination(output, sources)
+    if table:
+        check_table_destination(table, sources, output)
+
+
+def written(output: Path | None, table: Path | None) -> dict[str, str]:
+    """Return the keys of a summary that name the files which were written."""
+    return {key: str(path) for key, path in (("output", output), ("table", table)) if path}
 
 
 def read_hints(

@@ -177,11 +177,12 @@ def train(
 
 def simulate(
     source: options.ProblemName,
-    output: options.ArrayOutput,
     inputs: Annotated[
         Path | None,
         Argument(metavar="[INPUT]", help="A file of inputs, if the problem has random ones."),
     ] = None,
+    output: options.ResultsOutput = None,
+    table: options.CaseTable = None,
     times: options.TimeList = None,
     at: options.At = None,
     solver: Annotated[
@@ -216,7 +217,7 @@ def simulate(
     """
     with progress.show_status(_LOADING) as status:
         problem = options.read_problem(source, changes, encoding, experiment)
-        options.check_output(output, problem, inputs, at)
+        options.check_output(output, problem, inputs, at, table=table)
         status.update("simulating")
         solution = kacflow.simulate(
             problem,
@@ -230,11 +231,15 @@ def simulate(
                 names, axes, centring, encoding, sheet, time_origin, scale, at_scale
             ),
         )
-        solution.save(output)
+        if output:
+            solution.save(output)
+        if table:
+            solution.cases().save(table)
     shapes = {name: solution[name].shape for name in solution.notes["stated_error"]}
-    summary = {"output": str(output), "shapes": shapes} | solution.notes
+    summary = options.written(output, table) | {"shapes": shapes} | solution.notes
+    kept = f"{output or table} holds the solution and its error."
     display.show(summary, display.format_simulation(summary), as_json)
     if failure := summary.get("failure"):
-        exit_with_failure(f"{failure} {output} holds the solution and its error.")
+        exit_with_failure(f"{failure} {kept}")
     if tolerance is not None and not summary["tolerance_met"]:
-        exit_with_failure(f"The tolerance was missed. {output} holds the solution and its error.")
+        exit_with_failure(f"The tolerance was missed. {kept}")

@@ -27,7 +27,8 @@ def predict(
             help="A file of inputs with their coordinates. For one solution, a file of points.",
         ),
     ],
-    output: options.ArrayOutput,
+    output: options.ResultsOutput = None,
+    table: options.CaseTable = None,
     times: options.TimeList = None,
     at: options.At = None,
     fallback: Annotated[
@@ -73,14 +74,15 @@ def predict(
             names, axes, centring, encoding, sheet, time_origin, scale, at_scale
         )
         model = options.load_model(run, experiment)
-        options.check_output(output, model.problem, inputs, at)
+        options.check_output(output, model.problem, inputs, at, table=table)
         status.update("predicting")
         if isinstance(model, kacflow.OneSolution):
-            if at or at_scale or summary or verify or native or coordinator:
+            if at or at_scale or table or summary or verify or native or coordinator:
                 raise InputError(
-                    "--at, --at-scale, --summary, --verify, --native and --coordinator are for "
-                    "operators. This run is one solution, so INPUT gives the points."
+                    "--at, --at-scale, --table, --summary, --verify, --native and --coordinator "
+                    "are for operators. This run is one solution, so INPUT gives the points."
                 )
+            assert output
             notes = _save_point_values(model, inputs, output, options.read_times(times), hints)
             format_notes = display.format_point_values
         else:
@@ -95,11 +97,13 @@ def predict(
                     f"predicting: {done:,} of {counted(count, 'input')} done", done / count
                 ),
             )
-            if summary:
+            if summary and table:
+                raise InputError("--summary keeps no single input's answer, so it has no --table.")
+            if summary and output:
                 notes = _save_statistics(prediction, output, status.is_primary)
             else:
-                notes = prediction.save(output)
-            notes["output"] = str(output)
+                notes = prediction.save(output, table=table)
+            notes |= options.written(output, table)
             if verify:
                 notes["verified"] = prediction.verify(verify)
             format_notes = display.format_prediction

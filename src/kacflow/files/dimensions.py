@@ -71,6 +71,13 @@ class DimensionedArrays(dict[str, np.ndarray]):
         shape = [size if key in self.dimensions[name] else 1 for key, size in sizes.items()]
         return np.broadcast_to(values.reshape(shape), tuple(sizes.values()))
 
+    def sample_numbers(self, start: int) -> np.ndarray:
+        """Return each sample's number, counted from `start`, over every dimension."""
+        shape = tuple(self.sizes.values())
+        return np.broadcast_to(
+            start + np.arange(shape[0]).reshape(-1, *[1] * len(shape[1:])), shape
+        )
+
     def per_sample(self, varying: bool = True) -> dict[str, np.ndarray]:
         """Return the arrays that have a row for each sample or, if not `varying`, the others."""
         return {n: v for n, v in self.items() if (SAMPLE_DIM in self.dimensions[n]) == varying}

@@ -95,6 +95,15 @@ def check_destination(path: Path, sources: Iterable[Path]) -> None:
     check_writable(path)
 
 
+def check_table_destination(path: Path, sources: Iterable[Path], output: Path | None) -> None:
+    """Raise `InputError` unless a table can be written at `path`, as well as any other `output`."""
+    if path.suffix.lower() != ".csv":
+        raise InputError(f"Cannot write {path}: the table must be a file named *.csv.")
+    if output and output.resolve() == path.resolve():
+        raise InputError(f"The table and the output are both {path}. Give them two names.")
+    check_destination(path, sources)
+
+
 def write(path: Path, batches: Iterable[DimensionedArrays], count: int) -> None:
     """Write successive `batches` of samples, `count` samples in all, to one file atomically."""
     remaining = iter(batches)

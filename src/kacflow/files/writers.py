@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
-
 from kacflow.files.arrays import write_npz
 from kacflow.files.dimensions import SAMPLE_DIM, DimensionedArrays
 from kacflow.files.tables.table import append_rows
@@ -50,19 +48,19 @@ def to_npz(job: WriteJob) -> None:
 def to_csv(job: WriteJob) -> None:
     """Write a table, with a row for each sample, time and point."""
     for start, batch in job.batches():
-        written = {name: batch.verbatim.get(name, (name, batch[name])) for name in batch}
-        columns = {
-            name: batch.broadcast(name, column[1]) for name, column in written.items() if column
-        }
-        shape = tuple(batch.sizes.values())
-        if SAMPLE_DIM in batch.sizes:
-            numbers = start + np.arange(shape[0]).reshape(-1, *[1] * (len(shape) - 1))
-            columns = {SAMPLE_DIM: np.broadcast_to(numbers, shape)} | columns
-        headings = [(written.get(name) or (name,))[0] for name in columns]
-        for first in range(0, math.prod(shape), _CHUNK_ROWS):
-            rows = slice(first, first + _CHUNK_ROWS)
-            chunk = {name: values.flat[rows] for name, values in columns.items()}
-            append_rows(job.temp_path, chunk, headings)
+        append_csv(job.temp_path, batch, start)
+
+
+def append_csv(path: Path, batch: DimensionedArrays, start: int) -> None:
+    """Append the rows of a batch, whose first sample has the number `start`."""
+    written = {name: batch.verbatim.get(name, (name, batch[name])) for name in batch}
+    columns = {name: batch.broadcast(name, column[1]) for name, column in written.items() if column}
+    if SAMPLE_DIM in batch.sizes:
+        columns = {SAMPLE_DIM: batch.sample_numbers(start)} | columns
+    headings = [(written.get(name) or (name,))[0] for name in columns]
+    for first in range(0, math.prod(batch.sizes.values()), _CHUNK_ROWS):
+        rows = slice(first, first + _CHUNK_ROWS)
+        append_rows(path, {name: values.flat[rows] for name, values in columns.items()}, headings)
 
 
 def to_netcdf(job: WriteJob) -> None:

@@ -224,6 +224,12 @@ class SampleReader:
         labels = self.file.labels
         return labels and SampleLabels(labels.values[rows], labels.cells[rows])
 
+    def numbers(self, rows: slice = slice(None)) -> dict[str, np.ndarray]:
+        """Return each input that is one number, as (N,) for these samples."""
+        random, count = self.problem.random, len(range(self.count)[rows])
+        names = (name for name in random if name in self.sources and not random[name].axes)
+        return {n: np.broadcast_to(self.file.read(self.sources[n], rows), count) for n in names}
+
     def batches(self, values_per_sample: int = 1) -> Iterator[slice]:
         """Return slices of the samples that fit in memory, with answers of this size."""
         max_size = _CHUNK_VALUES // max(self.file.values_per_sample, values_per_sample)
