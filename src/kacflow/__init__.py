@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from kacflow.files.naming import Hints
     from kacflow.problem.documents import examples
     from kacflow.problem.problem import Problem
+    from kacflow.studies.sensitivity.verb import sensitivity
     from kacflow.studies.study import Study
 
 # The module that defines each name. It is imported on first use, so that `kacflow --help` does
@@ -42,6 +43,7 @@ _MODULES = {
     "examples": "problem.documents",
     "load": "api.load",
     "sample": "api.sample",
+    "sensitivity": "studies.sensitivity.verb",
     "simulate": "api.simulate",
     "train": "api.train",
 }
@@ -65,6 +67,7 @@ __all__ = [
     "join",
     "load",
     "sample",
+    "sensitivity",
     "simulate",
     "train",
 ]

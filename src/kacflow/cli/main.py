@@ -12,6 +12,7 @@ from kacflow.cli import problem_commands, run_commands
 from kacflow.cli.demo import demo
 from kacflow.cli.exits import handle_errors
 from kacflow.cli.progress import print_input_warnings
+from kacflow.cli.sensitivity import sensitivity
 
 app = typer.Typer(
     help=kacflow.__doc__,
@@ -29,6 +30,7 @@ app.command()(problem_commands.train)
 app.command()(run_commands.predict)
 app.command()(problem_commands.simulate)
 app.command()(run_commands.evaluate)
+app.command()(sensitivity)
 app.command()(run_commands.export)
 app.command()(run_commands.compare)
 app.command()(demo)
