@@ -1,12 +1,18 @@
 """The base class of `Model` and `OneSolution`."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from sympy import Expr
+
+from kacflow.problem.forms.lowering import lowered
 from kacflow.problem.hidden import as_stated
 from kacflow.problem.problem import Problem
 from kacflow.problem.wording import speak_of
 from kacflow.runs import folder
+from kacflow.spaces.choice import discretise, use_discretisation
 
 
 class TrainedModel:
@@ -25,6 +31,12 @@ class TrainedModel:
     def result(self) -> dict[str, Any]:
         """What `result.json` holds: why training stopped, the measured error, and the choices."""
         return self._run.result
+
+    def _with_outputs(self, outputs: Mapping[str, Expr]) -> Self:
+        """Return an operator with further outputs. No error is calibrated for those."""
+        problem = lowered(self.problem.with_outputs(outputs))
+        use_discretisation(problem, discretise(self._run.problem))
+        return type(self)(replace(self._run, problem=problem))
 
     def save(self, run: str | Path, *, overwrite: bool = False) -> None:
         """Write the model as a run folder. It has no checkpoint, so it cannot be trained further.

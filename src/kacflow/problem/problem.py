@@ -1,5 +1,6 @@
 """The problem: what a user states, parsed and checked."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -91,6 +92,7 @@ class Problem:
     Attributes:
         folder: The folder from which the problem's relative paths start.
         document: A copy of the keys, in plain lists, dictionaries, numbers and text.
+        scope: What the coordinates, the fields and the parameters mean in an expression.
         fields: The names of the functions to solve for.
         domain: The ranges of the axes and of time, and any shape or mesh.
         equations: One equation for each field, as terms that sum to zero.
@@ -157,6 +159,7 @@ class Problem:
         )
         root = replace(root, scope=scope)
 
+        self.scope: Final = scope
         self.fields: Final = fields
         self.domain: Final = domain
         self.equations: Final = reflected(read_equations(root, fields), domain)
@@ -251,6 +254,13 @@ class Problem:
         """
         document = changed_document(self.document, changes)
         return type(self)(self.folder, self.data.generated, **document).add_files(self.files)
+
+    def with_outputs(self, outputs: Mapping[str, Expr]) -> "Problem":
+        """Return a copy with further outputs, in the user's time. Its `document` lacks them."""
+        other = copy.copy(self)
+        vars(other).pop("tables", None)
+        vars(other)["outputs"] = self.outputs | reflected(dict(outputs), self.domain)
+        return other
 
     @property
     def deformation(self) -> Deformation | None:

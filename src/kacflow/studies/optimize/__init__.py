@@ -1,0 +1,1 @@
+"""Searching a surrogate for the best inputs, and verifying them by classical solves."""

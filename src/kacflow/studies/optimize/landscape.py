@@ -1,0 +1,180 @@
+"""The goals as smooth functions of the coordinates: on the surrogate, and as solves correct it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.stats
+
+from kacflow.defaults import optimize as defaults
+from kacflow.errors import InputError
+from kacflow.studies.optimize.goals import Goal
+from kacflow.studies.optimize.over_time import Series, SeriesEvaluator, branches
+from kacflow.studies.optimize.responses import Responses
+
+_KEPT_EVALUATIONS = 4 * defaults.SAMPLES
+
+
+@dataclass(frozen=True, eq=False)
+class Correction:
+    """What is added to the surrogate, so that it agrees with a solve at `centre`.
+
+    Attributes:
+        centre: The vector that was solved, (size,).
+        readings: The gap in each, (times,), and then any slopes of it, (size, times).
+        goals: What is left in each goal's excess, such as a peak between the times, (goals,).
+    """
+
+    centre: np.ndarray
+    readings: dict[str, tuple[np.ndarray, np.ndarray | None]]
+    goals: np.ndarray
+
+    def applied(self, values: dict[str, Any], vector: Any) -> dict[str, Any]:
+        """Return the surrogate's values at this vector, corrected."""
+        return values | {
+            name: values[name] + gap + (0 if slopes is None else (vector - self.centre) @ slopes)
+            for name, (gap, slopes) in self.readings.items()
+        }
+
+
+jax.tree_util.register_dataclass(Correction, ["centre", "readings", "goals"], [])
+
+
+class Landscape:
+    """Each goal's excess as the largest of several *rows*, in units of its spread.
+
+    An equality has two rows: its excess, and the negative of that.
+
+    Attributes:
+        samples: Vectors throughout the family, (samples, size). The first is its centre.
+        spreads: Each goal's standard deviation over those, in its own units, (goals,).
+        owners: The index of each row's goal, (rows,).
+        balls: The entries of each Gaussian function, and the largest norm that they may have.
+        uncorrected: The correction that changes nothing.
+    """
+
+    def __init__(self, responses: Responses, goals: Sequence[Goal], seed: int) -> None:
+        self.responses, self.goals, self.seed = responses, goals, seed
+        coordinates = responses.coordinates
+        self.bounds, self.size = coordinates.bounds, coordinates.size
+        self.balls = [
+            (each.indices, scipy.stats.chi.ppf(defaults.FUNCTION_QUANTILE, len(each.modes)))
+            for each in coordinates.free.values()
+            if each.centre.ndim and not each.is_bounded
+        ]
+        self.uncorrected = Correction(np.zeros(self.size), {}, np.zeros(len(goals)))
+        self._branches = [
+            [goal.excess, -goal.excess] if goal.relation == "==" else branches(goal.excess)
+            for goal in goals
+        ]
+        self._surrogate = lru_cache(_KEPT_EVALUATIONS)(
+            lambda key: responses.surrogate(np.frombuffer(key))
+        )
+        self.samples = self._sample()
+        centre = self._unscaled(self.series(self.samples[0]).values, np)
+        self.owners = np.repeat(np.arange(len(goals)), list(map(len, centre)))
+        self.spreads = np.array(list(map(self._spread, goals)))
+
+    def _sample(self) -> np.ndarray:
+        rng = np.random.default_rng(self.seed)
+        unit = scipy.stats.qmc.Sobol(self.size, seed=rng).random(defaults.SAMPLES)
+        samples = self.bounds[0] + unit * (self.bounds[1] - self.bounds[0])
+        for entries, _ in self.balls:
+            samples[:, entries] = scipy.stats.norm.ppf(unit[:, entries])
+        samples[0] = 0
+        return np.array(list(map(self.inside, samples)))
+
+    def inside(self, vector: np.ndarray) -> np.ndarray:
+        """Return the nearest vector of the family. One all but at an end of a range is put on it."""
+        vector = np.clip(vector, *self.bounds)
+        for end in self.bounds:
+            vector = np.where(np.abs(vector - end) < 1e-10, end, vector)
+        for entries, radius in self.balls:
+            vector[entries] /= max(1, np.linalg.norm(vector[entries]) / radius)
+        return np.asarray(vector)
+
+    def _spread(self, goal: Goal) -> float:
+        values = np.array([self.series(each).value(goal.value) for each in self.samples])
+        if not len(values := values[np.isfinite(values)]):
+            raise InputError(f"'{goal.text}' is not a finite number for any input that was tried.")
+        # A pole, as in 1/x, would make the deviation vast. Rounding is no spread at all.
+        deviation, quartiles = values.std(), np.ptp(np.percentile(values, [25, 75]))
+        spread = quartiles if deviation > 3 * quartiles > 1e-6 * deviation else deviation
+        size = np.abs(np.median(values))
+        return float(spread if spread > 1e-9 * size else size or 1)
+
+    def series(self, vector: np.ndarray, correction: Correction | None = None) -> Series:
+        """Return the surrogate's readings, with any correction."""
+        series = self._surrogate(np.asarray(vector, float).tobytes())
+        if correction is None or not correction.readings:
+            return series
+        return replace(series, values=correction.applied(dict(series.values), vector))
+
+    def _unscaled(self, values: Any, xp: Any) -> list[Any]:
+        evaluate = SeriesEvaluator(values, self.responses.times, xp)
+        return [xp.hstack([xp.ravel(evaluate(b)) for b in each]) for each in self._branches]
+
+    def rows(self, vector: np.ndarray, correction: Correction) -> np.ndarray:
+        """Return (rows,). One that is not finite is vast, so that a search backs away from it."""
+        rows = np.hstack(self._unscaled(self.series(vector, correction).values, np))
+        rows = (rows + correction.goals[self.owners]) / self.spreads[self.owners]
+        return np.where(np.isfinite(rows), rows, 1e10)
+
+    def excesses(self, vector: np.ndarray, correction: Correction) -> np.ndarray:
+        """Return (goals,): the largest row of each."""
+        firsts = np.searchsorted(self.owners, np.arange(len(self.goals)))
+        return np.asarray(np.maximum.reduceat(self.rows(vector, correction), firsts))
+
+    def excesses_of(self, series: Series) -> np.ndarray:
+        """Return (goals,): the same for a solve."""
+        excesses = np.array([series.value(goal.excess) for goal in self.goals]) / self.spreads
+        excesses = np.where(self.is_equality, np.abs(excesses), excesses)
+        return np.where(np.isfinite(excesses), excesses, 1e10)
+
+    @cached_property
+    def is_equality(self) -> np.ndarray:
+        """(goals,): whether each is one."""
+        return np.array([goal.relation == "==" for goal in self.goals])
+
+    def jacobian(self, vector: np.ndarray, correction: Correction) -> np.ndarray:
+        """Return the rows' slopes, (rows, size)."""
+        has_thresholds = self.responses.has_thresholds
+        if self.size > defaults.MAX_DIFFERENCED_COORDINATES and not has_thresholds:
+            with jax.enable_x64(True):
+                slopes = np.asarray(self._differentiated(vector, correction))
+            if np.isfinite(slopes).all():
+                return np.asarray(slopes / self.spreads[self.owners, None])
+        step = defaults.THRESHOLD_STEP if has_thresholds else defaults.DIFFERENCE_STEP
+        columns = []
+        for unit in np.eye(self.size):
+            above, below = (np.clip(vector + s * step * unit, *self.bounds) for s in (1, -1))
+            change = self.rows(above, correction) - self.rows(below, correction)
+            columns.append(change / ((above - below) @ unit))
+        return np.transpose(columns)
+
+    @cached_property
+    def _differentiated(self) -> Callable[[np.ndarray, Correction], Any]:
+        def rows(vector: Any, correction: Correction) -> Any:
+            values = correction.applied(self.responses.traced(vector), vector)
+            return jnp.hstack(self._unscaled(values, jnp))
+
+        return jax.jit((jax.jacrev if len(self.owners) < self.size else jax.jacfwd)(rows))
+
+    def correction(self, vectors: Sequence[np.ndarray], solves: Sequence[Series]) -> Correction:
+        """Return what makes the surrogate agree with solves: at one vector, and any beside it."""
+        times, readings = self.responses.times, {}
+        own = [solved[np.isin(solved.times, times)] for solved in solves]
+        steps = np.array(vectors)[1:] - vectors[0]
+        for name in self.responses.readings.sources:
+            pairs = zip(vectors, own, strict=True)
+            with np.errstate(invalid="ignore"):  # an output that no goal uses may be unbounded
+                gaps = np.array([s.values[name] - self.series(v).values[name] for v, s in pairs])
+            gaps = np.where(np.isfinite(gaps), gaps, 0)
+            slopes = np.linalg.solve(steps, gaps[1:] - gaps[0]) if len(steps) else None
+            readings[name] = gaps[0], slopes
+        left = (self.excesses_of(solves[0]) - self.excesses_of(own[0])) * self.spreads
+        return Correction(vectors[0], readings, left * ~self.is_equality)

@@ -1,0 +1,261 @@
+"""Minimising on the surrogate: by SLSQP from several starts, and by evolution across thresholds."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import scipy.optimize
+import scipy.spatial
+
+from kacflow.defaults import optimize as defaults
+from kacflow.studies.optimize.landscape import Correction, Landscape
+
+
+@dataclass(frozen=True, eq=False)
+class Aim:
+    """To minimise the largest weighted distance of some goals' excesses from their origins.
+
+    That is one objective, or a point of a front, or the worst violation. Each array is (goals,), in
+    spreads.
+
+    Attributes:
+        weights: 0 for a goal that is not minimised.
+        origins: From where each is measured.
+        caps: The largest excess that each may have: infinite, unless it is held.
+    """
+
+    weights: np.ndarray
+    origins: np.ndarray
+    caps: np.ndarray
+
+    @classmethod
+    def of(cls, landscape: Landscape, objective: int) -> "Aim":
+        """Return the aim of one objective, under all the constraints."""
+        caps = np.array([np.inf if goal.is_objective else 0 for goal in landscape.goals])
+        return cls(np.eye(len(caps))[objective], np.zeros(len(caps)), caps)
+
+    @property
+    def nearest(self) -> "Aim":
+        """The aim of coming as near as possible to all the caps."""
+        is_held = np.isfinite(self.caps)
+        return Aim(1.0 * is_held, np.where(is_held, self.caps, 0), np.full_like(self.caps, np.inf))
+
+    def merit(self, excesses: np.ndarray) -> float:
+        """Return what is minimised."""
+        return float((self.weights * (excesses - self.origins))[self.weights > 0].max())
+
+    def violation(self, excesses: np.ndarray) -> float:
+        """Return how far the worst goal is over its cap, or 0."""
+        return float((excesses - self.caps).max(initial=0))
+
+
+class Optimum(NamedTuple):
+    """Where a search ended, and its `Aim.merit` and `Aim.violation` there."""
+
+    vector: np.ndarray
+    merit: float
+    violation: float
+
+    @property
+    def is_feasible(self) -> bool:
+        """Whether the caps hold, to rounding."""
+        return self.violation <= defaults.FEASIBLE
+
+    def ties(self, other: "Optimum") -> bool:
+        """Return whether another is as good, or if they are not feasible as near."""
+        if self.is_feasible != other.is_feasible:
+            return False
+        gap = self.merit - other.merit if self.is_feasible else self.violation - other.violation
+        return abs(gap) <= defaults.TIE
+
+
+def best_of(optima: Sequence[Optimum]) -> Optimum:
+    """Return the best that is feasible, or else the nearest. Of those that tie, the first."""
+    if not (feasible := [each for each in optima if each.is_feasible]):
+        return min(optima, key=lambda each: each.violation)
+    least = min(each.merit for each in feasible)
+    return next(each for each in feasible if each.merit <= least + defaults.TIE)
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """One aim on the corrected surrogate, within `radius` of the correction's centre."""
+
+    landscape: Landscape
+    aim: Aim
+    correction: Correction
+    radius: float = np.inf
+
+    def assess(self, vector: np.ndarray) -> Optimum:
+        """Return how good a vector is."""
+        excesses = self.landscape.excesses(vector, self.correction)
+        return Optimum(vector, self.aim.merit(excesses), self.aim.violation(excesses))
+
+    def ranked_samples(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the samples from best to worst, and whether each beats all its neighbours."""
+        samples = self.landscape.samples
+        scores = [
+            each.merit + defaults.VIOLATION_WEIGHT * each.violation
+            for each in map(self.assess, samples)
+        ]
+        ranked = samples[np.argsort(scores, kind="stable")]
+        count = min(2 * self.landscape.size + 2, len(ranked) // 8)
+        neighbours = scipy.spatial.KDTree(ranked).query(ranked, count + 1)[1]
+        return ranked, neighbours.min(axis=1) == np.arange(len(ranked))
+
+    def starts(self) -> np.ndarray:
+        """Return the centre, then the best sample of each basin, and then the best of the rest."""
+        is_few = self.landscape.size <= defaults.MAX_DIFFERENCED_COORDINATES
+        ranked, is_lowest = self.ranked_samples()
+        ranked = np.vstack([ranked[is_lowest], ranked[~is_lowest]])
+        ordered = np.vstack([self.landscape.samples[0], ranked[ranked.any(axis=1)]])
+        return ordered[: defaults.STARTS if is_few else defaults.STARTS_IN_MANY_COORDINATES]
+
+    def run(self, starts: Sequence[np.ndarray] | np.ndarray) -> list[Optimum]:
+        """Return the optimum from each start. If none is feasible, the nearest from each."""
+        optima = self._from_each(starts)
+        if best_of(optima).is_feasible:
+            return optima
+        nearest = replace(self, aim=self.aim.nearest)._from_each(starts)
+        optima = [self.assess(each.vector) for each in nearest]
+        if (best := best_of(optima)).is_feasible:
+            optima += self._from_each([best.vector])
+        return optima
+
+    def _from_each(self, starts: Sequence[np.ndarray] | np.ndarray) -> list[Optimum]:
+        optima = [self.descend(np.clip(start, *self._bounds)) for start in starts]
+        if self.landscape.responses.has_thresholds:
+            optima.append(self._evolve([each.vector for each in optima]))
+        return optima
+
+    @cached_property
+    def _bounds(self) -> np.ndarray:
+        reach = self.correction.centre + np.array([[-self.radius], [self.radius]])
+        return np.asarray(np.clip(reach, *self.landscape.bounds))
+
+    def descend(self, start: np.ndarray) -> Optimum:
+        """Minimise from one start. Where several rows are minimised, a last variable bounds them."""
+        landscape, aim, size = self.landscape, self.aim, self.landscape.size
+        weights, origins = aim.weights[landscape.owners], aim.origins[landscape.owners]
+        top, factor, first = np.flatnonzero(weights), defaults.OBJECTIVE_FACTOR, self.assess(start)
+
+        def distances(x: np.ndarray) -> np.ndarray:
+            return np.asarray((weights * (self._rows(x) - origins))[top])
+
+        def slopes(x: np.ndarray) -> np.ndarray:
+            return np.asarray(weights[top, None] * self._jacobian(x)[top])
+
+        if len(top) == 1:
+            end = self._slsqp(
+                lambda x: factor * (distances(x)[0] - first.merit),
+                lambda x: factor * slopes(x)[0],
+                start,
+            )
+        else:
+            last = np.eye(size + 1)[-1]
+            below = {
+                "type": "ineq",
+                "fun": lambda x: first.merit + x[-1] - distances(x),
+                "jac": lambda x: last - slopes(x),
+            }
+            end = self._slsqp(
+                lambda x: factor * x[-1], lambda x: factor * last, np.append(start, 0), below
+            )
+        if not end.is_feasible:  # it may have stopped just outside
+            near = end.vector
+            moved = self._slsqp(lambda x: (x - near) @ (x - near) / 2, lambda x: x - near, near)
+            end = best_of([end, moved])
+        return best_of([end, first])
+
+    def _slsqp(
+        self, function: Callable, slope: Callable, start: np.ndarray, *more: dict
+    ) -> Optimum:
+        size = self.landscape.size
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Values in x were outside bounds")
+            result = scipy.optimize.minimize(
+                function,
+                start,
+                jac=slope,
+                method="SLSQP",
+                bounds=[*self._bounds.T, *[(None, None)] * (len(start) - size)],
+                constraints=[*self._constraints, *more],
+                options={"maxiter": defaults.MAX_ITERATIONS, "ftol": defaults.SEARCH_TOLERANCE},
+            )
+        end = result.x if np.isfinite(result.x).all() else start
+        return self.assess(self.landscape.inside(end[:size]))
+
+    @cached_property
+    def _constraints(self) -> list[dict]:
+        landscape, owners = self.landscape, self.landscape.owners
+        caps, is_equality = self.aim.caps[owners], landscape.is_equality[owners]
+        is_first = np.diff(owners, prepend=-1) > 0
+        kinds = {"ineq": ~is_equality, "eq": is_equality & is_first}
+        constraints = [
+            {
+                "type": kind,
+                "fun": lambda x, rows: caps[rows] - self._rows(x)[rows],
+                "jac": lambda x, rows: -self._jacobian(x)[rows],
+                "args": (np.flatnonzero(chosen & np.isfinite(caps)),),
+            }
+            for kind, chosen in kinds.items()
+            if np.isfinite(caps[chosen]).any()
+        ]
+        return constraints + [
+            {"type": "ineq", "fun": _room_in_ball, "jac": _slope_of_room, "args": ball}
+            for ball in landscape.balls
+        ]
+
+    def _rows(self, x: np.ndarray) -> np.ndarray:
+        return self._kept[0](np.clip(x[: self.landscape.size], *self._bounds).tobytes())
+
+    def _jacobian(self, x: np.ndarray) -> np.ndarray:
+        size = self.landscape.size
+        slopes = self._kept[1](np.clip(x[:size], *self._bounds).tobytes())
+        return np.pad(slopes, [(0, 0), (0, len(x) - size)])
+
+    @cached_property
+    def _kept(self) -> list[Callable[[bytes], np.ndarray]]:
+        """The rows and their slopes. The objective and each constraint ask at the same vector."""
+        return [
+            lru_cache(2)(lambda key, of=of: of(np.frombuffer(key), self.correction))
+            for of in (self.landscape.rows, self.landscape.jacobian)
+        ]
+
+    def _evolve(self, known: list[np.ndarray]) -> Optimum:
+        """Search with no slopes, from these vectors and the best samples."""
+        landscape, aim = self.landscape, self.aim
+        population = np.vstack([*known, *self.ranked_samples()[0]])[: defaults.POPULATION]
+        is_held = np.isfinite(aim.caps)
+        caps = (aim.caps + defaults.EVOLVED_EQUALITY * landscape.is_equality)[is_held]
+
+        def held(vector: np.ndarray) -> np.ndarray:
+            return np.asarray(
+                landscape.excesses(landscape.inside(vector), self.correction)[is_held]
+            )
+
+        result = scipy.optimize.differential_evolution(
+            lambda vector: self.assess(landscape.inside(vector)).merit,
+            self._bounds.T,
+            maxiter=defaults.GENERATIONS,
+            tol=0,
+            atol=defaults.TIE,
+            seed=landscape.seed,
+            polish=False,
+            init=np.clip(population, *self._bounds),
+            constraints=[scipy.optimize.NonlinearConstraint(held, -np.inf, caps)] * bool(len(caps)),
+        )
+        return self.descend(landscape.inside(result.x))
+
+
+def _room_in_ball(x: np.ndarray, entries: slice, radius: float) -> float:
+    return float(1 - x[entries] @ x[entries] / radius**2)
+
+
+def _slope_of_room(x: np.ndarray, entries: slice, radius: float) -> np.ndarray:
+    slope = np.zeros_like(x)
+    slope[entries] = -2 * x[entries] / radius**2
+    return slope
