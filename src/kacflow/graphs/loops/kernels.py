@@ -26,7 +26,7 @@ def write_kernel(nest: Nest, dialect: Dialect) -> tuple[Kernel, dict[Buffer, int
             return value.form.format(*map(text, value.operands))
         k, origin = pointers.setdefault(value.buffer, (len(pointers), value.start))
         steps = enumerate(value.strides)
-        terms = [f"i{axis}" + f"*{step}" * (step != 1) for axis, step in steps if step]
+        terms = [f"i{k}" if step == 1 else f"i{k}*{step}" for k, step in steps if step]
         if value.start != origin:
             terms.append(str(value.start - origin))
         if value.shift:
