@@ -30,7 +30,8 @@ def test_a_graph_gives_what_jax_does(case, seed):
 
 
 @pytest.mark.parametrize(
-    "name", "log1p expm1 atan asin acos sinh asinh acosh atanh erf erfc".split()
+    "name",
+    ["log1p", "expm1", "atan", "asin", "acos", "sinh", "asinh", "acosh", "atanh", "erf", "erfc"],
 )
 def test_a_special_function_keeps_its_digits_at_every_scale(name):
     sizes = np.concatenate([np.geomspace(1e-300, 1e300, 601), np.linspace(0, 26, 521), [np.inf]])

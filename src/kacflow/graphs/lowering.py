@@ -161,7 +161,7 @@ class _Lowering:
         cond_nconsts: int,
         body_nconsts: int,
     ) -> list[Value]:
-        """Keep the condition as a state. Under `vmap` it is an array, and each entry stops alone."""
+        """Keep the test as a state. Under `vmap` it is an array, whose entries stop alone."""
         build, first = self._build, cond_nconsts + body_nconsts
 
         def with_condition(states: list[Value]) -> list[Value]:
