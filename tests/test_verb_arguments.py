@@ -63,7 +63,7 @@ def test_verbs_refuse_what_does_not_apply(operator, solution, tmp_path):
         (lambda: kacflow.compare(solution), "compare is for operators"),
         (lambda: kacflow.evaluate(solution, reference, inputs=SINES), "has no inputs"),
         (lambda: kacflow.evaluate(operator, SINES | {"t": [1]}, times=1), "has its own times"),
-        (lambda: kacflow.export(solution, tmp_path / "u.onnx"), r"\*\.stablehlo"),
+        (lambda: kacflow.export(solution, tmp_path / "u.pt"), r"\*\.stablehlo"),
         (lambda: kacflow.sample(steady, 1), "Nothing in the problem is random"),
         (lambda: kacflow.sample(operator.problem, 0), "number of samples"),
         (lambda: kacflow.simulate(operator.problem), "needs an input"),

@@ -1,97 +1,73 @@
-"""Writing the model function as StableHLO, which runs without kacflow."""
+"""Writing a model as a file that runs without kacflow."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.export
-import numpy as np
-
+from kacflow.api.arguments import ArraySource, paths_in
 from kacflow.api.load import load
 from kacflow.api.model import Model
 from kacflow.api.one_solution import OneSolution
+from kacflow.api.stablehlo import export_stablehlo
 from kacflow.errors import InputError
-from kacflow.files.atomic import atomic_write, check_not_inputs
-from kacflow.inputs.traced import input_shapes
-from kacflow.problem.forms.lowering import lowered
-from kacflow.problem.hidden import hidden_fields
+from kacflow.files.atomic import check_not_inputs, check_writable
+from kacflow.problem.wording import in_users_words
 
-_SUFFIXES = (".stablehlo", ".mlir")
-_PLATFORMS = ("cpu", "cuda")
+# The options that each kind of file takes.
+_OPTIONS = {".onnx": ("at", "only", "float64"), ".stablehlo": (), ".mlir": ()}
 
 
-def export(run: Model | OneSolution | str | Path, path: str | Path) -> dict[str, Any]:
-    """Write the model function as StableHLO, for the CPU and CUDA.
+@in_users_words
+def export(
+    run: Model | OneSolution | str | Path,
+    path: str | Path,
+    *,
+    at: ArraySource | None = None,
+    only: Sequence[str] | None = None,
+    float64: bool = False,
+) -> dict[str, Any]:
+    """Write a model as a file that runs without kacflow. The suffix chooses the format.
 
-    The function takes and gives arrays by name, in physical units, with a leading axis of any
-    length. An operator takes its inputs and a time for each, in float32, and gives the fields, the
-    outputs and its points. One solution takes coordinates in float64, and gives the fields and the
-    outputs. Neither states an error.
+    ONNX and StableHLO take and give arrays by name, in physical units, with a leading axis of any
+    length. An operator takes its inputs and a time for each, and one solution takes coordinates.
+
+    - `.onnx` gives the fields and the outputs, a `NAME_error` for each, and `trusted`, as `predict`
+      does with no fallback. An argument that is an initial field is named as in `u_initial`.
+    - `.stablehlo`, for `jax.export.deserialize`, gives the fields and the outputs, and states no
+      error. It takes float32, or float64 for one solution. `.mlir` is the same as text.
 
     Args:
         run: A trained model, or the folder of a run.
-        path: A `.stablehlo` file, for `jax.export.deserialize`, or a `.mlir` file, which is text.
+        path: The file to write.
+        at: Scattered points at which an operator gives its fields: a vector for each axis, by
+            name, or a file of them. The default is `model.result_coordinates`.
+        only: The fields and outputs that an ONNX file gives. The default is all.
+        float64: Whether an ONNX file takes and gives float64, in place of float32.
 
     Returns:
         The path as `output`, and the type and shape of each array under `takes` and `gives`.
 
     Raises:
-        InputError: If the path has another suffix, or is a file that the problem reads.
+        InputError: If the path has another suffix or is a file that is read, or if an option is
+            invalid or is for another format.
     """
-    model = load(run) if isinstance(run, str | Path) else run
     path = Path(path)
-    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
-        raise InputError(
-            f"Cannot write {path}: the output must be a file named *.stablehlo or *.mlir."
-        )
-    check_not_inputs([path], model.problem.files)
-    (count,) = jax.export.symbolic_shape("n")
-    function: Callable[..., Any]
-    if isinstance(model, OneSolution):
-        dtype, function = "f8", lambda arrays: model(arrays)
-        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(model.problem.domain.coordinates, ())
-        shapes = model.problem.domain.names.by_name(shapes)
-    else:
-        dtype, function = "f4", lambda arrays: _apply_batched(model, arrays)
-        shapes = _operator_shapes(model)
-    with jax.enable_x64(dtype == "f8"):
-        takes = {n: jax.ShapeDtypeStruct((count, *shape), dtype) for n, shape in shapes.items()}
-        exported = jax.export.export(jax.jit(function), platforms=_PLATFORMS)(takes)
-    with atomic_write(path) as draft:
-        as_text = path.suffix.lower() == ".mlir"
-        draft.write_bytes(exported.mlir_module().encode() if as_text else exported.serialize())
-    gives = jax.tree.unflatten(exported.out_tree, exported.out_avals)
-    return {
-        "output": str(path),
-        "takes": {name: _format_array_type(array) for name, array in takes.items()},
-        "gives": {name: _format_array_type(array) for name, array in gives.items()},
-    }
+    if (suffix := path.suffix.lower()) not in _OPTIONS or path.is_dir():
+        patterns = ", ".join(f"*{each}" for each in _OPTIONS)
+        raise InputError(f"Cannot write {path}: the output must be a file named one of {patterns}.")
+    for name, is_given in {
+        "at": at is not None,
+        "only": only is not None,
+        "float64": float64,
+    }.items():
+        if is_given and name not in _OPTIONS[suffix]:
+            formats = " and ".join(each for each in _OPTIONS if name in _OPTIONS[each])
+            raise InputError(f"--{name} is for {formats} files, and not for {path}.")
+    model = load(run) if isinstance(run, str | Path) else run
+    check_not_inputs([path], [*model.problem.files, *paths_in(at)])
+    check_writable(path)
+    if suffix == ".onnx":
+        from kacflow.api.onnx_export import export_onnx
 
-
-def _format_array_type(array: Any) -> str:
-    return f"{array.dtype}[{', '.join(map(str, array.shape))}]"
-
-
-def _operator_shapes(model: Model) -> dict[str, tuple[int, ...]]:
-    """Return the shapes of one input and its time. An initial field is taken as its values."""
-    if model.problem.domain.is_hypercube:
-        return dict.fromkeys(
-            [*model.problem.random, *["t"] * (not model.problem.domain.steady)], ()
-        )
-    problem, operator = lowered(model.problem), model.operator
-    names = {*problem.coefficients, *problem.scalar_inputs, *problem.time_inputs}
-    for field in filter(problem.initial_inputs, problem.fields):
-        is_reversed = problem.is_backward and field in hidden_fields(problem)  # so no user has it
-        names.update(problem.initial_inputs(field) if is_reversed else [field])
-    shapes = input_shapes(problem, names, operator.shape, operator.scales.num_knots)
-    return shapes | ({} if problem.domain.steady else {"t": ()})
-
-
-def _apply_batched(model: Model, arrays: dict[str, jax.Array]) -> dict[str, Any]:
-    def apply(sample: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        return model({name: v for name, v in sample.items() if name != "t"}, sample.get("t"))
-
-    lines = model.coordinates | model.result_coordinates
-    coordinates = {name: np.asarray(line, "f4") for name, line in lines.items()}
-    return coordinates | jax.vmap(apply)(arrays)
+        return export_onnx(model, path, at, only, float64)
+    return export_stablehlo(model, path)
