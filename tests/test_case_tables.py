@@ -67,6 +67,14 @@ def test_simulate_writes_the_same_table(command):
     check(pd.read_csv("table.csv"))
 
 
+def test_sampled_numbers_take_one_row_each(command):
+    Path("problem.toml").write_text(PROBLEM)
+    assert command("sample", "problem.toml", "-n", 5, "-o", "cases.csv")[0] == 0
+    table = pd.read_csv("cases.csv")
+    assert list(table) == ["input", "q"]
+    np.testing.assert_allclose(table.q, kacflow.sample("problem.toml", 5)["q"])
+
+
 def test_rows_keep_their_inputs_across_batches(model, tmp_path, monkeypatch):
     monkeypatch.setattr("kacflow.inputs.reader._MAX_NUMBER_ROWS", 16)
     q = np.linspace(1, 2, 40)

@@ -48,7 +48,18 @@ def to_npz(job: WriteJob) -> None:
 def to_csv(job: WriteJob) -> None:
     """Write a table, with a row for each sample, time and point."""
     for start, batch in job.batches():
-        append_csv(job.temp_path, batch, start)
+        append_csv(job.temp_path, _without_idle_points(batch), start)
+
+
+def _without_idle_points(batch: DimensionedArrays) -> DimensionedArrays:
+    """Drop the points if no sample varies over them, since each would only repeat its rows."""
+    used = {key for name in batch.per_sample() for key in batch.dimensions[name]}
+    if not used or not used <= {SAMPLE_DIM, "t"}:
+        return batch
+    names = (name for name in batch if set(batch.dimensions[name]) <= used)
+    kept = DimensionedArrays({name: (batch.dimensions[name], batch[name]) for name in names})
+    kept.verbatim = batch.verbatim
+    return kept
 
 
 def append_csv(path: Path, batch: DimensionedArrays, start: int) -> None:
