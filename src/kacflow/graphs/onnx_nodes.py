@@ -214,8 +214,11 @@ class RowWriter:
         result = scatter(read(x), places, updates, reduction=_SCATTERS[node.parameter])
         if node.parameter in ("set", "add") or node.dtype == INTEGER:
             return result
-        nans = add("Where", add("Equal", updates, updates), node.dtype.type(0), updates)
-        return scatter(result, places, nans, reduction="add")  # its maximum passes over a NaN
+        old, new = (  # its maximum may pass over a NaN
+            add("Where", add("Equal", each, each), node.dtype.type(0), each)
+            for each in (read(x), updates)
+        )
+        return add("Add", result, scatter(old, places, new, reduction="add"))
 
     def _reduce(self, node: Node, x: Node) -> str:
         add, inputs = self._add, (self._tensor(x), [1 + self._leading(x)])
