@@ -81,6 +81,8 @@ def gathers(a, b, c):
     )
     along = jnp.take_along_axis(a, i[:4, None] % 5, 1)
     windows = jax.vmap(lambda row, start: lax.dynamic_slice(row, [start], [2]))(a, i[:4])
+    many = np.arange(300) ** 2 % 5
+    picked += a[:, many], a[:, i[many]]
     return *picked, along, windows, jnp.take(a, i, 1), lax.dynamic_slice(a, i[:2], (2, 3))
 
 
@@ -113,6 +115,7 @@ def ordering(a, b, c):
 
 def products(a, b, c):
     stacked = jnp.einsum("bij,jb->ib", TABLE[:5], a), jnp.einsum("bij,ji->b", TABLE, a)
+    stacked += (jnp.einsum("bij,bj->bi", TABLE[:5], a.T),)
     shared = jnp.broadcast_to(a, (6, 4, 5))
     return a @ b, a.T @ a, TABLE @ a, b @ TABLE, (c * TABLE) @ shared, jnp.outer(b, b), *stacked
 

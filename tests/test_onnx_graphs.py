@@ -4,27 +4,24 @@ from functools import cache
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from graph_cases import CASES, SEEDS, assert_as_in_jax, draw, graph_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx_files import runner
 
 from kacflow import InputError
 from kacflow.graphs import onnx_model as writer
 from kacflow.graphs.evaluate import evaluate
 
 
-def runner(case):
+def written(case):
     model = writer.onnx_model(graph_of(case))
     onnx.checker.check_model(model, full_check=True)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda rows: dict(zip(graph_of(case).results, session.run(None, rows), strict=True))
+    return runner(model.SerializeToString())
 
 
-cached_runner = cache(runner)
+cached = cache(written)
 
 
 def row(arrays, index):
@@ -36,7 +33,7 @@ def row(arrays, index):
 @given(seed=SEEDS, count=st.integers(1, 3))
 def test_each_row_gets_what_jax_gives(case, seed, count):
     rows = draw(seed, count)
-    found = cached_runner(case)(rows)
+    found = cached(case)(rows)
     for index in range(count):
         assert_as_in_jax(case, row(rows, index), row(found, index))
 
@@ -47,7 +44,7 @@ def test_a_row_that_is_not_finite_spoils_no_other(case):
     rows["a"][0, 1, 2] = rows["b"][0, 3] = rows["c"][0] = np.nan
     for values in rows.values():
         values[2], values[3] = np.inf, -np.inf
-    found = cached_runner(case)(rows)
+    found = cached(case)(rows)
     assert_as_in_jax(case, row(rows, 1), row(found, 1))
     for index in (0, 2, 3):
         for name, values in evaluate(graph_of(case), row(rows, index)).items():
@@ -56,11 +53,11 @@ def test_a_row_that_is_not_finite_spoils_no_other(case):
 
 @pytest.mark.parametrize("case", ["conditions", "loops", "gathers"])
 def test_a_batch_of_any_length_is_answered_in_parts(case, monkeypatch):
-    whole = cached_runner(case)
+    whole = cached(case)
     largest = max(node.size for node in writer.varying_nodes(graph_of(case)))
     monkeypatch.setattr(writer.defaults, "SMALL_ROW", 0)
     monkeypatch.setattr(writer.defaults, "PASS_ENTRIES", 3 * largest)
-    in_parts = runner(case)
+    in_parts = written(case)
     for count in (0, 1, 3, 7):
         found = in_parts(draw(0, count))
         for name, values in whole(draw(0, count)).items():

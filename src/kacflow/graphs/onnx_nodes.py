@@ -24,6 +24,7 @@ _REDUCTIONS = {"add": "Sum", "multiply": "Prod", "maximum": "Max", "minimum": "M
 _SCATTERS = {"set": "none", "add": "add", "maximum": "max", "minimum": "min"}
 _NARROWER = {"f": (np.float32,), "i": (np.uint8, np.uint16, np.int32), "b": ()}
 _SMALL_TENSOR = 256  # a larger one is stored in a narrower type, if one holds it exactly
+_TINY_PRODUCT = 64  # multiplications, which take less time than MatMul does to start on a matrix
 
 
 def describe(name: str, dtype: Any, shape: Sequence[Any], doc: str = "") -> ValueInfoProto:
@@ -192,10 +193,16 @@ class RowWriter:
         if indices.op == "constant" and (bounds := _as_slice(indices.value)):
             start, end, step = ([each] for each in bounds)
             return add("Slice", self._tensor(x), start, end, [axis + self._leading(x)], step)
+        before, length = math.prod(x.shape[:axis]), x.shape[axis]
+        after = x.size // (before * length)
+        if after == 1 and x in self._varying and node.size > _SMALL_TENSOR:  # Gather is slower
+            shape = add("Concat", self._count, [before, indices.size], axis=0)
+            places = add("Expand", self._shaped(indices, 1, indices.size), shape)
+            lines = self._shaped(x, before, length)
+            return self._finish(node, add("GatherElements", lines, places, axis=2))
         if indices not in self._varying:
             return add("Gather", *map(self._tensor, (x, indices)), axis=axis + self._leading(x))
-        before, length = math.prod(x.shape[:axis]), x.shape[axis]
-        after, places = x.size // (before * length), self._shaped(indices, 1, indices.size)
+        places = self._shaped(indices, 1, indices.size)
         if x in self._varying:
             total = add("Squeeze", add("Mul", self._count, [before * length]))
             starts = add(
@@ -221,11 +228,13 @@ class RowWriter:
         return add("Add", result, scatter(old, places, new, reduction="add"))
 
     def _reduce(self, node: Node, x: Node) -> str:
-        add, inputs = self._add, (self._tensor(x), [1 + self._leading(x)])
-        result = add(f"Reduce{_REDUCTIONS[node.parameter]}", *inputs, keepdims=0)
+        add, is_last = self._add, x.shape[2] == 1  # a last axis is reduced ten times as fast
+        lines = self._shaped(x, *x.shape[: 2 if is_last else 3])
+        inputs, keep = (lines, [1 + self._leading(x)]), int(is_last)
+        result = add(f"Reduce{_REDUCTIONS[node.parameter]}", *inputs, keepdims=keep)
         if node.parameter in ("add", "multiply") or node.dtype == INTEGER:
             return result
-        total = add("ReduceL1", *inputs, keepdims=0)  # ReduceMax may pass over a NaN
+        total = add("ReduceL1", *inputs, keepdims=keep)  # ReduceMax may pass over a NaN
         return add("Where", add("Equal", total, total), result, total)
 
     def _top_k(self, node: Node, x: Node) -> str:
@@ -242,6 +251,9 @@ class RowWriter:
         if count == 1 == columns and right in self._varying and left not in self._varying:
             inputs = self._shaped(right, inner), self._shaped(left, rows, inner)
             return self._finish(node, add("Gemm", *inputs, transB=1))
+        if count > 1 and columns == 1 and rows * inner <= _TINY_PRODUCT:
+            factors = self._tensor(left), self._shaped(right, count, 1, inner)
+            return add("ReduceSum", add("Mul", *factors), [-1])
         return add("MatMul", self._tensor(left), self._tensor(right))
 
     def _loop(self, node: Node, *initial: Node) -> list[str]:
