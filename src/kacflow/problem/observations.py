@@ -17,7 +17,8 @@ from kacflow.problem.entries import Table
 from kacflow.problem.language.symbolic import mask_reductions, names_in
 from kacflow.problem.language.syntax import Source
 
-_IGNORE = "ignore"
+OBSERVATION_KEYS = ("file", "values", "noise", "columns", "axes", *READING_KEYS)
+IGNORE = "ignore"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,23 +44,33 @@ def read_observations(
     table: Table, coordinates: tuple[str, ...], measurable: tuple[str, ...], data: DataFiles
 ) -> tuple[ObservationSeries, ...]:
     """Read the `[observations]` table. `measurable` names the fields, outputs and unknowns."""
-    table.check_keys(["file", "values", "noise", "columns", "axes", *READING_KEYS])
+    table.check_keys(OBSERVATION_KEYS)
     table = replace(table, scope=replace(table.scope, on_boundary=True, allows_reductions=True))
     listed = table.table("columns")
     columns = data.columns(table, (*listed.entries, *coordinates, *measurable))
-    meanings = _column_specs(columns, listed, (*coordinates, *measurable))
+    meanings = column_meanings(columns, listed, (*coordinates, *measurable))
     ours = {name: meaning.text("field") for name, meaning in meanings.items()}
     columns = data.convert_units(table, columns, ours, within=True)
-    arrays = _as_rows(columns, meanings, coordinates, data.hints(table))
-    if len(sizes := {len(values) for values in arrays.values()}) > 1:
-        raise InputError(f"The columns of {columns.source} differ in length: {sorted(sizes)}.")
-    ignored = [key for key, meaning in listed.entries.items() if meaning == _IGNORE]
+    arrays = as_rows(columns, meanings, coordinates, data.hints(table))
+    ignored = [key for key, meaning in listed.entries.items() if meaning == IGNORE]
     data.embed(table, arrays | dict.fromkeys(ignored, np.zeros(0)))
+    return read_series(columns, arrays, meanings, coordinates, measurable, table)
+
+
+def read_series(
+    columns: Columns,
+    arrays: dict[str, np.ndarray],
+    meanings: dict[str, Table],
+    coordinates: tuple[str, ...],
+    measurable: tuple[str, ...],
+    table: Table,
+) -> tuple[ObservationSeries, ...]:
+    """Return a series for each column that has readings, from a file's `as_rows`."""
     points = {
         str(m["field"]): arrays[name] for name, m in meanings.items() if m["field"] in coordinates
     }
     series = tuple(
-        _read_series(name, meaning, arrays[name], points, table, columns)
+        _one_series(name, meaning, arrays[name], points, coordinates, table, columns)
         for name, meaning in meanings.items()
         if meaning["field"] not in coordinates
     )
@@ -74,7 +85,7 @@ def read_observations(
     return tuple(one for one in series if len(one.values))
 
 
-def _as_rows(
+def as_rows(
     columns: Columns, meanings: dict[str, Table], coordinates: tuple[str, ...], hints: Hints
 ) -> dict[str, np.ndarray]:
     """Return the arrays as columns. Those on a grid get each value's coordinates beside it."""
@@ -93,10 +104,13 @@ def _as_rows(
             rename_columns(columns, ours, Hints(ours), ()), variable_axes, {}, hints
         ).as_rows()
         columns = Columns(columns.source, {ours[name]: rows[name] for name in ours})
-    return {name: columns.read_with_nan(name).ravel() for name in meanings}
+    arrays = {name: columns.read_with_nan(name).ravel() for name in meanings}
+    if len(sizes := {len(values) for values in arrays.values()}) > 1:
+        raise InputError(f"The columns of {columns.source} differ in length: {sorted(sizes)}.")
+    return arrays
 
 
-def _column_specs(columns: Columns, listed: Table, known: tuple[str, ...]) -> dict[str, Table]:
+def column_meanings(columns: Columns, listed: Table, known: tuple[str, ...]) -> dict[str, Table]:
     """Return a table for each column that is used, with what it holds under `field`."""
     result: dict[str, Table] = {}
     for key, meaning in listed.entries.items():
@@ -120,10 +134,10 @@ def _column_specs(columns: Columns, listed: Table, known: tuple[str, ...]) -> di
         except InputError:
             raise InputError(
                 f"The column '{name}' of {columns.source} matches nothing. {suggest(name, known)} "
-                f'Say what it holds under observations.columns, or call it "{_IGNORE}" there.'
+                f'Say what it holds under {listed.location}, or call it "{IGNORE}" there.'
             ) from None
         result[name] = Table({"field": name}, f"the column '{name}'", listed.scope)
-    return {name: meaning for name, meaning in result.items() if meaning["field"] != _IGNORE}
+    return {name: meaning for name, meaning in result.items() if meaning["field"] != IGNORE}
 
 
 def _is_metadata(columns: Columns, name: str) -> bool:
@@ -132,15 +146,15 @@ def _is_metadata(columns: Columns, name: str) -> bool:
     return single or columns.metadata_of(name).optional
 
 
-def _read_series(
+def _one_series(
     name: str,
     meaning: Table,
     values: np.ndarray,
     points: dict[str, np.ndarray],
+    coordinates: tuple[str, ...],
     table: Table,
     columns: Columns,
 ) -> ObservationSeries:
-    coordinates = [c for c in (*table.scope.axes, "t") if c in table.scope.names]
     meaning.check_keys(["field", "noise", *coordinates])
     expression = meaning.expression("field")
     present = ~np.isnan(values)
@@ -150,7 +164,8 @@ def _read_series(
         if axis not in meaning and axis not in points:
             raise InputError(
                 f"The column '{name}' of {columns.source} has no {axis}. Add a column for it, or "
-                f"give it under observations.columns, as in {{ field = ..., {axis} = 0 }}."
+                f"give it under {table.location_of('columns')}, as in "
+                f"{{ field = ..., {axis} = 0 }}."
             )
         along = np.full(len(values), meaning.number(axis)) if axis in meaning else points[axis]
         if (missing := present & np.isnan(along)).any():

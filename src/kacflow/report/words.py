@@ -117,7 +117,7 @@ def _inverse_rows(result: Summary) -> dict[str, str]:
         for name, fit in result.get("unknowns", {}).items()
     }
     if groups := result.get("inseparable"):
-        rows["Warning"] = f"The data {'; and '.join(map(_describe_inseparable, groups))}."
+        rows["Warning"] = describe_inseparable(groups)
     if reasons := result.get("disagreeing"):
         rows["Disagreement"] = _describe_disagreement(reasons)
     for name, series in result.get("observations", {}).items():
@@ -147,10 +147,13 @@ def _describe_unknown(fit: Summary) -> str:
     return text
 
 
-def _describe_inseparable(names: list[str]) -> str:
-    if len(names) == 1:
-        return f"say nothing of {names[0]}"
-    return f"cannot separate {' and '.join(names)}"
+def describe_inseparable(groups: list[list[str]]) -> str:
+    """Name the unknowns of which the data settle only a combination, or nothing."""
+    clauses = (
+        f"cannot separate {' and '.join(names)}" if len(names) > 1 else f"say nothing of {names[0]}"
+        for names in groups
+    )
+    return f"The data {'; and '.join(clauses)}."
 
 
 def _describe_misfit(series: Summary) -> str:

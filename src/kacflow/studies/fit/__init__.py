@@ -1,0 +1,1 @@
+"""Finding the inputs of a trained operator from readings, as a posterior."""
