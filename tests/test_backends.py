@@ -13,9 +13,10 @@ from kacflow.inputs.traced import TracedInputs
 from kacflow.numerics.jax_sparse import EllMatrix, chebyshev_solve
 from kacflow.outputs import compute
 from kacflow.outputs.compute import evaluate_outputs
-from kacflow.spaces.backends import JAX, fourier_resize
+from kacflow.spaces.backends import JAX
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.field import Field
+from kacflow.spaces.fourier import interpolation
 from kacflow.spaces.points import Points
 
 TIMES = np.array([1.0])
@@ -36,7 +37,7 @@ def check_outputs(make_problem, shape, function, cases, tolerance):
     u = np.broadcast_to(function(**nodes), (1, 1, 1, *shape))
 
     def outputs(height):
-        inputs = TracedInputs(problem, {}, {}, np.zeros(0))
+        inputs = TracedInputs(problem, 1, {})
         field = Field.from_array(discretisation, height * u)
         return evaluate_outputs(inputs, field, TIMES, expressions, backend=JAX).coefficients[0, 0]
 
@@ -188,7 +189,7 @@ def test_fourier_resizing_agrees_with_scipy():
     expected = values
     for axis, size in enumerate(shape):
         expected = resample(expected, size, axis=axis)
-    found = jax.jit(fourier_resize, static_argnums=1)(values, shape)
+    found = jax.jit(interpolation.resize, static_argnums=1)(values, shape)
     np.testing.assert_allclose(found, expected, atol=1e-12)
 
 

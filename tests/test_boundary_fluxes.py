@@ -126,7 +126,7 @@ def test_tables_and_jax_give_what_the_nodes_do():
     np.testing.assert_allclose(by_tables, expected, rtol=1e-10)
 
     def in_jax(values):
-        traced = TracedInputs(problem, values, {}, np.zeros(0))
+        traced = TracedInputs(problem, 1, values)
         return evaluate_outputs(traced, solution, END, expressions, backend=JAX).coefficients
 
     with jax.enable_x64(True):

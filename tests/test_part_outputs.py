@@ -152,7 +152,7 @@ def test_outputs_and_their_derivatives_in_jax(problem, modes):
     }
 
     def results(a):
-        inputs = TracedInputs(problem, {"a": a[None]}, {}, np.zeros(0))
+        inputs = TracedInputs(problem, 1, {"a": a[None]})
         weights = jnp.array([[[1 / a, 1, H]]])
         modal = ModalOutputs(basis, weights, inputs, TIMES, JAX)
         field = modes.with_coefficients(jnp.tensordot(weights, modes.coefficients[:3], 1) + 20)

@@ -15,17 +15,18 @@ from kacflow.api.arguments import ArraySource, as_points, diagonal_points, param
 from kacflow.api.model import Model
 from kacflow.api.one_solution import OneSolution
 from kacflow.api.solution import SolutionBatch
-from kacflow.api.trained import TrainedModel
+from kacflow.api.trained import StatedAnswer, TrainedModel
 from kacflow.defaults import paths as defaults
 from kacflow.defaults import prediction
 from kacflow.errors import InputError
 from kacflow.estimators.operators.membership import out_of_range
 from kacflow.estimators.paths.monte_carlo import PathSolve, PathSolver
-from kacflow.estimators.paths.prediction import StatedSolution
+from kacflow.estimators.paths.prediction import StatedSolution, error_over
 from kacflow.files.naming import Hints
 from kacflow.inputs.batch import Inputs
 from kacflow.models.function import HORIZON_RTOL
 from kacflow.models.point_outputs import point_outputs
+from kacflow.numerics.namespace import namespace_of
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance
 from kacflow.runs import folder
@@ -51,6 +52,19 @@ def _elapsed(times: Any, problem: Problem, xp: Any) -> Any:
     elapsed, length = elapsed_of(times, problem), problem.domain.time.length
     is_within = abs(elapsed / length - 0.5) <= 0.5 + HORIZON_RTOL
     return xp.where(is_within, xp.where(elapsed < 0, 0, elapsed), np.nan)
+
+
+def _out_of_range(problem: Problem, parameters: np.ndarray) -> np.ndarray:
+    values = dict(zip(problem.random, parameters.T, strict=True))
+    return out_of_range(Inputs(problem, len(parameters), values))
+
+
+def _violations(problem: Problem, parameters: Any, values: np.ndarray) -> dict[str, np.ndarray]:
+    """Return which inputs (N,) fail each test, given their results (N, times, results, points)."""
+    return {
+        "parameters": _out_of_range(problem, parameters),
+        "finite answer": ~namespace_of(values).isfinite(values[:, :, 0]).all(axis=(1, 2)),
+    }
 
 
 class PathSolution(OneSolution):
@@ -81,6 +95,11 @@ class PathSolution(OneSolution):
         return {
             n: v.reshape(shape) for n, v in zip(self.problem.result_names, results, strict=False)
         }
+
+    def _with_errors(self, points: dict[str, Array]) -> tuple[dict[str, Any], dict[str, Any]]:
+        names, queries = self.problem.result_names, self._queries(points, jnp)[0]
+        values, errors = (each[0] for each in self._stated.with_errors(queries))
+        return dict(zip(names, values, strict=True)), dict(zip(names, errors, strict=True))
 
     def _evaluate(self, points: PointSet) -> dict[str, np.ndarray]:
         results = np.concatenate(self._stated.with_errors(self._queries(points, np)[0]), axis=1)
@@ -117,14 +136,26 @@ class PathModel(Model):
             raise InputError("Give a time t, unless the problem is steady.")
         times = jnp.asarray(0 if t is None else t, float)
         points = (as_points(at, problem.domain, Hints()) or self._nodes).to_array()
-        parameters = jnp.stack([jnp.asarray(inputs[name], float) for name in problem.random])
-        queries = Queries(
+        results = self.stated(self._queries(inputs, times, points), outputs)
+        by_result = results.T.reshape(-1, *times.shape, len(points))
+        return dict(zip(problem.result_names, by_result, strict=False))
+
+    def _queries(self, inputs: Mapping[str, Any], times: Array, points: np.ndarray) -> Queries:
+        parameters = jnp.stack([jnp.asarray(inputs[name], float) for name in self.problem.random])
+        return Queries(
             jnp.tile(points, (times.size, 1)),
-            jnp.repeat(_elapsed(times.ravel(), problem, jnp), len(points)),
+            jnp.repeat(_elapsed(times.ravel(), self.problem, jnp), len(points)),
             jnp.tile(parameters, (times.size * len(points), 1)),
         )
-        results = self.stated(queries, outputs).T.reshape(-1, *times.shape, len(points))
-        return dict(zip(problem.result_names, results, strict=False))
+
+    def _with_errors(self, inputs: Mapping[str, Any], t: Any, points: Points) -> StatedAnswer:
+        names, rows = self.problem.result_names, points.to_array()
+        queries = self._queries(inputs, t, rows)
+        values, bounds = (each.T for each in self.stated.with_errors(queries))
+        violations = _violations(self.problem, queries.parameters[:1], values[None, None])
+        trusted = ~jnp.stack(list(violations.values())).any()
+        errors = error_over(rows, bounds)
+        return dict(zip(names, values, strict=True)), dict(zip(names, errors, strict=True)), trusted
 
     def _predictor(
         self, times: np.ndarray, points: Points, fallback: bool, count: int, native: bool
@@ -166,10 +197,7 @@ class PathPredictor:
         for first in range(0, len(table), size):
             rows = table[first : first + size]
             values, errors = self._answer(rows, self.problem.domain.clock(self.times))
-            violations = {
-                "parameters": self._out_of_range(rows),
-                "finite answer": ~np.isfinite(values[:, :, 0]).all(axis=(1, 2)),
-            }
+            violations = _violations(self.problem, rows, values)
             trusted = ~np.any(list(violations.values()), axis=0)
             errors[~trusted] = np.nan
             notes = {name: int(each.sum()) for name, each in violations.items()} | {"unmet": 0}
@@ -200,16 +228,12 @@ class PathPredictor:
     def solve_to(self, arrays: dict[str, np.ndarray], rtol: float) -> PathSolve:
         """Solve a user's arrays by paths, to this relative error."""
         parameters = parameter_rows(self.problem, arrays)
-        return self._solve(parameters, rtol, not self._out_of_range(parameters).any())
+        return self._solve(parameters, rtol, not _out_of_range(self.problem, parameters).any())
 
     def _answer(self, parameters: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.stated.on_grid(
             parameters, _elapsed(times, self.problem, np), self.points.to_array()
         )
-
-    def _out_of_range(self, parameters: np.ndarray) -> np.ndarray:
-        values = dict(zip(self.problem.random, parameters.T, strict=True))
-        return out_of_range(Inputs(self.problem, len(parameters), values))
 
     def _solve(self, parameters: np.ndarray, rtol: float, from_network: bool = False) -> PathSolve:
         return PathSolver(

@@ -24,14 +24,16 @@ from kacflow.api.arguments import (
 from kacflow.api.prediction import BatchPredictor, Prediction
 from kacflow.api.predictor import Predictor
 from kacflow.api.solution import Solution
-from kacflow.api.trained import TrainedModel
+from kacflow.api.trained import StatedAnswer, TrainedModel
 from kacflow.defaults import prediction as defaults
 from kacflow.errors import InputError
+from kacflow.estimators.operators.assessment import assess
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader
 from kacflow.inputs.traced import TracedInputs
+from kacflow.inputs.user_arrays import ResampledInputs
 from kacflow.models.decoder import LatentDecoder
-from kacflow.models.function import ModelFunction
+from kacflow.models.function import HORIZON_RTOL, ModelFunction
 from kacflow.models.galerkin.knots import given_knots
 from kacflow.models.native import reads_any_grid
 from kacflow.models.operator import Operator
@@ -149,16 +151,47 @@ class Model(TrainedModel):
         else:
             points = as_points(at, problem.domain, Hints()) or self._default_points
         function = self._function_at(points, times.dtype == np.float64, native)
-        knots = given_knots(operator, problem, inputs)
-        traced = TracedInputs.from_arrays(problem, inputs, function.input_shape, knots)
-        histories = {n: in_users_order(h, problem.domain) for n, h in traced.histories.items()}
-        traced = replace(traced, histories=histories)
+        traced = self._traced_inputs(inputs, function)
         arrays = function(traced, problem.domain.clock(times.ravel()), outputs)
+        return self._by_name(arrays, times.shape, traced, points)
+
+    def _with_errors(self, inputs: Mapping[str, Any], t: Any, points: Points) -> StatedAnswer:
+        """Answer one traced input at a time, by the lines that `predict` runs."""
+        problem, span = self._run.problem, self.problem.domain.time
+        times: Any = problem.domain.clock(t[None])
+        function = self._function_at(points, t.dtype == np.float64, False, math.inf)
+        traced = self._traced_inputs(inputs, function)
+        within = abs((times - span.low) / span.length - 0.5)[0] <= 0.5 + HORIZON_RTOL
+        times = jnp.where(within, jnp.maximum(times, span.low), times)
+        error_model = self._run.components["error_model"]
+        answer = assess(function, error_model, ResampledInputs.on_nodes(traced), times)
+        results = self._by_name(
+            function.traced_results(answer.latent, traced, times), (), traced, points
+        )
+        errors = dict(zip(problem.result_names, answer.errors[0, 0], strict=True))
+        return results, errors, within & answer.trusted[0]
+
+    def _traced_inputs(self, inputs: Mapping[str, Any], function: ModelFunction) -> TracedInputs:
+        """Return a user's input as the equations take it."""
+        problem = self._run.problem
+        knots = given_knots(self.operator, problem, inputs)
+        traced = TracedInputs.from_arrays(problem, inputs, function.input_shape, knots)
+        histories = {
+            name: replace(history, values=in_users_order(history.values, problem.domain))
+            for name, history in traced.histories.items()
+        }
+        return replace(traced, histories=histories)
+
+    def _by_name(
+        self, arrays: list[Array], shape: tuple[int, ...], inputs: TracedInputs, points: Points
+    ) -> dict[str, Array]:
+        """Name the model function's results for times of this shape, and add any moved points."""
+        problem = self._run.problem
         results = {
-            name: values.reshape(times.shape + values.shape[1:])
+            name: values.reshape(shape + values.shape[1:])
             for name, values in zip(problem.result_names, arrays, strict=False)
         }
-        positions = moved_points(problem, points, traced.values, jnp)
+        positions = moved_points(problem, points, inputs.values, jnp)
         moved = problem.domain.names.by_name({axis: v[0] for axis, v in positions.items()})
         return without_hidden(problem, results) | moved
 
@@ -283,7 +316,7 @@ class Model(TrainedModel):
         return read_points(lines, domain, scattered=False)
 
     def _function_at(
-        self, points: Points, float64: bool, native: bool, snapshots: int = 1
+        self, points: Points, float64: bool, native: bool, snapshots: float = 1
     ) -> ModelFunction:
         """Return the model function at these points. The latest few are kept, compiled."""
         lines, decoder = points.coordinates, self._decoder(float64)

@@ -91,6 +91,12 @@ class OneSolution(TrainedModel):
         fields = {field: values[..., index] for index, field in enumerate(self.problem.fields)}
         return fields | (self._compiled_outputs(points) if outputs and self.problem.outputs else {})
 
+    def _with_errors(self, points: dict[str, Array]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the results at one traced point, and the errors that the run states for them."""
+        stated = self.result["error"]
+        errors = {name: np.array(stated.get(name), float) for name in self.problem.result_names}
+        return self._traced(points, outputs=True), errors
+
     @in_users_words
     def predict(
         self, points: ArraySource, *, times: Times = None, hints: Hints | None = None

@@ -12,15 +12,13 @@ from kacflow.api.solution import SolutionBatch, is_number
 from kacflow.cores import serial_blas
 from kacflow.defaults import prediction as defaults
 from kacflow.defaults.moving import BATCH_DIVISOR
+from kacflow.estimators.operators.assessment import assess
 from kacflow.estimators.operators.error_model import ErrorModel
-from kacflow.estimators.operators.membership import distance_to_family, out_of_range
-from kacflow.estimators.operators.ood import EncodedInputs, shares_channels
+from kacflow.estimators.operators.ood import shares_channels
 from kacflow.inputs.batch import Inputs
-from kacflow.inputs.history import CAUSAL, OTHER_READINGS, reading_error
 from kacflow.inputs.user_arrays import ResampledInputs, required_inputs, resample_inputs
 from kacflow.models.decoder import LatentDecoder
-from kacflow.models.function import HORIZON_RTOL, ModelFunction
-from kacflow.models.galerkin.knots import KnottedInputs, reach_of
+from kacflow.models.function import ModelFunction
 from kacflow.models.operator import Operator
 from kacflow.outputs.compute import fields_at, with_outputs
 from kacflow.problem.problem import Problem
@@ -28,10 +26,8 @@ from kacflow.problem.settings import Tolerance
 from kacflow.solvers import default_scheme
 from kacflow.solvers.shapes import moves_to, solve_on_shapes
 from kacflow.solvers.solve import SolveResult
-from kacflow.solvers.well_posed import has_positive_diffusivity
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.moving.nodes import moved_points
-from kacflow.spaces.norms import rms
 from kacflow.spaces.points import Points
 
 _CHUNK_VALUES = 2**21
@@ -191,33 +187,16 @@ class Predictor:
         self, resampled: ResampledInputs, given: dict[str, np.ndarray]
     ) -> SolutionBatch:
         """Answer by the surrogate alone. An input that is not trusted has the error NaN."""
-        operator, inputs, times = self.operator, resampled.inputs, self.times
+        inputs, times = resampled.inputs, self.times
         with np.errstate(all="ignore"):  # an input that overflows is not trusted
-            encoded = EncodedInputs.from_inputs(operator, inputs)
-            latent, between = self._latent(inputs, encoded)
-            values, numbers = self.function.decode(latent, inputs, times)
-            gain = self.error_model.amplification.excess_gain(operator.scales)
-            distance = self._unexplained_distance(resampled, encoded, gain)
-            errors = self.error_model.estimate(
-                self.decoder, encoded, resampled, times, latent, distance, between
-            )
-            is_finite = np.isfinite(latent.reshape(inputs.count, -1).sum(axis=1))
+            answer = assess(self.function, self.error_model, resampled, times)
+            values, numbers = self.function.decode(answer.latent, inputs, times)
             if self.function.native:
-                is_finite &= _replace_fields(
-                    values, errors, self.function.native_fields(inputs, given, times)
+                fields = self.function.native_fields(inputs, given, times)
+                answer.violations["finite answer"] |= ~_replace_fields(
+                    values, answer.errors, fields
                 )
-            horizon = max(1, reach_of(operator)) + HORIZON_RTOL
-            past_horizon = operator.scales.encode_times(times.max()) > horizon
-            violations = self.error_model.violations(encoded, errors) | {
-                "parameters": out_of_range(inputs),
-                "no such member": ~(distance <= defaults.OOD_DISTANCE / gain),
-                "time past the horizon": np.full(inputs.count, past_horizon),
-                "sign of a coefficient": ~has_positive_diffusivity(inputs, encoded.channels),
-                "finite answer": ~is_finite,
-            }
-        trusted = ~np.any(list(violations.values()), axis=0)
-        errors[~trusted] = np.nan
-        errors[..., np.isin(self.problem.result_names, list(self.function.unbounded))] = np.nan
+        trusted, errors, violations = answer.trusted, answer.stated_errors, answer.violations
         if not trusted.all():  # refuse what no answer is right for, such as a negative permeability
             suspect = inputs[~trusted]
             default_scheme(self.problem).check_inputs(
@@ -228,53 +207,12 @@ class Predictor:
         answers = values, errors, trusted, notes, numbers, positions, dict(self.function.unbounded)
         return SolutionBatch(self.problem, self.points, times, *answers)
 
-    def _latent(
-        self, inputs: Inputs, encoded: EncodedInputs
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return the latent, and the `between` of `ErrorModel.estimate`."""
-        operator, decoder, times = self.operator, self.decoder, self.times
-        if not reach_of(operator):
-            return operator.predict_latent(encoded.channels, encoded.numbers, times), None
-        knotted, outputs = KnottedInputs(operator, inputs, times), self.problem.outputs.values()
-
-        def answer(reading: int) -> list[np.ndarray]:
-            latent, snapshots = knotted.latent(encoded.channels, reading), self.function.snapshots
-            return [
-                latent,
-                *decoder.outputs(latent, inputs, times, outputs, self.points, snapshots),
-            ]
-
-        (latent, *results), moved = answer(CAUSAL), []
-        for other, *others in map(answer, OTHER_READINGS):
-            gaps = (np.nan_to_num(a - b) for a, b in zip(results, others, strict=True))
-            of_outputs = [rms(gap.reshape(*gap.shape[:2], -1), axis=-1) for gap in gaps]
-            moved.append(np.dstack([decoder.distance(latent, other), *of_outputs]))
-        return latent, reading_error(inputs.histories.values(), moved)
-
     @property
     def _checked_shape(self) -> Shape:
         """The level on which coefficients are checked. Numbers by region need no fine one."""
         if self.decoder.discretisation.is_nested and shares_channels(self.operator, self.problem):
             return self.decoder.discretisation.any_shape
         return self.operator.shape
-
-    def _unexplained_distance(
-        self, resampled: ResampledInputs, encoded: EncodedInputs, gain: float
-    ) -> np.ndarray:
-        """Return (N,): each input's distance from the family, less what resampling explains.
-
-        It is relative to how the family varies. The more an equation amplifies perturbations, by
-        `gain`, the less is excused.
-        """
-        interpolation_error = encoded.truncation_error + np.hypot(
-            resampled.interpolation_error, resampled.time_interpolation_error
-        )
-        excused = defaults.INTERPOLATION_ERROR_FACTOR * interpolation_error + defaults.ROUNDING_RTOL
-        inputs = resampled.inputs
-        if self.error_model.history_bound:  # any history will do
-            inputs = replace(inputs, histories={})
-        distance = distance_to_family(inputs, self.operator.shape, gain)
-        return np.asarray(np.maximum(distance - excused / gain, 0))
 
 
 def _replace_fields(values: np.ndarray, errors: np.ndarray, fields: np.ndarray) -> np.ndarray:

@@ -1,23 +1,28 @@
 """A model with its stated error and `trusted`, as a pure JAX function of one input."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from kacflow.api.arguments import ArraySource, as_points
+from kacflow.api.experiments import JointFit
 from kacflow.api.model import Model
 from kacflow.api.one_solution import OneSolution
+from kacflow.api.trained import StatedAnswer
 from kacflow.errors import InputError
 from kacflow.files.naming import Hints
 from kacflow.inputs.traced import input_shapes
 from kacflow.problem.forms.lowering import lowered
+from kacflow.spaces.points import Points
 
 Shapes = dict[str, tuple[int, ...]]
+Answer = Callable[[dict[str, Array]], StatedAnswer]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +44,8 @@ class StatedFunction:
     arguments: Shapes
     coordinates: dict[str, np.ndarray]
     points: dict[str, np.ndarray]
-    _answer: Callable[[dict[str, Array]], dict[str, Array]]
+    _answer: Answer
+    _by_precision: dict[Any, Callable[..., dict[str, Array]]] = field(default_factory=dict)
 
     def __call__(self, arguments: Mapping[str, Any]) -> dict[str, Array]:
         """Return each field and output, a number `NAME_error` for each, and the boolean `trusted`.
@@ -54,37 +60,81 @@ class StatedFunction:
         if {name: array.shape for name, array in arrays.items()} != self.arguments:
             wanted = ", ".join(f"{name} {shape}" for name, shape in self.arguments.items())
             raise InputError(f"Give these arrays, by name: {wanted}. Use jax.vmap for a batch.")
-        with jax.default_matmul_precision("highest"):  # a GPU would round products to ten bits
-            return self._answer(arrays)
+        if (dtype := jnp.result_type(float)) not in self._by_precision:
+            self._by_precision[dtype] = _trace(self._answer, arrays)
+        return self._by_precision[dtype](arrays)
 
 
-def stated_function(model: Model | OneSolution, at: ArraySource | None = None) -> StatedFunction:
+def stated_function(
+    model: Model | OneSolution, at: ArraySource | Points | None = None
+) -> StatedFunction:
     """Return the model, with its stated error and `trusted`, as a pure JAX function of one input.
 
     Args:
         model: A trained operator, or one solution.
         at: Scattered points at which an operator answers, as for `model(inputs, t, at=...)`.
     """
-    problem, domain = model.problem, model.problem.domain
-    time: Shapes = {} if domain.steady else {"t": ()}
+    if isinstance(model, JointFit):
+        model = model.experiment()
+    if not isinstance(model, OneSolution):
+        return _of_operator(model, at)
+    if at is not None:
+        raise InputError("One solution takes its points as arguments, so it has no use for `at`.")
+    return _of_solution(model)
 
-    def unverified(results: dict[str, Array]) -> dict[str, Array]:
-        errors = {f"{name}_error": jnp.full((), jnp.nan) for name in problem.result_names}
-        return results | errors | {"trusted": jnp.asarray(False)}
 
-    if isinstance(model, OneSolution):
-        shapes: Shapes = domain.names.by_name(dict.fromkeys(domain.coordinates, ()))
-        return StatedFunction(shapes, {}, {}, lambda arrays: unverified(model(arrays)))
-    shapes = dict.fromkeys(problem.random, ())
+def _of_operator(model: Model, at: ArraySource | Points | None) -> StatedFunction:
+    problem, domain = lowered(model.problem), model.problem.domain
+    shapes: Shapes = dict.fromkeys(problem.random, ())
     if not domain.is_hypercube:
         operator = model.operator
-        knots = operator.scales.num_knots
-        shapes = input_shapes(lowered(problem), set(problem.random), operator.shape, knots)
-    points = as_points(at, domain, Hints())
-    lines = domain.names.by_name(points.coordinates) if points else model.result_coordinates
+        shapes = input_shapes(problem, set(shapes), operator.shape, operator.scales.num_knots)
+    points = (
+        at if isinstance(at, Points) else as_points(at, domain, Hints()) or model._default_points
+    )
 
-    def answer(arrays: dict[str, Array]) -> dict[str, Array]:
-        inputs = {name: array for name, array in arrays.items() if name != "t"}
-        return unverified(model(inputs, arrays.get("t"), at=at))
+    def answer(arrays: dict[str, Array]) -> StatedAnswer:
+        inputs = {name: arrays[name] for name in shapes}
+        time = arrays.get("t", jnp.asarray(domain.time.high, float))
+        return model._with_errors(inputs, time, points)
 
-    return StatedFunction(shapes | time, model.coordinates, lines, answer)
+    arguments = shapes | ({} if domain.steady else {"t": ()})
+    lines = domain.names.by_name(points.coordinates)
+    return StatedFunction(arguments, model.coordinates, lines, answer)
+
+
+def _of_solution(model: OneSolution) -> StatedFunction:
+    domain = model.problem.domain
+
+    def answer(arrays: dict[str, Array]) -> StatedAnswer:
+        point = domain.names.by_own_axis(arrays) if domain.names else arrays
+        results, errors = model._with_errors(point)
+        first = model.problem.fields[0]
+        is_known = jnp.isfinite(results[first] + errors[first]) & ("failure" not in model.result)
+        return results, errors, is_known
+
+    arguments: Shapes = domain.names.by_name(dict.fromkeys(domain.coordinates, ()))
+    return StatedFunction(arguments, {}, {}, answer)
+
+
+def _trace(answer: Answer, arrays: dict[str, Array]) -> Callable[..., dict[str, Array]]:
+    """Trace an answer in the precision of these arrays, and return it as a jitted function."""
+
+    def joined(arrays: dict[str, Array]) -> dict[str, Array]:
+        # A GPU would round products to ten bits.
+        with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+            results, errors, trusted = answer(arrays)
+        stated = {
+            f"{name}_error": jnp.where(trusted, error, jnp.nan).astype(float)
+            for name, error in errors.items()
+            if name in results
+        }
+        return results | stated | {"trusted": jnp.asarray(trusted)}
+
+    shapes = {name: jax.ShapeDtypeStruct(each.shape, each.dtype) for name, each in arrays.items()}
+    traced, results = jax.make_jaxpr(joined, return_shape=True)(shapes)
+    # While JAX holds its conversion of a NumPy array, it uses that in either precision. Keeping
+    # copies releases those of the model's own arrays.
+    constants = [np.array(c) if isinstance(c, np.ndarray) else c for c in traced.consts]
+    flat, layout = jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, constants)), jax.tree.structure(results)
+    return jax.jit(lambda arrays: jax.tree.unflatten(layout, flat(*jax.tree.leaves(arrays))))

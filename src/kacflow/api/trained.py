@@ -14,6 +14,9 @@ from kacflow.problem.wording import speak_of
 from kacflow.runs import folder
 from kacflow.spaces.choice import discretise, use_discretisation
 
+# One traced input's results and their errors, by name, and whether it is trusted.
+StatedAnswer = tuple[dict[str, Any], dict[str, Any], Any]
+
 
 class TrainedModel:
     """The base of `Model` and `OneSolution`: a run's problem and result, and a way to save it."""

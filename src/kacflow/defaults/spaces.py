@@ -59,6 +59,9 @@ MAX_ZEROS = 256
 
 # Local extrema searched for a sign change between probe points. Each costs 22 evaluations.
 MAX_DIPS = 16
+# The probes on each side of a traced time, for the switches nearest to it. They are even in the
+# root of the distance, so 0.2% of the span apart where a switch starts to affect the stated error.
+TRACED_PROBE_SIZE = 257
 
 # Levels of a discretisation.
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from kacflow.defaults import histories as defaults
 from kacflow.inputs.history import TimeSeries
+from kacflow.numerics.namespace import as_array, namespace_of, searchsorted, take
 from kacflow.problem.domain import Interval
 
 
@@ -51,13 +52,14 @@ def band_amplitudes(
     length, which end at the time. It counts as zero before the `start`. The first band includes
     all that is faster, and a band far slower than the time since the start is zero.
     """
+    xp = namespace_of(deviation.values, times)
     edges = times[:, None, None] - lags[:, None] * np.arange(defaults.BAND_WINDOWS + 2)
-    means = -np.diff(_integrals(deviation, np.maximum(edges, start)), axis=-1) / lags[:, None]
-    squares = np.mean(np.diff(means, axis=-1) ** 2, axis=-1) / 2
+    means = -xp.diff(_integrals(deviation, xp.maximum(edges, start)), axis=-1) / lags[:, None]
+    squares = xp.mean(xp.diff(means, axis=-1) ** 2, axis=-1) / 2
     middles = edges[:, 0, 1:] + lags[0] / 2
     faster = (deviation.at(middles, 1) - means[:, :, 0]) * (edges[:, 0, 1:] >= start)
-    squares[..., 0] += np.mean(faster**2, axis=-1)
-    return np.asarray(np.sqrt(squares) * (lags <= defaults.BAND_RATIO * (times[:, None] - start)))
+    squares += xp.mean(faster**2, axis=-1, keepdims=True) * (np.arange(len(lags)) == 0)
+    return as_array(xp.sqrt(squares) * (lags <= defaults.BAND_RATIO * (times[:, None] - start)))
 
 
 def _integrals(series: TimeSeries, times: np.ndarray) -> np.ndarray:
@@ -65,7 +67,7 @@ def _integrals(series: TimeSeries, times: np.ndarray) -> np.ndarray:
     knots, values = series.times, series.values
     lengths = np.diff(knots)
     areas = lengths * (values[:, 1:] + values[:, :-1]) / 2
-    index = np.clip(np.searchsorted(knots, times) - 1, 0, len(lengths) - 1)
-    first, last, since = values[:, index], values[:, index + 1], times - knots[index]
+    index = (searchsorted(knots, times) - 1).clip(0, len(lengths) - 1)
+    first, last, since = values[:, index], values[:, index + 1], times - take(knots, index)
     before = (areas.cumsum(axis=1) - areas)[:, index]
-    return np.asarray(before + since * (first + (last - first) * since / (2 * lengths[index])))
+    return as_array(before + since * (first + (last - first) * since / (2 * take(lengths, index))))

@@ -8,6 +8,7 @@ from sympy import Expr
 from kacflow.errors import InputError
 from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.random_fields import sample_input, sample_time_series
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import Called, function, names_in
 from kacflow.problem.problem import Problem
@@ -75,7 +76,7 @@ class Inputs:
     def scalar_parameters(self) -> np.ndarray:
         """Return (N, scalars): the random scalars in the equations."""
         columns = [self.values[name] for name in self.problem.scalar_inputs]
-        return np.array(columns).reshape(len(columns), self.count).T
+        return as_array(namespace_of(*columns).array(columns).reshape(len(columns), self.count).T)
 
     def at_times(self, times: np.ndarray) -> dict[str, np.ndarray]:
         """Return each function of time at these times, (N, times)."""
@@ -88,7 +89,8 @@ class Inputs:
 
     def channels(self, shape: Shape) -> np.ndarray:
         """Return (N, channels, *shape), less any detail that this level cannot hold."""
-        return np.stack([self.channel(name, shape) for name in self.channel_names], axis=1)
+        each = [self.channel(name, shape) for name in self.channel_names]
+        return as_array(namespace_of(*each).stack(each, axis=1))
 
     def initial(self, shape: Shape) -> np.ndarray:
         """Return the fields' initial values, (N, fields, *shape)."""

@@ -5,6 +5,7 @@ A solver ends a step at each, so that it neither misses one nor loses its order 
 
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import sympy
@@ -13,6 +14,7 @@ from sympy import Expr
 from kacflow.defaults import inputs as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
+from kacflow.numerics.namespace import as_array, is_traced, namespace_of, searchsorted, take
 from kacflow.problem.domain import Interval
 from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.families import Normal, Uniform
@@ -30,7 +32,7 @@ from kacflow.problem.language.symbolic import (
 )
 from kacflow.problem.problem import Problem
 from kacflow.problem.tabulated import Tabulated
-from kacflow.spaces.level_sets import crossings
+from kacflow.spaces.level_sets import crossings, crossings_around
 
 
 def depends_only_on_time(level: Expr, problem: Problem) -> bool:
@@ -150,8 +152,7 @@ def fixed_events(problem: Problem, span: Interval, kinks: bool = True) -> np.nda
 
 def input_events(inputs: Inputs, span: Interval) -> list[np.ndarray]:
     """Return, for each sample, the increasing times of the events that depend on its inputs."""
-    problem = inputs.problem
-    moving = [pair for pair in _event_functions(problem, kinks=True) if names_in(pair[0]) != {"t"}]
+    problem, moving = inputs.problem, _moving_events(inputs.problem)
     sampled = [_kinks(h.times, h.values.T, linear=False) for h in inputs.histories.values()]
     shared = np.concatenate([np.zeros(0), *sampled])
     shared = np.unique(shared[(span.low < shared) & (shared < span.high)])
@@ -167,6 +168,46 @@ def input_events(inputs: Inputs, span: Interval) -> list[np.ndarray]:
     return list(map(sample_events, range(inputs.count)))
 
 
+def _moving_events(problem: Problem) -> list[tuple[Expr, np.ndarray]]:
+    return [pair for pair in _event_functions(problem, kinks=True) if names_in(pair[0]) != {"t"}]
+
+
+def event_distances(inputs: Inputs, times: np.ndarray) -> np.ndarray:
+    """Return the fractions of the span since the last event and until the next, (2, N, times).
+
+    N is 1 if all the inputs have the same events. One input and one time may be traced, if its
+    histories are on even knots, where no sample is a kink.
+    """
+    span, xp = inputs.problem.domain.time, namespace_of(times)
+
+    def distances(events: np.ndarray) -> np.ndarray:
+        events = namespace_of(events).concatenate([np.array([-np.inf]), events, np.array([np.inf])])
+        following = searchsorted(events, times)
+        gaps = times - take(events, following - 1), take(events, following) - times
+        return as_array(xp.stack(gaps) / span.length)
+
+    own = [_events_around(inputs, times)] if is_traced(times) else input_events(inputs, span)
+    each = xp.stack(list(map(distances, own[:1] if own[0] is own[-1] else own)), axis=1)
+    return as_array(xp.minimum(each, distances(fixed_events(inputs.problem, span))[:, None]))
+
+
+def _events_around(inputs: Inputs, time: np.ndarray) -> np.ndarray:
+    """Return a traced input's own events just before and just after a time, (1,).
+
+    An infinite time stands for none. No traced array can list them all, as their number varies.
+    """
+    problem, span, xp = inputs.problem, inputs.problem.domain.time, namespace_of(time)
+    scalars = {name: inputs.values[name][0] for name in problem.scalar_inputs}
+    if not (moving := _moving_events(problem)):
+        return np.zeros(0)
+    found = xp.concatenate(
+        [_candidates(*pair, span, scalars, inputs.histories, time[0]) for pair in moving]
+    )
+    found = xp.where((span.low < found) & (found < span.high), found, np.nan)
+    before, after = xp.where(found < time, found, -np.inf), xp.where(found >= time, found, np.inf)
+    return as_array(xp.stack([before.max(), after.min()]))
+
+
 def _crossings(
     argument: Expr,
     values: np.ndarray,
@@ -175,25 +216,46 @@ def _crossings(
     histories: dict[str, TimeSeries],
 ) -> np.ndarray:
     """Return the times within the span at which the argument passes any of the values."""
-    used = {name: histories[name] for name in names_in(argument) & set(histories)}
+    times = _candidates(argument, values, span, scalars, histories)
+    return np.asarray(times[(span.low < times) & (times < span.high)])
 
-    def at(times: np.ndarray) -> np.ndarray:
+
+def _candidates(
+    argument: Expr,
+    values: np.ndarray,
+    span: Interval,
+    scalars: dict[str, Any],
+    histories: dict[str, TimeSeries],
+    near: Any = None,
+) -> np.ndarray:
+    """Return the `_crossings`, among other times that are NaN or outside the span.
+
+    Given a traced time, it may leave out those that are not the `near`est on either side.
+    """
+    used = {name: histories[name] for name in names_in(argument) & set(histories)}
+    xp = namespace_of(near)
+
+    def at(times: Any) -> np.ndarray:
         series = {name: history.at(times)[0] for name, history in used.items()}
-        return np.asarray(Evaluator(scalars | series | {"t": times})(argument))
+        return as_array(Evaluator(scalars | series | {"t": times}, xp)(argument))
+
+    def at_fractions(fractions: np.ndarray) -> np.ndarray:
+        return at(span.low + span.length * fractions)
 
     with np.errstate(all="ignore"):
         if derivatives := _quadratic_derivatives(argument):
-            derivative, curvature = map(Evaluator(scalars | {"t": span.low}), derivatives)
-            if curvature == 0:
-                times = span.low + (values - at(np.array(span.low))) / derivative
-            else:
-                vertex = np.array(span.low - derivative / curvature)
-                half_width = np.sqrt(2 * (values - at(vertex)) / curvature)
-                times = np.append(vertex - half_width, vertex + half_width)
-        else:
-            fractions = crossings(lambda fractions: at(span.low + span.length * fractions), values)
-            times = span.low + span.length * fractions
-    return np.asarray(times[(span.low < times) & (times < span.high)])
+            derivative, curvature = map(Evaluator(scalars | {"t": span.low}, xp), derivatives)
+            straight = span.low + (values - at(np.array(span.low))) / derivative
+            if derivatives[1] == 0:
+                return as_array(straight)
+            vertex = span.low - xp.divide(derivative, curvature)
+            half_width = xp.sqrt(2 * (values - at(vertex)) / curvature)
+            earlier = xp.where(curvature == 0, straight, vertex - half_width)
+            return as_array(xp.append(earlier, vertex + half_width))
+        if near is None:
+            return span.low + span.length * crossings(at_fractions, values)
+        fraction = (near - span.low) / span.length
+        return span.low + span.length * crossings_around(at_fractions, values, fraction)
 
 
 @lru_cache(maxsize=256)

@@ -10,6 +10,7 @@ from kacflow import limits
 from kacflow.defaults import inputs as defaults
 from kacflow.defaults.histories import CENTRED_FACTOR, ROUGHNESS_POWER, STRAIGHT_FACTOR
 from kacflow.errors import InputError
+from kacflow.numerics.namespace import as_array, namespace_of, tiny
 from kacflow.problem.domain import Domain, Interval
 from kacflow.problem.families import EmpiricalFamily, GaussianField, SineSeries
 from kacflow.problem.problem import Problem
@@ -27,7 +28,7 @@ _FROM_MOMENTS = np.linalg.inv([[1 / (p + 1), 1 / (p + 2), 1 / (p + 3), 1] for p 
 
 @dataclass(frozen=True, eq=False)
 class TimeSeries:
-    """N functions of time, by their values at shared, increasing knots."""
+    """N functions of time, by their values at shared, increasing knots. They may be traced."""
 
     times: np.ndarray
     values: np.ndarray  # (N, times)
@@ -65,8 +66,9 @@ class TimeSeries:
 
     def at(self, times: np.ndarray, degree: int = 3, reading: int = CAUSAL) -> np.ndarray:
         """Return the values at these times, (N, times), by piecewise polynomials of this degree."""
-        columns, weights = lagrange_stencils(self.times, times, degree, reading=reading)
-        return np.asarray(np.sum(self.values[:, columns] * weights, axis=-1))
+        xp = namespace_of(self.times, times)
+        columns, weights = lagrange_stencils(self.times, times, degree, xp, reading)
+        return as_array((self.values[:, columns] * weights).sum(axis=-1))
 
     def on(self, knots: np.ndarray, degree: int, reading: int = CAUSAL) -> np.ndarray:
         """Return `at` other knots, which costs nothing if they are the first of its own."""
@@ -98,9 +100,15 @@ class TimeSeries:
         """Return (N,): the likely root mean square error of `at`, within the span."""
         middles = (self.times[1:] + self.times[:-1]) / 2
         middles = middles[(span.low < middles) & (middles < span.high)]
-        squares = np.sum((self.at(middles) - self.at_other_degree(middles)) ** 2, axis=1)
+        squares = ((self.at(middles) - self.at_other_degree(middles)) ** 2).sum(axis=1)
         # The error is zero at the knots, so its mean square is about half that between them.
-        return np.asarray(np.sqrt(squares / (2 * len(middles) or 1)))
+        return as_array(namespace_of(squares).sqrt(squares / (2 * len(middles) or 1)))
+
+    def relative_interpolation_error(self, span: Interval) -> np.ndarray:
+        """Return (N,): `interpolation_error` over the standard deviation of the values."""
+        values = self.values
+        scale = values.std(axis=1) + 1e-9 * abs(values).max() + tiny(values)
+        return as_array(self.interpolation_error(span) / scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,14 +131,14 @@ def reading_error(histories: Iterable[TimeSeries], moved: Sequence[np.ndarray]) 
     Straight lines are a fair reading only of rough samples, whose differences do not fall with
     their order.
     """
-    roughness = np.zeros(1)
+    roughness, xp = np.zeros(1), namespace_of(*moved)
     for history in (each for each in histories if len(each.times) > TimeSeries.STENCIL):
-        second, fourth = (np.sum(np.diff(history.values, n) ** 2, axis=1) for n in (2, 4))
-        roughness = np.maximum(roughness, fourth / (_NOISE_RATIO * second + 1e-300))
+        second, fourth = (xp.sum(xp.diff(history.values, n) ** 2, axis=1) for n in (2, 4))
+        roughness = xp.maximum(roughness, fourth / (_NOISE_RATIO * second + tiny(second)))
     centred, straight = moved
-    weights = STRAIGHT_FACTOR * np.minimum(roughness, 1) ** ROUGHNESS_POWER
+    weights = STRAIGHT_FACTOR * xp.minimum(roughness, 1) ** ROUGHNESS_POWER
     weights = weights.reshape(-1, *[1] * (straight.ndim - 1))
-    return np.asarray(np.hypot(CENTRED_FACTOR * centred, weights * straight))
+    return as_array(xp.hypot(CENTRED_FACTOR * centred, weights * straight))
 
 
 def lagrange_stencils(

@@ -7,12 +7,11 @@ import numpy as np
 
 from kacflow.defaults import physical_limits as defaults
 from kacflow.inputs.batch import Inputs
-from kacflow.inputs.traced import TracedInputs
 from kacflow.problem.families import EmpiricalFamily
 from kacflow.problem.forms.ranges import Range
 
 
-def input_ranges(inputs: Inputs | TracedInputs, times: Any, xp: Any = np) -> dict[str, Range]:
+def input_ranges(inputs: Inputs, times: Any, xp: Any = np) -> dict[str, Range]:
     """Return the range of each input and of `t`, with ends that broadcast to (N, times)."""
     problem, ranges = inputs.problem, {}
     for name, values in inputs.values.items():
@@ -25,12 +24,8 @@ def input_ranges(inputs: Inputs | TracedInputs, times: Any, xp: Any = np) -> dic
         declared = problem.random.get(name)
         is_own = declared is None or isinstance(declared.family, EmpiricalFamily)
         ranges[name] = _with_sign(found, xp) if is_own else _widened(found)
-    for name in inputs.histories:
-        if isinstance(inputs, Inputs):
-            history = inputs.histories[name]
-            ranges[name] = _so_far(history.times, history.values, times, xp)
-        else:
-            ranges[name] = _so_far(inputs.knot_times, inputs.histories[name], times, xp)
+    for name, history in inputs.histories.items():
+        ranges[name] = _so_far(history.times, history.values, times, xp)
     if xp is np or inputs.histories:  # only then can an answer lie past the span
         ranges["t"] = Range(
             problem.domain.time.low, xp.maximum(times.max(), problem.domain.time.high)

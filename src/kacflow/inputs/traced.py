@@ -15,14 +15,13 @@ from kacflow.defaults import prediction as defaults
 from kacflow.defaults.spaces import MAX_JUMP_OVERSAMPLING
 from kacflow.errors import InputError
 from kacflow.inputs.batch import Inputs
-from kacflow.inputs.history import lagrange_stencils
+from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.user_arrays import required_inputs
 from kacflow.numerics.jax_sparse import constant
 from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import Called, function, level_sets_in, names_in
 from kacflow.problem.problem import Problem
-from kacflow.spaces.backends import JAX, fourier_resize
-from kacflow.spaces.choice import discretise
+from kacflow.spaces.backends import JAX
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.grid import Shape
 from kacflow.spaces.moving.nodes import on_moved_nodes
@@ -53,72 +52,53 @@ def input_shapes(
 
 
 @dataclass(frozen=True, eq=False)
-class TracedInputs:
-    """A batch of one, with the methods of `Inputs` that the model function uses, in JAX.
-
-    Attributes:
-        problem: The operator's problem.
-        values: Numbers (1,) and functions of place (1, *shape), by name.
-        histories: Functions of time (1, knots), by name.
-        knot_times: The times at which those are given.
-    """
-
-    problem: Problem
-    values: dict[str, Array]
-    histories: dict[str, Array]
-    knot_times: np.ndarray
-    count = 1
+class TracedInputs(Inputs):
+    """A batch of one, whose values are JAX arrays. Its histories all have the same knots."""
 
     @classmethod
     def from_arrays(
         cls, problem: Problem, arrays: Mapping[str, Any], shape: Shape, knot_times: np.ndarray
     ) -> "TracedInputs":
         """Check one input's names and shapes, and convert it to JAX's current precision."""
-        values, histories = {}, {}
+        values: dict[str, Any] = {}
+        histories = {}
         for name, expected in input_shapes(problem, set(arrays), shape, len(knot_times)).items():
-            array = jnp.asarray(arrays[name], float)
+            array: Any = jnp.asarray(arrays[name], float)
             if array.shape != expected:
                 raise InputError(
                     f"'{name}' has shape {array.shape}, and the model takes {expected}. Use "
                     "jax.vmap for a batch, or model.predict for another grid."
                 )
             if name in problem.time_inputs:
-                histories[name] = array[None]
+                histories[name] = TimeSeries(knot_times, array[None])
                 continue
             if 0 < array.ndim < len(shape):
                 of = problem.random[name].axes
                 ignored = [i for i, axis in enumerate(problem.domain.axes) if axis not in of]
                 array = jnp.broadcast_to(jnp.expand_dims(array, ignored), shape)
             values[name] = array[None]
-        return cls(problem, values, histories, knot_times)
+        return cls(problem, 1, values, histories)
 
     @property
-    def discretisation(self) -> Discretisation:
-        """The problem's discretisation."""
-        return discretise(self.problem)
+    def knot_times(self) -> np.ndarray:
+        """The times at which the histories are given. There are none if there is no history."""
+        return next((history.times for history in self.histories.values()), np.zeros(0))
 
     def parameter_matrix(self) -> Array:
         """Return (1, numbers + histories·knots), in the order that the operator takes them."""
-        numbers = [self.values[name][:, None] for name in self.problem.scalar_inputs]
-        histories = [self.histories[name] for name in self.problem.time_inputs]
-        return jnp.hstack([jnp.zeros((1, 0)), *numbers, *histories])
+        histories = [self.histories[name].values for name in self.problem.time_inputs]
+        return jnp.hstack([self.scalar_parameters(), *histories], dtype=float)
 
-    def at_times(self, times: Array) -> dict[str, Array]:
-        """Interpolate each function of time, as (1, times)."""
-        if not self.histories:
-            return {}
-        columns, weights = lagrange_stencils(self.knot_times, times, xp=jnp)
-        return {n: jnp.sum(h[:, columns] * weights, axis=-1) for n, h in self.histories.items()}
-
-    def channels(self, shape: Shape) -> Array:
+    def channels(self, shape: Shape) -> Any:
         """Return (1, channels, *shape): the initial fields, then the equations' functions."""
-        names = (*self.problem.fields, *self.problem.coefficients)
-        return jnp.stack([self.channel(name, shape) for name in names], axis=1)
+        return jnp.asarray(super().channels(shape))
 
-    def channel(self, name: str, shape: Shape) -> Array:
+    def channel(self, name: str, shape: Shape) -> Any:
         """Return (1, *shape): an input, or the initial field that the problem makes of them."""
         if name in self.values:
-            return jnp.broadcast_to(self.values[name], (1, *shape))
+            array = self.values[name]
+            resized = self.discretisation.resize(array, shape) if array.ndim > 1 else array
+            return jnp.broadcast_to(resized, (1, *shape))
         axes = self.problem.domain.axes if self.problem.deformation else ()
         if not names_in(self.problem.initial[name]) & {*self.values, *axes}:
             return jnp.asarray(constant(_fixed_initial_field(self.problem, name, shape)), float)
@@ -148,9 +128,10 @@ class TracedInputs:
             )
             return JAX.project(elements, in_cells).reshape(1, *shape)
         values = JAX.evaluate_at_nodes(discretisation, fine, numbers | functions, expression)
-        return fourier_resize(jnp.broadcast_to(values, (1, *fine)), shape)
+        on_fine: Any = jnp.broadcast_to(values, (1, *fine))
+        return jnp.asarray(discretisation.resize(on_fine, shape))
 
-    def _evaluate_call(self, call: Expr, shape: Shape) -> Array:
+    def _evaluate_call(self, call: Expr, shape: Shape) -> Any:
         """Evaluate a random function of one axis where its argument maps the nodes to."""
         (called, argument), domain = call.args, self.problem.domain
         nodes = self.discretisation.points(shape).meshgrid()

@@ -14,6 +14,7 @@ from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.length_scales import family_shape
 from kacflow.inputs.resampling import Interpolant, interpolate_to_space
+from kacflow.numerics.namespace import namespace_of
 from kacflow.problem.problem import Problem
 from kacflow.spaces.choice import discretise
 from kacflow.spaces.field import Field
@@ -31,6 +32,15 @@ class ResampledInputs:
     interpolation_error: np.ndarray
     time_interpolation_error: np.ndarray  # the same, for its functions of time
     max_gap: float = 0.0  # the widest gap between the points, as a fraction of the domain
+
+    @classmethod
+    def on_nodes(cls, inputs: Inputs) -> "ResampledInputs":
+        """Return inputs that needed no resampling in space. Their histories are still samples."""
+        error = zeros = np.zeros(inputs.count)
+        for history in inputs.histories.values():
+            own = history.relative_interpolation_error(inputs.problem.domain.time)
+            error = namespace_of(own).hypot(error, own)
+        return cls(inputs, None, zeros, error)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "ResampledInputs":
         return replace(
@@ -75,13 +85,11 @@ def resample_inputs(
         points_of[name] = Points(domain, {"t": read_coordinate(arrays["t"], "t")})
     values, count = _as_batches(values, points_of, rows)
 
-    histories, time_error = {}, np.zeros(count)
+    histories = {}
     for name in problem.time_inputs:
         array = _repeat(values.pop(name), count)
         times = points_of[name].coordinates["t"]
         histories[name] = TimeSeries.read(times, array, name, domain.time)
-        scale = array.std(axis=1) + 1e-9 * np.abs(array).max() + 1e-300
-        time_error = np.hypot(time_error, histories[name].interpolation_error(domain.time) / scale)
 
     error, max_gap = np.zeros(count), 0.0
     for name, array in values.items():
@@ -91,8 +99,8 @@ def resample_inputs(
             scale = Field.from_array(discretise(problem), array).std() + 1e-300
             error = np.hypot(error, interpolant.interpolation_error / scale)
         values[name] = _repeat(array, count)
-    inputs = Inputs(problem, count, values, histories)
-    return ResampledInputs(inputs, points, error, time_error, max_gap)
+    resampled = ResampledInputs.on_nodes(Inputs(problem, count, values, histories))
+    return replace(resampled, points=points, interpolation_error=error, max_gap=max_gap)
 
 
 def _locate_inputs(

@@ -15,6 +15,7 @@ from sympy import Expr
 
 from kacflow.defaults import prediction as defaults
 from kacflow.models.operator import Operator
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.outputs.compute import output_at
 from kacflow.outputs.modal import ModalBasis, ModalOutputs, is_modal
 from kacflow.outputs.snapshots import InputBatch
@@ -117,29 +118,31 @@ class LatentDecoder:
 
     def rms_norms(self, latent: np.ndarray) -> np.ndarray:
         """Return (2, N, times, fields): the RMS of the encoded fields and second differences."""
-        if not np.isfinite(latent.sum()):
-            latent = np.nan_to_num(latent, posinf=0, neginf=0)
+        xp = namespace_of(latent)
+        if xp is not np or not np.isfinite(latent.sum()):
+            latent = xp.where(xp.isfinite(latent), latent, 0)
         if self._modes is None:
             encoded = Field(self.space, latent)
-            return np.array([encoded.rms(), encoded.second_differences().rms()])
-        return np.array([_quadratic_norms(latent, gram) for gram in self._gram_matrices])
+            return as_array(xp.stack([encoded.rms(), encoded.second_differences().rms()]))
+        return as_array(xp.stack([_quadratic_norms(latent, gram) for gram in self._gram_matrices]))
 
     def std(self, latent: np.ndarray) -> np.ndarray:
         """Return (N, times, fields): the fields' standard deviations over space."""
         if self._modes is None:
-            return self.field(latent).std()
+            return self.field(latent, namespace_of(latent)).std()
         return self._in_units(_quadratic_norms(latent, self._covariances))
 
     def distance(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Return (N, times, fields): the RMS difference between two latents' fields."""
+        xp = namespace_of(first, second)
         if self._modes is None:
-            return self.field(first).distance(self.field(second))
-        gap = np.subtract(first, second, dtype=float)
+            return self.field(first, xp).distance(self.field(second, xp))
+        gap = xp.asarray(first, float) - second
         return self._in_units(_quadratic_norms(gap, self._gram_matrices[0]))
 
     def _in_units(self, norms: np.ndarray) -> np.ndarray:
         scales = self.operator.scales
-        return np.asarray(norms * scales.magnitudes[: scales.num_fields])
+        return as_array(norms * np.array(scales.magnitudes[: scales.num_fields]))
 
     @cached_property
     def _covariances(self) -> np.ndarray:
@@ -159,6 +162,7 @@ class LatentDecoder:
 
 def _quadratic_norms(latent: np.ndarray, grams: np.ndarray) -> np.ndarray:
     """Return (N, times, fields), from each field's Gram matrix of the modes."""
-    rows = np.asarray(latent.reshape(-1, latent.shape[-1]), float)
-    squares = np.einsum("fnr,nr->nf", rows @ grams, rows)
-    return np.asarray(np.sqrt(np.maximum(squares, 0)).reshape(*latent.shape[:2], -1))
+    xp = namespace_of(latent)
+    rows = xp.asarray(latent.reshape(-1, latent.shape[-1]), float)
+    squares = xp.einsum("fnr,nr->nf", rows @ grams, rows)
+    return as_array(xp.sqrt(xp.maximum(squares, 0)).reshape(*latent.shape[:2], -1))

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 from kacflow.inputs.batch import Inputs
+from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.traced import TracedInputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.galerkin.knots import for_call
@@ -90,8 +91,24 @@ class ModelFunction:
                 channels = native.channels(inputs, given, JAX)
                 fields = native.decode(native.operator(channels, numbers, times))
             latent = operator(inputs.channels(operator.shape), numbers, times)
-            arrays = inputs.values, (inputs.histories, inputs.knot_times, last), times
-            return self._compiled_decode(latent, *arrays, outputs, fields)
+            return self.traced_results(latent, inputs, times, last, outputs, fields)
+
+    def traced_results(
+        self,
+        latent: Any,
+        inputs: Inputs,
+        times: Any,
+        last: float = 1.0,
+        outputs: bool = True,
+        fields: Array | None = None,
+    ) -> list[Array]:
+        """Return what a call does, from one input's latent and any `fields` of a native network.
+
+        The results are NaN past the `last` time, which is in spans.
+        """
+        histories = {name: (each.times, each.values) for name, each in inputs.histories.items()}
+        arrays = inputs.values, (histories, last), times
+        return self._compiled_decode(latent, *arrays, outputs, fields)
 
     def native_fields(
         self, inputs: Inputs, given: Mapping[str, np.ndarray], times: np.ndarray
@@ -177,8 +194,9 @@ class ModelFunction:
         def decode(
             latent: Array, values: Any, histories: Any, times: Array, outputs: bool, fields: Any
         ) -> list[Array]:
-            *at_knots, last = histories
-            inputs = TracedInputs(self.problem, values, *at_knots)
+            at_knots, last = histories
+            series = {name: TimeSeries(*each) for name, each in at_knots.items()}
+            inputs = TracedInputs(self.problem, 1, values, series)
             ranges = limits.ranges(inputs, times, jnp)
             latent = limits.conserve(latent, inputs, ranges, jnp)
             if fields is None:

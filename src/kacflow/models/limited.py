@@ -14,7 +14,6 @@ from sympy import Expr
 
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.ranges import input_ranges
-from kacflow.inputs.traced import TracedInputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.outputs.snapshots import InputBatch
 from kacflow.problem.evaluate import Evaluator
@@ -85,7 +84,7 @@ class OperatorLimits:
         """Return the bounds of fields and outputs, whose ends broadcast to (N, times)."""
         if not any(map(is_bounded, self.notes.values())):
             return {}
-        assert isinstance(inputs, Inputs | TracedInputs)
+        assert isinstance(inputs, Inputs)
         return result_ranges(self.problem, self.notes, input_ranges(inputs, times, xp), xp)
 
     def conserve(

@@ -100,7 +100,7 @@ def _element_axis(
     return _Axis(analysis, synthesis, to_nodes, from_nodes, to_nodes, from_nodes, 1.0)
 
 
-def _transfer(matrices: Sequence[Weights | None], values: Array) -> Array:
+def _transfer(matrices: Sequence[Weights | None], values: Any) -> Array:
     """Apply a matrix along each of the last axes."""
     return apply_per_axis([*[None] * (values.ndim - len(matrices)), *matrices], values)
 
@@ -205,9 +205,7 @@ class NativeOperator:
             )
         return cls(operator, decoder.discretisation, points)
 
-    def channels(
-        self, inputs: Inputs | TracedInputs, given: Mapping[str, Any], backend: ArrayBackend
-    ) -> Any:
+    def channels(self, inputs: Inputs, given: Mapping[str, Any], backend: ArrayBackend) -> Any:
         """Return the channels as the network takes them, (N, channels, *operator.shape).
 
         Args:
@@ -240,7 +238,9 @@ class NativeOperator:
         if not isinstance(backbone, _RolloutAtPoints):
             return inputs
         matrices = [axis.to_nodes for axis in backbone.axes]
-        values = {n: _transfer(matrices, v) if v.ndim > 1 else v for n, v in inputs.values.items()}
+        values: Any = {
+            n: _transfer(matrices, v) if v.ndim > 1 else v for n, v in inputs.values.items()
+        }
         return replace(inputs, values=values)
 
 

@@ -15,6 +15,7 @@ from kacflow.models.operator import OperatorBackbone
 from kacflow.networks.layers import Weights
 from kacflow.networks.neural_field import NeuralField
 from kacflow.numerics.moments import Moments, moments, standardised
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.spaces.grid import Shape
 
 
@@ -191,8 +192,11 @@ class NeuralFieldBackbone(OperatorBackbone):
         if self.encoder is None:
             return np.zeros(len(channels))
         flat, modes = channels.reshape(*channels.shape[:2], -1), np.asarray(self.encoder.modes)
-        weighted = np.asarray(self.encoder.weighted(flat, self.nodes, np))
-        return np.asarray(np.linalg.norm(weighted - weighted @ modes.T @ modes, axis=1))
+        encoder, nodes = jax.tree.map(np.asarray, (self.encoder, self.nodes))
+        weighted = encoder.weighted(flat, nodes, np)
+        return as_array(
+            namespace_of(channels).linalg.norm(weighted - weighted @ modes.T @ modes, axis=1)
+        )
 
     def batch_size(self, shape: Shape) -> int:
         """Return the inputs whose nodes fill one block."""

@@ -14,6 +14,7 @@ from jax import Array
 from kacflow.cores import thread_map
 from kacflow.devices import device_batch_size, run_sharded, shard_batch
 from kacflow.models.scales import Scales
+from kacflow.numerics.namespace import as_array, is_traced
 from kacflow.spaces.grid import Shape
 
 # From 2 to twice this many inputs are padded to batches of this size, so that it alone is compiled.
@@ -47,7 +48,10 @@ class OperatorBackbone(eqx.Module):
 
     @abstractmethod
     def projection_error(self, channels: np.ndarray) -> np.ndarray:
-        """Return (B,): the root mean square of the part of each input that the network ignores."""
+        """Return (B,): the root mean square of the part of each input that the network ignores.
+
+        The channels may be traced.
+        """
 
     @abstractmethod
     def batch_size(self, shape: Shape) -> int:
@@ -105,7 +109,12 @@ class Operator(eqx.Module):
                 every input has the same, a broadcast view of them costs far less.
             numbers: The scalar inputs, then each function of time at its knots, (N, numbers).
             times: The times of the snapshots. Like the others, they are in physical units.
+
+        Traced arguments are one batch, and give a traced latent.
         """
+        if is_traced(channels, numbers, times):
+            traced: Any = channels, numbers, times
+            return as_array(self(*traced))
         count, size = len(numbers), self._batch_size(len(numbers))
         shared = channels.strides[0] == 0 or not self.backbone.reads_channels
         # The last batch is padded, since every new shape would be compiled anew.

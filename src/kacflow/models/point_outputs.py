@@ -14,6 +14,7 @@ from sympy import Expr
 
 from kacflow.errors import InputError
 from kacflow.models.feature_solution import second_derivatives, value_and_gradient
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.problem.evaluate import key_of
 from kacflow.problem.forms.parabolic import in_elapsed_time
 from kacflow.problem.forms.ranges import Range
@@ -120,14 +121,15 @@ class PointOutputs:
 
         Each is moved both ways in turn, so a threshold that lies within reach counts in full.
         """
-        centre = self.combine(primaries, queries, np)
-        moves = np.zeros_like(centre)
+        xp = namespace_of(primaries)
+        centre = self.combine(primaries, queries, xp)
+        moves = xp.zeros_like(centre)
         for unit in np.eye(len(self.primaries)):
             moved = (
-                self.combine(primaries + sign * unit * bounds, queries, np) for sign in (1, -1)
+                self.combine(primaries + sign * unit * bounds, queries, xp) for sign in (1, -1)
             )
-            moves += np.fmax(*(np.abs(each - centre) for each in moved))
-        return moves
+            moves += xp.fmax(*(abs(each - centre) for each in moved))
+        return as_array(moves)
 
     def rows_of(self, primary: Expr) -> np.ndarray:
         """Return the components along which a primary takes second derivatives."""

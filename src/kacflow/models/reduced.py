@@ -12,6 +12,7 @@ from kacflow.models.history import HistoryEncoder
 from kacflow.models.operator import OperatorBackbone
 from kacflow.networks.layers import Weights
 from kacflow.networks.reduced import ReducedNetwork
+from kacflow.numerics.namespace import as_array
 from kacflow.spaces.grid import Shape
 
 
@@ -84,7 +85,7 @@ class PODBackbone(OperatorBackbone):
         centred = weighted.astype(np.float32).reshape(len(channels), -1)
         modes = np.asarray(self.input_basis.modes)
         outside = centred - (centred @ modes.T) @ modes
-        return np.asarray(np.sqrt(np.mean(outside**2, axis=1) * channels.shape[1]))
+        return as_array(((outside**2).mean(axis=1) * channels.shape[1]) ** 0.5)
 
     def batch_size(self, shape: Shape) -> int:
         """Return the samples that make about 2¹⁹ points, up to 128."""

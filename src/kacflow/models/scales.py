@@ -8,6 +8,7 @@ import numpy as np
 
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import knot_times
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.problem.families import Normal, Uniform
 from kacflow.spaces.distributions import loc_and_scale
 
@@ -90,7 +91,8 @@ class Scales:
         """Return (N, parameters + histories·knots), in physical units."""
         knots = self.knot_times
         histories = (each.on(knots, self.history_degree) for each in inputs.histories.values())
-        return np.hstack([inputs.scalar_parameters(), *histories])
+        columns = [inputs.scalar_parameters(), *histories]
+        return as_array(namespace_of(*columns).hstack(columns))
 
     def encode(self, values: Any, dimensions: int) -> Any:
         """Encode (..., channels or fields, *grid), where the grid has so many `dimensions`."""

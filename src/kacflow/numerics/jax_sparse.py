@@ -46,6 +46,15 @@ class EllMatrix:
         return jnp.sum(jnp.asarray(values)[self.columns] * self.entries[..., None], axis=1)
 
 
+def apply_matrix(matrix: Any, values: Any, axis: int) -> Array:
+    """Apply a dense or a sparse matrix along one axis."""
+    if sparse.issparse(matrix):
+        matrix = EllMatrix.from_csr(matrix)
+    first = jnp.moveaxis(values, axis, 0)
+    result = matrix @ first.reshape(len(first), -1)
+    return jnp.moveaxis(result.reshape(-1, *first.shape[1:]), 0, axis)
+
+
 def chebyshev_solve(
     matrix: EllMatrix, diagonal: np.ndarray, bounds: tuple[float, float], loads: Array
 ) -> Array:

@@ -14,6 +14,7 @@ from sympy import Expr
 
 from kacflow.defaults import prediction as defaults
 from kacflow.inputs.batch import Inputs
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.numerics.reference_elements import ReferenceElement
 from kacflow.outputs.boundary_fluxes import boundary_correction
 from kacflow.outputs.boundary_terms import boundary_terms
@@ -30,6 +31,7 @@ from kacflow.outputs.snapshots import (
 from kacflow.problem.language.symbolic import Maximum, Mean, Step, Total, reductions_in, symbol
 from kacflow.problem.outputs import varies_in_space
 from kacflow.problem.problem import Problem
+from kacflow.spaces.backends import backend_of
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.field import Field
 
@@ -53,12 +55,12 @@ def threshold_errors(
 
     Args:
         inputs: The N inputs.
-        solution: Their fields, (N, times, fields).
+        solution: Their fields, (N, times, fields). Those of one input may be traced.
         times: The times of the snapshots.
         level_errors: The errors (N, times, levels) of `output_level_sets`. A threshold is moved
             by that, and by what the spacing of the quadrature's points adds.
     """
-    problem = inputs.problem
+    problem, backend = inputs.problem, backend_of(solution.coefficients)
     errors = np.zeros((inputs.count, len(times), len(problem.outputs)))
     thresholds = output_level_sets(problem)
     for index, level in enumerate(
@@ -81,13 +83,16 @@ def threshold_errors(
                     if is_pointwise
                     else solution
                 )
-                values = evaluate_outputs(inputs, fields, times, shifted, {_MARGIN.name: margin})
-                errors[..., column] += values[:, :, 1:].distance(values[:, :, :-1]).max(axis=2)
+                numbers = {_MARGIN.name: margin}
+                values = evaluate_outputs(inputs, fields, times, shifted, numbers, backend)
+                moved = values[:, :, 1:].distance(values[:, :, :-1]).max(axis=2, keepdims=True)
+                errors = errors + backend.xp.where(np.arange(errors.shape[2]) == column, moved, 0)
     return errors
 
 
 def _evaluate(inputs: Inputs, solution: Field, times: np.ndarray, expression: Expr) -> Field:
-    return evaluate_outputs(inputs, solution, times, [expression])[:, :, 0]
+    backend = backend_of(solution.coefficients)
+    return evaluate_outputs(inputs, solution, times, [expression], backend=backend)[:, :, 0]
 
 
 def _quadrature_margin(level_set: Field) -> np.ndarray:
@@ -97,17 +102,17 @@ def _quadrature_margin(level_set: Field) -> np.ndarray:
         level_set.coefficients,
         level_set.shape,
     )
-    dimensions = len(discretisation.domain.axes)
+    dimensions, xp = len(discretisation.domain.axes), namespace_of(values)
     finer = threshold_shape(discretisation, shape)
     space_axes = tuple(range(2, values.ndim))
-    margin = np.ptp(values, axis=space_axes) * math.prod(finer) ** (-1 / dimensions)
+    margin = xp.ptp(values, axis=space_axes) * math.prod(finer) ** (-1 / dimensions)
     if discretisation.is_nested and _has_points_in_planes(discretisation.elements(shape).element):
-        margin = np.maximum(margin, _margin_in_cells(level_set.sample(finer)))
+        margin = xp.maximum(margin, _margin_in_cells(level_set.sample(finer)))
     for axis in space_axes if len(shape) == dimensions and not discretisation.is_nested else ():
-        steps_at_zeros = np.abs(np.diff(values, axis=axis)) * np.diff(values > 0, axis=axis)
+        steps_at_zeros = xp.abs(xp.diff(values, axis=axis)) * xp.diff(values > 0, axis=axis)
         largest = defaults.THRESHOLD_STEP_FRACTION * steps_at_zeros.max(axis=space_axes)
-        margin = np.maximum(margin, largest * shape[axis - 2] / finer[axis - 2])
-    return np.asarray(margin)
+        margin = xp.maximum(margin, largest * shape[axis - 2] / finer[axis - 2])
+    return as_array(margin)
 
 
 def _cutting_levels(problem: Problem, discretisation: Discretisation) -> list[Expr]:
@@ -140,11 +145,14 @@ def _margin_in_cells(level_set: Field) -> np.ndarray:
     else:
         gap = defaults.SIMPLEX_GAP / element.order**2
 
-    def across_cut_cells(values: np.ndarray) -> float:
-        low, high = (pick(values[elements.cell_nodes], axis=1) for pick in (np.min, np.max))
-        return float(np.max(high - low, where=(low < 0) & (high > 0), initial=0))
+    xp = namespace_of(level_set.coefficients)
 
-    return np.asarray(gap * np.apply_along_axis(across_cut_cells, -1, level_set.coefficients))
+    def across_cut_cells(values: np.ndarray) -> np.ndarray:
+        in_cells = values[elements.cell_nodes]
+        low, high = in_cells.min(axis=1), in_cells.max(axis=1)
+        return as_array(xp.where((low < 0) & (high > 0), high - low, 0).max())
+
+    return as_array(gap * xp.apply_along_axis(across_cut_cells, -1, level_set.coefficients))
 
 
 def maximum_errors(inputs: Inputs, solution: Field, times: np.ndarray) -> np.ndarray:

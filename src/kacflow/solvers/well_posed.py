@@ -16,6 +16,7 @@ from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem
 from kacflow.solvers import FEM
 from kacflow.solvers.fourier.stability import check_damped
+from kacflow.spaces.backends import backend_of
 from kacflow.spaces.choice import discretise
 
 
@@ -63,12 +64,13 @@ def has_positive_diffusivity(inputs: Inputs, channels: np.ndarray) -> np.ndarray
     result = np.ones(inputs.count, bool)
     if not problem.coefficients or discretise(problem).is_spectral:
         return result
-    evaluate = inputs.with_channels(channels).evaluator(discretisation.shape_of(channels))
+    shape, backend = discretisation.shape_of(channels), backend_of(channels)
+    known = discretisation.broadcast_inputs(inputs.with_channels(channels).values, shape)
     for form in flux_forms(problem):
         for axis, row in enumerate(form.conductivity):
             diffusivity = row[axis] / (form.capacity or 1)
             names = names_in(diffusivity)
             if names & set(problem.coefficients) and not names & set(problem.time_inputs):
-                values = evaluate(diffusivity).reshape(inputs.count, -1)
-                result &= (values > 0).all(axis=1)
+                values = backend.evaluate_at_nodes(discretisation, shape, known, diffusivity)
+                result = result & (values.reshape(inputs.count, -1) > 0).all(axis=1)
     return result

@@ -18,7 +18,8 @@ from jax import Array
 from scipy import sparse
 from sympy import Derivative, Expr
 
-from kacflow.numerics.jax_sparse import EllMatrix, chebyshev_solve, constant
+from kacflow.numerics.jax_sparse import EllMatrix, apply_matrix, chebyshev_solve, constant
+from kacflow.numerics.namespace import is_traced
 from kacflow.problem.evaluate import Evaluator, split_quotient
 from kacflow.problem.language.symbolic import names_in
 from kacflow.spaces.discretisation import Discretisation
@@ -91,15 +92,15 @@ class JaxBackend(ArrayBackend):
         leading = values.shape[: -len(shape)]
         if isinstance(discretisation, UnstructuredDiscretisation):
             matrix = discretisation.interpolation_matrix(shape, points)
-            return _apply_matrix(matrix, values, -1).reshape(*leading, *points.shape)
+            return apply_matrix(matrix, values, -1).reshape(*leading, *points.shape)
         factors = _axis_matrices(discretisation, shape, points)
         if not points.scattered:
             for axis, factor in enumerate(factors, -len(shape)):
-                values = _apply_matrix(factor, values, axis)
+                values = apply_matrix(factor, values, axis)
             return jnp.asarray(values)
         if sparse.issparse(factors[0]):
-            return _apply_matrix(_row_wise_kronecker(factors), values.reshape(*leading, -1), -1)
-        values = _apply_matrix(factors[-1], values, -1)
+            return apply_matrix(_row_wise_kronecker(factors), values.reshape(*leading, -1), -1)
+        values = apply_matrix(factors[-1], values, -1)
         for factor in reversed(factors[:-1]):
             values = jnp.sum(values * factor.T, axis=-2)
         return jnp.asarray(values)
@@ -107,7 +108,7 @@ class JaxBackend(ArrayBackend):
     def sample(self, discretisation: Discretisation, values: Any, shape: Shape) -> Array:
         """Evaluate functions at the nodes of another level: by FFT, on a finer periodic grid."""
         if discretisation.is_spectral and np.less_equal(values.shape[-len(shape) :], shape).all():
-            return fourier_resize(values, shape)
+            return jnp.asarray(discretisation.resize(values, shape))
         return self.interpolate(discretisation, values, discretisation.points(shape))
 
     def evaluate_at_nodes(
@@ -155,6 +156,11 @@ NUMPY = ArrayBackend()
 JAX = JaxBackend()
 
 
+def backend_of(*arrays: Any) -> ArrayBackend:
+    """Return JAX's backend if any of these is traced, and otherwise NumPy's."""
+    return JAX if is_traced(*arrays) else NUMPY
+
+
 def quotient_limits(expression: Expr, coordinates: Mapping[str, np.ndarray]) -> dict[Expr, Any]:
     """Evaluate on the host each quotient of these coordinates alone, such as sin(x)/x.
 
@@ -163,21 +169,6 @@ def quotient_limits(expression: Expr, coordinates: Mapping[str, np.ndarray]) -> 
     quotients = (split_quotient(product)[0] for product in expression.atoms(sympy.Mul))
     evaluate = Evaluator(coordinates)
     return {q: evaluate(q) for q in quotients if q is not None and names_in(q) <= set(coordinates)}
-
-
-def fourier_resize(values: Any, shape: Shape) -> Array:
-    """Add or drop the Fourier modes of (..., *grid), to fit a periodic grid of this shape."""
-    for axis, new in enumerate(shape, -len(shape)):
-        if (old := values.shape[axis]) == new:
-            continue
-        spectrum = jnp.fft.rfft(jnp.moveaxis(values, axis, -1), norm="forward")
-        spectrum = spectrum[..., : new // 2 + 1]
-        # The Nyquist entry of an even size stands for two modes, of half its height each.
-        factors = np.ones(spectrum.shape[-1])
-        if min(old, new) % 2 == 0:
-            factors[-1] = 0.5 if old < new else 2
-        values = jnp.moveaxis(jnp.fft.irfft(spectrum * factors, new, norm="forward"), -1, axis)
-    return jnp.asarray(values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,7 +189,7 @@ class _JaxEvaluation:
             values = jnp.einsum("rdpn,rnk->rdpk", reference[rule.sides], local)
         else:
             on_every_side = jnp.einsum("sdpn,rnk->rsdpk", reference, local)
-            values = on_every_side[np.arange(len(local)), rule.sides]
+            values = on_every_side[np.arange(len(local)), constant(rule.sides)]
         if derivative:
             values = values * rule.inverse_jacobians[..., derivative - 1].mT[..., None]
         return values.sum(axis=1).reshape(rule.weights.size, -1)
@@ -288,12 +279,3 @@ def _row_wise_kronecker(factors: list[sparse.csr_array]) -> EllMatrix:
         columns = (columns[..., None] * factor.shape[1] + ell.columns[:, None]).reshape(rows, -1)
         entries = (entries[..., None] * ell.entries[:, None]).reshape(rows, -1)
     return EllMatrix(columns, entries)
-
-
-def _apply_matrix(matrix: Any, values: Any, axis: int) -> Array:
-    """Apply a dense or a sparse matrix along one axis."""
-    if sparse.issparse(matrix):
-        matrix = EllMatrix.from_csr(matrix)
-    first = jnp.moveaxis(values, axis, 0)
-    result = matrix @ first.reshape(len(first), -1)
-    return jnp.moveaxis(result.reshape(-1, *first.shape[1:]), 0, axis)

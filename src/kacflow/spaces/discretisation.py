@@ -144,7 +144,7 @@ class Discretisation(ABC):
 
     def sketch(self, values: np.ndarray, nodes: tuple[int, ...]) -> np.ndarray:
         """Return (N, few): a small linear image of (N, channels, *shape), to compare samples."""
-        return values.reshape(*values.shape[:2], -1)[..., nodes].reshape(len(values), -1)
+        return values.reshape(*values.shape[:2], -1)[..., np.array(nodes)].reshape(len(values), -1)
 
     def layout(self, shape: Shape) -> MeshLayout:
         """Return the arrays that fix a level's nodes, for a run to store."""

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.spaces.discretisation import Discretisation
 from kacflow.spaces.grid import Shape, max_shape
 from kacflow.spaces.points import Points
@@ -45,7 +46,8 @@ class Field:
     """A batch of functions in one space, in their own physical units.
 
     `coefficients` are nodal values, (..., *space.shape). A batch of solutions has the leading axes
-    (samples, times, fields). Means and norms are over the domain, and have the leading axes.
+    (samples, times, fields). Means and norms are over the domain, and have the leading axes. They,
+    and the transfers between levels, also take coefficients that JAX is tracing.
     """
 
     space: Space
@@ -108,11 +110,13 @@ class Field:
         """Return ∫u / |Ω|."""
         leading = self.coefficients.shape[: -len(self.shape)]
         flat = self.coefficients.reshape(*leading, math.prod(self.shape))
-        return np.asarray(flat @ self.space.weights.ravel())
+        return as_array(flat @ self.space.weights.ravel())
 
     def rms(self) -> np.ndarray:
         """Return the root mean square, √(∫u² / |Ω|)."""
-        return np.sqrt(self.with_coefficients(np.square(self.coefficients, dtype=float)).mean())
+        xp = namespace_of(self.coefficients)
+        squares = xp.square(xp.asarray(self.coefficients, float))
+        return as_array(xp.sqrt(self.with_coefficients(squares).mean()))
 
     def std(self) -> np.ndarray:
         """Return the root mean square of the difference from the mean."""

@@ -1,12 +1,14 @@
 """Where a level-set function changes sign, even between the points of a probe grid."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import scipy.ndimage
 from sympy import Expr
 
 from kacflow.defaults import spaces as defaults
+from kacflow.numerics.namespace import as_array, namespace_of, repeat, searchsorted
 from kacflow.problem.domain import Interval
 from kacflow.problem.evaluate import Evaluator
 
@@ -83,14 +85,40 @@ def crossings(function: UnitFunction, values: np.ndarray) -> np.ndarray:
             probe, _find_dips(lambda at: function(at) - values[0], 1, defaults.MAX_ZEROS)
         )
 
-    def passed(fractions: np.ndarray) -> np.ndarray:
-        return np.searchsorted(values, np.nan_to_num(function(fractions)))
+    crossed = np.flatnonzero(np.diff(_passed(function, values, probe)))
+    return _bisect(function, values, probe[crossed], probe[crossed + 1])
 
-    crossed = np.flatnonzero(np.diff(passed(probe)))
-    low, high = probe[crossed], probe[crossed + 1]
-    before = passed(low)
-    for _ in range(40):
-        middle = (low + high) / 2
-        same = passed(middle) == before
-        low, high = np.where(same, middle, low), np.where(same, high, middle)
-    return high
+
+def crossings_around(function: UnitFunction, values: np.ndarray, point: Any) -> np.ndarray:
+    """Return the two `crossings` that are nearest to a traced point, with NaN for any that is not.
+
+    It probes more coarsely, and most finely beside the point. So it may miss a close pair of them.
+    """
+    xp = namespace_of(point)
+    offsets = np.linspace(0, 1, defaults.TRACED_PROBE_SIZE) ** 2 * np.array([[-1], [1]])
+    probes = xp.clip(point + offsets, 0, 1)
+    counts = _passed(function, values, probes)
+    is_beyond = counts != counts[:, :1]
+    index = xp.maximum(is_beyond.argmax(axis=1, keepdims=True), 1) + np.array([-1, 0])
+    found = _bisect(function, values, *xp.take_along_axis(probes, index, axis=1).T)
+    return as_array(xp.where(is_beyond.any(axis=1), found, np.nan))
+
+
+def _passed(function: UnitFunction, values: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+    """Return how many of the values the function is above, at each point."""
+    heights = function(fractions)
+    return searchsorted(values, namespace_of(heights).nan_to_num(heights))
+
+
+def _bisect(
+    function: UnitFunction, values: np.ndarray, start: np.ndarray, stop: np.ndarray
+) -> np.ndarray:
+    """Return a point just past where the function passes a value, from each start to its stop."""
+    xp, before = namespace_of(start), _passed(function, values, start)
+
+    def halve(_: int, ends: tuple[Any, Any]) -> tuple[Any, Any]:
+        middle = (ends[0] + ends[1]) / 2
+        same = _passed(function, values, middle) == before
+        return xp.where(same, middle, ends[0]), xp.where(same, ends[1], middle)
+
+    return as_array(repeat(halve, 40, (start, stop))[1])

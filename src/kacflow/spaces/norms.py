@@ -11,6 +11,7 @@ import numpy as np
 
 from kacflow.defaults import estimators as defaults
 from kacflow.defaults.pilot import MIN_VARIATION_FACTOR
+from kacflow.numerics.namespace import as_array, namespace_of, searchsorted, take
 from kacflow.problem.problem import Problem
 from kacflow.problem.settings import Tolerance
 from kacflow.spaces.field import Field
@@ -26,7 +27,7 @@ def mean(values: np.ndarray, weights: np.ndarray | None = None, axis: Axes = Non
     A vector of `weights` lies along the one `axis`. Any other array must broadcast to the values.
     """
     if weights is None:
-        return np.asarray(np.mean(values, axis=axis))
+        return as_array(namespace_of(values).mean(values, axis=axis))
     if weights.ndim == 1 and isinstance(axis, int):
         return np.asarray(np.moveaxis(values, axis, -1) @ weights / weights.sum())
     return np.asarray(np.average(values, axis, np.broadcast_to(weights, values.shape)))
@@ -37,7 +38,8 @@ def rms(values: np.ndarray, weights: np.ndarray | None = None, axis: Axes = None
 
     It composes: that of each snapshot's root mean square is the one over space and time.
     """
-    return np.asarray(np.sqrt(mean(np.square(values), weights, axis)))
+    xp = namespace_of(values)
+    return as_array(xp.sqrt(mean(xp.square(values), weights, axis)))
 
 
 def pooled_std(
@@ -175,7 +177,8 @@ def variation_factor(std: np.ndarray, typical: np.ndarray) -> np.ndarray:
     It grows with the load, as a solution's standard deviation (N, times, fields) does. `typical`
     is (times, fields), and infinite for a field that does not count.
     """
-    return np.asarray(np.hypot(std / typical, MIN_VARIATION_FACTOR).max(-1, keepdims=True))
+    factors = namespace_of(std, typical).hypot(std / typical, MIN_VARIATION_FACTOR)
+    return as_array(factors.max(-1, keepdims=True))
 
 
 def allowed_error(tolerance: Tolerance, fields: tuple[str, ...], scales: np.ndarray) -> np.ndarray:
@@ -201,4 +204,16 @@ def interpolate_profile(
     times: np.ndarray, known_times: np.ndarray, profile: np.ndarray
 ) -> np.ndarray:
     """Interpolate a norm's profile in time linearly: (known times, fields) to (times, fields)."""
-    return np.stack([np.interp(times, known_times, column) for column in profile.T], axis=-1)
+    xp, last = namespace_of(times), len(known_times) - 1
+    after = xp.minimum(searchsorted(known_times, times), last)
+    before = xp.maximum(after - 1, 0)
+    start, end = take(known_times, before), take(known_times, after)
+    fractions = ((times - start) / xp.where(end > start, end - start, 1))[..., None]
+    first, second = take(profile, before), take(profile, after)
+    with np.errstate(invalid="ignore"):  # a profile may be infinite
+        between = first + fractions * (second - first)
+    return as_array(
+        xp.where(
+            (fractions >= 1) | (first == second), second, xp.where(fractions <= 0, first, between)
+        )
+    )

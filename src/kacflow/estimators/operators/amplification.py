@@ -11,6 +11,7 @@ from kacflow.estimators.operators.ood import has_fixed_channels
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.models.scales import Scales
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.problem.forms.matching import has_waves
 from kacflow.spaces.field import Field, Space
 from kacflow.spaces.grid import Shape, max_shape
@@ -108,7 +109,7 @@ class ErrorAmplification:
             size[:, None, None] * interpolate_profile(times, self.times, gain)
             for size, gain in kinds
         ]
-        return np.asarray(np.sqrt(sum(part**2 for part in parts)))
+        return as_array(namespace_of(*parts).sqrt(sum(part**2 for part in parts)))
 
 
 class _PerturbedSolves:

@@ -7,6 +7,7 @@ import numpy as np
 
 from kacflow.defaults import estimators as defaults
 from kacflow.defaults.pilot import MIN_CALIBRATION_SAMPLES
+from kacflow.numerics.namespace import as_array, namespace_of, take
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,7 @@ class ConformalBound:
 
     def __call__(self, features: np.ndarray, groups: np.ndarray) -> np.ndarray:
         """Return the bound (N, times), for features (N, times, features) and groups (N, times)."""
-        return self.evaluate(np.moveaxis(features, -1, 0), groups)
+        return self.evaluate(namespace_of(features).moveaxis(features, -1, 0), groups)
 
     def evaluate(
         self, features: Iterable[np.ndarray], groups: np.ndarray, extrapolates: bool = True
@@ -80,15 +81,19 @@ class ConformalBound:
         Beyond the range of the calibration features, it may not shrink. It goes on growing if it
         `extrapolates`.
         """
-        margin = 0 if self.group_margins is None else self.group_margins.take(groups, mode="clip")
+        margin: np.ndarray | float = 0.0
+        if self.group_margins is not None:
+            margin = take(self.group_margins, groups.clip(0, len(self.group_margins) - 1))
         # Terms of one shape are added first, since most vary with the input or the time alone.
         sums: dict[tuple[int, ...], np.ndarray] = {}
         ranges = zip(self.weights, self.feature_min, self.feature_max, strict=True)
         for feature, (weight, low, high) in zip(features, ranges, strict=True):
-            feature = feature if extrapolates else np.clip(feature, low, high)
-            term = weight * (np.maximum(feature, low) if weight > 0 else np.minimum(feature, high))
+            xp = namespace_of(feature)
+            feature = feature if extrapolates else xp.clip(feature, low, high)
+            term = weight * (xp.maximum(feature, low) if weight > 0 else xp.minimum(feature, high))
             sums[term.shape] = term + sums.get(term.shape, 0)
-        return np.asarray(np.exp(sum(sorted(sums.values(), key=np.size), self.intercept + margin)))
+        logarithm = sum(sorted(sums.values(), key=np.size), self.intercept + margin)
+        return as_array(namespace_of(logarithm).exp(logarithm))
 
 
 def few_sample_factor(count: int) -> float:

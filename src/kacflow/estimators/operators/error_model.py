@@ -29,6 +29,7 @@ from kacflow.models.decoder import LatentDecoder
 from kacflow.models.limited import OperatorLimits
 from kacflow.models.neural_field import NeuralFieldBackbone
 from kacflow.models.operator import Operator
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.outputs.boundary_terms import has_boundary_terms
 from kacflow.outputs.compute import evaluate_outputs
 from kacflow.outputs.thresholds import output_level_sets, threshold_errors
@@ -83,9 +84,10 @@ class ErrorModel:
             between: If the answer is on the histories' own knots, the error that they leave
                 between them, (N, times, fields + outputs).
 
-        An input whose histories add more than a small error has the error NaN.
+        An input whose histories add more than a small error has the error NaN. One input and its
+        times may be traced.
         """
-        inputs = resampled.inputs
+        inputs, xp = resampled.inputs, namespace_of(latent)
         named = error_features(decoder, self.detector, encoded, inputs, times, latent)
         features = [named[name] for name in self.feature_names]
         groups, fields = time_groups(inputs, times), decoder.operator.scales.num_fields
@@ -95,48 +97,51 @@ class ErrorModel:
         network = bounds[..., :fields] * self._tail_factor(encoded)
         inherited = self._channel_error(decoder.operator, encoded, resampled, times, outside)
         if between is not None:
-            inherited = np.hypot(inherited, between[..., :fields])
+            inherited = xp.hypot(inherited, between[..., :fields])
         elif inputs.histories:
             from_histories = self._history_error(decoder, encoded, inputs, times, latent)
-            inherited = np.hypot(inherited, from_histories)
+            inherited = xp.hypot(inherited, from_histories)
         load = self._load_factor(decoder, times, latent)
         reference = load * interpolate_profile(
             times, self.amplification.times, self.reference_error
         )
         if self.typical_variation is not None and (shape := inputs.problem.domain.shape_error):
             # The shape's error moves the solution as a whole, however little that varies in space.
-            rise = decoder.rms_norms(latent)[0] * decoder.operator.scales.magnitudes[:fields]
-            reference = np.maximum(reference, SHAPE_ERROR_FACTOR * shape * rise)
-        of_fields = np.sqrt(network**2 + inherited**2 + reference**2)
+            magnitudes = np.array(decoder.operator.scales.magnitudes[:fields])
+            rise = decoder.rms_norms(latent)[0] * magnitudes
+            reference = xp.maximum(reference, SHAPE_ERROR_FACTOR * shape * rise)
+        of_fields = xp.sqrt(network**2 + inherited**2 + reference**2)
 
         # An output is off by as many times more than its bound as the worst field is.
-        counted = np.where(self._is_zero, np.hypot(network, inherited), of_fields)
+        counted = xp.where(self._is_zero, xp.hypot(network, inherited), of_fields)
         widening = (counted / bounds[..., :fields]).max(axis=-1, keepdims=True)
         of_outputs = widening * bounds[..., fields:]
         if self.output_reference_error is not None:
             if any(is_apart := _has_own_mesh_error(decoder, inputs.problem)):
-                own = (np.hypot(network, inherited) / bounds[..., :fields]).max(-1, keepdims=True)
-                of_outputs = np.where(is_apart, own, widening) * bounds[..., fields:]
+                own = (xp.hypot(network, inherited) / bounds[..., :fields]).max(-1, keepdims=True)
+                of_outputs = xp.where(np.array(is_apart), own, widening) * bounds[..., fields:]
             known = self.amplification.times, self.output_reference_error
             of_outputs += load * interpolate_profile(times, *known)  # numbers' errors may well add
         if between is not None:
-            of_outputs = np.hypot(of_outputs, between[..., fields:])
+            of_outputs = xp.hypot(of_outputs, between[..., fields:])
         if self.history_bound:
             added = self.history_bound.added_error(decoder, inputs, times, latent)
-            of_fields = np.hypot(of_fields, added[..., :fields])
-            of_outputs = np.hypot(of_outputs, added[..., fields:])
-            widening = np.hypot(widening, (added / bounds)[..., :fields].max(-1, keepdims=True))
+            of_fields = xp.hypot(of_fields, added[..., :fields])
+            of_outputs = xp.hypot(of_outputs, added[..., fields:])
+            widening = xp.hypot(widening, (added / bounds)[..., :fields].max(-1, keepdims=True))
         if self.level_set_bounds:
             levels = widening * _evaluate_bounds(self.level_set_bounds, features, groups, fields)
-            of_outputs += threshold_errors(inputs, decoder.field(latent), times, levels)
-        return np.concatenate([of_fields, of_outputs], axis=-1)
+            of_outputs += threshold_errors(inputs, decoder.field(latent, xp), times, levels)
+        return as_array(xp.concatenate([of_fields, of_outputs], axis=-1))
 
     def violations(self, encoded: EncodedInputs, errors: np.ndarray) -> dict[str, np.ndarray]:
         """Return the detector's. With a history bound, `errors` decide on a history's detail."""
         found = self.detector.violations(encoded)
         if self.history_bound and np.isfinite(self.bounds[0].weights).all():
             fields = self.reference_error.shape[1]
-            found["detail in time"] = np.isnan(errors[..., :fields]).any(axis=(1, 2))
+            found["detail in time"] = (
+                namespace_of(errors).isnan(errors[..., :fields]).any(axis=(1, 2))
+            )
         return found
 
     @property
@@ -159,8 +164,8 @@ class ErrorModel:
             return 1.0
         if self.history_bound:
             encoded = replace(encoded, histories=encoded.histories[:, :0])
-        beyond = np.maximum(self.detector.tail_scores(encoded) - self.covered_tail_scores, 0)
-        return np.asarray(np.exp(defaults.TAIL_GROWTH_RATE * beyond.max(axis=1))[:, None, None])
+        beyond = (self.detector.tail_scores(encoded) - self.covered_tail_scores).max(1, initial=0)
+        return as_array(namespace_of(beyond).exp(defaults.TAIL_GROWTH_RATE * beyond)[:, None, None])
 
     def _channel_error(
         self,
@@ -171,10 +176,10 @@ class ErrorModel:
         outside: np.ndarray | float,
     ) -> np.ndarray:
         """Return the error (N, times, fields) from what the network misses of the input fields."""
-        amplitude = encoded.amplitude
+        amplitude, xp = encoded.amplitude, namespace_of(encoded.amplitude, outside)
         interpolation = resampled.interpolation_error * amplitude
-        uncovered = np.maximum(encoded.projection_error**2 - self.covered_projection_error**2, 0)
-        unmodelled = np.maximum(np.sqrt(uncovered), outside * amplitude)
+        uncovered = xp.maximum(encoded.projection_error**2 - self.covered_projection_error**2, 0)
+        unmodelled = xp.maximum(xp.sqrt(uncovered), outside * amplitude)
         # Between points that are close together, resampling can only get short waves wrong.
         nodes_per_axis = math.prod(operator.shape) ** (
             1 / len(resampled.inputs.problem.domain.axes)
@@ -182,7 +187,7 @@ class ErrorModel:
         is_close = resampled.max_gap * nodes_per_axis <= defaults.CLOSE_SPACINGS
         return self.amplification.propagate(
             times,
-            np.hypot(unmodelled, INTERPOLATION_SAFETY_FACTOR * interpolation * (not is_close)),
+            xp.hypot(unmodelled, INTERPOLATION_SAFETY_FACTOR * interpolation * (not is_close)),
             defaults.ALIASED_FRACTION * interpolation * is_close,
             encoded.truncation_error,
         )
@@ -202,9 +207,9 @@ class ErrorModel:
         """
         operator, amplification = decoder.operator, self.amplification
         gain = interpolate_profile(times, amplification.times, amplification.history_gain)
-        knots = operator.scales.knot_times
+        knots, xp = operator.scales.knot_times, namespace_of(latent)
         others = [history.at_other_degree(knots) for history in inputs.histories.values()]
-        numbers = np.hstack([inputs.scalar_parameters(), *others])
+        numbers = xp.hstack([inputs.scalar_parameters(), *others])
         other_latent = operator.predict_latent(encoded.channels, numbers, times)
         moved = decoder.distance(other_latent, latent)
         missed = encoded.history_error
@@ -213,9 +218,9 @@ class ErrorModel:
             # between them is in doubt. A network's own error hides that, and a reduced basis's not.
             for values in encoded.histories.swapaxes(0, 1):
                 between = TimeSeries(knots, values).interpolation_error(inputs.problem.domain.time)
-                missed = np.hypot(missed, between)
+                missed = xp.hypot(missed, between)
         truncated = missed[:, None, None] * gain
-        return np.asarray(np.hypot(truncated, INTERPOLATION_SAFETY_FACTOR * moved))
+        return as_array(xp.hypot(truncated, INTERPOLATION_SAFETY_FACTOR * moved))
 
 
 def _has_own_mesh_error(decoder: LatentDecoder, problem: Problem) -> list[bool]:
@@ -325,14 +330,14 @@ def _evaluate_bounds(
 
     Each feature broadcasts to (N, times, fields).
     """
-    features = [np.reshape(each, (1,) * (3 - each.ndim) + each.shape) for each in features]
+    features = [each.reshape((1,) * (3 - each.ndim) + each.shape) for each in features]
     each = [
         bound.evaluate(
             (field_features(feature, index) for feature in features), groups, extrapolates
         )
         for index, bound in enumerate(bounds, first)
     ]
-    return np.moveaxis(np.array(each), 0, -1)
+    return as_array(namespace_of(*each).stack(each, axis=-1))
 
 
 def _fit_level_sets(

@@ -13,8 +13,9 @@ from kacflow.data.times import switch_times_of
 from kacflow.defaults import estimators as defaults
 from kacflow.estimators.operators.ood import EncodedInputs, OODDetector
 from kacflow.inputs.batch import Inputs
-from kacflow.inputs.events import fixed_events, input_events
+from kacflow.inputs.events import event_distances
 from kacflow.models.decoder import LatentDecoder
+from kacflow.numerics.namespace import as_array, namespace_of, searchsorted
 
 # Both are even in the root of the time, so they crowd towards the start.
 _HAT_KNOTS = np.linspace(0, 1, defaults.TIME_HATS)
@@ -33,26 +34,29 @@ def error_features(
 
     They describe the time, the input, the network's answer `latent`, and the nearness of a switch.
     """
-    scales = decoder.operator.scales
+    scales, xp = decoder.operator.scales, namespace_of(times, latent)
     time = scales.encode_times(times)[:, None]
-    parameters = [scale.encode(encoded.numbers[:, i]) for i, scale in enumerate(scales.parameters)]
+    parameters = [
+        scale.encode(encoded.numbers[:, i], xp) for i, scale in enumerate(scales.parameters)
+    ]
     of_input = {
-        "log_amplitude": np.log(encoded.amplitude + defaults.LOG_AMPLITUDE_FLOOR),
-        "log_distance": np.log(detector.mahalanobis_distance(encoded) + 1),
+        "log_amplitude": xp.log(encoded.amplitude + defaults.LOG_AMPLITUDE_FLOOR),
+        "log_distance": xp.log(detector.mahalanobis_distance(encoded) + 1),
         **{f"parameter_{index}": values for index, values in enumerate(parameters)},
         **{f"parameter_{index}_squared": values**2 for index, values in enumerate(parameters)},
     }
-    hats = [np.interp(np.sqrt(time), _HAT_KNOTS, unit) for unit in np.eye(len(_HAT_KNOTS))]
-    log_rms, log_roughness = np.log(decoder.rms_norms(latent) + defaults.LOG_NORM_FLOOR)
-    gaps = zip(("since", "until"), _event_distances(inputs, times)[..., None], strict=True)
+    root = xp.minimum(xp.sqrt(time), 1)
+    hats = [xp.maximum(1 - abs(root - knot) / _HAT_KNOTS[1], 0) for knot in _HAT_KNOTS]
+    log_rms, log_roughness = xp.log(decoder.rms_norms(latent) + defaults.LOG_NORM_FLOOR)
+    gaps = zip(("since", "until"), event_distances(inputs, times)[..., None], strict=True)
     of_events = {
-        f"{side}_event_{width}": np.exp(-gap / width)
+        f"{side}_event_{width}": xp.exp(-gap / width)
         for side, gap in gaps
         for width in defaults.EVENT_WIDTHS
     }
     return {
         **{f"time_hat_{index}": hat for index, hat in enumerate(hats)},
-        "log_time": np.log(time + defaults.LOG_TIME_FLOOR),
+        "log_time": xp.log(time + defaults.LOG_TIME_FLOOR),
         **{name: values[:, None, None] for name, values in of_input.items()},
         "log_rms": log_rms,
         "log_roughness": log_roughness,
@@ -72,7 +76,7 @@ def field_features(features: np.ndarray, index: int) -> np.ndarray:
     """
     if features.shape[2] == 1:
         return features[:, :, 0]
-    return np.asarray(features[:, :, index] if index < features.shape[2] else features.mean(axis=2))
+    return as_array(features[:, :, index] if index < features.shape[2] else features.mean(axis=2))
 
 
 def time_groups(inputs: Inputs, times: np.ndarray) -> np.ndarray:
@@ -82,28 +86,11 @@ def time_groups(inputs: Inputs, times: np.ndarray) -> np.ndarray:
     If the problem has fixed switches, each of those has its own pair, numbered after the stretches.
     """
     span, switches = inputs.problem.domain.time, switch_times_of(inputs.problem)
-    stretches = 2 + np.searchsorted(_GROUP_EDGES, (times - span.low) / span.length)
-    is_after, is_before = _event_distances(inputs, times) < defaults.EVENT_WIDTHS[-1] / 2
+    stretches = 2 + searchsorted(_GROUP_EDGES, (times - span.low) / span.length)
+    is_after, is_before = event_distances(inputs, times) < defaults.EVENT_WIDTHS[-1] / 2
     pairs = np.zeros(len(times), int)
     if switches:
-        nearest = np.abs(times[:, None] - np.array(switches)).argmin(axis=1)
+        nearest = abs(times[:, None] - np.array(switches)).argmin(axis=1)
         pairs = 2 + defaults.TIME_GROUPS + 2 * nearest
-    return np.where(is_after | is_before, pairs + is_before, stretches)
-
-
-def _event_distances(inputs: Inputs, times: np.ndarray) -> np.ndarray:
-    """Return the fractions of the span since the last switch and until the next, (2, N, times).
-
-    N is 1 if all the inputs have the same switches.
-    """
-    span = inputs.problem.domain.time
-    fixed, by_sample = fixed_events(inputs.problem, span), input_events(inputs, span)
-
-    def distances(sample_events: np.ndarray) -> np.ndarray:
-        events = np.concatenate([[-np.inf], np.union1d(fixed, sample_events), [np.inf]])
-        following = np.searchsorted(events, times)
-        return np.array([times - events[following - 1], events[following] - times]) / span.length
-
-    if by_sample[0] is by_sample[-1]:
-        return distances(by_sample[0])[:, None]
-    return np.stack(list(map(distances, by_sample)), axis=1)
+    xp = namespace_of(is_after)
+    return as_array(xp.where(is_after | is_before, pairs + is_before, stretches))

@@ -15,6 +15,7 @@ import numpy as np
 from kacflow.defaults import estimators as defaults
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.random_fields import sine_basis
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.problem.families import Normal, SineSeries, Uniform
 from kacflow.problem.language.symbolic import level_sets_in
 from kacflow.problem.problem import Problem
@@ -31,7 +32,9 @@ def out_of_range(inputs: Inputs) -> np.ndarray:
         if name in inputs.values and isinstance(declared.family, Uniform | Normal):
             low, high = declared.family.bounds
             values = inputs.values[name]
-            result |= ~((values >= low - 1e-6 * abs(low)) & (values <= high + 1e-6 * abs(high)))
+            result = result | ~(
+                (values >= low - 1e-6 * abs(low)) & (values <= high + 1e-6 * abs(high))
+            )
     return result
 
 
@@ -58,7 +61,7 @@ def distance_to_family(inputs: Inputs, shape: Shape, strictness: float = 1) -> n
     fields = tuple(f for f in problem.fields if f in inputs.values and f not in problem.random)
     if parametric := _parametric_fields(problem, fields, frozenset(inputs.values), shape):
         distances.append(parametric.distance(inputs, strictness))
-    return np.asarray(np.max(distances, axis=0))
+    return as_array(namespace_of(*distances).stack(distances).max(axis=0))
 
 
 def _distance_to_sines(values: np.ndarray, waves: np.ndarray, family: SineSeries) -> np.ndarray:
@@ -66,7 +69,7 @@ def _distance_to_sines(values: np.ndarray, waves: np.ndarray, family: SineSeries
     rows, waves = values.reshape(len(values), -1), waves.reshape(len(waves), -1)
     if rows.shape[1] <= 2 * family.modes + 1:  # too few points to tell the weights
         return np.zeros(len(rows))
-    weights = np.clip(rows @ np.linalg.pinv(waves, 1e-8), 0, 1)
+    weights = (rows @ np.linalg.pinv(waves, 1e-8)).clip(0, 1)
     typical = math.sqrt(family.modes / 6)  # each mode has the mean square 1/3 · 1/2
     return rms(rows - weights @ waves, axis=1) / typical
 

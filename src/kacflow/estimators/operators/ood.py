@@ -16,6 +16,8 @@ from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.models.operator import Operator
 from kacflow.models.scales import Scales
+from kacflow.numerics.jax_sparse import constant
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.numerics.pod import pod_modes
 from kacflow.problem.language.symbolic import names_in
 from kacflow.problem.problem import Problem
@@ -114,13 +116,11 @@ class EncodedInputs:
         numbers = scales.parameter_matrix(inputs)
         shape = (inputs.count, len(scales.histories), scales.num_knots)
         at_knots = numbers[:, len(scales.parameters) :].reshape(shape)
-        histories = np.empty(shape)
-        for index, scale in enumerate(scales.histories):
-            histories[:, index] = scale.encode(at_knots[:, index])
+        each = [scale.encode(at_knots[:, i, None]) for i, scale in enumerate(scales.histories)]
         return cls(
             functions=functions,
             numbers=numbers,
-            histories=histories,
+            histories=namespace_of(*each).hstack(each) if each else np.empty(shape),
             history_error=_history_error(scales, inputs, at_knots),
             projection_error=operator.backbone.projection_error(functions.encoded.coefficients),
         )
@@ -143,16 +143,20 @@ class EncodedInputs:
     @property
     def amplitude(self) -> np.ndarray:
         """The norm of the channels' amplitudes, (rows,)."""
-        return np.asarray(np.linalg.norm(self.functions.amplitudes, axis=1))
+        return _norms(self.functions.amplitudes)
 
     def for_each(self, rows: np.ndarray) -> np.ndarray:
         """Return an array (rows, ...) as (N, ...), without copying it."""
-        return np.broadcast_to(rows, (self.count, *rows.shape[1:]))
+        return as_array(namespace_of(rows).broadcast_to(rows, (self.count, *rows.shape[1:])))
 
     def sketch(self, nodes: tuple[int, ...]) -> np.ndarray:
         """Return a small linear image of the encoded channels, (rows, few), to compare them by."""
         encoded = self.functions.encoded
         return encoded.discretisation.sketch(encoded.coefficients, nodes)
+
+
+def _norms(rows: np.ndarray) -> np.ndarray:
+    return as_array(namespace_of(rows).linalg.norm(rows, axis=1))
 
 
 def _truncation_error(
@@ -168,7 +172,7 @@ def _truncation_error(
         return np.zeros(inputs.count)
     fine = Field(Space(discretisation, finest), inputs.channels(finest))
     gaps = fine.distance(Field(Space(discretisation, shape), channels))
-    return np.asarray(np.linalg.norm(gaps / np.array(scales.magnitudes), axis=1))
+    return _norms(gaps / np.array(scales.magnitudes))
 
 
 def _history_error(scales: Scales, inputs: Inputs, at_knots: np.ndarray) -> np.ndarray:
@@ -178,10 +182,10 @@ def _history_error(scales: Scales, inputs: Inputs, at_knots: np.ndarray) -> np.n
     pairs = zip(scales.histories, inputs.histories.values(), strict=True)
     for index, (scale, history) in enumerate(pairs):
         within = (start <= history.times) & (history.times <= end)
-        if within.any():
+        if within.any() and not np.array_equal(history.times, scales.knot_times):
             interpolant = TimeSeries(scales.knot_times, at_knots[:, index])
             gaps = interpolant.at(history.times[within]) - history.values[:, within]
-            error = np.hypot(error, rms(gaps, axis=1) / scale.scale)
+            error = namespace_of(gaps).hypot(error, rms(gaps, axis=1) / scale.scale)
     return error
 
 
@@ -232,10 +236,10 @@ class OODDetector:
 
     def mahalanobis_distance(self, encoded: EncodedInputs) -> np.ndarray:
         """Return each input's distance from the mean, (rows,), in the leading modes' deviations."""
-        return np.asarray(np.linalg.norm(self._whiten(encoded), axis=1))
+        return _norms(self._whiten(encoded))
 
     def _whiten(self, encoded: EncodedInputs) -> np.ndarray:
-        return np.asarray((encoded.sketch(self.sketch_nodes) - self.mean) @ self.whitening)
+        return as_array((encoded.sketch(self.sketch_nodes) - self.mean) @ self.whitening)
 
     def tail_scores(self, encoded: EncodedInputs) -> np.ndarray:
         """Return four measures that grow towards the family's edge, (N, 4).
@@ -243,33 +247,30 @@ class OODDetector:
         They are the Mahalanobis distance, the most along any one mode, the largest value of a
         history, and how small the input is. A run stores their quantiles in this order.
         """
-        modes = np.abs(self._whiten(encoded))
-        largest_history = np.abs(encoded.histories).max(axis=(1, 2), initial=0)
-        smallness = -np.log(encoded.amplitude + defaults.OOD_TOLERANCE) / 2
-        distance = np.linalg.norm(modes, axis=1)
-        scores = np.broadcast_arrays(distance, modes.max(axis=1), largest_history, smallness)
-        return np.array(scores).T
+        modes = abs(self._whiten(encoded))
+        largest_history = abs(encoded.histories).max(axis=(1, 2), initial=0)
+        xp = namespace_of(modes, largest_history)
+        smallness = -xp.log(encoded.amplitude + defaults.OOD_TOLERANCE) / 2
+        scores = xp.broadcast_arrays(_norms(modes), modes.max(axis=1), largest_history, smallness)
+        return as_array(xp.stack(scores, axis=1))
 
     def violations(self, encoded: EncodedInputs) -> dict[str, np.ndarray]:
         """Return which inputs (N,) lie outside the bounds of each statistic, as any NaN does."""
+        outside = self.outside(self._statistics(encoded))
+        return {name: encoded.for_each(rows) for name, rows in outside.items()}
+
+    def outside(self, statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Return which rows of each statistic (rows, ...) lie outside its bounds."""
         result = {}
-        for name, values in self._statistics(encoded).items():
-            low, high = self.bounds[name]
+        for name, values in statistics.items():
+            low, high = map(constant, self.bounds[name])
             within = (values >= low) & (values <= high)
-            result[name] = encoded.for_each(
-                np.asarray(~within.reshape(len(values), -1).all(axis=1))
-            )
+            result[name] = as_array(~within.reshape(len(values), -1).all(axis=1))
         return result
 
     def _statistics(self, encoded: EncodedInputs) -> dict[str, np.ndarray]:
         """Return the statistics (N or rows, ...) by the names that runs store and messages show."""
-        statistics = {}
-        if (histories := encoded.histories).size:
-            sizes = [np.abs(histories).max(axis=-1), histories.std(axis=-1)]
-            roughness = rms(np.diff(histories, 2, axis=-1), axis=-1)
-            statistics["size in time"] = np.hstack(sizes)
-            statistics["detail in time"] = np.hypot(roughness, encoded.history_error[:, None])
-        return statistics | {
+        return history_statistics(encoded.histories, encoded.history_error) | {
             "mean": encoded.functions.means,
             "amplitude": encoded.functions.amplitudes,
             "spectrum": encoded.functions.spectrum,
@@ -277,6 +278,18 @@ class OODDetector:
             "shape": self.mahalanobis_distance(encoded),
             "modes": encoded.projection_error,
         }
+
+
+def history_statistics(histories: np.ndarray, history_error: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the detector's statistics of any histories, given as `EncodedInputs` has them."""
+    if not histories.size:
+        return {}
+    xp = namespace_of(histories)
+    roughness = rms(xp.diff(histories, 2, axis=-1), axis=-1)
+    return {
+        "size in time": xp.hstack([abs(histories).max(axis=-1), histories.std(axis=-1)]),
+        "detail in time": xp.hypot(roughness, history_error[:, None]),
+    }
 
 
 def _bounds(name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

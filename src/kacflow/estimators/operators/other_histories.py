@@ -26,6 +26,7 @@ from kacflow.models.galerkin.knots import KnottedInputs, reach_of
 from kacflow.models.limited import OperatorLimits
 from kacflow.models.operator import Operator
 from kacflow.models.scales import Scales
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.problem.forms.properties import is_linear
 from kacflow.solvers.fem.convolution import solves_by_convolution
 from kacflow.solvers.fem.projectable import answers_past_span, has_decaying_modes
@@ -99,18 +100,31 @@ class HistoryBound:
         self, decoder: LatentDecoder, inputs: Inputs, times: np.ndarray, latent: np.ndarray
     ) -> np.ndarray:
         """Return (N, times, fields + outputs), or NaN where it is not small beside the answer."""
-        scales, fields = decoder.operator.scales, len(inputs.problem.fields)
-        squares, largest = np.zeros(1), np.zeros(1)
-        for deviation, covered in zip(_deviations(inputs, scales), self.covered, strict=True):
-            amplitudes = band_amplitudes(deviation, scales.start_time, self.lags, times)
-            squares = squares + np.maximum(amplitudes**2 - covered**2, 0)
-            largest = np.maximum(largest, np.abs(deviation.values).max(axis=1))
-        late = interpolate_profile(times, self.late_times, self.late_errors)
-        added = np.sqrt(squares @ self.gains**2 + late**2)
+        scales, xp = decoder.operator.scales, namespace_of(latent)
+        amplitudes, largest = self.amplitudes(scales, inputs, times)
+        pairs = zip(amplitudes, self.covered, strict=True)
+        squares = sum(xp.maximum(each**2 - covered**2, 0) for each, covered in pairs)
+        # A gain that was not measured is huge, and must stay finite in this precision.
+        huge = float(np.finfo(amplitudes[0].dtype).max)
+        late = interpolate_profile(times, self.late_times, np.minimum(self.late_errors, huge))
+        added = xp.sqrt(squares @ np.minimum(self.gains**2, huge) + late**2)
         sizes = decoder.rms_norms(latent)[0].max(axis=1, keepdims=True, initial=1)
-        allowed = defaults.MAX_ADDED_ERROR * sizes * scales.magnitudes[:fields]
-        is_small = (added[..., :fields] <= allowed).all(axis=-1, keepdims=True)
-        return np.where(is_small & (largest[:, None, None] <= self.largest), added, np.nan)
+        magnitudes = np.array(scales.magnitudes[: scales.num_fields])
+        allowed = defaults.MAX_ADDED_ERROR * sizes * magnitudes
+        is_small = (added[..., : scales.num_fields] <= allowed).all(axis=-1, keepdims=True)
+        is_known = largest[:, None, None] <= min(self.largest, huge)
+        return as_array(xp.where(is_small & is_known, added, np.nan))
+
+    def amplitudes(
+        self, scales: Scales, inputs: Inputs, times: np.ndarray
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        """Return each history's amplitudes (N, times, bands), and the largest deviation (N,)."""
+        deviations = _deviations(inputs, scales)
+        sizes = [abs(each.values).max(axis=1) for each in deviations]
+        return (
+            [band_amplitudes(each, scales.start_time, self.lags, times) for each in deviations],
+            namespace_of(*sizes).stack(sizes).max(axis=0),
+        )
 
 
 def _deviations(inputs: Inputs, scales: Scales) -> list[TimeSeries]:

@@ -11,6 +11,7 @@ from kacflow.defaults.particles import STANDARD_ERRORS
 from kacflow.estimators.operators.conformal import ConformalBound
 from kacflow.estimators.paths.measurement import Means
 from kacflow.models.feature_solution import FeatureSolution
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.spaces import norms
 from kacflow.spaces.queries import Queries
 
@@ -48,13 +49,14 @@ class PathErrorModel:
             _with_sizes(features, primaries / self.sizes),
             np.zeros(len(features), int),
         )
-        return np.stack([bound(features, groups) for bound in self.bounds], axis=1)
+        each = [bound(features, groups) for bound in self.bounds]
+        return as_array(namespace_of(features).stack(each, axis=1))
 
 
 def _with_sizes(features: np.ndarray, scaled_primaries: np.ndarray) -> np.ndarray:
     """Add each primary's own size, since a derivative is least accurate where it is large."""
-    sizes = np.abs(scaled_primaries)
-    return np.concatenate([features, np.log(sizes + 0.01), np.log1p(sizes)], axis=1)
+    sizes, xp = abs(scaled_primaries), namespace_of(features)
+    return as_array(xp.concatenate([features, xp.log(sizes + 0.01), xp.log1p(sizes)], axis=1))
 
 
 def _fit_bound(features: np.ndarray, errors: Means, floor: float) -> ConformalBound:

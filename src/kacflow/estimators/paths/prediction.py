@@ -16,7 +16,9 @@ from kacflow.estimators.paths.error_model import PathErrorModel, error_features
 from kacflow.estimators.paths.measurement import in_chunks
 from kacflow.models.feature_solution import FeatureSolution
 from kacflow.models.point_outputs import PointOutputs, field_alone
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.problem.physical_limits import LimitNotes
+from kacflow.spaces.norms import rms
 from kacflow.spaces.queries import Queries
 
 _BLOCK_COORDINATES = 2**21
@@ -45,12 +47,16 @@ class StatedSolution:
         return jax.jit(results, static_argnums=2)
 
     def with_errors(self, queries: Queries) -> tuple[np.ndarray, np.ndarray]:
-        """Return the results and a bound on the error of each, both (B, results), in float64."""
-        primaries, features = in_chunks(partial(_evaluate, self.outputs, self.solution), queries)
+        """Return the results and a bound on the error of each, both (B, results).
+
+        They are in float64, unless the queries are traced.
+        """
+        evaluate, xp = partial(_evaluate, self.outputs, self.solution), namespace_of(*queries)
+        primaries, features = in_chunks(evaluate, queries) if xp is np else evaluate(queries)
         with np.errstate(all="ignore"):
             bounds = self.error_model(features, primaries)  # which clipping can only improve on
-            primaries = self.outputs.within_limits(primaries, queries, self.limits, np)
-            values = self.outputs.combine(primaries, queries, np)
+            primaries = self.outputs.within_limits(primaries, queries, self.limits, xp)
+            values = self.outputs.combine(primaries, queries, xp)
             return values, self.outputs.propagate(primaries, bounds, queries)
 
     def on_grid(
@@ -73,8 +79,13 @@ class StatedSolution:
 
         parts = zip(*thread_map(evaluate, range(0, np.prod(shape), size)), strict=True)
         values, bounds = (np.concatenate(part).reshape(*shape, -1).swapaxes(2, 3) for part in parts)
-        discount = defaults.MANY_POINTS_DISCOUNT * (1 - len(np.unique(points, axis=0)) ** -0.5)
-        return values, (1 - discount) * np.sqrt(np.mean(bounds**2, axis=-1))
+        return values, error_over(points, bounds)
+
+
+def error_over(points: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """Return the root mean square error over some points, from the bounds (..., points) at each."""
+    discount = defaults.MANY_POINTS_DISCOUNT * (1 - len(np.unique(points, axis=0)) ** -0.5)
+    return as_array((1 - discount) * rms(bounds, axis=-1))
 
 
 @partial(jax.jit, static_argnums=0)

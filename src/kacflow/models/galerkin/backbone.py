@@ -18,6 +18,7 @@ from kacflow.models.galerkin.system import GalerkinSystem, stacked, weights_of
 from kacflow.models.operator import OperatorBackbone
 from kacflow.models.scales import Scales
 from kacflow.networks.layers import Weights
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.spaces.grid import Shape
 
 Integrator = SteadyState | DecayingModes | ImplicitSteps | Propagator
@@ -119,9 +120,11 @@ class GalerkinBackbone(OperatorBackbone):
         """Return (B,): the RMS norm of the part of the initial fields that its shapes miss."""
         if not self.reads_channels:
             return np.zeros(len(channels))
-        held = np.tensordot(self._initial_coefficients(channels), self._initial_shapes, 1)
+        coefficients = self._initial_coefficients(channels)
+        xp = namespace_of(coefficients)
+        held = xp.tensordot(coefficients, self._initial_shapes, 1)
         outside = channels.reshape(held.shape) - held
-        return np.asarray(np.sqrt(np.sum(outside**2 * np.asarray(self.node_weights), axis=(1, 2))))
+        return as_array(xp.sqrt(xp.sum(outside**2 * np.asarray(self.node_weights), axis=(1, 2))))
 
     def batch_size(self, shape: Shape) -> int:
         """Return the inputs whose matrices, or whose histories of states, stay in the cache."""

@@ -23,6 +23,7 @@ from kacflow.models.galerkin.intervals import TimeIntervals
 from kacflow.models.galerkin.modal import DecayingModes
 from kacflow.models.galerkin.steady import SteadyState
 from kacflow.models.operator import Operator
+from kacflow.numerics.namespace import is_traced, namespace_of
 from kacflow.problem.domain import Interval
 from kacflow.problem.problem import Problem
 from kacflow.solvers.fem.superposable import formulas_of_time
@@ -116,6 +117,7 @@ class KnottedInputs:
         trained: The operator, whose `reach_of` is not zero.
         inputs: Their histories all have the same times.
         times: Those of the answer. Past the operator's reach, it is a mere extrapolation.
+            Traced times are taken to lie in the span.
     """
 
     trained: Operator
@@ -137,6 +139,8 @@ class KnottedInputs:
     def _last(self) -> float:
         """The time to answer to. All times in the span share one, so that it compiles once."""
         scales = self.trained.scales
+        if is_traced(self.times):
+            return scales.start_time + scales.duration
         furthest = scales.start_time + reach_of(self.trained) * scales.duration
         return float(np.clip(self.times.max(), scales.start_time + scales.duration, furthest))
 
@@ -159,5 +163,5 @@ class KnottedInputs:
         operator = eqx.tree_at(
             lambda each: each.backbone.knots[1], self.operator, np.array(reading, np.int32)
         )
-        numbers = np.hstack([self.inputs.scalar_parameters(), *values])
+        numbers = namespace_of(*values).hstack([self.inputs.scalar_parameters(), *values])
         return operator.predict_latent(channels, numbers, self.times)

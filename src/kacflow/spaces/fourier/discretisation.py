@@ -9,6 +9,7 @@ from sympy import Expr
 
 from kacflow import limits
 from kacflow.defaults import spaces as defaults
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.problem.domain import Domain
 from kacflow.problem.language.symbolic import level_sets_in
 from kacflow.spaces.discretisation import Discretisation, NamedArrays
@@ -59,18 +60,18 @@ class FourierDiscretisation(Discretisation):
 
     def second_differences(self, values: np.ndarray) -> np.ndarray:
         """Return the sum over the axes of u[i-1] - 2·u[i] + u[i+1]."""
-        axes = range(-self.ndim, 0)
-        neighbours = sum(np.roll(values, by, axis) for axis in axes for by in (-1, 1))
-        return np.asarray(neighbours - 2 * self.ndim * values)
+        axes, xp = range(-self.ndim, 0), namespace_of(values)
+        neighbours = sum(xp.roll(values, by, axis) for axis in axes for by in (-1, 1))
+        return as_array(neighbours - 2 * self.ndim * values)
 
     def band_rms(self, values: np.ndarray) -> np.ndarray:
         """Return the root mean square in each octave of mode numbers, without the mean."""
-        shape = self.shape_of(values)
-        power = np.abs(np.fft.rfftn(values, axes=range(-len(shape), 0), norm="forward")) ** 2
+        shape, xp = self.shape_of(values), namespace_of(values)
+        power = xp.abs(xp.fft.rfftn(values, axes=range(-len(shape), 0), norm="forward")) ** 2
         radius = np.sqrt(sum(mode**2 for mode in mode_numbers(shape))).ravel()
         octave = np.floor(np.log2(np.maximum(radius, 0.5)))
         in_octave = (octave[:, None] == np.arange(octave.max() + 1)).astype(float)
-        return np.asarray(np.sqrt(2 * power.reshape(*values.shape[: -len(shape)], -1) @ in_octave))
+        return as_array(xp.sqrt(2 * power.reshape(*values.shape[: -len(shape)], -1) @ in_octave))
 
     def sketch_nodes(self, shape: Shape) -> tuple[int, ...]:
         """Return no nodes, since the sketch keeps modes."""

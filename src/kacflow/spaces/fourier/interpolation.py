@@ -9,6 +9,7 @@ import numpy as np
 from scipy import fft
 
 from kacflow.geometry.base import COORDINATE_RTOL
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.spaces.grid import Shape, fast_fft_size
 
 _CHUNK_VALUES = 2**22  # the most interpolation weights to hold at once
@@ -16,26 +17,26 @@ _CHUNK_VALUES = 2**22  # the most interpolation weights to hold at once
 
 def resize_axis(values: np.ndarray, axis: int, size: int, shift: float = 0.0) -> np.ndarray:
     """Add or drop modes to fit `size` points, which start `shift` periods further along."""
-    old = values.shape[axis]
+    old, xp = values.shape[axis], namespace_of(values)
     if old == size and not shift:
         return values
-    spectrum = np.moveaxis(fft.rfft(values, axis=axis, norm="forward"), axis, -1)
-    # The Nyquist entry of an even size stands for two modes, of half its height each.
-    if old % 2 == 0:
-        spectrum[..., -1] /= 2
+    transforms = fft if xp is np else xp.fft
+    spectrum = xp.moveaxis(transforms.rfft(values, axis=axis, norm="forward"), axis, -1)
     spectrum = spectrum[..., : size // 2 + 1]
+    modes = np.arange(spectrum.shape[-1])
+    # The Nyquist entry of an even size stands for two modes, of half its height each.
+    heights = np.where(2 * modes == size, 2.0, 1.0) / np.where(2 * modes == old, 2, 1)
+    spectrum *= heights
     if shift:
-        spectrum = spectrum * np.exp(2j * np.pi * shift * np.arange(spectrum.shape[-1]))
-    if size % 2 == 0 and size <= old:
-        spectrum[..., -1] *= 2
-    return np.moveaxis(fft.irfft(spectrum, size, norm="forward"), -1, axis)
+        spectrum = spectrum * np.exp(2j * np.pi * shift * modes)
+    return as_array(xp.moveaxis(transforms.irfft(spectrum, size, norm="forward"), -1, axis))
 
 
 def sample_axis(values: np.ndarray, axis: int, size: int, shift: float = 0.0) -> np.ndarray:
     """Return the interpolant's values at `size` uniform points, with no mode dropped."""
-    stride = math.ceil(values.shape[axis] / size)
-    fine = np.moveaxis(resize_axis(values, axis, stride * size, shift), axis, -1)
-    return np.moveaxis(fine[..., ::stride], -1, axis)
+    stride, xp = math.ceil(values.shape[axis] / size), namespace_of(values)
+    fine = xp.moveaxis(resize_axis(values, axis, stride * size, shift), axis, -1)
+    return as_array(xp.moveaxis(fine[..., ::stride], -1, axis))
 
 
 def resize(values: np.ndarray, shape: Shape) -> np.ndarray:

@@ -10,6 +10,7 @@ from scipy import sparse
 from sympy import Derivative, Expr
 
 from kacflow.defaults.sources import CORE_RADIUS, CORE_WEIGHT
+from kacflow.numerics.namespace import as_array, is_traced
 from kacflow.problem.evaluate import Evaluator
 from kacflow.problem.language.symbolic import level_sets_in
 from kacflow.problem.regions import InRegion
@@ -104,7 +105,11 @@ class _LagrangeEvaluator(Evaluator):
 
 
 def apply_sparse(matrix: sparse.csr_array, values: np.ndarray, axis: int = -1) -> np.ndarray:
-    """Multiply one axis of an array by a sparse matrix."""
+    """Multiply one axis of an array, which may be traced, by a sparse matrix."""
+    if is_traced(values):
+        from kacflow.numerics.jax_sparse import apply_matrix  # a solver needs no JAX
+
+        return as_array(apply_matrix(matrix, values, axis))
     first = np.moveaxis(values, axis, 0)
     result = matrix @ first.reshape(len(first), -1)
     return np.moveaxis(result.reshape(-1, *first.shape[1:]), 0, axis)

@@ -11,6 +11,7 @@ from sympy import Expr
 
 from kacflow.defaults import spaces as defaults
 from kacflow.geometry.bricks import box_mesh
+from kacflow.numerics.namespace import as_array
 from kacflow.numerics.reference_elements import CUBES, reference_element
 from kacflow.problem.domain import Domain
 from kacflow.problem.language.symbolic import names_in
@@ -180,7 +181,7 @@ class TensorProductDiscretisation(LagrangeDiscretisation):
             apply_sparse(line.second_differences(values.shape[axis]), values, axis)
             for axis, line in enumerate(self.lines, -self.ndim)
         )
-        return np.asarray(sum(along_axes))
+        return as_array(sum(along_axes))
 
     def fit_shape(self, shape: Shape, max_points: float = math.inf) -> Shape:
         """Round each size up to a valid one, and shrink the largest until there are few enough."""

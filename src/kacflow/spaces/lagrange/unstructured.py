@@ -11,6 +11,7 @@ from scipy import sparse
 from kacflow.defaults import spaces as defaults
 from kacflow.geometry.mesh import Mesh, stretch
 from kacflow.geometry.splitting import nest_when_uncurved, split_evenly, uncurved
+from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.problem.domain import Domain
 from kacflow.problem.regions import Contact
 from kacflow.spaces.discretisation import Discretisation
@@ -103,7 +104,7 @@ class UnstructuredDiscretisation(LagrangeDiscretisation):
     def resize(self, values: np.ndarray, shape: Shape) -> np.ndarray:
         """Interpolate at the other level's nodes."""
         if values.shape[-1] in (1, shape[0]):
-            return np.broadcast_to(values, (*values.shape[:-1], *shape))
+            return as_array(namespace_of(values).broadcast_to(values, (*values.shape[:-1], *shape)))
         return apply_sparse(self._transfer(values.shape[-1:], shape), values)
 
     def _transfer_matrix(self, old: Shape, new: Shape) -> sparse.csr_array:
