@@ -130,7 +130,7 @@ def convolutions(a, b, c):
 
 def complex_numbers(a, b, c):
     z, w = lax.complex(a, a[::-1]), jnp.exp(1j * b) + 2
-    found = z * w, z / w, z.conj() @ w, w**-2, jnp.where(a > 0, z, c)[::2].sum(0)
+    found = z * w, z / w, z.conj() @ w, w**-2, z.prod(1), jnp.where(a > 0, z, c)[::2].sum(0)
     return abs(z), *(part for each in found for part in (each.real, each.imag))
 
 

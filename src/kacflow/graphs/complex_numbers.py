@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -84,6 +84,12 @@ def _integer_power(x: Complex, *, y: int) -> Complex:
     return result if y >= 0 else _divide(one, result)
 
 
+def _reduce_product(z: Complex, *, axes: tuple[int, ...], **_: Any) -> Complex:
+    for axis in sorted(axes, reverse=True):
+        z = reduce(_times, map(Complex, *(jnp.unstack(part, axis=axis) for part in z)))
+    return z
+
+
 def _each(function: Callable[[Any], Any], z: Complex) -> Complex:
     return Complex(function(z.real), function(z.imag))
 
@@ -144,6 +150,7 @@ RULES: dict[str, Callable[..., Any]] = {
 REWRITES: dict[str, Callable[..., Any]] = {
     "fft": _fft,
     "div": _divide,
+    "reduce_prod": _reduce_product,
     "integer_pow": _integer_power,
     "square": lambda z: _times(z, z),
     "abs": lambda z: jnp.sqrt(z.real**2 + z.imag**2),
