@@ -38,6 +38,7 @@ nav:
       - guides/waves.md
       - guides/sources.md
       - guides/uncertainty.md
+      - guides/sensitivity.md
       - guides/sensors.md
       - guides/own-solutions.md
       - guides/one-solution.md

@@ -10,10 +10,24 @@ import kacflow
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+# These pages carry on from the tutorial's run, and in its folder.
+STORY = [TUTORIAL, *(p for p in PAGES if "[the tutorial's]" in p.read_text("utf-8").lower())]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_the_tutorial_and_the_guides_that_carry_on_from_it(command):
+    for page in STORY:
+        check_page(page, command)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p not in STORY], ids=lambda p: p.relative_to(ROOT).as_posix()
+)
 def test_examples_run_and_links_lead_somewhere(page, command):
+    check_page(page, command)
+
+
+def check_page(page, command):
     text = page.read_text("utf-8")
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
