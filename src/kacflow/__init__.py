@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from kacflow.files.naming import Hints
     from kacflow.problem.documents import examples
     from kacflow.problem.problem import Problem
+    from kacflow.studies.fit.verb import fit
+    from kacflow.studies.optimize.verb import optimize
     from kacflow.studies.sensitivity.verb import sensitivity
     from kacflow.studies.study import Study
 
@@ -41,7 +43,9 @@ _MODULES = {
     "check": "api.check",
     "compare": "api.compare",
     "examples": "problem.documents",
+    "fit": "studies.fit.verb",
     "load": "api.load",
+    "optimize": "studies.optimize.verb",
     "sample": "api.sample",
     "sensitivity": "studies.sensitivity.verb",
     "simulate": "api.simulate",
@@ -64,8 +68,10 @@ __all__ = [
     "evaluate",
     "examples",
     "export",
+    "fit",
     "join",
     "load",
+    "optimize",
     "sample",
     "sensitivity",
     "simulate",

@@ -11,6 +11,8 @@ import kacflow
 from kacflow.cli import problem_commands, run_commands
 from kacflow.cli.demo import demo
 from kacflow.cli.exits import handle_errors
+from kacflow.cli.fit import fit
+from kacflow.cli.optimize import optimize
 from kacflow.cli.progress import print_input_warnings
 from kacflow.cli.sensitivity import sensitivity
 
@@ -30,6 +32,8 @@ app.command()(problem_commands.train)
 app.command()(run_commands.predict)
 app.command()(problem_commands.simulate)
 app.command()(run_commands.evaluate)
+app.command()(fit)
+app.command()(optimize)
 app.command()(sensitivity)
 app.command()(run_commands.export)
 app.command()(run_commands.compare)

@@ -178,15 +178,28 @@ def evaluate(
 def export(
     run: options.RunFolder,
     output: Annotated[
-        Path, Option("-o", "--output", help="The file to write: .stablehlo, or .mlir for text.")
+        Path,
+        Option("-o", "--output", help="The file to write: .onnx, .fmu, .stablehlo or .mlir."),
     ],
+    at: options.At = None,
+    only: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A field or output for an ONNX file to give, in place of all."),
+    ] = None,
+    float64: Annotated[
+        bool, Option("--float64", help="Make an ONNX file take and give float64.")
+    ] = False,
     experiment: options.Experiment = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write the network as StableHLO, which runs without kacflow."""
-    with progress.show_status("exporting the network"):
-        summary = kacflow.export(options.load_model(run, experiment), output)
+    """Write the model as a file that runs without kacflow: ONNX, an FMU or StableHLO."""
+    with progress.show_status("exporting the model"):
+        model = options.load_model(run, experiment)
+        names = only and [name.strip() for each in only for name in each.split(",")]
+        summary = kacflow.export(model, output, at=at, only=names or None, float64=float64)
     display.show(summary, display.format_export(summary, output), as_json)
+    if failure := model.result.get("failure"):
+        print_message(f"The training of {run} failed. {failure}")
 
 
 def compare(run: options.RunFolder, as_json: options.Json = False) -> None:
