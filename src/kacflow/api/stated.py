@@ -19,6 +19,7 @@ from kacflow.errors import InputError
 from kacflow.files.naming import Hints
 from kacflow.inputs.traced import input_shapes
 from kacflow.problem.forms.lowering import lowered
+from kacflow.spaces.inside import is_inside
 from kacflow.spaces.points import Points
 
 Shapes = dict[str, tuple[int, ...]]
@@ -50,8 +51,10 @@ class StatedFunction:
     def __call__(self, arguments: Mapping[str, Any]) -> dict[str, Array]:
         """Return each field and output, a number `NAME_error` for each, and the boolean `trusted`.
 
-        The errors are NaN unless it is trusted. Where the points move with the shape, their
-        coordinates are among the results.
+        The errors are NaN unless it is trusted, and leave out the rounding of float32. Where the
+        points move with the shape, their coordinates are among the results. Outside the span of
+        time nothing is trusted, and an operator's results are NaN. One solution is trusted within
+        its domain, unless the fit failed or is unverified.
 
         Raises:
             InputError: If an argument is missing, unknown or of the wrong shape.
@@ -71,8 +74,11 @@ def stated_function(
     """Return the model, with its stated error and `trusted`, as a pure JAX function of one input.
 
     Args:
-        model: A trained operator, or one solution.
+        model: A trained operator, or one solution. Of a joint fit, give one `experiment`.
         at: Scattered points at which an operator answers, as for `model(inputs, t, at=...)`.
+
+    Raises:
+        InputError: If the points are invalid, or a joint fit has several experiments.
     """
     if isinstance(model, JointFit):
         model = model.experiment()
@@ -109,9 +115,9 @@ def _of_solution(model: OneSolution) -> StatedFunction:
     def answer(arrays: dict[str, Array]) -> StatedAnswer:
         point = domain.names.by_own_axis(arrays) if domain.names else arrays
         results, errors = model._with_errors(point)
-        first = model.problem.fields[0]
-        is_known = jnp.isfinite(results[first] + errors[first]) & ("failure" not in model.result)
-        return results, errors, is_known
+        known = jnp.stack([results[name] + errors[name] for name in model.problem.fields])
+        is_sound = jnp.isfinite(known).all() & ("failure" not in model.result)
+        return results, errors, is_sound & is_inside(domain, point)
 
     arguments: Shapes = domain.names.by_name(dict.fromkeys(domain.coordinates, ()))
     return StatedFunction(arguments, {}, {}, answer)

@@ -7,6 +7,7 @@ import numpy as np
 
 from kacflow.geometry.base import COORDINATE_RTOL, NEAR_BOUNDARY_RTOL, BoundaryPrimitive, Geometry
 from kacflow.geometry.mesh import Mesh
+from kacflow.numerics.namespace import as_array
 from kacflow.numerics.reference_elements import CUBES, reference_element
 
 
@@ -31,7 +32,7 @@ class Box(Geometry):
     def covers(self, points: np.ndarray) -> np.ndarray:
         """Return whether each point lies within the bounds, up to float32 rounding."""
         offsets = (points - self.bounds.mean(axis=1)) / self._lengths
-        return np.asarray(np.all(np.abs(offsets) <= 0.5 + COORDINATE_RTOL, axis=1))
+        return as_array((abs(offsets) <= 0.5 + COORDINATE_RTOL).all(axis=1))
 
     def boundary_masks(
         self, points: np.ndarray, depth: float

@@ -177,6 +177,14 @@ class Part(Geometry):
         inside[self.mesh.cells_near(points, self._tolerance(0)).rows] = True
         return inside
 
+    @property
+    def cell_reaches(self) -> np.ndarray:
+        """How far outside each cell a point is still covered, (cells,)."""
+        errors = np.zeros(len(self.mesh.cells))
+        cells = self.mesh.cell_and_side(self.mesh.boundary_facets)[0]
+        np.maximum.at(errors, cells, self.surface_errors)
+        return NEAR_BOUNDARY_RTOL * self._size + errors
+
     def _near_surface(self, points: np.ndarray) -> Location:
         """Pair points with the facets that they lie on, up to a user's rounding and the mesh's."""
         reach = NEAR_BOUNDARY_RTOL * self._size + self.surface_errors

@@ -98,6 +98,14 @@ class PlaneRegion(Geometry):
         result[~result] = shapely.dwithin(self.area, others, NEAR_BOUNDARY_RTOL * self._size)
         return result
 
+    @property
+    def covering_edges(self) -> np.ndarray:
+        """The edges of a polygon just within all that it `covers`, (2 ends, 2 axes, edges)."""
+        margin = NEAR_BOUNDARY_RTOL * self._size
+        grown = shapely.simplify(self.area.buffer(0.8 * margin, quad_segs=2), 0.15 * margin)
+        rings = map(shapely.get_coordinates, shapely.get_rings(shapely.get_parts(grown)))
+        return np.concatenate([[ring[:-1].T, ring[1:].T] for ring in rings], axis=2)
+
     def project_to_edge(self, points: np.ndarray) -> np.ndarray:
         """Return the nearest point on any curve, (points, 2)."""
         lines = shapely.shortest_line(self.area.boundary, shapely.points(points))

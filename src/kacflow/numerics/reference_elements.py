@@ -13,6 +13,8 @@ from typing import Any
 import basix
 import numpy as np
 
+from kacflow.numerics.namespace import as_array
+
 CUBES = ("point", "interval", "quadrilateral", "hexahedron")  # by their dimension
 SIMPLICES = ("point", "interval", "triangle", "tetrahedron")
 
@@ -112,8 +114,8 @@ class ReferenceElement:
         """Move any points (..., dimension) that are outside onto the cell's boundary."""
         inside = points.clip(0, None if self.is_simplex else 1)
         if self.is_simplex:
-            inside = inside / np.maximum(inside.sum(axis=-1, keepdims=True), 1)
-        return np.asarray(inside)
+            inside = inside / inside.sum(axis=-1, keepdims=True).clip(1)
+        return as_array(inside)
 
     @cached_property
     def linear_cells(self) -> np.ndarray:

@@ -10,7 +10,9 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from sympy import Expr
 
 from kacflow.defaults import moving as defaults
@@ -147,6 +149,24 @@ class PointSearch:
         cells, local, heights = found
         inside = heights >= -self._tolerance
         return cells, xp.where(inside[:, None], local, element.centre), inside
+
+
+def nearest_cell(mesh: Mesh, point: Array) -> tuple[Array, Array]:
+    """Return the cell of a fixed mesh that a traced point is in or near, and its distance from it.
+
+    Every cell is a candidate. The distance is to a point of the cell, so it is never too small.
+    """
+    element, cells = mesh.element, jnp.array(mesh.cells)
+    centres, inverses = _map(mesh, mesh.points[mesh.cells], element.centre, np)
+    local = ((point - centres)[..., None] * inverses).sum(axis=1) + element.centre
+    count = min(defaults.TRIED_CELLS[element.dimension], len(cells))
+    best = jax.lax.top_k(_least(barycentric(element, local, jnp), jnp), count)[1]
+    nodes, slopes = jnp.array(mesh.points)[cells[best]], jnp.asarray(inverses)[best]
+    target: Any = point[None]
+    tried, starts = jnp.arange(count)[None], local[best][None]
+    (index,), found, _ = _deepest(mesh, nodes, slopes, target, tried, starts, jnp)
+    nearest = _map(mesh, nodes[index], element.clamp(found[0]), jnp)[0]
+    return best[index], jnp.linalg.norm(point - nearest)
 
 
 def _deepest(
