@@ -6,6 +6,7 @@ says what the error is under any history.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -55,11 +56,17 @@ def band_amplitudes(
     xp = namespace_of(deviation.values, times)
     edges = times[:, None, None] - lags[:, None] * np.arange(defaults.BAND_WINDOWS + 2)
     means = -xp.diff(_integrals(deviation, xp.maximum(edges, start)), axis=-1) / lags[:, None]
-    squares = xp.mean(xp.diff(means, axis=-1) ** 2, axis=-1) / 2
     middles = edges[:, 0, 1:] + lags[0] / 2
     faster = (deviation.at(middles, 1) - means[:, :, 0]) * (edges[:, 0, 1:] >= start)
-    squares += xp.mean(faster**2, axis=-1, keepdims=True) * (np.arange(len(lags)) == 0)
-    return as_array(xp.sqrt(squares) * (lags <= defaults.BAND_RATIO * (times[:, None] - start)))
+    extra = xp.mean(faster**2, axis=-1, keepdims=True) * (np.arange(len(lags)) == 0)
+    return amplitudes_of_means(means, lags, times[:, None] - start, extra)
+
+
+def amplitudes_of_means(means: Any, lags: np.ndarray, elapsed: Any, extra: Any = 0) -> np.ndarray:
+    """Return (..., bands), from means over windows (..., bands, windows) and `extra` squares."""
+    xp = namespace_of(means)
+    squares = xp.mean(xp.diff(means, axis=-1) ** 2, axis=-1) / 2 + extra
+    return as_array(xp.sqrt(squares) * (lags <= defaults.BAND_RATIO * elapsed))
 
 
 def _integrals(series: TimeSeries, times: np.ndarray) -> np.ndarray:

@@ -65,7 +65,11 @@ class ImplicitSteps(eqx.Module):
     ) -> tuple[Any, Any]:
         """Step between two `ends` (2, 1). Return what is carried on, and the states (R, 1, B)."""
         state, _ = _step(system, inputs, carried, ends, self.multipliers)
-        return state, self._states(system, inputs, state[: system.rank, None], ends[1])
+        return state, self.states(system, inputs, state, ends[1])
+
+    def states(self, system: GalerkinSystem, inputs: InputValues, carried: Any, time: Any) -> Any:
+        """Return the states (R, 1, B) at a time (1,), from what a step carries on there."""
+        return self._states(system, inputs, carried[: system.rank, None], time)
 
     def _states(self, system: GalerkinSystem, inputs: InputValues, modes: Any, times: Any) -> Any:
         if self.multipliers:
