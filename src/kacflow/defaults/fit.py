@@ -35,13 +35,16 @@ ERROR_TIMES = 64
 ERROR_POINTS = 200
 # A sensor's error is the stated one, times the deviations by which the solution there stands out.
 MAX_PROMINENCE = 4.0
-# An output's stated error bounds that very number, and a field's only its mean over space.
-NUMBER_ERROR_SHARE = 1.0
-# The shares of its square that vary smoothly, and that mimic the inputs. Empirical: the stated error
-# is a bound, so they sum to less than 1.
-SMOOTH_SHARE = 0.15
-MIMICKING_SHARE = 0.15
+# The likely error is the stated one over its usual slack, which counts up to this.
+MAX_SLACK = 3.0
+# The shares of its square that vary smoothly, and that mimic the inputs.
+SMOOTH_SHARE = 0.5
+MIMICKING_SHARE = 0.5
 UNCORRELATED_SHARE = 0.05  # of the smooth share, so that close sensors are not believed too far
+# Two fits whose readings differ by under this many likely errors cannot be told apart. Their
+# difference counts as an error of so many times its size, which leaves it no weight.
+SPURIOUS_SIZE = 3.0
+SPURIOUS_GAIN = 3.0
 ERROR_LENGTH = 0.3  # of the domain, over which the smooth share changes
 ERROR_LANDMARKS = 200  # the rank of its covariance
 

@@ -1,6 +1,6 @@
 """The surrogate as a map from the vector of free inputs to the readings, and its stated error."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -21,48 +21,10 @@ from kacflow.problem.outputs import varies_in_space
 from kacflow.spaces.points import check_times
 from kacflow.studies.arguments import fixed_inputs
 from kacflow.studies.coordinates import InputCoordinates
+from kacflow.studies.fit.compiled import Compiled
 from kacflow.studies.fit.readings import Readings
 
 _MAX_GRID_VALUES = 2**24  # of cases, times and points, all of which the model answers
-_STEP = 1e-5  # of a finite difference, in float64
-
-
-@dataclass(eq=False)
-class Compiled:
-    """A function of one vector, compiled in float64, which keeps account of its work.
-
-    The work is estimated from counts of operations, so that a seed reproduces a fit.
-    """
-
-    call: Any
-    seconds_each: float
-    calls: int = 0
-
-    @classmethod
-    def of(cls, function: Callable[[Array], Array], size: int) -> "Compiled":
-        """Compile a pure function of a vector of this size."""
-        with jax.enable_x64(True):
-            call = jax.jit(function).lower(np.zeros(size)).compile()
-        counts: Any = call.cost_analysis() or {}
-        work = (rate * counts.get(key, 0) for key, rate in defaults.SECONDS_FOR_EACH.items())
-        return cls(call, defaults.SECONDS_FOR_A_CALL + sum(work))
-
-    def __call__(self, vector: np.ndarray) -> np.ndarray:
-        """Return the function's value."""
-        self.calls += 1
-        with jax.enable_x64(True):
-            return np.asarray(self.call(vector))
-
-    def slopes(self, vector: np.ndarray, value: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        """Return (values, directions), by differences, which need no second compilation."""
-        lengths = np.linalg.norm(directions, axis=1, keepdims=True) / _STEP
-        moved = np.array([self(vector + step) for step in directions / lengths])
-        return np.asarray(np.nan_to_num((moved.reshape(-1, len(value)) - value) * lengths).T)
-
-    @property
-    def seconds(self) -> float:
-        """The work that it has done."""
-        return self.calls * self.seconds_each
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +107,7 @@ class Forward:
                 values = values.at[rows].set(grid[case[rows], time[rows], own])
             return values
 
-        return Compiled.of(predicted, self.coordinates.size)
+        return Compiled(predicted, self.coordinates.size)
 
     @cached_property
     def output_names(self) -> list[str]:
@@ -172,7 +134,7 @@ class Forward:
             results = self.model(inputs, self.output_times, at=self.layout.points)
             return jnp.stack([results[name].ravel() for name in self.output_names])
 
-        return Compiled.of(predicted, self.coordinates.size)
+        return Compiled(predicted, self.coordinates.size)
 
     def arrays(self, normals: np.ndarray, cases: np.ndarray) -> dict[str, np.ndarray]:
         """Return what `predict` takes, for vectors (N, size) and the index (N,) of their cases."""
@@ -226,6 +188,7 @@ def forward_map(model: Model, readings: Readings, fixed: Mapping[str, Any] | Non
     if (latest := _LATEST[:]) and latest[0][0] == key:
         return latest[0][1]
     forward = Forward(InputCoordinates.of(model, held), layout, readings.quantities, histories)
+    _ = forward.readings, forward.output_names and forward.outputs  # compile side by side
     _LATEST[:] = [(key, forward)]
     return forward
 

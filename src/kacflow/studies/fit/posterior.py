@@ -16,9 +16,8 @@ import scipy.optimize
 import scipy.special
 
 from kacflow.defaults import fit as defaults
-from kacflow.studies.fit.forward import Compiled
+from kacflow.studies.fit.compiled import Compiled
 from kacflow.studies.fit.likelihood import Linearisation
-from kacflow.studies.fit.search import Search
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,9 +142,14 @@ class Chart:
         return bool(np.linalg.svd(ours.T @ theirs, compute_uv=False).min() > defaults.MIN_COSINE)
 
 
-def sample(model: Compiled, found: Search, count: int, rng: np.random.Generator) -> Posterior:
-    """Return `count` draws. They are worth half as many independent ones, if that is affordable."""
-    charts = _charts(model, found)
+def sample(
+    model: Compiled, fits: list[Linearisation], count: int, rng: np.random.Generator
+) -> Posterior:
+    """Return `count` draws, worth over half as many independent ones if that is affordable.
+
+    The `fits` are the best one, and then others that may lie at other modes or along a ridge.
+    """
+    charts, best = _charts(model, fits), fits[0]
     shares = scipy.special.softmax([chart.fit.log_evidence for chart in charts])
     shares = (shares + defaults.EVEN_SHARE / len(charts)) / (1 + defaults.EVEN_SHARE)
     budget = defaults.SAMPLING_SECONDS * count / defaults.DRAWS
@@ -153,7 +157,7 @@ def sample(model: Compiled, found: Search, count: int, rng: np.random.Generator)
     def batch(size: int, is_linear: bool, is_weighed: bool) -> list[tuple[Any, float]]:
         """Each chart keeps the draws that are nearer to it than to any other."""
         draws = []
-        halves = rng.standard_normal((size // 2, len(found.best.vector)))
+        halves = rng.standard_normal((size // 2, len(best.vector)))
         for normal, index in zip(
             np.vstack([halves, -halves]), rng.choice(len(charts), size, p=shares), strict=True
         ):
@@ -164,7 +168,7 @@ def sample(model: Compiled, found: Search, count: int, rng: np.random.Generator)
 
     draws = batch(defaults.PILOT_DRAWS, True, True)
     is_linear = _effective(_weights(draws)) > defaults.LINEAR_EFFICIENCY * len(draws)
-    each = (len(found.best.informed[1]) + defaults.STEPS_TO_A_ROOT) * model.seconds_each
+    each = (len(best.informed[1]) + defaults.STEPS_TO_A_ROOT) * model.seconds_each
     is_weighed = is_linear or each * defaults.MIN_WEIGHED_DRAWS < budget
     draws, end = draws * is_linear, model.seconds + budget
     while len(draws) < defaults.MAX_TRIES * count:
@@ -172,14 +176,14 @@ def sample(model: Compiled, found: Search, count: int, rng: np.random.Generator)
         is_enough = _effective(_weights(draws)) > defaults.EFFICIENCY * count
         if is_enough or (model.seconds > end and len(draws) >= defaults.PILOT_DRAWS):
             break
-    return _resampled(draws, found.best, count, is_weighed, rng)
+    return _resampled(draws, best, count, is_weighed, rng)
 
 
-def _charts(model: Compiled, found: Search) -> list[Chart]:
+def _charts(model: Compiled, fits: list[Linearisation]) -> list[Chart]:
     """Return a chart at the best fit, and at each likely one that no earlier chart reaches."""
-    charts = [Chart(model, found.best)]
-    for fit in found.others:
-        is_likely = fit.log_evidence > found.best.log_evidence - defaults.NEGLIGIBLE_EVIDENCE
+    charts = [Chart(model, fits[0])]
+    for fit in fits[1:]:
+        is_likely = fit.log_evidence > fits[0].log_evidence - defaults.NEGLIGIBLE_EVIDENCE
         if is_likely and not any(chart.reaches(fit) for chart in charts):
             charts.append(Chart(model, fit))
     return charts

@@ -10,6 +10,7 @@ import scipy.optimize
 
 from kacflow.defaults import fit as defaults
 from kacflow.errors import InputError
+from kacflow.studies.fit.compiled import Compiled
 from kacflow.studies.fit.forward import Forward
 from kacflow.studies.fit.likelihood import Likelihood, Linearisation, Noise
 from kacflow.studies.fit.readings import Readings
@@ -47,7 +48,7 @@ def search(forward: Forward, readings: Readings, rng: np.random.Generator, effor
     Raises:
         InputError: If a sensor lies outside every shape.
     """
-    vectors, predicted = _survey(forward, effort)
+    model, (vectors, predicted) = forward.readings, _survey(forward, effort)
     if not (is_inside := np.isfinite(predicted)).all(axis=1).any():
         worst = np.arange(len(readings.values)) == is_inside.mean(axis=0).argmin()
         place = zip(
@@ -67,33 +68,34 @@ def search(forward: Forward, readings: Readings, rng: np.random.Generator, effor
     starts = _starts(
         forward, vectors, np.sum(((predicted - readings.values) / loose.std) ** 2, axis=1), effort
     )
-    fits = _ranked([_descend(forward, loose, start, start) for start in starts])
+    fits = _ranked([descend(model, loose, start, start) for start in starts])
     floor = defaults.NOISE_FLOOR * spread
 
-    def independent(std: np.ndarray) -> Likelihood:
-        return Likelihood(
-            readings.values, np.hypot(std, defaults.FIRST_ERROR_SHARE * errors) + floor
-        )
+    def independent(std: np.ndarray, share: float = defaults.FIRST_ERROR_SHARE) -> Likelihood:
+        return Likelihood(readings.values, np.hypot(std, share * errors) + floor)
 
-    first = _descend(forward, loose, fits[0].vector)
-    first = _settle(forward, readings, first, errors, independent)
-    fits = _ranked([_refit(forward, first.likelihood, fit) for fit in fits])
-    if fits[0].log_evidence > first.log_evidence + defaults.BETTER_EVIDENCE:
-        first = _descend(forward, first.likelihood, fits[0].vector)
-        first = _settle(forward, readings, first, errors, independent)
+    first = _settle(model, readings, descend(model, loose, fits[0].vector), errors, independent)
+    # The other fits must not gather where the surrogate's error happens to suit the readings.
+    wary = independent(first.likelihood.std, defaults.FIRST_ERROR_SHARE * np.sqrt(len(errors)))
+    fits = [descend(model, wary, fit.vector, fit.vector, defaults.REFIT_STEPS) for fit in fits]
+    rival = _ranked([replace(fit, likelihood=first.likelihood) for fit in fits])[0]
+    if rival.log_evidence > first.log_evidence + defaults.BETTER_EVIDENCE:
+        first = descend(model, first.likelihood, rival.vector)
+        first = _settle(model, readings, first, errors, independent)
 
     nearby = first.spread(rng.standard_normal((defaults.ERROR_DRAWS, len(first.vector))))
     stated = stated_errors(forward, nearby)
-    factor, rest = error_covariance(readings, stated.readings, first.jacobian)
+    rivals = np.column_stack([fit.predicted - first.predicted for fit in fits])
+    factor, rest = error_covariance(readings, stated.likely, first.jacobian, rivals)
 
     def correlated(std: np.ndarray) -> Likelihood:
         return Likelihood(readings.values, np.sqrt(std**2 + rest) + floor, factor)
 
     noise = Noise.estimate(readings, first, stated.readings)
-    best = strict = _descend(forward, correlated(noise.widened), first.vector)
+    best = strict = descend(model, correlated(noise.widened), first.vector)
     if (is_doubted := ~noise.is_given & ~np.isnan(given)).any():
         believed = correlated(np.where(is_doubted, given, noise.widened))
-        strict = _descend(forward, believed, best.vector)
+        strict = descend(model, believed, best.vector)
     others = _ranked([replace(fit, likelihood=best.likelihood) for fit in fits])
     return Search(best, others, noise, stated, strict)
 
@@ -105,7 +107,7 @@ def _survey(forward: Forward, effort: int) -> tuple[np.ndarray, np.ndarray]:
     count = effort * int(np.clip(affordable, *defaults.SURVEY_DRAWS))
     vectors = np.random.default_rng(0).standard_normal((count, forward.coordinates.size))
     vectors[0] = 0
-    return vectors, np.array([forward.readings(vector) for vector in vectors])
+    return vectors, forward.readings.each(vectors)
 
 
 def _starts(forward: Forward, vectors: np.ndarray, costs: np.ndarray, effort: int) -> np.ndarray:
@@ -120,13 +122,8 @@ def _ranked(fits: list[Linearisation]) -> list[Linearisation]:
     return sorted(fits, key=lambda fit: -fit.log_evidence)
 
 
-def _refit(forward: Forward, likelihood: Likelihood, fit: Linearisation) -> Linearisation:
-    """Move a loose fit to the nearest that suits this likelihood."""
-    return _descend(forward, likelihood, fit.vector, fit.vector, defaults.REFIT_STEPS)
-
-
 def _settle(
-    forward: Forward,
+    model: Compiled,
     readings: Readings,
     fit: Linearisation,
     errors: np.ndarray,
@@ -137,22 +134,22 @@ def _settle(
     std, given = Noise.estimate(readings, fit, errors).std, readings.given_noise
     likelihood = likelihood_of(np.where(np.isnan(given), std, given))
     for _ in range(defaults.NOISE_ROUNDS):
-        fit = _descend(forward, likelihood, fit.vector)
+        fit = descend(model, likelihood, fit.vector)
         likelihood = likelihood_of(Noise.estimate(readings, fit, errors).std)
         if np.allclose(likelihood.std, fit.likelihood.std, defaults.NOISE_RTOL, 0):
             break
     return fit
 
 
-def _descend(
-    forward: Forward,
+def descend(
+    model: Compiled,
     likelihood: Likelihood,
     start: np.ndarray,
     centre: np.ndarray | float = 0.0,
     steps: int = defaults.MAX_STEPS,
 ) -> Linearisation:
     """Minimise the misfit and the distance from `centre`, by SciPy's least squares."""
-    model, identity, latest = forward.readings, np.eye(len(start)), dict[str, Any]()
+    identity, latest = np.eye(len(start)), dict[str, Any]()
 
     def residuals(step: np.ndarray) -> np.ndarray:
         latest["predicted"] = model(start + step)

@@ -45,7 +45,7 @@ class Fitted:
             return {}
         normals = np.vstack([self.search.best.vector, self.posterior.vectors])
         distinct, rows = np.unique(normals, axis=0, return_inverse=True)
-        values = np.array([self.forward.outputs(vector) for vector in distinct])[rows.ravel()]
+        values = self.forward.outputs.each(distinct)[rows.ravel()]
         return dict(zip(self.forward.output_names, values.swapaxes(0, 1), strict=True))
 
     def unknown_summaries(self, pressing: dict[str, str]) -> dict[str, dict[str, Any]]:

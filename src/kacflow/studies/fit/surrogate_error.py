@@ -5,11 +5,13 @@ space and time. The other looks just like a change in the inputs, so no readings
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import scipy.linalg
 from scipy.spatial.distance import cdist
 
+from kacflow.api.solution import Solution
 from kacflow.defaults import fit as defaults
 from kacflow.problem.families import Normal, Uniform
 from kacflow.studies.fit.forward import Forward
@@ -21,12 +23,14 @@ class StatedErrors:
     """What `predict` says of some inputs, in the units of each result.
 
     Attributes:
-        readings: (readings,), the error to expect at each.
+        readings: (readings,), a bound on the error at each.
+        likely: (readings,), its root mean square, which is less by the bound's usual slack.
         outputs: (outputs, times), those of `Forward.outputs`.
         trusted: The share of the inputs that are like the family.
     """
 
     readings: np.ndarray
+    likely: np.ndarray
     outputs: np.ndarray
     trusted: float
 
@@ -40,37 +44,60 @@ def typical_errors(forward: Forward) -> np.ndarray:
 
 def stated_errors(forward: Forward, normals: np.ndarray) -> StatedErrors:
     """Return the root mean square of the errors that are stated for these vectors (N, size)."""
-    model, layout = forward.model, forward.layout
-    times = None
-    if layout.times is not None and forward.output_times is not None:
-        times = np.union1d(spread_over(layout.times, defaults.ERROR_TIMES), forward.output_times)
-    cases = np.linspace(0, layout.indices[0].max(), len(normals)).round().astype(int)
-    points, is_grid = _probes(forward), not model.problem.domain.is_hypercube
-    answer = model.predict(forward.arrays(normals, cases), times=times, at=points, fallback=False)
+    layout, answer = forward.layout, _predict(forward, normals)
 
     def at_times(values: np.ndarray, wanted: np.ndarray | None) -> np.ndarray:
-        return values if times is None or wanted is None else np.interp(wanted, times, values)
+        return values if wanted is None else np.interp(wanted, answer["t"], values)
 
-    def error_of(name: str, wanted: np.ndarray | None) -> np.ndarray:
-        errors = np.ma.masked_invalid(answer[f"{name}_error"].reshape(len(normals), -1))
-        typical = defaults.STATED_OVER_TYPICAL * (model.result["error"][name] or 0.0)
-        return at_times(np.sqrt((errors**2).mean(axis=0).filled(typical**2)), wanted)
-
-    of_readings, predicted = np.zeros(len(forward.quantities)), forward.readings(normals[0])
+    bounds, weights = np.zeros((2, len(forward.quantities)))
+    predicted = np.nan_to_num(forward.readings(normals[0]))
     for name in set(forward.quantities):
         rows = forward.quantities == name
         when = None if layout.times is None else layout.times[layout.indices[1, rows]]
-        of_readings[rows] = error_of(name, when)
-        if answer[name].ndim > answer[f"{name}_error"].ndim:
+        bounds[rows] = at_times(_rms_error(forward, answer, name), when)
+        weights[rows] = _slack(forward)[name]
+        is_field = answer[name].ndim > answer[f"{name}_error"].ndim
+        if is_field and not forward.model.problem.domain.is_hypercube:
             # An error is a mean over space, and is larger where the solution stands out.
             values = np.ma.masked_invalid(np.atleast_2d(answer[name][0]))
             mean, std = (at_times(of(values, axis=1).filled(0), when) for of in (np.mean, np.std))
-            prominence = np.abs(np.nan_to_num(predicted[rows]) - mean) / (std + 1e-300)
-            of_readings[rows] *= prominence.clip(1, defaults.MAX_PROMINENCE) if is_grid else 1
-        else:
-            of_readings[rows] *= defaults.NUMBER_ERROR_SHARE
-    of_outputs = [error_of(name, forward.output_times) for name in forward.output_names]
-    return StatedErrors(of_readings, np.array(of_outputs), float(answer["trusted"].mean()))
+            prominence = np.abs(predicted[rows] - mean) / (std + 1e-300)
+            bounds[rows] *= prominence.clip(1, defaults.MAX_PROMINENCE)
+    of_outputs = [
+        at_times(_rms_error(forward, answer, name), forward.output_times)
+        for name in forward.output_names
+    ]
+    trusted = float(answer["trusted"].mean())
+    return StatedErrors(bounds, bounds / weights, np.array(of_outputs), trusted)
+
+
+def _predict(forward: Forward, normals: np.ndarray) -> Solution:
+    """Predict all over the domain, at the outputs' times and at most of the readings'."""
+    layout, times = forward.layout, None
+    if layout.times is not None and forward.output_times is not None:
+        times = np.union1d(spread_over(layout.times, defaults.ERROR_TIMES), forward.output_times)
+    cases = np.linspace(0, layout.indices[0].max(), len(normals)).round().astype(int)
+    arrays = forward.arrays(normals, cases)
+    return forward.model.predict(arrays, times=times, at=_probes(forward), fallback=False)
+
+
+def _rms_error(forward: Forward, answer: Solution, name: str) -> np.ndarray:
+    """Return (times,): a result's stated error over the trusted inputs, or else the run's."""
+    errors = np.ma.masked_invalid(answer[f"{name}_error"].reshape(len(answer["trusted"]), -1))
+    typical = defaults.STATED_OVER_TYPICAL * (forward.model.result["error"][name] or 0.0)
+    return np.asarray(np.sqrt((errors**2).mean(axis=0).filled(typical**2)))
+
+
+@lru_cache(maxsize=1)
+def _slack(forward: Forward) -> dict[str, float]:
+    """Return how many times each quantity's stated error exceeds its measured one, on average."""
+    shape = defaults.ERROR_DRAWS, forward.coordinates.size
+    answer, slack = _predict(forward, np.random.default_rng(0).standard_normal(shape)), {}
+    for name in set(forward.quantities):
+        stated = np.sqrt(np.mean(_rms_error(forward, answer, name) ** 2))
+        measured = forward.model.result["error"][name] or np.inf
+        slack[name] = float(np.clip(stated / measured, 1, defaults.MAX_SLACK))
+    return slack
 
 
 def _probes(forward: Forward) -> dict[str, np.ndarray]:
@@ -91,11 +118,12 @@ def spread_over(rows: np.ndarray, most: int) -> np.ndarray:
 
 
 def error_covariance(
-    readings: Readings, errors: np.ndarray, jacobian: np.ndarray
+    readings: Readings, errors: np.ndarray, jacobian: np.ndarray, rivals: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return F (readings, rank) and v (readings,), for which the covariance is FFᵀ + diag(v).
 
-    `jacobian` holds the readings' derivatives by the standard normal vector.
+    `jacobian` holds the readings' derivatives by the standard normal vector. `rivals` (readings,
+    fits) are how other fits differ from the best.
     """
     places, factors, variances = _scaled_places(readings), [], np.zeros(len(errors))
     for name in dict.fromkeys(readings.quantities):
@@ -111,11 +139,26 @@ def error_covariance(
             [
                 np.sqrt(defaults.SMOOTH_SHARE) * errors[rows, None] * smooth,
                 np.sqrt(each) * size * mimicked,
+                _spurious(rivals[rows], directions, sizes, size * np.sqrt(rows.sum())),
             ]
         )
         factors.append(np.zeros((len(errors), own.shape[1])))
         factors[-1][rows] = own
     return np.hstack(factors), variances
+
+
+def _spurious(
+    rivals: np.ndarray, directions: np.ndarray, sizes: np.ndarray, norm: float
+) -> np.ndarray:
+    """Return the differences between fits that an error of this `norm` could have made.
+
+    Along a ridge, or between mirror images, the surrogate's error is all that differs. It would
+    otherwise pass for evidence.
+    """
+    real = directions[:, sizes > defaults.SPURIOUS_SIZE * norm]
+    rest = rivals - real @ (real.T @ rivals)
+    is_small = np.linalg.norm(rest, axis=0) < defaults.SPURIOUS_SIZE * norm
+    return np.asarray(defaults.SPURIOUS_GAIN * rest[:, is_small])
 
 
 def _scaled_places(readings: Readings) -> np.ndarray:

@@ -82,7 +82,8 @@ def fit(
     forward, rng = forward_map(model, readings, fixed), np.random.default_rng(seed)
     with serial_blas():  # the matrices are small, and idle threads would spin against the model's
         found, verdict = _search_and_judge(forward, readings, rng)
-        fitted = Fitted(forward, readings, found, sample(forward.readings, found, draws, rng))
+        posterior = sample(forward.readings, [found.best, *found.others], draws, rng)
+        fitted = Fitted(forward, readings, found, posterior)
         summary = {
             "unknowns": fitted.unknown_summaries(verdict.pressing),
             "inseparable": inseparable(forward.coordinates, found.best, fitted.entries[1:]),
