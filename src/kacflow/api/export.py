@@ -14,7 +14,7 @@ from kacflow.files.atomic import check_not_inputs, check_writable
 from kacflow.problem.wording import in_users_words
 
 # The options that each kind of file takes.
-_OPTIONS = {".onnx": ("at", "only", "float64"), ".stablehlo": (), ".mlir": ()}
+_OPTIONS = {".onnx": ("at", "only", "float64"), ".fmu": ("at",), ".stablehlo": (), ".mlir": ()}
 
 
 @in_users_words
@@ -33,6 +33,8 @@ def export(
 
     - `.onnx` gives the fields and the outputs, a `NAME_error` for each, and `trusted`, as `predict`
       does with no fallback. An argument that is an initial field is named as in `u_initial`.
+    - `.fmu` is for a model with histories. It is an FMI 2.0 co-simulation, which steps under them
+      and gives the outputs, the fields at `at`, a `NAME_error` for each, and `trusted`.
     - `.stablehlo`, for `jax.export.deserialize`, gives the fields and the outputs, and states no
       error. It takes float32, or float64 for one solution. `.mlir` is the same as text.
 
@@ -45,7 +47,8 @@ def export(
         float64: Whether an ONNX file takes and gives float64, in place of float32.
 
     Returns:
-        The path as `output`, and the type and shape of each array under `takes` and `gives`.
+        The path as `output`, and the type and shape of each array under `takes` and `gives`. An FMU
+        also has the ranges of its `parameters`, and the `platforms` of its binaries.
 
     Raises:
         InputError: If the path has another suffix or is a file that is read, or if an option is
@@ -70,4 +73,8 @@ def export(
         from kacflow.api.onnx_export import export_onnx
 
         return export_onnx(model, path, at, only, float64)
+    if suffix == ".fmu":
+        from kacflow.api.fmu import export_fmu
+
+        return export_fmu(model, path, at)
     return export_stablehlo(model, path)
