@@ -10,6 +10,7 @@ import sys
 import jax
 import numpy as np
 import pytest
+from browser import in_browser, needs_chromium
 from problems import TAU, decaying_sines, even, rms
 
 import kacflow
@@ -214,7 +215,7 @@ def test_an_export_runs_without_kacflow(model, tmp_path):
     )
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+@needs_chromium
 def test_the_report_draws_in_a_browser_and_keeps_text_as_text(tmp_path):
     hostile = "</script><script>document.title='ran'</script>"
     (tmp_path / "k<b>.csv").write_text(f"x,{hostile}\n0,1\n1,1\n")
@@ -228,19 +229,12 @@ def test_the_report_draws_in_a_browser_and_keeps_text_as_text(tmp_path):
         },
     )
     kacflow.train(problem, tmp_path / "run", steps=10)
-    flags = (
-        "headless disable-gpu no-first-run disable-background-networking disable-component-update"
-    )
-    flags += " no-sandbox" * (os.geteuid() == 0) + f" user-data-dir={tmp_path / 'profile'} dump-dom"
-    words = [
-        "chromium",
-        *(f"--{flag}" for flag in flags.split()),
-        (tmp_path / "run/report.html").as_uri(),
-    ]
-    page = subprocess.run(words, capture_output=True, text=True, timeout=60, check=True).stdout
+    text = (tmp_path / "run/report.html").read_text("utf-8")
+    page = in_browser(text, "return document.documentElement.outerHTML", tmp_path)
     assert "<title>kacflow report: u</title>" in page
     assert html.escape(hostile, quote=False) in page
     assert (page.count("<output>t = "), page.count('width="720"'), page.count("<math")) == (2, 6, 1)
+    assert "sliders" not in page  # an input is a function
 
 
 def test_a_run_reads_nothing_outside_its_folder(run, tmp_path):

@@ -2,15 +2,13 @@
 
 import io
 import json
-import os
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import meshio
 import numpy as np
 import pytest
+from browser import in_browser, needs_chromium
 from matplotlib import colormaps
 from matplotlib.image import imread
 from mesh_files import cubes, tetrahedra, two_blocks
@@ -132,26 +130,17 @@ def test_a_large_mesh_is_thinned_and_keeps_its_extent(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+@needs_chromium
 def test_the_reports_part_is_cut_in_a_browser_to_show_the_inside(part, tmp_path):
     solid = solid_of(part)
     inside = np.prod(np.sin(np.pi * solid.nodes / [4, 2, 2]), axis=1)[None, None]
     animation = SolidAnimation("</script>", solid, np.ones(1), inside, inside)
     page = render_report(part, RESULT, ReportFigures(b"", [], [animation])).decode()
-    flags = "headless disable-gpu enable-unsafe-swiftshader no-first-run disable-component-update"
-    flags += " disable-background-networking virtual-time-budget=2000 window-size=900,800"
-    flags += " no-sandbox" * (os.geteuid() == 0) + f" user-data-dir={tmp_path / 'profile'}"
+    page += "<style>body > :not(#viewer) { display: none }</style>"
     yellow = []
     for position in (200, 90):
-        script = f"""<style>body > :not(#viewer) {{ display: none }}</style><script>
-            const slider = document.querySelector("[name=x]");
-            slider.value = {position};
-            slider.dispatchEvent(new Event("input", {{ bubbles: true }}))</script>"""
-        (tmp_path / "a.html").write_text(page.removesuffix("</body>\n</html>") + script, "utf-8")
-        words = [f"--{flag}" for flag in [*flags.split(), f"screenshot={tmp_path / 'a.png'}"]]
-        url = (tmp_path / "a.html").as_uri()
-        subprocess.run(["chromium", *words, url], capture_output=True, timeout=120, check=True)
-        red, green, blue = imread(tmp_path / "a.png")[:, :650, :3].T
+        in_browser(page, f'await enter(one("[name=x]"), {position})', tmp_path, tmp_path / "a.png")
+        red, green, blue = imread(tmp_path / "a.png")[:, :950, :3].T
         yellow.append(((green > blue + 0.35) & (red > 0.4)).sum())
     assert yellow[0] == 0 < yellow[1] - 200
 

@@ -59,3 +59,7 @@ SOLID_COPIES = 500  # with every repeat, and with the holes
 CAD_FACES = 5000
 MESHED_CELLS = 300_000
 MESHING_SECONDS = 180
+
+# A model that its report evaluates. Past either, the page has no sliders.
+PAGE_MODEL_BYTES = 10**7  # of its source and tables in the page, which can then still be emailed
+PAGE_MODEL_OPERATIONS = 2e9  # loads and arithmetic for one answer: about a second in a browser

@@ -5,7 +5,7 @@ It knows no solver. The method and the error estimator ask their context for wha
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from kacflow.api.figures import DrawFigures, prepare_figures
 from kacflow.api.results import result_in_users_terms
 from kacflow.api.setup import TrainingSetup
+from kacflow.api.sliders import sliders_of
 from kacflow.defaults import training as defaults
 from kacflow.defaults.estimators import FAILURE_THRESHOLD
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport
@@ -89,8 +90,8 @@ def run_job(
         result = result_in_users_terms(result, problem)
         draw = prepare_figures(report.plot_data, problem, result)
         result["seconds"] = round(time.monotonic() - budget.start_time, 1)
-        views = cache(partial(_render_views, as_stated(problem), result, draw))
-        run = folder.Run(problem, report.components, result, views)
+        run = folder.Run(problem, report.components, result, dict)
+        run = replace(run, views=cache(partial(_render_views, run, draw)))
         if writer:
             writer.save_run(run)
     return run
@@ -150,6 +151,7 @@ def _failure_advice(setup: TrainingSetup, steps: int, status: str) -> str:
     return f"{advice}. `kacflow check` says whether a classical solver applies."
 
 
-def _render_views(problem: Problem, result: dict[str, Any], draw: DrawFigures) -> dict[str, bytes]:
+def _render_views(run: folder.Run, draw: DrawFigures) -> dict[str, bytes]:
     figures = draw()
-    return {folder.PICTURE: figures.picture, folder.REPORT: render_report(problem, result, figures)}
+    page = render_report(as_stated(run.problem), run.result, figures, sliders_of(run))
+    return {folder.PICTURE: figures.picture, folder.REPORT: page}

@@ -1,6 +1,7 @@
 """The random families that a problem can declare. `kacflow.inputs` samples them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -94,6 +95,11 @@ class RandomInput:
     family: ScalarFamily | FunctionFamily
     axes: tuple[str, ...]
     location: str
+
+
+def are_numbers_alone(random: Mapping[str, RandomInput]) -> bool:
+    """Return whether there are random inputs, and none of them is a function."""
+    return bool(random) and not any(each.axes for each in random.values())
 
 
 _SCALAR_KEYS = {

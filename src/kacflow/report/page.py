@@ -11,6 +11,7 @@ from kacflow.problem.backward import reflected
 from kacflow.problem.language.expressions import Equation
 from kacflow.problem.problem import Problem
 from kacflow.report import viewer, words
+from kacflow.report.packing import pack_whole
 from kacflow.report.panels import MAX_ASPECT_RATIO, Animation, finite_range, quantise, shown_names
 from kacflow.report.solid import SolidAnimation
 from kacflow.report.templates import problem_entries, render
@@ -26,8 +27,16 @@ class ReportFigures:
     solids: list[SolidAnimation] = field(default_factory=list)  # of one solid, to turn and cut
 
 
-def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigures) -> bytes:
-    """Return the contents of a run's report.html, in UTF-8."""
+def render_report(
+    problem: Problem,
+    result: dict[str, Any],
+    figures: ReportFigures,
+    sliders: dict[str, Any] | str | None = None,
+) -> bytes:
+    """Return the contents of a run's report.html, in UTF-8.
+
+    `sliders` is what `encode_sliders` gives, or a sentence that says why there are none.
+    """
     palettes = {
         name: colormaps[name](np.arange(256), bytes=True)[:, :3].tolist()
         for name in ("viridis", "RdBu_r")
@@ -39,6 +48,7 @@ def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigur
             return None, equation.source.text
         return typeset(reflected(equation, problem.domain), problem.domain.names)
 
+    has_part = figures.solids or (isinstance(sliders, dict) and "solid" in sliders["scene"])
     return render(
         "page.html",
         fields=problem.fields,
@@ -58,8 +68,9 @@ def render_report(problem: Problem, result: dict[str, Any], figures: ReportFigur
         picture=base64.b64encode(figures.picture).decode(),
         animations=[_encode_animation(animation, problem) for animation in figures.animations],
         palettes=palettes,
+        sliders=sliders,
         viewer=figures.solids and viewer.encode_viewer(figures.solids),
-        library=figures.solids and viewer.library(),
+        library=has_part and viewer.library(),
     )
 
 
@@ -80,7 +91,7 @@ def _encode_animation(animation: Animation, problem: Problem) -> dict[str, Any]:
     for index, name in enumerate(shown_names(problem)[: animation.reference.shape[1]]):
         views, cut = animation.views(index)
         ranges = _colour_ranges(views)
-        levels = base64.b64encode(quantise(views, ranges).tobytes()).decode()
+        levels = pack_whole(quantise(views, ranges))
         fields.append({"name": name, "cut": cut, "ranges": ranges.tolist(), "levels": levels})
     domain = animation.pixels.domain
     spans = domain.names.by_name(domain.intervals)

@@ -65,13 +65,17 @@ class SolidAnimation:
         return views
 
 
-def solid_of(problem: Problem) -> Solid:
-    """Return a box as a grid, and a mesh at the highest order that is cheap to draw."""
-    domain = problem.domain
+def solid_of(problem: Problem, at_most: int | None = None) -> Solid:
+    """Return a box as a grid, and a mesh at the highest order that has `at_most` tetrahedra.
+
+    A mesh with more keeps its own cells, unless they are too many for any page.
+    """
+    domain, at_most = problem.domain, at_most or _MAX_SIMPLICES
     if domain.mesh is None:
         points, mesh = box_grid(domain, _BOX_CELLS)
         return Solid(points, _boundary(mesh), mesh.cells, simplices_of(mesh.element))
-    order = int((_MAX_SIMPLICES / len(domain.mesh.cells) / _count(domain.mesh)) ** (1 / 3))
+    linear = len(domain.mesh.cells) * _count(domain.mesh)
+    order = int((at_most / linear) ** (1 / 3))
     elements = numbered_elements(
         domain, domain.mesh, min(max(order, 1), _MAX_ORDER), problem.contacts
     )
@@ -79,7 +83,7 @@ def solid_of(problem: Problem) -> Solid:
     if problem.contacts:
         nodes = nodes + _NUDGE * (mesh.map(mesh.element.centre)[elements.owners[0], 0] - nodes)
     triangles, cells, pattern = _boundary(mesh), mesh.cells, simplices_of(mesh.element)
-    if not order:
+    if linear > _MAX_SIMPLICES:
         cells = _thinned(nodes, cells[:, pattern].reshape(-1, 4), np.unique(triangles))
         triangles, pattern = _thinned(nodes, triangles, np.zeros(0, int)), np.arange(4)[None]
         used = np.union1d(triangles, cells)

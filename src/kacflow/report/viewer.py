@@ -1,16 +1,16 @@
 """What the page needs to show a part that can be turned and cut.
 
 plotly.js draws it with WebGL. The copy in the `plotly` wheel goes into the page, so that nothing is
-fetched. The cuts are worked out by the script in viewer.html.
+fetched. The cuts are worked out by part.js.
 """
 
-import base64
 from typing import Any
 
 import numpy as np
 
+from kacflow.report.packing import pack_whole
 from kacflow.report.panels import finite_range, quantise, snapshot_indices
-from kacflow.report.solid import SolidAnimation
+from kacflow.report.solid import Solid, SolidAnimation
 
 _MAX_VALUES = 800_000  # about 2 MB of the page. A history with more shows fewer snapshots.
 
@@ -31,12 +31,19 @@ def encode_viewer(animations: list[SolidAnimation]) -> dict[str, Any]:
         "is_steady": solid.points.domain.steady,
         "axes": list(map(solid.points.domain.names.name_of, "xyz")),
         "bounds": bounds.tolist(),
-        "nodes": [_encode(levels) for levels in quantise(solid.nodes.T, bounds)],
-        "triangles": _encode(solid.triangles),
-        "cells": _encode(solid.cells),
+        "nodes": [pack_whole(levels) for levels in quantise(solid.nodes.T, bounds)],
+        "solid": encode_solid(solid),
+        "samples": [_encode_sample(animation, max(snapshots, 2)) for animation in animations],
+    }
+
+
+def encode_solid(solid: Solid) -> dict[str, Any]:
+    """Return how a solid's nodes are joined, as part.js takes it."""
+    return {
+        "triangles": pack_whole(solid.triangles),
+        "cells": pack_whole(solid.cells),
         "cell_nodes": solid.cells.shape[1],
         "pattern": solid.pattern.tolist(),
-        "samples": [_encode_sample(animation, max(snapshots, 2)) for animation in animations],
     }
 
 
@@ -57,10 +64,4 @@ def _encode_sample(animation: SolidAnimation, snapshots: int) -> dict[str, Any]:
 
 
 def _encode_values(values: np.ndarray, ends: Any) -> list[Any]:
-    return [_encode(quantise(values, np.array(ends))), list(map(float, ends))]
-
-
-def _encode(numbers: np.ndarray) -> tuple[int, str]:
-    """Return the bytes for each whole number, and them all as little-endian base64."""
-    size = 2 if numbers.max(initial=0) < 2**16 else 4
-    return size, base64.b64encode(numbers.astype(f"<u{size}").tobytes()).decode()
+    return [pack_whole(quantise(values, np.array(ends))), list(map(float, ends))]

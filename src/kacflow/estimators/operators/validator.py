@@ -8,9 +8,11 @@ import numpy as np
 from kacflow.data.dataset import SolvedBatch
 from kacflow.data.pilot import PilotStudy
 from kacflow.defaults import pilot as defaults
+from kacflow.defaults.sliders import SLIDER_SECONDS
 from kacflow.estimators.operators.metrics import ErrorMetrics, measure_errors
 from kacflow.models.operator import Operator
 from kacflow.outputs.thresholds import output_level_sets
+from kacflow.problem.families import are_numbers_alone
 from kacflow.spaces.norms import is_within_tolerance
 
 
@@ -63,4 +65,5 @@ class OperatorValidator:
         per_snapshot = self._min_seconds / self._last_metrics.times.size if is_compiled else 0
         per_snapshot *= 1 + 2 * len(output_level_sets(problem))
         calibrating = defaults.ERROR_MODEL_COST * per_snapshot * self.calibration_snapshots
-        return calibrating + defaults.OPERATOR_SAVING_SECONDS[len(problem.domain.axes)]
+        saving = defaults.OPERATOR_SAVING_SECONDS[len(problem.domain.axes)]
+        return calibrating + saving + SLIDER_SECONDS * are_numbers_alone(problem.random)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from kacflow.defaults import paths as defaults
+from kacflow.defaults.sliders import SLIDER_SECONDS
 from kacflow.devices import broadcast_scalar
 from kacflow.errors import SolveError
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport
@@ -22,6 +23,7 @@ from kacflow.methods.method import Plan
 from kacflow.methods.paths.method import UntrainedSolution
 from kacflow.models.feature_solution import FeatureSolution
 from kacflow.models.point_outputs import field_alone, point_outputs
+from kacflow.problem.families import are_numbers_alone
 from kacflow.problem.physical_limits import limit_notes
 from kacflow.spaces import norms
 from kacflow.spaces.queries import Queries, fresh_queries
@@ -69,6 +71,7 @@ class PathValidator:
         """Return the time to keep back from training for the calibration."""
         derivatives = len(point_outputs(self.context.problem).primaries) - 1
         fixed = defaults.SECONDS_TO_FINISH + defaults.SECONDS_FOR_A_DERIVATIVE * derivatives
+        fixed += SLIDER_SECONDS * are_numbers_alone(self.context.problem.random)
         return fixed + _calibration_fraction(self.context) * self.context.budget.seconds
 
     @property

@@ -1,0 +1,30 @@
+"""The sliders of a report, whose page evaluates the model itself."""
+
+# The fewest lines of a grid on which a field is drawn, by the number of axes. With fewer, a curve
+# or a map shows its straight pieces.
+MIN_LINES = {1: 300, 2: 96}
+# The most tetrahedra of a part, which is drawn again at each move of a slider.
+MAX_TETRAHEDRA = 24_000
+# The most nodes of a plane mesh that are all drawn. A finer one is drawn at its vertices.
+MAX_PLANE_NODES = 20_000
+# A normal input's slider reaches so many standard deviations. Further, it is rarely of use.
+NORMAL_REACH = 3.0
+
+# A table with fewer entries keeps every bit, since it takes little room and may hold a threshold
+# or a small system of equations. A larger one is rounded to float32, as training stores them.
+MAX_EXACT_ENTRIES = 4096
+# Tables with so many entries are tried in 16 bits, scaled for each block of entries, if they have
+# MIN_COARSE_TOTAL in all. That saves 1 MB of the page, and less is not worth the trials.
+MIN_COARSE_ENTRIES = 40_000
+MIN_COARSE_TOTAL = 400_000
+MAX_COARSE_TABLES = 4
+BLOCK_ENTRIES = 128
+# They are kept so if no result then moves by this fraction of its stated error, at these fractions
+# of the sliders' travel. A result with no stated error, which is a place or is itself an error,
+# counts as known to UNSTATED_RTOL.
+ROUNDING_SHARE = 0.02
+ROUNDING_TRIALS = (0.25, 0.85)
+UNSTATED_RTOL = 0.05
+
+# What making the sliders adds to the end of training. Empirical: benchmarks/sliders.py.
+SLIDER_SECONDS = 0.7
