@@ -143,7 +143,8 @@ class Design:
         For each input: the vectors (points, size), and the goals' values there (points, goals). A
         number runs through its range, and a function takes the samples' values.
         """
-        landscape, profiles, count = self.landscape, {}, defaults.PROFILE_POINTS
+        landscape, profiles = self.landscape, {}
+        count = defaults.DEAR_PROFILE_POINTS if landscape.is_dear else defaults.PROFILE_POINTS
         assert self.check
         correction = landscape.correction([self.vector], [self.check.series])
         for name, free in landscape.responses.coordinates.free.items():
@@ -163,7 +164,7 @@ class Design:
         """The free inputs that change no objective and break no constraint, wherever they are."""
         landscape, goals = self.landscape, self.landscape.goals
         errors = np.array([self.stated.error(goal.value) for goal in goals]) / landscape.spreads
-        unresolved = np.clip(np.nan_to_num(errors), defaults.INDIFFERENT, defaults.POOR_GAP)
+        unresolved = np.clip(np.nan_to_num(errors), defaults.INDIFFERENT, defaults.MAX_INDIFFERENT)
 
         def matters(index: int, values: np.ndarray) -> bool:
             goal = goals[index]
@@ -179,7 +180,7 @@ class Design:
         ]
 
     def active_ranges(self) -> dict[str, str]:
-        """Return the inputs that their families hold back: "low", "high", or a function's "edge"."""
+        """Return the inputs that their families hold back: "low", "high", or a function "edge"."""
         landscape, active = self.landscape, {}
         for name, free in landscape.responses.coordinates.free.items():
             entries = self.vector[free.indices]

@@ -14,6 +14,8 @@ from kacflow.studies.optimize.landscape import Correction, Landscape
 from kacflow.studies.optimize.search import Aim, Optimum, Search, best_of
 from kacflow.studies.optimize.verification import Check, Verifier
 
+_EFFORT = defaults.WORTHWHILE_GAIN_ON_FRONT, defaults.ROUGH_SECONDS
+
 
 class FrontPoint(NamedTuple):
     """A vector on the front, and its solve if it was verified."""
@@ -35,7 +37,7 @@ def trace_front(
     ends = [_end(first, second, first_end), _end(second, first, second_end)]
     corners = np.array([landscape.excesses(end, known) for end in ends])
     lengths = np.abs(corners[1] - corners[0])[:2]
-    if lengths.min() < defaults.INDIFFERENT:  # one design is as good as any in both
+    if lengths.min() < defaults.FRONT_RESOLUTION:  # one design is as good as any in both
         index = int(lengths.argmax())
         return [_verified(landscape, Aim.of(landscape, index), ends[index])], 0
     weights = np.zeros(len(landscape.goals))
@@ -44,8 +46,7 @@ def trace_front(
     aims = [replace(first.aim, weights=weights, origins=origin) for origin in origins]
     vectors = [ends[0]]
     for search in (replace(first, aim=aim) for aim in aims[1:-1]):
-        is_few = landscape.size <= defaults.MAX_DIFFERENCED_COORDINATES
-        others = search.starts()[1 : defaults.STARTS_ON_FRONT] if is_few else ()
+        others = search.starts()[1 : defaults.STARTS_ON_FRONT] if landscape.is_small else ()
         vectors.append(_optimum(search, [vectors[-1], *others]).vector)
     vectors.append(ends[1])
     places = np.array([landscape.excesses(each, known)[:2] for each in vectors])
@@ -80,7 +81,7 @@ def _undominated(places: np.ndarray) -> list[int]:
     """Return the indices of the points (points, 2) that no other beats or repeats, in order."""
     kept: list[int] = []
     for index in np.lexsort(places.T[::-1]).tolist():
-        if kept and places[index, 1] > places[kept[-1], 1] - defaults.INDIFFERENT:
+        if kept and places[index, 1] > places[kept[-1], 1] - defaults.FRONT_RESOLUTION:
             continue
         if kept and places[index, 0] < places[kept[-1], 0] + defaults.TIE:
             kept.pop()
@@ -89,5 +90,5 @@ def _undominated(places: np.ndarray) -> list[int]:
 
 
 def _verified(landscape: Landscape, aim: Aim, vector: np.ndarray) -> FrontPoint:
-    check = Verifier(landscape, aim, defaults.WORTHWHILE_GAIN_ON_FRONT).corrected(vector)
+    check = Verifier(landscape, aim, *_EFFORT).corrected(vector)
     return FrontPoint(check.vector, check)

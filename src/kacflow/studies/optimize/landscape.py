@@ -15,6 +15,7 @@ from kacflow.errors import InputError
 from kacflow.studies.optimize.goals import Goal
 from kacflow.studies.optimize.over_time import Series, SeriesEvaluator, branches
 from kacflow.studies.optimize.responses import Responses
+from kacflow.studies.optimize.solves import Solves
 
 _KEPT_EVALUATIONS = 4 * defaults.SAMPLES
 
@@ -32,6 +33,20 @@ class Correction:
     centre: np.ndarray
     readings: dict[str, tuple[np.ndarray, np.ndarray | None]]
     goals: np.ndarray
+
+    @property
+    def has_slopes(self) -> bool:
+        """Whether it corrects the surrogate's slopes too."""
+        return any(slopes is not None for _, slopes in self.readings.values())
+
+    def with_slopes_of(self, other: "Correction") -> "Correction":
+        """Return these gaps, with any slopes that another has."""
+        if not other.has_slopes:
+            return self
+        readings = {
+            name: (gap, other.readings[name][1]) for name, (gap, _) in self.readings.items()
+        }
+        return replace(self, readings=readings)
 
     def applied(self, values: dict[str, Any], vector: Any) -> dict[str, Any]:
         """Return the surrogate's values at this vector, corrected."""
@@ -54,12 +69,14 @@ class Landscape:
         spreads: Each goal's standard deviation over those, in its own units, (goals,).
         owners: The index of each row's goal, (rows,).
         balls: The entries of each Gaussian function, and the largest norm that they may have.
+        is_dear: Whether the surrogate takes so long to read that it is sampled less.
+        is_small: Whether it is cheap, and the coordinates few, so that many starts are worthwhile.
         uncorrected: The correction that changes nothing.
     """
 
     def __init__(self, responses: Responses, goals: Sequence[Goal], seed: int) -> None:
         self.responses, self.goals, self.seed = responses, goals, seed
-        coordinates = responses.coordinates
+        coordinates, self.solves = responses.coordinates, Solves(responses)
         self.bounds, self.size = coordinates.bounds, coordinates.size
         self.balls = [
             (each.indices, scipy.stats.chi.ppf(defaults.FUNCTION_QUANTILE, len(each.modes)))
@@ -74,14 +91,29 @@ class Landscape:
         self._surrogate = lru_cache(_KEPT_EVALUATIONS)(
             lambda key: responses.surrogate(np.frombuffer(key))
         )
+        self.is_dear = responses.seconds > defaults.CHEAP_SECONDS
+        self.is_small = self.size <= defaults.MAX_DIFFERENCED_COORDINATES and not self.is_dear
+        self._check_affordable()
         self.samples = self._sample()
         centre = self._unscaled(self.series(self.samples[0]).values, np)
         self.owners = np.repeat(np.arange(len(goals)), list(map(len, centre)))
         self.spreads = np.array(list(map(self._spread, goals)))
 
+    def _check_affordable(self) -> None:
+        responses = self.responses
+        slopes = self.size if responses.is_over_time or responses.has_thresholds else 1
+        if responses.seconds * slopes > defaults.MAX_GRADIENT_SECONDS:
+            raise InputError(
+                f"Searching {self.size} coordinates would take too long, since the goals need the "
+                f"whole field at {len(responses.times)} times. Use a mean or a value at a point, "
+                "as in maximum(mean(e, REGION), t); or name a few times, as in at(e, t=...); or "
+                "hold some inputs with --set."
+            )
+
     def _sample(self) -> np.ndarray:
         rng = np.random.default_rng(self.seed)
-        unit = scipy.stats.qmc.Sobol(self.size, seed=rng).random(defaults.SAMPLES)
+        count = defaults.DEAR_SAMPLES if self.is_dear else defaults.SAMPLES
+        unit = scipy.stats.qmc.Sobol(self.size, seed=rng).random(count)
         samples = self.bounds[0] + unit * (self.bounds[1] - self.bounds[0])
         for entries, _ in self.balls:
             samples[:, entries] = scipy.stats.norm.ppf(unit[:, entries])
@@ -89,7 +121,7 @@ class Landscape:
         return np.array(list(map(self.inside, samples)))
 
     def inside(self, vector: np.ndarray) -> np.ndarray:
-        """Return the nearest vector of the family. One all but at an end of a range is put on it."""
+        """Return the nearest vector of the family. An entry all but at an end is put on it."""
         vector = np.clip(vector, *self.bounds)
         for end in self.bounds:
             vector = np.where(np.abs(vector - end) < 1e-10, end, vector)
@@ -151,9 +183,11 @@ class Landscape:
         step = defaults.THRESHOLD_STEP if has_thresholds else defaults.DIFFERENCE_STEP
         columns = []
         for unit in np.eye(self.size):
-            above, below = (np.clip(vector + s * step * unit, *self.bounds) for s in (1, -1))
-            change = self.rows(above, correction) - self.rows(below, correction)
-            columns.append(change / ((above - below) @ unit))
+            inwards = -unit if vector @ unit > 0 else unit
+            ahead = vector + step * inwards
+            behind = np.clip(vector - step * inwards, *self.bounds) if has_thresholds else vector
+            change = self.rows(ahead, correction) - self.rows(behind, correction)
+            columns.append(change / ((ahead - behind) @ unit))
         return np.transpose(columns)
 
     @cached_property
@@ -169,12 +203,11 @@ class Landscape:
         times, readings = self.responses.times, {}
         own = [solved[np.isin(solved.times, times)] for solved in solves]
         steps = np.array(vectors)[1:] - vectors[0]
-        for name in self.responses.readings.sources:
+        for name in self.responses.used:
             pairs = zip(vectors, own, strict=True)
-            with np.errstate(invalid="ignore"):  # an output that no goal uses may be unbounded
-                gaps = np.array([s.values[name] - self.series(v).values[name] for v, s in pairs])
+            gaps = np.array([s.values[name] - self.series(v).values[name] for v, s in pairs])
             gaps = np.where(np.isfinite(gaps), gaps, 0)
-            slopes = np.linalg.solve(steps, gaps[1:] - gaps[0]) if len(steps) else None
+            slopes = np.linalg.pinv(steps) @ (gaps[1:] - gaps[0]) if len(steps) else None
             readings[name] = gaps[0], slopes
         left = (self.excesses_of(solves[0]) - self.excesses_of(own[0])) * self.spreads
         return Correction(vectors[0], readings, left * ~self.is_equality)

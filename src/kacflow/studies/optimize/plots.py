@@ -33,8 +33,10 @@ def draw(chosen: Design, cases: Mapping[str, Design]) -> Iterator[tuple[str, "Fi
         )
     if functions := [name for name in coordinates.free if name not in coordinates.numbers]:
         yield "The functions that were chosen.", _functions(chosen, functions)
-    if not responses.readings.problem.domain.steady and responses.readings.sources:
-        yield "The results through time.", _through_time(chosen)
+    histories = {f"{name}(t)" for name in responses.problem.time_inputs}
+    results = [name for name in responses.used if name not in histories][:_MAX_GOALS]
+    if results and chosen.check and len(chosen.check.series.times) > 1:
+        yield "What the goals read, through time.", _through_time(chosen, results)
     if not has_front:
         yield "Where the search from each start ended, on the surrogate.", _starts(chosen, starts)
 
@@ -123,19 +125,18 @@ def _functions(design: Design, names: list[str]) -> "Figure":
     return figure
 
 
-def _through_time(design: Design) -> "Figure":
+def _through_time(design: Design, names: list[str]) -> "Figure":
     responses, stated, check = design.landscape.responses, design.stated, design.check
     assert check
-    histories = {f"{name}(t)" for name in responses.readings.problem.time_inputs}
-    names = [name for name in responses.readings.sources if name not in histories][:6]
-    figure, panels = _panels(len(names) or 1, 2, width=4.5)
+    figure, panels = _panels(len(names), 2, width=4.5)
     for panel, name in zip(panels.flat, names, strict=False):
-        panel.plot(stated.times, stated.values[name], color=_SURROGATE, label="surrogate")
-        solved = check.series.times, check.series.values[name]
-        panel.plot(*solved, "--", color=_SOLVED, label="classical solve")
+        panel.plot(
+            check.series.times, check.series.values[name], c=_SOLVED, label="classical solve"
+        )
+        style = "--" if responses.is_over_time else "o"
+        panel.plot(stated.times, stated.values[name], style, color=_SURROGATE, label="surrogate")
         panel.set(xlabel="t", ylabel=_label(name))
-    if names:
-        panels.flat[0].legend()
+    panels.flat[0].legend()
     return figure
 
 

@@ -1,5 +1,6 @@
-"""The readings at any coordinates: from the surrogate, with its errors, and from a solver."""
+"""The readings from the surrogate, at any coordinates, and the errors that it states for them."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,23 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kacflow.api.arguments import equation_times
-from kacflow.api.many_dimensions import PathPredictor
 from kacflow.api.model import Model
 from kacflow.defaults import optimize as defaults
-from kacflow.defaults import prediction
 from kacflow.errors import InputError
-from kacflow.inputs.events import fixed_events, input_events
-from kacflow.inputs.user_arrays import resample_inputs
+from kacflow.inputs.events import fixed_events
 from kacflow.outputs.compute import check_output_expressions
 from kacflow.problem.families import Normal, Uniform
 from kacflow.problem.forms.lowering import lowered
 from kacflow.problem.language.symbolic import level_sets_in, names_in
-from kacflow.problem.settings import Tolerance
 from kacflow.report.words import describe_unbounded
-from kacflow.solvers import default_scheme
-from kacflow.solvers.shapes import solve_on_shapes
-from kacflow.spaces.points import Points
 from kacflow.studies.coordinates import InputCoordinates
 from kacflow.studies.optimize.goals import Goal, Readings
 from kacflow.studies.optimize.over_time import AtTime, Peak, Series, TimeIntegral
@@ -34,53 +27,86 @@ class Responses:
     """What the goals read, as a function of a vector of `coordinates`.
 
     Attributes:
+        model: The operator, with the outputs that the goals add.
+        problem: Its problem, as the solvers take it.
+        used: The readings that the goals use.
+        is_over_time: Whether a goal looks over all times.
         times: The user's increasing times, at which the surrogate is read.
-        solves: How many inputs have been solved classically.
+        checked_times: Those and more, at which a solve is read.
+        seconds: The nominal cost of reading the surrogate once.
     """
 
     def __init__(
         self, coordinates: InputCoordinates, readings: Readings, goals: Sequence[Goal]
     ) -> None:
-        self.coordinates, self.readings, self.solves = coordinates, readings, 0
-        self._trained = model = coordinates.model
-        self._model: Model = model._with_outputs(readings.added) if readings.added else model
-        self._problem = problem = lowered(self._model.problem)
-        self._used = set().union(*(names_in(goal.value) for goal in goals))
-        self._is_over_time = any(goal.value.has(Peak, TimeIntegral) for goal in goals)
-        self._at = {"x": np.array(readings.points)} if readings.points else None
+        self.coordinates, self.readings, self._goals = coordinates, readings, goals
+        trained, self._bounds = coordinates.model, coordinates.bounds
+        self.model: Model = trained._with_outputs(readings.added) if readings.added else trained
+        self.problem = lowered(self.model.problem)
+        names = set().union(*(names_in(goal.value) for goal in goals))
+        self.used = [name for name in readings.sources if name in names]
+        self.is_over_time = any(goal.value.has(Peak, TimeIntegral) for goal in goals)
         if readings.added:
-            check_output_expressions(problem)
-        self._check_bounded(model.result.get("unbounded", {}))
-        named = [float(part.args[1]) for goal in goals for part in goal.value.atoms(AtTime)]
-        self.times = np.union1d(named, self._even_times())
-        # Nothing tells an input which way it moves a threshold, or a jump in the initial values.
-        outputs = [problem.outputs[name] for name in self._used & set(problem.outputs)]
-        parts = [*(goal.value for goal in goals), *outputs, *problem.initial.values()]
-        moving = {*coordinates.free, *problem.fields, *readings.sources}
-        levels = set().union(*map(level_sets_in, parts))
-        self.has_thresholds = any(names_in(level) & moving for level in levels)
+            check_output_expressions(self.problem)
+        self.check_bounded(trained.result.get("unbounded", {}))
+        self._choose_times()
 
-    def _even_times(self) -> np.ndarray:
-        problem, domain = self._problem, self._problem.domain
-        if domain.steady:
-            return np.array([domain.time.high])
-        if not self._is_over_time:
-            return np.linspace(domain.time.low, domain.time.high, defaults.FEW_TIMES)
-        knots = len(self._model.coordinates["t"]) if problem.time_inputs else 0
-        count = np.clip(2 * knots - 1, defaults.MIN_TIMES, max(knots, defaults.MAX_TIMES))
-        times = np.linspace(domain.time.low, domain.time.high, count)
+    def _choose_times(self) -> None:
+        """Set the times, and compile for them. A dear surrogate is read at fewer."""
+        problem = self.problem
+        has_free_history = bool(set(problem.time_inputs) & set(self.coordinates.free))
+        intervals = defaults.TIME_INTERVALS if self.is_over_time else defaults.PLOTTED_INTERVALS
+        if self.is_over_time and has_free_history:
+            knots = len(self.model.coordinates["t"]) - 1
+            most = max(1, defaults.MAX_TIME_INTERVALS // knots)
+            intervals = knots * min(most, max(2, math.ceil(intervals / knots)))
+        self.checked_times = self._spaced(intervals * (2 - has_free_history))
+        self._compile(self._spaced(intervals if self.is_over_time else 0))
+        if self.is_over_time and not has_free_history and self.seconds > defaults.CHEAP_SECONDS:
+            self._compile(self._spaced(intervals // defaults.TIME_COARSENING))
+        self.checked_times = np.union1d(self.times, with_events(self.times, self.checked_times))
+
+    def _spaced(self, intervals: int) -> np.ndarray:
+        """Return the end time, those that the goals name, and the ends of so many intervals."""
+        domain = self.problem.domain
+        named = [float(at.args[1]) for goal in self._goals for at in goal.value.atoms(AtTime)]
+        times = np.union1d(named, [domain.clock(domain.time.high)])
+        if domain.steady or not intervals:
+            return times
+        times = with_events(times, np.linspace(domain.time.low, domain.time.high, intervals + 1))
         if domain.is_hypercube:
             return times
-        return _with_events(times, domain.clock(fixed_events(problem, domain.time)))
+        return with_events(times, domain.clock(fixed_events(self.problem, domain.time)))
 
-    def _check_bounded(self, notes: dict[str, Any]) -> None:
-        for name in sorted(self._used.intersection(notes)):
+    def _compile(self, times: np.ndarray) -> None:
+        self.times = times
+        with jax.enable_x64(True):
+            lowering = jax.jit(lambda vector: self.traced(vector)).lower(self._bounds[0])
+            self._compiled: Callable[[np.ndarray], dict[str, Any]] = (
+                compiled := lowering.compile()
+            )
+        analysis: Any = compiled.cost_analysis() or {}
+        self.seconds: float = analysis.get("bytes accessed", 0) / defaults.BYTES_PER_SECOND
+
+    @cached_property
+    def has_thresholds(self) -> bool:
+        """Whether a goal jumps, or a jump in the initial values moves. Neither has a gradient."""
+        problem = self.problem
+        outputs = [problem.outputs.get(self.readings.sources[name][0]) for name in self.used]
+        parts = [*(goal.value for goal in self._goals), *outputs, *problem.initial.values()]
+        levels = set().union(*(level_sets_in(part) for part in parts if part is not None))
+        moving = {*self.coordinates.free, *problem.fields, *self.used}
+        return any(names_in(level) & moving for level in levels)
+
+    def check_bounded(self, notes: dict[str, Any]) -> None:
+        """Raise `InputError` if a goal uses one of these unbounded outputs."""
+        for name in (name for name in self.used if name in notes):
             raise InputError(f"{name} cannot be a goal. It is {describe_unbounded(notes[name])}")
 
     def numbers(self, vector: np.ndarray) -> dict[str, np.float64]:
         """Return the inputs that are numbers. One at an end of its range is exactly that."""
         numbers, (lowest, highest) = {}, self._bounds
-        for name, declared in self._problem.random.items():
+        for name, declared in self.problem.random.items():
             if not isinstance(declared.family, Uniform | Normal):
                 continue
             if (free := self.coordinates.free.get(name)) is None:
@@ -92,116 +118,56 @@ class Responses:
             numbers[name] = np.float64(high if vector[index] >= highest[index] else value)
         return numbers
 
-    @cached_property
-    def _bounds(self) -> np.ndarray:
-        return self.coordinates.bounds
-
     def traced(self, vector: Any) -> dict[str, Any]:
-        """Return the surrogate's readings (times,) and the input numbers, as a pure function."""
-        inputs, steady = self.coordinates.inputs(vector), self._problem.domain.steady
-        numbers = {name: value for name, value in inputs.items() if not np.ndim(value)}
-        if not self.readings.sources:
-            return numbers
-        results = self._model(inputs, None if steady else self.times, at=self._at)
-        return numbers | {
-            name: jnp.reshape(results[result], (len(self.times), -1))[:, point or 0]
-            for name, (result, point) in self.readings.sources.items()
-        }
-
-    @cached_property
-    def _compiled(self) -> Callable[[np.ndarray], dict[str, Any]]:
-        return jax.jit(self.traced)
+        """Return the `used` readings (times,) and the input numbers, as a pure function."""
+        inputs, readings = self.coordinates.inputs(vector), self.readings
+        values = {name: value for name, value in inputs.items() if not np.ndim(value)}
+        if self.used:
+            at = {"x": np.array(readings.points)} if readings.points else None
+            results = self.model(inputs, None if self.problem.domain.steady else self.times, at=at)
+        for name in self.used:
+            result, point = readings.sources[name]
+            values[name] = jnp.reshape(results[result], (len(self.times), -1))[:, point or 0]
+        return values
 
     def surrogate(self, vector: np.ndarray) -> Series:
-        """Return the surrogate's readings, with no errors."""
+        """Return the `used` readings, with no errors."""
         with jax.enable_x64(True):
             values = self._compiled(vector)
-        readings = {name: np.asarray(values[name]) for name in self.readings.sources}
+        readings = {name: np.asarray(values[name]) for name in self.used}
         return Series(self.times, readings | self.numbers(vector), {})
 
     def stated(self, vectors: Sequence[np.ndarray]) -> tuple[list[Series], np.ndarray]:
-        """Return each vector's readings with their stated errors, and whether it is trusted."""
-        model, arrays = self._trained, self._arrays(vectors)
-        times = None if self._problem.domain.steady else self.times
+        """Return every reading at each vector, with any stated errors, and whether it is trusted."""
+        model, arrays = self.coordinates.model, self.arrays(vectors)
+        times = None if self.problem.domain.steady else self.times
         # An error is over all the points that are asked for, so each is asked for alone.
-        places = [{"x": np.array([point])} for point in self.readings.points] or [self._any_point]
+        places = [{"x": np.array([point])} for point in self.readings.points] or [self.any_point]
         answers = [model.predict(arrays, times=times, at=at, fallback=False) for at in places]
         cases = []
         for row, vector in enumerate(vectors):
-            sources = ((name, *self.readings.sources[name]) for name in self.readings.shown)
-            errors = {
-                name: np.reshape(answers[point or 0][f"{result}_error"][row], -1)
-                for name, result, point in sources
-            }
-            cases.append(Series(self.times, self.surrogate(vector).values, errors))
+            values, errors = {}, {}
+            for name in self.readings.shown:
+                result, point = self.readings.sources[name]
+                values[name] = np.ravel(answers[point or 0][result][row])
+                errors[name] = np.ravel(answers[point or 0][f"{result}_error"][row])
+            cases.append(Series(self.times, {**values, **self.surrogate(vector).values}, errors))
         return cases, answers[0]["trusted"]
 
     @property
-    def _any_point(self) -> dict[str, np.ndarray] | None:
+    def any_point(self) -> dict[str, np.ndarray] | None:
         """A place to predict at, so that no whole field is made for each time."""
-        if self._problem.deformation or self._problem.domain.is_hypercube:
+        if self.problem.deformation or self.problem.domain.is_hypercube:
             return None
-        return {axis: line[:1] for axis, line in self._trained.result_coordinates.items()}
+        return {axis: line[:1] for axis, line in self.model.result_coordinates.items()}
 
-    def _arrays(self, vectors: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    def arrays(self, vectors: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        """Return these vectors' inputs, as `predict` takes them."""
         arrays, rows = self.coordinates.arrays(np.array(vectors)), list(map(self.numbers, vectors))
         return arrays | {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
-    def solved(self, vectors: Sequence[np.ndarray]) -> list[Series]:
-        """Solve classically, at `times` and perhaps others. Each case has the solver's errors.
 
-        Raises:
-            InputError: If a goal turns out to be unbounded.
-            SolveError: If there is no solution.
-        """
-        self.solves += len(vectors)
-        rtol = min(prediction.MAX_FALLBACK_RTOL, self._trained.relative_error)
-        rtol = max(defaults.MIN_SOLVE_RTOL, rtol / prediction.VERIFY_ACCURACY_RATIO)
-        solve = self._by_paths if self._problem.domain.is_hypercube else self._on_a_mesh
-        times, solves = solve(self._arrays(vectors), rtol)
-        cases, names = [], self._problem.result_names
-        for row, vector in enumerate(vectors):
-            values: dict[str, Any] = self.numbers(vector)
-            errors = {}
-            for name, (result, point) in self.readings.sources.items():
-                solved, index = solves[point or 0], names.index(result)
-                values[name] = solved.values[row, :, index, 0]
-                errors[name] = solved.errors[row, :, index]
-            cases.append(Series(times, values, errors))
-        return cases
-
-    def _on_a_mesh(self, arrays: dict[str, np.ndarray], rtol: float) -> tuple[np.ndarray, list]:
-        problem, domain, times = self._problem, self._problem.domain, self.times
-        stream = self._model.stream(arrays, at=self._any_point)
-        resampled = resample_inputs(problem, stream.samples.read(), self._model.operator.shape)
-        if self._is_over_time:  # the search could not see between its own times
-            times = np.union1d(times, (times[1:] + times[:-1]) / 2)
-            events = np.concatenate(input_events(resampled.inputs, domain.time))
-            times = _with_events(times, domain.clock(events))
-        point = Points.from_array(domain, stream.predictor.points.to_array()[:1])
-        solved = solve_on_shapes(
-            default_scheme(problem),
-            resampled,
-            times if domain.steady else equation_times(times, problem),
-            point,
-            Tolerance(rtol, {}),
-            defaults.SOLVE_SECONDS * resampled.inputs.count,
-        )
-        self._check_bounded(solved.unbounded)
-        return times, [solved]
-
-    def _by_paths(self, arrays: dict[str, np.ndarray], rtol: float) -> tuple[np.ndarray, list]:
-        times, solves = None if self._problem.domain.steady else self.times, []
-        for point in self.readings.points:
-            predictor = self._model.stream(
-                arrays, times=times, at={"x": np.array([point])}
-            ).predictor
-            assert isinstance(predictor, PathPredictor)
-            solves.append(predictor.solve_to(arrays, rtol))
-        return self.times, solves
-
-
-def _with_events(times: np.ndarray, events: np.ndarray) -> np.ndarray:
-    """Add the times at which a load switches, since a peak is often there."""
-    apart = np.abs(events[:, None] - times).min(axis=1) > 1e-9 * (times[-1] - times[0])
-    return np.union1d(times, events[apart])
+def with_events(times: np.ndarray, events: np.ndarray) -> np.ndarray:
+    """Add the events that differ from these times by more than rounding."""
+    rounding = 1e-12 * np.abs([*times, *events]).max()
+    return np.union1d(times, events[np.abs(events[:, None] - times).min(axis=1) > rounding])

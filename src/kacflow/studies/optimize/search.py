@@ -82,12 +82,11 @@ def best_of(optima: Sequence[Optimum]) -> Optimum:
 
 @dataclass(frozen=True, eq=False)
 class Search:
-    """One aim on the corrected surrogate, within `radius` of the correction's centre."""
+    """One aim on the corrected surrogate. A correction with slopes is followed only so far."""
 
     landscape: Landscape
     aim: Aim
     correction: Correction
-    radius: float = np.inf
 
     def assess(self, vector: np.ndarray) -> Optimum:
         """Return how good a vector is."""
@@ -108,11 +107,10 @@ class Search:
 
     def starts(self) -> np.ndarray:
         """Return the centre, then the best sample of each basin, and then the best of the rest."""
-        is_few = self.landscape.size <= defaults.MAX_DIFFERENCED_COORDINATES
         ranked, is_lowest = self.ranked_samples()
         ranked = np.vstack([ranked[is_lowest], ranked[~is_lowest]])
         ordered = np.vstack([self.landscape.samples[0], ranked[ranked.any(axis=1)]])
-        return ordered[: defaults.STARTS if is_few else defaults.STARTS_IN_MANY_COORDINATES]
+        return ordered[: defaults.STARTS if self.landscape.is_small else defaults.FEW_STARTS]
 
     def run(self, starts: Sequence[np.ndarray] | np.ndarray) -> list[Optimum]:
         """Return the optimum from each start. If none is feasible, the nearest from each."""
@@ -133,46 +131,54 @@ class Search:
 
     @cached_property
     def _bounds(self) -> np.ndarray:
-        reach = self.correction.centre + np.array([[-self.radius], [self.radius]])
+        radius = defaults.TRUST_RADIUS if self.correction.has_slopes else np.inf
+        reach = self.correction.centre + np.array([[-radius], [radius]])
         return np.asarray(np.clip(reach, *self.landscape.bounds))
 
     def descend(self, start: np.ndarray) -> Optimum:
-        """Minimise from one start. Where several rows are minimised, a last variable bounds them."""
-        landscape, aim, size = self.landscape, self.aim, self.landscape.size
-        weights, origins = aim.weights[landscape.owners], aim.origins[landscape.owners]
-        top, factor, first = np.flatnonzero(weights), defaults.OBJECTIVE_FACTOR, self.assess(start)
-
-        def distances(x: np.ndarray) -> np.ndarray:
-            return np.asarray((weights * (self._rows(x) - origins))[top])
-
-        def slopes(x: np.ndarray) -> np.ndarray:
-            return np.asarray(weights[top, None] * self._jacobian(x)[top])
-
-        if len(top) == 1:
-            end = self._slsqp(
-                lambda x: factor * (distances(x)[0] - first.merit),
-                lambda x: factor * slopes(x)[0],
-                start,
-            )
-        else:
-            last = np.eye(size + 1)[-1]
-            below = {
-                "type": "ineq",
-                "fun": lambda x: first.merit + x[-1] - distances(x),
-                "jac": lambda x: last - slopes(x),
-            }
-            end = self._slsqp(
-                lambda x: factor * x[-1], lambda x: factor * last, np.append(start, 0), below
-            )
+        """Minimise from one start."""
+        tolerance = defaults.SEARCH_TOLERANCE if self.landscape.is_small else defaults.FEASIBLE / 10
+        options = {"maxiter": defaults.MAX_ITERATIONS, "ftol": tolerance}
+        end = self.assess(self._minimise(start, defaults.OBJECTIVE_FACTOR, options))
         if not end.is_feasible:  # it may have stopped just outside
             near = end.vector
-            moved = self._slsqp(lambda x: (x - near) @ (x - near) / 2, lambda x: x - near, near)
-            end = best_of([end, moved])
-        return best_of([end, first])
+            distance = (lambda x: (x - near) @ (x - near) / 2, lambda x: x - near)
+            end = best_of([end, self.assess(self._slsqp(*distance, near, options))])
+        return best_of([end, self.assess(start)])
+
+    def approach(self, start: np.ndarray, iterations: int, scale: float) -> np.ndarray:
+        """Take a few steps towards an optimum, or towards the caps, to gain about `scale` spreads."""
+        search = self
+        if self.assess(start).violation > defaults.CLEAR_GAPS * scale:
+            search = replace(self, aim=self.aim.nearest)
+        options = {"maxiter": iterations, "ftol": defaults.POLISH_TOLERANCE}
+        return search._minimise(start, 1 / scale, options)
+
+    def _minimise(self, start: np.ndarray, factor: float, options: dict) -> np.ndarray:
+        """Run SLSQP on the merit times a factor. If it has several rows, a variable bounds them."""
+        owners, level = self.landscape.owners, self.assess(start).merit
+        weights, origins = self.aim.weights[owners], self.aim.origins[owners]
+        top = np.flatnonzero(weights)
+
+        def distances(x: np.ndarray) -> np.ndarray:
+            return np.asarray(factor * ((weights * (self._rows(x) - origins))[top] - level))
+
+        def slopes(x: np.ndarray) -> np.ndarray:
+            return np.asarray(factor * weights[top, None] * self._jacobian(x)[top])
+
+        if len(top) == 1:
+            return self._slsqp(lambda x: distances(x)[0], lambda x: slopes(x)[0], start, options)
+        last = np.eye(len(start) + 1)[-1]
+        below = {
+            "type": "ineq",
+            "fun": lambda x: x[-1] - distances(x),
+            "jac": lambda x: last - slopes(x),
+        }
+        return self._slsqp(lambda x: x[-1], lambda x: last, np.append(start, 0), options, below)
 
     def _slsqp(
-        self, function: Callable, slope: Callable, start: np.ndarray, *more: dict
-    ) -> Optimum:
+        self, function: Callable, slope: Callable, start: np.ndarray, options: dict, *more: dict
+    ) -> np.ndarray:
         size = self.landscape.size
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Values in x were outside bounds")
@@ -183,10 +189,9 @@ class Search:
                 method="SLSQP",
                 bounds=[*self._bounds.T, *[(None, None)] * (len(start) - size)],
                 constraints=[*self._constraints, *more],
-                options={"maxiter": defaults.MAX_ITERATIONS, "ftol": defaults.SEARCH_TOLERANCE},
+                options=options,
             )
-        end = result.x if np.isfinite(result.x).all() else start
-        return self.assess(self.landscape.inside(end[:size]))
+        return self.landscape.inside((result.x if np.isfinite(result.x).all() else start)[:size])
 
     @cached_property
     def _constraints(self) -> list[dict]:

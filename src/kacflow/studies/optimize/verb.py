@@ -132,7 +132,7 @@ def _summary(design: Design) -> dict[str, Any]:
         "indifferent": design.indifferent,
         "disagreements": design.disagreements(),
         "thresholds": responses.has_thresholds,
-        "classical_solves": responses.solves,
+        "classical_solves": design.landscape.solves.count,
     }
 
 

@@ -11,7 +11,9 @@ import numpy as np
 from kacflow.defaults import optimize as defaults
 from kacflow.studies.optimize.landscape import Correction, Landscape
 from kacflow.studies.optimize.over_time import Series
+from kacflow.studies.optimize.polish import polished
 from kacflow.studies.optimize.search import Aim, Optimum, Search, best_of
+from kacflow.studies.optimize.solves import Level
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +24,7 @@ class Check:
         excesses: As `Landscape.excesses` gives them.
         errors: The solve's own error in each goal's value.
         holds: Whether each constraint holds, as it was written. True for an objective.
+        level: The solver's finest, unless it followed paths.
     """
 
     vector: np.ndarray
@@ -29,11 +32,12 @@ class Check:
     excesses: np.ndarray
     errors: np.ndarray
     holds: np.ndarray
+    level: Level | None
 
     @classmethod
-    def at(cls, landscape: Landscape, vector: np.ndarray) -> "Check":
-        """Solve at a vector."""
-        (series,), goals = landscape.responses.solved([vector]), landscape.goals
+    def at(cls, landscape: Landscape, vector: np.ndarray, seconds: float) -> "Check":
+        """Solve at a vector, on levels that take up to so many nominal seconds."""
+        (series, level), goals = landscape.solves.refined(vector, seconds), landscape.goals
         excesses = landscape.excesses_of(series)
         errors = np.array([series.error(g.value) + series.spacing_error(g.value) for g in goals])
         allowed = np.fmax(errors / landscape.spreads, defaults.EQUALITY_TOLERANCE)
@@ -42,7 +46,7 @@ class Check:
             over = goal.sign * (series.value(goal.value) - goal.limit)
             tests = {"==": excess <= tolerance, "<": over < 0, ">": over < 0}
             holds.append(goal.is_objective or tests.get(goal.relation, over <= 0))
-        return cls(vector, series, excesses, errors, np.array(holds))
+        return cls(vector, series, excesses, errors, np.array(holds), level)
 
 
 def best_check(checks: Sequence[Check], aim: Aim) -> Check:
@@ -54,19 +58,22 @@ def best_check(checks: Sequence[Check], aim: Aim) -> Check:
 
 @dataclass(frozen=True, eq=False)
 class Verifier:
-    """Verifies the optima of one aim. A gain below `gain_rtol` is not worth another solve."""
+    """Verifies the optima of one aim.
+
+    A gain below `gain_rtol` is not worth another solve, and `seconds` limits each.
+    """
 
     landscape: Landscape
     aim: Aim
     gain_rtol: float = defaults.WORTHWHILE_GAIN
+    seconds: float = defaults.SOLVE_SECONDS
 
     def search(
         self, correction: Correction, starts: Sequence, margins: np.ndarray
     ) -> list[Optimum]:
         """Search inside the limits by `margins` (goals,), or as near as they leave room for."""
         landscape, aim = self.landscape, self.aim
-        is_sloped = any(slopes is not None for _, slopes in correction.readings.values())
-        whole = Search(landscape, aim, correction, defaults.TRUST_RADIUS if is_sloped else np.inf)
+        whole = Search(landscape, aim, correction)
         # Nothing is inside the limit 0 on an area over a threshold.
         has_room = ~landscape.is_equality & ~self._is_at_floor(correction)
         inner = replace(aim, caps=aim.caps - has_room * np.fmax(margins, defaults.MIN_MARGIN))
@@ -85,72 +92,107 @@ class Verifier:
         return np.asarray(np.min(excesses, axis=0) == 0)
 
     def best(self, optima: Sequence[Optimum], errors: np.ndarray) -> Check:
-        """Verify the best optimum, and any other that the surrogate's error could put before it.
+        """Verify the best optimum, once rough solves have shown which that is, and where.
 
-        `errors` (goals,) are those stated at the best, in spreads, or NaN.
+        `errors` (goals,) are those that the surrogate states at its best, in spreads, or NaN.
         """
-        landscape, aim, first = self.landscape, self.aim, best_of(optima)
-        checks, tried = [self.corrected(first.vector)], [first]
-        gaps = checks[0].excesses - landscape.excesses(checks[0].vector, landscape.uncorrected)
-        doubts = 2 * np.fmax(errors, np.abs(gaps))
+        landscape, first = self.landscape, best_of(optima)
+        rough = self._screened(optima, first, errors)
+        check = min(rough, key=self._promise)
+        correction, level = landscape.uncorrected, check.level
+        if level and (gap := self._resolved_gap(rough)) and not landscape.responses.has_thresholds:
+            correction = polished(landscape, self.aim, check.vector, level, gap) or correction
+        if correction.has_slopes:
+            margins = np.zeros(len(landscape.goals))
+            vector = best_of(self.search(correction, [correction.centre], margins)).vector
+            return self.corrected(vector, correction)
+        is_final = not level or level.seconds > defaults.FINAL_SHARE * self.seconds
+        return self.corrected(check.vector, first=check if is_final else None)
+
+    def _screened(
+        self, optima: Sequence[Optimum], first: Optimum, errors: np.ndarray
+    ) -> list[Check]:
+        """Solve roughly at the best optimum, and at each that its error could put before it."""
+        landscape, aim, tried = self.landscape, self.aim, [first]
+        checks = [Check.at(landscape, first.vector, defaults.ROUGH_SECONDS)]
+        doubts = 2 * np.fmax(errors, self._gaps(checks[0], landscape.uncorrected))
         in_merit, in_limits = (aim.weights * doubts).max(), doubts[np.isfinite(aim.caps)].sum()
         for rival in sorted(optima, key=lambda each: (not each.is_feasible, each.merit)):
-            best = best_check(checks, aim)
-            could_lead = rival.merit < aim.merit(best.excesses) + in_merit or not best.holds.all()
+            could_lead = rival.merit < first.merit + in_merit or not first.is_feasible
+            could_hold = rival.violation <= in_limits + defaults.FEASIBLE
             is_new = all(_is_distinct(rival, other) for other in tried)
-            if could_lead and is_new and rival.violation <= in_limits + defaults.FEASIBLE:
-                checks.append(self.corrected(rival.vector))
+            if could_lead and could_hold and is_new and len(tried) <= defaults.MAX_RIVALS:
+                checks.append(Check.at(landscape, rival.vector, defaults.ROUGH_SECONDS))
                 tried.append(rival)
-            if len(tried) > defaults.MAX_RIVALS:
-                break
-        return best_check(checks, aim)
+        return checks
 
-    def corrected(self, vector: np.ndarray) -> Check:
-        """Solve at an optimum of the surrogate, and at each corrected one, and return the best."""
-        landscape, aim = self.landscape, self.aim
-        checks, share, correction = list[Check](), defaults.MARGIN_SHARE, landscape.uncorrected
+    def _gaps(self, check: Check, correction: Correction) -> np.ndarray:
+        """Return (goals,): how far a solve is from the corrected surrogate, in spreads."""
+        own = check.series[np.isin(check.series.times, self.landscape.responses.times)]
+        solved = self.landscape.excesses_of(own)
+        return np.asarray(np.abs(solved - self.landscape.excesses(check.vector, correction)))
+
+    def _promise(self, check: Check) -> tuple[float, float]:
+        """Return the violation and the merit that correcting from a solve is likely to end at."""
+        correction = self.landscape.correction([check.vector], [check.series])
+        near = Search(self.landscape, self.aim, correction).descend(check.vector)
+        return near.violation * (not near.is_feasible), near.merit
+
+    def _resolved_gap(self, checks: list[Check]) -> float:
+        """Return the surrogate's largest gap in a goal that decides the optimum, in spreads.
+
+        It is 0 if each is within the solve's own error, or too small to matter.
+        """
+        largest = 0.0
+        for check in checks:
+            gaps = self._gaps(check, self.landscape.uncorrected)
+            decides = (self.aim.weights > 0) | (check.excesses + 2 * gaps > self.aim.caps)
+            floor = np.fmax(check.errors / self.landscape.spreads, defaults.POOR_GAP)
+            largest = max(largest, gaps[decides & (gaps > floor)].max(initial=0))
+        return largest
+
+    def corrected(
+        self, vector: np.ndarray, correction: Correction | None = None, first: Check | None = None
+    ) -> Check:
+        """Solve at an optimum, and at each corrected one, and return the best.
+
+        `correction` is that of the surrogate whose optimum it is, and `first` any solve there.
+        """
+        landscape, aim, share = self.landscape, self.aim, defaults.MARGIN_SHARE
+        checks, correction = list[Check](), correction or landscape.uncorrected
         for _ in range(defaults.MAX_CORRECTIONS):
-            checks.append(check := Check.at(landscape, vector))
+            check = first if first and not checks else Check.at(landscape, vector, self.seconds)
+            checks.append(check)
             surprise = np.abs(check.excesses - landscape.excesses(vector, correction))
             if len(checks) > 1 and not check.holds.all():
                 share *= defaults.MARGIN_GROWTH
-            correction = self._correction(check)
+            correction = landscape.correction([vector], [check.series]).with_slopes_of(correction)
             following = best_of(self.search(correction, [vector], share * surprise))
-            if self._is_done(checks, following):
+            if self._is_done(checks, following, landscape.excesses(following.vector, correction)):
                 break
             vector = following.vector
-        best = best_check(checks, aim)
-        is_cut = landscape.responses.has_thresholds or any(each.holds.all() for each in checks)
-        return self._bisected(checks) if is_cut and not checks[-1].holds.all() else best
+        if landscape.responses.has_thresholds and not checks[-1].holds.all():
+            return self._bisected(checks)
+        return best_check(checks, aim)
 
-    def _correction(self, check: Check) -> Correction:
-        """Return the gap at a solve. Where that is large, the surrogate's slopes are wrong too."""
-        landscape, vector = self.landscape, check.vector
-        gaps = np.abs(check.excesses - landscape.excesses(vector, landscape.uncorrected))
-        is_poor = (gaps > np.fmax(defaults.POOR_GAP, 3 * check.errors / landscape.spreads)).any()
-        is_smooth = not landscape.responses.has_thresholds
-        if not (is_poor and is_smooth and landscape.size <= defaults.MAX_SLOPE_COORDINATES):
-            return landscape.correction([vector], [check.series])
-        steps = np.diag(np.where(vector > 0, -defaults.SLOPE_STEP, defaults.SLOPE_STEP))
-        vectors = [vector, *(vector + steps)]  # in one batch, so that they share a mesh
-        sloped = landscape.correction(vectors, landscape.responses.solved(vectors))
-        level = landscape.correction([vector], [check.series])
-        readings = {n: (gap, sloped.readings[n][1]) for n, (gap, _) in level.readings.items()}
-        return replace(level, readings=readings)
-
-    def _is_done(self, checks: list[Check], following: Optimum) -> bool:
-        """Return whether the corrected surrogate promises too little from another solve."""
+    def _is_done(self, checks: list[Check], following: Optimum, excesses: np.ndarray) -> bool:
+        """Return whether another solve promises too little, at an optimum with these excesses."""
         aim, latest, best = self.aim, checks[-1], best_check(checks, self.aim)
         if any(np.array_equal(check.vector, following.vector) for check in checks):
             return True
-        errors = np.nan_to_num(latest.errors / self.landscape.spreads)
         if not following.is_feasible:
             violation = aim.violation(latest.excesses)
-            return following.violation > (1 - defaults.RESOLVED_GAIN) * violation
+            return following.violation > (1 - defaults.NEARER_SHARE) * violation
+        if not best.holds.all():
+            return False
+        # What is left may be room inside a limit that the solve itself cannot resolve.
+        unresolved = defaults.RESOLVED_SHARE * np.nan_to_num(latest.errors / self.landscape.spreads)
+        is_active = excesses > aim.caps - defaults.ACTIVE
+        is_unresolved = ((excesses - best.excesses)[is_active] <= unresolved[is_active]).all()
         size = min(1, np.abs(latest.excesses * aim.weights).max())
-        resolved = defaults.RESOLVED_GAIN * (errors * aim.weights).max()
+        worthwhile = max(self.gain_rtol * size, (unresolved * aim.weights).max(), defaults.TIE)
         gain = aim.merit(best.excesses) - following.merit
-        return bool(best.holds.all()) and gain <= max(self.gain_rtol * size, resolved, defaults.TIE)
+        return gain <= worthwhile or bool(is_active.any() and is_unresolved and len(checks) > 1)
 
     def _bisected(self, checks: list[Check]) -> Check:
         """Halve the way from the last check, which fails, to one that holds.
@@ -161,13 +203,13 @@ class Verifier:
         if not (holding := best_check(checks, aim)).holds.all():
             if (safe := self._safe_sample(failing.vector)) is None:
                 return holding
-            if not (holding := Check.at(self.landscape, safe)).holds.all():
+            if not (holding := Check.at(self.landscape, safe, self.seconds)).holds.all():
                 return best_check([*checks, holding], aim)
         for _ in range(defaults.MAX_BISECTIONS):
             if aim.merit(holding.excesses) - aim.merit(failing.excesses) <= self.gain_rtol:
                 break
             checks.append(holding)
-            middle = Check.at(self.landscape, (holding.vector + failing.vector) / 2)
+            middle = Check.at(self.landscape, (holding.vector + failing.vector) / 2, self.seconds)
             holding, failing = (middle, failing) if middle.holds.all() else (holding, middle)
         return best_check([*checks, holding], aim)
 

@@ -30,10 +30,8 @@ def failure(summary: Summary) -> str:
     """Say that no input is feasible, and what can be reached."""
     failing = [each for each in summary["constraints"] if not each["holds"]]
     nearest = _listed([f"{e['expression']} = {_number(e['verified'])}" for e in failing])
-    text = (
-        f"No inputs were found that meet {_listed(list(map(_constraint, summary['constraints'])))}. "
-        f"The nearest have {nearest}, in a classical solve."
-    )
+    asked = _listed(list(map(_constraint, summary["constraints"])))
+    text = f"No inputs were found that meet {asked}. The nearest have {nearest}, in a solve."
     for name, value in summary.get("reachable", {}).items():
         text += f" With the others held, the limit in {name} would have to be about {value:.6g}."
     if all(_is_within_error(each) for each in failing):
