@@ -253,8 +253,11 @@ def format_simulation(summary: Summary) -> str:
 def format_export(summary: Summary, output: Path) -> str:
     """Return the text of `export`: the arrays that the exported function takes and gives."""
     rows = {"Wrote": str(output)}
-    for label, key in (("Takes", "takes"), ("Gives", "gives")):
-        rows[label] = ", ".join(f"{name} {shape}" for name, shape in summary[key].items())
+    for key in filter(summary.get, ("parameters", "takes", "gives")):
+        rows[key.title()] = ", ".join(f"{name} {shape}" for name, shape in summary[key].items())
+    if platforms := summary.get("platforms"):
+        others = '. For the others, pip install "kacflow[fmu]".' * (len(platforms) == 1)
+        rows["Platforms"] = ", ".join(platforms) + others
     return format_table(rows)
 
 
