@@ -1,6 +1,7 @@
 """The stated function gives what `predict` does: values, errors and `trusted`."""
 
 from functools import cache
+from unittest.mock import Mock
 
 import jax
 import jax.export
@@ -15,6 +16,7 @@ import kacflow
 from kacflow.api.arguments import in_users_order
 from kacflow.api.stated import stated_function
 from kacflow.errors import InputError
+from kacflow.estimators.operators.other_histories import HistoryBound
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.events import event_distances
 from kacflow.inputs.history import TimeSeries
@@ -106,6 +108,21 @@ def test_one_model_serves_in_either_precision_and_at_other_points(name):
         assert check_against_predict(model, float64, at)[0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["2-neural-field", "2-swept-history", "2-fno"])
+def test_a_float32_network_gives_float64_results_and_leaves_the_model_as_it_was(name):
+    model = kacflow.load(RUNS / name)
+    function = stated_function(model, float32_network=True)
+    one = {name: each[0] for name, each in draws(model, function).items()}
+    with jax.enable_x64(True):
+        found = jax.tree.map(np.asarray, function(one | {"t": 0.2}))
+        expected = jax.tree.map(np.asarray, stated_function(model)(one | {"t": 0.2}))
+    assert found["u"].dtype == found["u_error"].dtype == np.float64
+    assert 0 < np.abs(found["u"] - expected["u"]).max() < 1e-5
+    np.testing.assert_allclose(found["u_error"], expected["u_error"], rtol=1e-3)
+    np.testing.assert_allclose(model(one, 0.2)["u"], expected["u"], atol=1e-5)
+
+
 TRAINED = {
     "thresholds": lambda: walled(
         "u_t = k*u_xx + 1",
@@ -153,6 +170,9 @@ TRAINED = {
         final={"u": "sin(pi*S)"},
         training=TINY | {"method": "supervised"},
     ),
+    "a flow with no weak form": lambda: kacflow.Problem.load("navier-stokes").with_changes(
+        {"domain.t": [0, 1], "training": TINY | {"network": "fno", "grid": {"x": 12, "y": 12}}}
+    ),
     "an unbounded output": lambda: walled(
         "-laplace(u) = q",
         {"rest": "u = 0"},
@@ -182,6 +202,12 @@ def test_nothing_is_trusted_outside_the_span_or_for_an_input_that_is_not_a_numbe
     assert found["trusted"].tolist() == [True, False, False, False, False]
     assert np.isfinite(found["u_error"]).tolist() == found["trusted"].tolist()
     assert np.isnan(found["u"][1:3]).all()
+
+
+def test_a_flow_with_no_weak_form_gets_no_bound_for_other_histories():
+    model = saved("1-fno-flow")
+    context = Mock(pilot=Mock(problem=model.problem))
+    assert HistoryBound.measure(context, model.operator) is None
 
 
 def test_it_exports_for_a_batch_of_any_size():

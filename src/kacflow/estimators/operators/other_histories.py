@@ -64,8 +64,10 @@ class HistoryBound:
         """Solve some sweeps, or return None if the operator takes only its family's histories."""
         pilot, work_budget = context.pilot, context.budget.work_budget
         problem, scales, span = pilot.problem, operator.scales, pilot.problem.domain.time
+        if not reach_of(operator):  # its problem may have no weak form to ask about
+            return None
         is_measurable = has_decaying_modes(problem) or answers_past_span(problem)
-        if not (reach_of(operator) and is_superposable(problem) and is_measurable):
+        if not (is_superposable(problem) and is_measurable):
             return None
         sweep, linear = Sweep.over(span, scales.num_knots, reach_of(operator)), is_linear(problem)
         amplitude = defaults.LINEAR_SWEEP_AMPLITUDE if linear else defaults.SWEEP_AMPLITUDE
