@@ -148,7 +148,9 @@ class PathModel(Model):
             jnp.tile(parameters, (times.size * len(points), 1)),
         )
 
-    def _with_errors(self, inputs: Mapping[str, Any], t: Any, points: Points) -> StatedAnswer:
+    def _with_errors(
+        self, inputs: Mapping[str, Any], t: Any, points: Points, float32_network: bool
+    ) -> StatedAnswer:
         names, rows = self.problem.result_names, points.to_array()
         queries = self._queries(inputs, t, rows)
         values, bounds = (each.T for each in self.stated.with_errors(queries))

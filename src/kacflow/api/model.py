@@ -155,11 +155,15 @@ class Model(TrainedModel):
         arrays = function(traced, problem.domain.clock(times.ravel()), outputs)
         return self._by_name(arrays, times.shape, traced, points)
 
-    def _with_errors(self, inputs: Mapping[str, Any], t: Any, points: Points) -> StatedAnswer:
+    def _with_errors(
+        self, inputs: Mapping[str, Any], t: Any, points: Points, float32_network: bool
+    ) -> StatedAnswer:
         """Answer one traced input at a time, by the lines that `predict` runs."""
         problem, span = self._run.problem, self.problem.domain.time
         times: Any = problem.domain.clock(t[None])
         function = self._function_at(points, t.dtype == np.float64, False, math.inf)
+        if float32_network:  # the model's own float32 decoder must not be traced in float64 too
+            function = replace(function, decoder=replace(self._float32_decoder))
         traced = self._traced_inputs(inputs, function)
         within = abs((times - span.low) / span.length - 0.5)[0] <= 0.5 + HORIZON_RTOL
         times = jnp.where(within, jnp.maximum(times, span.low), times)

@@ -69,13 +69,17 @@ class StatedFunction:
 
 
 def stated_function(
-    model: Model | OneSolution, at: ArraySource | Points | None = None
+    model: Model | OneSolution,
+    at: ArraySource | Points | None = None,
+    float32_network: bool = False,
 ) -> StatedFunction:
     """Return the model, with its stated error and `trusted`, as a pure JAX function of one input.
 
     Args:
         model: A trained operator, or one solution. Of a joint fit, give one `experiment`.
         at: Scattered points at which an operator answers, as for `model(inputs, t, at=...)`.
+        float32_network: Whether a network on a grid or a mesh keeps its float32 weights when the
+            rest is in float64, as in `predict` for a large batch. That is quicker.
 
     Raises:
         InputError: If the points are invalid, or a joint fit has several experiments.
@@ -83,13 +87,15 @@ def stated_function(
     if isinstance(model, JointFit):
         model = model.experiment()
     if not isinstance(model, OneSolution):
-        return _of_operator(model, at)
+        return _of_operator(model, at, float32_network)
     if at is not None:
         raise InputError("One solution takes its points as arguments, so it has no use for `at`.")
     return _of_solution(model)
 
 
-def _of_operator(model: Model, at: ArraySource | Points | None) -> StatedFunction:
+def _of_operator(
+    model: Model, at: ArraySource | Points | None, float32_network: bool
+) -> StatedFunction:
     problem, domain = lowered(model.problem), model.problem.domain
     shapes: Shapes = dict.fromkeys(problem.random, ())
     if not domain.is_hypercube:
@@ -102,7 +108,7 @@ def _of_operator(model: Model, at: ArraySource | Points | None) -> StatedFunctio
     def answer(arrays: dict[str, Array]) -> StatedAnswer:
         inputs = {name: arrays[name] for name in shapes}
         time = arrays.get("t", jnp.asarray(domain.time.high, float))
-        return model._with_errors(inputs, time, points)
+        return model._with_errors(inputs, time, points, float32_network)
 
     arguments = shapes | ({} if domain.steady else {"t": ()})
     lines = domain.names.by_name(points.coordinates)
