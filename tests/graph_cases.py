@@ -211,9 +211,11 @@ def draw(seed, *batch):
 
 
 @cache
-def graph_of(case):
+def graph_of(case, **options):
     with jax.enable_x64(True):
-        return lower(by_name(case), {n: jax.ShapeDtypeStruct(s, float) for n, s in SHAPES.items()})
+        return lower(
+            by_name(case), {n: jax.ShapeDtypeStruct(s, float) for n, s in SHAPES.items()}, **options
+        )
 
 
 @cache

@@ -13,9 +13,11 @@ from kacflow.graphs.evaluate import evaluate
 from kacflow.graphs.lowering import lower
 
 
-def lowered(function, *shape):
+def lowered(function, *shape, **options):
     with jax.enable_x64(True):
-        return lower(lambda a: {"y": function(a["x"])}, {"x": jax.ShapeDtypeStruct(shape, float)})
+        return lower(
+            lambda a: {"y": function(a["x"])}, {"x": jax.ShapeDtypeStruct(shape, float)}, **options
+        )
 
 
 def ops(steps):
@@ -71,6 +73,19 @@ def test_a_loop_keeps_only_what_changes_and_is_needed():
     steps = lowered(function).steps
     assert ops(steps) == ["exp", "loop", "result"]
     assert ops(steps[-2].parameter.steps) == ["multiply"]
+
+
+@pytest.mark.parametrize("case", ["loops", "solves", "eigenvalues", "ordering"])
+def test_vectorising_changes_no_result(case):
+    assert_as_in_jax(case, draw(0), evaluate(graph_of(case, vectorise=True), draw(0)))
+
+
+def test_vectorising_leaves_a_loop_only_what_needs_its_state():
+    def function(x):
+        return jax.lax.scan(lambda state, row: (state * jnp.exp(-row * x[0]), None), 1.0, x)[0]
+
+    steps = lowered(function, 5, vectorise=True).steps
+    assert ops(steps[-2].parameter.steps) == ["take", "multiply"]
 
 
 def test_an_unknown_primitive_is_named():

@@ -54,9 +54,8 @@ def test_a_row_that_is_not_finite_spoils_no_other(case):
 @pytest.mark.parametrize("case", ["conditions", "loops", "gathers"])
 def test_a_batch_of_any_length_is_answered_in_parts(case, monkeypatch):
     whole = cached(case)
-    largest = max(node.size for node in writer.varying_nodes(graph_of(case)))
     monkeypatch.setattr(writer.defaults, "SMALL_ROW", 0)
-    monkeypatch.setattr(writer.defaults, "PASS_ENTRIES", 3 * largest)
+    monkeypatch.setattr(writer, "_rows_per_pass", lambda *_: 3)
     in_parts = written(case)
     for count in (0, 1, 3, 7):
         found = in_parts(draw(0, count))

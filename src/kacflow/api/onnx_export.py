@@ -45,7 +45,7 @@ def export_onnx(
 
     with jax.enable_x64(True):
         takes = {n: jax.ShapeDtypeStruct(stated.arguments[own], dtype) for n, own in names.items()}
-        graph = lower(function, takes)
+        graph = lower(function, takes, vectorise=True)
     has_points = any(graph.results[name].shape for name in wanted)
     tables = {
         axis: np.asarray(line, dtype)

@@ -18,6 +18,7 @@ from kacflow.graphs import complex_numbers, linear_algebra, rules, special_funct
 from kacflow.graphs.builder import Builder
 from kacflow.graphs.complex_numbers import Complex
 from kacflow.graphs.graph import Graph, Node
+from kacflow.graphs.jaxprs import for_all_passes, needed, open_jaxpr
 
 Value = Node | Complex
 
@@ -36,10 +37,14 @@ _CALLS = (
 def lower(
     function: Callable[[dict[str, Any]], Mapping[str, Any]],
     arguments: Mapping[str, jax.ShapeDtypeStruct],
+    *,
+    vectorise: bool = False,
 ) -> Graph:
     """Return the graph of a pure JAX function from real arrays by name to real arrays by name.
 
     For float64, call it under `jax.enable_x64(True)`. The graph keeps the order of the names.
+    With `vectorise`, what a loop computes without its states is done for all passes at once, before
+    it. That takes more memory, and suits a back end in which starting an operation is slow.
 
     Raises:
         InputError: If a result needs a primitive that no graph can hold, such as a callback.
@@ -58,7 +63,7 @@ def lower(
         each if each.size else build.constant(np.zeros(each.shape, each.dtype))
         for each in variables
     ]
-    results = _Lowering(build).inline(traced, values)
+    results = _Lowering(build, vectorise).inline(traced, values)
     return build.finish(
         dict(zip(arguments, variables, strict=True)), dict(zip(names, results, strict=True))
     )
@@ -67,14 +72,15 @@ def lower(
 class _Lowering:
     """Walks jaxprs, and makes their nodes with one builder."""
 
-    def __init__(self, build: Builder) -> None:
-        self._build = build
+    def __init__(self, build: Builder, vectorise: bool) -> None:
+        self._build, self._vectorise = build, vectorise
+        self._made: dict[Any, Any] = {}  # the builder shares single nodes, but not loops
         self._traced: dict[Any, Any] = {}
 
-    def inline(self, closed: Any, operands: Sequence[Value]) -> list[Any]:
-        """Return the results of a jaxpr, with or without constants of its own."""
-        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-        values: dict[Any, Value] = dict(zip(jaxpr.invars, operands, strict=True))
+    def inline(self, closed: Any, operands: Sequence[Value], known: Any = ()) -> list[Any]:
+        """Return the results of a jaxpr. `known` may pair some of its variables with values."""
+        jaxpr, constants = open_jaxpr(closed)
+        values: dict[Any, Value] = dict(zip(jaxpr.invars, operands, strict=True)) | dict(known)
         given = dict(zip(jaxpr.constvars, constants, strict=True))
 
         def read(atom: Any) -> Value:
@@ -84,7 +90,7 @@ class _Lowering:
                 values[atom] = self._constant(given[atom], atom.aval.dtype)
             return values[atom]
 
-        for equation in _needed(jaxpr):
+        for equation in needed(jaxpr, jaxpr.outvars, set(values)):
             results = self._equation(equation, list(map(read, equation.invars)))
             results = results if equation.primitive.multiple_results else [results]
             values.update(zip(equation.outvars, results, strict=True))
@@ -129,9 +135,10 @@ class _Lowering:
         if key not in self._traced:
             trace = jax.make_jaxpr(partial(rewrite, **parameters), return_shape=True)
             self._traced[key] = trace(*types)
-        traced, shapes = self._traced[key]
-        results = self.inline(traced, jax.tree.leaves(operands))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        (traced, shapes), nodes = self._traced[key], tuple(jax.tree.leaves(operands))
+        if (key, nodes) not in self._made:
+            self._made[key, nodes] = self.inline(traced, nodes)
+        return jax.tree.unflatten(jax.tree.structure(shapes), self._made[key, nodes])
 
     def _scan(self, equation: Any, operands: list[Value]) -> list[Value]:
         build = self._build
@@ -140,11 +147,16 @@ class _Lowering:
         count = _count_unstacked(equation.outvars, jaxpr.out_avals)
         first = _count_unstacked(equation.invars, jaxpr.in_avals) - count
         fixed, rows = operands[:first], operands[first + count :]
+        early = {}
+        if self._vectorise and length > 1 and (part := for_all_passes(jaxpr, first, count, length)):
+            types = [atom.aval for atom in equation.invars]
+            traced = jax.make_jaxpr(part[1])(*types[:first], *types[first + count :])
+            early = dict(zip(part[0], self.inline(traced, [*fixed, *rows]), strict=True))
 
         def body(index: Node, states: list[Value]) -> tuple[list[Value], list[Value]]:
             place = build.apply("subtract", length - 1, index) if reverse else index
-            row = jax.tree.map(partial(_row, build, place), rows)
-            results = self.inline(jaxpr, [*fixed, *states, *row])
+            row, known = jax.tree.map(partial(_row, build, place), (rows, list(early.values())))
+            results = self.inline(jaxpr, [*fixed, *states, *row], zip(early, known, strict=True))
             return results[:count], results[count:]
 
         states, stacks = self._loop(length, operands[first : first + count], body)
@@ -205,17 +217,6 @@ class _Lowering:
         first = const_lengths.matvec + const_lengths.vecmat
         fixed = operands[first : first + const_lengths.solve]
         return self.inline(jaxprs.solve, [*fixed, *operands[sum(const_lengths) :]])
-
-
-def _needed(jaxpr: Any) -> list[Any]:
-    """Return the equations that the jaxpr's results depend on, so that no other is folded."""
-    wanted = {atom for atom in jaxpr.outvars if not isinstance(atom, core.Literal)}
-    equations = []
-    for equation in reversed(jaxpr.eqns):
-        if not wanted.isdisjoint(equation.outvars):
-            equations.append(equation)
-            wanted.update(atom for atom in equation.invars if not isinstance(atom, core.Literal))
-    return equations[::-1]
 
 
 def _count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:

@@ -7,7 +7,7 @@ from onnx import ModelProto, helper
 
 from kacflow.defaults import export as defaults
 from kacflow.errors import InputError
-from kacflow.graphs.graph import BOOL, INTEGER, Graph
+from kacflow.graphs.graph import BOOL, INTEGER, Graph, Node
 from kacflow.graphs.onnx_nodes import Program, RowWriter, describe, varying_nodes
 
 BATCH = "n"
@@ -32,7 +32,7 @@ def onnx_model(
     add, tables, descriptions = Program(), tables or {}, descriptions or {}
     largest = max(node.size for node in varying_nodes(graph))
     if largest > defaults.SMALL_ROW:
-        results = _in_passes(add, graph, max(1, defaults.PASS_ENTRIES // largest))
+        results = _in_passes(add, graph, _rows_per_pass(graph, largest))
     else:
         results = list(
             map(RowWriter(add, graph, list(graph.arguments)).rows, graph.results.values())
@@ -56,6 +56,25 @@ def onnx_model(
         ir_version=defaults.ONNX_IR_VERSION,
         opset_imports=[helper.make_opsetid("", defaults.ONNX_OPSET)],
     )
+
+
+def _rows_per_pass(graph: Graph, largest: int) -> int:
+    """Take few enough rows for the cache, unless starting the operations would then cost more."""
+    count, entries = _work(graph.steps)
+    busy = min(defaults.STEP_ENTRIES * count // entries, defaults.MAX_PASS_ENTRIES // largest)
+    return max(1, defaults.PASS_ENTRIES // largest, busy)
+
+
+def _work(steps: Sequence[Node]) -> tuple[int, int]:
+    """Return about how many operations are run for one row, and how many entries they give."""
+    count = entries = 1
+    for node in steps:
+        if node.op == "loop":
+            passes, (each, given) = node.parameter.length or 1, _work(node.parameter.steps)
+            count, entries = count + passes * each, entries + passes * given
+        elif node.op != "constant":
+            count, entries = count + 1, entries + node.size * (node.op != "reshape")
+    return count, entries
 
 
 def _in_passes(add: Program, graph: Graph, most: int) -> Sequence[str]:
