@@ -3,7 +3,7 @@
 # Times
 
 # The even intervals of a solve's times, if no goal looks over all of them. They serve the plots.
-PLOTTED_INTERVALS = 16
+PLOTTED_INTERVALS = 20
 # Those of the search, if one does. A solve has twice as many, and corrects what lies between.
 TIME_INTERVALS = 100
 # A history that is free has at least two between its knots, up to this many in all. A search would
@@ -39,16 +39,25 @@ THRESHOLD_STEP = 2e-2
 VIOLATION_WEIGHT = 5.0
 # SLSQP's first step is the gradient itself. This factor on the objective keeps it in its basin.
 OBJECTIVE_FACTOR = 0.1
-MAX_ITERATIONS = 150
+# Its iterations, and its tolerance. A smooth goal needs far fewer, and one with a kink never ends.
+ITERATIONS = 40
+ITERATIONS_PER_COORDINATE = 3
 SEARCH_TOLERANCE = 1e-10
+# It also ends if so many change nothing, or this close to where another start ended.
+STALLED_ITERATIONS = 5
+SAME_OPTIMUM = 5e-3
+# Those that bring an end just outside the limits back inside.
+RESTORING_ITERATIONS = 10
 # The violation, in spreads, that the search puts down to rounding.
 FEASIBLE = 1e-8
 # Optima whose objectives are this close, in spreads, are as good as each other.
 TIE = 1e-6
+# Starts agree within this, and so does a population that has converged.
+AGREEMENT = 1e-4
 # Differential evolution, for goals with thresholds. Each generation costs a population's
 # evaluations. It cannot meet an equality exactly, so it is allowed so many spreads.
-POPULATION = 32
-GENERATIONS = 100
+POPULATION = 24
+GENERATIONS = 60
 EVOLVED_EQUALITY = 1e-3
 # A Gaussian function may be as unlikely as this quantile of its family. With each weight free to
 # reach its own end, an optimum would be far outside all that the surrogate was trained on.
@@ -58,7 +67,7 @@ FUNCTION_QUANTILE = 0.99
 
 # Nominal seconds for one solve, past which it is not refined further, and its error says so.
 SOLVE_SECONDS = 1.0
-# The same for the rough solves that compare optima, and for a front's. One that takes more than this
+# The same for the rough solves that compare optima, and for a front's. One that takes over this
 # share of the first limit, as the coarsest levels of a part may, would not be refined anyway.
 ROUGH_SECONDS = 0.25
 FINAL_SHARE = 0.25
@@ -82,8 +91,8 @@ RESOLVED_SHARE = 0.25
 NEARER_SHARE = 0.02
 # An equality holds within the solve's own error, or else within this many spreads.
 EQUALITY_TOLERANCE = 1e-6
-# Where the surrogate is off by this many spreads, and by more than the solve's own error, the search
-# goes on with the rough solver. It has so many nominal seconds and iterations, and ends when they
+# Where the surrogate is off by this many spreads, and by more than the solve's own error, the rough
+# solver carries the search on. It has so many nominal seconds and iterations, and ends when they
 # gain this share of the gap.
 POOR_GAP = 5e-4
 POLISH_SECONDS = 4.0
@@ -99,6 +108,8 @@ TRUST_RADIUS = 0.1
 # apart two must be in some coordinate.
 MAX_RIVALS = 2
 DISTINCT = 0.2
+# That error is so many times the whole run's root mean square, or the gap to a solve if more.
+TYPICAL_ERRORS = 2.0
 
 # The report
 

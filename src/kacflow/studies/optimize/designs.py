@@ -59,7 +59,7 @@ class Design:
         verified, own = self.outputs(self.check.series) if self.check else (None, None)
         goals = [self._of_goal(*pair) for pair in enumerate(self.landscape.goals)]
         count = sum(goal.is_objective for goal in self.landscape.goals)
-        return {
+        summary = {
             "inputs": self.inputs,
             "outputs": outputs,
             "error": errors,
@@ -69,6 +69,7 @@ class Design:
             "objectives": goals[:count],
             "constraints": goals[count:],
         }
+        return summary | {"disagreements": _disagreements(summary) if self.check else {}}
 
     def _of_goal(self, index: int, goal: Goal) -> dict[str, Any]:
         entry: dict[str, Any] = {"expression": goal.text, "relation": goal.relation}
@@ -121,21 +122,6 @@ class Design:
         is_held = [not goal.is_objective for goal in landscape.goals]
         return bool((excesses[is_held] <= defaults.EQUALITY_TOLERANCE).all())
 
-    def disagreements(self) -> dict[str, dict[str, float]]:
-        """Return the goals and outputs that the solve puts further off than both errors allow."""
-        if not self.check:
-            return {}
-        summary = self.summary()
-        keys = ("outputs", "error", *_OF_A_SOLVE)
-        figures = {name: [summary[key][name] for key in keys] for name in summary["outputs"]}
-        for goal in (*summary["objectives"], *summary["constraints"]):
-            figures[goal["expression"]] = [goal[key] for key in ("value", *keys[1:])]
-        return {
-            name: {"gap": abs(solved - value), "stated": stated}
-            for name, (value, stated, solved, own) in figures.items()
-            if abs(solved - value) > stated + own + 1e-9 * abs(solved)
-        }
-
     @cached_property
     def profiles(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """The surrogate as each free input alone changes, made to agree with the solve.
@@ -182,17 +168,35 @@ class Design:
     def active_ranges(self) -> dict[str, str]:
         """Return the inputs that their families hold back: "low", "high", or a function "edge"."""
         landscape, active = self.landscape, {}
+        deciding = [
+            self._of_goal(index, goal).get("active", True)
+            for index, goal in enumerate(landscape.goals)
+        ]
         for name, free in landscape.responses.coordinates.free.items():
             entries = self.vector[free.indices]
             is_low, is_high = np.abs(entries - landscape.bounds[:, free.indices]) < 1e-4
             radius = next((r for where, r in landscape.balls if where == free.indices), np.inf)
             is_held = is_low.any() or is_high.any() or np.linalg.norm(entries) > (1 - 1e-4) * radius
-            if is_held and name not in self.indifferent:
+            changes = np.ptp(self.profiles[name][1], axis=0) / landscape.spreads
+            if is_held and name not in self.indifferent and changes[deciding].max() > defaults.TIE:
                 active[name] = "edge" if free.centre.ndim else "low" if is_low.any() else "high"
         return active
 
 
 _OF_A_SOLVE = ("verified", "verified_error")
+
+
+def _disagreements(summary: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """Return the goals and outputs that the solve puts further off than both errors allow."""
+    keys = ("outputs", "error", *_OF_A_SOLVE)
+    figures = {name: [summary[key][name] for key in keys] for name in summary["outputs"]}
+    for goal in (*summary["objectives"], *summary["constraints"]):
+        figures[goal["expression"]] = [goal[key] for key in ("value", *keys[1:])]
+    return {
+        name: {"gap": abs(solved - value), "stated": stated}
+        for name, (value, stated, solved, own) in figures.items()
+        if abs(solved - value) > stated + own + 1e-9 * abs(solved)
+    }
 
 
 def _cells(name: str, *values: float) -> dict[str, float]:

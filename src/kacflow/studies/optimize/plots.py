@@ -88,6 +88,11 @@ def _profiles(design: Design, names: tuple[str, ...]) -> "Figure":
             column[-1].minorticks_off()
         column[-1].set_xlabel(_label(name))
     for panel, text in zip(panels[:, 0], shown, strict=True):
+        spread = next(
+            s for g, s in zip(goals, design.landscape.spreads, strict=True) if g.text == text
+        )
+        if np.ptp(limits := panel.get_ylim()) < 0.01 * spread:  # or rounding would fill the panel
+            panel.set_ylim(np.mean(limits) - spread / 2, np.mean(limits) + spread / 2)
         panel.set_ylabel(_label(text))
     return figure
 

@@ -58,7 +58,7 @@ def polished(
     if not 0 < moving.sum() <= defaults.MAX_DIFFERENCED_COORDINATES or affordable < 2:
         return None
     solver = _OnSolver(landscape, level, vector, moving)
-    # Only the rough way matters here. The surrogate, with the last slopes, meets the limits exactly.
+    # This need only come near. The surrogate, with the last slopes, then meets the limits exactly.
     search = Search(solver, aim, landscape.uncorrected)
     end = search.approach(vector, min(affordable - 1, defaults.MAX_POLISH_ITERATIONS), gap)
     return landscape.correction(vectors := solver.beside(end), solver.solved(vectors))
@@ -66,13 +66,11 @@ def polished(
 
 def _in_doubt(landscape: Landscape, aim: Aim, vector: np.ndarray, gap: float) -> np.ndarray:
     """Return (size,): all but the coordinates at an end, from which the way in is clearly worse."""
-    search, moving = Search(landscape, aim, landscape.uncorrected), np.ones(landscape.size, bool)
-    here = search.assess(vector)
+    known, moving = landscape.uncorrected, np.ones(landscape.size, bool)
+    here = landscape.excesses(vector, known)
     for index in np.flatnonzero((vector == landscape.bounds).any(axis=0)):
-        inner = search.assess(np.where(np.arange(landscape.size) == index, 0, vector))
-        is_worse = inner.merit - here.merit > defaults.CLEAR_GAPS * gap
-        others = landscape.excesses(inner.vector, search.correction) - landscape.excesses(
-            vector, search.correction
-        )
-        moving[index] = not (is_worse and others[np.isfinite(aim.caps)].min(initial=0) > -gap)
+        inner = landscape.excesses(np.where(np.arange(landscape.size) == index, 0, vector), known)
+        is_worse = aim.merit(inner) - aim.merit(here) > defaults.CLEAR_GAPS * gap
+        makes_room = (inner - here)[np.isfinite(aim.caps)].min(initial=0) < -gap
+        moving[index] = makes_room or not is_worse
     return moving

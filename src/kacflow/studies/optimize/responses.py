@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -137,8 +138,14 @@ class Responses:
         readings = {name: np.asarray(values[name]) for name in self.used}
         return Series(self.times, readings | self.numbers(vector), {})
 
+    def with_typical_errors(self, series: Series) -> Series:
+        """Give readings the whole run's errors, which cost no prediction."""
+        known, sources = self.model.result["error"], self.readings.sources
+        errors = {name: known.get(sources[name][0]) or np.nan for name in self.used}
+        return replace(series, errors={n: np.full(len(self.times), e) for n, e in errors.items()})
+
     def stated(self, vectors: Sequence[np.ndarray]) -> tuple[list[Series], np.ndarray]:
-        """Return every reading at each vector, with any stated errors, and whether it is trusted."""
+        """Return each vector's readings, with any stated errors, and whether it is trusted."""
         model, arrays = self.coordinates.model, self.arrays(vectors)
         times = None if self.problem.domain.steady else self.times
         # An error is over all the points that are asked for, so each is asked for alone.

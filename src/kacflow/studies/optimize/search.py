@@ -64,12 +64,12 @@ class Optimum(NamedTuple):
         """Whether the caps hold, to rounding."""
         return self.violation <= defaults.FEASIBLE
 
-    def ties(self, other: "Optimum") -> bool:
+    def ties(self, other: "Optimum", within: float = defaults.TIE) -> bool:
         """Return whether another is as good, or if they are not feasible as near."""
         if self.is_feasible != other.is_feasible:
             return False
         gap = self.merit - other.merit if self.is_feasible else self.violation - other.violation
-        return abs(gap) <= defaults.TIE
+        return abs(gap) <= within
 
 
 def best_of(optima: Sequence[Optimum]) -> Optimum:
@@ -78,6 +78,10 @@ def best_of(optima: Sequence[Optimum]) -> Optimum:
         return min(optima, key=lambda each: each.violation)
     least = min(each.merit for each in feasible)
     return next(each for each in feasible if each.merit <= least + defaults.TIE)
+
+
+class _EndedError(Exception):
+    """Stops SLSQP at a vector. Older releases of SciPy let no callback do that."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +128,9 @@ class Search:
         return optima
 
     def _from_each(self, starts: Sequence[np.ndarray] | np.ndarray) -> list[Optimum]:
-        optima = [self.descend(np.clip(start, *self._bounds)) for start in starts]
+        optima = list[Optimum]()
+        for start in starts:
+            optima.append(self.descend(np.clip(start, *self._bounds), optima))
         if self.landscape.responses.has_thresholds:
             optima.append(self._evolve([each.vector for each in optima]))
         return optima
@@ -135,23 +141,37 @@ class Search:
         reach = self.correction.centre + np.array([[-radius], [radius]])
         return np.asarray(np.clip(reach, *self.landscape.bounds))
 
-    def descend(self, start: np.ndarray) -> Optimum:
-        """Minimise from one start."""
-        tolerance = defaults.SEARCH_TOLERANCE if self.landscape.is_small else defaults.FEASIBLE / 10
-        options = {"maxiter": defaults.MAX_ITERATIONS, "ftol": tolerance}
-        end = self.assess(self._minimise(start, defaults.OBJECTIVE_FACTOR, options))
-        if not end.is_feasible:  # it may have stopped just outside
-            near = end.vector
-            distance = (lambda x: (x - near) @ (x - near) / 2, lambda x: x - near)
-            end = best_of([end, self.assess(self._slsqp(*distance, near, options))])
-        return best_of([end, self.assess(start)])
+    def descend(self, start: np.ndarray, known: Sequence[Optimum] = ()) -> Optimum:
+        """Minimise from one start. It ends early beside an optimum that is known, or at a kink."""
+        path, size = [self.assess(start)], self.landscape.size
+
+        def watch(x: np.ndarray) -> None:
+            path.append(self.assess(np.clip(x[:size], *self._bounds)))
+            for other in known:
+                if np.abs(other.vector - x[:size]).max() < defaults.SAME_OPTIMUM:
+                    raise _EndedError(other.vector)
+            recent = [each[1:] for each in path[-defaults.STALLED_ITERATIONS :]]
+            if len(path) > len(recent) and np.ptp(recent, axis=0).max() < defaults.TIE:
+                raise _EndedError(self.landscape.inside(path[-1].vector))
+
+        iterations = defaults.ITERATIONS + defaults.ITERATIONS_PER_COORDINATE * size
+        options = {"options": {"maxiter": iterations, "ftol": defaults.SEARCH_TOLERANCE}}
+        try:
+            vector = self._minimise(start, defaults.OBJECTIVE_FACTOR, options | {"callback": watch})
+        except _EndedError as ended:
+            (vector,) = ended.args
+        if not (end := self.assess(vector)).is_feasible:  # it may have stopped just outside
+            distance = (lambda x: (x - vector) @ (x - vector) / 2, lambda x: x - vector)
+            options["options"]["maxiter"] = defaults.RESTORING_ITERATIONS
+            end = best_of([end, self.assess(self._slsqp(*distance, vector, options))])
+        return best_of([end, path[0]])
 
     def approach(self, start: np.ndarray, iterations: int, scale: float) -> np.ndarray:
-        """Take a few steps towards an optimum, or towards the caps, to gain about `scale` spreads."""
+        """Take a few steps towards an optimum or the caps, to gain about `scale` spreads."""
         search = self
         if self.assess(start).violation > defaults.CLEAR_GAPS * scale:
             search = replace(self, aim=self.aim.nearest)
-        options = {"maxiter": iterations, "ftol": defaults.POLISH_TOLERANCE}
+        options = {"options": {"maxiter": iterations, "ftol": defaults.POLISH_TOLERANCE}}
         return search._minimise(start, 1 / scale, options)
 
     def _minimise(self, start: np.ndarray, factor: float, options: dict) -> np.ndarray:
@@ -189,7 +209,7 @@ class Search:
                 method="SLSQP",
                 bounds=[*self._bounds.T, *[(None, None)] * (len(start) - size)],
                 constraints=[*self._constraints, *more],
-                options=options,
+                **options,
             )
         return self.landscape.inside((result.x if np.isfinite(result.x).all() else start)[:size])
 
@@ -247,7 +267,7 @@ class Search:
             self._bounds.T,
             maxiter=defaults.GENERATIONS,
             tol=0,
-            atol=defaults.TIE,
+            atol=defaults.AGREEMENT,
             seed=landscape.seed,
             polish=False,
             init=np.clip(population, *self._bounds),

@@ -9,6 +9,7 @@ import numpy as np
 from kacflow.api.arguments import equation_times
 from kacflow.defaults import optimize as defaults
 from kacflow.defaults import prediction
+from kacflow.errors import InputError, SolveError
 from kacflow.inputs.events import input_events
 from kacflow.inputs.length_scales import find_feature_scales
 from kacflow.inputs.user_arrays import ResampledInputs, resample_inputs
@@ -32,10 +33,16 @@ class Level(NamedTuple):
 
 @dataclass(eq=False)
 class Solves:
-    """Solves the problem at vectors of the coordinates, and counts those in `count`."""
+    """Solves the problem at vectors of the coordinates.
+
+    Attributes:
+        count: How many vectors it has solved.
+        has_searched: Whether it has stood in for the surrogate, by `on_level`.
+    """
 
     responses: Responses
     count: int = field(default=0, init=False)
+    has_searched: bool = field(default=False, init=False)
 
     @property
     def _rtol(self) -> float:
@@ -68,7 +75,7 @@ class Solves:
     def on_level(self, vectors: Sequence[np.ndarray], level: Level) -> list[Series]:
         """Solve once each, with no errors. On one level, the readings are smooth in the inputs."""
         responses, problem, names = self.responses, self.responses.problem, self.responses.used
-        self.count += len(vectors)
+        self.count, self.has_searched = self.count + len(vectors), True
         inputs = self._resampled(vectors)[0].inputs
         times, order = np.unique(self._in_equations(responses.times), return_inverse=True)
         solution = level.solver.march(inputs, times, level.resolution).solution
@@ -98,7 +105,13 @@ class Solves:
             events = input_events(resampled.inputs, domain.time)[0]
             times = with_events(times, domain.clock(events))
         asked, tolerance = self._in_equations(times), Tolerance(self._rtol, {})
-        solved = solve_on_shapes(scheme, resampled, asked, point, tolerance, max_seconds)
+        try:
+            solved = solve_on_shapes(scheme, resampled, asked, point, tolerance, max_seconds)
+        except (InputError, SolveError) as fault:
+            raise SolveError(
+                f"The surrogate's optimum cannot be verified. {fault} Keep the search away from "
+                "such inputs with a constraint."
+            ) from fault
         responses.check_bounded(solved.unbounded)
         solver = Solver(scheme, problem, find_feature_scales(resampled.inputs), self._rtol)
         level = Level(solver, solved.finest, solver.cost(solved.finest, np.sort(asked)))

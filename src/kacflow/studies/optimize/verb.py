@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kacflow.cores import serial_blas
+from kacflow.defaults import optimize as defaults
 from kacflow.errors import InputError, warn_failure
 from kacflow.problem.wording import in_users_words, speak_of
 from kacflow.studies.arguments import RunLike, as_operator, fixed_inputs
@@ -97,16 +98,15 @@ def _solve(landscape: Landscape) -> tuple[Design, dict[str, Design], dict[str, A
     best, has_front = best_of(optima), sum(goal.is_objective for goal in landscape.goals) == 2
     if has_front and best.is_feasible:
         return _front(landscape, best.vector, None)
-    ends = Design.each(landscape, [(each.vector, None) for each in optima])
-    stated = next(end.stated for end in ends if end.vector is best.vector)
-    errors = np.array([stated.error(goal.value) for goal in landscape.goals])
-    check = verifier.best(optima, errors / landscape.spreads)
+    check = verifier.best(optima)
     if has_front and check.holds.all():  # only the surrogate's error had ruled it out
         return _front(landscape, check.vector, check)
-    (chosen,) = Design.each(landscape, [(check.vector, check)])
+    unverified = [(each.vector, None) for each in optima]
+    chosen, *ends = Design.each(landscape, [(check.vector, check), *unverified])
     cases = {"optimum" if chosen.is_feasible else "nearest": chosen}
     cases |= {f"start {number}": end for number, end in enumerate(ends, 1)}
-    extra: dict[str, Any] = {"starts": len(optima), "starts_agreeing": sum(map(best.ties, optima))}
+    agreeing = sum(best.ties(each, defaults.AGREEMENT) for each in optima)
+    extra: dict[str, Any] = {"starts": len(optima), "starts_agreeing": agreeing}
     if not chosen.is_feasible:
         extra["reachable"] = _reachable(landscape, check, list(starts))
     return chosen, cases, extra
@@ -130,8 +130,8 @@ def _summary(design: Design) -> dict[str, Any]:
         "feasible": design.is_feasible,
         "active_ranges": design.active_ranges(),
         "indifferent": design.indifferent,
-        "disagreements": design.disagreements(),
         "thresholds": responses.has_thresholds,
+        "searched_by_solver": design.landscape.solves.has_searched,
         "classical_solves": design.landscape.solves.count,
     }
 

@@ -91,13 +91,9 @@ class Verifier:
         excesses = [landscape.excesses(each, correction) for each in landscape.samples]
         return np.asarray(np.min(excesses, axis=0) == 0)
 
-    def best(self, optima: Sequence[Optimum], errors: np.ndarray) -> Check:
-        """Verify the best optimum, once rough solves have shown which that is, and where.
-
-        `errors` (goals,) are those that the surrogate states at its best, in spreads, or NaN.
-        """
-        landscape, first = self.landscape, best_of(optima)
-        rough = self._screened(optima, first, errors)
+    def best(self, optima: Sequence[Optimum]) -> Check:
+        """Verify the best optimum, once rough solves have shown which that is, and where."""
+        landscape, rough = self.landscape, self._screened(optima)
         check = min(rough, key=self._promise)
         correction, level = landscape.uncorrected, check.level
         if level and (gap := self._resolved_gap(rough)) and not landscape.responses.has_thresholds:
@@ -109,13 +105,14 @@ class Verifier:
         is_final = not level or level.seconds > defaults.FINAL_SHARE * self.seconds
         return self.corrected(check.vector, first=check if is_final else None)
 
-    def _screened(
-        self, optima: Sequence[Optimum], first: Optimum, errors: np.ndarray
-    ) -> list[Check]:
+    def _screened(self, optima: Sequence[Optimum]) -> list[Check]:
         """Solve roughly at the best optimum, and at each that its error could put before it."""
-        landscape, aim, tried = self.landscape, self.aim, [first]
+        landscape, aim, tried = self.landscape, self.aim, [first := best_of(optima)]
         checks = [Check.at(landscape, first.vector, defaults.ROUGH_SECONDS)]
-        doubts = 2 * np.fmax(errors, self._gaps(checks[0], landscape.uncorrected))
+        typical = landscape.responses.with_typical_errors(landscape.series(first.vector))
+        errors = np.array([typical.error(goal.value) for goal in landscape.goals])
+        gaps = self._gaps(checks[0], landscape.uncorrected)
+        doubts = 2 * np.fmax(defaults.TYPICAL_ERRORS * errors / landscape.spreads, gaps)
         in_merit, in_limits = (aim.weights * doubts).max(), doubts[np.isfinite(aim.caps)].sum()
         for rival in sorted(optima, key=lambda each: (not each.is_feasible, each.merit)):
             could_lead = rival.merit < first.merit + in_merit or not first.is_feasible

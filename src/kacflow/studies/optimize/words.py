@@ -126,6 +126,8 @@ def _on_the_search(summary: Summary) -> Iterator[str]:
             "A threshold has no gradient, so the search also went without one. It may have missed "
             "a small region that is better. A goal such as maximum(e) <= limit is more reliable."
         )
+    elif summary["searched_by_solver"]:
+        yield "The surrogate proved poor near its optimum, so a coarse solver searched on."
     elif summary["feasible"] and "starts" in summary:
         yield f"{summary['starts_agreeing']} of {summary['starts']} starts reached the best value."
 
@@ -136,10 +138,13 @@ def _on_the_errors(summary: Summary) -> Iterator[str]:
             "These inputs are unlike the family, so the surrogate states no error there. The "
             "solve's values stand, but better inputs may exist."
         )
-    for name, figures in summary["disagreements"].items():
+    points = [summary, *summary.get("front", ())]
+    worst = {name: each for point in points[::-1] for name, each in point["disagreements"].items()}
+    for name, figures in worst.items():
+        doubt = "" if summary["searched_by_solver"] else ", but better inputs may exist"
         yield (
             f"The solve puts {name} {figures['gap']:.2g} from the surrogate, which stated an error "
-            f"of {figures['stated']:.2g}. The solve's value stands, but better inputs may exist."
+            f"of {figures['stated']:.2g}. The solve's value stands{doubt}."
         )
 
 
