@@ -4,7 +4,7 @@
 
 Each data set has its own inputs from the family and its own noise. The readings come from a closed
 form or from the classical solver, and never from the surrogate. For each input and output this
-prints the share of the 95% intervals that hold the truth, and for a function the share of its nodes.
+prints the share of the 95% intervals that hold the truth, over the nodes of a function.
 In brackets is the truth's root mean square distance from an interval's middle, in deviations.
 """
 

@@ -80,7 +80,7 @@ def test_a_history_is_found_with_its_band(rod):
 
 
 def test_times_that_the_surrogate_cannot_answer_are_refused(rod):
-    with pytest.raises(kacflow.InputError, match="t = 3 .* outside the domain"):
+    with pytest.raises(kacflow.InputError, match=r"t = 3 .* outside the domain"):
         kacflow.fit(rod, {"t": 3, "far": 0.1}, noise=0.1)
 
 
@@ -160,7 +160,7 @@ def test_rows_at_several_known_powers_share_the_unknowns(fin):
 def test_readings_of_another_shape_fail_whether_or_not_the_noise_is_given(fin, noise):
     readings = cooled(count=30)
     readings["T"] += 0.05 * np.sin(7 * readings["x"])
-    with pytest.warns(kacflow.FailureWarning, match="The nearest misses T by 0.0"):
+    with pytest.warns(kacflow.FailureWarning, match=r"The nearest misses T by 0\.0"):
         kacflow.fit(fin, readings, noise=noise, draws=100)
 
 
@@ -173,5 +173,5 @@ def test_a_noise_that_is_given_a_little_too_small_is_replaced(fin):
 
 @slow
 def test_too_few_readings_cannot_show_their_noise(fin):
-    with pytest.raises(kacflow.InputError, match="too few to estimate it.*--noise"):
+    with pytest.raises(kacflow.InputError, match=r"too few to estimate it.*--noise"):
         kacflow.fit(fin, cooled(count=2))

@@ -48,6 +48,7 @@ def _in_an_empty_folder(monkeypatch, tmp_path):
         ("x,t,T\n0.2,0,1\n0.2,60,2\n0.7,0,\n0.7,60,4\n", {}),
         ("input,x,t,T,T_error\n0,0.2,0,1,0\n0,0.2,60,2,0\n0,0.7,60,4,0\n", {}),
         ("t,T(x=0.2),T(x=0.7)\n0,1,\n60,2,4\n", {}),
+        ("t,T(X=0.2),T（x=0.7）\n0,1,\n60,2,4\n", {}),
         ('t,"at(T, x=0.2)","at(T, x=0.7)"\n0,1,\n60,2,4\n', {}),
         ("Time (min);a;b\n0;1,0;\n1;2,0;4,0\n", {"columns": SENSORS, "scale": {"t": 60}}),
         ("Timestamp,a,b\n2024-03-01 12:00,1,NaN\n2024-03-01 12:01,2,4\n", {"columns": SENSORS}),

@@ -7,7 +7,7 @@ SECONDS_FOR_EACH = {"bytes accessed": 2e-11, "flops": 3e-11}
 # The search. Draws of the family show where to start. More find narrower basins.
 SURVEY_SECONDS = 0.3
 SURVEY_DRAWS = (32, 512)
-SEARCH_SECONDS = 1.5
+SEARCH_SECONDS = 0.8
 STEPS_FROM_A_START = 20
 MAX_STARTS = 12
 SECOND_EFFORT = 3  # times as many, before it says that nothing fits
@@ -29,7 +29,7 @@ NOISE_FLOOR = 1e-7  # of how the readings vary, which finite differences still r
 # The surrogate's error. A stated error is about this many times the run's root mean square.
 STATED_OVER_TYPICAL = 2.0
 FIRST_ERROR_SHARE = 0.2  # of it counts as noise, until its correlations are known
-# It is stated for so many draws, which `predict` takes in one batch, and at so many times and points.
+# It is stated for so many draws, which `predict` takes at once, and at so many times and points.
 ERROR_DRAWS = 16
 ERROR_TIMES = 64
 ERROR_POINTS = 200
@@ -52,7 +52,7 @@ ERROR_LANDMARKS = 200  # the rank of its covariance
 DRAWS = 1000
 MIN_DRAWS = 100
 EFFICIENCY = 0.6
-SAMPLING_SECONDS = 3.5
+SAMPLING_SECONDS = 2.5
 MAX_TRIES = 4  # for each draw
 BATCH_DRAWS = 32
 # A direction that moves the misfit by fewer deviations than this is left as the family has it.
@@ -98,6 +98,6 @@ UNMOVED_SHARE = 0.25
 FALSE_ALARMS = 3e-4
 MAX_MISFIT_RATIO = 2.0
 MIN_TRUSTED = 0.25
-# An input presses on its range only if it is this far from the centre, as a share of the half-width.
+# An input presses on its range only if it is this share of the way from the centre to an end.
 NEAR_EDGE = 0.9
 RELEASED_PULL = 0.1  # in deviations for each half-width that it moves, once its range is lifted

@@ -104,8 +104,9 @@ def _pressing(coordinates: InputCoordinates, fit: Linearisation) -> tuple[dict[s
     pulls = np.where(is_released, defaults.RELEASED_PULL, 1)
     matrix = np.vstack([columns, np.diag(pulls)])
     before = np.append(fit.misfit, np.where(is_released, 0, entries))
+    is_counted = np.append(np.ones(len(columns), bool), ~is_released)
     step = np.linalg.lstsq(matrix, -before)[0]
-    after = np.sum((before + matrix @ step)[np.append(fit.misfit == fit.misfit, ~is_released)] ** 2)
+    after = np.sum((before + matrix @ step)[is_counted] ** 2)
     edges = coordinates.bounds[1]
     excess = np.abs(entries + step) - edges
     is_out = is_released & (excess > 0)
@@ -157,7 +158,8 @@ def _misfit_reasons(readings: Readings, found: Search) -> list[str]:
         if not np.isnan(given):
             if _is_excessive(np.sum(residuals[rows] ** 2) / (given**2 + error**2), freedom):
                 reasons.append(
-                    f"{start}, where the noise is {given:.3g} and the surrogate's error {error:.2g}."
+                    f"{start}, where the noise is {given:.3g} and the surrogate's error "
+                    f"{error:.2g}."
                 )
         elif len(rows) > 2:
             # Neighbours' differences hold the noise, and little of a smooth misfit.

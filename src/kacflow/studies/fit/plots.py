@@ -101,7 +101,7 @@ def _pairs(draws: dict[str, np.ndarray], fits: Summary) -> Figure:
     figure = Figure(figsize=(side, 0.8 * side))
     margins = {"left": 0.95 / side, "bottom": 0.9 / side, "right": 0.98, "top": 0.97}
     grid, names = (
-        figure.add_gridspec(count, count, wspace=0.08, hspace=0.08, **margins),
+        figure.add_gridspec(count, count, wspace=0.14, hspace=0.08, **margins),
         list(draws),
     )
     for row, column in zip(*np.tril_indices(count), strict=True):
@@ -114,9 +114,9 @@ def _pairs(draws: dict[str, np.ndarray], fits: Summary) -> Figure:
             panel.yaxis.set_major_locator(MaxNLocator(3))
         low, high = draws[x].min(), draws[x].max()
         panel.set_xlim(low - 0.05 * (high - low), high + 0.05 * (high - low))
-        panel.xaxis.set_major_locator(MaxNLocator(3))
+        panel.xaxis.set_major_locator(MaxNLocator(3, min_n_ticks=1))
         is_last, is_first = row == count - 1, column == 0 and row > 0
-        panel.tick_params(labelbottom=is_last, labelleft=is_first, labelsize="small")
+        panel.tick_params(labelbottom=is_last, labelleft=is_first, labelsize=8)
         panel.xaxis.offsetText.set_visible(is_last)
         panel.yaxis.offsetText.set_visible(is_first)
         panel.set(xlabel=plain_text(x) * int(is_last), ylabel=plain_text(y) * int(is_first))

@@ -58,7 +58,7 @@ class Chart:
         )
 
     def distance(self, vector: np.ndarray) -> float:
-        """Return how far a vector is from the fit, in the deviations of the linearised posterior."""
+        """Return how far a vector is from the fit, in deviations of the linearised posterior."""
         step = vector - self.fit.vector
         _, sizes, right = self.fit.informed
         return float(np.hypot(np.linalg.norm(step), np.linalg.norm(sizes * (right @ step))))

@@ -19,6 +19,7 @@ from kacflow.studies.fit.surrogate_error import (
     error_covariance,
     stated_errors,
     typical_errors,
+    usual_slack,
 )
 
 
@@ -41,6 +42,12 @@ class Search:
     errors: StatedErrors
     strict: Linearisation
 
+    def nearest(self, readings: Readings) -> "Search":
+        """Return what to show if nothing fits: the strict fit, beside the noise that was given."""
+        given = readings.given_noise
+        noise = replace(self.noise, std=np.where(np.isnan(given), self.noise.std, given))
+        return replace(self, best=self.strict, noise=noise)
+
 
 def search(forward: Forward, readings: Readings, rng: np.random.Generator, effort: int) -> Search:
     """Search the family. `effort` multiplies the number of starts.
@@ -48,6 +55,7 @@ def search(forward: Forward, readings: Readings, rng: np.random.Generator, effor
     Raises:
         InputError: If a sensor lies outside every shape.
     """
+    usual_slack(forward)  # now, while the model compiles on another thread
     model, (vectors, predicted) = forward.readings, _survey(forward, effort)
     if not (is_inside := np.isfinite(predicted)).all(axis=1).any():
         worst = np.arange(len(readings.values)) == is_inside.mean(axis=0).argmin()
@@ -110,10 +118,19 @@ def _survey(forward: Forward, effort: int) -> tuple[np.ndarray, np.ndarray]:
     return vectors, forward.readings.each(vectors)
 
 
+def _affordable_starts(forward: Forward) -> float:
+    each = defaults.STEPS_FROM_A_START * (forward.coordinates.size + 1)
+    return defaults.SEARCH_SECONDS / (each * forward.readings.seconds_each)
+
+
+def is_cheap(forward: Forward) -> bool:
+    """Return whether a search has all the starts that it wants."""
+    return _affordable_starts(forward) >= defaults.MAX_STARTS
+
+
 def _starts(forward: Forward, vectors: np.ndarray, costs: np.ndarray, effort: int) -> np.ndarray:
     """Return as many as are affordable: the best of the survey, and a few that are not chosen."""
-    each = defaults.STEPS_FROM_A_START * (vectors.shape[1] + 1) * forward.readings.seconds_each
-    count = effort * int(np.clip(defaults.SEARCH_SECONDS / each, 1, defaults.MAX_STARTS))
+    count = effort * int(np.clip(_affordable_starts(forward), 1, defaults.MAX_STARTS))
     rows = [*np.argsort(costs)[: count - count // 4], *range(min(count // 4, len(costs)))]
     return vectors[list(dict.fromkeys(rows))]
 

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 
 from kacflow.api.arguments import split_components
 from kacflow.errors import InputError
-from kacflow.files.columns import Columns
+from kacflow.files.columns import Columns, match_name
 from kacflow.files.dimensions import SAMPLE_DIM
 from kacflow.files.formats import read_columns
 from kacflow.files.naming import Hints
@@ -86,12 +87,14 @@ def _with_numbers_repeated(columns: Columns) -> Columns:
 
 def implied_meanings(columns: Columns, problem: Problem) -> dict[str, Any]:
     """Return the sensors that headings place, and what to ignore of a table that kacflow wrote."""
-    implied: dict[str, Any] = {}
+    implied, names = dict[str, Any](), problem.domain.names
+    keys = [*map(names.name_of, problem.domain.coordinates), *problem.random]
     spare = {"trusted", *(f"{name}_error" for name in problem.result_names)}
     for name in columns.names:
-        if (found := _SENSOR.fullmatch(name)) and (found[1] or found[2]) in problem.result_names:
-            place = problem.domain.names.by_own_axis(dict(_PLACE.findall(found[3])))
-            implied[name] = {"field": found[1] or found[2]} | place
+        found = _SENSOR.fullmatch(unicodedata.normalize("NFKC", name))
+        if found and (quantity := match_name(found[1] or found[2], problem.result_names)):
+            place = {match_name(k, keys) or k: value for k, value in _PLACE.findall(found[3])}
+            implied[name] = {"field": quantity} | names.by_own_axis(place)
         elif name in spare or (name == SAMPLE_DIM and len(np.unique(columns.arrays[name])) == 1):
             implied[name] = IGNORE
     return implied

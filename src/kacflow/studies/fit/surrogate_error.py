@@ -55,7 +55,7 @@ def stated_errors(forward: Forward, normals: np.ndarray) -> StatedErrors:
         rows = forward.quantities == name
         when = None if layout.times is None else layout.times[layout.indices[1, rows]]
         bounds[rows] = at_times(_rms_error(forward, answer, name), when)
-        weights[rows] = _slack(forward)[name]
+        weights[rows] = usual_slack(forward)[name]
         is_field = answer[name].ndim > answer[f"{name}_error"].ndim
         if is_field and not forward.model.problem.domain.is_hypercube:
             # An error is a mean over space, and is larger where the solution stands out.
@@ -89,7 +89,7 @@ def _rms_error(forward: Forward, answer: Solution, name: str) -> np.ndarray:
 
 
 @lru_cache(maxsize=1)
-def _slack(forward: Forward) -> dict[str, float]:
+def usual_slack(forward: Forward) -> dict[str, float]:
     """Return how many times each quantity's stated error exceeds its measured one, on average."""
     shape = defaults.ERROR_DRAWS, forward.coordinates.size
     answer, slack = _predict(forward, np.random.default_rng(0).standard_normal(shape)), {}

@@ -17,7 +17,7 @@ from kacflow.studies.fit.diagnosis import Verdict, inseparable, judge
 from kacflow.studies.fit.forward import Forward, forward_map
 from kacflow.studies.fit.posterior import sample
 from kacflow.studies.fit.readings import Noise, Readings, read_readings
-from kacflow.studies.fit.search import Search, search
+from kacflow.studies.fit.search import Search, is_cheap, search
 from kacflow.studies.fit.summary import Fitted
 from kacflow.studies.fit.words import findings
 from kacflow.studies.study import Study
@@ -54,7 +54,7 @@ def fit(
         columns: What a column holds, where its name is not the problem's, as in `{"TC1":
             {"field": "T", "x": 0.02}, "clock": "t", "notes": "ignore"}`.
         hints: How to read the file: its encoding, sheet, units and time origin.
-        draws: The number of draws from the posterior. More give steadier intervals, and take longer.
+        draws: The number of draws from the posterior. More give steadier intervals.
         seed: The same seed gives the same result.
 
     Returns:
@@ -83,7 +83,9 @@ def fit(
     with serial_blas():  # the matrices are small, and idle threads would spin against the model's
         found, verdict = _search_and_judge(forward, readings, rng)
         posterior = sample(forward.readings, [found.best, *found.others], draws, rng)
-        fitted = Fitted(forward, readings, found, posterior)
+        fitted = Fitted(
+            forward, readings, found.nearest(readings) if verdict.failure else found, posterior
+        )
         summary = {
             "unknowns": fitted.unknown_summaries(verdict.pressing),
             "inseparable": inseparable(forward.coordinates, found.best, fitted.entries[1:]),
@@ -107,11 +109,12 @@ def fit(
 def _search_and_judge(
     forward: Forward, readings: Readings, rng: np.random.Generator
 ) -> tuple[Search, Verdict]:
-    """Search the family, and again from more starts before saying that nothing in it fits."""
+    """Search the family, and if that is cheap, again from more starts before nothing fits."""
     for effort in (1, defaults.SECOND_EFFORT):
         found = search(forward, readings, rng, effort)
         _check_noise_shows(readings, found)
-        if not (verdict := judge(forward.coordinates, readings, found)).failure:
+        verdict = judge(forward.coordinates, readings, found)
+        if not verdict.failure or not is_cheap(forward):
             break
     return found, verdict
 
