@@ -1,54 +1,93 @@
-"""Opening a page in Chromium, with no driver."""
+"""Opening a page in Chromium, which is driven through a pipe by its DevTools protocol."""
 
-import html
+import base64
 import json
 import os
-import re
 import shutil
 import subprocess
+import threading
 
 import pytest
 
 needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 
 _FLAGS = """headless disable-gpu enable-unsafe-swiftshader no-first-run disable-component-update
-disable-background-networking window-size=1200,800 dump-dom"""
-# It comes before the page's own scripts. A request is either refused by the policy, or timed.
-_WATCHER = """<script>
-const faults = [];
-addEventListener("error", event => faults.push(event.message));
-addEventListener("securitypolicyviolation", event => faults.push("asked for " + event.blockedURI));
+disable-background-networking remote-debugging-pipe"""
+_SECONDS = 200
+_TOOLS = """
 const one = selector => document.querySelector(selector);
 const all = selector => [...document.querySelectorAll(selector)];
 function enter(control, value) {
   control.value = value;
   control.dispatchEvent(new Event("input", { bubbles: true }));
-  return new Promise(resolve => setTimeout(resolve, 50));
+  return new Promise(resolve => setTimeout(resolve, 25));
 }
-</script>"""
-_RUNNER = """<script>
-(async () => { SCRIPT })().catch(error => faults.push(error.stack)).then(value => {
-  const requests = performance.getEntriesByType("resource").map(entry => entry.name);
-  const text = JSON.stringify({ value, faults: [...faults, ...requests] });
-  document.documentElement.dataset.outcome = text;
-});
-</script>"""
+"""
 
 
-def in_browser(page, script, folder, screenshot=None, waits=True):
+class _Tab:
+    def __init__(self, process):
+        self.process, self.events, self.unread, self.session = process, [], b"", {}
+        target = self.call("Target.createTarget", url="about:blank")
+        self.session = self.call("Target.attachToTarget", **target, flatten=True)
+
+    def call(self, method, **params):
+        message = {"id": 1, "method": method, "params": params} | self.session
+        self.process.stdin.write(json.dumps(message).encode() + b"\0")
+        self.process.stdin.flush()
+        return self.wait(lambda reply: "id" in reply)["result"]
+
+    def wait(self, is_wanted):
+        while True:
+            while b"\0" not in self.unread:
+                assert (more := self.process.stdout.read1()), "Chromium ended, or took too long."
+                self.unread += more
+            text, self.unread = self.unread.split(b"\0", 1)
+            self.events.append(json.loads(text))
+            if is_wanted(self.events[-1]):
+                return self.events[-1]
+
+    def heard(self, method):
+        return [event["params"] for event in self.events if event.get("method") == method]
+
+
+def in_browser(page, script, folder, screenshot=None):
     """Open a page's text, run the body of an async function in it, and return what that returns.
 
-    It fails if the page raises an error or asks for anything. The script may use `one`, `all` and
-    `await enter(control, value)`. The page's clock is real only if it never `waits`.
+    It fails if the page raises an error, asks for anything or breaks its own security policy. The
+    script may use `one(selector)`, `all(selector)` and `await enter(control, value)`.
     """
-    head, body = page.split("<body>", 1)
-    file = folder / "page.html"
-    file.write_text(f"{head}<body>{_WATCHER}{body}{_RUNNER.replace('SCRIPT', script)}", "utf-8")
+    (file := folder / "page.html").write_text(page, "utf-8")
     flags = [*_FLAGS.split(), f"user-data-dir={folder / 'profile'}"]
-    flags += ["no-sandbox"] * (os.geteuid() == 0) + ["virtual-time-budget=5000"] * waits
-    flags += [f"screenshot={screenshot}"] * bool(screenshot)
-    words = ["chromium", *(f"--{flag}" for flag in flags), file.as_uri()]
-    dom = subprocess.run(words, capture_output=True, text=True, timeout=300, check=True).stdout
-    outcome = json.loads(html.unescape(re.search('data-outcome="([^"]*)"', dom)[1]))
-    assert outcome["faults"] == []
-    return outcome.get("value")
+    flags += ["no-sandbox"] * (os.geteuid() == 0)
+    # Chromium reads descriptor 3 and writes 4.
+    words = ["sh", "-c", 'exec chromium "$@" 3<&0 4>&1 >/dev/null 2>&1', "-"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*words, *(f"--{flag}" for flag in flags)], **pipes) as process:
+        (timer := threading.Timer(_SECONDS, process.kill)).start()
+        try:
+            return _visit(_Tab(process), file.as_uri(), script, screenshot)
+        finally:
+            process.stdin.close()  # which makes it quit
+            process.wait()
+            timer.cancel()
+
+
+def _visit(tab, url, script, screenshot):
+    for domain in ("Page", "Network", "Runtime", "Log"):
+        tab.call(f"{domain}.enable")
+    screen = {"width": 1200, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    tab.call("Emulation.setDeviceMetricsOverride", **screen)
+    tab.call("Page.navigate", url=url)
+    tab.wait(lambda event: event.get("method") == "Page.loadEventFired")
+    expression = f"(async () => {{ {_TOOLS} {script} }})()"
+    reply = tab.call(
+        "Runtime.evaluate", expression=expression, awaitPromise=True, returnByValue=True
+    )
+    if screenshot:
+        screenshot.write_bytes(base64.b64decode(tab.call("Page.captureScreenshot")["data"]))
+    assert [reply.get("exceptionDetails"), *tab.heard("Runtime.exceptionThrown")] == [None]
+    requests = [each["request"]["url"] for each in tab.heard("Network.requestWillBeSent")]
+    assert [each for each in requests if not each.startswith("data:")] == [url]
+    assert [e for e in tab.heard("Log.entryAdded") if e["entry"]["source"] == "security"] == []
+    return reply["result"].get("value")

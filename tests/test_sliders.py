@@ -156,14 +156,14 @@ def test_a_fault_in_the_sliders_loses_no_run(monkeypatch, tmp_path):
     assert "(KeyError: &#39;&lt;b&gt;&#39;)" in (tmp_path / "report.html").read_text("utf-8")
 
 
-@given(st.integers(1, 700), st.floats(1e-20, 1e20), st.floats(-1e3, 1e3))
-def test_coarse_values_are_within_a_level_of_their_block(size, scale, offset):
+@given(st.integers(1, 700), st.floats(1e-20, 1e20), st.floats(-1e3, 1e3), st.sampled_from([8, 16]))
+def test_coarse_values_are_within_a_level_of_their_block(size, scale, offset, bits):
     values = scale * (offset + np.random.default_rng(size).uniform(size=size))
-    gaps = pack_coarsely(values)[1] - values
-    assert np.abs(gaps).max() <= scale * (1e-5 + 1e-7 * abs(offset))
+    gaps = pack_coarsely(values, bits)[1] - values
+    assert np.abs(gaps).max() <= scale * (0.51 / 2**bits + 1e-7 * abs(offset))
 
 
-@pytest.mark.parametrize(("error", "codes"), [(1, "u2 u2"), (1e-3, "u2 f4"), (1e-9, "f4 f4")])
+@pytest.mark.parametrize(("error", "codes"), [(1, "u1 u2"), (4e-3, "u2 f4"), (1e-9, "f4 f4")])
 def test_a_table_is_rounded_only_where_the_stated_error_hides_it(error, codes):
     large, small = (np.random.default_rng(0).normal(size=size) for size in (400_000, 40_000))
 

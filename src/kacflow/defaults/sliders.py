@@ -15,15 +15,16 @@ NORMAL_REACH = 3.0
 MAX_EXACT_ENTRIES = 4096
 # Tables with so many entries are tried in 16 bits, scaled for each block of entries, if they have
 # MIN_COARSE_TOTAL in all. That saves 1 MB of the page, and less is not worth the trials.
+# The largest is first tried in 8 bits.
 MIN_COARSE_ENTRIES = 40_000
 MIN_COARSE_TOTAL = 400_000
 MAX_COARSE_TABLES = 4
 BLOCK_ENTRIES = 128
-# They are kept so if no result then moves by this fraction of its stated error, at these fractions
-# of the sliders' travel. A result with no stated error, which is a place or is itself an error,
-# counts as known to UNSTATED_RTOL.
-ROUNDING_SHARE = 0.02
-ROUNDING_TRIALS = (0.25, 0.85)
+# They are kept so if no result then moves by this fraction of its stated error, at so many random
+# inputs. It is small, since other inputs will fare worse. A result with no stated error, which is a
+# place or is itself an error, counts as known to UNSTATED_RTOL.
+ROUNDING_SHARE = 0.005
+ROUNDING_TRIALS = 3
 UNSTATED_RTOL = 0.05
 
 # What making the sliders adds to the end of training. Empirical: benchmarks/sliders.py.

@@ -8,7 +8,6 @@ import numpy as np
 from kacflow.defaults import sliders as defaults
 
 Packed = list[Any]  # NumPy's code for the type, and the bytes in base64. Blocks have two more.
-_LEVELS = 2**16 - 1
 
 
 def pack_whole(numbers: np.ndarray) -> Packed:
@@ -35,14 +34,14 @@ def can_be_coarse(values: np.ndarray) -> bool:
     return is_large and bool(np.abs(values).max() < 1e30) and not _are_indices(values)
 
 
-def pack_coarsely(values: np.ndarray) -> tuple[Packed, np.ndarray]:
-    """Pack a vector in 16 bits, scaled for each block. Also return what the page will read."""
-    size = defaults.BLOCK_ENTRIES
+def pack_coarsely(values: np.ndarray, bits: int) -> tuple[Packed, np.ndarray]:
+    """Pack a vector in 8 or 16 bits, scaled for each block. Also return what the page reads."""
+    size, top = defaults.BLOCK_ENTRIES, 2**bits - 1
     blocks = np.pad(values, (0, -len(values) % size), "edge").reshape(-1, size)
     lows = blocks.min(axis=1, keepdims=True).astype(np.float32)
-    steps = ((blocks.max(axis=1, keepdims=True) - lows) / _LEVELS).astype(np.float32)
-    levels = np.rint((blocks - lows) / np.where(steps, steps, 1)).clip(0, _LEVELS)
-    packed = _packed(levels.ravel()[: len(values)], "u2")
+    steps = ((blocks.max(axis=1, keepdims=True) - lows) / top).astype(np.float32)
+    levels = np.rint((blocks - lows) / np.where(steps, steps, 1)).clip(0, top)
+    packed = _packed(levels.ravel()[: len(values)], f"u{bits // 8}")
     packed += [size, _packed(np.hstack([lows, steps]), "f4")]
     return packed, (lows + steps * levels).ravel()[: len(values)]
 

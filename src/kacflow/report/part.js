@@ -64,7 +64,7 @@ function partDrawer(element, controls, solid, axes, bounds) {
   const lengths = bounds.map(([low, high]) => high - low), diagonal = Math.hypot(...lengths);
   const layout = {
     margin: { l: 0, r: 100, t: 0, b: 0 }, uirevision: "kept",
-    scene: { aspectmode: "manual", aspectratio: {}, camera: { eye: { x: 1.2, y: 1.5, z: 1 } } },
+    scene: { aspectmode: "manual", aspectratio: {}, camera: { eye: { x: 1.2, y: 1.5, z: 0.85 }, center: { x: 0, y: 0, z: -0.15 } } },
   };
   bounds.forEach((range, axis) => {
     layout.scene["xyz"[axis] + "axis"] = { range: range.map((end, i) => end + (i - 0.5) * diagonal / 100), showspikes: false, title: { text: axes[axis] } };

@@ -27,8 +27,10 @@ def pack_tables(
     if sum(len(tables[k]) for k in large) >= defaults.MIN_COARSE_TOTAL:
         exact = [evaluate(graph, trial) for trial in trials]
         rounded: dict[Node, np.ndarray] = {}
-        for k in large:
-            coarse, values = pack_coarsely(tables[k])
+        for k, bits in [(large[0], 8), *((k, 16) for k in large)]:
+            if k in packed:
+                continue
+            coarse, values = pack_coarsely(tables[k], bits)
             added = dict.fromkeys(_holders(graph, tables[k]), values)
             found = (_evaluate_with(graph, trial, rounded | added) for trial in trials)
             if added and all(map(_agree, exact, found)):

@@ -64,7 +64,7 @@ function plotDrawer() {
 // A value to the second digit of its error. With no error, it has five digits of `size`.
 function toItsError(value, error, size = value) {
   const place = number => Math.floor(Math.log10(Math.abs(number)));
-  const last = error > 0 ? Math.max(place(error) - 1, place(size) - 7) : place(size) - 4, digits = place(value) - last + 1;
+  const last = error > 0 ? Math.max(place(error) - 1, place(size) - 6) : place(size) - 4, digits = place(value) - last + 1;
   if (!Number.isFinite(digits)) return written(value);
   return digits < 1 && value !== size ? "0" : written(value, Math.max(digits, 2), true);
 }
@@ -119,8 +119,17 @@ function show() {
   draw(scene.axes.map(axis => latest[axis]), values, widened(rangeOf(own, kept.get(name))), errorOf(name));
 }
 
+// A part starts cut in half if its surface shows little of the field.
+function resetCuts() {
+  const values = answer(chosen())[sliders.fields[find("[name=field]").selectedIndex]];
+  const [low, high] = rangeOf(values), outside = rangeOf(Array.from(unpack(scene.solid.triangles), node => values[node]));
+  for (const cut of panel.querySelectorAll(".cuts input")) cut.value = cut.max;
+  if (outside[1] - outside[0] < (high - low) / 4) find(".cuts input").value /= 2;
+}
+
 function reset() {
   controls.forEach(control => control.moveTo(STEPS / 2));
+  if (scene.solid) resetCuts();
   kept.clear();
   // With a scale of its own at each moment, a field that only grows or decays would look still.
   find("[name=keep]").checked = Boolean(time) || scene.axes.length === 1;

@@ -57,7 +57,11 @@ def encode_sliders(
             f"of {limits.PAGE_MODEL_OPERATIONS / 1e9:g} billion for a browser."
         )
     controls = _controls(problem)
-    trials = [{c.name: c.at(fraction) for c in controls} for fraction in defaults.ROUNDING_TRIALS]
+    rng = np.random.default_rng(0)
+    trials = [
+        {each.name: each.at(rng.uniform(0.1, 0.9)) for each in controls}
+        for _ in range(defaults.ROUNDING_TRIALS)
+    ]
     tables = pack_tables(program.tables, graph, trials)
     if (size := len(program.source) + len(json.dumps(tables))) > limits.PAGE_MODEL_BYTES:
         raise TooLargeError(
