@@ -64,6 +64,14 @@ def test_a_batch_of_any_length_is_answered_in_parts(case, monkeypatch):
             np.testing.assert_allclose(found[name], values, 1e-13, strict=True)
 
 
+def test_one_row_stands_for_all_and_other_unequal_lengths_fail():
+    rows, call = draw(0, 3), cached("loops")
+    found = call(rows | {"a": rows["a"][:1]})
+    assert_as_in_jax("loops", row(rows, 2) | {"a": rows["a"][0]}, row(found, 2))
+    with pytest.raises(Exception, match="Expand"):
+        call(rows | {"a": rows["a"][:2]})
+
+
 def test_a_model_that_no_file_can_hold_is_refused(monkeypatch):
     monkeypatch.setattr(writer, "_MAX_BYTES", writer.defaults.ROOM_FOR_METADATA + 1000)
     with pytest.raises(InputError, match=r"at most 2 GB.*--at"):

@@ -36,7 +36,7 @@ def export_onnx(
 ) -> dict[str, Any]:
     """Write the ONNX file that `export` describes, and return its summary."""
     problem, dtype = model.problem, np.dtype("f8" if float64 else "f4")
-    wanted, stated = _wanted(problem, only), stated_function(model, at)
+    wanted, stated = _wanted(problem, only), stated_function(model, at, float32_network=not float64)
     names = _argument_names(stated, problem)
 
     def function(arrays: dict[str, Array]) -> dict[str, Array]:
@@ -91,7 +91,7 @@ def _argument_names(stated: StatedFunction, problem: Problem) -> dict[str, str]:
         "trusted",
     }
     suffix = "_final" if problem.is_backward else "_initial"
-    names = {}
+    names: dict[str, str] = {}
     for own in stated.arguments:
         name = own + suffix if own in problem.fields else own
         names[unused_name(name, {*results, *names, *stated.arguments.keys() - {own}})] = own

@@ -80,7 +80,7 @@ def _eigh(matrix: Array, *, lower: bool, **_: Any) -> tuple[Array, Array]:
     pairs = np.minimum(places, partners) * size + np.maximum(places, partners)
     diagonal = places * (size + 1)
 
-    def turn(state: tuple[Array, Array], pairing: tuple[Array, ...]) -> tuple[Any, None]:
+    def turn(state: tuple[Array, Array], pairing: Any) -> tuple[Any, None]:
         (matrix, vectors), (partner, pair, side) = state, pairing
         own, coupling = matrix.ravel()[diagonal], 2 * side * matrix.ravel()[pair]
         gap = side * (own - own[partner])
@@ -139,7 +139,7 @@ def _convolve(
         raise NotImplementedError("with groups in the batch")
     values = values.transpose(dimension_numbers.lhs_spec)  # (batch, channels, *grid)
     kernel = kernel.transpose(dimension_numbers.rhs_spec)  # (results, channels, *window)
-    pads = [(*ends, gap - 1) for ends, gap in zip(padding, lhs_dilation, strict=True)]
+    pads = [(low, high, gap - 1) for (low, high), gap in zip(padding, lhs_dilation, strict=True)]
     values = lax.pad(values, jnp.zeros((), values.dtype), [(0, 0, 0)] * 2 + pads)
     rank = len(pads)
     for axis in reversed(range(rank)):

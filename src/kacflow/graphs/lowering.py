@@ -58,7 +58,7 @@ def lower(
 
     traced = jax.make_jaxpr(positional)(*arguments.values())
     build = Builder()
-    variables = [build.variable(each.shape, each.dtype) for each in traced.in_avals]
+    variables = [build.variable(each.shape, each.dtype) for each in arguments.values()]
     values = [
         each if each.size else build.constant(np.zeros(each.shape, each.dtype))
         for each in variables

@@ -30,17 +30,15 @@ def onnx_model(
         InputError: If the model is too large for an ONNX file.
     """
     add, tables, descriptions = Program(), tables or {}, descriptions or {}
-    largest = max(node.size for node in varying_nodes(graph))
-    if largest > defaults.SMALL_ROW:
-        results = _in_passes(add, graph, _rows_per_pass(graph, largest))
+    arguments = _with_equal_rows(add, graph)
+    if (largest := max(node.size for node in varying_nodes(graph))) > defaults.SMALL_ROW:
+        results = _in_passes(add, graph, arguments, _rows_per_pass(graph, largest))
     else:
-        results = list(
-            map(RowWriter(add, graph, list(graph.arguments)).rows, graph.results.values())
-        )
+        results = list(map(RowWriter(add, graph, arguments).rows, graph.results.values()))
     results += map(add.constant, tables.values())
     for name, result in zip([*graph.results, *tables], results, strict=True):
         add.nodes.append(helper.make_node("Identity", [result], [name]))
-    size = sum(each.ByteSize() for each in (*add.tensors, *add.nodes))
+    size = sum(each.ByteSize() for each in add.tensors) + sum(n.ByteSize() for n in add.nodes)
     if size > _MAX_BYTES - defaults.ROOM_FOR_METADATA:
         raise InputError(
             f"The model needs {size / 2**30:.1f} GB, and an ONNX file holds at most 2 GB. Give "
@@ -56,6 +54,15 @@ def onnx_model(
         ir_version=defaults.ONNX_IR_VERSION,
         opset_imports=[helper.make_opsetid("", defaults.ONNX_OPSET)],
     )
+
+
+def _with_equal_rows(add: Program, graph: Graph) -> list[str]:
+    """Repeat an argument of one row for all. Other unequal lengths then fail as the model runs."""
+    count = add("Max", *(add("Shape", name, end=1) for name in graph.arguments))
+    return [
+        add("Expand", name, add("Concat", count, list(node.shape), axis=0))
+        for name, node in graph.arguments.items()
+    ]
 
 
 def _rows_per_pass(graph: Graph, largest: int) -> int:
@@ -77,14 +84,14 @@ def _work(steps: Sequence[Node]) -> tuple[int, int]:
     return count, entries
 
 
-def _in_passes(add: Program, graph: Graph, most: int) -> Sequence[str]:
+def _in_passes(add: Program, graph: Graph, arguments: list[str], most: int) -> list[str]:
     """Loop over equal parts of at most this many rows, so that their arrays stay in the cache."""
     zero, one = np.int64(0), np.int64(1)
 
     def quotient(total: str, divisor: str | np.int64) -> str:
         return add("Div", add("Add", total, add("Sub", divisor, one)), divisor)  # rounded up
 
-    count = add("Shape", next(iter(graph.arguments)), end=1)
+    count = add("Shape", arguments[0], end=1)
     total = add("Squeeze", count)
     passes = add("Max", quotient(total, np.int64(most)), one)
     size = quotient(total, passes)
@@ -92,7 +99,7 @@ def _in_passes(add: Program, graph: Graph, most: int) -> Sequence[str]:
     with add.body() as nodes:
         rows = add("Add", add("Range", zero, size, one), add("Mul", index, size))
         rows = add("Min", rows, add("Sub", total, one))  # the last row fills the last part
-        writer = RowWriter(add, graph, [add("Gather", name, rows) for name in graph.arguments])
+        writer = RowWriter(add, graph, [add("Gather", name, rows) for name in arguments])
         results = [add("Identity", writer.rows(node)) for node in graph.results.values()]
         goes_on = add("Identity", going)
     takes = [describe(index, INTEGER, []), describe(going, BOOL, [])]
