@@ -2,8 +2,8 @@
 
     python benchmarks/sliders.py RUN...
 
-A row has the seconds that they add to training, the size of the report with them, the median
-milliseconds of one answer in Chromium, and those from a slider's move to the new picture.
+A row has the seconds that they add to training, the megabytes of a page with them and no
+other figure, the median milliseconds of one answer in Chromium, and those of a move with drawing.
 """
 
 import sys
@@ -43,5 +43,4 @@ if __name__ == "__main__":
         seconds = time.perf_counter() - began
         with tempfile.TemporaryDirectory() as scratch:
             answer, move = in_browser(page.decode(), TIMINGS, Path(scratch))
-        megabytes = (path / folder.REPORT).stat().st_size / 1e6
-        print(f"| {path.name} | {seconds:.1f} | {megabytes:.1f} | {answer:.1f} | {move:.0f} |")
+        print(f"| {path.name} | {seconds:.1f} | {len(page) / 1e6:.1f} | {answer:.1f} | {move:.0f} |")

@@ -95,10 +95,10 @@ def assert_as_predicted(model, page, tmp_path):
             np.testing.assert_allclose(found[f"{name}_error"], error, rtol=5e-3, err_msg=name)
         for name, value, error in zip(each["outputs"], each["values"], each["errors"], strict=True):
             if error != "unbounded":
-                stated = pytest.approx(expected[f"{name}_error"].item(), rel=0.06)
-                assert float(error.removeprefix("± ")) == stated
-                near = pytest.approx(expected[name].item(), rel=1e-6, abs=0.15 * stated.expected)
-                assert float(value) == near
+                exact = expected[name].item()
+                stated = max(expected[f"{name}_error"].item(), 1e-6 * abs(exact))
+                assert float(error.removeprefix("± ")) == pytest.approx(stated, rel=0.06)
+                assert abs(float(value) - exact) <= max(0.15 * stated, 1e-6 * abs(exact))
     return seen
 
 

@@ -1,8 +1,8 @@
 """The sliders of a report, whose page evaluates the model itself."""
 
-# The fewest lines of a grid on which a field is drawn, by the number of axes. With fewer, a curve
-# or a map shows its straight pieces.
-MIN_LINES = {1: 300, 2: 96}
+# The fewest and the most gaps along each axis of a grid on which a field is drawn, by the number of
+# axes. With fewer, its straight pieces show. More would be lost in the pixels, or slow to draw.
+GRID_GAPS = {1: (300, 4096), 2: (96, 256), 3: (12, 36)}
 # The most tetrahedra of a part, which is drawn again at each move of a slider.
 MAX_TETRAHEDRA = 24_000
 # The most nodes of a plane mesh that are all drawn. A finer one is drawn at its vertices.
@@ -28,4 +28,4 @@ ROUNDING_TRIALS = 3
 UNSTATED_RTOL = 0.05
 
 # What making the sliders adds to the end of training. Empirical: benchmarks/sliders.py.
-SLIDER_SECONDS = 0.7
+SLIDER_SECONDS = 0.8

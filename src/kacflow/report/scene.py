@@ -9,7 +9,7 @@ import numpy as np
 from kacflow.defaults import sliders as defaults
 from kacflow.problem.problem import Problem
 from kacflow.report.packing import pack, pack_whole
-from kacflow.report.solid import simplices_of, solid_of
+from kacflow.report.solid import grid_solid, simplices_of, solid_of
 from kacflow.report.viewer import encode_solid
 from kacflow.spaces.field import Space
 from kacflow.spaces.points import Points
@@ -44,17 +44,18 @@ class Scene:
 def scene_of(problem: Problem, space: Space) -> Scene:
     """Return a scene that shows what a field in this space can hold."""
     domain, nodes = problem.domain, space.points
-    if len(domain.axes) == 3:
-        solid = solid_of(problem, defaults.MAX_TETRAHEDRA)
-        return Scene(solid.points, {"solid": encode_solid(solid)})
     if len(domain.axes) == 1 or not nodes.scattered:
         lines = {
-            axis: _divided(np.union1d(line, [span.low, span.high]), len(domain.axes))
+            axis: _drawn_line(np.union1d(line, [span.low, span.high]), len(domain.axes))
             for (axis, span), line in zip(
                 domain.intervals.items(), nodes.coordinates.values(), strict=True
             )
         }
-        return Scene(Points(domain, lines, nodes.scattered))
+        grid = Points(domain, lines, nodes.scattered)
+        return Scene(grid, {"solid": encode_solid(grid_solid(grid))} if len(lines) == 3 else {})
+    if len(domain.axes) == 3:
+        solid = solid_of(problem, defaults.MAX_TETRAHEDRA)
+        return Scene(solid.points, {"solid": encode_solid(solid)})
     elements = space.discretisation.elements(space.shape)
     if elements.node_count > defaults.MAX_PLANE_NODES:
         elements = elements.of_order(1)
@@ -63,8 +64,8 @@ def scene_of(problem: Problem, space: Space) -> Scene:
     return Scene(nodes, {"triangles": pack_whole(triangles)})
 
 
-def _divided(line: np.ndarray, axes: int) -> np.ndarray:
-    """Divide each gap evenly, so that a graded mesh stays graded."""
-    gaps = len(line) - 1
-    parts = math.ceil(defaults.MIN_LINES[axes] / gaps)
-    return np.interp(np.arange(gaps * parts + 1) / parts, np.arange(gaps + 1), line)
+def _drawn_line(line: np.ndarray, axes: int) -> np.ndarray:
+    """Divide each gap evenly, or take fewer points, so that a graded mesh stays graded."""
+    (fewest, most), gaps = defaults.GRID_GAPS[axes], len(line) - 1
+    count = min(gaps * math.ceil(fewest / gaps), most)
+    return np.interp(np.linspace(0, gaps, count + 1), np.arange(gaps + 1), line)

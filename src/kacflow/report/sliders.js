@@ -75,6 +75,11 @@ function rangeOf(values, range = [Infinity, -Infinity]) {
   return [low, high];
 }
 
+function sizeOf(result) {
+  const [low, high] = rangeOf(result.length ? result : [result]);
+  return Math.max(-low, high, 0);
+}
+
 // A field that is uniform, but for rounding, still needs a scale.
 function widened([low, high]) {
   if (!(low <= high)) return [0, 1];
@@ -101,7 +106,8 @@ function keepScales(results) {
 function show() {
   const key = String(controls.map(({ value }) => value));
   if (key !== latestKey) [latest, latestKey] = [answer(chosen()), key];
-  const errorOf = name => latest[name + "_error"];
+  // The page's tables are rounded to float32, so it claims no more than six digits.
+  const errorOf = name => Math.max(latest[name + "_error"], 1e-6 * sizeOf(latest[name]));
   const stated = (name, words) =>
     sliders.unbounded.includes(name) ? "unbounded" : Number.isNaN(errorOf(name)) ? "no stated error" : words + written(errorOf(name), 2, true);
   panel.classList.toggle("untrusted", !latest.trusted || Boolean(find(":invalid")));
@@ -112,7 +118,7 @@ function show() {
     card.querySelector("small").textContent = stated(name, "± ");
   });
   const name = sliders.fields[find("[name=field]").selectedIndex], values = latest[name], own = rangeOf(values);
-  const ends = own.map(end => toItsError(end, (own[1] - own[0]) / 100, Math.max(-own[0], own[1]))).join(" to ");
+  const ends = own.map(end => toItsError(end, (own[1] - own[0]) / 100, sizeOf(own))).join(" to ");
   find(".summary").textContent = own[0] <= own[1] ? `${name}: ${ends}; ${stated(name, "root mean square error ")}` : `${name} has no value`;
   if (!find("[name=keep]").checked) kept.clear();
   keepScales(latest);

@@ -72,8 +72,7 @@ def solid_of(problem: Problem, at_most: int | None = None) -> Solid:
     """
     domain, at_most = problem.domain, at_most or _MAX_SIMPLICES
     if domain.mesh is None:
-        points, mesh = box_grid(domain, _BOX_CELLS)
-        return Solid(points, _boundary(mesh), mesh.cells, simplices_of(mesh.element))
+        return grid_solid(box_grid(domain, _BOX_CELLS)[0])
     linear = len(domain.mesh.cells) * _count(domain.mesh)
     order = int((at_most / linear) ** (1 / 3))
     elements = numbered_elements(
@@ -94,10 +93,21 @@ def solid_of(problem: Problem, at_most: int | None = None) -> Solid:
 def box_grid(domain: Domain, count: int) -> tuple[Points, Mesh]:
     """Return an even grid over a box of three axes, and the hexahedra between its points."""
     lines = {axis: np.linspace(s.low, s.high, count + 1) for axis, s in domain.intervals.items()}
-    points, numbers = Points(domain, lines), np.arange((count + 1) ** 3).reshape((count + 1,) * 3)
+    points = Points(domain, lines)
+    return points, _hexahedra(points)
+
+
+def grid_solid(points: Points) -> Solid:
+    """Return the solid between the lines of any grid of three axes."""
+    mesh = _hexahedra(points)
+    return Solid(points, _boundary(mesh), mesh.cells, simplices_of(mesh.element))
+
+
+def _hexahedra(points: Points) -> Mesh:
+    numbers = np.arange(np.prod(points.shape)).reshape(points.shape)
     offsets = numbers[*reference_element("hexahedron", 1).nodes.T.astype(int)]
     cells = numbers[:-1, :-1, :-1].reshape(-1, 1) + offsets
-    return points, Mesh("hexahedron", 1, points.to_array(), cells)
+    return Mesh("hexahedron", 1, points.to_array(), cells)
 
 
 def simplices_of(element: ReferenceElement) -> np.ndarray:
