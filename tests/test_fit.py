@@ -69,6 +69,7 @@ def test_the_command_finds_a_number_and_its_interval_is_that_of_the_closed_form(
     assert Path(found["page"]).read_text("utf-8").count("<img") == 3
 
 
+@slow
 def test_a_history_is_found_with_its_band(rod):
     t = np.linspace(0.05, 1, 20)
     readings = {"t": t, "u(x=0.2)": noisy(ramp(0.2, t, 0.6), 0.002)}
@@ -119,6 +120,33 @@ def test_a_history_far_outside_its_family_fails(rod):
     t = np.linspace(0.05, 1, 20)
     readings = {"t": t, "u(x=0.2)": noisy(ramp(0.2, t, 0.6, rate=8), 0.002)}
     assert "q would have to be" in kacflow.fit(rod, readings, noise=0.002, draws=100)["failure"]
+
+
+@slow
+def test_a_history_keeps_the_users_clock_and_names_where_time_runs_back():
+    problem = kacflow.Problem(
+        fields=["V"],
+        equations=["V_t + 0.6*V_SS = 0"],
+        domain={"S": [0, 1], "t": [0, 1]},
+        parameters={"q": {"random": "gaussian", "of": ["t"], "std": 0.3, "length": 0.4}},
+        boundary={"S_min": "V = q", "S_max": "dn(V) = 0"},
+        final={"V": 0},
+    )
+    t, places = np.linspace(0, 0.95, 20), np.array([0.1, 0.3])
+    values = np.column_stack([ramp(place, 1 - t, 0.6) for place in places])
+    readings = {"t": t, "S": places, "V": noisy(values, 0.002)}
+    q = kacflow.fit(kacflow.train(problem, seed=1), readings, noise=0.002)["unknowns"]["q"]
+    np.testing.assert_allclose(q["value"], 0.4 * (1 - np.array(q["at"]["t"])), atol=0.02)
+
+
+@slow
+def test_a_network_takes_a_logged_history_on_other_times_than_its_own():
+    problem = kacflow.load(RUNS / "2-swept-history").problem
+    settings = {"training.method": "supervised", "training.steps": 400}
+    model, t = kacflow.train(problem.with_changes(settings), seed=1), np.linspace(0, 0.8, 37)
+    readings = {"t": t, "q": 0.4 * t, "u(x=0.5)": noisy(ramp(0.5, t, 0.37), 0.002)}
+    k = kacflow.fit(model, readings, noise=0.002, draws=200)["unknowns"]["k"]
+    assert 0.2 < k["low"] < 0.37 < k["high"] < 0.6
 
 
 @pytest.fixture(scope="module")

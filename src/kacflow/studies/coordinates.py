@@ -198,7 +198,7 @@ def _sine_modes(
     model: Model, problem: Problem, name: str, count: int, shape: tuple[int, ...]
 ) -> np.ndarray:
     if name in problem.time_inputs:  # in the user's time, which runs evenly over the span
-        return np.sin(2 * np.pi * np.outer(1 + np.arange(count), np.linspace(0, 1, *shape)))
+        return np.sin(2 * np.pi * np.outer(1 + np.arange(count), np.linspace(0, 1, shape[0])))
     return _as_taken(sine_basis(problem, name, model.operator.shape), problem, name, shape)
 
 

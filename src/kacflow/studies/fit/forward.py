@@ -44,7 +44,7 @@ class Layout:
         """Find them. A reading that needs no time or point gets one that is valid."""
         domain = model.problem.domain
         nodes = domain.names.by_own_axis(model.result_coordinates)
-        spare = (0.0, [domain.time.high], [nodes[axis][0] for axis in domain.axes])
+        spare: tuple[Any, ...] = (0.0, [domain.time.high], [nodes[axis][0] for axis in domain.axes])
         found = []
         for names, other in zip((readings.settings, ("t",), domain.axes), spare, strict=True):
             rows = readings.along(names)

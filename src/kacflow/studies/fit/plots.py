@@ -52,6 +52,7 @@ def _readings(fitted: Fitted) -> Figure:
     ):
         (rows,) = np.nonzero(readings.quantities == name)
         label, along, traces = _traces(fitted, rows)
+        size = np.clip(100 / np.sqrt(len(rows)), 1, 6)
         for legend, own in traces.items():
             own = own[np.argsort(along[own])]
             x, values, fit = (
@@ -60,10 +61,10 @@ def _readings(fitted: Fitted) -> Figure:
                 search.best.predicted[rows[own]],
             )
             is_line = label != "reading" and len(np.unique(x)) > 3
-            (dots,) = left.plot(x, values, ".", markersize=5, label=plain_text(legend))
+            (dots,) = left.plot(x, values, ".", markersize=size, label=plain_text(legend))
             style = "-" if is_line else "_"
-            left.plot(x, fit, style, color=dots.get_color(), markersize=14, linewidth=1)
-            right.plot(x, values - fit, ".", markersize=5, color=dots.get_color())
+            left.plot(x, fit, style, color="k", markersize=14, linewidth=0.8, zorder=3)
+            right.plot(x, values - fit, ".", markersize=size, color=dots.get_color())
         order = np.argsort(along)
         right.vlines(along[order], -band[rows[order]], band[rows[order]], "0.9", lw=6, zorder=0)
         right.axhline(0, color="0.5", linewidth=0.6)
@@ -71,7 +72,7 @@ def _readings(fitted: Fitted) -> Figure:
             panel.set(xlabel=plain_text(label), ylabel=plain_text(text))
             panel.xaxis.set_major_locator(MaxNLocator(6, integer=label == "reading", min_n_ticks=1))
         if len(traces) > 1:
-            left.legend(fontsize="small", frameon=False)
+            left.legend(fontsize="small", frameon=False, markerscale=6 / size)
     return figure
 
 
@@ -104,7 +105,7 @@ def _pairs(draws: dict[str, np.ndarray], fits: Summary) -> Figure:
         figure.add_gridspec(count, count, wspace=0.14, hspace=0.08, **margins),
         list(draws),
     )
-    for row, column in zip(*np.tril_indices(count), strict=True):
+    for row, column in np.transpose(np.tril_indices(count)).tolist():
         panel, (x, y) = figure.add_subplot(grid[row, column]), (names[column], names[row])
         if row == column:
             _histogram(panel, draws[x][1:], fits[x])

@@ -159,7 +159,7 @@ def sample(
         draws = []
         halves = rng.standard_normal((size // 2, len(best.vector)))
         for normal, index in zip(
-            np.vstack([halves, -halves]), rng.choice(len(charts), size, p=shares), strict=True
+            np.vstack([halves, -halves]), _chosen(shares, size, rng), strict=True
         ):
             vector, weight = charts[index].draw(normal, is_linear, is_weighed)
             is_own = len(charts) == 1 or index == np.argmin([c.distance(vector) for c in charts])
@@ -200,6 +200,12 @@ def _effective(weights: np.ndarray) -> float:
     return float(weights.any() and 1 / np.sum(weights**2))
 
 
+def _chosen(shares: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Return indices in a random order, each as nearly in its share as can be."""
+    places = (rng.random() + np.arange(count)) / count
+    return np.searchsorted(np.cumsum(shares)[:-1], rng.permutation(places))
+
+
 def _resampled(
     draws: list[tuple[Any, float]],
     best: Linearisation,
@@ -210,8 +216,6 @@ def _resampled(
     """Make the draws equally likely. Weights that would leave too few of them are flattened."""
     for power in 0.5 ** np.arange(8):
         if (effective := _effective(weights := _weights(draws, power))) >= defaults.MIN_EFFECTIVE:
-            places = (rng.random() + np.arange(count)) / count
-            rows = np.searchsorted(np.cumsum(weights)[:-1], rng.permutation(places))
-            vectors = np.array([vector for vector, _ in draws])[rows]
+            vectors = np.array([vector for vector, _ in draws])[_chosen(weights, count, rng)]
             return Posterior(vectors, min(effective, count), is_exact and power == 1)
     return Posterior(best.spread(rng.standard_normal((count, len(best.vector)))), count, False)

@@ -31,7 +31,7 @@ def _cells(fit: Summary) -> tuple[str, str]:
         value, low, high = _rounded(fit)
         return value, f"{low} to {high}"
     half = np.mean(np.subtract(fit["high"], fit["low"])) / 2
-    values = f"from {np.min(fit['value']):.4g} to {np.max(fit['value']):.4g}"
+    values = f"from {np.min(fit['value']):.5g} to {np.max(fit['value']):.5g}"
     return f"a function of {', '.join(fit['at'])}, {values}", f"within {half:.2g} on average"
 
 
@@ -40,7 +40,7 @@ def _rounded(fit: Summary) -> list[str]:
     numbers, width = [fit[key] for key in ("value", "low", "high")], fit["high"] - fit["low"]
     ratio = max(map(abs, numbers)) / width if width > 0 else 1e4
     digits = min(3 + max(0, int(math.log10(ratio))), 8) if math.isfinite(ratio) else 4
-    return [f"{number:.{digits}g}" for number in numbers]
+    return [f"{float(f'{number:.{digits}g}'):.8g}" for number in numbers]
 
 
 def _noise(series: Summary) -> str:
