@@ -188,12 +188,15 @@ def test_what_is_not_trusted_is_logged_once(instance, time, q, message):
     assert sum(message in line for line in instance.log) == 1
 
 
-def test_a_causal_network_steps_to_the_end_of_its_span(tmp_path):
+def test_a_causal_network_steps_to_the_end_of_its_span(command, monkeypatch, tmp_path):
+    monkeypatch.setattr(compilers, "has_zig", lambda: False)
+    status, output, _ = command("export", RUNS / "2-history", "-o", "air.fmu")
+    assert status == 0 and "far_error" in output and fmpy.platform in output
     model, times = kacflow.load(RUNS / "2-history"), np.linspace(0, 1, 51)  # between its knots
     knots = model.coordinates["t"]
     inputs = {"t": knots, "air": sine(knots, 0, 0.3, 3)[:, 0]}
     expected = model.predict(inputs, times=times[1:], fallback=False)
-    with instance_of(exported(model, tmp_path)) as instance:
+    with instance_of(fmpy.extract("air.fmu", tmp_path / "unzipped")) as instance:
         found = instance.start(air=0).run(times, air=sine(times, 0, 0.3, 3))
         with pytest.raises(FMICallException):
             instance.step_to(1.1)

@@ -1,13 +1,18 @@
 """Records of histories that arrive a step at a time, against the same found from the whole."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import kacflow
 from kacflow.inputs.bands import band_amplitudes
 from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.streams import KnotRecord, Piece, WindowMeter
+from kacflow.models.galerkin.formulas import InputValues
+from kacflow.models.galerkin.system import weights_of
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +60,20 @@ def test_continued_knots_pass_through_the_present_and_keep_the_past(time):
     continued = np.asarray(jax.jit(KnotRecord.continued)(record, np.array([0.3]), time))
     assert TimeSeries(knots, continued).at(np.array([time])).item() == pytest.approx(0.3)
     np.testing.assert_array_equal(continued[0, knots < time], values[0, knots < time])
+
+
+@pytest.mark.parametrize("run", ["2-projected-drift", "2-projected-wave"])
+def test_an_integrator_gives_the_same_a_step_at_a_time(run):
+    backbone = kacflow.load(Path(__file__).parent / "runs" / run).operator.in_float64().backbone
+    system, integrator = backbone.network.system, backbone.network.integrator
+    inputs = InputValues.decode(np.array([[0.3]]), backbone.names, backbone.scales, np)
+    start, ends = (
+        weights_of(system.initial, inputs.at_start(), None, np),
+        integrator.intervals(inputs),
+    )
+    fixed, carried = integrator.begin(system, inputs, start)
+    for index in range(len(ends) - 1):
+        carried, states = integrator.advance(
+            system, inputs, fixed, carried, ends[index : index + 2]
+        )
+    np.testing.assert_allclose(states, integrator(system, inputs, start, ends[-1]), atol=1e-6)
