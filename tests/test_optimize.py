@@ -119,6 +119,7 @@ def test_a_limit_at_the_end_of_a_range_can_be_met(rod):
     assert study["feasible"] and study["inputs"]["k"] == 0.5
 
 
+@pytest.mark.slow
 def test_a_yes_or_no_is_searched_without_a_gradient(rod, spoilt):
     spoilt(lambda k: -0.002)
     study = kacflow.optimize(rod, minimize="k", subject_to="(middle > 0.3) <= 0", fixed=LOADED)
@@ -150,6 +151,7 @@ def test_a_front_that_is_not_convex(rod, tmp_path):
     assert len(pd.read_csv(tmp_path / "front.csv")) == len(front) == 21
 
 
+@pytest.mark.slow
 def test_objectives_that_agree_have_one_point(rod):
     study = kacflow.optimize(rod, minimize="middle", maximize="k", fixed=LOADED)
     assert [point["inputs"]["k"] for point in study["front"]] == [2]
@@ -225,6 +227,7 @@ def test_ways_to_name_a_time(cooling, expression, exact):
     assert ("To limit it at all times" in str(study)) == (expression == "level")
 
 
+@pytest.mark.slow
 def test_a_history_is_chosen_within_limits_at_all_times(tmp_path):
     # The mean of u is 3 plus the integral of q.
     study = kacflow.optimize(
@@ -238,6 +241,30 @@ def test_a_history_is_chosen_within_limits_at_all_times(tmp_path):
         study["coordinates"]["t"]
     )
     assert study.table["q(t=0)"][0] == study["inputs"]["q"][0]
+
+
+@pytest.mark.slow
+def test_final_values_and_named_coordinates_keep_the_users_meaning():
+    # The mean of u is the integral of q from t to the end.
+    problem = kacflow.Problem(
+        fields=["u"],
+        equations=["u_t + u_SS + 2*q*S = 0"],
+        domain={"S": [0, 1], "t": [0, 1]},
+        parameters={"q": {"random": "gaussian", "of": ["t"], "std": 1, "length": 0.3}},
+        boundary={"rest": "dn(u) = 0"},
+        final={"u": 0},
+        outputs={"level": "mean(u)"},
+        training=PROJECTED,
+    )
+    study = kacflow.optimize(
+        kacflow.train(problem),
+        minimize="mean((q - t)^2, t)",
+        subject_to=["at(u, S=0.2, t=0.75) <= 9", "at(level, t=0.75) <= 9"],
+    )
+    # The family's few modes hold a straight line only so well.
+    assert np.std(np.subtract(study["inputs"]["q"], study["coordinates"]["t"])) < 5e-3
+    assert study["verified"]["level"] == approx(1 / 2, abs=1e-3)
+    assert study["constraints"][1]["verified"] == approx(7 / 32, abs=1e-3)
 
 
 @pytest.mark.slow

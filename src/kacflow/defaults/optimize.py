@@ -14,8 +14,8 @@ MAX_TIME_INTERVALS = 512
 
 # A reading's nominal seconds are the bytes that XLA counts for it, over this. Measured on one core.
 BYTES_PER_SECOND = 2e9
-# A surrogate that takes longer is dear: it has fewer samples and starts, and its times are coarser
-# by this factor.
+# A surrogate that takes longer is dear: it has fewer samples and starts. One that takes so many
+# times longer still has its times coarser by that factor.
 CHEAP_SECONDS = 0.02
 TIME_COARSENING = 4
 # A search takes about a hundred gradients. One that is slower than this is refused.
@@ -66,7 +66,7 @@ FUNCTION_QUANTILE = 0.99
 # The verification
 
 # Nominal seconds for one solve, past which it is not refined further, and its error says so.
-SOLVE_SECONDS = 1.0
+SOLVE_SECONDS = 2.0
 # The same for the rough solves that compare optima, and for a front's. One that takes over this
 # share of the first limit, as the coarsest levels of a part may, would not be refined anyway.
 ROUGH_SECONDS = 0.25

@@ -37,7 +37,7 @@ class Design:
         ]
 
     @property
-    def inputs(self) -> dict[str, np.ndarray]:
+    def inputs(self) -> dict[str, Any]:
         """Every input, in the problem's order, as the model takes it."""
         responses = self.landscape.responses
         inputs = responses.coordinates.inputs(self.vector, np) | responses.numbers(self.vector)
@@ -94,7 +94,7 @@ class Design:
 
     def row(self) -> dict[str, Any]:
         """Return its cells in the table. A history has one for each of its times."""
-        responses, summary, row = self.landscape.responses, self.summary(), {}
+        responses, summary, row = self.landscape.responses, self.summary(), dict[str, Any]()
         for name, value in self.inputs.items():
             if not np.ndim(value):
                 row[name] = value
@@ -136,7 +136,8 @@ class Design:
         for name, free in landscape.responses.coordinates.free.items():
             entries = landscape.samples[:count, free.indices]
             if not free.centre.ndim:
-                line = np.linspace(*landscape.bounds[:, free.indices.start], count)
+                low, high = landscape.bounds[:, free.indices.start]
+                line = np.linspace(low, high, count)
                 entries = np.union1d(line, self.vector[free.indices])[:, None]
             vectors = np.tile(self.vector, (len(entries), 1))
             vectors[:, free.indices] = entries

@@ -42,7 +42,7 @@ def trace_front(
         return [_verified(landscape, Aim.of(landscape, index), ends[index])], 0
     weights = np.zeros(len(landscape.goals))
     weights[:2] = 1 / lengths
-    origins = np.linspace(*corners, defaults.FRONT_POINTS)
+    origins = np.linspace(corners[0], corners[1], defaults.FRONT_POINTS)
     aims = [replace(first.aim, weights=weights, origins=origin) for origin in origins]
     vectors = [ends[0]]
     for search in (replace(first, aim=aim) for aim in aims[1:-1]):

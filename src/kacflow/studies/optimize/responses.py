@@ -1,7 +1,7 @@
 """The readings from the surrogate, at any coordinates, and the errors that it states for them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -62,9 +62,13 @@ class Responses:
             most = max(1, defaults.MAX_TIME_INTERVALS // knots)
             intervals = knots * min(most, max(2, math.ceil(intervals / knots)))
         self.checked_times = self._spaced(intervals * (2 - has_free_history))
-        self._compile(self._spaced(intervals if self.is_over_time else 0))
-        if self.is_over_time and not has_free_history and self.seconds > defaults.CHEAP_SECONDS:
-            self._compile(self._spaced(intervals // defaults.TIME_COARSENING))
+        program = self._lowered(self._spaced(intervals if self.is_over_time else 0))
+        is_thinned = self.is_over_time and not has_free_history
+        if is_thinned and _seconds(program) > defaults.TIME_COARSENING * defaults.CHEAP_SECONDS:
+            program = self._lowered(self._spaced(intervals // defaults.TIME_COARSENING))
+        with jax.enable_x64(True):
+            self._compiled = program.compile()
+        self.seconds = _seconds(self._compiled)
         self.checked_times = np.union1d(self.times, with_events(self.times, self.checked_times))
 
     def _spaced(self, intervals: int) -> np.ndarray:
@@ -79,15 +83,10 @@ class Responses:
             return times
         return with_events(times, domain.clock(fixed_events(self.problem, domain.time)))
 
-    def _compile(self, times: np.ndarray) -> None:
+    def _lowered(self, times: np.ndarray) -> jax.stages.Lowered:
         self.times = times
-        with jax.enable_x64(True):
-            lowering = jax.jit(lambda vector: self.traced(vector)).lower(self._bounds[0])
-            self._compiled: Callable[[np.ndarray], dict[str, Any]] = (
-                compiled := lowering.compile()
-            )
-        analysis: Any = compiled.cost_analysis() or {}
-        self.seconds: float = analysis.get("bytes accessed", 0) / defaults.BYTES_PER_SECOND
+        with jax.enable_x64(True):  # JAX would not trace the same function for other times
+            return jax.jit(lambda vector: self.traced(vector)).lower(self._bounds[0])
 
     @cached_property
     def has_thresholds(self) -> bool:
@@ -148,9 +147,7 @@ class Responses:
         """Return each vector's readings, with any stated errors, and whether it is trusted."""
         model, arrays = self.coordinates.model, self.arrays(vectors)
         times = None if self.problem.domain.steady else self.times
-        # An error is over all the points that are asked for, so each is asked for alone.
-        places = [{"x": np.array([point])} for point in self.readings.points] or [self.any_point]
-        answers = [model.predict(arrays, times=times, at=at, fallback=False) for at in places]
+        answers = [model.predict(arrays, times=times, at=at, fallback=False) for at in self.places]
         cases = []
         for row, vector in enumerate(vectors):
             values, errors = {}, {}
@@ -162,16 +159,26 @@ class Responses:
         return cases, answers[0]["trusted"]
 
     @property
-    def any_point(self) -> dict[str, np.ndarray] | None:
-        """A place to predict at, so that no whole field is made for each time."""
+    def places(self) -> list[dict[str, np.ndarray] | None]:
+        """Where to predict: each reading's point alone, since an error is over all that are asked.
+
+        Where readings have no points, any one spares making a whole field for each time.
+        """
+        if self.readings.points:
+            return [{"x": np.array([point])} for point in self.readings.points]
         if self.problem.deformation or self.problem.domain.is_hypercube:
-            return None
-        return {axis: line[:1] for axis, line in self.model.result_coordinates.items()}
+            return [None]
+        return [{axis: line[:1] for axis, line in self.model.result_coordinates.items()}]
 
     def arrays(self, vectors: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         """Return these vectors' inputs, as `predict` takes them."""
         arrays, rows = self.coordinates.arrays(np.array(vectors)), list(map(self.numbers, vectors))
         return arrays | {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+
+def _seconds(program: jax.stages.Lowered | jax.stages.Compiled) -> float:
+    analysis: Any = program.cost_analysis() or {}
+    return float(analysis.get("bytes accessed", 0) / defaults.BYTES_PER_SECOND)
 
 
 def with_events(times: np.ndarray, events: np.ndarray) -> np.ndarray:

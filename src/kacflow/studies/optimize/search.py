@@ -151,7 +151,9 @@ class Search:
                 if np.abs(other.vector - x[:size]).max() < defaults.SAME_OPTIMUM:
                     raise _EndedError(other.vector)
             recent = [each[1:] for each in path[-defaults.STALLED_ITERATIONS :]]
-            if len(path) > len(recent) and np.ptp(recent, axis=0).max() < defaults.TIE:
+            # A sum of squares may end far below its spread.
+            least = defaults.TIE * np.clip(abs(path[-1].merit), defaults.AGREEMENT, 1)
+            if len(path) > len(recent) and np.ptp(recent, axis=0).max() < least:
                 raise _EndedError(self.landscape.inside(path[-1].vector))
 
         iterations = defaults.ITERATIONS + defaults.ITERATIONS_PER_COORDINATE * size

@@ -16,7 +16,7 @@ from kacflow.inputs.user_arrays import ResampledInputs, resample_inputs
 from kacflow.outputs.compute import evaluate_outputs
 from kacflow.problem.settings import Tolerance
 from kacflow.solvers import default_scheme
-from kacflow.solvers.shapes import solve_on_shapes
+from kacflow.solvers.shapes import moves_to, solve_on_shapes
 from kacflow.solvers.solver import Resolution, Solver
 from kacflow.spaces.points import Points
 from kacflow.studies.optimize.over_time import Series
@@ -50,7 +50,7 @@ class Solves:
         return max(defaults.MIN_SOLVE_RTOL, rtol / prediction.VERIFY_ACCURACY_RATIO)
 
     def refined(self, vector: np.ndarray, max_seconds: float) -> tuple[Series, Level | None]:
-        """Return the readings with the solver's own errors, and its finest level if it has one.
+        """Return the readings with the solver's own errors, and any level that serves others too.
 
         They are at the surrogate's times and others. No level takes over `max_seconds`, which are
         nominal, unless no error could be stated without it.
@@ -93,11 +93,13 @@ class Solves:
     def _resampled(self, vectors: Sequence[np.ndarray]) -> tuple[ResampledInputs, Points]:
         """Return the inputs, and some point of every shape."""
         responses, problem = self.responses, self.responses.problem
-        stream = responses.model.stream(responses.arrays(vectors), at=responses.any_point)
+        stream = responses.model.stream(responses.arrays(vectors), at=responses.places[0])
         resampled = resample_inputs(problem, stream.samples.read(), responses.model.operator.shape)
         return resampled, Points.from_array(problem.domain, stream.predictor.points.to_array()[:1])
 
-    def _on_a_mesh(self, vector: np.ndarray, max_seconds: float) -> tuple[np.ndarray, Level, Any]:
+    def _on_a_mesh(
+        self, vector: np.ndarray, max_seconds: float
+    ) -> tuple[np.ndarray, Level | None, Any]:
         responses, problem = self.responses, self.responses.problem
         (resampled, point), domain = self._resampled([vector]), problem.domain
         times, scheme = responses.checked_times, default_scheme(problem)
@@ -113,6 +115,8 @@ class Solves:
                 "such inputs with a constraint."
             ) from fault
         responses.check_bounded(solved.unbounded)
+        if not moves_to(resampled.inputs).all():  # its mesh was made for this input alone
+            return times, None, solved
         solver = Solver(scheme, problem, find_feature_scales(resampled.inputs), self._rtol)
         level = Level(solver, solved.finest, solver.cost(solved.finest, np.sort(asked)))
         return times, level, solved
@@ -120,6 +124,6 @@ class Solves:
     def _by_paths(self, vector: np.ndarray) -> list[Any]:
         responses, arrays = self.responses, self.responses.arrays([vector])
         times = None if responses.problem.domain.steady else responses.times
-        places = ({"x": np.array([point])} for point in responses.readings.points)
+        places = responses.places[: len(responses.readings.points)]
         streams = (responses.model.stream(arrays, times=times, at=at) for at in places)
         return [stream.predictor.solve_to(arrays, self._rtol) for stream in streams]

@@ -81,7 +81,7 @@ def optimize(
 
 
 def _as_texts(texts: Texts) -> list[str]:
-    listed = list(texts) if isinstance(texts, list | tuple) else [texts]
+    listed: list[Any] = list(texts) if isinstance(texts, list | tuple) else [texts]
     if not all(isinstance(text, str) for text in listed):
         raise InputError('Give each objective and constraint as text, such as "grams <= 40".')
     return listed
@@ -140,7 +140,7 @@ def _reachable(landscape: Landscape, nearest: Check, starts: list[np.ndarray]) -
     """Return the best value of each failing constraint while the others hold, if they can."""
     correction, aim = landscape.correction([nearest.vector], [nearest.series]), Aim.of(landscape, 0)
     reachable = {}
-    for index in np.flatnonzero(~nearest.holds) if np.isfinite(aim.caps).sum() > 1 else ():
+    for index in np.flatnonzero(~nearest.holds).tolist() if np.isfinite(aim.caps).sum() > 1 else ():
         alone = np.eye(len(aim.caps))[index]
         relaxed = replace(aim, weights=alone, caps=np.where(alone, np.inf, aim.caps))
         found = best_of(Search(landscape, relaxed, correction).run([nearest.vector, *starts[:2]]))

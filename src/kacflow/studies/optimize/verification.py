@@ -24,7 +24,7 @@ class Check:
         excesses: As `Landscape.excesses` gives them.
         errors: The solve's own error in each goal's value.
         holds: Whether each constraint holds, as it was written. True for an objective.
-        level: The solver's finest, unless it followed paths.
+        level: The solver's finest, if it can solve other vectors too.
     """
 
     vector: np.ndarray
@@ -102,7 +102,8 @@ class Verifier:
             margins = np.zeros(len(landscape.goals))
             vector = best_of(self.search(correction, [correction.centre], margins)).vector
             return self.corrected(vector, correction)
-        is_final = not level or level.seconds > defaults.FINAL_SHARE * self.seconds
+        is_final = landscape.responses.problem.domain.is_hypercube  # paths have one tolerance
+        is_final |= bool(level and level.seconds > defaults.FINAL_SHARE * self.seconds)
         return self.corrected(check.vector, first=check if is_final else None)
 
     def _screened(self, optima: Sequence[Optimum]) -> list[Check]:
