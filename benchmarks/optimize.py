@@ -14,6 +14,12 @@ import time
 import numpy as np
 
 import kacflow
+from kacflow.inputs.batch import Inputs
+from kacflow.inputs.length_scales import find_feature_scales
+from kacflow.outputs.compute import evaluate_outputs
+from kacflow.solvers import default_scheme
+from kacflow.solvers.refine import starting_resolution
+from kacflow.solvers.solver import Resolution, Solver
 
 SETTINGS = {"P": 15, "h": 20, "emissivity": 0.8}
 SET = [word for pair in SETTINGS.items() for word in ("--set", "{}={}".format(*pair))]
@@ -36,7 +42,7 @@ def timed(run, words):
 
 
 def brute_force(run, optimum):
-    """Return T_chip at the optimum, and the least on the grid, from one batch of solves."""
+    """Return T_chip at the optimum, and the least on the grid, by quadratic elements."""
     grid = np.meshgrid(np.linspace(0.002, 0.006, 9), [0.02, 0.03, 0.036, 0.039, 0.04])
     base, height = (each.ravel() for each in grid)
     width = (40 / 2.7e6 - 0.04**2 * base) / (5 * 0.04 * height)
@@ -44,9 +50,16 @@ def brute_force(run, optimum):
     inputs = {name: np.full(1 + shapes.shape[1], value) for name, value in optimum.items()}
     for name, values in zip(("base_height", "fin_height", "fin_width"), shapes, strict=True):
         inputs[name][1:] = values
-    problem = kacflow.load(run).problem
-    solved = kacflow.simulate(problem, inputs, tolerance="5%")["T_chip"]
-    return solved[0], solved[1:].min(), len(solved) - 1
+    problem, times = kacflow.load(run).problem, np.ones(1)
+    batch, scheme = Inputs(problem, len(inputs["P"]), inputs), default_scheme(problem)
+    solver = Solver(scheme, problem, find_feature_scales(batch))
+    # Shapes are compared on one level, since their differences are less than its error.
+    level = starting_resolution(solver, batch, times, 0.01)
+    while solver.discretisation.elements(level.shape).order < 2:
+        level = Resolution(solver.discretisation.finer_shape(level.shape), level.steps)
+    solution = solver.march(batch, times, level).solution
+    solved = evaluate_outputs(batch, solution, times, [problem.outputs["T_chip"]]).coefficients
+    return solved[0].item(), solved[1:].min(), len(solved) - 1
 
 
 if __name__ == "__main__":

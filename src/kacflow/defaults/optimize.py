@@ -14,6 +14,8 @@ MAX_TIME_INTERVALS = 512
 
 # A reading's nominal seconds are the bytes that XLA counts for it, over this. Measured on one core.
 BYTES_PER_SECOND = 2e9
+# XLA counts a loop once. So a network that makes the whole field takes this for each node and time.
+NODE_SECONDS = 1e-6
 # A surrogate that takes longer is dear: it has fewer samples and starts. One that takes so many
 # times longer still has its times coarser by that factor.
 CHEAP_SECONDS = 0.02
@@ -98,6 +100,8 @@ POOR_GAP = 5e-4
 POLISH_SECONDS = 4.0
 MAX_POLISH_ITERATIONS = 12
 POLISH_TOLERANCE = 0.01
+# If those seconds buy fewer gradients than this, it is not tried.
+MIN_POLISH_GRADIENTS = 3
 # The step of its differences, which must be far above the noise of adaptive time steps.
 SOLVER_STEP = 5e-3
 # A change of so many gaps is not the surrogate's error. An input that is so held at an end stays.

@@ -55,7 +55,8 @@ def polished(
     """
     moving = _in_doubt(landscape, aim, vector, gap)
     affordable = int(defaults.POLISH_SECONDS / level.seconds / (moving.sum() + 1))
-    if not 0 < moving.sum() <= defaults.MAX_DIFFERENCED_COORDINATES or affordable < 2:
+    is_few = 0 < moving.sum() <= defaults.MAX_DIFFERENCED_COORDINATES
+    if not is_few or affordable < defaults.MIN_POLISH_GRADIENTS:
         return None
     solver = _OnSolver(landscape, level, vector, moving)
     # This need only come near. The surrogate, with the last slopes, then meets the limits exactly.

@@ -64,12 +64,25 @@ class Responses:
         self.checked_times = self._spaced(intervals * (2 - has_free_history))
         program = self._lowered(self._spaced(intervals if self.is_over_time else 0))
         is_thinned = self.is_over_time and not has_free_history
-        if is_thinned and _seconds(program) > defaults.TIME_COARSENING * defaults.CHEAP_SECONDS:
+        if (
+            is_thinned
+            and self._seconds(program) > defaults.TIME_COARSENING * defaults.CHEAP_SECONDS
+        ):
             program = self._lowered(self._spaced(intervals // defaults.TIME_COARSENING))
         with jax.enable_x64(True):
             self._compiled = program.compile()
-        self.seconds = _seconds(self._compiled)
+        self.seconds = self._seconds(self._compiled)
         self.checked_times = np.union1d(self.times, with_events(self.times, self.checked_times))
+
+    def _seconds(self, program: jax.stages.Lowered | jax.stages.Compiled) -> float:
+        analysis: Any = program.cost_analysis() or {}
+        seconds = float(analysis.get("bytes accessed", 0) / defaults.BYTES_PER_SECOND)
+        if self.problem.domain.is_hypercube or not self.used:
+            return seconds
+        operator = self.model.operator
+        if operator.backbone.output_modes(operator.shape) is not None:
+            return seconds
+        return max(seconds, defaults.NODE_SECONDS * math.prod(operator.shape) * len(self.times))
 
     def _spaced(self, intervals: int) -> np.ndarray:
         """Return the end time, those that the goals name, and the ends of so many intervals."""
@@ -174,11 +187,6 @@ class Responses:
         """Return these vectors' inputs, as `predict` takes them."""
         arrays, rows = self.coordinates.arrays(np.array(vectors)), list(map(self.numbers, vectors))
         return arrays | {name: np.array([row[name] for row in rows]) for name in rows[0]}
-
-
-def _seconds(program: jax.stages.Lowered | jax.stages.Compiled) -> float:
-    analysis: Any = program.cost_analysis() or {}
-    return float(analysis.get("bytes accessed", 0) / defaults.BYTES_PER_SECOND)
 
 
 def with_events(times: np.ndarray, events: np.ndarray) -> np.ndarray:

@@ -118,8 +118,9 @@ class Solves:
         if not moves_to(resampled.inputs).all():  # its mesh was made for this input alone
             return times, None, solved
         solver = Solver(scheme, problem, find_feature_scales(resampled.inputs), self._rtol)
-        level = Level(solver, solved.finest, solver.cost(solved.finest, np.sort(asked)))
-        return times, level, solved
+        seconds = solver.cost(solved.finest, np.sort(asked))
+        seconds += scheme.overhead(problem) * solved.finest.steps * (not domain.steady)
+        return times, Level(solver, solved.finest, seconds), solved
 
     def _by_paths(self, vector: np.ndarray) -> list[Any]:
         responses, arrays = self.responses, self.responses.arrays([vector])
