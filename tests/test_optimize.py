@@ -76,6 +76,7 @@ def test_it_says_what_is_active_and_what_does_not_matter(rod):
     assert (study["active_ranges"], study["indifferent"]) == ({"q": "high"}, ["b"])
 
 
+@pytest.mark.slow
 def test_several_starts_find_the_deepest_of_many_minima(rod):
     k = np.linspace(0.5, 2, 300_001)
     best = k[np.argmin(np.sin(40 * k) + 4 * (1 / (4 * k) - 0.15) ** 2)]
@@ -89,7 +90,7 @@ def test_an_equality_and_a_reduction_that_is_no_output(rod):
     assert study["constraints"][0]["error"] is None  # none was calibrated
 
 
-@pytest.mark.parametrize("bias", [0.01, -0.01])
+@pytest.mark.parametrize("bias", [pytest.param(0.01, marks=pytest.mark.slow), -0.01])
 def test_a_wrong_surrogate_is_corrected_until_the_limit_just_holds(rod, spoilt, bias):
     spoilt(lambda k: bias * k)
     study = kacflow.optimize(rod, minimize="k", subject_to="middle <= 0.2", fixed=LOADED)
@@ -114,6 +115,7 @@ def test_the_surrogates_error_does_not_decide_what_is_feasible(rod, spoilt):
     assert not study["feasible"] and study["inputs"]["k"] == 2
 
 
+@pytest.mark.slow
 def test_a_limit_at_the_end_of_a_range_can_be_met(rod):
     study = kacflow.optimize(rod, minimize="middle", subject_to="k <= 0.5", fixed=LOADED)
     assert study["feasible"] and study["inputs"]["k"] == 0.5
@@ -179,6 +181,7 @@ def test_bad_goals_are_refused(rod, goals, message):
         kacflow.optimize(rod, **goals)
 
 
+@pytest.mark.slow
 def test_the_command_exits_3_with_the_nearest(rod, command):
     rod.save("run")
     words = ["--subject-to", "middle <= 0.1", "--subject-to", "k <= 1", "--set", "q=1", "--json"]
