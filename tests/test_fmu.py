@@ -6,6 +6,7 @@ import subprocess
 import zipfile
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import fmpy
 import numpy as np
@@ -217,6 +218,28 @@ def test_what_cannot_step_is_refused(command, run, message):
     status, _, messages = command("export", RUNS / run, "-o", "model.fmu")
     assert status == 2 and message in " ".join(messages.split())
     assert not Path("model.fmu").exists()
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"equations": ["u_t + u_xx = q"], "final": {"u": 0}}, "history still to come"),
+        (
+            {"equations": ["u_t = u_xx + q"], "initial": {"u": {"random": "sines", "modes": 2}}},
+            "'u' is a random function of place",
+        ),
+    ],
+)
+def test_problems_that_cannot_step_are_told_from_their_text(tmp_path, keys, message):
+    problem = kacflow.Problem(
+        fields=["u"],
+        domain={"x": [0, 1], "t": [0, 1]},
+        parameters={"q": {"random": "gaussian", "of": ["t"], "std": 1, "length": 0.3}},
+        boundary={"rest": "u = 0"},
+        **keys,
+    )
+    with pytest.raises(kacflow.InputError, match=message):
+        kacflow.export(SimpleNamespace(problem=problem), tmp_path / "model.fmu")
 
 
 def test_with_no_compiler_it_says_what_to_install(monkeypatch, tmp_path):
