@@ -33,6 +33,11 @@ def best(function, *arguments, **options):
     return min(times)
 
 
+def milliseconds(taken):
+    rounded = float(f"{1e3 * taken:.2g}")
+    return f"{rounded:,g} ms"
+
+
 def measure(run, path, only):
     model = kacflow.load(run)
     export = seconds(kacflow.export, model, path, only=only)
@@ -40,7 +45,7 @@ def measure(run, path, only):
     cells = [run.name, f"{path.stat().st_size / 1e6:.2f} MB", f"{export:.1f} s"]
     for count in COUNTS:
         feed, predict = questions(model, count)
-        cells += [f"{1e3 * each:.3g} ms" for each in (best(session.run, None, feed), best(predict))]
+        cells += [milliseconds(each) for each in (best(session.run, None, feed), best(predict))]
     return cells
 
 
