@@ -24,8 +24,9 @@ def ops(steps):
     return [node.op for node in steps if node.op not in ("constant", "reshape")]
 
 
+@pytest.mark.slow  # test_onnx_graphs.py checks the same graphs against JAX
 @pytest.mark.parametrize("case", CASES)
-@settings(max_examples=10)
+@settings(max_examples=40)
 @given(seed=SEEDS)
 def test_a_graph_gives_what_jax_does(case, seed):
     assert_as_in_jax(case, draw(seed), evaluate(graph_of(case), draw(seed)))

@@ -13,7 +13,7 @@ from released_runs import RUNS
 import kacflow
 from kacflow import InputError, Problem
 
-QUICK = ("2-projected-wave", "2-hopf-lax", "2-adam")
+QUICK = ("2-projected-wave", "2-adam")
 SAVED = [
     pytest.param(run, id=run.name, marks=() if run.name in QUICK else pytest.mark.slow)
     for run in sorted(RUNS.iterdir())

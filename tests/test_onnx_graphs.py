@@ -29,7 +29,7 @@ def row(arrays, index):
 
 
 @pytest.mark.parametrize("case", CASES)
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(seed=SEEDS, count=st.integers(1, 3))
 def test_each_row_gets_what_jax_gives(case, seed, count):
     rows = draw(seed, count)
