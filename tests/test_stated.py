@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from problems import L_SHAPE, SQUARE, circle, periodic, uniform, walled
+from problems import L_SHAPE, SQUARE, circle, in_space, periodic, uniform, walled
 from released_runs import PROJECTED, RUNS, TINY
 
 import kacflow
@@ -84,9 +84,9 @@ def check_against_predict(model, float64=True, at=None):
 
 
 OPERATORS = [
-    "2-projected-drift",
     "2-fno",
-    *slow("2-projected-part", "2-projected-history", "2-projected-wave", "2-swept-history"),
+    *slow("2-projected-drift", "2-projected-part", "2-projected-history", "2-projected-wave"),
+    *slow("2-swept-history"),
     *slow("2-history", "2-mesh", "2-moving-flow", "2-neural-field", "2-hopf-lax", "2-two-step"),
     *slow("2-lattice-unet", "2-physics-informed", "2-paths", "1-deeponet", "1-fno-flow"),
     *slow("1-fno-walls", "1-history", "1-mesh", "1-operator", "1-steady", "1-samples"),
@@ -210,6 +210,7 @@ def test_a_flow_with_no_weak_form_gets_no_bound_for_other_histories():
     assert HistoryBound.measure(context, model.operator) is None
 
 
+@pytest.mark.slow
 def test_it_exports_for_a_batch_of_any_size():
     function = stated_function(saved("2-projected-drift"))
     batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "f4")
@@ -235,6 +236,18 @@ def test_one_solution_states_its_runs_error_within_its_domain():
     assert found["trusted"].tolist() == [True, True, True, False]
 
 
+@pytest.mark.slow
+def test_one_solution_in_many_dimensions_states_the_error_at_each_point():
+    problem = in_space("u_t = laplace(u)", 5, initial={"u": "sum(x^2)"})
+    model = kacflow.train(problem, steps=200)
+    points = sample_interior(problem.domain, 4, np.random.default_rng(0))
+    with jax.enable_x64(True):
+        found = jax.vmap(stated_function(model))(points)
+    assert np.all(found["trusted"])
+    for name in ("u", "u_error"):
+        np.testing.assert_allclose(found[name], model.predict(points)[name], rtol=1e-8)
+
+
 def test_a_failed_solution_is_not_trusted():
     assert "failure" in saved("2-adam").result
     found = stated_function(saved("2-adam"))({"x": 0.5})
@@ -256,10 +269,21 @@ def test_a_traced_point_is_inside_where_the_geometry_covers_it(name):
     assert not found[len(edge) : 2 * len(edge)].any()
 
 
+@pytest.mark.slow
+def test_a_traced_point_on_a_curved_face_is_inside():
+    solids = {"rod": {"cylinder": [[0, 0, 0], [0, 0, 1]], "radius": 0.5}}
+    domain = walled("laplace(u) = 1", "u = 0", domain={"solids": solids}).domain
+    angles, heights = np.random.default_rng(0).random((2, 200)) * [[2 * np.pi], [1]]
+    inside = jax.jit(jax.vmap(lambda point: is_inside(domain, point)))
+    for radius in (0.2, 0.499, 0.5, 0.52):
+        found = inside({"x": radius * np.cos(angles), "y": radius * np.sin(angles), "z": heights})
+        assert found.tolist() == [radius <= 0.5] * 200
+
+
 SWITCHES = {
     "where(t < a, 1, 0) + where(t > 0.9, 1, 0)": lambda a: [a, 0.9],
     "where((t - a)^2 < 0.01, 1, 0)": lambda a: [a - 0.1, a + 0.1],
-    "where(sin(t/a*4*pi) > 0, 1, 0)": lambda a: a / 4 * np.arange(1, 10),
+    "where(sin(t/a*4*pi) > 0, 1, 0)": lambda a: a / 4 * np.arange(10),
     "where(q > a, 1, 0)": lambda a: [a**0.5],
 }
 

@@ -38,7 +38,8 @@ _CHUNK_VALUES = 2**21
 
 
 def _stated(run: folder.Run) -> StatedSolution:
-    solution = jax.device_put(run.components["solution"])
+    with jax.ensure_compile_time_eval():  # it is kept, and may first be needed under `jit`
+        solution = jax.device_put(run.components["solution"])
     limits = run.result.get("limits", {})
     return StatedSolution(
         solution, point_outputs(run.problem), run.components["error_model"], limits

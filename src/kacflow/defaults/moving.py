@@ -9,6 +9,9 @@ SWEPT_MARGIN = 0.15
 SEARCHED_POINTS = 4096
 # The cells in which a point is sought by Newton's method, by their dimension.
 TRIED_CELLS = {1: 2, 2: 4, 3: 6}
+# The same for a traced point in a fixed part. Of 8200 on a coarse cylinder, 6 cells missed 9,
+# and 16 missed none.
+TRIED_CELLS_IN_PART = 24
 NEWTON_STEPS = 4
 # In reference coordinates. Further outside, a curved cell's polynomial may fold over.
 NEWTON_REACH = 0.2

@@ -99,7 +99,8 @@ def crossings_around(function: UnitFunction, values: np.ndarray, point: Any) -> 
     probes = xp.clip(point + offsets, 0, 1)
     counts = _passed(function, values, probes)
     is_beyond = counts != counts[:, :1]
-    index = xp.maximum(is_beyond.argmax(axis=1, keepdims=True), 1) + np.array([-1, 0])
+    rising = np.array([[0, -1], [-1, 0]])  # so that the search is that of `crossings`
+    index = xp.maximum(is_beyond.argmax(axis=1, keepdims=True), 1) + rising
     found = _bisect(function, values, *xp.take_along_axis(probes, index, axis=1).T)
     return as_array(xp.where(is_beyond.any(axis=1), found, np.nan))
 

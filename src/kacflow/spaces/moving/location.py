@@ -159,7 +159,7 @@ def nearest_cell(mesh: Mesh, point: Array) -> tuple[Array, Array]:
     element, cells = mesh.element, jnp.array(mesh.cells)
     centres, inverses = _map(mesh, mesh.points[mesh.cells], element.centre, np)
     local = ((point - centres)[..., None] * inverses).sum(axis=1) + element.centre
-    count = min(defaults.TRIED_CELLS[element.dimension], len(cells))
+    count = min(defaults.TRIED_CELLS_IN_PART, len(cells))
     best = jax.lax.top_k(_least(barycentric(element, local, jnp), jnp), count)[1]
     nodes, slopes = jnp.array(mesh.points)[cells[best]], jnp.asarray(inverses)[best]
     target: Any = point[None]
