@@ -43,4 +43,6 @@ if __name__ == "__main__":
         seconds = time.perf_counter() - began
         with tempfile.TemporaryDirectory() as scratch:
             answer, move = in_browser(page.decode(), TIMINGS, Path(scratch))
-        print(f"| {path.name} | {seconds:.1f} | {len(page) / 1e6:.1f} | {answer:.1f} | {move:.0f} |")
+        print(
+            f"| {path.name} | {seconds:.1f} | {len(page) / 1e6:.1f} | {answer:.1f} | {move:.0f} |"
+        )

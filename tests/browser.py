@@ -40,7 +40,8 @@ class _Tab:
     def wait(self, is_wanted):
         while True:
             while b"\0" not in self.unread:
-                assert (more := self.process.stdout.read1()), "Chromium ended, or took too long."
+                more = self.process.stdout.read1()
+                assert more, "Chromium ended, or took too long."
                 self.unread += more
             text, self.unread = self.unread.split(b"\0", 1)
             self.events.append(json.loads(text))

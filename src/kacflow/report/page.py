@@ -11,7 +11,6 @@ from kacflow.problem.backward import reflected
 from kacflow.problem.language.expressions import Equation
 from kacflow.problem.problem import Problem
 from kacflow.report import viewer, words
-from kacflow.report.packing import pack_whole
 from kacflow.report.panels import MAX_ASPECT_RATIO, Animation, finite_range, quantise, shown_names
 from kacflow.report.solid import SolidAnimation
 from kacflow.report.templates import problem_entries, render
@@ -91,7 +90,7 @@ def _encode_animation(animation: Animation, problem: Problem) -> dict[str, Any]:
     for index, name in enumerate(shown_names(problem)[: animation.reference.shape[1]]):
         views, cut = animation.views(index)
         ranges = _colour_ranges(views)
-        levels = pack_whole(quantise(views, ranges))
+        levels = base64.b64encode(quantise(views, ranges).tobytes()).decode()
         fields.append({"name": name, "cut": cut, "ranges": ranges.tolist(), "levels": levels})
     domain = animation.pixels.domain
     spans = domain.names.by_name(domain.intervals)
