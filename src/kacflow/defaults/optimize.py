@@ -73,6 +73,9 @@ SOLVE_SECONDS = 2.0
 # share of the first limit, as the coarsest levels of a part may, would not be refined anyway.
 ROUGH_SECONDS = 0.25
 FINAL_SHARE = 0.25
+# The first limit, if a rough solve is already as accurate as the surrogate. On a part, a nominal
+# second takes about four, and a correction needs two solves.
+MODEST_SECONDS = 1.0
 # Its tightest relative tolerance. No decision on a design rests on further digits.
 MIN_SOLVE_RTOL = 1e-6
 # The corrections of one optimum, and the halvings of the way back to a design that holds.
@@ -93,9 +96,9 @@ RESOLVED_SHARE = 0.25
 NEARER_SHARE = 0.02
 # An equality holds within the solve's own error, or else within this many spreads.
 EQUALITY_TOLERANCE = 1e-6
-# Where the surrogate is off by this many spreads, and by more than the solve's own error, the rough
-# solver carries the search on. It has so many nominal seconds and iterations, and ends when they
-# gain this share of the gap.
+# Where the surrogate is off by this many spreads, and by more than its error and the solve's, the
+# rough solver carries the search on. It has so many nominal seconds and iterations, and ends when
+# they gain this share of the gap.
 POOR_GAP = 5e-4
 POLISH_SECONDS = 4.0
 MAX_POLISH_ITERATIONS = 12

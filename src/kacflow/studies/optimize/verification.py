@@ -98,22 +98,23 @@ class Verifier:
         correction, level = landscape.uncorrected, check.level
         if level and (gap := self._resolved_gap(rough)) and not landscape.responses.has_thresholds:
             correction = polished(landscape, self.aim, check.vector, level, gap) or correction
+        expected = np.maximum(self._typical_errors(check.vector), defaults.POOR_GAP)
+        is_coarse = (check.errors / landscape.spreads > expected).any()
+        final = self if is_coarse else replace(self, seconds=defaults.MODEST_SECONDS)
         if correction.has_slopes:
             margins = np.zeros(len(landscape.goals))
             vector = best_of(self.search(correction, [correction.centre], margins)).vector
-            return self.corrected(vector, correction)
+            return final.corrected(vector, correction)
         is_final = landscape.responses.problem.domain.is_hypercube  # paths have one tolerance
-        is_final |= bool(level and level.seconds > defaults.FINAL_SHARE * self.seconds)
-        return self.corrected(check.vector, first=check if is_final else None)
+        is_final |= bool(level and level.seconds > defaults.FINAL_SHARE * final.seconds)
+        return final.corrected(check.vector, first=check if is_final else None)
 
     def _screened(self, optima: Sequence[Optimum]) -> list[Check]:
         """Solve roughly at the best optimum, and at each that its error could put before it."""
         landscape, aim, tried = self.landscape, self.aim, [first := best_of(optima)]
         checks = [Check.at(landscape, first.vector, defaults.ROUGH_SECONDS)]
-        typical = landscape.responses.with_typical_errors(landscape.series(first.vector))
-        errors = np.array([typical.error(goal.value) for goal in landscape.goals])
         gaps = self._gaps(checks[0], landscape.uncorrected)
-        doubts = 2 * np.fmax(defaults.TYPICAL_ERRORS * errors / landscape.spreads, gaps)
+        doubts = 2 * np.fmax(self._typical_errors(first.vector), gaps)
         in_merit, in_limits = (aim.weights * doubts).max(), doubts[np.isfinite(aim.caps)].sum()
         for rival in sorted(optima, key=lambda each: (not each.is_feasible, each.merit)):
             could_lead = rival.merit < first.merit + in_merit or not first.is_feasible
@@ -123,6 +124,13 @@ class Verifier:
                 checks.append(Check.at(landscape, rival.vector, defaults.ROUGH_SECONDS))
                 tried.append(rival)
         return checks
+
+    def _typical_errors(self, vector: np.ndarray) -> np.ndarray:
+        """Return (goals,): the errors that the surrogate is expected to have, in spreads or NaN."""
+        landscape = self.landscape
+        series = landscape.responses.with_typical_errors(landscape.series(vector))
+        errors = np.array([series.error(goal.value) for goal in landscape.goals])
+        return np.asarray(defaults.TYPICAL_ERRORS * errors / landscape.spreads)
 
     def _gaps(self, check: Check, correction: Correction) -> np.ndarray:
         """Return (goals,): how far a solve is from the corrected surrogate, in spreads."""
@@ -139,13 +147,14 @@ class Verifier:
     def _resolved_gap(self, checks: list[Check]) -> float:
         """Return the surrogate's largest gap in a goal that decides the optimum, in spreads.
 
-        It is 0 if each is within the solve's own error, or too small to matter.
+        It is 0 if each is within the solve's error or the surrogate's, or too small to matter.
         """
         largest = 0.0
         for check in checks:
             gaps = self._gaps(check, self.landscape.uncorrected)
             decides = (self.aim.weights > 0) | (check.excesses + 2 * gaps > self.aim.caps)
             floor = np.fmax(check.errors / self.landscape.spreads, defaults.POOR_GAP)
+            floor = np.fmax(floor, self._typical_errors(check.vector))
             largest = max(largest, gaps[decides & (gaps > floor)].max(initial=0))
         return largest
 
