@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 from jax import Array
+from sympy import Derivative
 
 from kacflow.api.arguments import ArraySource
 from kacflow.api.model import Model
@@ -36,7 +37,10 @@ def export_onnx(
 ) -> dict[str, Any]:
     """Write the ONNX file that `export` describes, and return its summary."""
     problem, dtype = model.problem, np.dtype("f8" if float64 else "f4")
-    wanted, stated = _wanted(problem, only), stated_function(model, at, float32_network=not float64)
+    wanted = _wanted(problem, only)
+    # A network is over twice as quick in float32, but a derivative would magnify its rounding.
+    has_slopes = any(problem.outputs[n].has(Derivative) for n in wanted if n in problem.outputs)
+    stated = stated_function(model, at, float32_network=not (float64 or has_slopes))
     names = _argument_names(stated, problem)
 
     def function(arrays: dict[str, Array]) -> dict[str, Array]:

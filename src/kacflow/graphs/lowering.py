@@ -84,10 +84,11 @@ class _Lowering:
         given = dict(zip(jaxpr.constvars, constants, strict=True))
 
         def read(atom: Any) -> Value:
+            dtype = atom.aval.dtype
             if isinstance(atom, core.Literal):
-                return self._constant(atom.val, atom.aval.dtype)
+                return self._constant(atom.val, dtype)
             if atom not in values:
-                values[atom] = self._constant(given[atom], atom.aval.dtype)
+                values[atom] = self._constant(given[atom], dtype)
             return values[atom]
 
         for equation in needed(jaxpr, jaxpr.outvars, set(values)):
