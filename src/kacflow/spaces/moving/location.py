@@ -20,6 +20,7 @@ from kacflow.geometry.base import NEAR_BOUNDARY_RTOL
 from kacflow.geometry.mesh import Mesh
 from kacflow.numerics.box_tree import BoxTree
 from kacflow.numerics.cofactors import cofactors
+from kacflow.numerics.jax_sparse import constant
 from kacflow.numerics.lagrange_basis import barycentric, tabulate
 from kacflow.problem.families import Normal, Uniform
 from kacflow.problem.problem import Problem
@@ -97,10 +98,10 @@ class PointSearch:
     def _locate(self, weights: Any, xp: Any) -> Located:
         """Search the shapes' meshes as one, in which cell c of shape n is n·cells + c."""
         mesh, element, count = self.mesh, self.mesh.element, weights.shape[1]
-        points = mesh.points + xp.tensordot(weights.T, self._motions, 1)
-        nodes = points[:, mesh.cells].reshape(-1, *mesh.cells.shape[1:], points.shape[-1])
+        points = constant(mesh.points) + xp.tensordot(weights.T, constant(self._motions), 1)
+        nodes = points[:, constant(mesh.cells)].reshape(-1, *mesh.cells.shape[1:], points.shape[-1])
         still = nodes if xp is np else jax.lax.stop_gradient(nodes)
-        centres, inverses = _map(mesh, still, xp.asarray(element.centre, still.dtype), xp)
+        centres, inverses = _map(mesh, still, xp.asarray(constant(element.centre), still.dtype), xp)
         # Column by column, since gathering is most of the work.
         columns = [centres[:, a] for a in range(centres.shape[1])]
         offsets, found = len(mesh.cells) * np.arange(count)[:, None, None], []
@@ -112,8 +113,8 @@ class PointSearch:
             found.append([part.reshape(count, -1, *part.shape[1:]) for part in parts])
         cells, local, inside = (xp.concatenate(each, axis=1) for each in zip(*found, strict=True))
         # One more step of Newton's method gives the derivative, by the implicit function theorem.
-        local, _ = _newton_step(mesh, nodes[cells], local, self.targets, xp)
-        local = xp.where(inside[..., None], local, element.centre)
+        local, _ = _newton_step(mesh, nodes[cells], local, constant(self.targets), xp)
+        local = xp.where(inside[..., None], local, constant(element.centre))
         inverses = _map(mesh, nodes[cells], local, xp)[1]
         return Located(cells % len(mesh.cells), local, inverses, inside)
 
@@ -133,7 +134,7 @@ class PointSearch:
             sum(gap * inverses[:, a, d][candidates] for a, gap in enumerate(gaps))
             for d in range(element.dimension)
         ]
-        local = xp.stack(moves, axis=-1) + element.centre
+        local = xp.stack(moves, axis=-1) + constant(element.centre)
         depths = xp.where(candidates < 0, -np.inf, _least(barycentric(element, local, xp), xp))
         rows, count = np.arange(len(targets))[:, None], defaults.TRIED_CELLS[element.dimension]
         best = xp.argsort(-depths, axis=1)[:, :count]
@@ -148,7 +149,7 @@ class PointSearch:
                 whole[rest] = part
         cells, local, heights = found
         inside = heights >= -self._tolerance
-        return cells, xp.where(inside[:, None], local, element.centre), inside
+        return cells, xp.where(inside[:, None], local, constant(element.centre)), inside
 
 
 def nearest_cell(mesh: Mesh, point: Array) -> tuple[Array, Array]:
@@ -243,7 +244,7 @@ class PointEvaluator(MovedEvaluator):
     ) -> None:
         super().__init__(values, xp)
         self._elements, self._located, self._functions = elements, located, functions
-        self._nodes = xp.asarray(elements.cell_nodes)[located.cells]
+        self._nodes = xp.asarray(constant(elements.cell_nodes))[located.cells]
         self._snapshots = len(next(iter(functions.values()))) // len(located.cells)
         self._table = tabulate(elements.element, located.local, xp)
 
