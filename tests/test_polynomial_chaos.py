@@ -1,5 +1,7 @@
 """Polynomial chaos: the regression on its own, and the method against closed forms."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from problems import uniform, walled
@@ -66,6 +68,24 @@ def test_it_answers_a_nonlinear_problem_from_few_solves_and_resumes_with_none(
     np.testing.assert_allclose(answer["u"], expected, atol=1e-4)
     assert again.result["basis"] == model.result["basis"]
     assert again.result["classical_solves"] == model.result["classical_solves"]
+
+
+def test_the_stated_error_holds_at_the_corners_of_the_ranges():
+    names = ("b", "c", "top", "end")
+    problem = walled(
+        "div((1 + b*c*u)*grad(u)) = 0",
+        {"x_min": "u = end", "x_max": "u = 2*top"},
+        parameters=dict.fromkeys(names, uniform(0.1, 2)),
+        training={"method": "polynomial-chaos", "steps": 300, "tolerance": "3%"},
+    )
+    corners, x = np.array([*product([0.1, 2], repeat=4)]).T, np.linspace(0, 1, 41)
+    answer = kacflow.train(problem).predict(dict(zip(names, corners, strict=True)), at={"x": x})
+    b, c, top, end = corners[..., None]
+    low, high = (u + b * c * u**2 / 2 for u in (end, 2 * top))
+    expected = (np.sqrt(1 + 2 * b * c * (low + (high - low) * x)) - 1) / (b * c)
+    errors = np.sqrt(np.mean((answer["u"] - expected) ** 2, axis=1))
+    assert answer["trusted"].all()
+    assert (errors < answer["u_error"]).all(), errors / answer["u_error"]
 
 
 def test_it_refuses_a_random_function():

@@ -11,6 +11,9 @@ RTOL = 5e-5
 # That error over what truncating the modes, and the terms, may each add.
 TRUNCATION_MARGIN = 4
 MAX_MODES = 192
+# The most terms, from the lesser half, that measure how the error grows towards a corner. It is
+# part of the run format.
+TAIL_TERMS = 64
 
 # A round has at least so many solves, and this fraction of those before it.
 MIN_SOLVES_PER_ROUND = 4

@@ -1,5 +1,6 @@
 """The `legendre` backbone: the coefficients of a POD basis, as polynomials of the inputs."""
 
+import math
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kacflow.defaults.chaos import TAIL_TERMS
 from kacflow.models.operator import OperatorBackbone
 from kacflow.networks.layers import Weights
 from kacflow.numerics.legendre import products
@@ -36,6 +38,19 @@ class ChaosExpansion(eqx.Module):
         """Return the modes' weights (B, rank), for encoded inputs (B, inputs)."""
         terms = products(self.degrees, numbers / self.half_widths, self.max_degree, xp)
         return terms.T @ self.coefficients
+
+    def tail_size(self, numbers: Any, xp: Any) -> Any:
+        """Return (B,): the size of the least terms, which are like those that were left out.
+
+        Polynomials of high degree peak at the corners of the ranges, and so does the error.
+        """
+        degrees, coefficients, widths = map(
+            np.asarray, (self.degrees, self.coefficients, self.half_widths)
+        )
+        tail = np.arange(len(degrees) // 2, len(degrees))
+        tail = tail[:: math.ceil(len(tail) / TAIL_TERMS)]
+        terms = products(degrees[tail], numbers / widths, self.max_degree, xp)
+        return xp.sqrt(np.square(coefficients[tail], dtype=float).sum(axis=1) @ terms**2)
 
 
 class ChaosBackbone(OperatorBackbone):

@@ -244,7 +244,7 @@ OPERATOR_COMPONENTS = (
     Component("time-intervals", 1, TimeIntervals, ("ends", "switches", "delays", "even")),
     Component(
         "error-model",
-        4,
+        5,
         ErrorModel,
         (
             "detector",
@@ -259,11 +259,13 @@ OPERATOR_COMPONENTS = (
             "typical_variation",
             "has_consistent_fluxes",
             "history_bound",
+            "covered_tail_size",
         ),
         upgrades={
             1: lambda state: state | {"typical_variation": None},
             2: lambda state: state | {"has_consistent_fluxes": False},
             3: lambda state: state | {"history_bound": None},
+            4: lambda state: state | {"covered_tail_size": None},
         },
     ),
     Component(

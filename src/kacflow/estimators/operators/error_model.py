@@ -25,6 +25,7 @@ from kacflow.estimators.operators.reference import ReferenceSet
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.user_arrays import ResampledInputs
+from kacflow.models.chaos import ChaosBackbone
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.limited import OperatorLimits
 from kacflow.models.neural_field import NeuralFieldBackbone
@@ -61,6 +62,7 @@ class ErrorModel:
     typical_variation: np.ndarray | None = None
     has_consistent_fluxes: bool = True  # if not, it was fitted to derivatives at the wall
     history_bound: HistoryBound | None = None  # if histories unlike the family's may be trusted
+    covered_tail_size: float | None = None  # of a polynomial expansion. Past it, the bounds grow.
 
     def estimate(
         self,
@@ -95,6 +97,9 @@ class ErrorModel:
         bounds = _evaluate_bounds(self.bounds, features, groups, 0, not self.history_bound)
 
         network = bounds[..., :fields] * self._tail_factor(encoded)
+        if self.covered_tail_size:
+            growth = _tail_size(decoder.operator, encoded) / self.covered_tail_size
+            network = network * growth.clip(1)[:, None, None]
         inherited = self._channel_error(decoder.operator, encoded, resampled, times, outside)
         if between is not None:
             inherited = xp.hypot(inherited, between[..., :fields])
@@ -223,6 +228,15 @@ class ErrorModel:
         return as_array(xp.hypot(truncated, INTERPOLATION_SAFETY_FACTOR * moved))
 
 
+def _tail_size(operator: Operator, encoded: EncodedInputs) -> np.ndarray:
+    """Return (N,): the size of a polynomial expansion's least terms, or zeros for another model."""
+    if not isinstance(operator.backbone, ChaosBackbone):
+        return np.zeros(encoded.count)
+    xp = namespace_of(encoded.numbers)
+    numbers = operator.scales.encode_parameters(encoded.numbers, xp)
+    return as_array(operator.backbone.network.tail_size(numbers, xp))
+
+
 def _has_own_mesh_error(decoder: LatentDecoder, problem: Problem) -> list[bool]:
     """Return the outputs whose bounds the mesh's error in the fields does not widen.
 
@@ -280,6 +294,7 @@ def fit_error_model(
         floors[fields:] += floor * explained.any(axis=(0, 1))
 
     tail_scores = np.concatenate([detector.tail_scores(part) for part in encoded])
+    tail_sizes = np.concatenate([_tail_size(operator, part) for part in encoded])
     known = np.vstack([reference.discretisation_error[:1], reference.discretisation_error])
     typical = reference.typical_variation
     error_model = ErrorModel(
@@ -293,6 +308,7 @@ def fit_error_model(
         feature_names=names,
         output_reference_error=known[:, fields:] if known.shape[1] > fields else None,
         typical_variation=None if typical is None else np.vstack([typical[:1], typical]),
+        covered_tail_size=float(np.quantile(tail_sizes, defaults.TAIL_QUANTILE)) or None,
     )
     return error_model, metrics
 
