@@ -29,6 +29,15 @@ plugins:
 nav:
   - index.md
   - tutorial.md
+  - Studies:
+      - guides/sensitivity.md
+      - guides/optimize.md
+      - guides/sensors.md
+      - guides/uncertainty.md
+  - Handing on:
+      - guides/report.md
+      - guides/export.md
+      - guides/fmu.md
   - Guides:
       - guides/python.md
       - guides/parts.md
@@ -37,9 +46,6 @@ nav:
       - guides/histories.md
       - guides/waves.md
       - guides/sources.md
-      - guides/uncertainty.md
-      - guides/sensitivity.md
-      - guides/sensors.md
       - guides/own-solutions.md
       - guides/one-solution.md
       - guides/inverse-problems.md
