@@ -63,7 +63,7 @@ def rod(tmp_path_factory):
     """Its solution is a·sin(πx)·exp(-π²kt), and `on` switches at a time that is no float32."""
     problem = Problem(
         fields=["u"],
-        equations=["u_t = k*u_xx"],
+        equations="u_t = k*u_xx",
         domain={"x": [0, 1], "t": [0, 1]},
         parameters={"k": uniform(0.1, 0.3), "a": uniform(1, 2)},
         boundary={"rest": "u = 0"},
@@ -100,6 +100,7 @@ def test_each_row_has_its_own_time_and_an_error_that_holds(rod, dtype, tmp_path)
 def test_the_command_gives_only_the_results_that_are_named(rod, command):
     status, text, _ = command("export", rod, "-o", "rod.onnx", "--only", "middle,on", "--json")
     assert status == 0
+    assert onnx.load("rod.onnx").doc_string == "A surrogate for: u_t = k*u_xx"
     assert json.loads(text)["takes"] == dict.fromkeys("kat", "float32[n]")
     assert list(json.loads(text)["gives"]) == [
         "middle",

@@ -19,6 +19,7 @@ from kacflow.files.atomic import atomic_write
 from kacflow.files.naming import Hints
 from kacflow.graphs.fmi import CoSimulation, Variable, check_tools, write_fmu
 from kacflow.problem.families import GaussianField, Normal, Uniform
+from kacflow.problem.language.expressions import stated_texts
 from kacflow.problem.problem import Problem
 from kacflow.spaces.distributions import loc_and_scale
 from kacflow.spaces.points import Points
@@ -58,7 +59,7 @@ def export_fmu(
     outputs = _outputs(problem, points)
     cosimulation = CoSimulation(
         _Stepper(streamed, list(outputs)),
-        "; ".join(" ".join(str(each).split()) for each in problem.document["equations"]),
+        " ".join("; ".join(stated_texts(problem.equations)).split()),
         [_parameter(name, problem) for name in streamed.parameters],
         [_input(name, model) for name in problem.time_inputs],
         [variable for variables in outputs.values() for variable in variables],

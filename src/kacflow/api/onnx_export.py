@@ -23,6 +23,7 @@ from kacflow.files.columns import unused_name
 from kacflow.graphs.lowering import lower
 from kacflow.graphs.onnx_model import onnx_model
 from kacflow.problem.families import Normal, Uniform
+from kacflow.problem.language.expressions import stated_texts
 from kacflow.problem.problem import Problem
 
 _DECIMAL_DIGITS = 7  # the most that float32 can usually tell apart
@@ -59,7 +60,7 @@ def export_onnx(
     ranges = _ranges(problem, names)
     written = onnx_model(graph, tables, _descriptions(problem, names, ranges, stated.points))
     written.producer_name, written.producer_version = "kacflow", version("kacflow")
-    written.doc_string = "A surrogate for: " + "; ".join(problem.document["equations"])
+    written.doc_string = "A surrogate for: " + "; ".join(stated_texts(problem.equations))
     takes_functions = any(stated.arguments.values())
     metadata = {
         "problem": problem.document,

@@ -10,6 +10,7 @@ import numpy as np
 from kacflow.errors import InputError
 from kacflow.files.atomic import atomic_write, check_not_inputs, check_writable
 from kacflow.files.tables.table import append_rows
+from kacflow.problem.language.expressions import stated_texts
 from kacflow.problem.problem import Problem
 from kacflow.studies.findings import Findings
 
@@ -70,7 +71,8 @@ class Study(dict[str, Any]):
         from kacflow.report.templates import problem_entries, render
 
         problem = self._problem
-        equations = {f"equation {n}": e.source.text for n, e in enumerate(problem.equations, 1)}
+        texts = enumerate(stated_texts(problem.equations), 1)
+        equations = {f"equation {number}": text for number, text in texts}
         return render(
             "study.html",
             findings=self._findings,
