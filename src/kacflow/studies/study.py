@@ -59,7 +59,8 @@ class Study(dict[str, Any]):
             page: A file named `NAME.html`. The table is `NAME.csv`.
 
         Raises:
-            InputError: If the suffix is another, or either file is one that the study read.
+            InputError: If the suffix is another, either file is one that the study read, or the
+                table exists without its page.
         """
         check_destination(page := Path(page), self._sources)
         with atomic_write(page) as page_draft, atomic_write(table_beside(page)) as table_draft:
@@ -92,4 +93,9 @@ def check_destination(page: Path, sources: Iterable[Path]) -> None:
     if page.suffix.lower() != ".html" or page.is_dir() or table_beside(page).is_dir():
         raise InputError(f"Cannot write {page}: a study's output must be a file named *.html.")
     check_not_inputs([page, table_beside(page)], sources)
+    if (table := table_beside(page)).exists() and not page.exists():
+        raise InputError(
+            f"Cannot write {page}: its table would replace {table}, which has no page and so is no "
+            "earlier study's. Choose another name, or remove that file."
+        )
     check_writable(page)
