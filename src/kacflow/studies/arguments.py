@@ -6,6 +6,9 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from kacflow import limits
 from kacflow.api.load import load
 from kacflow.api.model import Model
 from kacflow.api.trained import TrainedModel
@@ -34,6 +37,20 @@ def as_operator(run: RunLike) -> Model:
     return model
 
 
+def check_seed(seed: int) -> None:
+    """Raise `InputError` unless it can seed the random numbers."""
+    if seed < 0:
+        raise InputError("The seed must be at least 0.")
+
+
+def check_draws(draws: int, least: int) -> None:
+    """Raise `InputError` unless there are at least so many draws, and not past the limit."""
+    if not least <= draws <= limits.INPUTS:
+        raise InputError(
+            f"The number of draws must be from {least} to the limit of {limits.INPUTS}."
+        )
+
+
 def fixed_inputs(problem: Problem, values: Mapping[str, Any] | None) -> dict[str, float]:
     """Return the inputs that `--set` holds, by name. A function is held at a constant.
 
@@ -42,7 +59,8 @@ def fixed_inputs(problem: Problem, values: Mapping[str, Any] | None) -> dict[str
             is left.
     """
     fixed = {}
-    for key, value in (values or {}).items():
+    for key, given in (values or {}).items():
+        value = np.asarray(given).item() if getattr(given, "shape", None) == () else given
         name = key.removeprefix("parameters.")  # as `train --set` spells it
         if name not in problem.random:
             is_constant = name in problem.document.get("parameters", {})

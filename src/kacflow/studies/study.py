@@ -1,6 +1,7 @@
 """What every study returns, and how it is saved as a page and a table."""
 
 import base64
+import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,15 +31,15 @@ class Study(dict[str, Any]):
 
     def __init__(
         self,
-        summary: Mapping[str, Any],
+        summary: dict[str, Any],
         problem: Problem,
         findings: Findings,
         cases: Mapping[str, np.ndarray],
         draw: DrawPlots,
         sources: Iterable[Path] = (),
     ) -> None:
-        """Take plain data, the table's columns (cases,), and the files that saving must spare."""
-        super().__init__(summary)
+        """Take the keys, the table's columns (cases,), and the files that saving must spare."""
+        super().__init__(as_plain(summary))
         self._problem, self._findings, self._cases, self._draw = problem, findings, cases, draw
         self._sources = (*problem.files, *sources)
 
@@ -81,6 +82,17 @@ class Study(dict[str, Any]):
             plots=[(text, base64.b64encode(as_png(plot)).decode()) for text, plot in self._draw()],
             entries=equations | problem_entries(problem, with_boundary=True),
         )
+
+
+def as_plain(value: Any) -> Any:
+    """Return data as JSON holds it. A number that is not finite is None."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: as_plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(as_plain, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def table_beside(page: Path) -> Path:

@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kacflow import limits
 from kacflow.cores import serial_blas
 from kacflow.defaults import fit as defaults
 from kacflow.errors import InputError, warn_failure
 from kacflow.files.naming import Hints
 from kacflow.problem.wording import in_users_words, speak_of
 from kacflow.report.words import counted
-from kacflow.studies.arguments import RunLike, as_operator
+from kacflow.studies.arguments import RunLike, as_operator, check_draws, check_seed
 from kacflow.studies.fit.diagnosis import Verdict, inseparable, judge
 from kacflow.studies.fit.forward import Forward, forward_map
 from kacflow.studies.fit.posterior import sample
@@ -73,11 +72,8 @@ def fit(
     """
     model = as_operator(run)
     speak_of(problem := model.problem)
-    if seed < 0 or not defaults.MIN_DRAWS <= draws <= limits.INPUTS:
-        raise InputError(
-            f"The number of draws must be from {defaults.MIN_DRAWS} to the limit of "
-            f"{limits.INPUTS}, and the seed at least 0."
-        )
+    check_seed(seed)
+    check_draws(draws, defaults.MIN_DRAWS)
     readings = read_readings(observations, problem, noise, columns, hints or Hints())
     forward, rng = forward_map(model, readings, fixed), np.random.default_rng(seed)
     with serial_blas():  # the matrices are small, and idle threads would spin against the model's

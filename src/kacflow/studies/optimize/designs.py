@@ -203,14 +203,3 @@ def _disagreements(summary: dict[str, Any]) -> dict[str, dict[str, float]]:
 def _cells(name: str, *values: float) -> dict[str, float]:
     suffixes = ("", "_error", "_verified", "_verified_error")
     return {name + suffix: value for suffix, value in zip(suffixes, values, strict=True)}
-
-
-def as_plain(value: Any) -> Any:
-    """Return data as JSON holds it. A number that is not finite is None."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: as_plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(as_plain, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value

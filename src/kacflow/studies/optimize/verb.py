@@ -11,10 +11,10 @@ from kacflow.cores import serial_blas
 from kacflow.defaults import optimize as defaults
 from kacflow.errors import InputError, warn_failure
 from kacflow.problem.wording import in_users_words, speak_of
-from kacflow.studies.arguments import RunLike, as_operator, fixed_inputs
+from kacflow.studies.arguments import RunLike, as_operator, check_seed, fixed_inputs
 from kacflow.studies.coordinates import InputCoordinates
 from kacflow.studies.optimize import words
-from kacflow.studies.optimize.designs import Design, as_plain
+from kacflow.studies.optimize.designs import Design
 from kacflow.studies.optimize.front import trace_front
 from kacflow.studies.optimize.goals import Readings, read_goals
 from kacflow.studies.optimize.landscape import Landscape
@@ -22,7 +22,7 @@ from kacflow.studies.optimize.plots import draw
 from kacflow.studies.optimize.responses import Responses
 from kacflow.studies.optimize.search import Aim, Search, best_of
 from kacflow.studies.optimize.verification import Check, Verifier
-from kacflow.studies.study import Study
+from kacflow.studies.study import Study, as_plain
 
 Texts = str | Sequence[str]
 
@@ -59,9 +59,10 @@ def optimize(
         issued.
 
     Raises:
-        InputError: If the run is one solution, or an expression or a fixed value is not valid.
+        InputError: If the run is one solution, or an argument is invalid.
         SolveError: If the run's training failed, or the optimum has no classical solution.
     """
+    check_seed(seed)
     model = as_operator(run)
     speak_of(model.problem)
     coordinates = InputCoordinates.of(model, fixed_inputs(model.problem, fixed))

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from kacflow import limits
 from kacflow.api.arguments import as_times
 from kacflow.defaults import sensitivity as defaults
-from kacflow.errors import InputError, warn_failure
+from kacflow.errors import warn_failure
 from kacflow.files.dimensions import SAMPLE_DIM
 from kacflow.problem.problem import Problem
 from kacflow.problem.wording import in_users_words, speak_of
 from kacflow.spaces.points import check_times
-from kacflow.studies.arguments import RunLike, as_operator, fixed_inputs
+from kacflow.studies.arguments import RunLike, as_operator, check_draws, check_seed, fixed_inputs
 from kacflow.studies.sensitivity.plots import draw_plots
 from kacflow.studies.sensitivity.sampling import Estimate, estimate
 from kacflow.studies.sensitivity.words import findings
@@ -59,11 +58,9 @@ def sensitivity(
     model = as_operator(run)
     speak_of(problem := model.problem)
     held, times = fixed_inputs(problem, fixed), _times(problem, time)
-    if seed < 0 or (draws is not None and not 1 <= draws <= limits.INPUTS):
-        raise InputError(
-            f"The number of draws must be from 1 to the limit of {limits.INPUTS}, and the seed at "
-            "least 0."
-        )
+    check_seed(seed)
+    if draws is not None:
+        check_draws(draws, 1)
     found = estimate(model, held, times, draws, seed)
     free = [name for name in problem.random if name not in held]
     summary: dict[str, Any] = _summarise(found, free) | {"fixed": held}
