@@ -120,6 +120,10 @@ class PathModel(Model):
         """The points at which it answers unless `at` says otherwise: along the main diagonal."""
         return self._nodes.coordinates
 
+    @property
+    def _input_shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(self.problem.random, ())
+
     def __call__(
         self,
         inputs: Mapping[str, Any],

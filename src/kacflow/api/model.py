@@ -30,7 +30,7 @@ from kacflow.errors import InputError
 from kacflow.estimators.operators.assessment import assess
 from kacflow.files.naming import Hints
 from kacflow.inputs.reader import SampleReader
-from kacflow.inputs.traced import TracedInputs
+from kacflow.inputs.traced import TracedInputs, input_shapes
 from kacflow.inputs.user_arrays import ResampledInputs
 from kacflow.models.decoder import LatentDecoder
 from kacflow.models.function import HORIZON_RTOL, ModelFunction
@@ -98,6 +98,14 @@ class Model(TrainedModel):
     def relative_error(self) -> float:
         """The measured error as a fraction of how a field varies: the least among the fields."""
         return min(self.result["error_share"][field] or math.inf for field in self.problem.fields)
+
+    @property
+    def _input_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape in which a call takes each random input, in the problem's order."""
+        problem, operator = self._run.problem, self.operator
+        names, knots = set(problem.random), operator.scales.num_knots
+        shapes = input_shapes(problem, names, operator.shape, knots)
+        return {name: shapes[name] for name in problem.random}
 
     @in_users_words
     def __call__(

@@ -17,8 +17,6 @@ from kacflow.api.one_solution import OneSolution
 from kacflow.api.trained import StatedAnswer
 from kacflow.errors import InputError
 from kacflow.files.naming import Hints
-from kacflow.inputs.traced import input_shapes
-from kacflow.problem.forms.lowering import lowered
 from kacflow.spaces.inside import is_inside
 from kacflow.spaces.points import Points
 
@@ -96,14 +94,8 @@ def stated_function(
 def _of_operator(
     model: Model, at: ArraySource | Points | None, float32_network: bool
 ) -> StatedFunction:
-    problem, domain = lowered(model.problem), model.problem.domain
-    shapes: Shapes = dict.fromkeys(problem.random, ())
-    if not domain.is_hypercube:
-        operator = model.operator
-        shapes = input_shapes(problem, set(shapes), operator.shape, operator.scales.num_knots)
-    points = (
-        at if isinstance(at, Points) else as_points(at, domain, Hints()) or model._default_points
-    )
+    domain, shapes = model.problem.domain, model._input_shapes
+    points = as_points(at, domain, Hints()) or model._default_points
 
     def answer(arrays: dict[str, Array]) -> StatedAnswer:
         inputs = {name: arrays[name] for name in shapes}

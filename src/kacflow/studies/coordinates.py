@@ -22,7 +22,6 @@ from kacflow.defaults import coordinates as defaults
 from kacflow.defaults.spaces import NORMAL_CUTOFF
 from kacflow.errors import InputError, suggest
 from kacflow.inputs.random_fields import sample_input, sample_time_series, sine_basis
-from kacflow.inputs.traced import input_shapes
 from kacflow.numerics.pod import pod_modes, truncation_errors
 from kacflow.problem.families import Normal, SineSeries, Uniform
 from kacflow.problem.forms.lowering import lowered
@@ -80,7 +79,7 @@ class InputCoordinates:
             InputError: If a fixed name is not an input, or its value has the wrong shape.
         """
         problem, fixed = lowered(model.problem), fixed or {}
-        shapes = _shapes(model, problem)
+        shapes = model._input_shapes
         for name in (name for name in fixed if name not in shapes):
             raise InputError(f"'{name}' is not a random input. {suggest(name, shapes)}")
         free, size = {}, 0
@@ -139,15 +138,6 @@ class InputCoordinates:
         if axes not in ((), ("t",)) and len(self.model.operator.shape) < len(problem.domain.axes):
             axes = problem.domain.axes
         return {user: lines[user] for user in map(problem.domain.names.name_of, axes)}
-
-
-def _shapes(model: Model, problem: Problem) -> dict[str, tuple[int, ...]]:
-    """Return the shape in which the model takes each input."""
-    if problem.domain.is_hypercube:
-        return dict.fromkeys(problem.random, ())
-    operator = model.operator
-    shapes = input_shapes(problem, set(problem.random), operator.shape, operator.scales.num_knots)
-    return {name: shapes[name] for name in problem.random}
 
 
 def _fixed_value(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
