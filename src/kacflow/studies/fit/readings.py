@@ -26,7 +26,7 @@ from kacflow.problem.outputs import coordinates_of
 from kacflow.problem.problem import Problem
 from kacflow.studies.fit.sources import implied_meanings, open_source, read_description
 
-Noise = float | Mapping[str, float] | None
+GivenNoise = float | Mapping[str, float] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +90,11 @@ class Readings:
 
 
 def read_readings(
-    source: Any, problem: Problem, noise: Noise, columns: Mapping[str, Any] | None, hints: Hints
+    source: Any,
+    problem: Problem,
+    noise: GivenNoise,
+    columns: Mapping[str, Any] | None,
+    hints: Hints,
 ) -> Readings:
     """Read them as `[observations]` are read. The arguments are those of `kacflow.fit`."""
     files, entries = paths_in(source), dict[str, Any]()
@@ -156,7 +160,9 @@ def _in_problem_units(
     return columns
 
 
-def _with_noise(series: tuple[ObservationSeries, ...], noise: Noise) -> list[ObservationSeries]:
+def _with_noise(
+    series: tuple[ObservationSeries, ...], noise: GivenNoise
+) -> list[ObservationSeries]:
     """Give each series the noise of its column or else its quantity, or else one for all."""
     by_name = dict(noise) if isinstance(noise, Mapping) else {}
     keys = [

@@ -15,7 +15,7 @@ from kacflow.studies.arguments import RunLike, as_operator, check_draws, check_s
 from kacflow.studies.fit.diagnosis import Verdict, inseparable, judge
 from kacflow.studies.fit.forward import Forward, forward_map
 from kacflow.studies.fit.posterior import sample
-from kacflow.studies.fit.readings import Noise, Readings, read_readings
+from kacflow.studies.fit.readings import GivenNoise, Readings, read_readings
 from kacflow.studies.fit.search import Search, is_cheap, search
 from kacflow.studies.fit.summary import Fitted
 from kacflow.studies.fit.words import findings
@@ -30,7 +30,7 @@ def fit(
     run: RunLike,
     observations: Any,
     *,
-    noise: Noise = None,
+    noise: GivenNoise = None,
     fixed: Mapping[str, Any] | None = None,
     columns: Mapping[str, Any] | None = None,
     hints: Hints | None = None,

@@ -73,7 +73,10 @@ def _sentences(summary: Summary) -> list[str]:
             "intervals use the misfit."
         )
     if not summary["exact"]:
-        sentences.append("The posterior is approximate, since exact draws would take too long.")
+        sentences.append(
+            "The posterior is approximate, since exact weights would take too long or leave too "
+            "few draws."
+        )
     if summary["effective_draws"] < defaults.FEW_EFFECTIVE:
         sentences.append(
             f"The draws are worth only {summary['effective_draws']} independent ones, so the ends "
