@@ -66,6 +66,7 @@ def test_mcnp_keeps_a_steady_state_between_a_prescribed_value_and_a_flux_conditi
 @pytest.mark.parametrize(
     ("symmetry", "dimensions", "lattice"), [("cylindrical", 2, False), ("spherical", 3, True)]
 )
+@pytest.mark.slow
 def test_mcnp_diffuses_in_the_full_space_under_a_symmetry(symmetry, dimensions, lattice):
     domain = {"x": [0, 1], "symmetry": symmetry}
     training = {} if lattice else {"particles": 4000}
@@ -86,6 +87,7 @@ def march(problem, size, exact, counts):
     return [rms(run(stepper, values, 1.0, n, jax.random.key(0)) - end) / rms(end) for n in counts]
 
 
+@pytest.mark.slow
 def test_the_midpoint_step_has_second_order_in_burgers_equation():
     problem = periodic("u_t + u*u_x = 0.03*u_xx", SINES)
     coarse, fine = march(problem, (64,), lambda t, x: viscous_wave(x, t, 0.03), (8, 16))
@@ -96,6 +98,7 @@ def test_the_midpoint_step_has_second_order_in_burgers_equation():
 @pytest.mark.parametrize(
     ("axes", "alpha"), [pytest.param("x", 0.5, marks=pytest.mark.slow), ("xy", 1.5)]
 )
+@pytest.mark.slow
 def test_a_lattice_of_jumps_damps_a_wave_at_its_isotropic_rate(axes, alpha):
     def exact(t, x, y=0):
         k = TAU * np.linalg.norm([3, 4][: len(axes)])
@@ -155,6 +158,7 @@ def test_targets_that_are_too_wrong_get_more_steps_than_are_affordable_or_are_re
     assert stated == pytest.approx(np.mean(errors * np.exp(8 * times) / scales), rel=0.5)
 
 
+@pytest.mark.slow
 def test_the_long_steps_that_give_a_basis_are_stable_in_a_stiff_equation():
     problem = periodic("u_t = 0.01*u_xx - 100*u", SINES, training={"method": "mcnp", "grid": 16})
     pilot = TrainingSetup.of(problem, 0).pilot

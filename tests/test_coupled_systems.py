@@ -413,6 +413,7 @@ def test_a_wave_is_driven_by_its_displacement_at_a_wall():
     assert np.all(fine < np.minimum(coarse / [1.5**3, 1.5**2], [1e-6, 1e-4])), (coarse, fine)
 
 
+@pytest.mark.slow
 def test_an_incompressible_rubber_stretches_to_twice_its_length():
     parameters = {
         "d": "[u, v]",
@@ -504,6 +505,7 @@ def compressed_cylinder(radius, load):
 
 
 @pytest.mark.parametrize("radius", [1, uniform(0.5, 1.5)])
+@pytest.mark.slow
 def test_a_hoop_strain_has_its_limit_on_the_axis(radius):
     problem = compressed_cylinder(radius, 1)
     for at in (None, {"x": [0, 0.3], "y": [0.5, 0.5]}):

@@ -53,6 +53,7 @@ def test_a_fit_that_ends_on_a_bound_says_so(command):
 
 
 @pytest.mark.parametrize("kind", ["spline", pytest.param("network", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_wave_speed_is_recovered_within_its_band(kind):
     problem = kacflow.Problem.load("wave-speed", {"parameters.p.representation": kind})
     fit = kacflow.train(problem, steps=90).result["unknowns"]["p"]

@@ -23,7 +23,7 @@ EXACT = decaying_sines(HEIGHTS, even(16), TIMES)
         pytest.param(
             "mcnp", "deeponet", {"trunk": "mlp", "time_step": 0.25}, 0.08, marks=pytest.mark.slow
         ),
-        ("pino", "multiwavelet", {"time_step": 0.25}, 0.11),
+        pytest.param("pino", "multiwavelet", {"time_step": 0.25}, 0.11, marks=pytest.mark.slow),
         pytest.param("feynman-kac", "unet", {}, 0.008, marks=pytest.mark.slow),
         pytest.param(
             "supervised",
@@ -41,7 +41,7 @@ EXACT = decaying_sines(HEIGHTS, even(16), TIMES)
         ),
         ("supervised", "reduced", {"derivative_weight": 1}, 0.0002),
         pytest.param("physics-informed", "deeponet", {}, 0.08, marks=pytest.mark.slow),
-        ("two-step", "deeponet", {}, 0.02),
+        pytest.param("two-step", "deeponet", {}, 0.02, marks=pytest.mark.slow),
     ],
 )
 def test_each_method_and_network_learns_the_heat_equation(

@@ -133,6 +133,7 @@ def test_a_moved_mesh_is_freed_as_soon_as_its_solve_ends():
         gc.enable()
 
 
+@pytest.mark.slow
 def test_evaluate_takes_a_reference_that_is_nan_outside_each_shape(model):
     a = np.array([0.31, 0.58])
     exact = np.where(a[:, None] < RADII, np.log(RADII) / np.log(a[:, None]), np.nan)
@@ -142,6 +143,7 @@ def test_evaluate_takes_a_reference_that_is_nan_outside_each_shape(model):
         kacflow.evaluate(model, POINTS | {"a": a, "T": 1.1 * exact})
 
 
+@pytest.mark.slow
 def test_points_that_come_with_the_inputs_stay_in_place(model):
     a = np.array([0.31, 0.58])
     answer = model.predict({"a": a, "x": [0.4, 0.8], "y": [0.0]}, fallback=False)
@@ -156,6 +158,7 @@ def test_a_method_that_knows_one_shape_is_refused(method):
         kacflow.train(pipe(**in_time), method=method)
 
 
+@pytest.mark.slow
 def test_the_model_is_differentiable_in_the_shape(model):
     def exact(a):
         return pipe_outputs(a, jnp) | {"T": jnp.log(0.7) / jnp.log(a)}

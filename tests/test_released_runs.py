@@ -71,6 +71,7 @@ def test_a_released_fit_trains_further(tmp_path):
     assert (result["resumed_from_step"], result["steps"]) == (steps, steps + 1)
 
 
+@pytest.mark.slow
 def test_a_released_operator_trains_further_on_the_mesh_that_it_was_saved_with(tmp_path):
     run = shutil.copytree(RUNS / "2-mesh", tmp_path / "run")
     saved = folder.load(run)

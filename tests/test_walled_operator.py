@@ -57,6 +57,7 @@ def scattered():
     }
 
 
+@pytest.mark.slow
 def test_scattered_inputs_on_a_shape(run, scattered):
     solution = kacflow.load(run).predict(scattered, times=[1, 5])
     truth = kacflow.simulate(disc(), scattered, times=[1, 5])
@@ -66,6 +67,7 @@ def test_scattered_inputs_on_a_shape(run, scattered):
     assert np.mean(gaps <= solution["u_error"]) >= 0.9
 
 
+@pytest.mark.slow
 def test_a_prescribed_value_is_exact_along_a_curved_boundary(run, scattered):
     model, angles = kacflow.load(run), np.linspace(0, 6, 17)
     at = {"x": 0.01 + 0.015 * np.cos(angles), "y": 0.015 * np.sin(angles)}
@@ -85,6 +87,7 @@ def test_millimetres_and_celsius_give_the_answer_of_metres_and_kelvin(run, scatt
     assert np.all(rms(celsius["u"] + 273.15 - kelvin["u"], axis=2) <= 2 * kelvin["u_error"])
 
 
+@pytest.mark.slow
 def test_an_out_of_distribution_input_is_answered_by_finite_elements(run, scattered):
     uniform = scattered | {"u": np.full(400, 293.15), "bore": 293.15}
     solution = kacflow.load(run).predict(uniform, times=1)

@@ -192,7 +192,7 @@ def export(
     experiment: options.Experiment = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write the model as a file that runs without kacflow: ONNX, an FMU or StableHLO."""
+    """Write ONNX, an FMU or StableHLO, to run without kacflow."""
     with progress.show_status("exporting the model"):
         model = options.load_model(run, experiment)
         names = only and [name.strip() for each in only for name in each.split(",")]
