@@ -91,6 +91,10 @@ def test_no_colour_bar_label_or_legend_covers_another(width, height, size):
     assert not row[3].get_legend().get_window_extent().overlaps(line.get_window_extent())
 
 
+def test_an_equation_with_values_by_region_is_shown_as_it_was_written(in_process):
+    assert typeset(Problem.load("heat-sink").equations[0]) == (None, "div(k*grad(T)) + q = 0")
+
+
 @pytest.mark.parametrize(("terms", "is_typeset"), [(2, True), (90, False)])
 def test_only_a_short_equation_is_typeset(terms, is_typeset):
     text = "u_t = u_xx + " + " + ".join(f"exp({k + 1}*u)*x" for k in range(terms))

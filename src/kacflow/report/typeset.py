@@ -11,6 +11,7 @@ from sympy.printing.mathml import MathMLPresentationPrinter
 from kacflow.problem.language.axis_names import AxisNames
 from kacflow.problem.language.expressions import Equation
 from kacflow.problem.language.symbolic import DISPLAY_NAMES, Exp, format_expr, tree_size
+from kacflow.problem.regions import InRegion
 
 # A larger expression is shown only as it was written.
 _MAX_NODES = 400
@@ -54,7 +55,9 @@ def typeset(equation: Equation, names: AxisNames | None = None) -> tuple[Markup 
     equation is too long to read that way.
     """
     terms = [term.value for term in equation.terms if term.value != 0]
-    if sum(tree_size(term)[0] for term in terms) > _MAX_NODES:
+    # Written out, values by region hide the equation that its text shows plainly.
+    has_regions = any(term.has(InRegion) for term in terms)
+    if has_regions or sum(tree_size(term)[0] for term in terms) > _MAX_NODES:
         return None, equation.source.text
     # A field's derivative is shown by its short name, such as u_xx.
     derivatives = {
