@@ -48,6 +48,9 @@ def _in_an_empty_folder(monkeypatch, tmp_path):
         ("x,t,T\n0.2,0,1\n0.2,60,2\n0.7,0,\n0.7,60,4\n", {}),
         ("input,x,t,T,T_error\n0,0.2,0,1,0\n0,0.2,60,2,0\n0,0.7,60,4,0\n", {}),
         ("t,T(x=0.2),T(x=0.7)\n0,1,\n60,2,4\n", {}),
+        ("t;T(x=0,2);T(x=0,7)\n0;1;\n60;2;4\n", {}),
+        ("t,T(x = 0.1 + 0.1),T(x=7e-1) [K]\n0,1,\n60,2,4\n", {}),
+        ('x,"T(t=0)","T(t=60, x=0.2)",T(x=0.7 t=60)\n0.2,1,2,4\n', {}),
         ("t,T(X=0.2),T（x=0.7）\n0,1,\n60,2,4\n", {}),
         ('t,"at(T, x=0.2)","at(T, x=0.7)"\n0,1,\n60,2,4\n', {}),
         ("Time (min);a;b\n0;1,0;\n1;2,0;4,0\n", {"columns": SENSORS, "scale": {"t": 60}}),
@@ -65,6 +68,11 @@ def _in_an_empty_folder(monkeypatch, tmp_path):
 )
 def test_every_form_gives_the_same_readings(source, options):
     np.testing.assert_allclose(rows(read(source, **options)), EXPECTED)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_place_in_a_heading_is_not_taken_for_a_unit():
+    assert rows(read("t,T(x=0.2)\n0,1\n")).tolist() == EXPECTED[:1]
 
 
 def test_a_toml_file_describes_the_sensors_and_is_spared_with_its_table():
@@ -98,6 +106,8 @@ def test_a_column_of_an_input_gives_its_known_values():
         ("x,t,Temp\n0.2,0,1\n", None, "'Temp' .* matches nothing.* under --columns"),
         ("t,T\n0,1\n", None, "has no x.* under --columns"),
         ("x,t,T_x\n0.2,0,1\n", None, r"add it to \[outputs\]"),
+        ("t,T(x=0.5 cm)\n0,1\n", None, "0.5 cm"),
+        ("t;T(x=1,000)\n0;1\n", None, "1,000"),
         ("t,q\n0,1\n120,1\n", None, "has no readings of T"),
         ("x,t,T\n0.2,0,1\n", -1, "above 0"),
         ("x,t,T\n0.2,0,1\n", {"peak": 1}, "A noise is given for 'peak'"),

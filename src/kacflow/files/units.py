@@ -130,10 +130,11 @@ def convert_units(
         keys = [key for key in (name, split_unit(name)[0], ours) if key in scale]
         if keys:
             columns = _shift_and_scale(columns, name, 0, scale[keys[0]])
-        # The brackets in k(T), dn(u) and x[0] hold no unit.
+        # The brackets in k(T), dn(u), T(x=0) and x[0] hold no unit.
         elif (
             unit.lower() not in _NO_UNIT
             and unit not in meanings.values()
+            and "=" not in unit
             and not split_unit(ours)[1]
         ):
             values = columns.read_with_nan(name) if ours in tuple("xyzt") else np.array(np.nan)

@@ -16,6 +16,7 @@ from kacflow.files.columns import Columns, match_name
 from kacflow.files.dimensions import SAMPLE_DIM
 from kacflow.files.formats import read_columns
 from kacflow.files.naming import Hints
+from kacflow.files.tables.numerals import CellKind, read_cell
 from kacflow.inputs.reader import check_components
 from kacflow.problem.coordinates import columns_with_own_axes
 from kacflow.problem.data import SHARED_KEYS, DataFiles
@@ -26,7 +27,7 @@ from kacflow.problem.problem import Problem
 
 # A heading that places its sensor, as T(x=0.1, y=0.2) and at(T, x=0.1) do. A unit may follow.
 _SENSOR = re.compile(r"\s*(?:at\(\s*(\w+)\s*,|(\w+)\s*\()([^()]*=[^()]*)\)\s*(?:\[.*\]|\(.*\))?\s*")
-_PLACE = re.compile(r"(\w+)\s*=\s*([^\s,;]+)")
+_PLACE = re.compile(r"(\w+)\s*=\s*([^=]*?)[\s,;]*(?=\b\w+\s*=|$)")
 
 
 def read_description(path: Path, hints: Hints) -> tuple[Any, dict[str, Any], Hints]:
@@ -93,8 +94,14 @@ def implied_meanings(columns: Columns, problem: Problem) -> dict[str, Any]:
     for name in columns.names:
         found = _SENSOR.fullmatch(unicodedata.normalize("NFKC", name))
         if found and (quantity := match_name(found[1] or found[2], problem.result_names)):
-            place = {match_name(k, keys) or k: value for k, value in _PLACE.findall(found[3])}
+            place = {match_name(k, keys) or k: _value(text) for k, text in _PLACE.findall(found[3])}
             implied[name] = {"field": quantity} | names.by_own_axis(place)
         elif name in spare or (name == SAMPLE_DIM and len(np.unique(columns.arrays[name])) == 1):
             implied[name] = IGNORE
     return implied
+
+
+def _value(text: str) -> float | str:
+    """Read a coordinate as a cell is read. What is no plain number is left as an expression."""
+    kind, value = read_cell(text)
+    return text if np.isnan(value) or kind == CellKind.MAYBE_COMMA else value
