@@ -7,6 +7,7 @@ from kacflow.methods import select_method
 from kacflow.methods.context import TrainingContext
 from kacflow.methods.method import Method
 from kacflow.methods.solutions.joint import select_joint_method
+from kacflow.problem.outputs import check_case_names
 from kacflow.problem.problem import Problem
 from kacflow.runs.checkpoint import Checkpoint
 from kacflow.training.budget import Budget
@@ -30,6 +31,7 @@ class TrainingSetup(TrainingContext):
         Raises:
             InputError: The method does not apply, or does not take the problem's settings.
         """
+        check_case_names(problem.random, problem.result_names)
         settings, experiments = problem.settings, len(problem.experiments)
         method = select_joint_method(problem) if experiments else select_method(problem)
         step_seconds = method.step_seconds

@@ -1,11 +1,13 @@
 """The `[outputs]` table: quantities that are derived from the fields."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from sympy import Expr
 
 from kacflow import limits
 from kacflow.errors import InputError
+from kacflow.files.dimensions import SAMPLE_DIM
 from kacflow.problem.domain import Domain
 from kacflow.problem.entries import Table
 from kacflow.problem.language.symbolic import (
@@ -31,6 +33,17 @@ def read_outputs(table: Table, fields: tuple[str, ...]) -> dict[str, Expr]:
         check_name(name, table.location_of(name), (), scope)
         outputs[name] = scope.scalar(table.source(name))
     return outputs
+
+
+def check_case_names(inputs: Collection[str], results: Collection[str]) -> None:
+    """Refuse a name that a family's table of cases needs for another column."""
+    taken = {SAMPLE_DIM: "labels each case", "trusted": "says which cases are like the family"}
+    taken |= {f"{name}_error": f"holds the error of {name}" for name in results}
+    for name in (name for name in (*inputs, *results) if inputs and name in taken):
+        raise InputError(
+            f"Give '{name}' another name. In a surrogate's answers, the column '{name}' "
+            f"{taken[name]}."
+        )
 
 
 def coordinates_of(output: Expr, domain: Domain) -> list[str]:
