@@ -14,6 +14,9 @@ FIRST_DRAWS = 16
 # Sampling stops at intervals of this half-width, or before a round that would pass the seconds.
 HALF_WIDTH = 0.003
 SECONDS = 8.0
+# Intervals of a larger half-width may leave the ranking open, so they are worth a longer wait.
+WIDE = 0.03
+MAX_SECONDS = 20.0
 # The intervals' level. It is that of the stated error, and of an inverse problem's intervals.
 CONFIDENCE = 0.95
 # A result whose standard deviation is below this fraction of its size varies by float32's rounding.

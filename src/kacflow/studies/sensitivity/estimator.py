@@ -1,7 +1,8 @@
 """Sobol indices from running sums, so that memory does not grow with the number of draws.
 
-The first-order index is by the estimator of Saltelli et al. (2010), and the total one by Jansen's.
-Each compares results at two independent draws, A and B, with those at A with one input from B.
+The estimators are Jansen's. Each compares results at two independent draws, A and B, with those at
+A with one input from B. The whole variance is taken from the same differences, so the noise cancels
+for an input that causes nearly all of it, as it does for one that causes nearly none.
 """
 
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class SobolSums:
 
     def __init__(self, control: Control) -> None:
         self._control, self._count = control, 0
-        self._sums: list[Any] = [0.0] * 5
+        self._sums: list[Any] = [0.0] * 6
 
     def add(self, fractions: np.ndarray, values: np.ndarray, errors: np.ndarray) -> None:
         """Add results (2 + inputs, draws, times, points), at A, at B and at each mixture.
@@ -61,33 +62,35 @@ class SobolSums:
         self._count += values.shape[1]
 
     def moments(self) -> tuple[np.ndarray, ...]:
-        """Return the mean, the variance, the partial variances and the mean square error."""
-        offset, square, partial = (each / self._count for each in self._sums[:3])
-        beyond = (each.mean(axis=-1) for each in (offset, square - offset**2, partial))
-        return *map(np.add, self._control.moments(), beyond), self._sums[3] / self._sums[4]
+        """Return the mean, the variance, the partial ones, their whole, and the square error."""
+        offset, square, partial, whole = (each / self._count for each in self._sums[:4])
+        beyond = (each.mean(axis=-1) for each in (offset, square - offset**2, partial, whole))
+        exact = self._control.moments()
+        return *map(np.add, (*exact, exact[1]), beyond), self._sums[4] / self._sums[5]
 
 
 def _sums(centred: np.ndarray) -> list[np.ndarray]:
-    changes = centred[2:] - centred[0]
+    from_a, from_b = (np.square(centred - centred[end]).sum(axis=1) / 2 for end in (0, 1))
     return [
         centred[:2].sum(axis=(0, 1)) / 2,
         np.square(centred[:2]).sum(axis=(0, 1)) / 2,
-        np.stack([(centred[1] * changes).sum(axis=1), np.square(changes).sum(axis=1) / 2]),
+        np.stack([from_b[0] - from_b[2:], from_a[2:]]),
+        from_b[0],
     ]
 
 
 def indices_from(replicates: list[SobolSums]) -> Indices:
     """Pool the replicates, and widen their intervals by the surrogate's own error."""
-    means, variances, partials, square_errors = map(
+    means, variances, partials, wholes, square_errors = map(
         np.array, zip(*(each.moments() for each in replicates), strict=True)
     )
     if partials.shape[2] == 1:  # a lone input causes everything
-        partials = np.broadcast_to(variances[:, None, None], partials.shape)
-    mean, variance, count = means.mean(axis=0), variances.mean(axis=0), len(replicates)
-    std, error = np.sqrt(np.maximum(variance, 0)), np.sqrt(square_errors.mean(axis=0))
+        partials = np.broadcast_to(wholes[:, None, None], partials.shape)
+    mean, whole, count = means.mean(axis=0), wholes.mean(axis=0), len(replicates)
+    std, error = np.sqrt(variances.mean(axis=0).clip(0)), np.sqrt(square_errors.mean(axis=0))
     varies = std > np.fmax(error, defaults.ROUNDING_RTOL * np.abs(mean))
-    value = np.where(varies, partials.mean(axis=0) / variance, np.nan)
-    residuals = (partials - value * variances[:, None, None]) / variance  # of a ratio of means
+    value = np.where(varies, partials.mean(axis=0) / whole, np.nan)
+    residuals = (partials - value * wholes[:, None, None]) / whole  # of a ratio of means
     quantile = stdtrit(count - 1, (1 + defaults.CONFIDENCE) / 2)
     half_width = quantile * residuals.std(axis=0, ddof=1) / np.sqrt(count)
 

@@ -46,8 +46,7 @@ def estimate(
     model: Model, fixed: dict[str, float], times: np.ndarray | None, draws: int | None, seed: int
 ) -> Estimate:
     """Double the draws until there are `draws` or, by default, the intervals are narrow."""
-    start, rng = time.perf_counter(), np.random.default_rng(seed)
-    design = _Design(model, fixed, times)
+    design, rng = _Design(model, fixed, times), np.random.default_rng(seed)
     rows = np.stack([_spread_points(model, rng) for _ in range(defaults.REPLICATES)])
     controls = design.fit_controls(rows, rng)
     replicates = [
@@ -55,15 +54,21 @@ def estimate(
     ]
     # A field's intervals have the noise of its few points, which no more draws would remove.
     deciding, count = model.problem.outputs or model.problem.fields, defaults.FIRST_DRAWS
+    spent = 0.0
     while True:
+        # The first replicate of a round may compile, which says nothing of what more draws cost.
+        replicates[0].extend_to(count)
         began = time.perf_counter()
-        for replicate in replicates:
+        for replicate in replicates[1:]:
             replicate.extend_to(count)
+        spent += (time.perf_counter() - began) * len(replicates) / (len(replicates) - 1)
         with np.errstate(all="ignore"):  # a result may not vary, or be unbounded
             indices = {n: indices_from([r.sums[n] for r in replicates]) for n in replicates[0].sums}
-        done, now = count * len(replicates), time.perf_counter()
+        done = count * len(replicates)
         widest = max(np.nan_to_num(indices[name].half_width[..., -1]).max() for name in deciding)
-        is_late = now - start + 2 * (now - began) > defaults.SECONDS
+        is_late = 2 * spent > (
+            defaults.MAX_SECONDS if widest > defaults.WIDE else defaults.SECONDS
+        )
         is_narrow = widest <= defaults.HALF_WIDTH and done >= defaults.TABLE_CASES
         if (is_late or is_narrow) if draws is None else done >= draws:
             cases = [batch for replicate in replicates for batch in replicate.cases]
