@@ -15,7 +15,7 @@ FIRST_DRAWS = 16
 HALF_WIDTH = 0.003
 SECONDS = 8.0
 # Intervals of a larger half-width may leave the ranking open, so they are worth a longer wait.
-WIDE = 0.03
+WIDE = 0.05
 MAX_SECONDS = 20.0
 # The intervals' level. It is that of the stated error, and of an inverse problem's intervals.
 CONFIDENCE = 0.95

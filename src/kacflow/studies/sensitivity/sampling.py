@@ -66,9 +66,7 @@ def estimate(
             indices = {n: indices_from([r.sums[n] for r in replicates]) for n in replicates[0].sums}
         done = count * len(replicates)
         widest = max(np.nan_to_num(indices[name].half_width[..., -1]).max() for name in deciding)
-        is_late = 2 * spent > (
-            defaults.MAX_SECONDS if widest > defaults.WIDE else defaults.SECONDS
-        )
+        is_late = 2 * spent > (defaults.MAX_SECONDS if widest > defaults.WIDE else defaults.SECONDS)
         is_narrow = widest <= defaults.HALF_WIDTH and done >= defaults.TABLE_CASES
         if (is_late or is_narrow) if draws is None else done >= draws:
             cases = [batch for replicate in replicates for batch in replicate.cases]
