@@ -29,7 +29,8 @@ def findings(summary: Summary, coordinates: InputCoordinates) -> Findings:
 def failure(summary: Summary) -> str:
     """Say that no input is feasible, and what can be reached."""
     failing = [each for each in summary["constraints"] if not each["holds"]]
-    nearest = _listed([f"{e['expression']} = {_number(e['verified'])}" for e in failing])
+    values = {each["expression"]: each["verified"] for each in failing}
+    nearest = _listed([f"{text} = {_number(value)}" for text, value in values.items()])
     asked = _listed(list(map(_constraint, summary["constraints"])))
     text = f"No inputs were found that meet {asked}. The nearest have {nearest}, in a solve."
     for name, value in summary.get("reachable", {}).items():
