@@ -85,6 +85,12 @@ def test_times_that_the_surrogate_cannot_answer_are_refused(rod):
         kacflow.fit(rod, {"t": 3, "far": 0.1}, noise=0.1)
 
 
+@pytest.mark.parametrize("q", [0.1, np.zeros(5)])
+def test_an_input_cannot_be_both_set_and_logged(rod, q):
+    with pytest.raises(kacflow.InputError, match="'q' is both set and a column"):
+        kacflow.fit(rod, {"t": [0, 1], "q": [0, 0.4], "far": [0, 0.1]}, noise=0.1, fixed={"q": q})
+
+
 @slow
 def test_a_logged_history_serves_past_the_span_and_the_noise_is_estimated(rod):
     t = np.linspace(0, 1.5, 76)

@@ -169,9 +169,9 @@ def forward_map(model: Model, readings: Readings, fixed: Mapping[str, Any] | Non
     problem, layout = model.problem, Layout.of(readings, model)
     fixed, histories = dict(fixed or {}), readings.histories
     functions = {name: fixed.pop(name) for name in list(fixed) if np.ndim(fixed[name])}
-    given = {name: 0.0 for name in (*functions, *histories) if name in problem.time_inputs}
+    given = {name: 0.0 for name in histories if name in problem.time_inputs}
     given |= {name: float(values[0]) for name, values in layout.cases.items()}
-    for name in fixed_inputs(problem, fixed).keys() & given.keys():
+    for name in (fixed_inputs(problem, fixed) | functions).keys() & given.keys():
         raise InputError(f"'{name}' is both set and a column of the readings. Keep one.")
     for name, values in layout.cases.items():
         for value in values.min(), values.max():
