@@ -31,6 +31,20 @@ WAVE = {
     "parameters": {"c": uniform(0.1, 0.6), "kappa": uniform(0.005, 0.03), "A": uniform(0.5, 2)},
     "initial": {"u": "A*sin(2*pi*x) + 0.5*cos(4*pi*x)"},
 }
+# A small network, whose error looks much like a change in k.
+DECAY = {
+    "fields": ["u"],
+    "equations": ["u_t = k*u_xx - c*u"],
+    "domain": {"x": [0, 1], "t": [0, 1]},
+    "parameters": {
+        "k": uniform(0.05, 0.2),
+        "a": uniform(1, 2),
+        "c": {"random": "normal", "mean": 1, "std": 0.2},
+    },
+    "boundary": {"rest": "u = 0"},
+    "initial": {"u": "a*sin(pi*x) + sin(3*pi*x)"},
+    "training": {"width": 8, "modes": 8, "grid": 32},
+}
 # Only h/k and q/k matter, so the posterior is a thin, curved ridge.
 FIN = {
     "fields": ["T"],
@@ -61,6 +75,14 @@ def wave_readings(inputs, count):
     return {"x": x, "t": t}, u, {}
 
 
+def decay_readings(inputs, count):
+    x, t = (each.ravel() for each in np.meshgrid([0.2, 0.5, 0.7], np.linspace(0.05, 1, 20)))
+    k, a, c = (inputs[name][:, None] for name in "kac")
+    decay = np.exp(-(np.pi**2) * k * t)
+    u = a * decay * np.sin(np.pi * x) + decay**9 * np.sin(3 * np.pi * x)
+    return {"x": x, "t": t}, u * np.exp(-c * t), {}
+
+
 def fin_readings(inputs, count):
     x = np.linspace(0.1, 1, 6)
     k, h, q = (inputs[name][:, None] for name in "khq")
@@ -78,6 +100,7 @@ def wall_readings(inputs, count):
 # The problem, its readings, their noise, and whether `fit` is told it.
 PROBLEMS = {
     "wave": (WAVE, wave_readings),
+    "decay": (DECAY, decay_readings),
     "fin": (FIN, fin_readings),
     "wall": (WALL, wall_readings),
 }
@@ -85,6 +108,7 @@ SCENARIOS = {
     "wave": ("wave", 0.02, True),
     "wave-tiny-noise": ("wave", 1e-6, True),
     "wave-unknown-noise": ("wave", 0.02, False),
+    "decay": ("decay", 1e-4, True),
     "fin": ("fin", 0.002, True),
     "fin-unknown-noise": ("fin", 0.002, False),
     "wall": ("wall", 0.005, True),
@@ -93,8 +117,8 @@ SCENARIOS = {
 
 def trained(name, folder):
     if not (folder / name).exists():
-        options = {"steps": 600} if name == "wave" else {}
-        kacflow.train(kacflow.Problem(**PROBLEMS[name][0]), seed=1, **options).save(folder / name)
+        options = {"wave": {"steps": 600}, "decay": {"steps": 1500, "seed": 0}}.get(name, {})
+        kacflow.train(kacflow.Problem(**PROBLEMS[name][0]), folder / name, **{"seed": 1} | options)
     return kacflow.load(folder / name)
 
 

@@ -35,8 +35,9 @@ ERROR_TIMES = 64
 ERROR_POINTS = 200
 # A sensor's error is the stated one, times the deviations by which the solution there stands out.
 MAX_PROMINENCE = 4.0
-# The likely error is the stated one over its usual slack, which counts up to this.
-MAX_SLACK = 3.0
+# The likely error is the stated one over its usual slack, which counts up to this. A few inputs
+# with large errors set that average, so a higher one understates a typical input's.
+MAX_SLACK = 1.75
 # The shares of its square that vary smoothly, and that mimic the inputs.
 SMOOTH_SHARE = 0.5
 MIMICKING_SHARE = 0.5
