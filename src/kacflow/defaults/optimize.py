@@ -96,6 +96,10 @@ RESOLVED_SHARE = 0.25
 NEARER_SHARE = 0.02
 # An equality holds within the solve's own error, or else within this many spreads.
 EQUALITY_TOLERANCE = 1e-6
+# A value that rests on its limit may pass it by this share of its size, a few of float32's
+# roundings. Its spread, which may be nothing but rounding, is then at least so many such slacks.
+ROUNDING = 5e-7
+SLACK_SPREADS = 1e4
 # Where the surrogate is off by this many spreads, and by more than its error and the solve's, the
 # rough solver carries the search on. It has so many nominal seconds and iterations, and ends when
 # they gain this share of the gap.

@@ -12,6 +12,7 @@ import scipy.stats
 
 from kacflow.defaults import optimize as defaults
 from kacflow.errors import InputError
+from kacflow.problem.language.symbolic import Reduction, Total, symbol
 from kacflow.studies.optimize.goals import Goal
 from kacflow.studies.optimize.over_time import Series, SeriesEvaluator, branches
 from kacflow.studies.optimize.responses import Responses
@@ -67,6 +68,7 @@ class Landscape:
     Attributes:
         samples: Vectors throughout the family, (samples, size). The first is its centre.
         spreads: Each goal's standard deviation over those, in its own units, (goals,).
+        slacks: How far each constraint may pass its limit by rounding, likewise. Most have none.
         owners: The index of each row's goal, (rows,).
         balls: The entries of each Gaussian function, and the largest norm that they may have.
         is_dear: Whether the surrogate takes so long to read that it is sampled less.
@@ -97,7 +99,8 @@ class Landscape:
         self.samples = self._sample()
         centre = self._unscaled(self.series(self.samples[0]).values, np)
         self.owners = np.repeat(np.arange(len(goals)), list(map(len, centre)))
-        self.spreads = np.array(list(map(self._spread, goals)))
+        self.slacks = np.array(list(map(self._slack, goals)))
+        self.spreads = np.fmax(list(map(self._spread, goals)), defaults.SLACK_SPREADS * self.slacks)
 
     def _check_affordable(self) -> None:
         responses = self.responses
@@ -139,6 +142,30 @@ class Landscape:
         size = np.abs(np.median(values))
         return float(spread if spread > 1e-9 * size else size or 1)
 
+    def _slack(self, goal: Goal) -> float:
+        """Return the rounding of a value whose best is its limit, and is met by many inputs.
+
+        So it is with `minimum(u) >= 0`, where a wall holds u at 0. No input has room inside that
+        limit, and without a slack, rounding would decide which are feasible.
+        """
+        if goal.relation not in ("<=", ">=") or self.responses.has_thresholds:  # those are exact
+            return 0.0
+        slack = defaults.ROUNDING * (abs(goal.limit) or self._field_size(goal))
+        excesses = np.array([self.series(each).value(goal.excess) for each in self.samples])
+        return slack if (excesses <= slack).sum() > 1 and not (excesses < -slack).any() else 0.0
+
+    def _field_size(self, goal: Goal) -> float:
+        """Return the size of the field of which a goal is an extreme or a value, or else 0."""
+        readings, problem = self.responses.readings, self.responses.problem
+        outputs = readings.numbers | readings.added
+        whole = goal.value.xreplace({symbol(name): each for name, each in outputs.items()})
+        if len(found := whole.atoms(Reduction)) == 1 and not isinstance(one := found.pop(), Total):
+            for index, field in enumerate(map(problem.field_function, problem.fields)):
+                if one.args[0] in (field, -field) and whole.as_coeff_Mul()[0] in (1, -1):
+                    scales = self.responses.model.operator.scales
+                    return abs(scales.shifts[index]) + scales.magnitudes[index]
+        return 0.0
+
     def series(self, vector: np.ndarray, correction: Correction | None = None) -> Series:
         """Return the surrogate's readings, with any correction."""
         series = self._surrogate(np.asarray(vector, float).tobytes())
@@ -153,7 +180,7 @@ class Landscape:
     def rows(self, vector: np.ndarray, correction: Correction) -> np.ndarray:
         """Return (rows,). One that is not finite is vast, so that a search backs away from it."""
         rows = np.hstack(self._unscaled(self.series(vector, correction).values, np))
-        rows = (rows + correction.goals[self.owners]) / self.spreads[self.owners]
+        rows = (rows + (correction.goals - self.slacks)[self.owners]) / self.spreads[self.owners]
         return np.where(np.isfinite(rows), rows, 1e10)
 
     def excesses(self, vector: np.ndarray, correction: Correction) -> np.ndarray:
@@ -163,7 +190,7 @@ class Landscape:
 
     def excesses_of(self, series: Series) -> np.ndarray:
         """Return (goals,): the same for a solve."""
-        excesses = np.array([series.value(goal.excess) for goal in self.goals]) / self.spreads
+        excesses = ([series.value(goal.excess) for goal in self.goals] - self.slacks) / self.spreads
         excesses = np.where(self.is_equality, np.abs(excesses), excesses)
         return np.where(np.isfinite(excesses), excesses, 1e10)
 

@@ -42,10 +42,12 @@ class Check:
         errors = np.array([series.error(g.value) + series.spacing_error(g.value) for g in goals])
         allowed = np.fmax(errors / landscape.spreads, defaults.EQUALITY_TOLERANCE)
         holds = []
-        for goal, excess, tolerance in zip(goals, excesses, allowed, strict=True):
+        for index, goal in enumerate(goals):
             over = goal.sign * (series.value(goal.value) - goal.limit)
-            tests = {"==": excess <= tolerance, "<": over < 0, ">": over < 0}
-            holds.append(goal.is_objective or tests.get(goal.relation, over <= 0))
+            tests = {"==": excesses[index] <= allowed[index], "<": over < 0, ">": over < 0}
+            holds.append(
+                goal.is_objective or tests.get(goal.relation, over <= landscape.slacks[index])
+            )
         return cls(vector, series, excesses, errors, np.array(holds), level)
 
 
