@@ -88,6 +88,29 @@ def test_the_stated_error_holds_at_the_corners_of_the_ranges():
     assert (errors < answer["u_error"]).all(), errors / answer["u_error"]
 
 
+@pytest.mark.slow
+def test_the_stated_error_holds_in_the_far_tails_of_normal_numbers():
+    problem = kacflow.Problem(
+        fields=["u"],
+        equations=["k*u_xx = g*(u - 20)"],
+        domain={"x": [0, "L"]},
+        boundary={"x_min": "u = base", "x_max": "dn(u) = 0"},
+        parameters={
+            "L": uniform(0.02, 0.1),
+            "k": {"random": "normal", "mean": 200, "std": 15},
+            "g": {"random": "log_normal", "median": 1e5, "sigma": 0.3},
+            "base": uniform(60, 100),
+        },
+        outputs={"flow": "integral(k*dn(u), x_min)"},
+    )
+    first, second = np.array([*product([-4.4, 0, 4.4], repeat=2)]).T
+    k, g = 200 + 15 * first, 1e5 * np.exp(0.3 * second)
+    answer = kacflow.train(problem, steps=300).predict({"L": 0.074, "k": k, "g": g, "base": 100})
+    errors = np.abs(answer["flow"] - 80 * np.sqrt(k * g) * np.tanh(0.074 * np.sqrt(g / k)))
+    assert answer["trusted"].all()
+    assert (errors < answer["flow_error"]).all(), errors / answer["flow_error"]
+
+
 def test_it_refuses_a_random_function():
     problem = rod().with_changes({"parameters.b": {"random": "gaussian", "std": 0.1, "length": 1}})
     with pytest.raises(InputError, match="takes only numbers, and 'b' is a random function"):

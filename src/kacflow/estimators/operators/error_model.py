@@ -34,6 +34,7 @@ from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.outputs.boundary_terms import has_boundary_terms
 from kacflow.outputs.compute import evaluate_outputs
 from kacflow.outputs.thresholds import output_level_sets, threshold_errors
+from kacflow.problem.families import Normal
 from kacflow.problem.problem import Problem
 from kacflow.spaces.field import Field
 from kacflow.spaces.norms import interpolate_profile, variation_factor
@@ -96,10 +97,9 @@ class ErrorModel:
         # The history bound covers what lies beyond the calibration samples.
         bounds = _evaluate_bounds(self.bounds, features, groups, 0, not self.history_bound)
 
-        network = bounds[..., :fields] * self._tail_factor(encoded)
-        if self.covered_tail_size:
-            growth = _tail_size(decoder.operator, encoded) / self.covered_tail_size
-            network = network * growth.clip(1)[:, None, None]
+        network = bounds[..., :fields] * self._tail_factor(
+            decoder.operator, inputs.problem, encoded
+        )
         inherited = self._channel_error(decoder.operator, encoded, resampled, times, outside)
         if between is not None:
             inherited = xp.hypot(inherited, between[..., :fields])
@@ -163,14 +163,21 @@ class ErrorModel:
         typical = interpolate_profile(times, self.amplification.times, self.typical_variation)
         return variation_factor(decoder.std(latent), typical)
 
-    def _tail_factor(self, encoded: EncodedInputs) -> np.ndarray | float:
+    def _tail_factor(
+        self, operator: Operator, problem: Problem, encoded: EncodedInputs
+    ) -> np.ndarray | float:
         """Return how much wider the bound is for inputs near the family's edge, (N, 1, 1)."""
-        if self.covered_tail_scores is None:
+        if (covered := self.covered_tail_scores) is None:
             return 1.0
         if self.history_bound:
             encoded = replace(encoded, histories=encoded.histories[:, :0])
-        beyond = (self.detector.tail_scores(encoded) - self.covered_tail_scores).max(1, initial=0)
-        return as_array(namespace_of(beyond).exp(defaults.TAIL_GROWTH_RATE * beyond)[:, None, None])
+        # A saved run may have only the first few scores.
+        scores = _tail_scores(self.detector, operator, problem, encoded)[:, : len(covered)]
+        xp = namespace_of(scores, encoded.numbers)
+        factor = xp.exp(defaults.TAIL_GROWTH_RATE * (scores - covered).max(1, initial=0))
+        if self.covered_tail_size:
+            factor = xp.maximum(factor, _tail_size(operator, encoded) / self.covered_tail_size)
+        return as_array(factor[:, None, None])
 
     def _channel_error(
         self,
@@ -226,6 +233,20 @@ class ErrorModel:
                 missed = xp.hypot(missed, between)
         truncated = missed[:, None, None] * gain
         return as_array(xp.hypot(truncated, INTERPOLATION_SAFETY_FACTOR * moved))
+
+
+def _tail_scores(
+    detector: OODDetector, operator: Operator, problem: Problem, encoded: EncodedInputs
+) -> np.ndarray:
+    """Return the detector's scores, and then any normal numbers' distance from their means."""
+    scores = detector.tail_scores(encoded)
+    families = (problem.random[name].family for name in problem.scalar_inputs)
+    if not (normal := [i for i, family in enumerate(families) if isinstance(family, Normal)]):
+        return scores
+    xp, scales = namespace_of(encoded.numbers), operator.scales.parameters
+    distance = xp.sqrt(sum(scales[i].encode(encoded.numbers[:, i], xp) ** 2 for i in normal))
+    scores = xp.broadcast_to(scores, (encoded.count, scores.shape[1]))
+    return as_array(xp.concatenate([scores, distance[:, None]], axis=1))
 
 
 def _tail_size(operator: Operator, encoded: EncodedInputs) -> np.ndarray:
@@ -293,7 +314,8 @@ def fit_error_model(
         floor = defaults.UNEXPLAINED_ERROR_FLOOR * unexplained.mean(axis=(0, 1))
         floors[fields:] += floor * explained.any(axis=(0, 1))
 
-    tail_scores = np.concatenate([detector.tail_scores(part) for part in encoded])
+    problem = batches[0].inputs.problem
+    tail_scores = np.concatenate([_tail_scores(detector, operator, problem, e) for e in encoded])
     tail_sizes = np.concatenate([_tail_size(operator, part) for part in encoded])
     known = np.vstack([reference.discretisation_error[:1], reference.discretisation_error])
     typical = reference.typical_variation
