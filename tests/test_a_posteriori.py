@@ -85,6 +85,7 @@ def test_newtons_method_reaches_the_solution_from_far_off():
     assert found.failure is None
 
 
+@pytest.mark.slow
 def test_a_nonlinear_problem_in_two_dimensions_is_solved_from_coarse_cells():
     problem = walled("laplace(u) = 10*(u^3 - (x + y)^3)", "u = x + y", domain=SQUARE)
     found = estimate(problem, x + y + 64 * x * (1 - x) * y * (1 - y))
@@ -99,6 +100,7 @@ def test_a_problem_past_its_fold_is_unverified():
     assert "Newton's method finds no solution" in found.failure
 
 
+@pytest.mark.slow
 def test_a_source_that_no_cell_can_resolve_is_unverified():
     problem = walled("u_xxxx = exp(-((x - 0.4)/1e-7)^2)/1e-7", {"rest": ["u = 0", "u_x = 0"]})
     assert "the feature at x = 0.4 is too narrow" in estimate(problem, 0).failure
@@ -126,6 +128,7 @@ def test_the_growth_is_that_of_the_fastest_mode(make, rate):
     np.testing.assert_allclose(growth, rate * times, rtol=1e-5, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_cells_are_graded_towards_a_small_hole():
     domain = {"outline": circle(1), "holes": {"pin": circle(0.005, 0.3)}}
     problem = walled("laplace(u) = 0", {"outline": "u = 0", "pin": "u = 1"}, domain=domain)

@@ -37,6 +37,7 @@ def test_the_jets_of_a_learnt_sum_are_its_derivatives():
     np.testing.assert_allclose(found, autodiff_jets(forward, orders), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_sum_learns_its_coefficients_and_solves_a_rod():
     plan = planned(activation="tanh + sine + swish", width=4)
     state = trained(plan, 20)
@@ -67,6 +68,7 @@ def test_the_initialisation_follows_the_activation(activation, scheme):
     assert not np.array_equal(start(), start(initialisation="asymmetric"))
 
 
+@pytest.mark.slow
 def test_a_relu_network_solves_an_equation_of_first_order():
     plan = planned(ODE, width=12, points=200)
     assert rms(derivatives(plan, trained(plan, 30))[0] - np.sin(3 * LINE)) < 0.01

@@ -34,6 +34,7 @@ def test_a_travelling_sine_turns_over_once_for_each_radian_that_it_moves():
     assert not shocks.is_applicable(pilot)
 
 
+@pytest.mark.slow
 def test_a_drift_that_varies_in_space_sets_the_displacement_and_becomes_a_channel():
     pilot = pilot_of(periodic("u_t + 0.2*cos(2*pi*x)*u_x = 0.02*u_xx", SINE, training={"hops": 5}))
     assert choose_schedule(pilot).rollout_steps == 5
@@ -45,6 +46,7 @@ def test_a_drift_that_varies_in_space_sets_the_displacement_and_becomes_a_channe
     np.testing.assert_allclose(drift * np.sign(drift[0]), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_hopf_lax_refuses_a_flux_with_an_inflection():
     pilot = pilot_of(periodic("u_t + u^2*u_x = 0.1*u_xx", SINE, horizon=0.1))
     with pytest.raises(InputError, match="curves both ways"):

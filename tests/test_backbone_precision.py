@@ -44,6 +44,7 @@ def shifted(inputs, tangents, step):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_float64_finite_difference_agrees_with_the_derivative(name):
     backbone, inputs = backbone_and_inputs(name)
     rng, step = np.random.default_rng(1), 1e-7

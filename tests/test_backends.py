@@ -51,6 +51,7 @@ def check_outputs(make_problem, shape, function, cases, tolerance):
         np.testing.assert_allclose(slope, degree * exact, atol=2 * tolerance, err_msg=text)
 
 
+@pytest.mark.slow
 def test_outputs_on_a_periodic_square():
     cases = [
         ("integral(u^2)", 1 / 4, 2),
@@ -68,6 +69,7 @@ def test_outputs_on_a_periodic_square():
     )
 
 
+@pytest.mark.slow
 def test_outputs_of_a_quadratic_are_exact_on_a_square():
     cases = [
         ("mean(u)", 1 / 6, 1),

@@ -56,6 +56,7 @@ def test_mcnps_drift_moves_each_axis_by_its_own_velocity():
     np.testing.assert_allclose(step(stepper, start, 1 / 8), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_mcnp_keeps_a_steady_state_between_a_prescribed_value_and_a_flux_condition():
     problem = walled("u_t = u_xx", {"x_min": "u = 2", "x_max": "dn(u) = (7 - u)^2 - 1"}, SINES)
     x = np.linspace(0, 1, 17)
@@ -117,6 +118,7 @@ def test_a_lattice_of_jumps_damps_a_wave_at_its_isotropic_rate(axes, alpha):
     ],
     ids=["radial", "annulus"],
 )
+@pytest.mark.slow
 def test_particles_in_the_plane_damp_the_rings_first_mode(domain, size, rtol, condition):
     problem = walled("u_t = 0.1*laplace(u)", condition, SINES if "x" in domain else "0", domain)
     coarsest, coarse, fine = march(problem, (size,), ring_mode(condition, 0.1), (4, 8, 32))
@@ -143,6 +145,7 @@ def test_particles_meet_each_kind_of_condition_on_a_polygon_with_a_hole():
     assert fine < 4e-3
 
 
+@pytest.mark.slow
 def test_targets_that_are_too_wrong_get_more_steps_than_are_affordable_or_are_refused():
     problem = periodic("u_t = 0.01*u_xx + 8*u", SINES, training={"method": "mcnp", "grid": 16})
     pilot = TrainingSetup.of(problem, 0).pilot
@@ -226,6 +229,7 @@ def test_mcnp_refuses_settings_that_cannot_work(training, domain, message):
         pytest.param("lattice_against_grid", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_steps_have_the_rates_of_the_theorem(name):
     rate = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/theorem.py"))[name]()
     assert rate.slope == pytest.approx(rate.theory, abs=0.1)

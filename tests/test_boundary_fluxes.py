@@ -98,6 +98,7 @@ def test_flows_under_a_symmetry(symmetry, volume):
     assert orders(problem, [inner, -np.pi * volume - inner], ((9,), (17,))).min() > 3.7
 
 
+@pytest.mark.slow
 def test_heat_flow_in_time_needs_no_rate():
     # T = exp(-t/2) cos(x - 1/2), with a capacity of 2, and a wall whose value changes.
     boundary = {"x_min": "T = exp(-t/2)*cos(0.5)", "x_max": "dn(T) = -tan(0.5)*T"}

@@ -165,6 +165,7 @@ def test_built_in_conditions_hold_whatever_the_network_is():
 
 
 @pytest.mark.parametrize(("domain", "key"), [(SQUARE, "x_min"), (RING, "bore")])
+@pytest.mark.slow
 def test_a_distance_vanishes_on_its_own_part_of_the_boundary_alone(domain, key):
     problem = walled("laplace(u) = 1", {key: "u = 0", "rest": "dn(u) = 0"}, domain=domain)
     formulation = CollocationProblem(problem)
@@ -250,6 +251,7 @@ def box(**training):
         ),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_work_is_refused(make, message):
     problem = make()
     with pytest.raises(InputError, match=message):

@@ -200,6 +200,7 @@ def test_progress_gives_the_step_the_error_and_the_fraction_done():
     assert progress.training_status(now) == ("calibrating", pytest.approx(0.5, abs=0.01))
 
 
+@pytest.mark.slow
 def test_predict_states_a_surrogates_error_and_verifies_it(command):
     save_sines([[0.5, 0.5], [0.2, 0.7]])
     output = command("predict", SURROGATE, "in.npz", "-o", "out.npz", "--verify", 1)[1]

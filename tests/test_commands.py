@@ -71,6 +71,7 @@ def test_simulate_takes_changes_and_needs_no_input_where_nothing_is_random(comma
         ("train diffusion -o run --set equations=u_t=kappa*u_xx+u^2", 3, "blows up at about t ="),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_leaves_one_message_and_no_file(command, tmp_path, words, status, message):
     code, output, messages = command(*words.split())
     assert (code, output) == (status, "")
@@ -78,6 +79,7 @@ def test_a_failure_leaves_one_message_and_no_file(command, tmp_path, words, stat
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_missed_tolerance_exits_3_and_keeps_the_run(command):
     assert command("train", "diffusion", "-o", "run", "--steps", 20, "--tolerance", "1e-6")[0] == 3
     assert kacflow.load("run").result["tolerance_met"] is False

@@ -300,6 +300,7 @@ def test_conditions_that_cannot_be_imposed_are_refused(boundary, message):
         stepper_on(problem, level(problem))
 
 
+@pytest.mark.slow
 def test_check_says_how_each_field_is_found():
     summary = check(system("puv", STOKES, {"y_max": "w = [1, 0]", "rest": "w = 0"}, FLUID))
     assert summary["boundary"] == {"y_max": ["w = [1, 0]"], "rest": ["w = 0"]}
@@ -372,6 +373,7 @@ def test_a_named_side_slips_as_any_other_does():
     assert errors(problem).max() < 1e-10
 
 
+@pytest.mark.slow
 def test_rollers_stand_beside_another_fields_flux():
     boundary = {
         "x_min": ["d = 0", "T = 0"],
@@ -573,6 +575,7 @@ def test_a_models_stress_on_an_interface_has_its_own_cells_material(thickness):
             np.testing.assert_allclose(results[name], 2.7, 1e-2, err_msg=name)
 
 
+@pytest.mark.slow
 def test_the_error_of_a_pressure_in_time_includes_the_step_that_gives_it():
     boundary = {"x_min": "w = [t^2, 0]", "x_max": "w = [t^2, 0]", "rest": "dot(w, normal) = 0"}
     equations, domain = ["w_t = div(stress)", "div(w) = 0"], SQUARE | {"t": [0, 1]}

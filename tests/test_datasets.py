@@ -74,6 +74,7 @@ def test_a_deadline_cuts_a_dataset_to_its_minimum(pilot):
     assert collect_dataset(batches, tuned).count == 8
 
 
+@pytest.mark.slow
 def test_a_sample_that_is_unstable_at_the_tuned_steps_gets_more(monkeypatch):
     """Cole and Hopf: u = -2·nu·phi_x/phi, where phi solves the heat equation."""
     nu, sine = 0.1, "a*sin(2*pi*x)"
@@ -95,6 +96,7 @@ def test_a_sample_that_is_unstable_at_the_tuned_steps_gets_more(monkeypatch):
     assert rms(values[0, 0, 0] - exact) < 0.05 * rms(exact)
 
 
+@pytest.mark.slow
 def test_a_late_pilot_still_tunes_a_solver_as_far_as_that_is_cheap():
     parameters = {"a": {"random": "uniform", "low": 1, "high": 2}}
     problem = walled("u_t = u_xx + a*cos(40*t)", "dn(u) = 0", "0", parameters=parameters)

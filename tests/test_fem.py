@@ -229,6 +229,7 @@ def test_coupled_fields_exchange_through_a_reaction():
     )
 
 
+@pytest.mark.slow
 def test_a_blow_up_says_when():
     with pytest.raises(SolveError, match=r"blows up at about t = 0\.(5|49)"):
         kacflow.simulate(walled("u_t = u_xx + u^2", "dn(u) = 0", 2))
@@ -264,6 +265,7 @@ def test_a_steep_exponential_does_not_overflow():
     )
 
 
+@pytest.mark.slow
 def test_the_error_around_a_small_hole_is_stated():
     domain = {"outline": circle(1), "holes": {"wire": circle(0.001)}}
     problem = walled("laplace(u) = 0", {"wire": "u = 1", "outline": "u = 0"}, None, domain)

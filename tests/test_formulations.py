@@ -19,6 +19,7 @@ ROD = walled(
 
 
 @pytest.mark.parametrize("method", ["ritz", "variational", "galerkin", "adversarial", "xpinn"])
+@pytest.mark.slow
 def test_each_formulation_solves_a_rod_and_says_how_wrong_it_is(method, tmp_path):
     kacflow.train(ROD, tmp_path / "run", steps=20, method=method)
     kacflow.train(ROD, tmp_path / "run", steps=40, resume=True)
@@ -46,6 +47,7 @@ def test_polynomial_tests_on_a_curved_mesh_with_a_drift():
     assert true_error(model, lambda x, y: x**2 + y**2)[0] < 1e-3
 
 
+@pytest.mark.slow
 def test_values_hold_exactly_on_a_polygon_with_a_hole():
     shape = {"outline": {"polygon": L_SHAPE}, "holes": {"bore": circle(0.2, 0.5, 0.5)}}
     dirichlet = {"outline": "u = sin(x*y)", "bore": "u = 2"}

@@ -39,6 +39,7 @@ def test_fast_growth_from_a_tiny_seed_is_not_damped(equation, boundary, initial,
     holds(walled(f"u_t = 20*u_xx + {equation}", boundary, initial, outputs=MEAN), exact)
 
 
+@pytest.mark.slow
 def test_growth_that_only_the_coupling_has():
     holds(pair("1e4*b*(1 - a)", "1e4*(a - b/2)", 1e-8), 1)
 
@@ -121,6 +122,7 @@ def test_a_switch_at_a_random_time_on_fourier_modes():
     holds(periodic("u_t = u_xx + (t < t0)", 0, parameters=WHEN, outputs=MEAN), T0, {"t0": T0})
 
 
+@pytest.mark.slow
 def test_particles_stop_at_a_pulse_too():
     problem = periodic("u_t = u_xx + where(t0 < t < t0 + 1e-4, 1e4, 0)", 0, parameters=WHEN)
     options = {"times": [0.1, 1], "at": {"x": [0.5]}, "solver": "particles"}
@@ -141,6 +143,7 @@ def test_a_spike_between_crowded_samples(declared, inputs):
     assert kacflow.simulate(problem, inputs, times=1)["o"].item() == pytest.approx(1, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_viscous_shock_is_no_blow_up():
     nu, x, y = 0.002, 0.3, np.linspace(-3, 3, 200_001)
     potential = y / 2 - np.cos(2 * np.pi * y) / (2 * np.pi) + (x - y) ** 2 / 2
@@ -369,6 +372,7 @@ def test_an_outputs_error_includes_a_peak_that_no_mesh_resolves():
     holds(walled(f"div(({peak})*grad(u)) = 0", ends, None, outputs=outputs), 1.002, within=3e-3)
 
 
+@pytest.mark.slow
 def test_a_step_at_the_start_is_no_unresolved_band():
     problem = walled("u_t = 0.01*u_xx + exp(-((u - 0.5)/0.1)^2)", INSULATED, "where(x < 0.5, 1, 0)")
     both, last = (kacflow.simulate(problem, times=t, tolerance="0.1%") for t in ([0, 1], [1]))

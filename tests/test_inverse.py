@@ -40,6 +40,7 @@ def test_unknowns_that_only_appear_together_are_named():
     )
 
 
+@pytest.mark.slow
 def test_a_fit_that_ends_on_a_bound_says_so(command):
     changes = [
         "--set",

@@ -105,6 +105,7 @@ def test_every_method_names_an_estimator():
     assert {method.estimator for method in (*METHODS.values(), JointMethod)} == set(ESTIMATORS)
 
 
+@pytest.mark.slow
 def test_no_two_sets_share_a_sample_and_validation_never_sees_calibration(monkeypatch):
     def starts(batches):
         return {row.tobytes() for batch in batches for row in batch.inputs.values["u"]}
@@ -178,6 +179,7 @@ def test_the_default_method_suits_the_problem():
     assert select_method(CUBE.with_changes({"training.method": "pinn"})).name == "paths"
 
 
+@pytest.mark.slow
 def test_a_run_of_some_seconds_ends_by_itself_with_an_error_that_holds(command):
     changes = "--set=initial.u.modes=2", "--set=training.grid=16"
     status, output, _ = command("train", "diffusion", *changes, "--seconds=7", "-orun", "--json")

@@ -39,6 +39,7 @@ def basket(tmp_path_factory):
     return kacflow.load(run)
 
 
+@pytest.mark.slow
 def test_a_basket_and_its_delta_are_right_within_their_stated_errors(basket):
     inputs = kacflow.sample(basket.problem, 60, seed=1)
     found, bump = basket.predict(inputs, times=TIMES, at={"x": POINTS}), 0.01 * np.eye(20)[0]
@@ -53,6 +54,7 @@ def test_a_basket_and_its_delta_are_right_within_their_stated_errors(basket):
     assert basket.result["classical_solves"] == 0
 
 
+@pytest.mark.slow
 def test_the_diagonal_and_the_final_value_are_right_too(basket):
     inputs = {"K": 100, "sigma": 0.3}
     found, diagonal = basket.predict(inputs, times=[*TIMES, 1]), np.linspace(80, 120, 21)
@@ -61,6 +63,7 @@ def test_the_diagonal_and_the_final_value_are_right_too(basket):
     np.testing.assert_allclose(found["V"][0, 3], np.maximum(100 - diagonal, 0), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_model_function_is_differentiable_in_its_inputs(basket):
     def price(sigma):
         return basket({"K": 100.0, "sigma": sigma}, 0.5, at={"x": POINTS[:1]}, outputs=False)["V"][
@@ -71,6 +74,7 @@ def test_the_model_function_is_differentiable_in_its_inputs(basket):
     assert jax.grad(price)(0.3) == pytest.approx(vega, rel=0.05)
 
 
+@pytest.mark.slow
 def test_an_input_outside_the_family_is_not_trusted(basket):
     found = basket.predict({"K": [100, 150], "sigma": 0.3}, times=0, fallback=False)
     assert found["trusted"].tolist() == [True, False]
@@ -87,11 +91,13 @@ def test_an_input_outside_the_family_is_not_trusted(basket):
         ({"K": 100, "sigma": 0.3}, {"at": {"x": 2 * POINTS}}, "outside the domain"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_question_is_refused(basket, inputs, options, cause):
     with pytest.raises(InputError, match=cause):
         basket.predict(inputs, **options)
 
 
+@pytest.mark.slow
 def test_points_come_from_a_table_with_just_their_components(basket, tmp_path):
     def answer(count):
         header = ",".join(f"x[{i}]" for i in range(count))

@@ -42,6 +42,7 @@ def start(ring):
     return 1 + 0.1 * ring.coordinates["x"]
 
 
+@pytest.mark.slow
 def test_it_gives_what_predict_gives_in_either_precision(ring, start):
     inputs = {"u": start, "k": 0.15}
     expected = ring.predict(ring.coordinates | inputs, times=TIMES, at=AT, fallback=False)
@@ -173,6 +174,7 @@ def cooling():
     return with_changes("1-windows", {"outputs": outputs})
 
 
+@pytest.mark.slow
 def test_a_reduction_of_one_solution_follows_each_points_own_time(cooling):
     t, x = np.array([0.7, 0.2, 0.7, 0.9]), np.linspace(0, 1, 801)
 
@@ -220,6 +222,7 @@ def test_an_output_of_one_solution_may_use_its_unknowns():
         np.testing.assert_allclose(found["c"], central_difference(source, x), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_output_with_no_finite_derivative_spoils_no_other_gradient():
     outputs = {"root": "where(u > 0, sqrt(u), 0)", "level": "mean(u)"}
     plain, model = (with_changes("1-operator", {"outputs": each}) for each in ({}, outputs))
@@ -235,6 +238,7 @@ def test_an_output_with_no_finite_derivative_spoils_no_other_gradient():
     assert len({program.as_text().count("sqrt") for program in programs}) == 1
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_maximum_is_the_same_in_either_mode_under_jit():
     model = with_changes("1-windows", {"outputs": {"peak": "maximum(u)"}})
 

@@ -279,6 +279,7 @@ def test_the_normal_at_a_point_is_refused_only_where_its_wall_turns():
         )
 
 
+@pytest.mark.slow
 def test_a_jump_in_an_integrand_has_its_error_stated_on_a_rod():
     problem = Problem(
         fields=["u"],

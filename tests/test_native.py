@@ -49,6 +49,7 @@ def test_a_wave_is_damped_on_a_finer_grid_as_on_the_grid_of_training():
 
 
 @pytest.mark.parametrize("x", [even(128), arccos_grid(128)], ids=["finer", "uneven"])
+@pytest.mark.slow
 def test_a_saved_fno_starts_from_the_users_own_values(x):
     """The ripple is too short for the grid of training, so resampling drops it."""
     model, start = kacflow.load(RUNS / "2-fno"), np.sin(TAU * x) + 0.2 * np.sin(TAU * 19 * x)

@@ -128,6 +128,7 @@ def test_a_reduced_network_starts_near_the_linear_map_that_it_is_given():
 
 
 @pytest.mark.parametrize("gradient", [4.0, -4.0])
+@pytest.mark.slow
 def test_an_untrained_hopf_lax_layer_gives_the_cole_hopf_solution(gradient):
     """It solves u_t + (speed + gradient·u)·u_x = |gradient|·u_xx, in cells and steps."""
     cells, radius, speed, nu = 32, 24, 2.5, abs(gradient)
@@ -156,6 +157,7 @@ def test_the_odd_and_even_extensions_of_half_waves_are_whole_waves():
     assert crop_extension(np.asarray(extended), (9, 5)).shape == (9, 5)
 
 
+@pytest.mark.slow
 def test_a_rollout_with_constant_outputs_solves_advection_diffusion():
     """The time derivative is checked at the ends of steps too, where a clip would halve it."""
     size, steps, shift, rng = 32, 2, 0.1, np.random.default_rng(0)

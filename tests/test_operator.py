@@ -76,6 +76,7 @@ def test_an_input_out_of_distribution_is_answered_by_the_solver(model, heights, 
     assert np.isnan(model.predict(inputs, times=time, fallback=False)["u_error"]).all()
 
 
+@pytest.mark.slow
 def test_jit_vmap_and_grad(model):
     x = model.coordinates["x"]
     batch = inputs_on(x, HEIGHTS[:3])["u"]
@@ -93,6 +94,7 @@ def test_jit_vmap_and_grad(model):
     assert by_time == pytest.approx(-0.01 * TAU**2 * decay * HEIGHTS[0, 0], rel=2e-2)
 
 
+@pytest.mark.slow
 def test_millimetres_give_the_answer_of_metres(model):
     problem = Problem.load("diffusion", {"domain.x": [0, 1000], "parameters.kappa": 1e4})
     inputs = inputs_on(even(64))
@@ -103,6 +105,7 @@ def test_millimetres_give_the_answer_of_metres(model):
     assert np.mean(rms(metres["u"] - millimetres["u"], axis=2) <= 2 * metres["u_error"]) > 0.95
 
 
+@pytest.mark.slow
 def test_a_seed_and_steps_give_the_same_weights(run, tmp_path):
     kacflow.train("diffusion", tmp_path / "again", steps=STEPS)
     weights = "weights.safetensors"

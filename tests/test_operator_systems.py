@@ -71,6 +71,7 @@ def test_a_steady_cube_with_a_boundary():
 @pytest.mark.parametrize(
     ("network", "rtol"), [("reduced", 1e-3), pytest.param("fno", 0.01, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_two_fields_of_unlike_sizes_that_turn_into_each_other(network, rtol):
     sines = {"random": "sines", "modes": 2}
     problem = Problem(

@@ -52,6 +52,7 @@ def test_a_history_gives_duhamels_answer(heated):
     assert rms(solved["u"] - exact) < min(1e-5, rms(solved["u_error"]))
 
 
+@pytest.mark.slow
 def test_an_answer_never_depends_on_its_future(heated):
     t = heated.coordinates["t"]
     gradient = jax.grad(lambda g: heated({"g": g}, t[20] - 1e-4)["u"].sum())(np.sin(5 * t))

@@ -101,6 +101,7 @@ def test_steep_outputs_are_right_between_the_nodes_of_a_coarse_mesh():
         np.testing.assert_allclose(called[name], predicted[name][0], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_flux_through_a_curved_boundary_has_the_error_of_the_references_too():
     domain = {"outline": circle(1), "holes": {"bore": circle(0.3)}}
     problem = walled(

@@ -170,6 +170,7 @@ def test_outputs_and_their_derivatives_in_jax(problem, modes):
         np.testing.assert_allclose(found[text], slope, 0, 1e-10, err_msg=text)
 
 
+@pytest.mark.slow
 def test_simulate_gives_a_flux_that_jumps_between_materials(tmp_path):
     outputs = {"slope": "T_x", "middle": "maximum(T, near)"}
     at = {"x": [0.999, 1.001], "y": [0.3, 0.3], "z": [0.6, 0.6]}

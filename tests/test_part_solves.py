@@ -72,6 +72,7 @@ def test_the_error_falls_as_the_spacing_to_one_more_than_the_order(
     assert errors[1] < 0.07 ** (order + 1) * 3
 
 
+@pytest.mark.slow
 def test_splitting_by_the_indicator_resolves_a_sharp_edge_and_states_its_error():
     """r^(2/3)·sin(2θ/3) about a re-entrant edge. Raising the order alone gains little."""
     solids = {"a": box([-1, 0, 0], [1, 1, 0.5]), "b": box([-1, -1, 0], [0, 0, 0.5])}

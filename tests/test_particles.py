@@ -65,6 +65,7 @@ def test_the_bound_on_a_sampled_label():
 
 
 @pytest.mark.parametrize("alpha", [0.5, 1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_levy_flights_are_isotropic_and_stable(alpha):
     problem = periodic(f"u_t = -0.02*frac_laplace(u, {alpha})", "cos(2*pi*(x + y))", "xy")
     solution = kacflow.simulate(
@@ -119,6 +120,7 @@ AGAINST_ELEMENTS = {
     "name",
     [pytest.param(n, marks=[pytest.mark.slow] * (n != "ring")) for n in AGAINST_ELEMENTS],
 )
+@pytest.mark.slow
 def test_particles_agree_with_finite_elements(name):
     problem, at = AGAINST_ELEMENTS[name]
     times = None if problem.domain.steady else 1

@@ -85,6 +85,7 @@ def test_a_step_has_the_covariance_of_the_diffusion_matrix(terms, matrix, is_fac
     np.testing.assert_allclose(np.cov(step(jax.random.key(0)).T), matrix, atol=0.06)
 
 
+@pytest.mark.slow
 def test_a_potential_along_the_path_converges_at_second_order():
     problem = in_space("u_t = 0.5*laplace(u) - 2*sum(x^2)*u", 2, (-0.1, 0.1), initial={"u": 1})
     assert family_diffusion(problem).steps == 4
@@ -95,6 +96,7 @@ def test_a_potential_along_the_path_converges_at_second_order():
     assert abs(coarse - exact) > 5 * noise
 
 
+@pytest.mark.slow
 def test_a_short_pulse_in_a_coefficient_is_not_stepped_over():
     problem = in_space("u_t = laplace(u) + 100*(0.3 < t < 0.31)*u_x[0]", 2, initial={"u": "x[0]"})
     mean, noise = plain_mean(problem, np.zeros((2**16, 2)))
@@ -111,12 +113,14 @@ def mean_exit_time(dimensions):
 @pytest.mark.parametrize(
     ("dimensions", "count"), [(4, 20_000), pytest.param(100, 10_000, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_paths_leave_a_hypercube_at_the_exact_mean_time(dimensions, count):
     problem = walled("-laplace(u) = 1", "u = 0", domain={"dimensions": dimensions, "x": [-1, 1]})
     mean, noise = plain_mean(problem, rng().uniform(-1, 1, (count, dimensions)), fineness=2)
     assert abs(mean - mean_exit_time(dimensions)) < 4 * noise
 
 
+@pytest.mark.slow
 def test_paths_recover_a_known_error_in_a_hypercube():
     exact = "cos(2*x[0]) + cos(2*x[1]) + x[2]*x[3]"
     equation = "laplace(u) = -4*(cos(2*x[0]) + cos(2*x[1]))"
@@ -131,6 +135,7 @@ def test_paths_recover_a_known_error_in_a_hypercube():
     assert not measurement.is_contradicted
 
 
+@pytest.mark.slow
 def test_paths_recover_the_known_errors_of_derivatives_of_a_nonlinear_equation():
     """The solution is sum(x²)/(1 + 4t) + 1.5·log(1 + 4t), and the error is small."""
     outputs = {"slope": "u_x[1]", "bend": "diff(u, x[0], x[1])", "rate": "u_t"}
@@ -213,6 +218,7 @@ def test_the_forward_operator_is_that_of_automatic_differentiation(unbounded):
         np.testing.assert_allclose(found, expected, 1e-6, 1e-8 * np.abs(expected).max())
 
 
+@pytest.mark.slow
 def test_simulate_meets_a_tolerance_on_an_ornstein_uhlenbeck_process_with_a_source():
     equation = "u_t = laplace(u) - k*dot(x, grad(u)) - u + t"
     problem = in_space(equation, 6, initial={"u": "sum(x^2)"}, parameters={"k": uniform(1, 2)})

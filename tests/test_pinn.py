@@ -74,6 +74,7 @@ def test_a_small_loss_with_a_wrong_answer_is_caught():
     assert error / 3 <= model.result["error"]["u"] <= 10 * error
 
 
+@pytest.mark.slow
 def test_a_flow_has_a_pressure_of_zero_mean():
     problem = Problem(
         fields=["u", "v", "p"],
@@ -87,6 +88,7 @@ def test_a_flow_has_a_pressure_of_zero_mean():
 @pytest.mark.parametrize(
     "optimiser", ["adam", pytest.param("l-bfgs", marks=pytest.mark.slow), "bfgs", "soap"]
 )
+@pytest.mark.slow
 def test_each_optimiser_converges(optimiser):
     problem = walled("u_xx = -exp(x)", "u = 0", training={"optimiser": optimiser})
     error, std = true_error(
@@ -95,6 +97,7 @@ def test_each_optimiser_converges(optimiser):
     assert error < 0.02 * std
 
 
+@pytest.mark.slow
 def test_a_run_answers_a_table_and_is_a_pure_function(command, tmp_path):
     assert command("train", "observed", "-o", "run", "--steps", 30)[0] == 0
     (tmp_path / "points.csv").write_text("Probe;X\nleft;0,25\nright;0,5\n")
@@ -109,6 +112,7 @@ def test_a_run_answers_a_table_and_is_a_pure_function(command, tmp_path):
     assert slope == pytest.approx(table["slope"][0], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_missed_tolerance_exits_3_and_a_met_one_stops_early(command):
     assert command("train", "two-layers", "-o", "a", "--steps", 3, "--tolerance", "1e-9")[0] == 3
     assert kacflow.load("a").result["tolerance_met"] is False

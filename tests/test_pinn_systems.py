@@ -163,6 +163,7 @@ def test_the_check_ignores_a_pressures_free_constant_and_no_other():
 
 
 @pytest.mark.filterwarnings("ignore:The fit failed")
+@pytest.mark.slow
 def test_a_flows_fields_and_outputs_are_measured_against_the_elements(tmp_path):
     outputs = {"shear": "u_y - v_x", "drop": "at(p, x=0, y=0) - at(p, x=0.5, y=0.5)"}
     model = kacflow.train(vortex(outputs=outputs), tmp_path / "run", steps=4)
@@ -177,6 +178,7 @@ def test_a_flows_fields_and_outputs_are_measured_against_the_elements(tmp_path):
     assert '"name": "shear"' in (tmp_path / "run" / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_field_with_no_time_derivative_is_measured_against_the_elements():
     problem = Problem(
         fields=["u", "v"],

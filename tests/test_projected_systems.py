@@ -63,6 +63,7 @@ def answer(problem, times=TIMES, nodes=33, rtol=1e-4, **values):
     return basis.answer(inputs, times).coefficients[0].swapaxes(0, 1), *nodes.values()
 
 
+@pytest.mark.slow
 def test_a_field_with_no_time_derivative_is_solved_for_from_the_start():
     (temperature, moved), x = answer(BAR, k=0.12, f=2.5)
     t = TIMES[:, None]

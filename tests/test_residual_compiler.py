@@ -190,6 +190,7 @@ def dense(matrices, inputs, first=jnp.tanh):
     return first(inputs @ a[:-1] + a[-1]) @ b[:-1] + b[-1]
 
 
+@pytest.mark.slow
 def test_the_gauss_newton_jacobian_is_that_of_autodiff():
     problem, terms = outputs("diff((1 + u^2)*u_x, x) - sin(x)", "u*at(u_x, x=0.5)")
     system, network, x = rows_of(problem, terms, {"x": X}), Mlp((1, 3, 1), False), symbol("x")

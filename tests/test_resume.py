@@ -94,6 +94,7 @@ def test_a_save_that_stops_at_any_point_leaves_the_old_run_or_the_new(
     assert seen == {1, 2}
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_until_the_first_dies(models, tmp_path):
     code = "import sys, filelock\nwith filelock.FileLock(sys.argv[1]): print(flush=True); input()"
     with subprocess.Popen(
@@ -110,6 +111,7 @@ def test_a_second_writer_is_refused_until_the_first_dies(models, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_overwrite_that_is_stopped_leaves_the_old_run_resumable(tmp_path):
     def die(progress):
         if progress.activity == "measuring the error":

@@ -32,6 +32,7 @@ def test_paraview_gets_a_line_of_each_length(tmp_path):
     np.testing.assert_allclose(grid.point_data["u"], grid.points[:, 0] / 7, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_length_that_has_no_steady_state_is_named():
     """Bratu's problem has none past L = 1.8745."""
     problem = rod().with_changes({"equations": ["u_xx + exp(u) = 0"], "boundary.x_max": "u = 0"})

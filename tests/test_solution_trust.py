@@ -214,6 +214,7 @@ def test_a_method_that_would_refuse_does_not_apply():
     assert methods["pinn"] is None
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_under_the_rules_that_it_began_with(tmp_path, monkeypatch):
     """The later rules give this film a feature, and so the network more weights."""
     film = walled("div(where(abs(x - 0.5) < 1e-3, 1, 9)*grad(u)) = 1", "u = 0", training=SMALL)

@@ -99,6 +99,7 @@ def test_an_operator_states_what_predict_does_inside_and_outside_its_family(name
 
 
 @pytest.mark.parametrize("name", ["2-history", *slow("2-mesh", "2-moving-flow", "2-swept-history")])
+@pytest.mark.slow
 def test_one_model_serves_in_either_precision_and_at_other_points(name):
     """JAX remembers the precision of an array that it has converted."""
     model = saved(name)
@@ -195,6 +196,7 @@ def test_each_feature_of_a_problem_is_stated_as_predict_does(name):
     assert function(first | {"t": 1.0} if "t" in function.arguments else first)["trusted"]
 
 
+@pytest.mark.slow
 def test_nothing_is_trusted_outside_the_span_or_for_an_input_that_is_not_a_number():
     function = stated_function(saved("2-projected-drift"))
     speeds, times = np.array([0.7, 0.7, 0.7, 0.7, np.nan]), np.array([-1e-7, -0.1, 1.1, np.nan, 1])

@@ -69,6 +69,7 @@ def test_training_further_solves_nothing_and_writes_no_set_again(run, forbid_sol
     assert {path: path.stat().st_mtime_ns for path in stored(run).values()} == before
 
 
+@pytest.mark.slow
 def test_a_kill_before_the_first_checkpoint_keeps_the_solves(finished, tmp_path, forbid_solves):
     with pytest.raises(KilledError):
         kacflow.train(HEAT, run := tmp_path / "run", steps=2, progress=kill_at("compiling"))
@@ -127,6 +128,7 @@ def test_a_classical_check_that_ran_out_of_time_is_tried_again(tmp_path, monkeyp
     assert "fem" in kacflow.train(rod, tmp_path / "run", steps=1, resume=True).result["check"]
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_solves_again_and_then_keeps_its_solves(tmp_path, forbid_solves):
     run = shutil.copytree(RUNS / "1-operator", tmp_path / "run")
     steps = kacflow.load(run).result["steps"]

@@ -43,6 +43,7 @@ def test_a_sheared_rough_field_takes_the_fno_and_answers_on_an_oblong_grid(tmp_p
     assert np.mean(gaps <= solution["u_error"][:, 0]) >= 0.9
 
 
+@pytest.mark.slow
 def test_a_tolerance_stops_training_early():
     result = kacflow.train("diffusion", steps=3000, tolerance="2%").result
     assert (result["status"], result["tolerance_met"]) == ("tolerance", True)
@@ -64,6 +65,7 @@ def test_ctrl_c_keeps_a_calibrated_model(tmp_path):
     assert np.mean(rms(solution["u"] - truth["u"], axis=2) <= solution["u_error"]) >= 0.95
 
 
+@pytest.mark.slow
 def test_a_run_carries_the_samples_that_its_problem_names(tmp_path):
     np.savez(tmp_path / "mine.npz", **kacflow.sample("diffusion", 40))
     family = {"random": "samples", "file": str(tmp_path / "mine.npz")}

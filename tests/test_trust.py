@@ -55,6 +55,7 @@ def test_a_field_that_stands_for_its_parameters_is_fitted_to_them():
 @pytest.mark.parametrize(
     "initial", ["a*sin(2*pi*(x + b)) + c*sin(4*pi*(x + d))", "where(abs(x - b) < 0.1 + c/5, a, d)"]
 )
+@pytest.mark.slow
 def test_samples_are_found_past_local_minima_and_jumps(initial):
     problem = periodic("u_t = u_xx", initial, parameters=dict.fromkeys("abcd", uniform(0, 1)))
     samples = Inputs.sample(problem, (64,), 24, np.random.default_rng(5)).initial((64,))[:, 0]
@@ -216,6 +217,7 @@ def test_targets_that_are_measured_to_be_wrong_are_refused():
         setup.method.plan(OperatorTask(setup.pilot, setup.budget, setup.rng("method")))
 
 
+@pytest.mark.slow
 def test_sigterm_keeps_a_calibrated_model(tmp_path):
     def terminate(progress):
         if progress.activity == "training" and progress.steps > 100:

@@ -100,6 +100,7 @@ VECTORS = st.recursive(
 
 @settings(max_examples=12)
 @given(VECTORS)
+@pytest.mark.slow
 def test_derivatives_of_any_sum_are_those_of_automatic_differentiation(vector):
     text, function = vector
     with jax.enable_x64(True):
