@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kacflow.data.dataset import SolvedBatch
 from kacflow.defaults import estimators as defaults
 from kacflow.defaults.inputs import INTERPOLATION_SAFETY_FACTOR
 from kacflow.defaults.solvers import SHAPE_ERROR_FACTOR
@@ -15,28 +14,22 @@ from kacflow.estimators.operators.conformal import ConformalBound
 from kacflow.estimators.operators.features import (
     error_features,
     field_features,
-    stack_features,
     time_groups,
 )
-from kacflow.estimators.operators.metrics import ErrorMetrics, predict_latent
 from kacflow.estimators.operators.ood import EncodedInputs, OODDetector
 from kacflow.estimators.operators.other_histories import HistoryBound
-from kacflow.estimators.operators.reference import ReferenceSet
 from kacflow.inputs.batch import Inputs
 from kacflow.inputs.history import TimeSeries
 from kacflow.inputs.user_arrays import ResampledInputs
 from kacflow.models.chaos import ChaosBackbone
 from kacflow.models.decoder import LatentDecoder
-from kacflow.models.limited import OperatorLimits
 from kacflow.models.neural_field import NeuralFieldBackbone
 from kacflow.models.operator import Operator
 from kacflow.numerics.namespace import as_array, namespace_of
 from kacflow.outputs.boundary_terms import has_boundary_terms
-from kacflow.outputs.compute import evaluate_outputs
-from kacflow.outputs.thresholds import output_level_sets, threshold_errors
+from kacflow.outputs.thresholds import threshold_errors
 from kacflow.problem.families import Normal
 from kacflow.problem.problem import Problem
-from kacflow.spaces.field import Field
 from kacflow.spaces.norms import interpolate_profile, variation_factor
 
 
@@ -95,7 +88,7 @@ class ErrorModel:
         features = [named[name] for name in self.feature_names]
         groups, fields = time_groups(inputs, times), decoder.operator.scales.num_fields
         # The history bound covers what lies beyond the calibration samples.
-        bounds = _evaluate_bounds(self.bounds, features, groups, 0, not self.history_bound)
+        bounds = evaluate_bounds(self.bounds, features, groups, 0, not self.history_bound)
 
         network = bounds[..., :fields] * self._tail_factor(
             decoder.operator, inputs.problem, encoded
@@ -135,7 +128,7 @@ class ErrorModel:
             of_outputs = xp.hypot(of_outputs, added[..., fields:])
             widening = xp.hypot(widening, (added / bounds)[..., :fields].max(-1, keepdims=True))
         if self.level_set_bounds:
-            levels = widening * _evaluate_bounds(self.level_set_bounds, features, groups, fields)
+            levels = widening * evaluate_bounds(self.level_set_bounds, features, groups, fields)
             of_outputs += threshold_errors(inputs, decoder.field(latent, xp), times, levels)
         return as_array(xp.concatenate([of_fields, of_outputs], axis=-1))
 
@@ -172,11 +165,11 @@ class ErrorModel:
         if self.history_bound:
             encoded = replace(encoded, histories=encoded.histories[:, :0])
         # A saved run may have only the first few scores.
-        scores = _tail_scores(self.detector, operator, problem, encoded)[:, : len(covered)]
+        scores = tail_scores_of(self.detector, operator, problem, encoded)[:, : len(covered)]
         xp = namespace_of(scores, encoded.numbers)
         factor = xp.exp(defaults.TAIL_GROWTH_RATE * (scores - covered).max(1, initial=0))
         if self.covered_tail_size:
-            factor = xp.maximum(factor, _tail_size(operator, encoded) / self.covered_tail_size)
+            factor = xp.maximum(factor, tail_size_of(operator, encoded) / self.covered_tail_size)
         return as_array(factor[:, None, None])
 
     def _channel_error(
@@ -235,7 +228,7 @@ class ErrorModel:
         return as_array(xp.hypot(truncated, INTERPOLATION_SAFETY_FACTOR * moved))
 
 
-def _tail_scores(
+def tail_scores_of(
     detector: OODDetector, operator: Operator, problem: Problem, encoded: EncodedInputs
 ) -> np.ndarray:
     """Return the detector's scores, and then any normal numbers' distance from their means."""
@@ -249,7 +242,7 @@ def _tail_scores(
     return as_array(xp.concatenate([scores, distance[:, None]], axis=1))
 
 
-def _tail_size(operator: Operator, encoded: EncodedInputs) -> np.ndarray:
+def tail_size_of(operator: Operator, encoded: EncodedInputs) -> np.ndarray:
     """Return (N,): the size of a polynomial expansion's least terms, or zeros for another model."""
     if not isinstance(operator.backbone, ChaosBackbone):
         return np.zeros(encoded.count)
@@ -269,95 +262,7 @@ def _has_own_mesh_error(decoder: LatentDecoder, problem: Problem) -> list[bool]:
     return [is_all or has_boundary_terms(output, problem) for output in problem.outputs.values()]
 
 
-def fit_error_model(
-    operator: Operator,
-    reference: ReferenceSet,
-    detector: OODDetector,
-    amplification: ErrorAmplification,
-    is_verified: bool,
-) -> tuple[ErrorModel, ErrorMetrics]:
-    """Fit the error model on the calibration samples, and return it with their true errors.
-
-    Unless there are enough of them for `is_verified`, the model states NaN.
-    """
-    batches, fields = reference.batches, operator.scales.num_fields
-    decoder = LatentDecoder(operator, batches[0].inputs.discretisation)
-    encoded = [EncodedInputs.from_inputs(operator, batch.inputs) for batch in batches]
-    latents = [predict_latent(operator, batch) for batch in batches]
-    answers = list(zip(batches, latents, strict=True))
-    limits = OperatorLimits.of(batches[0].inputs.problem, decoder)
-    metrics = ErrorMetrics.concatenate(
-        [ErrorMetrics.from_latent(batch, limits, latent) for batch, latent in answers]
-    )
-    named = [
-        error_features(decoder, detector, part, batch.inputs, batch.times, latent)
-        for part, (batch, latent) in zip(encoded, answers, strict=True)
-    ]
-    names = tuple(named[0])
-    features = [stack_features(part, names) for part in named]
-    groups = [
-        part.for_each(time_groups(batch.inputs, batch.times))
-        for part, batch in zip(encoded, batches, strict=True)
-    ]
-
-    errors = metrics.error.copy()
-    sizes = np.append(operator.scales.magnitudes[:fields], metrics.typical_variation()[fields:])
-    floors = defaults.ERROR_FLOOR * sizes
-    level_set_bounds: tuple[ConformalBound, ...] = ()
-    if output_level_sets(batches[0].inputs.problem):
-        level_set_bounds, explained = _fit_level_sets(
-            decoder, answers, features, groups, is_verified
-        )
-        unexplained = np.maximum(errors[..., fields:] - explained, 0)
-        errors[..., fields:] = unexplained
-        # What is left is mostly zero, which has no logarithm.
-        floor = defaults.UNEXPLAINED_ERROR_FLOOR * unexplained.mean(axis=(0, 1))
-        floors[fields:] += floor * explained.any(axis=(0, 1))
-
-    problem = batches[0].inputs.problem
-    tail_scores = np.concatenate([_tail_scores(detector, operator, problem, e) for e in encoded])
-    tail_sizes = np.concatenate([_tail_size(operator, part) for part in encoded])
-    known = np.vstack([reference.discretisation_error[:1], reference.discretisation_error])
-    typical = reference.typical_variation
-    error_model = ErrorModel(
-        detector=detector,
-        amplification=amplification,
-        bounds=_fit_bounds(is_verified, features, groups, errors, floors, 0),
-        reference_error=known[:, :fields],
-        covered_projection_error=max(float(part.projection_error.max()) for part in encoded),
-        covered_tail_scores=np.quantile(tail_scores, defaults.TAIL_QUANTILE, axis=0),
-        level_set_bounds=level_set_bounds,
-        feature_names=names,
-        output_reference_error=known[:, fields:] if known.shape[1] > fields else None,
-        typical_variation=None if typical is None else np.vstack([typical[:1], typical]),
-        covered_tail_size=float(np.quantile(tail_sizes, defaults.TAIL_QUANTILE)) or None,
-    )
-    return error_model, metrics
-
-
-def _fit_bounds(
-    is_verified: bool,
-    features: list[np.ndarray],
-    groups: list[np.ndarray],
-    errors: np.ndarray,
-    floors: np.ndarray,
-    first: int,
-) -> tuple[ConformalBound, ...]:
-    """Fit a bound to each column of the errors (N, times, columns), raised by its floor.
-
-    The features and groups are listed by batch. The columns start at quantity number `first`.
-    """
-    if not is_verified:
-        return (ConformalBound.unverified(features[0].shape[-1]),) * errors.shape[-1]
-    all_features, all_groups = np.concatenate(features), np.concatenate(groups)
-    errors = np.nan_to_num(errors, nan=1e30, posinf=1e30) + np.nan_to_num(floors) + 1e-200
-    return tuple(
-        ConformalBound.fit(field_features(all_features, index), column, all_groups)
-        for index, column in enumerate(np.moveaxis(errors, -1, 0), first)
-    )
-
-
-def _evaluate_bounds(
+def evaluate_bounds(
     bounds: tuple[ConformalBound, ...],
     features: Iterable[np.ndarray],
     groups: np.ndarray,
@@ -376,39 +281,3 @@ def _evaluate_bounds(
         for index, bound in enumerate(bounds, first)
     ]
     return as_array(namespace_of(*each).stack(each, axis=-1))
-
-
-def _fit_level_sets(
-    decoder: LatentDecoder,
-    answers: list[tuple[SolvedBatch, np.ndarray]],
-    features: list[np.ndarray],
-    groups: list[np.ndarray],
-    is_verified: bool,
-) -> tuple[tuple[ConformalBound, ...], np.ndarray]:
-    """Fit bounds on the level sets that outputs test, such as u − 1 in `where(u > 1, …)`.
-
-    Such an output's error jumps, and is no smooth function of the features; a level set's is.
-    Also returns the error (N, times, outputs) that these bounds explain.
-    """
-    fields = decoder.operator.scales.num_fields
-    errors = np.concatenate(
-        [_level_set_errors(batch, decoder.field(latent)) for batch, latent in answers]
-    )
-    floors = defaults.LEVEL_SET_ERROR_FLOOR * errors.mean(axis=(0, 1))
-    bounds = _fit_bounds(is_verified, features, groups, errors, floors, fields)
-    explained = []
-    for index, (batch, latent) in enumerate(answers):
-        levels = _evaluate_bounds(
-            bounds, np.moveaxis(features[index], -1, 0), groups[index], fields
-        )
-        explained.append(threshold_errors(batch.inputs, decoder.field(latent), batch.times, levels))
-    return bounds, np.concatenate(explained)
-
-
-def _level_set_errors(solved: SolvedBatch, answer: Field) -> np.ndarray:
-    """Return the root mean square error in each level set, (N, times, level sets)."""
-    inputs, levels = solved.inputs, output_level_sets(solved.inputs.problem)
-    predicted = evaluate_outputs(inputs, answer, solved.times, levels)
-    truth = evaluate_outputs(inputs, solved.solution, solved.times, levels)
-    with np.errstate(all="ignore"):
-        return predicted.distance(truth)

@@ -12,7 +12,8 @@ from kacflow.data.sizing import min_calibration_samples
 from kacflow.estimators.estimator import ErrorEstimator, ErrorReport
 from kacflow.estimators.operators import reference
 from kacflow.estimators.operators.amplification import ErrorAmplification
-from kacflow.estimators.operators.error_model import ErrorModel, fit_error_model
+from kacflow.estimators.operators.calibration import fit_error_model
+from kacflow.estimators.operators.error_model import ErrorModel
 from kacflow.estimators.operators.metrics import ErrorMetrics
 from kacflow.estimators.operators.ood import OODDetector
 from kacflow.estimators.operators.other_histories import HistoryBound
